@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.20)
+project(prefold_native LANGUAGES CXX)
+
+option(PREFOLD_STRICT "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+include_directories(${PROJECT_SOURCE_DIR})
+# Without contraction the source alone decides which products are fused, so every tile shape rounds alike.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${PREFOLD_STRICT}>:-Werror>)
+find_package(Threads REQUIRED)
+
+add_library(runtime OBJECT runtime/dispatch.cpp runtime/memory.cpp runtime/thread_pool.cpp)
+set(KERNEL_OBJECTS $<TARGET_OBJECTS:runtime>)
+
+function(add_kernels isa)
+  add_library(${isa} OBJECT kernels/build.cpp)
+  target_compile_definitions(${isa} PRIVATE
+    PREFOLD_ISA=${isa} PREFOLD_ISA_NAME="${isa}" PREFOLD_ISA_HEADER="simd/${isa}.h")
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  set(KERNEL_OBJECTS ${KERNEL_OBJECTS} $<TARGET_OBJECTS:${isa}> PARENT_SCOPE)
+endfunction()
+
+# Oldest first: the linker keeps the first copy of a standard-library function, which then runs everywhere.
+add_kernels(plain)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  if(PREFOLD_EMULATE_AVX512)
+    add_compile_definitions(PREFOLD_EMULATE_AVX512)
+    add_kernels(avx512 -mavx2 -mfma -mf16c -Wno-psabi)
+  else()
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+endif()
+
+# A library, so that its objects are linked after those of the program that uses it.
+add_library(kernels STATIC ${KERNEL_OBJECTS})
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  # Top-level, so that a checkout's `pipeline` finds the module of an installed wheel.
+  pybind11_add_module(prefold_native NO_EXTRAS python/module.cpp)
+  target_link_libraries(prefold_native PRIVATE kernels)
+  install(TARGETS prefold_native DESTINATION .)
+  if(NOT SKBUILD_STATE STREQUAL "editable")
+    install(DIRECTORY ../conf DESTINATION pipeline)
+  endif()
+endif()

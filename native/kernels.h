@@ -1,0 +1,133 @@
+// What the kernels take and give. Every instruction set implements `Kernels` from the same source.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "runtime/thread_pool.h"
+
+namespace prefold {
+
+struct Half {
+  uint16_t bits;
+};
+
+// The first three hold a checkpoint's numbers as they are; the others round them.
+enum class Format { float32, float16, bfloat16, int16, int8, int4 };
+
+template <class T>
+struct Rows {
+  T* data;
+  int count;
+  int width;
+  ptrdiff_t stride;
+
+  T* operator[](ptrdiff_t row) const { return data + row * stride; }
+};
+
+// RMS norm. A null weight means no norm.
+struct Norm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+// A checkpoint's matrix, one pointer for each output. A gated one lists the gates, then as many values.
+struct Source {
+  Format format;
+  std::span<const void* const> rows;
+  const float* bias;
+};
+
+struct Matrix {
+  Format format;
+  int inputs;
+  int outputs;  // after gating
+  bool gated;   // the product is silu(gate) * value
+  std::byte* packed = nullptr;
+};
+
+// Slots are stored in blocks of 16, whatever the page size. For each block and head the keys come first, as
+// [width][16] so that one vector holds one dimension of many keys, and then the values, as [16][width].
+constexpr int kBlockSlots = 16;
+
+struct LayerCache {
+  void* data;
+  bool half;
+  int heads;
+  int head_size;
+
+  // Padded so that a value is a whole number of vectors on every instruction set.
+  int width() const { return (head_size + 15) / 16 * 16; }
+
+  template <class T>
+  T* keys(int block, int head) const {
+    return static_cast<T*>(data) + (ptrdiff_t{block} * heads + head) * 2 * kBlockSlots * width();
+  }
+};
+
+struct CacheWrite {
+  Rows<float> qkv;           // queries, keys and values side by side; rotated in place
+  Rows<const float> angles;  // for each token its cosines, then its sines
+  Norm query_norm, key_norm;
+  const int32_t* slots;  // a negative slot is padding
+  std::span<const int32_t> copy_from, copy_to;
+};
+
+struct Attention {
+  Rows<const float> queries;
+  const int32_t* positions;
+  const int32_t* table_starts;  // for each query, where its sequence's page table begins in `pages`
+  const int32_t* pages;
+  int page_size;
+  int window;  // 0 attends to everything before
+  float scale;
+  bool share_prefixes;
+};
+
+struct Draw {
+  float temperature;
+  int top_k;  // 0 is off
+  float top_p, min_p, repetition_penalty;
+  double uniform;
+  std::span<const int32_t> seen;
+};
+
+// The token of a row whose logits are not all finite.
+constexpr int32_t kNoToken = -1;
+
+struct Choices {
+  int32_t* tokens;
+  float* logprobs;
+  Rows<int32_t> top_tokens;
+  Rows<float> top_logprobs;
+};
+
+class Kernels {
+ public:
+  virtual std::string_view name() const = 0;
+  virtual size_t packed_bytes(const Matrix& matrix) const = 0;
+  virtual void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) const = 0;
+  // out = norm(x) matrix^T, or out += the same.
+  virtual void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
+                      bool accumulate) const = 0;
+  // The first largest column of each row of that product, which is never stored.
+  virtual void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
+                             int32_t* out) const = 0;
+  // Norms and rotates queries and keys, stores keys and values, then copies slots.
+  virtual void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const = 0;
+  virtual void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
+                      Rows<float> out) const = 0;
+  virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,
+                      const Choices& out) const = 0;
+
+ protected:
+  ~Kernels() = default;
+};
+
+// The builds that this processor can run, fastest first.
+std::vector<const Kernels*> available_kernels();
+
+}  // namespace prefold

@@ -1,0 +1,270 @@
+// Paged causal attention, the same for prefill and decode.
+//
+// A task is a band of neighbouring tokens and one key head. For each chunk of positions, neighbours whose
+// page tables agree there form a run and are multiplied together, so a shared prefix is read once for all of
+// them.
+#pragma once
+
+#include "kernels/attention_tiles.h"
+#include "kernels/cache_write.h"
+
+namespace prefold::PREFOLD_ISA {
+
+// A band's scores should stay in L2.
+constexpr int kBandScores = 96 << 10;
+constexpr int kFewestBandQueries = 24, kMostBandQueries = 96;
+
+struct KeyRange {
+  int first, end;
+};
+
+inline KeyRange visible_keys(const Attention& attention, int token) {
+  const int end = attention.positions[token] + 1;
+  return {attention.window > 0 ? std::max(0, end - attention.window) : 0, end};
+}
+
+struct Band {
+  int first_token, end_token;
+  KeyRange keys;  // of all its tokens, widened to whole chunks
+
+  // An odd number of cache lines, so that the rows of scores do not compete for one cache set.
+  ptrdiff_t stride() const { return keys.end - keys.first + 16; }
+};
+
+inline std::vector<Band> plan_bands(const Attention& attention, int group, int key_heads, int threads) {
+  const int tokens = attention.queries.count;
+  const int even_share = ceil_div(tokens, ceil_div(4 * threads, key_heads));
+  std::vector<Band> bands;
+  for (int token = 0; token < tokens; ++token) {
+    const KeyRange seen = visible_keys(attention, token);
+    const KeyRange keys{seen.first / kChunk * kChunk, round_up(seen.end, kChunk)};
+    if (!bands.empty() &&
+        (attention.share_prefixes || attention.table_starts[token] == attention.table_starts[token - 1])) {
+      Band& last = bands.back();
+      const Band grown{last.first_token,
+                       token + 1,
+                       {std::min(last.keys.first, keys.first), std::max(last.keys.end, keys.end)}};
+      const auto queries =
+          std::clamp<ptrdiff_t>(kBandScores / grown.stride(), kFewestBandQueries, kMostBandQueries);
+      if (token - last.first_token <
+          std::min<ptrdiff_t>(even_share, queries / kAttentionRows * kAttentionRows / group)) {
+        last = grown;
+        continue;
+      }
+    }
+    bands.push_back({token, token + 1, keys});
+  }
+  return bands;
+}
+
+template <class T>
+class BandAttention {
+ public:
+  static size_t scratch_bytes(const Band& band, int group, int width) {
+    const size_t rows = static_cast<size_t>(band.end_token - band.first_token) * group;
+    return (2 * kChunk * width + rows * (2 * width + band.stride() + 1)) * sizeof(float);
+  }
+
+  BandAttention(const Attention& attention, const LayerCache& cache, const Band& band, int group, int head,
+                std::byte* scratch)
+      : attention_(attention),
+        cache_(cache),
+        band_(band),
+        group_(group),
+        head_(head),
+        width_(cache.width()),
+        rows_((band.end_token - band.first_token) * group),
+        gathered_(reinterpret_cast<T*>(scratch)),
+        queries_(reinterpret_cast<float*>(scratch) + 2 * kChunk * width_),
+        outputs_(queries_ + rows_ * width_),
+        scores_(outputs_ + rows_ * width_),
+        totals_(scores_ + rows_ * band.stride()) {}
+
+  void run(Rows<float> out) {
+    const int size = cache_.head_size;
+    std::fill(queries_, scores_, 0.f);
+    for (int row = 0; row < rows_; ++row) {
+      const float* query = attention_.queries[token_of(row)] + column_of(row);
+      for (int d = 0; d < size; ++d) queries_[row * width_ + d] = query[d] * attention_.scale;
+    }
+    for_each_tile([&](const Tile& tile) { score(tile); });
+    for (int row = 0; row < rows_; ++row) {
+      const KeyRange keys = visible_keys(attention_, token_of(row));
+      totals_[row] = exponentiate(scores_ + row * band_.stride(), keys.first - band_.keys.first,
+                                  keys.end - band_.keys.first);
+    }
+    for_each_tile([&](const Tile& tile) { mix(tile); });
+    for (int row = 0; row < rows_; ++row) {
+      float* target = out[token_of(row)] + column_of(row);
+      const float scale = 1 / totals_[row];
+      for (int d = 0; d < size; ++d) target[d] = outputs_[row * width_ + d] * scale;
+    }
+  }
+
+ private:
+  // Tokens that read the same pages for the chunk at `position`. `longest` reaches furthest into it.
+  struct Run {
+    int position, first_token, end_token, longest;
+  };
+
+  // A few queries of a run. They all see the keys in `common`, and together those in `any`.
+  struct Tile {
+    int position, first_row, rows;
+    KeyRange common, any;
+    const Chunk<T>&chunk, &next;
+  };
+
+  int token_of(int row) const { return band_.first_token + row / group_; }
+  int column_of(int row) const { return (head_ * group_ + row % group_) * cache_.head_size; }
+  const int32_t* table(int token) const { return attention_.pages + attention_.table_starts[token]; }
+  float* scores(int row, int position) const {
+    return scores_ + row * band_.stride() + position - band_.keys.first;
+  }
+
+  int slot(int token, int position) const {
+    return table(token)[position / attention_.page_size] * attention_.page_size +
+           position % attention_.page_size;
+  }
+
+  // Counted from the start of the chunk; empty when the token sees none of it.
+  KeyRange keys_in_chunk(int token, int position) const {
+    const KeyRange keys = visible_keys(attention_, token);
+    return {std::max(keys.first - position, 0), std::min(keys.end - position, kChunk)};
+  }
+
+  bool sees(int token, int position) const {
+    const KeyRange keys = keys_in_chunk(token, position);
+    return keys.first < keys.end;
+  }
+
+  bool same_pages(int a, int b, int position) const {
+    if (table(a) == table(b)) return true;
+    const int last = position + kChunk - 1, first_page = position / attention_.page_size;
+    return std::min(attention_.positions[a], attention_.positions[b]) >= last &&
+           std::equal(table(a) + first_page, table(a) + last / attention_.page_size + 1,
+                      table(b) + first_page);
+  }
+
+  // Empty after the last one.
+  Run run_from(int position, int token) const {
+    for (; position < band_.keys.end; position += kChunk, token = band_.first_token) {
+      while (token < band_.end_token && !sees(token, position)) ++token;
+      if (token == band_.end_token) continue;
+      Run run{position, token, token + 1, token};
+      for (int& end = run.end_token;
+           end < band_.end_token && sees(end, position) && same_pages(end - 1, end, position); ++end) {
+        if (attention_.positions[end] > attention_.positions[run.longest]) run.longest = end;
+      }
+      return run;
+    }
+    return {};
+  }
+
+  Chunk<T> locate(const Run& run) const {
+    const int last_block = (keys_in_chunk(run.longest, run.position).end - 1) / kBlockSlots;
+    Chunk<T> chunk;
+    for (int block = 0; block < kChunkBlocks; ++block) {
+      const int first_slot = slot(run.longest, run.position + std::min(block, last_block) * kBlockSlots);
+      chunk.blocks[block] = cache_.keys<T>(first_slot / kBlockSlots, head_);
+    }
+    return chunk;
+  }
+
+  // The slow way, for pages that are not whole blocks.
+  Chunk<T> gather(const Run& run) const {
+    const auto block = [&](int index) { return gathered_ + index * 2 * kBlockSlots * width_; };
+    for (int key = 0; key < keys_in_chunk(run.longest, run.position).end; ++key) {
+      const Slot<T> from(cache_, slot(run.longest, run.position + key), head_);
+      Slot<T>(block(key / kBlockSlots), width_, key % kBlockSlots).copy_from(from, width_);
+    }
+    return {{block(0), block(1), block(2), block(3)}};
+  }
+
+  template <class Visit>
+  void for_each_tile(const Visit& visit) const {
+    Run run = run_from(band_.keys.first, band_.first_token);
+    Chunk<T> next = locate(run);
+    while (run.first_token < run.end_token) {
+      const Chunk<T> chunk = attention_.page_size % kBlockSlots == 0 ? next : gather(run);
+      const Run following = run_from(run.position, run.end_token);
+      if (following.first_token < following.end_token) next = locate(following);
+      const int end_row = (run.end_token - band_.first_token) * group_;
+      for (int row = (run.first_token - band_.first_token) * group_; row < end_row; row += kAttentionRows) {
+        Tile tile{run.position, row, std::min(kAttentionRows, end_row - row), {0, kChunk}, {kChunk, 0},
+                  chunk,        next};
+        for (int token = token_of(row), last = token_of(row + tile.rows - 1); token <= last; ++token) {
+          const KeyRange keys = keys_in_chunk(token, run.position);
+          tile.common = {std::max(tile.common.first, keys.first), std::min(tile.common.end, keys.end)};
+          tile.any = {std::min(tile.any.first, keys.first), std::max(tile.any.end, keys.end)};
+        }
+        visit(tile);
+      }
+      run = following;
+    }
+  }
+
+  void score(const Tile& tile) const {
+    for (int key = tile.any.first / kLanes * kLanes; key < tile.any.end; key += kAttentionVectors * kLanes) {
+      with_constant<kAttentionRows>(tile.rows, [&](auto rows) {
+        with_constant<kAttentionVectors>(ceil_div(tile.any.end - key, kLanes), [&](auto vectors) {
+          score_tile<decltype(rows)::value, vectors()>(queries_ + tile.first_row * width_, width_, tile.chunk,
+                                                       tile.next, key, scores(tile.first_row, tile.position),
+                                                       band_.stride());
+        });
+      });
+    }
+  }
+
+  void mix_keys(const Tile& tile, int first_row, int count, int first, int end) const {
+    if (first >= end) return;
+    for (int d = 0; d < width_; d += kAttentionVectors * kLanes) {
+      with_constant<kAttentionRows>(count, [&](auto rows) {
+        with_constant<kAttentionVectors>((width_ - d) / kLanes, [&](auto vectors) {
+          mix_tile<decltype(rows)::value, vectors()>(scores(first_row, tile.position), band_.stride(),
+                                                     tile.chunk, tile.next, first, end, width_, d,
+                                                     outputs_ + first_row * width_);
+        });
+      });
+    }
+  }
+
+  // A query never touches a value it cannot see, even with weight zero: that value may be another row's NaN.
+  void mix(const Tile& tile) const {
+    const int first = tile.common.first, end = std::max(first, tile.common.end);
+    const auto mix_edge = [&](int from, int to) {
+      for (int row = tile.first_row, stop = row + tile.rows; row < stop;) {
+        const int count = std::min(group_ - row % group_, stop - row);
+        const KeyRange keys = keys_in_chunk(token_of(row), tile.position);
+        mix_keys(tile, row, count, std::max(keys.first, from), std::min(keys.end, to));
+        row += count;
+      }
+    };
+    if (tile.any.first < first) mix_edge(0, first);
+    mix_keys(tile, tile.first_row, tile.rows, first, end);
+    if (tile.any.end > end) mix_edge(end, kChunk);
+  }
+
+  const Attention& attention_;
+  const LayerCache& cache_;
+  const Band band_;
+  const int group_, head_, width_, rows_;
+  T* const gathered_;
+  float *const queries_, *const outputs_, *const scores_, *const totals_;
+};
+
+template <class T>
+void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache, Rows<float> out) {
+  const int group = out.width / (cache.heads * cache.head_size);
+  const std::vector<Band> bands = plan_bands(attention, group, cache.heads, pool.size());
+  size_t scratch = 0;
+  for (const Band& band : bands)
+    scratch = std::max(scratch, BandAttention<T>::scratch_bytes(band, group, cache.width()));
+  pool.reserve_thread_scratch(scratch);
+  pool.run(static_cast<int>(bands.size()) * cache.heads, [&](int task, int thread) {
+    BandAttention<T>(attention, cache, bands[task / cache.heads], group, task % cache.heads,
+                     pool.thread_scratch(thread))
+        .run(out);
+  });
+}
+
+}  // namespace prefold::PREFOLD_ISA

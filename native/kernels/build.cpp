@@ -1,0 +1,55 @@
+// Compiled once for each instruction set, with PREFOLD_ISA naming its namespace.
+#include "kernels/attention.h"
+#include "kernels/cache_write.h"
+#include "kernels/linear.h"
+#include "kernels/sampling.h"
+
+namespace prefold::PREFOLD_ISA {
+namespace {
+
+namespace isa = PREFOLD_ISA;
+
+class Build final : public Kernels {
+  std::string_view name() const override { return PREFOLD_ISA_NAME; }
+
+  size_t packed_bytes(const Matrix& matrix) const override {
+    return with_format(matrix.format, [&]<class F>(F) { return Packed<F>(matrix).bytes(); });
+  }
+
+  void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) const override {
+    with_format(matrix.format, [&]<class F>(F) { isa::pack<F>(pool, source, matrix); });
+  }
+
+  void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
+              bool accumulate) const override {
+    with_format(matrix.format, [&]<class F>(F) { isa::linear<F>(pool, x, norm, matrix, out, accumulate); });
+  }
+
+  void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
+                     int32_t* out) const override {
+    with_format(matrix.format, [&]<class F>(F) { isa::linear_argmax<F>(pool, x, norm, matrix, out); });
+  }
+
+  void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const override {
+    cache.half ? isa::write_cache<Half>(pool, write, cache) : isa::write_cache<float>(pool, write, cache);
+  }
+
+  void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
+              Rows<float> out) const override {
+    cache.half ? isa::attend<Half>(pool, attention, cache, out)
+               : isa::attend<float>(pool, attention, cache, out);
+  }
+
+  void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,
+              const Choices& out) const override {
+    isa::sample(pool, logits, draws, out);
+  }
+};
+
+constinit const Build kBuild{};
+
+}  // namespace
+
+const Kernels* kernels() { return &kBuild; }
+
+}  // namespace prefold::PREFOLD_ISA

@@ -1,0 +1,78 @@
+// Head norms, rotary positions and the write to the cache, in one pass over a step's tokens.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace prefold::PREFOLD_ISA {
+
+// One head of one slot.
+template <class T>
+struct Slot {
+  T* key;  // with a stride of kBlockSlots
+  T* value;
+
+  Slot(T* block, int width, int offset)
+      : key(block + offset), value(block + (kBlockSlots + offset) * width) {}
+  Slot(const LayerCache& cache, int slot, int head)
+      : Slot(cache.keys<T>(slot / kBlockSlots, head), cache.width(), slot % kBlockSlots) {}
+
+  void copy_from(const Slot& other, int width) const {
+    for (int d = 0; d < width; ++d) key[d * kBlockSlots] = other.key[d * kBlockSlots];
+    std::memmove(value, other.value, width * sizeof(T));
+  }
+};
+
+inline void rotate_head(float* head, int size, Norm norm, const float* angles) {
+  if (norm.weight) {
+    const float scale = inverse_rms(head, size, norm.epsilon);
+    for (int d = 0; d < size; ++d) head[d] = head[d] * scale * norm.weight[d];
+  }
+  const int half = size / 2;
+  for (int d = 0; d < half; d += kLanes) {
+    const auto part = [&](const float* from) { return load_some(from + d, half - d, 0); };
+    const Floats a = part(head), b = part(head + half), cosine = part(angles), sine = part(angles + half);
+    store_some(head + d, half - d, a * cosine - b * sine);
+    store_some(head + half + d, half - d, b * cosine + a * sine);
+  }
+}
+
+template <class T>
+void store_head(const float* key, const float* value, int size, const Slot<T>& slot) {
+  for (int d = 0; d < size; d += kLanes) {
+    T narrow[kLanes];
+    store(narrow, load_some(key + d, size - d, 0));
+    for (int lane = 0; lane < kLanes; ++lane) slot.key[(d + lane) * kBlockSlots] = narrow[lane];
+    store(slot.value + d, load_some(value + d, size - d, 0));
+  }
+}
+
+template <class T>
+void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) {
+  const int size = cache.head_size, query_heads = write.qkv.width / size - 2 * cache.heads;
+  pool.run(ceil_div(write.qkv.count, kBlockSlots), [&](int task, int) {
+    for (int token = task * kBlockSlots; token < std::min((task + 1) * kBlockSlots, write.qkv.count);
+         ++token) {
+      float* queries = write.qkv[token];
+      for (int head = 0; head < query_heads; ++head) {
+        rotate_head(queries + head * size, size, write.query_norm, write.angles[token]);
+      }
+      for (int head = 0; head < cache.heads; ++head) {
+        float* key = queries + (query_heads + head) * size;
+        rotate_head(key, size, write.key_norm, write.angles[token]);
+        if (write.slots[token] < 0) continue;
+        store_head(key, key + cache.heads * size, size, Slot<T>(cache, write.slots[token], head));
+      }
+    }
+  });
+
+  // After the writes, because a row may start from tokens that another computes in this very step.
+  if (write.copy_from.empty()) return;
+  pool.run(cache.heads, [&](int head, int) {
+    for (size_t i = 0; i < write.copy_from.size(); ++i) {
+      Slot<T>(cache, write.copy_to[i], head)
+          .copy_from(Slot<T>(cache, write.copy_from[i], head), cache.width());
+    }
+  });
+}
+
+}  // namespace prefold::PREFOLD_ISA

@@ -1,0 +1,101 @@
+// Matrix formats that keep the checkpoint's numbers, and multiply them in float32.
+//
+// A format says how a panel of outputs and a tile of rows are stored for one group of inputs, and multiplies
+// them. Each sum runs over the inputs in order, in its own lane, so its bits do not depend on the tile.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace prefold::PREFOLD_ISA {
+
+constexpr int kPanel = kTileVectors * kLanes;  // outputs stored and computed together
+constexpr int kGroup = 64;                     // inputs stored together; integer formats give each a scale
+
+// Walks through the weights that come next, so that memory is read evenly while these are multiplied.
+struct Prefetcher {
+  uintptr_t address;
+  uintptr_t step;
+
+  PREFOLD_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += step;
+  }
+};
+
+struct Brain {
+  uint16_t bits;
+};
+
+template <class Stored>
+struct FloatFormat {
+  static constexpr int kRows = kTileRows;
+
+  struct Weights {
+    Stored values[kGroup][kPanel];
+  };
+  struct Inputs {
+    float values[kRows][kGroup];
+  };
+
+  static constexpr int kPrefetchesPerStep = ceil_div(kPanel * sizeof(Stored), 64);
+  static constexpr int kPrefetches = kGroup * kPrefetchesPerStep;
+
+  // `values` came from this format, so narrowing them is exact.
+  static void pack_weights(const float* values, int column, Weights& out) {
+    Stored narrow[kGroup];
+    if constexpr (std::is_same_v<Stored, Brain>) {
+      for (int k = 0; k < kGroup; ++k) narrow[k].bits = static_cast<uint16_t>(as<uint32_t>(values[k]) >> 16);
+      // Two vectors are interleaved, so that a shift widens one and a mask the other.
+      column = column / (2 * kLanes) * 2 * kLanes + column % kLanes * 2 + column / kLanes % 2;
+    } else {
+      for (int k = 0; k < kGroup; k += kLanes) store(narrow + k, load(values + k));
+    }
+    for (int k = 0; k < kGroup; ++k) out.values[k][column] = narrow[k];
+  }
+
+  static PREFOLD_INLINE void pack_inputs(const Floats* values, int row, Inputs& out) {
+    for (int v = 0; v < kGroup / kLanes; ++v) store(out.values[row] + v * kLanes, values[v]);
+  }
+
+  static PREFOLD_INLINE Floats widen(const Stored* panel, int vector) {
+    if constexpr (std::is_same_v<Stored, Brain>) {
+      const auto pair = read<Bits>(panel + vector / 2 * 2 * kLanes);
+      return as<Floats>(vector % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      return load(panel + vector * kLanes);
+    }
+  }
+
+  template <int kCount>
+  static void multiply(const Inputs* inputs, const Weights* weights, int groups, Floats* totals,
+                       Prefetcher next) {
+    Floats sums[kCount][kTileVectors];
+    PREFOLD_UNROLL
+    for (int r = 0; r < kCount; ++r) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) sums[r][v] = totals[r * kTileVectors + v];
+    }
+    for (int group = 0; group < groups; ++group) {
+#pragma GCC unroll 2
+      for (int k = 0; k < kGroup; ++k) {
+        for (int i = 0; i < kPrefetchesPerStep; ++i) next.advance();
+        Floats w[kTileVectors];
+        PREFOLD_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) w[v] = widen(weights[group].values[k], v);
+        PREFOLD_UNROLL
+        for (int r = 0; r < kCount; ++r) {
+          const Floats x = splat(inputs[group].values[r][k]);
+          PREFOLD_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fma(x, w[v], sums[r][v]);
+        }
+      }
+    }
+    PREFOLD_UNROLL
+    for (int r = 0; r < kCount; ++r) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) totals[r * kTileVectors + v] = sums[r][v];
+    }
+  }
+};
+
+}  // namespace prefold::PREFOLD_ISA

@@ -1,0 +1,45 @@
+#pragma once
+
+#ifdef PREFOLD_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#else
+#include <immintrin.h>
+#endif
+
+#define PREFOLD_LANES 16
+#include "simd/types.h"
+
+namespace prefold::avx512 {
+
+// 32 registers, 24 of them sums. A tall tile widens each weight once for 12 rows.
+constexpr int kTileRows = 12, kTileVectors = 2;
+constexpr int kIntegerTileRows = 12;
+// Decoding has few queries for each key, so here the tile is wide instead.
+constexpr int kAttentionRows = 6, kAttentionVectors = 4;
+// VNNI wants one side unsigned.
+constexpr int kByteOffset = 128;
+
+PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// The masked forms compile to the plain instructions, without GCC 12's false warning about the unmasked ones.
+PREFOLD_INLINE Floats load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)); }
+PREFOLD_INLINE void store(Half* to, Floats x) {
+  write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
+  return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(weights), as<__m512i>(inputs)));
+}
+
+PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(weights), as<__m512i>(inputs)));
+}
+
+PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+  const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table));
+  return as<Ints>(_mm512_shuffle_epi8(tables, as<__m512i>(nibbles)));
+}
+
+}  // namespace prefold::avx512

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <arm_neon.h>
+
+#define PREFOLD_LANES 4
+#include "simd/types.h"
+
+namespace prefold::neon {
+
+// 32 registers: 20 sums, 4 of weights and 5 of inputs. Apple's four units of latency 4 need 16 sums in
+// flight.
+constexpr int kTileRows = 5, kTileVectors = 4;
+constexpr int kIntegerTileRows = 5;
+constexpr int kAttentionRows = 4, kAttentionVectors = 4;
+constexpr int kByteOffset = 0;
+
+PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+PREFOLD_INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+PREFOLD_INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
+
+PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
+  const auto w = as<int16x8_t>(weights), x = as<int16x8_t>(inputs);
+  return sums + vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)), vmull_high_s16(w, x));
+}
+
+PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
+  return vdotq_s32(sums, as<int8x16_t>(weights), as<int8x16_t>(inputs));
+}
+
+PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
+  return as<Ints>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(nibbles)));
+}
+
+}  // namespace prefold::neon

@@ -1,0 +1,97 @@
+// The vector layer: one instruction set's header, and what can be written once on top of it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include PREFOLD_ISA_HEADER
+
+namespace prefold::PREFOLD_ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Calls body with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, class Body>
+PREFOLD_INLINE void with_constant(int count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
+PREFOLD_INLINE Floats load(const float* from) { return read<Floats>(from); }
+PREFOLD_INLINE void store(float* to, Floats x) { write(to, x); }
+
+// For the end of a row: these touch only the first `count` lanes' memory.
+PREFOLD_INLINE Floats load_some(const float* from, int count, float filler) {
+  if (count >= kLanes) return load(from);
+  Floats x = splat(filler);
+  for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+  return x;
+}
+
+PREFOLD_INLINE void store_some(float* to, int count, Floats x) {
+  if (count >= kLanes) return store(to, x);
+  for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+
+// Both give b when either is NaN.
+PREFOLD_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+PREFOLD_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+PREFOLD_INLINE Floats abs(Floats x) { return as<Floats>(as<Bits>(x) & 0x7fffffff); }
+
+template <int kDistance, size_t... kLane>
+PREFOLD_INLINE Floats swap_lanes(Floats x, std::index_sequence<kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+}
+
+template <int kDistance = kLanes / 2, class Combine>
+PREFOLD_INLINE float reduce(Floats x, const Combine& combine) {
+  x = combine(x, swap_lanes<kDistance>(x, std::make_index_sequence<kLanes>{}));
+  if constexpr (kDistance > 1) return reduce<kDistance / 2>(x, combine);
+  return x[0];
+}
+
+PREFOLD_INLINE float sum_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+PREFOLD_INLINE float max_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// Adding this leaves a small number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+PREFOLD_INLINE Ints nearest(Floats x) { return as<Ints>(as<Bits>(x + kRounder) - as<uint32_t>(kRounder)); }
+
+// For x up to 88, within 3 units in the last place. NaN stays NaN. Below -60 it gives exactly zero, which
+// masks keys and keeps slow subnormal numbers out of the products that follow.
+PREFOLD_INLINE Floats exp(Floats x) {
+  const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder));
+  const Floats power = rounded - kRounder;
+  const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 720);
+  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = fma(series, rest, splat(term));
+  const Floats result = series * as<Floats>((as<Bits>(rounded) + 127) << 23);
+  return x < -60.f ? Floats{} : result;
+}
+
+PREFOLD_INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(88.f), -x))); }
+
+// What RMS norm multiplies a row by, before its weights.
+inline float inverse_rms(const float* row, int width, float epsilon) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = load_some(row + i, width - i, 0);
+    squares = fma(x, x, squares);
+  }
+  return 1 / std::sqrt(sum_of(squares) / static_cast<float>(width) + epsilon);
+}
+
+}  // namespace prefold::PREFOLD_ISA
