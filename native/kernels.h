@@ -95,7 +95,7 @@ struct Draw {
   std::span<const int32_t> seen;
 };
 
-// The token of a row whose logits are not all finite.
+// The token of a row whose logits are not all finite. Its logprobs are NaN.
 constexpr int32_t kNoToken = -1;
 
 struct Choices {

@@ -88,7 +88,8 @@ inline int32_t draw_token(const float* logits, int count, const Draw& draw, floa
     }
     if (draw.top_p < 1) std::sort(candidates, candidates + kept);
   }
-  if (draw.top_p < 1) kept = passing(candidates, kept, draw.top_p * total) + 1;
+  // Reaching top-p exactly is enough.
+  if (draw.top_p < 1) kept = passing(candidates, kept, std::nextafter(draw.top_p * total, 0.0)) + 1;
   const auto unlikely = [&](const Candidate& c) { return c.value < draw.min_p || c.value == 0; };
   kept = static_cast<int>(std::remove_if(candidates, candidates + kept, unlikely) - candidates);
   return candidates[passing(candidates, kept, draw.uniform * mass(candidates, kept))].token;
@@ -111,7 +112,12 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
       adjusted = penalised;
     }
     const int32_t token = out.tokens[row] = draw_token(adjusted, count, draw, weights, candidates);
-    if (token == kNoToken) return;
+    if (token == kNoToken) {
+      out.logprobs[row] = std::numeric_limits<float>::quiet_NaN();
+      std::fill_n(out.top_tokens[row], out.top_tokens.width, kNoToken);
+      std::fill_n(out.top_logprobs[row], out.top_tokens.width, out.logprobs[row]);
+      return;
+    }
 
     const float peak = finite_peak(logits, count);
     const auto log_total = static_cast<float>(std::log(weigh(logits, count, peak, 1, weights)));
