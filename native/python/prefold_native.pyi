@@ -1,0 +1,89 @@
+"""Prefold's CPU kernels, over NumPy arrays. Nothing is converted or copied: a mismatch is an error."""
+
+from collections.abc import Sequence
+from typing import TypeAlias, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Ints: TypeAlias = NDArray[np.int32]
+# temperature, top_k, top_p, min_p, repetition_penalty, a uniform number in [0, 1), the tokens to penalise
+_Draw: TypeAlias = tuple[float, int, float, float, float, float, Sequence[int] | _Ints]
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+
+@final
+class Matrix:
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+@final
+class Norm:
+    def __init__(self, weight: _Floats, epsilon: float) -> None: ...
+
+@final
+class LayerCache:
+    def __init__(self, slots: int, heads: int, head_size: int, dtype: str) -> None: ...
+    @staticmethod
+    def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
+
+@final
+class Device:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None: ...
+    @property
+    def instruction_set(self) -> str: ...
+    def seconds(self) -> dict[str, float]:
+        """Time spent so far in each kernel."""
+
+    def pack(
+        self,
+        parts: Sequence[_Floats | NDArray[np.uint16]],
+        dtype: str,
+        format: str,
+        bias: _Floats | None = None,
+        gated: bool = False,
+    ) -> Matrix:
+        """Stacks `parts`, each [outputs, inputs]. Both float16 and bfloat16 come as their bits, in uint16."""
+
+    def linear(self, x: _Floats, matrix: Matrix, norm: Norm | None = None, add_to: _Floats | None = None) -> _Floats:
+        """norm(x) @ matrix.T, added in place to `add_to` if that is given."""
+
+    def linear_argmax(self, x: _Floats, matrix: Matrix, norm: Norm | None = None) -> _Ints:
+        """The first largest column of each row of the product, or -1 unless the row is all finite."""
+
+    def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
+        """For each position its cosines, then its sines."""
+
+    def write_cache(
+        self,
+        cache: LayerCache,
+        qkv: _Floats,
+        angles: _Floats,
+        slots: _Ints,
+        copy_from: _Ints,
+        copy_to: _Ints,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None:
+        """Norms and rotates `qkv` in place, stores the tokens whose slot is not negative, then copies slots."""
+
+    def attend(
+        self,
+        cache: LayerCache,
+        queries: _Floats,
+        positions: _Ints,
+        table_starts: _Ints,
+        pages: _Ints,
+        page_size: int,
+        window: int,
+        scale: float,
+        share_prefixes: bool = True,
+    ) -> _Floats:
+        """Causal attention. A query's page table begins at its `table_starts` in `pages`; window 0 is off."""
+
+    def sample(self, logits: _Floats, draws: Sequence[_Draw], top: int) -> tuple[_Ints, _Floats, _Ints, _Floats]:
+        """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN."""
