@@ -47,6 +47,8 @@ struct OwnedCache : LayerCache {
   static size_t slot_bytes(int heads, int head_size, const std::string& dtype) {
     require(dtype == "float16" || dtype == "float32", "dtype", "must be float16 or float32");
     require(heads > 0 && head_size > 0 && head_size % 2 == 0, "a cache", "needs heads of an even size");
+    // Keeps a row's width within an int, and a whole cache's bytes within a size_t.
+    require(int64_t{heads} * head_size <= 1 << 24, "a cache's heads", "are too large");
     return size_t{dtype == "float16" ? 4u : 8u} * heads *
            LayerCache{nullptr, false, heads, head_size}.width();
   }
