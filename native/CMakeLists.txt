@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.20)
 project(prefold_native LANGUAGES CXX)
 
 option(PREFOLD_STRICT "Treat warnings as errors" OFF)
+option(PREFOLD_TESTS "Build kernel_tests, which checks the kernels against plain references" OFF)
+option(PREFOLD_EMULATE_AVX512 "Build the AVX-512 kernels through SIMDe, to test them on AVX2" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -41,6 +43,12 @@ endif()
 # A library, so that its objects are linked after those of the program that uses it.
 add_library(kernels STATIC ${KERNEL_OBJECTS})
 target_link_libraries(kernels PUBLIC Threads::Threads)
+
+if(PREFOLD_TESTS)
+  add_executable(kernel_tests
+    tests/main.cpp tests/attention.cpp tests/cache_write.cpp tests/linear.cpp tests/sampling.cpp)
+  target_link_libraries(kernel_tests PRIVATE kernels)
+endif()
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

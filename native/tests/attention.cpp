@@ -1,0 +1,232 @@
+#include <algorithm>
+#include <array>
+
+#include "tests/caches.h"
+
+namespace prefold::tests {
+namespace {
+
+struct Heads {
+  int keys, group, size;
+};
+
+// Its first `shared` tokens are those of the first sequence, and its last `queries` tokens attend.
+struct Sequence {
+  int length, shared, queries;
+};
+
+// Prefill and decode side by side, with prefixes that end before, on and after the edge of a chunk.
+const std::vector<Sequence> kMixed = {{200, 0, 3}, {201, 200, 1}, {140, 128, 14}, {131, 130, 1}, {64, 64, 1},
+                                      {70, 63, 9}, {1, 0, 1},     {37, 0, 37},    {129, 0, 1}};
+
+struct Query {
+  int sequence, position;
+};
+
+// The numbers of a step, apart from where they are stored.
+struct Batch {
+  Heads heads;
+  bool half;
+  std::vector<Sequence> sequences;
+  std::vector<Table> tokens;  // in the layout that `OwnedCache::store` takes
+  std::vector<Query> places;
+  Table queries{0, 0};
+
+  Batch(Random& random, Heads shape, bool half_cache, const std::vector<Sequence>& all, float spread = 1)
+      : heads(shape), half(half_cache), sequences(all) {
+    for (const Sequence& sequence : all) {
+      Table own(sequence.length, (1 + 2 * heads.keys) * heads.size);
+      own.fill([&](int r, int c) -> double {
+        if (r < sequence.shared) return tokens[0][r][c];
+        return half ? round_to_half(random.bell()) : random.bell();
+      });
+      for (int position = sequence.length - sequence.queries; position < sequence.length; ++position) {
+        places.push_back({static_cast<int>(tokens.size()), position});
+      }
+      tokens.push_back(own);
+    }
+    queries = Table(static_cast<int>(places.size()), heads.keys * heads.group * heads.size, random, spread);
+  }
+
+  float scale() const { return 1 / std::sqrt(static_cast<float>(heads.size)); }
+};
+
+// A batch on shuffled pages of a cache whose other slots hold NaN.
+class Paged {
+ public:
+  Paged(Test& test, const Batch& batch, int page_size)
+      : kernels_(test.kernels),
+        batch_(batch),
+        page_size_(page_size),
+        cache_(count_pages() * page_size, batch.heads.keys, batch.heads.size, batch.half) {
+    const int slots = count_pages() * page_size;
+    cache_.store(test, Table(slots, batch.tokens[0].width), test.random.permutation(slots));
+    auto free = test.random.permutation(count_pages());
+    std::vector<int32_t> starts;
+    for (size_t s = 0; s < batch.sequences.size(); ++s) {
+      starts.push_back(static_cast<int32_t>(pages_.size()));
+      std::vector<int32_t> targets;
+      for (int position = 0; position < batch.sequences[s].length; ++position) {
+        if (position % page_size == 0) {
+          const bool shared = position + page_size <= batch.sequences[s].shared;
+          pages_.push_back(shared ? pages_[position / page_size] : free.back());
+          free.pop_back();
+        }
+        targets.push_back(pages_.back() * page_size + position % page_size);
+      }
+      cache_.store(test, batch.tokens[s], targets);
+    }
+    pages_.shrink_to_fit();
+    for (const Query& query : batch.places) {
+      positions_.push_back(query.position);
+      table_starts_.push_back(starts[query.sequence]);
+    }
+  }
+
+  Table attend(ThreadPool& pool, int window, bool share = true) const {
+    return attend(pool, window, share, 0, batch_.queries.count);
+  }
+
+  Table attend(ThreadPool& pool, int window, bool share, int first, int count) const {
+    Table out(count, batch_.queries.width);
+    const Attention attention{batch_.queries.in(first, count),
+                              &positions_[first],
+                              &table_starts_[first],
+                              pages_.data(),
+                              page_size_,
+                              window,
+                              batch_.scale(),
+                              share};
+    kernels_.attend(pool, attention, cache_.view, out.out());
+    return out;
+  }
+
+ private:
+  int count_pages() const {
+    int pages = 0;
+    for (const Sequence& sequence : batch_.sequences) pages += sequence.length / page_size_ + 1;
+    return pages;
+  }
+
+  const Kernels& kernels_;
+  const Batch& batch_;
+  const int page_size_;
+  const OwnedCache cache_;
+  std::vector<int32_t> pages_, positions_, table_starts_;
+};
+
+std::vector<double> reference(const Batch& batch, int row, int head, int window) {
+  const auto [sequence, position] = batch.places[row];
+  const int size = batch.heads.size, first = window ? std::max(0, position + 1 - window) : 0;
+  const int keys = (1 + head / batch.heads.group) * size, values = keys + batch.heads.keys * size;
+  const Table& tokens = batch.tokens[sequence];
+  const float* query = batch.queries[row] + head * size;
+  std::vector<double> scores, mixed(size);
+  for (int p = first; p <= position; ++p) {
+    double score = 0;
+    for (int d = 0; d < size; ++d) score += double{query[d]} * tokens[p][keys + d];
+    scores.push_back(score * batch.scale());
+  }
+  const double peak = *std::max_element(scores.begin(), scores.end());
+  double total = 0;
+  for (double& score : scores) total += score = std::exp(score - peak);
+  for (int p = first; p <= position; ++p) {
+    const double weight = scores[p - first] / total;
+    for (int d = 0; d < size; ++d) mixed[d] += weight * tokens[p][values + d];
+  }
+  return mixed;
+}
+
+// Values have unit variance, so the bound is absolute.
+void check_row(Test& test, const Batch& batch, const Table& out, int row, int window, double bound = 3e-6) {
+  const int size = batch.heads.size;
+  for (int head = 0; head < out.width / size; ++head) {
+    const auto expected = reference(batch, row, head, window);
+    for (int d = 0; d < size; ++d) test.near("output", out[row][head * size + d], expected[d], bound);
+  }
+}
+
+PREFOLD_TEST(attend_matches_reference) {
+  int turn = 0;
+  for (const Heads heads : {Heads{1, 1, 2}, {3, 3, 6}, {2, 7, 24}, {2, 2, 64}, {1, 1, 130}, {1, 100, 2}}) {
+    for (const bool half : {false, true}) {
+      const Batch batch(test.random, heads, half, kMixed);
+      for (const int window : {0, std::array{1, 5, 64, 100, 17}[turn % 5]}) {
+        const int page_size = std::array{1, 3, 16, 64, 48, 128, 16}[turn++ % 7];
+        test.describe("heads", heads.keys, heads.group, heads.size, "half", half, "window", window, "page",
+                      page_size);
+        const Table out = Paged(test, batch, page_size).attend(test.pool, window);
+        for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window);
+        test.gaps_untouched(out);
+      }
+    }
+  }
+}
+
+PREFOLD_TEST(attend_handles_long_contexts) {
+  const Batch batch(test.random, {1, 2, 16}, true, {{9001, 0, 5}, {8200, 8192, 2}, {3, 0, 1}});
+  for (const int page_size : {3, 16}) {
+    const Paged paged(test, batch, page_size);
+    for (const int window : {0, 4096}) {
+      test.describe("page", page_size, "window", window);
+      const Table out = paged.attend(test.pool, window);
+      for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window, 1e-6);
+    }
+  }
+}
+
+// Scores in the hundreds overflow exp unless their peak is subtracted, and carry errors in proportion.
+PREFOLD_TEST(attend_handles_large_scores) {
+  const Batch batch(test.random, {1, 2, 16}, false, kMixed, 100);
+  const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+  for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0, 1e-4);
+}
+
+PREFOLD_TEST(attend_spreads_nan_only_to_queries_that_see_it) {
+  constexpr int kSpoiled = 70;
+  for (const int column : {8, 16}) {  // the key, then the value
+    Batch batch(test.random, {1, 2, 8}, true, {{140, 0, 140}, {90, 64, 30}});
+    batch.tokens[0][kSpoiled][column] = kNaN;
+    for (const int page_size : {3, 16}) {
+      for (const int window : {0, 2, 9}) {
+        test.describe("column", column, "page", page_size, "window", window);
+        const Table out = Paged(test, batch, page_size).attend(test.pool, window);
+        for (int row = 0; row < out.count; ++row) {
+          const int behind = batch.places[row].position - kSpoiled;
+          const bool sees = batch.places[row].sequence == 0 && behind >= 0 && (!window || behind < window);
+          sees ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, window);
+        }
+      }
+    }
+  }
+}
+
+PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
+  ThreadPool one(1), five(5);
+  for (const bool half : {false, true}) {
+    const Batch batch(test.random, {2, half ? 3 : 1, half ? 12 : 40}, half, kMixed);
+    for (const int window : {0, 70}) {
+      const Paged first(test, batch, 16);
+      std::vector<Table> alone;
+      for (int row = 0; row < batch.queries.count; ++row) {
+        alone.push_back(first.attend(one, window, false, row, 1));
+        test.holds("finite", std::isfinite(alone[row][0][0]));
+      }
+      for (const int page_size : {1, 3, 16, 64}) {
+        const Paged paged(test, batch, page_size);
+        for (const bool share : {false, true}) {
+          for (ThreadPool* pool : {&one, &five}) {
+            test.describe("half", half, "window", window, "page", page_size, "share", share, "threads",
+                          pool->size());
+            const Table out = paged.attend(*pool, window, share);
+            for (int row = 0; row < out.count; ++row)
+              test.same_bits("output", out[row], alone[row][0], out.width);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace prefold::tests

@@ -1,0 +1,111 @@
+#include "tests/caches.h"
+
+namespace prefold::tests {
+namespace {
+
+constexpr int kQueryHeads = 4, kKeyHeads = 2, kSlots = 77, kTokens = 37;
+
+void check_rotation(Test& test, const float* actual, const float* before, int size, Norm norm,
+                    const float* angles) {
+  const auto x = normed(before, size, norm);
+  for (int d = 0, half = size / 2; d < half; ++d) {
+    const double a = x[d], b = x[half + d], cosine = angles[d], sine = angles[half + d];
+    const double bound = 8 * kRoundoff * (std::abs(a) + std::abs(b));
+    test.near("first half", actual[d], a * cosine - b * sine, bound);
+    test.near("second half", actual[half + d], b * cosine + a * sine, bound);
+  }
+}
+
+void check_write(Test& test, int size, bool half, bool norms) {
+  test.describe("head size", size, "half", half, "norms", norms);
+  const Table before(kTokens, (kQueryHeads + 2 * kKeyHeads) * size, test.random),
+      scales(2, size, test.random);
+  const Norm query_norm = norms ? Norm{scales[0], 0.01f} : Norm{},
+             key_norm = norms ? Norm{scales[1], 0.1f} : Norm{};
+  Table qkv = before, angles(kTokens, size);
+  angles.fill([&](int, int) { return test.random.between(-1, 1); });
+  auto slots = test.random.permutation(kSlots);
+  slots[3] = -1;
+  slots[20] = std::numeric_limits<int32_t>::min();
+  // Two copies of a slot written in this call, and an empty slot over a written one.
+  const std::vector<int32_t> from = {slots[0], slots[0], slots[36], slots[50]};
+  const std::vector<int32_t> to = {slots[40], slots[41], slots[42], slots[1]};
+  const OwnedCache cache(kSlots, kKeyHeads, size, half);
+  test.kernels.write_cache(test.pool, {qkv.out(), angles.in(), query_norm, key_norm, slots.data(), from, to},
+                           cache.view);
+
+  std::vector<int> token_in(kSlots, -1);
+  for (int token = 0; token < kTokens; ++token) {
+    for (int head = 0; head < kQueryHeads + kKeyHeads; ++head) {
+      check_rotation(test, qkv[token] + head * size, before[token] + head * size, size,
+                     head < kQueryHeads ? query_norm : key_norm, angles[token]);
+    }
+    const int values = (kQueryHeads + kKeyHeads) * size;
+    test.same_bits("values", qkv[token] + values, before[token] + values, kKeyHeads * size);
+    if (slots[token] >= 0) token_in[slots[token]] = token;
+  }
+  test.gaps_untouched(qkv);
+  for (size_t i = 0; i < from.size(); ++i) token_in[to[i]] = token_in[from[i]];
+
+  for (int slot = 0; slot < kSlots; ++slot) {
+    for (int head = 0; head < kKeyHeads; ++head) {
+      for (int d = 0; d < cache.view.width(); ++d) {
+        const auto expected = [&](int first_head) {
+          const bool empty = token_in[slot] < 0 || d >= size;
+          return empty ? 0 : cache.rounded(qkv[token_in[slot]][(first_head + head) * size + d]);
+        };
+        test.equal("stored key", cache.key(slot, head, d), expected(kQueryHeads));
+        test.equal("stored value", cache.value(slot, head, d), expected(kQueryHeads + kKeyHeads));
+      }
+    }
+  }
+}
+
+PREFOLD_TEST(write_cache_matches_reference) {
+  for (const int size : {2, 6, 24, 64, 130}) {
+    for (const bool half : {false, true}) {
+      for (const bool norms : {false, true}) check_write(test, size, half, norms);
+    }
+  }
+}
+
+// Quarter steps give exact values, ties and near misses, from below the subnormals to beyond the largest.
+PREFOLD_TEST(write_cache_rounds_to_the_nearest_half) {
+  constexpr int kSize = 32, kExponents = 46;
+  Table qkv(kExponents, 3 * kSize);
+  qkv.fill([](int row, int column) {
+    const int step = column % 16;
+    return std::ldexp((step < 8 ? 1024 : 2044) + step * 0.25, row - 38) * (column % kSize < 16 ? 1 : -1);
+  });
+  qkv[0][2 * kSize] = kInfinity;
+  qkv[0][2 * kSize + 1] = kNaN;
+  const auto slots = test.random.permutation(kExponents);
+  const OwnedCache cache(kExponents, 1, kSize, true);
+  cache.store(test, qkv, slots);
+  for (int row = 0; row < kExponents; ++row) {
+    for (int d = 0; d < kSize; ++d) {
+      const double given = qkv[row][2 * kSize + d], stored = cache.value(slots[row], 0, d);
+      std::isnan(given) ? test.holds("NaN", std::isnan(stored))
+                        : test.equal("value", stored, round_to_half(given));
+    }
+  }
+}
+
+PREFOLD_TEST(write_cache_bits_ignore_batch_and_threads) {
+  constexpr int kSize = 40;
+  ThreadPool one(1), five(5);
+  const Table angles(kTokens, kSize, test.random), scales(1, kSize, test.random);
+  Table together(kTokens, 3 * kSize, test.random), alone = together;
+  const auto slots = test.random.permutation(kTokens);
+  const Norm norm{scales[0], 1e-6f};
+  const OwnedCache cache(kTokens, 1, kSize, false);
+  test.kernels.write_cache(five, {together.out(), angles.in(), norm, norm, slots.data(), {}, {}}, cache.view);
+  for (int token = 0; token < kTokens; ++token) {
+    const Rows<float> row{alone[token], 1, alone.width, 0};
+    test.kernels.write_cache(one, {row, angles.in(token, 1), norm, norm, &slots[token], {}, {}}, cache.view);
+    test.same_bits("rotated", alone[token], together[token], alone.width);
+  }
+}
+
+}  // namespace
+}  // namespace prefold::tests
