@@ -17,11 +17,11 @@ PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounde
     poison = fma(values[v], Floats{}, poison);
   }
   const float peak = max_of(peaks);
-  const float factor = peak > 1e-30f ? limit / peak : 0;
-  for (int v = 0; v < kGroup / kLanes; ++v) {
-    rounded[v] = poison == 0.f ? nearest(values[v] * factor) : Ints{};
-  }
-  return peak / limit + sum_of(poison);
+  const float scale = peak / limit + sum_of(poison), factor = peak > 1e-30f ? limit / peak : 0;
+  // A NaN can hide the true peak, so even the finite values beside it might overflow.
+  for (int v = 0; v < kGroup / kLanes; ++v)
+    rounded[v] = std::isnan(scale) ? Ints{} : nearest(values[v] * factor);
+  return scale;
 }
 
 // Codes say how one width of weight is chosen, stored and read. A lane holds kDepth consecutive inputs.
