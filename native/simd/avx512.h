@@ -23,11 +23,25 @@ constexpr int kByteOffset = 128;
 
 PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+#ifdef PREFOLD_EMULATE_AVX512
+// SIMDe 0.7 lacks these two conversions, so each is done in halves.
+PREFOLD_INLINE Floats load(const Half* from) {
+  const __m256 halves[] = {_mm256_cvtph_ps(read<__m128i>(from)), _mm256_cvtph_ps(read<__m128i>(from + 8))};
+  return read<Floats>(halves);
+}
+PREFOLD_INLINE void store(Half* to, Floats x) {
+  for (int lane = 0; lane < kLanes; lane += 8) {
+    const auto half = read<__m256>(reinterpret_cast<const float*>(&x) + lane);
+    write(to + lane, _mm256_cvtps_ph(half, _MM_FROUND_TO_NEAREST_INT));
+  }
+}
+#else
 // The masked forms compile to the plain instructions, without GCC 12's false warning about the unmasked ones.
 PREFOLD_INLINE Floats load(const Half* from) { return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from)); }
 PREFOLD_INLINE void store(Half* to, Floats x) {
   write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
+#endif
 
 PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
   return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(weights), as<__m512i>(inputs)));
