@@ -10,12 +10,18 @@ namespace prefold {
 
 Region::Region(size_t bytes) : size_(bytes) {
   if (bytes == 0) return;
+#ifdef __SANITIZE_ADDRESS__
+  // The sanitizer guards the ends of heap blocks, but not those of mappings.
+  constexpr std::align_val_t kPage{4096};
+  data_.reset(new (kPage) std::byte[bytes](), [](std::byte* data) { operator delete[](data, kPage); });
+#else
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   madvise(start, bytes, MADV_HUGEPAGE);
 #endif
   data_.reset(static_cast<std::byte*>(start), [bytes](std::byte* data) { munmap(data, bytes); });
+#endif
 }
 
 std::shared_ptr<std::byte> Arena::take(size_t bytes) {

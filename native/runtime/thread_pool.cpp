@@ -32,7 +32,11 @@ int claim(std::atomic<uint64_t>& range, bool from_front) {
 }
 
 void grow(Region& region, size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  region = Region(bytes);  // spare room would hide an overrun
+#else
   if (region.size() < bytes) region = Region(std::bit_ceil(bytes));
+#endif
 }
 
 }  // namespace
