@@ -1,0 +1,98 @@
+"""Builds the C++ kernel tests with each toolchain, and runs them on each instruction set."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import prefold_native
+import pytest
+
+NATIVE = Path(__file__).parents[2] / "native"
+
+on_x86_linux = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="stands in for other processors on x86-64 Linux"
+)
+
+
+def require(present: bool, what: str) -> None:
+    """Skips without `what`, except in CI, where a skip would go unnoticed."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
+
+
+def tool(name: str) -> str:
+    path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    require(path is not None, name)
+    return str(path)
+
+
+def run(*command: str | Path) -> list[str]:
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+def build(directory: Path, compiler: str, flags: str = "-O3", options: Sequence[str] = ()) -> Path:
+    """Builds with warnings as errors. The default flags are those of a wheel."""
+    cmake = tool("cmake")
+    settings = [
+        "PREFOLD_TESTS=ON",
+        "PREFOLD_STRICT=ON",
+        f"CMAKE_CXX_COMPILER={tool(compiler)}",
+        f"CMAKE_CXX_FLAGS={flags}",
+        *options,
+    ]
+    run(cmake, "-S", NATIVE, "-B", directory, *(f"-D{setting}" for setting in settings))
+    run(cmake, "--build", directory, "--parallel", str(min(os.cpu_count() or 1, 8)))
+    return directory / "kernel_tests"
+
+
+def passed(output: list[str]) -> list[str]:
+    return [line.removeprefix("passed ") for line in output if line.startswith("passed ")]
+
+
+@pytest.mark.slow
+def test_gcc_under_sanitizers(tmp_path: Path) -> None:
+    flags = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    assert passed(run(build(tmp_path, "g++", flags))) == prefold_native.instruction_sets()
+
+
+@pytest.mark.slow
+def test_clang(tmp_path: Path) -> None:
+    assert passed(run(build(tmp_path, "clang++"))) == prefold_native.instruction_sets()
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_neon_under_qemu(tmp_path: Path) -> None:
+    qemu = tool("qemu-aarch64")
+    # Static, so that qemu needs no path to the target's libraries.
+    options = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_EXE_LINKER_FLAGS=-static"]
+    program = build(tmp_path, "aarch64-linux-gnu-g++", options=options)
+    assert passed(run(qemu, "-cpu", "neoverse-n1", program)) == ["neon", "plain"]
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_avx512_through_simde(tmp_path: Path) -> None:
+    require("avx2" in prefold_native.instruction_sets(), "AVX2")
+    probe = subprocess.run(
+        [tool("g++"), "-E", "-x", "c++", "-"],
+        input=b"#include <simde/simde-common.h>",
+        capture_output=True,
+        check=False,
+    )
+    require(probe.returncode == 0, "SIMDe")
+    output = run(build(tmp_path, "g++", "-O1", ["PREFOLD_EMULATE_AVX512=ON"]), "avx512")
+    assert "avx512 is emulated" in output
+    assert passed(output) == ["avx512"]
+
+
+def test_sources_are_formatted() -> None:
+    sources = [*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp")]
+    assert sources
+    run(tool("clang-format"), "--dry-run", "--Werror", *sources)
