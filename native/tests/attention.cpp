@@ -17,7 +17,7 @@ struct Sequence {
 
 // Prefill and decode side by side, with prefixes that end before, on and after the edge of a chunk.
 const std::vector<Sequence> kMixed = {{200, 0, 3}, {201, 200, 1}, {140, 128, 14}, {131, 130, 1}, {64, 64, 1},
-                                      {70, 63, 9}, {1, 0, 1},     {37, 0, 37},    {129, 0, 1}};
+                                      {66, 63, 1}, {70, 63, 9},   {1, 0, 1},      {37, 0, 37},   {129, 0, 1}};
 
 struct Query {
   int sequence, position;

@@ -71,7 +71,7 @@ PREFOLD_TEST(linear_matches_reference) {
 PREFOLD_TEST(linear_rounds_as_finely_as_the_format_allows) {
   const Table x(16, 577, test.random), weights(65, 577, test.random);
   for (const auto& [format, limit] :
-       {std::pair{Format::int16, 0.00021}, {Format::int8, 0.0083}, {Format::int4, 0.08}}) {
+       {std::pair{Format::int16, 0.00021}, {Format::int8, 0.0083}, {Format::int4, 0.075}}) {
     test.describe(name_of(format));
     const Table out = PackedMatrix(test, weights, format).linear(test.pool, x.in());
     double error = 0, size = 0;
