@@ -1,0 +1,166 @@
+"""Our C++ kernels, over NumPy arrays. Activations are float32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import prefold_native as native
+import torch
+from numpy.typing import NDArray
+
+from pipeline import machine
+from pipeline.backends.protocol import Attention, Rotary
+from pipeline.errors import Refusal
+from pipeline.options import Options
+from pipeline.step import Choice, Step
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int32]
+
+CACHE_SHARE_OF_FREE_MEMORY = 0.4
+LOGITS_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class CpuBatch:
+    page_size: int
+    tokens: Integers
+    positions: Integers
+    slots: Integers
+    table_starts: Integers
+    pages: Integers
+    copy_from: Integers
+    copy_to: Integers
+    outputs: Integers
+    angles: Floats
+
+
+@dataclass(frozen=True)
+class CpuCache:
+    memory: native.LayerCache
+    query_width: int
+
+
+def _raw(weight: torch.Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16, so 16-bit weights travel as their bits."""
+    return (weight if weight.dtype == torch.float32 else weight.view(torch.uint16)).numpy()
+
+
+def _dtype_name(weight: torch.Tensor) -> str:
+    return str(weight.dtype).removeprefix("torch.")
+
+
+def _widen(raw: NDArray[Any], dtype: str) -> Floats:
+    """Done in NumPy, because torch's idle threads would spin against ours."""
+    if dtype == "bfloat16":
+        return (raw.astype(np.uint32) << 16).view(np.float32)
+    return raw.view(dtype).astype(np.float32)
+
+
+def _floats(weight: torch.Tensor) -> Floats:
+    return _widen(_raw(weight), _dtype_name(weight))
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, options: Options) -> None:
+        wanted, available = options.hardware.instruction_set, native.instruction_sets()
+        if wanted and wanted not in available:
+            raise Refusal(f"hardware.instruction_set={wanted}: this processor runs {', '.join(available)}.")
+        threads = options.hardware.threads or machine.usable_cores()
+        self._kernels = native.Device(threads, wanted)
+        self._precision = options.model.precision
+        self._cache_dtype = options.cache.dtype
+        self._share_attention = options.scheduler.share_attention
+        self.device = f"cpu ({self._kernels.instruction_set}, {threads} thread{'s' * (threads > 1)})"
+
+    def table(self, weight: torch.Tensor) -> tuple[NDArray[Any], str]:
+        return _raw(weight), _dtype_name(weight)
+
+    def matrix(
+        self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor] = (), gated: bool = False
+    ) -> native.Matrix:
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.float() for part in parts]
+        dtype = _dtype_name(parts[0])
+        bias = np.concatenate([_floats(bias) for bias in biases]) if biases else None
+        packed_as = dtype if self._precision == "full" else self._precision
+        return self._kernels.pack([_raw(part) for part in parts], dtype, packed_as, bias, gated)
+
+    def norm(self, weight: torch.Tensor, epsilon: float) -> native.Norm:
+        return native.Norm(_floats(weight), epsilon)
+
+    def slot_bytes(self, attention: Attention) -> int:
+        return native.LayerCache.slot_bytes(attention.key_heads, attention.head_size, self._cache_dtype)
+
+    def cache_budget(self) -> int:
+        return int(machine.free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
+
+    def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
+        memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self._cache_dtype)
+        return CpuCache(memory, attention.heads * attention.head_size)
+
+    def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
+        names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "outputs")
+        arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
+        angles = self._kernels.angles(arrays["positions"], np.array(rotary.frequencies, np.float32), rotary.scale)
+        return CpuBatch(page_size=step.page_size, angles=angles, **arrays)
+
+    def embed(self, table: tuple[NDArray[Any], str], batch: CpuBatch) -> Floats:
+        rows, dtype = table
+        return _widen(rows[batch.tokens], dtype)
+
+    def linear(
+        self, x: Floats, matrix: native.Matrix, norm: native.Norm | None = None, add_to: Floats | None = None
+    ) -> Floats:
+        return self._kernels.linear(x, matrix, norm, add_to)
+
+    def write_cache(
+        self,
+        cache: CpuCache,
+        qkv: Floats,
+        batch: CpuBatch,
+        query_norm: native.Norm | None,
+        key_norm: native.Norm | None,
+    ) -> Floats:
+        self._kernels.write_cache(
+            cache.memory, qkv, batch.angles, batch.slots, batch.copy_from, batch.copy_to, query_norm, key_norm
+        )
+        return qkv[:, : cache.query_width]
+
+    def attend(self, cache: CpuCache, queries: Floats, batch: CpuBatch, attention: Attention) -> Floats:
+        return self._kernels.attend(
+            cache.memory,
+            queries,
+            batch.positions,
+            batch.table_starts,
+            batch.pages,
+            batch.page_size,
+            attention.window or 0,
+            attention.head_size**-0.5,
+            self._share_attention,
+        )
+
+    def keep_outputs(self, batch: CpuBatch, *activations: Floats) -> tuple[CpuBatch, list[Floats]]:
+        rows = batch.outputs
+        narrow = replace(batch, positions=batch.positions[rows], table_starts=batch.table_starts[rows])
+        return narrow, [each[rows] for each in activations]
+
+    def choose(self, x: Floats, head: native.Matrix, norm: native.Norm, step: Step) -> list[Choice]:
+        if step.top_logprobs is None and all(draw.is_argmax for draw in step.draws):
+            return [Choice(token) for token in self._kernels.linear_argmax(x, head, norm).tolist()]
+
+        choices = []
+        rows = max(1, LOGITS_BYTES // (4 * head.outputs))
+        for start in range(0, len(x), rows):
+            logits = self._kernels.linear(x[start : start + rows], head, norm)
+            top = min(step.top_logprobs or 0, head.outputs)
+            sampled = self._kernels.sample(logits, step.draws[start : start + rows], top)
+            for token, logprob, top_tokens, top_logprobs in zip(*(part.tolist() for part in sampled), strict=True):
+                choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
+        return choices
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return {kernel: seconds for kernel, seconds in self._kernels.seconds().items() if kernel != "pack"}

@@ -1,0 +1,103 @@
+"""The command line. Heavy imports wait until the arguments are known to be good."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from types import FrameType
+
+from pipeline.errors import PipelineError
+
+EXAMPLES = """\
+Prefold turns a dataset into a Parquet table of answers from a local model.
+
+Examples:
+  python -m pipeline                                  the demo: triage support tickets
+  python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
+  python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
+  python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share
+  python -m pipeline -m dataset=a.jsonl,b.jsonl model.precision=full,int8
+  python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
+
+Common options (docs/options.md has them all):
+  dataset=              a CSV, TSV, JSON, JSON Lines, Parquet or Arrow file; a folder, glob or URL
+  dataset.limit=        only the first rows
+  model=                smollm2_360m (default), smollm2_135m, a hub id or a folder
+  model.precision=      full (default), int16, int8 or int4
+  prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
+  sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
+  output.path=          a folder or URL; by default one under outputs/
+
+Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error.
+
+Flags:
+  -m, --multirun        sweep over values that are divided by commas
+  --config-dir FOLDER   add your own config groups
+  -h, --help            show this
+"""
+
+
+class Interrupted(BaseException):
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m pipeline", add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("-h", "--help", action="store_true")
+    flags = parser.parse_intermixed_args(argv)
+    if flags.help:
+        print(EXAMPLES, end="")
+        return 0
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            signal.signal(number, _interrupt)
+    try:
+        return _run(flags)
+    except PipelineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_code
+    except MemoryError:
+        print("Error: out of memory. Lower cache.device_size or prefix_match.window_size.", file=sys.stderr)
+        return 1
+    except Interrupted as interruption:
+        command = shlex.join([_python(), "-m", "pipeline", *argv])
+        print(f"\nInterrupted; finished rows are kept. To run the job again:\n{command}", file=sys.stderr)
+        return interruption.exit_code
+
+
+def _run(flags: argparse.Namespace) -> int:
+    from pipeline import machine
+    from pipeline.config.compose import load_options
+    from pipeline.report.terminal import plain_console
+
+    started_at = time.perf_counter() - machine.process_age()
+    if flags.multirun:
+        from pipeline.sweep import run_sweep
+
+        return run_sweep(flags.overrides, flags.config_dir, plain_console())
+
+    options = load_options(flags.overrides, flags.config_dir)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
+    sys.setswitchinterval(2e-4)
+    from pipeline.runner import run_job
+
+    return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
+
+
+def _interrupt(signal_number: int, frame: FrameType | None) -> None:
+    signal.signal(signal_number, signal.SIG_DFL)  # a second one ends the process at once
+    raise Interrupted(signal_number)
+
+
+def _python() -> str:
+    on_path = str(Path(sys.executable).parent) in os.get_exec_path()
+    return Path(sys.executable).name if on_path else sys.executable

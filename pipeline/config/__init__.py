@@ -1,0 +1,1 @@
+"""From the command line and `conf/` to checked options. Only this package sees Hydra."""

@@ -1,0 +1,62 @@
+"""Which `key=value` arguments are text, and so must not pass through Hydra's grammar."""
+
+import re
+from dataclasses import dataclass
+
+from pipeline.errors import Refusal
+
+TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter"})
+NAME_KEYS = frozenset({"output.path", "output.prefix", "model.revision", "dataset.encoding"})
+PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file"})
+LIST_KEYS = frozenset({"sampling.stop", "output.keep"})
+LITERAL_KEYS = TEXT_KEYS | NAME_KEYS | PATH_KEYS | LIST_KEYS
+
+_ITEM = r"""\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,]*?))\s*(?:,|\Z)"""
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"', "'": "'"}
+
+
+@dataclass(frozen=True)
+class Argument:
+    sign: str  # "", "+", "++" or "~"
+    key: str
+    value: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Argument":
+        match = re.fullmatch(r"(~|\+{0,2})([\w./@-]+)(?:=(.*))?", text, re.DOTALL)
+        if not match or (match[3] is None and match[1] != "~"):
+            raise Refusal(f"{text!r} is not of the form key=value. Quote a value that has spaces. See --help.")
+        if re.match(r"hydra\b", match[2]):
+            raise Refusal(f"{match[2]}: Hydra's own settings have no effect here. Results go to output.path.")
+        if re.search("[\ud800-\udfff]", text):
+            raise Refusal(f"The value of {match[2]} is not valid UTF-8.")
+        return cls(match[1], match[2], match[3])
+
+    def __str__(self) -> str:
+        return self.sign + self.key + ("" if self.value is None else f"={self.value}")
+
+    @property
+    def is_literal(self) -> bool:
+        return self.key in LITERAL_KEYS and self.sign != "~"
+
+    def literal(self) -> str | list[str] | None:
+        value = self.value or ""
+        if self.key == "dataset.delimiter":
+            return _unescape(value)
+        if self.key in TEXT_KEYS:
+            return value
+        if value == "null":
+            return None
+        if self.key not in LIST_KEYS:
+            return value
+        items = _items(value[1:-1]) if value.startswith("[") and value.endswith("]") else [value]
+        return [_unescape(item) for item in items]
+
+
+def _items(text: str) -> list[str]:
+    matches = (match for match in re.finditer(_ITEM, text, re.DOTALL) if match[0].strip())
+    return [next(group for group in match.groups() if group is not None) for match in matches]
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)

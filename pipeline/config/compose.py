@@ -1,0 +1,121 @@
+"""Composes `conf/` and the user's arguments with Hydra, without Hydra's global state."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from pipeline.config.arguments import Argument
+from pipeline.config.validate import check_key, validate
+from pipeline.errors import Refusal, first_line, suggestion
+from pipeline.options import Options
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package when installed, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+ConfigStore.instance().store("prefold_defaults", asdict(Options()))
+OmegaConf.register_new_resolver("prefold.conf", lambda: str(CONF), replace=True)
+
+
+def load_options(arguments: Sequence[str], config_dir: str | None = None) -> Options:
+    composition = Composition([Argument.parse(text) for text in arguments], config_dir)
+    if swept := composition.preset_sweep():
+        raise Refusal(f"This experiment sweeps {', '.join(argument.key for argument in swept)}. Add -m.")
+    return composition.options()
+
+
+def find_target(target: object, key: str) -> object:
+    try:
+        return get_object(str(target))
+    except (ImportError, ValueError, HydraException) as error:
+        raise Refusal(f"{key}: cannot import {target}: {first_line(error.__cause__ or error)}") from None
+
+
+class Composition:
+    def __init__(self, arguments: Sequence[Argument], config_dir: str | None) -> None:
+        search_path = create_config_search_path(str(CONF))
+        if config_dir is not None:
+            if not Path(config_dir).is_dir():
+                raise Refusal(f"--config-dir {config_dir} is not a folder.")
+            search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
+        self._loader = ConfigLoaderImpl(search_path)
+        self._arguments = arguments
+        self._literals: dict[str, Any] = {}
+        overrides = self._overrides()
+        try:
+            self._config: DictConfig = self._loader.load_configuration("config", overrides, RunMode.RUN)
+        except (HydraException, YAMLError, ValueError) as error:
+            cause = "" if error.__cause__ is None else f"\n{first_line(error.__cause__)}"
+            raise Refusal(str(error).partition("Config search path")[0].strip() + cause) from None
+
+    def preset_sweep(self) -> list[Argument]:
+        """What an experiment sweeps, less the keys that the user has set."""
+        params = self._config.hydra.sweeper.params or {}
+        swept = (Argument.parse(f"{key}={values}") for key, values in params.items())
+        return [argument for argument in swept if argument.key not in {each.key for each in self._arguments}]
+
+    def options(self) -> Options:
+        config = OmegaConf.masked_copy(self._config, [str(key) for key in self._config if key != "hydra"])
+        try:
+            for key, value in self._literals.items():  # so that YAML can refer to them
+                OmegaConf.update(config, key, _escaped(value), merge=False)
+            values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+        except OmegaConfBaseException as error:
+            raise Refusal(f"{error.full_key}: {first_line(error)}") from None
+        for key, value in self._literals.items():
+            group, name = key.split(".")
+            values[group][name] = value
+        return validate(values)
+
+    def _overrides(self) -> list[str]:
+        overrides, presets = [], set()
+        for argument in self._arguments:
+            options = self._loader.get_group_options(argument.key.partition("@")[0])
+            if argument.sign == "~":
+                overrides.append(str(argument))
+            elif options and (argument.value in options or not argument.is_literal):
+                overrides.append(self._group_choice(argument, options))
+                presets.add(argument.key)
+            elif argument.is_literal:
+                self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
+            else:
+                check_key(argument.key, self._loader.list_groups(""))
+                overrides.append(str(argument))
+
+        # The default preset's settings, such as the demo's template, are not meant for another path.
+        overrides += [f"~{group}" for group in {"dataset", "model"} - presets if f"{group}.path" in self._literals]
+        for given, other in (("prompt.template", "prompt.file"), ("prompt.file", "prompt.template")):
+            if self._literals.get(given) is not None:
+                self._literals.setdefault(other, None)
+        return overrides
+
+    def _group_choice(self, argument: Argument, options: list[str]) -> str:
+        if argument.value not in options:
+            raise Refusal(
+                f"{argument.key}={argument.value} is not available.{suggestion(str(argument.value), options)} "
+                f"The choices are: {', '.join(options)}." + " To sweep, add -m." * ("," in str(argument.value))
+            )
+        # Hydra wants a plus for exactly those groups that have no default.
+        primary = self._loader.repository.load_config("config")
+        has_default = primary and any(
+            getattr(each, "group", None) == argument.key for each in primary.defaults_list or []
+        )
+        return f"{'' if has_default else '+'}{argument.key}={argument.value}"
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

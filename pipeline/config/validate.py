@@ -1,0 +1,44 @@
+"""Checks a composed config against the options' types, and words what is wrong."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from pipeline.errors import Refusal, suggestion
+from pipeline.options import Options
+
+
+def option_keys() -> list[str]:
+    defaults = asdict(Options())
+    return [f"{group}.{key}" for group, keys in defaults.items() if isinstance(keys, dict) for key in keys] + [
+        key for key, value in defaults.items() if not isinstance(value, dict)
+    ]
+
+
+def check_key(key: str, groups: Iterable[str] = ()) -> None:
+    if key not in option_keys() and not key.startswith("dag."):
+        raise Refusal(_unknown(key, groups))
+
+
+def validate(values: dict[str, Any]) -> Options:
+    try:
+        return TypeAdapter(Options).validate_python(values)
+    except ValidationError as error:
+        raise Refusal("\n".join(map(_describe, error.errors()))) from None
+
+
+def _unknown(key: str, groups: Iterable[str] = ()) -> str:
+    keys = [*option_keys(), *(group for group in groups if group != "hydra")]
+    same_name = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
+    nearest = f" Did you mean {same_name[0]!r}?" if len(same_name) == 1 else suggestion(key, keys)
+    return f"{key} is not an option.{nearest or ' See docs/options.md.'}"
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "unexpected_keyword_argument":
+        return _unknown(key)
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    return f"{key} {message}, but is {problem['input']!r}."

@@ -1,0 +1,1 @@
+"""The stage protocol, the checks on a graph of stages, and its executor."""

@@ -1,0 +1,1 @@
+"""Continuous batching: prompts in, generated tokens out."""

@@ -1,0 +1,97 @@
+"""The engine loop, with one door for prompts and one for asking their continuation."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from pipeline.engine.request import Ending, Request
+from pipeline.engine.scheduler import Scheduler
+from pipeline.options import SamplingOptions
+from pipeline.step import Choice, Step
+
+
+class Model(Protocol):
+    def run(self, step: Step) -> list[Choice]: ...
+
+
+@dataclass(frozen=True)
+class Answer:
+    handle: int
+    samples: list[Request]
+    borrowed: bool  # from an identical row
+
+
+@dataclass
+class _Generation:
+    handles: list[int]
+    samples: list[Request]
+    identity: Hashable | None
+    unfinished: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unfinished = len(self.samples)
+
+
+class Engine:
+    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+        self.model = model
+        self.scheduler = scheduler
+        self.steps = 0
+        self.prefill_tokens = 0
+        self.chosen_tokens = 0
+        self._handles = count()
+        self._prompts: dict[int, list[int]] = {}
+        self._generations: dict[Request, _Generation] = {}
+        self._greedy: dict[Hashable, _Generation] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._generations)
+
+    @property
+    def wants_rows(self) -> bool:
+        """Whether the next step could run short of work."""
+        return len(self.scheduler.waiting) < self.scheduler.options.max_running
+
+    def submit(self, prompt: list[int]) -> int:
+        """Take a prompt, and return its handle. It is computed once something is asked of it."""
+        if not prompt:
+            raise ValueError("a prompt needs at least one token")
+        handle = next(self._handles)
+        self._prompts[handle] = prompt
+        return handle
+
+    def generate(self, handle: int, sampling: SamplingOptions, ending: Ending, noise_key: str = "") -> None:
+        """Ask for `sampling.n` continuations. A later `step` returns them together."""
+        prompt = self._prompts.pop(handle)
+        mergeable = self.scheduler.options.merge_duplicates and not sampling.temperature
+        identity = (tuple(prompt), sampling, ending) if mergeable else None
+        if identity in self._greedy:
+            self._greedy[identity].handles.append(handle)
+            return
+        samples = [Request(list(prompt), sampling, ending, f"{noise_key}/{index}") for index in range(sampling.n)]
+        samples[0].forks = samples[1:]
+        generation = _Generation([handle], samples, identity)
+        self._generations.update(dict.fromkeys(samples, generation))
+        if mergeable:
+            self._greedy[identity] = generation
+        self.scheduler.add(samples[0])
+
+    def step(self) -> list[Answer]:
+        step = self.scheduler.schedule()
+        choices = []
+        if step.tokens:
+            choices = self.model.run(step)
+            self.steps += 1
+            self.prefill_tokens += step.prompt_tokens
+            self.chosen_tokens += len(choices)
+
+        answers = []
+        for request in self.scheduler.update(choices):
+            generation = self._generations.pop(request)
+            generation.unfinished -= 1
+            if not generation.unfinished:
+                self._greedy.pop(generation.identity, None)
+                answers += [Answer(handle, generation.samples, i > 0) for i, handle in enumerate(generation.handles)]
+        return answers

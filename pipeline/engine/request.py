@@ -1,0 +1,99 @@
+import hashlib
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pipeline.cache.radix import Node
+from pipeline.options import SamplingOptions
+from pipeline.step import Choice, Draw
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What ends a sample before `max_tokens`."""
+
+    context_length: int
+    end_tokens: frozenset[int] = frozenset()
+    reached_stop: Callable[[list[int]], bool] | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    """One sample of one row. A step closes the gap between its known `tokens` and the `computed` ones."""
+
+    tokens: list[int]
+    sampling: SamplingOptions
+    ending: Ending
+    noise_key: str = ""
+    # Further samples of the same prompt. They take their first token from this request's logits.
+    forks: list["Request"] = field(default_factory=list)
+
+    computed: int = 0
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    lock: Node | None = None
+
+    choices: list[Choice] = field(default_factory=list)
+    cached_tokens: int | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+
+    queued_at: float = field(default_factory=time.perf_counter)
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    finished_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def keys(self) -> list[int]:
+        """What the cache knows each position by. For text, that is the token."""
+        return self.tokens
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def draw(self) -> Draw:
+        sampling = self.sampling
+        return Draw(
+            sampling.temperature,
+            sampling.top_k or 0,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.repetition_penalty,
+            self._uniform() if sampling.temperature else 0.0,
+            [] if sampling.repetition_penalty == 1 else list(set(self.tokens)),
+        )
+
+    def accept(self, choice: Choice) -> None:
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        if choice.token < 0:
+            self.fail("the model's logits are not finite; check its weights, or try cache.dtype=float32")
+            return
+        self.tokens.append(choice.token)
+        self.choices.append(choice)
+        ending = self.ending
+        if choice.token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):
+            self._finish("stop")
+        elif len(self.choices) >= self.sampling.max_tokens or len(self.tokens) >= ending.context_length:
+            self._finish("length")
+
+    def fail(self, cause: str) -> None:
+        self.error = f"{'decode' if self.choices else 'prefill'}: {cause}"
+        self._finish("error")
+
+    def seconds(self) -> tuple[float, float, float]:
+        """The time spent queued, in prefill and in decode."""
+        finished = self.finished_at or time.perf_counter()
+        admitted, first_token = self.admitted_at or finished, self.first_token_at or finished
+        return admitted - self.queued_at, first_token - admitted, finished - first_token
+
+    def _finish(self, reason: str) -> None:
+        self.finish_reason, self.finished_at = reason, time.perf_counter()
+
+    def _uniform(self) -> float:
+        """A hash, not a generator's stream, so that no other row and no order of work can change it."""
+        message = f"{self.sampling.seed}/{self.noise_key}/{len(self.tokens)}".encode()
+        return (int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11) / 2**53

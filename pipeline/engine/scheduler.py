@@ -1,0 +1,159 @@
+"""Decides what each step computes. Only the scheduler changes requests."""
+
+import time
+from array import array
+from collections import deque
+
+from pipeline.cache.radix import RadixCache
+from pipeline.engine.request import Request
+from pipeline.options import SchedulerOptions
+from pipeline.step import Choice, Step
+
+
+class Scheduler:
+    def __init__(self, cache: RadixCache, options: SchedulerOptions) -> None:
+        self.cache = cache
+        self.pool = cache.pool
+        self.options = options
+        self.waiting: deque[Request] = deque()
+        # In order of admission, which keeps rows over one prefix side by side for attention.
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._choosing: list[Request] = []
+        self._finished: list[Request] = []
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def schedule(self) -> Step:
+        """Spend one budget of tokens, on running requests first and then on waiting ones."""
+        step = Step(self.pool.page_size)
+        preemptions = self.preemptions
+        index = 0
+        while index < len(self.running) and self._budget(step):
+            if self._grow(self.running[index]):
+                self._advance(self.running[index], step)
+                index += 1
+            else:
+                self._preempt(self.running.pop())
+
+        memory_is_short = self.preemptions > preemptions and bool(self.running)
+        while self.waiting and self._budget(step) and len(self.running) < self.options.max_running:
+            request = self.waiting[0]
+            if len(request.tokens) > self.pool.capacity_tokens:
+                self._reject(self.waiting.popleft())
+            elif not memory_is_short and self._admit(request, step):
+                self.running.append(self.waiting.popleft())
+                self._advance(request, step)
+            else:
+                break
+        return step
+
+    def update(self, choices: list[Choice]) -> list[Request]:
+        """Take the tokens chosen in the last step, and return the requests that are finished."""
+        forks = []
+        for request, choice in zip(self._choosing, choices, strict=True):
+            request.accept(choice)
+            if request.finish_reason:
+                self._release(request)
+                self._finished.append(request)
+            elif request.lock is None:
+                forks.append(request)
+        self.waiting.extendleft(reversed(forks))
+        self.running = [request for request in self.running if not request.finish_reason]
+        finished, self._finished, self._choosing = self._finished, [], []
+        return finished
+
+    def _budget(self, step: Step) -> int:
+        return self.options.chunk_tokens - len(step.tokens)
+
+    def _grow(self, request: Request, spare_pages: int = 0) -> bool:
+        """Give every known token a slot."""
+        missing = self.pool.pages_for(len(request.tokens)) - len(request.pages)
+        if missing and not self.cache.make_room(missing + spare_pages):
+            return False
+        for _ in range(missing):
+            request.pages.append(self.pool.take())
+        return True
+
+    def _admit(self, request: Request, step: Step) -> bool:
+        size = self.pool.page_size
+        # The last token is always computed, since its logits are wanted.
+        request.lock = self.cache.match(request.keys, len(request.tokens) - 1)
+        slots = self.cache.slots(request.lock)
+        request.pages = array("i", [slot // size for slot in slots[size - 1 :: size]])
+        self.pool.retain(request.pages)
+        shared_pages = len(request.pages)
+
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        if not self._grow(request, spare_pages=len(self.running)):
+            self._release(request)
+            if self.running:
+                return False
+            # Its match pins more pages than it saves, and nothing will ever free them.
+            self.cache.evict_all()
+            return self._admit(request, step)
+
+        head = slots[shared_pages * size :]
+        step.copy_from += head
+        step.copy_to.extend(request.pages[shared_pages] * size + offset for offset in range(len(head)))
+        request.computed = len(slots)
+        if request.cached_tokens is None:
+            request.cached_tokens, request.admitted_at = request.computed, time.perf_counter()
+        return True
+
+    def _advance(self, request: Request, step: Step) -> None:
+        start, size, pages = request.computed, self.pool.page_size, request.pages
+        end = request.computed = min(len(request.tokens), start + self._budget(step))
+        step.tokens.extend(request.tokens[start:end])
+        step.positions.extend(range(start, end))
+        step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
+        step.table_starts.extend([len(step.pages)] * (end - start))
+        step.pages += pages
+
+        if start < request.prompt_length:
+            step.prompt_tokens += min(end, request.prompt_length) - start
+            # Offered before it is computed, so that later rows of this very step can read it.
+            self._offer(request)
+        if end == len(request.tokens):
+            self._choose(request, step)
+            for fork in self._detach_forks(request):
+                self._choose(fork, step)
+
+    def _choose(self, request: Request, step: Step) -> None:
+        self._choosing.append(request)
+        step.outputs.append(len(step.tokens) - 1)
+        step.draws.append(request.draw())
+        if request.sampling.logprobs is not None:
+            step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
+
+    def _detach_forks(self, request: Request) -> list[Request]:
+        forks, request.forks = request.forks, []
+        for fork in forks:
+            fork.cached_tokens, fork.admitted_at = request.prompt_length, request.admitted_at
+        return forks
+
+    def _offer(self, request: Request) -> None:
+        assert request.lock is not None
+        request.lock = self.cache.insert(request.lock, request.keys, request.computed, request.pages)
+
+    def _release(self, request: Request) -> None:
+        if request.lock is not None:
+            self._offer(request)
+            self.cache.unlock(request.lock)
+            self.pool.release(request.pages)
+            request.lock, request.pages, request.computed = None, array("i"), 0
+
+    def _preempt(self, request: Request) -> None:
+        self._release(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _reject(self, request: Request) -> None:
+        cause = (
+            f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
+            "raise cache.device_size"
+        )
+        for sample in (request, *self._detach_forks(request)):
+            sample.fail(cause)
+            self._finished.append(sample)

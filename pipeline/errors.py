@@ -1,0 +1,33 @@
+"""The failures that users should expect. Each message names the cause and the mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class PipelineError(Exception):
+    exit_code = 1
+
+
+class Refusal(PipelineError):
+    """The job cannot start as given. No row has run."""
+
+    exit_code = 2
+
+
+class BrokenRun(PipelineError):
+    """The job stopped part of the way. Finished rows are kept."""
+
+
+class RowError(Exception):
+    """One row cannot be answered. The others go on."""
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or nothing when none is near."""
+    by_folded = {name.casefold().strip(): name for name in known}
+    nearest = get_close_matches(wrong.casefold().strip(), by_folded, n=1)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,69 @@
+"""What this process may use of the machine, container limits included."""
+
+import math
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's groups and their ancestors, for cgroup versions 1 and 2."""
+    for line in _words(MEMBERSHIP):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            yield from (CGROUPS / controllers / folder for folder in (inner, *inner.parents))
+
+
+def free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    for group in _control_groups("memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # Cached files count as used, but give way.
+            files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            free = min(free, int(limit[0]) - int(used[0]) + files)
+    return max(free, 0)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _control_groups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def peak_memory() -> int:
+    # On Linux getrusage would also count what the parent held before exec.
+    status = _words(Path("/proc/self/status"))
+    if "VmHWM:" in status:
+        return int(status[status.index("VmHWM:") + 1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def process_age() -> float:
+    """Seconds since this process started."""
+    if sys.platform == "linux":  # psutil's wall-clock start time is off by up to a second here
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - psutil.Process().create_time()

@@ -1,0 +1,1 @@
+"""Checkpoints, and architectures written once against the backend protocol."""

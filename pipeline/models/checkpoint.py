@@ -1,0 +1,106 @@
+"""A model's files, from a folder or the Hugging Face hub. Weights are fetched only when asked for."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from transformers import AutoConfig, AutoTokenizer
+
+from pipeline.errors import Refusal, first_line
+from pipeline.models.architecture import MODEL_TYPES, read_architecture
+from pipeline.models.weights import Weights
+from pipeline.options import ModelOptions
+
+DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "model.safetensors.index.json",
+]
+
+
+class Checkpoint:
+    def __init__(self, options: ModelOptions) -> None:
+        if not options.path:
+            raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
+        self.name = options.path
+        self.folder = Path(options.path).expanduser()
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            with disable_progress_bars():
+                self.folder = self._download(DESCRIPTION_FILES, options.revision)
+        elif options.revision:
+            raise Refusal(f"model.revision applies to hub models, and {self.name} is a folder.")
+
+        if not (self.folder / "config.json").is_file():
+            raise Refusal(f"{self.name} has no config.json, so it is not a transformers checkpoint.")
+        model_type = self._json("config.json").get("model_type")
+        if model_type not in MODEL_TYPES:
+            raise Refusal(f"{self.name} is a {model_type} model. The supported types are {', '.join(MODEL_TYPES)}.")
+        try:
+            self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
+            raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
+        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
+            self.tokenizer.all_special_ids
+        ):
+            raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
+        self.architecture = read_architecture(self._config)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The three places that name an end of sequence often disagree, and each of them means it."""
+        sources = (
+            self._json("config.json").get("eos_token_id"),
+            self._json("generation_config.json").get("eos_token_id"),
+            self.tokenizer.eos_token_id,
+        )
+        tokens = (token for source in sources for token in (source if isinstance(source, list) else [source]))
+        return frozenset(token for token in tokens if token is not None)
+
+    @cached_property
+    def weights(self) -> Weights:
+        shards = self._json("model.safetensors.index.json").get("weight_map", {}).values()
+        names = sorted(set(shards)) or ["model.safetensors"]
+        if self._on_hub and not all((self.folder / name).is_file() for name in names):
+            self._download(names, revision=self.folder.name)  # a snapshot's folder is named for its commit
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
+        return Weights([self.folder / name for name in names])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content of every file that shapes answers."""
+        digest = xxhash.xxh3_128()
+        descriptions = sorted(file for pattern in DESCRIPTION_FILES for file in self.folder.glob(pattern))
+        for file in filter(Path.is_file, descriptions + self.weights.files):
+            with file.open("rb") as stream:
+                while block := stream.read(2**20):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def _json(self, name: str) -> dict[str, Any]:
+        file = self.folder / name
+        try:
+            return dict(json.loads(file.read_bytes())) if file.exists() else {}
+        except (ValueError, TypeError, OSError) as error:
+            raise Refusal(f"Cannot read {file}: {error}") from None
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # the hub client lets its HTTP library's errors through
+            raise Refusal(
+                f"model={self.name} is not a preset or a folder, and the hub did not supply it: {first_line(error)}"
+            ) from None

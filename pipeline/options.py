@@ -1,0 +1,130 @@
+"""Every option, with its type, range and default. docs/options.md explains them."""
+
+import re
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", value.strip().lower())
+    if not match:
+        raise ValueError("should be a size such as 512MiB or 2GB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
+Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False, le=1e30)]
+Flag = Annotated[bool, Field(strict=True)]
+Size = Annotated[int, Field(strict=True, ge=1), BeforeValidator(parse_size)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+
+_CLOSED = ConfigDict(extra="forbid")
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class DatasetOptions:
+    path: Text | None = None
+    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
+    limit: Whole | None = None
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    encoding: Text | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class ModelOptions:
+    path: Text | None = None
+    revision: Text | None = None
+    precision: Literal["full", "int16", "int8", "int4"] = "full"
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class HardwareOptions:
+    backend: Literal["auto", "cpu"] = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    device: Literal["cpu"] = "cpu"
+    dtype: Literal["float32"] = "float32"
+    instruction_set: Text | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class PromptOptions:
+    template: Text | None = None
+    file: Text | None = None
+    system: str | None = None
+    chat: Flag = True
+    special_tokens: Flag = False
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class SamplingOptions:
+    max_tokens: Count = 256
+    temperature: Annotated[Number, Field(ge=0)] = 0.0
+    top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
+    top_k: Count | None = None
+    min_p: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[Number, Field(ge=1e-3, le=1e3)] = 1.0
+    seed: Whole = 0
+    n: Annotated[Count, Field(le=4096)] = 1
+    stop: Texts | None = None
+    ignore_eos: Flag = False
+    logprobs: Annotated[Whole, Field(le=1024)] | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class PrefixMatchOptions:
+    enabled: Flag = True
+    # One window's column must fit the 32-bit offsets of an Arrow array.
+    window_size: Annotated[Size, Field(le=2**31)] = 256 * 2**20
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class SchedulerOptions:
+    max_running: Count = 256
+    chunk_tokens: Count = 512
+    merge_duplicates: Flag = True
+    share_attention: Flag = True
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class CacheOptions:
+    enabled: Flag = True
+    page_size: Annotated[Count, Field(le=4096)] = 16
+    dtype: Literal["float16", "float32"] = "float16"
+    device_size: Size | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class OutputOptions:
+    path: Text | None = None
+    format: Literal["parquet", "arrow"] = "parquet"
+    keep: Texts | None = None
+    prefix: str | None = None
+    overwrite: Flag = False
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class Options:
+    dag: dict[str, dict[str, Any]] = field(default_factory=dict)
+    dataset: DatasetOptions = field(default_factory=DatasetOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    hardware: HardwareOptions = field(default_factory=HardwareOptions)
+    prompt: PromptOptions = field(default_factory=PromptOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
+    scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)
+    cache: CacheOptions = field(default_factory=CacheOptions)
+    output: OutputOptions = field(default_factory=OutputOptions)
+    dry_run: Flag = False

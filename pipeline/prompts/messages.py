@@ -1,0 +1,35 @@
+"""Reads an OpenAI-style `messages` cell."""
+
+import json
+from typing import Any
+
+from pipeline.errors import RowError
+
+Message = dict[str, Any]
+
+
+def read_messages(cell: object) -> list[Message]:
+    if isinstance(cell, str):  # as a CSV file has it
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError) as error:
+            raise RowError(f"'messages' is not valid JSON: {error}") from None
+    if not cell or not isinstance(cell, list):
+        raise RowError("'messages' must be a list of at least one {role, content}")
+    return [_read_message(message) for message in cell]
+
+
+def _read_message(message: object) -> Message:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise RowError("a message has no role")
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise RowError("a message has a part that is not text")
+        content = "\n".join(part["text"] for part in content)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise RowError("a message has no text content")
+    # Arrow gives every message the keys of all, and chat templates ask whether a key is there.
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}

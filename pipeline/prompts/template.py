@@ -1,0 +1,77 @@
+"""Sandboxed Jinja over a row's cells."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import Refusal, RowError, first_line, suggestion
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """In `order.items` the data comes before the dictionary's method."""
+        if isinstance(obj, dict) and attribute in obj:
+            return self.getitem(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        value = super().getitem(obj, argument)
+        return _null(argument) if value is None else value
+
+
+def _null(name: object) -> StrictUndefined:
+    return StrictUndefined(hint=f"{name!r} is null; give it a default, as in {{{{ column | default('') }}}}")
+
+
+def _printable(value: object) -> object:
+    if value is None or isinstance(value, bytes):
+        raise RowError(f"the template prints {'a null' if value is None else 'binary data'}")
+    return value
+
+
+class Template:
+    def __init__(self, source: str, option: str, columns: Sequence[str], mark_literal: Callable[[str], str]) -> None:
+        environment = _Environment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
+        environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+        try:
+            tree = environment.parse(source)
+            variables = meta.find_undeclared_variables(tree)
+            for literal in tree.find_all(nodes.TemplateData):
+                literal.data = mark_literal(literal.data)
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise Refusal(f"{option}, line {error.lineno}: {error.message}") from None
+
+        keys = _keys_of_row(tree)
+        self._row_is_column = "row" in columns and not keys
+        for name in sorted((variables - {"row"}) | set(keys)):
+            if name not in columns:
+                raise Refusal(
+                    f"{option} uses {name!r}, which is not a column.{suggestion(name, columns)}\n"
+                    f"The columns are: {', '.join(columns)}. "
+                    'Write a name with spaces as {{ row["Review text"] }}.'
+                )
+        names = [node.name for node in tree.find_all(nodes.Name)]
+        uses_whole_row = names.count("row") > len(keys) and not self._row_is_column
+        self.columns = [column for column in columns if uses_whole_row or column in names or column in keys]
+
+    def render(self, cells: Mapping[str, Any]) -> str:
+        context = {name: _null(name) if cells.get(name) is None else cells[name] for name in self.columns}
+        if not self._row_is_column:
+            context["row"] = {name: cells.get(name) for name in self.columns}
+        try:
+            return self._template.render(context)
+        except Exception as error:  # an expression can raise anything, and only this row is at fault
+            raise RowError(first_line(error)) from None
+
+
+def _keys_of_row(tree: nodes.Template) -> list[str]:
+    """The names in `row["name"]` and `row.name`."""
+    if any(node.name == "row" and node.ctx != "load" for node in tree.find_all(nodes.Name)):
+        return []  # the template has a `row` of its own
+    row = nodes.Name("row", "load")
+    keys = [node.attr for node in tree.find_all(nodes.Getattr) if node.node == row and not hasattr(dict, node.attr)]
+    items = [node.arg for node in tree.find_all(nodes.Getitem) if node.node == row]
+    return keys + [str(item.value) for item in items if isinstance(item, nodes.Const)]

@@ -1,0 +1,57 @@
+"""A live bar on a terminal, and a plain line now and then elsewhere."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from pipeline.report.metrics import Metrics
+
+BAR_SECONDS = 0.5
+LINE_SECONDS = 10.0
+
+
+def describe(metrics: Metrics, total_rows: int) -> str:
+    engine = metrics.engine
+    if engine is None or metrics.ready_at is None:
+        return "loading the model"
+    elapsed = max(time.perf_counter() - metrics.ready_at, 1e-6)
+    rate = (engine.prefill_tokens + engine.chosen_tokens) / elapsed
+    parts = [f"{metrics.rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
+    if metrics.input_tokens:
+        parts.append(f"{metrics.cached_tokens / metrics.input_tokens:.0%} reused")
+        parts.append(f"{timedelta(seconds=round(elapsed * (total_rows / metrics.rows - 1)))} left")
+    if metrics.rows_failed:
+        parts.append(f"{metrics.rows_failed:,} failed")
+    return ", ".join(parts)
+
+
+@contextmanager
+def showing_progress(console: Console, metrics: Metrics, total_rows: int) -> Iterator[None]:
+    live = console.is_terminal and not console.is_dumb_terminal
+    bar = Progress(BarColumn(20), TextColumn("{task.description}"), console=console, transient=True, auto_refresh=False)
+    task = bar.add_task(describe(metrics, total_rows), total=total_rows)
+    finished = threading.Event()
+
+    def keep_showing() -> None:
+        while not finished.wait(BAR_SECONDS if live else LINE_SECONDS):
+            if live:
+                bar.update(task, completed=metrics.rows, description=describe(metrics, total_rows), refresh=True)
+            else:
+                console.print(describe(metrics, total_rows))
+
+    thread = threading.Thread(target=keep_showing, name="progress", daemon=True)
+    if live:
+        bar.start()
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+        if live:
+            bar.stop()

@@ -1,0 +1,65 @@
+"""What is printed when a run ends."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from pipeline.options import OutputOptions
+from pipeline.tables.result_folder import ResultFolder
+
+SHOWN_ROWS = 5
+SHOWN_CHARACTERS = 200
+
+
+def plain_console(stderr: bool = False, quiet: bool = False) -> Console:
+    """Users' text is printed as it is, never read as markup."""
+    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """A cell or an answer must not steer the terminal."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)
+
+
+def excerpt(value: object) -> str:
+    text = " ".join(str(value).split())
+    return printable(text[:SHOWN_CHARACTERS]) + "…" * (len(text) > SHOWN_CHARACTERS)
+
+
+def show_result(
+    console: Console, folder: ResultFolder, output: OutputOptions, prompt_columns: list[str], metrics: dict[str, Any]
+) -> None:
+    prefix = output.prefix or ""
+    first = next(folder.batches(output.format), None)
+    if first:
+        inputs = [name for name in prompt_columns if name in first.schema.names][-1:]
+        table = Table("row", *(Column(Text(excerpt(name))) for name in inputs), "answer", box=None, pad_edge=False)
+        for index in range(min(len(first), SHOWN_ROWS)):
+            row = first.slice(index, 1)
+            error, answer = (_cell(row, prefix + name) for name in ("error", "generated_text"))
+            cells = [_cell(row, prefix + "row_index"), *(_cell(row, name) for name in inputs), error or answer]
+            table.add_row(*(Text(excerpt(cell)) for cell in cells), style="red" if error else None)
+        console.print("", table, "", sep="\n", soft_wrap=False)
+
+    reused = metrics["cached_tokens_device"] / max(metrics["input_tokens"], 1)
+    console.print(
+        f"{metrics['rows']:,} rows in {metrics['run_seconds']:.1f} s, after {metrics['startup_seconds']:.1f} s of "
+        f"start-up: {metrics['input_tokens']:,} prompt tokens ({reused:.0%} reused), "
+        f"{metrics['generated_tokens']:,} generated."
+    )
+    if metrics["rows_failed"]:
+        errors = (batch[0].drop_null() for batch in folder.batches(output.format, [prefix + "error"]))
+        example = excerpt(next(column[0].as_py() for column in errors if len(column)))
+        console.print(f"{metrics['rows_failed']:,} failed; see the {prefix}error column. The first: {example}")
+    console.print(f"Table: {folder.data_url(output.format)}")
+
+
+def _cell(row: Any, name: str) -> object:
+    try:
+        value = row[name][0].as_py()
+    except (KeyError, ValueError, OverflowError):
+        return ""
+    is_conversation = isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]
+    return value[-1]["content"] if is_conversation else "" if value is None else value

@@ -1,0 +1,55 @@
+"""One pass through the model, and its result, as plain data."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+def _integers() -> "array[int]":
+    return array("i")
+
+
+class Draw(NamedTuple):
+    """How to choose one token from one position's logits."""
+
+    temperature: float
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    uniform: float  # in [0, 1)
+    penalised: list[int]
+
+    @property
+    def is_argmax(self) -> bool:
+        return self.temperature == 0 and not self.penalised
+
+
+class Choice(NamedTuple):
+    token: int  # negative when the logits were not finite
+    logprob: float | None = None
+    top: list[tuple[int, float]] | None = None
+
+
+@dataclass
+class Step:
+    page_size: int
+
+    # One entry for each token. A slot is page * page_size + offset.
+    tokens: "array[int]" = field(default_factory=_integers)
+    positions: "array[int]" = field(default_factory=_integers)
+    slots: "array[int]" = field(default_factory=_integers)
+    table_starts: "array[int]" = field(default_factory=_integers)  # where its page table starts in `pages`
+
+    pages: "array[int]" = field(default_factory=_integers)
+
+    # Slots to copy after this step's keys and values are written, and before they are read.
+    copy_from: "array[int]" = field(default_factory=_integers)
+    copy_to: "array[int]" = field(default_factory=_integers)
+
+    # One entry for each token to choose. Samples of one prompt repeat an index into `tokens`.
+    outputs: "array[int]" = field(default_factory=_integers)
+    draws: list[Draw] = field(default_factory=list)
+    top_logprobs: int | None = None  # None when no logprob is wanted
+
+    prompt_tokens: int = 0

@@ -1,0 +1,76 @@
+"""The columns that flow between stages, and how they become a result table."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import Refusal, suggestion
+from pipeline.options import OutputOptions
+
+_SCRATCH = {b"prefold": b"scratch"}
+
+
+def scratch(name: str, kind: pa.DataType) -> pa.Field:
+    """A column for later stages that is left out of the result."""
+    return pa.field(name, kind, metadata=_SCRATCH)
+
+
+def row_field(dataset: pa.Schema) -> pa.Field:
+    """The input's columns travel in one struct, so that their names never meet ours."""
+    return scratch("row", pa.struct(dataset))
+
+
+def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:
+    """Append `fields`. Any other entry of `values` replaces the column of its name."""
+    schema = pa.schema([*batch.schema, *fields])
+    columns = [pa.array(values[each.name], each.type) if each.name in values else batch[each.name] for each in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
+    """The named input columns of each row, as Python values."""
+    if batch["row_json"].null_count < len(batch):
+        return [json.loads(text or "{}") for text in batch["row_json"].to_pylist()]
+    columns = {name: _python_values(batch["row"].field(name)) for name in names}
+    return [{name: column[index] for name, column in columns.items()} for index in range(len(batch))]
+
+
+def _python_values(column: pa.Array) -> list[Any]:
+    try:
+        return list(column.to_pylist(maps_as_pydicts="lossy"))
+    except (ValueError, OverflowError):  # a date that Python cannot hold, or bytes that claim to be text
+        if len(column) == 1:
+            return [None]
+        return [value for index in range(len(column)) for value in _python_values(column.slice(index, 1))]
+
+
+class ResultLayout:
+    """The result's schema: the kept input columns, then the added ones under their prefix."""
+
+    def __init__(self, flowing: pa.Schema, options: OutputOptions) -> None:
+        inputs = pa.schema(list(flowing.field("row").type))
+        self._kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
+        for name in self._kept:
+            if name not in inputs.names:
+                raise Refusal(f"output.keep names {name!r}, which is not a column.{suggestion(name, inputs.names)}")
+
+        order = {"row_index": 0, "sample_index": 1, "generated_text": 2, "finish_reason": 3, "error": 4}
+        added = sorted(
+            (each for each in flowing if each.metadata != _SCRATCH), key=lambda each: order.get(each.name, 5)
+        )
+        self._added = [each.name for each in added]
+        added = [each.with_name((options.prefix or "") + each.name) for each in added]
+        taken = {each.name.casefold() for each in added}
+        for name in self._kept:
+            if name.casefold() in taken:  # DuckDB ignores case
+                raise Refusal(
+                    f"The input has a column {name!r}, and so would the result. "
+                    f"Set output.prefix={options.prefix or ''}model_, or leave the column out with output.keep."
+                )
+        self.schema = pa.schema([*map(inputs.field, self._kept), *added])
+
+    def arrange(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = [*map(batch["row"].field, self._kept), *(batch[name] for name in self._added)]
+        return pa.RecordBatch.from_arrays(columns, schema=self.schema)

@@ -1,0 +1,91 @@
+"""A dataset after its first pass: one schema, a row count and a hash of its content."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from lzma import LZMAError
+from pathlib import PurePosixPath
+
+import pyarrow as pa
+import xxhash
+
+from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
+from pipeline.options import DatasetOptions
+from pipeline.tables.columnar import ColumnarReader
+from pipeline.tables.delimited import DelimitedReader
+from pipeline.tables.files import DataFile, find_files
+from pipeline.tables.json_rows import JsonReader
+from pipeline.tables.reader import Chunk, Reader
+
+READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
+    "csv": DelimitedReader,
+    "tsv": DelimitedReader,
+    "json": JsonReader,
+    "jsonl": JsonReader,
+    "parquet": ColumnarReader,
+    "arrow": ColumnarReader,
+}
+
+
+class Dataset:
+    def __init__(self, options: DatasetOptions) -> None:
+        self._path = options.path
+        with self._failing_as(Refusal):
+            self.files = find_files(options)
+            _check_text_options(options, self.files[0])
+            self._reader = READERS[self.files[0].format](self.files, options)
+            self._stamps = self._file_stamps()
+            self.schema, self.rows = self._reader.scan(options.limit)
+            self.fingerprint = self._hash_content()
+        if not self.schema.names:
+            raise Refusal(f"dataset={options.path} has no columns.")
+
+    @property
+    def name(self) -> str:
+        """A name that is safe in a folder's name: DuckDB reads `a=b` there as a column."""
+        path = PurePosixPath(self.files[0].path)
+        stem = path.name.partition(".")[0] if len(self.files) == 1 else path.parent.name
+        return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
+
+    def chunks(self) -> Iterator[Chunk]:
+        with self._failing_as(BrokenRun):
+            self._check_unchanged()
+            yield from self._reader.read(self.schema, self.rows)
+            self._check_unchanged()
+
+    def _file_stamps(self) -> list[object]:
+        infos = (file.filesystem.info(file.path) for file in self.files)
+        return [(info.get("size"), info.get("mtime")) for info in infos]
+
+    def _check_unchanged(self) -> None:
+        if self._file_stamps() != self._stamps:
+            raise BrokenRun(f"dataset={self._path} changed while the job was reading it. Run the job again.")
+
+    def _hash_content(self) -> str:
+        digest = xxhash.xxh3_128()
+        for file in self.files:
+            with file.open() as stream:
+                while block := stream.read(2**20):
+                    digest.update(block)
+            digest.update(b"\0end of file\0")
+        return digest.hexdigest()
+
+    @contextmanager
+    def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, pa.ArrowException) as error:
+            raise failure(f"Cannot read dataset={self._path}: {first_line(error)}") from None
+
+
+def _check_text_options(options: DatasetOptions, file: DataFile) -> None:
+    if options.delimiter and file.format not in ("csv", "tsv"):
+        raise Refusal(f"dataset.delimiter applies to CSV and TSV, and {file.name} is {file.format}.")
+    try:
+        b" ".decode(options.encoding or "utf-8", "ignore")
+    except LookupError:
+        raise Refusal(f"dataset.encoding={options.encoding} is not a text encoding. Try utf-8 or cp1252.") from None

@@ -1,0 +1,64 @@
+"""Finds one Arrow type for JSON values that need not agree. What no type fits is kept as JSON text."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+DEEPEST_TYPE = 24
+MOST_FIELDS = 1000  # an object with more is a map from data to data, not a record
+
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+
+
+class JsonType:
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kind: type | None = None  # `str` also stands for JSON text
+        self._inexact_as_float = False
+        self._item: JsonType | None = None
+        self.fields: dict[str, JsonType] = {}
+
+    def observe(self, value: Any) -> None:
+        if value is None or self._kind is str:
+            return
+        kind = type(value)
+        if kind is int and abs(value) > 2**53:
+            self._inexact_as_float = True
+            kind = int if -(2**63) <= value < 2**63 else str
+        if self._kind not in (None, kind):
+            kind = float if {kind, self._kind} == {int, float} else str
+        if self._depth > DEEPEST_TYPE or len(self.fields) > MOST_FIELDS or (kind is float and self._inexact_as_float):
+            kind = str
+        self._kind = kind
+
+        if kind is list:
+            self._item = self._item or JsonType(self._depth + 1)
+            for item in value:
+                self._item.observe(item)
+        elif kind is dict:
+            for key, item in value.items():
+                if key not in self.fields:
+                    self.fields[key] = JsonType(self._depth + 1)
+                self.fields[key].observe(item)
+
+    def arrow_type(self) -> pa.DataType:
+        if self._kind is list and self._item:
+            return pa.list_(self._item.arrow_type())
+        if self._is_struct:
+            return pa.struct([(key, field.arrow_type()) for key, field in self.fields.items()])
+        return _SCALARS.get(self._kind or str, pa.string())
+
+    def convert(self, value: Any) -> Any:
+        """An observed value, in the form that `arrow_type` takes."""
+        if value is None or self._kind in _SCALARS:
+            return value
+        if self._kind is list and self._item:
+            return [self._item.convert(item) for item in value]
+        if self._is_struct:
+            return {key: self.fields[key].convert(item) for key, item in value.items()}
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    @property
+    def _is_struct(self) -> bool:
+        return self._kind is dict and bool(self.fields)  # Parquet has no empty struct

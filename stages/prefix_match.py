@@ -1,0 +1,43 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from pipeline.dag.stage import Batches, Stage
+
+
+class PrefixMatch(Stage):
+    """Sorts each window by token ids, which is depth-first order of the prompts' trie."""
+
+    needs = ("input_ids", "ends_window")
+    buffer = 1  # a batch here is a whole window
+
+    def run(self, batches: Batches) -> Batches:
+        pending = []
+        for batch in batches:
+            start = 0
+            for last in pc.indices_nonzero(batch["ends_window"]).to_pylist():
+                window, pending = pa.concat_batches([*pending, batch.slice(start, last + 1 - start)]), []
+                yield self._ordered(window)
+                start = last + 1
+            pending.append(batch.slice(start))
+
+    def _ordered(self, window: pa.RecordBatch) -> pa.RecordBatch:
+        prompts = window["input_ids"]
+        tokens, offsets = prompts.values.to_numpy(), prompts.offsets.to_numpy()
+        # As byte strings, which Arrow can sort. Any order of the tokens keeps prefixes together.
+        buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
+        order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
+        self.job.metrics.prefill_tokens_optimal += _trie_size(tokens, offsets, order.to_pylist())
+        return window.take(order) if self.job.options.prefix_match.enabled else window
+
+
+def _trie_size(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int]) -> int:
+    nodes, previous = 0, tokens[:0]
+    for index in order:
+        prompt = tokens[offsets[index] : offsets[index + 1]]
+        overlap = min(len(prompt), len(previous))
+        differences = np.flatnonzero(prompt[:overlap] != previous[:overlap])
+        nodes += len(prompt) - (int(differences[0]) if len(differences) else overlap)
+        previous = prompt
+    return nodes
