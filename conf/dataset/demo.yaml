@@ -3,8 +3,9 @@
 dataset:
   path: ${prefold.conf:}/dataset/demo.csv
 prompt:
+  chat: false
   template: |-
-    Write a subject line of at most six words for the last support ticket.
+    Support tickets, each with a short subject line that names the problem.
 
     Ticket: Hello, the blender I got on Friday smells of burning plastic whenever it runs for over a minute.
     Subject: Blender smells of burning plastic
@@ -17,3 +18,5 @@ prompt:
 
     Ticket: {{ ticket }}
     Subject:
+sampling:
+  stop: ["\n"]

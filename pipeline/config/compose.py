@@ -9,7 +9,7 @@ from typing import Any, cast
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
@@ -56,6 +56,8 @@ class Composition:
         overrides = self._overrides()
         try:
             self._config: DictConfig = self._loader.load_configuration("config", overrides, RunMode.RUN)
+        except OverrideParseException as error:
+            raise Refusal(f"Cannot read {error.override.lstrip('+')}: {first_line(error)}") from None
         except (HydraException, YAMLError, ValueError) as error:
             cause = "" if error.__cause__ is None else f"\n{first_line(error.__cause__)}"
             raise Refusal(str(error).partition("Config search path")[0].strip() + cause) from None
@@ -92,7 +94,7 @@ class Composition:
                 self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
             else:
                 check_key(argument.key, self._loader.list_groups(""))
-                overrides.append(str(argument))
+                overrides.append(f"++{argument.key}={argument.value}")
 
         # The default preset's settings, such as the demo's template, are not meant for another path.
         overrides += [f"~{group}" for group in {"dataset", "model"} - presets if f"{group}.path" in self._literals]

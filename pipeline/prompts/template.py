@@ -1,5 +1,6 @@
 """Sandboxed Jinja over a row's cells."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,10 +32,15 @@ def _printable(value: object) -> object:
     return value
 
 
+def _to_json(value: object, indent: int | None = None) -> str:
+    """Jinja's own filter escapes for HTML, which a model should not have to read."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+
+
 class Template:
     def __init__(self, source: str, option: str, columns: Sequence[str], mark_literal: Callable[[str], str]) -> None:
         environment = _Environment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
-        environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
+        environment.filters["tojson"] = _to_json
         try:
             tree = environment.parse(source)
             variables = meta.find_undeclared_variables(tree)

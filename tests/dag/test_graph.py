@@ -1,0 +1,90 @@
+import threading
+import time
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from pipeline.dag.executor import LocalExecutor
+from pipeline.dag.stage import Stage
+from pipeline.errors import BrokenRun, Refusal
+from pipeline.tables.columns import with_columns
+
+ROWS = [{"text": "a"}, {"text": "b"}]
+
+
+class Repeat(Stage):
+    needs = ("generated_text",)
+    adds = (pa.field("repeated", pa.string()),)
+
+    def __init__(self, job, name, times):
+        super().__init__(job, name)
+        self.times = times
+
+    def run(self, batches):
+        for batch in batches:
+            yield with_columns(batch, self.adds, {"repeated": pc.binary_repeat(batch["generated_text"], self.times)})
+
+
+class LoseFirstRow(Stage):
+    def run(self, batches):
+        return (batch.filter(pc.greater(batch["row_index"], 0)) for batch in batches)
+
+
+def before_write(stage, settings=""):
+    return f"+dag.mine={{_target_:{__name__}.{stage},inputs:[decode]{settings}}}", "dag.write.inputs=[mine]"
+
+
+def test_a_users_own_stage(run):
+    table = run(ROWS, *before_write("Repeat", ",times:2")).table
+    assert table["repeated"].to_pylist() == [text * 2 for text in table["generated_text"].to_pylist()]
+
+
+def test_a_stage_that_loses_rows_is_caught(run):
+    with pytest.raises(BrokenRun, match="1 of 2 rows came through"):
+        run(ROWS, *before_write("LoseFirstRow"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["dag.write.inputs=[decod]"], "Did you mean 'decode'"),
+        (["dag.tokenize.inputs=[decode]"], "cycle"),
+        (["dag.write.inputs=[decode,load]"], "branches"),
+        (["~dag.tokenize", "dag.prefix_match.inputs=[load]"], "needs the column 'input_ids'"),
+        (["~dag.write"], "must end in its only write node"),
+        (["dag.load._target_=stages.absent.Load"], "cannot import"),
+        (["dag.load._target_=builtins.print"], "subclass"),
+        (["+dag.load.speed=2"], "unexpected keyword argument 'speed'"),
+        (before_write("Repeat"), "missing a required argument: 'times'"),
+    ],
+)
+def test_a_bad_graph_is_refused(run, tmp_path, overrides, message):
+    with pytest.raises(Refusal, match=message):
+        run(ROWS, *overrides)
+    assert not list(tmp_path.glob("result-*"))
+
+
+class Endless(Stage):
+    produced = 0
+
+    def run(self, batches):
+        while True:
+            self.produced += 1
+            yield pa.record_batch({"a": [1]})
+
+
+class SlowThenFailing(Stage):
+    def run(self, batches):
+        yield next(batches)
+        time.sleep(0.2)
+        raise ValueError("broken")
+
+
+def test_buffers_are_bounded_and_a_failure_stops_every_stage():
+    source, threads = Endless(None, "source"), threading.active_count()
+    executor = LocalExecutor([source, SlowThenFailing(None, "sink")], {})
+    with pytest.raises(ValueError, match="broken"), executor.running() as batches:
+        list(batches)
+    assert source.produced <= source.buffer + 2
+    assert threading.active_count() == threads

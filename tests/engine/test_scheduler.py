@@ -1,0 +1,154 @@
+"""Drives the scheduler and the cache with a fake model whose slots remember the whole prefix that made them."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.cache.pool import PagePool
+from pipeline.cache.radix import NoReuseCache, RadixCache
+from pipeline.engine.engine import Engine
+from pipeline.engine.request import Ending
+from pipeline.engine.scheduler import Scheduler
+from pipeline.options import SamplingOptions, SchedulerOptions
+from pipeline.step import Choice
+from tests.support.engines import generate, held_pages
+
+
+def next_token(history, uniform):
+    return hash((*history, uniform)) % 3
+
+
+class FakeModel:
+    def __init__(self):
+        self.slots = {}
+
+    def run(self, step):
+        size = step.page_size
+        writers = {}
+        for slot, table in zip(step.slots, step.table_starts, strict=True):
+            assert writers.setdefault(slot // size, table) == table, "a page has two writers"
+        assert len({*step.slots, *step.copy_to}) == len(step.slots) + len(step.copy_to), "a slot is written twice"
+
+        for slot, token, position in zip(step.slots, step.tokens, step.positions, strict=True):
+            self.slots[slot] = [token, position, None]
+        for source, target in zip(step.copy_from, step.copy_to, strict=True):
+            self.slots[target] = self.slots[source]
+
+        histories = []
+        for slot, position, table in zip(step.slots, step.positions, step.table_starts, strict=True):
+            read = [self.slots[step.pages[table + at // size] * size + at % size] for at in range(position + 1)]
+            history = tuple(token for token, _, _ in read)
+            self.slots[slot][2] = history
+            assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
+            histories.append(history)
+        return [
+            Choice(next_token(histories[i], draw.uniform)) for i, draw in zip(step.outputs, step.draws, strict=True)
+        ]
+
+
+def fake_engine(pages, page_size, reuse=True, **options):
+    cache = (RadixCache if reuse else NoReuseCache)(PagePool(pages, page_size))
+    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options)))
+
+
+def check_books(scheduler):
+    cache, pool = scheduler.cache, scheduler.pool
+    nodes = list(cache.root.children.values())
+    for node in nodes:
+        nodes.extend(node.children.values())
+    holders = Counter(page for node in nodes for page in cache.pages_of(node))
+    holders.update(page for request in scheduler.running for page in request.pages)
+    assert {page: count for page, count in enumerate(pool.holders) if count} == holders
+    assert pool.free_pages == pool.pages - len(holders)
+
+    locks = Counter(node for request in scheduler.running for node in request.lock.lineage())
+    assert {node: node.locks for node in nodes if node.locks} == locks
+    open_pages = [page for each in scheduler.running for page in each.pages[each.computed // pool.page_size :]]
+    whole_pages = {page for each in scheduler.running for page in each.pages[: each.computed // pool.page_size]}
+    assert len(set(open_pages) - whole_pages) == len(open_pages), "a page is open to two requests"
+
+
+ROWS = st.lists(
+    st.tuples(
+        st.integers(0, 24),  # length of the shared prefix
+        st.lists(st.integers(0, 2), min_size=1, max_size=12),
+        st.integers(1, 10),  # max_tokens
+        st.sampled_from([1, 1, 3]),  # n
+        st.sampled_from([0.0, 1.0]),
+        st.integers(0, 2),  # steps before the next row arrives
+    ),
+    min_size=4,
+    max_size=24,
+)
+
+
+@settings(max_examples=400)
+@given(
+    ROWS, st.integers(8, 120), st.sampled_from([1, 2, 3, 8]), st.integers(1, 40), st.integers(1, 12), st.integers(0, 4)
+)
+def test_no_page_leaks_or_has_two_writers(rows, capacity, page_size, chunk_tokens, max_running, reuse):
+    engine = fake_engine(capacity // page_size, page_size, reuse, chunk_tokens=chunk_tokens, max_running=max_running)
+    asked, answers = {}, []
+
+    def step():
+        before = engine.steps, len(engine.scheduler.waiting)
+        answers.extend(engine.step())
+        check_books(engine.scheduler)
+        assert before != (engine.steps, len(engine.scheduler.waiting)) or not engine.busy, "stalled"
+
+    for index, (shared, tail, max_tokens, n, temperature, pause) in enumerate(rows):
+        prompt = [at % 3 for at in range(shared)] + tail
+        handle = engine.submit(prompt)
+        asked[handle] = prompt, SamplingOptions(max_tokens=max_tokens, n=n, temperature=temperature), str(index)
+        engine.generate(handle, asked[handle][1], Ending(1000), str(index))
+        for _ in range(pause):
+            step()
+    while engine.busy:
+        step()
+
+    assert sorted(answer.handle for answer in answers) == list(asked)
+    for answer in answers:
+        prompt, sampling, key = asked[answer.handle]
+        alone = generate(
+            fake_engine(100, 1, reuse=False),
+            [prompt],
+            sampling.max_tokens,
+            [key],
+            n=sampling.n,
+            temperature=sampling.temperature,
+        )[0]
+        fits = len(prompt) + sampling.max_tokens - 1 <= engine.scheduler.pool.capacity_tokens
+        for sample, cold in zip(answer.samples, alone, strict=True):
+            assert sample.tokens == cold.tokens if fits else "cache.device_size" in sample.error
+    assert held_pages(engine) == 0
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=9), min_size=1, max_size=30), st.integers(1, 20))
+def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens):
+    prompts = sorted([0] * 11 + tail + [7] for tail in tails)
+    engine = fake_engine(1000, 4, chunk_tokens=chunk_tokens)
+    generate(engine, prompts, 2)
+    assert engine.prefill_tokens == len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
+
+
+def test_a_step_mixes_decoding_with_prefill():
+    engine = fake_engine(100, 4, chunk_tokens=8)
+    for prompt in ([1, 2], [2] * 30):
+        engine.generate(engine.submit(prompt), SamplingOptions(max_tokens=9), Ending(100))
+    engine.step()
+    assert list(engine.scheduler.schedule().positions) == [2, *range(6, 13)]
+
+
+def test_eviction_takes_the_prefix_used_longest_ago():
+    engine = fake_engine(25, 1)
+    old, recent = [0] * 10, [1] * 10
+    for prompt in (old, recent, [2] * 10):
+        generate(engine, [prompt], 1)
+    assert [generate(engine, [prompt], 1)[0][0].cached_tokens for prompt in (recent, old)] == [9, 0]
+
+
+def test_freed_pages_are_used_before_fresh_ones():
+    engine = fake_engine(1000, 4, reuse=False, max_running=1)
+    generate(engine, [[index] * 7 for index in range(50)], 2)
+    assert len(engine.scheduler.pool.holders) == 2

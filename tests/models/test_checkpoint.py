@@ -1,0 +1,62 @@
+import json
+import shutil
+
+import pytest
+
+from pipeline.errors import Refusal
+
+ROWS = [{"text": "a"}]
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mamba"}, "mamba model. The supported types are llama"),
+        ({"hidden_act": "gelu"}, "only silu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"intermediate_size": 50}, r"has shape \(100, 72\)"),
+        ({"num_hidden_layers": 4}, "no weight model.layers.3"),
+    ],
+)
+def test_a_config_that_we_cannot_run_is_refused(run, copy, change, message):
+    (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | change))
+    with pytest.raises(Refusal, match=message):
+        run(ROWS, f"model={copy}")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("config.json", "no config.json"), ("model.safetensors", "Only safetensors"), ("tokenizer.json", "tokenizer")],
+)
+def test_a_missing_file_is_named(run, copy, name, message):
+    (copy / name).unlink()
+    with pytest.raises(Refusal, match=message):
+        run(ROWS, f"model={copy}")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_file_cut_short_is_named(run, copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:200])
+    with pytest.raises(Refusal, match=f"Cannot read .*{name}"):
+        run(ROWS, f"model={copy}")
+
+
+def test_a_missing_folder_is_refused(run, tmp_path):
+    with pytest.raises(Refusal, match="not a preset or a folder"):
+        run(ROWS, f"model={tmp_path}/absent")
+
+
+def test_a_dry_run_needs_no_weights(run, copy):
+    (copy / "model.safetensors").unlink()
+    result = run([{"text": "abc"}, {"text": "abd"}], f"model={copy}", "dry_run=true", "prompt.chat=false")
+    assert (result.path, result.metrics["input_tokens"], result.metrics["prefill_tokens_optimal"]) == (None, 6, 4)
+
+
+def test_a_pool_without_a_page_is_refused(run):
+    with pytest.raises(Refusal, match=r"cache\.device_size"):
+        run(ROWS, "cache.device_size=1KiB")

@@ -1,0 +1,191 @@
+import csv
+import gzip
+import io
+import json
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.errors import BrokenRun, Refusal
+from pipeline.options import DatasetOptions
+from pipeline.tables.dataset import Dataset
+
+ROWS = [{"id": "007", "text": 'NA, "quoted"\nnaïve'}, {"id": "", "text": " b "}]
+TABLE = pa.Table.from_pylist(ROWS)
+
+
+def stored(name, content):
+    fsspec.filesystem("memory").pipe_file(f"/tests/{name}", content.encode() if isinstance(content, str) else content)
+    return f"memory://tests/{name}"
+
+
+def read(path, **options):
+    dataset = Dataset(DatasetOptions(str(path), **options))
+    chunks = list(dataset.chunks())
+    rows = [row for chunk in chunks for row in chunk.rows.to_pylist()]
+    assert len(rows) == dataset.rows
+    return rows, [error for chunk in chunks for error in chunk.errors]
+
+
+def delimited(rows, delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def parquet(table):
+    pq.write_table(table, sink := io.BytesIO())
+    return sink.getvalue()
+
+
+def arrow(table, new_writer):
+    with new_writer(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+FILES = {
+    "a.csv": delimited(ROWS),
+    "semicolons.csv": delimited(ROWS, ";"),
+    "marked.csv": delimited(ROWS).encode("utf-8-sig"),
+    "wide.CSV": delimited(ROWS).encode("utf-16"),
+    "a.csv.gz": gzip.compress(delimited(ROWS).encode()),
+    "a.tsv": delimited(ROWS, "\t"),
+    "a.jsonl": lines(ROWS),
+    "a.json": json.dumps(ROWS, indent=2),
+    "lines.json": lines(ROWS),
+    "a.parquet": parquet(TABLE),
+    "dictionary.parquet": parquet(TABLE.set_column(0, "id", TABLE["id"].dictionary_encode())),
+    "file.arrow": arrow(TABLE, pa.ipc.new_file),
+    "stream.arrow": arrow(TABLE, pa.ipc.new_stream),
+    "views.arrow": arrow(TABLE.cast(pa.schema({"id": pa.string_view(), "text": pa.string_view()})), pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_gives_the_same_cells(name):
+    path = stored(name, FILES[name])
+    assert read(path) == (ROWS, [None, None])
+    assert read(path, limit=1)[0] == ROWS[:1]
+    assert read(path, limit=0)[0] == []
+
+
+@given(st.lists(st.fixed_dictionaries({"a": st.text(), "b c": st.text()}), min_size=1), st.sampled_from(",;\t|"))
+def test_delimited_cells_come_back_as_typed(rows, delimiter):
+    assert read(stored("any.csv", delimited(rows, delimiter))) == (rows, [None] * len(rows))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("xyz"), inner),
+    max_leaves=6,
+)
+
+
+def same(cell, value):
+    """Equal, but for absent keys that became null and values that became JSON text."""
+    if isinstance(cell, str) and not isinstance(value, str):
+        return json.loads(cell) == value
+    if isinstance(value, dict):
+        return value.keys() <= cell.keys() and all(same(item, value.get(key)) for key, item in cell.items())
+    if isinstance(value, list):
+        return all(same(*pair) for pair in zip(cell, value, strict=True))
+    return cell == value and isinstance(cell, bool) == isinstance(value, bool)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), JSON, min_size=1), min_size=1), st.booleans())
+def test_json_values_survive_whatever_their_types(rows, as_array):
+    cells, errors = read(stored("any.json", json.dumps(rows)) if as_array else stored("any.jsonl", lines(rows)))
+    assert errors == [None] * len(rows)
+    assert same(cells, rows)
+
+
+def test_a_key_first_seen_late_is_a_column():
+    rows, _ = read(stored("late.jsonl", lines([{"a": None}] * 600 + [{"a": 1, "b": [2]}])))
+    assert (rows[0], rows[-1]) == ({"a": None, "b": None}, {"a": 1, "b": [2]})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("bad.jsonl", b'{"a": "x"}\n{"a": \n{"a": "y"}\n', "line 2 of bad.jsonl is not valid JSON"),
+        ("bad.jsonl", b'{"a": "x"}\n\n[1]\n{"a": "y"}\n', "line 3 of bad.jsonl is not a JSON object"),
+        ("bad.jsonl", b'{"a": "x"}\n{"a": "\xff"}\n{"a": "y"}\n', "not valid Unicode"),
+        ("bad.jsonl", b'{"a": "x"}\n{"a": "\\ud800"}\n{"a": "y"}\n', "not valid Unicode"),
+        ("bad.jsonl", b'{"a": "x"}\n' + b"[" * 100_000 + b'\n{"a": "y"}\n', "not valid JSON"),
+        ("bad.csv", b"a,b\nx,1\n1,2,3\ny,2\n", "line 3 of bad.csv has 3 cells where the header has 2"),
+        ("bad.csv", b"a,b\nx,1\n1\ny,2\n", "has 1 cells"),
+        ("bad.csv", b'a,b\nx,1\n"1"2,3\ny,2\n', "not valid CSV"),
+        ("bad.csv", b"a,b\nx,1\ncaf\xe9,3\ny,2\n", "dataset.encoding"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
+    rows, errors = read(stored(name, content))
+    assert (rows[0]["a"], rows[2]["a"], errors[0], errors[2]) == ("x", "y", None, None)
+    assert cause in errors[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.csv", "", "is empty"),
+        ("empty.jsonl", "\n", "is empty"),
+        ("twice.csv", "a,a\n1,2\n", "2 columns named 'a'"),
+        ("open.csv", 'a,b\n"x,1\ny,2\n', "quote opened on line 2"),
+        ("cut.json", '[{"a": 1}, {"a"', "not valid JSON after item 1"),
+        ("cut.parquet", FILES["a.parquet"][:-9], "Cannot read"),
+        ("cut.csv.gz", FILES["a.csv.gz"][:-9], "Cannot read"),
+        ("a.doc", "a", "dataset.format"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_bad_file_is_refused(name, content, message):
+    with pytest.raises(Refusal, match=message):
+        read(stored(name, content))
+
+
+def test_text_options():
+    path = stored("old.txt", "a:b\ncafé:1,2\n".encode("cp1252"))
+    assert read(path, format="csv", delimiter=":", encoding="cp1252")[0] == [{"a": "café", "b": "1,2"}]
+    with pytest.raises(Refusal, match="not a text encoding"):
+        read(path, format="csv", encoding="base64")
+    with pytest.raises(Refusal, match="applies to CSV"):
+        read(stored("a.jsonl", lines(ROWS)), delimiter=";")
+
+
+def test_folders_and_globs_join_their_files_in_order(tmp_path):
+    folder = tmp_path / "date=2026" / "a b,[c]"
+    folder.mkdir(parents=True)
+    pq.write_table(pa.table({"n": [0.5], "late": ["x"]}), folder / "2.parquet")
+    pq.write_table(pa.table({"n": [1]}), folder / "1.parquet")
+    (folder / "_SUCCESS").touch()
+    expected = [{"n": 1.0, "late": None}, {"n": 0.5, "late": "x"}]
+    assert read(folder)[0] == read(f"{tmp_path}/**/*.parquet")[0] == expected
+    (folder / "3.csv").write_text("n\n1\n")
+    with pytest.raises(Refusal, match="mixes formats"):
+        read(folder)
+
+
+def test_the_fingerprint_follows_the_content():
+    a, same_content, b = (
+        Dataset(DatasetOptions(stored(n, c))) for n, c in [("1.csv", "a\n1"), ("2.csv", "a\n1"), ("3.csv", "a\n2")]
+    )
+    assert a.fingerprint == same_content.fingerprint != b.fingerprint
+
+
+def test_a_file_that_changes_between_the_passes_breaks_the_run(write_rows):
+    dataset = Dataset(DatasetOptions(str(write_rows(ROWS))))
+    write_rows(ROWS * 2)
+    with pytest.raises(BrokenRun, match="changed"):
+        list(dataset.chunks())
