@@ -122,6 +122,9 @@ class Kernels {
                       Rows<float> out) const = 0;
   virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,
                       const Choices& out) const = 0;
+  // The ceilings of one thread. The first returns the operations that it did.
+  virtual int64_t multiply_only(Format format, int64_t rounds) const = 0;
+  virtual void read_only(std::span<const std::byte> bytes) const = 0;
 
  protected:
   ~Kernels() = default;

@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until the arguments are known to be good."""
 
 import argparse
+import gc
 import os
 import shlex
 import signal
@@ -88,8 +89,12 @@ def _run(flags: argparse.Namespace) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
     sys.setswitchinterval(2e-4)
+    # Importing torch makes millions of objects that live for ever. Searching them for cycles takes seconds.
+    gc.disable()
     from pipeline.runner import run_job
 
+    gc.freeze()
+    gc.enable()
     return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
 
 

@@ -49,6 +49,7 @@ class Decode(Stage):
                 yield self._step()
         while self.job.engine().busy:
             yield self._step()
+        self.job.metrics.credit_prefill(stepped_by=self.name)
 
     def _request(self, batch: pa.RecordBatch) -> list[tuple[pa.RecordBatch, Sample]]:
         """Ask the engine for every sound row, and return the samples of those that have already failed."""

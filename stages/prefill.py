@@ -1,3 +1,5 @@
+import time
+
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
@@ -15,7 +17,10 @@ class Prefill(Stage):
     runs_model = True
 
     def run(self, batches: Batches) -> Batches:
+        start_up = time.perf_counter()
         engine = self.job.engine()  # the stages before this one are already at work
+        self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start_up
+        self.job.metrics.prefill_stage = self.name
         for window in batches:
             for start in range(0, len(window), ROWS_AT_ONCE):
                 batch = window.slice(start, ROWS_AT_ONCE)

@@ -5,6 +5,8 @@
 // them.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/attention_tiles.h"
 #include "kernels/cache_write.h"
 
@@ -12,6 +14,7 @@ namespace prefold::PREFOLD_ISA {
 
 // A band's scores should stay in L2.
 constexpr int kBandScores = 96 << 10;
+constexpr int kTasksPerThread = 8;
 constexpr int kFewestBandQueries = 24, kMostBandQueries = 96;
 
 struct KeyRange {
@@ -33,7 +36,10 @@ struct Band {
 
 inline std::vector<Band> plan_bands(const Attention& attention, int group, int key_heads, int threads) {
   const int tokens = attention.queries.count;
-  const int even_share = ceil_div(tokens, ceil_div(4 * threads, key_heads));
+  // Enough tasks that no thread waits long for the last, each of whole tiles.
+  const int tile_tokens = kAttentionRows / std::gcd(kAttentionRows, group);
+  const int even_share =
+      round_up(ceil_div(tokens, ceil_div(kTasksPerThread * threads, key_heads)), tile_tokens);
   std::vector<Band> bands;
   for (int token = 0; token < tokens; ++token) {
     const KeyRange seen = visible_keys(attention, token);
@@ -70,6 +76,7 @@ class BandAttention {
       : attention_(attention),
         cache_(cache),
         band_(band),
+        shared_(find_shared()),
         group_(group),
         head_(head),
         width_(cache.width()),
@@ -82,10 +89,11 @@ class BandAttention {
 
   void run(Rows<float> out) {
     const int size = cache_.head_size;
+    const float factor = attention_.scale * kLog2E;
     std::fill(queries_, scores_, 0.f);
     for (int row = 0; row < rows_; ++row) {
       const float* query = attention_.queries[token_of(row)] + column_of(row);
-      for (int d = 0; d < size; ++d) queries_[row * width_ + d] = query[d] * attention_.scale;
+      for (int d = 0; d < size; ++d) queries_[row * width_ + d] = query[d] * factor;
     }
     for_each_tile([&](const Tile& tile) { score(tile); });
     for (int row = 0; row < rows_; ++row) {
@@ -105,6 +113,7 @@ class BandAttention {
   // Tokens that read the same pages for the chunk at `position`. `longest` reaches furthest into it.
   struct Run {
     int position, first_token, end_token, longest;
+    bool sees_all = false;  // every token sees every key of the chunk
   };
 
   // A few queries of a run. They all see the keys in `common`, and together those in `any`.
@@ -145,9 +154,25 @@ class BandAttention {
                       table(b) + first_page);
   }
 
+  // The keys that the whole band sees, on the same pages. Found once, to spare a search for every chunk.
+  KeyRange find_shared() const {
+    KeyRange shared = band_.keys;
+    for (int token = band_.first_token; token < band_.end_token; ++token) {
+      const KeyRange keys = visible_keys(attention_, token);
+      shared = {std::max(shared.first, keys.first), std::min(shared.end, keys.end)};
+      if (token == band_.first_token || table(token) == table(token - 1)) continue;
+      const int32_t *pages = table(token), *end = pages + shared.end / attention_.page_size;
+      shared.end =
+          static_cast<int>(std::mismatch(pages, end, table(token - 1)).first - pages) * attention_.page_size;
+    }
+    return shared;
+  }
+
   // Empty after the last one.
   Run run_from(int position, int token) const {
     for (; position < band_.keys.end; position += kChunk, token = band_.first_token) {
+      if (token == band_.first_token && position >= shared_.first && position + kChunk <= shared_.end)
+        return {position, token, band_.end_token, token, true};
       while (token < band_.end_token && !sees(token, position)) ++token;
       if (token == band_.end_token) continue;
       Run run{position, token, token + 1, token};
@@ -180,6 +205,16 @@ class BandAttention {
     return {{block(0), block(1), block(2), block(3)}};
   }
 
+  void narrow(Tile& tile) const {
+    tile.any = {kChunk, 0};
+    for (int token = token_of(tile.first_row), last = token_of(tile.first_row + tile.rows - 1); token <= last;
+         ++token) {
+      const KeyRange keys = keys_in_chunk(token, tile.position);
+      tile.common = {std::max(tile.common.first, keys.first), std::min(tile.common.end, keys.end)};
+      tile.any = {std::min(tile.any.first, keys.first), std::max(tile.any.end, keys.end)};
+    }
+  }
+
   template <class Visit>
   void for_each_tile(const Visit& visit) const {
     Run run = run_from(band_.keys.first, band_.first_token);
@@ -190,13 +225,9 @@ class BandAttention {
       if (following.first_token < following.end_token) next = locate(following);
       const int end_row = (run.end_token - band_.first_token) * group_;
       for (int row = (run.first_token - band_.first_token) * group_; row < end_row; row += kAttentionRows) {
-        Tile tile{run.position, row, std::min(kAttentionRows, end_row - row), {0, kChunk}, {kChunk, 0},
+        Tile tile{run.position, row, std::min(kAttentionRows, end_row - row), {0, kChunk}, {0, kChunk},
                   chunk,        next};
-        for (int token = token_of(row), last = token_of(row + tile.rows - 1); token <= last; ++token) {
-          const KeyRange keys = keys_in_chunk(token, run.position);
-          tile.common = {std::max(tile.common.first, keys.first), std::min(tile.common.end, keys.end)};
-          tile.any = {std::min(tile.any.first, keys.first), std::max(tile.any.end, keys.end)};
-        }
+        if (!run.sees_all) narrow(tile);
         visit(tile);
       }
       run = following;
@@ -247,6 +278,7 @@ class BandAttention {
   const Attention& attention_;
   const LayerCache& cache_;
   const Band band_;
+  const KeyRange shared_;
   const int group_, head_, width_, rows_;
   T* const gathered_;
   float *const queries_, *const outputs_, *const scores_, *const totals_;
@@ -260,9 +292,10 @@ void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cach
   for (const Band& band : bands)
     scratch = std::max(scratch, BandAttention<T>::scratch_bytes(band, group, cache.width()));
   pool.reserve_thread_scratch(scratch);
-  pool.run(static_cast<int>(bands.size()) * cache.heads, [&](int task, int thread) {
-    BandAttention<T>(attention, cache, bands[task / cache.heads], group, task % cache.heads,
-                     pool.thread_scratch(thread))
+  // Head by head, so that a thread finds a shared prefix still in its cache for the next band.
+  const int count = static_cast<int>(bands.size());
+  pool.run(count * cache.heads, [&](int task, int thread) {
+    BandAttention<T>(attention, cache, bands[task % count], group, task / count, pool.thread_scratch(thread))
         .run(out);
   });
 }

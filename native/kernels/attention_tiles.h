@@ -87,17 +87,20 @@ void mix_tile(const float* weights, ptrdiff_t stride, const Chunk<T>& chunk, con
   }
 }
 
-// Turns scores [first, end) into unnormalised weights and returns their sum. A key's lane is fixed by its
-// position.
+// Turns base-2 scores [first, end) into unnormalised weights and returns their sum. A key's lane is fixed by
+// its position.
 inline float exponentiate(float* scores, int first, int end) {
   const int start = first / kLanes * kLanes, stop = round_up(end, kLanes);
   std::fill(scores + start, scores + first, -kInfinity);
   std::fill(scores + end, scores + stop, -kInfinity);
+  // From both ends at once, which halves the chain of comparisons.
   Floats peaks = splat(-kInfinity), total{};
-  for (int i = start; i < stop; i += kLanes) peaks = max(peaks, load(scores + i));
+  for (int i = start, j = stop - kLanes; i <= j; i += kLanes, j -= kLanes)
+    peaks = max(peaks, max(load(scores + i), load(scores + j)));
   const float peak = max_of(peaks);
+#pragma GCC unroll 4
   for (int i = start; i < stop; i += kLanes) {
-    const Floats weights = exp(load(scores + i) - peak);
+    const Floats weights = exp2(load(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }

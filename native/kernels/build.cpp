@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with PREFOLD_ISA naming its namespace.
 #include "kernels/attention.h"
 #include "kernels/cache_write.h"
+#include "kernels/ceiling.h"
 #include "kernels/linear.h"
 #include "kernels/sampling.h"
 
@@ -44,6 +45,12 @@ class Build final : public Kernels {
               const Choices& out) const override {
     isa::sample(pool, logits, draws, out);
   }
+
+  int64_t multiply_only(Format format, int64_t rounds) const override {
+    return isa::multiply_only(format, rounds);
+  }
+
+  void read_only(std::span<const std::byte> bytes) const override { isa::read_only(bytes); }
 };
 
 constinit const Build kBuild{};

@@ -12,14 +12,28 @@ constexpr int kPanel = kTileVectors * kLanes;  // outputs stored and computed to
 constexpr int kGroup = 64;                     // inputs stored together; integer formats give each a scale
 
 // Walks through the weights that come next, so that memory is read evenly while these are multiplied.
-struct Prefetcher {
-  uintptr_t address;
-  uintptr_t step;
+class Prefetcher {
+ public:
+  // Each group's multiplication covers `bytes`, and calls `advance` `steps` times.
+  Prefetcher(uintptr_t start, size_t bytes, size_t steps)
+      : address_(start),
+        step_(std::min<size_t>((bytes - 1) / steps + 1, kLine)),
+        surplus_lines_(bytes > steps * kLine ? (bytes - 1) / kLine + 1 - steps : 0) {}
+
+  // Only a band of very few tiles has more lines to fetch than steps to fetch them in.
+  PREFOLD_INLINE void begin_group() {
+    for (size_t line = 0; line < surplus_lines_; ++line) advance();
+  }
 
   PREFOLD_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-    address += step;
+    __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
+    address_ += step_;
   }
+
+ private:
+  static constexpr size_t kLine = 64;
+  uintptr_t address_;
+  size_t step_, surplus_lines_;
 };
 
 struct Brain {
@@ -37,8 +51,7 @@ struct FloatFormat {
     float values[kRows][kGroup];
   };
 
-  static constexpr int kPrefetchesPerStep = ceil_div(kPanel * sizeof(Stored), 64);
-  static constexpr int kPrefetches = kGroup * kPrefetchesPerStep;
+  static constexpr int kSteps = kGroup;
 
   // `values` came from this format, so narrowing them is exact.
   static void pack_weights(const float* values, int column, Weights& out) {
@@ -67,8 +80,8 @@ struct FloatFormat {
   }
 
   template <int kCount>
-  static void multiply(const Inputs* inputs, const Weights* weights, int groups, Floats* totals,
-                       Prefetcher next) {
+  PREFOLD_NOINLINE static void multiply(const Inputs* inputs, const Weights* weights, int groups,
+                                        Floats* totals, Prefetcher next) {
     Floats sums[kCount][kTileVectors];
     PREFOLD_UNROLL
     for (int r = 0; r < kCount; ++r) {
@@ -76,9 +89,10 @@ struct FloatFormat {
       for (int v = 0; v < kTileVectors; ++v) sums[r][v] = totals[r * kTileVectors + v];
     }
     for (int group = 0; group < groups; ++group) {
+      next.begin_group();
 #pragma GCC unroll 2
       for (int k = 0; k < kGroup; ++k) {
-        for (int i = 0; i < kPrefetchesPerStep; ++i) next.advance();
+        next.advance();
         Floats w[kTileVectors];
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) w[v] = widen(weights[group].values[k], v);

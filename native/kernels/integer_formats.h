@@ -11,17 +11,15 @@ namespace prefold::PREFOLD_ISA {
 
 // Rounds a group to integers within `limit` and returns their scale, which is NaN unless all are finite.
 PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounded) {
-  Floats peaks{}, poison{};
-  for (int v = 0; v < kGroup / kLanes; ++v) {
-    peaks = max(peaks, abs(values[v]));
-    poison = fma(values[v], Floats{}, poison);
-  }
-  const float peak = max_of(peaks);
-  const float scale = peak / limit + sum_of(poison), factor = peak > 1e-30f ? limit / peak : 0;
-  // A NaN can hide the true peak, so even the finite values beside it might overflow.
-  for (int v = 0; v < kGroup / kLanes; ++v)
-    rounded[v] = std::isnan(scale) ? Ints{} : nearest(values[v] * factor);
-  return scale;
+  // As integers, magnitudes keep their order and a NaN is the largest of all.
+  const auto larger = [](Floats a, Floats b) { return as<Ints>(a) > as<Ints>(b) ? a : b; };
+  Floats peaks = abs(values[0]);
+  for (int v = 1; v < kGroup / kLanes; ++v) peaks = larger(peaks, abs(values[v]));
+  const float peak = reduce(peaks, larger);
+  const float factor = limit / (peak > 1e-30f ? peak : 1e-30f);
+  const Ints finite = splat(peak < kInfinity ? -1 : 0);
+  for (int v = 0; v < kGroup / kLanes; ++v) rounded[v] = nearest(values[v] * factor) & finite;
+  return peak * (1 / limit) + (peak - peak);
 }
 
 // Codes say how one width of weight is chosen, stored and read. A lane holds kDepth consecutive inputs.
@@ -137,9 +135,6 @@ struct IntegerFormat {
     int32_t starts[kRows];  // cancels the weights' offset
   };
 
-  static constexpr int kPrefetchesPerStep = ceil_div(sizeof(Weights), 64 * kSteps);
-  static constexpr int kPrefetches = kSteps * kPrefetchesPerStep;
-
   static void pack_weights(const float* values, int column, Weights& out) {
     out.scales[column] = Codes::encode(values, column, out.codes);
   }
@@ -159,10 +154,11 @@ struct IntegerFormat {
   }
 
   template <int kCount>
-  static void multiply(const Inputs* inputs, const Weights* weights, int groups, Floats* totals,
-                       Prefetcher next) {
+  PREFOLD_NOINLINE static void multiply(const Inputs* inputs, const Weights* weights, int groups,
+                                        Floats* totals, Prefetcher next) {
     for (int group = 0; group < groups; ++group) {
       const Inputs& tile = inputs[group];
+      next.begin_group();
       Ints sums[kCount][kTileVectors];
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
@@ -171,7 +167,7 @@ struct IntegerFormat {
       }
 #pragma GCC unroll 2
       for (int step = 0; step < kSteps; ++step) {
-        for (int i = 0; i < kPrefetchesPerStep; ++i) next.advance();
+        next.advance();
         Ints w[kTileVectors];
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
@@ -185,6 +181,7 @@ struct IntegerFormat {
           }
         }
       }
+      asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
         PREFOLD_UNROLL

@@ -39,13 +39,13 @@ void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed<F>&
     for (int r = 0; r < rows; ++r)
       std::memcpy(sums + r * kTileVectors, packed.bias(panel), kPanel * sizeof(float));
 
+    const size_t share = ceil_div(sizeof(typename F::Weights), band_tiles);
     for (int group = 0; group < packed.groups; group += stretch) {
       const int groups = std::min(stretch, packed.groups - group);
       const auto* weights = packed.weights(panel) + group;
-      const size_t share = sizeof(*weights) * groups / band_tiles;
-      const size_t step = (sizeof(*weights) - 1) / (F::kPrefetches * band_tiles) + 1;
       for (int tile = 0; tile < band_tiles; ++tile) {
-        const Prefetcher next{reinterpret_cast<uintptr_t>(weights + groups) + tile * share, step};
+        const Prefetcher next(reinterpret_cast<uintptr_t>(weights + groups) + tile * groups * share, share,
+                              F::kSteps);
         with_constant<F::kRows>(rows - tile * F::kRows, [&](auto count) {
           F::template multiply<count()>(inputs + ptrdiff_t{first_tile + tile} * packed.groups + group,
                                         weights, groups, sums + tile * F::kRows * kTileVectors, next);

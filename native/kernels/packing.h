@@ -80,6 +80,15 @@ void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) {
   });
 }
 
+PREFOLD_INLINE void load_group(const float* from, int count, Floats* values) {
+  float padded[kGroup];
+  if (count < kGroup) [[unlikely]] {
+    std::fill(std::copy_n(from, count, padded), padded + kGroup, 0.f);
+    from = padded;
+  }
+  for (int v = 0; v < kGroup / kLanes; ++v) values[v] = load(from + v * kLanes);
+}
+
 // Norms the rows and stores them as [tile][group], in the pool's shared scratch.
 template <class F>
 const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Norm norm) {
@@ -92,11 +101,12 @@ const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Nor
       const float scale = norm.weight ? inverse_rms(row, x.width, norm.epsilon) : 1;
       for (int group = 0; group < groups; ++group) {
         Floats values[kGroup / kLanes];
-        PREFOLD_UNROLL
-        for (int v = 0; v < kGroup / kLanes; ++v) {
-          const int first = std::min(group * kGroup + v * kLanes, x.width);
-          values[v] = load_some(row + first, x.width - first, 0);
-          if (norm.weight) values[v] = values[v] * scale * load_some(norm.weight + first, x.width - first, 0);
+        const int first = group * kGroup;
+        load_group(row + first, x.width - first, values);
+        if (norm.weight) {
+          Floats weights[kGroup / kLanes];
+          load_group(norm.weight + first, x.width - first, weights);
+          for (int v = 0; v < kGroup / kLanes; ++v) values[v] = values[v] * scale * weights[v];
         }
         F::pack_inputs(values, r, inputs[ptrdiff_t{tile} * groups + group]);
       }

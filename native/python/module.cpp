@@ -43,6 +43,16 @@ Norm view(const OwnedNorm* norm, int width) {
 struct OwnedCache : LayerCache {
   Region memory;
   int slots;
+  size_t touched_bytes = 0;
+
+  void touch(int end_slot) {
+    constexpr size_t kSystemPage = 4096;
+    const size_t blocks =
+        (static_cast<size_t>(std::clamp(end_slot, 0, slots)) + kBlockSlots - 1) / kBlockSlots;
+    const size_t end = blocks * kBlockSlots * slot_bytes(heads, head_size, half ? "float16" : "float32");
+    for (; touched_bytes < end; touched_bytes += kSystemPage)
+      __atomic_fetch_or(reinterpret_cast<volatile char*>(memory.data() + touched_bytes), 0, __ATOMIC_RELAXED);
+  }
 
   static size_t slot_bytes(int heads, int head_size, const std::string& dtype) {
     require(dtype == "float16" || dtype == "float32", "dtype", "must be float16 or float32");
@@ -152,6 +162,14 @@ class Device {
     return result;
   }
 
+  // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
+  void touch(const std::vector<OwnedCache*>& caches, int end_slot) {
+    require(std::ranges::count(caches, nullptr) == 0, "caches", "must not hold None");
+    run("touch", [&] {
+      pool_.run(static_cast<int>(caches.size()), [&](int layer, int) { caches[layer]->touch(end_slot); });
+    });
+  }
+
   void write_cache(OwnedCache& cache, const py::array& qkv, const py::array& angles, const py::array& slots,
                    const py::array& copy_from, const py::array& copy_to, const OwnedNorm* query_norm,
                    const OwnedNorm* key_norm) {
@@ -219,6 +237,23 @@ class Device {
                       rows_of<float>(top_logprobs, "top")};
     run("sample", [&] { kernels_.sample(pool_, rows, draws.data(), out); });
     return py::make_tuple(tokens, logprobs, top_tokens, top_logprobs);
+  }
+
+  int64_t multiply_only(const std::string& format, int rounds) {
+    const Format numbers = format_named(format);
+    std::atomic<int64_t> operations = 0;
+    run("ceiling", [&] {
+      pool_.run(pool_.size(), [&](int, int) { operations += kernels_.multiply_only(numbers, rounds); });
+    });
+    return operations;
+  }
+
+  void read_only(const py::array& data) {
+    const auto bytes = std::as_bytes(span_of<float>(data, "data"));
+    const size_t share = bytes.size() / pool_.size();
+    run("ceiling", [&] {
+      pool_.run(pool_.size(), [&](int task, int) { kernels_.read_only(bytes.subspan(task * share, share)); });
+    });
   }
 
  private:
@@ -292,11 +327,14 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
+      .def("touch", &Device::touch, "caches"_a, "end_slot"_a)
       .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "window"_a, "scale"_a, "share_prefixes"_a = true)
-      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a);
+      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a)
+      .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)
+      .def("read_only", &Device::read_only, "data"_a);
 }
 
 }  // namespace prefold

@@ -58,6 +58,9 @@ class Device:
     def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
         """For each position its cosines, then its sines."""
 
+    def touch(self, caches: Sequence[LayerCache], end_slot: int) -> None:
+        """Makes the memory of the slots before `end_slot` resident, in parallel. Changes no content."""
+
     def write_cache(
         self,
         cache: LayerCache,
@@ -87,3 +90,9 @@ class Device:
 
     def sample(self, logits: _Floats, draws: Sequence[_Draw], top: int) -> tuple[_Ints, _Floats, _Ints, _Floats]:
         """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN."""
+
+    def multiply_only(self, format: str, rounds: int) -> int:
+        """Multiplies in registers on every thread, to measure the peak rate. Returns the operations done."""
+
+    def read_only(self, data: _Floats) -> None:
+        """Reads `data` once on all threads together, to measure the memory's bandwidth."""

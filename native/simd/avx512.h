@@ -13,10 +13,9 @@
 
 namespace prefold::avx512 {
 
-// 32 registers, 24 of them sums. A tall tile widens each weight once for 12 rows.
-constexpr int kTileRows = 12, kTileVectors = 2;
-constexpr int kIntegerTileRows = 12;
-// Decoding has few queries for each key, so here the tile is wide instead.
+// 32 registers: 24 sums, 4 of weights and 1 of input. Of such tiles this one makes the fewest loads.
+constexpr int kTileRows = 6, kTileVectors = 4;
+constexpr int kIntegerTileRows = 6;
 constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 // VNNI wants one side unsigned.
 constexpr int kByteOffset = 128;

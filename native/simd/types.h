@@ -8,7 +8,8 @@
 #include "kernels.h"
 
 #define PREFOLD_INLINE inline __attribute__((always_inline))
-#define PREFOLD_UNROLL _Pragma("GCC unroll 16")
+#define PREFOLD_NOINLINE __attribute__((noinline))
+#define PREFOLD_UNROLL _Pragma("GCC unroll 32")
 
 namespace prefold::PREFOLD_ISA {
 

@@ -69,20 +69,22 @@ constexpr float kRounder = 0x1.8p23f;
 
 PREFOLD_INLINE Ints nearest(Floats x) { return as<Ints>(as<Bits>(x + kRounder) - as<uint32_t>(kRounder)); }
 
-// For x up to 88, within 3 units in the last place. NaN stays NaN. Below -60 it gives exactly zero, which
+constexpr float kLog2E = 1.44269504f;
+
+// For x up to 127, within 3 units in the last place. NaN stays NaN. Below -86 it gives exactly zero, which
 // masks keys and keeps slow subnormal numbers out of the products that follow.
-PREFOLD_INLINE Floats exp(Floats x) {
-  const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder));
-  const Floats power = rounded - kRounder;
-  const Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
-  Floats series = splat(1.f / 720);
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+PREFOLD_INLINE Floats exp2(Floats x) {
+  const Floats rounded = x + (kRounder + 127);
+  const Floats rest = x - (rounded - (kRounder + 127));
+  Floats series = splat(1.32647269e-03f);  // a minimax fit on [-0.5, 0.5]
+  for (const float term : {9.67151266e-03f, 5.55073374e-02f, 2.40222421e-01f, 6.93146978e-01f, 1.f})
     series = fma(series, rest, splat(term));
-  const Floats result = series * as<Floats>((as<Bits>(rounded) + 127) << 23);
-  return x < -60.f ? Floats{} : result;
+  return x < -86.f ? Floats{} : series * as<Floats>(as<Bits>(rounded) << 23);
 }
 
-PREFOLD_INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(88.f), -x))); }
+PREFOLD_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
+
+PREFOLD_INLINE Floats silu(Floats x) { return x / (1.f + exp2(min(splat(127.f), x * -kLog2E))); }
 
 // What RMS norm multiplies a row by, before its weights.
 inline float inverse_rms(const float* row, int width, float epsilon) {

@@ -130,8 +130,10 @@ PREFOLD_TEST(linear_gates_across_the_range_of_exp) {
   weights.fill([](int, int) { return 1; });
   const Table out = PackedMatrix(test, weights, Format::float32, nullptr, true).linear(test.pool, x.in());
   for (int r = 0; r < x.count; ++r) {
+    // Changing the base to 2 rounds the gate once.
     const Estimate expected = gated({x[r][0], 0}, {x[r][0], 0});
-    test.near("silu(x) * x", out[r][0], expected.value, expected.bound + 1e-33);
+    const double rebasing = std::abs(expected.value * std::min(x[r][0], 0.f)) * 0x1p-23;
+    test.near("silu(x) * x", out[r][0], expected.value, expected.bound + rebasing + 1e-33);
   }
 }
 

@@ -71,6 +71,7 @@ class CpuBackend:
             raise Refusal(f"hardware.instruction_set={wanted}: this processor runs {', '.join(available)}.")
         threads = options.hardware.threads or machine.usable_cores()
         self._kernels = native.Device(threads, wanted)
+        self._caches: list[native.LayerCache] = []
         self._precision = options.model.precision
         self._cache_dtype = options.cache.dtype
         self._share_attention = options.scheduler.share_attention
@@ -100,11 +101,13 @@ class CpuBackend:
 
     def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
         memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self._cache_dtype)
+        self._caches.append(memory)
         return CpuCache(memory, attention.heads * attention.head_size)
 
     def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
         names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "outputs")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
+        self._kernels.touch(self._caches, max(step.slots) + 1)
         angles = self._kernels.angles(arrays["positions"], np.array(rotary.frequencies, np.float32), rotary.scale)
         return CpuBatch(page_size=step.page_size, angles=angles, **arrays)
 

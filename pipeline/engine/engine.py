@@ -1,5 +1,6 @@
 """The engine loop, with one door for prompts and one for asking their continuation."""
 
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -39,6 +40,7 @@ class Engine:
         self.scheduler = scheduler
         self.steps = 0
         self.prefill_tokens = 0
+        self.prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self.chosen_tokens = 0
         self._handles = count()
         self._prompts: dict[int, list[int]] = {}
@@ -82,7 +84,9 @@ class Engine:
         step = self.scheduler.schedule()
         choices = []
         if step.tokens:
+            start = time.perf_counter()
             choices = self.model.run(step)
+            self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / len(step.tokens)
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
             self.chosen_tokens += len(choices)

@@ -25,9 +25,16 @@ class Metrics:
     cached_tokens: int = 0
     prefill_tokens_optimal: int = 0
     stage_seconds: dict[str, float] = field(default_factory=dict)
+    prefill_stage: str | None = None
 
     def model_is_ready(self, engine: Engine) -> None:
         self.ready_at, self.engine = time.perf_counter(), engine
+
+    def credit_prefill(self, stepped_by: str) -> None:
+        """One stage drives every step, prompts included. Give the prompts' share to the stage that submitted them."""
+        if self.engine and self.prefill_stage:
+            self.stage_seconds[stepped_by] -= self.engine.prefill_seconds
+            self.stage_seconds[self.prefill_stage] += self.engine.prefill_seconds
 
     def count(self, finished: pa.RecordBatch) -> None:
         def total(batch: pa.RecordBatch, column: str) -> int:

@@ -1,0 +1,63 @@
+"""Times OpenVINO GenAI on the job given as JSON on standard input, and prints the result as JSON."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai
+
+# Left to itself, OpenVINO multiplies in bfloat16 wherever the processor can.
+VARIANTS = {
+    "float32": ("fp16", {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32"}),
+    "default": ("fp16", {"KV_CACHE_PRECISION": "f16"}),
+    "int8": ("int8", {}),
+}
+
+
+def exported(model: str, weights: str, scratch: str) -> Path:
+    folder = Path(scratch, f"openvino-{weights}-{model.replace('/', '-')}")
+    if not (folder / "openvino_model.xml").exists():
+        exporter = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", model]
+        options = ["--task", "text-generation-with-past", "--weight-format", weights]
+        subprocess.run([*exporter, *options, str(folder)], check=True, stdout=sys.stderr)
+    return folder
+
+
+def generate(engine: Any, prompts: list[list[int]], tokens: int, rows_in_flight: int, paced: bool) -> int:
+    """It looks for cached prefixes only when a row is added. So the first row, or if paced each, is prefilled first."""
+    config = openvino_genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
+    handles: list[Any] = []
+    for number, prompt in enumerate(prompts):
+        while handles and (paced or number == 1) and not handles[-1].can_read():
+            engine.step()
+        while sum(each.get_status() == openvino_genai.GenerationStatus.RUNNING for each in handles) >= rows_in_flight:
+            engine.step()
+        handles.append(engine.add_request(number, openvino.Tensor(np.array([prompt], np.int64)), config))
+    while engine.has_non_finished_requests():
+        engine.step()
+    return sum(len(handle.read_all()[0].generated_ids) for handle in handles)
+
+
+def main(job: dict[str, Any]) -> None:
+    weights, properties = VARIANTS[job["variant"]]
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.enable_prefix_caching = True
+    scheduler.cache_size = 4  # GB
+    scheduler.max_num_seqs = job["rows_in_flight"]
+    scheduler.max_num_batched_tokens = job["step_tokens"]
+    folder = exported(job["model"], weights, job["scratch"])
+    engine = openvino_genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
+
+    generate(engine, [job["warm_up"]], 4, 1, False)
+    start = time.perf_counter()
+    generated = generate(engine, job["prompts"], job["tokens"], job["rows_in_flight"], job["paced"])
+    print(json.dumps({"seconds": time.perf_counter() - start, "generated_tokens": generated}))
+
+
+if __name__ == "__main__":
+    main(json.load(sys.stdin))

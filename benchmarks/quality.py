@@ -1,0 +1,115 @@
+"""Holds our answers against transformers in float32: parity at full precision, and what rounding costs."""
+
+import copy
+import os
+import tempfile
+from array import array
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import pipeline
+from benchmarks.workloads import Workload, argument_parser, chosen_workloads
+from pipeline.backends.cpu import CpuBackend
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.decoder import Decoder
+from pipeline.options import ModelOptions, Options, PromptOptions
+from pipeline.prompts.builder import PromptBuilder
+from pipeline.step import Choice, Step
+
+PRECISIONS = ("full", "int16", "int8", "int4")
+
+
+class Reference:
+    """transformers, with the prefix of all the prompts computed once."""
+
+    def __init__(self, model: Any, prompts: list[list[int]]) -> None:
+        self._model = model
+        self._shared = os.path.commonprefix([prompt[:-1] for prompt in prompts])
+        self._cache = model(torch.tensor([self._shared]), logits_to_keep=1).past_key_values if self._shared else None
+
+    def logprobs(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
+        ids = torch.tensor([prompt[len(self._shared) :] + answer[:-1]])
+        output = self._model(ids, past_key_values=copy.deepcopy(self._cache), logits_to_keep=len(answer))
+        return torch.log_softmax(output.logits[0], -1)
+
+
+class RecordingBackend(CpuBackend):
+    def choose(self, x: Any, head: Any, norm: Any, step: Step) -> list[Choice]:
+        self.logprobs = torch.from_numpy(self.linear(x, head, norm)).log_softmax(-1)
+        return []
+
+
+class Replayer:
+    """Our whole distribution at each position of a given answer."""
+
+    def __init__(self, checkpoint: Checkpoint, precision: Any) -> None:
+        self._backend = RecordingBackend(Options(model=ModelOptions(precision=precision)))
+        self._model = Decoder(checkpoint.architecture, checkpoint.weights, self._backend)
+        self._length = -(-checkpoint.architecture.context_length // 16) * 16
+        self._model.allocate_cache(self._length)
+
+    def logprobs(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
+        tokens = array("i", prompt + answer[:-1])
+        places = array("i", range(len(tokens)))
+        one_page = {"table_starts": array("i", [0] * len(tokens)), "pages": array("i", [0])}
+        self._model.run(Step(self._length, tokens, places, places, outputs=places[len(prompt) - 1 :], **one_page))  # type: ignore[arg-type]
+        return self._backend.logprobs
+
+
+def answers(workload: Workload, checkpoint: Checkpoint) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"model={checkpoint.name}", "sampling.logprobs=0", f"output.path={folder}"]
+        result = pipeline.run(overrides=workload.overrides() + settings)
+        return result.table.to_pylist(), result.metrics
+
+
+def print_parity(workload: Workload, checkpoint: Checkpoint, model: Any) -> None:
+    prompts, (rows, metrics) = workload.prompts(checkpoint.tokenizer), answers(workload, checkpoint)
+    same_ids = PromptBuilder(PromptOptions(), checkpoint, ["messages"], []).build(rows) == prompts
+    reference, errors, gaps = Reference(model, prompts), [], []
+    for prompt, row in zip(prompts, rows, strict=True):
+        logprobs = reference.logprobs(prompt, row["generated_tokens"])
+        chosen = logprobs[range(len(logprobs)), row["generated_tokens"]]
+        errors.append((chosen - torch.tensor(row["logprobs"])).abs())
+        gaps.append(logprobs.max(-1).values - chosen)
+    error, gap = torch.cat(errors), torch.cat(gaps)
+    print(
+        f"| {workload.name} | {'identical' if same_ids else 'DIFFERENT'} | {error.mean():.5f} | {error.max():.4f} "
+        f"| {gap.count_nonzero()} of {len(gap):,}, by at most {gap.max():.4f} "
+        f"| {metrics['prefill_tokens']:,} of {metrics['prefill_tokens_optimal']:,} |",
+        flush=True,
+    )
+
+
+def print_rounding(workload: Workload, checkpoint: Checkpoint, model: Any) -> None:
+    prompts, (rows, _) = workload.prompts(checkpoint.tokenizer), answers(workload, checkpoint)
+    reference = Reference(model, prompts)
+    replayers = {precision: Replayer(checkpoint, precision) for precision in PRECISIONS}
+    figures: dict[str, list[torch.Tensor]] = {precision: [] for precision in PRECISIONS}
+    for prompt, row in zip(prompts, rows, strict=True):
+        true = reference.logprobs(prompt, row["generated_tokens"])
+        for precision, replayer in replayers.items():
+            ours = replayer.logprobs(prompt, row["generated_tokens"])
+            divergence = (true.exp() * (true - ours)).sum(-1)
+            figures[precision].append(torch.stack([divergence, (true.argmax(-1) == ours.argmax(-1)).float()]))
+    print(f"\n| On {workload.name} | Mean KL from float32 | Same first choice |\n|---|--:|--:|")
+    for precision, parts in figures.items():
+        print("| {} | {:.6f} | {:.1%} |".format(precision, *torch.cat(parts, 1).mean(1).tolist()))
+
+
+def main() -> None:
+    arguments = argument_parser(__doc__).parse_args()
+    workloads, checkpoint = chosen_workloads(arguments), Checkpoint(ModelOptions(arguments.model))
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    print("| | Prompt ids | Mean logprob error | Largest | Not the first choice | Prefill tokens, of the fewest |")
+    print("|---|---|--:|--:|--:|--:|")
+    with torch.no_grad():
+        for workload in workloads:
+            print_parity(workload, checkpoint, model)
+        print_rounding(max(workloads, key=lambda workload: workload.tokens_to_generate), checkpoint, model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+# @package _global_
+scheduler:
+  max_running: 1

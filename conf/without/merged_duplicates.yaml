@@ -1,0 +1,3 @@
+# @package _global_
+scheduler:
+  merge_duplicates: false

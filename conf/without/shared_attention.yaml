@@ -1,0 +1,3 @@
+# @package _global_
+scheduler:
+  share_attention: false

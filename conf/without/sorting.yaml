@@ -1,0 +1,3 @@
+# @package _global_
+prefix_match:
+  enabled: false

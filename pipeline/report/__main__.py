@@ -1,0 +1,47 @@
+"""Gathers a sweep or one run into summary.parquet, a table here, and report.html."""
+
+import argparse
+import sys
+
+import pyarrow.parquet as pq
+from rich.table import Column, Table
+from rich.text import Text
+
+from pipeline.errors import PipelineError
+from pipeline.report.page import overview, render_page
+from pipeline.report.summary import gather, summary_table
+from pipeline.report.terminal import excerpt, plain_console
+from pipeline.tables.result_folder import ResultFolder
+
+
+def report(url: str) -> None:
+    folder = ResultFolder(url)
+    jobs = gather(folder)
+    with folder.creating("summary.parquet") as stream:
+        pq.write_table(summary_table(jobs), stream)
+    with folder.creating("report.html") as stream:
+        stream.write(render_page(folder.url.rpartition("/")[2], jobs).encode())
+
+    header, rows = overview(jobs)
+    figures_from = header.index("exit")
+    columns = (
+        Column(name, justify="left" if i < figures_from else "right", overflow="fold") for i, name in enumerate(header)
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(excerpt(cell)) for cell in row))
+    console = plain_console()
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table, soft_wrap=False)
+    console.print(f"\nSummary: {folder.url}/summary.parquet\nPage: {folder.url}/report.html")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m pipeline.report", description=__doc__)
+    parser.add_argument("folder", help="the folder or URL of a sweep or a result")
+    try:
+        report(parser.parse_args().folder)
+    except PipelineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

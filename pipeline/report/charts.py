@@ -1,0 +1,98 @@
+"""The report's charts, as SVG. Each has one bar for each job."""
+
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pipeline.report.summary import JobSummary
+
+COLOURS = ["#2a6f97", "#e09f3e", "#6a994e", "#9e2a2b", "#7b6d8d", "#8d99ae"]
+LONGEST_LABEL = 44
+STYLE: Any = {
+    "svg.fonttype": "none",  # the browser draws the text, in any script
+    "svg.hashsalt": "prefold",
+    "text.parse_math": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+}
+
+
+def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], bars_each: int = 1) -> str:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure(figsize=(8, 1.1 + len(labels) * (0.12 + 0.18 * bars_each)), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        shown = [label if len(label) <= LONGEST_LABEL else "…" + label[1 - LONGEST_LABEL :] for label in labels]
+        axes.set_yticks(range(len(labels)), [re.sub(r"[\x00-\x1f]", " ", label) for label in shown])
+        axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.06))
+        if entries := axes.get_legend_handles_labels()[1]:
+            figure.legend(loc="outside upper right", ncols=min(len(entries), 6), frameon=False)
+        figure.savefig(
+            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        )
+    return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence[float]], number: str) -> str:
+    """A series whose name starts with an underscore has no entry in the legend."""
+
+    def draw(axes: Axes) -> None:
+        height = 0.8 / len(series)
+        for index, (name, values) in enumerate(series.items()):
+            places = [row - 0.4 + height * (index + 0.5) for row in range(len(labels))]
+            axes.bar_label(axes.barh(places, values, height, label=name), fmt=number, padding=3)
+
+    return bar_chart(labels, unit, draw, len(series))
+
+
+def throughput(jobs: Sequence[JobSummary]) -> str:
+    rates = [job.metrics["tokens_per_second"] for job in jobs]
+    return grouped_bars([job.label for job in jobs], "prompt and generated tokens a second", {"_": rates}, "{:,.0f}")
+
+
+def time_by_stage(jobs: Sequence[JobSummary]) -> str:
+    def draw(axes: Axes) -> None:
+        ends = [0.0] * len(jobs)
+        for stage in dict.fromkeys(stage for job in jobs for stage in job.metrics["stage_seconds"]):
+            seconds = [job.metrics["stage_seconds"].get(stage, 0.0) for job in jobs]
+            axes.barh(range(len(jobs)), seconds, left=ends, label=stage)
+            ends = [end + more for end, more in zip(ends, seconds, strict=True)]
+
+    return bar_chart([job.label for job in jobs], "seconds", draw)
+
+
+def reuse(jobs: Sequence[JobSummary]) -> str:
+    keys = {"in the prompts": "input_tokens", "computed": "prefill_tokens", "fewest possible": "prefill_tokens_optimal"}
+    series = {name: [job.metrics[key] for job in jobs] for name, key in keys.items()}
+    return grouped_bars([job.label for job in jobs], "prompt tokens", series, "{:,.0f}")
+
+
+def answer_lengths(jobs: Sequence[JobSummary]) -> str:
+    def draw(axes: Axes) -> None:
+        for row, job in enumerate(jobs):
+            least, low, median, high, most = _quartiles(job.answer_lengths)
+            axes.plot([least, most], [row, row], "|-", color=COLOURS[5], zorder=1)
+            axes.barh(row, high - low, 0.5, left=low, color=COLOURS[0], zorder=2)
+            axes.plot(median, row, "o", color=COLOURS[1], zorder=3)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+    return bar_chart([job.label for job in jobs], "generated tokens", draw)
+
+
+def _quartiles(counts: Counter[int]) -> list[int]:
+    lengths = sorted(counts)
+    ranked = list(zip(lengths, accumulate(counts[length] for length in lengths), strict=True))
+    return [next((n for n, rank in ranked if rank >= counts.total() * quarter / 4), 0) for quarter in range(5)]

@@ -1,0 +1,51 @@
+"""The overview of a sweep, and the self-contained HTML page around it."""
+
+from importlib.resources import files
+
+from jinja2 import Environment
+
+from pipeline.report import charts
+from pipeline.report.summary import JobSummary
+
+FIGURES = {
+    "rows": lambda metrics: f"{metrics['rows']:,}",
+    "failed": lambda metrics: f"{metrics['rows_failed']:,}",
+    "seconds": lambda metrics: f"{metrics['run_seconds']:,.2f}",
+    "tokens/s": lambda metrics: f"{metrics['tokens_per_second']:,.0f}",
+    "reused": lambda metrics: f"{metrics['cached_tokens_device'] / max(metrics['input_tokens'], 1):.0%}",
+    "peak MB": lambda metrics: f"{metrics['peak_memory_bytes'] / 1e6:,.0f}",
+}
+CHARTS = (
+    ("Throughput", "Reused prompt tokens count, since they are work that the job had to get done.", charts.throughput),
+    ("Time by stage", "Stages overlap, so a bar can be longer than its run.", charts.time_by_stage),
+    ("Reuse", "The fewest possible is each distinct prompt token of a window, computed once.", charts.reuse),
+    ("Answer lengths", "The range, the middle half and the median.", charts.answer_lengths),
+)
+
+
+def overview(jobs: list[JobSummary]) -> tuple[list[str], list[list[str]]]:
+    keys = list(dict.fromkeys(key for job in jobs for key in job.settings))
+    rows = [
+        [
+            job.name,
+            *(job.settings.get(key, "") for key in keys),
+            str(job.exit_code),
+            *(show(job.metrics) if job.metrics else "" for show in FIGURES.values()),
+        ]
+        for job in jobs
+    ]
+    return ["job", *keys, "exit", *FIGURES], rows
+
+
+def render_page(title: str, jobs: list[JobSummary]) -> str:
+    header, rows = overview(jobs)
+    finished = [job for job in jobs if job.metrics]
+    template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html.j2").read_text("utf-8"))
+    return template.render(
+        title=title,
+        devices=dict.fromkeys(job.metrics["device"] for job in finished),
+        header=header,
+        rows=rows,
+        text_columns=header.index("exit"),
+        charts=[(heading, note, draw(finished)) for heading, note, draw in CHARTS if finished],
+    )

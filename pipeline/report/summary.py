@@ -1,0 +1,82 @@
+"""Gathers a sweep, or one run, into a table with a row for each job."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import Refusal
+from pipeline.tables.result_folder import ResultFolder
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    name: str
+    settings: dict[str, str]
+    exit_code: int
+    metrics: dict[str, Any] = field(default_factory=dict)  # empty for a job that did not finish
+    answer_lengths: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(value.rstrip("/").rpartition("/")[2] for value in self.settings.values()) or self.name
+
+
+def gather(folder: ResultFolder) -> list[JobSummary]:
+    if sweep := folder.read_json("sweep.json"):
+        return [
+            _read_job(ResultFolder(f"{folder.url}/{job['folder']}"), job["folder"], job["settings"], job["exit_code"])
+            for job in sweep["jobs"]
+        ]
+    metrics = folder.read_json("metrics.json")
+    if metrics is None:
+        raise Refusal(f"{folder.url} holds no sweep and no finished run: it has no sweep.json or metrics.json.")
+    return [_read_job(folder, folder.url.rpartition("/")[2], {}, 3 if metrics["rows_failed"] else 0)]
+
+
+def summary_table(jobs: list[JobSummary]) -> pa.Table:
+    columns: dict[str, Any] = {"job": [job.name for job in jobs]}
+    for key in dict.fromkeys(key for job in jobs for key in job.settings):
+        columns[key] = _typed([job.settings.get(key) for job in jobs])
+    columns["exit_code"] = [job.exit_code for job in jobs]
+    metrics = [_flattened(job.metrics) for job in jobs]
+    for key in dict.fromkeys(key for each in metrics for key in each):
+        columns[key] = [each.get(key) for each in metrics]
+    return pa.table(columns)
+
+
+def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_code: int) -> JobSummary:
+    # A refused job's folder may hold the results of another.
+    metrics = folder.read_json("metrics.json") if exit_code in (0, 3) else None
+    record = metrics and folder.read_json("job.json")
+    if not metrics or not record:
+        return JobSummary(name, settings, exit_code)
+
+    del metrics["format_version"]
+    seconds = max(metrics["run_seconds"], 1e-9)
+    metrics["rows_per_second"] = metrics["rows"] / seconds
+    metrics["tokens_per_second"] = (metrics["input_tokens"] + metrics["generated_tokens"]) / seconds
+    output = record["config"]["output"]
+    lengths: Counter[int] = Counter()
+    for batch in folder.batches(output["format"], [(output["prefix"] or "") + "num_generated_tokens"]):
+        lengths.update(batch[0].to_pylist())
+    return JobSummary(name, settings, exit_code, metrics, lengths)
+
+
+def _flattened(metrics: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in metrics.items() if not isinstance(value, dict)}
+    nested = {key: value for key, value in metrics.items() if isinstance(value, dict)}
+    return flat | {f"{key}.{part}": value for key, parts in nested.items() for part, value in parts.items()}
+
+
+def _typed(texts: list[str | None]) -> pa.Array:
+    """Numbers and flags as such, so that they sort and plot. Anything else as it was typed."""
+    try:
+        values = [json.loads(text or "null") for text in texts]
+        if all(isinstance(value, int | float | None) for value in values):
+            return pa.array(values)
+    except (ValueError, OverflowError, pa.ArrowException):
+        pass
+    return pa.array(texts, pa.string())
