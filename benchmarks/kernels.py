@@ -125,9 +125,8 @@ def main() -> None:
     print("\n| Matrices of a layer | 1 row | 64 rows | 512 rows |\n|---|--:|--:|--:|")
     for precision in arguments.precisions:
         for model in arguments.models:
-            print(
-                f"| {precision}, {model} | {' | '.join(matrix_shares(device, read, FORMATS[precision], *MODELS[model]))} |"
-            )
+            shares = matrix_shares(device, read, FORMATS[precision], *MODELS[model])
+            print(f"| {precision}, {model} | {' | '.join(shares)} |", flush=True)
     print("\n| Attention | |\n|---|--:|")
     for name, shape in ATTENTION.items():
         print(f"| {name} | {attention_share(device, read, *shape)} |")

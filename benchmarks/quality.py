@@ -1,9 +1,9 @@
 """Holds our answers against transformers in float32: parity at full precision, and what rounding costs."""
 
 import copy
-import os
 import tempfile
 from array import array
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ class Reference:
 
     def __init__(self, model: Any, prompts: list[list[int]]) -> None:
         self._model = model
-        self._shared = os.path.commonprefix([prompt[:-1] for prompt in prompts])
+        columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+        self._shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         self._cache = model(torch.tensor([self._shared]), logits_to_keep=1).past_key_values if self._shared else None
 
     def logprobs(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
@@ -53,8 +54,8 @@ class Replayer:
     def logprobs(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
         tokens = array("i", prompt + answer[:-1])
         places = array("i", range(len(tokens)))
-        one_page = {"table_starts": array("i", [0] * len(tokens)), "pages": array("i", [0])}
-        self._model.run(Step(self._length, tokens, places, places, outputs=places[len(prompt) - 1 :], **one_page))  # type: ignore[arg-type]
+        starts, one_page = array("i", [0] * len(tokens)), array("i", [0])
+        self._model.run(Step(self._length, tokens, places, places, starts, one_page, outputs=places[len(prompt) - 1 :]))
         return self._backend.logprobs
 
 

@@ -25,7 +25,7 @@ def workload_figures(workload: Workload, model: str, weight_bytes: int) -> list[
 
 
 def single_row_share(workload: Workload, model: str, weight_bytes: int) -> float:
-    """Each token reads every weight once. With an untied head this also counts the embedding, which it does not read."""
+    """Each token reads every weight once. That holds for a tied head; an untied model skips its embedding."""
     metrics = workload.measure(model, "dataset.limit=1", "sampling.max_tokens=257")
     bandwidth = median(rate(read) for read in [reading(native.Device(usable_cores()))] * 5)
     return float(256 * weight_bytes / metrics["stage_seconds"]["decode"] / bandwidth)

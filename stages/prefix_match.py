@@ -13,7 +13,7 @@ class PrefixMatch(Stage):
     buffer = 1  # a batch here is a whole window
 
     def run(self, batches: Batches) -> Batches:
-        pending = []
+        pending: list[pa.RecordBatch] = []
         for batch in batches:
             start = 0
             for last in pc.indices_nonzero(batch["ends_window"]).to_pylist():

@@ -1,13 +1,15 @@
 """The overview of a sweep, and the self-contained HTML page around it."""
 
+from collections.abc import Callable
 from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment
 
 from pipeline.report import charts
 from pipeline.report.summary import JobSummary
 
-FIGURES = {
+FIGURES: dict[str, Callable[[dict[str, Any]], str]] = {
     "rows": lambda metrics: f"{metrics['rows']:,}",
     "failed": lambda metrics: f"{metrics['rows_failed']:,}",
     "seconds": lambda metrics: f"{metrics['run_seconds']:,.2f}",

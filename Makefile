@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find native -type f)
+
+.PHONY: demo setup test test-slow lint format
+
+demo: setup
+	$(BIN)/python -m pipeline output.overwrite=true
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(filter %.h %.cpp,$(NATIVE))

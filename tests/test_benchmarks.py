@@ -1,0 +1,50 @@
+"""The benchmarks run. No test looks at a time."""
+
+import re
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from benchmarks.workloads import chosen_workloads
+
+
+def benchmark(name, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture
+def small(tiny, write_rows):
+    path = write_rows([{"messages": [{"role": "user", "content": text}]} for text in ("one", "only two")])
+    return "--workloads", path.parent, "--only", "rows:6", "--model", tiny
+
+
+def test_generated_workloads_have_the_sharing_of_their_shape():
+    (docqa,) = chosen_workloads(Namespace(workloads=None, only=["docqa"]))
+    metrics = pipeline.run(overrides=[*docqa.overrides(), "model=smollm2_135m", "dry_run=true"]).metrics
+    assert metrics["input_tokens"] == pytest.approx(38_000, rel=0.05)
+    assert metrics["prefill_tokens_optimal"] == pytest.approx(9_100, rel=0.05)
+
+
+def test_compare(small, tmp_path):
+    contenders = ["--contenders", "prefold:int8", "transformers:float32"]
+    printed = benchmark("compare", *small, *contenders, "--rounds", 1, "--chart", tmp_path / "chart.svg")
+    assert re.search(r"\| prefold:int8 against transformers:float32 \| [\d.]+ \| [\d.]+ \|", printed)
+    assert "prefold:int8" in (tmp_path / "chart.svg").read_text()
+
+
+def test_quality_ranks_the_precisions(small):
+    printed = benchmark("quality", *small)
+    assert "| rows | identical |" in printed
+    full, _, int8, int4 = map(float, re.findall(r"\| (?:full|int\d+) \| (\S+) \|", printed))
+    assert full < 1e-4 < int8 < int4
+
+
+@pytest.mark.slow
+def test_kernels_and_resources(small):
+    assert benchmark("kernels", "--models", "135M", "--precisions", "int8").count("%") == 6
+    assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)

@@ -1,0 +1,42 @@
+"""Prefold as users install it. The dependencies are borrowed from this environment, to spare the download."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+ROOT = Path(__file__).parents[1]
+WHERE = "import pipeline, prefold_native; print(pipeline.__file__, prefold_native.__file__, sep='\\n')"
+
+
+def call(*command, cwd=None):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_outside_and_inside_the_checkout(source, tmp_path):
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        (target,) = tmp_path.glob("*.whl")
+    venv.create(tmp_path / "env", with_pip=True)
+    python, (site,) = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
+    call(python, "-m", "pip", "install", "--no-deps", target)
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    for folder, package_in in ((tmp_path, site), (ROOT, ROOT)):
+        package, native = map(Path, call(python, "-c", WHERE, cwd=folder).splitlines())
+        assert (package.parent.parent, native.parent) == (package_in, site)
+        result = tmp_path / f"result-{folder.name}"
+        call(python, "-m", "pipeline", f"output.path={result}", cwd=folder)
+        assert "password" in pq.read_table(result / "data.parquet")["generated_text"][3].as_py().lower()
+    assert "report.html" in call(python, "-m", "pipeline.report", result, cwd=tmp_path)
