@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -60,7 +60,7 @@ def _values(argument: Argument) -> list[str]:
     try:
         override = OverridesParser.create().parse_override(str(argument))
         sweep = override.sweep_string_iterator() if override.is_sweep_override() else iter(())
-        return [each for _, each in zip(range(MOST_JOBS + 1), sweep, strict=False)]
+        return [each.lower() if each in ("True", "False") else each for each in islice(sweep, MOST_JOBS + 1)]
     except HydraException as error:
         raise Refusal(f"Cannot read {argument}: {first_line(error)}") from None
 
