@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import pipeline
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
@@ -28,11 +28,13 @@ class Reference:
         self._model = model
         columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
         self._shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-        self._cache = model(torch.tensor([self._shared]), logits_to_keep=1).past_key_values if self._shared else None
+        self._cache = DynamicCache(config=model.config)
+        if self._shared:
+            model(torch.tensor([self._shared]), cache=self._cache, logits_to_keep=1)
 
     def logprobs(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
         ids = torch.tensor([prompt[len(self._shared) :] + answer[:-1]])
-        output = self._model(ids, past_key_values=copy.deepcopy(self._cache), logits_to_keep=len(answer))
+        output = self._model(ids, cache=copy.deepcopy(self._cache), logits_to_keep=len(answer))
         return torch.log_softmax(output.logits[0], -1)
 
 
@@ -97,7 +99,7 @@ def print_rounding(workload: Workload, checkpoint: Checkpoint, model: Any) -> No
             figures[precision].append(torch.stack([divergence, (true.argmax(-1) == ours.argmax(-1)).float()]))
     print(f"\n| On {workload.name} | Mean KL from float32 | Same first choice |\n|---|--:|--:|")
     for precision, parts in figures.items():
-        print("| {} | {:.6f} | {:.1%} |".format(precision, *torch.cat(parts, 1).mean(1).tolist()))
+        print("| {} | {:.2g} | {:.1%} |".format(precision, *torch.cat(parts, 1).mean(1).tolist()))
 
 
 def main() -> None:

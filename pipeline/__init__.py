@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pipeline.errors import Refusal
+
 if TYPE_CHECKING:
     from pipeline.runner import Result
 
@@ -17,5 +19,7 @@ def run(dataset: "str | os.PathLike[str] | None" = None, overrides: Sequence[str
     from pipeline.report.terminal import plain_console
     from pipeline.runner import run_job
 
+    if not isinstance(dataset, str | os.PathLike | None):
+        raise Refusal(f"The dataset must be a path or a URL, not a {type(dataset).__name__}. Save it as Parquet first.")
     named = [] if dataset is None else [f"dataset={os.fspath(dataset)}"]
     return run_job(load_options([*named, *overrides]), plain_console(quiet=True), started_at)

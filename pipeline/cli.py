@@ -52,6 +52,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--in-sweep", action="store_true")  # the sweep speaks for an interrupted job
     flags = parser.parse_intermixed_args(argv)
     if flags.help:
         print(EXAMPLES, end="")
@@ -70,7 +71,9 @@ def main(argv: list[str]) -> int:
         return 1
     except Interrupted as interruption:
         command = shlex.join([_python(), "-m", "pipeline", *argv])
-        print(f"\nInterrupted; finished rows are kept. To run the job again:\n{command}", file=sys.stderr)
+        if not flags.in_sweep:
+            print("\nInterrupted. Finished rows are in the table. This starts the job over:", file=sys.stderr)
+            print(command, file=sys.stderr)
         return interruption.exit_code
 
 
@@ -86,6 +89,8 @@ def _run(flags: argparse.Namespace) -> int:
         return run_sweep(flags.overrides, flags.config_dir, plain_console())
 
     options = load_options(flags.overrides, flags.config_dir)
+    if flags.config_dir:
+        sys.path.append(flags.config_dir)  # for the user's own stages
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
     sys.setswitchinterval(2e-4)

@@ -25,7 +25,7 @@ class RowError(Exception):
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or nothing when none is near."""
     by_folded = {name.casefold().strip(): name for name in known}
-    nearest = get_close_matches(wrong.casefold().strip(), by_folded, n=1)
+    nearest = get_close_matches(wrong.casefold().strip(), by_folded, n=1, cutoff=0.75)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
 
 

@@ -32,6 +32,7 @@ class Job:
         with self._loading:
             if self._engine is None:
                 self._engine = assemble_engine(self.checkpoint, self.backend, self.options)
+                self.record.start()  # only now, so that a refused model costs no earlier result
                 self.metrics.model_is_ready(self._engine)
             return self._engine
 
@@ -43,7 +44,7 @@ class Job:
     def _identity(self, config: dict[str, Any]) -> dict[str, Any]:
         """Everything that shapes the table, and no setting that only changes the speed."""
         shaping = {
-            "dataset": ["limit", "format", "delimiter", "encoding"],
+            "dataset": ["limit", "format", "delimiter", "quoted", "encoding"],
             "model": ["precision"],
             "prompt": ["system", "chat", "special_tokens"],
             "sampling": config["sampling"],

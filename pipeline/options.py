@@ -40,6 +40,7 @@ class DatasetOptions:
     format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
     limit: Whole | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    quoted: Flag | None = None
     encoding: Text | None = None
 
 

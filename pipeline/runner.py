@@ -1,6 +1,7 @@
 """Runs one job, from checked options to a finished folder."""
 
 import inspect
+import pkgutil
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -9,11 +10,10 @@ from typing import Any
 import pyarrow as pa
 from rich.console import Console
 
-from pipeline.config.compose import find_target
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import check_stages, order_nodes
 from pipeline.dag.stage import Stage
-from pipeline.errors import Refusal
+from pipeline.errors import Refusal, first_line
 from pipeline.job import Job
 from pipeline.options import Options
 from pipeline.report.metrics import Metrics
@@ -22,6 +22,8 @@ from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.tables.dataset import Dataset
 from pipeline.tables.result_folder import ResultFolder
+
+MEDIA_COLUMNS = {"image", "images", "audio", "video"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
     stages = [_create_stage(job, name, options.dag[name]) for name in order]
     check_stages(stages)
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {job.checkpoint.name} on {job.backend.device}")
+    for column in MEDIA_COLUMNS & {*job.dataset.schema.names} - {*job.prompts.columns}:
+        console.print(f"Note: the model sees only text, so it does not see the column {column!r}.")
     if options.dry_run:
         return _preview(job, stages, console)
 
@@ -58,7 +62,6 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
 
 
 def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
-    job.record.start()
     executor = LocalExecutor(stages, job.metrics.stage_seconds)
     with showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
         for _ in finished:
@@ -84,7 +87,10 @@ def _inputs(name: str, node: dict[str, Any]) -> list[str]:
 
 
 def _create_stage(job: Job, name: str, node: dict[str, Any]) -> Stage:
-    target = find_target(node.get("_target_"), f"dag.{name}._target_")
+    try:
+        target = pkgutil.resolve_name(str(node.get("_target_")))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise Refusal(f"dag.{name}._target_: cannot import {node.get('_target_')}: {first_line(error)}") from None
     if not (isinstance(target, type) and issubclass(target, Stage)) or inspect.isabstract(target):
         raise Refusal(f"dag.{name}._target_ must name a subclass of pipeline.dag.stage.Stage that defines `run`.")
     settings = {key: value for key, value in node.items() if key not in ("_target_", "inputs")}

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from pipeline.config.sweep import expand_sweep
 from pipeline.errors import BrokenRun, Refusal
+from pipeline.options import Options
 from pipeline.tables.result_folder import ResultFolder
 
 EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
@@ -16,11 +17,15 @@ EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
 
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
     jobs = expand_sweep(arguments, config_dir)
-    named = next((job.output_path for job in jobs if job.output_path), None)
+    output = next(job.options.output for job in jobs if isinstance(job.options, Options))
+    arguments = [each for each in arguments if not each.lstrip("+").startswith("output.overwrite=")]
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
-    folder = ResultFolder(named or f"outputs/sweep-{name}")
-    folder.read_json("sweep.json")  # refuses someone else's file
-    command = [sys.executable, "-m", "pipeline", *(["--config-dir", config_dir] if config_dir else [])]
+    folder = ResultFolder(output.path or f"outputs/sweep-{name}")
+    # Speed settings are outside a job's fingerprint, so its old timings could pass for those of the new settings.
+    earlier = folder.read_json("sweep.json")
+    if earlier and earlier["arguments"] != arguments and not output.overwrite:
+        raise Refusal(f"{folder.url} holds another sweep. Choose another output.path, or add output.overwrite=true.")
+    command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
 
     entries: list[dict[str, object]] = []
     codes = []
@@ -31,7 +36,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
         entries.append({"folder": str(number), "settings": job.swept, "exit_code": codes[-1]})
         if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or codes[-1]:
             try:
-                folder.write_json("sweep.json", {"arguments": list(arguments), "jobs": entries})
+                folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries})
             except BrokenRun as error:
                 raise (error if number else Refusal(str(error))) from None
 

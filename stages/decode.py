@@ -39,7 +39,7 @@ class Decode(Stage):
         end_tokens = frozenset() if sampling.ignore_eos else checkpoint.end_tokens
         self._detokenizer = Detokenizer(checkpoint.tokenizer.backend_tokenizer, sampling.stop or (), end_tokens)
         reached_stop = self._detokenizer.reached_stop if sampling.stop else None
-        self._ending = Ending(checkpoint.architecture.context_length, end_tokens, reached_stop)
+        self._ending = Ending(checkpoint.architecture.context_length, self._detokenizer.end_tokens, reached_stop)
         self._rows: dict[int, pa.RecordBatch] = {}
 
     def run(self, batches: Batches) -> Batches:

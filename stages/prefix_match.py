@@ -21,6 +21,8 @@ class PrefixMatch(Stage):
                 yield self._ordered(window)
                 start = last + 1
             pending.append(batch.slice(start))
+        if any(pending):  # only when an earlier stage has reordered the rows
+            yield self._ordered(pa.concat_batches(pending))
 
     def _ordered(self, window: pa.RecordBatch) -> pa.RecordBatch:
         prompts = window["input_ids"]

@@ -20,15 +20,15 @@ class Write(Stage):
     def plan(self, schema: pa.Schema) -> pa.Schema:
         schema = super().plan(schema)
         self._layout = ResultLayout(schema, self.job.options.output)
-        self._windows: dict[int, Window] = defaultdict(Window)
-        self._parts = self._rows_written = self._first_rows_failed = 0
+        self._windows: dict[int, Window] = defaultdict(lambda: Window(self.job.options.sampling.n))
+        self._next_window = self._rows_written = self._first_rows_failed = 0
         return schema
 
     def run(self, batches: Batches) -> Batches:
         try:
             for batch in batches:
                 self._collect(batch)
-                while self._windows[self._parts].is_complete(first_row=self._rows_written):
+                while self._windows[self._next_window].is_complete(first_row=self._rows_written):
                     self._write_next()
                 self._give_up_if_hopeless(batch)
                 yield batch
@@ -37,25 +37,27 @@ class Write(Stage):
                 self._write_next()
         if self._rows_written != self.job.dataset.rows:
             raise BrokenRun(f"{self._rows_written} of {self.job.dataset.rows} rows came through. A stage lost some.")
-        if not self._parts:
-            self.job.record.add_part(0, self._layout.schema.empty_table(), rows=0)
+        if not self._next_window:
+            self.job.record.add_part(self._layout.schema.empty_table(), rows=0)
 
     def _collect(self, batch: pa.RecordBatch) -> None:
         self.job.metrics.count(batch)
         for number in pc.unique(batch["window"]).to_pylist():
+            if number < self._next_window:
+                raise BrokenRun("A row came through after its window was written. A stage doubled it.")
             rows = batch.filter(pc.equal(batch["window"], number))
             self._windows[number].add(rows, self._layout.arrange(rows))
 
     def _write_next(self) -> None:
-        window = self._windows.pop(self._parts, Window())
-        if window.rows:
+        window = self._windows.pop(self._next_window, None)
+        if window and window.rows:
             try:
-                self.job.record.add_part(self._parts, window.in_input_order(), window.rows)
+                self.job.record.add_part(window.in_input_order(), window.rows)
             except BrokenRun:
                 self._windows.clear()  # later parts would hide the gap
                 raise
-        self._parts += 1
-        self._rows_written += window.rows
+            self._rows_written += window.rows
+        self._next_window += 1
 
     def _give_up_if_hopeless(self, batch: pa.RecordBatch) -> None:
         failed = batch.filter(pc.and_(pc.less(batch["row_index"], FIRST_ROWS), pc.is_valid(batch["error"])))

@@ -49,7 +49,10 @@ class Argument:
             return None
         if self.key not in LIST_KEYS:
             return value
-        items = _items(value[1:-1]) if value.startswith("[") and value.endswith("]") else [value]
+        if value.startswith("[") and value.endswith("]"):
+            items = _items(value[1:-1])
+        else:
+            items = [value[1:-1] if re.fullmatch(r"""(["']).+\1""", value, re.DOTALL) else value]
         return [_unescape(item) for item in items]
 
 

@@ -11,7 +11,6 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -36,13 +35,6 @@ def load_options(arguments: Sequence[str], config_dir: str | None = None) -> Opt
     return composition.options()
 
 
-def find_target(target: object, key: str) -> object:
-    try:
-        return get_object(str(target))
-    except (ImportError, ValueError, HydraException) as error:
-        raise Refusal(f"{key}: cannot import {target}: {first_line(error.__cause__ or error)}") from None
-
-
 class Composition:
     def __init__(self, arguments: Sequence[Argument], config_dir: str | None) -> None:
         search_path = create_config_search_path(str(CONF))
@@ -51,11 +43,19 @@ class Composition:
                 raise Refusal(f"--config-dir {config_dir} is not a folder.")
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
         self._loader = ConfigLoaderImpl(search_path)
-        self._arguments = arguments
+        self._arguments = list({argument.key: argument for argument in arguments}.values())  # the last one wins
         self._literals: dict[str, Any] = {}
         overrides = self._overrides()
+        self._config = self._load(overrides)
+        # The demo's template and stops are not meant for another dataset.
+        if self._config.hydra.runtime.choices.get("dataset") == "demo" and "dataset=demo" not in overrides:
+            dataset = cast(dict[str, Any], OmegaConf.to_container(self._config.dataset))
+            if "dataset.path" in self._literals or not str(dataset.get("path")).startswith("${prefold.conf:}"):
+                self._config = self._load([*overrides, "~dataset"])
+
+    def _load(self, overrides: list[str]) -> DictConfig:
         try:
-            self._config: DictConfig = self._loader.load_configuration("config", overrides, RunMode.RUN)
+            return self._loader.load_configuration("config", overrides, RunMode.RUN)
         except OverrideParseException as error:
             raise Refusal(f"Cannot read {error.override.lstrip('+')}: {first_line(error)}") from None
         except (HydraException, YAMLError, ValueError) as error:
@@ -82,22 +82,19 @@ class Composition:
         return validate(values)
 
     def _overrides(self) -> list[str]:
-        overrides, presets = [], set()
+        overrides = []
         for argument in self._arguments:
             options = self._loader.get_group_options(argument.key.partition("@")[0])
             if argument.sign == "~":
                 overrides.append(str(argument))
             elif options and (argument.value in options or not argument.is_literal):
                 overrides.append(self._group_choice(argument, options))
-                presets.add(argument.key)
             elif argument.is_literal:
                 self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
             else:
                 check_key(argument.key, self._loader.list_groups(""))
                 overrides.append(f"++{argument.key}={argument.value}")
 
-        # The default preset's settings, such as the demo's template, are not meant for another path.
-        overrides += [f"~{group}" for group in {"dataset", "model"} - presets if f"{group}.path" in self._literals]
         for given, other in (("prompt.template", "prompt.file"), ("prompt.file", "prompt.template")):
             if self._literals.get(given) is not None:
                 self._literals.setdefault(other, None)

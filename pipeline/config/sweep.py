@@ -9,9 +9,10 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from pipeline.config.arguments import LIST_KEYS, PATH_KEYS, Argument
+from pipeline.config.arguments import LIST_KEYS, NAME_KEYS, PATH_KEYS, Argument
 from pipeline.config.compose import Composition
 from pipeline.errors import Refusal, first_line
+from pipeline.options import Options
 
 MOST_JOBS = 10_000
 
@@ -20,24 +21,37 @@ MOST_JOBS = 10_000
 class SweepJob:
     arguments: list[Argument]
     swept: dict[str, str]
-    output_path: str | None
+    options: Options | Refusal
 
 
 def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]:
     """A job that will be refused is kept, so that the others run. If all will be, the sweep is refused."""
-    jobs, refusals = [], []
-    combinations = list(_combinations([Argument.parse(text) for text in texts]))
-    for arguments, swept in combinations:
+    jobs = []
+    for arguments, swept in _combinations([Argument.parse(text) for text in texts]):
         try:
-            composition = Composition(arguments, config_dir)
-            preset, output_path = composition.preset_sweep(), composition.options().output.path
-        except Refusal as refusal:
-            refusals.append(refusal)
-            preset, output_path = [], None
-        jobs += [SweepJob(arguments + more, swept | also, output_path) for more, also in _combinations(preset)]
-    if len(refusals) == len(combinations):
-        raise refusals[0]
+            preset = Composition(arguments, config_dir).preset_sweep()
+        except Refusal:
+            preset = []
+        for more, also in _combinations(preset):
+            jobs.append(SweepJob(arguments + more, swept | also, _resolve(arguments + more, config_dir)))
+
+    settings_of: dict[str, dict[str, str]] = {}
+    for job in jobs:
+        if isinstance(job.options, Options) and settings_of.setdefault(repr(job.options), job.swept) != job.swept:
+            raise Refusal(
+                f"The jobs {settings_of[repr(job.options)]} and {job.swept} would be the same, "
+                "because another argument overrides what is swept. Remove it."
+            )
+    if not settings_of and isinstance(jobs[0].options, Refusal):
+        raise jobs[0].options
     return jobs
+
+
+def _resolve(arguments: list[Argument], config_dir: str | None) -> Options | Refusal:
+    try:
+        return Composition(arguments, config_dir).options()
+    except Refusal as refusal:
+        return refusal
 
 
 def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], dict[str, str]]]:
@@ -54,7 +68,9 @@ def _values(argument: Argument) -> list[str]:
     if argument.key in PATH_KEYS:
         return _paths(value.split(","))
     if argument.key in LIST_KEYS and value.startswith("["):
-        return re.split(r"(?<=\]),(?=\[)", value)
+        return re.split(r"(?<=\]),(?=\[|null$)", value)
+    if argument.key in NAME_KEYS - {"output.path"}:
+        return value.split(",")
     if argument.is_literal:
         return []
     try:

@@ -152,7 +152,7 @@ class Scheduler:
     def _reject(self, request: Request) -> None:
         cause = (
             f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
-            "raise cache.device_size"
+            "run again with a larger cache.device_size and output.overwrite=true"
         )
         for sample in (request, *self._detach_forks(request)):
             sample.fail(cause)

@@ -61,7 +61,7 @@ class PromptBuilder:
 
     def _cell_text(self, cells: Mapping[str, Any]) -> str:
         cell = cells.get(str(self._column))
-        if cell is None:
+        if cell is None or cell != cell:  # pandas writes a null as NaN
             raise RowError(f"{self._column!r} is null")
         if isinstance(cell, list | dict | bytes):
             raise RowError(f"{self._column!r} is not text; say how to show it with prompt.template")
@@ -111,9 +111,12 @@ def _template_source(options: PromptOptions) -> str | None:
         raise Refusal("Give prompt.template or prompt.file, not both.")
     try:
         # Editors end a file with a newline that nobody meant for the model.
-        return Path(options.file).expanduser().read_text(encoding="utf-8-sig").removesuffix("\n")
+        source = Path(options.file).expanduser().read_text(encoding="utf-8-sig").removesuffix("\n")
     except (OSError, UnicodeError) as error:
         raise Refusal(f"Cannot read prompt.file={options.file}: {error}") from None
+    if not source.strip():
+        raise Refusal(f"prompt.file={options.file} is empty.")
+    return source
 
 
 def _prompt_column(columns: Sequence[str], text_columns: Sequence[str]) -> str:

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from pipeline.errors import Refusal
+
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], end_tokens: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens | _control_tokens_among(stops, tokenizer)
         # Every token that shows has at least a byte. The margin covers decoders that trim the first ones.
         self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
     def text(self, tokens: list[int]) -> str:
-        if tokens and tokens[-1] in self._end_tokens:
+        if tokens and tokens[-1] in self.end_tokens:
             tokens = tokens[:-1]
         text = self._decode(tokens)
         return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
@@ -30,3 +32,12 @@ class Detokenizer:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _control_tokens_among(stops: Sequence[str], tokenizer: Tokenizer) -> set[int]:
+    """Control tokens never show in the text, so as stops they are known by their ids."""
+    controls = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    for stop in stops:
+        if stop not in controls and any(control in stop for control in controls):
+            raise Refusal(f"sampling.stop has {stop!r}. A control token must be a stop of its own.")
+    return {controls[stop] for stop in stops if stop in controls}

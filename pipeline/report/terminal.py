@@ -1,5 +1,8 @@
 """What is printed when a run ends."""
 
+import io
+import os
+import sys
 from typing import Any
 
 from rich.console import Console
@@ -13,9 +16,18 @@ SHOWN_ROWS = 5
 SHOWN_CHARACTERS = 200
 
 
-def plain_console(stderr: bool = False, quiet: bool = False) -> Console:
+class _ForgivingConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has left, as `head` does. That is no reason to end a job."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def plain_console(quiet: bool = False) -> Console:
     """Users' text is printed as it is, never read as markup."""
-    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not quiet and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    return _ForgivingConsole(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:

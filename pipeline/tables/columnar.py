@@ -27,7 +27,8 @@ class ColumnarReader:
             for name, count in Counter(schema.names).most_common(1):
                 if count > 1:
                     raise Refusal(f"{file.name} has {count} columns named {name!r}. Rename all but one.")
-            schemas.append(pa.schema([(field.name, _plain(field.type)) for field in schema]))
+            types = {field.name: _plain(field.type) for field in schema}
+            schemas.append(pa.schema(types | {key: pa.string() for key in file.partition if key not in types}))
             if limit is not None and rows >= limit:
                 rows = limit
                 break
@@ -45,7 +46,7 @@ class ColumnarReader:
                     for start in range(0, min(len(batch), rows), CHUNK_ROWS):
                         piece = batch.slice(start, min(CHUNK_ROWS, rows))
                         rows -= len(piece)
-                        yield Chunk(_conformed(piece, schema), [None] * len(piece))
+                        yield Chunk(_conformed(piece, schema, file), [None] * len(piece))
                     if not rows:
                         return
 
@@ -79,10 +80,11 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.StructArray:
+def _conformed(batch: pa.RecordBatch, schema: pa.Schema, file: DataFile) -> pa.StructArray:
     def column(field: pa.Field) -> pa.Array:
         if field.name not in batch.schema.names:
-            return pa.nulls(len(batch), field.type)
+            value = file.partition.get(field.name)
+            return pa.nulls(len(batch), field.type) if value is None else pa.repeat(value, len(batch)).cast(field.type)
         values = batch[field.name]
         if pa.types.is_dictionary(values.type):
             return values.dictionary.cast(field.type).take(values.indices)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline.errors import Refusal, suggestion
 from pipeline.options import OutputOptions
@@ -46,6 +47,14 @@ def _python_values(column: pa.Array) -> list[Any]:
         return [value for index in range(len(column)) for value in _python_values(column.slice(index, 1))]
 
 
+def _parquet_can_store(field: pa.Field) -> bool:
+    try:
+        pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+    except pa.ArrowException:
+        return False
+    return True
+
+
 class ResultLayout:
     """The result's schema: the kept input columns, then the added ones under their prefix."""
 
@@ -54,7 +63,8 @@ class ResultLayout:
         self._kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
         for name in self._kept:
             if name not in inputs.names:
-                raise Refusal(f"output.keep names {name!r}, which is not a column.{suggestion(name, inputs.names)}")
+                mend = f" Write a list as [{name}]." if "," in name else suggestion(name, inputs.names)
+                raise Refusal(f"output.keep names {name!r}, which is not a column.{mend}")
 
         order = {"row_index": 0, "sample_index": 1, "generated_text": 2, "finish_reason": 3, "error": 4}
         added = sorted(
@@ -68,6 +78,11 @@ class ResultLayout:
                 raise Refusal(
                     f"The input has a column {name!r}, and so would the result. "
                     f"Set output.prefix={options.prefix or ''}model_, or leave the column out with output.keep."
+                )
+            if options.format == "parquet" and not _parquet_can_store(inputs.field(name)):
+                raise Refusal(
+                    f"Parquet cannot store the column {name!r}, of type {inputs.field(name).type}. "
+                    "Leave it out with output.keep, or set output.format=arrow."
                 )
         self.schema = pa.schema([*map(inputs.field, self._kept), *added])
 

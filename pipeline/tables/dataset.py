@@ -83,8 +83,9 @@ class Dataset:
 
 
 def _check_text_options(options: DatasetOptions, file: DataFile) -> None:
-    if options.delimiter and file.format not in ("csv", "tsv"):
-        raise Refusal(f"dataset.delimiter applies to CSV and TSV, and {file.name} is {file.format}.")
+    for key in ("delimiter", "quoted"):
+        if getattr(options, key) is not None and file.format not in ("csv", "tsv"):
+            raise Refusal(f"dataset.{key} applies to CSV and TSV, and {file.name} is {file.format}.")
     try:
         b" ".decode(options.encoding or "utf-8", "ignore")
     except LookupError:

@@ -4,7 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -54,7 +54,7 @@ class DelimitedReader:
             raise Refusal(f"{file.name} is empty.")
         delimiter = self._options.delimiter or _delimiter(file, opening[-1])
         header = None
-        for number, cells, error in _parse(file, chain(opening, text), delimiter):
+        for number, cells, error in _parse(file, chain(opening, text), delimiter, self._options.quoted):
             if header is None:
                 if any(map(str.strip, cells)):
                     header = _header(file, cells, error)
@@ -67,32 +67,43 @@ class DelimitedReader:
             yield _Record(dict(zip(header, cells, strict=False)), error and f"line {number} of {file.name} {error}")
 
 
-def _parse(file: DataFile, lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str], str | None]]:
+def _parse(
+    file: DataFile, lines: Iterator[str], delimiter: str, quoted: bool | None
+) -> Iterator[tuple[int, list[str], str | None]]:
     """Each record's first line number, cells and fault. Blank lines are no records."""
-    last_line = ""
+    taken: list[str] = []
+    # Many programs write TSV with no quoting at all, so there a quote may be text.
+    maybe_unquoted = delimiter == "\t" and quoted is None
 
     def remembered() -> Iterator[str]:
-        nonlocal last_line
-        for last_line in lines:  # noqa: UP028
-            yield last_line
+        for line in lines:
+            taken.append(line)
+            yield line
 
-    reader = csv.reader(remembered(), delimiter=delimiter, strict=True)
+    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(remembered(), delimiter=delimiter, strict=True, quoting=quoting)
     while True:
-        number = reader.line_num + 1
+        number, fault = reader.line_num + 1, None
+        taken.clear()
         try:
-            if cells := next(reader):
-                yield number, cells, None
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if reader.line_num > number:  # going on would merge rows without a trace
+            if len(taken) > 1:  # going on would merge rows without a trace
                 raise Refusal(
                     f"A quote opened on line {number} of {file.name} is not closed properly ({error}), "
-                    "so the rows after it cannot be told apart. Close it, or double it."
+                    "so the rows after it cannot be told apart. If quotes are plain text, set dataset.quoted=false."
                 ) from None
-            cells = last_line.rstrip("\r\n").split(delimiter)
-            # Many programs write TSV with no quoting at all, so there a stray quote is text.
-            yield number, cells, None if delimiter == "\t" else f"is not valid CSV: {error}"
+            cells = taken[0].rstrip("\r\n").split(delimiter)
+            fault = None if maybe_unquoted else f"is not valid CSV: {error}"
+        if maybe_unquoted and len(taken) > 1 and all(line.count("\t") == len(cells) - 1 for line in taken):
+            raise Refusal(
+                f"Lines {number} to {reader.line_num} of {file.name} are one row with a quoted cell, or a row each. "
+                "Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
+            )
+        if cells:
+            yield number, cells, fault
 
 
 def _delimiter(file: DataFile, header_line: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.utils import infer_compression
@@ -42,6 +43,8 @@ class DataFile:
     filesystem: Any
     path: str
     format: str
+    # What folders such as `year=2026` below the dataset's own say about every row here.
+    partition: dict[str, str | None]
 
     @property
     def name(self) -> str:
@@ -79,6 +82,10 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
         paths = [path]
     elif filesystem.isdir(path):
         visible = [each for each in filesystem.find(path) if not _is_hidden(each.removeprefix(path))]
+        results = tuple(each.removesuffix("job.json") for each in visible if each.endswith("/job.json"))
+        if path.rstrip("/") + "/" in results:
+            raise Refusal(f"dataset={options.path} is a result folder. Name the data.parquet or data.arrow in it.")
+        visible = [each for each in visible if not each.startswith(results)]
         paths = [each for each in visible if _format_of(each)] or (visible if options.format else [])
         paths = [each for each in paths if _format_of(each) == options.format] or paths
     else:
@@ -86,7 +93,10 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     if not paths:
         raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables.")
 
-    files = [DataFile(filesystem, each, options.format or _format_of(each) or "") for each in sorted(paths)]
+    files = [
+        DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, path))
+        for each in sorted(paths)
+    ]
     for file in files:
         if not file.format:
             names = ", ".join(dict.fromkeys(FORMATS.values()))
@@ -102,6 +112,12 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
 def _format_of(path: str) -> str | None:
     name = PurePosixPath(path.lower())
     return FORMATS.get((name.with_suffix("") if infer_compression(name.name) else name).suffix)
+
+
+def _partition(path: str, folder: str) -> dict[str, str | None]:
+    folders = path.removeprefix(folder).split("/")[:-1] if path.startswith(folder) else []
+    pairs = (map(unquote, name.split("=", 1)) for name in folders if "=" in name)
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
 def _is_hidden(relative_path: str) -> bool:

@@ -21,10 +21,12 @@ class JobRecord:
         if any(self.folder.contains(file.path) for file in dataset.files):
             raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
         self._options = options
+        self._started = False
         self._content: dict[str, Any] = {
             "status": "running",
             "rows_done": 0,
             "rows_total": dataset.rows,
+            "parts": 0,
             "fingerprint": fingerprint,
             "identity": identity,
             "config": config,
@@ -36,7 +38,10 @@ class JobRecord:
         if earlier is None or self._options.overwrite:
             return None
         if earlier.get("fingerprint") == self._content["fingerprint"]:
-            complete = earlier["status"] == "complete" and self.folder.has_parts(self._options.format)
+            complete = (earlier["status"], earlier["parts"]) == (
+                "complete",
+                self.folder.count_parts(self._options.format),
+            )
             return self.folder.read_json("metrics.json") if complete else None
         if earlier.get("rows_done") == 0:
             return None
@@ -48,15 +53,19 @@ class JobRecord:
         )
 
     def start(self) -> None:
+        if self._started:
+            return
+        self._started = True
         try:
             self.folder.clear()
             self._save()
         except (BrokenRun, OSError) as error:
             raise Refusal(f"{error}\nChoose another output.path.") from None
 
-    def add_part(self, number: int, table: pa.Table, rows: int) -> None:
-        self.folder.write_part(number, table, self._options.format)
-        self._save(rows_done=self._content["rows_done"] + rows)
+    def add_part(self, table: pa.Table, rows: int) -> None:
+        self.start()
+        self.folder.write_part(self._content["parts"], table, self._options.format)
+        self._save(rows_done=self._content["rows_done"] + rows, parts=self._content["parts"] + 1)
 
     def finish(self, metrics: dict[str, Any]) -> None:
         self.folder.write_json("metrics.json", metrics)

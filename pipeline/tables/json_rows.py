@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 import ijson
@@ -56,8 +56,10 @@ class JsonReader:
             with file.open_text(self._encoding, newline="\n") as text:
                 opening = text.read(4096).lstrip()
             with file.open_text(self._encoding, newline="\n") as text:
-                if opening and (file.format == "json" or opening.startswith("[")):
-                    yield from _documents(file, text, "item" if opening.startswith("[") else "")
+                if opening.startswith("[") and (file.format == "json" or opening.splitlines()[0].strip() == "["):
+                    yield from _documents(file, text, in_array=True)
+                elif opening and file.format == "json":
+                    yield from _unless_a_wrapper(file, _documents(file, text, in_array=False))
                 else:
                     lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
                     yield from (_record(line, f"line {number} of {file.name}") for number, line in lines)
@@ -73,17 +75,30 @@ class _AsUtf8:
         return self._text.read(size // 4).encode(errors="surrogateescape")
 
 
-def _documents(file: DataFile, text: IO[str], prefix: str) -> Iterator[_Record]:
+def _documents(file: DataFile, text: IO[str], in_array: bool) -> Iterator[_Record]:
     number = 0
     try:
         # Its own floats would refuse integers past 64 bits.
-        for number, value in enumerate(ijson.items(_AsUtf8(text), prefix, multiple_values=True), 1):
+        values = ijson.items(_AsUtf8(text), "item" if in_array else "", multiple_values=not in_array)
+        for number, value in enumerate(values, 1):
             yield _record(json.dumps(value, default=Decimal.__float__), f"item {number} of {file.name}")
     except (ijson.JSONError, ValueError, RecursionError) as error:
         raise Refusal(
             f"{file.name} is not valid JSON after item {number}: {first_line(error)}\n"
             "If it has one object on each line, set dataset.format=jsonl and only the broken lines will fail."
         ) from None
+
+
+def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_Record]:
+    first = list(islice(records, 2))
+    if len(first) == 1:
+        for key, cell in first[0].cells.items():
+            if key != "messages" and isinstance(cell, list | dict):
+                raise Refusal(
+                    f"{file.name} is a single object, and {key!r} in it may be the rows or a column. Save the rows as "
+                    "an array of objects (in pandas, orient='records'). If it is one row, put it in [ ]."
+                )
+    yield from chain(first, records)
 
 
 def _record(text: str, place: str) -> _Record:

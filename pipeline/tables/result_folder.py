@@ -80,8 +80,8 @@ class ResultFolder:
                 )
         return pa.concat_tables(tables)
 
-    def has_parts(self, format: str) -> bool:
-        return bool(self._data_files(format))
+    def count_parts(self, format: str) -> int:
+        return len(self._data_files(format))
 
     def clear(self) -> None:
         """Remove an earlier job's results, and nothing else."""

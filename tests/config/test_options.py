@@ -46,6 +46,7 @@ def test_any_text_arrives_as_typed(text):
         ("[\\n\\n, Q:]", ("\n\n", "Q:")),
         ("""["a, b",' c', "\\"", ${x}]""", ("a, b", " c", '"', "${x}")),
         ("a, b", ("a, b",)),
+        ('"\\n"', ("\n",)),
         ("[]", ()),
     ],
 )
@@ -122,3 +123,14 @@ def test_the_reference_lists_every_option():
     page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
     documented = set(re.findall(r"^\| `([a-z_]+\.[a-z_]+|dry_run)` \|", page, re.MULTILINE))
     assert documented == set(option_keys())
+
+
+def test_the_last_value_wins():
+    assert load_options(["dataset=a.csv", "dataset=demo", "model=/x", "model=smollm2_360m"]) == load_options([])
+    assert load_options(["dataset=demo", "dataset=a.csv"]) == load_options(["dataset=a.csv"])
+
+
+def test_a_users_experiment_inherits_nothing_from_the_demo(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\ndataset: {path: a.csv}\n")
+    assert load_options(["+experiment=mine"], str(tmp_path)) == load_options(["dataset=a.csv"])

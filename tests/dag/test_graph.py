@@ -88,3 +88,31 @@ def test_buffers_are_bounded_and_a_failure_stops_every_stage():
         list(batches)
     assert source.produced <= source.buffer + 2
     assert threading.active_count() == threads
+
+
+class Double(Stage):
+    def run(self, batches):
+        return (pa.concat_batches([batch, batch]) for batch in batches)
+
+
+class FirstSampleOnly(Stage):
+    def run(self, batches):
+        return (batch.filter(pc.equal(batch["sample_index"], 0)) for batch in batches)
+
+
+class BackwardsOneByOne(Stage):
+    def run(self, batches):
+        return (batch.slice(index, 1) for batch in reversed(list(batches)) for index in reversed(range(len(batch))))
+
+
+@pytest.mark.parametrize(("stage", "message"), [("Double", "doubled"), ("FirstSampleOnly", "lost")])
+def test_a_stage_that_doubles_rows_or_loses_samples_is_caught(run, stage, message):
+    with pytest.raises(BrokenRun, match=message):
+        run(ROWS, "sampling.n=2", *before_write(stage))
+
+
+@pytest.mark.parametrize(("before", "after"), [("tokenize", "prefix_match"), ("decode", "write")])
+def test_a_stage_may_reorder_and_split_batches(run, before, after):
+    node = f"+dag.mine={{_target_:{__name__}.BackwardsOneByOne,inputs:[{before}]}}"
+    table = run(ROWS * 9, "sampling.n=2", "prefix_match.window_size=4KiB", node, f"dag.{after}.inputs=[mine]").table
+    assert table["row_index"].to_pylist() == [index // 2 for index in range(36)]

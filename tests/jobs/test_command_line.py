@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -82,3 +83,15 @@ def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(argument
     record = json.loads((tmp_path / "result" / "job.json").read_text())
     assert record["status"] == "running"
     assert 0 < record["rows_done"] == len(pq.read_table(tmp_path / "result" / "data.parquet")) < 50_000
+
+
+def test_the_stage_in_the_docs_runs_even_when_nobody_reads_the_output(arguments, write_rows, tmp_path):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    (tmp_path / "dag").mkdir()
+    for name, code in re.findall(r"```\w+\n# mine/(\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    arguments += [f"dataset={write_rows([{'text': '猫'}])}", "--config-dir", tmp_path, "dag=counted"]
+    with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT, stdout=subprocess.PIPE) as job:
+        job.stdout.close()
+    (row,) = pq.read_table(tmp_path / "result" / "data.parquet").to_pylist()
+    assert (job.returncode, row["words"]) == (0, len(row["generated_text"].split()))

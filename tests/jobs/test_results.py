@@ -183,3 +183,31 @@ def test_the_default_folder_is_named_for_the_job(tiny, write_rows, tmp_path, mon
     same, again, other = (pipeline.run(dataset, [f"model={tiny}", f"sampling.max_tokens={n}"]).path for n in (1, 1, 2))
     assert same == again != other
     assert same.startswith("outputs/a_b-")
+
+
+def test_a_refused_job_leaves_the_earlier_result(run):
+    path = Path(run(ROWS[:2]).path)
+    before = snapshot(path)
+    with pytest.raises(Refusal, match="no room"):
+        run(ROWS[:2], f"output.path={path}", "output.overwrite=true", "cache.device_size=512")
+    assert snapshot(path) == before
+
+
+def test_a_job_that_has_lost_a_part_is_not_complete(run):
+    path = run(ROWS, SMALL_WINDOWS).path
+    Path(path, "data.parquet", "part-00000001.parquet").unlink()
+    assert len(run(ROWS, f"output.path={path}").table) == 60
+
+
+def test_a_column_that_parquet_cannot_store_is_refused(run, tmp_path):
+    table = pa.table({"text": ["a"], "span": pa.array([(1, 2, 3)], pa.month_day_nano_interval())})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(Refusal, match="cannot store the column 'span'"):
+        run(tmp_path / "a.arrow")
+    assert run(tmp_path / "a.arrow", "output.format=arrow").table["span"] == table["span"]
+
+
+def test_a_result_inside_the_datasets_folder_is_not_input(run, write_rows, tmp_path):
+    write_rows(ROWS[:2])
+    assert len(run(tmp_path).table) == len(run(tmp_path).table) == 2

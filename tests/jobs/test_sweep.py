@@ -12,6 +12,8 @@ from pipeline.config.sweep import expand_sweep
 from pipeline.errors import Refusal
 from pipeline.report.__main__ import report
 from pipeline.report.summary import gather
+from pipeline.report.terminal import plain_console
+from pipeline.sweep import run_sweep
 from pipeline.tables.result_folder import ResultFolder
 
 ROOT = Path(__file__).parents[2]
@@ -102,3 +104,18 @@ def test_the_users_values_replace_a_presets():
 def test_a_mistyped_key_refuses_the_whole_sweep():
     with pytest.raises(Refusal, match=r"Did you mean 'sampling\.seed'"):
         expand_sweep(["sampling.sed=1,2"], None)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["sampling.seed=1,2", "sampling.seed=3"], ["+experiment=optimisations", "scheduler.max_running=64"]]
+)
+def test_a_sweep_that_another_argument_cancels_is_refused(arguments):
+    with pytest.raises(Refusal, match="would be the same"):
+        expand_sweep(arguments, None)
+
+
+def test_another_sweep_cannot_take_over_the_folder(sweep):
+    before = (sweep[0] / "sweep.json").read_bytes()
+    with pytest.raises(Refusal, match="holds another sweep"):
+        run_sweep(["cache.enabled=false,true", f"output.path={sweep[0]}"], None, plain_console(quiet=True))
+    assert (sweep[0] / "sweep.json").read_bytes() == before

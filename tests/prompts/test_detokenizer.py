@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from pipeline.errors import Refusal
 from pipeline.prompts.detokenizer import Detokenizer
 from tests.support.checkpoints import IMAGE, byte_tokenizer
 
@@ -40,3 +41,9 @@ def test_a_stop_is_seen_as_soon_as_the_whole_text_has_it(text, stop, tokenizer):
         tokens = [each for token in tokens for each in (token, IMAGE, IMAGE)]
     first = next((n for n in range(len(tokens)) if stop in tokenizer.decode(tokens[:n])), len(tokens))
     assert until_stopped(Detokenizer(tokenizer, [stop], frozenset()), tokens) == tokens[:first]
+
+
+def test_a_control_token_stops_by_its_id():
+    assert Detokenizer(BYTES, ["<image>", "a"], frozenset({1})).end_tokens == {1, IMAGE}
+    with pytest.raises(Refusal, match="a stop of its own"):
+        Detokenizer(BYTES, ["<image>\n"], frozenset())

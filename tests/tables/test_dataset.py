@@ -82,7 +82,7 @@ def test_every_format_gives_the_same_cells(name):
 
 @given(st.lists(st.fixed_dictionaries({"a": st.text(), "b c": st.text()}), min_size=1), st.sampled_from(",;\t|"))
 def test_delimited_cells_come_back_as_typed(rows, delimiter):
-    assert read(stored("any.csv", delimited(rows, delimiter))) == (rows, [None] * len(rows))
+    assert read(stored("any.csv", delimited(rows, delimiter)), quoted=True) == (rows, [None] * len(rows))
 
 
 JSON = st.recursive(
@@ -144,6 +144,9 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
         ("twice.csv", "a,a\n1,2\n", "2 columns named 'a'"),
         ("open.csv", 'a,b\n"x,1\ny,2\n', "quote opened on line 2"),
         ("cut.json", '[{"a": 1}, {"a"', "not valid JSON after item 1"),
+        ("either.tsv", 'a\tb\n1\t"Best TV\n2\t55"\n', "dataset.quoted=false"),
+        ("wrapped.json", '{"version": 1, "data": [{"a": 1}]}', "'data' in it may be the rows"),
+        ("arrays.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1 of arrays.jsonl is not a JSON object"),
         ("cut.parquet", FILES["a.parquet"][:-9], "Cannot read"),
         ("cut.csv.gz", FILES["a.csv.gz"][:-9], "Cannot read"),
         ("a.doc", "a", "dataset.format"),
@@ -189,3 +192,13 @@ def test_a_file_that_changes_between_the_passes_breaks_the_run(write_rows):
     write_rows(ROWS * 2)
     with pytest.raises(BrokenRun, match="changed"):
         list(dataset.chunks())
+
+
+def test_quotes_can_be_text():
+    rows, _ = read(stored("plain.tsv", 'a\tb\n1\t"Best TV\n2\t55"\n'), quoted=False)
+    assert [row["b"] for row in rows] == ['"Best TV', '55"']
+
+
+def test_a_partitioned_folder_keeps_its_partition_column(tmp_path):
+    pq.write_to_dataset(pa.table({"n": [1, 2], "day": ["007", "a b/c"]}), tmp_path / "k=v", partition_cols=["day"])
+    assert read(tmp_path / "k=v")[0] == [{"n": 1, "day": "007"}, {"n": 2, "day": "a b/c"}]
