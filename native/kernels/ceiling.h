@@ -34,14 +34,12 @@ inline int64_t multiply_only(Format format, int64_t rounds) {
   return 4 * repeat<Ints>(rounds, [](Ints x, Ints y) { return dot_bytes(x, y, x); });
 }
 
-// Several streams at once, because one alone does not keep the memory busy.
 inline void read_only(std::span<const std::byte> bytes) {
-  constexpr size_t kStreams = 8, kLine = 64;
-  const size_t length = bytes.size() / kStreams / kLine * kLine;
+  constexpr size_t kLine = 64, kAhead = 32 << 10;
   uint64_t total = 0;
-  for (size_t at = 0; at < length; at += kLine) {
-    for (size_t stream = 0; stream < kStreams; ++stream)
-      total ^= read<uint64_t>(&bytes[stream * length + at]);
+  for (size_t at = 0; at + kLine <= bytes.size(); at += kLine) {
+    __builtin_prefetch(&bytes[std::min(at + kAhead, bytes.size() - 1)], 0, 2);
+    total ^= read<uint64_t>(&bytes[at]);
   }
   [[maybe_unused]] volatile uint64_t used = total;
 }
