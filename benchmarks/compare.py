@@ -19,6 +19,7 @@ CONTENDERS = [
     *(f"openvino:{variant}" for variant in ("float32", "default", "int8")),
     "transformers:float32",
 ]
+BEST_SETTINGS = SCRATCH / "peer-settings.json"
 PEER_SETTINGS: dict[str, list[dict[str, Any]]] = {
     "openvino": [
         {"rows_in_flight": rows, "step_tokens": tokens, "paced": paced}
@@ -33,18 +34,24 @@ class Referee:
         self._model = arguments.model
         self._pythons = {"openvino": arguments.openvino_python, "transformers": sys.executable}
         self._tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        self._best_settings: dict[tuple[str, Workload], dict[str, Any]] = {}
 
     def time(self, contender: str, workload: Workload) -> float:
         engine, variant = contender.split(":")
         if engine == "prefold":
             return float(workload.measure(f"model={self._model}", f"model.precision={variant}")["run_seconds"])
-        if (engine, workload) not in self._best_settings:
-            best, *others = PEER_SETTINGS[engine]
-            if others:
-                best = min([best, *others], key=lambda each: self._time_peer(engine, "default", workload, each))
-            self._best_settings[engine, workload] = best
-        return self._time_peer(engine, variant, workload, self._best_settings[engine, workload])
+        return self._time_peer(engine, variant, workload, self._best_settings(engine, workload))
+
+    def _best_settings(self, engine: str, workload: Workload) -> dict[str, Any]:
+        """Found once for each workload, and kept."""
+        candidates = PEER_SETTINGS[engine]
+        if len(candidates) == 1:
+            return candidates[0]
+        known = json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
+        key = f"{engine} {workload.path} {workload.tokens_to_generate}"
+        if key not in known:
+            known[key] = min(candidates, key=lambda each: self._time_peer(engine, "default", workload, each))
+            BEST_SETTINGS.write_text(json.dumps(known, indent=2))
+        return dict(known[key])
 
     def _time_peer(self, engine: str, variant: str, workload: Workload, settings: dict[str, Any]) -> float:
         """Peers get their rows tokenised and sorted by prefix, and a warm-up, all outside the clock."""

@@ -21,6 +21,7 @@ class LocalExecutor:
     def __init__(self, stages: Sequence[Stage], stage_seconds: dict[str, float]) -> None:
         self._stages = stages
         self._seconds = stage_seconds
+        self._seconds.update({stage.name: 0.0 for stage in stages})
         self._cancelled = threading.Event()
         self._failures: list[BaseException] = []
         self._threads: list[threading.Thread] = []
@@ -45,7 +46,6 @@ class LocalExecutor:
 
     def _timed(self, stage: Stage, inputs: Batches) -> Batches:
         """Run the stage, and count the time that it works but not the time that it waits."""
-        self._seconds.setdefault(stage.name, 0.0)
 
         def clocked(batches: Batches, sign: int) -> Batches:
             while not self._cancelled.is_set():

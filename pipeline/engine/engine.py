@@ -11,6 +11,9 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.options import SamplingOptions
 from pipeline.step import Choice, Step
 
+# Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
+MOST_BORROWERS = 2**14
+
 
 class Model(Protocol):
     def run(self, step: Step) -> list[Choice]: ...
@@ -43,6 +46,7 @@ class Engine:
         self.prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self.chosen_tokens = 0
         self._handles = count()
+        self._borrowers = 0
         self._prompts: dict[int, list[int]] = {}
         self._generations: dict[Request, _Generation] = {}
         self._greedy: dict[Hashable, _Generation] = {}
@@ -53,8 +57,8 @@ class Engine:
 
     @property
     def wants_rows(self) -> bool:
-        """Whether the next step could run short of work."""
-        return len(self.scheduler.waiting) < self.scheduler.options.max_running
+        """Whether the next step could run short of work, and there is room for more rows."""
+        return len(self.scheduler.waiting) < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
 
     def submit(self, prompt: list[int]) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
@@ -71,6 +75,7 @@ class Engine:
         identity = (tuple(prompt), sampling, ending) if mergeable else None
         if identity in self._greedy:
             self._greedy[identity].handles.append(handle)
+            self._borrowers += 1
             return
         samples = [Request(list(prompt), sampling, ending, f"{noise_key}/{index}") for index in range(sampling.n)]
         samples[0].forks = samples[1:]
@@ -97,5 +102,6 @@ class Engine:
             generation.unfinished -= 1
             if not generation.unfinished:
                 self._greedy.pop(generation.identity, None)
+                self._borrowers -= len(generation.handles) - 1
                 answers += [Answer(handle, generation.samples, i > 0) for i, handle in enumerate(generation.handles)]
         return answers

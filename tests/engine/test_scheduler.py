@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import NoReuseCache, RadixCache
-from pipeline.engine.engine import Engine
+from pipeline.engine.engine import MOST_BORROWERS, Engine
 from pipeline.engine.request import Ending
 from pipeline.engine.scheduler import Scheduler
 from pipeline.options import SamplingOptions, SchedulerOptions
@@ -152,3 +152,11 @@ def test_freed_pages_are_used_before_fresh_ones():
     engine = fake_engine(1000, 4, reuse=False, max_running=1)
     generate(engine, [[index] * 7 for index in range(50)], 2)
     assert len(engine.scheduler.pool.holders) == 2
+
+
+def test_duplicates_cannot_pile_up_without_bound():
+    engine = fake_engine(10, 4)
+    for _ in range(MOST_BORROWERS + 1):
+        engine.generate(engine.submit([1]), SamplingOptions(max_tokens=1), Ending(100))
+    assert not engine.wants_rows
+    assert (len(engine.step()), engine.wants_rows) == (MOST_BORROWERS + 1, True)
