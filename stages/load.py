@@ -13,6 +13,7 @@ class Load(Stage):
 
     def __init__(self, job: Job, name: str) -> None:
         super().__init__(job, name)
+        pa.array([0])  # pyarrow imports pandas on first use, which should not count as this stage's work
         self.adds = [
             row_field(job.dataset.schema),
             scratch("row_json", pa.large_string()),

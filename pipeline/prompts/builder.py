@@ -10,6 +10,7 @@ from pipeline.options import PromptOptions
 from pipeline.prompts.control_tokens import ControlTokens
 from pipeline.prompts.messages import Message, read_messages
 from pipeline.prompts.template import Template
+from pipeline.prompts.turn_encoder import TurnEncoder
 
 
 class PromptBuilder:
@@ -23,6 +24,7 @@ class PromptBuilder:
         self._encoder.no_truncation()
         self._encoder.no_padding()
         self._controls = ControlTokens(self._encoder)
+        self._turns = TurnEncoder(self._encoder)
         trust: Callable[[str], str] = str if options.special_tokens else self._controls.trust
         self._defuse: Callable[[str], str] = str if options.special_tokens else self._controls.defuse
 
@@ -85,11 +87,16 @@ class PromptBuilder:
         except Exception as error:  # the template is the checkpoint's, and may raise anything
             raise RowError(f"the model's chat template refused the row: {first_line(error)}") from None
 
+    def _token_ids(self, text: str) -> list[int]:
+        defused = self._controls.is_defused(text)
+        if self._chat and not defused:
+            return self._turns.encode(text)
+        encoder = self._controls.tokenizer_for_defused if defused else self._encoder
+        return list(encoder.encode_batch_fast([text], add_special_tokens=not self._chat)[0].ids)
+
     def _encode(self, text: str) -> list[int]:
-        encoder = self._controls.tokenizer_for_defused if self._controls.is_defused(text) else self._encoder
         try:
-            # The batch call skips offsets and releases the GIL. A chat template adds its own special tokens.
-            ids: list[int] = encoder.encode_batch_fast([text], add_special_tokens=not self._chat)[0].ids
+            ids = self._token_ids(text)
         except (TypeError, UnicodeError):
             raise RowError("the prompt is not valid Unicode") from None
         if not self._chat and ids[:2] == [self._tokenizer.bos_token_id] * 2:

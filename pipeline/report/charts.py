@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pipeline.report.summary import JobSummary
 
-COLOURS = ["#2a6f97", "#e09f3e", "#6a994e", "#9e2a2b", "#7b6d8d", "#8d99ae"]
+COLOURS = ["#2a6f97", "#e09f3e", "#6a994e", "#9e2a2b", "#7b6d8d", "#8d99ae", "#3d3d3d", "#c98bb9"]
 LONGEST_LABEL = 44
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -40,7 +40,7 @@ def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], ba
         axes.set_yticks(range(len(labels)), [re.sub(r"[\x00-\x1f]", " ", label) for label in shown])
         axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.06))
         if entries := axes.get_legend_handles_labels()[1]:
-            figure.legend(loc="outside upper right", ncols=min(len(entries), 6), frameon=False)
+            figure.legend(loc="outside upper right", ncols=len(entries) if len(entries) <= 6 else 4, frameon=False)
         figure.savefig(
             svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
         )

@@ -1,6 +1,7 @@
 """Gathers a sweep, or one run, into a table with a row for each job."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,14 @@ class JobSummary:
 
     @property
     def label(self) -> str:
-        return ", ".join(value.rstrip("/").rpartition("/")[2] for value in self.settings.values()) or self.name
+        """Short enough for a chart. A name speaks for itself, but a number or a flag needs its key."""
+        labels = (
+            f"{key.removesuffix('.enabled').rpartition('.')[2]}={value}"
+            if re.fullmatch(r"true|false|null|[\d.]+", value)
+            else value.rstrip("/").rpartition("/")[2]
+            for key, value in self.settings.items()
+        )
+        return ", ".join(labels) or self.name
 
 
 def gather(folder: ResultFolder) -> list[JobSummary]:

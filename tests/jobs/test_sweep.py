@@ -57,7 +57,7 @@ def test_the_summary_has_a_row_for_each_job(sweep):
 def test_the_page_stands_alone_and_keeps_names_as_text(sweep):
     page = (sweep[0] / "report.html").read_text()
     assert page.count("<svg") == 4
-    assert "&lt;img src=x&gt;$a_$ 猫.csv, false" in page
+    assert "&lt;img src=x&gt;$a_$ 猫.csv, cache=false" in page
     assert not any(part in page for part in ("<img", "<script", 'href="http', "@import"))
 
 
