@@ -101,9 +101,10 @@ def test_the_bound_catches_a_broken_feature(name, damage, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "largest", "mean"), [("full", 0.05, 0.002), ("int16", 0.2, 0.01), ("int8", 0.6, 0.06)]
+    ("precision", "largest", "mean"), [("full", 0.05, 0.002), ("int16", 0.05, 0.003), ("int8", 1.5, 0.08)]
 )
 def test_a_real_model_from_file_to_table(precision, largest, mean, write_rows, tmp_path):
+    """At int8 the worst token varies threefold between instruction sets, so there the mean is the tight bound."""
     questions = ["What is 17 + 25?", "Name three rivers in Europe.", "Übersetze 'naïve 猫' ins Englische, 1234 mal."]
     rows = [{"messages": [{"role": "user", "content": question}]} for question in questions]
     settings = ["sampling.max_tokens=24", "sampling.logprobs=0", f"model.precision={precision}"]
