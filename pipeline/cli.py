@@ -16,7 +16,7 @@ EXAMPLES = """\
 Prefold turns a dataset into a Parquet table of answers from a local model.
 
 Examples:
-  python -m pipeline                                  the demo: triage support tickets
+  python -m pipeline                                  the demo: subject lines for support tickets
   python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
   python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share

@@ -1,6 +1,5 @@
 """Parquet, and Arrow in its file and stream forms."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,7 @@ import pyarrow.parquet as pq
 from pipeline.errors import Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
-from pipeline.tables.reader import CHUNK_ROWS, Chunk
+from pipeline.tables.reader import CHUNK_ROWS, Chunk, refuse_repeated_columns
 
 
 class ColumnarReader:
@@ -24,9 +23,7 @@ class ColumnarReader:
         for file in self._files:
             with _opened(file) as (schema, batches, count):
                 rows += sum(map(len, batches)) if count is None else count
-            for name, count in Counter(schema.names).most_common(1):
-                if count > 1:
-                    raise Refusal(f"{file.name} has {count} columns named {name!r}. Rename all but one.")
+            refuse_repeated_columns(file.name, schema.names)
             types = {field.name: _plain(field.type) for field in schema}
             schemas.append(pa.schema(types | {key: pa.string() for key in file.partition if key not in types}))
             if limit is not None and rows >= limit:

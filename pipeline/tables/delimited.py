@@ -1,7 +1,6 @@
 """CSV and TSV. Every cell is a string, exactly as typed."""
 
 import csv
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
@@ -11,7 +10,7 @@ import pyarrow as pa
 from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
-from pipeline.tables.reader import Chunk, in_chunks, is_unicode, mended
+from pipeline.tables.reader import Chunk, in_chunks, is_unicode, mended, refuse_repeated_columns
 
 LONGEST_CELL = 64 * 2**20
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
@@ -117,7 +116,5 @@ def _header(file: DataFile, cells: list[str], error: str | None) -> list[str]:
     if not all(is_unicode(cell) and "\0" not in cell for cell in cells):
         raise Refusal(f"The header of {file.name} does not decode as text. Set dataset.encoding.")
     names = [cell or f"column_{index}" for index, cell in enumerate(cells)]
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise Refusal(f"{file.name} has {count} columns named {name!r}. Rename all but one.")
+    refuse_repeated_columns(file.name, names)
     return names

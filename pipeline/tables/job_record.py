@@ -38,10 +38,8 @@ class JobRecord:
         if earlier is None or self._options.overwrite:
             return None
         if earlier.get("fingerprint") == self._content["fingerprint"]:
-            complete = (earlier["status"], earlier["parts"]) == (
-                "complete",
-                self.folder.count_parts(self._options.format),
-            )
+            parts = self.folder.count_parts(self._options.format)
+            complete = earlier["status"] == "complete" and earlier["parts"] == parts
             return self.folder.read_json("metrics.json") if complete else None
         if earlier.get("rows_done") == 0:
             return None

@@ -11,16 +11,18 @@ class Window:
     """The finished samples of one window of rows. They come in any order."""
 
     def __init__(self, samples_per_row: int) -> None:
-        self.rows = 0
         self._samples_per_row = samples_per_row
         self._samples = 0
         self._last_row: int | None = None
         self._merged: list[pa.RecordBatch] = []
         self._loose: list[pa.RecordBatch] = []
 
+    @property
+    def rows(self) -> int:
+        return self._samples // self._samples_per_row
+
     def add(self, flowing: pa.RecordBatch, result: pa.RecordBatch) -> None:
         self._samples += len(flowing)
-        self.rows = self._samples // self._samples_per_row
         for last_row in flowing["row_index"].filter(flowing["ends_window"]).to_pylist():
             self._last_row = last_row
         places = pc.add(pc.multiply(flowing["row_index"], self._samples_per_row), flowing["sample_index"])
