@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <map>
@@ -164,7 +165,7 @@ class Device {
 
   // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
   void touch(const std::vector<OwnedCache*>& caches, int end_slot) {
-    require(std::ranges::count(caches, nullptr) == 0, "caches", "must not hold None");
+    require(std::count(caches.begin(), caches.end(), nullptr) == 0, "caches", "must not hold None");
     run("touch", [&] {
       pool_.run(static_cast<int>(caches.size()), [&](int layer, int) { caches[layer]->touch(end_slot); });
     });

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,29 +10,13 @@ from pathlib import Path
 import prefold_native
 import pytest
 
+from tests.support.tools import require, run, tool
+
 NATIVE = Path(__file__).parents[2] / "native"
 
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="stands in for other processors on x86-64 Linux"
 )
-
-
-def require(present: bool, what: str) -> None:
-    """Skips without `what`, except in CI, where a skip would go unnoticed."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
-
-
-def tool(name: str) -> str:
-    path = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
-    require(path is not None, name)
-    return str(path)
-
-
-def run(*command: str | Path) -> list[str]:
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout.splitlines()
 
 
 def build(directory: Path, compiler: str, flags: str = "-O3", options: Sequence[str] = ()) -> Path:
@@ -62,8 +45,33 @@ def test_gcc_under_sanitizers(tmp_path: Path) -> None:
 
 
 @pytest.mark.slow
-def test_clang(tmp_path: Path) -> None:
-    assert passed(run(build(tmp_path, "clang++"))) == prefold_native.instruction_sets()
+def test_clang_with_libcxx(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """The compiler and library of a Mac. One build gives both the module and the kernel tests."""
+    monkeypatch.setenv("CXX", tool("clang++"))
+    monkeypatch.setenv("CXXFLAGS", "-stdlib=libc++")
+    settings = [
+        f"-Cbuild-dir={tmp_path / 'build'}",
+        "-Ccmake.define.PREFOLD_TESTS=ON",
+        "-Ccmake.define.PREFOLD_STRICT=ON",
+    ]
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *settings, NATIVE.parent)
+    assert passed(run(tmp_path / "build" / "kernel_tests")) == prefold_native.instruction_sets()
+
+    script = "import prefold_native as n; print(n.__file__, *n.instruction_sets(), sep='\\n')"
+    module, *instruction_sets = run(sys.executable, "-S", "-c", script, cwd=tmp_path)  # -S hides the installed one
+    assert Path(module).parent == tmp_path
+    assert b"libc++" in Path(module).read_bytes()
+    assert instruction_sets == prefold_native.instruction_sets()
+
+
+@pytest.mark.slow
+@on_x86_linux
+def test_clang_accepts_neon() -> None:
+    """Clang is stricter than GCC about mixing vector types."""
+    target = ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"]
+    isa = ["-DPREFOLD_ISA=neon", '-DPREFOLD_ISA_NAME="neon"', '-DPREFOLD_ISA_HEADER="simd/neon.h"']
+    checks = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
+    assert run(tool("clang++"), *target, *isa, *checks, "-I.", "kernels/build.cpp", cwd=NATIVE) == []
 
 
 @pytest.mark.slow
