@@ -1,6 +1,7 @@
 """Times Prefold beside other engines, turn about, and prints the medians."""
 
 import json
+import math
 import subprocess
 import sys
 from argparse import Namespace
@@ -11,45 +12,78 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from benchmarks.workloads import SCRATCH, Workload, argument_parser, chosen_workloads
+from benchmarks.workloads import SCRATCH, Workload, argument_parser, chosen_workloads, count
 from pipeline.report.charts import grouped_bars
 
-CONTENDERS = [
-    *(f"prefold:{precision}" for precision in ("full", "int16", "int8", "int4")),
-    *(f"openvino:{variant}" for variant in ("float32", "default", "int8")),
-    "transformers:float32",
+ON_MLX = [
+    *(f"prefold:{precision}" for precision in ("full", "int8", "int4")),
+    *(f"mlx_lm:{variant}" for variant in ("default", "shared-prefix", "int8", "int4")),
 ]
-BEST_SETTINGS = SCRATCH / "peer-settings.json"
-PEER_SETTINGS: dict[str, list[dict[str, Any]]] = {
-    "openvino": [
-        {"rows_in_flight": rows, "step_tokens": tokens, "paced": paced}
-        for rows, tokens, paced in [(64, 512, False), (64, 2048, False), (256, 2048, False), (64, 512, True)]
+CONTENDERS = {
+    "cpu": [
+        *(f"prefold:{precision}" for precision in ("full", "int16", "int8", "int4")),
+        *(f"openvino:{variant}" for variant in ("float32", "default", "int8")),
+        "transformers:float32",
     ],
-    "transformers": [{"rows_in_flight": 32}],
+    "cuda": ["prefold:full", "transformers:bfloat16"],
+    "metal": [*ON_MLX, "transformers:bfloat16"],
+    "mlx": ON_MLX,
 }
+BEST_SETTINGS = SCRATCH / "peer-settings.json"
+
+
+class PeerFailed(Exception):
+    pass
+
+
+def settings_to_try(engine: str, hardware: str, rows: int) -> list[dict[str, Any]]:
+    """Batches larger than the workload are all alike, so only one of them is tried."""
+    if engine == "openvino":
+        schedulers = [(64, 512, False), (64, 2048, False), (256, 2048, False), (64, 512, True)]
+        return [{"rows_in_flight": size, "step_tokens": tokens, "paced": paced} for size, tokens, paced in schedulers]
+    if engine == "mlx_lm":
+        batches = {(min(size, rows), min(prefill, rows)) for size, prefill in [(32, 8), (64, 2), (128, 16), (256, 64)]}
+        return [{"rows_in_flight": size, "prefill_rows": prefill} for size, prefill in sorted(batches)]
+    sizes = {min(size, rows) for size in ([32] if hardware == "cpu" else [32, 64, 256])}
+    return [{"rows_in_flight": size} for size in sorted(sizes)]
 
 
 class Referee:
     def __init__(self, arguments: Namespace) -> None:
-        self._model = arguments.model
-        self._pythons = {"openvino": arguments.openvino_python, "transformers": sys.executable}
+        self._model, self._hardware = arguments.model, arguments.hardware
+        self._pythons = {"openvino": arguments.openvino_python}
         self._tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 
     def time(self, contender: str, workload: Workload) -> float:
         engine, variant = contender.split(":")
         if engine == "prefold":
-            return float(workload.measure(f"model={self._model}", f"model.precision={variant}")["run_seconds"])
-        return self._time_peer(engine, variant, workload, self._best_settings(engine, workload))
+            metrics = workload.measure(f"model={self._model}", f"model.precision={variant}", hardware=self._hardware)
+            return float(metrics["run_seconds"])
+        tuned = "default" if engine == "openvino" else variant  # its runs are long, and its variants schedule alike
+        return self._time_peer(engine, variant, workload, self._best_settings(engine, tuned, workload))
 
-    def _best_settings(self, engine: str, workload: Workload) -> dict[str, Any]:
-        """Found once for each workload, and kept."""
-        candidates = PEER_SETTINGS[engine]
+    def _best_settings(self, engine: str, variant: str, workload: Workload) -> dict[str, Any]:
+        """Found once for each model, hardware and workload, and kept."""
+        rows = len(workload.prompts(self._tokenizer))
+        candidates = settings_to_try(engine, self._hardware, rows)
         if len(candidates) == 1:
             return candidates[0]
+
+        def seconds(settings: dict[str, Any]) -> float:
+            try:
+                return self._time_peer(engine, variant, workload, settings)
+            except PeerFailed as failure:  # the largest batches may not fit in memory
+                print(failure, file=sys.stderr)
+                return math.inf
+
         known = json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
-        key = f"{engine} {workload.path} {workload.tokens_to_generate}"
+        key = f"{engine}:{variant} {self._hardware} {self._model} {workload.path} {rows}x{workload.tokens_to_generate}"
         if key not in known:
-            known[key] = min(candidates, key=lambda each: self._time_peer(engine, "default", workload, each))
+            times = [seconds(each) for each in candidates]
+            if min(times) == math.inf:
+                raise PeerFailed(f"{engine} failed with every setting.")
+            known[key] = candidates[times.index(min(times))]
+            SCRATCH.mkdir(parents=True, exist_ok=True)
             BEST_SETTINGS.write_text(json.dumps(known, indent=2))
         return dict(known[key])
 
@@ -57,11 +91,11 @@ class Referee:
         """Peers get their rows tokenised and sorted by prefix, and a warm-up, all outside the clock."""
         prompts = sorted(workload.prompts(self._tokenizer))
         job = {"model": self._model, "variant": variant, "scratch": str(SCRATCH), "warm_up": list(range(100, 164))}
-        job |= {"prompts": prompts, "tokens": workload.tokens_to_generate, **settings}
-        script = Path(__file__).parent / "peers" / f"run_{engine}.py"
-        done = subprocess.run([self._pythons[engine], script], input=json.dumps(job), capture_output=True, text=True)
+        job |= {"hardware": self._hardware, "prompts": prompts, "tokens": workload.tokens_to_generate, **settings}
+        command = [self._pythons.get(engine, sys.executable), Path(__file__).parent / "peers" / f"run_{engine}.py"]
+        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"{engine} failed:\n{done.stderr[-2000:]}")
+            raise PeerFailed(f"{engine} failed with {settings}:\n{done.stderr[-2000:]}")
         result = json.loads(done.stdout.splitlines()[-1])
         if result["generated_tokens"] != len(prompts) * workload.tokens_to_generate:
             sys.exit(f"{engine} generated {result['generated_tokens']} tokens, so it did not do the same work.")
@@ -77,13 +111,21 @@ def print_table(title: str, names: list[str], rows: dict[str, list[float]]) -> N
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--hardware", choices=CONTENDERS, default="cpu")
+    parser.add_argument("--contenders", nargs="+", metavar="ENGINE:VARIANT", help="by default, all for the hardware")
     parser.add_argument("--openvino-python", help="the interpreter of an environment that has OpenVINO GenAI")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--chart", type=Path, help="write the medians here as SVG")
     arguments = parser.parse_args()
-    if not arguments.openvino_python and any(name.startswith("openvino") for name in arguments.contenders):
+    possible = CONTENDERS[arguments.hardware]
+    arguments.contenders = arguments.contenders or possible
+    if not set(arguments.contenders) <= set(possible):
+        parser.error(f"the contenders on {arguments.hardware} are {', '.join(possible)}")
+    has_openvino = any(name.startswith("openvino") for name in arguments.contenders)
+    if has_openvino and not arguments.openvino_python:
         parser.error("give --openvino-python (see docs/performance.md), or leave it out with --contenders")
+    if arguments.openvino_python and not has_openvino:
+        parser.error("--openvino-python has no use, because OpenVINO is not a contender")
 
     workloads, referee = chosen_workloads(arguments), Referee(arguments)
     times: dict[tuple[str, Workload], list[float]] = defaultdict(list)
@@ -109,4 +151,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except PeerFailed as failure:
+        sys.exit(str(failure))

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.random_model import random_llama
+
 ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = ROOT / "build" / "benchmarks"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each is one token after a space, in most vocabularies.
 WORDS = "time year people way day man thing woman life child world school state family group country hand part".split()  # noqa: SIM905
 
@@ -39,6 +42,7 @@ SHAPES = {
 class Workload:
     path: Path
     tokens_to_generate: int
+    rows: int | None = None
 
     @property
     def name(self) -> str:
@@ -46,16 +50,22 @@ class Workload:
 
     def prompts(self, tokenizer: Any) -> list[list[int]]:
         """The token ids as transformers makes them."""
-        rows = [json.loads(line) for line in self.path.read_text().splitlines()]
+        rows = [json.loads(line) for line in self.path.read_text().splitlines()[: self.rows]]
         return [tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"] for row in rows]
 
-    def overrides(self) -> list[str]:
-        return [f"dataset={self.path}", "+experiment=benchmark", f"sampling.max_tokens={self.tokens_to_generate}"]
+    def overrides(self, hardware: str = "cpu") -> list[str]:
+        data = [f"dataset={self.path}", f"dataset.limit={self.rows or 'null'}"]
+        return [
+            *data,
+            f"hardware={hardware}",
+            "+experiment=benchmark",
+            f"sampling.max_tokens={self.tokens_to_generate}",
+        ]
 
-    def measure(self, *overrides: str) -> dict[str, Any]:
+    def measure(self, *overrides: str, hardware: str = "cpu") -> dict[str, Any]:
         """The metrics of one run, in a process of its own."""
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "pipeline", *self.overrides(), *overrides, f"output.path={folder}"]
+            command = [sys.executable, "-m", "pipeline", *self.overrides(hardware), *overrides, f"output.path={folder}"]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
             return dict(json.loads(Path(folder, "metrics.json").read_text()))
 
@@ -70,8 +80,19 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
         metavar="NAME[:TOKENS]",
         help="which, and how many tokens each row generates",
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser.add_argument("--rows", type=count, metavar="N", help="only the first rows of each")
+    parser.add_argument("--model", type=_model, default=MODEL, help="a hub id, a folder or random:LAYERSxWIDTH")
     return parser
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _model(name: str) -> str:
+    return str(random_llama(name.removeprefix("random:"), MODEL, SCRATCH)) if name.startswith("random:") else name
 
 
 def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
@@ -82,7 +103,7 @@ def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
         path = (arguments.workloads / f"{name}.jsonl").resolve() if arguments.workloads else _generate(name)
         if not path.is_file():
             sys.exit(f"There is no {path}. Choose the workloads with --only.")
-        workloads.append(Workload(path, int(tokens or SHAPES[name].tokens_to_generate)))
+        workloads.append(Workload(path, int(tokens or SHAPES[name].tokens_to_generate), arguments.rows))
     return workloads
 
 

@@ -7,9 +7,11 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 import pipeline
-from benchmarks.workloads import chosen_workloads
+from benchmarks.random_model import random_llama
+from benchmarks.workloads import MODEL, chosen_workloads
 
 
 def benchmark(name, *arguments):
@@ -24,7 +26,7 @@ def small(tiny, write_rows):
 
 
 def test_generated_workloads_have_the_sharing_of_their_shape():
-    (docqa,) = chosen_workloads(Namespace(workloads=None, only=["docqa"]))
+    (docqa,) = chosen_workloads(Namespace(workloads=None, only=["docqa"], rows=None))
     metrics = pipeline.run(overrides=[*docqa.overrides(), "model=smollm2_135m", "dry_run=true"]).metrics
     assert metrics["input_tokens"] == pytest.approx(38_000, rel=0.05)
     assert metrics["prefill_tokens_optimal"] == pytest.approx(9_100, rel=0.05)
@@ -35,6 +37,21 @@ def test_compare(small, tmp_path):
     printed = benchmark("compare", *small, *contenders, "--rounds", 1, "--chart", tmp_path / "chart.svg")
     assert re.search(r"\| prefold:int8 against transformers:float32 \| [\d.]+ \| [\d.]+ \|", printed)
     assert "prefold:int8" in (tmp_path / "chart.svg").read_text()
+
+
+def test_compare_with_mlx_lm(small):
+    contenders = ["--contenders", "prefold:full", "mlx_lm:shared-prefix"]
+    printed = benchmark("compare", *small, *contenders, "--hardware", "mlx", "--rounds", 1)
+    assert re.search(r"\| prefold:full against mlx_lm:shared-prefix \| [\d.]+ \| [\d.]+ \|", printed)
+
+
+def test_a_random_model_runs_the_same_first_rows_as_the_peers(tmp_path):
+    model = random_llama("1x64", MODEL, tmp_path)
+    (math,) = chosen_workloads(Namespace(workloads=None, only=["math:1"], rows=3))
+    metrics = pipeline.run(overrides=[*math.overrides(), f"model={model}", f"output.path={tmp_path / 'out'}"]).metrics
+    prompts = math.prompts(AutoTokenizer.from_pretrained(model))
+    assert metrics["rows"] == len(prompts) == 3
+    assert metrics["input_tokens"] == sum(map(len, prompts))
 
 
 def test_quality_ranks_the_precisions(small):

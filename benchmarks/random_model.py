@@ -1,0 +1,42 @@
+"""A Llama with random weights, for hardware on which a real model is too slow."""
+
+import re
+import tempfile
+from argparse import ArgumentTypeError
+from pathlib import Path
+
+HEAD_SIZE = 64
+
+
+def random_llama(size: str, tokenizer_of: str, scratch: Path) -> Path:
+    """The folder of a model of LAYERSxWIDTH, saved when it is first asked for."""
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", size)
+    if not match or int(match[2]) % HEAD_SIZE:
+        raise ArgumentTypeError(f"write random:LAYERSxWIDTH, with a width that is a multiple of {HEAD_SIZE}")
+    folder = scratch / f"random-{size}"
+    if not folder.exists():
+        scratch.mkdir(parents=True, exist_ok=True)
+        unfinished = Path(tempfile.mkdtemp(dir=scratch))
+        _save(unfinished, int(match[1]), int(match[2]), tokenizer_of)
+        unfinished.rename(folder)
+    return folder
+
+
+def _save(folder: Path, layers: int, width: int, tokenizer_of: str) -> None:
+    # Imported here, because they take seconds and most runs have no use for them.
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    heads = width // HEAD_SIZE
+    config = AutoConfig.from_pretrained(
+        tokenizer_of,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=-(-heads * 8 // 3) * HEAD_SIZE,
+        head_dim=HEAD_SIZE,
+        num_attention_heads=heads,
+        num_key_value_heads=next(heads // group for group in (4, 3, 2, 1) if heads % group == 0),
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer_of).save_pretrained(folder)
