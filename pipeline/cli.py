@@ -27,6 +27,7 @@ Common options (docs/options.md has them all):
   dataset=              a CSV, TSV, JSON, JSON Lines, Parquet or Arrow file; a folder, glob or URL
   dataset.limit=        only the first rows
   model=                smollm2_360m (default), smollm2_135m, a hub id or a folder
+  hardware=             auto (default), cpu, cuda, metal or mlx
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
@@ -67,7 +68,8 @@ def main(argv: list[str]) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_code
     except MemoryError:
-        print("Error: out of memory. Lower cache.device_size or prefix_match.window_size.", file=sys.stderr)
+        options = "cache.device_size, scheduler.chunk_tokens or prefix_match.window_size"
+        print(f"Error: out of memory. Lower {options}.", file=sys.stderr)
         return 1
     except Interrupted as interruption:
         command = shlex.join([_python(), "-m", "pipeline", *argv])
@@ -88,14 +90,14 @@ def _run(flags: argparse.Namespace) -> int:
 
         return run_sweep(flags.overrides, flags.config_dir, plain_console())
 
+    # Importing torch makes millions of objects that live for ever. Searching them for cycles takes seconds.
+    gc.disable()
     options = load_options(flags.overrides, flags.config_dir)
     if flags.config_dir:
         sys.path.append(flags.config_dir)  # for the user's own stages
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
     sys.setswitchinterval(2e-4)
-    # Importing torch makes millions of objects that live for ever. Searching them for cycles takes seconds.
-    gc.disable()
     from pipeline.runner import run_job
 
     gc.freeze()

@@ -5,10 +5,8 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from pipeline.backends.select import open_backend
-from pipeline.engine.assemble import assemble_engine
+from pipeline.engine.assemble import assemble_engine, open_model
 from pipeline.engine.engine import Engine
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.options import Options
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.report.metrics import Metrics
@@ -21,8 +19,7 @@ class Job:
         self.options = options
         self.dataset = dataset
         self.metrics = metrics
-        self.backend = open_backend(options)
-        self.checkpoint = Checkpoint(options.model)
+        self.checkpoint, self.backend = open_model(options)
         self.prompts = PromptBuilder(options.prompt, self.checkpoint, dataset.schema.names, dataset.text_columns)
         self._engine: Engine | None = None
         self._loading = threading.Lock()
@@ -39,6 +36,7 @@ class Job:
     @cached_property
     def record(self) -> JobRecord:
         config = asdict(self.options)
+        config["hardware"]["dtype"], config["cache"]["dtype"] = self.backend.dtype, self.backend.cache_dtype
         return JobRecord(self.options.output, self.dataset, self._identity(config), config)
 
     def _identity(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +46,7 @@ class Job:
             "model": ["precision"],
             "prompt": ["system", "chat", "special_tokens"],
             "sampling": config["sampling"],
+            "hardware": ["dtype"],
             "cache": ["dtype"],
             "output": ["format", "keep", "prefix"],
         }

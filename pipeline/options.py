@@ -23,6 +23,13 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _check_device(value: object) -> object:
+    if not re.fullmatch(r"cpu|gpu|cuda(:(0|[1-9][0-9]?))?", str(value)):
+        raise ValueError("should be cpu, gpu, cuda or a numbered one such as cuda:1")
+    return value
+
+
+NumberType = Literal["float32", "bfloat16", "float16"]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False, le=1e30)]
@@ -53,11 +60,13 @@ class ModelOptions:
 
 @dataclass(frozen=True, config=_CLOSED)
 class HardwareOptions:
-    backend: Literal["auto", "cpu"] = "auto"
+    backend: Literal["auto", "cpu", "cuda", "metal", "mlx"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
-    device: Literal["cpu"] = "cpu"
-    dtype: Literal["float32"] = "float32"
+    device: Annotated[str, BeforeValidator(_check_device)] | None = None
+    dtype: NumberType | None = None
+    memory_share: Annotated[Number, Field(gt=0, le=1)] = 0.4
     instruction_set: Text | None = None
+    attention: Literal["auto", "flash2", "flash3", "flash4", "stock"] = "auto"
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -103,7 +112,7 @@ class SchedulerOptions:
 class CacheOptions:
     enabled: Flag = True
     page_size: Annotated[Count, Field(le=4096)] = 16
-    dtype: Literal["float16", "float32"] = "float16"
+    dtype: NumberType | None = None
     device_size: Size | None = None
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -10,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 from rich.console import Console
 
+from pipeline.backends.hardware import detect
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import check_stages, order_nodes
 from pipeline.dag.stage import Stage
@@ -44,6 +46,8 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
     job = Job(options, Dataset(options.dataset), Metrics(started_at))
     stages = [_create_stage(job, name, options.dag[name]) for name in order]
     check_stages(stages)
+    if options.hardware.backend == "auto":
+        console.print("hardware=auto chose {}, since {}.".format(*detect(options.hardware.device)))
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {job.checkpoint.name} on {job.backend.device}")
     for column in MEDIA_COLUMNS & {*job.dataset.schema.names} - {*job.prompts.columns}:
         console.print(f"Note: the model sees only text, so it does not see the column {column!r}.")
@@ -63,7 +67,7 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
 
 def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
     executor = LocalExecutor(stages, job.metrics.stage_seconds)
-    with showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
+    with closing(job.backend), showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
         for _ in finished:
             pass
     metrics = job.metrics.summary(job.backend)

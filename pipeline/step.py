@@ -1,6 +1,7 @@
 """One pass through the model, and its result, as plain data."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,11 +32,15 @@ class Choice(NamedTuple):
     top: list[tuple[int, float]] | None = None
 
 
+Outcome = Callable[[], list[Choice]]  # waits for a step, and returns a choice for each of its outputs
+
+
 @dataclass
 class Step:
     page_size: int
 
     # One entry for each token. A slot is page * page_size + offset.
+    # While the step before is still running, ~i stands for its i-th choice, here and in `Draw.penalised`.
     tokens: "array[int]" = field(default_factory=_integers)
     positions: "array[int]" = field(default_factory=_integers)
     slots: "array[int]" = field(default_factory=_integers)

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 import pipeline
 from tests.support.checkpoints import save_tiny
+from tests.support.hardware import EVERYWHERE, using
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +15,13 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(params=EVERYWHERE)
+def hardware(request):
+    """Runs a test on every backend. Narrow it with `tests.support.hardware.only`."""
+    with using(request.param) as chosen:
+        yield chosen
 
 
 @pytest.fixture
@@ -34,6 +42,7 @@ def run(tiny, tmp_path, write_rows):
     def run_job(dataset, *overrides):
         path = write_rows(dataset) if isinstance(dataset, list) else dataset
         output = tmp_path / f"result-{next(numbers)}"
-        return pipeline.run(path, [f"model={tiny}", f"output.path={output}", "sampling.max_tokens=4", *overrides])
+        defaults = [f"model={tiny}", "hardware=cpu", f"output.path={output}", "sampling.max_tokens=4"]
+        return pipeline.run(path, [*defaults, *overrides])
 
     return run_job

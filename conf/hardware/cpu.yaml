@@ -1,1 +1,2 @@
+# The defaults in pipeline/options.py are this group's.
 backend: cpu

@@ -1,6 +1,7 @@
 """Our C++ kernels, over NumPy arrays. Activations are float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,11 @@ from pipeline import machine
 from pipeline.backends.protocol import Attention, Rotary
 from pipeline.errors import Refusal
 from pipeline.options import Options
-from pipeline.step import Choice, Step
+from pipeline.step import Choice, Outcome, Step
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
 
-CACHE_SHARE_OF_FREE_MEMORY = 0.4
 LOGITS_BYTES = 64 * 2**20
 
 
@@ -64,6 +64,9 @@ def _floats(weight: torch.Tensor) -> Floats:
 
 class CpuBackend:
     name = "cpu"
+    dtype = "float32"
+    reads_quantised = False
+    runs_ahead = False
 
     def __init__(self, options: Options) -> None:
         wanted, available = options.hardware.instruction_set, native.instruction_sets()
@@ -73,11 +76,18 @@ class CpuBackend:
         self._kernels = native.Device(threads, wanted)
         self._caches: list[native.LayerCache] = []
         self._precision = options.model.precision
-        self._cache_dtype = options.cache.dtype
+        self._memory_share = options.hardware.memory_share
+        self.cache_dtype: str = options.cache.dtype or "float16"
         self._share_attention = options.scheduler.share_attention
         self.device = f"cpu ({self._kernels.instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
-    def table(self, weight: torch.Tensor) -> tuple[NDArray[Any], str]:
+    def active(self) -> nullcontext[None]:
+        return nullcontext()
+
+    def close(self) -> None:
+        self._caches.clear()
+
+    def table(self, weight: torch.Tensor, tied_to: native.Matrix | None = None) -> tuple[NDArray[Any], str]:
         return _raw(weight), _dtype_name(weight)
 
     def matrix(
@@ -94,13 +104,13 @@ class CpuBackend:
         return native.Norm(_floats(weight), epsilon)
 
     def slot_bytes(self, attention: Attention) -> int:
-        return native.LayerCache.slot_bytes(attention.key_heads, attention.head_size, self._cache_dtype)
+        return native.LayerCache.slot_bytes(attention.key_heads, attention.head_size, self.cache_dtype)
 
-    def cache_budget(self) -> int:
-        return int(machine.free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+        return int(machine.free_memory() * self._memory_share)
 
     def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
-        memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self._cache_dtype)
+        memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self.cache_dtype)
         self._caches.append(memory)
         return CpuCache(memory, attention.heads * attention.head_size)
 
@@ -164,6 +174,9 @@ class CpuBackend:
             for token, logprob, top_tokens, top_logprobs in zip(*(part.tolist() for part in sampled), strict=True):
                 choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
         return choices
+
+    def submit(self, batch: CpuBatch, chosen: list[Choice] | None) -> Outcome:
+        return lambda: chosen or []
 
     def kernel_seconds(self) -> dict[str, float]:
         return {kernel: seconds for kernel, seconds in self._kernels.seconds().items() if kernel != "pack"}

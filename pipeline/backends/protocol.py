@@ -1,14 +1,16 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from pipeline.step import Choice, Step
+from pipeline.step import Outcome, Step
 
 # Each backend has its own types for these. A model only hands them back.
 Activations = Any
 Batch = Any
+Chosen = Any
 LayerCache = Any
 Matrix = Any
 Norm = Any
@@ -31,21 +33,44 @@ class Rotary:
     scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix as MLX saves it."""
+
+    tensors: tuple[Tensor, ...]  # codes, scales and, in the affine mode, offsets
+    bits: int
+    group_size: int
+    mode: str
+
+
+Weight = Any  # a tensor, or `Quantised` for a backend that reads those
+
+
 class Backend(Protocol):
     name: str
     device: str
+    dtype: str
+    cache_dtype: str
+    reads_quantised: bool
+    runs_ahead: bool  # whether it takes a step while the one before is running
 
-    def table(self, weight: Tensor) -> Table: ...
+    def active(self) -> AbstractContextManager[None]:
+        """Weights are loaded and steps are run inside this. It raises `MemoryError` for a full device."""
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
+    def close(self) -> None: ...
+
+    def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
+        """`tied_to` is a matrix of the same weight, whose memory the table may share."""
+
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
         """Stack `parts` by rows. A gated matrix has two, and its product is silu(first) * second."""
 
     def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
     def slot_bytes(self, attention: Attention) -> int: ...
 
-    def cache_budget(self) -> int:
-        """The bytes that the cache may take, with the weights already loaded."""
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+        """The bytes that the cache may take, with the weights already loaded. `rehearse` runs the largest steps."""
 
     def layer_cache(self, attention: Attention, slots: int) -> LayerCache: ...
 
@@ -68,6 +93,9 @@ class Backend(Protocol):
     def keep_outputs(self, batch: Batch, *activations: Activations) -> tuple[Batch, list[Activations]]:
         """Narrow to one row for each of the step's outputs."""
 
-    def choose(self, x: Activations, head: Matrix, norm: Norm, step: Step) -> list[Choice]: ...
+    def choose(self, x: Activations, head: Matrix, norm: Norm, step: Step) -> Chosen: ...
+
+    def submit(self, batch: Batch, chosen: Chosen | None) -> Outcome:
+        """End the step, without waiting for it. `chosen` is None if it has no outputs."""
 
     def kernel_seconds(self) -> dict[str, float]: ...

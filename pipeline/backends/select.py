@@ -1,9 +1,65 @@
-from pipeline.backends.protocol import Backend
+"""Opens the backend that the options name. What it cannot honour is refused, and nothing takes its place."""
+
+from collections.abc import Sequence
+
+from pipeline.backends import hardware
+from pipeline.backends.protocol import Attention, Backend
 from pipeline.errors import Refusal
 from pipeline.options import Options
 
+_GPU_DEFAULTS = {"hardware.instruction_set": [None], "hardware.threads": [None]}
+_MLX = _GPU_DEFAULTS | {"hardware.attention": ["auto"], "model.precision": ["full", "int8", "int4"]}
+# The values that each kind of hardware takes, for the options where it does not take them all.
+LIMITS: dict[str, dict[str, Sequence[str | None]]] = {
+    "cpu": {
+        "hardware.device": [None, "cpu"],
+        "hardware.dtype": [None, "float32"],
+        "hardware.attention": ["auto"],
+        "cache.dtype": [None, "float16", "float32"],
+    },
+    "cuda": {"hardware.device": [None, "cuda", "cpu"], "model.precision": ["full"], **_GPU_DEFAULTS},
+    "metal": {"hardware.device": [None, "gpu"], **_MLX},
+    "mlx": {"hardware.device": [None, "gpu", "cpu"], **_MLX},
+}
 
-def open_backend(options: Options) -> Backend:
+
+def check_hardware(options: Options) -> str:
+    """Refuse what cannot run here, and return the name of the hardware."""
+    name, device = options.hardware.backend, options.hardware.device
+    chosen = hardware.detect(device).name if name == "auto" else name
+    subject = f"hardware={chosen}" + " (chosen by hardware=auto)" * (name == "auto")
+
+    absence = None
+    if chosen == "cuda" and device != "cpu":
+        absence = hardware.missing_cuda(device or "cuda")
+    elif chosen in ("metal", "mlx"):
+        absence = hardware.missing_metal() if chosen == "metal" else hardware.missing_mlx(device)
+    if absence:
+        raise Refusal(f"{subject} cannot run: {absence.cause}. {absence.mend}, or use hardware=cpu.")
+
+    for key, allowed in LIMITS[chosen].items():
+        group, option = key.split(".")
+        value = getattr(getattr(options, group), option)
+        if key == "hardware.threads" and (chosen, device) == ("cuda", "cpu"):
+            continue
+        if (value and str(value).partition(":")[0]) not in allowed:
+            choices = ", ".join(filter(None, allowed))
+            others = " or ".join(other for other, limits in LIMITS.items() if value in limits.get(key, [value]))
+            mend = f"Its choices are: {choices}" if choices else "Leave it out"
+            raise Refusal(f"{subject} does not take {key}={value}. {mend}." + f" It works on {others}." * bool(others))
+    return chosen
+
+
+def open_backend(options: Options, layers: Sequence[Attention]) -> Backend:
+    name = check_hardware(options)
+    if name == "cuda":
+        from pipeline.backends.torch.backend import TorchBackend
+
+        return TorchBackend(options, layers)
+    if name in ("metal", "mlx"):
+        from pipeline.backends.mlx.backend import MlxBackend
+
+        return MlxBackend(options)
     try:
         from pipeline.backends.cpu import CpuBackend
     except ModuleNotFoundError as error:

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from pipeline.backends.hardware import detect
 from pipeline.config.arguments import Argument
 from pipeline.config.validate import check_key, validate
 from pipeline.errors import Refusal, first_line, suggestion
@@ -51,7 +52,9 @@ class Composition:
         if self._config.hydra.runtime.choices.get("dataset") == "demo" and "dataset=demo" not in overrides:
             dataset = cast(dict[str, Any], OmegaConf.to_container(self._config.dataset))
             if "dataset.path" in self._literals or not str(dataset.get("path")).startswith("${prefold.conf:}"):
-                self._config = self._load([*overrides, "~dataset"])
+                overrides.append("~dataset")
+                self._config = self._load(overrides)
+        self._given = overrides
 
     def _load(self, overrides: list[str]) -> DictConfig:
         try:
@@ -69,7 +72,18 @@ class Composition:
         return [argument for argument in swept if argument.key not in {each.key for each in self._arguments}]
 
     def options(self) -> Options:
-        config = OmegaConf.masked_copy(self._config, [str(key) for key in self._config if key != "hydra"])
+        options = self._validated(self._config)
+        if self._config.hydra.runtime.choices.get("hardware") != "auto":
+            return options
+        # `auto` has no defaults of its own, and takes those of the hardware that it stands for.
+        backend = options.hardware.backend
+        name = detect(options.hardware.device).name if backend == "auto" else backend
+        if name == "cpu":
+            return options
+        return self._validated(self._load([*self._given, f"hardware={name}", f"++hardware.backend={backend}"]))
+
+    def _validated(self, composed: DictConfig) -> Options:
+        config = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         try:
             for key, value in self._literals.items():  # so that YAML can refer to them
                 OmegaConf.update(config, key, _escaped(value), merge=False)

@@ -1,41 +1,67 @@
 """Builds an engine from a checkpoint and the options."""
 
 from pipeline.backends.protocol import Backend
+from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import NoReuseCache, RadixCache
+from pipeline.engine import rehearsal
 from pipeline.engine.engine import Engine
 from pipeline.engine.scheduler import Scheduler
 from pipeline.errors import Refusal
-from pipeline.models.architecture import Architecture
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder
-from pipeline.options import CacheOptions, Options
+from pipeline.options import Options
 
 # Sorted rows seldom return to an old prefix, so a larger pool would only fill with pages that nobody reads.
 AMPLE_POOL_TOKENS = 2**18
+AMPLE_ROW_TOKENS = 2**10
 LARGEST_POOL_TOKENS = 2**30  # slots are 32-bit
 
 
+def open_model(options: Options) -> tuple[Checkpoint, Backend]:
+    """Refuses what cannot run, before any weight is fetched."""
+    check_hardware(options)
+    checkpoint = Checkpoint(options.model)
+    backend = open_backend(options, checkpoint.architecture.layers)
+    if checkpoint.architecture.quantised:
+        if not backend.reads_quantised:
+            raise Refusal(f"{checkpoint.name} is quantised by MLX. Use hardware=metal or mlx, or the original model.")
+        if options.model.precision != "full":
+            raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
+    return checkpoint, backend
+
+
 def assemble_engine(checkpoint: Checkpoint, backend: Backend, options: Options) -> Engine:
-    model = Decoder(checkpoint.architecture, checkpoint.weights, backend)
-    pool = _size_pool(checkpoint.architecture, backend, options.cache)
+    mend = "The model does not fit in memory. Use a smaller one."
     try:
+        model = Decoder(checkpoint.architecture, checkpoint.weights, backend)
+        mend = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
+        pool = _size_pool(model, options)
+        mend = "The cache does not fit in memory. Lower cache.device_size."
         model.allocate_cache(pool.capacity_tokens)
     except MemoryError:
-        raise Refusal("The cache does not fit in memory. Lower cache.device_size.") from None
+        raise Refusal(mend) from None
     cache = RadixCache(pool) if options.cache.enabled else NoReuseCache(pool)
-    return Engine(model, Scheduler(cache, options.scheduler))
+    return Engine(model, Scheduler(cache, options.scheduler), backend.runs_ahead)
 
 
-def _size_pool(architecture: Architecture, backend: Backend, options: CacheOptions) -> PagePool:
-    token_bytes = sum(backend.slot_bytes(attention) for attention in architecture.layers)
-    if options.device_size:
-        tokens = options.device_size // token_bytes
+def _size_pool(model: Decoder, options: Options) -> PagePool:
+    architecture, page_size = model.architecture, options.cache.page_size
+
+    def rehearse() -> None:
+        steps = rehearsal.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
+        model.rehearse(steps, rehearsal.PAGES * page_size)
+
+    token_bytes = sum(model.backend.slot_bytes(attention) for attention in architecture.layers)
+    if options.cache.device_size:
+        tokens = options.cache.device_size // token_bytes
     else:
-        tokens = min(backend.cache_budget() // token_bytes, max(AMPLE_POOL_TOKENS, architecture.context_length))
-    if tokens < options.page_size:
+        ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * options.scheduler.max_running, architecture.context_length)
+        with model.backend.active():
+            tokens = min(model.backend.cache_budget(rehearse) // token_bytes, ample)
+    if tokens < page_size:
         raise Refusal(
-            f"The cache has no room for one page of {options.page_size * token_bytes} bytes. "
+            f"The cache has no room for one page of {page_size * token_bytes} bytes. "
             "Raise cache.device_size, or free some memory."
         )
-    return PagePool(min(tokens, LARGEST_POOL_TOKENS) // options.page_size, options.page_size)
+    return PagePool(min(tokens, LARGEST_POOL_TOKENS) // page_size, page_size)

@@ -1,6 +1,7 @@
 """The engine loop, with one door for prompts and one for asking their continuation."""
 
 import time
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -9,14 +10,14 @@ from typing import Protocol
 from pipeline.engine.request import Ending, Request
 from pipeline.engine.scheduler import Scheduler
 from pipeline.options import SamplingOptions
-from pipeline.step import Choice, Step
+from pipeline.step import Outcome, Step
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MOST_BORROWERS = 2**14
 
 
 class Model(Protocol):
-    def run(self, step: Step) -> list[Choice]: ...
+    def run(self, step: Step) -> Outcome: ...
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,16 @@ class _Generation:
 
 
 class Engine:
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, runs_ahead: bool = False) -> None:
+        """With `runs_ahead`, each step is planned and handed over while the one before it is running."""
         self.model = model
         self.scheduler = scheduler
         self.steps = 0
         self.prefill_tokens = 0
         self.prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self.chosen_tokens = 0
+        self._runs_ahead = runs_ahead
+        self._in_flight: deque[Outcome] = deque()
         self._handles = count()
         self._borrowers = 0
         self._prompts: dict[int, list[int]] = {}
@@ -53,7 +57,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations)
+        return bool(self._generations or self._in_flight)
 
     @property
     def wants_rows(self) -> bool:
@@ -87,17 +91,19 @@ class Engine:
 
     def step(self) -> list[Answer]:
         step = self.scheduler.schedule()
-        choices = []
+        start = time.perf_counter()
         if step.tokens:
-            start = time.perf_counter()
-            choices = self.model.run(step)
-            self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / len(step.tokens)
+            self._in_flight.append(self.model.run(step))
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
+        if len(self._in_flight) > (1 if self._runs_ahead and step.tokens else 0):
+            choices = self._in_flight.popleft()()
             self.chosen_tokens += len(choices)
+            self.scheduler.update(choices)
+        self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
 
         answers = []
-        for request in self.scheduler.update(choices):
+        for request in self.scheduler.take_finished():
             generation = self._generations.pop(request)
             generation.unfinished -= 1
             if not generation.unfinished:

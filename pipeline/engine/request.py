@@ -32,6 +32,8 @@ class Request:
     computed: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     lock: Node | None = None
+    # A placeholder for each token that a running step is choosing: ~i for that step's i-th output.
+    awaited: list[int] = field(default_factory=list)
 
     choices: list[Choice] = field(default_factory=list)
     cached_tokens: int | None = None
@@ -55,6 +57,15 @@ class Request:
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.awaited)
+
+    @property
+    def at_limit(self) -> bool:
+        """Whether it has, or awaits, the last token that it may generate."""
+        return self._is_limit(self.length)
+
     def draw(self) -> Draw:
         sampling = self.sampling
         return Draw(
@@ -64,20 +75,20 @@ class Request:
             sampling.min_p,
             sampling.repetition_penalty,
             self._uniform() if sampling.temperature else 0.0,
-            [] if sampling.repetition_penalty == 1 else list(set(self.tokens)),
+            [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.awaited],
         )
 
     def accept(self, choice: Choice) -> None:
         self.first_token_at = self.first_token_at or time.perf_counter()
         if choice.token < 0:
-            self.fail("the model's logits are not finite; check its weights, or try cache.dtype=float32")
+            self.fail("the model's logits are not finite; try float32 as hardware.dtype and cache.dtype")
             return
         self.tokens.append(choice.token)
         self.choices.append(choice)
         ending = self.ending
         if choice.token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):
             self._finish("stop")
-        elif len(self.choices) >= self.sampling.max_tokens or len(self.tokens) >= ending.context_length:
+        elif self._is_limit(len(self.tokens)):
             self._finish("length")
 
     def fail(self, cause: str) -> None:
@@ -90,10 +101,13 @@ class Request:
         admitted, first_token = self.admitted_at or finished, self.first_token_at or finished
         return admitted - self.queued_at, first_token - admitted, finished - first_token
 
+    def _is_limit(self, length: int) -> bool:
+        return length >= min(self.prompt_length + self.sampling.max_tokens, self.ending.context_length)
+
     def _finish(self, reason: str) -> None:
         self.finish_reason, self.finished_at = reason, time.perf_counter()
 
     def _uniform(self) -> float:
         """A hash, not a generator's stream, so that no other row and no order of work can change it."""
-        message = f"{self.sampling.seed}/{self.noise_key}/{len(self.tokens)}".encode()
+        message = f"{self.sampling.seed}/{self.noise_key}/{self.length}".encode()
         return (int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11) / 2**53

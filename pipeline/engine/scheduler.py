@@ -19,15 +19,20 @@ class Scheduler:
         # In order of admission, which keeps rows over one prefix side by side for attention.
         self.running: list[Request] = []
         self.preemptions = 0
-        self._choosing: list[Request] = []
+        self._choosing: deque[list[Request]] = deque()  # for each step in flight
         self._finished: list[Request] = []
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def schedule(self) -> Step:
-        """Spend one budget of tokens, on running requests first and then on waiting ones."""
+        """Spend one budget of tokens, on running requests first and then on waiting ones.
+
+        One step may still be in flight. Steps run in order, so the pages that it reads can be given away already.
+        """
         step = Step(self.pool.page_size)
+        self._choosing.append([])
+        self._retire()
         preemptions = self.preemptions
         index = 0
         while index < len(self.running) and self._budget(step):
@@ -47,29 +52,43 @@ class Scheduler:
                 self._advance(request, step)
             else:
                 break
+        if not step.tokens:
+            self._choosing.pop()
         return step
 
-    def update(self, choices: list[Choice]) -> list[Request]:
-        """Take the tokens chosen in the last step, and return the requests that are finished."""
-        forks = []
-        for request, choice in zip(self._choosing, choices, strict=True):
+    def update(self, choices: list[Choice]) -> None:
+        """Take the tokens chosen in the oldest step in flight."""
+        unseated = []  # new forks, and requests that were preempted meanwhile
+        for request, choice in zip(self._choosing.popleft(), choices, strict=True):
+            del request.awaited[0]
+            if request.finish_reason:  # it had ended by the time that this step ran
+                continue
             request.accept(choice)
             if request.finish_reason:
                 self._release(request)
                 self._finished.append(request)
             elif request.lock is None:
-                forks.append(request)
-        self.waiting.extendleft(reversed(forks))
+                unseated.append(request)
+        self.waiting.extendleft(reversed(unseated))
         self.running = [request for request in self.running if not request.finish_reason]
-        finished, self._finished, self._choosing = self._finished, [], []
+
+    def take_finished(self) -> list[Request]:
+        finished, self._finished = self._finished, []
         return finished
+
+    def _retire(self) -> None:
+        """A request that awaits its last token needs no further step."""
+        for request in self.running:
+            if request.awaited and request.at_limit:
+                self._release(request)
+        self.running = [request for request in self.running if request.lock is not None]
 
     def _budget(self, step: Step) -> int:
         return self.options.chunk_tokens - len(step.tokens)
 
     def _grow(self, request: Request, spare_pages: int = 0) -> bool:
         """Give every known token a slot."""
-        missing = self.pool.pages_for(len(request.tokens)) - len(request.pages)
+        missing = self.pool.pages_for(request.length) - len(request.pages)
         if missing and not self.cache.make_room(missing + spare_pages):
             return False
         for _ in range(missing):
@@ -104,8 +123,8 @@ class Scheduler:
 
     def _advance(self, request: Request, step: Step) -> None:
         start, size, pages = request.computed, self.pool.page_size, request.pages
-        end = request.computed = min(len(request.tokens), start + self._budget(step))
-        step.tokens.extend(request.tokens[start:end])
+        end = request.computed = min(request.length, start + self._budget(step))
+        step.tokens.extend(request.awaited or request.tokens[start:end])
         step.positions.extend(range(start, end))
         step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
         step.table_starts.extend([len(step.pages)] * (end - start))
@@ -115,15 +134,16 @@ class Scheduler:
             step.prompt_tokens += min(end, request.prompt_length) - start
             # Offered before it is computed, so that later rows of this very step can read it.
             self._offer(request)
-        if end == len(request.tokens):
+        if end == request.length:
             self._choose(request, step)
             for fork in self._detach_forks(request):
                 self._choose(fork, step)
 
     def _choose(self, request: Request, step: Step) -> None:
-        self._choosing.append(request)
-        step.outputs.append(len(step.tokens) - 1)
+        self._choosing[-1].append(request)
         step.draws.append(request.draw())
+        request.awaited.append(~len(step.outputs))
+        step.outputs.append(len(step.tokens) - 1)
         if request.sampling.logprobs is not None:
             step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
 
@@ -135,7 +155,8 @@ class Scheduler:
 
     def _offer(self, request: Request) -> None:
         assert request.lock is not None
-        request.lock = self.cache.insert(request.lock, request.keys, request.computed, request.pages)
+        known = min(request.computed, len(request.keys))
+        request.lock = self.cache.insert(request.lock, request.keys, known, request.pages)
 
     def _release(self, request: Request) -> None:
         if request.lock is not None:
@@ -146,7 +167,8 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
-        self.waiting.appendleft(request)
+        if not request.awaited:
+            self.waiting.appendleft(request)
         self.preemptions += 1
 
     def _reject(self, request: Request) -> None:

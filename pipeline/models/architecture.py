@@ -24,11 +24,15 @@ class Architecture:
     tied_head: bool
     head_norms: bool
     biased: frozenset[str]  # the projections that have a bias
+    quantised: bool  # by MLX
 
 
 def read_architecture(config: Any) -> Architecture:
-    if getattr(config, "quantization_config", None):
-        raise Refusal("This checkpoint is already quantised. Use the original one, with model.precision=int8 or int4.")
+    quantised = bool(getattr(config, "quantization", None))
+    if getattr(config, "quantization_config", None) and not quantised:
+        raise Refusal(
+            "This checkpoint is already quantised, and not by MLX. Use the original, with model.precision=int8 or int4."
+        )
     if config.hidden_act not in ("silu", "swish"):
         raise Refusal(f"The model's activation is {config.hidden_act}, and only silu is supported.")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -47,6 +51,7 @@ def read_architecture(config: Any) -> Architecture:
         tied_head=config.tie_word_embeddings,
         head_norms=config.model_type == "qwen3",
         biased=_biased(config),
+        quantised=quantised,
     )
 
 

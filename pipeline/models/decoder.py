@@ -1,11 +1,12 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, norms and windows."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.backends.protocol import Attention, Backend, LayerCache, Matrix, Norm
 from pipeline.models.architecture import Architecture
 from pipeline.models.weights import Weights
-from pipeline.step import Choice, Step
+from pipeline.step import Outcome, Step
 
 
 @dataclass(frozen=True)
@@ -28,30 +29,47 @@ class Decoder:
         self._weights = weights
         self._caches: list[LayerCache] = []
 
-        embedding, shape = "model.embed_tokens.weight", (architecture.vocabulary_size, architecture.hidden_size)
-        head = embedding if architecture.tied_head and "lm_head.weight" not in weights else "lm_head.weight"
-        self.embedding = backend.table(weights.get(embedding, *shape))
-        self.head = backend.matrix([weights.get(head, *shape)])
-        self.final_norm = self._norm("model.norm", architecture.hidden_size)
-        self.layers = [self._layer(f"model.layers.{i}", attention) for i, attention in enumerate(architecture.layers)]
+        embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
+        tied = architecture.tied_head and "lm_head.weight" not in weights
+        with backend.active():
+            self.head = backend.matrix([weights.matrix(embedding if tied else "lm_head", *shape)])
+            self.embedding = backend.table(weights.matrix(embedding, *shape), self.head if tied else None)
+            self.final_norm = self._norm("model.norm", architecture.hidden_size)
+            self.layers = [self._layer(f"model.layers.{i}", each) for i, each in enumerate(architecture.layers)]
 
     def allocate_cache(self, slots: int) -> None:
-        self._caches = [self.backend.layer_cache(layer.attention, slots) for layer in self.layers]
+        self._caches = self._new_caches(self.layers, slots)
 
-    def run(self, step: Step) -> list[Choice]:
+    def run(self, step: Step) -> Outcome:
+        with self.backend.active():
+            return self._run(step, self.layers, self._caches)
+
+    def rehearse(self, steps: Iterable[Step], slots: int) -> None:
+        """Run steps for their memory alone. Layers reuse it, so one of each kind will do."""
+        layers = [*{layer.attention: layer for layer in self.layers[:-1]}.values(), self.layers[-1]]
+        caches = self._new_caches(layers, slots)
+        with self.backend.active():
+            for step in steps:
+                self._run(step, layers, caches)
+
+    def _new_caches(self, layers: Sequence[Layer], slots: int) -> list[LayerCache]:
+        with self.backend.active():
+            return [self.backend.layer_cache(layer.attention, slots) for layer in layers]
+
+    def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> Outcome:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
         x = ops.embed(self.embedding, batch)
-        for layer, cache in zip(self.layers, self._caches, strict=True):
+        for layer, cache in zip(layers, caches, strict=True):
             qkv = ops.linear(x, layer.qkv, layer.attention_norm)
             queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
-            if layer is self.layers[-1]:  # no later layer reads the positions that need no output
+            if layer is layers[-1]:  # no later layer reads the positions that need no output
                 if not step.outputs:
-                    return []
+                    return ops.submit(batch, None)
                 batch, (x, queries) = ops.keep_outputs(batch, x, queries)
             x = ops.linear(ops.attend(cache, queries, batch, layer.attention), layer.attention_output, add_to=x)
             x = ops.linear(ops.linear(x, layer.gate_up, layer.mlp_norm), layer.down, add_to=x)
-        return ops.choose(x, self.head, self.final_norm, step)
+        return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
 
     def _layer(self, name: str, attention: Attention) -> Layer:
         hidden, mlp, size = self.architecture.hidden_size, self.architecture.mlp_size, attention.head_size
@@ -70,9 +88,9 @@ class Decoder:
         )
 
     def _matrix(self, module: str, outputs: dict[str, int], inputs: int, gated: bool = False) -> Matrix:
-        get, biased = self._weights.get, self.architecture.biased
-        parts = [get(f"{module}.{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        biases = [get(f"{module}.{name}.bias", rows) for name, rows in outputs.items() if name in biased]
+        weights, biased = self._weights, self.architecture.biased
+        parts = [weights.matrix(f"{module}.{name}", rows, inputs) for name, rows in outputs.items()]
+        biases = [weights.get(f"{module}.{name}.bias", rows) for name, rows in outputs.items() if name in biased]
         return self.backend.matrix(parts, biases, gated)
 
     def _norm(self, module: str, size: int) -> Norm:

@@ -3,9 +3,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from pipeline.backends.protocol import Quantised
 from pipeline.errors import Refusal
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# MLX's modes, by bits and group size.
+AFFINE_FORMATS = {(bits, size): "affine" for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)}
+FLOAT_FORMATS = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
 
 
 class Weights:
@@ -28,12 +32,29 @@ class Weights:
         return name in self._file_of
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self:
-            raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
-        with safe_open(self._file_of[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)
+        tensor = self._read(name)
         if tensor.shape != shape:
             raise Refusal(f"The weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
         if tensor.dtype not in FLOAT_TYPES:
             raise Refusal(f"The weight {name} is {tensor.dtype}. Use a float32, float16 or bfloat16 checkpoint.")
+        return tensor
+
+    def matrix(self, module: str, rows: int, inputs: int) -> torch.Tensor | Quantised:
+        if f"{module}.scales" not in self:
+            return self.get(f"{module}.weight", rows, inputs)
+        # Formats may differ from one matrix to the next, and the shapes tell which it is.
+        codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
+        affine = scales.dtype in FLOAT_TYPES
+        for (bits, group_size), mode in (AFFINE_FORMATS if affine else FLOAT_FORMATS).items():
+            shapes = (rows, inputs * bits / 32), (rows, inputs / group_size)
+            if (codes.shape, scales.shape) == shapes and codes.dtype == torch.uint32:
+                offsets = [self.get(f"{module}.biases", *scales.shape)] if affine else []
+                return Quantised((codes, scales, *offsets), bits, group_size, mode)
+        raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
+        with safe_open(self._file_of[name], "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(name)
         return tensor

@@ -91,7 +91,7 @@ def test_sizes(typed, size):
         ("sampling.n={", "sampling.n"),
         ("model.precision=fp8", "'full', 'int16', 'int8' or 'int4'"),
         ("cache.device_size=lots", "such as 512MiB"),
-        ("hardware=tpu", "The choices are: auto, cpu"),
+        ("hardware=tpu", "The choices are: auto, cpu, cuda, metal, mlx"),
         ("hydra.run.dir=x", "output.path"),
         ("reviews.csv", "key=value"),
     ],

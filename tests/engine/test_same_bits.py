@@ -7,7 +7,16 @@ import pytest
 
 from pipeline.backends.cpu import CpuBackend
 from tests.support.checkpoints import REAL_MODEL, save_tiny
-from tests.support.engines import COLD, bits, branching_prompts, generate, held_pages, open_engine, random_tokens
+from tests.support.engines import (
+    COLD,
+    bits,
+    branching_prompts,
+    generate,
+    held_pages,
+    merged,
+    open_engine,
+    random_tokens,
+)
 
 TOKEN_BYTES = 3 * 2 * 32 * 2 * 2  # layers, heads, padded head size, keys and values, float16
 PROMPTS = branching_prompts(100, seed=1)
@@ -15,9 +24,7 @@ SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1}
 
 
 def cold(path, prompts, max_tokens=8, groups=None, **sampling):
-    groups = groups or {}
-    merged = {name: COLD.get(name, {}) | groups.get(name, {}) for name in COLD | groups}
-    return bits(generate(open_engine(path, **merged), prompts, max_tokens, **sampling))
+    return bits(generate(open_engine(path, **merged(COLD, groups or {})), prompts, max_tokens, **sampling))
 
 
 @pytest.fixture(scope="module")

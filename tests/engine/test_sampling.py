@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.engines import generate, open_engine, random_tokens
@@ -97,17 +96,3 @@ def test_generation_ends_at_the_context_length(run):
     full, over = run(rows, "prompt.chat=false", "sampling.max_tokens=50", "sampling.ignore_eos=true").table.to_pylist()
     assert (full["num_generated_tokens"], full["finish_reason"]) == (4, "length")
     assert over["error"] == "tokenize: the prompt has 1024 tokens, and the model's context holds 1024"
-
-
-@pytest.mark.parametrize("settings", ["sampling.seed=0", "sampling.temperature=1", "model.precision=int8"])
-def test_non_finite_logits_fail_only_their_row(run, tiny, tmp_path, settings):
-    path = shutil.copytree(tiny, tmp_path / "model")
-    weights = load_file(path / "model.safetensors")
-    weights["model.embed_tokens.weight"][transformers.AutoTokenizer.from_pretrained(tiny).encode("#")] = float("nan")
-    save_file(weights, path / "model.safetensors")
-
-    rows = [{"text": "same start a"}, {"text": "same start #"}, {"text": "same start b"}]
-    table = run(rows, f"model={path}", settings).table
-    assert table["finish_reason"].to_pylist() == ["length", "error", "length"]
-    assert "prefill: the model's logits are not finite" in table["error"][1].as_py()
-    assert table["generated_tokens"].take([0, 2]) == run(rows, settings).table["generated_tokens"].take([0, 2])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,15 +23,17 @@ def next_token(history, uniform):
 class FakeModel:
     def __init__(self):
         self.slots = {}
+        self.chosen = []
 
     def run(self, step):
         size = step.page_size
+        tokens = [token if token >= 0 else self.chosen[~token] for token in step.tokens]
         writers = {}
         for slot, table in zip(step.slots, step.table_starts, strict=True):
             assert writers.setdefault(slot // size, table) == table, "a page has two writers"
         assert len({*step.slots, *step.copy_to}) == len(step.slots) + len(step.copy_to), "a slot is written twice"
 
-        for slot, token, position in zip(step.slots, step.tokens, step.positions, strict=True):
+        for slot, token, position in zip(step.slots, tokens, step.positions, strict=True):
             self.slots[slot] = [token, position, None]
         for source, target in zip(step.copy_from, step.copy_to, strict=True):
             self.slots[target] = self.slots[source]
@@ -42,14 +45,17 @@ class FakeModel:
             self.slots[slot][2] = history
             assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
             histories.append(history)
-        return [
-            Choice(next_token(histories[i], draw.uniform)) for i, draw in zip(step.outputs, step.draws, strict=True)
-        ]
+        for i, draw in zip(step.outputs, step.draws, strict=True):
+            penalised = {token if token >= 0 else self.chosen[~token] for token in draw.penalised}
+            assert penalised == (set(histories[i]) if draw.repetition_penalty != 1 else set())
+        chosen = [next_token(histories[i], draw.uniform) for i, draw in zip(step.outputs, step.draws, strict=True)]
+        self.chosen = chosen
+        return lambda: [Choice(token) for token in chosen]
 
 
-def fake_engine(pages, page_size, reuse=True, **options):
+def fake_engine(pages, page_size, reuse=True, ahead=False, **options):
     cache = (RadixCache if reuse else NoReuseCache)(PagePool(pages, page_size))
-    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options)))
+    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options)), ahead)
 
 
 def check_books(scheduler):
@@ -83,25 +89,46 @@ ROWS = st.lists(
 )
 
 
+ENDINGS = [Ending(1000), Ending(1000, frozenset({0})), Ending(38)]
+
+
+def alone(prompt, sampling, ending, key):
+    engine = fake_engine(100, 1, reuse=False)
+    engine.generate(engine.submit(prompt), sampling, ending, key)
+    while not (answers := engine.step()):
+        pass
+    return answers[0].samples
+
+
+@pytest.mark.parametrize("ahead", [False, True])
 @settings(max_examples=400)
 @given(
-    ROWS, st.integers(8, 120), st.sampled_from([1, 2, 3, 8]), st.integers(1, 40), st.integers(1, 12), st.integers(0, 4)
+    rows=ROWS,
+    capacity=st.integers(8, 120),
+    page_size=st.sampled_from([1, 2, 3, 8]),
+    sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(1, 40), "max_running": st.integers(1, 12)}),
+    reuse=st.integers(0, 4),
+    ending=st.sampled_from(ENDINGS),
 )
-def test_no_page_leaks_or_has_two_writers(rows, capacity, page_size, chunk_tokens, max_running, reuse):
-    engine = fake_engine(capacity // page_size, page_size, reuse, chunk_tokens=chunk_tokens, max_running=max_running)
+def test_no_page_leaks_or_has_two_writers(ahead, rows, capacity, page_size, sizes, reuse, ending):
+    engine = fake_engine(capacity // page_size, page_size, reuse, ahead, **sizes)
     asked, answers = {}, []
 
+    def progress():
+        return engine.steps, len(engine.scheduler.waiting), len(engine.scheduler._choosing)
+
     def step():
-        before = engine.steps, len(engine.scheduler.waiting)
+        before = progress()
         answers.extend(engine.step())
         check_books(engine.scheduler)
-        assert before != (engine.steps, len(engine.scheduler.waiting)) or not engine.busy, "stalled"
+        assert before != progress() or not engine.busy, "stalled"
 
     for index, (shared, tail, max_tokens, n, temperature, pause) in enumerate(rows):
         prompt = [at % 3 for at in range(shared)] + tail
         handle = engine.submit(prompt)
-        asked[handle] = prompt, SamplingOptions(max_tokens=max_tokens, n=n, temperature=temperature), str(index)
-        engine.generate(handle, asked[handle][1], Ending(1000), str(index))
+        sampling = SamplingOptions(max_tokens, temperature, n=n, repetition_penalty=1.0 + index % 2)
+        asked[handle] = prompt, sampling, ending, str(index)
+        engine.generate(handle, *asked[handle][1:])
         for _ in range(pause):
             step()
     while engine.busy:
@@ -109,27 +136,34 @@ def test_no_page_leaks_or_has_two_writers(rows, capacity, page_size, chunk_token
 
     assert sorted(answer.handle for answer in answers) == list(asked)
     for answer in answers:
-        prompt, sampling, key = asked[answer.handle]
-        alone = generate(
-            fake_engine(100, 1, reuse=False),
-            [prompt],
-            sampling.max_tokens,
-            [key],
-            n=sampling.n,
-            temperature=sampling.temperature,
-        )[0]
-        fits = len(prompt) + sampling.max_tokens - 1 <= engine.scheduler.pool.capacity_tokens
-        for sample, cold in zip(answer.samples, alone, strict=True):
-            assert sample.tokens == cold.tokens if fits else "cache.device_size" in sample.error
+        for sample, cold in zip(answer.samples, alone(*asked[answer.handle]), strict=True):
+            if len(cold.tokens) - 1 <= engine.scheduler.pool.capacity_tokens:
+                assert (sample.tokens, sample.finish_reason) == (cold.tokens, cold.finish_reason)
+            else:
+                assert "cache.device_size" in sample.error
     assert held_pages(engine) == 0
 
 
-@given(st.lists(st.lists(st.integers(0, 2), max_size=9), min_size=1, max_size=30), st.integers(1, 20))
-def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens):
+@given(st.lists(st.lists(st.integers(0, 2), max_size=9), min_size=1, max_size=30), st.integers(1, 20), st.booleans())
+def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, ahead):
     prompts = sorted([0] * 11 + tail + [7] for tail in tails)
-    engine = fake_engine(1000, 4, chunk_tokens=chunk_tokens)
+    engine = fake_engine(1000, 4, ahead=ahead, chunk_tokens=chunk_tokens)
     generate(engine, prompts, 2)
     assert engine.prefill_tokens == len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
+
+
+def test_running_ahead_hands_over_a_step_before_it_waits_for_the_last():
+    engine, events = fake_engine(100, 4, ahead=True), []
+    run = engine.model.run
+
+    def recorded(step):
+        number, outcome = engine.steps, run(step)
+        events.append(f"run {number}")
+        return lambda: events.append(f"wait {number}") or outcome()
+
+    engine.model.run = recorded
+    generate(engine, [[1, 2]], 3)
+    assert events == ["run 0", "run 1", "wait 0", "run 2", "wait 1", "wait 2"]
 
 
 def test_a_step_mixes_decoding_with_prefill():

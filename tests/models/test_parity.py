@@ -1,4 +1,4 @@
-"""Tokens and logprobs equal those of transformers in float32."""
+"""The native kernels against transformers in float32. tests/conformance holds every backend to it."""
 
 from dataclasses import replace
 
@@ -9,58 +9,16 @@ from transformers import AutoTokenizer
 
 import pipeline
 from pipeline.backends.protocol import Rotary
-from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model, save_tiny
-from tests.support.engines import branching_prompts, generate, open_engine
+from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
+from tests.support.engines import open_engine
+from tests.support.parity import largest_error, save_named
 
 BOUND = 5e-4
-PROMPTS = branching_prompts(5, seed=2)
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
-
-
-ORIGINAL = {"original_max_position_embeddings": 128}
-WINDOWED = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
-MODELS = {
-    "llama": {},
-    "llama tied": {"tie_word_embeddings": True},
-    "llama biases": {"attention_bias": True, "mlp_bias": True},
-    "llama one head each": {"num_key_value_heads": 6},
-    "llama bfloat16": {"dtype": torch.bfloat16},
-    "llama float16": {"dtype": torch.float16},
-    "llama shards": {"shard_size": "100KB"},
-    "llama linear": rope("linear", factor=3.0),
-    "llama dynamic": rope("dynamic", factor=3.0),
-    "llama llama3": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
-    "llama yarn": rope("yarn", factor=8.0, **ORIGINAL),
-    "llama longrope": rope("longrope", short_factor=[1.5] * 12, long_factor=[4.0] * 12, factor=8.0, **ORIGINAL),
-    "mistral": {"sliding_window": 19},
-    "qwen2": {},
-    "qwen2 windows": WINDOWED,
-    "qwen3": {},
-    "qwen3 windows": WINDOWED | {"attention_bias": True},
-}
-
-
-def largest_error(engine, path):
-    reference, errors = reference_model(path), []
-    for prompt, (sample,) in zip(PROMPTS, generate(engine, PROMPTS, 12), strict=True):
-        rows = reference_logprobs(reference, prompt, sample.generated)
-        for choice, logprobs in zip(sample.choices, rows, strict=True):
-            errors += [logprobs.max() - logprobs[choice.token], abs(logprobs[choice.token] - choice.logprob)]
-            errors += [abs(logprobs[token] - logprob) for token, logprob in choice.top]
-    return max(errors).item()
 
 
 def open_tiny(name, folder):
-    save_tiny(folder, name.split()[0], **MODELS[name])
+    save_named(name, folder)
     return open_engine(folder, cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_tiny_checkpoints(name, tmp_path):
-    assert largest_error(open_tiny(name, tmp_path), tmp_path) < BOUND
 
 
 @pytest.mark.parametrize("instruction_set", prefold_native.instruction_sets())
@@ -107,7 +65,7 @@ def test_a_real_model_from_file_to_table(precision, largest, mean, write_rows, t
     """At int8 the worst token varies threefold between instruction sets, so there the mean is the tight bound."""
     questions = ["What is 17 + 25?", "Name three rivers in Europe.", "Übersetze 'naïve 猫' ins Englische, 1234 mal."]
     rows = [{"messages": [{"role": "user", "content": question}]} for question in questions]
-    settings = ["sampling.max_tokens=24", "sampling.logprobs=0", f"model.precision={precision}"]
+    settings = ["hardware=cpu", "sampling.max_tokens=24", "sampling.logprobs=0", f"model.precision={precision}"]
     result = pipeline.run(write_rows(rows), ["model=smollm2_135m", f"output.path={tmp_path}/result", *settings])
 
     tokenizer, reference, errors = AutoTokenizer.from_pretrained(REAL_MODEL), reference_model(REAL_MODEL), []

@@ -1,18 +1,22 @@
 import random
 
-from pipeline.backends.select import open_backend
 from pipeline.config.validate import validate
-from pipeline.engine.assemble import assemble_engine
+from pipeline.engine.assemble import assemble_engine, open_model
 from pipeline.engine.request import Ending
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.options import SamplingOptions
 
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
 
+def merged(*settings):
+    """Option groups, where the later ones win key by key."""
+    names = {name for groups in settings for name in groups}
+    return {name: {key: value for groups in settings for key, value in groups.get(name, {}).items()} for name in names}
+
+
 def open_engine(path, **groups):
-    options = validate(groups | {"model": {"path": str(path)} | groups.get("model", {})})
-    return assemble_engine(Checkpoint(options.model), open_backend(options), options)
+    options = validate(merged({"model": {"path": str(path)}, "hardware": {"backend": "cpu"}}, groups))
+    return assemble_engine(*open_model(options), options)
 
 
 def generate(engine, prompts, max_tokens=8, keys=None, **sampling):

@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - mlx
+  - _self_
+hardware:
+  backend: metal
+  device: gpu
+  dtype: bfloat16

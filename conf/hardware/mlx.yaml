@@ -1,0 +1,10 @@
+# @package _global_
+hardware:
+  backend: mlx
+  dtype: null # bfloat16 on a GPU, and float32 on a CPU
+  memory_share: 0.6 # other programs use the same memory
+scheduler:
+  max_running: 256
+  chunk_tokens: 2048
+cache:
+  page_size: 8 # keys are gathered one by one, and only whole pages are shared

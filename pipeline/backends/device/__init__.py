@@ -1,0 +1,1 @@
+"""What the MLX and torch backends share: steps are planned on the host in NumPy, and run on a device."""

@@ -1,0 +1,180 @@
+"""The operations that are the same on torch and MLX. Nothing here waits for the device but a step's outcome."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.quarantine import Quarantine
+from pipeline.backends.device.queries import Integers, Queries
+from pipeline.backends.device.sampler import sample
+from pipeline.backends.protocol import Attention, Rotary
+from pipeline.options import Options
+from pipeline.step import Choice, Outcome, Step
+
+LOGITS_BYTES = 128 * 2**20
+
+
+class Norm(NamedTuple):
+    weight: Array
+    epsilon: float
+
+
+class Matrix(NamedTuple):
+    weights: Any
+    outputs: int
+    bias: Array | None
+    gated: bool
+
+
+@dataclass
+class Pool:
+    """One layer's cache."""
+
+    attention: Attention
+    rows: Array  # [slots, key heads then value heads, head size]
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: Step
+    queries: Queries
+    tokens: Array
+    slots: Array
+    copies: tuple[Array, Array] | None
+    rotation: Any
+    finite: list[Array] = field(default_factory=list)  # for each layer, a flag for each token's keys and values
+    plans: dict[Attention, Any] = field(default_factory=dict)
+
+
+class DeviceBackend(ABC):
+    runs_ahead = True
+
+    def __init__(self, options: Options, arrays: Arrays, dtype: str) -> None:
+        self.dtype = dtype
+        self.cache_dtype = options.cache.dtype or dtype
+        self._xp = arrays
+        self._share_attention = options.scheduler.share_attention
+        self._memory_share = options.hardware.memory_share
+        self._quarantine = Quarantine()
+        self._last_tokens: Array | None = None
+
+    def slot_bytes(self, attention: Attention) -> int:
+        return 2 * attention.key_heads * attention.head_size * (4 if self.cache_dtype == "float32" else 2)
+
+    def batch(self, step: Step, rotary: Rotary) -> Batch:
+        queries, upload = Queries.of(step), self._xp.upload
+        slots, copy_from, copy_to = (np.array(each, np.int64) for each in (step.slots, step.copy_from, step.copy_to))
+        return Batch(
+            step=step,
+            queries=queries,
+            tokens=self._upload_tokens(np.array(step.tokens, np.int64)),
+            slots=upload(slots),
+            copies=(upload(copy_from), upload(copy_to)) if step.copy_to else None,
+            rotation=self._rotation(upload(queries.positions), rotary),
+        )
+
+    def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
+        y = self._multiply(self._normalise(x, norm), matrix.weights)
+        if matrix.bias is not None:
+            y = y + matrix.bias
+        if matrix.gated:
+            y = self._xp.silu(y[:, : matrix.outputs // 2]) * y[:, matrix.outputs // 2 :]
+        return y if add_to is None else add_to + y
+
+    def write_cache(
+        self, cache: Pool, qkv: Array, batch: Batch, query_norm: Norm | None, key_norm: Norm | None
+    ) -> Array:
+        xp, heads, tokens = self._xp, cache.attention.heads, qkv.shape[0]
+        qkv = qkv.reshape(tokens, -1, cache.attention.head_size)
+        rotated, values = qkv[:, : -cache.attention.key_heads], qkv[:, -cache.attention.key_heads :]
+        if query_norm or key_norm:
+            normalised = self._normalise(rotated[:, :heads], query_norm), self._normalise(rotated[:, heads:], key_norm)
+            rotated = xp.concatenate(normalised, 1)
+        rotated = self._rotate(rotated, batch.rotation)
+
+        rows = xp.cast(xp.concatenate([rotated[:, heads:], values], 1), self.cache_dtype)
+        finite = (abs(rows) < inf).reshape(tokens, 1, -1).all(-1)
+        batch.finite.append(finite)
+        self._store(cache, xp.where(finite[:, None], rows, 0.0), batch)
+        return rotated[:, :heads]
+
+    def attend(self, cache: Pool, queries: Array, batch: Batch, attention: Attention) -> Array:
+        if attention not in batch.plans:
+            batch.plans[attention] = self._plan(batch, attention)
+        return self._attend(cache, queries, batch.plans[attention]).reshape(queries.shape[0], -1)
+
+    def keep_outputs(self, batch: Batch, *activations: Array) -> tuple[Batch, list[Array]]:
+        outputs = np.array(batch.step.outputs, np.int64)
+        if np.array_equal(outputs, np.arange(len(batch.step.tokens))):
+            return batch, list(activations)
+        rows = self._xp.upload(outputs)
+        return replace(batch, queries=batch.queries.only(outputs), plans={}), [each[rows] for each in activations]
+
+    def choose(self, x: Array, head: Matrix, norm: Norm, step: Step) -> list[Array]:
+        rows, slices = max(1, LOGITS_BYTES // (4 * head.outputs)), []
+        for start in range(0, x.shape[0], rows):
+            logits = self._xp.cast(self.linear(x[start : start + rows], head, norm), "float32")
+            draws = step.draws[start : start + rows]
+            slices.append(sample(self._xp, logits, draws, step.top_logprobs, self._upload_tokens))
+        return [self._xp.concatenate(column, 0) for column in zip(*slices, strict=True)]
+
+    def submit(self, batch: Batch, chosen: list[Array] | None) -> Outcome:
+        step, columns = batch.step, [self._xp.concatenate(batch.finite, 1).all(-1), *(chosen or [])]
+        self._last_tokens = chosen[0] if chosen else None
+        self._launch(columns)
+        wait = self._xp.download(columns)
+        return lambda: self._choices(step, *wait())
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return {}  # timing a kernel would mean waiting for it
+
+    def _choices(self, step: Step, finite_keys: NDArray[Any], *columns: NDArray[Any]) -> list[Choice]:
+        spoilt, choices = self._quarantine.spoilt_outputs(step, finite_keys), []
+        for index, ((token,), (finite,), *scores) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
+            if not finite or index in spoilt:
+                choices.append(Choice(-1))
+            elif scores:
+                (logprob,), top_tokens, top_logprobs = scores
+                choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
+            else:
+                choices.append(Choice(token))
+        return choices
+
+    def _upload_tokens(self, tokens: Integers) -> Array:
+        """Those that the host does not know yet come from the last step, without leaving the device."""
+        xp, awaited = self._xp, tokens < 0
+        if not awaited.any():
+            return xp.upload(tokens)
+        assert self._last_tokens is not None
+        chosen = self._last_tokens.reshape(-1)[xp.upload(np.where(awaited, ~tokens, 0))]
+        return xp.where(xp.upload(awaited), chosen, xp.upload(tokens))
+
+    def _normalise(self, x: Array, norm: Norm | None) -> Array:
+        return x if norm is None else self._xp.rms_norm(x, *norm)
+
+    @abstractmethod
+    def _multiply(self, x: Array, weights: Any) -> Array: ...
+
+    @abstractmethod
+    def _rotation(self, positions: Array, rotary: Rotary) -> Any: ...
+
+    @abstractmethod
+    def _rotate(self, heads: Array, rotation: Any) -> Array: ...
+
+    @abstractmethod
+    def _store(self, cache: Any, rows: Array, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def _plan(self, batch: Batch, attention: Attention) -> Any:
+        """What every layer of this kind needs to know for its attention."""
+
+    @abstractmethod
+    def _attend(self, cache: Pool, queries: Array, plan: Any) -> Array: ...
+
+    @abstractmethod
+    def _launch(self, results: list[Array]) -> None: ...

@@ -1,0 +1,119 @@
+"""Plans attention for a kernel that takes a padded batch and a mask, and returns no log-sum-exp.
+
+Results over a prefix and a suffix cannot be merged then. So rows over one prefix form a block, whose keys are the
+prefix followed by every row's own, and the mask hides the rows from each other. Blocks are padded into calls.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
+
+# Costs are counted in products of one query with one key.
+READ_COST = 4  # of gathering a key
+CALL_COST = 2**15
+
+# These bound a call's memory. Cutting a prompt into pieces also skips most of what causality hides.
+MOST_KEYS = 2**17
+MOST_PRODUCTS = 2**23
+MOST_QUERIES = 256
+
+
+class Call(NamedTuple):
+    queries: Array  # [blocks, queries] of indexes
+    keys: Array  # [blocks, keys] of slots
+    mask: Array  # [blocks, 1, queries, keys]
+
+
+class Plan(NamedTuple):
+    calls: list[Call]
+    places: Array  # of each query, among the calls' results
+
+
+@dataclass
+class _Block:
+    runs: range
+    shared: int
+    queries: int
+    keys: int
+
+
+def plan_blocks(xp: Arrays, queries: Queries, window: int | None, share: bool) -> Plan:
+    most_queries = int(np.clip(MOST_PRODUCTS // (queries.positions.max() + 1), 1, MOST_QUERIES))
+    runs = queries.runs(window, share, most_queries)
+    calls, places, results = [], np.empty_like(queries.positions), 0
+    for blocks in _batches(_blocks(runs, most_queries)):
+        indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, window)
+        real = np.flatnonzero(indexes >= 0)
+        places[indexes.ravel()[real]] = results + real
+        results += indexes.size
+
+        at = xp.arange(keys.shape[1])
+        shared, start, end = (xp.upload(bound[:, None, :, None]) for bound in (shared, start, end))
+        mask = (at < shared) | ((at >= start) & (at < end))
+        calls.append(Call(xp.upload(indexes.clip(0)), xp.upload(keys), mask))
+    return Plan(calls, xp.upload(places))
+
+
+def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
+    """A block grows while the products that its mask discards cost less than gathering the prefix again."""
+    blocks: list[_Block] = []
+    columns = (np.diff(runs.group, prepend=-1) == 0, runs.shared, runs.count, runs.end - runs.start)
+    for run, (same_group, shared, count, own) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
+        if same_group:
+            last = blocks[-1]
+            discarded = last.queries * own + count * (last.keys - shared)
+            if discarded <= READ_COST * shared and last.queries + count <= most_queries:
+                blocks[-1] = _Block(range(last.runs.start, run + 1), shared, last.queries + count, last.keys + own)
+                continue
+        blocks.append(_Block(range(run, run + 1), shared, count, shared + own))
+    return blocks
+
+
+def _batches(blocks: list[_Block]) -> list[list[_Block]]:
+    """One batch, unless padding would more than double the work or pass the bounds on memory."""
+    batches: list[list[_Block]] = []
+    queries = keys = work = 0
+    for block in sorted(blocks, key=lambda block: (block.queries.bit_length(), block.keys), reverse=True):
+        own_work = (block.queries + READ_COST) * block.keys
+        queries, keys, work = max(queries, block.queries), max(keys, block.keys), work + own_work
+        if batches:
+            gathered = (len(batches[-1]) + 1) * keys
+            fits = gathered <= MOST_KEYS and gathered * queries <= MOST_PRODUCTS
+            if fits and gathered * (queries + READ_COST) <= 2 * work + CALL_COST:
+                batches[-1].append(block)
+                continue
+        batches.append([block])
+        queries, keys, work = block.queries, block.keys, own_work
+    return batches
+
+
+def _lay_out(
+    queries: Queries, all_runs: Runs, blocks: list[_Block], window: int | None
+) -> tuple[Integers, Integers, Integers]:
+    """The blocks' query indexes (-1 is padding), their slots, and the three bounds of what each query sees."""
+    sizes = np.array([len(block.runs) for block in blocks])
+    runs = Runs(*(column[ranges(np.array([block.runs.start for block in blocks]), sizes)] for column in all_runs))
+    leaders, block_of = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(blocks)), sizes)
+    height, width = max(block.queries for block in blocks), max(block.keys for block in blocks)
+
+    own, shared = runs.end - runs.start, runs.shared[leaders]
+    before = np.cumsum(own) - own
+    offsets = runs.shared + before - before[leaders][block_of]
+    own_slots = queries.slots(runs.table, runs.start, runs.end)
+    # Padding is a slot that has been written, since even a masked NaN would spread.
+    keys = np.full((len(blocks), width), own_slots[0])
+    keys.ravel()[ranges(np.arange(len(blocks)) * width, shared)] = queries.slots(runs.table[leaders], 0, shared)
+    keys.ravel()[ranges(block_of * width + offsets, own)] = own_slots
+
+    members, run_of = ranges(runs.first, runs.count), np.repeat(np.arange(len(own)), runs.count)
+    cells = ranges(block_of * height + runs.first - runs.first[leaders][block_of], runs.count)
+    end = offsets[run_of] + queries.positions[members] - runs.start[run_of] + 1
+    indexes = np.full((len(blocks), height), -1)
+    indexes.ravel()[cells] = members
+    bounds = np.ones((3, indexes.size), np.int64)  # padding sees one key, so that its softmax is finite
+    bounds[:, cells] = runs.shared[run_of], np.maximum(offsets[run_of], end - (window or width)), end
+    return indexes, keys, bounds.reshape(3, *indexes.shape)

@@ -1,0 +1,32 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.backends.device.queries import Queries
+from pipeline.step import Step
+
+
+class Quarantine:
+    """The slots whose keys or values were not finite.
+
+    They hold zeros instead, because a NaN spreads through a mask to other rows. A row that reads one must still fail.
+    """
+
+    def __init__(self) -> None:
+        self._slots: set[int] = set()
+
+    def spoilt_outputs(self, step: Step, finite: NDArray[Any]) -> set[int]:
+        """Takes every step, in order, with a flag for each of its tokens."""
+        if not self._slots and finite.all():
+            return set()
+        self._slots.difference_update(step.slots, step.copy_to)
+        self._slots.update(np.array(step.slots)[~finite].tolist())
+        self._slots.update(
+            [to for source, to in zip(step.copy_from, step.copy_to, strict=True) if source in self._slots]
+        )
+
+        queries = Queries.of(step).only(np.array(step.outputs, np.int64))
+        lengths = queries.positions + 1
+        spoilt = np.isin(queries.slots(queries.tables, 0, lengths), list(self._slots))
+        return set(np.repeat(np.arange(len(lengths)), lengths)[spoilt].tolist())

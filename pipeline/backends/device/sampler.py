@@ -1,0 +1,71 @@
+"""From logits to tokens on the device, by the native sampler's rules, so that a seed means the same everywhere."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+import numpy as np
+
+from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.queries import Integers
+from pipeline.step import Draw
+
+BELOW_ONE = 1 - 2**-22
+LEAST_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
+
+
+def sample(
+    xp: Arrays, logits: Array, draws: Sequence[Draw], top: int | None, upload_tokens: Callable[[Integers], Array]
+) -> list[Array]:
+    """Columns of tokens and of whether the logits were finite. With `top`, then logprobs, top tokens and theirs."""
+    finite = abs(logits.sum(-1)[:, None]) < inf
+    scores = logits
+    if width := max(len(draw.penalised) for draw in draws):
+        seen = np.zeros((len(draws), width), np.int64)
+        for row, draw in zip(seen, draws, strict=True):
+            row[:] = np.resize(draw.penalised, width)  # a repeat is written twice with one value
+        scores = _penalise(xp, logits, upload_tokens(seen), _column(xp, [draw.repetition_penalty for draw in draws]))
+
+    tokens = xp.argmax(scores)
+    if any(draw.temperature for draw in draws):
+        drawn = _draw(xp, xp.where(finite, scores, 0.0), draws)
+        tokens = xp.where(_column(xp, [draw.temperature for draw in draws]) > 0, drawn, tokens)
+    if top is None:
+        return [tokens, finite]
+
+    total = xp.logsumexp(logits)
+    best = xp.top(xp.where(finite, logits, 0.0), min(top, logits.shape[1])) if top else tokens[:, :0]
+    return [tokens, finite, xp.take(logits, tokens) - total, best, xp.take(logits, best) - total]
+
+
+def _column(xp: Arrays, values: list[float]) -> Array:
+    return xp.upload(np.array(values, np.float32)[:, None])
+
+
+def _penalise(xp: Arrays, logits: Array, seen: Array, penalties: Array) -> Array:
+    values = xp.take(logits, seen)
+    return xp.put(logits, seen, xp.where(values < 0, values * penalties, values / penalties))
+
+
+def _draw(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> Array:
+    """Invert the running sum of the weights: likeliest first under top-k or top-p, and else by token."""
+    vocabulary = scores.shape[1]
+    temperatures = _column(xp, [max(draw.temperature, LEAST_TEMPERATURE) for draw in draws])
+    weights = xp.exp((scores - xp.max(scores)) / temperatures)
+
+    order = None
+    if any(ranked := [0 < draw.top_k < vocabulary or draw.top_p < 1 for draw in draws]):
+        ranks = xp.arange(vocabulary)
+        order = xp.where(xp.upload(np.array(ranked)[:, None]), xp.argsort(scores), ranks)
+        top_k = xp.upload(np.array([[draw.top_k or vocabulary] for draw in draws]))
+        weights = xp.take(weights, order) * (ranks < top_k)
+        sums = weights.cumsum(-1)
+        top_p = _column(xp, [draw.top_p if draw.top_p < 1 else inf for draw in draws])
+        weights = weights * ((sums - weights < top_p * sums[:, -1:]) | (ranks == 0))
+    if any(draw.min_p for draw in draws):
+        weights = weights * (weights >= _column(xp, [draw.min_p for draw in draws]))
+
+    # A parallel sum may rise by a rounding where the weight is zero, and such a token must not be drawn.
+    sums = weights.cumsum(-1) * (weights > 0)
+    targets = _column(xp, [min(draw.uniform, BELOW_ONE) for draw in draws]) * xp.max(sums)
+    places = xp.argmax(xp.cast(sums > targets, "uint8"))
+    return places if order is None else xp.take(order, places)

@@ -1,0 +1,66 @@
+"""Which hardware is here. No tensor library is imported for hardware that plainly is not."""
+
+import ctypes
+import platform
+import sys
+from typing import NamedTuple
+
+from pipeline.errors import first_line
+
+INSTALL_MLX = "pip install 'mlx[cpu]'" if sys.platform == "linux" else "pip install mlx"
+
+
+class Absence(NamedTuple):
+    cause: str
+    mend: str
+
+
+class Detection(NamedTuple):
+    name: str
+    reason: str
+
+
+def detect(device: str | None) -> Detection:
+    """What `hardware=auto` means here."""
+    if device:
+        return Detection({"cpu": "cpu", "gpu": "metal"}.get(device, "cuda"), f"hardware.device is {device}")
+    name, absence = ("metal", missing_metal()) if sys.platform == "darwin" else ("cuda", missing_cuda())
+    return Detection("cpu", absence.cause) if absence else Detection(name, "its GPU is here")
+
+
+def missing_cuda(device: str = "cuda") -> Absence | None:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return Absence("there is no NVIDIA driver", "Install one if there is an NVIDIA GPU")
+    import torch
+
+    if not torch.version.cuda:
+        return Absence(f"torch {torch.__version__} was built without CUDA", "Install a CUDA build of torch")
+    if not torch.cuda.is_available():
+        return Absence("torch sees no usable GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if int(device.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):
+        return Absence(f"there is no {device}", f"Set hardware.device to at most cuda:{count - 1}")
+    return None
+
+
+def missing_metal() -> Absence | None:
+    if sys.platform != "darwin":
+        return Absence("Metal exists only on a Mac", "Use hardware=mlx to run the same code without it")
+    if platform.machine() != "arm64":
+        return Absence("this Python is built for Intel processors", "On Apple silicon, install an arm64 Python")
+    if absence := missing_mlx():
+        return absence
+    import mlx.core as mx
+
+    return None if mx.metal.is_available() else Absence("MLX sees no Metal device", "Run outside a virtual machine")
+
+
+def missing_mlx(device: str | None = None) -> Absence | None:
+    try:
+        import mlx.core as mx
+    except ImportError as error:
+        return Absence(f"MLX does not import ({first_line(error)})", f"Run `{INSTALL_MLX}`")
+    if device == "gpu" and not mx.is_available(mx.Device(mx.gpu)):
+        return Absence("MLX sees no GPU", "Leave hardware.device out")
+    return None

@@ -1,0 +1,57 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+
+class MlxArrays:
+    def upload(self, values: NDArray[Any]) -> mx.array:
+        return mx.array(values.astype(np.int32) if values.dtype == np.int64 else values)
+
+    def download(self, arrays: Sequence[mx.array]) -> Callable[[], list[NDArray[Any]]]:
+        return lambda: [np.array(array) for array in arrays]
+
+    def cast(self, x: mx.array, dtype: str) -> mx.array:
+        return x.astype(getattr(mx, dtype))
+
+    def arange(self, count: int) -> mx.array:
+        return mx.arange(count)
+
+    def concatenate(self, parts: Sequence[mx.array], axis: int) -> mx.array:
+        return mx.concatenate(list(parts), axis)
+
+    def where(self, condition: mx.array, yes: mx.array, no: mx.array) -> mx.array:
+        return mx.where(condition, yes, no)
+
+    def exp(self, x: mx.array) -> mx.array:
+        return mx.exp(x)
+
+    def silu(self, x: mx.array) -> mx.array:
+        return x * mx.sigmoid(x)
+
+    def rms_norm(self, x: mx.array, weight: mx.array, epsilon: float) -> mx.array:
+        return mx.fast.rms_norm(x, weight, epsilon)
+
+    def max(self, x: mx.array) -> mx.array:
+        return x.max(-1, keepdims=True)
+
+    def argmax(self, x: mx.array) -> mx.array:
+        return x.argmax(-1, keepdims=True).astype(mx.int32)
+
+    def logsumexp(self, x: mx.array) -> mx.array:
+        return x.logsumexp(-1, keepdims=True)
+
+    def argsort(self, x: mx.array) -> mx.array:
+        return mx.argsort(-x, axis=-1).astype(mx.int32)
+
+    def top(self, x: mx.array, count: int) -> mx.array:
+        unordered = mx.argpartition(-x, count - 1, axis=-1)[:, :count]
+        return self.take(unordered, self.argsort(self.take(x, unordered)))
+
+    def take(self, x: mx.array, indexes: mx.array) -> mx.array:
+        return mx.take_along_axis(x, indexes, -1)
+
+    def put(self, x: mx.array, indexes: mx.array, values: mx.array) -> mx.array:
+        return mx.put_along_axis(x, indexes, values, -1)

@@ -1,0 +1,147 @@
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mlx.core as mx
+from torch import Tensor
+
+from pipeline import machine
+from pipeline.backends.bridge import to_mlx
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm
+from pipeline.backends.device.blocks import Plan, plan_blocks
+from pipeline.backends.mlx.arrays import MlxArrays
+from pipeline.backends.mlx.pool import MlxPool
+from pipeline.backends.mlx.weights import Weights, stacked
+from pipeline.backends.protocol import Attention, Rotary, Weight
+from pipeline.options import Options
+from pipeline.step import Step
+
+# Steps differ in shape, so MLX would otherwise keep freed buffers of every size until memory ran out.
+SPARE_BUFFERS_SHARE = 0.1
+ALLOCATION_FAILURES = ("malloc", "Insufficient Memory")
+
+
+class MlxBackend(DeviceBackend):
+    name = "mlx"
+    reads_quantised = True
+
+    def __init__(self, options: Options) -> None:
+        wanted = options.hardware.device
+        self._device = mx.Device(getattr(mx, wanted)) if wanted else mx.default_device()
+        on_gpu = self._device.type == mx.gpu
+        super().__init__(options, MlxArrays(), options.hardware.dtype or ("bfloat16" if on_gpu else "float32"))
+        self._type = getattr(mx, self.dtype)
+        self._precision = options.model.precision
+        self._pools: list[MlxPool] = []
+        self._running: list[mx.array] = []
+        self._limits = ExitStack()
+        info = mx.device_info(self._device)
+        self._working_set = int(info.get("max_recommended_working_set_size", 0))  # only Metal has one
+        kind = ("metal" if self._working_set else "gpu") if on_gpu else "cpu"
+        self.device = f"{kind} ({info.get('device_name', 'unknown')}, MLX {mx.__version__}, {self.dtype})"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with mx.stream(self._device):
+                yield
+        except RuntimeError as error:
+            if any(words in str(error) for words in ALLOCATION_FAILURES):
+                raise MemoryError(str(error)) from None
+            raise
+
+    def close(self) -> None:
+        with self._limits:
+            mx.eval(self._running)
+            self._pools, self._running = [], []
+
+    def table(self, weight: Weight, tied_to: Matrix | None = None) -> Weights:
+        if tied_to and self._precision == "full":
+            return tied_to.weights[0]  # type: ignore[no-any-return]
+        table = Weights.load(weight, self._type)
+        mx.eval(table.arrays)
+        return table
+
+    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
+        weights = stacked([Weights.load(part, self._type, self._precision) for part in parts])
+        bias = mx.concatenate([to_mlx(bias).astype(self._type) for bias in biases]) if biases else None
+        mx.eval([each.arrays for each in weights], bias)
+        return Matrix(weights, sum(each.arrays[0].shape[0] for each in weights), bias, gated)
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm:
+        norm = Norm(to_mlx(weight).astype(self._type), epsilon)
+        mx.eval(norm.weight)
+        return norm
+
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+        mx.clear_cache()
+        free = machine.free_memory()
+        if self._working_set:
+            free = min(free, self._working_set - mx.get_active_memory())
+        return int(free * self._memory_share)
+
+    def layer_cache(self, attention: Attention, slots: int) -> MlxPool:
+        if not self._pools:
+            self._limit_memory()
+        empty = mx.zeros((0, 2 * attention.key_heads, attention.head_size), getattr(mx, self.cache_dtype))
+        mx.eval(empty)  # a lazy array belongs to the thread that made it
+        self._pools.append(MlxPool(attention, empty, slots))
+        return self._pools[-1]
+
+    def batch(self, step: Step, rotary: Rotary) -> Batch:
+        slots = (max(step.pages) + 1) * step.page_size
+        for pool in self._pools:
+            pool.grow(slots)
+        return super().batch(step, rotary)
+
+    def embed(self, table: Weights, batch: Batch) -> mx.array:
+        return table.rows(batch.tokens).astype(self._type)
+
+    def _limit_memory(self) -> None:
+        """MLX's limits belong to the process, so `close` puts them back."""
+        if self._working_set:  # wired memory is never swapped out or compressed between steps
+            self._limits.callback(mx.set_wired_limit, mx.set_wired_limit(self._working_set))
+        spare = int((self._working_set or machine.free_memory()) * SPARE_BUFFERS_SHARE)
+        self._limits.callback(mx.set_cache_limit, mx.set_cache_limit(spare))
+
+    def _multiply(self, x: mx.array, weights: list[Weights]) -> mx.array:
+        return mx.concatenate([each.multiply(x) for each in weights], 1)
+
+    def _rotation(self, positions: mx.array, rotary: Rotary) -> tuple[mx.array, mx.array, float]:
+        return positions, 1 / mx.array(list(rotary.frequencies)), rotary.scale
+
+    def _rotate(self, heads: mx.array, rotation: tuple[mx.array, mx.array, float]) -> mx.array:
+        positions, periods, scale = rotation
+        # Each token is a sequence of one, with an offset of its own.
+        rotated = mx.fast.rope(
+            heads[:, :, None], heads.shape[2], traditional=False, base=None, scale=1.0, offset=positions, freqs=periods
+        ).squeeze(2)
+        return rotated if scale == 1 else rotated * scale
+
+    def _store(self, cache: MlxPool, rows: mx.array, batch: Batch) -> None:
+        cache.store(batch.slots, rows, batch.copies)
+
+    def _plan(self, batch: Batch, attention: Attention) -> Plan:
+        plan = plan_blocks(self._xp, batch.queries, attention.window, self._share_attention)
+        slots = [call.keys for call in plan.calls]
+        if batch.copies:  # they are not made yet, so read their sources
+            sources = mx.arange(self._pools[0].rows.shape[0])
+            sources[batch.copies[1]] = batch.copies[0]
+            slots = [sources[each] for each in slots]
+        heads = [MlxPool.heads_of(each, attention.key_heads) for each in slots]
+        return Plan([call._replace(keys=keys) for call, keys in zip(plan.calls, heads, strict=True)], plan.places)
+
+    def _attend(self, cache: Any, queries: mx.array, plan: Plan) -> mx.array:
+        results = []
+        for call in plan.calls:
+            keys, values = cache.gather(call.keys).astype(self._type)
+            result = mx.fast.scaled_dot_product_attention(
+                queries[call.queries].swapaxes(1, 2), keys, values, scale=queries.shape[2] ** -0.5, mask=call.mask
+            )
+            results.append(result.swapaxes(1, 2).flatten(0, 1))
+        return mx.concatenate(results)[plan.places]
+
+    def _launch(self, results: list[mx.array]) -> None:
+        mx.synchronize()  # see pool.py
+        self._running = results
+        mx.async_eval(results, [(pool.rows, pool.postponed) for pool in self._pools])

@@ -1,0 +1,69 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class TorchArrays:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        host = torch.from_numpy(values)
+        # Only a copy from pinned memory is queued. Any other waits for the device.
+        return (host.pin_memory() if self.device.type == "cuda" else host).to(self.device, non_blocking=True)
+
+    def download(self, arrays: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
+        copies = [array.to("cpu", non_blocking=True) for array in arrays]
+        copied = torch.get_device_module(self.device).Event()
+        copied.record()
+
+        def wait() -> list[NDArray[Any]]:
+            copied.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(parts), axis) if len(parts) > 1 else parts[0]
+
+    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        return torch.where(condition, yes, no)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def silu(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.silu(x)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return torch.nn.functional.rms_norm(x, list(weight.shape), weight, epsilon)
+
+    def max(self, x: Tensor) -> Tensor:
+        return x.amax(-1, keepdim=True)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(-1, keepdim=True)
+
+    def logsumexp(self, x: Tensor) -> Tensor:
+        return x.logsumexp(-1, keepdim=True)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return x.argsort(dim=-1, descending=True, stable=True)
+
+    def top(self, x: Tensor, count: int) -> Tensor:
+        return x.topk(count).indices
+
+    def take(self, x: Tensor, indexes: Tensor) -> Tensor:
+        return x.gather(-1, indexes)
+
+    def put(self, x: Tensor, indexes: Tensor, values: Tensor) -> Tensor:
+        return x.scatter(-1, indexes, values)

@@ -1,0 +1,107 @@
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline import machine
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool
+from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.backends.torch.detect import choose_attention
+from pipeline.errors import Refusal, first_line
+from pipeline.options import Options
+
+
+class TorchBackend(DeviceBackend):
+    name = "torch"
+    reads_quantised = False
+
+    def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
+        hardware = options.hardware
+        self._device = torch.device(hardware.device or "cuda")
+        self._on_gpu = self._device.type == "cuda"
+        generation = torch.cuda.get_device_capability(self._device)[0] if self._on_gpu else 0
+        has_bfloat16 = generation >= 8 or not self._on_gpu
+        if hardware.dtype == "bfloat16" and not has_bfloat16:
+            raise Refusal("This GPU is older than Ampere, and has no bfloat16. Use hardware.dtype=float16.")
+        arrays = TorchArrays(self._device)
+        super().__init__(options, arrays, hardware.dtype or ("bfloat16" if has_bfloat16 else "float16"))
+        self._type: torch.dtype = getattr(torch, self.dtype)
+        if not self._on_gpu:
+            torch.set_num_threads(hardware.threads or machine.usable_cores())
+
+        with self.active():
+            self._attention: Any = choose_attention(arrays, generation, self._type, layers, hardware.attention)
+        model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
+        self.device = f"{self._device} ({model}, {self.dtype}, {self._attention.name} attention)"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode(), torch.cuda.device(self._device) if self._on_gpu else nullcontext():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(first_line(error)) from None
+
+    def close(self) -> None:
+        self._last_tokens = None
+
+    def table(self, weight: Tensor, tied_to: Matrix | None = None) -> Tensor:
+        return tied_to.weights if tied_to else self._stacked([weight])
+
+    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
+        weights = self._stacked(parts)
+        return Matrix(weights, len(weights), self._stacked(biases) if biases else None, gated)
+
+    def norm(self, weight: Tensor, epsilon: float) -> Norm:
+        return Norm(self._stacked([weight]), epsilon)
+
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+        if not self._on_gpu:
+            return int(machine.free_memory() * self._memory_share)
+        gc.collect()  # an earlier job in this process
+        torch.cuda.empty_cache()
+        rehearse()  # torch keeps what the largest step took, so what is free after it can be spared
+        return int(torch.cuda.mem_get_info()[0] * self._memory_share)
+
+    def layer_cache(self, attention: Attention, slots: int) -> Pool:
+        # Not zeroed: attention reads only slots that were written, for its padding too.
+        shape = (slots, 2 * attention.key_heads, attention.head_size)
+        return Pool(attention, torch.empty(shape, dtype=getattr(torch, self.cache_dtype), device=self._device))
+
+    def embed(self, table: Tensor, batch: Batch) -> Tensor:
+        return table[batch.tokens]
+
+    def _stacked(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.to(self._device, self._type) for part in parts])
+
+    def _multiply(self, x: Tensor, weights: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weights)
+
+    def _rotation(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        # A head's first half turns the other way, which leaves its cosines alone and negates its sines.
+        frequencies = np.array(rotary.frequencies, np.float32)
+        angles = positions[:, None, None] * self._xp.upload(np.concatenate([-frequencies, frequencies]))
+        return (angles.cos() * rotary.scale).to(self._type), (angles.sin() * rotary.scale).to(self._type)
+
+    def _rotate(self, heads: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        cosines, sines = rotation
+        return torch.addcmul(heads * cosines, heads.roll(heads.shape[2] // 2, 2), sines)
+
+    def _store(self, cache: Pool, rows: Tensor, batch: Batch) -> None:
+        cache.rows.index_copy_(0, batch.slots, rows)
+        if batch.copies:
+            cache.rows.index_copy_(0, batch.copies[1], cache.rows[batch.copies[0]])
+
+    def _plan(self, batch: Batch, attention: Attention) -> Any:
+        return self._attention.plan(batch.queries, attention, self._share_attention)
+
+    def _attend(self, cache: Pool, queries: Tensor, plan: Any) -> Tensor:
+        return self._attention.attend(cache.rows, queries, plan)  # type: ignore[no-any-return]
+
+    def _launch(self, results: list[Tensor]) -> None:
+        """torch has queued each operation already."""

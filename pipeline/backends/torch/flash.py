@@ -1,0 +1,102 @@
+"""Attention through FlashAttention's variable-length kernel, which returns each query's log-sum-exp.
+
+So a group's prefix is one segment, read once for all its queries, and its result is merged with each row's own. Those
+segments and the decoding rows hide no key, and go in one call. Pieces of prompts go in a causal one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.backends.device.arrays import Arrays
+from pipeline.backends.device.blocks import MOST_KEYS
+from pipeline.backends.device.queries import Integers, Queries, ranges
+from pipeline.backends.protocol import Attention
+
+KEYS_IN_A_CALL = 4 * MOST_KEYS  # there is no mask and no padding beside them
+
+
+class Call(NamedTuple):
+    queries: Tensor  # indexes
+    keys: Tensor  # slots
+    query_edges: Tensor
+    key_edges: Tensor
+    most_queries: int
+    most_keys: int
+    causal: bool
+
+
+class Plan(NamedTuple):
+    calls: list[Call]
+    window: int | None
+    # Where each query's two results lie among those of the calls. Without a prefix both are its own.
+    own: Tensor
+    shared: Tensor | None
+
+
+class FlashAttention:
+    def __init__(self, xp: Arrays, name: str) -> None:
+        self._xp = xp
+        self.name = name
+
+    def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
+        runs, upload = queries.runs(attention.window, share), self._xp.upload
+        leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
+        counts, none = np.add.reduceat(runs.count, leaders), np.zeros_like(leaders)
+        prefixes = np.stack([runs.first[leaders], counts, runs.table[leaders], none, runs.shared[leaders]])
+        prefixes = prefixes[:, runs.shared[leaders] > 0]
+        suffixes = np.stack([runs.first, runs.count, runs.table, runs.start, runs.end])
+        whole = np.hstack([prefixes, suffixes[:, runs.count == 1]])
+        causal = suffixes[:, runs.count > 1]
+
+        group = attention.heads // attention.key_heads
+        calls = self._calls(queries, whole, group, causal=False) + self._calls(queries, causal, 1, causal=True)
+        answered, merged = ranges(*np.hstack([whole, causal])[:2]), prefixes[1].sum()
+        own = np.empty_like(queries.positions)
+        own[answered[merged:]] = np.arange(merged, len(answered))
+        shared = own.copy()
+        shared[answered[:merged]] = np.arange(merged)
+        return Plan(calls, attention.window, upload(own), upload(shared) if merged else None)
+
+    def attend(self, pool: Tensor, queries: Tensor, plan: Plan) -> Tensor:
+        parts = [_run(pool, queries, call, plan.window) for call in plan.calls]
+        results: Tensor = self._xp.concatenate([result for result, _ in parts], 0)
+        if plan.shared is None:
+            return results[plan.own]
+        sums = self._xp.concatenate([log_sum for _, log_sum in parts], 0)
+        prefix_share = torch.sigmoid(sums[plan.shared] - sums[plan.own]).unsqueeze(2)
+        return results[plan.own].float().lerp(results[plan.shared].float(), prefix_share).to(queries.dtype)
+
+    def _calls(self, queries: Queries, segments: Integers, group: int, causal: bool) -> list[Call]:
+        """One call, unless the keys that it gathers would pass the bound on memory."""
+        upload, calls = self._xp.upload, []
+        lengths = segments[4] - segments[3]
+        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // KEYS_IN_A_CALL)) + 1
+        for first, count, table, start, end in np.hsplit(segments, cuts) if segments.size else []:
+            sizes = count * group, end - start
+            query_edges, key_edges = (upload(np.append(0, np.cumsum(each)).astype(np.int32)) for each in sizes)
+            indexes, slots = upload(ranges(first, count)), upload(queries.slots(table, start, end))
+            calls.append(Call(indexes, slots, query_edges, key_edges, int(sizes[0].max()), int(sizes[1].max()), causal))
+        return calls
+
+
+def _run(pool: Tensor, all_queries: Tensor, call: Call, window: int | None) -> tuple[Tensor, Tensor]:
+    keys, values = pool[call.keys].to(all_queries.dtype).chunk(2, 1)
+    queries, key_heads = all_queries[call.queries], keys.shape[1]
+    tokens, heads, size = queries.shape
+    if not call.causal:  # a key head's query heads become more queries, so that the kernel reads it once
+        queries = queries.unflatten(1, (key_heads, -1)).transpose(1, 2).reshape(-1, key_heads, size)
+    # The operator behind `varlen_attn`, whose arguments change less between releases. Causal is aligned at the end.
+    result, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        *(queries, keys, values, call.query_edges, call.key_edges, call.most_queries, call.most_keys),
+        dropout_p=0.0,
+        is_causal=call.causal,
+        return_debug_mask=False,
+        **({"window_size_left": window - 1, "window_size_right": 0} if window and call.causal else {}),
+    )
+    if call.causal:
+        return result, log_sums.T
+    result = result.unflatten(0, (tokens, -1)).transpose(1, 2).reshape(tokens, heads, size)
+    return result, log_sums.unflatten(1, (tokens, -1)).transpose(0, 1).reshape(tokens, heads)

@@ -1,0 +1,47 @@
+"""Steps that need as much memory as any that the scheduler can make, for a backend that measures it."""
+
+from array import array
+
+from pipeline.options import Options
+from pipeline.step import Draw, Step
+
+# Backends bound the keys that they gather at once, and this is well past their bounds.
+AMPLE_KEYS = 2**21
+PAGES = 2
+
+
+def largest_steps(options: Options, context_length: int, vocabulary_size: int) -> list[Step]:
+    """One long piece of a prompt at the end of the context, and then as many rows as may run, sharing nothing."""
+    tokens, sampling = options.scheduler.chunk_tokens, options.sampling
+    rows = min(options.scheduler.max_running, tokens)
+    draw = Draw(
+        sampling.temperature,
+        sampling.top_k or 0,
+        sampling.top_p,
+        sampling.min_p,
+        sampling.repetition_penalty,
+        uniform=0.5,
+        penalised=[] if sampling.repetition_penalty == 1 else list(range(min(vocabulary_size, context_length))),
+    )
+    steps = []
+    for count in (-(-tokens // context_length), rows):
+        each = min(-(-tokens // count), context_length)
+        length = max(each, min(context_length, AMPLE_KEYS // count))
+        step = Step(options.cache.page_size, top_logprobs=sampling.logprobs)
+        for row in range(count):
+            _add_row(step, range(length - each, length), page=row % PAGES)
+        outputs = max(count, min(count * sampling.n, tokens))
+        step.outputs.extend((at % count + 1) * each - 1 for at in range(outputs))
+        step.draws = [draw] * outputs
+        steps.append(step)
+    return steps
+
+
+def _add_row(step: Step, positions: range, page: int) -> None:
+    """Every page of the row is the same one: the answers are thrown away."""
+    size = step.page_size
+    step.tokens.extend([0] * len(positions))
+    step.positions.extend(positions)
+    step.slots.extend(page * size + at % size for at in positions)
+    step.table_starts.extend([len(step.pages)] * len(positions))
+    step.pages += array("i", [page]) * -(-positions.stop // size)

@@ -1,0 +1,82 @@
+"""Tokens and logprobs on each backend are those of transformers in float32."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.engines import branching_prompts, generate, held_pages
+from tests.support.hardware import DEVICES, MLX, only
+from tests.support.parity import MODELS, logprob_errors, save_named
+
+PROMPTS = sorted(branching_prompts(8, seed=2))
+FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
+# The largest error and the mean. These checkpoints have large weights, and logprobs that span about 10.
+BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0.06)}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {name: save_named(name, tmp_path_factory.mktemp("model")) for name in MODELS}
+
+
+def check_under_pressure(hardware, path, dtype):
+    """With prompts in chunks, prefixes found in the cache, and a pool so small that rows are preempted."""
+    groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
+    model = hardware.engine(path, dtype, **groups).model
+    groups["cache"]["device_size"] = 170 * sum(map(model.backend.slot_bytes, model.architecture.layers))
+    engine = hardware.engine(path, dtype, **groups)
+    errors = logprob_errors(engine, path, PROMPTS, 20)
+    assert errors.max() < BOUNDS[dtype][0]
+    assert errors.mean() < BOUNDS[dtype][1]
+    assert engine.scheduler.preemptions
+    assert engine.prefill_tokens < 0.7 * sum(map(len, PROMPTS))
+    assert held_pages(engine) == 0
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32(hardware, checkpoints, name):
+    check_under_pressure(hardware, checkpoints[name], "float32")
+
+
+@only(*DEVICES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_16_bits(hardware, checkpoints, name, dtype):
+    check_under_pressure(hardware, checkpoints[name], dtype)
+
+
+@only(*DEVICES)
+def test_a_cache_narrower_than_the_activations(hardware, tiny):
+    assert 1e-3 < logprob_errors(hardware.engine(tiny, cache={"dtype": "float16"}), tiny).max() < 0.05
+
+
+@only("cpu", *MLX)
+def test_each_precision_rounds_more_than_the_last(hardware, tiny):
+    engines = (hardware.engine(tiny, model={"precision": precision}) for precision in ("int8", "int4"))
+    int8, int4 = (logprob_errors(engine, tiny).mean() for engine in engines)
+    assert 1e-3 < int8 < 0.1 < int4 < 1
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 64])
+def test_sampled_rows_equal_those_of_the_native_kernels(hardware, tiny, page_size):
+    def tokens(engine):
+        rows = generate(engine, PROMPTS, 10, n=3, temperature=0.9, top_p=0.9, repetition_penalty=1.5)
+        return [sample.generated for row in rows for sample in row]
+
+    groups = {"cache": {"page_size": page_size}, "scheduler": {"max_running": 7}}
+    assert tokens(hardware.engine(tiny, **groups)) == tokens(type(hardware)("cpu").engine(tiny))
+
+
+def real_errors(hardware, dtype, tokens):
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    prompts = [tokenizer.encode(f"The largest city in {country} is") for country in ("France", "Japan")]
+    return logprob_errors(hardware.engine(REAL_MODEL, dtype), REAL_MODEL, prompts, tokens)
+
+
+def test_a_real_model(hardware):
+    assert real_errors(hardware, "float32", 4).max() < 1e-3
+
+
+@only("mlx", "torch", "metal", "cuda")
+def test_a_real_model_in_bfloat16(hardware):
+    assert real_errors(hardware, "bfloat16", 4).max() < BOUNDS["bfloat16"][0]

@@ -1,0 +1,192 @@
+"""Each operation of each backend against plain torch."""
+
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import rms_norm, silu
+
+from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
+from pipeline.backends.device import blocks
+from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.select import open_backend
+from pipeline.backends.torch import flash
+from pipeline.config.validate import validate
+from pipeline.step import Draw, Step
+from tests.support.engines import merged
+from tests.support.hardware import DEVICES, MLX, TORCH, only
+
+
+def open_operations(hardware, layers=(), dtype="float32", **groups):
+    return open_backend(validate(merged(hardware.groups(dtype), groups)), layers)
+
+
+def given(hardware, tensor, dtype="float32"):
+    tensor = tensor.to(getattr(torch, dtype), copy=True)
+    if hardware.name in TORCH:
+        return tensor.to("cuda" if "cuda" in hardware.name else "cpu")
+    return (to_mlx if hardware.name in MLX else to_numpy)(tensor)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def distance(found, expected):
+    return (to_torch(found).cpu().float() - expected).abs().max().item()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("rows", [1, 37])
+def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
+    ops = open_operations(hardware)
+    x, scale, residual = noise(rows, 72), noise(72), noise(rows, 50 if gated else 100, seed=1)
+    parts, biases = [noise(50, 72, seed=seed) / 8 for seed in (1, 2)], [noise(50, seed=seed) for seed in (3, 4)]
+    first, second = (rms_norm(x, [72], scale, 0.1) @ part.T + bias for part, bias in zip(parts, biases, strict=True))
+    expected = residual + (silu(first) * second if gated else torch.cat([first, second], 1))
+    with ops.active():
+        matrix, norm = ops.matrix(parts, biases, gated), ops.norm(scale, 0.1)
+        assert distance(ops.linear(given(hardware, x), matrix, norm, given(hardware, residual)), expected) < 1e-4
+
+
+@only("cpu", *MLX)
+@pytest.mark.parametrize(("precision", "least", "most"), [("int8", 0.001, 0.06), ("int4", 0.06, 0.6)])
+@pytest.mark.parametrize("inputs", [128, 100])
+def test_rounded_products(hardware, precision, least, most, inputs):
+    ops = open_operations(hardware, model={"precision": precision})
+    x, weight = noise(9, inputs), noise(70, inputs) / inputs**0.5
+    with ops.active():
+        assert least < distance(ops.linear(given(hardware, x), ops.matrix([weight])), x @ weight.T) < most
+
+
+def random_step(rng, page_size):
+    """Cold rows that share prefixes within the step, each ending in one query or a few. Also each query's history."""
+    step, rows, pages = Step(page_size), [], iter(rng.sample(range(4000), 4000))
+    for _ in range(rng.randint(1, 24)):
+        table, history = rng.choice(rows) if rows and rng.random() < 0.8 else ([], [])
+        shared = rng.choice([len(history), rng.randint(0, len(history))])
+        length = shared + rng.choice([1, 1, 2, 9, 60])
+        whole = shared // page_size
+        own = table[:whole] + [next(pages) for _ in range(whole, -(-length // page_size))]
+        slots = [own[at // page_size] * page_size + at % page_size for at in range(length)]
+        step.copy_from.extend(step.slots[index] for index in history[whole * page_size : shared])
+        step.copy_to.extend(slots[whole * page_size : shared])
+        history = history[:shared] + list(range(len(step.slots), len(step.slots) + length - shared))
+        step.tokens.extend([0] * (length - shared))
+        step.positions.extend(range(shared, length))
+        step.slots.extend(slots[shared:])
+        step.table_starts.extend([len(step.pages)] * (length - shared))
+        step.pages.extend(own)
+        rows.append((own, history))
+    return step, {index: history[: at + 1] for _, history in rows for at, index in enumerate(history)}
+
+
+def expected_attention(qkv, step, histories, attention, rotary):
+    angles = torch.tensor(step.positions)[:, None, None] * torch.tensor(rotary.frequencies)
+    heads = qkv.unflatten(1, (-1, attention.head_size))
+    queries, keys, values = heads.split([attention.heads, attention.key_heads, attention.key_heads], 1)
+    turned = (torch.complex(*each.chunk(2, 2)) * rotary.scale * torch.exp(1j * angles) for each in (queries, keys))
+    queries, keys = (torch.cat([each.real, each.imag], 2) for each in turned)
+    visible = torch.zeros(len(qkv), len(qkv), dtype=torch.bool)
+    for index, history in histories.items():
+        visible[index, history[-(attention.window or len(history)) :]] = True
+    by_head = (each.transpose(0, 1) for each in (queries, keys, values))
+    return (
+        torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1).flatten(1)
+    )
+
+
+def check_attention(hardware, seed, dtype="float32", bound=1e-4):
+    rng = random.Random(seed)
+    attention = Attention(*rng.choice([(4, 4), (6, 2), (4, 1)]), rng.choice([16, 64]), rng.choice([None, None, 20]))
+    rotary = Rotary(tuple(50.0 ** (-2 * i / attention.head_size) for i in range(attention.head_size // 2)), 1.1)
+    step, histories = random_step(rng, page_size=rng.choice([1, 4, 16]))
+    step.outputs = array("i", sorted(rng.choices(range(len(step.tokens)), k=20)))
+    qkv = noise(len(step.tokens), (attention.heads + 2 * attention.key_heads) * attention.head_size)
+    expected = expected_attention(qkv, step, histories, attention, rotary)
+
+    ops = open_operations(hardware, [attention], dtype, scheduler={"share_attention": seed % 5 > 0})
+    with ops.active():
+        cache = ops.layer_cache(attention, 4000 * step.page_size)
+        if hardware.name in TORCH:  # as unwritten memory may be
+            cache.rows.fill_(torch.nan)
+        batch = ops.batch(step, rotary)
+        queries = ops.write_cache(cache, given(hardware, qkv, dtype), batch, None, None)
+        assert distance(ops.attend(cache, queries, batch, attention), expected) < bound
+        batch, (queries,) = ops.keep_outputs(batch, queries)
+        assert distance(ops.attend(cache, queries, batch, attention), expected[list(step.outputs)]) < bound
+    ops.close()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_attention(hardware, seed):
+    check_attention(hardware, seed)
+
+
+@only(*DEVICES)
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_in_16_bits(hardware, seed):
+    check_attention(hardware, seed, "float16", bound=0.02)
+
+
+@only(*DEVICES)
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_cut_into_calls_by_its_bounds_on_memory(hardware, seed, monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_KEYS", 200)
+    monkeypatch.setattr(blocks, "MOST_PRODUCTS", 1000)
+    monkeypatch.setattr(flash, "KEYS_IN_A_CALL", 100)
+    check_attention(hardware, seed)
+
+
+def choices(hardware, logits, draws, top):
+    """An identity head, so that the rows of `logits` reach the sampler as they are."""
+    rows, vocabulary = logits.shape
+    attention, places = Attention(1, 1, 16), array("i", range(rows))
+    step = Step(rows, places, places, places, array("i", [0] * rows), array("i", [0]), outputs=places)
+    step.draws, step.top_logprobs = draws, top
+    ops = open_operations(hardware, [attention])
+    with ops.active():
+        cache, head = ops.layer_cache(attention, rows), ops.matrix([torch.eye(vocabulary)])
+        batch = ops.batch(step, Rotary((1.0,) * 8))
+        ops.write_cache(cache, given(hardware, torch.zeros(rows, 48)), batch, None, None)
+        return ops.submit(batch, ops.choose(given(hardware, logits), head, None, step))()
+
+
+def random_draw(rng):
+    penalty = rng.choice([1, 1.7, 0.5])
+    return Draw(
+        temperature=rng.choice([0, 1e-40, 0.6, 1, 5]),
+        top_k=rng.choice([0, 0, 1, 7, 1000]),
+        top_p=rng.choice([1, 1, 0.8, 1e-50]),
+        min_p=rng.choice([0, 0, 0.1, 1]),
+        repetition_penalty=penalty,
+        uniform=rng.random(),
+        penalised=rng.sample(range(90), rng.randint(1, 40)) if penalty != 1 else [],
+    )
+
+
+@only(*DEVICES)
+@pytest.mark.parametrize("top", [None, 0, 5, 1024])
+def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch):
+    monkeypatch.setattr("pipeline.backends.device.backend.LOGITS_BYTES", 4 * 90 * 70)
+    rng, logits = random.Random(top or 0), 3 * noise(300, 90)
+    logits[7, 3], logits[100, 0] = torch.nan, torch.inf
+    draws = [random_draw(rng) for _ in logits]
+    found, expected = (choices(each, logits, draws, top) for each in (hardware, type(hardware)("cpu")))
+    assert [choice.token for choice in found] == [choice.token for choice in expected]
+    assert found[7].token == found[100].token == -1
+    for ours, native in zip(found, expected, strict=True):
+        if top is not None and native.token >= 0:
+            assert ours.logprob == pytest.approx(native.logprob, abs=1e-4)
+            np.testing.assert_allclose(ours.top, native.top, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens"), [({}, [1, 4]), ({"top_k": 2}, [1, 2]), ({"temperature": 0}, [1, 1])], ids=str
+)
+def test_ties_and_the_ends_of_the_noise(hardware, settings, tokens):
+    logits = torch.tensor([[-500.0, 2, 2, -500, 2, -500]] * 2)
+    draws = [Draw(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
+    assert [choice.token for choice in choices(hardware, logits, draws, None)] == tokens

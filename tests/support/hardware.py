@@ -1,0 +1,63 @@
+"""Every way to run a model. Those on a real GPU carry its marker, and fail where it is absent."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import pytest
+
+from pipeline.backends.torch.flash import FlashAttention
+from tests.support.engines import merged, open_engine
+from tests.support.flash_kernel import flash_kernel_on_cpu
+
+SETTINGS = {
+    "cpu": {"backend": "cpu"},
+    "mlx": {"backend": "mlx", "device": "cpu"},
+    "torch": {"backend": "cuda", "device": "cpu"},
+    "torch flash": {"backend": "cuda", "device": "cpu"},
+    "metal": {"backend": "metal"},
+    "cuda": {"backend": "cuda"},
+    "cuda stock": {"backend": "cuda", "attention": "stock"},
+}
+MLX = ("mlx", "metal")
+TORCH = ("torch", "torch flash", "cuda", "cuda stock")
+DEVICES = MLX + TORCH
+
+
+def _marked(names):
+    markers = {"metal": [pytest.mark.metal], "cuda": [pytest.mark.cuda]}
+    return [pytest.param(name, marks=markers.get(name.split()[0], [])) for name in names]
+
+
+EVERYWHERE = _marked(SETTINGS)
+
+
+def only(*names):
+    return pytest.mark.parametrize("hardware", _marked(names), indirect=True)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+
+    def groups(self, dtype="float32"):
+        return {"hardware": SETTINGS[self.name] | {"dtype": dtype}, "cache": {"dtype": dtype}}
+
+    def engine(self, path, dtype="float32", **groups):
+        # A GPU's whole memory would go to the first engine of a test.
+        return open_engine(path, **merged(self.groups(dtype), {"hardware": {"memory_share": 0.1}}, groups))
+
+    def overrides(self, dtype="float32"):
+        settings = dict(SETTINGS[self.name], memory_share=0.1, dtype=dtype)
+        group = f"+hardware={settings.pop('backend')}"
+        return [group, f"cache.dtype={dtype}", *(f"hardware.{key}={value}" for key, value in settings.items())]
+
+
+@contextmanager
+def using(name):
+    with ExitStack() as stack:
+        if name == "torch flash":
+            stack.enter_context(flash_kernel_on_cpu())
+            choice = "pipeline.backends.torch.backend.choose_attention"
+            stack.enter_context(patch(choice, lambda arrays, *_: FlashAttention(arrays, "flash2")))
+        yield Hardware(name)
