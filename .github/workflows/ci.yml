@@ -33,7 +33,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make setup
-      - run: .venv/bin/pytest tests/backends tests/engine tests/models tests/native
+      - run: .venv/bin/pytest tests/backends tests/conformance tests/engine tests/models tests/native
       # A hosted runner's GPU is a virtual one with only part of Metal, so a failure here may not be ours.
       - id: metal
         run: .venv/bin/pytest -m metal

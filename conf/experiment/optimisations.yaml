@@ -3,6 +3,7 @@
 defaults:
   - benchmark
   - _self_
+  - override /hardware: cpu
 hydra:
   sweeper:
     params:

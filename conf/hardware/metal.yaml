@@ -4,5 +4,4 @@ defaults:
   - _self_
 hardware:
   backend: metal
-  device: gpu
   dtype: bfloat16

@@ -91,7 +91,7 @@ def wait_for_torch() -> None:
     """Block until the work queued on MPS and on the current CUDA device is done."""
     if torch.backends.mps.is_available():
         torch.mps.synchronize()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pipeline.backends.protocol import Attention, Backend, LayerCache, Matrix, Norm
+from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.weights import Weights
 from pipeline.step import Outcome, Step
@@ -29,6 +30,8 @@ class Decoder:
         self._weights = weights
         self._caches: list[LayerCache] = []
 
+        if weights.quantised and not architecture.quantised:
+            raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
         embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
         tied = architecture.tied_head and "lm_head.weight" not in weights
         with backend.active():

@@ -31,6 +31,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
+    @property
+    def quantised(self) -> bool:
+        return any(name.endswith(".scales") for name in self._file_of)
+
     def get(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._read(name)
         if tensor.shape != shape:

@@ -15,6 +15,8 @@ from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
 # Costs are counted in products of one query with one key.
 READ_COST = 4  # of gathering a key
 CALL_COST = 2**15
+# How far padding may multiply a call's work. Decoding rows have little work each, so fewer calls matter more.
+PADDING_OF_DECODING, PADDING_OF_PROMPTS = 2, 1.2
 
 # These bound a call's memory. Cutting a prompt into pieces also skips most of what causality hides.
 MOST_KEYS = 2**17
@@ -61,7 +63,7 @@ def plan_blocks(xp: Arrays, queries: Queries, window: int | None, share: bool) -
 def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
     """A block grows while the products that its mask discards cost less than gathering the prefix again."""
     blocks: list[_Block] = []
-    columns = (np.diff(runs.group, prepend=-1) == 0, runs.shared, runs.count, runs.end - runs.start)
+    columns = (np.diff(runs.group, prepend=-1) == 0, runs.shared, runs.size, runs.end - runs.start)
     for run, (same_group, shared, count, own) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
         if same_group:
             last = blocks[-1]
@@ -74,7 +76,13 @@ def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
 
 
 def _batches(blocks: list[_Block]) -> list[list[_Block]]:
-    """One batch, unless padding would more than double the work or pass the bounds on memory."""
+    decoding = [block for block in blocks if block.queries == len(block.runs)]
+    prompts = [block for block in blocks if block.queries > len(block.runs)]
+    return _padded(decoding, PADDING_OF_DECODING) + _padded(prompts, PADDING_OF_PROMPTS)
+
+
+def _padded(blocks: list[_Block], allowance: float) -> list[list[_Block]]:
+    """One batch, unless padding would pass the allowance or the bounds on memory."""
     batches: list[list[_Block]] = []
     queries = keys = work = 0
     for block in sorted(blocks, key=lambda block: (block.queries.bit_length(), block.keys), reverse=True):
@@ -83,7 +91,7 @@ def _batches(blocks: list[_Block]) -> list[list[_Block]]:
         if batches:
             gathered = (len(batches[-1]) + 1) * keys
             fits = gathered <= MOST_KEYS and gathered * queries <= MOST_PRODUCTS
-            if fits and gathered * (queries + READ_COST) <= 2 * work + CALL_COST:
+            if fits and gathered * (queries + READ_COST) <= allowance * work + CALL_COST:
                 batches[-1].append(block)
                 continue
         batches.append([block])
@@ -109,8 +117,8 @@ def _lay_out(
     keys.ravel()[ranges(np.arange(len(blocks)) * width, shared)] = queries.slots(runs.table[leaders], 0, shared)
     keys.ravel()[ranges(block_of * width + offsets, own)] = own_slots
 
-    members, run_of = ranges(runs.first, runs.count), np.repeat(np.arange(len(own)), runs.count)
-    cells = ranges(block_of * height + runs.first - runs.first[leaders][block_of], runs.count)
+    members, run_of = ranges(runs.first, runs.size), np.repeat(np.arange(len(own)), runs.size)
+    cells = ranges(block_of * height + runs.first - runs.first[leaders][block_of], runs.size)
     end = offsets[run_of] + queries.positions[members] - runs.start[run_of] + 1
     indexes = np.full((len(blocks), height), -1)
     indexes.ravel()[cells] = members

@@ -21,7 +21,7 @@ class Runs(NamedTuple):
     """Stretches of neighbouring queries of one request. Neighbouring runs with one `group` share a prefix."""
 
     first: Integers  # the index of its first query
-    count: Integers
+    size: Integers
     table: Integers
     group: Integers
     shared: Integers  # every query of the group sees the keys before this position
@@ -76,7 +76,7 @@ class Queries:
         pairs, offsets = np.repeat(np.arange(len(common)), common), ranges(0, common)
         differs = self.pages[tables[pairs] + offsets] != self.pages[tables[pairs + 1] + offsets]
         np.minimum.at(common, pairs[differs], offsets[differs])
-        return common * self.page_size
+        return np.asarray(common * self.page_size)
 
 
 def _group(common: list[int]) -> tuple[Integers, Integers]:

@@ -26,7 +26,7 @@ class MlxBackend(DeviceBackend):
     reads_quantised = True
 
     def __init__(self, options: Options) -> None:
-        wanted = options.hardware.device
+        wanted = "gpu" if options.hardware.backend == "metal" else options.hardware.device
         self._device = mx.Device(getattr(mx, wanted)) if wanted else mx.default_device()
         on_gpu = self._device.type == mx.gpu
         super().__init__(options, MlxArrays(), options.hardware.dtype or ("bfloat16" if on_gpu else "float32"))
@@ -38,7 +38,7 @@ class MlxBackend(DeviceBackend):
         info = mx.device_info(self._device)
         self._working_set = int(info.get("max_recommended_working_set_size", 0))  # only Metal has one
         kind = ("metal" if self._working_set else "gpu") if on_gpu else "cpu"
-        self.device = f"{kind} ({info.get('device_name', 'unknown')}, MLX {mx.__version__}, {self.dtype})"
+        self.device = f"{kind} ({info.get('device_name', 'unknown')}, MLX, {self.dtype})"
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -144,4 +144,5 @@ class MlxBackend(DeviceBackend):
     def _launch(self, results: list[mx.array]) -> None:
         mx.synchronize()  # see pool.py
         self._running = results
-        mx.async_eval(results, [(pool.rows, pool.postponed) for pool in self._pools])
+        stored = (array for pool in self._pools for array in (pool.rows, *(pool.postponed or ())))
+        mx.async_eval(results, list(stored))

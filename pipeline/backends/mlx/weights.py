@@ -38,13 +38,17 @@ class Weights:
             return x @ self.arrays[0].T
         if self.padding:
             x = mx.pad(x, [(0, 0), (0, self.padding)])
-        return mx.quantized_matmul(x, *self.arrays, group_size=self.group_size, bits=self.bits, mode=self.mode)
+        return mx.quantized_matmul(x, *_unpacked(self.arrays), True, self.group_size, self.bits, self.mode)
 
     def rows(self, indexes: mx.array) -> mx.array:
         rows = [array[indexes] for array in self.arrays]
         if self.bits is None:
             return rows[0]
-        return mx.dequantize(*rows, group_size=self.group_size, bits=self.bits, mode=self.mode)
+        return mx.dequantize(*_unpacked(rows), self.group_size, self.bits, self.mode)
+
+
+def _unpacked(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array | None]:
+    return arrays[0], arrays[1], arrays[2] if len(arrays) > 2 else None
 
 
 def stacked(parts: Sequence[Weights]) -> list[Weights]:

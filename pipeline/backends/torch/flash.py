@@ -44,12 +44,12 @@ class FlashAttention:
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
         runs, upload = queries.runs(attention.window, share), self._xp.upload
         leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
-        counts, none = np.add.reduceat(runs.count, leaders), np.zeros_like(leaders)
+        counts, none = np.add.reduceat(runs.size, leaders), np.zeros_like(leaders)
         prefixes = np.stack([runs.first[leaders], counts, runs.table[leaders], none, runs.shared[leaders]])
         prefixes = prefixes[:, runs.shared[leaders] > 0]
-        suffixes = np.stack([runs.first, runs.count, runs.table, runs.start, runs.end])
-        whole = np.hstack([prefixes, suffixes[:, runs.count == 1]])
-        causal = suffixes[:, runs.count > 1]
+        suffixes = np.stack([runs.first, runs.size, runs.table, runs.start, runs.end])
+        whole = np.hstack([prefixes, suffixes[:, runs.size == 1]])
+        causal = suffixes[:, runs.size > 1]
 
         group = attention.heads // attention.key_heads
         calls = self._calls(queries, whole, group, causal=False) + self._calls(queries, causal, 1, causal=True)

@@ -1,0 +1,127 @@
+"""The choice of attention, and the size of the pool."""
+
+import pytest
+import torch
+import torch.nn.attention as registry
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pipeline.backends.protocol import Attention
+from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.backends.torch.backend import TorchBackend
+from pipeline.backends.torch.detect import choose_attention
+from pipeline.config.validate import validate
+from pipeline.engine import rehearsal
+from pipeline.errors import Refusal
+from tests.support import flash_kernel
+from tests.support.checkpoints import VOCABULARY
+from tests.support.engines import generate, open_engine, random_tokens
+from tests.support.hardware import only
+
+LAYERS = [Attention(6, 2, 24), Attention(6, 2, 24, window=4096)]
+ON_CPU = {"backend": "cuda", "device": "cpu"}
+
+
+def chosen(generation, dtype=torch.bfloat16, wanted="auto"):
+    return choose_attention(TorchArrays(torch.device("cpu")), generation, dtype, LAYERS, wanted).name
+
+
+@pytest.mark.parametrize(
+    ("generation", "installed", "best"),
+    [
+        (7, ["FA3", "FA4"], "stock"),
+        (8, ["FA3", "FA4"], "flash2"),
+        (9, [], "flash2"),
+        (9, ["FA4"], "flash4"),
+        (9, ["FA3", "FA4"], "flash3"),
+        (10, ["FA3"], "flash2"),
+        (10, ["FA3", "FA4"], "flash4"),
+        (12, ["FA3", "FA4"], "flash2"),
+    ],
+)
+def test_attention_is_both_installed_and_suited(generation, installed, best, monkeypatch):
+    activate = registry.activate_flash_attention_impl
+    monkeypatch.setattr(registry, "activate_flash_attention_impl", lambda name: name in installed or activate("absent"))
+    with flash_kernel.flash_kernel_on_cpu():
+        assert chosen(generation) == best
+        assert chosen(generation, torch.float32) == chosen(generation, wanted="stock") == "stock"
+
+
+def without_window(*arguments, **window):
+    return flash_kernel.reference(*arguments)
+
+
+def in_base_2(*arguments, **window):
+    result, log_sums, *rest = flash_kernel.reference(*arguments, **window)
+    return result, log_sums * 1.4427, *rest
+
+
+def not_built(*arguments, **window):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"), [(without_window, "differ"), (in_base_2, "differ"), (not_built, "no kernel image")]
+)
+def test_a_kernel_that_fails_its_trial_is_passed_over_or_refused(kernel, fault):
+    with flash_kernel.flash_kernel_on_cpu(kernel):
+        assert chosen(8) == "stock"
+        with pytest.raises(Refusal, match=f"hardware.attention=flash2 cannot run: .*{fault}"):
+            chosen(8, wanted="flash2")
+
+
+@only("cuda")
+def test_a_recent_gpu_passes_the_trial(hardware, tiny):
+    recent = torch.cuda.get_device_capability()[0] >= 8
+    assert ("flash" in hardware.engine(tiny, "float16").model.backend.device) == recent
+
+
+class LargestTensor(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        if isinstance(result, torch.Tensor) and not operation.is_view and not operation._schema.is_mutable:
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
+@only("torch", "torch flash")
+@pytest.mark.parametrize(("rows", "length"), [(2, 1020), (64, 3), (16, 400)])
+def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, length):
+    sampling = {"temperature": 1.0, "top_p": 0.9, "logprobs": 2, "n": 2}
+    groups = {"scheduler": {"max_running": 16, "chunk_tokens": 300}, "sampling": sampling}
+    engine = hardware.engine(tiny, **groups)
+    with LargestTensor() as rehearsed:
+        engine.model.rehearse(rehearsal.largest_steps(validate(groups), 1024, VOCABULARY), rehearsal.PAGES * 16)
+    with LargestTensor() as real:
+        generate(engine, [random_tokens(length, seed) for seed in range(rows)], 3, **sampling)
+    assert 0 < real.largest <= rehearsed.largest
+
+
+def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monkeypatch):
+    free, budget, submit = [100 * 2**20], TorchBackend.cache_budget, TorchBackend.submit
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 2**40))
+    monkeypatch.setattr(TorchBackend, "submit", lambda *arguments: free.append(60 * 2**20) or submit(*arguments))
+
+    def as_on_a_gpu(backend, rehearse):
+        def on_the_cpu():
+            backend._on_gpu = False
+            rehearse()
+
+        backend._on_gpu = True
+        return budget(backend, on_the_cpu)
+
+    monkeypatch.setattr(TorchBackend, "cache_budget", as_on_a_gpu)
+    engine = open_engine(tiny, hardware=ON_CPU | {"memory_share": 0.5}, scheduler={"max_running": 4})
+    assert engine.scheduler.pool.capacity_tokens == pytest.approx(30 * 2**20 / (3 * 2 * 2 * 24 * 2), abs=16)
+    assert generate(engine, [[1, 2, 3]], 2)[0][0].finish_reason == "length"
+
+
+@pytest.mark.parametrize(("method", "mend"), [("matrix", "model does not fit"), ("layer_cache", r"cache\.device_size")])
+def test_a_full_device_is_a_refusal(tiny, monkeypatch, method, mend):
+    def full(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(TorchBackend, method, full)
+    with pytest.raises(Refusal, match=mend):
+        open_engine(tiny, hardware=ON_CPU)
