@@ -1,0 +1,93 @@
+"""What the decoders share: FFmpeg confined to the bytes it is given, the limits, and one kind of failure."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import RowError, first_line
+from pipeline.options import MediaOptions
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.stream import Stream
+
+# Only formats that hold their own data. Playlists and scripts name other files and URLs.
+_DEMUXERS = (
+    "aac,ac3,aiff,amr,ape,apng,asf,au,avi,caf,dts,dv,eac3,flac,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mp3,mpeg,"
+    "mpegts,mpegvideo,mxf,nistsphere,nut,obu,ogg,rm,tta,w64,wav,wv,yuv4mpegpipe"
+)
+_CONFINED = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+HEIC = re.compile(rb".{4}ftyp(hei[cxms]|mif1(?!.{0,32}avif))", re.DOTALL)
+
+
+@contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Damaged input makes decoders raise nearly any exception."""
+    try:
+        yield
+    except RowError:
+        raise
+    except Exception as error:
+        raise RowError(f"{what}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+
+
+def check_pixels(width: int, height: int, options: MediaOptions) -> None:
+    if width * height > options.max_pixels:
+        raise RowError(f"{width}x{height} is more than media.max_pixels={options.max_pixels}")
+
+
+def check_seconds(seconds: float, options: MediaOptions) -> None:
+    if seconds > options.max_seconds:
+        raise RowError(f"it lasts longer than media.max_seconds={options.max_seconds}")
+
+
+@contextmanager
+def open_container(data: bytes) -> Iterator["InputContainer"]:
+    import av  # here, so that jobs without media do not wait for it
+
+    if not data:
+        raise RowError("the file is empty")
+    if HEIC.match(data):  # FFmpeg would give one tile of it as a clip
+        raise RowError("HEIC pictures are not supported; convert them to JPEG")
+    with failing_as("it is damaged, or not in a supported media format"):
+        container = av.open(_Bytes(data), "r", container_options=_CONFINED, metadata_errors="replace")
+    with container:
+        yield container
+
+
+def video_track(container: "InputContainer") -> "Stream | None":
+    """The first moving picture. Cover art is stored as a video track too."""
+    return next(
+        (each for each in container.streams.video if not each.disposition & each.disposition.attached_pic), None
+    )
+
+
+def frames_of(container: "InputContainer", track: "Stream", options: MediaOptions) -> Iterator[Any]:
+    """Every frame that decodes, so damage or a cut tail loses only its own frames."""
+    from av import FFmpegError, time_base
+
+    if track.codec_context is None:
+        raise RowError(f"there is no decoder for its {track.type} track")
+    stated = track.duration * track.time_base if track.duration and track.time_base else None
+    check_seconds(float(stated or (container.duration or 0) / time_base), options)
+    track.codec_context.thread_count = 1  # with threads, the way that damage is concealed depends on timing
+    decoder: Any = track.codec_context
+    # PyAV raises IndexError when a track appears in the middle of a file.
+    with suppress(FFmpegError, IndexError):
+        for packet in container.demux(track):
+            if packet.size:
+                with suppress(FFmpegError):
+                    yield from decoder.decode(packet)
+    with suppress(FFmpegError):
+        yield from decoder.decode(None)
+
+
+class _Bytes(io.BytesIO):
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        """FFmpeg expects -1 for a bad offset. PyAV would print an exception, and keep it for a later call."""
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return -1

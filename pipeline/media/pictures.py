@@ -1,0 +1,168 @@
+"""Pictures and pages, as upright RGB."""
+
+import io
+import math
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from pipeline.errors import RowError
+from pipeline.media.containers import HEIC, check_pixels, failing_as
+from pipeline.options import MediaOptions
+
+PDF_DPI = 150
+
+# Pillow knows many more, and runs Ghostscript for one of them.
+_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG",
+    "GIF": rb"GIF8[79]a",
+    "WEBP": rb"RIFF....WEBP",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "AVIF": rb"....ftyp(avi[fs]|mif1.{0,32}avif)",
+    "JPEG2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "PPM": rb"P[1-6f]\s",
+    "PDF": rb"[\s\xef\xbb\xbf]{0,1024}%PDF-",
+}
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PDFIUM = threading.Lock()  # it is not thread-safe, even for separate documents
+
+# Pillow warns of odd metadata and of sizes that media.max_pixels allows. `catch_warnings` is not thread-safe.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def picture_format(data: bytes) -> str | None:
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def is_animated_gif(data: bytes) -> bool:
+    with failing_as("cannot read the picture"):
+        return picture_format(data) == "GIF" and bool(getattr(_open(data), "is_animated", False))
+
+
+def count_pages(data: bytes) -> int:
+    with failing_as("cannot count the pages"):
+        if picture_format(data) == "PDF":
+            with _pdf(data) as document:
+                return len(document)
+        return int(getattr(_open(data), "n_frames", 1)) if picture_format(data) == "TIFF" else 1
+
+
+def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tuple[int, int]:
+    """The width and height that `decode_picture` will give, from the header alone."""
+    with failing_as("cannot read the picture"):
+        if picture_format(data) == "PDF":
+            with _pdf_page(data, page, options) as (_, _, size):
+                return size
+        return _header(data, page, options)[2]
+
+
+def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Image.Image:
+    with failing_as("cannot decode the picture"):
+        if picture_format(data) == "PDF":
+            with _pdf_page(data, page, options) as (sheet, scale, size), closing(sheet.render(scale)) as bitmap:
+                image: Image.Image = bitmap.to_pil().convert("RGB")
+        else:
+            image, orientation, size = _header(data, page, options)
+            image.load()
+            turn = None if image.format == "TIFF" else _TO_UPRIGHT.get(orientation)  # Pillow turns these itself
+            image = as_rgb(image if turn is None else image.transpose(turn))
+        if image.size != size:
+            raise RowError("the picture's size is not the one in its header")
+        image.info = {}  # or a processor would apply the orientation again
+        return image
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip. Floats and 32-bit integers state no range, so take the first usual one that holds them."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    low, high = min(float(values.min()), 0.0), float(values.max())
+    usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+    high = next((top for top in usual if low == 0 and high <= top), high)
+    scale = 255 / (high - low or 1)
+    grey = np.rint(values * np.float64(scale) - low * scale).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _open(data: bytes) -> Image.Image:
+    name = picture_format(data)
+    if name is None:
+        if HEIC.match(data):
+            raise RowError("HEIC pictures are not supported; convert them to JPEG")
+        raise RowError(f"it is not a picture in any of {', '.join(_SIGNATURES)}" if data else "the file is empty")
+    try:
+        return Image.open(io.BytesIO(data), formats=[name])
+    except UnidentifiedImageError:  # whose message has a memory address
+        raise RowError(f"the {name} header is damaged, or of an unsupported variant") from None
+    except Image.DecompressionBombError:
+        raise RowError("the picture has more pixels than media.max_pixels allows") from None
+
+
+def _header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image.Image, int, tuple[int, int]]:
+    """The picture before decoding, its EXIF orientation and its upright size."""
+    if Image.MAX_IMAGE_PIXELS and options.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = options.max_pixels  # Pillow has only this global, and would overrule the option
+    image: Any = _open(data)
+    if page not in (None, 1):
+        image.seek(_page_index(page, image.n_frames if image.format == "TIFF" else 1))
+    try:
+        # Not PNG's own method, which decodes the pixels to look behind them.
+        orientation = int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata spoils no pixel
+        orientation = 1
+    width, height = image.size
+    if image.format == "TIFF":
+        width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+    check_pixels(width, height, options)
+    return image, orientation, (height, width) if 5 <= orientation <= 8 else (width, height)
+
+
+def _page_index(page: int | None, pages: int) -> int:
+    if page is not None and not 1 <= page <= pages:
+        raise RowError(f"there is no page {page}; the pages are 1 to {pages}")
+    return (page or 1) - 1
+
+
+@contextmanager
+def _pdf(data: bytes) -> Iterator[Any]:
+    with _PDFIUM:
+        import pypdfium2  # here, so that jobs without a PDF do not wait for it
+
+        with closing(pypdfium2.PdfDocument(data)) as document:
+            yield document
+
+
+@contextmanager
+def _pdf_page(data: bytes, page: int | None, options: MediaOptions) -> Iterator[tuple[Any, float, tuple[int, int]]]:
+    """The page, the scale to draw it at, and its size in pixels."""
+    with _pdf(data) as document, closing(document[_page_index(page, len(document))]) as sheet:
+        width, height = sheet.get_size()
+        scale = min(PDF_DPI / 72, math.sqrt(options.max_pixels / (width * height)))
+        while math.ceil(width * scale) * math.ceil(height * scale) > options.max_pixels:
+            scale *= 0.999
+        yield sheet, scale, (math.ceil(width * scale), math.ceil(height * scale))
