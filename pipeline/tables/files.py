@@ -3,6 +3,8 @@
 import codecs
 import glob
 import io
+import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +30,12 @@ FORMATS = {
     ".feather": "arrow",
     ".ipc": "arrow",
 }
+MEDIA_SUFFIX = re.compile(
+    "avif|bmp|gif|heic|heif|j2k|jfif|jp2|jpe|jpeg|jpg|pbm|pdf|pgm|png|pnm|ppm|tif|tiff|webp|"
+    "aac|ac3|aif|aifc|aiff|amr|ape|au|caf|flac|m4a|m4b|mka|mp2|mp3|oga|ogg|opus|sph|w64|wav|wma|wv|"
+    "3g2|3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpeg|mpg|mts|mxf|ogv|ts|webm|wmv|y4m",
+    re.IGNORECASE,
+)
 # UTF-32's little-endian mark begins with UTF-16's.
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -45,6 +53,11 @@ class DataFile:
     format: str
     # What folders such as `year=2026` below the dataset's own say about every row here.
     partition: dict[str, str | None]
+    folder: str  # the dataset's own, on the same filesystem
+
+    @property
+    def relative_path(self) -> str:
+        return self.path.removeprefix(self.folder).lstrip("/")
 
     @property
     def name(self) -> str:
@@ -79,27 +92,36 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
         raise Refusal("No dataset is named. Give dataset=FILE, a folder, a glob or a URL.")
     filesystem, path = open_location(options.path, "dataset")
     if filesystem.isfile(path):
-        paths = [path]
+        folder, paths, tables = posixpath.dirname(path), [path], [path]
     elif filesystem.isdir(path):
-        visible = [each for each in filesystem.find(path) if not _is_hidden(each.removeprefix(path))]
-        results = tuple(each.removesuffix("job.json") for each in visible if each.endswith("/job.json"))
-        if path.rstrip("/") + "/" in results:
+        folder, paths = path, _outside_results(filesystem.find(path), path)
+        if posixpath.join(path, "job.json") in paths:
             raise Refusal(f"dataset={options.path} is a result folder. Name the data.parquet or data.arrow in it.")
-        visible = [each for each in visible if not each.startswith(results)]
-        paths = [each for each in visible if _format_of(each)] or (visible if options.format else [])
-        paths = [each for each in paths if _format_of(each) == options.format] or paths
+        visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._")]
+        tables = [each for each in visible if _format_of(each)] or (visible if options.format else [])
+        tables = [each for each in tables if _format_of(each) == options.format] or tables
     else:
-        paths = list(filter(filesystem.isfile, filesystem.glob(path))) if glob.has_magic(path) else []
-    if not paths:
-        raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables.")
+        folder = posixpath.dirname(re.split(r"[*?[]", path)[0])
+        found = filesystem.glob(path, detail=True) if glob.has_magic(path) else {}
+        paths = tables = [each for each, info in found.items() if info["type"] == "file" or filesystem.isfile(each)]
 
-    files = [
-        DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, path))
-        for each in sorted(paths)
-    ]
+    # Cameras begin names with an underscore, so only a dot hides media.
+    shown = [each for each in paths if each == path or not _is_hidden(each.removeprefix(folder), ".")]
+    media = list(filter(_is_media, shown))
+    if options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
+        files = [DataFile(filesystem, each, "media", {}, folder) for each in sorted(media or shown)]
+    else:
+        if tables and folder != path:  # not `commonpath`, which would mangle a URL
+            folder = posixpath.dirname(posixpath.commonprefix(tables))
+        files = [
+            DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, path), folder)
+            for each in sorted(tables)
+        ]
+    if not files:
+        raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables or media.")
     for file in files:
         if not file.format:
-            names = ", ".join(dict.fromkeys(FORMATS.values()))
+            names = ", ".join([*dict.fromkeys(FORMATS.values()), "media"])
             raise Refusal(f"The name of {file.name} does not show its format. Set dataset.format to one of {names}.")
         if file.format != files[0].format:
             raise Refusal(
@@ -109,7 +131,37 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     return files
 
 
+def _outside_results(paths: list[str], folder: str) -> list[str]:
+    """Less the result folders below `folder`, where earlier jobs on it may have written."""
+    records = (each for each in paths if each.endswith("/job.json") and each != posixpath.join(folder, "job.json"))
+    results = tuple(each.removesuffix("job.json") for each in records)
+    return [each for each in paths if not each.startswith(results)]
+
+
+def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
+    """Whether tables beside media files are the dataset. A JSON file named after a media file only describes it."""
+
+    def stem(path: str) -> tuple[str, str]:
+        folder, _, name = path.rpartition("/")
+        return folder, name.partition(".")[0]
+
+    described = set(map(stem, media))
+    tables = [each for each in paths if _format_of(each) and not (each.endswith(".json") and stem(each) in described)]
+    if 0 < len(tables) <= len(media) and all(_format_of(each) == "json" for each in tables):
+        raise Refusal(
+            f"dataset={dataset} holds media files and {posixpath.basename(min(tables))}. Set dataset.format=media "
+            "for a row for each media file, or dataset.format=json to read the rows from JSON."
+        )
+    return bool(tables)
+
+
+def _is_media(path: str) -> bool:
+    return bool(MEDIA_SUFFIX.fullmatch(path.rpartition(".")[2]))
+
+
 def _format_of(path: str) -> str | None:
+    if _is_media(path):  # quick, for folders of very many
+        return None
     name = PurePosixPath(path.lower())
     return FORMATS.get((name.with_suffix("") if infer_compression(name.name) else name).suffix)
 
@@ -120,5 +172,5 @@ def _partition(path: str, folder: str) -> dict[str, str | None]:
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
-def _is_hidden(relative_path: str) -> bool:
-    return any(part.startswith((".", "_")) for part in relative_path.split("/"))
+def _is_hidden(relative_path: str, marks: str) -> bool:
+    return any(f"/{mark}" in f"/{relative_path}" for mark in marks)
