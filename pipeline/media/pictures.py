@@ -1,16 +1,18 @@
 """Pictures and pages, as upright RGB."""
 
+import ctypes
 import io
+import logging
 import math
 import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError, _imaging
 
 from pipeline.errors import RowError
 from pipeline.media.containers import HEIC, check_pixels, failing_as
@@ -44,6 +46,10 @@ _PDFIUM = threading.Lock()  # it is not thread-safe, even for separate documents
 
 # Pillow warns of odd metadata and of sizes that media.max_pixels allows. `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+# Both would print faults that are raised as well.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+with suppress(OSError, AttributeError):
+    ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 
 def picture_format(data: bytes) -> str | None:
@@ -60,7 +66,15 @@ def count_pages(data: bytes) -> int:
         if picture_format(data) == "PDF":
             with _pdf(data) as document:
                 return len(document)
-        return int(getattr(_open(data), "n_frames", 1)) if picture_format(data) == "TIFF" else 1
+        if picture_format(data) != "TIFF":
+            return 1
+        image, pages = TiffImagePlugin.TiffImageFile(io.BytesIO(data)), 1
+        while True:
+            try:
+                image.seek(pages)
+            except Exception as error:  # a damaged page counts, so that the loss shows as its row's error
+                return pages + (not isinstance(error, EOFError))
+            pages += 1
 
 
 def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tuple[int, int]:
@@ -128,8 +142,13 @@ def _header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image
     if Image.MAX_IMAGE_PIXELS and options.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = options.max_pixels  # Pillow has only this global, and would overrule the option
     image: Any = _open(data)
-    if page not in (None, 1):
-        image.seek(_page_index(page, image.n_frames if image.format == "TIFF" else 1))
+    if page is not None and page != 1:
+        if image.format != "TIFF" or page < 1:
+            raise RowError(f"there is no page {page}")
+        try:
+            image.seek(page - 1)
+        except EOFError:
+            raise RowError(f"there is no page {page}") from None
     try:
         # Not PNG's own method, which decodes the pixels to look behind them.
         orientation = int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
@@ -140,12 +159,6 @@ def _header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image
         width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
     check_pixels(width, height, options)
     return image, orientation, (height, width) if 5 <= orientation <= 8 else (width, height)
-
-
-def _page_index(page: int | None, pages: int) -> int:
-    if page is not None and not 1 <= page <= pages:
-        raise RowError(f"there is no page {page}; the pages are 1 to {pages}")
-    return (page or 1) - 1
 
 
 @contextmanager
@@ -160,7 +173,10 @@ def _pdf(data: bytes) -> Iterator[Any]:
 @contextmanager
 def _pdf_page(data: bytes, page: int | None, options: MediaOptions) -> Iterator[tuple[Any, float, tuple[int, int]]]:
     """The page, the scale to draw it at, and its size in pixels."""
-    with _pdf(data) as document, closing(document[_page_index(page, len(document))]) as sheet:
+    with _pdf(data) as document:
+        if page is not None and not 1 <= page <= len(document):
+            raise RowError(f"there is no page {page}")
+        sheet = document[(page or 1) - 1]  # closed with its document
         width, height = sheet.get_size()
         scale = min(PDF_DPI / 72, math.sqrt(options.max_pixels / (width * height)))
         while math.ceil(width * scale) * math.ceil(height * scale) > options.max_pixels:

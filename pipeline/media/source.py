@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import posixpath
 import re
 import stat
@@ -123,7 +124,8 @@ def _in_text(text: str, kind: Kind | None, folder: str) -> list[Source]:
         return [Source(kind, data=_from_base64(content.decode()) if header[1].lower().endswith("base64") else content)]
     if _is_base64(bare):
         return [Source(kind, data=_from_base64(bare))]
-    return [Source(kind, _located(bare, folder))]
+    as_typed = _located(text, folder)  # spaces around a path are padding, unless the file's name has them
+    return [Source(kind, as_typed if text == bare or os.path.lexists(as_typed) else _located(bare, folder))]
 
 
 def _in_struct(cell: dict[str, Any], kind: Kind | None, folder: str) -> list[Source]:

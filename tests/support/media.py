@@ -23,7 +23,8 @@ def encoded(image, format="PNG", **settings):
 
 def paged(images, format="PDF", **settings):
     """A PDF, TIFF or animated GIF with a page for each image."""
-    return encoded(images[0], format, save_all=True, append_images=images[1:], **settings)
+    first, *rest = (image.copy() for image in images)  # Pillow leaves one format's settings on them for the next
+    return encoded(first, format, save_all=True, append_images=rest, **settings)
 
 
 def tone(seconds=1.0, rate=16_000, hertz=440):
