@@ -20,7 +20,7 @@ Examples:
   python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
   python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share
-  python -m pipeline -m dataset=a.jsonl,b.jsonl model.precision=full,int8
+  python -m pipeline -m dataset=a.jsonl,b.jsonl hardware=cpu model.precision=full,int8
   python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
 
 Common options (docs/options.md has them all):

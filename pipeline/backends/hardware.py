@@ -46,7 +46,9 @@ def missing_cuda(device: str = "cuda") -> Absence | None:
 
 def missing_metal() -> Absence | None:
     if sys.platform != "darwin":
-        return Absence("Metal exists only on a Mac", "Use hardware=mlx to run the same code without it")
+        return Absence(
+            "Metal exists only on a Mac", "Use hardware=mlx to run the same code without it, hardware=cuda on NVIDIA"
+        )
     if platform.machine() != "arm64":
         return Absence("this Python is built for Intel processors", "On Apple silicon, install an arm64 Python")
     if absence := missing_mlx():

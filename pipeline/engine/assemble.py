@@ -62,6 +62,6 @@ def _size_pool(model: Decoder, options: Options) -> PagePool:
     if tokens < page_size:
         raise Refusal(
             f"The cache has no room for one page of {page_size * token_bytes} bytes. "
-            "Raise cache.device_size, or free some memory."
+            "Raise cache.device_size or hardware.memory_share, or free some memory."
         )
     return PagePool(min(tokens, LARGEST_POOL_TOKENS) // page_size, page_size)

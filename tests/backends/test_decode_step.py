@@ -118,3 +118,13 @@ def test_a_group_gathers_its_prefix_once(hardware, tiny, share, monkeypatch):
     monkeypatch.setattr(Queries, "slots", lambda *arguments: gathered.extend(found := slots(*arguments)) or found)
     engine.step()
     assert max(Counter(gathered).values()) == (1 if share else 64)
+
+
+@only(*DEVICES)
+def test_long_rows_of_one_group_still_gather_its_prefix_few_times(hardware, tiny, monkeypatch):
+    engine = engine_with(hardware, tiny, [[*PREFIX, row, *random_tokens(40, row)] for row in range(64)])
+    engine.step()
+    gathered, slots = [], Queries.slots
+    monkeypatch.setattr(Queries, "slots", lambda *arguments: gathered.extend(found := slots(*arguments)) or found)
+    engine.step()
+    assert max(Counter(gathered).values()) == (1 if "flash" in engine.model.backend.device else 4)

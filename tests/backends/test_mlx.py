@@ -81,6 +81,15 @@ def test_the_limits_of_metal_are_set_and_put_back(hardware, tiny, monkeypatch):
     assert limits == {"wired": [0, size, 0], "cache": [7, int(size * 0.1), 7]}
 
 
+def test_a_step_that_does_not_fit_is_reported_as_such(hardware, run, monkeypatch):
+    def full(*arrays):
+        raise RuntimeError("[metal::malloc] Attempting to allocate too much")
+
+    monkeypatch.setattr(mx, "async_eval", full)
+    with pytest.raises(MemoryError):
+        run([{"text": "a"}], *hardware.overrides())
+
+
 def six_bit_values(path, module):
     return {"bits": 6, "group_size": 32} if "v_proj" in path else True
 

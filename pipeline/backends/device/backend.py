@@ -1,6 +1,7 @@
 """The operations that are the same on torch and MLX. Nothing here waits for the device but a step's outcome."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, NamedTuple
@@ -128,7 +129,12 @@ class DeviceBackend(ABC):
         self._last_tokens = chosen[0] if chosen else None
         self._launch(columns)
         wait = self._xp.download(columns)
-        return lambda: self._choices(step, *wait())
+
+        def outcome() -> list[Choice]:
+            with self.active():
+                return self._choices(step, *wait())
+
+        return outcome
 
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it
@@ -156,6 +162,9 @@ class DeviceBackend(ABC):
 
     def _normalise(self, x: Array, norm: Norm | None) -> Array:
         return x if norm is None else self._xp.rms_norm(x, *norm)
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]: ...
 
     @abstractmethod
     def _multiply(self, x: Array, weights: Any) -> Array: ...

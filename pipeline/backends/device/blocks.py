@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
+from pipeline.backends.protocol import Attention
 
 # Costs are counted in products of one query with one key.
 READ_COST = 4  # of gathering a key
@@ -19,7 +20,7 @@ CALL_COST = 2**15
 PADDING_OF_DECODING, PADDING_OF_PROMPTS = 2, 1.2
 
 # These bound a call's memory. Cutting a prompt into pieces also skips most of what causality hides.
-MOST_KEYS = 2**17
+GATHERED_BYTES = 256 * 2**20
 MOST_PRODUCTS = 2**23
 MOST_QUERIES = 256
 
@@ -43,11 +44,17 @@ class _Block:
     keys: int
 
 
-def plan_blocks(xp: Arrays, queries: Queries, window: int | None, share: bool) -> Plan:
+def keys_within(size: int, attention: Attention) -> int:
+    """How many keys, with their values, fit in `size` bytes at 16 bits."""
+    return max(1, size // (4 * attention.key_heads * attention.head_size))
+
+
+def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool) -> Plan:
+    window = attention.window
     most_queries = int(np.clip(MOST_PRODUCTS // (queries.positions.max() + 1), 1, MOST_QUERIES))
     runs = queries.runs(window, share, most_queries)
     calls, places, results = [], np.empty_like(queries.positions), 0
-    for blocks in _batches(_blocks(runs, most_queries)):
+    for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
         indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, window)
         real = np.flatnonzero(indexes >= 0)
         places[indexes.ravel()[real]] = results + real
@@ -75,13 +82,13 @@ def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
     return blocks
 
 
-def _batches(blocks: list[_Block]) -> list[list[_Block]]:
+def _batches(blocks: list[_Block], most_keys: int) -> list[list[_Block]]:
     decoding = [block for block in blocks if block.queries == len(block.runs)]
     prompts = [block for block in blocks if block.queries > len(block.runs)]
-    return _padded(decoding, PADDING_OF_DECODING) + _padded(prompts, PADDING_OF_PROMPTS)
+    return _padded(decoding, PADDING_OF_DECODING, most_keys) + _padded(prompts, PADDING_OF_PROMPTS, most_keys)
 
 
-def _padded(blocks: list[_Block], allowance: float) -> list[list[_Block]]:
+def _padded(blocks: list[_Block], allowance: float, most_keys: int) -> list[list[_Block]]:
     """One batch, unless padding would pass the allowance or the bounds on memory."""
     batches: list[list[_Block]] = []
     queries = keys = work = 0
@@ -90,7 +97,7 @@ def _padded(blocks: list[_Block], allowance: float) -> list[list[_Block]]:
         queries, keys, work = max(queries, block.queries), max(keys, block.keys), work + own_work
         if batches:
             gathered = (len(batches[-1]) + 1) * keys
-            fits = gathered <= MOST_KEYS and gathered * queries <= MOST_PRODUCTS
+            fits = gathered <= most_keys and gathered * queries <= MOST_PRODUCTS
             if fits and gathered * (queries + READ_COST) <= allowance * work + CALL_COST:
                 batches[-1].append(block)
                 continue

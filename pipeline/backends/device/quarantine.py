@@ -26,7 +26,12 @@ class Quarantine:
             [to for source, to in zip(step.copy_from, step.copy_to, strict=True) if source in self._slots]
         )
 
-        queries = Queries.of(step).only(np.array(step.outputs, np.int64))
-        lengths = queries.positions + 1
-        spoilt = np.isin(queries.slots(queries.tables, 0, lengths), list(self._slots))
-        return set(np.repeat(np.arange(len(lengths)), lengths)[spoilt].tolist())
+        queries, slots = Queries.of(step), np.array(list(self._slots), np.int64)
+        # A spoilt slot may stay in the cache for long, so look slot by slot only at the rows that hold its page.
+        holding = np.flatnonzero(np.isin(queries.pages, slots // step.page_size))
+        outputs = queries.only(np.array(step.outputs, np.int64))
+        ends = outputs.tables + outputs.positions // step.page_size + 1
+        suspects = np.flatnonzero(np.searchsorted(holding, ends) > np.searchsorted(holding, outputs.tables))
+        lengths = outputs.positions[suspects] + 1
+        spoilt = np.isin(queries.slots(outputs.tables[suspects], 0, lengths), slots)
+        return set(np.repeat(suspects, lengths)[spoilt].tolist())

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -43,7 +43,8 @@ class MlxBackend(DeviceBackend):
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with mx.stream(self._device):
+            # Recent GPUs would otherwise round the inputs of a float32 product to 10 bits.
+            with mx.stream(self._device), mx.config.scoped_update(MLX_ENABLE_TF32=0):
                 yield
         except RuntimeError as error:
             if any(words in str(error) for words in ALLOCATION_FAILURES):
@@ -51,7 +52,7 @@ class MlxBackend(DeviceBackend):
             raise
 
     def close(self) -> None:
-        with self._limits:
+        with self._limits, suppress(RuntimeError):  # the step's own outcome reports a failure
             mx.eval(self._running)
             self._pools, self._running = [], []
 
@@ -122,7 +123,7 @@ class MlxBackend(DeviceBackend):
         cache.store(batch.slots, rows, batch.copies)
 
     def _plan(self, batch: Batch, attention: Attention) -> Plan:
-        plan = plan_blocks(self._xp, batch.queries, attention.window, self._share_attention)
+        plan = plan_blocks(self._xp, batch.queries, attention, self._share_attention)
         slots = [call.keys for call in plan.calls]
         if batch.copies:  # they are not made yet, so read their sources
             sources = mx.arange(self._pools[0].rows.shape[0])
@@ -143,6 +144,6 @@ class MlxBackend(DeviceBackend):
 
     def _launch(self, results: list[mx.array]) -> None:
         mx.synchronize()  # see pool.py
-        self._running = results
         stored = (array for pool in self._pools for array in (pool.rows, *(pool.postponed or ())))
         mx.async_eval(results, list(stored))
+        self._running = results

@@ -44,8 +44,10 @@ class TorchBackend(DeviceBackend):
         try:
             with torch.inference_mode(), torch.cuda.device(self._device) if self._on_gpu else nullcontext():
                 yield
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(first_line(error)) from None
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                raise MemoryError(first_line(error)) from None
+            raise
 
     def close(self) -> None:
         self._last_tokens = None

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.device.arrays import Arrays
-from pipeline.backends.device.blocks import MOST_KEYS
+from pipeline.backends.device.blocks import keys_within
 from pipeline.backends.device.queries import Integers, Queries, ranges
 from pipeline.backends.protocol import Attention
 
-KEYS_IN_A_CALL = 4 * MOST_KEYS  # there is no mask and no padding beside them
+GATHERED_BYTES = 512 * 2**20
+# The kernel launches every segment with room for the most queries of any. Past this, prefixes get a call of their own.
+MOST_LAUNCHED_QUERIES = 2**19
 
 
 class Call(NamedTuple):
@@ -52,7 +54,11 @@ class FlashAttention:
         causal = suffixes[:, runs.size > 1]
 
         group = attention.heads // attention.key_heads
-        calls = self._calls(queries, whole, group, causal=False) + self._calls(queries, causal, 1, causal=True)
+        most_keys = keys_within(GATHERED_BYTES, attention)
+        lopsided = whole.shape[1] * whole[1].max(initial=0) * group > MOST_LAUNCHED_QUERIES
+        parts = np.hsplit(whole, [prefixes.shape[1]]) if lopsided else [whole]
+        calls = [call for part in parts for call in self._calls(queries, part, most_keys, group, causal=False)]
+        calls += self._calls(queries, causal, most_keys, 1, causal=True)
         answered, merged = ranges(*np.hstack([whole, causal])[:2]), prefixes[1].sum()
         own = np.empty_like(queries.positions)
         own[answered[merged:]] = np.arange(merged, len(answered))
@@ -69,11 +75,11 @@ class FlashAttention:
         prefix_share = torch.sigmoid(sums[plan.shared] - sums[plan.own]).unsqueeze(2)
         return results[plan.own].float().lerp(results[plan.shared].float(), prefix_share).to(queries.dtype)
 
-    def _calls(self, queries: Queries, segments: Integers, group: int, causal: bool) -> list[Call]:
+    def _calls(self, queries: Queries, segments: Integers, most_keys: int, group: int, causal: bool) -> list[Call]:
         """One call, unless the keys that it gathers would pass the bound on memory."""
         upload, calls = self._xp.upload, []
         lengths = segments[4] - segments[3]
-        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // KEYS_IN_A_CALL)) + 1
+        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // most_keys)) + 1
         for first, count, table, start, end in np.hsplit(segments, cuts) if segments.size else []:
             sizes = count * group, end - start
             query_edges, key_edges = (upload(np.append(0, np.cumsum(each)).astype(np.int32)) for each in sizes)

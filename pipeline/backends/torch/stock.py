@@ -20,7 +20,7 @@ class StockAttention:
         self._xp = xp
 
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
-        return plan_blocks(self._xp, queries, attention.window, share)
+        return plan_blocks(self._xp, queries, attention, share)
 
     def attend(self, pool: Tensor, queries: Tensor, plan: Plan) -> Tensor:
         key_heads, results = pool.shape[1] // 2, []
