@@ -6,6 +6,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -48,6 +49,50 @@ def settings_to_try(engine: str, hardware: str, rows: int) -> list[dict[str, Any
     return [{"rows_in_flight": size} for size in sorted(sizes)]
 
 
+@dataclass(frozen=True)
+class Peer:
+    """A script in `peers/`, and the job that it is given."""
+
+    name: str
+    job: dict[str, Any]
+    python: str = sys.executable
+
+    def time(self, settings: dict[str, Any]) -> float:
+        command = [self.python, str(Path(__file__).parent / "peers" / f"run_{self.name}.py")]
+        done = subprocess.run(command, input=json.dumps(self.job | settings), capture_output=True, text=True)
+        if done.returncode:
+            raise PeerFailed(f"{self.name} failed with {settings}:\n{done.stderr[-2000:]}")
+        result = json.loads(done.stdout.splitlines()[-1])
+        if result["generated_tokens"] != len(self.job["prompts"]) * self.job["tokens"]:
+            sys.exit(f"{self.name} generated {result['generated_tokens']} tokens, so it did not do the same work.")
+        print(f"  {self.name}:{self.job['variant']} with {settings}: {result['seconds']:.2f} s", file=sys.stderr)
+        return float(result["seconds"])
+
+    def best_settings(self, candidates: list[dict[str, Any]], workload: Workload) -> dict[str, Any]:
+        """Found once for each model, hardware and workload, and kept."""
+        if len(candidates) == 1:
+            return candidates[0]
+
+        def seconds(settings: dict[str, Any]) -> float:
+            try:
+                return self.time(settings)
+            except PeerFailed as failure:  # the largest batches may not fit in memory
+                print(failure, file=sys.stderr)
+                return math.inf
+
+        job, known = self.job, json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
+        work = f"{workload.path} {len(job['prompts'])}x{job['tokens']}"
+        key = f"{self.name}:{job['variant']} {job['hardware']} {job['model']} {work}"
+        if key not in known:
+            times = [seconds(each) for each in candidates]
+            if min(times) == math.inf:
+                raise PeerFailed(f"{self.name} failed with every setting.")
+            known[key] = candidates[times.index(min(times))]
+            SCRATCH.mkdir(parents=True, exist_ok=True)
+            BEST_SETTINGS.write_text(json.dumps(known, indent=2))
+        return dict(known[key])
+
+
 class Referee:
     def __init__(self, arguments: Namespace) -> None:
         self._model, self._hardware = arguments.model, arguments.hardware
@@ -59,48 +104,18 @@ class Referee:
         if engine == "prefold":
             metrics = workload.measure(f"model={self._model}", f"model.precision={variant}", hardware=self._hardware)
             return float(metrics["run_seconds"])
-        tuned = "default" if engine == "openvino" else variant  # its runs are long, and its variants schedule alike
-        return self._time_peer(engine, variant, workload, self._best_settings(engine, tuned, workload))
+        peer = self._peer(engine, variant, workload)
+        # OpenVINO's runs are long, and its variants schedule alike.
+        tuned = self._peer(engine, "default", workload) if engine == "openvino" else peer
+        candidates = settings_to_try(engine, self._hardware, len(peer.job["prompts"]))
+        return peer.time(tuned.best_settings(candidates, workload))
 
-    def _best_settings(self, engine: str, variant: str, workload: Workload) -> dict[str, Any]:
-        """Found once for each model, hardware and workload, and kept."""
-        rows = len(workload.prompts(self._tokenizer))
-        candidates = settings_to_try(engine, self._hardware, rows)
-        if len(candidates) == 1:
-            return candidates[0]
-
-        def seconds(settings: dict[str, Any]) -> float:
-            try:
-                return self._time_peer(engine, variant, workload, settings)
-            except PeerFailed as failure:  # the largest batches may not fit in memory
-                print(failure, file=sys.stderr)
-                return math.inf
-
-        known = json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
-        key = f"{engine}:{variant} {self._hardware} {self._model} {workload.path} {rows}x{workload.tokens_to_generate}"
-        if key not in known:
-            times = [seconds(each) for each in candidates]
-            if min(times) == math.inf:
-                raise PeerFailed(f"{engine} failed with every setting.")
-            known[key] = candidates[times.index(min(times))]
-            SCRATCH.mkdir(parents=True, exist_ok=True)
-            BEST_SETTINGS.write_text(json.dumps(known, indent=2))
-        return dict(known[key])
-
-    def _time_peer(self, engine: str, variant: str, workload: Workload, settings: dict[str, Any]) -> float:
+    def _peer(self, engine: str, variant: str, workload: Workload) -> Peer:
         """Peers get their rows tokenised and sorted by prefix, and a warm-up, all outside the clock."""
         prompts = sorted(workload.prompts(self._tokenizer))
         job = {"model": self._model, "variant": variant, "scratch": str(SCRATCH), "warm_up": list(range(100, 164))}
-        job |= {"hardware": self._hardware, "prompts": prompts, "tokens": workload.tokens_to_generate, **settings}
-        command = [self._pythons.get(engine, sys.executable), Path(__file__).parent / "peers" / f"run_{engine}.py"]
-        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
-        if done.returncode:
-            raise PeerFailed(f"{engine} failed with {settings}:\n{done.stderr[-2000:]}")
-        result = json.loads(done.stdout.splitlines()[-1])
-        if result["generated_tokens"] != len(prompts) * workload.tokens_to_generate:
-            sys.exit(f"{engine} generated {result['generated_tokens']} tokens, so it did not do the same work.")
-        print(f"  {engine}:{variant} with {settings}: {result['seconds']:.2f} s", file=sys.stderr)
-        return float(result["seconds"])
+        job |= {"hardware": self._hardware, "prompts": prompts, "tokens": workload.tokens_to_generate}
+        return Peer(engine, job, self._pythons.get(engine, sys.executable))
 
 
 def print_table(title: str, names: list[str], rows: dict[str, list[float]]) -> None:

@@ -1,4 +1,4 @@
-"""A Llama with random weights, for hardware on which a real model is too slow."""
+"""Models with random weights, for when a real one is too slow."""
 
 import re
 import tempfile
@@ -40,3 +40,20 @@ def _save(folder: Path, layers: int, width: int, tokenizer_of: str) -> None:
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer_of).save_pretrained(folder)
+
+
+def tiny_smolvlm(like: str, folder: Path) -> Path:
+    """One narrow layer in each tower. Tiles keep their size and their tokens, so a picture takes as much to hold."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    config = AutoConfig.from_pretrained(like)
+    tower = {"num_hidden_layers": 1, "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE, "num_attention_heads": 1}
+    config.vision_config.update(tower)
+    config.text_config.update(tower | {"head_dim": HEAD_SIZE, "num_key_value_heads": 1})
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    for part in (model, AutoTokenizer.from_pretrained(like), Idefics3ImageProcessorPil.from_pretrained(like)):
+        part.save_pretrained(folder)
+    return folder

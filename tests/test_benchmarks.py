@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 import pipeline
 from benchmarks.random_model import random_llama
 from benchmarks.workloads import MODEL, chosen_workloads
+from tests.support.media import picture
 
 
 def benchmark(name, *arguments):
@@ -65,3 +66,11 @@ def test_quality_ranks_the_precisions(small):
 def test_kernels_and_resources(small):
     assert benchmark("kernels", "--models", "135M", "--precisions", "int8").count("%") == 6
     assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
+
+
+def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
+    picture().save(tmp_path / "one.png")
+    path = write_rows([{"image": "one.png", "prompt": text} for text in ("What?", "And where?", "Why?")])
+    cases = ["--only", "distinct", "memory", "--rounds", 1, "--pictures", 5]
+    printed = benchmark("media", "--workload", path, "--model", multimodal("idefics3"), *cases)
+    assert re.findall(r"\| (\S+) \| (\d+) \|", printed) == [("rows-distinct", "3"), ("5", "5")]  # media_encoded
