@@ -93,6 +93,7 @@ struct Draw {
   float top_p, min_p, repetition_penalty;
   double uniform;
   std::span<const int32_t> seen;
+  std::string_view allowed = {};  // a byte for each token, or empty to allow them all
 };
 
 // The token of a row whose logits are not all finite. Its logprobs are NaN.

@@ -19,6 +19,8 @@ Examples:
   python -m pipeline                                  the demo: subject lines for support tickets
   python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
+  python -m pipeline dataset=photos/ model=smolvlm_256m prompt.template='Describe this image.'
+  python -m pipeline dataset=calls/ model=whisper_base
   python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share
   python -m pipeline -m dataset=a.jsonl,b.jsonl hardware=cpu model.precision=full,int8
   python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
@@ -26,7 +28,7 @@ Examples:
 Common options (docs/options.md has them all):
   dataset=              a CSV, TSV, JSON, JSON Lines, Parquet or Arrow file; a folder, glob or URL
   dataset.limit=        only the first rows
-  model=                smollm2_360m (default), smollm2_135m, a hub id or a folder
+  model=                smollm2_360m (default), smolvlm_256m, smolvlm2_256m, whisper_base, a hub id or a folder
   hardware=             auto (default), cpu, cuda, metal or mlx
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=

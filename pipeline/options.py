@@ -44,11 +44,12 @@ _CLOSED = ConfigDict(extra="forbid")
 @dataclass(frozen=True, config=_CLOSED)
 class DatasetOptions:
     path: Text | None = None
-    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
+    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "media"] | None = None
     limit: Whole | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     quoted: Flag | None = None
     encoding: Text | None = None
+    media: Texts | None = None
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -76,6 +77,20 @@ class PromptOptions:
     system: str | None = None
     chat: Flag = True
     special_tokens: Flag = False
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class MediaOptions:
+    enabled: Flag = True
+    split_images: Flag = False
+    max_frames: Annotated[Count, Field(le=4096)] = 30
+    language: Text | None = None
+    translate: Flag = False
+    allow_remote: Flag = False
+    max_pixels: Annotated[Count, Field(le=2**30)] = 2**27
+    max_size: Size = 2**30
+    max_seconds: Count = 6 * 3600
+    cache_size: Size = 256 * 2**20
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -132,6 +147,7 @@ class Options:
     model: ModelOptions = field(default_factory=ModelOptions)
     hardware: HardwareOptions = field(default_factory=HardwareOptions)
     prompt: PromptOptions = field(default_factory=PromptOptions)
+    media: MediaOptions = field(default_factory=MediaOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)

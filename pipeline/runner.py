@@ -25,8 +25,6 @@ from pipeline.report.terminal import show_result
 from pipeline.tables.dataset import Dataset
 from pipeline.tables.result_folder import ResultFolder
 
-MEDIA_COLUMNS = {"image", "images", "audio", "video"}
-
 
 @dataclass(frozen=True)
 class Result:
@@ -49,8 +47,6 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
     if options.hardware.backend == "auto":
         console.print("hardware=auto chose {}, since {}.".format(*detect(options.hardware.device)))
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {job.checkpoint.name} on {job.backend.device}")
-    for column in MEDIA_COLUMNS & {*job.dataset.schema.names} - {*job.prompts.columns}:
-        console.print(f"Note: the model sees only text, so it does not see the column {column!r}.")
     if options.dry_run:
         return _preview(job, stages, console)
 
@@ -67,7 +63,7 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
 
 def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
     executor = LocalExecutor(stages, job.metrics.stage_seconds)
-    with closing(job.backend), showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
+    with closing(job), showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
         for _ in finished:
             pass
     metrics = job.metrics.summary(job.backend)

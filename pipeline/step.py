@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 def _integers() -> "array[int]":
@@ -20,10 +20,11 @@ class Draw(NamedTuple):
     repetition_penalty: float
     uniform: float  # in [0, 1)
     penalised: list[int]
+    allowed: bytes = b""  # a byte for each token, where zero forbids it
 
     @property
     def is_argmax(self) -> bool:
-        return self.temperature == 0 and not self.penalised
+        return self.temperature == 0 and not self.penalised and not self.allowed
 
 
 class Choice(NamedTuple):
@@ -32,6 +33,23 @@ class Choice(NamedTuple):
     top: list[tuple[int, float]] | None = None
 
 
+class Placed(NamedTuple):
+    """A media item in a prompt."""
+
+    item: Any  # with a `key`, by which the cache knows its positions
+    runs: tuple[tuple[int, int], ...]  # the start and length of each run of its placeholders
+
+
+class Embedded(NamedTuple):
+    """Tokens of a step, from `at`, whose input is `rows[first:end]` and not their row of the table."""
+
+    at: int
+    rows: Any
+    first: int
+    end: int
+
+
+Axes = tuple[int, int, int]  # a rotary position in time, height and width
 Outcome = Callable[[], list[Choice]]  # waits for a step, and returns a choice for each of its outputs
 
 
@@ -47,6 +65,10 @@ class Step:
     table_starts: "array[int]" = field(default_factory=_integers)  # where its page table starts in `pages`
 
     pages: "array[int]" = field(default_factory=_integers)
+
+    embeddings: list[Embedded] = field(default_factory=list)
+    # From an index into `tokens`, the rotary positions that differ from `positions`.
+    axes: list[tuple[int, list[Axes]]] = field(default_factory=list)
 
     # Slots to copy after this step's keys and values are written, and before they are read.
     copy_from: "array[int]" = field(default_factory=_integers)

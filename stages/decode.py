@@ -22,6 +22,7 @@ FIELDS = (
 )
 LOGPROBS = pa.field("logprobs", pa.list_(pa.float32()))
 TOP_LOGPROBS = pa.field("top_logprobs", pa.list_(pa.list_(pa.struct({"token": pa.int32(), "logprob": pa.float32()}))))
+LANGUAGE = pa.field("spoken_language", pa.string())
 
 Sample = dict[str, Any]
 
@@ -36,6 +37,7 @@ class Decode(Stage):
         super().__init__(job, name)
         sampling, checkpoint = job.options.sampling, job.checkpoint
         self.adds = [*FIELDS, *[LOGPROBS] * (sampling.logprobs is not None), *[TOP_LOGPROBS] * bool(sampling.logprobs)]
+        self.adds += [LANGUAGE] * bool(checkpoint.family and checkpoint.family.speech)
         end_tokens = frozenset() if sampling.ignore_eos else checkpoint.end_tokens
         self._detokenizer = Detokenizer(checkpoint.tokenizer.backend_tokenizer, sampling.stop or (), end_tokens)
         reached_stop = self._detokenizer.reached_stop if sampling.stop else None
@@ -81,6 +83,7 @@ class Decode(Stage):
             "error": request.error,
             "num_cached_tokens": request.prompt_length if answer.borrowed else request.cached_tokens or 0,
             "num_generated_tokens": len(request.choices),
+            "spoken_language": answer.language,
             "queue_seconds": queued,
             "prefill_seconds": prefill,
             "decode_seconds": decode,

@@ -6,6 +6,8 @@ from pipeline.tables.columns import row_field, scratch
 
 ROW_OVERHEAD_BYTES = 256
 BYTES_PER_GENERATED_TOKEN = 8
+# A window's files are all read before its first row runs, so it should hold thousands and not millions.
+MEDIA_ROW_BYTES = 64 * 2**10
 
 
 class Load(Stage):
@@ -47,4 +49,5 @@ class Load(Stage):
         template = len(self.job.prompts.source or "") + len(options.prompt.system or "")
         answer = min(options.sampling.max_tokens, self.job.checkpoint.architecture.context_length)
         per_token = BYTES_PER_GENERATED_TOKEN * (1 + (options.sampling.logprobs or 0))
-        return template + options.sampling.n * (ROW_OVERHEAD_BYTES + answer * per_token)
+        media = MEDIA_ROW_BYTES if self.job.loader else 0
+        return template + media + options.sampling.n * (ROW_OVERHEAD_BYTES + answer * per_token)

@@ -3,9 +3,11 @@ import time
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
+from pipeline.media.item import from_cell
 from pipeline.tables.columns import scratch, with_columns
 
 ROWS_AT_ONCE = 256
+MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
 
 
 class Prefill(Stage):
@@ -21,9 +23,13 @@ class Prefill(Stage):
         engine = self.job.engine()  # the stages before this one are already at work
         self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start_up
         self.job.metrics.prefill_stage = self.name
+        rows_at_once = MEDIA_ROWS_AT_ONCE if self.job.loader else ROWS_AT_ONCE
         for window in batches:
-            for start in range(0, len(window), ROWS_AT_ONCE):
-                batch = window.slice(start, ROWS_AT_ONCE)
-                rows = zip(batch["input_ids"], batch["error"].to_pylist(), strict=True)
-                handles = [None if error else engine.submit(ids.values.to_numpy().tolist()) for ids, error in rows]
+            for start in range(0, len(window), rows_at_once):
+                batch = window.slice(start, rows_at_once)
+                media = batch["media"].to_pylist() if "media" in batch.schema.names else [[]] * len(batch)
+                handles = [
+                    None if error else engine.submit(ids.values.to_numpy().tolist(), list(map(from_cell, items)))
+                    for ids, items, error in zip(batch["input_ids"], media, batch["error"].to_pylist(), strict=True)
+                ]
                 yield with_columns(batch, self.adds, {"handle": handles})

@@ -1,4 +1,6 @@
 import json
+from contextlib import suppress
+from functools import cache
 from itertools import count
 
 import pytest
@@ -15,6 +17,14 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def multimodal(tmp_path_factory):
+    """The tiny checkpoint of a family that takes media, by its model type."""
+    from tests.support.multimodal import save_multimodal  # its imports take a second
+
+    return cache(lambda model_type: save_multimodal(model_type, tmp_path_factory.mktemp(model_type)))
 
 
 @pytest.fixture(params=EVERYWHERE)
@@ -40,7 +50,9 @@ def run(tiny, tmp_path, write_rows):
     numbers = count()
 
     def run_job(dataset, *overrides):
-        path = write_rows(dataset) if isinstance(dataset, list) else dataset
+        path = dataset
+        with suppress(TypeError):  # rows with bytes or PIL images stay in memory
+            path = write_rows(dataset) if isinstance(dataset, list) else dataset
         output = tmp_path / f"result-{next(numbers)}"
         defaults = [f"model={tiny}", "hardware=cpu", f"output.path={output}", "sampling.max_tokens=4"]
         return pipeline.run(path, [*defaults, *overrides])

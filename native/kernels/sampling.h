@@ -111,6 +111,13 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
       }
       adjusted = penalised;
     }
+    if (!draw.allowed.empty()) {
+      // Finite, since an infinite logit fails the row. The product by zero lets one that was so still do it.
+      constexpr float kForbidden = std::numeric_limits<float>::lowest() / 2;
+      for (int i = 0; i < count; ++i)
+        penalised[i] = draw.allowed[i] ? adjusted[i] : adjusted[i] * 0 + kForbidden;
+      adjusted = penalised;
+    }
     const int32_t token = out.tokens[row] = draw_token(adjusted, count, draw, weights, candidates);
     if (token == kNoToken) {
       out.logprobs[row] = std::numeric_limits<float>::quiet_NaN();

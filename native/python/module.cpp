@@ -163,6 +163,16 @@ class Device {
     return result;
   }
 
+  void gelu(const py::array& x) {
+    const auto rows = rows_of<float>(x, "x");
+    run("gelu", [&] {
+      pool_.run(rows.count, [&](int row, int) {
+        for (float& value : std::span(rows[row], rows.width))
+          value *= 0.5f * (1 + std::erf(value * 0.70710678f));
+      });
+    });
+  }
+
   // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
   void touch(const std::vector<OwnedCache*>& caches, int end_slot) {
     require(std::count(caches.begin(), caches.end(), nullptr) == 0, "caches", "must not hold None");
@@ -220,7 +230,8 @@ class Device {
     return result;
   }
 
-  py::tuple sample(const py::array& logits, const std::vector<DrawTuple>& settings, int top) {
+  py::tuple sample(const py::array& logits, const std::vector<DrawTuple>& settings, int top,
+                   const std::vector<py::bytes>& masks) {
     const auto rows = rows_of<const float>(logits, "logits");
     require(std::ssize(settings) == rows.count, "draws", "must have one entry for each row");
     require(rows.width > 0 && top >= 0 && top <= rows.width, "top", "must be within the vocabulary");
@@ -231,6 +242,12 @@ class Device {
               "draws", "has a setting out of range");
       require_within(seen, 0, rows.width, "seen");
       draws.push_back({temperature, top_k, top_p, min_p, penalty, uniform, seen});
+    }
+    require(masks.empty() || masks.size() == draws.size(), "masks", "must have one entry for each row");
+    for (size_t row = 0; row < masks.size(); ++row) {
+      const auto allowed = draws[row].allowed = std::string_view(masks[row]);
+      require(allowed.empty() || std::ssize(allowed) == rows.width, "a mask",
+              "must have a byte for each token");
     }
     py::array_t<int32_t> tokens(rows.count), top_tokens({rows.count, top});
     py::array_t<float> logprobs(rows.count), top_logprobs({rows.count, top});
@@ -328,12 +345,13 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
+      .def("gelu", &Device::gelu, "x"_a)
       .def("touch", &Device::touch, "caches"_a, "end_slot"_a)
       .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "window"_a, "scale"_a, "share_prefixes"_a = true)
-      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a)
+      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>())
       .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)
       .def("read_only", &Device::read_only, "data"_a);
 }

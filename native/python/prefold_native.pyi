@@ -58,6 +58,9 @@ class Device:
     def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
         """For each position its cosines, then its sines."""
 
+    def gelu(self, x: _Floats) -> None:
+        """In place, by the error function."""
+
     def touch(self, caches: Sequence[LayerCache], end_slot: int) -> None:
         """Makes the memory of the slots before `end_slot` resident, in parallel. Changes no content."""
 
@@ -88,8 +91,13 @@ class Device:
     ) -> _Floats:
         """Causal attention. A query's page table begins at its `table_starts` in `pages`; window 0 is off."""
 
-    def sample(self, logits: _Floats, draws: Sequence[_Draw], top: int) -> tuple[_Ints, _Floats, _Ints, _Floats]:
-        """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN."""
+    def sample(
+        self, logits: _Floats, draws: Sequence[_Draw], top: int, masks: Sequence[bytes] = ()
+    ) -> tuple[_Ints, _Floats, _Ints, _Floats]:
+        """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN.
+
+        A row's mask has a byte for each token, and zero forbids it. An empty one forbids nothing.
+        """
 
     def multiply_only(self, format: str, rounds: int) -> int:
         """Multiplies in registers on every thread, to measure the peak rate. Returns the operations done."""

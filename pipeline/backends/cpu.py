@@ -1,7 +1,7 @@
 """Our C++ kernels, over NumPy arrays. Activations are float32."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline import machine
 from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.rotary import positions_by_axis
 from pipeline.errors import Refusal
 from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Step
@@ -40,6 +41,22 @@ class CpuBatch:
 class CpuCache:
     memory: native.LayerCache
     query_width: int
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Floats
+    epsilon: float
+    bias: Floats
+
+
+def _normalised(x: Floats, norm: native.Norm | LayerNorm | None) -> tuple[Floats, native.Norm | None]:
+    """The kernels fuse only an RMS norm. NumPy sums each row by itself, so the bits still ignore the batch."""
+    if not isinstance(norm, LayerNorm):
+        return x, norm
+    centred = x - x.mean(1, keepdims=True)
+    spread = np.sqrt(np.square(centred).mean(1, keepdims=True) + np.float32(norm.epsilon))
+    return centred / spread * norm.weight + norm.bias, None
 
 
 def _raw(weight: torch.Tensor) -> NDArray[Any]:
@@ -75,6 +92,7 @@ class CpuBackend:
         threads = options.hardware.threads or machine.usable_cores()
         self._kernels = native.Device(threads, wanted)
         self._caches: list[native.LayerCache] = []
+        self._restore = ExitStack()
         self._precision = options.model.precision
         self._memory_share = options.hardware.memory_share
         self.cache_dtype: str = options.cache.dtype or "float16"
@@ -86,6 +104,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._caches.clear()
+        self._restore.close()
 
     def table(self, weight: torch.Tensor, tied_to: native.Matrix | None = None) -> tuple[NDArray[Any], str]:
         return _raw(weight), _dtype_name(weight)
@@ -93,15 +112,39 @@ class CpuBackend:
     def matrix(
         self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor] = (), gated: bool = False
     ) -> native.Matrix:
+        return self._pack(parts, biases, gated, self._precision)
+
+    def _pack(
+        self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], gated: bool, precision: str
+    ) -> native.Matrix:
         if len({part.dtype for part in parts}) > 1:
             parts = [part.float() for part in parts]
         dtype = _dtype_name(parts[0])
         bias = np.concatenate([_floats(bias) for bias in biases]) if biases else None
-        packed_as = dtype if self._precision == "full" else self._precision
+        packed_as = dtype if precision == "full" else precision
         return self._kernels.pack([_raw(part) for part in parts], dtype, packed_as, bias, gated)
 
-    def norm(self, weight: torch.Tensor, epsilon: float) -> native.Norm:
-        return native.Norm(_floats(weight), epsilon)
+    def norm(self, weight: torch.Tensor, epsilon: float, bias: torch.Tensor | None = None) -> native.Norm | LayerNorm:
+        if bias is None:
+            return native.Norm(_floats(weight), epsilon)
+        return LayerNorm(_floats(weight), epsilon, _floats(bias))
+
+    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+        from pipeline.backends.cpu_encoder import swap_kernels  # jobs without media never need transformers' models
+
+        # torch's idle threads would spin against ours, and their number would reach the bits.
+        self._restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        precision = "int8" if self._precision == "int4" else self._precision
+
+        def pack(linear: torch.nn.Linear) -> native.Matrix:
+            return self._pack([linear.weight], [] if linear.bias is None else [linear.bias], False, precision)
+
+        swap_kernels(encoder, self._kernels, pack)
+        return torch.device("cpu"), torch.float32
+
+    def rows(self, embeddings: torch.Tensor) -> Floats:
+        return embeddings.numpy()
 
     def slot_bytes(self, attention: Attention) -> int:
         return native.LayerCache.slot_bytes(attention.key_heads, attention.head_size, self.cache_dtype)
@@ -118,7 +161,14 @@ class CpuBackend:
         names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "outputs")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
         self._kernels.touch(self._caches, max(step.slots) + 1)
-        angles = self._kernels.angles(arrays["positions"], np.array(rotary.frequencies, np.float32), rotary.scale)
+        frequencies = np.array(rotary.frequencies, np.float32)
+        if step.axes:
+            by_axis = [
+                self._kernels.angles(each.copy(), frequencies, rotary.scale) for each in positions_by_axis(step).T
+            ]
+            angles = np.choose(rotary.axes * 2, by_axis)
+        else:
+            angles = self._kernels.angles(arrays["positions"], frequencies, rotary.scale)
         return CpuBatch(page_size=step.page_size, angles=angles, **arrays)
 
     def embed(self, table: tuple[NDArray[Any], str], batch: CpuBatch) -> Floats:
@@ -126,9 +176,18 @@ class CpuBackend:
         return _widen(rows[batch.tokens], dtype)
 
     def linear(
-        self, x: Floats, matrix: native.Matrix, norm: native.Norm | None = None, add_to: Floats | None = None
+        self,
+        x: Floats,
+        matrix: native.Matrix,
+        norm: native.Norm | LayerNorm | None = None,
+        add_to: Floats | None = None,
     ) -> Floats:
-        return self._kernels.linear(x, matrix, norm, add_to)
+        x, fused = _normalised(x, norm)
+        return self._kernels.linear(x, matrix, fused, add_to)
+
+    def gelu(self, x: Floats) -> Floats:
+        self._kernels.gelu(x)
+        return x
 
     def write_cache(
         self,
@@ -161,16 +220,18 @@ class CpuBackend:
         narrow = replace(batch, positions=batch.positions[rows], table_starts=batch.table_starts[rows])
         return narrow, [each[rows] for each in activations]
 
-    def choose(self, x: Floats, head: native.Matrix, norm: native.Norm, step: Step) -> list[Choice]:
+    def choose(self, x: Floats, head: native.Matrix, norm: native.Norm | LayerNorm, step: Step) -> list[Choice]:
+        x, fused = _normalised(x, norm)
         if step.top_logprobs is None and all(draw.is_argmax for draw in step.draws):
-            return [Choice(token) for token in self._kernels.linear_argmax(x, head, norm).tolist()]
+            return [Choice(token) for token in self._kernels.linear_argmax(x, head, fused).tolist()]
 
         choices = []
         rows = max(1, LOGITS_BYTES // (4 * head.outputs))
         for start in range(0, len(x), rows):
-            logits = self._kernels.linear(x[start : start + rows], head, norm)
+            logits = self._kernels.linear(x[start : start + rows], head, fused)
             top = min(step.top_logprobs or 0, head.outputs)
-            sampled = self._kernels.sample(logits, step.draws[start : start + rows], top)
+            draws = step.draws[start : start + rows]
+            sampled = self._kernels.sample(logits, [draw[:-1] for draw in draws], top, [draw.allowed for draw in draws])
             for token, logprob, top_tokens, top_logprobs in zip(*(part.tolist() for part in sampled), strict=True):
                 choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
         return choices

@@ -3,11 +3,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from pipeline.step import Outcome, Step
 
-# Each backend has its own types for these. A model only hands them back.
+# Each backend has its own types for these. A model hands them back, and may add activations and slice their rows.
 Activations = Any
 Batch = Any
 Chosen = Any
@@ -31,6 +32,7 @@ class Attention:
 class Rotary:
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()  # for each frequency, the axis of the position that it turns by
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,13 @@ class Backend(Protocol):
     def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
         """Stack `parts` by rows. A gated matrix has two, and its product is silu(first) * second."""
 
-    def norm(self, weight: Tensor, epsilon: float) -> Norm: ...
+    def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
+        """An RMS norm; or with a bias, a layer norm."""
+
+    def adopt(self, encoder: nn.Module) -> tuple[torch.device, torch.dtype]:
+        """Ready one of transformers' encoders to run here, and say where and as what it takes its inputs."""
+
+    def rows(self, embeddings: Tensor) -> Activations: ...
 
     def slot_bytes(self, attention: Attention) -> int: ...
 
@@ -81,7 +89,9 @@ class Backend(Protocol):
     def linear(
         self, x: Activations, matrix: Matrix, norm: Norm | None = None, add_to: Activations | None = None
     ) -> Activations:
-        """RMS-normalise `x`, multiply, and add to `add_to`, which may be overwritten."""
+        """Normalise `x`, multiply, and add to `add_to`, which may be overwritten."""
+
+    def gelu(self, x: Activations) -> Activations: ...
 
     def write_cache(
         self, cache: LayerCache, qkv: Activations, batch: Batch, query_norm: Norm | None, key_norm: Norm | None

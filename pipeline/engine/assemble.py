@@ -5,11 +5,16 @@ from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import NoReuseCache, RadixCache
 from pipeline.engine import rehearsal
+from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.transcriber import Transcriber
 from pipeline.errors import Refusal
+from pipeline.media.loader import MediaLoader
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder
+from pipeline.models.encoder import Encoder
+from pipeline.models.speech_decoder import SpeechDecoder
 from pipeline.options import Options
 
 # Sorted rows seldom return to an old prefix, so a larger pool would only fill with pages that nobody reads.
@@ -21,20 +26,29 @@ LARGEST_POOL_TOKENS = 2**30  # slots are 32-bit
 def open_model(options: Options) -> tuple[Checkpoint, Backend]:
     """Refuses what cannot run, before any weight is fetched."""
     check_hardware(options)
-    checkpoint = Checkpoint(options.model)
+    checkpoint = Checkpoint(options.model, options.media)
     backend = open_backend(options, checkpoint.architecture.layers)
     if checkpoint.architecture.quantised:
         if not backend.reads_quantised:
             raise Refusal(f"{checkpoint.name} is quantised by MLX. Use hardware=metal or mlx, or the original model.")
         if options.model.precision != "full":
             raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
+    if (sound := checkpoint.architecture.sound_positions) % options.cache.page_size:
+        raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {sound} positions of its sound.")
     return checkpoint, backend
 
 
-def assemble_engine(checkpoint: Checkpoint, backend: Backend, options: Options) -> Engine:
+def assemble_engine(
+    checkpoint: Checkpoint, backend: Backend, options: Options, loader: MediaLoader | None = None
+) -> Engine:
+    """Without a `loader` no row has media, and the encoder is not loaded."""
+    architecture, family, embedder = checkpoint.architecture, checkpoint.family, None
     mend = "The model does not fit in memory. Use a smaller one."
     try:
-        model = Decoder(checkpoint.architecture, checkpoint.weights, backend)
+        model = (SpeechDecoder if architecture.sound_positions else Decoder)(architecture, checkpoint.weights, backend)
+        if family and loader:
+            encoder = Encoder(family, checkpoint.weights, backend)
+            embedder = MediaEmbedder(family, encoder, loader, options.media.cache_size)
         mend = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
         pool = _size_pool(model, options)
         mend = "The cache does not fit in memory. Lower cache.device_size."
@@ -42,7 +56,10 @@ def assemble_engine(checkpoint: Checkpoint, backend: Backend, options: Options) 
     except MemoryError:
         raise Refusal(mend) from None
     cache = RadixCache(pool) if options.cache.enabled else NoReuseCache(pool)
-    return Engine(model, Scheduler(cache, options.scheduler), backend.runs_ahead)
+    scheduler = Scheduler(cache, options.scheduler, embedder)
+    if family and family.speech:
+        return Transcriber(model, scheduler, backend.runs_ahead, family.speech, architecture.vocabulary_size)
+    return Engine(model, scheduler, backend.runs_ahead)
 
 
 def _size_pool(model: Decoder, options: Options) -> PagePool:

@@ -2,15 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from pipeline.engine.request import Ending, Request
+from pipeline.engine.request import Ending, Masks, Prompt, Request
 from pipeline.engine.scheduler import Scheduler
 from pipeline.options import SamplingOptions
-from pipeline.step import Outcome, Step
+from pipeline.step import Outcome, Placed, Step
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MOST_BORROWERS = 2**14
@@ -25,6 +25,7 @@ class Answer:
     handle: int
     samples: list[Request]
     borrowed: bool  # from an identical row
+    language: str | None = None  # of speech
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Engine:
         self._in_flight: deque[Outcome] = deque()
         self._handles = count()
         self._borrowers = 0
-        self._prompts: dict[int, list[int]] = {}
+        self._prompts: dict[int, Prompt] = {}
         self._generations: dict[Request, _Generation] = {}
         self._greedy: dict[Hashable, _Generation] = {}
 
@@ -64,30 +65,17 @@ class Engine:
         """Whether the next step could run short of work, and there is room for more rows."""
         return len(self.scheduler.waiting) < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
 
-    def submit(self, prompt: list[int]) -> int:
+    def submit(self, tokens: Sequence[int], media: Sequence[Placed] = ()) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
-        if not prompt:
+        if not tokens:
             raise ValueError("a prompt needs at least one token")
         handle = next(self._handles)
-        self._prompts[handle] = prompt
+        self._prompts[handle] = Prompt(tuple(tokens), tuple(media))
         return handle
 
     def generate(self, handle: int, sampling: SamplingOptions, ending: Ending, noise_key: str = "") -> None:
         """Ask for `sampling.n` continuations. A later `step` returns them together."""
-        prompt = self._prompts.pop(handle)
-        mergeable = self.scheduler.options.merge_duplicates and not sampling.temperature
-        identity = (tuple(prompt), sampling, ending) if mergeable else None
-        if identity in self._greedy:
-            self._greedy[identity].handles.append(handle)
-            self._borrowers += 1
-            return
-        samples = [Request(list(prompt), sampling, ending, f"{noise_key}/{index}") for index in range(sampling.n)]
-        samples[0].forks = samples[1:]
-        generation = _Generation([handle], samples, identity)
-        self._generations.update(dict.fromkeys(samples, generation))
-        if mergeable:
-            self._greedy[identity] = generation
-        self.scheduler.add(samples[0])
+        self._enqueue(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), first=False)
 
     def step(self) -> list[Answer]:
         step = self.scheduler.schedule()
@@ -111,3 +99,32 @@ class Engine:
                 self._borrowers -= len(generation.handles) - 1
                 answers += [Answer(handle, generation.samples, i > 0) for i, handle in enumerate(generation.handles)]
         return answers
+
+    def _enqueue(
+        self,
+        handle: int,
+        prompt: Prompt,
+        sampling: SamplingOptions,
+        ending: Ending,
+        noise_key: str,
+        masks: Masks,
+        first: bool,
+    ) -> None:
+        mergeable = self.scheduler.options.merge_duplicates and not sampling.temperature
+        items = tuple((item.key, runs) for item, runs in prompt.media)
+        identity = (prompt.tokens, items, sampling, ending, masks) if mergeable else None
+        if identity in self._greedy:
+            self._greedy[identity].handles.append(handle)
+            self._borrowers += 1
+            return
+        embedder = self.scheduler.embedder
+        axes = embedder.axes(len(prompt.tokens), prompt.media) if embedder and items else None
+        samples = [
+            Request(prompt, sampling, ending, f"{noise_key}/{index}", masks, axes) for index in range(sampling.n)
+        ]
+        samples[0].forks = samples[1:]
+        generation = _Generation([handle], samples, identity)
+        self._generations.update(dict.fromkeys(samples, generation))
+        if mergeable:
+            self._greedy[identity] = generation
+        self.scheduler.add(samples[0], first)

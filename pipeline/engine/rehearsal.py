@@ -7,6 +7,7 @@ from pipeline.step import Draw, Step
 
 # Backends bound the keys that they gather at once, and this is well past their bounds.
 AMPLE_KEYS = 2**21
+LEAST_LENGTH = 2**11  # past the sound of a speech model, where no token can be chosen
 PAGES = 2
 
 
@@ -26,7 +27,7 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int) -
     steps = []
     for count in (-(-tokens // context_length), rows):
         each = min(-(-tokens // count), context_length)
-        length = max(each, min(context_length, AMPLE_KEYS // count))
+        length = max(each, min(context_length, max(AMPLE_KEYS // count, LEAST_LENGTH)))
         step = Step(options.cache.page_size, top_logprobs=sampling.logprobs)
         for row in range(count):
             _add_row(step, range(length - each, length), page=row % PAGES)

@@ -3,10 +3,23 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from pipeline.cache.radix import Node
 from pipeline.options import SamplingOptions
-from pipeline.step import Choice, Draw
+from pipeline.step import Axes, Choice, Draw, Placed
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    media: tuple[Placed, ...] = ()
+
+
+class Masks(NamedTuple):
+    """The tokens that a request may choose first, and later, as in `Draw.allowed`."""
+
+    first: bytes = b""
+    later: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -22,10 +35,12 @@ class Ending:
 class Request:
     """One sample of one row. A step closes the gap between its known `tokens` and the `computed` ones."""
 
-    tokens: list[int]
+    prompt: Prompt
     sampling: SamplingOptions
     ending: Ending
     noise_key: str = ""
+    masks: Masks = field(default_factory=Masks)
+    axes: list[Axes] | None = None  # of the prompt's tokens
     # Further samples of the same prompt. They take their first token from this request's logits.
     forks: list["Request"] = field(default_factory=list)
 
@@ -34,6 +49,8 @@ class Request:
     lock: Node | None = None
     # A placeholder for each token that a running step is choosing: ~i for that step's i-th output.
     awaited: list[int] = field(default_factory=list)
+
+    embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the items that it has yet to compute
 
     choices: list[Choice] = field(default_factory=list)
     cached_tokens: int | None = None
@@ -46,12 +63,13 @@ class Request:
     finished_at: float | None = None
 
     def __post_init__(self) -> None:
+        self.tokens = list(self.prompt.tokens)
         self.prompt_length = len(self.tokens)
-
-    @property
-    def keys(self) -> list[int]:
-        """What the cache knows each position by. For text, that is the token."""
-        return self.tokens
+        # What the cache knows each position by: its token, or its item.
+        self.keys = self.tokens.copy() if self.prompt.media else self.tokens
+        for item, runs in self.prompt.media:
+            for start, length in runs:
+                self.keys[start : start + length] = [item.key] * length
 
     @property
     def generated(self) -> list[int]:
@@ -66,6 +84,12 @@ class Request:
         """Whether it has, or awaits, the last token that it may generate."""
         return self._is_limit(self.length)
 
+    def axes_of(self, start: int, end: int) -> list[Axes]:
+        """Generated tokens go on from the prompt's largest position."""
+        assert self.axes
+        shift = max(self.axes[-1]) + 1 - self.prompt_length
+        return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, self.prompt_length), end)]
+
     def draw(self) -> Draw:
         sampling = self.sampling
         return Draw(
@@ -76,6 +100,7 @@ class Request:
             sampling.repetition_penalty,
             self._uniform() if sampling.temperature else 0.0,
             [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.awaited],
+            self.masks[self.length > self.prompt_length],
         )
 
     def accept(self, choice: Choice) -> None:
@@ -84,6 +109,8 @@ class Request:
             self.fail("the model's logits are not finite; try float32 as hardware.dtype and cache.dtype")
             return
         self.tokens.append(choice.token)
+        if self.keys is not self.tokens:
+            self.keys.append(choice.token)
         self.choices.append(choice)
         ending = self.ending
         if choice.token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):

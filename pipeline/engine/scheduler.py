@@ -3,15 +3,34 @@
 import time
 from array import array
 from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, Protocol
 
 from pipeline.cache.radix import RadixCache
 from pipeline.engine.request import Request
+from pipeline.errors import RowError
 from pipeline.options import SchedulerOptions
-from pipeline.step import Choice, Step
+from pipeline.step import Axes, Choice, Embedded, Placed, Step
+
+
+class Embedder(Protocol):
+    encoded: int
+    seconds: float
+
+    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None: ...
+
+    def expect(self, items: Iterable[Any]) -> None: ...
+
+    def rows(self, item: Any) -> Any:
+        """Raises `RowError` for an item that cannot be encoded."""
+
+    def close(self) -> None: ...
 
 
 class Scheduler:
-    def __init__(self, cache: RadixCache, options: SchedulerOptions) -> None:
+    def __init__(self, cache: RadixCache, options: SchedulerOptions, embedder: Embedder | None = None) -> None:
+        self.embedder = embedder
         self.cache = cache
         self.pool = cache.pool
         self.options = options
@@ -22,8 +41,8 @@ class Scheduler:
         self._choosing: deque[list[Request]] = deque()  # for each step in flight
         self._finished: list[Request] = []
 
-    def add(self, request: Request) -> None:
-        self.waiting.append(request)
+    def add(self, request: Request, first: bool = False) -> None:
+        (self.waiting.appendleft if first else self.waiting.append)(request)
 
     def schedule(self) -> Step:
         """Spend one budget of tokens, on running requests first and then on waiting ones.
@@ -46,12 +65,18 @@ class Scheduler:
         while self.waiting and self._budget(step) and len(self.running) < self.options.max_running:
             request = self.waiting[0]
             if len(request.tokens) > self.pool.capacity_tokens:
-                self._reject(self.waiting.popleft())
-            elif not memory_is_short and self._admit(request, step):
-                self.running.append(self.waiting.popleft())
-                self._advance(request, step)
-            else:
-                break
+                self._reject(self._too_large(request))
+                continue
+            try:
+                if memory_is_short or not self._admit(request, step):
+                    break
+            except RowError as error:
+                self._reject(str(error))
+                continue
+            self.running.append(self.waiting.popleft())
+            self._advance(request, step)
+        if self.embedder:
+            self.embedder.expect(self._items_ahead())
         if not step.tokens:
             self._choosing.pop()
         return step
@@ -113,6 +138,7 @@ class Scheduler:
             self.cache.evict_all()
             return self._admit(request, step)
 
+        self._embed(request, len(slots))
         head = slots[shared_pages * size :]
         step.copy_from += head
         step.copy_to.extend(request.pages[shared_pages] * size + offset for offset in range(len(head)))
@@ -121,9 +147,26 @@ class Scheduler:
             request.cached_tokens, request.admitted_at = request.computed, time.perf_counter()
         return True
 
+    def _embed(self, request: Request, cached: int) -> None:
+        """Before any of its tokens is offered to the cache, since an item may fail. A cached item is not encoded."""
+        items = [item for item, runs in request.prompt.media if sum(runs[-1]) > cached]
+        for index, item in enumerate(items):
+            assert self.embedder
+            self.embedder.expect(chain(items[index:], self._items_ahead(skip=1)))
+            request.embeddings[item.key] = self.embedder.rows(item)
+
+    def _items_ahead(self, skip: int = 0) -> Iterator[Any]:
+        """Not those of requests that have run before, which the cache is likely to hold."""
+        fresh = (request for request in islice(self.waiting, skip, None) if request.admitted_at is None)
+        return (item for request in fresh for item, _ in request.prompt.media)
+
     def _advance(self, request: Request, step: Step) -> None:
         start, size, pages = request.computed, self.pool.page_size, request.pages
         end = request.computed = min(request.length, start + self._budget(step))
+        if request.embeddings:
+            self._scatter(request, start, end, step)
+        if request.axes:
+            step.axes.append((len(step.tokens), request.axes_of(start, end)))
         step.tokens.extend(request.awaited or request.tokens[start:end])
         step.positions.extend(range(start, end))
         step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
@@ -138,6 +181,18 @@ class Scheduler:
             self._choose(request, step)
             for fork in self._detach_forks(request):
                 self._choose(fork, step)
+
+    def _scatter(self, request: Request, start: int, end: int, step: Step) -> None:
+        for item, runs in request.prompt.media:
+            row = 0
+            for first, length in runs:
+                low, high = max(first, start), min(first + length, end)
+                if low < high:
+                    at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
+                    step.embeddings.append(Embedded(at, rows, row + low - first, row + high - first))
+                row += length
+        if end >= request.prompt_length:
+            request.embeddings = {}
 
     def _choose(self, request: Request, step: Step) -> None:
         self._choosing[-1].append(request)
@@ -163,7 +218,7 @@ class Scheduler:
             self._offer(request)
             self.cache.unlock(request.lock)
             self.pool.release(request.pages)
-            request.lock, request.pages, request.computed = None, array("i"), 0
+            request.lock, request.pages, request.computed, request.embeddings = None, array("i"), 0, {}
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
@@ -171,11 +226,16 @@ class Scheduler:
             self.waiting.appendleft(request)
         self.preemptions += 1
 
-    def _reject(self, request: Request) -> None:
-        cause = (
-            f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
-            "run again with a larger cache.device_size and output.overwrite=true"
-        )
+    def _reject(self, cause: str) -> None:
+        """Fail the first request that waits."""
+        request = self.waiting.popleft()
+        self._release(request)
         for sample in (request, *self._detach_forks(request)):
             sample.fail(cause)
             self._finished.append(sample)
+
+    def _too_large(self, request: Request) -> str:
+        return (
+            f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
+            "run again with a larger cache.device_size and output.overwrite=true"
+        )

@@ -1,6 +1,6 @@
 """Reads a transformers config into the few facts that our decoder needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,18 +25,30 @@ class Architecture:
     head_norms: bool
     biased: frozenset[str]  # the projections that have a bias
     quantised: bool  # by MLX
+    # Of a speech model: the positions that come before a request's tokens, and how many of those hold sound.
+    sound_positions: int = 0
+    heard_positions: int = 0
 
 
-def read_architecture(config: Any) -> Architecture:
-    quantised = bool(getattr(config, "quantization", None))
-    if getattr(config, "quantization_config", None) and not quantised:
+def read_architecture(whole: Any) -> Architecture:
+    config = whole.get_text_config()
+    quantised = bool(getattr(whole, "quantization", None)) and whole.model_type in MODEL_TYPES
+    if (getattr(whole, "quantization_config", None) or getattr(whole, "quantization", None)) and not quantised:
         raise Refusal(
-            "This checkpoint is already quantised, and not by MLX. Use the original, with model.precision=int8 or int4."
+            "This checkpoint is already quantised, and is not one of MLX's text models. "
+            "Use the original, with model.precision=int8 or int4."
         )
+    if whole.model_type == "whisper":
+        return _speech_architecture(whole)
+    if _kind(config) not in MODEL_TYPES:
+        raise Refusal(f"The model's decoder is a {config.model_type}. The supported ones are {', '.join(MODEL_TYPES)}.")
     if config.hidden_act not in ("silu", "swish"):
         raise Refusal(f"The model's activation is {config.hidden_act}, and only silu is supported.")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rotary, context_length = _rotary(config, head_size)
+    if config.model_type == "qwen2_5_vl_text":
+        sections = config.rope_parameters.get("mrope_section", [16, 24, 24])
+        rotary = replace(rotary, axes=tuple(index % 3 for index, size in enumerate(sections) for _ in range(size)))
     return Architecture(
         vocabulary_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -48,22 +60,52 @@ def read_architecture(config: Any) -> Architecture:
         rotary=rotary,
         context_length=context_length,
         norm_epsilon=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
+        tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (whole, config)),
         head_norms=config.model_type == "qwen3",
         biased=_biased(config),
         quantised=quantised,
     )
 
 
+def sound_positions(config: Any) -> int:
+    """Rounded up, so that the tokens after them start a page of any usual size."""
+    return int(-(-config.max_source_positions // 64) * 64)
+
+
+def _speech_architecture(config: Any) -> Architecture:
+    if config.activation_function != "gelu":
+        raise Refusal(f"The model's activation is {config.activation_function}, and only gelu is supported.")
+    heads, head_size = config.decoder_attention_heads, config.d_model // config.decoder_attention_heads
+    return Architecture(
+        vocabulary_size=config.vocab_size,
+        hidden_size=config.d_model,
+        mlp_size=config.decoder_ffn_dim,
+        layers=(Attention(heads, heads, head_size),) * config.decoder_layers,
+        rotary=Rotary((0.0,) * (head_size // 2)),  # its positions are learnt, and added to the input
+        context_length=sound_positions(config) + config.max_target_positions,
+        norm_epsilon=1e-5,
+        tied_head=config.tie_word_embeddings,
+        head_norms=False,
+        biased=frozenset(),
+        quantised=False,
+        sound_positions=sound_positions(config),
+        heard_positions=config.max_source_positions,
+    )
+
+
+def _kind(config: Any) -> str:
+    return "qwen2" if config.model_type == "qwen2_5_vl_text" else str(config.model_type)
+
+
 def _windows(config: Any) -> list[int | None]:
-    if config.model_type in ("qwen2", "qwen3"):
+    if _kind(config) in ("qwen2", "qwen3"):
         return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
     window: int | None = config.sliding_window if config.model_type == "mistral" else None
     return [window for _ in range(config.num_hidden_layers)]
 
 
 def _biased(config: Any) -> frozenset[str]:
-    names = {"q_proj", "k_proj", "v_proj"} if config.model_type == "qwen2" else set()
+    names = {"q_proj", "k_proj", "v_proj"} if _kind(config) == "qwen2" else set()
     if config.model_type in ("llama", "qwen3") and config.attention_bias:
         names |= {"q_proj", "k_proj", "v_proj", "o_proj"}
     if config.model_type == "llama" and config.mlp_bias:

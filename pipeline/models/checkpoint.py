@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face hub. Weights are fetched only when asked for."""
 
 import json
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from transformers import AutoConfig, AutoTokenizer
 
 from pipeline.errors import Refusal, first_line
 from pipeline.models.architecture import MODEL_TYPES, read_architecture
+from pipeline.models.families import FAMILIES, family_of
+from pipeline.models.families.family import Family, Files
 from pipeline.models.weights import Weights
-from pipeline.options import ModelOptions
+from pipeline.options import MediaOptions, ModelOptions
 
+DEFAULT_MEDIA = MediaOptions()
 DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
@@ -24,12 +28,13 @@ DESCRIPTION_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "*processor_config.json",
     "model.safetensors.index.json",
 ]
 
 
 class Checkpoint:
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA) -> None:
         if not options.path:
             raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
         self.name = options.path
@@ -44,8 +49,8 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             raise Refusal(f"{self.name} has no config.json, so it is not a transformers checkpoint.")
         model_type = self._json("config.json").get("model_type")
-        if model_type not in MODEL_TYPES:
-            raise Refusal(f"{self.name} is a {model_type} model. The supported types are {', '.join(MODEL_TYPES)}.")
+        if model_type not in (supported := [*MODEL_TYPES, *FAMILIES]):
+            raise Refusal(f"{self.name} is a {model_type} model. The supported types are {', '.join(supported)}.")
         try:
             self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
@@ -56,6 +61,8 @@ class Checkpoint:
         ):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
         self.architecture = read_architecture(self._config)
+        self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
+        self._check_media_options(media)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -77,7 +84,7 @@ class Checkpoint:
         for name in names:
             if not (self.folder / name).is_file():
                 raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
-        return Weights([self.folder / name for name in names])
+        return Weights([self.folder / name for name in names], self.family.renames if self.family else {})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -89,6 +96,25 @@ class Checkpoint:
                 while block := stream.read(2**20):
                     digest.update(block)
         return digest.hexdigest()
+
+    def _open_family(self, model_type: str, options: MediaOptions) -> Family:
+        processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
+        try:
+            family = family_of(model_type)(
+                Files(self.folder, self._config, self.tokenizer, processor, generation), options
+            )
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
+        # The processor's template is the one that knows media.
+        template = family.chat_template or self._json("chat_template.json").get("chat_template")
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        return family
+
+    def _check_media_options(self, options: MediaOptions) -> None:
+        names = ["split_images", "language", "translate"] if self.family else [each.name for each in fields(options)]
+        for name in set(names) - {"enabled", *(self.family.options if self.family else ())}:
+            if getattr(options, name) != getattr(DEFAULT_MEDIA, name):
+                raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
 
     def _json(self, name: str) -> dict[str, Any]:
         file = self.folder / name

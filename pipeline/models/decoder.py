@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from pipeline.backends.protocol import Attention, Backend, LayerCache, Matrix, Norm
+from pipeline.backends.protocol import Activations, Attention, Backend, Batch, LayerCache, Matrix, Norm
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.weights import Weights
@@ -37,8 +38,7 @@ class Decoder:
         with backend.active():
             self.head = backend.matrix([weights.matrix(embedding if tied else "lm_head", *shape)])
             self.embedding = backend.table(weights.matrix(embedding, *shape), self.head if tied else None)
-            self.final_norm = self._norm("model.norm", architecture.hidden_size)
-            self.layers = [self._layer(f"model.layers.{i}", each) for i, each in enumerate(architecture.layers)]
+            self._load_layers()
 
     def allocate_cache(self, slots: int) -> None:
         self._caches = self._new_caches(self.layers, slots)
@@ -55,6 +55,18 @@ class Decoder:
             for step in steps:
                 self._run(step, layers, caches)
 
+    def _load_layers(self) -> None:
+        self.final_norm = self._norm("model.norm", self.architecture.hidden_size)
+        self.layers: list[Any] = [
+            self._layer(f"model.layers.{i}", each) for i, each in enumerate(self.architecture.layers)
+        ]
+
+    def _embed(self, step: Step, batch: Batch) -> Activations:
+        x = self.backend.embed(self.embedding, batch)
+        for at, rows, first, end in step.embeddings:
+            x[at : at + end - first] = rows[first:end]
+        return x
+
     def _new_caches(self, layers: Sequence[Layer], slots: int) -> list[LayerCache]:
         with self.backend.active():
             return [self.backend.layer_cache(layer.attention, slots) for layer in layers]
@@ -62,7 +74,7 @@ class Decoder:
     def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> Outcome:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
-        x = ops.embed(self.embedding, batch)
+        x = self._embed(step, batch)
         for layer, cache in zip(layers, caches, strict=True):
             qkv = ops.linear(x, layer.qkv, layer.attention_norm)
             queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)

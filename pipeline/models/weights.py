@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -18,22 +19,26 @@ class Weights:
     Each tensor maps its file anew, so the pages that it touched leave memory with it.
     """
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Path], renames: Mapping[str, str]) -> None:
+        """A name takes the first of `renames` that it starts with."""
         self.files = files
-        self._file_of: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    self._file_of.update(dict.fromkeys(tensors.keys(), file))
+                    names = tensors.keys()
             except (SafetensorError, OSError) as error:
                 raise Refusal(f"Cannot read {file}: {error}. Copy or download it again.") from None
+            for name in names:
+                start = next((start for start in renames if name.startswith(start)), "")
+                self._places[renames.get(start, "") + name.removeprefix(start)] = file, name
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._places
 
     @property
     def quantised(self) -> bool:
-        return any(name.endswith(".scales") for name in self._file_of)
+        return any(name.endswith(".scales") for name in self._places)
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
         tensor = self._read(name)
@@ -59,6 +64,7 @@ class Weights:
     def _read(self, name: str) -> torch.Tensor:
         if name not in self:
             raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
-        with safe_open(self._file_of[name], "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name)
+        file, stored_name = self._places[name]
+        with safe_open(file, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(stored_name)
         return tensor

@@ -11,7 +11,7 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 
-def _marker() -> str:
+def new_marker() -> str:
     """Random Unicode noncharacters: no cell can forge them, and they never reach the model."""
     return "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(16))
 
@@ -19,7 +19,7 @@ def _marker() -> str:
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._defused, self._trusted = _marker(), _marker()
+        self._defused, self._trusted = new_marker(), new_marker()
         spellings = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
         # A lookahead, so that spellings which overlap are all found.
         self._first_character = re.compile(f"(?={'|'.join(map(re.escape, spellings)) or '(?!)'})(.)", re.DOTALL)

@@ -1,6 +1,7 @@
 """Reads an OpenAI-style `messages` cell."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import RowError
@@ -8,7 +9,8 @@ from pipeline.errors import RowError
 Message = dict[str, Any]
 
 
-def read_messages(cell: object) -> list[Message]:
+def read_messages(cell: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> list[Message]:
+    """Each content becomes one string. `show_part` gives the text for a part that is not text."""
     if isinstance(cell, str):  # as a CSV file has it
         try:
             cell = json.loads(cell)
@@ -16,20 +18,24 @@ def read_messages(cell: object) -> list[Message]:
             raise RowError(f"'messages' is not valid JSON: {error}") from None
     if not cell or not isinstance(cell, list):
         raise RowError("'messages' must be a list of at least one {role, content}")
-    return [_read_message(message) for message in cell]
+    return [_read_message(message, show_part, joint) for message in cell]
 
 
-def _read_message(message: object) -> Message:
+def _read_message(message: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError("a message has no role")
     content = message.get("content")
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise RowError("a message has a part that is not text")
-        content = "\n".join(part["text"] for part in content)
+        if not all(isinstance(part, dict) for part in content):
+            raise RowError("a message has a part that is not an object with a type")
+        content = joint.join(part["text"] if _is_text(part) else show_part(part) for part in content)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
         raise RowError("a message has no text content")
     # Arrow gives every message the keys of all, and chat templates ask whether a key is there.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
+
+
+def _is_text(part: dict[str, Any]) -> bool:
+    return isinstance(part.get("text"), str) and part.get("type") in (None, "text", "input_text", "output_text")

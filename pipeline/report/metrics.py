@@ -23,6 +23,7 @@ class Metrics:
     input_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
+    media_items: int = 0
     prefill_tokens_optimal: int = 0
     stage_seconds: dict[str, float] = field(default_factory=dict)
     prefill_stage: str | None = None
@@ -33,8 +34,10 @@ class Metrics:
     def credit_prefill(self, stepped_by: str) -> None:
         """One stage drives every step, prompts included. Give the prompts' share to the stage that submitted them."""
         if self.engine and self.prefill_stage:
-            self.stage_seconds[stepped_by] -= self.engine.prefill_seconds
-            self.stage_seconds[self.prefill_stage] += self.engine.prefill_seconds
+            embedder = self.engine.scheduler.embedder
+            seconds = self.engine.prefill_seconds + (embedder.seconds if embedder else 0)
+            self.stage_seconds[stepped_by] -= seconds
+            self.stage_seconds[self.prefill_stage] += seconds
 
     def count(self, finished: pa.RecordBatch) -> None:
         def total(batch: pa.RecordBatch, column: str) -> int:
@@ -49,7 +52,7 @@ class Metrics:
 
     def summary(self, backend: Backend) -> dict[str, Any]:
         now, engine = time.perf_counter(), self.engine
-        ready_at = self.ready_at or now
+        ready_at, embedder = self.ready_at or now, engine.scheduler.embedder if engine else None
         return {
             "rows": self.rows,
             "rows_failed": self.rows_failed,
@@ -61,8 +64,8 @@ class Metrics:
             "cached_tokens_device": self.cached_tokens,
             "cached_tokens_host": 0,
             "cached_tokens_storage": 0,
-            "media_items": 0,
-            "media_encoded": 0,
+            "media_items": self.media_items,
+            "media_encoded": embedder.encoded if embedder else 0,
             "preemptions": engine.scheduler.preemptions if engine else 0,
             "steps": engine.steps if engine else 0,
             "startup_seconds": ready_at - self.started_at,

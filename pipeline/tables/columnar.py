@@ -63,6 +63,18 @@ def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch
         yield reader.schema, batches, None
 
 
+def cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Arrow's own cast corrupts a nested field of the null type, such as a `path` that no picture has."""
+    if values.type == kind:
+        return values
+    return pa.array(values.to_pylist(), kind) if _has_null_field(kind) else values.cast(kind)
+
+
+def _has_null_field(kind: pa.DataType) -> bool:
+    types = (kind.field(index).type for index in range(kind.num_fields))
+    return any(pa.types.is_null(each) or _has_null_field(each) for each in types)
+
+
 def _plain(kind: pa.DataType) -> pa.DataType:
     """The same values in a layout that Arrow can sort and join: no views, and no dictionary for each batch."""
     if pa.types.is_dictionary(kind):
@@ -85,6 +97,6 @@ def _conformed(batch: pa.RecordBatch, schema: pa.Schema, file: DataFile) -> pa.S
         values = batch[field.name]
         if pa.types.is_dictionary(values.type):
             return values.dictionary.cast(field.type).take(values.indices)
-        return values.cast(field.type)
+        return cast(values, field.type)
 
     return pa.StructArray.from_arrays([column(field) for field in schema], fields=list(schema))

@@ -32,10 +32,14 @@ def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapp
 
 def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     """The named input columns of each row, as Python values."""
-    if batch["row_json"].null_count < len(batch):
-        return [json.loads(text or "{}") for text in batch["row_json"].to_pylist()]
-    columns = {name: _python_values(batch["row"].field(name)) for name in names}
-    return [{name: column[index] for name, column in columns.items()} for index in range(len(batch))]
+    return chunk_cells(batch["row"], batch["row_json"].to_pylist(), names)
+
+
+def chunk_cells(rows: pa.StructArray, originals: list[str | None] | None, names: Sequence[str]) -> list[dict[str, Any]]:
+    if originals and any(originals):
+        return [json.loads(text or "{}") for text in originals]
+    columns = {name: _python_values(rows.field(name)) for name in names}
+    return [{name: column[index] for name, column in columns.items()} for index in range(len(rows))]
 
 
 def _python_values(column: pa.Array) -> list[Any]:

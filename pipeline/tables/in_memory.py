@@ -14,6 +14,7 @@ import pyarrow as pa
 from PIL import ExifTags, Image
 
 from pipeline.errors import Refusal, first_line
+from pipeline.tables.columnar import cast
 from pipeline.tables.reader import CHUNK_ROWS
 
 STAGING = "memory:///prefold-staged/"
@@ -27,7 +28,9 @@ def staged(data: object) -> Iterator[str]:
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
     table = _as_table(data)
     # Each slice of a column of views would be written with the whole column's text.
-    table = table.cast(pa.schema([(field.name, _WITHOUT_VIEWS.get(field.type, field.type)) for field in table.schema]))
+    table = pa.table(
+        [cast(each, _WITHOUT_VIEWS.get(each.type, each.type)) for each in table.columns], table.schema.names
+    )
     try:
         with filesystem.open(url, "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
             for start in range(0, len(table), CHUNK_ROWS):

@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks
@@ -49,6 +49,14 @@ def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
     with ops.active():
         matrix, norm = ops.matrix(parts, biases, gated), ops.norm(scale, 0.1)
         assert distance(ops.linear(given(hardware, x), matrix, norm, given(hardware, residual)), expected) < 1e-4
+
+
+def test_layer_norm_and_gelu(hardware):
+    ops = open_operations(hardware)
+    x, weight, scale, shift = noise(9, 72) + 3, noise(50, 72) / 4, noise(72), noise(72, seed=1)
+    with ops.active():
+        found = ops.gelu(ops.linear(given(hardware, x), ops.matrix([weight]), ops.norm(scale, 0.1, shift)))
+        assert distance(found, gelu(layer_norm(x, [72], scale, shift, 0.1) @ weight.T)) < 1e-4
 
 
 @only("cpu", *MLX)
@@ -165,6 +173,7 @@ def random_draw(rng):
         repetition_penalty=penalty,
         uniform=rng.random(),
         penalised=rng.sample(range(90), rng.randint(1, 40)) if penalty != 1 else [],
+        allowed=rng.choice([b"", b"", bytes(token % 3 == 1 for token in range(90)), bytes(89) + b"\1"]),
     )
 
 
@@ -178,6 +187,9 @@ def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch)
     found, expected = (choices(each, logits, draws, top) for each in (hardware, type(hardware)("cpu")))
     assert [choice.token for choice in found] == [choice.token for choice in expected]
     assert found[7].token == found[100].token == -1
+    assert all(
+        draw.allowed[each.token] for draw, each in zip(draws, found, strict=True) if draw.allowed and each.token >= 0
+    )
     for ours, native in zip(found, expected, strict=True):
         if top is not None and native.token >= 0:
             assert ours.logprob == pytest.approx(native.logprob, abs=1e-4)

@@ -1,6 +1,7 @@
 """Drives the scheduler and the cache with a fake model whose slots remember the whole prefix that made them."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,9 @@ from pipeline.cache.radix import NoReuseCache, RadixCache
 from pipeline.engine.engine import MOST_BORROWERS, Engine
 from pipeline.engine.request import Ending
 from pipeline.engine.scheduler import Scheduler
+from pipeline.errors import RowError
 from pipeline.options import SamplingOptions, SchedulerOptions
-from pipeline.step import Choice
+from pipeline.step import Choice, Placed
 from tests.support.engines import generate, held_pages
 
 
@@ -28,6 +30,8 @@ class FakeModel:
     def run(self, step):
         size = step.page_size
         tokens = [token if token >= 0 else self.chosen[~token] for token in step.tokens]
+        for at, rows, first, end in step.embeddings:
+            tokens[at : at + end - first] = rows[first:end]
         writers = {}
         for slot, table in zip(step.slots, step.table_starts, strict=True):
             assert writers.setdefault(slot // size, table) == table, "a page has two writers"
@@ -53,9 +57,24 @@ class FakeModel:
         return lambda: [Choice(token) for token in chosen]
 
 
+class FakeEmbedder:
+    """An item's rows name it and their place in it. The item -1 cannot be encoded."""
+
+    def axes(self, length, media):
+        return None
+
+    def expect(self, items):
+        pass
+
+    def rows(self, item):
+        if item.key == -1:
+            raise RowError("corrupt")
+        return [hash((item.key, row)) for row in range(7)]
+
+
 def fake_engine(pages, page_size, reuse=True, ahead=False, **options):
     cache = (RadixCache if reuse else NoReuseCache)(PagePool(pages, page_size))
-    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options)), ahead)
+    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options), FakeEmbedder()), ahead)
 
 
 def check_books(scheduler):
@@ -150,6 +169,37 @@ def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, ahead
     engine = fake_engine(1000, 4, ahead=ahead, chunk_tokens=chunk_tokens)
     generate(engine, prompts, 2)
     assert engine.prefill_tokens == len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
+
+
+@settings(max_examples=200)
+@given(
+    rows=st.lists(st.lists(st.integers(-4, 1), min_size=1, max_size=4), min_size=2, max_size=16),
+    capacity=st.integers(48, 120),
+    page_size=st.sampled_from([1, 2, 8]),
+    chunk_tokens=st.integers(1, 20),
+    ahead=st.booleans(),
+)
+def test_items_are_scattered_by_position_and_never_mistaken(rows, capacity, page_size, chunk_tokens, ahead):
+    """A negative entry is an item, as two runs of one placeholder. The others are tokens."""
+    engine, expected = fake_engine(capacity // page_size, page_size, ahead=ahead, chunk_tokens=chunk_tokens), {}
+    for row in rows:
+        tokens, history, media = [], [], []
+        for entry in row:
+            if entry < 0:
+                media.append(Placed(SimpleNamespace(key=entry), ((len(tokens), 3), (len(tokens) + 4, 4))))
+            embeddings = [hash((entry, at)) for at in range(7)]
+            tokens += [entry] if entry >= 0 else [2, 2, 2, 0, 2, 2, 2, 2]
+            history += [entry] if entry >= 0 else [*embeddings[:3], 0, *embeddings[3:]]
+        for _ in range(9):
+            history.append(next_token(history, 0.0))
+        engine.generate(handle := engine.submit(tokens, media), SamplingOptions(max_tokens=9), Ending(1000))
+        expected[handle] = "prefill: corrupt" if -1 in row else history[-9:]
+    found = {}
+    while engine.busy:
+        found |= {each.handle: each.samples[0].error or each.samples[0].generated for each in engine.step()}
+        check_books(engine.scheduler)
+    assert found == expected
+    assert held_pages(engine) == 0
 
 
 def test_running_ahead_hands_over_a_step_before_it_waits_for_the_last():

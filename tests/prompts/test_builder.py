@@ -18,7 +18,10 @@ def checkpoint(tiny):
 
 def build(checkpoint, row, **options):
     text_columns = [name for name, cell in row.items() if isinstance(cell, str)]
-    return PromptBuilder(PromptOptions(**options), checkpoint, list(row), text_columns).build([row])[0]
+    try:
+        return PromptBuilder(PromptOptions(**options), checkpoint, list(row), text_columns).build(row).ids
+    except RowError as error:
+        return error
 
 
 def text(checkpoint, row, **options):

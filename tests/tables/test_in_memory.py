@@ -135,3 +135,10 @@ def test_a_job_on_the_same_rows_finds_its_folder_again_and_leaves_nothing_staged
     assert first.path == second.path
     assert first.table.select(["text", "error"]).to_pydict() == {"text": ["a", "b"], "error": [None, None]}
     assert fsspec.filesystem("memory").find(STAGING) == []
+
+
+def test_a_nested_field_that_is_always_null_survives(run, tmp_path):
+    files = [[{"name": "a", "path": None}] * 2, [{"name": "b", "path": None}]]
+    viewed = pa.list_(pa.struct({"name": pa.string_view(), "path": pa.null()}))
+    for column in (pa.array(files), pa.array(files, viewed)):
+        assert run(pa.table({"text": ["a", "b"], "files": column})).table["files"].to_pylist() == files

@@ -29,6 +29,8 @@ class Arrays(Protocol):
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array: ...
 
+    def layer_norm(self, x: Array, weight: Array, epsilon: float, bias: Array) -> Array: ...
+
     def max(self, x: Array) -> Array:
         """Keeps the axis, as do `argmax` and `logsumexp`."""
 

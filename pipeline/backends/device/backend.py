@@ -7,13 +7,16 @@ from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.quarantine import Quarantine
 from pipeline.backends.device.queries import Integers, Queries
 from pipeline.backends.device.sampler import sample
 from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.rotary import positions_by_axis
 from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Step
 
@@ -23,6 +26,7 @@ LOGITS_BYTES = 128 * 2**20
 class Norm(NamedTuple):
     weight: Array
     epsilon: float
+    bias: Array | None
 
 
 class Matrix(NamedTuple):
@@ -52,6 +56,14 @@ class Batch:
     plans: dict[Attention, Any] = field(default_factory=dict)
 
 
+def move_encoder(encoder: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
+    """Buffers keep their type, since rotary frequencies must not be rounded."""
+    for parameter in encoder.parameters():
+        parameter.data = parameter.data.to(device, getattr(torch, dtype), copy=True)
+    encoder.to(device)
+    return device, getattr(torch, dtype)
+
+
 class DeviceBackend(ABC):
     runs_ahead = True
 
@@ -70,13 +82,15 @@ class DeviceBackend(ABC):
     def batch(self, step: Step, rotary: Rotary) -> Batch:
         queries, upload = Queries.of(step), self._xp.upload
         slots, copy_from, copy_to = (np.array(each, np.int64) for each in (step.slots, step.copy_from, step.copy_to))
+        # One column; or with several axes, one for each frequency.
+        turns = positions_by_axis(step)[:, rotary.axes] if step.axes else queries.positions[:, None]
         return Batch(
             step=step,
             queries=queries,
             tokens=self._upload_tokens(np.array(step.tokens, np.int64)),
             slots=upload(slots),
             copies=(upload(copy_from), upload(copy_to)) if step.copy_to else None,
-            rotation=self._rotation(upload(queries.positions), rotary),
+            rotation=self._rotation(upload(turns), rotary),
         )
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
@@ -107,6 +121,7 @@ class DeviceBackend(ABC):
     def attend(self, cache: Pool, queries: Array, batch: Batch, attention: Attention) -> Array:
         if attention not in batch.plans:
             batch.plans[attention] = self._plan(batch, attention)
+        queries = queries.reshape(queries.shape[0], attention.heads, attention.head_size)
         return self._attend(cache, queries, batch.plans[attention]).reshape(queries.shape[0], -1)
 
     def keep_outputs(self, batch: Batch, *activations: Array) -> tuple[Batch, list[Array]]:
@@ -126,7 +141,7 @@ class DeviceBackend(ABC):
 
     def submit(self, batch: Batch, chosen: list[Array] | None) -> Outcome:
         step, columns = batch.step, [self._xp.concatenate(batch.finite, 1).all(-1), *(chosen or [])]
-        self._last_tokens = chosen[0] if chosen else None
+        self._last_tokens = chosen[0] if chosen else self._last_tokens
         self._launch(columns)
         wait = self._xp.download(columns)
 
@@ -161,7 +176,9 @@ class DeviceBackend(ABC):
         return xp.where(xp.upload(awaited), chosen, xp.upload(tokens))
 
     def _normalise(self, x: Array, norm: Norm | None) -> Array:
-        return x if norm is None else self._xp.rms_norm(x, *norm)
+        if norm is None:
+            return x
+        return self._xp.rms_norm(x, norm.weight, norm.epsilon) if norm.bias is None else self._xp.layer_norm(x, *norm)
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]: ...

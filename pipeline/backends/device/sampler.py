@@ -25,6 +25,9 @@ def sample(
             row[:] = np.resize(draw.penalised, width)  # a repeat is written twice with one value
         scores = _penalise(xp, logits, upload_tokens(seen), _column(xp, [draw.repetition_penalty for draw in draws]))
 
+    if any(draw.allowed for draw in draws):
+        scores = xp.where(_allowed(xp, [draw.allowed or b"\1" * logits.shape[1] for draw in draws]), scores, -inf)
+
     tokens = xp.argmax(scores)
     if any(draw.temperature for draw in draws):
         drawn = _draw(xp, xp.where(finite, scores, 0.0), draws)
@@ -39,6 +42,12 @@ def sample(
 
 def _column(xp: Arrays, values: list[float]) -> Array:
     return xp.upload(np.array(values, np.float32)[:, None])
+
+
+def _allowed(xp: Arrays, masks: list[bytes]) -> Array:
+    distinct = {mask: index for index, mask in enumerate(dict.fromkeys(masks))}
+    table = np.stack([np.frombuffer(mask, np.bool_) for mask in distinct])
+    return xp.upload(table)[xp.upload(np.array([distinct[mask] for mask in masks]))]
 
 
 def _penalise(xp: Arrays, logits: Array, seen: Array, penalties: Array) -> Array:

@@ -34,6 +34,9 @@ class MlxArrays:
     def rms_norm(self, x: mx.array, weight: mx.array, epsilon: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, epsilon)
 
+    def layer_norm(self, x: mx.array, weight: mx.array, epsilon: float, bias: mx.array) -> mx.array:
+        return mx.fast.layer_norm(x, weight, bias, epsilon)
+
     def max(self, x: mx.array) -> mx.array:
         return x.max(-1, keepdims=True)
 

@@ -1,13 +1,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import torch
 from torch import Tensor
 
 from pipeline import machine
 from pipeline.backends.bridge import to_mlx
-from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, move_encoder
 from pipeline.backends.device.blocks import Plan, plan_blocks
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.pool import MlxPool
@@ -69,10 +71,19 @@ class MlxBackend(DeviceBackend):
         mx.eval([each.arrays for each in weights], bias)
         return Matrix(weights, sum(each.arrays[0].shape[0] for each in weights), bias, gated)
 
-    def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        norm = Norm(to_mlx(weight).astype(self._type), epsilon)
-        mx.eval(norm.weight)
-        return norm
+    def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
+        return Norm(self.rows(weight), epsilon, None if bias is None else self.rows(bias))
+
+    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+        """It stays in torch: on the same GPU where torch can reach that, and else on the CPU."""
+        if self._working_set and torch.backends.mps.is_available():
+            return move_encoder(encoder, torch.device("mps"), self.dtype)
+        return move_encoder(encoder, torch.device("cpu"), "float32")
+
+    def rows(self, embeddings: Tensor) -> mx.array:
+        rows: mx.array = to_mlx(embeddings).astype(self._type)
+        mx.eval(rows)
+        return rows
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         mx.clear_cache()
@@ -98,6 +109,9 @@ class MlxBackend(DeviceBackend):
     def embed(self, table: Weights, batch: Batch) -> mx.array:
         return table.rows(batch.tokens).astype(self._type)
 
+    def gelu(self, x: mx.array) -> mx.array:
+        return x * (1 + mx.erf(x * 0.5**0.5)) / 2
+
     def _limit_memory(self) -> None:
         """MLX's limits belong to the process, so `close` puts them back."""
         if self._working_set:  # wired memory is never swapped out or compressed between steps
@@ -108,16 +122,31 @@ class MlxBackend(DeviceBackend):
     def _multiply(self, x: mx.array, weights: list[Weights]) -> mx.array:
         return mx.concatenate([each.multiply(x) for each in weights], 1)
 
-    def _rotation(self, positions: mx.array, rotary: Rotary) -> tuple[mx.array, mx.array, float]:
-        return positions, 1 / mx.array(list(rotary.frequencies)), rotary.scale
+    def _rotation(self, positions: mx.array, rotary: Rotary) -> Callable[[mx.array], mx.array]:
+        frequencies = mx.array(list(rotary.frequencies))
+        if positions.shape[1] > 1:  # the fast operation has one axis
+            angles = positions[:, None] * frequencies
+            cosines, sines = ((turn(angles) * rotary.scale).astype(self._type) for turn in (mx.cos, mx.sin))
 
-    def _rotate(self, heads: mx.array, rotation: tuple[mx.array, mx.array, float]) -> mx.array:
-        positions, periods, scale = rotation
+            def by_axis(heads: mx.array) -> mx.array:
+                first, second = mx.split(heads, 2, axis=2)
+                return mx.concatenate([first * cosines - second * sines, second * cosines + first * sines], 2)
+
+            return by_axis
+
         # Each token is a sequence of one, with an offset of its own.
-        rotated = mx.fast.rope(
-            heads[:, :, None], heads.shape[2], traditional=False, base=None, scale=1.0, offset=positions, freqs=periods
-        ).squeeze(2)
-        return rotated if scale == 1 else rotated * scale
+        rope = partial(
+            mx.fast.rope, traditional=False, base=None, scale=1.0, offset=positions[:, 0], freqs=1 / frequencies
+        )
+
+        def fast(heads: mx.array) -> mx.array:
+            rotated = rope(heads[:, :, None], heads.shape[2]).squeeze(2)
+            return rotated if rotary.scale == 1 else rotated * rotary.scale
+
+        return fast if any(rotary.frequencies) else lambda heads: heads
+
+    def _rotate(self, heads: mx.array, rotation: Callable[[mx.array], mx.array]) -> mx.array:
+        return rotation(heads)
 
     def _store(self, cache: MlxPool, rows: mx.array, batch: Batch) -> None:
         cache.store(batch.slots, rows, batch.copies)

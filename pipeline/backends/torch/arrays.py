@@ -47,6 +47,9 @@ class TorchArrays:
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, list(weight.shape), weight, epsilon)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor) -> Tensor:
+        return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
     def max(self, x: Tensor) -> Tensor:
         return x.amax(-1, keepdim=True)
 

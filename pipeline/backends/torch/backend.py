@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline import machine
-from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool, move_encoder
 from pipeline.backends.protocol import Attention, Rotary
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.detect import choose_attention
@@ -59,8 +59,14 @@ class TorchBackend(DeviceBackend):
         weights = self._stacked(parts)
         return Matrix(weights, len(weights), self._stacked(biases) if biases else None, gated)
 
-    def norm(self, weight: Tensor, epsilon: float) -> Norm:
-        return Norm(self._stacked([weight]), epsilon)
+    def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
+        return Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
+
+    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+        return move_encoder(encoder, self._device, self.dtype)
+
+    def rows(self, embeddings: Tensor) -> Tensor:
+        return embeddings
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         if not self._on_gpu:
@@ -78,6 +84,9 @@ class TorchBackend(DeviceBackend):
     def embed(self, table: Tensor, batch: Batch) -> Tensor:
         return table[batch.tokens]
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(x)
+
     def _stacked(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([part.to(self._device, self._type) for part in parts])
 
@@ -86,8 +95,8 @@ class TorchBackend(DeviceBackend):
 
     def _rotation(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
         # A head's first half turns the other way, which leaves its cosines alone and negates its sines.
-        frequencies = np.array(rotary.frequencies, np.float32)
-        angles = positions[:, None, None] * self._xp.upload(np.concatenate([-frequencies, frequencies]))
+        half = positions[:, None] * self._xp.upload(np.array(rotary.frequencies, np.float32))
+        angles = torch.cat([-half, half], 2)
         return (angles.cos() * rotary.scale).to(self._type), (angles.sin() * rotary.scale).to(self._type)
 
     def _rotate(self, heads: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:

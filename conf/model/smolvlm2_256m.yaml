@@ -1,0 +1,1 @@
+path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct

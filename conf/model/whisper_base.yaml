@@ -1,0 +1,1 @@
+path: openai/whisper-base

@@ -1,0 +1,62 @@
+"""Gives the scheduler an item's embeddings: from its cache, or by encoding what other threads have decoded ahead."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from pipeline import machine
+from pipeline.backends.protocol import Activations
+from pipeline.errors import RowError
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader
+from pipeline.media.memo import Memo
+from pipeline.models.encoder import Encoder
+from pipeline.models.families.family import Family, Inputs
+from pipeline.step import Axes, Placed
+
+MOST_THREADS = 8
+
+
+class MediaEmbedder:
+    def __init__(self, family: Family, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
+        self.encoded = 0
+        self.seconds = 0.0
+        self._family = family
+        self._encoder = encoder
+        self._prepare = partial(family.prepare, loader=loader)
+        self._cache: Memo[Activations] = Memo(cache_size, lambda rows: rows.nbytes)
+        self._thread_count = min(machine.usable_cores(), MOST_THREADS)
+        self._threads = ThreadPoolExecutor(self._thread_count, "media")
+        self._ahead: dict[int, Future[list[Inputs]]] = {}
+
+    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None:
+        return self._family.axes(length, media)
+
+    def expect(self, items: Iterable[Item]) -> None:
+        """Decode the first few of the items that come next. Any other that was decoded is forgotten."""
+        ahead: dict[int, Future[list[Inputs]]] = {}
+        for item in items:
+            if len(ahead) > self._thread_count:
+                break
+            if item.key not in self._cache and item.key not in ahead:
+                started = self._ahead.pop(item.key, None)
+                ahead[item.key] = started or self._threads.submit(self._prepare, item)
+        for stale in self._ahead.values():
+            stale.cancel()
+        self._ahead = ahead
+
+    def rows(self, item: Item) -> Activations:
+        return self._cache.get(item.key, partial(self._encode, item))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _encode(self, item: Item) -> Activations:
+        start, decoding = time.perf_counter(), self._ahead.pop(item.key, None)
+        rows = self._encoder.encode(decoding.result() if decoding else self._prepare(item))
+        self.encoded += 1
+        self.seconds += time.perf_counter() - start
+        if rows.shape[0] != (count := self._family.count(item)):
+            raise RowError(f"{item.source.name}: the encoder gave {rows.shape[0]} rows for {count} placeholders")
+        return rows

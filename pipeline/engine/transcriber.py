@@ -1,0 +1,109 @@
+"""The engine for a speech model. A row is a request for its language, and then one for each stretch of its sound."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pipeline.engine.engine import Answer, Engine, Model
+from pipeline.engine.request import Ending, Masks, Prompt, Request
+from pipeline.engine.scheduler import Scheduler
+from pipeline.models.families.family import Speech
+from pipeline.options import SamplingOptions
+from pipeline.step import Placed
+
+
+@dataclass
+class _Row:
+    handle: int
+    prompt: Prompt  # those of all its stretches, joined
+    sampling: SamplingOptions
+    ending: Ending
+    noise_key: str
+    language: str | None
+    detection: Request | None = None
+    stretches: dict[int, Answer] = field(default_factory=dict)
+
+
+class Transcriber(Engine):
+    def __init__(self, model: Model, scheduler: Scheduler, runs_ahead: bool, speech: Speech, vocabulary: int) -> None:
+        super().__init__(model, scheduler, runs_ahead)
+        self._speech = speech
+        self._rows: dict[int, tuple[_Row, int | None]] = {}  # by a request's handle: its row, and its stretch
+
+        def mask(tokens: Iterable[int], allowed: bool) -> bytes:
+            named = set(tokens)
+            return bytes((token in named) == allowed for token in range(vocabulary))
+
+        self._words = Masks(mask(speech.never + speech.never_first, False), mask(speech.never, False))
+        self._languages = Masks(mask(speech.languages, True))
+
+    def generate(self, handle: int, sampling: SamplingOptions, ending: Ending, noise_key: str = "") -> None:
+        row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, self._speech.language)
+        if row.language:
+            self._transcribe(row, self._speech.prompt, first=False)
+        else:
+            prompt, greedy = _stretch(row, 0, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
+            self._enqueue(self._handle(row, None), prompt, greedy, ending, "", self._languages, first=False)
+
+    def step(self) -> list[Answer]:
+        answers = []
+        for answer in super().step():
+            row, stretch = self._rows.pop(answer.handle)
+            if stretch is not None:
+                row.stretches[stretch] = answer
+                if len(row.stretches) == len(row.prompt.media):
+                    answers.append(_joined(row))
+            elif (detection := answer.samples[0]).error:
+                answers.append(Answer(row.handle, [detection] * row.sampling.n, answer.borrowed))
+            else:
+                (token,), (start, _, *rest) = detection.generated, self._speech.prompt
+                row.detection, row.language = None if answer.borrowed else detection, self._speech.languages[token]
+                self._transcribe(row, (start, token, *rest), first=True)  # while its sound is still in the cache
+        return answers
+
+    def _transcribe(self, row: _Row, tokens: tuple[int, ...], first: bool) -> None:
+        stretches = range(len(row.prompt.media))
+        for index in reversed(stretches) if first else stretches:
+            handle, prompt = self._handle(row, index), _stretch(row, index, tokens)
+            self._enqueue(handle, prompt, row.sampling, row.ending, f"{row.noise_key}/{index}", self._words, first)
+
+    def _handle(self, row: _Row, stretch: int | None) -> int:
+        handle = next(self._handles)
+        self._rows[handle] = row, stretch
+        return handle
+
+
+def _stretch(row: _Row, index: int, tokens: tuple[int, ...]) -> Prompt:
+    item, ((start, length),) = row.prompt.media[index]
+    return Prompt((*row.prompt.tokens[start : start + length], *tokens), (Placed(item, ((0, length),)),))
+
+
+def _joined(row: _Row) -> Answer:
+    answers = [row.stretches[index] for index in sorted(row.stretches)]
+    cached = sum(
+        each.samples[0].prompt_length if each.borrowed else each.samples[0].cached_tokens or 0 for each in answers
+    )
+    if row.detection:  # what it computed was not reused, though the first stretch found it
+        cached = max(0, cached - row.detection.prompt_length + (row.detection.cached_tokens or 0))
+    samples = [_join(row, parts) for parts in zip(*(each.samples for each in answers), strict=True)]
+    for sample in samples:
+        sample.cached_tokens = cached if sample is samples[0] else sample.prompt_length
+    return Answer(row.handle, samples, borrowed=False, language=row.language)
+
+
+def _join(row: _Row, parts: tuple[Request, ...]) -> Request:
+    whole, opening = Request(row.prompt, row.sampling, row.ending), row.detection or parts[0]
+    whole.queued_at, whole.admitted_at, whole.first_token_at = (
+        opening.queued_at,
+        opening.admitted_at,
+        parts[0].first_token_at,
+    )
+    whole.finished_at, whole.finish_reason = max(part.finished_at or 0 for part in parts), "stop"
+    for part in parts:
+        ended = part.finish_reason == "stop" and part.tokens[-1] in row.ending.end_tokens
+        whole.choices += part.choices[:-1] if ended and part is not parts[-1] else part.choices
+        if part.finish_reason != "stop":
+            whole.finish_reason, whole.error = part.finish_reason, part.error
+        if not ended and part.finish_reason != "length":  # an error, or a stop string
+            break
+    whole.tokens += [choice.token for choice in whole.choices]
+    return whole

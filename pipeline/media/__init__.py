@@ -1,0 +1,1 @@
+"""From cells to pixels and samples. No model is known here."""

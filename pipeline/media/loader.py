@@ -1,0 +1,138 @@
+"""Reads each item twice: to measure and hash it before rows are sorted, and to decode it just before the model."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+
+from pipeline.errors import RowError
+from pipeline.media import pictures, sound, video
+from pipeline.media.item import Item
+from pipeline.media.memo import Memo
+from pipeline.media.source import Kind, Source, read, sniff
+from pipeline.options import MediaOptions
+
+MEASURES_BYTES = 32 * 2**20
+SOUND_BYTES = 32 * 2**20  # a long recording is decoded once for all its stretches
+
+
+class Senses(NamedTuple):
+    """What a model takes."""
+
+    kinds: tuple[Kind, ...]
+    sample_rate: int = 0
+    longest_sound: int = 0  # in samples
+
+
+class _Measure(NamedTuple):
+    items: list[Item]  # without their source's bytes, which the memo must not hold
+    clip: video.Clip | None = None
+
+    def size(self) -> int:
+        return 1024 * len(self.items) + 32 * len(self.clip.times if self.clip else ())
+
+
+class MediaLoader:
+    def __init__(self, options: MediaOptions, folder: str, senses: Senses) -> None:
+        self.folder = folder
+        self._options = options
+        self._senses = senses
+        self._measures: Memo[_Measure] = Memo(MEASURES_BYTES, _Measure.size)
+        self._digests: Memo[str] = Memo(MEASURES_BYTES, lambda digest: 1024)
+        self._sounds: Memo[NDArray[np.float32]] = Memo(SOUND_BYTES, lambda samples: samples.nbytes)
+
+    def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
+        """The items of each of a row's sources."""
+        measures = [self._remembered(source) for source in sources]
+        clips = [each.clip for each in measures if each.clip]
+        counts = iter(video.share_frames(clips, self._options.max_frames) if clips else ())
+        found = []
+        for source, (items, clip) in zip(sources, measures, strict=True):
+            if clip:
+                frames = tuple(video.pick_frames(clip, next(counts)))
+                items = [replace(items[0], frames=frames, times=tuple(clip.times[index] for index in frames))]
+            found.append([replace(item, source=replace(item.source, data=source.data)) for item in items])
+        return found
+
+    def fingerprint(self, source: Source) -> str:
+        """Of a file that a cell names. A URL is not fetched for this."""
+
+        def digest() -> str:
+            try:
+                return _digest(read(source, replace(self._options, allow_remote=False), self.folder))
+            except RowError:
+                return "unread"
+
+        return self._digests.get(source.location, digest) if source.data is None else "inline"
+
+    def pictures(self, item: Item) -> Iterator[Image]:
+        """The picture, or the frames."""
+        with _naming(item.source):
+            if item.kind == "video":
+                yield from video.decode_frames(self._unchanged(item), item.frames, self._options)
+            else:
+                yield pictures.decode_picture(self._unchanged(item), item.source.page, self._options)
+
+    def sound(self, item: Item) -> NDArray[np.float32]:
+        with _naming(item.source):
+            whole = self._sounds.get(item.digest, lambda: self._decode_sound(self._unchanged(item)))
+        return whole[slice(*item.samples)]
+
+    def _remembered(self, source: Source) -> _Measure:
+        name = source.location if source.data is None else _digest(source.data)
+        with _naming(source):
+            return self._measures.get((name, source.kind, source.page), lambda: self._measure(source))
+
+    def _measure(self, source: Source) -> _Measure:
+        data, options, kinds = read(source, self._options, self.folder), self._options, self._senses.kinds
+        kind = source.kind or sniff(data)
+        if kind == "video" and kinds == ("audio",):
+            kind = "audio"
+        if kind not in kinds:
+            raise RowError(f"it is {kind}, and the model takes only {' and '.join(kinds)}")
+
+        item = Item(replace(source, data=None), kind, _digest(data))
+        if kind == "video":
+            clip = video.measure_clip(data, options)
+            return _Measure([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
+        if kind == "audio":
+            samples = self._sounds.get(item.digest, lambda: self._decode_sound(data))
+            spans = sound.cut_at_pauses(samples, self._senses.longest_sound)
+            return _Measure([replace(item, samples=(int(start), int(end))) for start, end in spans])
+
+        items = []
+        for page in [source.page] if source.page else range(1, self._count_pages(data) + 1):
+            width, height = pictures.measure_picture(data, page, options)
+            items.append(replace(item, source=replace(item.source, page=page), width=width, height=height))
+        return _Measure(items)
+
+    def _count_pages(self, data: bytes) -> int:
+        if (pages := pictures.count_pages(data)) > self._options.max_frames:
+            raise RowError(f"it has {pages} pages, and media.max_frames is {self._options.max_frames}")
+        return pages
+
+    def _decode_sound(self, data: bytes) -> NDArray[np.float32]:
+        return sound.decode_sound(data, self._senses.sample_rate, self._options)
+
+    def _unchanged(self, item: Item) -> bytes:
+        data = read(item.source, self._options, self.folder)
+        if _digest(data) != item.digest:
+            raise RowError("it changed while the job was running")
+        return data
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise (error if source.name in str(error) else RowError(f"{source.name}: {error}")) from None

@@ -1,0 +1,65 @@
+"""Qwen2-Audio. A stretch of sound is a run of 25 rows a second."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+from transformers import Qwen2AudioProcessor
+from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder, Qwen2AudioMultiModalProjector
+
+from pipeline.errors import RowError
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.source import Kind
+from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.options import MediaOptions
+
+
+class Qwen2Audio(Family):
+    renames: ClassVar = {
+        "language_model.model.model.": "model.",
+        "language_model.model.": "model.",
+        "language_model.lm_head.": "lm_head.",
+        "model.language_model.": "model.",
+        "model.audio_tower.": "audio_tower.",
+        "model.multi_modal_projector.": "multi_modal_projector.",
+    }
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        super().__init__(files, options)
+        processor: Any = Qwen2AudioProcessor.from_pretrained(files.folder, trust_remote_code=False)
+        self._spectrum, self.chat_template = processor.feature_extractor, processor.chat_template
+        self.senses = Senses(("audio",), self._spectrum.sampling_rate, self._spectrum.n_samples)
+        self.placeholders = {"audio": self.config.audio_token_id}
+
+    def part(self, kind: Kind) -> dict[str, str]:
+        return {"type": kind, "audio": "", "audio_url": ""}  # templates differ in the key that they look for
+
+    def without_chat(self, kind: Kind) -> str:
+        return f"<|audio_bos|>{self.placeholder(kind)}<|audio_eos|>"
+
+    def count(self, item: Item) -> int:
+        if self._positions(item) < 2:
+            raise RowError(f"{item.source.name}: it is too short for the model to hear")
+        return self._positions(item) // 2
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        features = self._spectrum(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        heard = np.arange(self.config.audio_config.max_source_positions) < self._positions(item)
+        return [{"features": features["input_features"], "heard": heard}]
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {
+            "audio_tower": Qwen2AudioEncoder(self.config.audio_config),
+            "multi_modal_projector": Qwen2AudioMultiModalProjector(self.config),
+        }
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        states = modules["audio_tower"](inputs["features"], inputs["heard"][None, None, None]).last_hidden_state
+        rows: Tensor = modules["multi_modal_projector"](states[0, : int(inputs["heard"].sum()) // 2])
+        return rows
+
+    def _positions(self, item: Item) -> int:
+        """In the encoder, which halves the frames of the spectrum, and at its end halves them again."""
+        start, end = item.samples
+        return int(-((start - end) // (2 * self._spectrum.hop_length)))

@@ -1,0 +1,97 @@
+"""SmolVLM (Idefics3) and SmolVLM2. A picture is one square tile, or a grid of them followed by that one."""
+
+from datetime import timedelta
+from typing import ClassVar
+
+from num2words import num2words
+from torch import Tensor, nn
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.source import Kind
+from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.options import MediaOptions
+
+EDGE = "<fake_token_around_image>"
+
+
+class SmolVLM(Family):
+    renames: ClassVar = {
+        "model.text_model.": "model.",
+        "model.vision_model.": "vision.",
+        "model.connector.": "connector.",
+    }
+    options = ("split_images",)
+    senses = Senses(("image",))
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        super().__init__(files, options)
+        self.placeholders = dict.fromkeys(self.senses.kinds, self.config.image_token_id)
+        self._processor = Idefics3ImageProcessorPil.from_pretrained(
+            files.folder, do_image_splitting=options.split_images
+        )
+        vision = self.config.vision_config
+        self._tile_rows: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+
+    def count(self, item: Item) -> int:
+        rows, columns = self._grid(item)
+        return (rows * columns + 1) * self._tile_rows
+
+    def lay_out(self, item: Item) -> str:
+        rows, columns = self._grid(item)
+        lines = [[self._tile(f"<row_{y + 1}_col_{x + 1}>") for x in range(columns)] for y in range(rows)]
+        return "".join("".join(line) + "\n" for line in lines) + "\n" * bool(rows) + self._whole()
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        (tiles,) = self._processor(list(loader.pictures(item)), return_tensors="np")["pixel_values"]
+        return [{"pixels": tile[None]} for tile in tiles]
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {
+            "vision": Idefics3VisionTransformer(self.config.vision_config),
+            "connector": Idefics3Connector(self.config),
+        }
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        rows: Tensor = modules["connector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
+        return rows
+
+    def _grid(self, item: Item) -> tuple[int, int]:
+        _, rows, columns = self._processor.get_number_of_image_patches(item.height, item.width, {})
+        return rows, columns
+
+    def _tile(self, label: str) -> str:
+        return EDGE + label + self.placeholder("image") * self._tile_rows
+
+    def _whole(self) -> str:
+        return self._tile("<global-img>") + EDGE
+
+
+class SmolVLM2(SmolVLM):
+    """Adds clips, as one tile for each frame, in the words that the model was trained with."""
+
+    senses = Senses(("image", "video"))
+
+    def part(self, kind: Kind) -> dict[str, str]:
+        # The checkpoint's chat template drops a part of type video.
+        return {"type": "text", "text": self.placeholder(kind)} if kind == "video" else super().part(kind)
+
+    def count(self, item: Item) -> int:
+        return len(item.frames) * self._tile_rows if item.kind == "video" else super().count(item)
+
+    def lay_out(self, item: Item) -> str:
+        if item.kind != "video":
+            return super().lay_out(item)
+        count, length = num2words(len(item.frames)), timedelta(seconds=int(item.seconds))
+        opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+        frames = ("\nFrame from {:02}:{:02}:".format(*divmod(int(time), 60)) + self._whole() for time in item.times)
+        return opening + "".join(frames) + "\n\n"
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        if item.kind != "video":
+            return super().prepare(item, loader)
+        size = getattr(self._processor, "video_sampling", {}).get("video_size", self._processor.max_image_size)
+        settings = {"do_image_splitting": False, "size": size, "return_tensors": "np"}
+        return [{"pixels": self._processor(frame, **settings)["pixel_values"][0]} for frame in loader.pictures(item)]

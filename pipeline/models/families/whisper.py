@@ -1,0 +1,63 @@
+"""Whisper. A stretch of sound comes before the tokens in the cache, as the keys and values of cross-attention."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+from transformers import WhisperFeatureExtractor
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from pipeline.errors import Refusal, suggestion
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.models.architecture import sound_positions
+from pipeline.models.families.family import Family, Files, Inputs, Speech
+from pipeline.options import MediaOptions
+
+
+class Whisper(Family):
+    renames: ClassVar = {"model.encoder.": "encoder.", "model.decoder.": "model.", "proj_out.": "lm_head."}
+    options = ("language", "translate")
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        super().__init__(files, options)
+        self._spectrum = WhisperFeatureExtractor.from_pretrained(files.folder)
+        self.senses = Senses(("audio",), self._spectrum.sampling_rate, self._spectrum.n_samples)
+        self.placeholders = {"audio": self.tokenizer.convert_tokens_to_ids("<|startofprev|>")}
+
+        generation, start = files.generation, self.config.decoder_start_token_id
+        languages = {name.strip("<|>"): token for name, token in generation.get("lang_to_id", {}).items()}
+        language = options.language and TO_LANGUAGE_CODE.get(options.language.lower(), options.language.lower())
+        if language and language not in (languages or ["en"]):
+            known = [*languages, *TO_LANGUAGE_CODE] if languages else []
+            mend = "Give a code such as de, or a name such as German." if languages else "It knows only English."
+            raise Refusal(
+                f"The model does not know media.language={options.language}.{suggestion(language, known)} {mend}"
+            )
+        if options.translate and not languages:
+            raise Refusal("media.translate needs a multilingual model, and this one knows only English.")
+
+        task, plain = self.tokenizer.convert_tokens_to_ids(
+            ["<|translate|>" if options.translate else "<|transcribe|>", "<|notimestamps|>"]
+        )
+        self.speech = Speech(
+            prompt=(start, languages.get(language, start), task, plain) if languages else (start, plain),
+            language=language if languages else "en",
+            languages={token: code for code, token in languages.items()},
+            never=tuple(generation.get("suppress_tokens") or ()),
+            never_first=tuple(generation.get("begin_suppress_tokens") or ()),
+        )
+
+    def count(self, item: Item) -> int:
+        return sound_positions(self.config)
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        features = self._spectrum(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        return [{"features": features["input_features"]}]
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {"encoder": WhisperEncoder(self.config)}
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        states = modules["encoder"](inputs["features"]).last_hidden_state[0]
+        return nn.functional.pad(states, (0, 0, 0, sound_positions(self.config) - len(states)))

@@ -1,0 +1,34 @@
+"""The prompts of a model that only transcribes."""
+
+from pipeline.errors import Refusal, RowError
+from pipeline.media.loader import MediaLoader
+from pipeline.models.families.family import Family
+from pipeline.options import PromptOptions
+from pipeline.prompts.builder import Built, Cells
+from pipeline.prompts.media_columns import MediaColumns
+from pipeline.step import Placed
+
+
+class SpeechPrompts:
+    source = None
+
+    def __init__(self, options: PromptOptions, family: Family, columns: MediaColumns, loader: MediaLoader) -> None:
+        if options != PromptOptions():
+            raise Refusal("This model only transcribes, and takes no prompt options. See media.language.")
+        if not columns.needs:
+            raise Refusal("This model needs sound: a column named audio or video, dataset.media, or a folder of files.")
+        self.columns = columns.needs
+        self._family, self._columns, self._loader = family, columns, loader
+
+    def build(self, cells: Cells) -> Built:
+        """One prompt for each stretch of the row's sound, joined. The engine asks for them one by one."""
+        family, sources = self._family, [source for each in self._columns.sources(cells).values() for source in each]
+        assert family.speech
+        if not sources:
+            raise RowError("it has no sound")
+        ids: list[int] = []
+        media = []
+        for item in (item for items in self._loader.measure(sources) for item in items):
+            media.append(Placed(item, ((len(ids), family.count(item)),)))
+            ids += [family.placeholders["audio"]] * family.count(item) + list(family.speech.prompt)
+        return Built(ids, tuple(media))

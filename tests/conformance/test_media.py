@@ -1,0 +1,83 @@
+"""Each family that takes media, on each backend, against transformers."""
+
+import pytest
+
+from pipeline.media.sound import cut_at_pauses
+from tests.support.hardware import only
+from tests.support.media import picture, wav
+from tests.support.media_reference import reference_for
+from tests.support.media_rows import Clip, differ, distance, error_of, noise, row_of
+
+BOUND = 2e-3
+SETTINGS = "sampling.max_tokens=6", "sampling.logprobs=5", "scheduler.chunk_tokens=37"
+WIDE, TALL, OTHER = picture(1), picture(2, (24, 56)), picture(3)
+PICTURES = [[WIDE, "What is it?"], [OTHER, "What is it?"], [WIDE, "Where?"], ["Is ", TALL, WIDE, " like ", OTHER]]
+SHORT, LONG = Clip(3, seed=1), Clip(6, seed=2)
+CLIPS = [[SHORT, "What is it?"], [Clip(3, seed=3), "What is it?"], ["A ", WIDE, LONG, " and ", SHORT, TALL, "?"]]
+SOUNDS = [[noise(1, 0), "Who?"], [noise(1, 1), "Who?"], ["A ", noise(0.315, 2), noise(2, 3), "?"], ["Only text"]]
+CASES = {
+    "idefics3": ("idefics3", [*PICTURES, ["Only text"]]),
+    "idefics3 tiles": ("idefics3", PICTURES),
+    "smolvlm": ("smolvlm", CLIPS),
+    "janus": ("janus", [*PICTURES, ["Only text"]]),
+    "qwen2_5_vl": ("qwen2_5_vl", [*PICTURES, ["Only text"]]),
+    "qwen2_5_vl clips": ("qwen2_5_vl", CLIPS),
+    "qwen2_audio": ("qwen2_audio", SOUNDS),
+}
+
+
+def answers(run, hardware, path, name, dtype="float32"):
+    contents, split = CASES[name][1], "tiles" in name
+    settings = f"model={path}", *SETTINGS, *hardware.overrides(dtype), *["media.split_images=true"] * split
+    result = run(list(map(row_of, contents)), *settings)
+    rows = result.table.to_pylist()
+    assert differ(rows[0], rows[1])
+    assert result.metrics["prefill_tokens"] == result.metrics["prefill_tokens_optimal"]
+    return max(error_of(row, path, content, split=split) for row, content in zip(rows, contents, strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_families(run, hardware, multimodal, name):
+    assert answers(run, hardware, multimodal(CASES[name][0]), name) < BOUND
+
+
+@only("mlx", "torch", "metal", "cuda")
+@pytest.mark.parametrize("name", ["smolvlm", "janus", "qwen2_5_vl clips", "qwen2_audio"])
+def test_families_in_bfloat16(run, hardware, multimodal, name):
+    assert answers(run, hardware, multimodal(CASES[name][0]), name, "bfloat16") < 0.6
+
+
+@only("cpu")
+def test_the_bound_catches_positions_on_one_axis(run, hardware, multimodal, monkeypatch):
+    monkeypatch.setattr("pipeline.models.families.qwen2_5_vl.Qwen25VL.axes", lambda *_: None)
+    assert answers(run, hardware, multimodal("qwen2_5_vl"), "qwen2_5_vl") > 100 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [([], {}), (["media.language=German", "media.translate=true"], {"language": "de", "task": "translate"})],
+    ids=["detected", "given"],
+)
+def test_whisper(run, hardware, multimodal, tmp_path, options, settings):
+    path, sounds = multimodal("whisper"), [noise(1 + seed / 5, seed) for seed in range(5)]
+    for index, samples in enumerate(sounds):
+        (tmp_path / f"{index}.wav").write_bytes(wav(samples))
+    table = run(tmp_path, f"model={path}", *SETTINGS, *hardware.overrides(), *options).table.to_pylist()
+    for row, samples in zip(table, sounds, strict=True):
+        language, tokens, logprobs = reference_for(path).transcribe(samples, 6, **settings)
+        assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)
+        assert distance(row, logprobs) < BOUND
+    assert differ(table[0], table[1])
+
+
+def test_whisper_joins_the_stretches_of_a_long_sound(run, hardware, multimodal, tmp_path):
+    path, samples = multimodal("whisper"), noise(5, 0)
+    (tmp_path / "long.wav").write_bytes(wav(samples))
+    result = run(tmp_path, f"model={path}", *SETTINGS, *hardware.overrides())
+    (row,), spans = result.table.to_pylist(), cut_at_pauses(samples, 32_000)
+    parts = [
+        reference_for(path).transcribe(samples[slice(*span)], 6, language=row["spoken_language"]) for span in spans
+    ]
+    assert row["generated_tokens"] == [token for _, tokens, _ in parts for token in tokens]
+    assert result.metrics["media_encoded"] == len(spans) > 2
+    assert result.metrics["prefill_tokens"] == result.metrics["prefill_tokens_optimal"]

@@ -1,0 +1,131 @@
+"""With media too, a row's bits are those of the row run alone with every cache off, and each item is encoded once."""
+
+import random
+from itertools import accumulate
+
+import pytest
+from PIL import Image
+
+from pipeline.engine.embedder import MOST_THREADS
+from pipeline.media.memo import Memo
+from pipeline.models.families.janus import Janus
+from tests.support.media import encoded, picture, tone, wav
+from tests.support.media_rows import Clip, noise, row_of
+
+COLD = "cache.enabled=false", "scheduler.max_running=1", "scheduler.merge_duplicates=false", "media.cache_size=1"
+SETTINGS = "sampling.logprobs=2", "sampling.temperature=0.8"
+A, B = picture(1), picture(2, (24, 56))
+PICTURES = [[A, "one"], [A, B, "two"], [B, A, "two"], [A, A], ["see ", A, "one"], [A, "one more"], ["no picture"]]
+X, Y = noise(1, 0), noise(3, 1)
+CONTENTS = {
+    "smolvlm": [*PICTURES, [Clip(4), A, "?"]],
+    "qwen2_5_vl": [*PICTURES, [Clip(4), A, "?"]],
+    "janus": PICTURES,
+    "qwen2_audio": [[X, "one"], [X, "two"], [Y, X]],
+}
+
+
+def bits(result):
+    assert not result.metrics["rows_failed"]
+    return result.table.select(["generated_tokens", "logprobs", "top_logprobs"]).to_pylist()
+
+
+@pytest.mark.parametrize("family", [*CONTENTS, "whisper"])
+def test_speed_settings_change_no_bit(run, multimodal, family):
+    """Chunks end inside items, and with short ones a later row's hit ends inside an item too."""
+    rows = list(map(row_of, CONTENTS[family])) if family in CONTENTS else [{"audio": wav(each)} for each in (X, Y, X)]
+    job = rows, f"model={multimodal(family)}", *SETTINGS, *["media.split_images=true"] * (family == "smolvlm")
+    expected = bits(run(*job, *COLD))
+    for settings in (
+        ["scheduler.chunk_tokens=1"],
+        ["scheduler.chunk_tokens=7", "cache.page_size=1", "hardware.threads=3"],
+        ["scheduler.chunk_tokens=64", "prefix_match.enabled=false", "hardware.threads=1"],
+    ):
+        assert bits(run(*job, *settings)) == expected
+
+
+def test_a_hit_that_ends_inside_a_picture(run, multimodal):
+    """The first row enters the tree in pieces, and the second row's picture pushes only its last pieces out."""
+    rows = [row_of([A, "one"]), row_of([B, "two"]), row_of([A, "one again"])]
+    job = rows, f"model={multimodal('idefics3')}", *SETTINGS, "media.split_images=true", "prefix_match.enabled=false"
+    small = "scheduler.chunk_tokens=7", "scheduler.max_running=1", "cache.page_size=1", f"cache.device_size={140 * 256}"
+    result = run(*job, *small)
+    assert bits(result) == bits(run(*job, *COLD))
+    assert 10 < result.table["num_cached_tokens"][2].as_py() < 80
+
+
+def test_preemption(run, multimodal):
+    rows = [row_of([picture(seed), "?"]) for seed in range(12)]
+    job = rows, f"model={multimodal('qwen2_5_vl')}", *SETTINGS, "sampling.max_tokens=40", "sampling.ignore_eos=true"
+    result = run(*job, f"cache.device_size={200 * 256}", "cache.page_size=4", "media.cache_size=1")
+    assert result.metrics["preemptions"]
+    assert bits(result) == bits(run(*job, *COLD))
+
+
+def test_red_blue_red_and_then_two_thousand_others(run, multimodal):
+    red, blue = (encoded(Image.new("RGB", (8, 8), colour)) for colour in ("red", "blue"))
+    images = [red, blue, red, *(encoded(picture(seed, (8, 8))) for seed in range(2000))]
+    job = f"model={multimodal('janus')}", "prompt.template=?", "sampling.logprobs=2", "sampling.max_tokens=1"
+    result = run([{"image": image} for image in images], *job, "media.cache_size=64KiB", "cache.device_size=1MiB")
+    found = bits(result)
+    assert found[0] == found[2]
+    assert len({str(row) for row in found}) == result.metrics["media_encoded"] == 2002
+    assert found[::50] == bits(run([{"image": image} for image in images[::50]], *job, *COLD))
+
+
+def test_one_buffer_in_two_shapes_or_at_two_rates_is_two_items(run, multimodal):
+    pixels = picture(size=(64, 32))
+    images = [encoded(pixels, "BMP"), encoded(Image.frombytes("RGB", (32, 64), pixels.tobytes()), "BMP")]
+    sounds = [{"array": tone(0.5).tolist(), "sampling_rate": rate} for rate in (8000, 16_000)]
+    for family, rows in (
+        ("janus", [{"image": each, "text": "?"} for each in images]),
+        ("whisper", [{"audio": each} for each in sounds]),
+    ):
+        result = run(rows, f"model={multimodal(family)}", "sampling.logprobs=2")
+        assert result.metrics["media_encoded"] == 2
+        assert bits(result)[0] != bits(result)[1]
+
+
+def test_a_file_overwritten_at_the_same_path_is_another_job(run, multimodal, tmp_path, write_rows, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = write_rows([{"image": "a.png", "text": "?"}]), f"model={multimodal('janus')}", "sampling.logprobs=2"
+    results = []
+    for image in (A, picture(5), A):
+        image.save(tmp_path / "a.png")
+        results.append(run(*job, "output.path=null"))
+    assert bits(results[0]) != bits(results[1])
+    assert results[0].path == results[2].path != results[1].path
+
+
+@pytest.mark.parametrize(
+    ("settings", "encoded_count"),
+    [
+        (["media.cache_size=1"], 3),  # its tokens are cached, so its embeddings are not needed
+        (["cache.enabled=false", "prefix_match.enabled=false"], 3),
+        (["cache.enabled=false", "prefix_match.enabled=false", "media.cache_size=1"], 12),
+    ],
+)
+def test_an_item_is_encoded_once_while_either_cache_holds_it(run, multimodal, settings, encoded_count):
+    rows = [row_of([picture(seed), question]) for question in "abcd" for seed in range(3)]
+    metrics = run(rows, f"model={multimodal('janus')}", *settings).metrics
+    assert (metrics["media_items"], metrics["media_encoded"]) == (12, encoded_count)
+
+
+def test_only_a_few_items_are_decoded_ahead_of_the_model(run, multimodal, monkeypatch):
+    waiting, prepare, encode = [0], Janus.prepare, Janus.encode
+    monkeypatch.setattr(Janus, "prepare", lambda *given, **named: waiting.append(1) or prepare(*given, **named))
+    monkeypatch.setattr(Janus, "encode", lambda *given: waiting.append(-1) or encode(*given))
+    run([row_of([picture(seed), "?"]) for seed in range(60)], f"model={multimodal('janus')}")
+    assert waiting.count(1) == 60
+    assert 1 < max(accumulate(waiting)) <= MOST_THREADS + 1
+
+
+def test_a_memo_keeps_the_latest_values_that_fit():
+    rng, memo, recent = random.Random(0), Memo(20, len), []
+    for key in (rng.randint(1, 25) for _ in range(500)):
+        made = []
+        assert memo.get(key, lambda key=key, made=made: made.append(key) or "x" * key) == "x" * key
+        assert bool(made) == (key not in recent)
+        recent = [each for each in recent if each != key] + [key]
+        while sum(recent) > 20 and len(recent) > 1:
+            del recent[0]

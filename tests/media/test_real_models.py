@@ -1,0 +1,98 @@
+"""The real SmolVLM, SmolVLM2 and Whisper against transformers."""
+
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from pipeline.media.sound import decode_sound
+from pipeline.options import MediaOptions
+from tests.support.media import wav
+from tests.support.media_reference import Reference, reference_for
+from tests.support.media_rows import Clip, differ, distance, error_of, row_of
+from tests.support.tools import tool
+
+BOUND = 0.05
+SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+WHISPER = "openai/whisper-tiny"
+SETTINGS = "sampling.max_tokens=8", "sampling.logprobs=3"
+
+
+@pytest.fixture(autouse=True)
+def forget_references():
+    yield
+    reference_for.cache_clear()
+
+
+def disc(colour, size=(320, 240), left=60):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).ellipse((left, 40, left + 150, 190), colour)
+    return image
+
+
+def spoken(text, voice="en-us"):
+    speech = subprocess.run(
+        [tool("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True
+    )
+    return decode_sound(wav(decode_sound(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
+
+
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_smolvlm(run, split):
+    size = (1000, 240) if split else (320, 240)  # a row of four tiles
+    contents = [[disc(colour, size), "What colour is the circle?"] for colour in ("red", "blue")]
+    result = run(list(map(row_of, contents)), "model=smolvlm_256m", *SETTINGS, f"media.split_images={split}")
+    red, blue = result.table.to_pylist()
+    assert error_of(red, SMOLVLM, contents[0], split=split) < BOUND
+    assert red["num_input_tokens"] // 64 == (5 if split else 1)
+    assert differ(red, blue)
+    assert ("red" in red["generated_text"].lower(), "blue" in blue["generated_text"].lower()) == (True, True)
+
+
+@pytest.mark.slow
+def test_smolvlm2_on_frames(run):
+    clips = (Clip(9, images=[disc(colour, left=10 * at) for at in range(9)]) for colour in ("red", "blue"))
+    contents = [[clip, "Describe the video."] for clip in clips]
+    red, blue = run(
+        list(map(row_of, contents)), "model=smolvlm2_256m", *SETTINGS, "media.max_frames=3"
+    ).table.to_pylist()
+    assert error_of(red, SMOLVLM2, contents[0], frames=[3]) < BOUND
+    assert differ(red, blue)
+
+
+def test_whisper_detects_the_language_and_transcribes(run):
+    sounds = [spoken("The weather is nice today."), spoken("Buenos días, ¿cómo está usted? Hace mucho calor.", "es")]
+    settings = "model=whisper_tiny", *SETTINGS, "sampling.max_tokens=30"
+    rows, reference = run([{"audio": wav(each)} for each in sounds], *settings).table.to_pylist(), Reference(WHISPER)
+    for row, samples in zip(rows, sounds, strict=True):
+        language, tokens, logprobs = reference.transcribe(samples, 30)
+        assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)
+        assert distance(row, logprobs) < BOUND
+    assert [row["spoken_language"] for row in rows] == ["en", "es"]
+    assert "today" in rows[0]["generated_text"]
+    assert differ(*rows)
+
+
+def test_whisper_hears_the_whole_of_any_length(run):
+    words = ["morning", "weather", "country", "computer", "family"]
+    sentences = [spoken(f"This sentence is about the {word}.") for word in words]
+
+    def recording(seconds, count):
+        """Sentences spread from its very start to its very end."""
+        samples = np.zeros(round(seconds * 16_000), np.float32)
+        for at, sentence in enumerate(sentences[:count]):
+            start = (len(samples) - len(sentence)) * at // (count - 1)
+            samples[start : start + len(sentence)] = sentence
+        return samples
+
+    plans = [(0, 0), (0.01, 0), (29.9, 3), (30.1, 3), (65, 5)]
+    result = run([{"audio": wav(recording(*plan))} for plan in plans], "model=whisper_tiny", "sampling.max_tokens=60")
+    empty, *rows = result.table.to_pylist()
+    assert empty["error"].startswith("tokenize: ")
+    assert result.metrics["media_encoded"] == 1 + 1 + 2 + 3
+    for row, (_, count) in zip(rows, plans[1:], strict=True):
+        places = [row["generated_text"].lower().find(word) for word in words[:count]]
+        assert row["error"] is None
+        assert -1 not in places, row["generated_text"]
+        assert places == sorted(places)

@@ -1,0 +1,138 @@
+"""What transformers makes of a prompt with media."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE, SmolVLMProcessor
+
+from tests.support.checkpoints import IMAGE
+from tests.support.multimodal import TEMPLATE, model_class
+
+
+@cache
+def reference_for(path):
+    return Reference(str(path))
+
+
+class Reference:
+    """Content is a list of text, PIL images, arrays of samples, and clips as (frames, their times, seconds)."""
+
+    def __init__(self, path):
+        self.path, self.kind = path, transformers.AutoConfig.from_pretrained(path).model_type
+        self.model = model_class(self.kind).from_pretrained(path, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+
+    @torch.inference_mode()
+    def logprobs(self, content, generated, split=False):
+        """The length of the prompt, and the distribution at each generated position."""
+        kinds = {str: "text", tuple: "video", np.ndarray: "audio"}
+        parts = [
+            {"type": kinds.get(type(each), "image")} | ({"text": each} if type(each) is str else {}) for each in content
+        ]
+        media = {
+            kind: [each for each, part in zip(content, parts, strict=True) if part["type"] == kind]
+            for kind in ("image", "video", "audio")
+        }
+        inputs = dict(
+            getattr(self, f"_{self.kind}")(
+                [{"role": "user", "content": parts}], content, SimpleNamespace(split=split, **media)
+            )
+        )
+        prompt = inputs.pop("input_ids")
+        ids = torch.cat([prompt, torch.tensor([generated[:-1]], dtype=torch.long)], 1)
+        inputs["attention_mask"] = torch.ones_like(ids)
+        inputs.pop("mm_token_type_ids", None)
+        if self.kind == "qwen2_5_vl":
+            config = self.model.config
+            inputs["mm_token_type_ids"] = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+        return prompt.shape[1], self.model(ids, **inputs).logits[0, -len(generated) :].log_softmax(-1)
+
+    @torch.inference_mode()
+    def transcribe(self, samples, tokens, **settings):
+        """The language's token, the tokens chosen, and the distribution at each before any token is suppressed."""
+        spectrum = transformers.WhisperFeatureExtractor.from_pretrained(self.path)
+        features = spectrum(samples, sampling_rate=16_000, return_tensors="pt")["input_features"]
+        settings = {"task": "transcribe", "max_new_tokens": tokens, "return_dict_in_generate": True} | settings
+        (ids,) = self.model.generate(features, **settings).sequences
+        logits = self.model(features, decoder_input_ids=ids[None, :-1]).logits[0, 3:]
+        return self.tokenizer.decode(ids[1]), ids[4:].tolist(), logits.log_softmax(-1)
+
+    def _chat(self, messages, template=None):
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+
+    def _tiles(self, split):
+        config = self.model.config
+        rows = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
+        pictures = Idefics3ImageProcessorPil.from_pretrained(self.path, do_image_splitting=split)
+        template = transformers.Idefics3Processor.get_processor_dict(self.path)[0].get("chat_template")
+        return transformers.Idefics3Processor(pictures, self.tokenizer, rows, template)
+
+    def _idefics3(self, messages, content, media):
+        processor = self._tiles(media.split)
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        return processor(text=[text], images=[media.image] if media.image else None, return_tensors="pt")
+
+    def _smolvlm(self, messages, content, media):
+        """Its own processor needs torchvision, so this borrows only that one's wording of a clip."""
+        processor, is_real = self._tiles(False), self.model.config.image_token_id != IMAGE
+        tiny_template = TEMPLATE.replace("IMAGE", "<image>").replace("VIDEO", "<video>")
+        text = self._chat(messages, DEFAULT_CHAT_TEMPLATE if is_real else tiny_template)
+        names = SimpleNamespace(**vars(processor), global_image_token="<global-img>")
+        text = text.replace("<image>", SmolVLMProcessor.replace_image_token(names, {"rows": [[0]], "cols": [[0]]}, 0))
+        pixels = []
+        for each in content:
+            if type(each) is tuple:
+                frames, times, seconds = each
+                metadata = SimpleNamespace(fps=1, timestamps=times, duration=seconds)
+                text = text.replace(
+                    "<video>", SmolVLMProcessor.replace_video_token(names, {"video_metadata": [metadata]}, 0), 1
+                )
+                pictures = processor.image_processor
+                pixels.append(pictures(frames, size=pictures.max_image_size, return_tensors="pt")["pixel_values"])
+            elif type(each) is not str:
+                pixels.append(processor.image_processor(each, return_tensors="pt")["pixel_values"])
+        return {
+            "input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"],
+            "pixel_values": torch.cat(pixels, 1),
+        }
+
+    def _janus(self, messages, content, media):
+        pictures = JanusImageProcessorPil.from_pretrained(self.path)
+        processor = transformers.JanusProcessor(pictures, self.tokenizer, None, True, 16)
+        return processor(text=[self._chat(messages)], images=media.image or None, return_tensors="pt")
+
+    def _qwen2_audio(self, messages, content, media):
+        processor = transformers.Qwen2AudioProcessor.from_pretrained(self.path)
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        return processor(text=[text], audio=media.audio or None, sampling_rate=16_000, return_tensors="pt")
+
+    def _qwen2_5_vl(self, messages, content, media):
+        """Its processor needs torchvision too. Frames must be of a size that needs no resizing."""
+        pictures, inputs, text = Qwen2VLImageProcessorPil.from_pretrained(self.path), {}, self._chat(messages)
+        if media.image:
+            inputs |= pictures(media.image, return_tensors="pt")
+        if media.video:
+            patches, grids = zip(*(self._patches(frames, pictures) for frames, _, _ in media.video), strict=True)
+            steps = [2 * seconds / len(frames) for frames, _, seconds in media.video]
+            inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+            inputs["second_per_grid_ts"] = torch.tensor(steps)
+        for kind in ("image", "video"):
+            first, *rest = text.split(pad := f"<|{kind}_pad|>")
+            counts = [int(grid.prod()) // 4 for grid in inputs.get(f"{kind}_grid_thw", [])]
+            text = first + "".join(pad * count + after for count, after in zip(counts, rest, strict=True))
+        return inputs | {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"]}
+
+    def _patches(self, frames, pictures):
+        pixels = torch.tensor(np.stack(frames + frames[-1:] * (len(frames) % 2))) / 255
+        pixels = (pixels - torch.tensor(pictures.image_mean)) / torch.tensor(pictures.image_std)
+        steps, height, width = len(pixels) // 2, pixels.shape[1] // 4, pixels.shape[2] // 4
+        cells = pixels.reshape(steps, 2, height // 2, 2, 4, width // 2, 2, 4, 3)
+        return torch.einsum("tfhiywjxc->thwijcfyx", cells).reshape(steps * height * width, -1), (steps, height, width)
