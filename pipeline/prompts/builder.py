@@ -33,12 +33,14 @@ class PromptBuilder:
         columns: Sequence[str],
         text_columns: Sequence[str],
         media: tuple[MediaColumns, MediaLoader] | None = None,
+        answer_tokens: int = 0,
     ) -> None:
         self._chat = options.chat
         self._tokenizer = checkpoint.tokenizer
         self._architecture = checkpoint.architecture
         self._family = checkpoint.family
         self._media = media
+        self._answer_tokens = answer_tokens
         self._encoder = checkpoint.tokenizer.backend_tokenizer
         self._encoder.no_truncation()
         self._encoder.no_padding()
@@ -50,21 +52,21 @@ class PromptBuilder:
         needed = media[0].needs if media else []
         names = [*columns, *(media[0].aliases if media else [])]
         self.source = _template_source(options)
-        self._template = self._system = self._column = None
+        self._template = self._system = self.column = None
         if self.source is None:
-            self._column = _prompt_column(columns, text_columns, needed)
+            self.column = _prompt_column(columns, text_columns, needed)
         else:
             self._template = Template(self.source, "prompt.file" if options.file else "prompt.template", names, trust)
         if options.system is not None:
             self._system = Template(options.system, "prompt.system", names, trust)
-        used = {self._column, *(name for each in (self._template, self._system) if each for name in each.columns)}
+        used = {self.column, *(name for each in (self._template, self._system) if each for name in each.columns)}
         self.columns = [name for name in columns if name in used or name in needed]
 
         if options.chat and not self._tokenizer.chat_template:
             raise Refusal(f"{checkpoint.name} has no chat template. Use prompt.chat=false for raw completion.")
         if not options.chat and self._system:
             raise Refusal("prompt.system needs prompt.chat=true. For raw completion, put its text in the template.")
-        if not options.chat and self._column == "messages":
+        if not options.chat and self.column == "messages":
             raise Refusal("A messages column needs prompt.chat=true. For raw completion, give a prompt.template.")
 
     def build(self, cells: Cells) -> Built:
@@ -80,7 +82,7 @@ class PromptBuilder:
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
         shown = {**cells, **media.cells} if media else cells
-        if self._column == "messages":
+        if self.column == "messages":
             # A model that takes media has a template that joins parts with nothing between them.
             show_part, joint = media.mark_part if media else _refuse_part, "" if self._family else "\n"
             messages = self._defuse_all(read_messages(cells.get("messages"), show_part, joint))
@@ -98,11 +100,11 @@ class PromptBuilder:
         return list(messages)
 
     def _cell_text(self, cells: Cells) -> str:
-        cell = cells.get(str(self._column))
+        cell = cells.get(str(self.column))
         if cell is None or cell != cell:  # pandas writes a null as NaN
-            raise RowError(f"{self._column!r} is null")
+            raise RowError(f"{self.column!r} is null")
         if isinstance(cell, list | dict | bytes):
-            raise RowError(f"{self._column!r} is not text; say how to show it with prompt.template")
+            raise RowError(f"{self.column!r} is not text; say how to show it with prompt.template")
         return str(cell)
 
     def _defuse_all(self, value: Any) -> Any:
