@@ -7,12 +7,13 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import RowError
 from pipeline.job import Job
 from pipeline.media.item import PLACED_TYPE, to_cell
-from pipeline.prompts.builder import Built, Cells
+from pipeline.prompts.built import Built, Cells
 from pipeline.tables.columns import cells, scratch, with_columns
 
 FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
 MEDIA = scratch("media", PLACED_TYPE)
 NUM_FRAMES = pa.field("num_frames", pa.int32())
+TRUNCATED = pa.field("prompt_truncated", pa.bool_())
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
 
 
@@ -25,6 +26,7 @@ class Tokenize(Stage):
         super().__init__(job, name)
         family = job.checkpoint.family if job.loader else None
         self.adds = [*FIELDS, *[MEDIA] * bool(family), *[NUM_FRAMES] * bool(family and "video" in family.senses.kinds)]
+        self.adds += [TRUNCATED] * (job.options.prompt.overflow == "truncate")
 
     def run(self, batches: Batches) -> Batches:
         if not self.job.loader:
@@ -51,8 +53,9 @@ class Tokenize(Stage):
         values = {
             "input_ids": [prompt.ids for prompt in prompts],
             "num_input_tokens": [len(prompt.ids) for prompt in prompts],
-            "media": [list(map(to_cell, prompt.media)) for prompt in prompts],
+            "media": [to_cell(prompt.media) for prompt in prompts],
             "num_frames": [sum(len(item.frames) for item, _ in prompt.media) or None for prompt in prompts],
+            "prompt_truncated": [prompt.truncated for prompt in prompts],
             "error": [error for _, error in rows],
         }
         return with_columns(batch, self.adds, values)

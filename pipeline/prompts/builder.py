@@ -1,28 +1,26 @@
 """Turns rows into the token ids that transformers would give the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from pipeline.errors import Refusal, RowError, first_line
+from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
 from pipeline.options import PromptOptions
-from pipeline.prompts.control_tokens import ControlTokens
+from pipeline.prompts.built import Built, Cells, TooLong
+from pipeline.prompts.chat_template import ChatTemplate
+from pipeline.prompts.column_names import prompt_column
+from pipeline.prompts.growth import size
 from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.messages import Message, read_messages
+from pipeline.prompts.messages import Message, edit_contents, parse_messages, read_messages
+from pipeline.prompts.prompt_encoder import PromptEncoder
 from pipeline.prompts.row_media import RowMedia
 from pipeline.prompts.template import Template
-from pipeline.prompts.turn_encoder import TurnEncoder
-from pipeline.step import Placed
+from pipeline.prompts.truncation import Edit, edit_strings, truncate
 
-Cells = Mapping[str, Any]
-
-
-class Built(NamedTuple):
-    ids: list[int]
-    media: tuple[Placed, ...] = ()
+__all__ = ["Built", "Cells", "PromptBuilder"]
 
 
 class PromptBuilder:
@@ -35,62 +33,79 @@ class PromptBuilder:
         media: tuple[MediaColumns, MediaLoader] | None = None,
         answer_tokens: int = 0,
     ) -> None:
-        self._chat = options.chat
-        self._tokenizer = checkpoint.tokenizer
-        self._architecture = checkpoint.architecture
+        self._chat = ChatTemplate(checkpoint) if options.chat else None
         self._family = checkpoint.family
         self._media = media
-        self._answer_tokens = answer_tokens
-        self._encoder = checkpoint.tokenizer.backend_tokenizer
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
-        self._controls = ControlTokens(self._encoder)
-        self._turns = TurnEncoder(self._encoder)
-        trust: Callable[[str], str] = str if options.special_tokens else self._controls.trust
-        self._defuse: Callable[[str], str] = str if options.special_tokens else self._controls.defuse
+        self._truncates = options.overflow == "truncate"
+        self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
+        trust: Callable[[str], str] = str if options.special_tokens else self._encoder.controls.trust
+        self._defuse: Callable[[str], str] = str if options.special_tokens else self._encoder.controls.defuse
 
         needed = media[0].needs if media else []
         names = [*columns, *(media[0].aliases if media else [])]
         self.source = _template_source(options)
         self._template = self._system = self.column = None
         if self.source is None:
-            self.column = _prompt_column(columns, text_columns, needed)
+            self.column = prompt_column(columns, text_columns, needed)
         else:
             self._template = Template(self.source, "prompt.file" if options.file else "prompt.template", names, trust)
         if options.system is not None:
             self._system = Template(options.system, "prompt.system", names, trust)
         used = {self.column, *(name for each in (self._template, self._system) if each for name in each.columns)}
         self.columns = [name for name in columns if name in used or name in needed]
+        self._cuttable = [name for name in self.columns if name not in needed]
+        self._is_conversation = str(self.column).strip().casefold() == "messages"
 
-        if options.chat and not self._tokenizer.chat_template:
+        if options.chat and not checkpoint.tokenizer.chat_template:
             raise Refusal(f"{checkpoint.name} has no chat template. Use prompt.chat=false for raw completion.")
         if not options.chat and self._system:
             raise Refusal("prompt.system needs prompt.chat=true. For raw completion, put its text in the template.")
-        if not options.chat and self.column == "messages":
+        if not options.chat and self._is_conversation:
             raise Refusal("A messages column needs prompt.chat=true. For raw completion, give a prompt.template.")
 
     def build(self, cells: Cells) -> Built:
         """Raises `RowError`. Several threads may call it."""
+        try:
+            return self._build(cells)
+        except TooLong as error:
+            if self._truncates:
+                return self._truncated(cells, error)
+            raise RowError(f"{error}; prompt.overflow=truncate shortens the row's text") from None
+
+    def _truncated(self, cells: Cells, error: TooLong) -> Built:
+        texts = {name: cells.get(name) for name in self._cuttable}
+        chats = {str(self.column): parse_messages(texts.pop(str(self.column)))} if self._is_conversation else {}
+
+        def edited(edit: Edit) -> Cells:
+            contents = {name: edit_contents(chat, edit) for name, chat in chats.items()}
+            return {**cells, **edit_strings(texts, edit), **contents}
+
+        try:
+            return truncate(edited, self._build, self._encoder.room, error)
+        except RecursionError:
+            raise RowError(f"{error}, and a cell is nested too deeply to shorten") from None
+
+    def _build(self, cells: Cells) -> Built:
         media = RowMedia(self._family, *self._media, cells) if self._family and self._media else None
         messages = self._messages(cells, media)
         if self._chat:
-            text = self._apply_chat_template(messages, media)
+            text = (self._family.preamble if self._family else "") + self._chat.apply(self._as_parts(messages, media))
         else:
             text = media.as_text(messages[0]["content"]) if media else messages[0]["content"]
-        ids = self._encode(media.expand(text) if media else text)
+        ids = self._encoder.encode(media.expand(text) if media else text)
         return Built(ids, media.locate(ids) if media else ())
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
         shown = {**cells, **media.cells} if media else cells
-        if self.column == "messages":
+        if self._is_conversation:
             # A model that takes media has a template that joins parts with nothing between them.
             show_part, joint = media.mark_part if media else _refuse_part, "" if self._family else "\n"
-            messages = self._defuse_all(read_messages(cells.get("messages"), show_part, joint))
+            messages = self._defused(read_messages(cells.get(str(self.column)), show_part, joint))
         else:
             text = self._template.render(shown) if self._template else self._cell_text(cells)
-            messages = [{"role": "user", "content": self._defuse(text)}]
+            messages = [{"role": "user", "content": self._defused(text)}]
         if self._system:
-            system = self._defuse(self._system.render(shown))
+            system = self._defused(self._system.render(shown))
             if messages[0]["role"] == "system":
                 system += "\n\n" + messages.pop(0)["content"]
             messages.insert(0, {"role": "system", "content": system})
@@ -107,6 +122,10 @@ class PromptBuilder:
             raise RowError(f"{self.column!r} is not text; say how to show it with prompt.template")
         return str(cell)
 
+    def _defused(self, value: Any) -> Any:
+        self._encoder.check_length(size(value))  # first, as even a search through a huge cell is slow
+        return self._defuse_all(value)
+
     def _defuse_all(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._defuse_all(item) for item in value]
@@ -114,40 +133,12 @@ class PromptBuilder:
             return {self._defuse(key): self._defuse_all(item) for key, item in value.items()}
         return self._defuse(value) if isinstance(value, str) else value
 
-    def _apply_chat_template(self, messages: list[Message], media: RowMedia | None) -> str:
+    def _as_parts(self, messages: list[Message], media: RowMedia | None) -> list[Message]:
         if media:
-            messages = media.as_parts(messages)
-        elif self._family:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        try:
-            text = str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # the template is the checkpoint's, and may raise anything
-            raise RowError(f"the model's chat template refused the row: {first_line(error)}") from None
-        return self._family.preamble + text if self._family else text
-
-    def _token_ids(self, text: str) -> list[int]:
-        defused = self._controls.is_defused(text)
-        # A tokenizer leaves BOS to its chat template, and a processor does not.
-        framed = not self._chat or bool(self._family)
-        if not framed and not defused:
-            return self._turns.encode(text)
-        encoder = self._controls.tokenizer_for_defused if defused else self._encoder
-        ids = list(encoder.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
-        return ids[1:] if framed and ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
-
-    def _encode(self, text: str) -> list[int]:
-        try:
-            ids = self._token_ids(text)
-        except (TypeError, UnicodeError):
-            raise RowError("the prompt is not valid Unicode") from None
-        context_length = self._architecture.context_length
-        if not ids:
-            raise RowError("the prompt is empty")
-        if len(ids) >= context_length:
-            raise RowError(f"the prompt has {len(ids)} tokens, and the model's context holds {context_length}")
-        if max(ids) >= self._architecture.vocabulary_size:
-            raise RowError(f"the tokenizer gave token {max(ids)}, which the model does not have")
-        return ids
+            return media.as_parts(messages)
+        if self._family:
+            return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        return messages
 
 
 def _refuse_part(part: dict[str, Any]) -> str:
@@ -169,20 +160,3 @@ def _template_source(options: PromptOptions) -> str | None:
     if not source.strip():
         raise Refusal(f"prompt.file={options.file} is empty.")
     return source
-
-
-def _prompt_column(columns: Sequence[str], strings: Sequence[str], media: Sequence[str]) -> str:
-    text_columns = [name for name in strings if name not in media]
-    for name in ("messages", "prompt", "text"):
-        if name in columns and name not in media:
-            return name
-    if len(text_columns) == 1:
-        return text_columns[0]
-    if media and not text_columns:
-        raise Refusal("The dataset has media and no text. Ask something, as in prompt.template='Describe this.'")
-    example = next(iter(text_columns or columns), "column")
-    example = example if example.isidentifier() else f'row["{example}"]'
-    raise Refusal(
-        f"Which column is the prompt? The columns are: {', '.join(columns)}.\n"
-        f"Give a template, such as prompt.template='Summarise: {{{{ {example} }}}}'."
-    )

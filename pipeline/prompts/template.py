@@ -7,12 +7,14 @@ from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.runtime import TemplateReference
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import Refusal, RowError, first_line, suggestion
+from pipeline.prompts.bounded_jinja import BoundedEnvironment
+from pipeline.prompts.built import TooLong
+from pipeline.prompts.column_names import find_column
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(BoundedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """In `order.items` the data comes before the dictionary's method."""
         if isinstance(obj, dict) and attribute in obj:
@@ -23,6 +25,20 @@ class _Environment(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         value = obj.get(argument) if isinstance(obj, dict) else super().getitem(obj, argument)
         return _unless_null(argument, value)
+
+    def call_filter(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        """As `map` calls it, on the items of a list."""
+        shown = value if name == "tojson" else _unless_null("an item", value)
+        return super().call_filter(name, shown, *args, **kwargs)
+
+    def as_text(self, value: object) -> str:
+        if _is_null(value) and not isinstance(value, Undefined):
+            raise RowError("the template prints a null; in a list, skip it as in {{ items | reject('none') | join }}")
+        if isinstance(value, bytes):
+            raise RowError("the template prints binary data")
+        if not isinstance(value, Undefined) and (callable(value) or isinstance(value, Iterator | TemplateReference)):
+            raise RowError(f"the template prints a Python {type(value).__name__}, not data")
+        return str(value)
 
 
 class _Null(StrictUndefined):
@@ -42,16 +58,6 @@ def _unless_null(name: object, value: object) -> object:
     return value
 
 
-def _printable(value: object) -> object:
-    if isinstance(value, Undefined | str):
-        return value
-    if value is None or isinstance(value, bytes):
-        raise RowError(f"the template prints {'a null' if value is None else 'binary data'}")
-    if callable(value) or isinstance(value, Iterator | TemplateReference):
-        raise RowError(f"the template prints a Python {type(value).__name__}, not data")
-    return value
-
-
 def _to_json(value: object, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML, which a model should not have to read."""
     return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
@@ -59,49 +65,80 @@ def _to_json(value: object, indent: int | None = None) -> str:
 
 class Template:
     def __init__(self, source: str, option: str, columns: Sequence[str], mark_literal: Callable[[str], str]) -> None:
-        environment = _Environment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
-        environment.filters["tojson"] = _to_json
+        environment = _Environment({"tojson": _to_json}, undefined=StrictUndefined, keep_trailing_newline=True)
         environment.tests["none"] = _is_null
         try:
             tree = environment.parse(source)
-            variables = meta.find_undeclared_variables(tree)
-            for literal in tree.find_all(nodes.TemplateData):
-                literal.data = mark_literal(literal.data)
-            self._template = environment.from_string(tree)
+            variables = meta.find_undeclared_variables(tree) - {"row"}
         except TemplateSyntaxError as error:
             raise Refusal(f"{option}, line {error.lineno}: {error.message}") from None
 
-        keys = _keys_of_row(tree)
+        names, keys = [node.name for node in tree.find_all(nodes.Name)], _keys_of_row(tree)
         self._row_is_column = "row" in columns and not keys
-        for name in sorted((variables - {"row"}) | set(keys)):
-            if name not in columns:
-                raise Refusal(
-                    f"{option} uses {name!r}, which is not a column.{suggestion(name, columns)}\n"
-                    f"The columns are: {', '.join(columns)}. "
-                    'Write a name with spaces as {{ row["Review text"] }}.'
-                )
-        names = [node.name for node in tree.find_all(nodes.Name)]
+        # A column may bear the name of one of Jinja's functions.
+        called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+        variables |= {name for name in (set(names) - called) & set(environment.globals) if find_column(name, columns)}
+        variables |= {"row"} & set(names) if self._row_is_column else set()
+        self._variables = {name: _column(name, columns, option) for name in sorted(variables)}
+        used = {*self._variables.values(), *(_column(key, columns, option) for key in keys)}
         uses_whole_row = names.count("row") > len(keys) and not self._row_is_column
-        self.columns = [column for column in columns if uses_whole_row or column in names or column in keys]
+        self.columns = [column for column in columns if uses_whole_row or column in used]
         for column in columns:
-            if not self.columns and f"{{{column}}}" in source:
+            if not self.columns and f"{{{column}}}".casefold() in source.casefold():
                 raise Refusal(f"{option} has {{{column}}}, which is plain text. Double the braces to insert the cell.")
 
+        self._has_row = "row" in names and not self._row_is_column
+        _respell_keys(tree, columns)
+        for literal in tree.find_all(nodes.TemplateData):
+            literal.data = mark_literal(literal.data)
+        self._render = environment.renderer(tree)
+
     def render(self, cells: Mapping[str, Any]) -> str:
-        context = {name: _unless_null(name, cells.get(name)) for name in self.columns}
-        if not self._row_is_column:
-            context["row"] = {name: value for name, value in context.items() if not _is_null(value)}
+        context = {name: _unless_null(column, cells.get(column)) for name, column in self._variables.items()}
+        if self._has_row:
+            context["row"] = {name: cells[name] for name in self.columns if not _is_null(cells.get(name))}
         try:
-            return self._template.render(context)
+            return self._render(context)
+        except TooLong:
+            raise
         except Exception as error:  # an expression can raise anything, and only this row is at fault
             raise RowError(first_line(error)) from None
 
 
-def _keys_of_row(tree: nodes.Template) -> list[str]:
-    """The names in `row["name"]` and `row.name`."""
+def _column(name: str, columns: Sequence[str], option: str) -> str:
+    if (column := find_column(name, columns)) is None:
+        raise Refusal(
+            f"{option} uses {name!r}, which is not a column.{suggestion(name, columns)}\n"
+            f"The columns are: {', '.join(columns)}. "
+            'Write a name with spaces as {{ row["Review text"] }}.'
+        )
+    return column
+
+
+def _lookups(tree: nodes.Template) -> tuple[list[nodes.Getattr], list[nodes.Const], list[nodes.Const]]:
+    """Where the template says `row.name`, `row["name"]` and `row.get("name")`."""
     if any(node.name == "row" and node.ctx != "load" for node in tree.find_all(nodes.Name)):
-        return []  # the template has a `row` of its own
+        return [], [], []  # the template has a `row` of its own
     row = nodes.Name("row", "load")
-    keys = [node.attr for node in tree.find_all(nodes.Getattr) if node.node == row and not hasattr(dict, node.attr)]
     items = [node.arg for node in tree.find_all(nodes.Getitem) if node.node == row]
-    return keys + [str(item.value) for item in items if isinstance(item, nodes.Const)]
+    get = nodes.Getattr(row, "get", "load")
+    optional = [key for call in tree.find_all(nodes.Call) if call.node == get for key in call.args[:1]]
+    return (
+        [node for node in tree.find_all(nodes.Getattr) if node.node == row and not hasattr(dict, node.attr)],
+        [key for key in items if isinstance(key, nodes.Const)],
+        [key for key in optional if isinstance(key, nodes.Const)],
+    )
+
+
+def _keys_of_row(tree: nodes.Template) -> list[str]:
+    attributes, items, _ = _lookups(tree)
+    return [node.attr for node in attributes] + [str(key.value) for key in items]
+
+
+def _respell_keys(tree: nodes.Template, columns: Sequence[str]) -> None:
+    """In the tree and not in `row`, where a loop would meet a cell under both its names."""
+    attributes, items, optional = _lookups(tree)
+    for node in attributes:
+        node.attr = find_column(node.attr, columns) or node.attr
+    for key in items + optional:
+        key.value = find_column(str(key.value), columns) or key.value

@@ -11,11 +11,6 @@ from tests.support.checkpoints import BOS, CHAT_TEMPLATE, IM_END, REAL_MODEL, by
 USER = {"role": "user", "content": "Hi"}
 
 
-@pytest.fixture(scope="module")
-def checkpoint(tiny):
-    return Checkpoint(ModelOptions(str(tiny)))
-
-
 def build(checkpoint, row, **options):
     text_columns = [name for name, cell in row.items() if isinstance(cell, str)]
     try:
@@ -91,6 +86,13 @@ def test_a_real_tokenizer():
         ("{% if a %}x{% endif %}{{ a or 'y' }} {{ a is none }} {{ row.get('a', 'z') }}", {"a": None}, "y True z"),
         ("{{ range }} {{ row }}\n", {"range": "wide", "row": 7}, "wide 7\n"),
         ("{% for k, v in row.items() %}{{ k }}={{ v }} {% endfor %}", {"a": 1, "b": "x"}, "a=1 b=x "),
+        ("{{ a | reject('none') | join('-') }} {{ a | map('default', 0) | join }}", {"a": [1, None, 2]}, "1-2 102"),
+        ("{{ a | join(', ', attribute='b') ~ 1 ~ '!' }}", {"a": [{"b": "x"}, {"b": 2}]}, "x, 21!"),
+        ("{{ '%*d' % (2, n) }} {{ '{:>3}'.format(2 ** 3) }} {{ 1 ** n }}", {"n": 10**9}, "1000000000   8 1"),
+        ("{% for x in a %}{{ x.center(3) | replace(' ', '.') }}{{ loop.length }}{% endfor %}", {"a": "x"}, ".x.1"),
+        ('{{ review }} {{ row["my text"] }} {{ row.review }}', {"REVIEW": "a", "My Text ": "b"}, "a b a"),
+        ("{{ row.get('note', '-') }} {{ row | length }} {{ range }}", {"Note": "a", "Range": "b"}, "a 2 b"),
+        ("{{ a }}{{ A }}{{ range(2) | join }}", {"a": "x", "A": "y", "Range": "z"}, "xy01"),
         ("{{ a | tojson }}", {"a": ["猫 <b> it's"]}, '["猫 <b> it\'s"]'),
     ],
 )
@@ -105,6 +107,8 @@ def test_templates(checkpoint, template, row, expected):
         ("{{ a.b }}", {"a": {"b": None}}, "'b' is null"),
         ("{{ a }}", {"a": float("nan")}, "'a' is null"),
         ('{{ row["a"] }}', {"a": None}, "'a' is null"),
+        ("{{ a | join(', ') }}", {"a": ["x", None]}, "prints a null"),
+        ("{{ a | map('upper') | join }}", {"a": ["x", None]}, "is null"),
         ("{{ a.title }}", {"a": "x"}, "not data"),
         ("{{ a | map('upper') }}", {"a": ["x"]}, "not data"),
         ("{{ a + 1 }}", {"a": "x"}, "concatenate"),
@@ -123,7 +127,7 @@ def test_row_errors(checkpoint, template, row, cause):
     ("options", "message"),
     [
         ({"template": "{{ reveiw }}"}, "Did you mean 'review'"),
-        ({"template": '{{ row["Review"] }}'}, "Did you mean 'review'"),
+        ({"template": '{{ row["Reveiw"] }}'}, "Did you mean 'review'"),
         ({"template": "{{ review "}, "prompt.template, line 1"),
         ({"template": "{{ review | nope }}"}, "No filter named 'nope'"),
         ({"template": "Sum up {review}"}, "Double the braces"),
@@ -172,3 +176,25 @@ def test_a_model_without_a_chat_template(tmp_path):
     checkpoint = Checkpoint(ModelOptions(str(save_tiny(tmp_path, tokenizer=byte_tokenizer(None)))))
     with pytest.raises(Refusal, match=r"prompt\.chat=false"):
         build(checkpoint, {"text": "a"})
+
+
+def test_the_prompt_column_in_another_case(checkpoint):
+    assert text(checkpoint, {"other": "o", "text": "t", "PROMPT": "p"}) == "p"
+    assert text(checkpoint, {"Text": "T", "text": "t"}) == "t"
+    assert build(checkpoint, {"text": "t", "Messages": [USER]}) == reference(checkpoint, [USER])
+    assert PromptBuilder(PromptOptions(), checkpoint, ["a", "Text"], ["a", "Text"]).column == "Text"
+
+
+@pytest.mark.parametrize("template", [None, "{{ text }}", '{{ row["text"] }}'])
+def test_two_columns_in_other_cases_are_refused(checkpoint, template):
+    with pytest.raises(Refusal, match="'Text' or 'TEXT'"):
+        build(checkpoint, {"Text": "a", "TEXT": "b"}, template=template)
+
+
+@pytest.mark.parametrize("more", [{}, {"reasoning": "Hm"}])
+def test_the_chat_template_sees_what_transformers_would_show_it(tmp_path, more):
+    source = "{{ eos_token }}{{ tools }}{{ documents }}{{ add_generation_prompt }}\n"
+    source += "  {% if 1 %}\n{{ messages | tojson }}{% endif %}"
+    checkpoint = Checkpoint(ModelOptions(str(save_tiny(tmp_path, tokenizer=byte_tokenizer(source)))))
+    messages = [{"role": "user", "content": "<é>"} | more]
+    assert build(checkpoint, {"messages": messages}) == reference(checkpoint, messages)
