@@ -1,59 +1,65 @@
 """Parquet, and Arrow in its file and stream forms."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
-from pipeline.tables.reader import CHUNK_ROWS, Chunk, refuse_repeated_columns
+from pipeline.tables.names import ColumnNames
+from pipeline.tables.reader import CHUNK_ROWS, Chunk
+
+
+class _Shard(NamedTuple):
+    file: DataFile
+    types: dict[str, pa.DataType]  # by the dataset's names: the file's own columns, then the partition's
+    partition: dict[str, str | None]
 
 
 class ColumnarReader:
     def __init__(self, files: list[DataFile], options: DatasetOptions) -> None:
-        if options.encoding:
-            raise Refusal(f"dataset.encoding applies to text files, and {files[0].name} is {files[0].format}.")
         self._files = files
+        self._shards: list[_Shard] = []
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
-        schemas, rows = [], 0
+        names, rows = ColumnNames(), 0
         for file in self._files:
             with _opened(file) as (schema, batches, count):
                 rows += sum(map(len, batches)) if count is None else count
-            refuse_repeated_columns(file.name, schema.names)
-            types = {field.name: _plain(field.type) for field in schema}
-            schemas.append(pa.schema(types | {key: pa.string() for key in file.partition if key not in types}))
+            names.begin(file)
+            stored = names.line_up(schema.names)
+            types, partition = dict(zip(stored, map(_plain, schema.types), strict=True)), names.partition(stored)
+            self._shards.append(_Shard(file, types | dict.fromkeys(partition, pa.string()), partition))
             if limit is not None and rows >= limit:
                 rows = limit
                 break
-        try:
-            return pa.unify_schemas(schemas, promote_options="permissive"), rows
-        except pa.ArrowException as error:
-            raise Refusal(f"The dataset's files disagree about a column: {first_line(error)}") from None
+        columns = dict.fromkeys(name for shard in self._shards for name in shard.types)
+        return pa.schema({name: _common_type(name, self._shards) for name in columns}), rows
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        for file in self._files:
+        for shard in self._shards:
             if not rows:
                 return
-            with _opened(file) as (_, batches, _):
-                for batch in batches:
-                    for start in range(0, min(len(batch), rows), CHUNK_ROWS):
-                        piece = batch.slice(start, min(CHUNK_ROWS, rows))
-                        rows -= len(piece)
-                        yield Chunk(_conformed(piece, schema, file), [None] * len(piece))
-                    if not rows:
-                        return
+            for batch in _batches(shard):
+                for start in range(0, min(len(batch), rows), CHUNK_ROWS):
+                    piece = batch.slice(start, min(CHUNK_ROWS, rows))
+                    rows -= len(piece)
+                    columns = [_column(piece, field.name, field.type) for field in schema]
+                    yield Chunk(pa.StructArray.from_arrays(columns, fields=list(schema)), [None] * len(piece))
+                if not rows:
+                    return
 
 
 @contextmanager
 def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch], int | None]]:
     """The file's schema, its batches and, if the footer has it, its number of rows."""
-    with file.open() as stream:
+    with file.open_seekable() as stream:
         if file.format == "parquet":
-            parquet = pq.ParquetFile(stream, buffer_size=2**20)
+            parquet = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             yield parquet.schema_arrow, parquet.iter_batches(CHUNK_ROWS, use_threads=False), parquet.metadata.num_rows
             return
         is_file_form = stream.read(6) == b"ARROW1"
@@ -61,6 +67,40 @@ def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch
         reader = pa.ipc.open_file(stream) if is_file_form else pa.ipc.open_stream(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_form else iter(reader)
         yield reader.schema, batches, None
+
+
+def _batches(shard: _Shard) -> Iterator[pa.RecordBatch]:
+    with _opened(shard.file) as (_, batches, _):
+        for batch in batches:
+            added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in shard.partition.values()]
+            yield pa.record_batch([*batch.columns, *added], names=list(shard.types))
+
+
+def _common_type(name: str, shards: list[_Shard]) -> pa.DataType:
+    """A wider type if every value fits it, and else text."""
+    shards = [shard for shard in shards if shard.types.get(name, pa.null()) != pa.null()]
+    kinds = {shard.types[name]: shard.file for shard in shards}
+    if len(kinds) < 2:
+        return next(iter(kinds), pa.null())
+    candidates = [] if any(map(pa.types.is_nested, kinds)) else [pa.string()]
+    with suppress(pa.ArrowException):
+        wider = pa.unify_schemas([pa.schema({name: kind}) for kind in kinds], promote_options="permissive").types[0]
+        if not (pa.types.is_floating(wider) and any(map(pa.types.is_decimal, kinds))):  # Arrow would round silently
+            candidates.insert(pa.types.is_binary(wider) and pa.string() in kinds, wider)
+    for kind in candidates:
+        if all(shard.types[name] == kind or _fits(shard, name, kind) for shard in shards):
+            return kind
+    found = " and ".join(f"{kind} in {file.relative_path}" for kind, file in list(kinds.items())[:4])
+    raise Refusal(f"The column {name!r} is {found}, and no one type holds all its values. Run the files apart.")
+
+
+def _fits(shard: _Shard, name: str, kind: pa.DataType) -> bool:
+    for batch in _batches(shard):
+        try:
+            _column(batch, name, kind)
+        except (pa.ArrowException, OverflowError):
+            return False
+    return True
 
 
 def cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
@@ -84,19 +124,19 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         item = kind.value_field.with_type(_plain(kind.value_type))
         return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_plain(kind.value_type)), kind.list_size)
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def _conformed(batch: pa.RecordBatch, schema: pa.Schema, file: DataFile) -> pa.StructArray:
-    def column(field: pa.Field) -> pa.Array:
-        if field.name not in batch.schema.names:
-            value = file.partition.get(field.name)
-            return pa.nulls(len(batch), field.type) if value is None else pa.repeat(value, len(batch)).cast(field.type)
-        values = batch[field.name]
-        if pa.types.is_dictionary(values.type):
-            return values.dictionary.cast(field.type).take(values.indices)
-        return cast(values, field.type)
-
-    return pa.StructArray.from_arrays([column(field) for field in schema], fields=list(schema))
+def _column(batch: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:
+    if name not in batch.schema.names or batch[name].type == pa.null():
+        return pa.nulls(len(batch), kind)
+    values = batch[name]
+    if pa.types.is_dictionary(values.type):
+        return values.dictionary.cast(kind).take(values.indices)
+    return cast(values, kind)

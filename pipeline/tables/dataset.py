@@ -1,9 +1,9 @@
 """A dataset after its first pass: one schema, a row count and a hash of its content."""
 
-import zlib
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from lzma import LZMAError
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -13,22 +13,36 @@ from fsspec.implementations.local import LocalFileSystem
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.tables.columnar import ColumnarReader
-from pipeline.tables.delimited import DelimitedReader
-from pipeline.tables.files import DataFile, find_files
+from pipeline.tables.delimited import read_delimited
+from pipeline.tables.files import READ_ERRORS, DataFile, find_files
+from pipeline.tables.grid import GridReader
 from pipeline.tables.in_memory import STAGING
 from pipeline.tables.json_rows import JsonReader
 from pipeline.tables.media_folder import MediaReader
+from pipeline.tables.plain_text import read_plain_text
 from pipeline.tables.reader import Chunk, Reader
+from pipeline.tables.workbook import read_workbook
 
 READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
-    "csv": DelimitedReader,
-    "tsv": DelimitedReader,
+    "csv": partial(GridReader, read_delimited),
+    "tsv": partial(GridReader, read_delimited),
+    "text": partial(GridReader, read_plain_text),
+    "xlsx": partial(GridReader, read_workbook),
     "json": JsonReader,
     "jsonl": JsonReader,
     "parquet": ColumnarReader,
     "arrow": ColumnarReader,
     "media": MediaReader,
 }
+APPLIES_TO = {
+    "delimiter": ("csv", "tsv"),
+    "quoted": ("csv", "tsv"),
+    "encoding": ("csv", "tsv", "json", "jsonl", "text"),
+    "header_row": ("csv", "tsv", "xlsx"),
+    "sheet": ("xlsx",),
+}
+# What the various stores call the facts that change when a file does.
+STAMPS = ("size", "mtime", "ETag", "etag", "generation", "LastModified", "last_modified")
 
 
 class Dataset:
@@ -38,15 +52,14 @@ class Dataset:
             self.files = find_files(options)
             self.is_media = self.files[0].format == "media"
             self.folder = _folder_of(self.files[0], options.path or "")  # where relative media paths start
-            _check_text_options(options, self.files[0])
+            _check_options(options, self.files[0])
             self._reader = READERS[self.files[0].format](self.files, options)
             self._stamps = self._file_stamps()
             self.schema, self.rows = self._reader.scan(options.limit)
-            self.fingerprint = self._hash_content()
             if self.is_media:
                 self.files = self.files[: max(self.rows, 1)]
         if not self.schema.names:
-            raise Refusal(f"dataset={options.path} has no columns.")
+            raise Refusal(f"dataset={options.path} is empty: it has no columns.")
 
     @property
     def name(self) -> str:
@@ -61,6 +74,20 @@ class Dataset:
     def text_columns(self) -> list[str]:
         return [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same whatever the limit, the place, the modification time and the compression."""
+        if isinstance(self._reader, MediaReader):
+            return self._reader.fingerprint()
+        digest = xxhash.xxh3_128()
+        with self._failing_as(Refusal):
+            for file in self.files:
+                with file.open() as stream:
+                    while block := stream.read(2**20):
+                        digest.update(block)
+                digest.update(b"\0end of file\0" + (json.dumps(file.partition).encode() if file.partition else b""))
+        return digest.hexdigest()
+
     def chunks(self) -> Iterator[Chunk]:
         with self._failing_as(BrokenRun):
             self._check_unchanged()
@@ -70,28 +97,17 @@ class Dataset:
     def _file_stamps(self) -> list[object]:
         """None for media, where a file that goes missing fails only its own row."""
         infos = (file.filesystem.info(file.path) for file in self.files if not self.is_media)
-        return [(info.get("size"), info.get("mtime")) for info in infos]
+        return [list(map(info.get, STAMPS)) for info in infos]
 
     def _check_unchanged(self) -> None:
         if self._file_stamps() != self._stamps:
             raise BrokenRun(f"dataset={self._path} changed while the job was reading it. Run the job again.")
 
-    def _hash_content(self) -> str:
-        if isinstance(self._reader, MediaReader):
-            return self._reader.fingerprint()
-        digest = xxhash.xxh3_128()
-        for file in self.files:
-            with file.open() as stream:
-                while block := stream.read(2**20):
-                    digest.update(block)
-            digest.update(b"\0end of file\0")
-        return digest.hexdigest()
-
     @contextmanager
     def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, pa.ArrowException) as error:
+        except READ_ERRORS as error:
             raise failure(f"Cannot read dataset={self._path}: {first_line(error)}") from None
 
 
@@ -107,10 +123,13 @@ def _folder_of(file: DataFile, url: str) -> str:
     return (file.folder if "://" in file.folder else f"{protocol}://{file.folder}") + chained + outer
 
 
-def _check_text_options(options: DatasetOptions, file: DataFile) -> None:
-    for key in ("delimiter", "quoted"):
-        if getattr(options, key) is not None and file.format not in ("csv", "tsv"):
-            raise Refusal(f"dataset.{key} applies to CSV and TSV, and {file.name} is {file.format}.")
+def _check_options(options: DatasetOptions, file: DataFile) -> None:
+    for key, formats in APPLIES_TO.items():
+        if getattr(options, key) is not None and file.format not in formats:
+            raise Refusal(
+                f"dataset.{key} applies to {', '.join(formats)}, and {file.name} is read as {file.format}. "
+                "Leave it out, or set dataset.format."
+            )
     try:
         b" ".decode(options.encoding or "utf-8", "ignore")
     except LookupError:

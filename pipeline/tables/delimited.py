@@ -1,78 +1,83 @@
 """CSV and TSV. Every cell is a string, exactly as typed."""
 
 import csv
+import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple
-
-import pyarrow as pa
+from typing import IO, Any
 
 from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
+from pipeline.tables import text_file
 from pipeline.tables.files import DataFile
-from pipeline.tables.reader import Chunk, in_chunks, is_unicode, mended, refuse_repeated_columns
+from pipeline.tables.header import SAMPLE_ROWS, Grid, Row, split_header
+from pipeline.tables.reader import in_chunks
 
 LONGEST_CELL = 64 * 2**20
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
 
-
-class _Record(NamedTuple):
-    cells: dict[str, str]
-    error: str | None = None
+DELIMITERS = ",;\t|"
+_QUOTED = re.compile(r'(?<![^,;\t|\r\n])( ?)"(?:[^"]++|"")*+"?')
 
 
-class DelimitedReader:
-    def __init__(self, files: list[DataFile], options: DatasetOptions) -> None:
-        self._files = files
-        self._options = options
-        self._columns: dict[str, None] = {}
+def read_delimited(file: DataFile, options: DatasetOptions) -> Grid:
+    return split_header(file, _rows(file, options), options.header_row)
 
-    def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
-        records = self._records()
-        first = list(islice(records, 1))  # reads a header even when the limit is 0
-        rows = sum(1 for _ in islice(chain(first, records), limit))
-        return pa.schema([(name, pa.string()) for name in self._columns]), rows
 
-    def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        for records in in_chunks(islice(self._records(), rows), lambda record: sum(map(len, record.cells.values()))):
-            cells, errors = zip(*records, strict=True)
-            yield Chunk(pa.array(cells, pa.struct(schema)), list(errors))
+def _rows(file: DataFile, options: DatasetOptions) -> Iterator[Row]:
+    with text_file.open_text(file, options.encoding, newline="") as text:
+        lines = _lines(file, text)
+        first = next(lines, "").lstrip("\ufeff")
+        declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', first, re.IGNORECASE)  # a hint for Excel
+        skipped = max((options.header_row or 1) - 1, bool(declared))
+        lines = islice(chain([first], lines), skipped, None)
+        opening = next(in_chunks(lines, len), [])
+        bare = "".join(opening) if options.quoted is False else _QUOTED.sub(r'\1"', "".join(opening))
+        sample = [line for line in re.split("[\r\n]", bare) if line.strip()][:SAMPLE_ROWS]
+        delimiter = options.delimiter or (declared[1] if declared else _delimiter(file, sample, options.header_row))
+        is_spaced = options.header_row != 0 and _is_spaced(sample, delimiter)
+        yield from _parse(file, chain(opening, lines), skipped, delimiter, options.quoted, is_spaced)
 
-    def _records(self) -> Iterator[_Record]:
-        for file in self._files:
-            with file.open_text(self._options.encoding, newline="") as text:
-                yield from self._records_in(file, text)
 
-    def _records_in(self, file: DataFile, text: IO[str]) -> Iterator[_Record]:
-        opening = []
-        for line in text:
-            opening.append(line)
-            if line.strip():
-                break
-        else:
-            raise Refusal(f"{file.name} is empty.")
-        delimiter = self._options.delimiter or _delimiter(file, opening[-1])
-        header = None
-        for number, cells, error in _parse(file, chain(opening, text), delimiter, self._options.quoted):
-            if header is None:
-                if any(map(str.strip, cells)):
-                    header = _header(file, cells, error)
-                    self._columns.update(dict.fromkeys(header))
-                continue
-            if not error and (len(cells) < len(header) or any(cells[len(header) :])):
-                error = f"has {len(cells)} cells where the header has {len(header)}"
-            if not all(map(is_unicode, cells)):
-                cells, error = list(map(mended, cells)), "has bytes that do not decode; set dataset.encoding"
-            yield _Record(dict(zip(header, cells, strict=False)), error and f"line {number} of {file.name} {error}")
+def _lines(file: DataFile, text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, text_file.LONGEST_LINE + 1), ""), 1):
+        if len(line) > text_file.LONGEST_LINE:  # it may have opened a quote, so the next row's start is unknown
+            raise Refusal(f"Line {number} of {file.relative_path} {text_file.TOO_LONG}.")
+        yield line
+
+
+def _delimiter(file: DataFile, sample: list[str], header_row: int | None) -> str:
+    """The one that gives the most rows the same number of cells, and then the most cells."""
+    if file.format == "tsv":
+        return "\t"
+    scores = {}
+    for each in DELIMITERS:
+        for count, rows in Counter(line.count(each) for line in sample if each in line).most_common(1):
+            if each in sample[0] or (not header_row and 2 * rows >= len(sample)):
+                scores[each] = rows, count
+    best = [each for each, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise Refusal(f"{best[0]!r} and {best[1]!r} divide {file.relative_path} equally well. Set dataset.delimiter.")
+    return best[0] if best else ","
+
+
+def _is_spaced(sample: list[str], delimiter: str) -> bool:
+    """Whether a space follows every separator, the header's too, and so belongs to it."""
+    mark, header = re.escape(delimiter), next((line for line in sample if delimiter in line), "")
+    is_tight = any(re.search(f'{mark}[^ "{mark}]', line) for line in sample)
+    return delimiter not in " \t" and f"{delimiter} " in header and not is_tight
 
 
 def _parse(
-    file: DataFile, lines: Iterator[str], delimiter: str, quoted: bool | None
-) -> Iterator[tuple[int, list[str], str | None]]:
-    """Each record's first line number, cells and fault. Blank lines are no records."""
+    file: DataFile, lines: Iterator[str], skipped: int, delimiter: str, quoted: bool | None, is_spaced: bool
+) -> Iterator[Row]:
+    """A line of nothing but separators and spaces is no row."""
     taken: list[str] = []
     # Many programs write TSV with no quoting at all, so there a quote may be text.
     maybe_unquoted = delimiter == "\t" and quoted is None
+    blank = f"{delimiter} \t\r\n\x1a"  # the last is how DOS ends a file
 
     def remembered() -> Iterator[str]:
         for line in lines:
@@ -80,9 +85,9 @@ def _parse(
             yield line
 
     quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(remembered(), delimiter=delimiter, strict=True, quoting=quoting)
+    reader = csv.reader(remembered(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=is_spaced)
     while True:
-        number, fault = reader.line_num + 1, None
+        number, fault = skipped + reader.line_num + 1, None
         taken.clear()
         try:
             cells = next(reader)
@@ -91,30 +96,18 @@ def _parse(
         except csv.Error as error:
             if len(taken) > 1:  # going on would merge rows without a trace
                 raise Refusal(
-                    f"A quote opened on line {number} of {file.name} is not closed properly ({error}), "
+                    f"A quote opened on line {number} of {file.relative_path} is not closed properly ({error}), "
                     "so the rows after it cannot be told apart. If quotes are plain text, set dataset.quoted=false."
                 ) from None
             cells = taken[0].rstrip("\r\n").split(delimiter)
-            fault = None if maybe_unquoted else f"is not valid CSV: {error}"
+            if "field limit" in str(error):
+                cells, fault = [cell[:100] for cell in cells], f"has a cell of over {LONGEST_CELL:,} characters"
+            elif not maybe_unquoted:
+                fault = f"is not valid CSV: {error}"
         if maybe_unquoted and len(taken) > 1 and all(line.count("\t") == len(cells) - 1 for line in taken):
             raise Refusal(
-                f"Lines {number} to {reader.line_num} of {file.name} are one row with a quoted cell, or a row each. "
-                "Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
+                f"Lines {number} to {number + len(taken) - 1} of {file.relative_path} are one row with a quoted cell, "
+                "or a row each. Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
             )
-        if cells:
+        if taken[0].lstrip(blank):
             yield number, cells, fault
-
-
-def _delimiter(file: DataFile, header_line: str) -> str:
-    unquoted = "".join(header_line.split('"')[::2])
-    return "\t" if file.format == "tsv" else max(",;\t|", key=unquoted.count)
-
-
-def _header(file: DataFile, cells: list[str], error: str | None) -> list[str]:
-    if error:
-        raise Refusal(f"The header of {file.name} {error}.")
-    if not all(is_unicode(cell) and "\0" not in cell for cell in cells):
-        raise Refusal(f"The header of {file.name} does not decode as text. Set dataset.encoding.")
-    names = [cell or f"column_{index}" for index, cell in enumerate(cells)]
-    refuse_repeated_columns(file.name, names)
-    return names

@@ -1,26 +1,32 @@
 """Finds the files that a dataset's path means."""
 
-import codecs
 import glob
-import io
 import posixpath
 import re
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from lzma import LZMAError
 from pathlib import PurePosixPath
 from typing import IO, Any
 from urllib.parse import unquote
+from zipfile import BadZipFile
 
-import fsspec
-from fsspec.utils import infer_compression
+import pyarrow as pa
 
 from pipeline.errors import Refusal, first_line
 from pipeline.options import DatasetOptions
+from pipeline.storage import open_location
+from pipeline.tables import compression
 
 FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
+    ".tab": "tsv",
     ".json": "json",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -29,6 +35,9 @@ FORMATS = {
     ".arrow": "arrow",
     ".feather": "arrow",
     ".ipc": "arrow",
+    ".txt": "text",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
 }
 MEDIA_SUFFIX = re.compile(
     "avif|bmp|gif|heic|heif|j2k|jfif|jp2|jpe|jpeg|jpg|pbm|pdf|pgm|png|pnm|ppm|tif|tiff|webp|"
@@ -36,14 +45,8 @@ MEDIA_SUFFIX = re.compile(
     "3g2|3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpeg|mpg|mts|mxf|ogv|ts|webm|wmv|y4m",
     re.IGNORECASE,
 )
-# UTF-32's little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)([-_.].*)?", re.IGNORECASE)
+READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -65,26 +68,24 @@ class DataFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with self.filesystem.open(self.path, "rb", compression="infer") as stream:
-            yield stream
+        """The content, decompressed. A failure to read it names the file."""
+        opener = partial(self.filesystem.open, self.path, "rb")
+        try:
+            with opener() if self.format in ("media", "xlsx") else compression.decompressed(opener) as stream:
+                yield stream
+        except READ_ERRORS as error:
+            raise OSError(f"{self.relative_path}: {first_line(error)}") from error
 
     @contextmanager
-    def open_text(self, encoding: str | None, newline: str) -> Iterator[IO[str]]:
-        """Bytes that do not decode become lone surrogates, so that they spoil one row and not the file."""
+    def open_seekable(self) -> Iterator[IO[bytes]]:
         with self.open() as stream:
-            start = stream.read(4)
-        marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-        with self.open() as stream:
-            yield io.TextIOWrapper(stream, marked or encoding or "utf-8", errors="surrogateescape", newline=newline)
-
-
-def open_location(url: str, option: str) -> tuple[Any, str]:
-    """The filesystem and path of a local path or an fsspec URL."""
-    try:
-        filesystem, path = fsspec.core.url_to_fs(url) if "://" in url else fsspec.core.url_to_fs("file://")
-        return filesystem, path if "://" in url else filesystem._strip_protocol(url)
-    except (ValueError, ImportError, OSError) as error:
-        raise Refusal(f"{option}={url}: {first_line(error)}") from None
+            if stream.seekable():
+                yield stream
+                return
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
 
 
 def find_files(options: DatasetOptions) -> list[DataFile]:
@@ -97,13 +98,17 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
         folder, paths = path, _outside_results(filesystem.find(path), path)
         if posixpath.join(path, "job.json") in paths:
             raise Refusal(f"dataset={options.path} is a result folder. Name the data.parquet or data.arrow in it.")
-        visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._")]
-        tables = [each for each in visible if _format_of(each)] or (visible if options.format else [])
-        tables = [each for each in tables if _format_of(each) == options.format] or tables
+        visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._") and not _is_aside(each)]
+        tables = (
+            [each for each in visible if options.format and _format_of(each) == options.format]
+            or [each for each in visible if _format_of(each) not in (None, "text")]
+            or [each for each in visible if options.format or _format_of(each)]
+        )
     else:
         folder = posixpath.dirname(re.split(r"[*?[]", path)[0])
         found = filesystem.glob(path, detail=True) if glob.has_magic(path) else {}
-        paths = tables = [each for each, info in found.items() if info["type"] == "file" or filesystem.isfile(each)]
+        paths = [each for each, info in found.items() if info["type"] == "file" or filesystem.isfile(each)]
+        tables = [each for each in paths if not _is_aside(each)] or paths
 
     # Cameras begin names with an underscore, so only a dot hides media.
     shown = [each for each in paths if each == path or not _is_hidden(each.removeprefix(folder), ".")]
@@ -111,15 +116,18 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     if options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
         files = [DataFile(filesystem, each, "media", {}, folder) for each in sorted(media or shown)]
     else:
+        top = folder
         if tables and folder != path:  # not `commonpath`, which would mangle a URL
             folder = posixpath.dirname(posixpath.commonprefix(tables))
         files = [
-            DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, path), folder)
+            DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, top), folder)
             for each in sorted(tables)
         ]
     if not files:
         raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables or media.")
     for file in files:
+        if not file.format and file.name.lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
+            raise Refusal(f"{file.name} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV.")
         if not file.format:
             names = ", ".join([*dict.fromkeys(FORMATS.values()), "media"])
             raise Refusal(f"The name of {file.name} does not show its format. Set dataset.format to one of {names}.")
@@ -146,13 +154,20 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
         return folder, name.partition(".")[0]
 
     described = set(map(stem, media))
-    tables = [each for each in paths if _format_of(each) and not (each.endswith(".json") and stem(each) in described)]
+    tables = [each for each in paths if _format_of(each) not in (None, "text")]
+    tables = [each for each in tables if not (each.endswith(".json") and stem(each) in described)]
     if 0 < len(tables) <= len(media) and all(_format_of(each) == "json" for each in tables):
         raise Refusal(
             f"dataset={dataset} holds media files and {posixpath.basename(min(tables))}. Set dataset.format=media "
             "for a row for each media file, or dataset.format=json to read the rows from JSON."
         )
     return bool(tables)
+
+
+def _is_aside(path: str) -> bool:
+    """Notes on the data, or the lock that Excel keeps beside an open workbook."""
+    name = posixpath.basename(path)
+    return name.startswith("~$") or (bool(NOTES.fullmatch(name)) and _format_of(name) in (None, "text"))
 
 
 def _is_media(path: str) -> bool:
@@ -163,7 +178,7 @@ def _format_of(path: str) -> str | None:
     if _is_media(path):  # quick, for folders of very many
         return None
     name = PurePosixPath(path.lower())
-    return FORMATS.get((name.with_suffix("") if infer_compression(name.name) else name).suffix)
+    return FORMATS.get((name.with_suffix("") if name.suffix in compression.SUFFIXES else name).suffix)
 
 
 def _partition(path: str, folder: str) -> dict[str, str | None]:

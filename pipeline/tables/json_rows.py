@@ -3,26 +3,26 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from decimal import Decimal
+from functools import lru_cache
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from typing import Any
 
-import ijson
 import pyarrow as pa
 
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
 from pipeline.tables.json_types import JsonType
+from pipeline.tables.json_values import JsonValues
+from pipeline.tables.names import ColumnNames
 from pipeline.tables.reader import Chunk, in_chunks, is_unicode
+from pipeline.tables.text_file import TOO_LONG, open_text, opening, read_lines
 
-MOST_COLUMNS = 10_000
+DEEPEST_VALUE = 100
+TOO_DEEP = f"is nested more than {DEEPEST_VALUE} deep"
+NOT_TEXT = "is not valid Unicode; check dataset.encoding"
 
-
-class _Record(NamedTuple):
-    cells: dict[str, Any]
-    text: str | None = None
-    error: str | None = None
+_Record = tuple[dict[str, Any], str | None, str | None]  # the cells, their JSON text and the error
 
 
 class JsonReader:
@@ -33,66 +33,82 @@ class JsonReader:
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
         rows, first_error = 0, None
-        for record in islice(self._records(), 1 if limit == 0 else limit):  # no row, no columns
+        for cells, _, error in islice(self._records(), 1 if limit == 0 else limit):  # no row, no columns
             rows += 1
-            first_error = first_error or record.error
-            for name, cell in record.cells.items():
+            first_error = first_error or error
+            for name, cell in cells.items():
                 self._types[name].observe(cell)
-            if len(self._types) > MOST_COLUMNS:
-                raise Refusal(f"The rows have more than {MOST_COLUMNS} different keys. Each key is a column.")
         if not self._types:
             raise Refusal(f"No row can be read: {first_error}." if first_error else f"{self._files[0].name} is empty.")
         schema = pa.schema([(name, kind.arrow_type()) for name, kind in self._types.items()])
         return schema, rows if limit != 0 else 0
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        for records in in_chunks(islice(self._records(), rows), lambda record: len(record.text or "")):
-            cells = [{name: self._types[name].convert(cell) for name, cell in each.cells.items()} for each in records]
-            errors, originals = [record.error for record in records], [record.text for record in records]
-            yield Chunk(pa.array(cells, pa.struct(schema)), errors, originals)
+        awkward = {name: kind for name, kind in self._types.items() if not kind.is_plain}
+        for records in in_chunks(islice(self._records(), rows), lambda record: len(record[1] or "")):
+            cells, originals, errors = zip(*records, strict=True)
+            for name, kind in awkward.items():
+                for each in cells:
+                    each[name] = kind.convert(each.get(name))
+            yield Chunk(pa.array(cells, pa.struct(schema)), list(errors), list(originals))
 
     def _records(self) -> Iterator[_Record]:
+        names = ColumnNames()
         for file in self._files:
-            with file.open_text(self._encoding, newline="\n") as text:
-                opening = text.read(4096).lstrip()
-            with file.open_text(self._encoding, newline="\n") as text:
-                if opening.startswith("[") and (file.format == "json" or opening.splitlines()[0].strip() == "["):
-                    yield from _documents(file, text, in_array=True)
-                elif opening and file.format == "json":
-                    yield from _unless_a_wrapper(file, _documents(file, text, in_array=False))
-                else:
-                    lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
-                    yield from (_record(line, f"line {number} of {file.name}") for number, line in lines)
+            start = opening(file, self._encoding)
+            first, *others = start.strip().splitlines() or [""]
+            if first.startswith("[") and (file.format == "json" or first.strip() == "[" or not others):
+                records = self._documents(file)
+            elif file.format == "json":
+                records = _unless_a_wrapper(file, self._documents(file))
+            else:
+                records = self._lines(file, start)
+            names.begin(file)
+            yield from _lined_up(records, names)
+
+    def _lines(self, file: DataFile, start: str) -> Iterator[_Record]:
+        for number, line in read_lines(file, self._encoding, start):
+            try:
+                fault = _fault(cells := json.loads(line), line) if line else TOO_LONG
+            except ValueError as error:
+                fault = f"is not valid JSON: {getattr(error, 'msg', error)}" if is_unicode(line or "") else NOT_TEXT
+            except RecursionError:
+                fault = TOO_DEEP
+            yield ({}, None, f"line {number} of {file.relative_path} {fault}") if fault else (cells, line, None)
+
+    def _documents(self, file: DataFile) -> Iterator[_Record]:
+        number = 0
+        with open_text(file, self._encoding, newline="") as stream:
+            try:
+                for number, (cells, text) in enumerate(JsonValues(stream), 1):
+                    fault = _fault(cells, text)
+                    yield ({}, None, f"item {number} of {file.relative_path} {fault}") if fault else (cells, text, None)
+            except (ValueError, RecursionError) as error:
+                cause = f"the next item {TOO_DEEP}" if isinstance(error, RecursionError) else error
+                raise Refusal(
+                    f"{file.relative_path} is not valid JSON after item {number}: {cause}.\n"
+                    "If it has one object on each line, set dataset.format=jsonl and only the broken lines will fail."
+                ) from None
 
 
-class _AsUtf8:
-    """ijson reads UTF-8 only."""
+def _lined_up(records: Iterator[_Record], names: ColumnNames) -> Iterator[_Record]:
+    @lru_cache(1024)
+    def changes(keys: tuple[str, ...]) -> tuple[list[str], dict[str, str | None]] | None:
+        lined_up = names.line_up(keys)
+        partition = names.partition(lined_up)
+        return (lined_up, partition) if partition or tuple(lined_up) != keys else None
 
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-
-    def read(self, size: int) -> bytes:
-        return self._text.read(size // 4).encode(errors="surrogateescape")
-
-
-def _documents(file: DataFile, text: IO[str], in_array: bool) -> Iterator[_Record]:
-    number = 0
-    try:
-        # Its own floats would refuse integers past 64 bits.
-        values = ijson.items(_AsUtf8(text), "item" if in_array else "", multiple_values=not in_array)
-        for number, value in enumerate(values, 1):
-            yield _record(json.dumps(value, default=Decimal.__float__), f"item {number} of {file.name}")
-    except (ijson.JSONError, ValueError, RecursionError) as error:
-        raise Refusal(
-            f"{file.name} is not valid JSON after item {number}: {first_line(error)}\n"
-            "If it has one object on each line, set dataset.format=jsonl and only the broken lines will fail."
-        ) from None
+    for record in records:
+        if not record[2] and (change := changes(tuple(record[0]))):
+            cells = dict(zip(change[0], record[0].values(), strict=True)) | change[1]
+            record = cells, json.dumps(cells, ensure_ascii=False), None
+        yield record
 
 
 def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_Record]:
     first = list(islice(records, 2))
     if len(first) == 1:
-        for key, cell in first[0].cells.items():
+        for key, cell in first[0][0].items():
             if key != "messages" and isinstance(cell, list | dict):
                 raise Refusal(
                     f"{file.name} is a single object, and {key!r} in it may be the rows or a column. Save the rows as "
@@ -101,14 +117,18 @@ def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_R
     yield from chain(first, records)
 
 
-def _record(text: str, place: str) -> _Record:
-    try:
-        cells = json.loads(text)
-        escapes_surrogates = "\\ud" in text or "\\uD" in text
-        if not is_unicode(json.dumps(cells, ensure_ascii=False) if escapes_surrogates else text):
-            return _Record({}, error=f"{place} is not valid Unicode; check dataset.encoding")
-    except (ValueError, RecursionError) as error:
-        return _Record({}, error=f"{place} is not valid JSON: {getattr(error, 'msg', error)}")
+def _fault(cells: Any, text: str) -> str | None:
     if not isinstance(cells, dict):
-        return _Record({}, error=f"{place} is not a JSON object")
-    return _Record(cells, text)
+        return "is not a JSON object"
+    if len(text) > 2 * DEEPEST_VALUE and text.count("[") + text.count("{") > DEEPEST_VALUE and _is_too_deep(cells):
+        return TOO_DEEP
+    escapes_surrogates = "\\ud" in text or "\\uD" in text
+    return None if is_unicode(json.dumps(cells, ensure_ascii=False) if escapes_surrogates else text) else NOT_TEXT
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_VALUE):
+        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for each in inner if isinstance(each, list | dict)]
+    return bool(level)

@@ -16,13 +16,14 @@ class JsonType:
         self._depth = depth
         self._kind: type | None = None  # `str` also stands for JSON text
         self._inexact_as_float = False
+        self._has_json_text = False
         self._item: JsonType | None = None
         self.fields: dict[str, JsonType] = {}
 
     def observe(self, value: Any) -> None:
-        if value is None or self._kind is str:
-            return
         kind = type(value)
+        if value is None or self._has_json_text or kind is self._kind is str:
+            return
         if kind is int and abs(value) > 2**53:
             self._inexact_as_float = True
             kind = int if -(2**63) <= value < 2**63 else str
@@ -30,6 +31,7 @@ class JsonType:
             kind = float if {kind, self._kind} == {int, float} else str
         if self._depth > DEEPEST_TYPE or len(self.fields) > MOST_FIELDS or (kind is float and self._inexact_as_float):
             kind = str
+        self._has_json_text = kind is str and (type(value) is not str or self._kind is not None)
         self._kind = kind
 
         if kind is list:
@@ -58,6 +60,16 @@ class JsonType:
         if self._is_struct:
             return {key: self.fields[key].convert(item) for key, item in value.items()}
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `convert` has nothing to do."""
+        inner = [self._item] if self._item else self.fields.values()
+        return (
+            not self._has_json_text
+            and (self._kind is not dict or self._is_struct)
+            and all(each.is_plain for each in inner)
+        )
 
     @property
     def _is_struct(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from pipeline.errors import Refusal, RowError
+from pipeline.errors import RowError
 from pipeline.media.pictures import count_pages
 from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
@@ -18,8 +18,6 @@ PAGED = (".pdf", ".tif", ".tiff")
 
 class MediaReader:
     def __init__(self, files: list[DataFile], options: DatasetOptions) -> None:
-        if options.encoding:
-            raise Refusal(f"dataset.encoding applies to text files, and {files[0].name} is media.")
         self._files = files
         self._rows: list[tuple[DataFile, int | None]] = []
 
@@ -41,13 +39,10 @@ class MediaReader:
             yield Chunk(pa.array(cells, pa.struct(list(schema))), errors)
 
     def fingerprint(self) -> str:
-        """Of the names and content of the files that have a row, so a limit spares reading the rest."""
+        """Of all the names, whatever the limit. The content is checked row by row."""
         digest = xxhash.xxh3_128()
-        for file in {file.path: file for file, _ in self._rows}.values():
-            content = xxhash.xxh3_128()
-            for block in _blocks(file):
-                content.update(block)
-            digest.update(file.relative_path.encode(errors="surrogateescape") + b"\0" + content.digest())
+        for file in self._files:
+            digest.update(file.relative_path.encode(errors="surrogateescape") + b"\0")
         return digest.hexdigest()
 
 

@@ -1,13 +1,10 @@
 """What every format's reader offers."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import pyarrow as pa
-
-from pipeline.errors import Refusal
 
 CHUNK_ROWS = 256
 CHUNK_BYTES = 4 * 2**20
@@ -40,12 +37,6 @@ def in_chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def refuse_repeated_columns(file_name: str, names: Iterable[str]) -> None:
-    for name, count in Counter(names).most_common(1):
-        if count > 1:
-            raise Refusal(f"{file_name} has {count} columns named {name!r}. Rename all but one.")
 
 
 def is_unicode(text: str) -> bool:

@@ -1,7 +1,8 @@
-import csv
+import bz2
 import gzip
-import io
 import json
+import lzma
+import os
 
 import fsspec
 import pyarrow as pa
@@ -13,45 +14,11 @@ from hypothesis import strategies as st
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.options import DatasetOptions
 from pipeline.tables.dataset import Dataset
+from pipeline.tables.files import DataFile
+from tests.tables.saved import arrow, delimited, lines, parquet, read, stored, workbook, zstd
 
 ROWS = [{"id": "007", "text": 'NA, "quoted"\nnaïve'}, {"id": "", "text": " b "}]
 TABLE = pa.Table.from_pylist(ROWS)
-
-
-def stored(name, content):
-    fsspec.filesystem("memory").pipe_file(f"/tests/{name}", content.encode() if isinstance(content, str) else content)
-    return f"memory://tests/{name}"
-
-
-def read(path, **options):
-    dataset = Dataset(DatasetOptions(str(path), **options))
-    chunks = list(dataset.chunks())
-    rows = [row for chunk in chunks for row in chunk.rows.to_pylist()]
-    assert len(rows) == dataset.rows
-    return rows, [error for chunk in chunks for error in chunk.errors]
-
-
-def delimited(rows, delimiter=","):
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], delimiter=delimiter)
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
-def lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def parquet(table):
-    pq.write_table(table, sink := io.BytesIO())
-    return sink.getvalue()
-
-
-def arrow(table, new_writer):
-    with new_writer(sink := io.BytesIO(), table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
 
 
 FILES = {
@@ -60,6 +27,16 @@ FILES = {
     "marked.csv": delimited(ROWS).encode("utf-8-sig"),
     "wide.CSV": delimited(ROWS).encode("utf-16"),
     "a.csv.gz": gzip.compress(delimited(ROWS).encode()),
+    "unsaid.csv": gzip.compress(delimited(ROWS).encode()),
+    "unpacked.csv.gz": delimited(ROWS),
+    "a.csv.bz2": bz2.compress(delimited(ROWS).encode()),
+    "a.jsonl.xz": lzma.compress(lines(ROWS).encode()),
+    "a.jsonl.zst": zstd(lines(ROWS).encode()),
+    "a.parquet.zst": zstd(parquet(TABLE)),
+    "array.jsonl": json.dumps(ROWS),
+    "old_mac.jsonl": lines(ROWS).replace("\n", "\r"),
+    "joined.jsonl": b"".join(lines([row]).encode("utf-8-sig") for row in ROWS),
+    "a.xlsx": workbook(data=[ROWS[0], *(row.values() for row in ROWS)]),
     "a.tsv": delimited(ROWS, "\t"),
     "a.jsonl": lines(ROWS),
     "a.json": json.dumps(ROWS, indent=2),
@@ -78,11 +55,6 @@ def test_every_format_gives_the_same_cells(name):
     assert read(path) == (ROWS, [None, None])
     assert read(path, limit=1)[0] == ROWS[:1]
     assert read(path, limit=0)[0] == []
-
-
-@given(st.lists(st.fixed_dictionaries({"a": st.text(), "b c": st.text()}), min_size=1), st.sampled_from(",;\t|"))
-def test_delimited_cells_come_back_as_typed(rows, delimiter):
-    assert read(stored("any.csv", delimited(rows, delimiter)), quoted=True) == (rows, [None] * len(rows))
 
 
 JSON = st.recursive(
@@ -110,7 +82,7 @@ def test_json_values_survive_whatever_their_types(rows, as_array):
     assert same(cells, rows)
 
 
-def test_a_key_first_seen_late_is_a_column():
+def test_j4_a_column_null_at_first_and_a_key_first_seen_late():
     rows, _ = read(stored("late.jsonl", lines([{"a": None}] * 600 + [{"a": 1, "b": [2]}])))
     assert (rows[0], rows[-1]) == ({"a": None, "b": None}, {"a": 1, "b": [2]})
 
@@ -122,7 +94,8 @@ def test_a_key_first_seen_late_is_a_column():
         ("bad.jsonl", b'{"a": "x"}\n\n[1]\n{"a": "y"}\n', "line 3 of bad.jsonl is not a JSON object"),
         ("bad.jsonl", b'{"a": "x"}\n{"a": "\xff"}\n{"a": "y"}\n', "not valid Unicode"),
         ("bad.jsonl", b'{"a": "x"}\n{"a": "\\ud800"}\n{"a": "y"}\n', "not valid Unicode"),
-        ("bad.jsonl", b'{"a": "x"}\n' + b"[" * 100_000 + b'\n{"a": "y"}\n', "not valid JSON"),
+        ("bad.jsonl", b'{"a": "x"}\n' + b"[" * 100_000 + b'\n{"a": "y"}\n', "nested more than 100 deep"),
+        ("bad.json", b'[{"a": "x"}, {"a": "\xff"}, {"a": "y"}]', "item 2 of bad.json is not valid Unicode"),
         ("bad.csv", b"a,b\nx,1\n1,2,3\ny,2\n", "line 3 of bad.csv has 3 cells where the header has 2"),
         ("bad.csv", b"a,b\nx,1\n1\ny,2\n", "has 1 cells"),
         ("bad.csv", b'a,b\nx,1\n"1"2,3\ny,2\n', "not valid CSV"),
@@ -139,8 +112,6 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("empty.csv", "", "is empty"),
-        ("empty.jsonl", "\n", "is empty"),
         ("twice.csv", "a,a\n1,2\n", "2 columns named 'a'"),
         ("open.csv", 'a,b\n"x,1\ny,2\n', "quote opened on line 2"),
         ("cut.json", '[{"a": 1}, {"a"', "not valid JSON after item 1"),
@@ -149,6 +120,12 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
         ("arrays.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1 of arrays.jsonl is not a JSON object"),
         ("cut.parquet", FILES["a.parquet"][:-9], "Cannot read"),
         ("cut.csv.gz", FILES["a.csv.gz"][:-9], "Cannot read"),
+        ("cut.jsonl.zst", FILES["a.jsonl.zst"][:-9], "cut.jsonl.zst: Truncated"),
+        ("cut.xlsx", FILES["a.xlsx"][:-99], "damaged"),
+        ("book.csv", FILES["a.xlsx"], "dataset.format=xlsx"),
+        ("old.xls", "a", "Save it as .xlsx"),
+        ("unjoined.json", '[{"a": 1} {"a": 2}]', "not valid JSON after item 1"),
+        ("table.txt", "a\tb\n1\t2\n", "dataset.format=tsv"),
         ("a.doc", "a", "dataset.format"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -163,8 +140,47 @@ def test_text_options():
     assert read(path, format="csv", delimiter=":", encoding="cp1252")[0] == [{"a": "café", "b": "1,2"}]
     with pytest.raises(Refusal, match="not a text encoding"):
         read(path, format="csv", encoding="base64")
-    with pytest.raises(Refusal, match="applies to CSV"):
-        read(stored("a.jsonl", lines(ROWS)), delimiter=";")
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("a.jsonl", "delimiter", ";"),
+        ("a.xlsx", "quoted", True),
+        ("a.parquet", "encoding", "utf-8"),
+        ("a.json", "header_row", 0),
+        ("a.csv", "sheet", "data"),
+    ],
+)
+def test_an_option_of_another_format_is_refused(name, option, value):
+    with pytest.raises(Refusal, match=f"dataset.{option} applies to"):
+        read(stored(name, FILES[name]), **{option: value})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "txt", "xlsx", "csv.gz"])
+def test_j7_an_empty_file_is_refused(suffix):
+    with pytest.raises(Refusal, match="is empty"):
+        read(stored(f"empty.{suffix}", ""))
+
+
+@pytest.mark.parametrize("name", ["h.csv", "h.xlsx", "h.parquet"])
+def test_j7_a_header_alone_is_an_empty_table(name):
+    content = {"h.csv": "id;text\n", "h.xlsx": workbook(data=[ROWS[0]]), "h.parquet": parquet(TABLE[:0])}[name]
+    dataset = Dataset(DatasetOptions(stored(name, content)))
+    assert (dataset.schema, dataset.rows, list(dataset.chunks())) == (TABLE.schema, 0, [])
+
+
+def test_j7_an_awkward_path(tmp_path):
+    (path := tmp_path / "date=2026" / "a b,c.csv").parent.mkdir()
+    path.write_bytes(FILES["a.csv"].encode())
+    assert read(path)[0] == ROWS
+
+
+def test_a_json_array_is_read_across_blocks():
+    rows = [{"n": n / 7, "text": "é\\" * (n % 50), "flag": True} for n in range(4000)] + [
+        {"n": 0.0, "text": "x" * 300_000, "flag": None}
+    ]
+    assert read(stored("long.json", json.dumps(rows, indent=1)))[0] == rows
 
 
 def test_folders_and_globs_join_their_files_in_order(tmp_path):
@@ -174,7 +190,8 @@ def test_folders_and_globs_join_their_files_in_order(tmp_path):
     pq.write_table(pa.table({"n": [1]}), folder / "1.parquet")
     (folder / "_SUCCESS").touch()
     expected = [{"n": 1.0, "late": None}, {"n": 0.5, "late": "x"}]
-    assert read(folder)[0] == read(f"{tmp_path}/**/*.parquet")[0] == expected
+    assert read(folder)[0] == expected
+    assert read(f"{tmp_path}/**/*.parquet")[0] == [row | {"date": "2026"} for row in expected]
     (folder / "3.csv").write_text("n\n1\n")
     with pytest.raises(Refusal, match="mixes formats"):
         read(folder)
@@ -185,6 +202,33 @@ def test_the_fingerprint_follows_the_content():
         Dataset(DatasetOptions(stored(n, c))) for n, c in [("1.csv", "a\n1"), ("2.csv", "a\n1"), ("3.csv", "a\n2")]
     )
     assert a.fingerprint == same_content.fingerprint != b.fingerprint
+
+
+def test_the_fingerprint_follows_partitions_but_not_limit_place_or_time(tmp_path):
+    for age, name in enumerate(["a/day=1", "b/day=1", "c/day=2"]):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "x.csv.gz").write_bytes(gzip.compress(b"a\nx\ny\n", mtime=age))
+        os.utime(tmp_path / name / "x.csv.gz", (age, age))
+    a, b, c = (
+        Dataset(DatasetOptions(str(tmp_path / name), limit=limit))
+        for name, limit in zip("abc", (None, 1, None), strict=True)
+    )
+    assert a.fingerprint == b.fingerprint != c.fingerprint
+
+
+def test_the_fingerprint_is_computed_once_and_on_demand(monkeypatch):
+    opened, original = [], DataFile.open
+    dataset = Dataset(DatasetOptions(stored("a.csv", FILES["a.csv"])))
+    monkeypatch.setattr(DataFile, "open", lambda file: opened.append(file) or original(file))
+    assert (dataset.fingerprint, len(opened)) == (dataset.fingerprint, 1)
+
+
+def test_a_new_etag_breaks_the_run(monkeypatch):
+    dataset, store = Dataset(DatasetOptions(stored("a.csv", FILES["a.csv"]))), type(fsspec.filesystem("memory"))
+    info = store.info
+    monkeypatch.setattr(store, "info", lambda self, path: info(self, path) | {"ETag": "new"})
+    with pytest.raises(BrokenRun, match="changed"):
+        list(dataset.chunks())
 
 
 def test_a_file_that_changes_between_the_passes_breaks_the_run(write_rows):

@@ -91,19 +91,19 @@ def test_the_format_takes_files_without_a_suffix(tmp_path):
     assert rows(opened(filled(tmp_path, "1", "2"), format="media")) == [("1",), ("2",)]
 
 
-def test_the_fingerprint_follows_names_and_content_but_not_the_place(tmp_path):
+def test_the_fingerprint_follows_all_the_names_and_nothing_else(tmp_path):
     first, copy, renamed, changed = (filled(tmp_path / name, "1.png", "2.png") for name in "abcd")
     (renamed / "2.png").rename(renamed / "3.png")
     (changed / "2.png").write_text("a\n3.png\n")
-    assert opened(first).fingerprint == opened(copy).fingerprint
-    assert len({opened(folder).fingerprint for folder in (first, renamed, changed)}) == 3
+    assert opened(first).fingerprint == opened(copy, limit=1).fingerprint == opened(changed).fingerprint
+    assert opened(first, limit=1).fingerprint != opened(renamed, limit=1).fingerprint
 
 
 def test_a_limit_leaves_the_other_files_unread(tmp_path, monkeypatch):
     names, original = set(), DataFile.open
     monkeypatch.setattr(DataFile, "open", lambda file: names.add(file.name) or original(file))
     opened(filled(tmp_path, "1.pdf", "2.png", "3.pdf", "4.png"), limit=2)
-    assert names == {"1.pdf", "2.png"}
+    assert names == {"1.pdf"}
 
 
 def test_the_paths_of_a_remote_folder_can_be_read_without_permission(tmp_path):

@@ -1,0 +1,73 @@
+"""Undoes compression, which a file's first bytes tell more surely than its name."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+
+SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".zip")
+FREE_BYTES = 2**30  # up to this size, any ratio will do
+HIGHEST_RATIO = 500
+READ_AHEAD_BYTES = 2**18
+
+
+class _Guarded(io.RawIOBase):
+    def __init__(self, packed: IO[bytes], codec: Callable[[Any], Any]) -> None:
+        self._packed, self._unpacked, self.size = packed, codec(packed), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count: int = self._unpacked.readinto(buffer)
+        self.size += count
+        check_expansion(self._packed.tell(), self.size)
+        return count
+
+
+def _only_member(stream: IO[bytes]) -> IO[bytes]:
+    archive = zipfile.ZipFile(stream)
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if "xl/workbook.xml" in names:
+        raise OSError("it is a workbook. Set dataset.format=xlsx.")
+    if len(names) != 1:
+        raise OSError(f"it holds {len(names)} files. Name those to read, as in dataset='zip://*.csv::all.zip'.")
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise OSError(error) from None
+
+
+_CODECS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00|\]\x00\x00": lzma.open,
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": lambda stream: pa.CompressedInputStream(stream, "zstd"),
+    rb"PK\x03\x04": _only_member,
+}
+
+
+def check_expansion(packed: int, unpacked: int) -> None:
+    if unpacked > max(FREE_BYTES, HIGHEST_RATIO * packed):
+        raise OSError(f"it expands to over {HIGHEST_RATIO} times its size. If that is right, decompress it first.")
+
+
+@contextmanager
+def decompressed(opener: Callable[[], IO[bytes]]) -> Iterator[IO[bytes]]:
+    """It opens anew and does not rewind, which not every web server allows."""
+    with opener() as stream:
+        start = stream.read(10)
+    codec = next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None)
+    if codec:  # a look ahead, since parsing a gigabyte of rows to meet the limit would take minutes
+        with opener() as stream, _Guarded(stream, codec) as trial:
+            while trial.read(2**20) and trial.size >= HIGHEST_RATIO * (stream.tell() - READ_AHEAD_BYTES):
+                pass
+    with opener() as stream:
+        yield io.BufferedReader(_Guarded(stream, codec), 2**16) if codec else stream

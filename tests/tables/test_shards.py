@@ -1,0 +1,103 @@
+"""Folders of files that do not quite agree."""
+
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from pipeline.errors import Refusal
+from pipeline.options import DatasetOptions
+from pipeline.tables.dataset import Dataset
+from tests.tables.saved import arrow, delimited, lines, parquet, read, workbook
+
+WRITERS = {
+    "csv": lambda rows: delimited(rows).encode(),
+    "jsonl": lambda rows: lines(rows).encode(),
+    "parquet": lambda rows: parquet(pa.Table.from_pylist(rows)),
+    "xlsx": lambda rows: workbook(data=[rows[0], *(row.values() for row in rows)]),
+}
+
+
+def filled(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def columns(folder, *shards):
+    return filled(folder, {f"{n}.parquet": parquet(pa.table({"x": cells})) for n, cells in enumerate(shards)})
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_j4_shards_and_partitions_make_one_schema(tmp_path, suffix):
+    shards = {
+        "day=01": [{"id": "007", "text": "a"}],
+        "day=02": [{"Text ": "b", "ID": "008", "late": "x"}],
+        "day=03": [{"id": "009", "text": "c", "Day": "own"}],
+    }
+    filled(tmp_path, {f"{day}/part.{suffix}": WRITERS[suffix](rows) for day, rows in shards.items()})
+    filled(tmp_path, {"README.txt": b"About", "LICENSE": b"Free", f"~$part.{suffix}": b"lock"})
+    assert read(tmp_path)[0] == [
+        {"id": "007", "text": "a", "day": "01", "late": None},
+        {"id": "008", "text": "b", "day": "02", "late": "x"},
+        {"id": "009", "text": "c", "day": "own", "late": None},
+    ]
+
+
+def test_the_json_that_prompts_see_has_the_same_names(tmp_path):
+    filled(tmp_path, {"k=a/1.jsonl": b'{"text": 1}', "k=b/2.jsonl": b'{"TEXT": "x"}'})
+    (chunk,) = Dataset(DatasetOptions(str(tmp_path))).chunks()
+    assert list(map(json.loads, chunk.originals)) == [{"text": 1, "k": "a"}, {"text": "x", "k": "b"}]
+
+
+def test_names_that_one_file_tells_apart_stay_apart(tmp_path):
+    filled(tmp_path, {"0.csv": b"", "1.csv": b"a\nx\n", "2.csv": b"A,a,a \np,q,r\n"})
+    assert read(tmp_path)[0][1] == {"A": "p", "a": "q", "a ": "r"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ([None], [[1]], [None, [1]]),
+        ([7], ["007"], ["7", "007"]),
+        ([2**53 + 1], [0.5], [str(2**53 + 1), "0.5"]),
+        (pa.array([2**64 - 1], pa.uint64()), [-1], [str(2**64 - 1), "-1"]),
+        ([Decimal("0.10000000000000000001")], [0.5], ["0.10000000000000000001", "0.5"]),
+        ([b"a"], ["b"], ["a", "b"]),
+        ([b"\xff"], ["b"], [b"\xff", b"b"]),
+        (pa.array(["a"]).dictionary_encode(), [1], ["a", "1"]),
+        (
+            [{"a": 1, "b": "x"}],
+            [{"c": [1], "a": 0.5}],
+            [{"a": 1, "b": "x", "c": None}, {"a": 0.5, "b": None, "c": [1]}],
+        ),
+    ],
+)
+def test_conflicting_types_lose_no_value(tmp_path, first, second, expected):
+    assert [row["x"] for row in read(columns(tmp_path, first, second))[0]] == expected
+
+
+@pytest.mark.parametrize(("first", "second"), [([[1]], ["a"]), ([[2**53 + 1]], [[0.5]])])
+def test_types_that_cannot_be_joined_are_refused_at_once(tmp_path, first, second):
+    with pytest.raises(Refusal, match=r"column 'x' is .* in 0\.parquet and .* in 1\.parquet"):
+        Dataset(DatasetOptions(str(columns(tmp_path, first, second))))
+
+
+def test_nested_dictionaries_are_decoded(tmp_path):
+    word = pa.dictionary(pa.int8(), pa.string())
+    kinds = {"list": pa.list_(word), "pair": pa.list_(word, 2), "map": pa.map_(pa.string(), word)}
+    rows = [{"list": ["a"], "pair": ["a", "b"], "map": [("k", "c")]}]
+    filled(tmp_path, {"a.arrow": arrow(pa.Table.from_pylist(rows, pa.schema(kinds)), pa.ipc.new_file)})
+    assert read(tmp_path)[0] == rows
+    assert "dictionary" not in str(Dataset(DatasetOptions(str(tmp_path))).schema)
+
+
+def test_text_files_are_the_dataset_only_when_alone(tmp_path):
+    filled(tmp_path, {"README.txt": b"About", "LICENSE.txt": b"Free", "a.txt": b"one\n\n 007\n"})
+    assert read(tmp_path)[0] == read(tmp_path / "*")[0] == [{"text": "one"}, {"text": " 007"}]
+    assert read(tmp_path / "README.txt")[0] == [{"text": "About"}]
+    assert read(filled(tmp_path, {"b.png": b""}))[0] == [{"path": "b.png"}]
+    assert read(filled(tmp_path, {"c.csv": b"a\nx"}))[0] == [{"a": "x"}]
+    assert len(read(tmp_path, format="text")[0]) == 2
