@@ -62,8 +62,11 @@ def test_a_key_first_seen_late_is_a_column():
 
 
 def test_the_fingerprint_follows_the_data_and_not_its_chunks():
-    chunked = pa.concat_tables([TABLE[:7], TABLE[7:]])
-    assert loaded(ROWS)[0].fingerprint == loaded(chunked)[0].fingerprint != loaded(ROWS[::-1])[0].fingerprint
+    def fingerprint(data):
+        with staged(data) as url:
+            return Dataset(DatasetOptions(url)).fingerprint
+
+    assert fingerprint(ROWS) == fingerprint(pa.concat_tables([TABLE[:7], TABLE[7:]])) != fingerprint(ROWS[::-1])
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "I", "F"])
