@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from pipeline.errors import PipelineError
+from pipeline.errors import BrokenRun, Interrupted, PipelineError
 
 EXAMPLES = """\
 Prefold turns a dataset into a Parquet table of answers from a local model.
@@ -26,14 +26,15 @@ Examples:
   python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
 
 Common options (docs/options.md has them all):
-  dataset=              a CSV, TSV, JSON, JSON Lines, Parquet or Arrow file; a folder, glob or URL
+  dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file; a folder, glob or URL
   dataset.limit=        only the first rows
   model=                smollm2_360m (default), smolvlm_256m, smolvlm2_256m, whisper_base, a hub id or a folder
   hardware=             auto (default), cpu, cuda, metal or mlx
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
-  output.path=          a folder or URL; by default one under outputs/
+  output.path=          a folder or URL; by default one under outputs/. The same command resumes there
+  output.retry_failed=  true computes only the rows that have an error again
 
 Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error.
 
@@ -42,11 +43,6 @@ Flags:
   --config-dir FOLDER   add your own config groups
   -h, --help            show this
 """
-
-
-class Interrupted(BaseException):
-    def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
 
 
 def main(argv: list[str]) -> int:
@@ -68,16 +64,19 @@ def main(argv: list[str]) -> int:
         return _run(flags)
     except PipelineError as error:
         print(f"Error: {error}", file=sys.stderr)
+        if isinstance(error, BrokenRun) and error.has_overwritten and not flags.in_sweep:
+            print(f"Finished rows are kept. This resumes:\n{_resuming(argv, error)}", file=sys.stderr)
         return error.exit_code
     except MemoryError:
         options = "cache.device_size, scheduler.chunk_tokens or prefix_match.window_size"
         print(f"Error: out of memory. Lower {options}.", file=sys.stderr)
         return 1
     except Interrupted as interruption:
-        command = shlex.join([_python(), "-m", "pipeline", *argv])
         if not flags.in_sweep:
-            print("\nInterrupted. Finished rows are in the table. This starts the job over:", file=sys.stderr)
-            print(command, file=sys.stderr)
+            print(
+                f"\nInterrupted. Finished rows are kept. This resumes:\n{_resuming(argv, interruption)}",
+                file=sys.stderr,
+            )
         return interruption.exit_code
 
 
@@ -110,6 +109,15 @@ def _run(flags: argparse.Namespace) -> int:
 def _interrupt(signal_number: int, frame: FrameType | None) -> None:
     signal.signal(signal_number, signal.SIG_DFL)  # a second one ends the process at once
     raise Interrupted(signal_number)
+
+
+def _resuming(argv: list[str], stop: BrokenRun | Interrupted) -> str:
+    if stop.has_overwritten:  # a preset may have set it, so leaving it out is not enough
+        argv = [
+            *(each for each in argv if not each.lstrip("+").startswith("output.overwrite=")),
+            "output.overwrite=false",
+        ]
+    return shlex.join([_python(), "-m", "pipeline", *argv])
 
 
 def _python() -> str:

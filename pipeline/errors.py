@@ -17,6 +17,15 @@ class Refusal(PipelineError):
 class BrokenRun(PipelineError):
     """The job stopped part of the way. Finished rows are kept."""
 
+    has_overwritten = False  # so the command that resumes must not
+
+
+class Interrupted(BaseException):
+    has_overwritten = False
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
 
 class RowError(Exception):
     """One row cannot be answered. The others go on."""

@@ -3,9 +3,12 @@
 import math
 import os
 import resource
+import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -67,3 +70,16 @@ def process_age() -> float:
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - psutil.Process().create_time()
+
+
+@contextmanager
+def kept_awake() -> Iterator[None]:
+    """A Mac would sleep under a job that nobody is watching. The helper ends with this process, however that ends."""
+    if sys.platform != "darwin" or not shutil.which("caffeinate"):
+        yield
+        return
+    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())]) as helper:
+        try:
+            yield
+        finally:
+            helper.terminate()

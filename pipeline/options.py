@@ -44,11 +44,13 @@ _CLOSED = ConfigDict(extra="forbid")
 @dataclass(frozen=True, config=_CLOSED)
 class DatasetOptions:
     path: Text | None = None
-    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "media"] | None = None
+    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media"] | None = None
     limit: Whole | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     quoted: Flag | None = None
     encoding: Text | None = None
+    header_row: Whole | None = None
+    sheet: Text | None = None
     media: Texts | None = None
 
 
@@ -77,12 +79,14 @@ class PromptOptions:
     system: str | None = None
     chat: Flag = True
     special_tokens: Flag = False
+    overflow: Literal["error", "truncate"] = "error"
 
 
 @dataclass(frozen=True, config=_CLOSED)
 class MediaOptions:
     enabled: Flag = True
     split_images: Flag = False
+    max_image_tokens: Annotated[Count, Field(ge=4)] | None = None
     max_frames: Annotated[Count, Field(le=4096)] = 30
     language: Text | None = None
     translate: Flag = False
@@ -138,6 +142,7 @@ class OutputOptions:
     keep: Texts | None = None
     prefix: str | None = None
     overwrite: Flag = False
+    retry_failed: Flag = False
 
 
 @dataclass(frozen=True, config=_CLOSED)

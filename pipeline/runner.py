@@ -11,11 +11,12 @@ from typing import Any
 import pyarrow as pa
 from rich.console import Console
 
+from pipeline import machine
 from pipeline.backends.hardware import detect
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import check_stages, order_nodes
 from pipeline.dag.stage import Stage
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import BrokenRun, Interrupted, Refusal, first_line
 from pipeline.job import Job
 from pipeline.options import Options
 from pipeline.report.metrics import Metrics
@@ -40,6 +41,8 @@ class Result:
 
 
 def run_job(options: Options, console: Console, started_at: float) -> Result:
+    if options.output.overwrite and options.output.retry_failed:
+        raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     order = order_nodes({name: _inputs(name, node) for name, node in options.dag.items()})
     job = Job(options, Dataset(options.dataset), Metrics(started_at))
     stages = [_create_stage(job, name, options.dag[name]) for name in order]
@@ -47,27 +50,41 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
     if options.hardware.backend == "auto":
         console.print("hardware=auto chose {}, since {}.".format(*detect(options.hardware.device)))
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {job.checkpoint.name} on {job.backend.device}")
+    if job.checkpoint.family and options.media.enabled and not job.loader:
+        console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     if options.dry_run:
         return _preview(job, stages, console)
 
-    folder = job.record.folder
-    metrics = job.record.finished_metrics()
-    if metrics:
-        console.print(f"This job is already complete in {folder.url}. To run it again, add output.overwrite=true.")
-    else:
-        console.print(f"Writing to {folder.url}")
-        metrics = _execute(job, stages, console)
-    show_result(console, folder, options.output, job.prompts.columns, metrics)
-    return Result(folder.url, metrics, options.output.format)
+    with closing(job.record) as record:
+        metrics, url = record.claim(), record.folder.url
+        if metrics:
+            console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
+        else:
+            done = job.record.earlier.rows_resumed
+            console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
+            metrics = _execute(job, stages, console)
+    show_result(console, record.folder, options.output, job.prompts.columns, metrics)
+    return Result(url, metrics, options.output.format)
 
 
 def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
-    executor = LocalExecutor(stages, job.metrics.stage_seconds)
-    with closing(job), showing_progress(console, job.metrics, job.dataset.rows), executor.running() as finished:
-        for _ in finished:
-            pass
-    metrics = job.metrics.summary(job.backend)
-    job.record.finish(metrics)
+    executor, earlier = LocalExecutor(stages, job.metrics.stage_seconds), job.record.earlier
+    job.metrics.rows = job.metrics.rows_resumed = earlier.rows_resumed
+    job.metrics.rows_failed = earlier.rows_failed
+    try:
+        with (
+            closing(job),
+            machine.kept_awake(),
+            showing_progress(console, job.metrics, job.dataset.rows),
+            executor.running() as finished,
+        ):
+            for _ in finished:
+                pass
+        metrics = job.metrics.summary(job.backend)
+        job.record.finish(metrics)
+    except (Interrupted, BrokenRun) as stop:
+        stop.has_overwritten = job.options.output.overwrite and job.record.started
+        raise
     return metrics
 
 

@@ -18,7 +18,9 @@ EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
     jobs = expand_sweep(arguments, config_dir)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
-    arguments = [each for each in arguments if not each.lstrip("+").startswith("output.overwrite=")]
+    arguments = [
+        each for each in arguments if not each.lstrip("+").startswith(("output.overwrite=", "output.retry_failed="))
+    ]
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
     # Speed settings are outside a job's fingerprint, so its old timings could pass for those of the new settings.

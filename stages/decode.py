@@ -47,11 +47,19 @@ class Decode(Stage):
     def run(self, batches: Batches) -> Batches:
         for batch in batches:
             yield self._joined(self._request(batch))
-            while not self.job.engine().wants_rows:
+            most_rows = self._most_rows(batch)
+            while not self.job.engine().wants_rows or len(self._rows) > most_rows:
                 yield self._step()
         while self.job.engine().busy:
             yield self._step()
         self.job.metrics.credit_prefill(stepped_by=self.name)
+
+    def _most_rows(self, batch: pa.RecordBatch) -> int:
+        """Duplicates wait here and not in the engine's queue, and their other columns may be large."""
+        options = self.job.options
+        return max(
+            4 * options.scheduler.max_running, options.prefix_match.window_size * len(batch) // int(batch.nbytes)
+        )
 
     def _request(self, batch: pa.RecordBatch) -> list[tuple[pa.RecordBatch, Sample]]:
         """Ask the engine for every sound row, and return the samples of those that have already failed."""

@@ -1,17 +1,23 @@
+from collections.abc import Iterator
+
+import numpy as np
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
 from pipeline.job import Job
 from pipeline.tables.columns import row_field, scratch
+from pipeline.tables.earlier import Span
 
 ROW_OVERHEAD_BYTES = 256
 BYTES_PER_GENERATED_TOKEN = 8
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.
 MEDIA_ROW_BYTES = 64 * 2**10
+# Later stages pass by a row that has an error, and `write` puts its earlier answer in place of this one.
+RESUMED = "answered by an earlier run"
 
 
 class Load(Stage):
-    """Streams the dataset, numbers its rows and divides them into windows."""
+    """Streams the rows that are not yet in the table, numbers them and divides them into windows."""
 
     def __init__(self, job: Job, name: str) -> None:
         super().__init__(job, name)
@@ -19,29 +25,39 @@ class Load(Stage):
         self.adds = [
             row_field(job.dataset.schema),
             scratch("row_json", pa.large_string()),
+            scratch("folder", pa.string()),  # where relative media paths start
             scratch("window", pa.int32()),
-            scratch("ends_window", pa.bool_()),
+            scratch("window_rows", pa.int64()),  # null but on a window's last row
+            scratch("resumed", pa.bool_()),
             pa.field("row_index", pa.int64()),
             pa.field("error", pa.string()),
         ]
 
     def run(self, batches: Batches) -> Batches:
-        window_size, growth = self.job.options.prefix_match.window_size, self._growth_of_a_row()
-        start = window = filled = 0
-        for chunk in self.job.dataset.chunks():
-            indices = range(start, start + len(chunk.rows))
-            row_bytes = chunk.rows.nbytes // len(indices) + growth
-            windows, ends = [], []
-            for index in indices:
-                filled += row_bytes
-                windows.append(window)
-                ends.append(filled + row_bytes > window_size or index == self.job.dataset.rows - 1)
-                if ends[-1]:
-                    window, filled = window + 1, 0
+        job, start, growth = self.job, 0, self._growth_of_a_row()
+        earlier = None if job.options.dry_run else job.record.earlier
+        windows = _Windows(earlier.spans if earlier else [], job.options.prefix_match.window_size, job.dataset.rows)
+        for chunk in job.dataset.chunks():
+            indices = np.arange(start, start := start + len(chunk.rows))
+            numbers, sizes = zip(
+                *windows.place(indices.tolist(), chunk.rows.nbytes // len(indices) + growth), strict=True
+            )
+            resumed = earlier.is_resumed(indices) if earlier else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
-            columns = [chunk.rows, chunk.originals or [None] * len(indices), windows, ends, indices, errors]
-            yield pa.record_batch(columns, schema=pa.schema(self.adds))
-            start = indices.stop
+            errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
+            folders = pa.repeat(job.dataset.folder_of(chunk) if job.loader else "", len(indices))
+            columns = [
+                chunk.rows,
+                chunk.originals or [None] * len(indices),
+                folders,
+                numbers,
+                sizes,
+                resumed,
+                indices,
+                errors,
+            ]
+            batch = pa.record_batch(columns, schema=pa.schema(self.adds))
+            yield batch.filter(batch["window"].is_valid()) if None in numbers else batch
 
     def _growth_of_a_row(self) -> int:
         """Short rows under a long template, or with long answers, take far more memory than their cells."""
@@ -51,3 +67,27 @@ class Load(Stage):
         per_token = BYTES_PER_GENERATED_TOKEN * (1 + (options.sampling.logprobs or 0))
         media = MEDIA_ROW_BYTES if self.job.loader else 0
         return template + media + options.sampling.n * (ROW_OVERHEAD_BYTES + answer * per_token)
+
+
+class _Windows:
+    """A window is the rows of one part: as an earlier run had them, and after those as many as fit."""
+
+    def __init__(self, spans: list[Span], size: int, rows: int) -> None:
+        self._spans = spans[::-1]
+        self._size, self._rows = size, rows
+        self._number, self._first = (spans[-1].number + 1, spans[-1].end) if spans else (0, 0)
+        self._filled = 0
+
+    def place(self, indices: list[int], row_bytes: int) -> Iterator[tuple[int | None, int | None]]:
+        """Each row's window, or None if its part stays; and on a window's last row, its number of rows."""
+        for index in indices:
+            if self._spans:
+                span = self._spans.pop() if index == self._spans[-1].end - 1 else self._spans[-1]
+                yield None if span.stays else span.number, span.end - span.first if index == span.end - 1 else None
+                continue
+            self._filled += row_bytes
+            if self._filled + row_bytes <= self._size and index < self._rows - 1:
+                yield self._number, None
+            else:
+                yield self._number, index + 1 - self._first
+                self._number, self._first, self._filled = self._number + 1, index + 1, 0

@@ -29,7 +29,7 @@ class Prefill(Stage):
                 batch = window.slice(start, rows_at_once)
                 media = batch["media"].to_pylist() if "media" in batch.schema.names else [[]] * len(batch)
                 handles = [
-                    None if error else engine.submit(ids.values.to_numpy().tolist(), list(map(from_cell, items)))
+                    None if error else engine.submit(ids.values.to_numpy().tolist(), from_cell(items))
                     for ids, items, error in zip(batch["input_ids"], media, batch["error"].to_pylist(), strict=True)
                 ]
                 yield with_columns(batch, self.adds, {"handle": handles})

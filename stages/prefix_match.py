@@ -10,14 +10,14 @@ from pipeline.media.item import from_cell
 class PrefixMatch(Stage):
     """Sorts each window by token ids and media, which is depth-first order of the prompts' trie."""
 
-    needs = ("input_ids", "ends_window")
+    needs = ("input_ids", "window_rows")
     buffer = 1  # a batch here is a whole window
 
     def run(self, batches: Batches) -> Batches:
         pending: list[pa.RecordBatch] = []
         for batch in batches:
             start = 0
-            for last in pc.indices_nonzero(batch["ends_window"]).to_pylist():
+            for last in pc.indices_nonzero(batch["window_rows"].is_valid()).to_pylist():
                 window, pending = pa.concat_batches([*pending, batch.slice(start, last + 1 - start)]), []
                 yield self._ordered(window)
                 start = last + 1
@@ -41,9 +41,11 @@ def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Arra
     """Placeholders become 31 bits of their item's key. That is enough to sort by; the cache uses them all."""
     keys = tokens.copy()
     for offset, row in zip(offsets, media, strict=False):
-        for item, runs in map(from_cell, row.as_py()):
+        for item, runs in from_cell(row.as_py()):
             for start, length in runs:
                 keys[offset + start : offset + start + length] = ~(item.key % 2**31)
+            # The bytes that sort first are the file's, so that the pages of a document run together.
+            keys[offset + runs[0][0]] = ~(item.key % 2**15 << 16 | int(item.digest[:4], 16))
     return keys
 
 

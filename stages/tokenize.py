@@ -8,6 +8,7 @@ from pipeline.errors import RowError
 from pipeline.job import Job
 from pipeline.media.item import PLACED_TYPE, to_cell
 from pipeline.prompts.built import Built, Cells
+from pipeline.prompts.media_columns import FOLDER
 from pipeline.tables.columns import cells, scratch, with_columns
 
 FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
@@ -20,7 +21,7 @@ MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is 
 class Tokenize(Stage):
     """Renders each row's prompt, pads it with its media's placeholders, and turns it into token ids."""
 
-    needs = ("row", "row_json", "error")
+    needs = ("row", "row_json", "folder", "error")
 
     def __init__(self, job: Job, name: str) -> None:
         super().__init__(job, name)
@@ -39,7 +40,10 @@ class Tokenize(Stage):
                     yield self._extended(batch, list(threads.map(self._build, *self._rows(batch))))
 
     def _rows(self, batch: pa.RecordBatch) -> tuple[list[Cells], list[str | None]]:
-        return list(cells(batch, self.job.prompts.columns)), batch["error"].to_pylist()
+        rows = cells(batch, self.job.prompts.columns)
+        if self.job.loader:
+            rows = [row | {FOLDER: folder} for row, folder in zip(rows, batch["folder"].to_pylist(), strict=True)]
+        return list(rows), batch["error"].to_pylist()
 
     def _build(self, row: Cells, error: str | None) -> tuple[Built, str | None]:
         try:

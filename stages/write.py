@@ -1,4 +1,4 @@
-from collections import defaultdict
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -6,61 +6,41 @@ import pyarrow.compute as pc
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import BrokenRun
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.reorder import Window
+from pipeline.tables.writer import ResultWriter
 
 FIRST_ROWS = 100
 
 
 class Write(Stage):
-    """Puts each finished window back in input order, as one part of the result table."""
+    """Journals finished rows, and puts each finished window back in input order as one part of the result table."""
 
-    needs = ("row", "row_index", "sample_index", "error", "window", "ends_window")
+    needs = ("row", "row_index", "sample_index", "error", "window", "window_rows", "resumed")
     writes_result = True
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
         schema = super().plan(schema)
-        self._layout = ResultLayout(schema, self.job.options.output)
-        self._windows: dict[int, Window] = defaultdict(lambda: Window(self.job.options.sampling.n))
-        self._next_window = self._rows_written = self._first_rows_failed = 0
+        self._layout = self.job.layout = ResultLayout(schema, self.job.options.output)
+        self._first_rows_failed = 0
         return schema
 
     def run(self, batches: Batches) -> Batches:
-        try:
+        job, record = self.job, self.job.record
+        with closing(ResultWriter(record, self._layout, job.options.sampling.n)) as writer:
             for batch in batches:
-                self._collect(batch)
-                while self._windows[self._next_window].is_complete(first_row=self._rows_written):
-                    self._write_next()
-                self._give_up_if_hopeless(batch)
+                new = batch.filter(pc.invert(batch["resumed"]))
+                job.metrics.count(new)
+                writer.add(batch)
+                self._give_up_if_hopeless(new)
                 yield batch
-        finally:  # keeps the finished rows of a run that breaks off
-            while any(window.rows for window in self._windows.values()):
-                self._write_next()
-        if self._rows_written != self.job.dataset.rows:
-            raise BrokenRun(f"{self._rows_written} of {self.job.dataset.rows} rows came through. A stage lost some.")
-        if not self._next_window:
-            self.job.record.add_part(self._layout.schema.empty_table(), rows=0)
-
-    def _collect(self, batch: pa.RecordBatch) -> None:
-        self.job.metrics.count(batch)
-        for number in pc.unique(batch["window"]).to_pylist():
-            if number < self._next_window:
-                raise BrokenRun("A row came through after its window was written. A stage doubled it.")
-            rows = batch.filter(pc.equal(batch["window"], number))
-            self._windows[number].add(rows, self._layout.arrange(rows))
-
-    def _write_next(self) -> None:
-        window = self._windows.pop(self._next_window, None)
-        if window and window.rows:
-            try:
-                self.job.record.add_part(window.in_input_order(), window.rows)
-            except BrokenRun:
-                self._windows.clear()  # later parts would hide the gap
-                raise
-            self._rows_written += window.rows
-        self._next_window += 1
+        if writer.rows_in_parts != job.dataset.rows:
+            raise BrokenRun(f"{job.metrics.rows} of {job.dataset.rows} rows came through whole. A stage lost some.")
+        if not job.dataset.rows:
+            record.add_part(0, self._layout.schema.empty_table(), 0)
 
     def _give_up_if_hopeless(self, batch: pa.RecordBatch) -> None:
-        failed = batch.filter(pc.and_(pc.less(batch["row_index"], FIRST_ROWS), pc.is_valid(batch["error"])))
+        job = self.job
+        failed = batch["error"].filter(pc.less(batch["row_index"], FIRST_ROWS)).drop_null()
         self._first_rows_failed += len(failed)
-        if self._first_rows_failed == FIRST_ROWS * self.job.options.sampling.n and self.job.dataset.rows > FIRST_ROWS:
-            raise BrokenRun(f"The first {FIRST_ROWS} rows all failed. One of them says: {failed['error'][0]}")
+        if self._first_rows_failed == FIRST_ROWS * job.options.sampling.n and job.dataset.rows > FIRST_ROWS:
+            job.record.give_up(all_failed=job.metrics.rows == job.metrics.rows_failed)
+            raise BrokenRun(f"The first {FIRST_ROWS} rows all failed. One of them says: {failed[0]}")

@@ -1,3 +1,8 @@
+import os
+import time
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from pipeline import machine
@@ -30,3 +35,19 @@ def test_container_limits(membership, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
     assert (machine.free_memory(), machine.usable_cores()) == (40 * MIB, 1)
+
+
+def test_a_mac_is_kept_awake_for_as_long_as_the_block(tmp_path, monkeypatch):
+    script = tmp_path / "caffeinate"
+    script.write_text(
+        f'#!/bin/sh\necho "$$ $*" > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/called; exec sleep 60\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
+    with machine.kept_awake():
+        while not (tmp_path / "called").exists():
+            time.sleep(0.01)
+        process, *arguments = (tmp_path / "called").read_text().split()
+        assert (psutil.pid_exists(int(process)), arguments) == (True, ["-i", "-w", str(os.getpid())])
+    assert not psutil.pid_exists(int(process))

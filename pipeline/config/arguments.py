@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pipeline.errors import Refusal
 
 TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter"})
-NAME_KEYS = frozenset({"output.path", "output.prefix", "model.revision", "dataset.encoding", "media.language"})
+NAME_KEYS = frozenset(
+    {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language"}
+)
 PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file"})
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 LITERAL_KEYS = TEXT_KEYS | NAME_KEYS | PATH_KEYS | LIST_KEYS

@@ -54,7 +54,11 @@ class MediaEmbedder:
 
     def _encode(self, item: Item) -> Activations:
         start, decoding = time.perf_counter(), self._ahead.pop(item.key, None)
-        rows = self._encoder.encode(decoding.result() if decoding else self._prepare(item))
+        try:
+            rows = self._encoder.encode(decoding.result() if decoding else self._prepare(item))
+        except MemoryError:
+            mend = "lower hardware.memory_share, or for Qwen2.5-VL media.max_image_tokens"
+            raise RowError(f"{item.source.name}: there is not enough memory to encode it; {mend}") from None
         self.encoded += 1
         self.seconds += time.perf_counter() - start
         if rows.shape[0] != (count := self._family.count(item)):

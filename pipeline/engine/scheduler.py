@@ -237,5 +237,5 @@ class Scheduler:
     def _too_large(self, request: Request) -> str:
         return (
             f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
-            "run again with a larger cache.device_size and output.overwrite=true"
+            "run again with a larger cache.device_size and output.retry_failed=true"
         )

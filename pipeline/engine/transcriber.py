@@ -10,6 +10,9 @@ from pipeline.models.families.family import Speech
 from pipeline.options import SamplingOptions
 from pipeline.step import Placed
 
+# A recording may open with silence, so its language comes from the first stretch this loud, against the loudest.
+QUIET = 0.25
+
 
 @dataclass
 class _Row:
@@ -41,7 +44,9 @@ class Transcriber(Engine):
         if row.language:
             self._transcribe(row, self._speech.prompt, first=False)
         else:
-            prompt, greedy = _stretch(row, 0, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
+            levels = [item.loudness for item, _ in row.prompt.media]
+            heard = next(index for index, level in enumerate(levels) if level >= max(levels) * QUIET)
+            prompt, greedy = _stretch(row, heard, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
             self._enqueue(self._handle(row, None), prompt, greedy, ending, "", self._languages, first=False)
 
     def step(self) -> list[Answer]:
@@ -82,7 +87,7 @@ def _joined(row: _Row) -> Answer:
     cached = sum(
         each.samples[0].prompt_length if each.borrowed else each.samples[0].cached_tokens or 0 for each in answers
     )
-    if row.detection:  # what it computed was not reused, though the first stretch found it
+    if row.detection:  # what it computed was not reused, though a stretch found it
         cached = max(0, cached - row.detection.prompt_length + (row.detection.cached_tokens or 0))
     samples = [_join(row, parts) for parts in zip(*(each.samples for each in answers), strict=True)]
     for sample in samples:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,22 +28,33 @@ class Item:
     times: tuple[float, ...] = ()  # of those frames
     seconds: float = 0.0  # of the whole clip
     samples: tuple[int, ...] = ()  # the first and the end
+    loudness: float = 0.0  # of those samples
 
     @cached_property
     def key(self) -> int:
         """What the cache knows its positions by. Negative, so that it is no token."""
-        content = self.kind, self.digest, self.source.page, self.width, self.height, self.frames, self.samples
+        content = self.kind, self.digest, self.source.page or 1, self.width, self.height, self.frames, self.samples
         return ~int.from_bytes(hashlib.sha256(repr(content).encode()).digest())
 
 
-def to_cell(placed: Placed) -> dict[str, Any]:
-    item: Item = placed.item
-    facts = asdict(replace(item, source=replace(item.source, data=None))) | {"runs": placed.runs}
-    return {"facts": json.dumps(facts), "data": item.source.data}
+def to_cell(media: Sequence[Placed]) -> list[dict[str, Any]]:
+    """A file that a cell holds goes with its first item only. A recording or a document may have hundreds."""
+    cell, carried = [], set()
+    for item, runs in media:
+        facts = asdict(replace(item, source=replace(item.source, data=None))) | {"runs": runs}
+        is_first = item.source.data is not None and item.digest not in carried
+        cell.append({"facts": json.dumps(facts), "data": item.source.data if is_first else None})
+        carried |= {item.digest} if is_first else set()
+    return cell
 
 
-def from_cell(cell: dict[str, Any]) -> Placed:
-    facts = json.loads(cell["facts"])
-    facts |= {name: tuple(each) for name, each in facts.items() if isinstance(each, list)}
-    runs, source = facts.pop("runs"), Source(**facts.pop("source") | {"data": cell["data"]})
-    return Placed(Item(source, **facts), tuple(map(tuple, runs)))
+def from_cell(cell: Sequence[dict[str, Any]]) -> list[Placed]:
+    media, carried = [], {}
+    for entry in cell:
+        facts = json.loads(entry["facts"])
+        facts |= {name: tuple(each) for name, each in facts.items() if isinstance(each, list)}
+        if entry["data"] is not None:
+            carried[facts["digest"]] = entry["data"]
+        runs, source = facts.pop("runs"), Source(**facts.pop("source") | {"data": carried.get(facts["digest"])})
+        media.append(Placed(Item(source, **facts), tuple(map(tuple, runs))))
+    return media

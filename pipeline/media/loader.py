@@ -18,7 +18,8 @@ from pipeline.media.source import Kind, Source, read, sniff
 from pipeline.options import MediaOptions
 
 MEASURES_BYTES = 32 * 2**20
-SOUND_BYTES = 32 * 2**20  # a long recording is decoded once for all its stretches
+# So that a recording is not decoded, nor a document read, for each of its items. The last is kept at any size.
+SOUND_BYTES = DOCUMENT_BYTES = 64 * 2**20
 
 
 class Senses(NamedTuple):
@@ -45,6 +46,7 @@ class MediaLoader:
         self._measures: Memo[_Measure] = Memo(MEASURES_BYTES, _Measure.size)
         self._digests: Memo[str] = Memo(MEASURES_BYTES, lambda digest: 1024)
         self._sounds: Memo[NDArray[np.float32]] = Memo(SOUND_BYTES, lambda samples: samples.nbytes)
+        self._documents: Memo[tuple[bytes, str]] = Memo(DOCUMENT_BYTES, lambda content: len(content[0]))
 
     def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
         """The items of each of a row's sources."""
@@ -89,41 +91,50 @@ class MediaLoader:
             return self._measures.get((name, source.kind, source.page), lambda: self._measure(source))
 
     def _measure(self, source: Source) -> _Measure:
-        data, options, kinds = read(source, self._options, self.folder), self._options, self._senses.kinds
+        (data, digest), options, kinds = self._content(source), self._options, self._senses.kinds
         kind = source.kind or sniff(data)
         if kind == "video" and kinds == ("audio",):
             kind = "audio"
         if kind not in kinds:
             raise RowError(f"it is {kind}, and the model takes only {' and '.join(kinds)}")
 
-        item = Item(replace(source, data=None), kind, _digest(data))
+        item = Item(replace(source, data=None), kind, digest)
         if kind == "video":
             clip = video.measure_clip(data, options)
             return _Measure([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
         if kind == "audio":
             samples = self._sounds.get(item.digest, lambda: self._decode_sound(data))
             spans = sound.cut_at_pauses(samples, self._senses.longest_sound)
-            return _Measure([replace(item, samples=(int(start), int(end))) for start, end in spans])
+            levels = [float(np.abs(samples[start:end]).mean()) for start, end in spans]
+            stretches = zip(spans, levels, strict=True)
+            return _Measure([replace(item, samples=(int(a), int(b)), loudness=level) for (a, b), level in stretches])
 
         items = []
-        for page in [source.page] if source.page else range(1, self._count_pages(data) + 1):
+        for page in [source.page] if source.page else self._pages(data):
             width, height = pictures.measure_picture(data, page, options)
             items.append(replace(item, source=replace(item.source, page=page), width=width, height=height))
         return _Measure(items)
 
-    def _count_pages(self, data: bytes) -> int:
+    def _pages(self, data: bytes) -> Sequence[int | None]:
         if (pages := pictures.count_pages(data)) > self._options.max_frames:
             raise RowError(f"it has {pages} pages, and media.max_frames is {self._options.max_frames}")
-        return pages
+        return range(1, pages + 1) if pages > 1 else [None]
 
     def _decode_sound(self, data: bytes) -> NDArray[np.float32]:
         return sound.decode_sound(data, self._senses.sample_rate, self._options)
 
     def _unchanged(self, item: Item) -> bytes:
-        data = read(item.source, self._options, self.folder)
-        if _digest(data) != item.digest:
+        data, digest = (item.source.data, item.digest) if item.source.data else self._content(item.source)
+        if digest != item.digest:
             raise RowError("it changed while the job was running")
         return data
+
+    def _content(self, source: Source) -> tuple[bytes, str]:
+        def fetch() -> tuple[bytes, str]:
+            data = read(source, self._options, self.folder)
+            return data, _digest(data)
+
+        return self._documents.get(source.location, fetch) if source.page and source.data is None else fetch()
 
 
 def _digest(data: bytes) -> str:

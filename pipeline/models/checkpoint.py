@@ -19,6 +19,7 @@ from pipeline.models.weights import Weights
 from pipeline.options import MediaOptions, ModelOptions
 
 DEFAULT_MEDIA = MediaOptions()
+OPTIONS_OF_KINDS = {"image": ["max_pixels", "max_frames"], "video": ["max_seconds"], "audio": ["max_seconds"]}
 DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
@@ -111,8 +112,12 @@ class Checkpoint:
         return family
 
     def _check_media_options(self, options: MediaOptions) -> None:
-        names = ["split_images", "language", "translate"] if self.family else [each.name for each in fields(options)]
-        for name in set(names) - {"enabled", *(self.family.options if self.family else ())}:
+        applying = {"enabled"}
+        if self.family:
+            kinds = self.family.senses.kinds
+            applying |= {"allow_remote", "max_size", "cache_size", *self.family.options}
+            applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
+        for name in (each.name for each in fields(options) if each.name not in applying):
             if getattr(options, name) != getattr(DEFAULT_MEDIA, name):
                 raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
 

@@ -10,15 +10,20 @@ from pipeline.media.source import Kind, Source, source_of_part, sources_in
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
 from pipeline.options import Options
+from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import read_messages
 
 KINDS: dict[str, Kind] = {"image": "image", "images": "image", "audio": "audio", "video": "video"}
+FOLDER = "\0folder"  # among a row's cells: where its relative paths start, if not at the dataset's folder
 
 
 class MediaColumns:
-    def __init__(self, options: Options, columns: Sequence[str], folder: str, of_files: bool) -> None:
+    def __init__(
+        self, options: Options, columns: Sequence[str], folder: str, of_files: bool, is_listing: bool = False
+    ) -> None:
         """In a dataset `of_files`, each row is the file at its `path`, which a template calls image, audio or video."""
         self._folder = folder
+        self._conversation = find_column("messages", columns)
         self._of_files = of_files and options.media.enabled
         named = options.dataset.media or ()
         for name in named:
@@ -26,10 +31,14 @@ class MediaColumns:
                 raise Refusal(f"dataset.media names {name!r}, which is not a column.{suggestion(name, columns)}")
         if named and (of_files or not options.media.enabled):
             raise Refusal("dataset.media has no effect on a folder of files, or with media.enabled=false.")
+        named = (*named, *["file_name"] * is_listing)
         is_media = {name: name in named or name.lower() in KINDS for name in columns}
         self.names = [name for name in columns if is_media[name] and options.media.enabled]
         self.aliases = ["image", "audio", "video"] if self._of_files else []
         self.needs = [name for name in ("path", "page") if name in columns] if self._of_files else self.names
+
+    def folder_of(self, cells: Mapping[str, Any]) -> str:
+        return str(cells.get(FOLDER, self._folder))
 
     def check(self, checkpoint: Checkpoint, paths: Iterable[str]) -> None:
         """Refuse media that the model cannot take, and name a model that can."""
@@ -38,7 +47,7 @@ class MediaColumns:
         if self._of_files:
             found = {(mimetypes.guess_type(path)[0] or "").partition("/")[0] for path in paths}
             kinds = {kind if kind in PRESET_FOR else "image" for kind in found}
-            subjects = {} if kinds & takes else {f"The dataset's files are {max(kinds)}": max(kinds)}
+            subjects = {} if kinds & takes else {f"The dataset is {max(kinds)} files": max(kinds)}
         else:
             named = {name: KINDS.get(name.lower(), min(takes, default="image")) for name in self.names}
             subjects = {f"The column {name!r} is {kind}": kind for name, kind in named.items() if kind not in takes}
@@ -54,12 +63,12 @@ class MediaColumns:
 
         def note(part: dict[str, Any]) -> str:
             with suppress(RowError):
-                found.append(source_of_part(part, self._folder))
+                found.append(source_of_part(part, self.folder_of(cells)))
             return ""
 
         with suppress(RowError):
             found += [source for sources in self.sources(cells).values() for source in sources]
-            read_messages(cells.get("messages"), note, "")
+            read_messages(cells.get(self._conversation or "messages"), note, "")
         return found
 
     def sources(self, cells: Mapping[str, Any]) -> dict[str, list[Source]]:
@@ -68,7 +77,7 @@ class MediaColumns:
         found = {}
         for name in self.names:
             try:
-                found[name] = sources_in(cells.get(name), KINDS.get(name.lower()), self._folder)
+                found[name] = sources_in(cells.get(name), KINDS.get(name.lower()), self.folder_of(cells))
             except RowError as error:
                 raise RowError(f"{name!r}: {error}") from None
         return found

@@ -5,13 +5,15 @@ Until the chat template is applied, each source is a mark in the text, so a temp
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
+from urllib.parse import quote
 
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
-from pipeline.media.source import Source, source_of_part
+from pipeline.media.source import Kind, Source, source_of_part
 from pipeline.models.families.family import Family
 from pipeline.prompts.control_tokens import new_marker
 from pipeline.prompts.media_columns import MediaColumns
@@ -19,38 +21,59 @@ from pipeline.prompts.messages import Message
 from pipeline.step import Placed
 
 
-class _Marks(list[str]):
-    """A cell of several sources. Printed whole, it places them all."""
+@dataclass(frozen=True, repr=False)
+class _Mark:
+    """Not a string, so that a template which treats it as the cell's text gets an error."""
 
-    def __str__(self) -> str:
-        return "".join(self)
+    text: str
+    kind: Kind | None
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class _Marks(list[_Mark]):
+    """A cell's sources. Printed, it places them all."""
+
+    def __repr__(self) -> str:
+        return "".join(map(repr, self))
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _Marks(found) if isinstance(index, slice) else found
 
 
 class RowMedia:
     def __init__(self, family: Family, columns: MediaColumns, loader: MediaLoader, cells: Mapping[str, Any]) -> None:
         self._family = family
         self._loader = loader
+        self._folder = columns.folder_of(cells)
         self._marker = new_marker()
-        self._sources: list[Source] = []
+        self._sources: dict[str, Source] = {}
         self._items: list[Item] = []
         self._marks = {name: _Marks(map(self._mark, sources)) for name, sources in columns.sources(cells).items()}
-        self._unclaimed = [mark for marks in self._marks.values() for mark in marks]
+        self._claimed: set[_Mark] = set()
         # As a template sees them. A cell with nothing in it is null, unless it is an empty list.
         self.cells = {name: marks if marks or cells.get(name) == [] else None for name, marks in self._marks.items()}
         self.cells |= dict.fromkeys(columns.aliases, self.cells.get("image"))
 
     def mark_part(self, part: dict[str, Any]) -> str:
-        """A part that has only a type takes the next source from the columns."""
+        """A part that has only a type takes the next source of that kind from the columns."""
         if any(value is not None for key, value in part.items() if key not in ("type", "index")):
-            return self._mark(source_of_part(part, self._loader.folder))
-        if not self._unclaimed:
-            raise RowError(f"a message has an empty {part.get('type')} part, and no media column has an item for it")
-        return self._unclaimed.pop(0)
+            return self._mark(source_of_part(part, self._folder)).text
+        for mark in (mark for marks in self._marks.values() for mark in marks if mark not in self._claimed):
+            if mark.kind is None or mark.kind in str(part.get("type")):
+                self._claimed.add(mark)
+                return mark.text
+        raise RowError(f"a message has an empty {part.get('type')} part, and no media column has an item for it")
 
     def unplaced(self, texts: Sequence[str]) -> str:
         """The marks of the columns of which nothing has been placed."""
+        for name, marks in self._marks.items():
+            if 0 < (claimed := len(self._claimed.intersection(marks))) < len(marks):
+                raise RowError(f"{name!r} has {len(marks)} items, and the messages have parts for {claimed}")
         whole = "".join(texts)
-        return "".join(str(marks) for marks in self._marks.values() if not any(mark in whole for mark in marks))
+        return "".join(repr(marks) for marks in self._marks.values() if not any(mark.text in whole for mark in marks))
 
     def as_parts(self, messages: list[Message]) -> list[Message]:
         contents = self._split([message["content"] for message in messages])
@@ -86,15 +109,17 @@ class RowMedia:
             Placed(item, _runs(list(islice(remaining, n)))) for item, n in zip(self._items, counts, strict=True)
         )
 
-    def _mark(self, source: Source) -> str:
-        self._sources.append(source)
-        return f"{self._marker}{len(self._sources) - 1}{self._marker}"
+    def _mark(self, source: Source) -> _Mark:
+        name = new_marker()
+        self._sources[name] = source
+        return _Mark(self._marker + name, source.kind)
 
     def _split(self, texts: list[str]) -> list[list[str | Item]]:
-        pieces = [re.split(f"{self._marker}([0-9]+){self._marker}", text) for text in texts]
-        if any(self._marker[:4] in piece for each in pieces for piece in each):
-            raise RowError("the template has cut a media cell as if it were text")
-        measured = iter(self._loader.measure([self._sources[int(index)] for each in pieces for index in each[1::2]]))
+        pieces = [re.split(f"{self._marker}({'|'.join(self._sources) or '(?!)'})", text) for text in texts]
+        traces = self._marker[:4], quote(self._marker[:4]), ascii(self._marker[:4]).strip("'")
+        if any(trace in piece for each in pieces for piece in each for trace in traces):
+            raise RowError("the template treats a media cell as text; it can only be placed")
+        measured = iter(self._loader.measure([self._sources[name] for each in pieces for name in each[1::2]]))
         contents: list[list[str | Item]] = [[] for _ in texts]
         for content, each in zip(contents, pieces, strict=True):
             for at, piece in enumerate(each):

@@ -10,7 +10,7 @@ from pipeline.step import Placed
 
 
 class SpeechPrompts:
-    source = None
+    source = column = None
 
     def __init__(self, options: PromptOptions, family: Family, columns: MediaColumns, loader: MediaLoader) -> None:
         if options != PromptOptions():

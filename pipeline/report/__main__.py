@@ -1,6 +1,7 @@
 """Gathers a sweep or one run into summary.parquet, a table here, and report.html."""
 
 import argparse
+import io
 import sys
 
 import pyarrow.parquet as pq
@@ -17,10 +18,9 @@ from pipeline.tables.result_folder import ResultFolder
 def report(url: str) -> None:
     folder = ResultFolder(url)
     jobs = gather(folder)
-    with folder.creating("summary.parquet") as stream:
-        pq.write_table(summary_table(jobs), stream)
-    with folder.creating("report.html") as stream:
-        stream.write(render_page(folder.url.rpartition("/")[2], jobs).encode())
+    pq.write_table(summary_table(jobs), summary := io.BytesIO())
+    folder.write("summary.parquet", summary.getvalue())
+    folder.write("report.html", render_page(folder.url.rpartition("/")[2], jobs).encode())
 
     header, rows = overview(jobs)
     figures_from = header.index("exit")

@@ -20,6 +20,7 @@ class Metrics:
 
     rows: int = 0
     rows_failed: int = 0
+    rows_resumed: int = 0  # among `rows`. Tokens are counted only for the others
     input_tokens: int = 0
     generated_tokens: int = 0
     cached_tokens: int = 0
@@ -56,7 +57,7 @@ class Metrics:
         return {
             "rows": self.rows,
             "rows_failed": self.rows_failed,
-            "rows_resumed": 0,
+            "rows_resumed": self.rows_resumed,
             "input_tokens": self.input_tokens,
             "generated_tokens": self.generated_tokens,
             "prefill_tokens": engine.prefill_tokens if engine else 0,

@@ -1,5 +1,6 @@
 """What `dry_run=true` shows."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
@@ -31,7 +32,7 @@ def show_preview(
         first = batch.filter(pc.less(batch["row_index"], SHOWN_PROMPTS)).select(["row_index", "input_ids", "error"])
         for row in first.sort_by("row_index").to_pylist():
             console.print(f"\nRow {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
-            console.print(_shortened(row["error"] or tokenizer.decode(row["input_ids"], skip_special_tokens=False)))
+            console.print(_shortened(row["error"] or _spelled(row["input_ids"], tokenizer)))
 
     console.print(f"\n{metrics.rows:,} rows, {metrics.input_tokens:,} prompt tokens; the longest has {longest:,}.")
     if metrics.prefill_tokens_optimal:
@@ -40,6 +41,12 @@ def show_preview(
     if first_error:
         console.print(f"{metrics.rows_failed:,} rows would fail. One says: {excerpt(first_error)}")
     console.print("Dry run: no weights were loaded and nothing was written.")
+
+
+def _spelled(ids: list[int], tokenizer: Tokenizer) -> str:
+    """A run of one control token, as media makes, is shown once with its length."""
+    text = str(tokenizer.decode(ids, skip_special_tokens=False))
+    return re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}[{len(run[0]) // len(run[1])} times]", text)
 
 
 def _shortened(text: str) -> str:

@@ -24,7 +24,8 @@ def describe(metrics: Metrics, total_rows: int) -> str:
     parts = [f"{metrics.rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
     if metrics.input_tokens:
         parts.append(f"{metrics.cached_tokens / metrics.input_tokens:.0%} reused")
-        parts.append(f"{timedelta(seconds=round(elapsed * (total_rows / metrics.rows - 1)))} left")
+        left = elapsed * (total_rows - metrics.rows) / (metrics.rows - metrics.rows_resumed)
+        parts.append(f"{timedelta(seconds=round(left))} left")
     if metrics.rows_failed:
         parts.append(f"{metrics.rows_failed:,} failed")
     return ", ".join(parts)

@@ -64,7 +64,7 @@ def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_co
 
     del metrics["format_version"]
     seconds = max(metrics["run_seconds"], 1e-9)
-    metrics["rows_per_second"] = metrics["rows"] / seconds
+    metrics["rows_per_second"] = (metrics["rows"] - metrics["rows_resumed"]) / seconds
     metrics["tokens_per_second"] = (metrics["input_tokens"] + metrics["generated_tokens"]) / seconds
     output = record["config"]["output"]
     lengths: Counter[int] = Counter()

@@ -55,11 +55,12 @@ def show_result(
             table.add_row(*(Text(excerpt(cell)) for cell in cells), style="red" if error else None)
         console.print("", table, "", sep="\n", soft_wrap=False)
 
+    resumed = f" ({metrics['rows_resumed']:,} from earlier runs)" * bool(metrics["rows_resumed"])
     reused = metrics["cached_tokens_device"] / max(metrics["input_tokens"], 1)
     console.print(
-        f"{metrics['rows']:,} rows in {metrics['run_seconds']:.1f} s, after {metrics['startup_seconds']:.1f} s of "
-        f"start-up: {metrics['input_tokens']:,} prompt tokens ({reused:.0%} reused), "
-        f"{metrics['generated_tokens']:,} generated."
+        f"{metrics['rows']:,} rows{resumed} in {metrics['run_seconds']:.1f} s, "
+        f"after {metrics['startup_seconds']:.1f} s of start-up: "
+        f"{metrics['input_tokens']:,} prompt tokens ({reused:.0%} reused), {metrics['generated_tokens']:,} generated."
     )
     if metrics["rows_failed"]:
         errors = (batch[0].drop_null() for batch in folder.batches(output.format, [prefix + "error"]))

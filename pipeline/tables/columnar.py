@@ -49,7 +49,9 @@ class ColumnarReader:
                     piece = batch.slice(start, min(CHUNK_ROWS, rows))
                     rows -= len(piece)
                     columns = [_column(piece, field.name, field.type) for field in schema]
-                    yield Chunk(pa.StructArray.from_arrays(columns, fields=list(schema)), [None] * len(piece))
+                    yield Chunk(
+                        pa.StructArray.from_arrays(columns, fields=list(schema)), [None] * len(piece), file=shard.file
+                    )
                 if not rows:
                     return
 

@@ -74,14 +74,16 @@ class ResultLayout:
         added = sorted(
             (each for each in flowing if each.metadata != _SCRATCH), key=lambda each: order.get(each.name, 5)
         )
-        self._added = [each.name for each in added]
-        added = [each.with_name((options.prefix or "") + each.name) for each in added]
+        self.format, self.prefix = options.format, options.prefix or ""
+        self.answer_schema = pa.schema(added)
+        added = [each.with_name(self.prefix + each.name) for each in added]
+        self.answer_names = [each.name for each in added]
         taken = {each.name.casefold() for each in added}
         for name in self._kept:
             if name.casefold() in taken:  # DuckDB ignores case
                 raise Refusal(
                     f"The input has a column {name!r}, and so would the result. "
-                    f"Set output.prefix={options.prefix or ''}model_, or leave the column out with output.keep."
+                    f"Set output.prefix={self.prefix}model_, or leave the column out with output.keep."
                 )
             if options.format == "parquet" and not _parquet_can_store(inputs.field(name)):
                 raise Refusal(
@@ -90,6 +92,19 @@ class ResultLayout:
                 )
         self.schema = pa.schema([*map(inputs.field, self._kept), *added])
 
-    def arrange(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        columns = [*map(batch["row"].field, self._kept), *(batch[name] for name in self._added)]
-        return pa.RecordBatch.from_arrays(columns, schema=self.schema)
+    def arrange(self, rows: pa.ChunkedArray, answers: pa.Table) -> pa.Table:
+        inputs = pa.Table.from_struct_array(rows).select(self._kept)
+        return pa.Table.from_arrays([*inputs.columns, *answers.columns], schema=self.schema)
+
+    def answers_in_part(self, part: pa.Table) -> pa.Table:
+        return self.conformed(part.rename_columns([name.removeprefix(self.prefix) for name in part.schema.names]))
+
+    def conformed(self, answers: pa.Table) -> pa.Table:
+        """An earlier run's answers in today's columns. One that it lacked is null."""
+        columns = [
+            answers[each.name].cast(each.type)
+            if each.name in answers.schema.names
+            else pa.nulls(len(answers), each.type)
+            for each in self.answer_schema
+        ]
+        return pa.Table.from_arrays(columns, schema=self.answer_schema)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
@@ -51,7 +52,7 @@ class Dataset:
         with self._failing_as(Refusal):
             self.files = find_files(options)
             self.is_media = self.files[0].format == "media"
-            self.folder = _folder_of(self.files[0], options.path or "")  # where relative media paths start
+            self.folder = _folder_of(self.files[0], options.path or "")
             _check_options(options, self.files[0])
             self._reader = READERS[self.files[0].format](self.files, options)
             self._stamps = self._file_stamps()
@@ -93,6 +94,12 @@ class Dataset:
             self._check_unchanged()
             yield from self._reader.read(self.schema, self.rows)
             self._check_unchanged()
+
+    def folder_of(self, chunk: Chunk) -> str:
+        """Where its relative media paths start: at the folder of its own table."""
+        if chunk.file is None:
+            return self.folder
+        return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path or "")
 
     def _file_stamps(self) -> list[object]:
         """None for media, where a file that goes missing fails only its own row."""

@@ -66,7 +66,7 @@ class GridReader:
                     for name in schema.names
                 ]
                 arrays = [pa.array(column, pa.string()) for column in columns]
-                yield Chunk(pa.StructArray.from_arrays(arrays, fields=list(schema)), list(errors))
+                yield Chunk(pa.StructArray.from_arrays(arrays, fields=list(schema)), list(errors), file=shard.file)
 
 
 def _checked(file: DataFile, row: Row, named: int, width: int) -> tuple[Sequence[str | None], str | None, int]:

@@ -1,74 +1,184 @@
-"""`job.json`: which job a result folder belongs to, and how far it has come."""
+"""A job's claim on its folder: whose it is, what earlier runs left there, and how far this one has come."""
 
-import json
+import threading
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import xxhash
+from numpy.typing import NDArray
 
 from pipeline.errors import BrokenRun, Refusal
-from pipeline.options import OutputOptions
+from pipeline.options import Options
+from pipeline.tables.columns import ResultLayout
 from pipeline.tables.dataset import Dataset
-from pipeline.tables.result_folder import ResultFolder
+from pipeline.tables.earlier import Earlier
+from pipeline.tables.identity import MAX_TOKENS, Identity, folder_for
+from pipeline.tables.journal import Journal
+from pipeline.tables.lock import Lease, SystemLock, lock_folder
+from pipeline.tables.result_folder import MEDIA_HASHES, ResultFolder, file_name
+
+MEND = "Choose another output.path, or replace it with output.overwrite=true."
 
 
 class JobRecord:
-    def __init__(self, options: OutputOptions, dataset: Dataset, identity: dict[str, Any], config: dict[str, Any]):
-        """`identity` holds everything that shapes the table, by the name that a user knows it by."""
-        identity = json.loads(json.dumps(identity))
-        fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-        self.folder = ResultFolder(options.path or f"outputs/{dataset.name}-{fingerprint[:10]}")
+    def __init__(
+        self,
+        options: Options,
+        config: dict[str, Any],
+        identity: Identity,
+        dataset: Dataset,
+        layout: ResultLayout,
+        media_hashes: NDArray[np.uint64] | None,
+    ) -> None:
+        """`media_hashes` has, for each row, a hash of the files that it names."""
+        self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
         if any(self.folder.contains(file.path) for file in dataset.files):
             raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
-        self._options = options
-        self._started = False
+        self.earlier = Earlier(self.folder, layout, options.sampling.n)
+        self.started = False
+        self._options, self._identity, self._rows, self._media_hashes = (
+            options.output,
+            identity,
+            dataset.rows,
+            media_hashes,
+        )
+        self._data = f"data.{layout.format}"
+        self._resuming = False
+        self._lock: SystemLock | Lease | None = None
+        self._writing = threading.RLock()
         self._content: dict[str, Any] = {
             "status": "running",
             "rows_done": 0,
             "rows_total": dataset.rows,
-            "parts": 0,
-            "fingerprint": fingerprint,
-            "identity": identity,
             "config": config,
         }
 
-    def finished_metrics(self) -> dict[str, Any] | None:
-        """The metrics of this very job, if the folder holds all of it. Another job's rows are a refusal."""
-        earlier = self.folder.read_json("job.json")
-        if earlier is None or self._options.overwrite:
-            return None
-        if earlier.get("fingerprint") == self._content["fingerprint"]:
-            parts = self.folder.count_parts(self._options.format)
-            complete = earlier["status"] == "complete" and earlier["parts"] == parts
-            return self.folder.read_json("metrics.json") if complete else None
-        if earlier.get("rows_done") == 0:
-            return None
-        before, now = earlier.get("identity", {}), self._content["identity"]
-        changed = [key for key in now if before.get(key) != now[key]]
-        raise Refusal(
-            f"{self.folder.url} holds another job. This one differs in: {', '.join(changed)}.\n"
-            "Choose another output.path, or replace it with output.overwrite=true."
-        )
+    def claim(self) -> dict[str, Any] | None:
+        """Lock the folder and find what is left to do, changing nothing. Returns the metrics if nothing is."""
+        try:
+            self._same_job()  # a refusal need not wait for the lock
+            self._lock = lock_folder(self.folder)
+            self.folder.check_is_ours()
+            stored = self._same_job()
+            self._resuming = stored is not None
+            self._journal = Journal(self.folder, (stored or {}).get("fingerprint", self._identity.fingerprint))
+            return self._resume(stored) if stored else None
+        except BrokenRun as error:
+            raise Refusal(str(error)) from None
 
     def start(self) -> None:
-        if self._started:
-            return
-        self._started = True
-        try:
-            self.folder.clear()
-            self._save()
-        except (BrokenRun, OSError) as error:
-            raise Refusal(f"{error}\nChoose another output.path.") from None
+        with self._writing:
+            if self.started:
+                return
+            try:
+                if self._resuming:
+                    self._save(rows_done=self.earlier.rows_resumed)
+                    self._remove_strays()
+                else:
+                    self.folder.clear()
+                    self._save()
+                if self._media_hashes is not None:
+                    self.folder.write(MEDIA_HASHES, self._media_hashes.astype("<u8").tobytes())
+            except BrokenRun as error:
+                raise Refusal(f"{error}\nMake room there, or choose another output.path.") from None
+            self.started = True
 
-    def add_part(self, table: pa.Table, rows: int) -> None:
-        self.start()
-        self.folder.write_part(self._content["parts"], table, self._options.format)
-        self._save(rows_done=self._content["rows_done"] + rows, parts=self._content["parts"] + 1)
+    def add_answers(self, answers: pa.Table, rows_done: int) -> None:
+        with self._writing:
+            self._ready_to_write()
+            if len(answers):
+                self._journal.append(answers)
+            self._save(rows_done=rows_done)
+
+    def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:
+        """With this part, all of the first `rows_in_parts` rows are in one."""
+        self._ready_to_write()
+        self.folder.write_part(number, table, self._options.format)
+        with self._writing:
+            self._journal.forget_before(rows_in_parts)
+
+    def give_up(self, all_failed: bool) -> None:
+        """The cause was probably not in the rows, so the next run tries them again."""
+        with self._writing:
+            self._save(gave_up="with no answers" if all_failed else "with answers")
 
     def finish(self, metrics: dict[str, Any]) -> None:
+        self._ready_to_write()
+        self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
-        self._save(status="complete")
+        self._save(status="complete", rows_done=self._rows, data_bytes=self._data_bytes())
+
+    def close(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.release()
+
+    def _same_job(self) -> dict[str, Any] | None:
+        """job.json if this job goes on from it, and None if it starts afresh. Another job's rows are a refusal."""
+        stored = self.folder.read_json("job.json")
+        if stored is None or self._options.overwrite:
+            return None
+        if "identity" not in stored:
+            raise Refusal(f"{self.folder.url}/job.json was not written by Prefold. Choose another output.path.")
+        before = Identity(stored["identity"])
+        changed = self._identity.differences(before)
+        more_tokens = self._identity.only_allows_more_tokens(before)
+        if not changed or (more_tokens and self._options.retry_failed):
+            return stored
+        has_rows = any(self.folder.numbered(each) for each in ("journal", "data.parquet", "data.arrow"))
+        if not has_rows or stored.get("gave_up") == "with no answers":
+            return None
+        retry = "\nTo allow more tokens for its failed rows only, add output.retry_failed=true." * more_tokens
+        raise Refusal(f"{self.folder.url} holds another job. This one differs in: {', '.join(changed)}.\n{MEND}{retry}")
+
+    def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:
+        changed_media = self._changed_media()
+        is_whole = stored["status"] == "complete" and stored["rows_total"] == self._rows
+        is_whole = is_whole and stored["data_bytes"] == self._data_bytes()
+        metrics = self.folder.read_json("metrics.json") if is_whole else None
+        is_done = metrics and not (self._options.retry_failed and metrics["rows_failed"])
+        if is_done and not changed_media.size:  # without reading the parts
+            return metrics
+
+        earlier = self.earlier
+        earlier.recover(self._journal.recover(), self._options.retry_failed or "gave_up" in stored)
+        if earlier.end > self._rows:
+            raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {MEND}")
+        for row in changed_media[earlier.has_answer(changed_media)][:1]:
+            raise Refusal(f"{self.folder.url} holds another job. This one differs in: the media of row {row}.\n{MEND}")
+        before = Identity(stored["identity"])
+        if self._identity.differences(before):
+            if sum(span.end - span.first for span in earlier.spans if span.on_disk) < self._rows:
+                raise Refusal(
+                    f"{self.folder.url} is not finished, and a larger {MAX_TOKENS} is only for its failed rows. "
+                    f"Finish it first, with {MAX_TOKENS}={before.facts[MAX_TOKENS]}."
+                )
+            self._identity = before
+        return metrics if is_done else None
+
+    def _changed_media(self) -> NDArray[np.int64]:
+        if self._media_hashes is None:
+            return np.empty(0, np.int64)
+        content = self.folder.read(MEDIA_HASHES) or b""
+        before = np.frombuffer(content, "<u8", min(len(content) // 8, self._rows))
+        return np.flatnonzero(before != self._media_hashes[: len(before)])
+
+    def _remove_strays(self) -> None:
+        """Parts that are damaged, empty or out of place. Their rows are computed again."""
+        for number in self.folder.numbered(self._data).keys() - {
+            each.number for each in self.earlier.spans if each.on_disk
+        }:
+            self.folder.remove(file_name(self._data, number))
+
+    def _data_bytes(self) -> int:
+        return sum(self.folder.numbered(self._data).values())
+
+    def _ready_to_write(self) -> None:
+        assert self._lock, "the folder is claimed first"
+        self.start()
+        self._lock.check()
 
     def _save(self, **changes: object) -> None:
         self._content.update(changes)
-        self.folder.write_json("job.json", self._content)
+        identity = {"fingerprint": self._identity.fingerprint, "identity": self._identity.facts}
+        self.folder.write_json("job.json", self._content | identity)

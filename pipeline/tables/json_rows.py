@@ -45,14 +45,21 @@ class JsonReader:
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
         awkward = {name: kind for name, kind in self._types.items() if not kind.is_plain}
-        for records in in_chunks(islice(self._records(), rows), lambda record: len(record[1] or "")):
-            cells, originals, errors = zip(*records, strict=True)
-            for name, kind in awkward.items():
-                for each in cells:
-                    each[name] = kind.convert(each.get(name))
-            yield Chunk(pa.array(cells, pa.struct(schema)), list(errors), list(originals))
+        for file, in_file in self._files_records():
+            for records in in_chunks(islice(in_file, rows), lambda record: len(record[1] or "")):
+                cells, originals, errors = zip(*records, strict=True)
+                for name, kind in awkward.items():
+                    for each in cells:
+                        each[name] = kind.convert(each.get(name))
+                rows -= len(records)
+                yield Chunk(pa.array(cells, pa.struct(schema)), list(errors), list(originals), file)
+            if not rows:
+                return
 
     def _records(self) -> Iterator[_Record]:
+        return chain.from_iterable(records for _, records in self._files_records())
+
+    def _files_records(self) -> Iterator[tuple[DataFile, Iterator[_Record]]]:
         names = ColumnNames()
         for file in self._files:
             start = opening(file, self._encoding)
@@ -64,7 +71,7 @@ class JsonReader:
             else:
                 records = self._lines(file, start)
             names.begin(file)
-            yield from _lined_up(records, names)
+            yield file, _lined_up(records, names)
 
     def _lines(self, file: DataFile, start: str) -> Iterator[_Record]:
         for number, line in read_lines(file, self._encoding, start):

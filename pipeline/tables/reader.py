@@ -6,6 +6,8 @@ from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
+from pipeline.tables.files import DataFile
+
 CHUNK_ROWS = 256
 CHUNK_BYTES = 4 * 2**20
 
@@ -18,6 +20,7 @@ class Chunk:
     errors: list[str | None]
     # Each row as JSON, where one Arrow type for a column cannot keep what every cell was.
     originals: list[str | None] | None = None
+    file: DataFile | None = None  # the table that these rows are all from
 
 
 class Reader(Protocol):

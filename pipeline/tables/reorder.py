@@ -7,34 +7,48 @@ from pipeline.errors import BrokenRun
 MOST_LOOSE_BATCHES = 64
 
 
+class Pile:
+    """Many small batches, joined as they come: a batch of one row costs kilobytes."""
+
+    def __init__(self) -> None:
+        self._merged: list[pa.RecordBatch] = []
+        self._loose: list[pa.RecordBatch] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._merged or self._loose)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._loose.append(batch)
+        if len(self._loose) == MOST_LOOSE_BATCHES:
+            self._merged, self._loose = [*self._merged, pa.concat_batches(self._loose)], []
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_batches(self._merged + self._loose)
+
+
 class Window:
     """The finished samples of one window of rows. They come in any order."""
 
     def __init__(self, samples_per_row: int) -> None:
+        self.rows: range | None = None  # known once its last row has come
         self._samples_per_row = samples_per_row
         self._samples = 0
-        self._last_row: int | None = None
-        self._merged: list[pa.RecordBatch] = []
-        self._loose: list[pa.RecordBatch] = []
+        self._batches = Pile()
 
     @property
-    def rows(self) -> int:
-        return self._samples // self._samples_per_row
+    def is_complete(self) -> bool:
+        return self.rows is not None and self._samples >= len(self.rows) * self._samples_per_row
 
-    def add(self, flowing: pa.RecordBatch, result: pa.RecordBatch) -> None:
-        self._samples += len(flowing)
-        for last_row in flowing["row_index"].filter(flowing["ends_window"]).to_pylist():
-            self._last_row = last_row
-        places = pc.add(pc.multiply(flowing["row_index"], self._samples_per_row), flowing["sample_index"])
-        self._loose.append(pa.record_batch([places, result.to_struct_array()], names=["place", "result"]))
-        if len(self._loose) == MOST_LOOSE_BATCHES:  # a batch of one row costs kilobytes
-            self._merged, self._loose = [*self._merged, pa.concat_batches(self._loose)], []
-
-    def is_complete(self, first_row: int) -> bool:
-        return self._last_row is not None and first_row + self.rows > self._last_row
+    def add(self, batch: pa.RecordBatch, columns: list[str]) -> None:
+        self._samples += len(batch)
+        for last in batch.select(["row_index", "window_rows"]).filter(pc.is_valid(batch["window_rows"])).to_pylist():
+            self.rows = range(last["row_index"] + 1 - last["window_rows"], last["row_index"] + 1)
+        self._batches.add(batch.select(columns))
 
     def in_input_order(self) -> pa.Table:
-        table = pa.Table.from_batches(self._merged + self._loose).sort_by("place")
-        if not np.diff(table["place"].to_numpy()).all():
+        table = self._batches.table()
+        places = table["row_index"].to_numpy() * self._samples_per_row + table["sample_index"].to_numpy()
+        order = np.argsort(places)
+        if not np.diff(places[order]).all():
             raise BrokenRun("A row came through twice. A stage doubled it.")
-        return pa.Table.from_struct_array(table["result"])
+        return table.take(order)

@@ -1,28 +1,32 @@
-"""A job's folder: the parts of its table, `job.json` and `metrics.json`. Files appear whole or not at all."""
+"""A job's folder: its table's parts, its journal, `job.json` and `metrics.json`. A file appears whole or not at all."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import BrokenRun, Refusal, first_line
-from pipeline.tables.files import open_location
+from pipeline.storage import open_location
 
 FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
-_PART = re.compile(r"part-\d{8}\.(parquet|arrow)")
+MEDIA_HASHES = "media.hashes"
+# The folders of numbered files, and what those are called.
+NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
 
 
 class ResultFolder:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or url
         self._filesystem, self._path = open_location(self.url, "output.path")
+        self.local_path = Path(self._path) if isinstance(self._filesystem, LocalFileSystem) else None
 
     def data_url(self, format: str) -> str:
         return f"{self.url}/data.{format}"
@@ -34,36 +38,68 @@ class ResultFolder:
         )
 
     def exists(self, name: str) -> bool:
-        return bool(self._filesystem.exists(f"{self._path}/{name}"))
+        with self._failing("read", name):
+            return bool(self._filesystem.exists(f"{self._path}/{name}"))
+
+    def read(self, name: str) -> bytes | None:
+        with self._failing("read", name), suppress(FileNotFoundError, NotADirectoryError):
+            return bytes(self._filesystem.cat_file(f"{self._path}/{name}"))
+        return None
+
+    def write(self, name: str, content: bytes | pa.Buffer) -> None:
+        with self._failing("write", name):
+            if self.local_path:
+                _write_locally(self.local_path, name, content)
+            else:  # one request, which an object store publishes whole and which is safe to repeat
+                with suppress(OSError):  # for the stores that have folders
+                    self._filesystem.mkdirs(f"{self._path}/{name}".rpartition("/")[0], exist_ok=True)
+                self._filesystem.pipe_file(f"{self._path}/{name}", bytes(content))
+
+    def remove(self, name: str) -> None:
+        with self._failing("remove", name), suppress(FileNotFoundError):
+            self._filesystem.rm_file(f"{self._path}/{name}")
+
+    def numbered(self, folder: str) -> dict[int, int]:
+        """The size of each of our files in one of `NUMBERED`, by its number and in order."""
+        numbers = ((_number(folder, name), size) for name, size in self._listing(folder).items())
+        return dict(sorted((number, size) for number, size in numbers if number is not None))
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        if not self.exists(name):
+        if (text := self.read(name)) is None:
             return None
         try:
-            content = dict(json.loads(self._filesystem.cat_file(f"{self._path}/{name}")))
-        except (ValueError, TypeError, OSError):
+            content = dict(json.loads(text))
+        except (ValueError, TypeError):
             content = {}
         if "format_version" not in content:
             raise Refusal(f"{self.url}/{name} was not written by Prefold. Choose another output.path.")
-        if content["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise Refusal(f"{self.url} was written by a later Prefold. Upgrade, or choose another output.path.")
+        self.check_version(content["format_version"], FORMAT_VERSION)
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        with self.creating(name) as stream:
-            stream.write(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode() + b"\n")
+        self.write(name, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode() + b"\n")
+
+    def check_version(self, found: object, latest: int) -> None:
+        if found not in range(1, latest + 1):
+            raise Refusal(f"{self.url} was written by a later Prefold. Upgrade, or choose another output.path.")
 
     def write_part(self, number: int, table: pa.Table, format: str) -> None:
-        with self.creating(f"data.{format}/part-{number:08}.{format}") as stream:
-            if format == "parquet":
-                pq.write_table(table, stream, compression="zstd", row_group_size=2**16)
-            else:
-                with pa.ipc.new_file(stream, table.schema) as writer:
-                    writer.write_table(table, max_chunksize=2**16)
+        self.write(file_name(f"data.{format}", number), _encoded(table, format))
+
+    def read_part(self, number: int, format: str, columns: list[str]) -> tuple[pa.Schema, pa.Table] | None:
+        """Its schema and those of `columns` that it has, or None if it is damaged."""
+        name = file_name(f"data.{format}", number)
+        with self._failing("read", name):
+            content = self._filesystem.cat_file(f"{self._path}/{name}")
+        try:
+            return _decoded(pa.BufferReader(content), format, columns)
+        except (pa.ArrowException, OSError):
+            return None
 
     def batches(self, format: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-        for path in self._data_files(format):
-            with self._filesystem.open(path, "rb") as stream:
+        for number in self.numbered(f"data.{format}"):
+            name = file_name(f"data.{format}", number)
+            with self._failing("read", name), self._filesystem.open(f"{self._path}/{name}", "rb") as stream:
                 if format == "parquet":
                     yield from pq.ParquetFile(stream).iter_batches(4096, columns=columns, use_threads=False)
                 else:
@@ -72,47 +108,97 @@ class ResultFolder:
                         yield batch.select(columns) if columns else batch
 
     def read_table(self, format: str) -> pa.Table:
-        tables = []
-        for path in self._data_files(format):
-            with self._filesystem.open(path, "rb") as stream:
-                tables.append(
-                    pq.ParquetFile(stream).read() if format == "parquet" else pa.ipc.open_file(stream).read_all()
-                )
-        return pa.concat_tables(tables)
+        names = (file_name(f"data.{format}", number) for number in self.numbered(f"data.{format}"))
+        return pa.concat_tables(_decoded(pa.BufferReader(self.read(name)), format, None)[1] for name in names)
 
-    def count_parts(self, format: str) -> int:
-        return len(self._data_files(format))
-
-    def clear(self) -> None:
-        """Remove an earlier job's results, and nothing else."""
+    def check_is_ours(self) -> None:
+        """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
         ours = self.read_json("job.json") is not None
         self.read_json("metrics.json")
-        files = [path for format in FORMATS for path in self._data_files(format)]
-        for path in files:
-            if not ours or not _PART.fullmatch(path.rpartition("/")[2]):
-                raise Refusal(f"{path} was not written by Prefold. Move it, or choose another output.path.")
-        # job.json stays, so that a folder cleared halfway is still known to be ours.
-        for path in [f"{self._path}/metrics.json"] * self.exists("metrics.json") + files:
-            self._filesystem.rm_file(path)
+        foreign = [MEDIA_HASHES] * (not ours and self.exists(MEDIA_HASHES))
+        for folder in NUMBERED:
+            for name in self._listing(folder):
+                is_named_like_ours = _number(folder, name) is not None
+                if not ours if is_named_like_ours else folder != "journal":
+                    foreign.append(f"{folder}/{name}")
+        if foreign:
+            raise Refusal(
+                f"{self.url}/{foreign[0]} was not written by Prefold. Move it, or choose another output.path."
+            )
+
+    def clear(self) -> None:
+        """job.json stays, so that a folder cleared halfway is still known to be ours."""
+        self.remove("metrics.json")
+        for folder in NUMBERED:
+            for number in self.numbered(folder):
+                self.remove(file_name(folder, number))
+        self.remove(MEDIA_HASHES)
+
+    def _listing(self, folder: str) -> dict[str, int]:
+        start = f"{self._path}/{folder}"
+        with self._failing("list", folder):
+            files = self._filesystem.find(start, detail=True) if self._filesystem.exists(start) else {}
+        sizes = {path.removeprefix(f"{start}/"): info["size"] for path, info in files.items()}
+        return {name: size for name, size in sizes.items() if name and not name.rpartition("/")[2].startswith(".")}
 
     @contextmanager
-    def creating(self, name: str) -> Iterator[IO[bytes]]:
-        target = f"{self._path}/{name}"
-        local = isinstance(self._filesystem, LocalFileSystem)
-        # Outside the data folder, where a reader would trip on it. Object stores publish a file when it closes.
-        draft = f"{self._path}/.{name.rpartition('/')[2]}.tmp" if local else target
+    def _failing(self, verb: str, name: str) -> Iterator[None]:
         try:
-            self._filesystem.makedirs(target.rpartition("/")[0], exist_ok=True)
-            with self._filesystem.open(draft, "wb") as stream:
-                yield stream
-                if local:
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            if local:
-                self._filesystem.mv(draft, target)
+            yield
         except OSError as error:
-            raise BrokenRun(f"Cannot write {self.url}/{name}: {first_line(error)}") from None
+            raise BrokenRun(f"Cannot {verb} {self.url}/{name}: {first_line(error)}") from None
 
-    def _data_files(self, format: str) -> list[str]:
-        paths = self._filesystem.find(f"{self._path}/data.{format}") if self.exists(f"data.{format}") else []
-        return sorted(path for path in paths if not path.rpartition("/")[2].startswith("."))
+
+def file_name(folder: str, number: int) -> str:
+    return f"{folder}/{NUMBERED[folder].format(number)}"
+
+
+def as_stored(schema: pa.Schema, format: str) -> pa.Schema:
+    """Parquet changes a few types."""
+    return _decoded(pa.BufferReader(_encoded(schema.empty_table(), format)), format, [])[0]
+
+
+def _number(folder: str, name: str) -> int | None:
+    digits = re.search("[0-9]+", name)
+    return int(digits[0]) if digits and NUMBERED[folder].format(int(digits[0])) == name else None
+
+
+def _encoded(table: pa.Table, format: str) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    if format == "parquet":
+        pq.write_table(table, sink, compression="zstd", row_group_size=2**16, write_page_checksum=True)
+    else:
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table, max_chunksize=2**16)
+    return sink.getvalue()
+
+
+def _decoded(source: pa.BufferReader, format: str, columns: list[str] | None) -> tuple[pa.Schema, pa.Table]:
+    if format == "parquet":
+        file = pq.ParquetFile(source, page_checksum_verification=True)
+        table = file.read(use_threads=False)
+    else:
+        table = pa.ipc.open_file(source).read_all()
+    names = table.schema.names
+    return table.schema, table if columns is None else table.select([name for name in columns if name in names])
+
+
+def _write_locally(folder: Path, name: str, content: bytes | pa.Buffer) -> None:
+    target = folder / name
+    draft = folder / f".{target.name}.tmp"  # outside the data folder, where a reader would trip on it
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    # The journal's copy of these rows is removed next, so a power cut must not undo the rename.
+    with suppress(OSError):
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -14,7 +14,7 @@ OPENING = 2**16
 LONGEST_LINE = 128 * 2**20
 TOO_LONG = f"is longer than {LONGEST_LINE:,} characters"
 
-codecs.register_error("prefold.spoil", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("prefold.spoil", lambda error: ("\udcff", error.end))
 
 
 @contextmanager

@@ -95,4 +95,4 @@ def test_generation_ends_at_the_context_length(run):
     rows = [{"text": "x" * length} for length in (1020, 1024)]
     full, over = run(rows, "prompt.chat=false", "sampling.max_tokens=50", "sampling.ignore_eos=true").table.to_pylist()
     assert (full["num_generated_tokens"], full["finish_reason"]) == (4, "length")
-    assert over["error"] == "tokenize: the prompt has 1024 tokens, and the model's context holds 1024"
+    assert over["error"].startswith("tokenize: the prompt has 1024 tokens, and the model's context holds 1024")

@@ -12,6 +12,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.tables.journal import Journal
+from pipeline.tables.result_folder import ResultFolder
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "pipeline"]
 
@@ -64,10 +67,11 @@ def test_a_dry_run(arguments, write_rows, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(arguments, write_rows, tmp_path, number):
     arguments += [f"dataset={write_rows([{'text': str(i)} for i in range(50_000)])}", "sampling.max_tokens=60"]
+    extra = ["output.overwrite=true"] * (number == signal.SIGTERM)
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(
-        [*COMMAND, *arguments], cwd=ROOT, stdout=theirs, stderr=subprocess.PIPE, env=environment
+        [*COMMAND, *extra, *arguments], cwd=ROOT, stdout=theirs, stderr=subprocess.PIPE, env=environment
     ) as job:
         os.close(theirs)
         screen = b""
@@ -79,10 +83,14 @@ def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(argument
                 pass
         last_line = job.stderr.read().decode().splitlines()[-1]
     assert all(part.encode() in screen for part in ("━", "/50,000 rows", "tokens/s", "reused"))
-    assert (job.returncode, shlex.split(last_line)[3:]) == (128 + number, arguments)
+    assert (job.returncode, shlex.split(last_line)[3:]) == (
+        128 + number,
+        [*arguments, *["output.overwrite=false"] * len(extra)],
+    )
     record = json.loads((tmp_path / "result" / "job.json").read_text())
     assert record["status"] == "running"
-    assert 0 < record["rows_done"] == len(pq.read_table(tmp_path / "result" / "data.parquet")) < 50_000
+    frames = Journal(ResultFolder(str(tmp_path / "result")), record["fingerprint"]).recover()
+    assert 0 < record["rows_done"] == sum(map(len, frames)) < 50_000
 
 
 def test_the_stage_in_the_docs_runs_even_when_nobody_reads_the_output(arguments, write_rows, tmp_path):

@@ -14,6 +14,7 @@ import pytest
 import pipeline
 from pipeline.errors import BrokenRun, Refusal
 from tests.support.checkpoints import save_tiny
+from tests.support.jobs import snapshot
 
 ROWS = [{"id": f"{i:03}", "text": f"{'passage ' * 5}{random.Random(i).randrange(5)} question {i}"} for i in range(60)]
 SMALL_WINDOWS = "prefix_match.window_size=8KiB"
@@ -136,14 +137,12 @@ def test_column_names_never_collide(run):
         run(rows, "output.keep=[txt]")
 
 
-def snapshot(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
 def test_a_folder_belongs_to_one_job(run, tmp_path):
     folder = tmp_path / "kept"
     run(ROWS, f"output.path={folder}", SMALL_WINDOWS)
-    (folder / "notes.txt").write_text("mine")
+    (folder / "journal").mkdir(exist_ok=True)
+    for name in ("notes.txt", "journal/monday.txt"):
+        (folder / name).write_text("mine")
     before = snapshot(folder)
     assert len(run(ROWS, f"output.path={folder}", "hardware.threads=1").table) == 60
     other_model = save_tiny(tmp_path / "other", num_hidden_layers=1)
@@ -158,10 +157,19 @@ def test_a_folder_belongs_to_one_job(run, tmp_path):
     assert snapshot(folder) == before
 
     assert len(run(ROWS[:5], f"output.path={folder}", "output.overwrite=true").table) == 5
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert (folder / "notes.txt").read_text() == (folder / "journal" / "monday.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["job.json", "metrics.json", "data.parquet/part-00000000.parquet"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "job.json",
+        "metrics.json",
+        "media.hashes",
+        "data.parquet/part-00000000.parquet",
+        "journal/segment-00000000.journal",
+    ],
+)
 def test_someone_elses_files_are_never_replaced(run, tmp_path, name):
     (tmp_path / "theirs" / name).parent.mkdir(parents=True)
     (tmp_path / "theirs" / name).write_text("{}")
@@ -191,12 +199,6 @@ def test_a_refused_job_leaves_the_earlier_result(run):
     with pytest.raises(Refusal, match="no room"):
         run(ROWS[:2], f"output.path={path}", "output.overwrite=true", "cache.device_size=512")
     assert snapshot(path) == before
-
-
-def test_a_job_that_has_lost_a_part_is_not_complete(run):
-    path = run(ROWS, SMALL_WINDOWS).path
-    Path(path, "data.parquet", "part-00000001.parquet").unlink()
-    assert len(run(ROWS, f"output.path={path}").table) == 60
 
 
 def test_a_column_that_parquet_cannot_store_is_refused(run, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from pipeline.engine.embedder import MOST_THREADS
+from pipeline.errors import Refusal
 from pipeline.media.memo import Memo
 from pipeline.models.families.janus import Janus
 from tests.support.media import encoded, picture, tone, wav
@@ -86,15 +87,23 @@ def test_one_buffer_in_two_shapes_or_at_two_rates_is_two_items(run, multimodal):
         assert bits(result)[0] != bits(result)[1]
 
 
-def test_a_file_overwritten_at_the_same_path_is_another_job(run, multimodal, tmp_path, write_rows, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    job = write_rows([{"image": "a.png", "text": "?"}]), f"model={multimodal('janus')}", "sampling.logprobs=2"
-    results = []
-    for image in (A, picture(5), A):
-        image.save(tmp_path / "a.png")
-        results.append(run(*job, "output.path=null"))
-    assert bits(results[0]) != bits(results[1])
-    assert results[0].path == results[2].path != results[1].path
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_file_overwritten_at_the_same_path_is_another_job(run, multimodal, tmp_path, write_rows, as_folder):
+    (tmp_path / "in").mkdir()
+    dataset = tmp_path / "in" if as_folder else write_rows([{"image": "in/a.png"}])
+    job = (
+        dataset,
+        f"model={multimodal('janus')}",
+        "sampling.logprobs=2",
+        "prompt.template=?",
+        f"output.path={tmp_path}/o",
+    )
+    A.save(tmp_path / "in" / "a.png")
+    before = bits(run(*job))
+    picture(5).save(tmp_path / "in" / "a.png")
+    with pytest.raises(Refusal, match="the media of row 0"):
+        run(*job)
+    assert bits(run(*job, "output.overwrite=true")) != before
 
 
 @pytest.mark.parametrize(

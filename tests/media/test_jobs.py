@@ -5,7 +5,11 @@ import base64
 import pytest
 
 from pipeline.errors import Refusal
+from pipeline.media import loader
+from pipeline.media.item import Item, from_cell, to_cell
+from pipeline.media.source import Source
 from pipeline.models.families.janus import Janus
+from pipeline.step import Placed
 from tests.support.media import encoded, paged, picture, tone, video, wav
 from tests.support.media_rows import Clip, error_of, noise, row_of
 
@@ -51,6 +55,7 @@ def test_every_form_of_a_picture_is_one_item(run, smolvlm, tmp_path):
         ("{{ q }} {{ image }}!", [A, B, "Why? ", A, "!"]),
         ("{{ images[1] }} or {{ image }}", [B, " or ", A]),
         ("{% for each in images %}{{ loop.index }}:{{ each }}{% endfor %}{{ image }}", ["1:", A, "2:", B, A]),
+        ("{{ images[1:] }}{{ image | replace('0', '7') }}", [B, A]),
         ("{% if image %}Say{% endif %}{{ images }}", [A, "Say", A, B]),
     ],
 )
@@ -65,6 +70,54 @@ def test_empty_parts_of_a_conversation_take_the_columns_items(look, smolvlm):
     whole, short = look(rows)
     assert error_of(whole, smolvlm, ["a", A, "b", B]) < BOUND
     assert "empty image part" in short["error"]
+
+
+def test_empty_parts_take_items_of_their_kind_and_leave_none_over(look, smolvlm):
+    clip, messages = Clip(2), [{"role": "user", "content": [{"type": "image"}, {"type": "video"}]}]
+    whole, spare = look([{"video": clip.data, "images": images, "Messages": messages} for images in ([A], [A, B])])
+    assert error_of(whole, smolvlm, [A, clip]) < BOUND
+    assert "'images' has 2 items, and the messages have parts for 1" in spare["error"]
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ image | urlencode }}", "{{ images[0].endswith('g') }}", "{{ (image | string)[:9] }}"]
+)
+def test_a_media_cell_is_not_text(look, template):
+    assert look([{"image": A, "images": [A]}], f"prompt.template={template}")[0]["error"].startswith("tokenize: ")
+
+
+def test_relative_paths_start_at_each_tables_own_folder(look, smolvlm, tmp_path):
+    for name, image in {"test": A, "train": B, ".": picture(3)}.items():
+        (tmp_path / "in" / name).mkdir(parents=True, exist_ok=True)
+        image.save(tmp_path / "in" / name / "0.png")
+        if name != ".":
+            (tmp_path / "in" / name / "metadata.csv").write_text("file_name,text\n0.png,?\n")
+    for row, image in zip(look(tmp_path / "in"), (A, B), strict=True):
+        assert error_of(row, smolvlm, [image, "?"]) < BOUND
+
+
+def test_a_long_file_in_a_cell_travels_once():
+    items = [Item(Source("audio", data=b"sound"), "audio", "digest", samples=(at, at + 1)) for at in range(3)]
+    media = [Placed(item, ((at, 1),)) for at, item in enumerate(items)]
+    assert [entry["data"] for entry in to_cell(media)] == [b"sound", None, None]
+    assert from_cell(to_cell(media)) == media
+
+
+def test_a_document_is_not_read_for_each_of_its_pages(look, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for name in range(3):
+        (tmp_path / "in" / f"{name}.tiff").write_bytes(paged([picture(20 * name + at) for at in range(20)], "TIFF"))
+    reads, read = [], loader.read
+    monkeypatch.setattr(loader, "DOCUMENT_BYTES", 1)
+    monkeypatch.setattr(loader, "read", lambda source, *given: reads.append(source) or read(source, *given))
+    assert not any(row["error"] for row in look(tmp_path / "in", "prompt.template=?"))
+    assert len(reads) < 40
+
+
+def test_qwen_shrinks_a_picture_to_a_number_of_tokens(look):
+    rows = [{"image": picture(size=(80, 80)), "text": "?"}]
+    default, small = (look(rows, *each, family="qwen2_5_vl")[0] for each in ([], ["media.max_image_tokens=9"]))
+    assert default["num_input_tokens"] - small["num_input_tokens"] == 25 - 9
 
 
 def test_a_named_column_and_a_row_without_media(look, smolvlm):
@@ -187,6 +240,7 @@ def test_long_sound_is_several_items_and_too_little_is_an_error(look, run, multi
         ("idefics3", {"scan": "a.png", "text": "?"}, ["dataset.media=scna"], "not a column"),
         ("janus", {"image": "a.png", "text": "?"}, ["media.split_images=true"], "split_images does not apply"),
         ("janus", {"image": "a.png", "text": "?"}, ["media.language=de"], "language does not apply"),
+        ("whisper", {"audio": "a.wav"}, ["media.max_frames=2"], "max_frames does not apply"),
         ("whisper", {"text": "?"}, [], "needs sound"),
         ("whisper", {"audio": "a.wav"}, ["prompt.template=Hi"], "only transcribes"),
         ("whisper", {"audio": "a.wav"}, ["media.language=Germn"], "Did you mean 'german'"),

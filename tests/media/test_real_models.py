@@ -1,5 +1,7 @@
 """The real SmolVLM, SmolVLM2 and Whisper against transformers."""
 
+import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -7,7 +9,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 from pipeline.media.sound import decode_sound
-from pipeline.options import MediaOptions
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.options import MediaOptions, ModelOptions
 from tests.support.media import wav
 from tests.support.media_reference import Reference, reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, row_of
@@ -96,3 +99,12 @@ def test_whisper_hears_the_whole_of_any_length(run):
         assert row["error"] is None
         assert -1 not in places, row["generated_text"]
         assert places == sorted(places)
+
+
+def test_whisper_finds_the_language_after_silence_and_without_a_list_of_languages(run, tmp_path):
+    path = shutil.copytree(Checkpoint(ModelOptions(WHISPER)).weights.files[0].parent, tmp_path / "model")
+    rules = json.loads((path / "generation_config.json").read_text())
+    (path / "generation_config.json").write_text(json.dumps({key: rules[key] for key in rules if key != "lang_to_id"}))
+    speech = spoken("Buenos días, ¿cómo está usted? Hace mucho calor.", "es")
+    table = run([{"audio": wav(np.concatenate([np.zeros(16_000 * 31), speech]))}], f"model={path}").table
+    assert table["spoken_language"].to_pylist() == ["es"]

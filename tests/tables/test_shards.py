@@ -48,8 +48,8 @@ def test_j4_shards_and_partitions_make_one_schema(tmp_path, suffix):
 
 def test_the_json_that_prompts_see_has_the_same_names(tmp_path):
     filled(tmp_path, {"k=a/1.jsonl": b'{"text": 1}', "k=b/2.jsonl": b'{"TEXT": "x"}'})
-    (chunk,) = Dataset(DatasetOptions(str(tmp_path))).chunks()
-    assert list(map(json.loads, chunk.originals)) == [{"text": 1, "k": "a"}, {"text": "x", "k": "b"}]
+    originals = [text for chunk in Dataset(DatasetOptions(str(tmp_path))).chunks() for text in chunk.originals]
+    assert list(map(json.loads, originals)) == [{"text": 1, "k": "a"}, {"text": "x", "k": "b"}]
 
 
 def test_names_that_one_file_tells_apart_stay_apart(tmp_path):

@@ -23,12 +23,14 @@ MOST_ROWS_OF_A_FRAME = 768
 
 class Qwen25VL(Family):
     renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
+    options = ("max_image_tokens",)
     senses = Senses(("image", "video"))
 
     def __init__(self, files: Files, options: MediaOptions) -> None:
         super().__init__(files, options)
         self.placeholders = {"image": self.config.image_token_id, "video": self.config.video_token_id}
         self._processor = Qwen2VLImageProcessorPil.from_pretrained(files.folder)
+        self._most_rows = options.max_image_tokens
         self._vision = self.config.vision_config
         self._cell: int = self._vision.patch_size * self._vision.spatial_merge_size  # the pixels along one row's side
 
@@ -75,6 +77,9 @@ class Qwen25VL(Family):
 
     def _grid(self, item: Item) -> tuple[int, int, int]:
         least, most = self._processor.size["shortest_edge"], self._processor.size["longest_edge"]  # both are areas
+        if self._most_rows:
+            most = self._most_rows * self._cell**2
+            least = min(least, most)
         if item.kind == "video":
             most = min(most, MOST_ROWS_OF_A_FRAME * self._cell**2)
         try:

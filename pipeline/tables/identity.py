@@ -1,0 +1,49 @@
+"""What makes a job the same job, and which folder is its own."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pipeline.errors import PipelineError
+from pipeline.options import OutputOptions
+from pipeline.tables.result_folder import ResultFolder
+
+OUTPUTS = Path("outputs")
+MAX_TOKENS = "sampling.max_tokens"
+
+
+class Identity:
+    def __init__(self, facts: dict[str, Any]) -> None:
+        """`facts` has everything that shapes the table, by the name that a user knows it by.
+
+        One that is at its default is left out, so that an option added later changes no job's fingerprint.
+        """
+        self.facts: dict[str, Any] = json.loads(json.dumps(facts))
+        self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(self.facts, sort_keys=True).encode())
+
+    def differences(self, other: "Identity") -> list[str]:
+        return [key for key in self.facts | other.facts if self.facts.get(key) != other.facts.get(key)]
+
+    def only_allows_more_tokens(self, other: "Identity") -> bool:
+        return self.differences(other) == [MAX_TOKENS] and bool(self.facts[MAX_TOKENS] > other.facts[MAX_TOKENS])
+
+
+def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) -> str:
+    if options.path:
+        return options.path
+    own = OUTPUTS / f"{dataset_name}-{identity.fingerprint[:10]}"
+    if options.retry_failed and not own.exists():
+        return str(max(_with_fewer_tokens(identity, dataset_name), default=(0, own))[1])
+    return str(own)
+
+
+def _with_fewer_tokens(identity: Identity, dataset_name: str) -> Iterator[tuple[int, Path]]:
+    for path in OUTPUTS.glob(f"{dataset_name}-*"):
+        with suppress(PipelineError, KeyError):
+            other = Identity((ResultFolder(str(path)).read_json("job.json") or {})["identity"])
+            if identity.only_allows_more_tokens(other):
+                yield other.facts[MAX_TOKENS], path

@@ -1,0 +1,52 @@
+"""Jobs that break off: in a process that can be killed, or at a stage that fails."""
+
+import multiprocessing
+import os
+
+import pipeline
+from pipeline.errors import BrokenRun
+from pipeline.tables import writer
+
+UNSTEADY = {"queue_seconds", "prefill_seconds", "decode_seconds", "num_cached_tokens"}
+
+# Forked from a process that has already imported torch, so that each starts in a moment.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pipeline.runner", "pipeline.config.compose", "tests.support.jobs"])
+
+
+def steady(table):
+    """Without the columns that depend on how the work was batched."""
+    return table.select([name for name in table.schema.names if not name.endswith(tuple(UNSTEADY))])
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def start_job(dataset, overrides, flush_seconds=None, environment=()):
+    process = _context.Process(
+        target=_job, args=(str(dataset), list(overrides), flush_seconds, environment), daemon=True
+    )
+    process.start()
+    return process
+
+
+def _job(dataset, overrides, flush_seconds, environment):
+    os.environ.update(environment)
+    if flush_seconds:
+        writer.FLUSH_SECONDS = flush_seconds
+    pipeline.run(dataset, overrides)
+
+
+def break_after(monkeypatch, rows):
+    """The next job breaks off once this many rows have reached the writer."""
+    add, seen = writer.ResultWriter.add, []
+
+    def failing(self, batch):
+        add(self, batch)
+        seen.extend(batch.filter(batch["resumed"].to_numpy(zero_copy_only=False) == 0)["row_index"].unique())
+        if len(seen) >= rows:
+            monkeypatch.setattr(writer.ResultWriter, "add", add)
+            raise BrokenRun("broken off")
+
+    monkeypatch.setattr(writer.ResultWriter, "add", failing)
