@@ -1,5 +1,6 @@
 """Every option, with its type, range and default. docs/options.md explains them."""
 
+import json
 import re
 from dataclasses import field
 from typing import Annotated, Any, Literal
@@ -21,6 +22,16 @@ def parse_size(value: object) -> object:
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _as_json(value: object) -> object:
+    """Options are hashed and compared, so a nested one is kept as text."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+def _targets(value: object) -> object:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [_as_json({"_target_": each} if isinstance(each, str) else each) for each in values]
 
 
 def _check_device(value: object) -> object:
@@ -110,6 +121,35 @@ class SamplingOptions:
     stop: Texts | None = None
     ignore_eos: Flag = False
     logprobs: Annotated[Whole, Field(le=1024)] | None = None
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    stop_repetition: Flag = False
+    json_schema: Annotated[Text, BeforeValidator(_as_json)] | None = None  # a file, or the schema as JSON
+    regex: Text | None = None
+    reasoning: Flag | None = None
+    # Each is a JSON object: a `_target_` and its settings.
+    processors: Annotated[tuple[Text, ...], BeforeValidator(_targets)] | None = None
+    max_tokens_column: Text | None = None
+    temperature_column: Text | None = None
+    stop_column: Text | None = None
+    json_schema_column: Text | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class ClassifyOptions:
+    choices: Text | tuple[Text, ...] | None = None  # a file of them, or the list
+    method: Literal["exact", "greedy"] = "exact"
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class EmbedOptions:
+    pooling: Literal["last", "mean"] = "last"
+    normalize: Flag = False
+
+
+@dataclass(frozen=True, config=_CLOSED)
+class EvaluateOptions:
+    gold: Text | None = None
+    answer: Text | None = None
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -138,11 +178,16 @@ class CacheOptions:
 @dataclass(frozen=True, config=_CLOSED)
 class OutputOptions:
     path: Text | None = None
-    format: Literal["parquet", "arrow"] = "parquet"
+    format: Literal["parquet", "arrow", "openai"] = "parquet"
     keep: Texts | None = None
     prefix: str | None = None
     overwrite: Flag = False
     retry_failed: Flag = False
+
+    @property
+    def table_format(self) -> str:
+        """Response lines are written from a finished Parquet table."""
+        return "arrow" if self.format == "arrow" else "parquet"
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -154,6 +199,9 @@ class Options:
     prompt: PromptOptions = field(default_factory=PromptOptions)
     media: MediaOptions = field(default_factory=MediaOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    classify: ClassifyOptions = field(default_factory=ClassifyOptions)
+    embed: EmbedOptions = field(default_factory=EmbedOptions)
+    evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)

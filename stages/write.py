@@ -19,7 +19,7 @@ class Write(Stage):
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
         schema = super().plan(schema)
-        self._layout = self.job.layout = ResultLayout(schema, self.job.options.output)
+        self._layout = self.job.layout = ResultLayout(schema, self.job.options.output, self.job.options.sampling.n)
         self._first_rows_failed = 0
         return schema
 

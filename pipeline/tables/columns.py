@@ -62,7 +62,8 @@ def _parquet_can_store(field: pa.Field) -> bool:
 class ResultLayout:
     """The result's schema: the kept input columns, then the added ones under their prefix."""
 
-    def __init__(self, flowing: pa.Schema, options: OutputOptions) -> None:
+    def __init__(self, flowing: pa.Schema, options: OutputOptions, samples: int) -> None:
+        self.samples = samples  # for each input row
         inputs = pa.schema(list(flowing.field("row").type))
         self._kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
         for name in self._kept:
@@ -74,7 +75,7 @@ class ResultLayout:
         added = sorted(
             (each for each in flowing if each.metadata != _SCRATCH), key=lambda each: order.get(each.name, 5)
         )
-        self.format, self.prefix = options.format, options.prefix or ""
+        self.format, self.prefix = options.table_format, options.prefix or ""
         self.answer_schema = pa.schema(added)
         added = [each.with_name(self.prefix + each.name) for each in added]
         self.answer_names = [each.name for each in added]
@@ -85,7 +86,7 @@ class ResultLayout:
                     f"The input has a column {name!r}, and so would the result. "
                     f"Set output.prefix={self.prefix}model_, or leave the column out with output.keep."
                 )
-            if options.format == "parquet" and not _parquet_can_store(inputs.field(name)):
+            if self.format == "parquet" and not _parquet_can_store(inputs.field(name)):
                 raise Refusal(
                     f"Parquet cannot store the column {name!r}, of type {inputs.field(name).type}. "
                     "Leave it out with output.keep, or set output.format=arrow."

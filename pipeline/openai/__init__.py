@@ -1,0 +1,1 @@
+"""OpenAI batch files: request lines in, response lines out."""
