@@ -5,10 +5,13 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import Literal, Protocol
 
+from pipeline.engine.choices import Choices
+from pipeline.engine.choices import trie_tokens as trie_tokens
 from pipeline.engine.request import Ending, Masks, Prompt, Request
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.steering import UNSTEERED, Steering
 from pipeline.options import SamplingOptions
 from pipeline.step import Outcome, Placed, Step
 
@@ -26,6 +29,8 @@ class Answer:
     samples: list[Request]
     borrowed: bool  # from an identical row
     language: str | None = None  # of speech
+    values: Sequence[float] | None = None  # of `choose`, `score` and `embed`
+    picked: int | None = None  # of `walk`
 
 
 @dataclass
@@ -73,9 +78,33 @@ class Engine:
         self._prompts[handle] = Prompt(tuple(tokens), tuple(media))
         return handle
 
-    def generate(self, handle: int, sampling: SamplingOptions, ending: Ending, noise_key: str = "") -> None:
+    def generate(
+        self,
+        handle: int,
+        sampling: SamplingOptions,
+        ending: Ending,
+        noise_key: str = "",
+        steering: Steering = UNSTEERED,
+        first: bool = False,
+    ) -> None:
         """Ask for `sampling.n` continuations. A later `step` returns them together."""
-        self._enqueue(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), first=False)
+        self._enqueue(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), first)
+
+    def choose(self, handle: int, choices: Choices, first: bool = False) -> None:
+        raise NotImplementedError
+
+    def walk(self, handle: int, choices: Choices, first: bool = False) -> None:
+        raise NotImplementedError
+
+    def score(self, handle: int, first: bool = False) -> None:
+        raise NotImplementedError
+
+    def embed(self, handle: int, pooling: Literal["last", "mean"], first: bool = False) -> None:
+        raise NotImplementedError
+
+    def drop(self, handle: int) -> None:
+        """Forget a prompt of which nothing will be asked."""
+        del self._prompts[handle]
 
     def step(self) -> list[Answer]:
         step = self.scheduler.schedule()

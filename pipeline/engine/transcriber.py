@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pipeline.engine.engine import Answer, Engine, Model
 from pipeline.engine.request import Ending, Masks, Prompt, Request
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.steering import UNSTEERED, Steering
 from pipeline.models.families.family import Speech
 from pipeline.options import SamplingOptions
 from pipeline.step import Placed
@@ -39,7 +40,15 @@ class Transcriber(Engine):
         self._words = Masks(mask(speech.never + speech.never_first, False), mask(speech.never, False))
         self._languages = Masks(mask(speech.languages, True))
 
-    def generate(self, handle: int, sampling: SamplingOptions, ending: Ending, noise_key: str = "") -> None:
+    def generate(
+        self,
+        handle: int,
+        sampling: SamplingOptions,
+        ending: Ending,
+        noise_key: str = "",
+        steering: Steering = UNSTEERED,
+        first: bool = False,
+    ) -> None:
         row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, self._speech.language)
         if row.language:
             self._transcribe(row, self._speech.prompt, first=False)
