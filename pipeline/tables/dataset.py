@@ -22,6 +22,7 @@ from pipeline.tables.json_rows import JsonReader
 from pipeline.tables.media_folder import MediaReader
 from pipeline.tables.plain_text import read_plain_text
 from pipeline.tables.reader import Chunk, Reader
+from pipeline.tables.results import ResultReader, find_result
 from pipeline.tables.workbook import read_workbook
 
 READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
@@ -50,11 +51,12 @@ class Dataset:
     def __init__(self, options: DatasetOptions) -> None:
         self._path = options.path
         with self._failing_as(Refusal):
-            self.files = find_files(options)
+            self.lineage, self.files = find_result(options) or (None, find_files(options))
             self.is_media = self.files[0].format == "media"
-            self.folder = _folder_of(self.files[0], options.path or "")
+            self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], options.path or "")
             _check_options(options, self.files[0])
-            self._reader = READERS[self.files[0].format](self.files, options)
+            reader = partial(ResultReader, self.lineage) if self.lineage else READERS[self.files[0].format]
+            self._reader = reader(self.files, options)
             self._stamps = self._file_stamps()
             self.schema, self.rows = self._reader.scan(options.limit)
             if self.is_media:
@@ -63,8 +65,24 @@ class Dataset:
             raise Refusal(f"dataset={options.path} is empty: it has no columns.")
 
     @property
+    def step(self) -> int:
+        """The place of a job on this dataset in a chain of jobs."""
+        return self.lineage.step + 1 if self.lineage else 1
+
+    @property
+    def prefix(self) -> str | None:
+        """What keeps that job's columns apart from the earlier jobs'."""
+        return f"step{self.step}_" if self.lineage else None
+
+    @property
     def name(self) -> str:
-        """A name that is safe in a folder's name: DuckDB reads `a=b` there as a column."""
+        return f"{self.first_name}-step{self.step}" if self.lineage else self.first_name
+
+    @property
+    def first_name(self) -> str:
+        """Of the chain's first dataset. It is safe in a folder's name: DuckDB reads `a=b` there as a column."""
+        if self.lineage:
+            return self.lineage.name
         path = PurePosixPath(self.files[0].path)
         stem = path.name.partition(".")[0] if len(self.files) == 1 else path.parent.name
         if self.is_media and not str(self._path).endswith(path.name):
@@ -80,7 +98,7 @@ class Dataset:
         """The same whatever the limit, the place, the modification time and the compression."""
         if isinstance(self._reader, MediaReader):
             return self._reader.fingerprint()
-        digest = xxhash.xxh3_128()
+        digest = xxhash.xxh3_128(f"{self.files[0].format} {self.step}\0".encode())
         with self._failing_as(Refusal):
             for file in self.files:
                 with file.open() as stream:
@@ -97,9 +115,22 @@ class Dataset:
 
     def folder_of(self, chunk: Chunk) -> str:
         """Where its relative media paths start: at the folder of its own table."""
-        if chunk.file is None:
-            return self.folder
+        if chunk.folder or chunk.file is None:
+            return chunk.folder or self.folder
         return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path or "")
+
+    def folders(self) -> list[tuple[int, str]]:
+        """Each `folder_of`, with the row from which it holds."""
+        places = self.lineage.folders if self.lineage else {file.path.rpartition("/")[0] for file in self.files}
+        if self.is_media or len(places) == 1 or not self.rows:
+            return [(0, self.folder)]
+        found: list[tuple[int, str]] = []
+        row = 0
+        for chunk in self.chunks():
+            if not found or found[-1][1] != self.folder_of(chunk):
+                found.append((row, self.folder_of(chunk)))
+            row += len(chunk.rows)
+        return found
 
     def _file_stamps(self) -> list[object]:
         """None for media, where a file that goes missing fails only its own row."""

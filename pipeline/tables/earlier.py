@@ -27,13 +27,13 @@ class Span(NamedTuple):
 class Earlier:
     """Of a job that starts from nothing, until `recover` is called."""
 
-    def __init__(self, folder: ResultFolder, layout: ResultLayout, samples: int) -> None:
+    def __init__(self, folder: ResultFolder, layout: ResultLayout) -> None:
         self.spans: list[Span] = []  # they cover the first rows without a gap
         self.rows_resumed = 0
         self.rows_failed = 0  # among those
         self._folder = folder
         self._layout = layout
-        self._samples = samples
+        self._samples = layout.samples
         self._retry = False
         self._journal = layout.answer_schema.empty_table()
         self._journal_rows: Rows = np.empty(0, np.int64)

@@ -96,8 +96,6 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
         folder, paths, tables = posixpath.dirname(path), [path], [path]
     elif filesystem.isdir(path):
         folder, paths = path, _outside_results(filesystem.find(path), path)
-        if posixpath.join(path, "job.json") in paths:
-            raise Refusal(f"dataset={options.path} is a result folder. Name the data.parquet or data.arrow in it.")
         visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._") and not _is_aside(each)]
         tables = (
             [each for each in visible if options.format and _format_of(each) == options.format]

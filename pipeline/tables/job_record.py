@@ -1,6 +1,8 @@
 """A job's claim on its folder: whose it is, what earlier runs left there, and how far this one has come."""
 
 import threading
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from pipeline.tables.earlier import Earlier
 from pipeline.tables.identity import MAX_TOKENS, Identity, folder_for
 from pipeline.tables.journal import Journal
 from pipeline.tables.lock import Lease, SystemLock, lock_folder
-from pipeline.tables.result_folder import MEDIA_HASHES, ResultFolder, file_name
+from pipeline.tables.result_folder import LINES, MEDIA_HASHES, ResultFolder, file_name
+from pipeline.tables.results import Lineage
 
 MEND = "Choose another output.path, or replace it with output.overwrite=true."
 
@@ -32,9 +35,7 @@ class JobRecord:
     ) -> None:
         """`media_hashes` has, for each row, a hash of the files that it names."""
         self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
-        if any(self.folder.contains(file.path) for file in dataset.files):
-            raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
-        self.earlier = Earlier(self.folder, layout, options.sampling.n)
+        self.earlier = Earlier(self.folder, layout)
         self.started = False
         self._options, self._identity, self._rows, self._media_hashes = (
             options.output,
@@ -42,6 +43,7 @@ class JobRecord:
             dataset.rows,
             media_hashes,
         )
+        self._dataset, self._layout = dataset, layout
         self._data = f"data.{layout.format}"
         self._resuming = False
         self._lock: SystemLock | Lease | None = None
@@ -56,9 +58,12 @@ class JobRecord:
     def claim(self) -> dict[str, Any] | None:
         """Lock the folder and find what is left to do, changing nothing. Returns the metrics if nothing is."""
         try:
+            if any(self.folder.contains(file.path) for file in self._dataset.files):
+                raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
             self._same_job()  # a refusal need not wait for the lock
             self._lock = lock_folder(self.folder)
             self.folder.check_is_ours()
+            self._check_room_for_lines()
             stored = self._same_job()
             self._resuming = stored is not None
             self._journal = Journal(self.folder, (stored or {}).get("fingerprint", self._identity.fingerprint))
@@ -72,6 +77,7 @@ class JobRecord:
                 return
             try:
                 if self._resuming:
+                    self.folder.remove_own_lines()
                     self._save(rows_done=self.earlier.rows_resumed)
                     self._remove_strays()
                 else:
@@ -93,7 +99,7 @@ class JobRecord:
     def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:
         """With this part, all of the first `rows_in_parts` rows are in one."""
         self._ready_to_write()
-        self.folder.write_part(number, table, self._options.format)
+        self.folder.write_part(number, table, self._layout.format)
         with self._writing:
             self._journal.forget_before(rows_in_parts)
 
@@ -102,16 +108,35 @@ class JobRecord:
         with self._writing:
             self._save(gave_up="with no answers" if all_failed else "with answers")
 
-    def finish(self, metrics: dict[str, Any]) -> None:
+    def finish(self, metrics: dict[str, Any], lines: Iterable[bytes] | None = None) -> None:
+        """`lines` become data.jsonl. They are drawn when every part is there, so they may be made from the parts."""
+        dataset, layout = self._dataset, self._layout
+        lineage = Lineage(dataset.first_name, dataset.step, layout.format, layout.prefix, dataset.folders())
         self._ready_to_write()
+        if lines is not None:
+            self._write_lines(lines)
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
-        self._save(status="complete", rows_done=self._rows, data_bytes=self._data_bytes())
+        self._save(status="complete", rows_done=self._rows, data_bytes=self._data_bytes(), lineage=asdict(lineage))
 
     def close(self) -> None:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
+
+    def _check_room_for_lines(self) -> None:
+        if self._options.format == "openai" and self.folder.exists(LINES) and not self.folder.has_own_lines():
+            raise BrokenRun(
+                f"{self.folder.url}/{LINES} was not written by Prefold, or has been changed. "
+                "Move it, or choose another output.path."
+            )
+
+    def _write_lines(self, lines: Iterable[bytes]) -> None:
+        with self.folder.writing(LINES) as stream:
+            stream.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
+            self._ready_to_write()
+            self._check_room_for_lines()
+            self._save(lines_bytes=stream.tell())
 
     def _same_job(self) -> dict[str, Any] | None:
         """job.json if this job goes on from it, and None if it starts afresh. Another job's rows are a refusal."""
@@ -135,6 +160,7 @@ class JobRecord:
         changed_media = self._changed_media()
         is_whole = stored["status"] == "complete" and stored["rows_total"] == self._rows
         is_whole = is_whole and stored["data_bytes"] == self._data_bytes()
+        is_whole = is_whole and (self._options.format != "openai" or self.folder.has_own_lines())
         metrics = self.folder.read_json("metrics.json") if is_whole else None
         is_done = metrics and not (self._options.retry_failed and metrics["rows_failed"])
         if is_done and not changed_media.size:  # without reading the parts

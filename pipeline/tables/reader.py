@@ -21,6 +21,7 @@ class Chunk:
     # Each row as JSON, where one Arrow type for a column cannot keep what every cell was.
     originals: list[str | None] | None = None
     file: DataFile | None = None  # the table that these rows are all from
+    folder: str | None = None  # where relative media paths start, if not beside that table
 
 
 class Reader(Protocol):

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,6 +19,7 @@ from pipeline.storage import open_location
 FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
+LINES = "data.jsonl"
 # The folders of numbered files, and what those are called.
 NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
 
@@ -33,13 +35,24 @@ class ResultFolder:
 
     def contains(self, path: str) -> bool:
         """Whether `path` is one of the files that a job here would replace."""
+        if path == f"{self._path}/{LINES}":
+            return self.has_own_lines()
         return path in (f"{self._path}/job.json", f"{self._path}/metrics.json") or path.startswith(
             tuple(f"{self._path}/data.{format}/" for format in FORMATS)
         )
 
     def exists(self, name: str) -> bool:
-        with self._failing("read", name):
-            return bool(self._filesystem.exists(f"{self._path}/{name}"))
+        return self.size(name) is not None
+
+    def size(self, name: str) -> int | None:
+        with self._failing("read", name), suppress(FileNotFoundError, NotADirectoryError):
+            return int(self._filesystem.info(f"{self._path}/{name}")["size"])
+        return None
+
+    def has_own_lines(self) -> bool:
+        """Many datasets are called data.jsonl too. Ours has its size in job.json before it appears."""
+        size = (self.read_json("job.json") or {}).get("lines_bytes")
+        return size is not None and size == self.size(LINES)
 
     def read(self, name: str) -> bytes | None:
         with self._failing("read", name), suppress(FileNotFoundError, NotADirectoryError):
@@ -49,11 +62,25 @@ class ResultFolder:
     def write(self, name: str, content: bytes | pa.Buffer) -> None:
         with self._failing("write", name):
             if self.local_path:
-                _write_locally(self.local_path, name, content)
+                with _local_draft(self.local_path, name) as draft:
+                    draft.write(content)
             else:  # one request, which an object store publishes whole and which is safe to repeat
                 with suppress(OSError):  # for the stores that have folders
                     self._filesystem.mkdirs(f"{self._path}/{name}".rpartition("/")[0], exist_ok=True)
                 self._filesystem.pipe_file(f"{self._path}/{name}", bytes(content))
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """For a file too large for memory. It appears when the block ends."""
+        with self._failing("write", name):
+            if self.local_path:
+                with _local_draft(self.local_path, name) as draft:
+                    yield draft
+            else:
+                with tempfile.NamedTemporaryFile() as copy:
+                    yield copy
+                    copy.flush()
+                    self._filesystem.put_file(copy.name, f"{self._path}/{name}")
 
     def remove(self, name: str) -> None:
         with self._failing("remove", name), suppress(FileNotFoundError):
@@ -129,10 +156,15 @@ class ResultFolder:
     def clear(self) -> None:
         """job.json stays, so that a folder cleared halfway is still known to be ours."""
         self.remove("metrics.json")
+        self.remove_own_lines()
         for folder in NUMBERED:
             for number in self.numbered(folder):
                 self.remove(file_name(folder, number))
         self.remove(MEDIA_HASHES)
+
+    def remove_own_lines(self) -> None:
+        if self.has_own_lines():
+            self.remove(LINES)
 
     def _listing(self, folder: str) -> dict[str, int]:
         start = f"{self._path}/{folder}"
@@ -147,6 +179,16 @@ class ResultFolder:
             yield
         except OSError as error:
             raise BrokenRun(f"Cannot {verb} {self.url}/{name}: {first_line(error)}") from None
+
+
+def is_result(filesystem: Any, path: str) -> bool:
+    """Whether a job of ours has written to this folder. Other tools write a job.json too."""
+    record = f"{path}/job.json"
+    if not (filesystem.isdir(path) and filesystem.isfile(record)):
+        return False
+    with filesystem.open(record, "rb") as stream, suppress(ValueError, TypeError):
+        return {"format_version", "identity"} <= dict(json.loads(stream.read(2**26))).keys()
+    return False
 
 
 def file_name(folder: str, number: int) -> str:
@@ -183,13 +225,14 @@ def _decoded(source: pa.BufferReader, format: str, columns: list[str] | None) ->
     return table.schema, table if columns is None else table.select([name for name in columns if name in names])
 
 
-def _write_locally(folder: Path, name: str, content: bytes | pa.Buffer) -> None:
+@contextmanager
+def _local_draft(folder: Path, name: str) -> Iterator[IO[bytes]]:
     target = folder / name
     draft = folder / f".{target.name}.tmp"  # outside the data folder, where a reader would trip on it
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with draft.open("wb") as stream:
-            stream.write(content)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
