@@ -11,17 +11,18 @@ import pyarrow as pa
 from benchmarks.random_model import random_llama
 from benchmarks.workloads import MODEL, SCRATCH, WORDS, Workload, count
 from pipeline.dag.stage import Batches, Stage
-from pipeline.tables.columns import with_columns
 
 FIXED = ("prefix_match.window_size=8MiB", "cache.device_size=8MiB", "prompt.template=Label this: {{ text }}")
 NO_MODEL = ("~dag.prefill", "dag.decode._target_=benchmarks.scale.NoAnswer", "dag.decode.inputs=[prefix_match]")
 
 
 class NoAnswer(Stage):
-    adds = (pa.field("sample_index", pa.int32()),)
+    def plan(self, schema: pa.Schema) -> pa.Schema:
+        self.step.groups_used.add("sampling")  # the workload sets it
+        return schema
 
     def run(self, batches: Batches) -> Batches:
-        return (with_columns(batch, self.adds, {"sample_index": [0] * len(batch)}) for batch in batches)
+        return batches
 
 
 def short_rows(rows: int) -> Path:

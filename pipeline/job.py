@@ -1,8 +1,8 @@
 """What the stages of one run share."""
 
-import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from pipeline import machine
-from pipeline.engine.assemble import assemble_engine, open_model
-from pipeline.engine.engine import Engine
-from pipeline.media.loader import MediaLoader
+from pipeline.backends.protocol import Backend
+from pipeline.errors import Refusal
+from pipeline.model_host import ModelHost
+from pipeline.model_step import ModelStep
 from pipeline.options import Options
-from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.media_columns import FOLDER, MediaColumns
-from pipeline.prompts.speech import SpeechPrompts
+from pipeline.prompts.media_columns import FOLDER
 from pipeline.report.metrics import Metrics
 from pipeline.tables.columns import ResultLayout, chunk_cells
 from pipeline.tables.dataset import Dataset
@@ -28,97 +26,112 @@ from pipeline.tables.reader import Chunk
 
 # Every option of these groups is part of a job's identity, but for those that are covered by content, or that only
 # decide where and whether a row is answered.
-SHAPING_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "output")
+SHAPING_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
 NOT_SHAPING = {
     *("dataset.path", "model.path", "model.revision", "prompt.template", "prompt.file"),
+    *("sampling.json_schema", "classify.choices"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
+# The groups that a step may have no use for.
+STEP_GROUPS = ("prompt", "media", "sampling", "classify", "embed")
 
 
 class Job:
     layout: ResultLayout  # set by the stage that writes
 
     def __init__(self, options: Options, dataset: Dataset, metrics: Metrics) -> None:
-        self.options = options
+        self.options = replace(options, output=replace(options.output, prefix=options.output.prefix or dataset.prefix))
         self.dataset = dataset
         self.metrics = metrics
-        self.checkpoint, self.backend = open_model(options)
-        # Hugging Face's folders of media list their files in a table of this name.
-        is_listing = bool(self.checkpoint.family) and all(file.name.startswith("metadata.") for file in dataset.files)
-        self._media_columns = MediaColumns(options, dataset.schema.names, dataset.folder, dataset.is_media, is_listing)
-        self._media_columns.check(self.checkpoint, (file.path for file in dataset.files))
-        family = self.checkpoint.family
-        has_media = self._media_columns.needs or (
-            options.media.enabled and find_column("messages", dataset.schema.names)
-        )
-        wants_loader = family and (has_media or family.speech)
-        self.loader = MediaLoader(options.media, dataset.folder, family.senses) if family and wants_loader else None
-        self.prompts = self._open_prompts()
-        self._engine: Engine | None = None
-        self._loading = threading.Lock()
+        self.steps: list[ModelStep] = []
+        self.facts: dict[str, Any] = {}  # what stages know to shape the table, beyond the options
+        self.answer: str | None = None  # the column that holds the last answer
+        self.lines: Callable[[], Iterable[bytes]] | None = None  # of `data.jsonl`, from the finished table
+        self._hosts: dict[object, ModelHost] = {}
 
-    def engine(self) -> Engine:
-        """Loads the weights on first use."""
-        with self._loading:
-            if self._engine is None:
-                self._engine = assemble_engine(self.checkpoint, self.backend, self.options, self.loader)
-                self.record.start()  # only now, so that a refused model costs no earlier result
-                self.metrics.model_is_ready(self._engine)
-            return self._engine
+    @property
+    def backends(self) -> list[Backend]:
+        return [host.backend for host in self._hosts.values()]
+
+    def host(self, options: Options) -> ModelHost:
+        """Steps that name one model share it. Each model takes an equal part of the memory for caches."""
+        media = replace(options.media, enabled=True)
+        if (key := (options.model, media)) not in self._hosts:
+            nodes = self.options.dag.values()
+            models = 1 + len({repr(node["model"]) for node in nodes if node.get("model")})
+            hardware = replace(options.hardware, memory_share=options.hardware.memory_share / models)
+            self._hosts[key] = ModelHost(replace(options, media=media, hardware=hardware), self.dataset.folder)
+        return self._hosts[key]
+
+    def check_steps(self) -> None:
+        """Once the DAG is planned. An option that no step will read is refused."""
+        if not self.steps:
+            raise Refusal("The DAG has no model step.")
+        defaults, given = asdict(Options()), asdict(self.options)
+        for step in self.steps:
+            step.groups_used |= {"classify"} if "choices" in step.prompts.constants else set()
+        for group in STEP_GROUPS:
+            read = [asdict(getattr(step.options, group)) for step in self.steps if group in step.groups_used]
+            for name, options in [("", self.options), *((f"dag.{step.name}.", step.options) for step in self.steps)]:
+                for key, value in asdict(getattr(options, group)).items():
+                    is_set = value != defaults[group][key] and (not name or value != given[group][key])
+                    if is_set and not any(each[key] == value for each in read):
+                        raise Refusal(f"{name}{group}.{key} is set, and no step of this DAG reads it. Leave it out.")
+
+    def load_models(self) -> None:
+        if self.metrics.ready_at is None:
+            hosts = self._hosts.values()
+            engines = [host.load([step.options for step in self.steps if step.host is host]) for host in hosts]
+            self.record.start()  # only now, so that a refused model costs no earlier result
+            self.metrics.models_are_ready(engines)
 
     def close(self) -> None:
-        if self._engine and self._engine.scheduler.embedder:
-            self._engine.scheduler.embedder.close()
-        self.backend.close()
+        for host in reversed(self._hosts.values()):
+            host.close()
 
     @cached_property
     def record(self) -> JobRecord:
-        config = asdict(self.options)
-        config["hardware"]["dtype"], config["cache"]["dtype"] = self.backend.dtype, self.backend.cache_dtype
+        config, backend = asdict(self.options), self.backends[0]
+        config["hardware"]["dtype"], config["cache"]["dtype"] = backend.dtype, backend.cache_dtype
         return JobRecord(self.options, config, self._identity(config), self.dataset, self.layout, self._hash_media())
 
-    def _open_prompts(self) -> PromptBuilder | SpeechPrompts:
-        family, options = self.checkpoint.family, self.options.prompt
-        if family and family.speech and self.loader:
-            return SpeechPrompts(options, family, self._media_columns, self.loader)
-        media = (self._media_columns, self.loader) if self.loader else None
-        columns = self.dataset.schema.names, self.dataset.text_columns
-        return PromptBuilder(options, self.checkpoint, *columns, media, answer_tokens=self.options.sampling.max_tokens)
-
     def _identity(self, config: dict[str, Any]) -> Identity:
-        defaults = asdict(Options())
-        shaping = {
+        defaults, backend = asdict(Options()), self.backends[0]
+        facts = {
             f"{group}.{key}": value
             for group in SHAPING_GROUPS
             for key, value in config[group].items()
             if f"{group}.{key}" not in NOT_SHAPING and value != defaults[group][key]
         }
-        facts = {
+        facts |= {
             "dataset content": self.dataset.fingerprint,
-            "model content": self.checkpoint.fingerprint,
-            "prompt.template": self.prompts.source,
-            "prompt column": self.prompts.column,
-            "hardware": self.backend.name,
-            "hardware.dtype": self.backend.dtype,
-            "cache.dtype": self.backend.cache_dtype,
+            "hardware": backend.name,
+            "hardware.dtype": backend.dtype,
+            "cache.dtype": backend.cache_dtype,
             "dag": config["dag"],
             MAX_TOKENS: self.options.sampling.max_tokens,
         }
-        return Identity(facts | shaping)
+        for step in self.steps:
+            content = {"model content": step.checkpoint.fingerprint, "prompt.template": step.prompts.source}
+            content |= {"prompt column": step.prompts.column}
+            facts |= step.facts(content) | step.facts({"classify.choices": step.choices} if step.choices else {})
+        return Identity(facts | self.facts)
 
     def _hash_media(self) -> NDArray[np.uint64] | None:
         """For each row, of the files that it names. So a failed row's file may be mended, and no other's may change."""
-        if not (loader := self.loader):
+        loaders = [(step, step.loader) for step in self.steps if step.loader]
+        if not loaders:
             return None
+        names = [name for name in self.dataset.schema.names if any(name in step.prompts.columns for step, _ in loaders)]
 
         def digest(cells: dict[str, Any]) -> int:
-            digests = "".join(map(loader.fingerprint, self._media_columns.every_source(cells)))
-            return xxhash.xxh3_64_intdigest(digests.encode())
+            each = (map(loader.fingerprint, step.media_columns.every_source(cells)) for step, loader in loaders)
+            return xxhash.xxh3_64_intdigest("".join(map("".join, each)).encode())
 
         def rows_of(chunk: Chunk) -> list[dict[str, Any]]:
             folder = {FOLDER: self.dataset.folder_of(chunk)}
-            return [cells | folder for cells in chunk_cells(chunk.rows, chunk.originals, self.prompts.columns)]
+            return [cells | folder for cells in chunk_cells(chunk.rows, chunk.originals, names)]
 
         with ThreadPoolExecutor(machine.usable_cores(), "hash") as threads:
             hashes = (each for chunk in self.dataset.chunks() for each in threads.map(digest, rows_of(chunk)))

@@ -1,11 +1,8 @@
 """Runs one job, from checked options to a finished folder."""
 
-import inspect
-import pkgutil
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -13,14 +10,15 @@ from rich.console import Console
 
 from pipeline import machine
 from pipeline.backends.hardware import detect
+from pipeline.dag.build import build_stages
 from pipeline.dag.executor import LocalExecutor
-from pipeline.dag.graph import check_stages, order_nodes
+from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Stage
-from pipeline.errors import BrokenRun, Interrupted, Refusal, first_line
+from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.job import Job
 from pipeline.options import Options
 from pipeline.report.metrics import Metrics
-from pipeline.report.preview import show_preview
+from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.tables.dataset import Dataset
@@ -43,16 +41,12 @@ class Result:
 def run_job(options: Options, console: Console, started_at: float) -> Result:
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
-    order = order_nodes({name: _inputs(name, node) for name, node in options.dag.items()})
+    graph = Graph(options.dag)
     job = Job(options, Dataset(options.dataset), Metrics(started_at))
-    stages = [_create_stage(job, name, options.dag[name]) for name in order]
-    check_stages(stages)
-    if options.hardware.backend == "auto":
-        console.print("hardware=auto chose {}, since {}.".format(*detect(options.hardware.device)))
-    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {job.checkpoint.name} on {job.backend.device}")
-    if job.checkpoint.family and options.media.enabled and not job.loader:
-        console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
+    stages = build_stages(graph, job)
+    _introduce(job, console)
     if options.dry_run:
+        show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
         return _preview(job, stages, console)
 
     with closing(job.record) as record:
@@ -63,8 +57,18 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
             done = job.record.earlier.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
             metrics = _execute(job, stages, console)
-    show_result(console, record.folder, options.output, job.prompts.columns, metrics)
-    return Result(url, metrics, options.output.format)
+    show_result(console, record.folder, job.options.output, job.steps[0].prompts.columns, job.answer or "", metrics)
+    return Result(url, metrics, options.output.table_format)
+
+
+def _introduce(job: Job, console: Console) -> None:
+    hardware, steps = job.options.hardware, job.steps
+    if hardware.backend == "auto":
+        console.print("hardware=auto chose {}, since {}.".format(*detect(hardware.device)))
+    models = " and ".join(dict.fromkeys(step.checkpoint.name for step in steps))
+    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.backends[0].device}")
+    if any(step.checkpoint.family and step.options.media.enabled and not step.loader for step in steps):
+        console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
 
 
 def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
@@ -80,8 +84,10 @@ def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
         ):
             for _ in finished:
                 pass
-        metrics = job.metrics.summary(job.backend)
-        job.record.finish(metrics)
+        metrics = job.metrics.summary(job.backends)
+        for stage in stages:
+            metrics |= stage.summary()
+        job.record.finish(metrics, job.lines() if job.lines else None)
     except (Interrupted, BrokenRun) as stop:
         stop.has_overwritten = job.options.output.overwrite and job.record.started
         raise
@@ -89,30 +95,12 @@ def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
 
 
 def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
-    planning = list(takewhile(lambda stage: not (stage.runs_model or stage.writes_result), stages))
+    """Of the first step, since a later one's prompts may hold its answers."""
+    first = next(stage for stage in stages if stage.runs_model or stage.writes_result)
+    planning = [stage for stage in stages if stage in first.before]
+    step = first.step if first.runs_model else job.steps[0]
+    if len(job.steps) > 1:
+        console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
     with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
-        tokenizer = job.checkpoint.tokenizer.backend_tokenizer
-        show_preview(console, [stage.name for stage in stages], batches, tokenizer, job.metrics)
-    return Result(None, job.metrics.summary(job.backend), job.options.output.format)
-
-
-def _inputs(name: str, node: dict[str, Any]) -> list[str]:
-    inputs = node.get("inputs", [])
-    if not isinstance(inputs, list) or not all(isinstance(each, str) for each in inputs):
-        raise Refusal(f"dag.{name}.inputs must be a list of node names.")
-    return inputs
-
-
-def _create_stage(job: Job, name: str, node: dict[str, Any]) -> Stage:
-    try:
-        target = pkgutil.resolve_name(str(node.get("_target_")))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise Refusal(f"dag.{name}._target_: cannot import {node.get('_target_')}: {first_line(error)}") from None
-    if not (isinstance(target, type) and issubclass(target, Stage)) or inspect.isabstract(target):
-        raise Refusal(f"dag.{name}._target_ must name a subclass of pipeline.dag.stage.Stage that defines `run`.")
-    settings = {key: value for key, value in node.items() if key not in ("_target_", "inputs")}
-    try:
-        inspect.signature(target).bind(job, name, **settings)
-    except TypeError as error:
-        raise Refusal(f"dag.{name}: {target.__name__} {error}.") from None
-    return target(job, name, **settings)
+        show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
+    return Result(None, job.metrics.summary(job.backends), job.options.output.table_format)

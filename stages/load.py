@@ -9,7 +9,6 @@ from pipeline.tables.columns import row_field, scratch
 from pipeline.tables.earlier import Span
 
 ROW_OVERHEAD_BYTES = 256
-BYTES_PER_GENERATED_TOKEN = 8
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.
 MEDIA_ROW_BYTES = 64 * 2**10
 # Later stages pass by a row that has an error, and `write` puts its earlier answer in place of this one.
@@ -30,6 +29,7 @@ class Load(Stage):
             scratch("window_rows", pa.int64()),  # null but on a window's last row
             scratch("resumed", pa.bool_()),
             pa.field("row_index", pa.int64()),
+            pa.field("sample_index", pa.int32()),
             pa.field("error", pa.string()),
         ]
 
@@ -45,7 +45,9 @@ class Load(Stage):
             resumed = earlier.is_resumed(indices) if earlier else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
-            folders = pa.repeat(job.dataset.folder_of(chunk) if job.loader else "", len(indices))
+            folders = pa.repeat(
+                job.dataset.folder_of(chunk) if any(step.loader for step in job.steps) else "", len(indices)
+            )
             columns = [
                 chunk.rows,
                 chunk.originals or [None] * len(indices),
@@ -54,6 +56,7 @@ class Load(Stage):
                 sizes,
                 resumed,
                 indices,
+                np.zeros(len(indices), np.int32),
                 errors,
             ]
             batch = pa.record_batch(columns, schema=pa.schema(self.adds))
@@ -61,12 +64,10 @@ class Load(Stage):
 
     def _growth_of_a_row(self) -> int:
         """Short rows under a long template, or with long answers, take far more memory than their cells."""
-        options = self.job.options
-        template = len(self.job.prompts.source or "") + len(options.prompt.system or "")
-        answer = min(options.sampling.max_tokens, self.job.checkpoint.architecture.context_length)
-        per_token = BYTES_PER_GENERATED_TOKEN * (1 + (options.sampling.logprobs or 0))
-        media = MEDIA_ROW_BYTES if self.job.loader else 0
-        return template + media + options.sampling.n * (ROW_OVERHEAD_BYTES + answer * per_token)
+        steps, samples = self.job.steps, self.job.layout.samples
+        templates = sum(len(step.prompts.source or "") + len(step.options.prompt.system or "") for step in steps)
+        media = MEDIA_ROW_BYTES * any(step.loader for step in steps)
+        return templates + media + samples * sum(ROW_OVERHEAD_BYTES + step.answer_bytes for step in steps)
 
 
 class _Windows:

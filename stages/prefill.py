@@ -1,8 +1,13 @@
+import pkgutil
 import time
+from dataclasses import replace
 
 import pyarrow as pa
 
+from pipeline.dag.graph import Graph, Node
 from pipeline.dag.stage import Batches, Stage
+from pipeline.errors import Refusal
+from pipeline.job import Job
 from pipeline.media.item import from_cell
 from pipeline.tables.columns import scratch, with_columns
 
@@ -13,23 +18,38 @@ MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
 class Prefill(Stage):
     """Hands prompts to the engine, and passes on a handle to each."""
 
-    needs = ("input_ids", "error")
-    adds = (scratch("handle", pa.int64()),)
     buffer = 0  # one loop with decode, so that a step can mix both kinds of work
     runs_model = True
 
+    @classmethod
+    def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
+        """A prompt of which nothing else is asked is scored."""
+        readers = graph.readers(node)
+        if not any(getattr(each.target, "takes_handles", False) for each in readers):
+            submit = replace(node, name=f"{node.name}.submit")
+            return [submit, Node(node.name, pkgutil.resolve_name("stages.score.Score"), (submit.name,), {})]
+        if len(readers) > 1 or len(readers[0].inputs) > 1:
+            raise Refusal(f"The node {node.name!r} must have one reader, which reads nothing else. Branch before it.")
+        return [node]
+
+    def plan(self, schema: pa.Schema) -> pa.Schema:
+        self.needs = self.step.column("input_ids"), "error"
+        self.adds = self.step.fields([scratch("handle", pa.int64())])
+        return super().plan(schema)
+
     def run(self, batches: Batches) -> Batches:
-        start_up = time.perf_counter()
-        engine = self.job.engine()  # the stages before this one are already at work
+        start_up, step = time.perf_counter(), self.step
+        self.job.load_models()  # the stages before this one are already at work
         self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start_up
-        self.job.metrics.prefill_stage = self.name
-        rows_at_once = MEDIA_ROWS_AT_ONCE if self.job.loader else ROWS_AT_ONCE
+        rows_at_once = MEDIA_ROWS_AT_ONCE if step.has_media else ROWS_AT_ONCE
         for window in batches:
             for start in range(0, len(window), rows_at_once):
                 batch = window.slice(start, rows_at_once)
-                media = batch["media"].to_pylist() if "media" in batch.schema.names else [[]] * len(batch)
+                media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
                 handles = [
-                    None if error else engine.submit(ids.values.to_numpy().tolist(), from_cell(items))
-                    for ids, items, error in zip(batch["input_ids"], media, batch["error"].to_pylist(), strict=True)
+                    step.host.engine.submit(ids.values.to_numpy().tolist(), from_cell(items))
+                    if ids.is_valid and not error
+                    else None
+                    for ids, items, error in zip(batch[self.needs[0]], media, batch["error"].to_pylist(), strict=True)
                 ]
-                yield with_columns(batch, self.adds, {"handle": handles})
+                yield with_columns(batch, self.adds, step.values({"handle": handles}))

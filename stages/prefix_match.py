@@ -4,37 +4,53 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.dag.stage import Batches, Stage
+from pipeline.job import Job
 from pipeline.media.item import from_cell
+from pipeline.tables.reorder import Window, Windows
 
 
 class PrefixMatch(Stage):
-    """Sorts each window by token ids and media, which is depth-first order of the prompts' trie."""
+    """Sorts each window by token ids and media, which is depth-first order of the prompts' trie.
 
-    needs = ("input_ids", "window_rows")
+    With `sort` off, rows pass at once, and the trie is only measured.
+    """
+
     buffer = 1  # a batch here is a whole window
 
-    def run(self, batches: Batches) -> Batches:
-        pending: list[pa.RecordBatch] = []
-        for batch in batches:
-            start = 0
-            for last in pc.indices_nonzero(batch["window_rows"].is_valid()).to_pylist():
-                window, pending = pa.concat_batches([*pending, batch.slice(start, last + 1 - start)]), []
-                yield self._ordered(window)
-                start = last + 1
-            pending.append(batch.slice(start))
-        if any(pending):  # only when an earlier stage has reordered the rows
-            yield self._ordered(pa.concat_batches(pending))
+    def __init__(self, job: Job, name: str, sort: bool = True) -> None:
+        super().__init__(job, name)
+        self._sort = sort
 
-    def _ordered(self, window: pa.RecordBatch) -> pa.RecordBatch:
-        prompts = window["input_ids"]
+    def plan(self, schema: pa.Schema) -> pa.Schema:
+        step = self.step
+        names = ["input_ids", *["media"] * step.has_media, *["history_tokens"] * bool(step.follows)]
+        self.needs = [step.column(name) for name in names]
+        return super().plan(schema)
+
+    def run(self, batches: Batches) -> Batches:
+        windows = Windows(self.samples)
+        for batch in batches:
+            for window in windows.add(batch, batch.schema.names if self._sort else list(self.needs)):
+                ordered = self._ordered(window)
+                if self._sort:
+                    yield ordered
+            if not self._sort:
+                yield batch
+        if self._sort:  # only if a stage has lost rows, which the writer will report
+            yield from map(self._ordered, windows.unfinished())
+
+    def _ordered(self, whole: Window) -> pa.RecordBatch:
+        step, window = self.step, pa.concat_batches(whole.table().to_batches())
+        prompts = window[step.column("input_ids")]
         tokens, offsets = prompts.values.to_numpy(), prompts.offsets.to_numpy()
-        if "media" in window.schema.names:
-            tokens = _keyed(tokens, offsets, window["media"])
+        if step.has_media:
+            tokens = _keyed(tokens, offsets, window[step.column("media")])
         # As byte strings, which Arrow can sort. Any order of the tokens keeps prefixes together.
         buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
         order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
-        self.job.metrics.prefill_tokens_optimal += _trie_size(tokens, offsets, order.to_pylist())
-        return window.take(order) if self.job.options.prefix_match.enabled else window
+        known = window[step.column("history_tokens")].to_pylist() if step.follows else [0] * len(window)
+        self.job.metrics.add(prefill_tokens_optimal=_trie_size(tokens, offsets, order.to_pylist(), known))
+        return window.take(order) if self._sort and self.job.options.prefix_match.enabled else window
 
 
 def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Array) -> NDArray[np.int32]:
@@ -49,12 +65,13 @@ def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Arra
     return keys
 
 
-def _trie_size(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int]) -> int:
+def _trie_size(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int], known: list[int]) -> int:
+    """Less the first `known` tokens of each prompt, which an earlier step has counted."""
     nodes, previous = 0, tokens[:0]
     for index in order:
         prompt = tokens[offsets[index] : offsets[index + 1]]
         overlap = min(len(prompt), len(previous))
         differences = np.flatnonzero(prompt[:overlap] != previous[:overlap])
-        nodes += len(prompt) - (int(differences[0]) if len(differences) else overlap)
+        nodes += len(prompt) - max(int(differences[0]) if len(differences) else overlap, min(known[index], len(prompt)))
         previous = prompt
     return nodes

@@ -1,65 +1,132 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
 from pipeline import machine
+from pipeline.config.steps import GROUPS, step_options
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import RowError
+from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.job import Job
-from pipeline.media.item import PLACED_TYPE, to_cell
+from pipeline.media.item import PLACED_TYPE, from_cell, to_cell
+from pipeline.model_step import ModelStep
 from pipeline.prompts.built import Built, Cells
+from pipeline.prompts.follow_up import HISTORY
 from pipeline.prompts.media_columns import FOLDER
-from pipeline.tables.columns import cells, scratch, with_columns
+from pipeline.prompts.template import Condition
+from pipeline.tables.columns import cell_names, cells, scratch, with_columns
 
 FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
 MEDIA = scratch("media", PLACED_TYPE)
+HISTORY_TOKENS = scratch("history_tokens", pa.int32())
 NUM_FRAMES = pa.field("num_frames", pa.int32())
 TRUNCATED = pa.field("prompt_truncated", pa.bool_())
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
+STEP_KEYS = (*GROUPS, "prefix", "when", "follows")
 
 
 class Tokenize(Stage):
-    """Renders each row's prompt, pads it with its media's placeholders, and turns it into token ids."""
+    """Opens a model step. Renders each row's prompt, pads it with its media's placeholders, and makes token ids.
+
+    A row that the step skips gets null ids.
+    """
 
     needs = ("row", "row_json", "folder", "error")
 
-    def __init__(self, job: Job, name: str) -> None:
+    def __init__(self, job: Job, name: str, **settings: Any) -> None:
         super().__init__(job, name)
-        family = job.checkpoint.family if job.loader else None
-        self.adds = [*FIELDS, *[MEDIA] * bool(family), *[NUM_FRAMES] * bool(family and "video" in family.senses.kinds)]
-        self.adds += [TRUNCATED] * (job.options.prompt.overflow == "truncate")
+        self._node = name.removesuffix(".tokenize")
+        for key in settings.keys() - STEP_KEYS:
+            raise Refusal(f"dag.{self._node}.{key} is not a setting of a model step.{suggestion(key, STEP_KEYS)}")
+        self._settings = {key: value for key, value in settings.items() if value is not None}
+
+    def plan(self, schema: pa.Schema) -> pa.Schema:
+        super().plan(schema)
+        self.step = step = self._open_step(cell_names(schema))
+        self.job.steps.append(step)
+        self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
+        family = step.checkpoint.family if step.loader else None
+        fields = [*FIELDS, *[MEDIA] * step.has_media, *[HISTORY_TOKENS] * bool(step.follows)]
+        fields += [NUM_FRAMES] * bool(family and "video" in family.senses.kinds)
+        self.adds = step.fields(fields + [TRUNCATED] * (step.options.prompt.overflow == "truncate"))
+        return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:
-        if not self.job.loader:
-            yield from (self._extended(batch, list(map(self._build, *self._rows(batch)))) for batch in batches)
+        if not self.step.loader:
+            yield from (self._extended(batch, map) for batch in batches)
             return
         with ThreadPoolExecutor(machine.usable_cores(), self.name) as threads:
             for whole in batches:
                 for start in range(0, len(whole), MEDIA_ROWS_AT_ONCE):
-                    batch = whole.slice(start, MEDIA_ROWS_AT_ONCE)
-                    yield self._extended(batch, list(threads.map(self._build, *self._rows(batch))))
+                    yield self._extended(whole.slice(start, MEDIA_ROWS_AT_ONCE), threads.map)
 
-    def _rows(self, batch: pa.RecordBatch) -> tuple[list[Cells], list[str | None]]:
-        rows = cells(batch, self.job.prompts.columns)
-        if self.job.loader:
+    def _open_step(self, columns: list[str]) -> ModelStep:
+        job, settings = self.job, self._settings
+        groups = {name: settings[name] for name in GROUPS if name in settings}
+        options, follows = step_options(job.options, self._node, groups), self._followed()
+        host = follows.host if follows else job.host(options)
+        if follows:
+            options = replace(options, prompt=replace(options.prompt, chat=follows.options.prompt.chat))
+        # A later question about an answer should not be refused for the pictures that its model cannot see.
+        if follows or ("prompt" in groups and not host.checkpoint.family):
+            options = replace(options, media=replace(options.media, enabled=False))
+        prefix = str(settings.get("prefix", f"{self._node}_" if groups else ""))
+        return ModelStep(self._node, options, host, job.dataset, columns, prefix, follows)
+
+    def _followed(self) -> ModelStep | None:
+        if (name := self._settings.get("follows")) is None:
+            return None
+        answering = {each.name: each.step for each in self.before if each.runs_model and each.buffer}
+        if name not in answering or not answering[name].reply:
+            names = ", ".join(sorted(name for name, step in answering.items() if step.reply)) or "there is none"
+            raise Refusal(f"dag.{self._node}.follows must name an earlier node that decodes or classifies: {names}.")
+        given = self._settings
+        if "model" in given or "media" in given or "chat" in given.get("prompt", {}) or "prompt" not in given:
+            raise Refusal(
+                f"dag.{self._node} follows {name!r}, so it needs a prompt, and keeps that model, media and chat."
+            )
+        answering[name].refuse_speech("take a follow-up turn")
+        return answering[name]
+
+    def _rows(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+        rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns])
+        if self.step.loader:
             rows = [row | {FOLDER: folder} for row, folder in zip(rows, batch["folder"].to_pylist(), strict=True)]
-        return list(rows), batch["error"].to_pylist()
+        if earlier := self.step.follows:
+            rows = [row | {HISTORY: each} for row, each in zip(rows, _histories(batch, earlier), strict=True)]
+        return rows
 
-    def _build(self, row: Cells, error: str | None) -> tuple[Built, str | None]:
+    def _build(self, row: Cells, error: str | None) -> tuple[Built | None, str | None]:
         try:
-            return Built([]) if error else self.job.prompts.build(row), error
+            is_skipped = not error and (row.get(HISTORY, True) is None or not self._condition.holds(row))
+            return None if is_skipped else Built([]) if error else self.step.prompts.build(row), error
         except RowError as fault:
             return Built([]), f"{self.name}: {fault}"
 
-    def _extended(self, batch: pa.RecordBatch, rows: list[tuple[Built, str | None]]) -> pa.RecordBatch:
-        prompts = [prompt for prompt, _ in rows]
-        self.job.metrics.media_items += sum(len(prompt.media) for prompt in prompts)
+    def _extended(self, batch: pa.RecordBatch, each_of: Any) -> pa.RecordBatch:
+        rows = self._rows(batch)
+        prompts, errors = zip(*each_of(self._build, rows, batch["error"].to_pylist()), strict=True)
+        media = [prompt.media if prompt else () for prompt in prompts]
+        self.job.metrics.add(media_items=sum(map(len, media)) if self.step.loader else 0)
         values = {
-            "input_ids": [prompt.ids for prompt in prompts],
-            "num_input_tokens": [len(prompt.ids) for prompt in prompts],
-            "media": [to_cell(prompt.media) for prompt in prompts],
-            "num_frames": [sum(len(item.frames) for item, _ in prompt.media) or None for prompt in prompts],
-            "prompt_truncated": [prompt.truncated for prompt in prompts],
-            "error": [error for _, error in rows],
+            "input_ids": [prompt and prompt.ids for prompt in prompts],
+            "num_input_tokens": [prompt and len(prompt.ids) for prompt in prompts],
+            "media": list(map(to_cell, media)),
+            "history_tokens": [len(row[HISTORY].ids) if row.get(HISTORY) else 0 for row in rows],
+            "num_frames": [sum(len(item.frames) for item, _ in each) or None for each in media],
+            "prompt_truncated": [prompt and prompt.truncated for prompt in prompts],
+            "error": errors,
         }
-        return with_columns(batch, self.adds, values)
+        return with_columns(batch, self.adds, self.step.values(values))
+
+
+def _histories(batch: pa.RecordBatch, step: ModelStep) -> list[Built | None]:
+    """None for a row that `step` did not answer."""
+    assert step.reply
+    prompts, replies = batch[step.column("input_ids")].to_pylist(), batch[step.reply.column].to_pylist()
+    media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
+    return [
+        None if reply is None else Built(ids + step.reply.tokens(reply), tuple(from_cell(items)))
+        for ids, reply, items in zip(prompts, replies, media, strict=True)
+    ]

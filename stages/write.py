@@ -1,12 +1,19 @@
 from contextlib import closing
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import BrokenRun
+from pipeline.job import Job
+from pipeline.options import EvaluateOptions
 from pipeline.tables.columns import ResultLayout
 from pipeline.tables.writer import ResultWriter
+from stages.evaluate import Evaluate
 
 FIRST_ROWS = 100
 
@@ -17,18 +24,26 @@ class Write(Stage):
     needs = ("row", "row_index", "sample_index", "error", "window", "window_rows", "resumed")
     writes_result = True
 
+    @classmethod
+    def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
+        if job.options.evaluate == EvaluateOptions() or any(is_a(each, Evaluate) for each in graph.before(node)):
+            return [node]
+        evaluate = Node(f"{node.name}.evaluate", Evaluate, node.inputs, {})
+        return [evaluate, replace(node, inputs=(evaluate.name,))]
+
     def plan(self, schema: pa.Schema) -> pa.Schema:
         schema = super().plan(schema)
-        self._layout = self.job.layout = ResultLayout(schema, self.job.options.output, self.job.options.sampling.n)
+        self._layout = self.job.layout = ResultLayout(schema, self.job.options.output, self.samples)
         self._first_rows_failed = 0
         return schema
 
     def run(self, batches: Batches) -> Batches:
         job, record = self.job, self.job.record
-        with closing(ResultWriter(record, self._layout, job.options.sampling.n)) as writer:
+        has_failed = np.zeros(job.dataset.rows, bool)  # a row's samples may come in several batches
+        with closing(ResultWriter(record, self._layout, self.samples)) as writer:
             for batch in batches:
                 new = batch.filter(pc.invert(batch["resumed"]))
-                job.metrics.count(new)
+                self._count(new, has_failed)
                 writer.add(batch)
                 self._give_up_if_hopeless(new)
                 yield batch
@@ -37,10 +52,16 @@ class Write(Stage):
         if not job.dataset.rows:
             record.add_part(0, self._layout.schema.empty_table(), 0)
 
+    def _count(self, batch: pa.RecordBatch, has_failed: NDArray[np.bool_]) -> None:
+        failed = np.unique(batch["row_index"].filter(batch["error"].is_valid()).to_numpy())
+        rows = np.count_nonzero(batch["sample_index"].to_numpy() == 0)
+        self.job.metrics.add(rows=int(rows), rows_failed=int(np.count_nonzero(~has_failed[failed])))
+        has_failed[failed] = True
+
     def _give_up_if_hopeless(self, batch: pa.RecordBatch) -> None:
         job = self.job
         failed = batch["error"].filter(pc.less(batch["row_index"], FIRST_ROWS)).drop_null()
         self._first_rows_failed += len(failed)
-        if self._first_rows_failed == FIRST_ROWS * job.options.sampling.n and job.dataset.rows > FIRST_ROWS:
+        if self._first_rows_failed == FIRST_ROWS * self.samples and job.dataset.rows > FIRST_ROWS:
             job.record.give_up(all_failed=job.metrics.rows == job.metrics.rows_failed)
             raise BrokenRun(f"The first {FIRST_ROWS} rows all failed. One of them says: {failed[0]}")

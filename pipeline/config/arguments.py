@@ -5,13 +5,18 @@ from dataclasses import dataclass
 
 from pipeline.errors import Refusal
 
-TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter"})
+# A model step's own options are spelled the same after `dag.NODE.`, where `when`, `prefix` and `pattern` join them.
+TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter", "sampling.regex", "when", "pattern"})
 NAME_KEYS = frozenset(
-    {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language"}
+    {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
+    | {"evaluate.gold", "evaluate.answer"}
+    | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file"})
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
-LITERAL_KEYS = TEXT_KEYS | NAME_KEYS | PATH_KEYS | LIST_KEYS
+# These name a file, unless they open with a bracket.
+INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text")}
+NODE_ONLY_KEYS = frozenset({"when", "pattern", "prefix"})
 
 _ITEM = r"""\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,]*?))\s*(?:,|\Z)"""
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"', "'": "'"}
@@ -38,18 +43,36 @@ class Argument:
         return self.sign + self.key + ("" if self.value is None else f"={self.value}")
 
     @property
+    def option(self) -> str:
+        """The key, less the node that it is for."""
+        return re.sub(r"^dag\.[^.]+\.", "", self.key)
+
+    @property
+    def kind(self) -> str | None:
+        """How its value is read: as text, a name, a path or a list. None leaves it to Hydra."""
+        if self.sign == "~" or self.key in NODE_ONLY_KEYS:
+            return None
+        if self.option in INLINE_KEYS:
+            bracket, kind = INLINE_KEYS[self.option]
+            return kind if (self.value or "").lstrip().startswith(bracket) else "path"
+        if self.option == "model.precision" != self.key:  # to Hydra, a node's model may be only a name
+            return "name"
+        kinds = {"text": TEXT_KEYS, "name": NAME_KEYS, "path": PATH_KEYS, "list": LIST_KEYS}
+        return next((kind for kind, keys in kinds.items() if self.option in keys), None)
+
+    @property
     def is_literal(self) -> bool:
-        return self.key in LITERAL_KEYS and self.sign != "~"
+        return self.kind is not None
 
     def literal(self) -> str | list[str] | None:
         value = self.value or ""
         if self.key == "dataset.delimiter":
             return _unescape(value)
-        if self.key in TEXT_KEYS:
+        if self.kind == "text":
             return value
         if value == "null":
             return None
-        if self.key not in LIST_KEYS:
+        if self.kind != "list":
             return value
         if value.startswith("[") and value.endswith("]"):
             items = _items(value[1:-1])

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, cast
 
@@ -84,16 +86,32 @@ class Composition:
 
     def _validated(self, composed: DictConfig) -> Options:
         config = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        OmegaConf.set_struct(config, False)  # a node may be given a key that its file does not have
         try:
+            for node in config.get("dag", {}).values():
+                if _is_model_step(node) and isinstance(node.get("model"), str):
+                    node.model = {"path": node.model}
             for key, value in self._literals.items():  # so that YAML can refer to them
                 OmegaConf.update(config, key, _escaped(value), merge=False)
             values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         except OmegaConfBaseException as error:
             raise Refusal(f"{error.full_key}: {first_line(error)}") from None
         for key, value in self._literals.items():
-            group, name = key.split(".")
-            values[group][name] = value
+            *groups, name = key.split(".")
+            reduce(getitem, groups, values)[name] = value
+        for node in values.get("dag", {}).values():
+            if _is_model_step(node) and isinstance(node.get("model"), dict):
+                node["model"] = self._with_preset(node["model"])
         return validate(values)
+
+    def _with_preset(self, model: dict[str, Any]) -> dict[str, Any]:
+        """A node's model may be a name in `conf/model`, as the job's may."""
+        if model.get("path") not in self._loader.get_group_options("model"):
+            return model
+        preset = self._loader.repository.load_config(f"model/{model['path']}")
+        assert preset
+        given = {key: value for key, value in model.items() if key != "path"}
+        return cast(dict[str, Any], OmegaConf.to_container(preset.config, resolve=True)) | given
 
     def _overrides(self) -> list[str]:
         overrides = []
@@ -104,14 +122,15 @@ class Composition:
             elif options and (argument.value in options or not argument.is_literal):
                 overrides.append(self._group_choice(argument, options))
             elif argument.is_literal:
-                self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
+                self._literals[argument.key + ".path" * (argument.option in ("dataset", "model"))] = argument.literal()
             else:
                 check_key(argument.key, self._loader.list_groups(""))
                 overrides.append(f"++{argument.key}={argument.value}")
 
-        for given, other in (("prompt.template", "prompt.file"), ("prompt.file", "prompt.template")):
-            if self._literals.get(given) is not None:
-                self._literals.setdefault(other, None)
+        for key in [key for key, value in self._literals.items() if value is not None]:
+            for given, other in (("prompt.template", "prompt.file"), ("prompt.file", "prompt.template")):
+                if key.endswith(given):
+                    self._literals.setdefault(key.removesuffix(given) + other, None)
         return overrides
 
     def _group_choice(self, argument: Argument, options: list[str]) -> str:
@@ -126,6 +145,10 @@ class Composition:
             getattr(each, "group", None) == argument.key for each in primary.defaults_list or []
         )
         return f"{'' if has_default else '+'}{argument.key}={argument.value}"
+
+
+def _is_model_step(node: Any) -> bool:
+    return isinstance(node, dict | DictConfig) and str(node.get("_target_")).startswith("stages.")
 
 
 def _escaped(value: Any) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from pipeline.config.arguments import LIST_KEYS, NAME_KEYS, PATH_KEYS, Argument
+from pipeline.config.arguments import Argument
 from pipeline.config.compose import Composition
 from pipeline.errors import Refusal, first_line
 from pipeline.options import Options
@@ -65,11 +65,11 @@ def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], d
 def _values(argument: Argument) -> list[str]:
     """The values that an argument sweeps, or none."""
     value = argument.value or ""
-    if argument.key in PATH_KEYS:
+    if argument.kind == "path":
         return _paths(value.split(","))
-    if argument.key in LIST_KEYS and value.startswith("["):
+    if argument.kind == "list" and value.startswith("["):
         return re.split(r"(?<=\]),(?=\[|null$)", value)
-    if argument.key in NAME_KEYS - {"output.path"}:
+    if argument.kind == "name" and argument.key != "output.path":
         return value.split(",")
     if argument.is_literal:
         return []

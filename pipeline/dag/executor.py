@@ -1,4 +1,4 @@
-"""Runs a chain of stages on this machine: a thread for each, with bounded buffers between them."""
+"""Runs a DAG's stages on this machine, in threads with bounded buffers between them."""
 
 import queue
 import threading
@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
+from pipeline.dag.branches import fork, join
 from pipeline.dag.stage import Batches, Stage
 
 POLL_SECONDS = 0.05
@@ -15,6 +16,25 @@ POLL_SECONDS = 0.05
 
 class Cancelled(Exception):
     """Raised inside stages, because another stage failed or the user interrupted."""
+
+
+def _threaded(stages: Sequence[Stage]) -> set[Stage]:
+    """Every model runs in one thread, and so does whatever lies between two of them.
+
+    Then they never fight for the cores, and no timing decides which rows share a step.
+    """
+    models = {stage for stage in stages if stage.runs_model}
+    threaded: set[Stage] = set()
+    drives_models: set[Stage] = set()
+    for stage in stages:
+        if stage.runs_model or drives_models.intersection(stage.inputs):
+            is_narrows = all(each is stage or each in stage.before or stage in each.before for each in stages)
+            if not (stage.buffer and is_narrows and models <= {stage, *stage.before}):
+                drives_models.add(stage)
+                continue
+        if stage.buffer:
+            threaded.add(stage)
+    return threaded
 
 
 class LocalExecutor:
@@ -30,10 +50,15 @@ class LocalExecutor:
     def running(self) -> Iterator[Batches]:
         """The last stage's batches. On leaving, every stage has stopped and the first failure is raised."""
         stream: Batches = iter(())
+        outlets: dict[Stage, list[Batches]] = {}
+        threaded = _threaded(self._stages)
         for stage in self._stages:
-            stream = self._timed(stage, stream)
-            if stage.buffer:
+            inputs = [outlets[each].pop() for each in stage.inputs] or [iter(())]
+            joined = inputs[0] if len(inputs) == 1 else join(inputs, [each.samples for each in stage.inputs])
+            stream = self._timed(stage, joined)
+            if stage in threaded:
                 stream = self._in_thread(stream, stage)
+            outlets[stage] = fork(stream, sum(stage in each.inputs for each in self._stages))
         try:
             with suppress(Cancelled):
                 yield stream

@@ -1,34 +1,66 @@
-"""Checks a graph before a model loads."""
+"""A DAG's nodes as its config gives them, checked before a model loads."""
 
-from collections.abc import Mapping, Sequence
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from typing import Any
 
-import pyarrow as pa
-
-from pipeline.dag.stage import Stage
-from pipeline.errors import Refusal, suggestion
+from pipeline.errors import Refusal, first_line, suggestion
 
 
-def order_nodes(inputs: Mapping[str, Sequence[str]]) -> list[str]:
-    """The nodes from source to sink, given each one's inputs."""
-    for name, sources in inputs.items():
-        for source in sources:
-            if source not in inputs:
+@dataclass(frozen=True)
+class Node:
+    name: str
+    target: Any  # a stage's class, or a function
+    inputs: tuple[str, ...]
+    settings: dict[str, Any]
+
+
+class Graph:
+    def __init__(self, config: Mapping[str, Mapping[str, Any]]) -> None:
+        self.nodes = {name: _read_node(name, node) for name, node in config.items()}
+        inputs = {name: node.inputs for name, node in self.nodes.items()}
+        for name, sources in inputs.items():
+            for source in set(sources) - set(inputs):
                 raise Refusal(f"The node {name!r} reads {source!r}, which is not a node.{suggestion(source, inputs)}")
+        try:
+            self.nodes = {name: self.nodes[name] for name in TopologicalSorter(inputs).static_order()}
+        except CycleError as error:
+            raise Refusal(f"The DAG has a cycle: {' -> '.join(error.args[1])}.") from None
+        if len(starts := [name for name, sources in inputs.items() if not sources]) > 1:
+            raise Refusal(
+                f"Only the node that loads may have no inputs, and {' and '.join(map(repr, starts))} have none."
+            )
+
+    def inputs(self, node: Node) -> list[Node]:
+        return [self.nodes[name] for name in node.inputs]
+
+    def readers(self, node: Node) -> list[Node]:
+        return [each for each in self.nodes.values() if node.name in each.inputs]
+
+    def before(self, node: Node) -> list[Node]:
+        names = set(node.inputs)
+        for each in reversed(self.nodes.values()):
+            names.update(each.inputs if each.name in names else ())
+        return [each for each in self.nodes.values() if each.name in names]
+
+
+def is_a(node: Node, kind: type) -> bool:
+    return isinstance(node.target, type) and issubclass(node.target, kind)
+
+
+def _read_node(name: str, config: Mapping[str, Any]) -> Node:
+    settings = dict(config)
+    inputs, path = settings.pop("inputs", []), settings.pop("_target_", None)
+    if not isinstance(inputs, list) or not all(isinstance(each, str) for each in inputs):
+        raise Refusal(f"dag.{name}.inputs must be a list of node names.")
+    if path is None:
+        raise Refusal(f"dag.{name} has no _target_, so it is not a node. Check its name against the DAG's.")
+    if "." in name:
+        raise Refusal(f"The name of the node {name!r} has a dot. Choose one without.")
     try:
-        order = list(TopologicalSorter(inputs).static_order())
-    except CycleError as error:
-        raise Refusal(f"The DAG has a cycle: {' -> '.join(error.args[1])}.") from None
-    for before, name in pairwise(order):
-        if list(inputs[name]) != [before]:
-            raise Refusal(f"The DAG branches at {name!r}. Each node must read exactly the one before it.")
-    return order
-
-
-def check_stages(stages: Sequence[Stage]) -> None:
-    schema = pa.schema([])
-    for stage in stages:
-        schema = stage.plan(schema)
-    if [stage for stage in stages if stage.writes_result] != list(stages[-1:]) or not stages:
-        raise Refusal("The DAG must end in its only write node, or its answers would be lost.")
+        target = pkgutil.resolve_name(str(path))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise Refusal(f"dag.{name}._target_: cannot import {path}: {first_line(error)}") from None
+    return Node(name, target, tuple(dict.fromkeys(inputs)), settings)

@@ -1,23 +1,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
+from pipeline.dag.graph import Graph, Node
 from pipeline.errors import Refusal
 from pipeline.job import Job
+from pipeline.model_step import ModelStep
 
 Batches = Iterator[pa.RecordBatch]
 
 
 class Stage(ABC):
-    """Maps a stream of record batches to another.
+    """Maps a stream of record batches to another. Several inputs arrive as one, joined by row and sample.
 
     A stage may reorder rows but never drops one. It passes by rows whose `error` is set.
     """
 
     needs: Sequence[str] = ()
     adds: Sequence[pa.Field] = ()
+    inputs: Sequence["Stage"] = ()  # set before `plan`
 
+    samples_of_each = 1  # how many samples leave for each that arrives
     # Batches that may wait for the next stage. With 0 this stage runs in the next one's thread, on demand.
     buffer = 4
     # A dry run stops before the first such stage.
@@ -28,6 +34,30 @@ class Stage(ABC):
         self.job = job
         self.name = name
 
+    @classmethod
+    def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
+        """The nodes that this one stands for. The last keeps its name."""
+        return [node]
+
+    @property
+    def samples(self) -> int:
+        """How many leave for each input row."""
+        return max((each.samples for each in self.inputs), default=1) * self.samples_of_each
+
+    @cached_property
+    def before(self) -> frozenset["Stage"]:
+        return frozenset(self.inputs).union(*(each.before for each in self.inputs))
+
+    @cached_property
+    def step(self) -> ModelStep:
+        """That of the nearest tokenize node upstream."""
+        stage = self
+        while "step" not in vars(stage):
+            if len(stage.inputs) != 1:
+                raise Refusal(f"The node {self.name!r} must come after a tokenize node, with no fan-in between them.")
+            stage = stage.inputs[0]
+        return stage.step
+
     def plan(self, schema: pa.Schema) -> pa.Schema:
         """Check the columns that will arrive, before anything runs, and return those that will leave."""
         for column in self.needs:
@@ -35,8 +65,15 @@ class Stage(ABC):
                 raise Refusal(f"The node {self.name!r} needs the column {column!r}, which no node before it makes.")
         for field in self.adds:
             if field.name in schema.names:
-                raise Refusal(f"The node {self.name!r} adds the column {field.name!r}, which is already there.")
+                raise Refusal(
+                    f"The node {self.name!r} adds the column {field.name!r}, which is already there. "
+                    "A model step takes a `prefix` for its columns."
+                )
         return pa.schema([*schema, *self.adds])
 
     @abstractmethod
     def run(self, batches: Batches) -> Batches: ...
+
+    def summary(self) -> dict[str, Any]:
+        """What it adds to `metrics.json`, once the table is whole."""
+        return {}

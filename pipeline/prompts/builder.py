@@ -32,7 +32,9 @@ class PromptBuilder:
         text_columns: Sequence[str],
         media: tuple[MediaColumns, MediaLoader] | None = None,
         answer_tokens: int = 0,
+        constants: Cells | None = None,
     ) -> None:
+        """`constants` are what a template may use besides cells. A column of the same name comes first."""
         self._chat = ChatTemplate(checkpoint) if options.chat else None
         self._family = checkpoint.family
         self._media = media
@@ -42,7 +44,8 @@ class PromptBuilder:
         self._defuse: Callable[[str], str] = str if options.special_tokens else self._encoder.controls.defuse
 
         needed = media[0].needs if media else []
-        names = [*columns, *(media[0].aliases if media else [])]
+        constants = {name: value for name, value in (constants or {}).items() if name not in columns}
+        names = [*columns, *constants, *(media[0].aliases if media else [])]
         self.source = _template_source(options)
         self._template = self._system = self.column = None
         if self.source is None:
@@ -53,6 +56,7 @@ class PromptBuilder:
             self._system = Template(options.system, "prompt.system", names, trust)
         used = {self.column, *(name for each in (self._template, self._system) if each for name in each.columns)}
         self.columns = [name for name in columns if name in used or name in needed]
+        self.constants = {name: value for name, value in constants.items() if name in used}
         self._cuttable = [name for name in self.columns if name not in needed]
         self._is_conversation = str(self.column).strip().casefold() == "messages"
 
@@ -96,7 +100,7 @@ class PromptBuilder:
         return Built(ids, media.locate(ids) if media else ())
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
-        shown = {**cells, **media.cells} if media else cells
+        shown = {**cells, **self.constants, **(media.cells if media else {})}
         if self._is_conversation:
             # A model that takes media has a template that joins parts with nothing between them.
             show_part, joint = media.mark_part if media else _refuse_part, "" if self._family else "\n"

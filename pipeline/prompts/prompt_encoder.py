@@ -1,5 +1,7 @@
 """Tokenises a finished prompt, and checks that the model can take it."""
 
+from collections.abc import Sequence
+
 from pipeline.errors import RowError
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.prompts.built import TooLong
@@ -35,11 +37,11 @@ class PromptEncoder:
                 f"the prompt is past the limit of {limit:,} characters, {MAX_LENGTH} for each token of context"
             )
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, history: Sequence[int] = ()) -> list[int]:
         suspect = SUSPECT_LENGTH * self._context
-        if len(text) > suspect and len(self._ids(text[:suspect])) > self._context + CUT_TOKENS:
+        if len(text) > suspect and len(self.bare(text[:suspect])) > self._context + CUT_TOKENS:
             raise TooLong(f"the prompt has over {self._context} tokens, and {self._holds}")
-        ids = self._ids(text)
+        ids = [*history, *self.bare(text)] if history else self._ids(text, self._framed)
         if not ids:
             raise RowError("the prompt is empty")
         if len(ids) > self.room:
@@ -48,13 +50,17 @@ class PromptEncoder:
             raise RowError(f"the tokenizer gave token {max(ids)}, which the model does not have")
         return ids
 
-    def _ids(self, text: str) -> list[int]:
+    def bare(self, text: str) -> list[int]:
+        """Without the tokens that begin a sequence."""
+        return self._ids(text, framed=False)
+
+    def _ids(self, text: str, framed: bool) -> list[int]:
         defused = self.controls.is_defused(text)
         try:
-            if not self._framed and not defused:
+            if not framed and not defused:
                 return self._turns.encode(text)
             tokenizer = self.controls.tokenizer_for_defused if defused else self._tokenizer
-            ids = list(tokenizer.encode_batch_fast([text], add_special_tokens=self._framed)[0].ids)
+            ids = list(tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
         except (TypeError, UnicodeError):
             raise RowError("the prompt is not valid Unicode") from None
-        return ids[1:] if self._framed and ids[:2] == [self._bos] * 2 else ids
+        return ids[1:] if framed and ids[:2] == [self._bos] * 2 else ids

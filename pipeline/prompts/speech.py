@@ -18,6 +18,7 @@ class SpeechPrompts:
         if not columns.needs:
             raise Refusal("This model needs sound: a column named audio or video, dataset.media, or a folder of files.")
         self.columns = columns.needs
+        self.constants: Cells = {}
         self._family, self._columns, self._loader = family, columns, loader
 
     def build(self, cells: Cells) -> Built:

@@ -105,6 +105,20 @@ class Template:
             raise RowError(first_line(error)) from None
 
 
+class Condition:
+    """A node's `when`: a Jinja expression over a row's cells. Without one, it holds for every row."""
+
+    def __init__(self, expression: object, option: str, columns: Sequence[str]) -> None:
+        if "{{" in str(expression) or "%}" in str(expression):
+            raise Refusal(f"{option} is an expression such as choice == 'bug'. Write it without braces.")
+        source = f"{{% if {expression} %}}yes{{% endif %}}"
+        self._template = None if expression is None else Template(source, option, columns, str)
+        self.columns = self._template.columns if self._template else []
+
+    def holds(self, cells: Mapping[str, Any]) -> bool:
+        return not self._template or bool(self._template.render(cells))
+
+
 def _column(name: str, columns: Sequence[str], option: str) -> str:
     if (column := find_column(name, columns)) is None:
         raise Refusal(

@@ -59,6 +59,12 @@ def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence
     return bar_chart(labels, unit, draw, len(series))
 
 
+def accuracy(jobs: Sequence[JobSummary]) -> str:
+    keys = {"accuracy": "accuracy", "macro F1": "macro_f1"}
+    series = {name: [job.metrics.get(key) or 0 for job in jobs] for name, key in keys.items()}
+    return grouped_bars([job.label for job in jobs], "from 0 to 1", series, "{:.3f}")
+
+
 def throughput(jobs: Sequence[JobSummary]) -> str:
     rates = [job.metrics["tokens_per_second"] for job in jobs]
     return grouped_bars([job.label for job in jobs], "prompt and generated tokens a second", {"_": rates}, "{:,.0f}")

@@ -1,7 +1,7 @@
 """What `dry_run=true` shows."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,21 +15,33 @@ SHOWN_PROMPTS = 3
 SHOWN_CHARACTERS = 2000
 
 
-def show_preview(
-    console: Console, nodes: Sequence[str], batches: Iterable[pa.RecordBatch], tokenizer: Tokenizer, metrics: Metrics
-) -> None:
+def show_graph(console: Console, inputs: Mapping[str, Sequence[str]]) -> None:
+    """As a chain, in which a node names its inputs if it does not read just the one before it."""
+    names = list(inputs)
+    nodes = (
+        name if list(inputs[name]) == names[at - 1 : at] else f"{name} (reads {', '.join(inputs[name])})"
+        for at, name in enumerate(names)
+    )
     console.print(f"DAG: {' -> '.join(nodes)}")
+
+
+def show_preview(
+    console: Console, batches: Iterable[pa.RecordBatch], prefix: str, tokenizer: Tokenizer, metrics: Metrics
+) -> None:
+    """Of the step whose columns have this prefix."""
     longest, first_error = 0, None
     for batch in batches:
         metrics.rows += len(batch)
         errors = batch["error"].drop_null()
         metrics.rows_failed += len(errors)
         first_error = first_error or (errors[0].as_py() if len(errors) else None)
-        if "input_ids" not in batch.schema.names:
+        if prefix + "input_ids" not in batch.schema.names:
             continue
-        metrics.input_tokens += pc.sum(batch["num_input_tokens"]).as_py()
-        longest = max(longest, pc.max(batch["num_input_tokens"]).as_py())
-        first = batch.filter(pc.less(batch["row_index"], SHOWN_PROMPTS)).select(["row_index", "input_ids", "error"])
+        ids = batch[prefix + "input_ids"]
+        metrics.input_tokens += pc.sum(ids.value_lengths()).as_py() or 0
+        longest = max(longest, pc.max(ids.value_lengths()).as_py() or 0)
+        shown = pa.record_batch({"row_index": batch["row_index"], "input_ids": ids, "error": batch["error"]})
+        first = shown.filter(pc.and_(pc.less(shown["row_index"], SHOWN_PROMPTS), ids.is_valid()))
         for row in first.sort_by("row_index").to_pylist():
             console.print(f"\nRow {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
             console.print(_shortened(row["error"] or _spelled(row["input_ids"], tokenizer)))

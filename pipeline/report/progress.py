@@ -16,14 +16,14 @@ LINE_SECONDS = 10.0
 
 
 def describe(metrics: Metrics, total_rows: int) -> str:
-    engine = metrics.engine
-    if engine is None or metrics.ready_at is None:
+    if metrics.ready_at is None:
         return "loading the model"
     elapsed = max(time.perf_counter() - metrics.ready_at, 1e-6)
-    rate = (engine.prefill_tokens + engine.chosen_tokens) / elapsed
+    rate = sum(engine.prefill_tokens + engine.chosen_tokens for engine in metrics.engines) / elapsed
     parts = [f"{metrics.rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
     if metrics.input_tokens:
         parts.append(f"{metrics.cached_tokens / metrics.input_tokens:.0%} reused")
+    if metrics.rows > metrics.rows_resumed:
         left = elapsed * (total_rows - metrics.rows) / (metrics.rows - metrics.rows_resumed)
         parts.append(f"{timedelta(seconds=round(left))} left")
     if metrics.rows_failed:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import Refusal
+from pipeline.options import OutputOptions
 from pipeline.tables.result_folder import ResultFolder
 
 
@@ -68,8 +69,13 @@ def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_co
     metrics["tokens_per_second"] = (metrics["input_tokens"] + metrics["generated_tokens"]) / seconds
     output = record["config"]["output"]
     lengths: Counter[int] = Counter()
-    for batch in folder.batches(output["format"], [(output["prefix"] or "") + "num_generated_tokens"]):
-        lengths.update(batch[0].to_pylist())
+    format, column = (
+        OutputOptions(format=output["format"]).table_format,
+        f"{output['prefix'] or ''}num_generated_tokens",
+    )
+    first = next(folder.batches(format), None)
+    for batch in folder.batches(format, [column]) if first and column in first.schema.names else ():
+        lengths.update(batch[0].drop_null().to_pylist())
     return JobSummary(name, settings, exit_code, metrics, lengths)
 
 

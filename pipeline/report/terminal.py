@@ -41,16 +41,21 @@ def excerpt(value: object) -> str:
 
 
 def show_result(
-    console: Console, folder: ResultFolder, output: OutputOptions, prompt_columns: list[str], metrics: dict[str, Any]
+    console: Console,
+    folder: ResultFolder,
+    output: OutputOptions,
+    prompt_columns: list[str],
+    answer_column: str,
+    metrics: dict[str, Any],
 ) -> None:
     prefix = output.prefix or ""
-    first = next(folder.batches(output.format), None)
+    first = next(folder.batches(output.table_format), None)
     if first:
         inputs = [name for name in prompt_columns if name in first.schema.names][-1:]
         table = Table("row", *(Column(Text(excerpt(name))) for name in inputs), "answer", box=None, pad_edge=False)
         for index in range(min(len(first), SHOWN_ROWS)):
             row = first.slice(index, 1)
-            error, answer = (_cell(row, prefix + name) for name in ("error", "generated_text"))
+            error, answer = (_cell(row, prefix + name) for name in ("error", answer_column))
             cells = [_cell(row, prefix + "row_index"), *(_cell(row, name) for name in inputs), error or answer]
             table.add_row(*(Text(excerpt(cell)) for cell in cells), style="red" if error else None)
         console.print("", table, "", sep="\n", soft_wrap=False)
@@ -63,10 +68,14 @@ def show_result(
         f"{metrics['input_tokens']:,} prompt tokens ({reused:.0%} reused), {metrics['generated_tokens']:,} generated."
     )
     if metrics["rows_failed"]:
-        errors = (batch[0].drop_null() for batch in folder.batches(output.format, [prefix + "error"]))
+        errors = (batch[0].drop_null() for batch in folder.batches(output.table_format, [prefix + "error"]))
         example = excerpt(next(column[0].as_py() for column in errors if len(column)))
         console.print(f"{metrics['rows_failed']:,} failed; see the {prefix}error column. The first: {example}")
-    console.print(f"Table: {folder.data_url(output.format)}")
+    if metrics.get("accuracy") is not None:
+        console.print(f"Accuracy {metrics['accuracy']:.1%}, macro F1 {metrics['macro_f1'] or 0:.3f}.")
+    console.print(f"Table: {folder.data_url(output.table_format)}")
+    if output.format == "openai":
+        console.print(f"Responses: {folder.data_url('jsonl')}")
 
 
 def _cell(row: Any, name: str) -> object:

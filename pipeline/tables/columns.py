@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.errors import Refusal, suggestion
 from pipeline.options import OutputOptions
 
 _SCRATCH = {b"prefold": b"scratch"}
+_BOOKKEEPING = ("row_index", "sample_index", "error")
 
 
 def scratch(name: str, kind: pa.DataType) -> pa.Field:
@@ -30,9 +32,25 @@ def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapp
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
+def cell_names(flowing: pa.Schema) -> list[str]:
+    """What a template or a function may ask for: the input's columns, and those that earlier stages have added."""
+    return list(dict.fromkeys([*(each.name for each in flowing.field("row").type), *_added_names(flowing)]))
+
+
 def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
-    """The named input columns of each row, as Python values."""
-    return chunk_cells(batch["row"], batch["row_json"].to_pylist(), names)
+    """The named cells of each row, as Python values. An added column hides an input column of its name."""
+    if not names:
+        return [{} for _ in range(len(batch))]
+    added = set(_added_names(batch.schema)).intersection(names)
+    rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [name for name in names if name not in added])
+    for name in added:
+        for row, value in zip(rows, _python_values(batch[name]), strict=True):
+            row[name] = value
+    return rows
+
+
+def _added_names(flowing: pa.Schema) -> list[str]:
+    return [each.name for each in flowing if each.metadata != _SCRATCH and each.name not in _BOOKKEEPING]
 
 
 def chunk_cells(rows: pa.StructArray, originals: list[str | None] | None, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -59,6 +77,24 @@ def _parquet_can_store(field: pa.Field) -> bool:
     return True
 
 
+class AnswerColumn:
+    """An added column, or a field inside one, such as `parsed.total`."""
+
+    def __init__(self, path: str | None, flowing: pa.Schema, option: str) -> None:
+        self.name, *self._fields = str(path).split(".")
+        names, kind = _added_names(flowing), pa.struct(flowing)
+        for name in (self.name, *self._fields):
+            if name not in names:
+                known = f"{suggestion(name, names)} There are: {', '.join(names)}." if names else ""
+                raise Refusal(f"{option} is {path}, and the answers have no {name!r}.{known}")
+            kind = kind.field(name).type
+            names = [each.name for each in kind] if pa.types.is_struct(kind) else []
+
+    def of(self, batch: pa.RecordBatch) -> list[Any]:
+        column = batch[self.name]
+        return _python_values(pc.struct_field(column, self._fields) if self._fields else column)
+
+
 class ResultLayout:
     """The result's schema: the kept input columns, then the added ones under their prefix."""
 
@@ -71,7 +107,7 @@ class ResultLayout:
                 mend = f" Write a list as [{name}]." if "," in name else suggestion(name, inputs.names)
                 raise Refusal(f"output.keep names {name!r}, which is not a column.{mend}")
 
-        order = {"row_index": 0, "sample_index": 1, "generated_text": 2, "finish_reason": 3, "error": 4}
+        order = {"row_index": 0, "sample_index": 1, "generated_text": 2, "choice": 2, "finish_reason": 3, "error": 4}
         added = sorted(
             (each for each in flowing if each.metadata != _SCRATCH), key=lambda each: order.get(each.name, 5)
         )
@@ -80,6 +116,8 @@ class ResultLayout:
         added = [each.with_name(self.prefix + each.name) for each in added]
         self.answer_names = [each.name for each in added]
         taken = {each.name.casefold() for each in added}
+        if len(taken) < len(added):
+            raise Refusal("Two nodes add columns whose names differ only in case, which DuckDB cannot tell apart.")
         for name in self._kept:
             if name.casefold() in taken:  # DuckDB ignores case
                 raise Refusal(

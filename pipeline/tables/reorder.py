@@ -1,3 +1,6 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -45,10 +48,31 @@ class Window:
             self.rows = range(last["row_index"] + 1 - last["window_rows"], last["row_index"] + 1)
         self._batches.add(batch.select(columns))
 
+    def table(self) -> pa.Table:
+        return self._batches.table()
+
     def in_input_order(self) -> pa.Table:
-        table = self._batches.table()
+        table = self.table()
         places = table["row_index"].to_numpy() * self._samples_per_row + table["sample_index"].to_numpy()
         order = np.argsort(places)
         if not np.diff(places[order]).all():
             raise BrokenRun("A row came through twice. A stage doubled it.")
         return table.take(order)
+
+
+class Windows:
+    """Sorts batches into the windows that their rows belong to."""
+
+    def __init__(self, samples_per_row: int) -> None:
+        self._open: dict[int, Window] = defaultdict(lambda: Window(samples_per_row))
+
+    def add(self, batch: pa.RecordBatch, columns: list[str]) -> Iterator[Window]:
+        """Yields those that are now complete."""
+        numbers = pc.unique(batch["window"]).to_pylist()
+        for number in numbers:
+            self._open[number].add(batch.filter(pc.equal(batch["window"], number)) if numbers[1:] else batch, columns)
+            if self._open[number].is_complete:
+                yield self._open.pop(number)
+
+    def unfinished(self) -> list[Window]:
+        return list(self._open.values())

@@ -1,0 +1,48 @@
+"""The labels of `classify.choices`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from pipeline.errors import Refusal, first_line
+
+MOST_CHOICES = 100_000
+MOST_BYTES = 16 * 2**20
+
+
+class Choices(tuple[str, ...]):
+    def __str__(self) -> str:
+        """As `{{ choices }}` prints them."""
+        return ", ".join(self)
+
+
+def read_choices(option: str | tuple[str, ...] | None) -> Choices:
+    if option is None:
+        return Choices()
+    choices = Choices(_read_file(option) if isinstance(option, str) else option)
+    if not 2 <= len(choices) <= MOST_CHOICES:
+        raise Refusal(f"classify.choices needs from 2 to {MOST_CHOICES:,} choices, and has {len(choices):,}.")
+    for choice, count in Counter(choices).items():
+        if count > 1 or not choice.strip():
+            raise Refusal(f"classify.choices has {choice!r} twice." if count > 1 else "classify.choices has a blank.")
+    return choices
+
+
+def _read_file(name: str) -> list[str]:
+    """A JSON list, or one choice on each line."""
+    try:
+        with Path(name).expanduser().open("rb") as stream:
+            content = stream.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise Refusal(f"classify.choices={name} is past the limit of {MOST_BYTES // 2**20} MiB.")
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        if not name.lower().endswith(".json"):
+            return [line.strip() for line in text.splitlines() if line.strip()]
+        listed = json.loads(text, parse_int=str, parse_float=str)
+        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+            raise ValueError("it is not a JSON list of strings")
+        "".join(listed).encode()  # a lone surrogate
+        return listed
+    except (OSError, ValueError, RecursionError) as error:
+        mend = f" Write a list as [{name}]." * isinstance(error, FileNotFoundError)
+        raise Refusal(f"Cannot read classify.choices={name}: {first_line(error)}.{mend}") from None

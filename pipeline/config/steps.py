@@ -1,0 +1,26 @@
+"""The options of one model step: the job's, and over them those of its node."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from pipeline.config.validate import validate
+from pipeline.errors import Refusal
+from pipeline.options import Options
+
+GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
+
+
+def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
+    values = asdict(job)
+    for name, group in groups.items():
+        if not isinstance(group, dict):
+            raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")
+    if "prompt" in groups:  # another question, for which the job's stops, schema and samples were not meant
+        values |= {"prompt": {}, "sampling": {"seed": job.sampling.seed}}
+    if "path" in groups.get("model", {}):
+        values |= {"model": {"precision": job.model.precision}, "media": {"enabled": job.media.enabled}}
+    try:
+        return validate(values | {name: values[name] | group for name, group in groups.items()})
+    except Refusal as refusal:
+        raise Refusal(f"In dag.{node}: {refusal}") from None

@@ -1,0 +1,87 @@
+"""Fan-out and fan-in.
+
+Nothing is pushed. A join asks only the branch that is behind, so no branch can block another, and none gets further
+ahead than it reads ahead: at most the windows that it sorts.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.dag.stage import Batches
+from pipeline.errors import BrokenRun
+from pipeline.tables.columns import with_columns
+
+Place = tuple[pa.RecordBatch, int]
+
+
+def fork(batches: Batches, readers: int) -> list[Batches]:
+    """Like `itertools.tee`, but safe for threads, and a batch is let go as soon as all have read it."""
+    unread: list[deque[pa.RecordBatch | BaseException | None]] = [deque() for _ in range(readers)]
+    pulling = threading.Lock()
+
+    def pull() -> pa.RecordBatch | BaseException | None:
+        try:
+            return next(batches, None)
+        except BaseException as error:  # every reader must fail, and not take it for the end
+            return error
+
+    def read(mine: deque[pa.RecordBatch | BaseException | None]) -> Batches:
+        while True:
+            if not mine:
+                with pulling:
+                    if not mine:
+                        item = pull()
+                        for each in unread:
+                            each.append(item)
+            if isinstance(item := mine.popleft(), BaseException):
+                raise item
+            if item is None:
+                return
+            yield item
+
+    return [batches] if readers == 1 else [read(each) for each in unread]
+
+
+def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
+    """Pair by row and sample. A branch with one sample for each row lends it to all of the others'."""
+    most = max(samples)
+    waiting: list[dict[int, Place]] = [{} for _ in branches]
+    delivered = dict.fromkeys(range(len(branches)), 0)
+    while delivered:
+        side = min(delivered, key=delivered.__getitem__)
+        if (batch := next(branches[side], None)) is None:
+            del delivered[side]
+            continue
+        batch = batch if samples[side] == most else _repeated(batch, most)
+        delivered[side] += len(batch)
+        keys = (batch["row_index"].to_numpy() * most + batch["sample_index"].to_numpy()).tolist()
+        expected = len(waiting[side]) + len(keys)
+        waiting[side].update((key, (batch, index)) for index, key in enumerate(keys))
+        if len(waiting[side]) != expected:
+            raise BrokenRun("A row came through twice. A stage doubled it.")
+        whole = [key for key in keys if all(key in each for each in waiting)]
+        yield _merged([_gathered([each.pop(key) for key in whole]) for each in waiting]) if whole else batch[:0]
+
+
+def _repeated(batch: pa.RecordBatch, times: int) -> pa.RecordBatch:
+    repeated = batch.take(np.repeat(np.arange(len(batch)), times))
+    return with_columns(repeated, (), {"sample_index": np.tile(np.arange(times), len(batch))})
+
+
+def _gathered(places: list[Place]) -> pa.RecordBatch:
+    runs = (list(run) for _, run in groupby(places, lambda place: id(place[0])))
+    return pa.concat_batches([run[0][0].take([index for _, index in run]) for run in runs])
+
+
+def _merged(sides: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """A column that several sides have was made before they parted, and only `error` can differ."""
+    fields = {field.name: field for side in sides for field in side.schema}
+    columns = {name: side[name] for side in reversed(sides) for name in side.schema.names}
+    columns["error"] = pc.coalesce(*(side["error"] for side in sides))
+    return pa.RecordBatch.from_arrays([columns[name] for name in fields], schema=pa.schema(fields.values()))

@@ -1,0 +1,81 @@
+"""Turns a graph's nodes into stages, and checks the columns that flow between them."""
+
+import inspect
+from contextlib import suppress
+
+import pyarrow as pa
+import xxhash
+
+from pipeline.dag.function import FunctionStage
+from pipeline.dag.graph import Graph, Node, is_a
+from pipeline.dag.stage import Stage
+from pipeline.errors import Refusal
+from pipeline.job import Job
+
+
+def build_stages(graph: Graph, job: Job) -> list[Stage]:
+    """Each comes after its inputs."""
+    stages: dict[str, Stage] = {}
+    for given in graph.nodes.values():
+        for node in given.target.expand(given, graph, job) if is_a(given, Stage) else [given]:
+            stages[node.name] = _create(node, job)
+            stages[node.name].inputs = [stages[name] for name in node.inputs]
+            job.facts |= _source_of(node)
+    ordered = list(stages.values())
+    _check_ending(ordered)
+
+    schemas: dict[Stage, pa.Schema] = {}
+    for stage in ordered:
+        schemas[stage] = stage.plan(_joined_schema(stage, schemas))
+    job.check_steps()
+    return ordered
+
+
+def _create(node: Node, job: Job) -> Stage:
+    if inspect.isfunction(node.target):
+        return FunctionStage(job, node.name, node.target, node.settings)
+    if not is_a(node, Stage) or inspect.isabstract(node.target):
+        raise Refusal(
+            f"dag.{node.name}._target_ must name a Python function, "
+            "or a subclass of pipeline.dag.stage.Stage that defines `run`."
+        )
+    try:
+        inspect.signature(node.target).bind(job, node.name, **node.settings)
+    except TypeError as error:
+        raise Refusal(f"dag.{node.name}: {node.target.__name__} {error}.") from None
+    stage: Stage = node.target(job, node.name, **node.settings)
+    return stage
+
+
+def _source_of(node: Node) -> dict[str, str]:
+    """A user's code shapes the table as a template does."""
+    if node.target.__module__.partition(".")[0] != "stages":
+        with suppress(OSError, TypeError):
+            return {f"the code of dag.{node.name}": xxhash.xxh3_64_hexdigest(inspect.getsource(node.target).encode())}
+    return {}
+
+
+def _check_ending(stages: list[Stage]) -> None:
+    writers = [stage for stage in stages if stage.writes_result]
+    if len(writers) != 1:
+        raise Refusal("The DAG must end in its only write node, or its answers would be lost.")
+    for stage in stages:
+        if stage not in {writers[0], *writers[0].before}:
+            raise Refusal(
+                f"Nothing leads from {stage.name!r} to {writers[0].name!r}, so its answers would be lost. "
+                "Add it to the inputs of a later node."
+            )
+
+
+def _joined_schema(stage: Stage, schemas: dict[Stage, pa.Schema]) -> pa.Schema:
+    makers: dict[str, Stage] = {}
+    for earlier in (each for each in schemas if each in stage.before):
+        for field in earlier.adds:
+            if (other := makers.setdefault(field.name, earlier)) is not earlier:
+                raise Refusal(
+                    f"The nodes {other.name!r} and {earlier.name!r} both add the column {field.name!r}, and their "
+                    f"branches meet at {stage.name!r}. A model step takes a `prefix` for its columns."
+                )
+    if len(counts := {each.samples for each in stage.inputs} - {1}) > 1:
+        raise Refusal(f"The inputs of {stage.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
+    return pa.schema({field.name: field for each in stage.inputs for field in schemas[each]}.values())

@@ -1,0 +1,26 @@
+"""The prompt of a turn that goes on from an earlier step."""
+
+from typing import Any
+
+from pipeline.errors import Refusal
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.options import PromptOptions
+from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.built import Built, Cells
+from pipeline.prompts.turns import Turns
+
+HISTORY = "\0history"  # among a row's cells: the earlier prompt and its reply, as a `Built`
+
+
+class FollowUpBuilder(PromptBuilder):
+    """The history keeps the very tokens that were computed. Text tokenised afresh might not match the cache."""
+
+    def __init__(self, options: PromptOptions, checkpoint: Checkpoint, *arguments: Any) -> None:
+        if options.system is not None or (options.template is None and options.file is None):
+            raise Refusal("A step that follows another needs a prompt.template or prompt.file, and no prompt.system.")
+        super().__init__(options, checkpoint, *arguments)
+        self._turns = Turns(checkpoint, options.chat)
+
+    def _build(self, cells: Cells) -> Built:
+        history, (message,) = cells[HISTORY], self._messages(cells, None)
+        return Built(self._encoder.encode(self._turns.after_reply(message["content"]), history.ids), history.media)

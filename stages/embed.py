@@ -1,0 +1,34 @@
+import math
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.engine.engine import Answer
+from stages.answering import Answering, Sample
+
+EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: older pyarrow fails on its null rows
+
+
+class Embed(Answering):
+    """Gives each prompt's final hidden state, pooled."""
+
+    def prepare(self) -> list[pa.Field]:
+        step = self.step
+        step.refuse_speech("embed")
+        self.job.answer = step.column("embedding")
+        step.groups_used.add("embed")
+        step.answer_bytes = 4 * step.checkpoint.architecture.hidden_size
+        return [EMBEDDING]
+
+    def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> None:
+        self.step.host.engine.embed(handle, self.step.options.embed.pooling, bool(self.step.follows))
+
+    def read(self, answer: Answer, asked: None) -> list[Sample]:
+        if answer.samples[0].error or answer.values is None:
+            return [{}]
+        return [{"embedding": normalized(answer.values) if self.step.options.embed.normalize else answer.values}]
+
+
+def normalized(values: list[float]) -> list[float]:
+    length = math.hypot(*values) or 1.0
+    return [each / length for each in values]

@@ -1,0 +1,57 @@
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.answers.gold import is_correct, scores
+from pipeline.dag.stage import Batches, Stage
+from pipeline.errors import Refusal, suggestion
+from pipeline.prompts.column_names import find_column
+from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
+
+
+class Evaluate(Stage):
+    """Compares each answer with `evaluate.gold`. The write node brings it in."""
+
+    adds = (pa.field("correct", pa.bool_()),)
+
+    def plan(self, schema: pa.Schema) -> pa.Schema:
+        options, names = self.job.options.evaluate, self.job.dataset.schema.names
+        if not options.gold:
+            raise Refusal("Name the column of right answers with evaluate.gold.")
+        if (gold := find_column(options.gold, names)) is None:
+            raise Refusal(
+                f"evaluate.gold={options.gold} is not a column.{suggestion(options.gold, names)} "
+                f"The columns are: {', '.join(names)}."
+            )
+        self._gold = gold
+        self._answer = AnswerColumn(options.answer or self.job.answer, schema, "evaluate.answer")
+        if not options.answer and self._answer.name.endswith(("embedding", "perplexity")):
+            raise Refusal(
+                f"evaluate.gold cannot be compared with {self._answer.name}. Name a column in evaluate.answer."
+            )
+        return super().plan(schema)
+
+    def run(self, batches: Batches) -> Batches:
+        for batch in batches:
+            rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [self._gold])
+            samples = zip(self._answer.of(batch), rows, batch["error"].to_pylist(), strict=True)
+            correct = [is_correct(answer, row.get(self._gold), bool(error)) for answer, row, error in samples]
+            yield with_columns(batch, self.adds, {"correct": correct})
+
+    def summary(self) -> dict[str, Any]:
+        """From the finished table, since it also holds the rows of earlier runs."""
+        samples = zip(self._stored(), self._right_answers(), strict=True)
+        return scores((answer, gold, correct, failed) for (answer, correct, failed), gold in samples)
+
+    def _stored(self) -> Iterator[tuple[object, bool | None, bool]]:
+        layout, names = self.job.layout, list(dict.fromkeys([self._answer.name, "correct", "error"]))
+        for stored in self.job.record.folder.batches(layout.format, [layout.prefix + name for name in names]):
+            batch = stored.rename_columns([name.removeprefix(layout.prefix) for name in stored.schema.names])
+            failed = batch["error"].is_valid().to_pylist()
+            yield from zip(self._answer.of(batch), batch["correct"].to_pylist(), failed, strict=True)
+
+    def _right_answers(self) -> Iterator[object]:
+        for chunk in self.job.dataset.chunks():
+            for row in chunk_cells(chunk.rows, chunk.originals, [self._gold]):
+                yield from [row.get(self._gold)] * self.samples
