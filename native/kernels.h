@@ -94,9 +94,10 @@ struct Draw {
   double uniform;
   std::span<const int32_t> seen;
   std::string_view allowed = {};  // a byte for each token, or empty to allow them all
+  bool processed = false;  // logprobs are of the distribution that is drawn from, and not of the logits
 };
 
-// The token of a row whose logits are not all finite. Its logprobs are NaN.
+// The token of a row whose logits are not all finite, with logprobs of NaN. With -inf, it pads a top list.
 constexpr int32_t kNoToken = -1;
 
 struct Choices {

@@ -1,7 +1,7 @@
 """One pass through the model, and its result, as plain data."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ def _integers() -> "array[int]":
 
 
 class Draw(NamedTuple):
-    """How to choose one token from one position's logits."""
+    """How to choose one token from one position's logits, or which of its logprobs to read."""
 
     temperature: float
     top_k: int  # 0 is off
@@ -21,16 +21,29 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1)
     penalised: list[int]
     allowed: bytes = b""  # a byte for each token, where zero forbids it
+    processed: bool = False  # logprobs are of the distribution that is drawn from
+    processor: Callable[[Any], Any] | None = None  # of the penalised logits, on the host. It may raise `RowError`
+    read: Sequence[int] = ()  # only for a draw made by `reading`
+
+    @staticmethod
+    def reading(tokens: Sequence[int]) -> "Draw":
+        return Draw(0, 0, 1, 0, 1, 0, [], read=tokens)
 
     @property
     def is_argmax(self) -> bool:
-        return self.temperature == 0 and not self.penalised and not self.allowed
+        return not (self.temperature or self.penalised or self.allowed or self.processor or self.read)
 
 
 class Choice(NamedTuple):
-    token: int  # negative when the logits were not finite
+    token: int  # negative for a failure
     logprob: float | None = None
     top: list[tuple[int, float]] | None = None
+    values: Any = None  # a list of the logprobs that were read, or a hidden state as a NumPy row
+    error: str | None = None  # for a failure other than numbers that are not finite
+
+    def as_read(self, token: int) -> "Choice":
+        """As if the one token that was read had been drawn."""
+        return Choice(token, self.values[0], self.top)
 
 
 class Placed(NamedTuple):
@@ -50,7 +63,7 @@ class Embedded(NamedTuple):
 
 
 Axes = tuple[int, int, int]  # a rotary position in time, height and width
-Outcome = Callable[[], list[Choice]]  # waits for a step, and returns a choice for each of its outputs
+Outcome = Callable[[], list[Choice]]  # waits for a step, and returns a choice for each of its `kept`
 
 
 @dataclass
@@ -74,9 +87,16 @@ class Step:
     copy_from: "array[int]" = field(default_factory=_integers)
     copy_to: "array[int]" = field(default_factory=_integers)
 
-    # One entry for each token to choose. Samples of one prompt repeat an index into `tokens`.
+    # One entry for each token to choose, or row of logits to read. Samples of one prompt repeat an index into `tokens`.
     outputs: "array[int]" = field(default_factory=_integers)
     draws: list[Draw] = field(default_factory=list)
     top_logprobs: int | None = None  # None when no logprob is wanted
 
+    states: "array[int]" = field(default_factory=_integers)  # indexes of the tokens whose final state is wanted
+
     prompt_tokens: int = 0
+
+    @property
+    def kept(self) -> "array[int]":
+        """The tokens that must go through the last layer."""
+        return self.outputs + self.states

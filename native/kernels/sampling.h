@@ -68,12 +68,9 @@ inline int passing(const Candidate* candidates, int count, double target) {
   return i;
 }
 
-inline int32_t draw_token(const float* logits, int count, const Draw& draw, float* weights,
-                          Candidate* candidates) {
-  const float peak = finite_peak(logits, count);
-  if (std::isnan(peak)) return kNoToken;
-  if (draw.temperature == 0) return static_cast<int32_t>(std::find(logits, logits + count, peak) - logits);
-
+// Leaves the tokens that can be drawn in `candidates`, with their weights, and returns how many they are.
+inline int narrow(const float* logits, int count, float peak, const Draw& draw, float* weights,
+                  Candidate* candidates) {
   double total = weigh(logits, count, peak, draw.temperature, weights);
   int kept = 0;
   if (draw.top_k > 0 && draw.top_k < count) {
@@ -91,8 +88,31 @@ inline int32_t draw_token(const float* logits, int count, const Draw& draw, floa
   // Reaching top-p exactly is enough.
   if (draw.top_p < 1) kept = passing(candidates, kept, std::nextafter(draw.top_p * total, 0.0)) + 1;
   const auto unlikely = [&](const Candidate& c) { return c.value < draw.min_p || c.value == 0; };
-  kept = static_cast<int>(std::remove_if(candidates, candidates + kept, unlikely) - candidates);
-  return candidates[passing(candidates, kept, draw.uniform * mass(candidates, kept))].token;
+  return static_cast<int>(std::remove_if(candidates, candidates + kept, unlikely) - candidates);
+}
+
+inline void report_raw(const float* logits, int count, float* weights, Candidate* candidates,
+                       const Choices& out, int row) {
+  const float peak = finite_peak(logits, count);
+  const auto log_total = static_cast<float>(std::log(weigh(logits, count, peak, 1, weights)));
+  out.logprobs[row] = logits[out.tokens[row]] - peak - log_total;
+  if (out.top_tokens.width > 0) top_k(logits, count, out.top_tokens.width, candidates);
+  for (int i = 0; i < out.top_tokens.width; ++i) {
+    out.top_tokens[row][i] = candidates[i].token;
+    out.top_logprobs[row][i] = candidates[i].value - peak - log_total;
+  }
+}
+
+inline void report_processed(const float* logits, float peak, float temperature, Candidate* candidates,
+                             int kept, const Choices& out, int row) {
+  const auto log_total = static_cast<float>(std::log(mass(candidates, kept)));
+  const auto logprob = [&](int32_t token) { return (logits[token] - peak) / temperature - log_total; };
+  out.logprobs[row] = logprob(out.tokens[row]);
+  std::partial_sort(candidates, candidates + std::min(kept, out.top_tokens.width), candidates + kept);
+  for (int i = 0; i < out.top_tokens.width; ++i) {
+    out.top_tokens[row][i] = i < kept ? candidates[i].token : kNoToken;
+    out.top_logprobs[row][i] = i < kept ? logprob(candidates[i].token) : -kInfinity;
+  }
 }
 
 inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* draws, const Choices& out) {
@@ -118,21 +138,27 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
         penalised[i] = draw.allowed[i] ? adjusted[i] : adjusted[i] * 0 + kForbidden;
       adjusted = penalised;
     }
-    const int32_t token = out.tokens[row] = draw_token(adjusted, count, draw, weights, candidates);
-    if (token == kNoToken) {
+    const float peak = finite_peak(adjusted, count);
+    if (std::isnan(peak)) {
+      out.tokens[row] = kNoToken;
       out.logprobs[row] = std::numeric_limits<float>::quiet_NaN();
       std::fill_n(out.top_tokens[row], out.top_tokens.width, kNoToken);
       std::fill_n(out.top_logprobs[row], out.top_tokens.width, out.logprobs[row]);
       return;
     }
 
-    const float peak = finite_peak(logits, count);
-    const auto log_total = static_cast<float>(std::log(weigh(logits, count, peak, 1, weights)));
-    out.logprobs[row] = logits[token] - peak - log_total;
-    if (out.top_tokens.width > 0) top_k(logits, count, out.top_tokens.width, candidates);
-    for (int i = 0; i < out.top_tokens.width; ++i) {
-      out.top_tokens[row][i] = candidates[i].token;
-      out.top_logprobs[row][i] = candidates[i].value - peak - log_total;
+    // A greedy draw has no distribution, so it reports the softmax.
+    const bool greedy = draw.temperature == 0;
+    const Draw shape = greedy ? Draw{1, 0, 1, 0, 1, 0, {}} : draw;
+    const int kept =
+        greedy && !draw.processed ? 0 : narrow(adjusted, count, peak, shape, weights, candidates);
+    out.tokens[row] =
+        greedy ? static_cast<int32_t>(std::find(adjusted, adjusted + count, peak) - adjusted)
+               : candidates[passing(candidates, kept, draw.uniform * mass(candidates, kept))].token;
+    if (draw.processed) {
+      report_processed(adjusted, peak, shape.temperature, candidates, kept, out, row);
+    } else {
+      report_raw(logits, count, weights, candidates, out, row);
     }
   });
 }

@@ -231,7 +231,7 @@ class Device {
   }
 
   py::tuple sample(const py::array& logits, const std::vector<DrawTuple>& settings, int top,
-                   const std::vector<py::bytes>& masks) {
+                   const std::vector<py::bytes>& masks, const std::vector<bool>& processed) {
     const auto rows = rows_of<const float>(logits, "logits");
     require(std::ssize(settings) == rows.count, "draws", "must have one entry for each row");
     require(rows.width > 0 && top >= 0 && top <= rows.width, "top", "must be within the vocabulary");
@@ -249,6 +249,9 @@ class Device {
       require(allowed.empty() || std::ssize(allowed) == rows.width, "a mask",
               "must have a byte for each token");
     }
+    require(processed.empty() || processed.size() == draws.size(), "processed",
+            "must have one entry for each row");
+    for (size_t row = 0; row < processed.size(); ++row) draws[row].processed = processed[row];
     py::array_t<int32_t> tokens(rows.count), top_tokens({rows.count, top});
     py::array_t<float> logprobs(rows.count), top_logprobs({rows.count, top});
     const Choices out{tokens.mutable_data(), logprobs.mutable_data(), rows_of<int32_t>(top_tokens, "top"),
@@ -331,7 +334,9 @@ PYBIND11_MODULE(prefold_native, module) {
              const auto values = span_of<float>(weight, "weight");
              return OwnedNorm{{values.begin(), values.end()}, epsilon};
            }),
-           "weight"_a, "epsilon"_a);
+           "weight"_a, "epsilon"_a)
+      .def_readonly("weight", &OwnedNorm::weight)
+      .def_readonly("epsilon", &OwnedNorm::epsilon);
 
   py::class_<OwnedCache>(module, "LayerCache")
       .def(py::init<int, int, int, const std::string&>(), "slots"_a, "heads"_a, "head_size"_a, "dtype"_a)
@@ -351,7 +356,8 @@ PYBIND11_MODULE(prefold_native, module) {
            "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "window"_a, "scale"_a, "share_prefixes"_a = true)
-      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>())
+      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
+           "processed"_a = std::vector<bool>())
       .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)
       .def("read_only", &Device::read_only, "data"_a);
 }

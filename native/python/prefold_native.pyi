@@ -24,6 +24,10 @@ class Matrix:
 @final
 class Norm:
     def __init__(self, weight: _Floats, epsilon: float) -> None: ...
+    @property
+    def weight(self) -> list[float]: ...
+    @property
+    def epsilon(self) -> float: ...
 
 @final
 class LayerCache:
@@ -92,11 +96,12 @@ class Device:
         """Causal attention. A query's page table begins at its `table_starts` in `pages`; window 0 is off."""
 
     def sample(
-        self, logits: _Floats, draws: Sequence[_Draw], top: int, masks: Sequence[bytes] = ()
+        self, logits: _Floats, draws: Sequence[_Draw], top: int, masks: Sequence[bytes] = (), processed: Sequence[bool] = ()
     ) -> tuple[_Ints, _Floats, _Ints, _Floats]:
         """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN.
 
         A row's mask has a byte for each token, and zero forbids it. An empty one forbids nothing.
+        A `processed` row's logprobs are of the distribution drawn from, and its top list is padded with -1 and -inf.
         """
 
     def multiply_only(self, format: str, rounds: int) -> int:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline import machine
+from pipeline.backends import host_choices
 from pipeline.backends.protocol import Attention, Rotary
 from pipeline.backends.rotary import positions_by_axis
 from pipeline.errors import Refusal
@@ -33,7 +34,7 @@ class CpuBatch:
     pages: Integers
     copy_from: Integers
     copy_to: Integers
-    outputs: Integers
+    kept: Integers
     angles: Floats
 
 
@@ -158,7 +159,7 @@ class CpuBackend:
         return CpuCache(memory, attention.heads * attention.head_size)
 
     def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
-        names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "outputs")
+        names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "kept")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
         self._kernels.touch(self._caches, max(step.slots) + 1)
         frequencies = np.array(rotary.frequencies, np.float32)
@@ -184,6 +185,13 @@ class CpuBackend:
     ) -> Floats:
         x, fused = _normalised(x, norm)
         return self._kernels.linear(x, matrix, fused, add_to)
+
+    def normalise(self, x: Floats, norm: native.Norm | LayerNorm) -> Floats:
+        x, rms = _normalised(x, norm)
+        if rms is None:
+            return x
+        spread = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms.epsilon))
+        return np.asarray(x / spread * np.array(rms.weight, np.float32))
 
     def gelu(self, x: Floats) -> Floats:
         self._kernels.gelu(x)
@@ -216,7 +224,7 @@ class CpuBackend:
         )
 
     def keep_outputs(self, batch: CpuBatch, *activations: Floats) -> tuple[CpuBatch, list[Floats]]:
-        rows = batch.outputs
+        rows = batch.kept
         narrow = replace(batch, positions=batch.positions[rows], table_starts=batch.table_starts[rows])
         return narrow, [each[rows] for each in activations]
 
@@ -229,15 +237,12 @@ class CpuBackend:
         rows = max(1, LOGITS_BYTES // (4 * head.outputs))
         for start in range(0, len(x), rows):
             logits = self._kernels.linear(x[start : start + rows], head, fused)
-            top = min(step.top_logprobs or 0, head.outputs)
-            draws = step.draws[start : start + rows]
-            sampled = self._kernels.sample(logits, [draw[:-1] for draw in draws], top, [draw.allowed for draw in draws])
-            for token, logprob, top_tokens, top_logprobs in zip(*(part.tolist() for part in sampled), strict=True):
-                choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
+            choices += host_choices.sample(self._kernels, logits, step.draws[start : start + rows], step.top_logprobs)
         return choices
 
-    def submit(self, batch: CpuBatch, chosen: list[Choice] | None) -> Outcome:
-        return lambda: chosen or []
+    def submit(self, batch: CpuBatch, chosen: list[Choice] | None, states: Floats | None = None) -> Outcome:
+        choices = (chosen or []) + ([] if states is None else host_choices.of_states(states))
+        return lambda: choices
 
     def kernel_seconds(self) -> dict[str, float]:
         return {kernel: seconds for kernel, seconds in self._kernels.seconds().items() if kernel != "pack"}

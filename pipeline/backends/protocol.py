@@ -91,6 +91,8 @@ class Backend(Protocol):
     ) -> Activations:
         """Normalise `x`, multiply, and add to `add_to`, which may be overwritten."""
 
+    def normalise(self, x: Activations, norm: Norm) -> Activations: ...
+
     def gelu(self, x: Activations) -> Activations: ...
 
     def write_cache(
@@ -101,11 +103,11 @@ class Backend(Protocol):
     def attend(self, cache: LayerCache, queries: Activations, batch: Batch, attention: Attention) -> Activations: ...
 
     def keep_outputs(self, batch: Batch, *activations: Activations) -> tuple[Batch, list[Activations]]:
-        """Narrow to one row for each of the step's outputs."""
+        """Narrow to one row for each of the step's outputs, and then each of its states."""
 
     def choose(self, x: Activations, head: Matrix, norm: Norm, step: Step) -> Chosen: ...
 
-    def submit(self, batch: Batch, chosen: Chosen | None) -> Outcome:
-        """End the step, without waiting for it. `chosen` is None if it has no outputs."""
+    def submit(self, batch: Batch, chosen: Chosen | None, states: Activations | None = None) -> Outcome:
+        """End the step, without waiting for it. `chosen` and `states` are None if it asks for none."""
 
     def kernel_seconds(self) -> dict[str, float]: ...

@@ -30,6 +30,8 @@ class Node:
 
 
 class RadixCache:
+    reuses = True
+
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.root = Node([], array("i"), None, 0)
@@ -110,6 +112,8 @@ class RadixCache:
 
 class NoReuseCache(RadixCache):
     """Keeps nothing, so nothing matches."""
+
+    reuses = False
 
     def insert(self, locked: Node, keys: list[int], length: int, pages: Sequence[int]) -> Node:
         return locked

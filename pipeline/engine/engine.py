@@ -1,22 +1,26 @@
-"""The engine loop, with one door for prompts and one for asking their continuation."""
+"""The engine loop, with one door for prompts and one for each question about them."""
 
 import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import Literal, Protocol
 
-from pipeline.engine.choices import Choices
+from pipeline.engine.choices import Branch, Choices, Choosing, Trie, Walk
 from pipeline.engine.choices import trie_tokens as trie_tokens
+from pipeline.engine.readings import LastState, MeanState, Scoring, Trail
 from pipeline.engine.request import Ending, Masks, Prompt, Request
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.steered import Steered
 from pipeline.engine.steering import UNSTEERED, Steering
 from pipeline.options import SamplingOptions
 from pipeline.step import Outcome, Placed, Step
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MOST_BORROWERS = 2**14
+KEPT_TRIES = 16
 
 
 class Model(Protocol):
@@ -29,19 +33,16 @@ class Answer:
     samples: list[Request]
     borrowed: bool  # from an identical row
     language: str | None = None  # of speech
-    values: Sequence[float] | None = None  # of `choose`, `score` and `embed`
+    values: list[float] | None = None  # of `choose`, `score` and `embed`
     picked: int | None = None  # of `walk`
 
 
 @dataclass
-class _Generation:
+class _Question:
     handles: list[int]
-    samples: list[Request]
     identity: Hashable | None
-    unfinished: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.unfinished = len(self.samples)
+    samples: list[Request] = field(default_factory=list)
+    unfinished: int = 0
 
 
 class Engine:
@@ -58,17 +59,19 @@ class Engine:
         self._handles = count()
         self._borrowers = 0
         self._prompts: dict[int, Prompt] = {}
-        self._generations: dict[Request, _Generation] = {}
-        self._greedy: dict[Hashable, _Generation] = {}
+        self._questions: dict[Request, _Question] = {}
+        self._mergeable: dict[Hashable, _Question] = {}
+        self._trie = lru_cache(KEPT_TRIES)(Trie)
+        self._trails = {Scoring: Trail(), MeanState: Trail()}
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._in_flight)
+        return bool(self._questions or self._in_flight)
 
     @property
     def wants_rows(self) -> bool:
         """Whether the next step could run short of work, and there is room for more rows."""
-        return len(self.scheduler.waiting) < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
+        return self.scheduler.backlog < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
 
     def submit(self, tokens: Sequence[int], media: Sequence[Placed] = ()) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
@@ -87,20 +90,34 @@ class Engine:
         steering: Steering = UNSTEERED,
         first: bool = False,
     ) -> None:
-        """Ask for `sampling.n` continuations. A later `step` returns them together."""
-        self._enqueue(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), first)
+        """Ask for `sampling.n` continuations. A later `step` returns them together.
+
+        With `first`, this and the other questions go to the front of the queue.
+        """
+        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), steering, first)
 
     def choose(self, handle: int, choices: Choices, first: bool = False) -> None:
-        raise NotImplementedError
+        """Ask for the summed logprobs of each choice, in the order given."""
+        prompt, trie = self._prompts.pop(handle), self._trie(choices)
+        if question := self._open(handle, prompt, (Choosing, trie)):
+            row = Choosing(prompt, trie)
+            self._expect(question, [row])
+            self.scheduler.add(Branch(row), first)
 
     def walk(self, handle: int, choices: Choices, first: bool = False) -> None:
-        raise NotImplementedError
+        """Ask for the choice that the likeliest token at each fork leads to."""
+        prompt, trie = self._prompts.pop(handle), self._trie(choices)
+        if question := self._open(handle, prompt, (Walk, trie)):
+            self._expect(question, [request := Walk(prompt, trie)])
+            self.scheduler.add(request, first)
 
     def score(self, handle: int, first: bool = False) -> None:
-        raise NotImplementedError
+        """Ask for the logprob of each token of the prompt after the first."""
+        self._read(handle, Scoring, first)
 
     def embed(self, handle: int, pooling: Literal["last", "mean"], first: bool = False) -> None:
-        raise NotImplementedError
+        """Ask for the hidden state after the final norm."""
+        self._read(handle, MeanState if pooling == "mean" else LastState, first)
 
     def drop(self, handle: int) -> None:
         """Forget a prompt of which nothing will be asked."""
@@ -114,22 +131,19 @@ class Engine:
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
         if len(self._in_flight) > (1 if self._runs_ahead and step.tokens else 0):
-            choices = self._in_flight.popleft()()
-            self.chosen_tokens += len(choices)
-            self.scheduler.update(choices)
+            self.chosen_tokens += self.scheduler.update(self._in_flight.popleft()())
         self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
 
         answers = []
-        for request in self.scheduler.take_finished():
-            generation = self._generations.pop(request)
-            generation.unfinished -= 1
-            if not generation.unfinished:
-                self._greedy.pop(generation.identity, None)
-                self._borrowers -= len(generation.handles) - 1
-                answers += [Answer(handle, generation.samples, i > 0) for i, handle in enumerate(generation.handles)]
+        for finished in self.scheduler.take_finished():
+            if request := finished.conclude():
+                question = self._questions.pop(request)
+                question.unfinished -= 1
+                if not question.unfinished:
+                    answers += self._close(question)
         return answers
 
-    def _enqueue(
+    def _generate(
         self,
         handle: int,
         prompt: Prompt,
@@ -137,23 +151,60 @@ class Engine:
         ending: Ending,
         noise_key: str,
         masks: Masks,
+        steering: Steering,
         first: bool,
     ) -> None:
-        mergeable = self.scheduler.options.merge_duplicates and not sampling.temperature
-        items = tuple((item.key, runs) for item, runs in prompt.media)
-        identity = (prompt.tokens, items, sampling, ending, masks) if mergeable else None
-        if identity in self._greedy:
-            self._greedy[identity].handles.append(handle)
-            self._borrowers += 1
+        question = self._open(handle, prompt, None if sampling.temperature else (sampling, ending, masks, steering))
+        if not question:
             return
-        embedder = self.scheduler.embedder
-        axes = embedder.axes(len(prompt.tokens), prompt.media) if embedder and items else None
-        samples = [
-            Request(prompt, sampling, ending, f"{noise_key}/{index}", masks, axes) for index in range(sampling.n)
+        kind = Request if steering == UNSTEERED else Steered
+        samples = [kind(prompt, sampling, ending, f"{noise_key}/{index}", masks) for index in range(sampling.n)]
+        self._expect(question, samples)
+        leaders: dict[Hashable, Request] = {}
+        for sample in samples:
+            if isinstance(sample, Steered):
+                sample.start(steering)
+            leader = leaders.setdefault(sample if sample.finish_reason else tuple(sample.generated), sample)
+            if leader is sample:
+                self.scheduler.add(sample, first)
+            else:
+                leader.forks.append(sample)
+
+    def _read(self, handle: int, kind: type[Scoring | MeanState | LastState], first: bool) -> None:
+        prompt = self._prompts.pop(handle)
+        if question := self._open(handle, prompt, kind):
+            if issubclass(kind, LastState):
+                request: Request = kind(prompt)
+            else:
+                request = kind(prompt, self._trails[kind] if self.scheduler.cache.reuses else Trail())
+            self._expect(question, [request])
+            self.scheduler.add(request, first)
+
+    def _open(self, handle: int, prompt: Prompt, asked: Hashable | None) -> _Question | None:
+        """None if the row joins an identical one in flight. `asked` is None for a question with no one answer."""
+        if asked is None or not self.scheduler.options.merge_duplicates:
+            return _Question([handle], None)
+        identity = prompt.tokens, tuple((item.key, runs) for item, runs in prompt.media), asked
+        question = self._mergeable.setdefault(identity, _Question([], identity))
+        question.handles.append(handle)
+        if len(question.handles) == 1:
+            return question
+        self._borrowers += 1
+        return None
+
+    def _expect(self, question: _Question, samples: list[Request]) -> None:
+        embedder, prompt = self.scheduler.embedder, samples[0].prompt
+        axes = embedder.axes(len(prompt.tokens), prompt.media) if embedder and prompt.media else None
+        question.samples, question.unfinished = samples, len(samples)
+        for sample in samples:
+            sample.axes = axes
+            self._questions[sample] = question
+
+    def _close(self, question: _Question) -> list[Answer]:
+        self._mergeable.pop(question.identity, None)
+        self._borrowers -= len(question.handles) - 1
+        samples = question.samples
+        return [
+            Answer(handle, samples, index > 0, values=samples[0].values, picked=samples[0].picked)
+            for index, handle in enumerate(question.handles)
         ]
-        samples[0].forks = samples[1:]
-        generation = _Generation([handle], samples, identity)
-        self._generations.update(dict.fromkeys(samples, generation))
-        if mergeable:
-            self._greedy[identity] = generation
-        self.scheduler.add(samples[0], first)

@@ -1,6 +1,7 @@
 """Steps that need as much memory as any that the scheduler can make, for a backend that measures it."""
 
 from array import array
+from dataclasses import replace
 
 from pipeline.options import Options
 from pipeline.step import Draw, Step
@@ -12,17 +13,24 @@ PAGES = 2
 
 
 def largest_steps(options: Options, context_length: int, vocabulary_size: int) -> list[Step]:
-    """One long piece of a prompt at the end of the context, and then as many rows as may run, sharing nothing."""
+    """One long piece of a prompt at the end of the context, and then as many rows as may run, sharing nothing.
+
+    Each is run to generate, to score every token, and for every token's state.
+    """
     tokens, sampling = options.scheduler.chunk_tokens, options.sampling
     rows = min(options.scheduler.max_running, tokens)
+    constrained = sampling.json_schema or sampling.json_schema_column or sampling.regex
     draw = Draw(
-        sampling.temperature,
+        1.0 if sampling.temperature_column else sampling.temperature,
         sampling.top_k or 0,
         sampling.top_p,
         sampling.min_p,
         sampling.repetition_penalty,
         uniform=0.5,
         penalised=[] if sampling.repetition_penalty == 1 else list(range(min(vocabulary_size, context_length))),
+        allowed=b"\1" * vocabulary_size if constrained else b"",
+        processed=sampling.logprobs_mode == "processed",
+        processor=(lambda logits: logits) if sampling.processors else None,
     )
     steps = []
     for count in (-(-tokens // context_length), rows):
@@ -32,9 +40,13 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int) -
         for row in range(count):
             _add_row(step, range(length - each, length), page=row % PAGES)
         outputs = max(count, min(count * sampling.n, tokens))
-        step.outputs.extend((at % count + 1) * each - 1 for at in range(outputs))
-        step.draws = [draw] * outputs
-        steps.append(step)
+        last, every = ((at % count + 1) * each - 1 for at in range(outputs)), array("i", range(count * each))
+        steps += [
+            replace(step, outputs=array("i", last), draws=[draw] * outputs),
+            # One draw among the reads makes the sampler do all its work on their slice.
+            replace(step, outputs=every, draws=[draw] + [Draw.reading([0])] * (len(every) - 1)),
+            replace(step, states=every),
+        ]
     return steps
 
 

@@ -3,11 +3,14 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pipeline.cache.radix import Node
+from pipeline.engine.repetition import LoopWatch
 from pipeline.options import SamplingOptions
 from pipeline.step import Axes, Choice, Draw, Placed
+
+NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
 
 
 class Prompt(NamedTuple):
@@ -31,17 +34,27 @@ class Ending:
     reached_stop: Callable[[list[int]], bool] | None = None
 
 
+_GREEDY, _NO_ENDING = SamplingOptions(max_tokens=2**31 - 1), Ending(2**31)
+
+
 @dataclass(eq=False)
 class Request:
-    """One sample of one row. A step closes the gap between its known `tokens` and the `computed` ones."""
+    """One sample of one row. A step closes the gap between its known `tokens` and the `computed` ones.
+
+    Subclasses ask other things of the same positions, and the scheduler treats them all alike.
+    """
+
+    generates: ClassVar[bool] = True  # the output at its last known token gives it another
+    wants_states: ClassVar[bool] = False  # and not logits
+    looks_back: ClassVar[bool] = False  # its next step depends on the token that it awaits
 
     prompt: Prompt
-    sampling: SamplingOptions
-    ending: Ending
+    sampling: SamplingOptions = _GREEDY
+    ending: Ending = _NO_ENDING
     noise_key: str = ""
     masks: Masks = field(default_factory=Masks)
     axes: list[Axes] | None = None  # of the prompt's tokens
-    # Further samples of the same prompt. They take their first token from this request's logits.
+    # Further samples with the same tokens. Up to their first choice, they read this request's logits.
     forks: list["Request"] = field(default_factory=list)
 
     computed: int = 0
@@ -53,6 +66,8 @@ class Request:
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the items that it has yet to compute
 
     choices: list[Choice] = field(default_factory=list)
+    values: list[float] | None = None
+    picked: int | None = None
     cached_tokens: int | None = None
     finish_reason: str | None = None
     error: str | None = None
@@ -65,6 +80,8 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.tokens)
         self.prompt_length = len(self.tokens)
+        self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
+        self._loop_watch = LoopWatch() if self.sampling.stop_repetition else None
         # What the cache knows each position by: its token, or its item.
         self.keys = self.tokens.copy() if self.prompt.media else self.tokens
         for item, runs in self.prompt.media:
@@ -77,20 +94,33 @@ class Request:
 
     @property
     def length(self) -> int:
+        """The positions to compute."""
         return len(self.tokens) + len(self.awaited)
 
     @property
-    def at_limit(self) -> bool:
-        """Whether it has, or awaits, the last token that it may generate."""
-        return self._is_limit(self.length)
+    def spent(self) -> bool:
+        """Whether the steps in flight are the last that it needs."""
+        return self._is_limit(self.length) if self.awaited else self.wanted == self.length
+
+    def reusable(self) -> int:
+        """How many positions may come from the cache. Asked at each admission."""
+        return self.wanted
+
+    def scheduled(self) -> "Request | None":
+        """Told when steps have been planned for all its known tokens. Returns a request to admit next."""
+        return None
+
+    def conclude(self) -> "Request | None":
+        """Told once it has finished. Returns the request that the caller knows, if that has finished too."""
+        return self
 
     def axes_of(self, start: int, end: int) -> list[Axes]:
-        """Generated tokens go on from the prompt's largest position."""
+        """Later tokens go on from the prompt's largest position."""
         assert self.axes
-        shift = max(self.axes[-1]) + 1 - self.prompt_length
-        return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, self.prompt_length), end)]
+        shift = max(self.axes[-1]) + 1 - len(self.axes)
+        return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, len(self.axes)), end)]
 
-    def draw(self) -> Draw:
+    def draw(self, position: int) -> Draw:
         sampling = self.sampling
         return Draw(
             sampling.temperature,
@@ -100,27 +130,21 @@ class Request:
             sampling.repetition_penalty,
             self._uniform() if sampling.temperature else 0.0,
             [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.awaited],
-            self.masks[self.length > self.prompt_length],
+            self.masks[position >= self.prompt_length],
+            sampling.logprobs is not None and sampling.logprobs_mode == "processed",
         )
 
     def accept(self, choice: Choice) -> None:
-        self.first_token_at = self.first_token_at or time.perf_counter()
+        """Take the result of its oldest output in flight."""
+        del self.awaited[0]
+        self._note_first_token()
         if choice.token < 0:
-            self.fail("the model's logits are not finite; try float32 as hardware.dtype and cache.dtype")
-            return
-        self.tokens.append(choice.token)
-        if self.keys is not self.tokens:
-            self.keys.append(choice.token)
-        self.choices.append(choice)
-        ending = self.ending
-        if choice.token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):
-            self._finish("stop")
-        elif self._is_limit(len(self.tokens)):
-            self._finish("length")
+            self.fail(choice.error or NOT_FINITE)
+        elif reason := self._append(choice):
+            self._finish(reason)
 
     def fail(self, cause: str) -> None:
-        self.error = f"{'decode' if self.choices else 'prefill'}: {cause}"
-        self._finish("error")
+        self._finish("error", cause)
 
     def seconds(self) -> tuple[float, float, float]:
         """The time spent queued, in prefill and in decode."""
@@ -128,11 +152,32 @@ class Request:
         admitted, first_token = self.admitted_at or finished, self.first_token_at or finished
         return admitted - self.queued_at, first_token - admitted, finished - first_token
 
+    def _note_first_token(self) -> None:
+        self.first_token_at = self.first_token_at or time.perf_counter()
+
+    def _extend(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.keys is not self.tokens:
+            self.keys.append(token)
+
+    def _append(self, choice: Choice) -> str | None:
+        """Returns the reason to finish, if this token gives one."""
+        token, ending = choice.token, self.ending
+        self._extend(token)
+        self.choices.append(choice)
+        if token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):
+            return "stop"
+        if self._loop_watch and self._loop_watch.caught(token):
+            return "repetition"
+        return "length" if self._is_limit(len(self.tokens)) else None
+
     def _is_limit(self, length: int) -> bool:
         return length >= min(self.prompt_length + self.sampling.max_tokens, self.ending.context_length)
 
-    def _finish(self, reason: str) -> None:
-        self.finish_reason, self.finished_at = reason, time.perf_counter()
+    def _finish(self, reason: str, fault: str | None = None) -> None:
+        self.finish_reason, self.finished_at = "error" if fault is not None else reason, time.perf_counter()
+        if fault is not None:
+            self.error = f"{'decode' if self.choices else 'prefill'}: {fault}"
 
     def _uniform(self) -> float:
         """A hash, not a generator's stream, so that no other row and no order of work can change it."""

@@ -38,11 +38,19 @@ class Scheduler:
         # In order of admission, which keeps rows over one prefix side by side for attention.
         self.running: list[Request] = []
         self.preemptions = 0
-        self._choosing: deque[list[Request]] = deque()  # for each step in flight
+        # For each step in flight, the request behind each of its outputs, and behind each of its states.
+        self._asking: deque[tuple[list[Request], list[Request]]] = deque()
         self._finished: list[Request] = []
 
+    @property
+    def backlog(self) -> int:
+        return len(self.waiting) + len(self._finished)
+
     def add(self, request: Request, first: bool = False) -> None:
-        (self.waiting.appendleft if first else self.waiting.append)(request)
+        if request.finish_reason:  # its answer needs no model
+            self._finished.append(request)
+        else:
+            (self.waiting.appendleft if first else self.waiting.append)(request)
 
     def schedule(self) -> Step:
         """Spend one budget of tokens, on running requests first and then on waiting ones.
@@ -50,13 +58,16 @@ class Scheduler:
         One step may still be in flight. Steps run in order, so the pages that it reads can be given away already.
         """
         step = Step(self.pool.page_size)
-        self._choosing.append([])
+        self._asking.append(([], []))
         self._retire()
         preemptions = self.preemptions
         index = 0
         while index < len(self.running) and self._budget(step):
-            if self._grow(self.running[index]):
-                self._advance(self.running[index], step)
+            request = self.running[index]
+            if request.awaited and request.looks_back:
+                index += 1
+            elif self._grow(request):
+                self._advance(request, step)
                 index += 1
             else:
                 self._preempt(self.running.pop())
@@ -64,7 +75,7 @@ class Scheduler:
         memory_is_short = self.preemptions > preemptions and bool(self.running)
         while self.waiting and self._budget(step) and len(self.running) < self.options.max_running:
             request = self.waiting[0]
-            if len(request.tokens) > self.pool.capacity_tokens:
+            if request.length > self.pool.capacity_tokens:
                 self._reject(self._too_large(request))
                 continue
             try:
@@ -78,33 +89,36 @@ class Scheduler:
         if self.embedder:
             self.embedder.expect(self._items_ahead())
         if not step.tokens:
-            self._choosing.pop()
+            self._asking.pop()
         return step
 
-    def update(self, choices: list[Choice]) -> None:
-        """Take the tokens chosen in the oldest step in flight."""
+    def update(self, choices: list[Choice]) -> int:
+        """Take the results of the oldest step in flight, and return how many of them chose a token."""
         unseated = []  # new forks, and requests that were preempted meanwhile
-        for request, choice in zip(self._choosing.popleft(), choices, strict=True):
-            del request.awaited[0]
+        chosen = 0
+        for request, choice in zip(chain(*self._asking.popleft()), choices, strict=True):
             if request.finish_reason:  # it had ended by the time that this step ran
                 continue
+            known = len(request.tokens)
             request.accept(choice)
+            grew = len(request.tokens) > known
+            chosen += grew
             if request.finish_reason:
                 self._release(request)
                 self._finished.append(request)
-            elif request.lock is None:
+            elif grew and request.lock is None:
                 unseated.append(request)
         self.waiting.extendleft(reversed(unseated))
         self.running = [request for request in self.running if not request.finish_reason]
+        return chosen
 
     def take_finished(self) -> list[Request]:
         finished, self._finished = self._finished, []
         return finished
 
     def _retire(self) -> None:
-        """A request that awaits its last token needs no further step."""
         for request in self.running:
-            if request.awaited and request.at_limit:
+            if request.spent:
                 self._release(request)
         self.running = [request for request in self.running if request.lock is not None]
 
@@ -122,8 +136,7 @@ class Scheduler:
 
     def _admit(self, request: Request, step: Step) -> bool:
         size = self.pool.page_size
-        # The last token is always computed, since its logits are wanted.
-        request.lock = self.cache.match(request.keys, len(request.tokens) - 1)
+        request.lock = self.cache.match(request.keys, request.reusable())
         slots = self.cache.slots(request.lock)
         request.pages = array("i", [slot // size for slot in slots[size - 1 :: size]])
         self.pool.retain(request.pages)
@@ -162,7 +175,8 @@ class Scheduler:
 
     def _advance(self, request: Request, step: Step) -> None:
         start, size, pages = request.computed, self.pool.page_size, request.pages
-        end = request.computed = min(request.length, start + self._budget(step))
+        length = request.length
+        end = request.computed = min(length, start + self._budget(step))
         if request.embeddings:
             self._scatter(request, start, end, step)
         if request.axes:
@@ -173,14 +187,20 @@ class Scheduler:
         step.table_starts.extend([len(step.pages)] * (end - start))
         step.pages += pages
 
-        if start < request.prompt_length:
-            step.prompt_tokens += min(end, request.prompt_length) - start
+        if start < request.prompt_length or request.forks:
+            step.prompt_tokens += max(min(end, request.prompt_length) - start, 0)
             # Offered before it is computed, so that later rows of this very step can read it.
             self._offer(request)
-        if end == request.length:
-            self._choose(request, step)
-            for fork in self._detach_forks(request):
-                self._choose(fork, step)
+        for position in range(request.wanted, end):
+            at = len(step.tokens) - end + position
+            self._ask(request, position, at, step)
+            for fork in request.forks:
+                self._ask(fork, position, at, step)
+        if end == length:
+            if request.forks:
+                self._detach_forks(request)
+            if following := request.scheduled():
+                self.waiting.appendleft(following)
 
     def _scatter(self, request: Request, start: int, end: int, step: Step) -> None:
         for item, runs in request.prompt.media:
@@ -194,11 +214,19 @@ class Scheduler:
         if end >= request.prompt_length:
             request.embeddings = {}
 
-    def _choose(self, request: Request, step: Step) -> None:
-        self._choosing[-1].append(request)
-        step.draws.append(request.draw())
-        request.awaited.append(~len(step.outputs))
-        step.outputs.append(len(step.tokens) - 1)
+    def _ask(self, request: Request, position: int, at: int, step: Step) -> None:
+        """For the output at a position, which is token `at` of the step."""
+        for_outputs, for_states = self._asking[-1]
+        request.wanted = position + 1
+        if request.wants_states:
+            for_states.append(request)
+            step.states.append(at)
+            return
+        for_outputs.append(request)
+        step.draws.append(request.draw(position))
+        if request.generates and position + 1 >= len(request.tokens):
+            request.awaited.append(~len(step.outputs))
+        step.outputs.append(at)
         if request.sampling.logprobs is not None:
             step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
 
@@ -236,6 +264,6 @@ class Scheduler:
 
     def _too_large(self, request: Request) -> str:
         return (
-            f"the row needs {len(request.tokens)} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
+            f"the row needs {request.length} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
             "run again with a larger cache.device_size and output.retry_failed=true"
         )

@@ -22,6 +22,7 @@ class _Row:
     sampling: SamplingOptions
     ending: Ending
     noise_key: str
+    steering: Steering
     language: str | None
     detection: Request | None = None
     stretches: dict[int, Answer] = field(default_factory=dict)
@@ -49,14 +50,14 @@ class Transcriber(Engine):
         steering: Steering = UNSTEERED,
         first: bool = False,
     ) -> None:
-        row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, self._speech.language)
+        row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, steering, self._speech.language)
         if row.language:
-            self._transcribe(row, self._speech.prompt, first=False)
+            self._transcribe(row, self._speech.prompt, first)
         else:
             levels = [item.loudness for item, _ in row.prompt.media]
             heard = next(index for index, level in enumerate(levels) if level >= max(levels) * QUIET)
             prompt, greedy = _stretch(row, heard, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
-            self._enqueue(self._handle(row, None), prompt, greedy, ending, "", self._languages, first=False)
+            self._generate(self._handle(row, None), prompt, greedy, ending, "", self._languages, UNSTEERED, first)
 
     def step(self) -> list[Answer]:
         answers = []
@@ -78,7 +79,8 @@ class Transcriber(Engine):
         stretches = range(len(row.prompt.media))
         for index in reversed(stretches) if first else stretches:
             handle, prompt = self._handle(row, index), _stretch(row, index, tokens)
-            self._enqueue(handle, prompt, row.sampling, row.ending, f"{row.noise_key}/{index}", self._words, first)
+            noise_key = f"{row.noise_key}/{index}"
+            self._generate(handle, prompt, row.sampling, row.ending, noise_key, self._words, row.steering, first)
 
     def _handle(self, row: _Row, stretch: int | None) -> int:
         handle = next(self._handles)
@@ -117,7 +119,7 @@ def _join(row: _Row, parts: tuple[Request, ...]) -> Request:
         whole.choices += part.choices[:-1] if ended and part is not parts[-1] else part.choices
         if part.finish_reason != "stop":
             whole.finish_reason, whole.error = part.finish_reason, part.error
-        if not ended and part.finish_reason != "length":  # an error, or a stop string
+        if not ended and part.finish_reason not in ("length", "repetition"):  # an error, or a stop string
             break
     whole.tokens += [choice.token for choice in whole.choices]
     return whole

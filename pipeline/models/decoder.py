@@ -79,12 +79,16 @@ class Decoder:
             qkv = ops.linear(x, layer.qkv, layer.attention_norm)
             queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
             if layer is layers[-1]:  # no later layer reads the positions that need no output
-                if not step.outputs:
+                if not step.kept:
                     return ops.submit(batch, None)
                 batch, (x, queries) = ops.keep_outputs(batch, x, queries)
             x = ops.linear(ops.attend(cache, queries, batch, layer.attention), layer.attention_output, add_to=x)
             x = ops.linear(ops.linear(x, layer.gate_up, layer.mlp_norm), layer.down, add_to=x)
-        return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
+        if not step.states:
+            return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
+        outputs = len(step.outputs)
+        chosen = ops.choose(x[:outputs], self.head, self.final_norm, step) if outputs else None
+        return ops.submit(batch, chosen, ops.normalise(x[outputs:], self.final_norm))
 
     def _layer(self, name: str, attention: Attention) -> Layer:
         hidden, mlp, size = self.architecture.hidden_size, self.architecture.mlp_size, attention.head_size

@@ -127,5 +127,6 @@ def _only(step: Step, indexes: list[int]) -> Step:
         slots=_integers(step.slots[at] for at in indexes),
         table_starts=_integers(step.table_starts[at] for at in indexes),
         outputs=_integers(moved[at] for at in step.outputs if at in moved),
+        draws=[draw for at, draw in zip(step.outputs, step.draws, strict=True) if at in moved],
         embeddings=[each._replace(at=moved[each.at]) for each in step.embeddings if each.at in moved],
     )

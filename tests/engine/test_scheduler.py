@@ -1,98 +1,17 @@
-"""Drives the scheduler and the cache with a fake model whose slots remember the whole prefix that made them."""
+"""Drives the scheduler and the cache with a fake model."""
 
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.cache.pool import PagePool
-from pipeline.cache.radix import NoReuseCache, RadixCache
-from pipeline.engine.engine import MOST_BORROWERS, Engine
+from pipeline.engine.engine import MOST_BORROWERS
 from pipeline.engine.request import Ending
-from pipeline.engine.scheduler import Scheduler
-from pipeline.errors import RowError
-from pipeline.options import SamplingOptions, SchedulerOptions
-from pipeline.step import Choice, Placed
-from tests.support.engines import generate, held_pages
-
-
-def next_token(history, uniform):
-    return hash((*history, uniform)) % 3
-
-
-class FakeModel:
-    def __init__(self):
-        self.slots = {}
-        self.chosen = []
-
-    def run(self, step):
-        size = step.page_size
-        tokens = [token if token >= 0 else self.chosen[~token] for token in step.tokens]
-        for at, rows, first, end in step.embeddings:
-            tokens[at : at + end - first] = rows[first:end]
-        writers = {}
-        for slot, table in zip(step.slots, step.table_starts, strict=True):
-            assert writers.setdefault(slot // size, table) == table, "a page has two writers"
-        assert len({*step.slots, *step.copy_to}) == len(step.slots) + len(step.copy_to), "a slot is written twice"
-
-        for slot, token, position in zip(step.slots, tokens, step.positions, strict=True):
-            self.slots[slot] = [token, position, None]
-        for source, target in zip(step.copy_from, step.copy_to, strict=True):
-            self.slots[target] = self.slots[source]
-
-        histories = []
-        for slot, position, table in zip(step.slots, step.positions, step.table_starts, strict=True):
-            read = [self.slots[step.pages[table + at // size] * size + at % size] for at in range(position + 1)]
-            history = tuple(token for token, _, _ in read)
-            self.slots[slot][2] = history
-            assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
-            histories.append(history)
-        for i, draw in zip(step.outputs, step.draws, strict=True):
-            penalised = {token if token >= 0 else self.chosen[~token] for token in draw.penalised}
-            assert penalised == (set(histories[i]) if draw.repetition_penalty != 1 else set())
-        chosen = [next_token(histories[i], draw.uniform) for i, draw in zip(step.outputs, step.draws, strict=True)]
-        self.chosen = chosen
-        return lambda: [Choice(token) for token in chosen]
-
-
-class FakeEmbedder:
-    """An item's rows name it and their place in it. The item -1 cannot be encoded."""
-
-    def axes(self, length, media):
-        return None
-
-    def expect(self, items):
-        pass
-
-    def rows(self, item):
-        if item.key == -1:
-            raise RowError("corrupt")
-        return [hash((item.key, row)) for row in range(7)]
-
-
-def fake_engine(pages, page_size, reuse=True, ahead=False, **options):
-    cache = (RadixCache if reuse else NoReuseCache)(PagePool(pages, page_size))
-    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options), FakeEmbedder()), ahead)
-
-
-def check_books(scheduler):
-    cache, pool = scheduler.cache, scheduler.pool
-    nodes = list(cache.root.children.values())
-    for node in nodes:
-        nodes.extend(node.children.values())
-    holders = Counter(page for node in nodes for page in cache.pages_of(node))
-    holders.update(page for request in scheduler.running for page in request.pages)
-    assert {page: count for page, count in enumerate(pool.holders) if count} == holders
-    assert pool.free_pages == pool.pages - len(holders)
-
-    locks = Counter(node for request in scheduler.running for node in request.lock.lineage())
-    assert {node: node.locks for node in nodes if node.locks} == locks
-    open_pages = [page for each in scheduler.running for page in each.pages[each.computed // pool.page_size :]]
-    whole_pages = {page for each in scheduler.running for page in each.pages[: each.computed // pool.page_size]}
-    assert len(set(open_pages) - whole_pages) == len(open_pages), "a page is open to two requests"
-
+from pipeline.options import SamplingOptions
+from pipeline.step import Placed
+from tests.support.engines import distinct_tokens, generate, held_pages
+from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token
 
 ROWS = st.lists(
     st.tuples(
@@ -133,15 +52,6 @@ def test_no_page_leaks_or_has_two_writers(ahead, rows, capacity, page_size, size
     engine = fake_engine(capacity // page_size, page_size, reuse, ahead, **sizes)
     asked, answers = {}, []
 
-    def progress():
-        return engine.steps, len(engine.scheduler.waiting), len(engine.scheduler._choosing)
-
-    def step():
-        before = progress()
-        answers.extend(engine.step())
-        check_books(engine.scheduler)
-        assert before != progress() or not engine.busy, "stalled"
-
     for index, (shared, tail, max_tokens, n, temperature, pause) in enumerate(rows):
         prompt = [at % 3 for at in range(shared)] + tail
         handle = engine.submit(prompt)
@@ -149,9 +59,9 @@ def test_no_page_leaks_or_has_two_writers(ahead, rows, capacity, page_size, size
         asked[handle] = prompt, sampling, ending, str(index)
         engine.generate(handle, *asked[handle][1:])
         for _ in range(pause):
-            step()
+            answers += checked_step(engine)
     while engine.busy:
-        step()
+        answers += checked_step(engine)
 
     assert sorted(answer.handle for answer in answers) == list(asked)
     for answer in answers:
@@ -168,7 +78,7 @@ def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, ahead
     prompts = sorted([0] * 11 + tail + [7] for tail in tails)
     engine = fake_engine(1000, 4, ahead=ahead, chunk_tokens=chunk_tokens)
     generate(engine, prompts, 2)
-    assert engine.prefill_tokens == len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
+    assert engine.prefill_tokens == distinct_tokens(prompts)
 
 
 @settings(max_examples=200)

@@ -3,8 +3,10 @@ import random
 from pipeline.config.validate import validate
 from pipeline.engine.assemble import assemble_engine, open_model
 from pipeline.engine.request import Ending
+from pipeline.engine.steering import UNSTEERED
 from pipeline.options import SamplingOptions
 
+NO_ENDING = Ending(10_000)
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
 
@@ -19,17 +21,57 @@ def open_engine(path, **groups):
     return assemble_engine(*open_model(options), options)
 
 
-def generate(engine, prompts, max_tokens=8, keys=None, **sampling):
-    """Each prompt's samples. `max_tokens` may be a list, and `keys` names the rows for the sampling noise."""
+def answers(engine, prompts, ask):
+    """Each prompt's answer to `ask(handle, index)`."""
     handles = [engine.submit(list(prompt)) for prompt in prompts]
     for index, handle in enumerate(handles):
+        ask(handle, index)
+    found = {}
+    while engine.busy:
+        found |= {answer.handle: answer for answer in engine.step()}
+    return [found[handle] for handle in handles]
+
+
+def generate(engine, prompts, max_tokens=8, keys=None, steering=UNSTEERED, ending=NO_ENDING, **sampling):
+    """Each prompt's samples. `max_tokens` may be a list, and `keys` names the rows for the sampling noise."""
+
+    def ask(handle, index):
         limit = max_tokens[index] if isinstance(max_tokens, list) else max_tokens
         settings = SamplingOptions(max_tokens=limit, **{"logprobs": 2} | sampling)
-        engine.generate(handle, settings, Ending(10_000), str(keys[index] if keys else index))
-    answers = {}
-    while engine.busy:
-        answers |= {answer.handle: answer.samples for answer in engine.step()}
-    return [answers[handle] for handle in handles]
+        engine.generate(handle, settings, ending, str(keys[index] if keys else index), steering)
+
+    return [answer.samples for answer in answers(engine, prompts, ask)]
+
+
+def results(engine, question, prompts, *arguments):
+    """Each prompt's result from `choose`, `walk`, `score` or `embed`, or else its error."""
+    found = answers(engine, prompts, lambda handle, _: getattr(engine, question)(handle, *arguments))
+    return [each.samples[0].error or (each.picked if question == "walk" else each.values) for each in found]
+
+
+class Script:
+    """A constraint. Each entry is a list of forced tokens, a set of allowed ones, or an error. Then it is free."""
+
+    def __init__(self, entries, vocabulary):
+        self._entries, self._vocabulary = list(entries), vocabulary
+
+    def allowed(self):
+        if self._entries and isinstance(self._entries[0], Exception):
+            raise self._entries[0]
+        return bytes(token in self._entries[0] for token in range(self._vocabulary)) if self._entries else b""
+
+    def forced(self):
+        tokens = []
+        while self._entries and isinstance(self._entries[0], list):
+            tokens += self._entries.pop(0)
+        return tokens
+
+    def accept(self, token):
+        assert not self._entries or token in self._entries.pop(0)
+
+
+def distinct_tokens(prompts):
+    return len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
 
 
 def bits(rows):

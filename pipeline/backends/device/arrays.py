@@ -47,5 +47,8 @@ class Arrays(Protocol):
 
     def take(self, x: Array, indexes: Array) -> Array: ...
 
+    def after(self, x: Array, earlier: Sequence[Array]) -> Array:
+        """`x`, for work that must not start until `earlier` is done and what made it is freed."""
+
     def put(self, x: Array, indexes: Array, values: Array) -> Array:
         """Leaves `x` as it was."""

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
+import prefold_native as native
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from pipeline.backends import host_choices
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.quarantine import Quarantine
 from pipeline.backends.device.queries import Integers, Queries
@@ -64,6 +67,14 @@ def move_encoder(encoder: nn.Module, device: torch.device, dtype: str) -> tuple[
     return device, getattr(torch, dtype)
 
 
+def _drawn(columns: dict[str, NDArray[Any]]) -> list[Choice]:
+    tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
+    if "logprobs" not in columns:
+        return [Choice(token) for token in tokens]
+    tops = map(host_choices.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
+    return [*map(Choice, tokens, columns["logprobs"].ravel().tolist(), tops)]
+
+
 class DeviceBackend(ABC):
     runs_ahead = True
 
@@ -74,6 +85,7 @@ class DeviceBackend(ABC):
         self._share_attention = options.scheduler.share_attention
         self._memory_share = options.hardware.memory_share
         self._quarantine = Quarantine()
+        self._host = native.Device(1)
         self._last_tokens: Array | None = None
 
     def slot_bytes(self, attention: Attention) -> int:
@@ -94,12 +106,17 @@ class DeviceBackend(ABC):
         )
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
-        y = self._multiply(self._normalise(x, norm), matrix.weights)
+        y = self._multiply(self.normalise(x, norm), matrix.weights)
         if matrix.bias is not None:
             y = y + matrix.bias
         if matrix.gated:
             y = self._xp.silu(y[:, : matrix.outputs // 2]) * y[:, matrix.outputs // 2 :]
         return y if add_to is None else add_to + y
+
+    def normalise(self, x: Array, norm: Norm | None) -> Array:
+        if norm is None:
+            return x
+        return self._xp.rms_norm(x, norm.weight, norm.epsilon) if norm.bias is None else self._xp.layer_norm(x, *norm)
 
     def write_cache(
         self, cache: Pool, qkv: Array, batch: Batch, query_norm: Norm | None, key_norm: Norm | None
@@ -108,7 +125,7 @@ class DeviceBackend(ABC):
         qkv = qkv.reshape(tokens, -1, cache.attention.head_size)
         rotated, values = qkv[:, : -cache.attention.key_heads], qkv[:, -cache.attention.key_heads :]
         if query_norm or key_norm:
-            normalised = self._normalise(rotated[:, :heads], query_norm), self._normalise(rotated[:, heads:], key_norm)
+            normalised = self.normalise(rotated[:, :heads], query_norm), self.normalise(rotated[:, heads:], key_norm)
             rotated = xp.concatenate(normalised, 1)
         rotated = self._rotate(rotated, batch.rotation)
 
@@ -125,45 +142,57 @@ class DeviceBackend(ABC):
         return self._attend(cache, queries, batch.plans[attention]).reshape(queries.shape[0], -1)
 
     def keep_outputs(self, batch: Batch, *activations: Array) -> tuple[Batch, list[Array]]:
-        outputs = np.array(batch.step.outputs, np.int64)
+        outputs = np.array(batch.step.kept, np.int64)
         if np.array_equal(outputs, np.arange(len(batch.step.tokens))):
             return batch, list(activations)
         rows = self._xp.upload(outputs)
         return replace(batch, queries=batch.queries.only(outputs), plans={}), [each[rows] for each in activations]
 
-    def choose(self, x: Array, head: Matrix, norm: Norm, step: Step) -> list[Array]:
-        rows, slices = max(1, LOGITS_BYTES // (4 * head.outputs)), []
+    def choose(self, x: Array, head: Matrix, norm: Norm, step: Step) -> dict[str, Array]:
+        xp, rows = self._xp, max(1, LOGITS_BYTES // (4 * head.outputs))
+        parts: dict[str, list[Array]] = {}
+        columns: dict[str, Array] = {}
         for start in range(0, x.shape[0], rows):
-            logits = self._xp.cast(self.linear(x[start : start + rows], head, norm), "float32")
-            draws = step.draws[start : start + rows]
-            slices.append(sample(self._xp, logits, draws, step.top_logprobs, self._upload_tokens))
-        return [self._xp.concatenate(column, 0) for column in zip(*slices, strict=True)]
+            logits = xp.cast(self.linear(xp.after(x[start : start + rows], [*columns.values()]), head, norm), "float32")
+            columns = sample(xp, logits, step.draws[start : start + rows], step.top_logprobs, self._upload_tokens)
+            for name, column in columns.items():
+                parts.setdefault(name, []).append(column)
+        return {name: xp.concatenate(column, 0) for name, column in parts.items()}
 
-    def submit(self, batch: Batch, chosen: list[Array] | None) -> Outcome:
-        step, columns = batch.step, [self._xp.concatenate(batch.finite, 1).all(-1), *(chosen or [])]
-        self._last_tokens = chosen[0] if chosen else self._last_tokens
-        self._launch(columns)
-        wait = self._xp.download(columns)
+    def submit(self, batch: Batch, chosen: dict[str, Array] | None, states: Array | None = None) -> Outcome:
+        step, columns = batch.step, {"finite_keys": self._xp.concatenate(batch.finite, 1).all(-1), **(chosen or {})}
+        if states is not None:
+            columns["states"] = self._xp.cast(states, "float32")
+        self._last_tokens = chosen["tokens"] if chosen else self._last_tokens
+        names, arrays = [*columns], [*columns.values()]
+        self._launch(arrays)
+        wait = self._xp.download(arrays)
 
         def outcome() -> list[Choice]:
             with self.active():
-                return self._choices(step, *wait())
+                return self._choices(step, dict(zip(names, wait(), strict=True)))
 
         return outcome
 
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it
 
-    def _choices(self, step: Step, finite_keys: NDArray[Any], *columns: NDArray[Any]) -> list[Choice]:
-        spoilt, choices = self._quarantine.spoilt_outputs(step, finite_keys), []
-        for index, ((token,), (finite,), *scores) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
-            if not finite or index in spoilt:
-                choices.append(Choice(-1))
-            elif scores:
-                (logprob,), top_tokens, top_logprobs = scores
-                choices.append(Choice(token, logprob, list(zip(top_tokens, top_logprobs, strict=True))))
-            else:
-                choices.append(Choice(token))
+    def _choices(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[Choice]:
+        choices = _drawn(columns) if step.outputs else []
+        if "states" in columns:
+            choices += host_choices.of_states(columns["states"])
+        for index in self._quarantine.spoilt_outputs(step, columns["finite_keys"]):
+            choices[index] = Choice(-1)
+        if "read" in columns:
+            read = iter(columns["read"].tolist())
+            for index, draw in enumerate(step.draws):
+                if draw.read:
+                    choices[index] = choices[index]._replace(values=[*islice(read, len(draw.read))])
+        if "logits" in columns:
+            indexes = [index for index, draw in enumerate(step.draws) if draw.processor]
+            for index, logits in zip(indexes, columns["logits"], strict=True):
+                if choices[index].token >= 0:
+                    choices[index] = host_choices.process(self._host, logits, step.draws[index], step.top_logprobs)
         return choices
 
     def _upload_tokens(self, tokens: Integers) -> Array:
@@ -174,11 +203,6 @@ class DeviceBackend(ABC):
         assert self._last_tokens is not None
         chosen = self._last_tokens.reshape(-1)[xp.upload(np.where(awaited, ~tokens, 0))]
         return xp.where(xp.upload(awaited), chosen, xp.upload(tokens))
-
-    def _normalise(self, x: Array, norm: Norm | None) -> Array:
-        if norm is None:
-            return x
-        return self._xp.rms_norm(x, norm.weight, norm.epsilon) if norm.bias is None else self._xp.layer_norm(x, *norm)
 
     @abstractmethod
     def active(self) -> AbstractContextManager[None]: ...

@@ -17,7 +17,7 @@ class Quarantine:
         self._slots: set[int] = set()
 
     def spoilt_outputs(self, step: Step, finite: NDArray[Any]) -> set[int]:
-        """Takes every step, in order, with a flag for each of its tokens."""
+        """Takes every step, in order, with a flag for each of its tokens. Returns indexes into `step.kept`."""
         if not self._slots and finite.all():
             return set()
         self._slots.difference_update(step.slots, step.copy_to)
@@ -29,7 +29,7 @@ class Quarantine:
         queries, slots = Queries.of(step), np.array(list(self._slots), np.int64)
         # A spoilt slot may stay in the cache for long, so look slot by slot only at the rows that hold its page.
         holding = np.flatnonzero(np.isin(queries.pages, slots // step.page_size))
-        outputs = queries.only(np.array(step.outputs, np.int64))
+        outputs = queries.only(np.array(step.kept, np.int64))
         ends = outputs.tables + outputs.positions // step.page_size + 1
         suspects = np.flatnonzero(np.searchsorted(holding, ends) > np.searchsorted(holding, outputs.tables))
         lengths = outputs.positions[suspects] + 1

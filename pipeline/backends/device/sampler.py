@@ -11,12 +11,25 @@ from pipeline.step import Draw
 
 BELOW_ONE = 1 - 2**-22
 LEAST_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
+SOFTMAX = Draw(1, 0, 1, 0, 1, 0, [])  # what a greedy draw reports as its distribution
 
 
 def sample(
     xp: Arrays, logits: Array, draws: Sequence[Draw], top: int | None, upload_tokens: Callable[[Integers], Array]
-) -> list[Array]:
-    """Columns of tokens and of whether the logits were finite. With `top`, then logprobs, top tokens and theirs."""
+) -> dict[str, Array]:
+    """Named columns: some with a row for each draw, and the last two only for the draws that need them."""
+    columns = _choose(xp, logits, draws, top, upload_tokens)
+    if read := [token for draw in draws for token in draw.read]:
+        rows = xp.upload(np.repeat(np.arange(len(draws)), [len(draw.read) for draw in draws]))
+        columns["read"] = logits[rows, xp.upload(np.array(read))] - xp.logsumexp(logits).reshape(-1)[rows]
+    if for_host := [row for row, draw in enumerate(draws) if draw.processor]:
+        columns["logits"] = logits[xp.upload(np.array(for_host))]
+    return columns
+
+
+def _choose(
+    xp: Arrays, logits: Array, draws: Sequence[Draw], top: int | None, upload_tokens: Callable[[Integers], Array]
+) -> dict[str, Array]:
     finite = abs(logits.sum(-1)[:, None]) < inf
     scores = logits
     if width := max(len(draw.penalised) for draw in draws):
@@ -26,27 +39,35 @@ def sample(
         scores = _penalise(xp, logits, upload_tokens(seen), _column(xp, [draw.repetition_penalty for draw in draws]))
 
     if any(draw.allowed for draw in draws):
-        scores = xp.where(_allowed(xp, [draw.allowed or b"\1" * logits.shape[1] for draw in draws]), scores, -inf)
+        scores = xp.where(_allowed(xp, [draw.allowed for draw in draws], logits.shape[1]), scores, -inf)
 
-    tokens = xp.argmax(scores)
-    if any(draw.temperature for draw in draws):
-        drawn = _draw(xp, xp.where(finite, scores, 0.0), draws)
+    tokens, shown = xp.argmax(scores), logits
+    if any(draw.temperature or draw.processed for draw in draws):
+        scaled, weights, order = _weigh(xp, xp.where(finite, scores, 0.0), draws)
+        drawn = _draw(xp, weights, order, draws)
         tokens = xp.where(_column(xp, [draw.temperature for draw in draws]) > 0, drawn, tokens)
-    if top is None:
-        return [tokens, finite]
-
-    total = xp.logsumexp(logits)
-    best = xp.top(xp.where(finite, logits, 0.0), min(top, logits.shape[1])) if top else tokens[:, :0]
-    return [tokens, finite, xp.take(logits, tokens) - total, best, xp.take(logits, best) - total]
+        if any(processed := [draw.processed for draw in draws]):
+            kept = (weights if order is None else xp.put(weights, order, weights)) > 0
+            shown = xp.where(xp.upload(np.array(processed)[:, None]), xp.where(kept, scaled, -inf), logits)
+    columns = {"tokens": tokens, "finite": finite}
+    if top is not None:
+        total = xp.logsumexp(shown)
+        best = xp.top(xp.where(finite, shown, 0.0), min(top, shown.shape[1])) if top else tokens[:, :0]
+        columns |= {
+            "logprobs": xp.take(shown, tokens) - total,
+            "top": best,
+            "top_logprobs": xp.take(shown, best) - total,
+        }
+    return columns
 
 
 def _column(xp: Arrays, values: list[float]) -> Array:
     return xp.upload(np.array(values, np.float32)[:, None])
 
 
-def _allowed(xp: Arrays, masks: list[bytes]) -> Array:
+def _allowed(xp: Arrays, masks: list[bytes], vocabulary: int) -> Array:
     distinct = {mask: index for index, mask in enumerate(dict.fromkeys(masks))}
-    table = np.stack([np.frombuffer(mask, np.bool_) for mask in distinct])
+    table = np.stack([np.frombuffer(mask, np.uint8) > 0 if mask else np.ones(vocabulary, np.bool_) for mask in distinct])
     return xp.upload(table)[xp.upload(np.array([distinct[mask] for mask in masks]))]
 
 
@@ -55,11 +76,13 @@ def _penalise(xp: Arrays, logits: Array, seen: Array, penalties: Array) -> Array
     return xp.put(logits, seen, xp.where(values < 0, values * penalties, values / penalties))
 
 
-def _draw(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> Array:
-    """Invert the running sum of the weights: likeliest first under top-k or top-p, and else by token."""
+def _weigh(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> tuple[Array, Array, Array | None]:
+    """The scaled scores, their weights, and the weights' order: likeliest first under top-k or top-p, else by token."""
     vocabulary = scores.shape[1]
+    draws = [draw if draw.temperature else SOFTMAX for draw in draws]
     temperatures = _column(xp, [max(draw.temperature, LEAST_TEMPERATURE) for draw in draws])
-    weights = xp.exp((scores - xp.max(scores)) / temperatures)
+    scaled = (scores - xp.max(scores)) / temperatures
+    weights = xp.exp(scaled)
 
     order = None
     if any(ranked := [0 < draw.top_k < vocabulary or draw.top_p < 1 for draw in draws]):
@@ -72,7 +95,11 @@ def _draw(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> Array:
         weights = weights * ((sums - weights < top_p * sums[:, -1:]) | (ranks == 0))
     if any(draw.min_p for draw in draws):
         weights = weights * (weights >= _column(xp, [draw.min_p for draw in draws]))
+    return scaled, weights, order
 
+
+def _draw(xp: Arrays, weights: Array, order: Array | None, draws: Sequence[Draw]) -> Array:
+    """Invert the running sum of the weights."""
     # A parallel sum may rise by a rounding where the weight is zero, and such a token must not be drawn.
     sums = weights.cumsum(-1) * (weights > 0)
     targets = _column(xp, [min(draw.uniform, BELOW_ONE) for draw in draws]) * xp.max(sums)

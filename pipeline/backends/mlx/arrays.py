@@ -56,5 +56,8 @@ class MlxArrays:
     def take(self, x: mx.array, indexes: mx.array) -> mx.array:
         return mx.take_along_axis(x, indexes, -1)
 
+    def after(self, x: mx.array, earlier: Sequence[mx.array]) -> mx.array:
+        return mx.depends([x], list(earlier))[0] if earlier else x
+
     def put(self, x: mx.array, indexes: mx.array, values: mx.array) -> mx.array:
         return mx.put_along_axis(x, indexes, values, -1)

@@ -68,5 +68,8 @@ class TorchArrays:
     def take(self, x: Tensor, indexes: Tensor) -> Tensor:
         return x.gather(-1, indexes)
 
+    def after(self, x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
+        return x
+
     def put(self, x: Tensor, indexes: Tensor, values: Tensor) -> Tensor:
         return x.scatter(-1, indexes, values)
