@@ -16,21 +16,24 @@ class Detokenizer:
         self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
     def text(self, tokens: list[int]) -> str:
-        if tokens and tokens[-1] in self.end_tokens:
-            tokens = tokens[:-1]
-        text = self._decode(tokens)
+        return self.cut(self.decode(self.without_end(tokens)))
+
+    def without_end(self, tokens: list[int]) -> list[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens
+
+    def cut(self, text: str) -> str:
         return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
 
     def reached_stop(self, tokens: list[int]) -> bool:
         """Called after every token, so it decodes them all only when the tail cannot settle the matter."""
-        tail = self._decode(tokens[-self._tail_tokens :])
+        tail = self.decode(tokens[-self._tail_tokens :])
         tail_is_sound = "\ufffd" not in tail and len(tail.encode()) >= self._tail_tokens - 2
         if tail_is_sound and not any(stop in tail for stop in self._stops):
             return False
-        text = self._decode(tokens)
+        text = self.decode(tokens)
         return any(stop in text for stop in self._stops)
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
 

@@ -1,0 +1,64 @@
+"""The bytes that each token stands for, and the tokens that spell given bytes exactly."""
+
+import json
+import re
+from functools import cache, cached_property
+
+from tokenizers import Tokenizer
+
+_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
+# A byte-level tokenizer writes each unprintable byte as a letter from U+0100 on.
+_AS_LATIN_1 = {256 + index: byte for index, byte in enumerate(_HIDDEN)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self.control_tokens = frozenset(id for id, token in self._added.items() if token.special)
+        self.piece = cache(self._piece)
+
+        decoder = str(tokenizer.decoder)
+        self._is_byte_level = "ByteLevel" in decoder
+        self.is_known_kind = self._is_byte_level or "▁" in decoder
+        # A sentencepiece model starts its first word with a space, which is no part of the text.
+        self.leading_space = b"" if self._is_byte_level else b" "
+
+    def spell(self, tokens: list[int]) -> bytes:
+        return b"".join(map(self.piece, tokens))
+
+    def is_marker(self, token: int) -> bool:
+        """Whether it may start a turn. Some models do not declare such tokens special."""
+        return token in self.control_tokens or (token in self._added and self.piece(token).startswith(b"<"))
+
+    def encode(self, text: str) -> list[int]:
+        """As the middle of a text: no space is added, nothing is normalised, and no control token is recognised."""
+        data = text.encode()
+        tokens: list[int] = self._plain.encode(text if self._is_byte_level else text.replace(" ", "▁")).ids
+        if self.spell(tokens) == data and self.control_tokens.isdisjoint(tokens):
+            return tokens
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+
+    def _piece(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token].content).replace("▁", "▁" if self._is_byte_level else " ").encode()
+        name: str = self._tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer
+        if self._is_byte_level:
+            return name.translate(_AS_LATIN_1).encode("latin-1", "ignore")
+        byte = _BYTE_TOKEN.fullmatch(name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        ordinary = (token for token in range(self._tokenizer.get_vocab_size()) if token not in self.control_tokens)
+        return {self.piece(token)[0]: token for token in ordinary if len(self.piece(token)) == 1}
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        splitter = json.dumps(json.loads(self._tokenizer.pre_tokenizer.__getstate__()) if self._is_byte_level else None)
+        splitter = splitter.replace('"add_prefix_space": true', '"add_prefix_space": false')
+        plain = Tokenizer.from_str(f'{{"pre_tokenizer": {splitter}, "model": {{"vocab": {{}}, "merges": []}}}}')
+        plain.model = self._tokenizer.model  # shared, as a copy of a large one takes a second
+        return plain
