@@ -58,8 +58,9 @@ class Job:
         """Steps that name one model share it. Each model takes an equal part of the memory for caches."""
         media = replace(options.media, enabled=True)
         if (key := (options.model, media)) not in self._hosts:
-            nodes = self.options.dag.values()
-            models = 1 + len({repr(node["model"]) for node in nodes if node.get("model")})
+            named = (node.get("model") for node in self.options.dag.values())
+            given = asdict(self.options.model)
+            models = len({repr(given | each if isinstance(each, dict) else given) for each in named})
             hardware = replace(options.hardware, memory_share=options.hardware.memory_share / models)
             self._hosts[key] = ModelHost(replace(options, media=media, hardware=hardware), self.dataset.folder)
         return self._hosts[key]
@@ -68,16 +69,18 @@ class Job:
         """Once the DAG is planned. An option that no step will read is refused."""
         if not self.steps:
             raise Refusal("The DAG has no model step.")
-        defaults, given = asdict(Options()), asdict(self.options)
         for step in self.steps:
-            step.groups_used |= {"classify"} if "choices" in step.prompts.constants else set()
-        for group in STEP_GROUPS:
-            read = [asdict(getattr(step.options, group)) for step in self.steps if group in step.groups_used]
-            for name, options in [("", self.options), *((f"dag.{step.name}.", step.options) for step in self.steps)]:
-                for key, value in asdict(getattr(options, group)).items():
-                    is_set = value != defaults[group][key] and (not name or value != given[group][key])
-                    if is_set and not any(each[key] == value for each in read):
-                        raise Refusal(f"{name}{group}.{key} is set, and no step of this DAG reads it. Leave it out.")
+            step.open_prompts()
+        unread = dict(given := _step_settings(self.options))
+        for step in self.steps:
+            for key, value in _step_settings(step.options).items():
+                is_the_jobs = given.get(key) == value
+                if step.reads(key) and is_the_jobs:
+                    unread.pop(key, None)
+                elif not (step.reads(key) or is_the_jobs):
+                    unread[f"dag.{step.name}.{key}"] = value
+        for key in unread:
+            raise Refusal(f"{key} is set, and no step of this DAG reads it. Leave it out.")
 
     def load_models(self) -> None:
         if self.metrics.ready_at is None:
@@ -97,13 +100,8 @@ class Job:
         return JobRecord(self.options, config, self._identity(config), self.dataset, self.layout, self._hash_media())
 
     def _identity(self, config: dict[str, Any]) -> Identity:
-        defaults, backend = asdict(Options()), self.backends[0]
-        facts = {
-            f"{group}.{key}": value
-            for group in SHAPING_GROUPS
-            for key, value in config[group].items()
-            if f"{group}.{key}" not in NOT_SHAPING and value != defaults[group][key]
-        }
+        backend = self.backends[0]
+        facts = {key: value for key, value in _changed(config, SHAPING_GROUPS).items() if key not in NOT_SHAPING}
         facts |= {
             "dataset content": self.dataset.fingerprint,
             "hardware": backend.name,
@@ -136,3 +134,18 @@ class Job:
         with ThreadPoolExecutor(machine.usable_cores(), "hash") as threads:
             hashes = (each for chunk in self.dataset.chunks() for each in threads.map(digest, rows_of(chunk)))
             return np.fromiter(hashes, np.uint64)
+
+
+def _step_settings(options: Options) -> dict[str, Any]:
+    return _changed(asdict(options), STEP_GROUPS)
+
+
+def _changed(config: dict[str, Any], groups: Iterable[str]) -> dict[str, Any]:
+    """The options of these groups that are not at their defaults."""
+    defaults = asdict(Options())
+    return {
+        f"{group}.{key}": value
+        for group in groups
+        for key, value in config[group].items()
+        if value != defaults[group][key]
+    }

@@ -1,8 +1,7 @@
 """One question to a model: what the stages from its prompt to its answer share."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -56,8 +55,7 @@ class ModelStep:
         family = self.checkpoint.family
         # Hugging Face's folders of media list their files in a table of this name.
         is_listing = bool(family) and all(file.name.startswith("metadata.") for file in dataset.files)
-        shown = options if options.media.enabled or not prefix else _without_media_columns(options)
-        self.media_columns = MediaColumns(shown, dataset.schema.names, dataset.folder, dataset.is_media, is_listing)
+        self.media_columns = MediaColumns(options, dataset.schema.names, dataset.folder, dataset.is_media, is_listing)
         self.media_columns.check(self.checkpoint, (file.path for file in dataset.files))
         has_messages = self.takes_requests or find_column("messages", dataset.schema.names)
         has_media = self.media_columns.needs or (options.media.enabled and has_messages)
@@ -67,9 +65,15 @@ class ModelStep:
     def has_media(self) -> bool:
         return bool(self.loader or (self.follows and self.follows.has_media))
 
-    @cached_property
-    def prompts(self) -> PromptBuilder | SpeechPrompts | RequestPrompts:
+    def open_prompts(self) -> None:
         """Only once the whole DAG is planned, since a prompt leaves room for its answer."""
+        self.prompts = self._builder()
+
+    def reads(self, option: str) -> bool:
+        is_shown = option == "classify.choices" and "choices" in self.prompts.constants
+        return is_shown or option.partition(".")[0] in self.groups_used
+
+    def _builder(self) -> PromptBuilder | SpeechPrompts | RequestPrompts:
         family, options, checkpoint = self.checkpoint.family, self.options.prompt, self.checkpoint
         if family and family.speech and self.loader:
             return SpeechPrompts(options, family, self.media_columns, self.loader)
@@ -99,7 +103,3 @@ class ModelStep:
     def refuse_speech(self, verb: str) -> None:
         if self.checkpoint.family and self.checkpoint.family.speech:
             raise Refusal(f"{self.checkpoint.name} only transcribes, and cannot {verb}. Give that step a text model.")
-
-
-def _without_media_columns(options: Options) -> Options:
-    return replace(options, dataset=replace(options.dataset, media=None))

@@ -43,7 +43,7 @@ class Answering(Stage):
             return [node]
         # Sorting would hold every row back until its window had passed the steps before.
         sort = not any(is_a(each, Answering) or is_a(each, Prefill) for each in graph.before(node))
-        tokenize = Node(f"{node.name}.tokenize", Tokenize, node.inputs, node.settings)
+        tokenize = Node(f"{node.name}.tokenize", Tokenize, node.inputs, {"prefix": f"{node.name}_", **node.settings})
         match = Node(f"{node.name}.prefix_match", PrefixMatch, (tokenize.name,), {"sort": sort})
         prefill = Node(f"{node.name}.prefill", Prefill, (match.name,), {})
         return [tokenize, match, prefill, replace(node, inputs=(prefill.name,), settings={})]

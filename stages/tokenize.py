@@ -71,7 +71,9 @@ class Tokenize(Stage):
         # A later question about an answer should not be refused for the pictures that its model cannot see.
         if follows or ("prompt" in groups and not host.checkpoint.family):
             options = replace(options, media=replace(options.media, enabled=False))
-        prefix = str(settings.get("prefix", f"{self._node}_" if groups else ""))
+        if job.options.media.enabled and not options.media.enabled:
+            options = replace(options, dataset=replace(options.dataset, media=None))
+        prefix = str(settings.get("prefix", ""))
         return ModelStep(self._node, options, host, job.dataset, columns, prefix, follows)
 
     def _followed(self) -> ModelStep | None:

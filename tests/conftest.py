@@ -54,7 +54,24 @@ def run(tiny, tmp_path, write_rows):
         with suppress(TypeError):  # rows with bytes or PIL images stay in memory
             path = write_rows(dataset) if isinstance(dataset, list) else dataset
         output = tmp_path / f"result-{next(numbers)}"
-        defaults = [f"model={tiny}", "hardware=cpu", f"output.path={output}", "sampling.max_tokens=4"]
+        defaults = [f"model={tiny}", "hardware=cpu", f"output.path={output}"]
+        defaults += ["sampling.max_tokens=4"] * {"dag=classify", "dag=score", "dag=embed"}.isdisjoint(overrides)
         return pipeline.run(path, [*defaults, *overrides])
+
+    return run_job
+
+
+@pytest.fixture
+def run_graph(tiny, tmp_path, write_rows):
+    """Runs a DAG of these nodes, between `load` and a `write` that reads the last, with no other option set."""
+    numbers = count()
+
+    def run_job(rows, nodes, *overrides):
+        nodes = {"load": {"_target_": "stages.load.Load"}, **nodes}
+        nodes["write"] = {"_target_": "stages.write.Write", "inputs": [list(nodes)[-1]]}
+        (tmp_path / "dag").mkdir(exist_ok=True)
+        (tmp_path / "dag" / "mine.yaml").write_text(json.dumps(nodes))
+        defaults = [f"model={tiny}", "hardware=cpu", f"output.path={tmp_path}/result-of-{next(numbers)}", "dag=mine"]
+        return pipeline.run(write_rows(rows), [*defaults, *overrides], config_dir=tmp_path)
 
     return run_job

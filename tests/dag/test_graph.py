@@ -50,8 +50,18 @@ def test_a_stage_that_loses_rows_is_caught(run):
     [
         (["dag.write.inputs=[decod]"], "Did you mean 'decode'"),
         (["dag.tokenize.inputs=[decode]"], "cycle"),
-        (["dag.write.inputs=[decode,load]"], "branches"),
-        (["~dag.tokenize", "dag.prefix_match.inputs=[load]"], "needs the column 'input_ids'"),
+        (["dag.write.inputs=[load]"], "Nothing leads from 'tokenize' to 'write'"),
+        (["dag.tokenize.inputs=[]"], "Only the node that loads"),
+        (["dag.write.inputs=[decode,prefill]"], "must have one reader"),
+        (["~dag.tokenize", "dag.prefix_match.inputs=[load]"], "must come after a tokenize node"),
+        (["dag.decoder.sampling.n=2"], "dag.decoder has no _target_"),
+        (["dag.decode.sampling.n=2"], "belongs on the tokenize node"),
+        (["dag.tokenize.sampling.m=2"], "In dag.tokenize: sampling.m is not an option"),
+        (["dag.tokenize.promt.chat=false"], "Did you mean 'prompt'"),
+        (
+            [f"+dag.mine={{_target_:{__name__}.Repeat,inputs:[load],times:1}}", "dag.tokenize.inputs=[mine]"],
+            "needs the",
+        ),
         (["~dag.write"], "must end in its only write node"),
         (["dag.load._target_=stages.absent.Load"], "cannot import"),
         (["dag.load._target_=builtins.print"], "subclass"),
@@ -83,7 +93,9 @@ class SlowThenFailing(Stage):
 
 def test_buffers_are_bounded_and_a_failure_stops_every_stage():
     source, threads = Endless(None, "source"), threading.active_count()
-    executor = LocalExecutor([source, SlowThenFailing(None, "sink")], {})
+    sink = SlowThenFailing(None, "sink")
+    sink.inputs = [source]
+    executor = LocalExecutor([source, sink], {})
     with pytest.raises(ValueError, match="broken"), executor.running() as batches:
         list(batches)
     assert source.produced <= source.buffer + 2
