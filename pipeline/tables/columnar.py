@@ -1,5 +1,6 @@
 """Parquet, and Arrow in its file and stream forms."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from pipeline.options import DatasetOptions
 from pipeline.tables.files import DataFile
 from pipeline.tables.names import ColumnNames
 from pipeline.tables.reader import CHUNK_ROWS, Chunk
+
+_JSON_TYPES = (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string())
 
 
 class _Shard(NamedTuple):
@@ -26,21 +29,22 @@ class ColumnarReader:
         self._shards: list[_Shard] = []
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
+        """The schema is that of all the files, so that a trial with a limit has the types of the whole job."""
         names, rows = ColumnNames(), 0
         for file in self._files:
             with _opened(file) as (schema, batches, count):
-                rows += sum(map(len, batches)) if count is None else count
+                if limit is None or rows < limit:
+                    rows += sum(map(len, batches)) if count is None else count
             names.begin(file)
             stored = names.line_up(schema.names)
             types, partition = dict(zip(stored, map(_plain, schema.types), strict=True)), names.partition(stored)
             self._shards.append(_Shard(file, types | dict.fromkeys(partition, pa.string()), partition))
-            if limit is not None and rows >= limit:
-                rows = limit
-                break
         columns = dict.fromkeys(name for shard in self._shards for name in shard.types)
-        return pa.schema({name: _common_type(name, self._shards) for name in columns}), rows
+        schema = pa.schema({name: _common_type(name, self._shards) for name in columns})
+        return schema, rows if limit is None else min(rows, limit)
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
+        keeps_originals = _widens_to_floats(schema, self._shards) and all(map(_suits_json, _leaves(pa.struct(schema))))
         for shard in self._shards:
             if not rows:
                 return
@@ -49,9 +53,9 @@ class ColumnarReader:
                     piece = batch.slice(start, min(CHUNK_ROWS, rows))
                     rows -= len(piece)
                     columns = [_column(piece, field.name, field.type) for field in schema]
-                    yield Chunk(
-                        pa.StructArray.from_arrays(columns, fields=list(schema)), [None] * len(piece), file=shard.file
-                    )
+                    cells = pa.StructArray.from_arrays(columns, fields=list(schema))
+                    originals = _as_json(piece, schema) if keeps_originals else None
+                    yield Chunk(cells, [None] * len(piece), originals, shard.file)
                 if not rows:
                     return
 
@@ -103,6 +107,27 @@ def _fits(shard: _Shard, name: str, kind: pa.DataType) -> bool:
         except (pa.ArrowException, OverflowError):
             return False
     return True
+
+
+def _widens_to_floats(schema: pa.Schema, shards: list[_Shard]) -> bool:
+    """Whether a 7 may become 7.0, which a prompt should not show."""
+    floating = [field for field in schema if any(map(pa.types.is_floating, _leaves(field.type)))]
+    return any(shard.types.get(each.name) not in (None, pa.null(), each.type) for each in floating for shard in shards)
+
+
+def _suits_json(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or kind in _JSON_TYPES
+
+
+def _as_json(batch: pa.RecordBatch, schema: pa.Schema) -> list[str | None]:
+    absent = dict.fromkeys(schema.names)
+    return [json.dumps(absent | row, default=str) for row in batch.to_pylist()]
+
+
+def _leaves(kind: pa.DataType) -> list[pa.DataType]:
+    if not kind.num_fields or pa.types.is_map(kind):
+        return [kind]
+    return [leaf for index in range(kind.num_fields) for leaf in _leaves(kind.field(index).type)]
 
 
 def cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:

@@ -1,6 +1,7 @@
 """A dataset after its first pass: one schema, a row count and a hash of its content."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,14 +16,15 @@ from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.tables.columnar import ColumnarReader
 from pipeline.tables.delimited import read_delimited
-from pipeline.tables.files import READ_ERRORS, DataFile, find_files
+from pipeline.tables.files import READ_ERRORS, DataFile, find_files, would_find
 from pipeline.tables.grid import GridReader
 from pipeline.tables.in_memory import STAGING
 from pipeline.tables.json_rows import JsonReader
 from pipeline.tables.media_folder import MediaReader
 from pipeline.tables.plain_text import read_plain_text
 from pipeline.tables.reader import Chunk, Reader
-from pipeline.tables.results import ResultReader, find_result
+from pipeline.tables.results import Lineage, ResultReader, find_result
+from pipeline.tables.stamps import Stamps
 from pipeline.tables.workbook import read_workbook
 
 READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
@@ -43,13 +45,14 @@ APPLIES_TO = {
     "header_row": ("csv", "tsv", "xlsx"),
     "sheet": ("xlsx",),
 }
-# What the various stores call the facts that change when a file does.
-STAMPS = ("size", "mtime", "ETag", "etag", "generation", "LastModified", "last_modified")
 
 
 class Dataset:
+    lineage: Lineage | None  # of a result folder
+
     def __init__(self, options: DatasetOptions) -> None:
-        self._path = options.path
+        self._options, self._path = options, options.path
+        self._folders: list[tuple[int, str]] | None = None
         with self._failing_as(Refusal):
             self.lineage, self.files = find_result(options) or (None, find_files(options))
             self.is_media = self.files[0].format == "media"
@@ -57,7 +60,7 @@ class Dataset:
             _check_options(options, self.files[0])
             reader = partial(ResultReader, self.lineage) if self.lineage else READERS[self.files[0].format]
             self._reader = reader(self.files, options)
-            self._stamps = self._file_stamps()
+            self._stamps = Stamps([] if self.is_media else self.files)  # a media file fails only its own row
             self.schema, self.rows = self._reader.scan(options.limit)
             if self.is_media:
                 self.files = self.files[: max(self.rows, 1)]
@@ -108,38 +111,31 @@ class Dataset:
         return digest.hexdigest()
 
     def chunks(self) -> Iterator[Chunk]:
+        folders, row = [(0, self.folder)], 0
         with self._failing_as(BrokenRun):
-            self._check_unchanged()
-            yield from self._reader.read(self.schema, self.rows)
-            self._check_unchanged()
+            for chunk in self._stamps.vouched(self._reader.read(self.schema, self.rows)):
+                if (folder := self.folder_of(chunk)) != folders[-1][1]:
+                    folders.append((row, folder))
+                row += len(chunk.rows)
+                yield chunk
+        self._folders = folders
 
     def folder_of(self, chunk: Chunk) -> str:
         """Where its relative media paths start: at the folder of its own table."""
-        if chunk.folder or chunk.file is None:
+        if chunk.folder or chunk.file is None or str(self._path).startswith(STAGING):
             return chunk.folder or self.folder
         return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path or "")
 
     def folders(self) -> list[tuple[int, str]]:
         """Each `folder_of`, with the row from which it holds."""
-        places = self.lineage.folders if self.lineage else {file.path.rpartition("/")[0] for file in self.files}
-        if self.is_media or len(places) == 1 or not self.rows:
-            return [(0, self.folder)]
-        found: list[tuple[int, str]] = []
-        row = 0
-        for chunk in self.chunks():
-            if not found or found[-1][1] != self.folder_of(chunk):
-                found.append((row, self.folder_of(chunk)))
-            row += len(chunk.rows)
-        return found
+        if self._folders is None:
+            deque(self.chunks(), maxlen=0)
+        return self._folders or []
 
-    def _file_stamps(self) -> list[object]:
-        """None for media, where a file that goes missing fails only its own row."""
-        infos = (file.filesystem.info(file.path) for file in self.files if not self.is_media)
-        return [list(map(info.get, STAMPS)) for info in infos]
-
-    def _check_unchanged(self) -> None:
-        if self._file_stamps() != self._stamps:
-            raise BrokenRun(f"dataset={self._path} changed while the job was reading it. Run the job again.")
+    def would_read(self, result: str, names: list[str]) -> bool:
+        """Whether the next run would take files of these names, in a result folder at this path, for the dataset."""
+        with self._failing_as(Refusal):
+            return would_find(self._options, self.files, result, names)
 
     @contextmanager
     def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:

@@ -20,6 +20,7 @@ csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
 
 DELIMITERS = ",;\t|"
 _QUOTED = re.compile(r'(?<![^,;\t|\r\n])( ?)"(?:[^"]++|"")*+"?')
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 
 
 def read_delimited(file: DataFile, options: DatasetOptions) -> Grid:
@@ -77,6 +78,7 @@ def _parse(
     taken: list[str] = []
     # Many programs write TSV with no quoting at all, so there a quote may be text.
     maybe_unquoted = delimiter == "\t" and quoted is None
+    quote_lines: dict[str, int] = {}
     blank = f"{delimiter} \t\r\n\x1a"  # the last is how DOS ends a file
 
     def remembered() -> Iterator[str]:
@@ -109,5 +111,21 @@ def _parse(
                 f"Lines {number} to {number + len(taken) - 1} of {file.relative_path} are one row with a quoted cell, "
                 "or a row each. Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
             )
+        if maybe_unquoted and '"' in taken[0]:
+            _check_quotes_agree(file, number, "".join(taken), quote_lines)
         if taken[0].lstrip(blank):
             yield number, cells, fault
+
+
+def _check_quotes_agree(file: DataFile, number: int, record: str, lines: dict[str, int]) -> None:
+    """A program that leaves a quote bare does not quote cells. `lines` has the first line with each use."""
+    rest, quoted_cells = _QUOTED_TSV_CELL.subn("", record)
+    if quoted_cells:
+        lines.setdefault("around", number)
+    if '"' in rest:
+        lines.setdefault("bare", number)
+    if len(lines) > 1:
+        raise Refusal(
+            f"{file.relative_path} has quotes around a cell on line {lines['around']}, and as text on line "
+            f"{lines['bare']}. Set dataset.quoted=false to keep them all, or dataset.quoted=true to drop the former."
+        )

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.result_folder import ResultFolder, as_stored
+from pipeline.tables.parts import as_stored
+from pipeline.tables.result_folder import ResultFolder
 
 Rows = NDArray[np.int64]
 
@@ -44,6 +45,10 @@ class Earlier:
         """One past the last row that is done."""
         return max(self.spans[-1].end if self.spans else 0, int(self._journal_rows.max(initial=-1)) + 1)
 
+    @property
+    def rows_in_parts(self) -> int:
+        return sum(span.end - span.first for span in self.spans if span.on_disk)
+
     def recover(self, frames: Iterable[pa.Table], retry_failed: bool) -> None:
         self._retry = retry_failed
         self._read_parts()
@@ -52,7 +57,7 @@ class Earlier:
         self.spans = [span._replace(stays=span.stays and not _within(redone, span).size) for span in self.spans]
 
         still_failed = np.setdiff1d(self._failed, self._journal_rows)
-        in_parts = sum(span.end - span.first for span in self.spans if span.on_disk) - len(self._failed)
+        in_parts = self.rows_in_parts - len(self._failed)
         self.rows_failed = len(_failed_rows(self._journal)) + (0 if retry_failed else len(still_failed))
         self.rows_resumed = in_parts + len(self._journal_rows) + (0 if retry_failed else len(still_failed))
 
@@ -69,9 +74,9 @@ class Earlier:
         """Those of these resumed rows of one part, in order."""
         tables = [_of_rows(self._journal, rows)]
         if (stored := np.setdiff1d(rows, self._journal_rows)).size:
-            part = self._folder.read_part(number, self._layout.format, self._layout.answer_names)
-            assert part, "it was read at the start"
-            tables.append(_of_rows(self._layout.answers_in_part(part[1]), stored))
+            part = self._folder.whole_part(number, self._layout.format)
+            added = part.select([name for name in self._layout.answer_names if name in part.schema.names])
+            tables.append(_of_rows(self._layout.answers_in_part(added), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
 
     def _read_parts(self) -> None:
@@ -82,13 +87,13 @@ class Earlier:
             [layout.prefix + name for name in ("row_index", "error")],
         )
         for number in self._folder.numbered(f"data.{layout.format}"):
-            part = self._folder.read_part(number, layout.format, columns)
-            if not part or not len(part[1]) or part[1].schema.names != columns:
+            part = self._folder.read_part(number, layout.format)
+            if not part or not set(columns) <= set(part.schema.names):
                 continue
-            table = part[1].rename_columns(["row_index", "error"])
+            table = part.select(columns).rename_columns(["row_index", "error"])
             first, end = table["row_index"][0].as_py(), table["row_index"][-1].as_py() + 1
             if len(table) == (end - first) * self._samples and self._bridge_to(number, first):
-                self.spans.append(Span(number, first, end, on_disk=True, stays=part[0] == schema))
+                self.spans.append(Span(number, first, end, on_disk=True, stays=part.schema == schema))
                 failed.append(_failed_rows(table))
         self._failed = np.concatenate(failed)
 

@@ -23,6 +23,11 @@ WESTERN_WORD = re.compile(
     r"[a-zàâæçèéêëîïôùûüœ]*|[a-zäåæéöøüß]*|[a-záàâãçéêíóôõúü]*|[a-záàçéèíïñóòúü]*|[a-z]*ì",
     re.IGNORECASE,
 )
+# Windows-1250's letters fall on Western ones, but in places where no Western language has those.
+EASTERN_SPELLING = re.compile(
+    r"õ(?!e)|(?<![dm])(?<!cr)û\b|û[aeiou]|ã(?![oes]|\b)|[èæ][aiou]|\bè(?!re\b|s\b)[a-z]",
+    re.IGNORECASE,
+)
 WESTERN_MARKS = re.compile(
     r"^[¡¿£¥§©«»„]+|[©®°²½¼¾µºª«»™]+$|[\xa0·€°±\xd7•…\u2018\u2019“”\u2013—]",
 )
@@ -81,4 +86,5 @@ def _is_western(text: str) -> bool:
         )
 
     pieces = [piece for piece in re.findall("[A-Za-z\x80-\uffff]+", text) if not piece.isascii()]
-    return sum(map(fits, pieces)) >= 0.95 * len(pieces)
+    eastern = sum(1 for piece in pieces if EASTERN_SPELLING.search(piece))
+    return sum(map(fits, pieces)) >= 0.95 * len(pieces) and eastern <= 0.01 * len(pieces)

@@ -17,11 +17,13 @@ from urllib.parse import unquote
 from zipfile import BadZipFile
 
 import pyarrow as pa
+from fsspec.utils import glob_translate
 
 from pipeline.errors import Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.storage import open_location
 from pipeline.tables import compression
+from pipeline.tables.result_folder import is_result, is_sweep
 
 FORMATS = {
     ".csv": "csv",
@@ -45,7 +47,9 @@ MEDIA_SUFFIX = re.compile(
     "3g2|3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpeg|mpg|mts|mxf|ogv|ts|webm|wmv|y4m",
     re.IGNORECASE,
 )
-NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)([-_.].*)?", re.IGNORECASE)
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
+NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
+RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")
 READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, pa.ArrowException)
 
 
@@ -95,18 +99,19 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     if filesystem.isfile(path):
         folder, paths, tables = posixpath.dirname(path), [path], [path]
     elif filesystem.isdir(path):
-        folder, paths = path, _outside_results(filesystem.find(path), path)
+        folder, paths = path, _outside_results(filesystem, filesystem.find(path), path)
         visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._") and not _is_aside(each)]
         tables = (
             [each for each in visible if options.format and _format_of(each) == options.format]
-            or [each for each in visible if _format_of(each) not in (None, "text")]
+            or list(filter(_is_table, visible))
             or [each for each in visible if options.format or _format_of(each)]
         )
     else:
-        folder = posixpath.dirname(re.split(r"[*?[]", path)[0])
+        folder = _before_wildcards(path)
         found = filesystem.glob(path, detail=True) if glob.has_magic(path) else {}
         paths = [each for each, info in found.items() if info["type"] == "file" or filesystem.isfile(each)]
-        tables = [each for each in paths if not _is_aside(each)] or paths
+        paths = _outside_results(filesystem, paths, folder) or paths
+        tables = [each for each in paths if not _is_excel_lock(each)]
 
     # Cameras begin names with an underscore, so only a dot hides media.
     shown = [each for each in paths if each == path or not _is_hidden(each.removeprefix(folder), ".")]
@@ -124,8 +129,12 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     if not files:
         raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables or media.")
     for file in files:
-        if not file.format and file.name.lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
-            raise Refusal(f"{file.name} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV.")
+        if not file.format and file.name.lower().endswith(OTHER_SPREADSHEETS):
+            raise Refusal(
+                f"{file.name} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV."
+                + " To leave it out, choose with a glob or with dataset.format." * (file.path != path)
+            )
+    for file in files:
         if not file.format:
             names = ", ".join([*dict.fromkeys(FORMATS.values()), "media"])
             raise Refusal(f"The name of {file.name} does not show its format. Set dataset.format to one of {names}.")
@@ -137,10 +146,28 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     return files
 
 
-def _outside_results(paths: list[str], folder: str) -> list[str]:
+def would_find(options: DatasetOptions, files: list[DataFile], result: str, names: list[str]) -> bool:
+    """Whether `find_files`, which found `files`, would also find any of `names` in a result folder at `result`."""
+    filesystem, path = open_location(options.path or "", "dataset")
+    if filesystem.exists(path):
+        return bool(path == result)
+    top = _before_wildcards(path)
+    is_left_out = _is_below(result, top) and _outside_results(filesystem, [files[0].path], top)
+    return not is_left_out and any(re.match(glob_translate(path), f"{result}/{name}") for name in names)
+
+
+def _before_wildcards(pattern: str) -> str:
+    return posixpath.dirname(re.split(r"[*?[]", pattern)[0])
+
+
+def _is_below(path: str, folder: str) -> bool:
+    return path.startswith(posixpath.join(folder, ""))
+
+
+def _outside_results(filesystem: Any, paths: list[str], folder: str) -> list[str]:
     """Less the result folders below `folder`, where earlier jobs on it may have written."""
-    records = (each for each in paths if each.endswith("/job.json") and each != posixpath.join(folder, "job.json"))
-    results = tuple(each.removesuffix("job.json") for each in records)
+    likely = {match[1] for match in map(RESULT_FILE.fullmatch, paths) if match and _is_below(match[1], folder)}
+    results = tuple(f"{each}/" for each in likely if is_result(filesystem, each) or is_sweep(filesystem, each))
     return [each for each in paths if not each.startswith(results)]
 
 
@@ -152,8 +179,7 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
         return folder, name.partition(".")[0]
 
     described = set(map(stem, media))
-    tables = [each for each in paths if _format_of(each) not in (None, "text")]
-    tables = [each for each in tables if not (each.endswith(".json") and stem(each) in described)]
+    tables = [each for each in filter(_is_table, paths) if not (each.endswith(".json") and stem(each) in described)]
     if 0 < len(tables) <= len(media) and all(_format_of(each) == "json" for each in tables):
         raise Refusal(
             f"dataset={dataset} holds media files and {posixpath.basename(min(tables))}. Set dataset.format=media "
@@ -162,10 +188,17 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
     return bool(tables)
 
 
+def _is_table(path: str) -> bool:
+    return _format_of(path) not in (None, "text") or path.lower().endswith(OTHER_SPREADSHEETS)
+
+
 def _is_aside(path: str) -> bool:
-    """Notes on the data, or the lock that Excel keeps beside an open workbook."""
-    name = posixpath.basename(path)
-    return name.startswith("~$") or (bool(NOTES.fullmatch(name)) and _format_of(name) in (None, "text"))
+    return _is_excel_lock(path) or (bool(NOTES.fullmatch(posixpath.basename(path))) and not _is_table(path))
+
+
+def _is_excel_lock(path: str) -> bool:
+    """Excel keeps one beside an open workbook."""
+    return posixpath.basename(path).startswith("~$")
 
 
 def _is_media(path: str) -> bool:

@@ -15,6 +15,13 @@ Grid = tuple[list[str], Iterator[Row]]  # the header's cells and the rows below
 
 SAMPLE_ROWS = 100
 _FIGURE = re.compile(r"\s*[-+$€£]?\d[\d.,:/ TZ+-]{0,40}(%|[eE][-+]?\d+)?\s*")  # a number, a date or a time
+# Common as a column's name, and rare as a whole cell or a title.
+_USUAL_NAME = re.compile(
+    r"(\w+[ _])?id|name|text|title|body|content|prompt|question|answer|review|comment|message|description|"
+    r"label|category|date|notes?|url|input|output|sentence|image|audio",
+    re.IGNORECASE,
+)
+PREAMBLE_ROWS = 20
 
 
 def split_header(file: DataFile, rows: Iterator[Row], header_row: int | None) -> Grid:
@@ -39,9 +46,11 @@ def split_header(file: DataFile, rows: Iterator[Row], header_row: int | None) ->
 def _detect(file: DataFile, rows: list[Row]) -> Row:
     body = rows[len(rows) // 2 :]
     width, usual = median_low(len(cells) for _, cells, _ in body), median_low(map(_filled, body))
+    reach = max(index + 1 for _, cells, _ in rows for index, cell in enumerate(cells) if cell.strip())
 
     def is_title(row: Row) -> bool:
-        return len(row[1]) < width or (_filled(row) == 1 < usual and not _lacks_only_an_index(row, usual))
+        """A row is not short for lacking the separators that end the others."""
+        return len(row[1]) < min(width, reach) or (_filled(row) == 1 < usual and not _lacks_only_an_index(row, usual))
 
     start = next(index for index, row in enumerate(rows) if not is_title(row))
     if start and _filled(rows[0]) > 1 and not _is_names(rows[start]):
@@ -49,7 +58,7 @@ def _detect(file: DataFile, rows: list[Row]) -> Row:
     titles, (header, *below) = rows[:start], rows[start:]
     if titles and not (_is_names(header) and _is_set_apart(titles, header, below)):
         raise _doubt(file, titles[0], header)
-    if rival := _rival(header, below, width, usual):
+    if rival := _rival(header, below, width, usual) or _rival_after_a_preamble(header, below):
         raise _doubt(file, header, rival)
     numbered = header[1] in ([str(index) for index in range(width)], ["", *map(str, range(width - 1))])  # by pandas
     if not numbered and any(_FIGURE.fullmatch(cell) for cell in _above_figures(header, below)):
@@ -62,12 +71,12 @@ def _detect(file: DataFile, rows: list[Row]) -> Row:
 
 def _is_set_apart(titles: list[Row], header: Row, below: list[Row]) -> bool:
     """Else the first title may be the header, of rows with stray separators."""
-    return (
-        _follows_a_gap(titles[-1], header, below)
-        or _heads_figures(header, below)
-        or all(cells[0].startswith("#") for _, cells, _ in titles)
-        or all(len(cells) == len(header[1]) > 2 for _, cells, _ in titles)  # padded by a spreadsheet
-    )
+    if _heads_figures(header, below) or all(cells[0].startswith("#") for _, cells, _ in titles):
+        return True
+    if _follows_a_gap(titles[-1], header, below):
+        return _usual_names(header) >= max(_usual_names(title) for title in titles) or not _is_names(titles[-1])
+    is_padded = all(len(cells) == len(header[1]) > 2 for _, cells, _ in titles)  # by a spreadsheet
+    return is_padded and (_usual_names(header) > _usual_names(titles[0]) or _is_caption(titles[0]))
 
 
 def _rival(header: Row, below: list[Row], width: int, usual: int) -> Row | None:
@@ -85,6 +94,35 @@ def _rival(header: Row, below: list[Row], width: int, usual: int) -> Row | None:
         is_phrase = _filled(header) == 1 and " " in "".join(header[1]).strip()
         return second if is_phrase or _heads_figures(second, rest) else None
     return None
+
+
+def _rival_after_a_preamble(header: Row, below: list[Row]) -> Row | None:
+    """Details such as `Project,Apollo` may be as wide as the table that follows them after a blank row."""
+    gaps = [at for at in range(1, len(below)) if _lines_between(below[at - 1], below[at]) > 0]
+    for at in gaps:
+        above, row, rest = below[:at], below[at], below[at + 1 :]
+        if at > PREAMBLE_ROWS or not rest or not _is_names(row) or row[1] == header[1]:
+            continue
+        if _usual_names(row) >= max(1, _usual_names(header)):
+            return row
+        is_unproven = not _usual_names(header) and not _heads_figures(header, above)
+        if is_unproven and (_heads_figures(row, rest) or (len(gaps) == 1 and _filled(row) > 1 and len(rest) > at)):
+            return row
+    return None
+
+
+def _lines_between(above: Row, row: Row) -> int:
+    return row[0] - above[0] - 1 - sum(len(re.findall("\r\n?|\n", cell)) for cell in above[1])
+
+
+def _usual_names(row: Row) -> int:
+    return sum(1 for cell in row[1] if _USUAL_NAME.fullmatch(tidy(cell)))
+
+
+def _is_caption(row: Row) -> bool:
+    """More than a column's name would say. A survey's question may name a column."""
+    text = " ".join(row[1]).strip()
+    return (len(text.split()) > 2 or bool(re.search(r" \d|: ", text))) and not text.endswith("?")
 
 
 def _filled(row: Row) -> int:

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,8 @@ import pyarrow as pa
 from PIL import ExifTags, Image
 
 from pipeline.errors import Refusal, first_line
+from pipeline.options import Options
+from pipeline.tables import hugging_face
 from pipeline.tables.columnar import cast
 from pipeline.tables.reader import CHUNK_ROWS
 
@@ -23,10 +26,22 @@ _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.larg
 
 
 @contextmanager
-def staged(data: object) -> Iterator[str]:
+def staged_for(options: Options, data: object) -> Iterator[Options]:
+    """The same options with `data` as their dataset, in place of `STAGING`."""
+    given = options.dataset
+    if given.path != STAGING:
+        raise Refusal("A dataset is passed, and the overrides name another. Give one.")
+    with staged(data, given.limit) as url:
+        found = hugging_face.media_columns(data) if options.media.enabled else []
+        media = tuple(dict.fromkeys([*(given.media or ()), *found])) if found else given.media
+        yield replace(options, dataset=replace(given, path=url, media=media))
+
+
+@contextmanager
+def staged(data: object, limit: int | None = None) -> Iterator[str]:
     """The URL of `data` as a file, which lasts as long as the block."""
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
-    table = _as_table(data)
+    table = _as_table(hugging_face.columns_of(data, limit) if hugging_face.is_hugging_face(data) else data)
     # Each slice of a column of views would be written with the whole column's text.
     table = pa.table(
         [cast(each, _WITHOUT_VIEWS.get(each.type, each.type)) for each in table.columns], table.schema.names
@@ -59,8 +74,8 @@ def _as_table(data: Any) -> pa.Table:
             return pa.RecordBatchReader.from_stream(data).read_all()
         else:
             raise Refusal(
-                "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table or a data frame, "
-                f"and this {type(data).__name__} is none of them."
+                "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table, a data frame or "
+                f"a Hugging Face dataset, and this {type(data).__name__} is none of them."
             )
         return pa.table([_column(str(name), cells) for name, cells in columns], [str(name) for name, _ in columns])
     except (pa.ArrowException, ValueError) as error:

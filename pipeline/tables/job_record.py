@@ -46,6 +46,7 @@ class JobRecord:
         self._dataset, self._layout = dataset, layout
         self._data = f"data.{layout.format}"
         self._resuming = False
+        self._part_sizes: dict[int, int] = {}  # of the parts that should be there, by number
         self._lock: SystemLock | Lease | None = None
         self._writing = threading.RLock()
         self._content: dict[str, Any] = {
@@ -58,8 +59,7 @@ class JobRecord:
     def claim(self) -> dict[str, Any] | None:
         """Lock the folder and find what is left to do, changing nothing. Returns the metrics if nothing is."""
         try:
-            if any(self.folder.contains(file.path) for file in self._dataset.files):
-                raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
+            self._check_apart_from_dataset()
             self._same_job()  # a refusal need not wait for the lock
             self._lock = lock_folder(self.folder)
             self.folder.check_is_ours()
@@ -75,6 +75,7 @@ class JobRecord:
         with self._writing:
             if self.started:
                 return
+            self._check_lock()
             try:
                 if self._resuming:
                     self.folder.remove_own_lines()
@@ -100,12 +101,15 @@ class JobRecord:
         """With this part, all of the first `rows_in_parts` rows are in one."""
         self._ready_to_write()
         self.folder.write_part(number, table, self._layout.format)
+        size = self.folder.size(file_name(self._data, number)) or 0
         with self._writing:
+            self._part_sizes[number] = size
             self._journal.forget_before(rows_in_parts)
 
     def give_up(self, all_failed: bool) -> None:
         """The cause was probably not in the rows, so the next run tries them again."""
         with self._writing:
+            self._check_lock()
             self._save(gave_up="with no answers" if all_failed else "with answers")
 
     def finish(self, metrics: dict[str, Any], lines: Iterable[bytes] | None = None) -> None:
@@ -113,16 +117,33 @@ class JobRecord:
         dataset, layout = self._dataset, self._layout
         lineage = Lineage(dataset.first_name, dataset.step, layout.format, layout.prefix, dataset.folders())
         self._ready_to_write()
+        self._check_parts()
         if lines is not None:
             self._write_lines(lines)
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
-        self._save(status="complete", rows_done=self._rows, data_bytes=self._data_bytes(), lineage=asdict(lineage))
+        data_bytes = sum(self._part_sizes.values())
+        self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=asdict(lineage))
 
     def close(self) -> None:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
+
+    def _check_apart_from_dataset(self) -> None:
+        if any(self.folder.contains(file.path) for file in self._dataset.files):
+            raise Refusal(f"The result would replace the dataset in {self.folder.url}. Choose another output.path.")
+        written = ["job.json", "metrics.json", file_name(self._data, 0), *[LINES] * (self._options.format == "openai")]
+        if self._dataset.would_read(self.folder.path, written):
+            raise Refusal(
+                f"A result in {self.folder.url} would become part of the dataset, so the job could not resume. "
+                "Choose another output.path."
+            )
+
+    def _check_parts(self) -> None:
+        found = self.folder.numbered(self._data)
+        for number, _ in sorted(found.items() ^ self._part_sizes.items()):
+            raise self.folder.damage(file_name(self._data, number))
 
     def _check_room_for_lines(self) -> None:
         if self._options.format == "openai" and self.folder.exists(LINES) and not self.folder.has_own_lines():
@@ -159,12 +180,10 @@ class JobRecord:
     def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:
         changed_media = self._changed_media()
         is_whole = stored["status"] == "complete" and stored["rows_total"] == self._rows
-        is_whole = is_whole and stored["data_bytes"] == self._data_bytes()
+        is_whole = is_whole and stored["data_bytes"] == sum(self.folder.numbered(self._data).values())
         is_whole = is_whole and (self._options.format != "openai" or self.folder.has_own_lines())
         metrics = self.folder.read_json("metrics.json") if is_whole else None
         is_done = metrics and not (self._options.retry_failed and metrics["rows_failed"])
-        if is_done and not changed_media.size:  # without reading the parts
-            return metrics
 
         earlier = self.earlier
         earlier.recover(self._journal.recover(), self._options.retry_failed or "gave_up" in stored)
@@ -174,13 +193,13 @@ class JobRecord:
             raise Refusal(f"{self.folder.url} holds another job. This one differs in: the media of row {row}.\n{MEND}")
         before = Identity(stored["identity"])
         if self._identity.differences(before):
-            if sum(span.end - span.first for span in earlier.spans if span.on_disk) < self._rows:
+            if earlier.rows_in_parts < self._rows:
                 raise Refusal(
                     f"{self.folder.url} is not finished, and a larger {MAX_TOKENS} is only for its failed rows. "
                     f"Finish it first, with {MAX_TOKENS}={before.facts[MAX_TOKENS]}."
                 )
             self._identity = before
-        return metrics if is_done else None
+        return metrics if is_done and earlier.rows_in_parts == self._rows else None
 
     def _changed_media(self) -> NDArray[np.int64]:
         if self._media_hashes is None:
@@ -191,17 +210,18 @@ class JobRecord:
 
     def _remove_strays(self) -> None:
         """Parts that are damaged, empty or out of place. Their rows are computed again."""
-        for number in self.folder.numbered(self._data).keys() - {
-            each.number for each in self.earlier.spans if each.on_disk
-        }:
+        kept = {span.number for span in self.earlier.spans if span.on_disk}
+        sizes = self.folder.numbered(self._data)
+        for number in sizes.keys() - kept:
             self.folder.remove(file_name(self._data, number))
-
-    def _data_bytes(self) -> int:
-        return sum(self.folder.numbered(self._data).values())
+        self._part_sizes = {number: sizes.get(number, 0) for number in kept}
 
     def _ready_to_write(self) -> None:
-        assert self._lock, "the folder is claimed first"
         self.start()
+        self._check_lock()
+
+    def _check_lock(self) -> None:
+        assert self._lock, "the folder is claimed first"
         self._lock.check()
 
     def _save(self, **changes: object) -> None:

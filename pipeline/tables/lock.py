@@ -42,7 +42,7 @@ class SystemLock:
     """On the folder itself. The system lets go of it when the process dies."""
 
     def __init__(self, path: Path) -> None:
-        self._made = [] if path.exists() else [path]
+        self._path, self._is_new = path, not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -52,13 +52,21 @@ class SystemLock:
             raise
 
     def check(self) -> None:
-        """It cannot be lost."""
+        """Before each write. A new folder of the same name is not locked, and lacks our rows."""
+        if not self._is_in_place():
+            raise BrokenRun(f"{self._path} was removed or replaced while the job was writing to it. Run the job again.")
 
     def release(self) -> None:
-        for path in self._made:
+        if self._is_new and self._is_in_place():
             with suppress(OSError):  # unless the job was refused, and wrote nothing
-                path.rmdir()
+                self._path.rmdir()
         os.close(self._descriptor)
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
+        except OSError:
+            return False
 
 
 class Lease:
@@ -80,10 +88,10 @@ class Lease:
 
     def check(self) -> None:
         """Before each write. After a sleep or an outage, another job may have taken us for dead."""
-        if not self._lost and abs(time.time() - self._renewed_at) > STALE_SECONDS / 2:
+        if _is_long_ago(self._renewed_at):
             self._renew()
         if self._lost:
-            raise BrokenRun(f"Another job has taken over {self._folder.url}.")
+            raise BrokenRun(f"Another job has taken over {self._folder.url}, or the folder was removed.")
 
     def release(self) -> None:
         self._released.set()
@@ -109,10 +117,14 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> None:
+        """A missing lease is a lost one: the job that took it may have finished since."""
         with self._renewing:
-            self._lost = self._read().get("token", self._holder["token"]) != self._holder["token"]
-            if not self._lost:
-                self._write()
+            while not self._lost:
+                asked_at = time.time()
+                self._lost = self._read().get("token") != self._holder["token"]
+                if not self._lost and not _is_long_ago(asked_at):  # else the answer may be from before a sleep
+                    self._write()
+                    return
 
     def _read(self) -> dict[str, Any]:
         try:
@@ -124,6 +136,11 @@ class Lease:
         now = time.time()
         self._folder.write(LEASE_FILE, json.dumps(self._holder | {"time": now}).encode())
         self._renewed_at = now
+
+
+def _is_long_ago(moment: float) -> bool:
+    """By the wall clock, since a monotonic one may stand still while the machine sleeps."""
+    return abs(time.time() - moment) > STALE_SECONDS / 2
 
 
 def _host() -> str:

@@ -15,6 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.errors import BrokenRun, Refusal, first_line
 from pipeline.storage import open_location
+from pipeline.tables import parts
 
 FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
@@ -27,18 +28,18 @@ NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | 
 class ResultFolder:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or url
-        self._filesystem, self._path = open_location(self.url, "output.path")
-        self.local_path = Path(self._path) if isinstance(self._filesystem, LocalFileSystem) else None
+        self._filesystem, self.path = open_location(self.url, "output.path")
+        self.local_path = Path(self.path) if isinstance(self._filesystem, LocalFileSystem) else None
 
     def data_url(self, format: str) -> str:
         return f"{self.url}/data.{format}"
 
     def contains(self, path: str) -> bool:
         """Whether `path` is one of the files that a job here would replace."""
-        if path == f"{self._path}/{LINES}":
+        if path == f"{self.path}/{LINES}":
             return self.has_own_lines()
-        return path in (f"{self._path}/job.json", f"{self._path}/metrics.json") or path.startswith(
-            tuple(f"{self._path}/data.{format}/" for format in FORMATS)
+        return path in (f"{self.path}/job.json", f"{self.path}/metrics.json") or path.startswith(
+            tuple(f"{self.path}/data.{format}/" for format in FORMATS)
         )
 
     def exists(self, name: str) -> bool:
@@ -46,7 +47,7 @@ class ResultFolder:
 
     def size(self, name: str) -> int | None:
         with self._failing("read", name), suppress(FileNotFoundError, NotADirectoryError):
-            return int(self._filesystem.info(f"{self._path}/{name}")["size"])
+            return int(self._filesystem.info(f"{self.path}/{name}")["size"])
         return None
 
     def has_own_lines(self) -> bool:
@@ -56,7 +57,7 @@ class ResultFolder:
 
     def read(self, name: str) -> bytes | None:
         with self._failing("read", name), suppress(FileNotFoundError, NotADirectoryError):
-            return bytes(self._filesystem.cat_file(f"{self._path}/{name}"))
+            return bytes(self._filesystem.cat_file(f"{self.path}/{name}"))
         return None
 
     def write(self, name: str, content: bytes | pa.Buffer) -> None:
@@ -66,8 +67,8 @@ class ResultFolder:
                     draft.write(content)
             else:  # one request, which an object store publishes whole and which is safe to repeat
                 with suppress(OSError):  # for the stores that have folders
-                    self._filesystem.mkdirs(f"{self._path}/{name}".rpartition("/")[0], exist_ok=True)
-                self._filesystem.pipe_file(f"{self._path}/{name}", bytes(content))
+                    self._filesystem.mkdirs(f"{self.path}/{name}".rpartition("/")[0], exist_ok=True)
+                self._filesystem.pipe_file(f"{self.path}/{name}", bytes(content))
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
@@ -80,11 +81,11 @@ class ResultFolder:
                 with tempfile.NamedTemporaryFile() as copy:
                     yield copy
                     copy.flush()
-                    self._filesystem.put_file(copy.name, f"{self._path}/{name}")
+                    self._filesystem.put_file(copy.name, f"{self.path}/{name}")
 
     def remove(self, name: str) -> None:
         with self._failing("remove", name), suppress(FileNotFoundError):
-            self._filesystem.rm_file(f"{self._path}/{name}")
+            self._filesystem.rm_file(f"{self.path}/{name}")
 
     def numbered(self, folder: str) -> dict[int, int]:
         """The size of each of our files in one of `NUMBERED`, by its number and in order."""
@@ -111,22 +112,24 @@ class ResultFolder:
             raise Refusal(f"{self.url} was written by a later Prefold. Upgrade, or choose another output.path.")
 
     def write_part(self, number: int, table: pa.Table, format: str) -> None:
-        self.write(file_name(f"data.{format}", number), _encoded(table, format))
+        self.write(file_name(f"data.{format}", number), parts.encoded(table, format))
 
-    def read_part(self, number: int, format: str, columns: list[str]) -> tuple[pa.Schema, pa.Table] | None:
-        """Its schema and those of `columns` that it has, or None if it is damaged."""
-        name = file_name(f"data.{format}", number)
-        with self._failing("read", name):
-            content = self._filesystem.cat_file(f"{self._path}/{name}")
-        try:
-            return _decoded(pa.BufferReader(content), format, columns)
-        except (pa.ArrowException, OSError):
-            return None
+    def read_part(self, number: int, format: str) -> pa.Table | None:
+        """None if it is missing or damaged."""
+        return parts.decoded(self.read(file_name(f"data.{format}", number)) or b"", format)
+
+    def whole_part(self, number: int, format: str) -> pa.Table:
+        if (table := self.read_part(number, format)) is None:
+            raise self.damage(file_name(f"data.{format}", number))
+        return table
+
+    def damage(self, name: str) -> BrokenRun:
+        return BrokenRun(f"{self.url}/{name} is missing or has been changed. Run its job again to mend the table.")
 
     def batches(self, format: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         for number in self.numbered(f"data.{format}"):
             name = file_name(f"data.{format}", number)
-            with self._failing("read", name), self._filesystem.open(f"{self._path}/{name}", "rb") as stream:
+            with self._failing("read", name), self._filesystem.open(f"{self.path}/{name}", "rb") as stream:
                 if format == "parquet":
                     yield from pq.ParquetFile(stream).iter_batches(4096, columns=columns, use_threads=False)
                 else:
@@ -135,8 +138,7 @@ class ResultFolder:
                         yield batch.select(columns) if columns else batch
 
     def read_table(self, format: str) -> pa.Table:
-        names = (file_name(f"data.{format}", number) for number in self.numbered(f"data.{format}"))
-        return pa.concat_tables(_decoded(pa.BufferReader(self.read(name)), format, None)[1] for name in names)
+        return pa.concat_tables(self.whole_part(number, format) for number in self.numbered(f"data.{format}"))
 
     def check_is_ours(self) -> None:
         """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
@@ -167,7 +169,7 @@ class ResultFolder:
             self.remove(LINES)
 
     def _listing(self, folder: str) -> dict[str, int]:
-        start = f"{self._path}/{folder}"
+        start = f"{self.path}/{folder}"
         with self._failing("list", folder):
             files = self._filesystem.find(start, detail=True) if self._filesystem.exists(start) else {}
         sizes = {path.removeprefix(f"{start}/"): info["size"] for path, info in files.items()}
@@ -183,46 +185,27 @@ class ResultFolder:
 
 def is_result(filesystem: Any, path: str) -> bool:
     """Whether a job of ours has written to this folder. Other tools write a job.json too."""
-    record = f"{path}/job.json"
-    if not (filesystem.isdir(path) and filesystem.isfile(record)):
-        return False
-    with filesystem.open(record, "rb") as stream, suppress(ValueError, TypeError):
-        return {"format_version", "identity"} <= dict(json.loads(stream.read(2**26))).keys()
-    return False
+    return filesystem.isdir(path) and {"format_version", "identity"} <= _keys_of(filesystem, f"{path}/job.json")
+
+
+def is_sweep(filesystem: Any, path: str) -> bool:
+    return {"format_version", "jobs"} <= _keys_of(filesystem, f"{path}/sweep.json")
+
+
+def _keys_of(filesystem: Any, path: str) -> set[str]:
+    if filesystem.isfile(path):
+        with filesystem.open(path, "rb") as stream, suppress(ValueError, TypeError):
+            return set(dict(json.loads(stream.read(2**26))))
+    return set()
 
 
 def file_name(folder: str, number: int) -> str:
     return f"{folder}/{NUMBERED[folder].format(number)}"
 
 
-def as_stored(schema: pa.Schema, format: str) -> pa.Schema:
-    """Parquet changes a few types."""
-    return _decoded(pa.BufferReader(_encoded(schema.empty_table(), format)), format, [])[0]
-
-
 def _number(folder: str, name: str) -> int | None:
     digits = re.search("[0-9]+", name)
     return int(digits[0]) if digits and NUMBERED[folder].format(int(digits[0])) == name else None
-
-
-def _encoded(table: pa.Table, format: str) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    if format == "parquet":
-        pq.write_table(table, sink, compression="zstd", row_group_size=2**16, write_page_checksum=True)
-    else:
-        with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table, max_chunksize=2**16)
-    return sink.getvalue()
-
-
-def _decoded(source: pa.BufferReader, format: str, columns: list[str] | None) -> tuple[pa.Schema, pa.Table]:
-    if format == "parquet":
-        file = pq.ParquetFile(source, page_checksum_verification=True)
-        table = file.read(use_threads=False)
-    else:
-        table = pa.ipc.open_file(source).read_all()
-    names = table.schema.names
-    return table.schema, table if columns is None else table.select([name for name in columns if name in names])
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | Non
         return None
     folder = ResultFolder(options.path)
     job = folder.read_json("job.json") or {}
-    mend = "Finish it first, by running its command again."
+    mend = "Run its command again first."
     if job.get("status") != "complete":
         done = f"{job.get('rows_done', 0):,} of {job.get('rows_total', 0):,} rows"
         raise Refusal(f"dataset={options.path} is a job that is not finished ({done}). {mend}")
@@ -44,7 +44,8 @@ def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | Non
         raise Refusal(f"dataset={options.path} is a result folder, in {lineage.format}. Leave out dataset.format.")
     data = f"data.{lineage.format}"
     parts = folder.numbered(data)
-    if sum(parts.values()) != job["data_bytes"]:
+    damaged = (number for number in parts if folder.read_part(number, lineage.format) is None)
+    if sum(parts.values()) != job["data_bytes"] or list(damaged):
         raise Refusal(f"dataset={options.path} is a result with a part that is missing or changed. {mend}")
     paths = (posixpath.join(path, file_name(data, number)) for number in parts)
     return lineage, [DataFile(filesystem, each, lineage.format, {}, path) for each in paths]

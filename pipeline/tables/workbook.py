@@ -17,7 +17,7 @@ from pipeline.tables.header import SAMPLE_ROWS, Grid, Row, split_header
 
 MOST_ROWS = 2**20  # as in Excel
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
-_LITERALS = re.compile(r'"[^"]*"|\\.|\[[^]]*\]')
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')
 
 warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save again
 
@@ -100,6 +100,7 @@ def _number(value: float, style: str) -> str:
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows no more digits
     style = _LITERALS.sub("", style).partition(";")[0]
     whole, _, fraction = f"{abs(number.scaleb(2) if '%' in style else number):f}".partition(".")
-    if zeros := re.fullmatch(r"[#,]*(0+)(?:\.(0+))?%?", style):
-        whole, fraction = whole.zfill(len(zeros[1])), fraction.ljust(len(zeros[2] or ""), "0")
+    digits = re.sub("[^0#?.eE/]", "", style)  # an exponent or a fraction has zeros that are not the number's
+    if zeros := re.fullmatch(r"[#?]*(0[0#?]*)?(?:\.(0*)[#?]*)?", digits):
+        whole, fraction = whole.zfill(len(zeros[1] or "")), fraction.ljust(len(zeros[2] or ""), "0")
     return "-" * (number < 0) + whole + (fraction and f".{fraction}") + "%" * ("%" in style)

@@ -66,3 +66,30 @@ def test_a_disk_that_cannot_lock_gets_a_lease(store, tmp_path, monkeypatch):
     held = lock.lock_folder(ResultFolder(str(tmp_path)))
     assert (tmp_path / lock.LEASE_FILE).exists()
     held.release()
+
+
+def test_a_lease_that_was_taken_and_given_up_stays_lost(store):
+    sleeper = lock.lock_folder(store)
+    sleeper._released.set()
+    lock.lock_folder(store).release()
+    with pytest.raises(BrokenRun, match="taken over"):
+        sleeper.check()
+    assert not store.exists(lock.LEASE_FILE)
+
+
+def test_a_holder_that_sleeps_between_reading_and_renewing_asks_again(store, monkeypatch):
+    sleeper = lock.lock_folder(store)
+    sleeper._released.set()
+    sleeper._thread.join()
+    read = sleeper._read
+
+    def read_then_sleep():
+        seen = read()
+        monkeypatch.setattr(sleeper, "_read", read)
+        lock.lock_folder(store).release()
+        return seen
+
+    monkeypatch.setattr(sleeper, "_read", read_then_sleep)
+    sleeper._renew()
+    with pytest.raises(BrokenRun, match="taken over"):
+        sleeper.check()

@@ -13,6 +13,7 @@ from pipeline.errors import Refusal
 from pipeline.storage import open_location
 from tests.support.jobs import start_job, steady
 from tests.support.tools import tool
+from tests.tables.jobs import BareJob
 
 ROWS = [{"id": f"{at:04}", "text": f"passage {at % 5}, question {at}"} for at in range(400)]
 SETTINGS = (
@@ -97,6 +98,17 @@ def test_a_job_reads_writes_resumes_and_outlives_a_restart(run, tiny, server):
     assert outage == [True]
     assert 0 < result.metrics["rows_resumed"] < 400
     assert not list(server.bucket.glob("out/journal/*.journal"))
+
+
+@pytest.mark.slow
+def test_lines_are_uploaded_and_the_result_is_a_dataset(server):
+    line = b"x" * 1023
+    BareJob("s3://bucket/rows.jsonl", path="s3://bucket/out", format="openai").run([3], (line for _ in range(2**17)))
+    assert (server.bucket / "out" / "data.jsonl").stat().st_size == 2**27
+    assert not BareJob("s3://bucket/rows.jsonl", path="s3://bucket/out", format="openai").run()
+    dataset = BareJob("s3://bucket/out", path="s3://bucket/next").dataset
+    assert (dataset.prefix, dataset.folder) == ("step2_", "s3://bucket")
+    assert [at for at, error in enumerate(next(dataset.chunks()).errors) if error] == [3]
 
 
 def test_a_read_goes_on_where_the_server_left_it(server):

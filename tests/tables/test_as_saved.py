@@ -21,6 +21,7 @@ SAVED = {
     "title": "Reviews\r\n" + CLEAN,
     "title with a comma": "Reviews, March\r\n\r\n" + delimited(ROWS, ";"),
     "padded title": "Reviews,,\r\n,,\r\n" + CLEAN,
+    "padded title without a gap": "Reviews,,\r\n" + CLEAN,
     "export details": "# Exported: today\nSource,shop\n" + CLEAN,
     "blank rows": "\n" + CLEAN.replace("\r\n", "\r\n,,\r\n  \r\n\r\n"),
     "old Mac": CLEAN.replace("\r\n", "\r"),
@@ -48,6 +49,11 @@ def test_j6_a_header_in_another_case_keeps_it():
         ("Who,,What\nname,city,text\nAda,Rome,hi\n", 2, {"name": "Ada", "city": "Rome", "text": "hi"}),
         ("Source,shop,\nid,text,n\n1,a,2\n", 2, {"id": "1", "text": "a", "n": "2"}),
         ("Reviews, March\n\nid,text\n1,a\n2,b\n", 3, {"id": "1", "text": "a"}),
+        ("text,,\nhello,a,b\nworld,c,d\nfoo,e,f\n", 1, {"text": "hello", "column_1": "a", "column_2": "b"}),
+        ("Urteil,,\nhello,a,b\nworld,c,d\nfoo,e,f\n", 1, {"Urteil": "hello", "column_1": "a", "column_2": "b"}),
+        ("review\n\nGood,cheap\nBad,slow\nFine,ok\n", 3, {"Good": "Bad", "cheap": "slow"}),
+        ("Exported by,Alice\nProject,Apollo\n\nname,text\nx,a\ny,b\n", 4, {"name": "x", "text": "a"}),
+        ("Von,Alice\nProjekt,Apollo\n\nAutor,Inhalt\nx,a\ny,b\n", 4, {"Autor": "x", "Inhalt": "a"}),
         ("1,good\n2,bad\n", 0, {"column_0": "1", "column_1": "good"}),
         ("land,2025\nPeru,34\n", 1, {"land": "Peru", "2025": "34"}),
     ],
@@ -65,6 +71,12 @@ def test_j6_a_doubt_about_the_header_names_the_option_that_settles_it(content, h
         ("0,1\n5,good\n", {"0": "5", "1": "good"}),
         ("id,text,note\n1,,\n2,,\n", {"id": "1", "text": "", "note": ""}),
         ("text\n\ngood\nbad\n", {"text": "good"}),
+        ("id,text\n\nA,hello,\nB,world,\nC,foo,\n", {"id": "A", "text": "hello"}),
+        ("id,text\nA,hello\n\nB,world\nC,foo\nD,bar\n", {"id": "A", "text": "hello"}),
+        ('Autor,Inhalt\nx,"a\nb"\ny,c\nz,d\nw,e\n', {"Autor": "x", "Inhalt": "a\nb"}),
+        ("Reviews,,\nname,city,mood\nAda,Rome,ok\nBo,Oslo,sad\n", {"name": "Ada", "city": "Rome", "mood": "ok"}),
+        ("Umfrage im März,,\nWer,Wo,Wie\nAda,Rom,gut\nBo,Oslo,gut\n", {"Wer": "Ada", "Wo": "Rom", "Wie": "gut"}),
+        ("Umfrage\n\nWer,Wo\nAda,Rom\nBo,Oslo\n", {"Wer": "Ada", "Wo": "Rom"}),
         ("text\ngood; cheap\nbad\nfine\n", {"text": "good; cheap"}),
         ("name;price\nTea;1,5\nPie;2,5\n", {"name": "Tea", "price": "1,5"}),
         ('id, text\n1, "a, b"\n', {"id": "1", "text": "a, b"}),
@@ -95,6 +107,10 @@ def test_two_separators_that_fit_are_refused():
     [
         ("cp1251", "очень хорошо"),
         ("cp1250", "příliš žluťoučký"),
+        ("cp1250", "Első minőség"),
+        ("cp1250", "egyszerű"),
+        ("cp1250", "kuća čovjek"),
+        ("cp1250", "măr pătrat"),
         ("cp1254", "çok şey değişti"),
         ("mac_roman", "très bon café"),
         ("gbk", "质量很好"),
@@ -107,6 +123,11 @@ def test_another_encoding_is_refused_until_it_is_named(encoding, text):
     with pytest.raises(Refusal, match=r"dataset\.encoding"):
         read(path)
     assert read(path, encoding=encoding)[0] == [{"text": text}] * 2
+
+
+@pytest.mark.parametrize("text", ["opiniões, não, maçã", "dû, sûr, ère, crû", "città, è così", "træet, lærer"])
+def test_western_spelling_is_not_taken_for_eastern(text):
+    assert read(stored("a.txt", text.encode("cp1252")))[0] == [{"text": text}]
 
 
 def test_windows_1252_is_seen_however_late():
@@ -137,6 +158,12 @@ def test_a_zip_archive_of_one_file(tmp_path):
 def test_workbook_cells_come_as_typed():
     cells = {
         "007": (7, "000"),
+        "008": (8, "000_ "),
+        "021341234": (21341234, "00000-0000"),
+        "012345678": (12345678, "000\\-00\\-0000"),
+        "0612345678": (612345678, '0#" "##" "##" "##" "##'),
+        "2.50": (2.5, "_($* #,##0.00_);_($* (#,##0.00)"),
+        "3": (3, "00.00E+00"),
         "12": 12.0,
         "0.3": 0.1 + 0.2,
         "-1.50": (-1.5, "#,##0.00"),

@@ -116,6 +116,8 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
         ("open.csv", 'a,b\n"x,1\ny,2\n', "quote opened on line 2"),
         ("cut.json", '[{"a": 1}, {"a"', "not valid JSON after item 1"),
         ("either.tsv", 'a\tb\n1\t"Best TV\n2\t55"\n', "dataset.quoted=false"),
+        ("bare.tsv", 'a\tb\n1\t"Hello"\n2\t"Hi" she said\n', "around a cell on line 2, and as text on line 3"),
+        ("inch.tsv", 'a\tb\n1\ta 55" TV\n2\t"Hello"\n', "dataset.quoted=false"),
         ("wrapped.json", '{"version": 1, "data": [{"a": 1}]}', "'data' in it may be the rows"),
         ("arrays.jsonl", '[{"a": 1}]\n[{"a": 2}]\n', "line 1 of arrays.jsonl is not a JSON object"),
         ("cut.parquet", FILES["a.parquet"][:-9], "Cannot read"),
@@ -202,6 +204,7 @@ def test_the_fingerprint_follows_the_content():
         Dataset(DatasetOptions(stored(n, c))) for n, c in [("1.csv", "a\n1"), ("2.csv", "a\n1"), ("3.csv", "a\n2")]
     )
     assert a.fingerprint == same_content.fingerprint != b.fingerprint
+    assert a.fingerprint != Dataset(DatasetOptions(stored("1.txt", "a\n1"))).fingerprint
 
 
 def test_the_fingerprint_follows_partitions_but_not_limit_place_or_time(tmp_path):
@@ -238,7 +241,23 @@ def test_a_file_that_changes_between_the_passes_breaks_the_run(write_rows):
         list(dataset.chunks())
 
 
+@pytest.mark.parametrize("is_local", [True, False])
+def test_no_row_of_a_file_edited_in_mid_run_comes_out(tmp_path, monkeypatch, is_local):
+    monkeypatch.setattr("pipeline.tables.stamps.REMOTE_BYTES", 2**18)
+    (path := tmp_path / "a.csv").write_text("text\n" + f"{'old' * 100}\n" * 5000)
+    chunks, seen = Dataset(DatasetOptions(str(path) if is_local else f"dir://a.csv::file://{tmp_path}")).chunks(), set()
+    next(chunks)
+    with path.open("r+") as stream:
+        stream.write("text\n" + f"{'new' * 100}\n" * 5000)
+    with pytest.raises(BrokenRun, match=r"put it back as it was.*output\.overwrite=true"):
+        for chunk in chunks:
+            seen.update(chunk.rows.field("text").to_pylist())
+    assert seen <= {"old" * 100}
+
+
 def test_quotes_can_be_text():
+    for cell, text in {'"a ""b"""': 'a "b"', '"Hi" she said': '"Hi" she said'}.items():
+        assert read(stored("one_way.tsv", f"a\tb\n1\t{cell}\n2\t{cell}\n"))[0][1]["b"] == text
     rows, _ = read(stored("plain.tsv", 'a\tb\n1\t"Best TV\n2\t55"\n'), quoted=False)
     assert [row["b"] for row in rows] == ['"Best TV', '55"']
 

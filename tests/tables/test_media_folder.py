@@ -12,6 +12,7 @@ from pipeline.options import DatasetOptions, MediaOptions
 from pipeline.tables.dataset import Dataset
 from pipeline.tables.files import DataFile
 from tests.support.media import paged, picture
+from tests.tables.jobs import BareJob
 
 
 def filled(folder, *names):
@@ -33,7 +34,8 @@ def rows(dataset):
 
 def test_a_folder_is_a_row_for_each_media_file(tmp_path):
     media = ["_DSC1.JPG", "a/deep/c.mp4", "a/x=1/b.wav", "z.png"]
-    others = ["notes.txt", ".hidden.png", ".cache/a.png", "out/job.json", "out/chart.png", "out/data.parquet/0.parquet"]
+    others = ["notes.txt", ".hidden.png", ".cache/a.png", "out/chart.png"]
+    BareJob(filled(tmp_path / "first", "a.png"), path=tmp_path / "photos" / "out").run()
     dataset = opened(filled(tmp_path / "photos", *reversed(media), *others))
     assert (dataset.is_media, dataset.folder, dataset.name) == (True, str(tmp_path / "photos"), "photos")
     assert dataset.schema == pa.schema({"path": pa.string()})

@@ -26,7 +26,8 @@ def source(tmp_path):
 
 @pytest.mark.parametrize("store", ["", "memory://"])
 @pytest.mark.parametrize("format", ["parquet", "arrow"])
-def test_a_chain_of_jobs(source, tmp_path, store, format):
+def test_a_chain_of_jobs(source, tmp_path, store, format, monkeypatch):
+    monkeypatch.setattr("pipeline.tables.lock.SETTLE_SECONDS", 0)
     first, second = f"{store}{tmp_path}/first", f"{store}{tmp_path}/second"
     assert opened(source).prefix is None
     BareJob(source, path=first, format=format, prefix="my_").run(failing=[1])
@@ -57,7 +58,7 @@ def test_a_result_that_is_not_whole_is_refused(source, tmp_path):
     job = BareJob(source, path=tmp_path / "out")
     with job.claimed():
         job.write_parts()
-    with pytest.raises(Refusal, match=r"not finished.*running its command again"):
+    with pytest.raises(Refusal, match=r"not finished.*Run its command again"):
         opened(tmp_path / "out")
     BareJob(source, path=tmp_path / "out").run()
     next((tmp_path / "out").glob("data.parquet/*")).unlink()

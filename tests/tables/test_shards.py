@@ -8,7 +8,9 @@ import pytest
 
 from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
+from pipeline.tables.columns import chunk_cells
 from pipeline.tables.dataset import Dataset
+from tests.tables.jobs import BareJob
 from tests.tables.saved import arrow, delimited, lines, parquet, read, workbook
 
 WRITERS = {
@@ -96,8 +98,58 @@ def test_nested_dictionaries_are_decoded(tmp_path):
 
 def test_text_files_are_the_dataset_only_when_alone(tmp_path):
     filled(tmp_path, {"README.txt": b"About", "LICENSE.txt": b"Free", "a.txt": b"one\n\n 007\n"})
-    assert read(tmp_path)[0] == read(tmp_path / "*")[0] == [{"text": "one"}, {"text": " 007"}]
+    assert read(tmp_path)[0] == [{"text": "one"}, {"text": " 007"}]
+    assert len(read(tmp_path / "*")[0]) == 4
     assert read(tmp_path / "README.txt")[0] == [{"text": "About"}]
     assert read(filled(tmp_path, {"b.png": b""}))[0] == [{"path": "b.png"}]
     assert read(filled(tmp_path, {"c.csv": b"a\nx"}))[0] == [{"a": "x"}]
     assert len(read(tmp_path, format="text")[0]) == 2
+
+
+def test_a_whole_number_beside_fractions_reaches_the_prompt_whole_whatever_the_limit(tmp_path):
+    def seen(limit):
+        dataset = Dataset(DatasetOptions(str(tmp_path), limit=limit))
+        cells = [row["x"] for each in dataset.chunks() for row in chunk_cells(each.rows, each.originals, ["x"])]
+        return dataset.schema.types, list(map(str, cells))
+
+    columns(tmp_path, [7, 8], [2.0])
+    assert seen(None) == ([pa.float64()], ["7", "8", "2.0"])
+    assert seen(1) == ([pa.float64()], ["7"])
+
+
+def test_only_a_whole_name_makes_a_note(tmp_path):
+    names = ["changelog-v2", "complaint_1", "license_plates", "notice_1"]
+    filled(tmp_path, {f"{name}.txt": name.encode() for name in [*names, "NOTICE"]})
+    assert [row["text"] for row in read(tmp_path)[0]] == names
+
+
+@pytest.mark.parametrize("beside", ["jan.csv", "jan.png", "jan.txt"])
+def test_a_spreadsheet_that_cannot_be_read_is_not_passed_over(tmp_path, beside):
+    with pytest.raises(Refusal, match=r"mar\.ods is a kind of spreadsheet"):
+        read(filled(tmp_path, {beside: b"a\nx", "mar.ods": b"x"}))
+
+
+def test_only_our_own_job_json_hides_a_folder(tmp_path):
+    filled(tmp_path, {"a/rows.csv": b"text\na", "b/rows.csv": b"text\nb", "b/job.json": b'{"title": "x"}'})
+    assert read(tmp_path, format="csv")[0] == [{"text": "a"}, {"text": "b"}]
+
+
+def test_a_glob_finds_results_only_when_it_aims_at_them(tmp_path):
+    columns(tmp_path / "in", ["a"])
+    assert BareJob(tmp_path / "**/*.parquet", path=tmp_path / "outputs/first").run()
+    assert not BareJob(tmp_path / "**/*.parquet", path=tmp_path / "outputs/first").run()
+    filled(tmp_path, {"sweep/sweep.json": b'{"format_version": 1, "jobs": []}'})
+    assert read(tmp_path)[0] == read(tmp_path / "**/*.parquet")[0] == [{"x": "a"}]
+    for aimed in ("outputs/first/**/*.parquet", "outputs/*/data.parquet/*"):
+        assert read(tmp_path / aimed)[0][0]["row_index"] == 0
+    with pytest.raises(Refusal, match="would become part of the dataset"):
+        BareJob(tmp_path / "outputs/*/data.parquet/*", path=tmp_path / "outputs/second", prefix="b_").run()
+
+
+def test_a_result_may_not_become_part_of_its_dataset(tmp_path):
+    columns(tmp_path, ["a"])
+    for dataset in (tmp_path, tmp_path / "**/*.parquet", tmp_path / "*"):
+        with pytest.raises(Refusal, match="would become part of the dataset"):
+            BareJob(dataset, path=tmp_path).run()
+    assert BareJob(tmp_path / "*.parquet", path=tmp_path).run()
+    assert not BareJob(tmp_path / "*.parquet", path=tmp_path).run()

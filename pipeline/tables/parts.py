@@ -1,0 +1,52 @@
+"""One part of a result table as bytes, with checksums so that damage shows."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+BATCH_ROWS = 2**16
+# Arrow has no checksums of its own. Ours follows this mark, in the first batch's metadata and so ahead of any cell.
+_MARK = b"prefold-xxh3:"
+_DIGITS = 16
+
+
+def encoded(table: pa.Table, format: str) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    if format == "parquet":
+        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS, write_page_checksum=True)
+        return sink.getvalue()
+    first, *rest = table.to_batches(BATCH_ROWS) or [pa.RecordBatch.from_pylist([], table.schema)]
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_batch(first, custom_metadata={"checksum": _MARK + b"0" * _DIGITS})
+        for batch in rest:
+            writer.write_batch(batch)
+    content = bytearray(sink.getvalue())
+    place, checksum = _checksum(content)
+    content[place] = checksum
+    return pa.py_buffer(content)
+
+
+def decoded(content: bytes, format: str) -> pa.Table | None:
+    """None if it is damaged."""
+    try:
+        if format == "parquet":
+            return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(use_threads=False)
+        place, checksum = _checksum(content)
+        return pa.ipc.open_file(content).read_all() if content[place] == checksum else None
+    except (pa.ArrowException, OSError, ValueError):
+        return None
+
+
+def as_stored(schema: pa.Schema, format: str) -> pa.Schema:
+    """Parquet changes a few types."""
+    table = decoded(bytes(encoded(schema.empty_table(), format)), format)
+    assert table is not None
+    return table.schema
+
+
+def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
+    """Its place, and what belongs there: the hash of all the other bytes."""
+    start, view = content.index(_MARK) + len(_MARK), memoryview(content)
+    digest = xxhash.xxh3_64(view[:start])
+    digest.update(view[start + _DIGITS :])
+    return slice(start, start + _DIGITS), digest.hexdigest().encode()
