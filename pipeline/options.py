@@ -31,7 +31,7 @@ def _as_json(value: object) -> object:
 
 def _targets(value: object) -> object:
     values = value if isinstance(value, list | tuple) else [value]
-    return [_as_json({"_target_": each} if isinstance(each, str) else each) for each in values]
+    return [_as_json({"_target_": each} if isinstance(each, str) and each[:1] != "{" else each) for each in values]
 
 
 def _check_device(value: object) -> object:

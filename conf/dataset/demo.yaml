@@ -1,5 +1,6 @@
 # @package _global_
-# Made-up support tickets. The worked examples are the same in every prompt, so they are computed once.
+# Made-up support tickets, model-labelled with a team.
+# The worked examples are the same in every prompt, so they are computed once.
 dataset:
   path: ${prefold.conf:}/dataset/demo.csv
 prompt:

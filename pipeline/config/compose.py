@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict
-from functools import reduce
+from functools import cache, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any, cast
@@ -11,6 +12,7 @@ from typing import Any, cast
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -38,14 +40,38 @@ def load_options(arguments: Sequence[str], config_dir: str | None = None) -> Opt
     return composition.options()
 
 
-class Composition:
-    def __init__(self, arguments: Sequence[Argument], config_dir: str | None) -> None:
+class _Files:
+    """Composing takes Hydra a tenth of a second, and a sweep's jobs mostly differ in values and not in groups."""
+
+    def __init__(self, config_dir: str | None) -> None:
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
             if not Path(config_dir).is_dir():
                 raise Refusal(f"--config-dir {config_dir} is not a folder.")
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
-        self._loader = ConfigLoaderImpl(search_path)
+        self.loader = ConfigLoaderImpl(search_path)
+        self.groups = self.loader.list_groups("")
+        self.choices = cache(self.loader.repository.get_group_options)
+        self._composed = cache(lambda groups: self.loader.load_configuration("config", list(groups), RunMode.RUN))
+
+    def compose(self, overrides: list[str]) -> DictConfig:
+        parsed = OverridesParser.create(self.loader).parse_overrides(overrides)
+        self.loader.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
+        groups = tuple(str(each.input_line) for each in parsed if self.choices(each.key_or_group))
+        config: DictConfig = deepcopy(self._composed(groups))
+        self.loader._apply_overrides_to_config([each for each in parsed if each.input_line not in groups], config)
+        return config
+
+
+@cache
+def _built_in() -> _Files:
+    return _Files(None)
+
+
+class Composition:
+    def __init__(self, arguments: Sequence[Argument], config_dir: str | None) -> None:
+        self._files = _built_in() if config_dir is None else _Files(config_dir)
+        self._loader = self._files.loader
         self._arguments = list({argument.key: argument for argument in arguments}.values())  # the last one wins
         self._literals: dict[str, Any] = {}
         overrides = self._overrides()
@@ -60,7 +86,7 @@ class Composition:
 
     def _load(self, overrides: list[str]) -> DictConfig:
         try:
-            return self._loader.load_configuration("config", overrides, RunMode.RUN)
+            return self._files.compose(overrides)
         except OverrideParseException as error:
             raise Refusal(f"Cannot read {error.override.lstrip('+')}: {first_line(error)}") from None
         except (HydraException, YAMLError, ValueError) as error:
@@ -106,7 +132,7 @@ class Composition:
 
     def _with_preset(self, model: dict[str, Any]) -> dict[str, Any]:
         """A node's model may be a name in `conf/model`, as the job's may."""
-        if model.get("path") not in self._loader.get_group_options("model"):
+        if model.get("path") not in self._files.choices("model"):
             return model
         preset = self._loader.repository.load_config(f"model/{model['path']}")
         assert preset
@@ -116,7 +142,7 @@ class Composition:
     def _overrides(self) -> list[str]:
         overrides = []
         for argument in self._arguments:
-            options = self._loader.get_group_options(argument.key.partition("@")[0])
+            options = self._files.choices(argument.key.partition("@")[0])
             if argument.sign == "~":
                 overrides.append(str(argument))
             elif options and (argument.value in options or not argument.is_literal):
@@ -124,7 +150,7 @@ class Composition:
             elif argument.is_literal:
                 self._literals[argument.key + ".path" * (argument.option in ("dataset", "model"))] = argument.literal()
             else:
-                check_key(argument.key, self._loader.list_groups(""))
+                check_key(argument.key, self._files.groups)
                 overrides.append(f"++{argument.key}={argument.value}")
 
         for key in [key for key, value in self._literals.items() if value is not None]:

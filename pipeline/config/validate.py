@@ -9,6 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline.errors import Refusal, suggestion
 from pipeline.options import Options
 
+_ADAPTER = TypeAdapter(Options)
+
 
 def option_keys() -> list[str]:
     defaults = asdict(Options())
@@ -24,7 +26,7 @@ def check_key(key: str, groups: Iterable[str] = ()) -> None:
 
 def validate(values: dict[str, Any]) -> Options:
     try:
-        return TypeAdapter(Options).validate_python(values)
+        return _ADAPTER.validate_python(values)
     except ValidationError as error:
         raise Refusal("\n".join(map(_describe, error.errors()))) from None
 

@@ -94,7 +94,7 @@ def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(argument
 
 
 def test_the_stage_in_the_docs_runs_even_when_nobody_reads_the_output(arguments, write_rows, tmp_path):
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "docs" / "graphs.md").read_text()
     (tmp_path / "dag").mkdir()
     for name, code in re.findall(r"```\w+\n# mine/(\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(code)
@@ -103,3 +103,4 @@ def test_the_stage_in_the_docs_runs_even_when_nobody_reads_the_output(arguments,
         job.stdout.close()
     (row,) = pq.read_table(tmp_path / "result" / "data.parquet").to_pylist()
     assert (job.returncode, row["words"]) == (0, len(row["generated_text"].split()))
+    assert row["characters"] == len(row["generated_text"])

@@ -1,0 +1,65 @@
+"""Runs docs/recipes.md as it stands, but for a smaller model and fewer rows."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import duckdb
+import pytest
+
+import pipeline
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+QUICKER = ["model=smollm2_135m", "hardware=cpu", "dataset.limit=3"]
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def commands(script):
+    command = ""
+    for line in script.replace("\\\n", " ").splitlines(keepends=True):
+        if (command := command + line).count("'") % 2 == 0:
+            yield command
+            command = ""
+
+
+def execute(command):
+    """One job runs in this process, which saves it the imports."""
+    match shlex.split(command):
+        case ["python", "-m", "pipeline", "-m", *arguments]:
+            subprocess.run([sys.executable, "-m", "pipeline", "-m", *QUICKER, *arguments], check=True)
+        case ["python", "-m", "pipeline", *arguments]:
+            assert pipeline.run(overrides=[*QUICKER, *arguments]).metrics["rows_failed"] == 0, command
+        case ["python", "-m", "pipeline.report", *arguments]:
+            subprocess.run([sys.executable, "-m", "pipeline.report", *arguments], check=True)
+        case _:
+            subprocess.run(["bash", "-c", command], check=True)
+
+
+def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf").symlink_to(ROOT / "conf")
+    (tmp_path / "outputs").mkdir()
+    recipes = blocks("recipes.md")
+    assert len(recipes) >= 24
+    for (language, code), (_, query) in zip(recipes[::2], recipes[1::2], strict=True):
+        if language == "python":
+            exec(code, {})
+        for command in commands(code) if language == "sh" else ():
+            execute(command)
+        rows = duckdb.sql(query).fetchall()
+        assert rows and all(None not in row for row in rows), query
+
+
+def test_the_graph_in_the_docs_runs(tmp_path, tiny):
+    (tmp_path / "dag").mkdir()
+    (tmp_path / "dag" / "triage.yaml").write_text(blocks("graphs.md")[0][1])
+    overrides = [f"model={tiny}", "dag=triage", f"output.path={tmp_path}/result", "dag.reply.sampling.max_tokens=2"]
+    (row,) = pipeline.run([{"text": "Hello"}], overrides, config_dir=tmp_path).table.to_pylist()
+    assert (row["error"], row["reply_num_generated_tokens"]) == (None, None if row["team_choice"] == "other" else 2)
