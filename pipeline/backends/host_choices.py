@@ -40,8 +40,7 @@ def process(kernels: native.Device, logits: Floats, draw: Draw, top: int | None)
 
 
 def of_states(states: Floats) -> list[Choice]:
-    finite = np.isfinite(states).all(1).tolist()
-    return [Choice(0, values=state) if sound else Choice(-1) for state, sound in zip(states, finite, strict=True)]
+    return [Choice(0, values=state) if np.isfinite(state).all() else Choice(-1) for state in states]
 
 
 def top_list(tokens: list[int], logprobs: list[float]) -> list[tuple[int, float]]:

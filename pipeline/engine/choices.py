@@ -1,5 +1,6 @@
 """Asking which of a list of choices follows a prompt: by the logprob of each, or by a greedy walk of their trie."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -123,7 +124,7 @@ class Walk(Request):
 
     def accept(self, choice: Choice) -> None:
         del self.awaited[0]
-        self._note_first_token()
+        self.first_token_at = self.first_token_at or time.perf_counter()
         if choice.token < 0:
             self.fail(NOT_FINITE)
         else:

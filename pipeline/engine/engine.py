@@ -172,7 +172,7 @@ class Engine:
 
     def _read(self, handle: int, kind: type[Scoring | MeanState | LastState], first: bool) -> None:
         prompt = self._prompts.pop(handle)
-        if question := self._open(handle, prompt, kind):
+        if question := self._open(handle, prompt, (kind,)):
             if issubclass(kind, LastState):
                 request: Request = kind(prompt)
             else:
@@ -180,7 +180,7 @@ class Engine:
             self._expect(question, [request])
             self.scheduler.add(request, first)
 
-    def _open(self, handle: int, prompt: Prompt, asked: Hashable | None) -> _Question | None:
+    def _open(self, handle: int, prompt: Prompt, asked: tuple[object, ...] | None) -> _Question | None:
         """None if the row joins an identical one in flight. `asked` is None for a question with no one answer."""
         if asked is None or not self.scheduler.options.merge_duplicates:
             return _Question([handle], None)

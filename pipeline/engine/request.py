@@ -81,7 +81,11 @@ class Request:
         self.tokens = list(self.prompt.tokens)
         self.prompt_length = len(self.tokens)
         self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
-        self._loop_watch = LoopWatch() if self.sampling.stop_repetition else None
+        sampling = self.sampling
+        self._limit = min(self.prompt_length + sampling.max_tokens, self.ending.context_length)
+        self._loop_watch = LoopWatch() if sampling.stop_repetition else None
+        self._draw_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
+        self._draw: Draw | None = None
         # What the cache knows each position by: its token, or its item.
         self.keys = self.tokens.copy() if self.prompt.media else self.tokens
         for item, runs in self.prompt.media:
@@ -100,7 +104,7 @@ class Request:
     @property
     def spent(self) -> bool:
         """Whether the steps in flight are the last that it needs."""
-        return self._is_limit(self.length) if self.awaited else self.wanted == self.length
+        return self.length >= self._limit if self.awaited else self.wanted == self.length
 
     def reusable(self) -> int:
         """How many positions may come from the cache. Asked at each admission."""
@@ -121,8 +125,10 @@ class Request:
         return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, len(self.axes)), end)]
 
     def draw(self, position: int) -> Draw:
+        if self._draw and not self._draw_varies:
+            return self._draw
         sampling = self.sampling
-        return Draw(
+        self._draw = Draw(
             sampling.temperature,
             sampling.top_k or 0,
             sampling.top_p,
@@ -133,11 +139,12 @@ class Request:
             self.masks[position >= self.prompt_length],
             sampling.logprobs is not None and sampling.logprobs_mode == "processed",
         )
+        return self._draw
 
     def accept(self, choice: Choice) -> None:
         """Take the result of its oldest output in flight."""
         del self.awaited[0]
-        self._note_first_token()
+        self.first_token_at = self.first_token_at or time.perf_counter()
         if choice.token < 0:
             self.fail(choice.error or NOT_FINITE)
         elif reason := self._append(choice):
@@ -151,9 +158,6 @@ class Request:
         finished = self.finished_at or time.perf_counter()
         admitted, first_token = self.admitted_at or finished, self.first_token_at or finished
         return admitted - self.queued_at, first_token - admitted, finished - first_token
-
-    def _note_first_token(self) -> None:
-        self.first_token_at = self.first_token_at or time.perf_counter()
 
     def _extend(self, token: int) -> None:
         self.tokens.append(token)
@@ -169,10 +173,7 @@ class Request:
             return "stop"
         if self._loop_watch and self._loop_watch.caught(token):
             return "repetition"
-        return "length" if self._is_limit(len(self.tokens)) else None
-
-    def _is_limit(self, length: int) -> bool:
-        return length >= min(self.prompt_length + self.sampling.max_tokens, self.ending.context_length)
+        return "length" if len(self.tokens) >= self._limit else None
 
     def _finish(self, reason: str, fault: str | None = None) -> None:
         self.finish_reason, self.finished_at = "error" if fault is not None else reason, time.perf_counter()

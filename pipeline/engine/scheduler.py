@@ -181,10 +181,16 @@ class Scheduler:
             self._scatter(request, start, end, step)
         if request.axes:
             step.axes.append((len(step.tokens), request.axes_of(start, end)))
-        step.tokens.extend(request.awaited or request.tokens[start:end])
-        step.positions.extend(range(start, end))
-        step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
-        step.table_starts.extend([len(step.pages)] * (end - start))
+        if end - start == 1:  # decoding, which most calls are
+            step.tokens.append(request.awaited[0] if request.awaited else request.tokens[start])
+            step.positions.append(start)
+            step.slots.append(pages[start // size] * size + start % size)
+            step.table_starts.append(len(step.pages))
+        else:
+            step.tokens.extend(request.tokens[start:end])
+            step.positions.extend(range(start, end))
+            step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
+            step.table_starts.extend([len(step.pages)] * (end - start))
         step.pages += pages
 
         if start < request.prompt_length or request.forks:

@@ -14,7 +14,7 @@ from pipeline.engine import rehearsal
 from pipeline.errors import Refusal
 from tests.support import flash_kernel
 from tests.support.checkpoints import VOCABULARY
-from tests.support.engines import generate, open_engine, random_tokens
+from tests.support.engines import generate, open_engine, random_tokens, results
 from tests.support.hardware import only
 
 LAYERS = [Attention(6, 2, 24), Attention(6, 2, 24, window=4096)]
@@ -95,6 +95,7 @@ def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, le
         engine.model.rehearse(rehearsal.largest_steps(validate(groups), 1024, VOCABULARY), rehearsal.PAGES * 16)
     with LargestTensor() as real:
         generate(engine, [random_tokens(length, seed) for seed in range(rows)], 3, **sampling)
+        results(engine, "score", [random_tokens(length, seed) for seed in range(rows)])
     assert 0 < real.largest <= rehearsed.largest
 
 

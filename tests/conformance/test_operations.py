@@ -174,6 +174,7 @@ def random_draw(rng):
         uniform=rng.random(),
         penalised=rng.sample(range(90), rng.randint(1, 40)) if penalty != 1 else [],
         allowed=rng.choice([b"", b"", bytes(token % 3 == 1 for token in range(90)), bytes(89) + b"\1"]),
+        processed=rng.random() < 0.5,
     )
 
 

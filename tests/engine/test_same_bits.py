@@ -1,14 +1,17 @@
 """A row's tokens and logprobs equal those of the row run alone with every cache off, to the bit."""
 
 import random
+from functools import partial
 
 import prefold_native
 import pytest
 
 from pipeline.backends.cpu import CpuBackend
-from tests.support.checkpoints import REAL_MODEL, save_tiny
+from pipeline.engine.steering import Steering
+from tests.support.checkpoints import REAL_MODEL, VOCABULARY, save_tiny
 from tests.support.engines import (
     COLD,
+    Script,
     bits,
     branching_prompts,
     generate,
@@ -16,6 +19,7 @@ from tests.support.engines import (
     merged,
     open_engine,
     random_tokens,
+    results,
 )
 
 TOKEN_BYTES = 3 * 2 * 32 * 2 * 2  # layers, heads, padded head size, keys and values, float16
@@ -112,6 +116,34 @@ def test_greedy_without_logprobs_builds_no_logits_and_picks_the_same_tokens(tiny
     assert isinstance(engine.model.backend, CpuBackend)
     assert "sample" not in engine.model.backend.kernel_seconds()
     assert quick == [row[0].generated for row in generate(engine, PROMPTS)]
+
+
+def other_answers(engine, order):
+    prompts, choices = [PROMPTS[index] for index in order], tuple(map(tuple, branching_prompts(6, seed=3)))
+    choices = tuple((*choice[:3], *choice[-4:], 258) for choice in choices)
+    steering = Steering(partial(Script, [[1, 2], set(range(99)), [3] * 9], VOCABULARY), lambda: lambda _, x: x / 2)
+    columns = [
+        *(results(engine, "embed", prompts, pooling) for pooling in ("last", "mean")),
+        *(results(engine, question, prompts, choices) for question in ("choose", "walk")),
+        results(engine, "score", prompts),
+        *(
+            bits(generate(engine, prompts, 30, order, steering, n=2, logprobs_mode=mode, **SAMPLED))
+            for mode in ("raw", "processed")
+        ),
+    ]
+    return dict(zip(order, zip(*columns, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_choices_scores_embeddings_and_steered_samples(tiny, precision):
+    order, model = sorted(range(8), key=PROMPTS.__getitem__), {"precision": precision}
+    alone = other_answers(open_engine(tiny, model=model, **COLD), range(8))
+    roomy = open_engine(tiny, model=model, hardware={"threads": 1})
+    assert other_answers(roomy, order) == other_answers(roomy, order[::-1]) == alone
+    tight = {"scheduler": {"chunk_tokens": 13}, "cache": {"device_size": 150 * TOKEN_BYTES, "page_size": 3}}
+    engine = open_engine(tiny, model=model, **tight)
+    assert other_answers(engine, order) == alone
+    assert engine.scheduler.preemptions
 
 
 def test_a_sliding_window(tmp_path):

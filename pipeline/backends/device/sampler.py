@@ -67,7 +67,7 @@ def _column(xp: Arrays, values: list[float]) -> Array:
 
 def _allowed(xp: Arrays, masks: list[bytes], vocabulary: int) -> Array:
     distinct = {mask: index for index, mask in enumerate(dict.fromkeys(masks))}
-    table = np.stack([np.frombuffer(mask, np.uint8) > 0 if mask else np.ones(vocabulary, np.bool_) for mask in distinct])
+    table = np.stack([np.frombuffer(mask or b"\1" * vocabulary, np.uint8) for mask in distinct]) > 0
     return xp.upload(table)[xp.upload(np.array([distinct[mask] for mask in masks]))]
 
 
