@@ -68,7 +68,8 @@ class Generation:
                 _ = self._compiler
         except Unenforceable as error:
             raise Refusal(f"sampling.{'regex' if sampling.regex else 'json_schema'} {error}.") from None
-        self._shape = JSON if sampling.json_schema_column else grammar and sampling.json_schema and grammar.shape
+        own_shape = grammar.shape if grammar and sampling.json_schema else None
+        self._shape = JSON if sampling.json_schema_column else own_shape
         self._usual = {block: self._plan(self._sampling, block) for block in Block}
 
         self.columns = list(dict.fromkeys(self._row_settings.columns.values()))
@@ -103,7 +104,7 @@ class Generation:
         """A value for each field, and for `error`."""
         tokens, top = request.generated, request.sampling.logprobs
         thought, text = (None, None) if request.error else plan.reading.texts(tokens)
-        values = {
+        values: dict[str, Any] = {
             "generated_text": text,
             "generated_tokens": tokens,
             "finish_reason": request.finish_reason,

@@ -79,17 +79,17 @@ class Compiler:
         return self._compile(_json_rule(closed, '" "? ' * self._allows_space), shape_of(closed))
 
     def regex(self, pattern: str) -> Grammar:
-        try:
-            body = f"/{regex_to_lark(pattern, use_ascii='d')}/"
-        except ValueError:
-            raise Unenforceable("is not valid Unicode") from None
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise Unenforceable("cannot be enforced: it ends in a lone backslash")
+        body = f"/{regex_to_lark(pattern, use_ascii='d')}/"
         # A leading space is dropped from the text, so a match that starts with one needs another before it.
         rule = f'" " {body} | ({body} & ~/(?s: .*)/)' if self._allows_space else body
         return self._compile(f"start: TEXT\nTEXT: {rule}", JSON)
 
     def _compile(self, lark: str, shape: Shape) -> Grammar:
         start = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        trial = start.deep_copy()  # some faults show only in the first mask
+        trial = start.deep_copy()  # some faults show only at the first tokens
+        trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_logit_bias()
         if problems := [*filter(None, [trial.get_error()]), *trial.get_grammar_warnings()]:
             raise Unenforceable(f"cannot be enforced: {_cause(problems[0])}")
@@ -139,5 +139,6 @@ def _cause(error: str) -> str:
     if "coerce_one_of" in error:
         return "the branches of a oneOf may overlap. Use anyOf"
     message = re.split(r"\n +(?:\d+ \||while processing)", error)[0]
-    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\^+\nerror", "", message)
+    message = message.rpartition("\nerror: ")[2].replace("<non-verbose/>", "")
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
     return f"{' '.join(message.split()):.300}"

@@ -4,8 +4,9 @@ import inspect
 import json
 import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
@@ -18,9 +19,7 @@ class UserProcessor:
 
     def __init__(self, entry: str) -> None:
         try:
-            while str(name := json.loads(entry)["_target_"]).startswith("{"):  # wrapped again by each validation
-                entry = name
-            self._entry, self._name = entry, name
+            self._entry, self._name = entry, json.loads(entry)["_target_"]
         except (ValueError, LookupError, TypeError):
             raise Refusal(f"sampling.processors has {entry}. Each entry needs a _target_.") from None
         try:
@@ -60,8 +59,9 @@ class UserProcessor:
         return scores[0].detach().to("cpu", torch.float32).contiguous().numpy()
 
 
-class Chain(NamedTuple):
-    """Makes one processor of several. It is a tuple, so that equal chains let duplicate rows merge."""
+@dataclass(frozen=True)
+class Chain:
+    """Makes one processor of several. Equal chains let duplicate rows merge."""
 
     makers: tuple[Callable[[], Processor], ...]
 

@@ -162,7 +162,7 @@ def _check_that_it_ends(definitions: dict[str, Schema]) -> None:
         if not schema:  # llguidance judges `false`
             return True
         needed = list(schema.get("allOf", ()))
-        if schema.get("type") == "object":
+        if schema.get("type", "object") == "object":
             needed += [schema.get("properties", {}).get(name) for name in schema.get("required", ())]
         if schema.get("type") == "array" and (least := max(schema.get("minItems", 0), 0)):
             needed += [*schema.get("prefixItems", ()), schema.get("items")][:least]

@@ -15,9 +15,6 @@ class Detokenizer:
         # Every token that shows has at least a byte. The margin covers decoders that trim the first ones.
         self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
-    def text(self, tokens: list[int]) -> str:
-        return self.cut(self.decode(self.without_end(tokens)))
-
     def without_end(self, tokens: list[int]) -> list[int]:
         return tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens
 

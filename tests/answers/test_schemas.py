@@ -57,7 +57,8 @@ REFUSED = [
     ({"$ref": "#/$defs/absent"}, "points to nothing"),
     (record(a=TEXT | {"$id": "other"}), r"'\$id'"),
     (record(a=TEXT, again={"$ref": "#"}), "requires itself"),
-    ({"$ref": "#"}, "requires itself"),
+    ({"properties": {"a": TEXT, "b": {"$ref": "#"}}, "required": ["a", "b"]}, "requires itself"),
+    ({"type": "array", "items": {"const": 1}, "minItems": 10**7}, "Too many items"),
     (record(a=WHOLE | {"minimum": 5, "maximum": 2}), "'a' is unsatisfiable"),
     ({"enum": []}, "Unsatisfiable"),
     ({"type": "object", "minProperties": 2}, "'minProperties'"),
@@ -85,7 +86,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused(checkpoint, schema, message
 
 @pytest.mark.parametrize(
     ("regex", "message"),
-    [("(", "unclosed group"), (r"(a)\1", "backreferences"), (r"\bx", "lookarounds"), (r"[^\s\S]", "no text")],
+    [
+        ("(", "unclosed group"),
+        (r"(a)\1", "backreferences"),
+        (r"\bx", "lookarounds"),
+        (r"[^\s\S]", "no text"),
+        ("a\\", "lone backslash"),
+    ],
 )
 def test_a_regex_that_cannot_be_enforced_is_refused(checkpoint, regex, message):
     with pytest.raises(Refusal, match=f"^sampling.regex cannot be enforced: [^\n]*{message}[^\n]*$"):

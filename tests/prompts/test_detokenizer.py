@@ -12,6 +12,10 @@ FALLBACK = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}
 FALLBACK.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
 
 
+def text_of(detokenizer, tokens):
+    return detokenizer.cut(detokenizer.decode(tokens))
+
+
 def until_stopped(detokenizer, tokens):
     return next((tokens[:n] for n in range(1, len(tokens) + 1) if detokenizer.reached_stop(tokens[:n])), tokens)
 
@@ -22,7 +26,7 @@ def test_the_earliest_stop_wins_across_and_inside_tokens(stops, expected):
     tokenizer.decoder = decoders.Fuse()
     detokenizer = Detokenizer(tokenizer, stops, frozenset())
     assert until_stopped(detokenizer, [0, 1, 2]) == [0, 1]
-    assert detokenizer.text([0, 1]) == expected
+    assert text_of(detokenizer, [0, 1]) == expected
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, FALLBACK])
@@ -30,8 +34,8 @@ def test_bytes_cut_at_every_length(tokenizer):
     tokens = tokenizer.encode("naïve 猫 🦊").ids
     detokenizer = Detokenizer(tokenizer, ["zz"], frozenset())
     for length in range(len(tokens) + 1):
-        assert detokenizer.text(tokens[:length]).encode() == tokenizer.decode(tokens[:length]).encode()
-    assert detokenizer.text(tokens) == "naïve 猫 🦊"
+        assert text_of(detokenizer, tokens[:length]).encode() == tokenizer.decode(tokens[:length]).encode()
+    assert text_of(detokenizer, tokens) == "naïve 猫 🦊"
 
 
 @given(st.text("a 猫🦊", max_size=30), st.text("a 猫🦊", min_size=1, max_size=3), st.sampled_from([BYTES, FALLBACK]))
