@@ -96,7 +96,12 @@ class Device:
         """Causal attention. A query's page table begins at its `table_starts` in `pages`; window 0 is off."""
 
     def sample(
-        self, logits: _Floats, draws: Sequence[_Draw], top: int, masks: Sequence[bytes] = (), processed: Sequence[bool] = ()
+        self,
+        logits: _Floats,
+        draws: Sequence[_Draw],
+        top: int,
+        masks: Sequence[bytes] = (),
+        processed: Sequence[bool] = (),
     ) -> tuple[_Ints, _Floats, _Ints, _Floats]:
         """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN.
 

@@ -15,7 +15,7 @@ PAGES = 2
 def largest_steps(options: Options, context_length: int, vocabulary_size: int) -> list[Step]:
     """One long piece of a prompt at the end of the context, and then as many rows as may run, sharing nothing.
 
-    Each is run to generate, to score every token, and for every token's state.
+    Then short rows that want every token's logits, and every token's state.
     """
     tokens, sampling = options.scheduler.chunk_tokens, options.sampling
     rows = min(options.scheduler.max_running, tokens)
@@ -36,18 +36,24 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int) -
     for count in (-(-tokens // context_length), rows):
         each = min(-(-tokens // count), context_length)
         length = max(each, min(context_length, max(AMPLE_KEYS // count, LEAST_LENGTH)))
-        step = Step(options.cache.page_size, top_logprobs=sampling.logprobs)
-        for row in range(count):
-            _add_row(step, range(length - each, length), page=row % PAGES)
+        step = _step(options, count, range(length - each, length))
         outputs = max(count, min(count * sampling.n, tokens))
-        last, every = ((at % count + 1) * each - 1 for at in range(outputs)), array("i", range(count * each))
-        steps += [
-            replace(step, outputs=array("i", last), draws=[draw] * outputs),
-            # One draw among the reads makes the sampler do all its work on their slice.
-            replace(step, outputs=every, draws=[draw] + [Draw.reading([0])] * (len(every) - 1)),
-            replace(step, states=every),
-        ]
-    return steps
+        step.outputs.extend((at % count + 1) * each - 1 for at in range(outputs))
+        step.draws = [draw] * outputs
+        steps.append(step)
+
+    short = _step(options, rows, range(each))
+    every = array("i", range(len(short.tokens)))
+    # One draw among the reads makes the sampler do all its work on their slice.
+    reads = [draw] + [Draw.reading([0])] * (len(every) - 1)
+    return [*steps, replace(short, outputs=every, draws=reads), replace(short, states=every)]
+
+
+def _step(options: Options, rows: int, positions: range) -> Step:
+    step = Step(options.cache.page_size, top_logprobs=options.sampling.logprobs)
+    for row in range(rows):
+        _add_row(step, positions, page=row % PAGES)
+    return step
 
 
 def _add_row(step: Step, positions: range, page: int) -> None:

@@ -13,7 +13,7 @@ from pipeline.config.validate import validate
 from pipeline.engine import rehearsal
 from pipeline.errors import Refusal
 from tests.support import flash_kernel
-from tests.support.checkpoints import VOCABULARY
+from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.engines import generate, open_engine, random_tokens, results
 from tests.support.hardware import only
 
@@ -95,8 +95,18 @@ def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, le
         engine.model.rehearse(rehearsal.largest_steps(validate(groups), 1024, VOCABULARY), rehearsal.PAGES * 16)
     with LargestTensor() as real:
         generate(engine, [random_tokens(length, seed) for seed in range(rows)], 3, **sampling)
-        results(engine, "score", [random_tokens(length, seed) for seed in range(rows)])
     assert 0 < real.largest <= rehearsed.largest
+
+
+@only("torch")
+def test_the_rehearsal_covers_the_logits_of_a_scoring_step(hardware, tmp_path):
+    groups = {"scheduler": {"max_running": 2, "chunk_tokens": 60}}
+    engine = hardware.engine(save_tiny(tmp_path, vocab_size=5000, max_position_embeddings=128), **groups)
+    with LargestTensor() as rehearsed:
+        engine.model.rehearse(rehearsal.largest_steps(validate(groups), 128, 5000), rehearsal.PAGES * 16)
+    with LargestTensor() as real:
+        results(engine, "score", [random_tokens(100, 0)])
+    assert 4 * 60 * 5000 <= real.largest <= rehearsed.largest
 
 
 def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monkeypatch):

@@ -27,7 +27,7 @@ from tests.support.engines import (
 )
 from tests.support.hardware import only
 
-BOUND = 2e-4
+BOUND = 1e-4
 PROMPTS = sorted(branching_prompts(4, seed=2))
 CHOICES = tuple((*text.encode(), IM_END) for text in ("card_linking", "card", "top_up", "card_arrival", "", "cash"))
 TOKEN_BYTES = 3 * 2 * 32 * 2 * 4  # at most: the CPU pads its heads
