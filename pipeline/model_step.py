@@ -12,6 +12,7 @@ from pipeline.model_host import ModelHost
 from pipeline.openai.requests import RequestPrompts, is_request_file
 from pipeline.options import Options
 from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.built import Cells
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.follow_up import FollowUpBuilder
 from pipeline.prompts.media_columns import MediaColumns
@@ -24,7 +25,8 @@ class Reply:
     """How a follow-up turn finds the tokens of a step's answer."""
 
     column: str
-    tokens: Callable[[Any], list[int]]
+    tokens: Callable[[Any, Cells, list[int]], list[int]]  # from that column's value, the row, and its prompt
+    cells: Sequence[str] = ()  # those of the row that it reads
 
 
 class ModelStep:

@@ -33,7 +33,7 @@ class Classify(Answering):
         self.job.answer = step.column("choice")
         step.groups_used.add("classify")
         replies = {choice: list(tokens[:-1]) for tokens, choice in spellings.items()}
-        step.reply = Reply(step.column("choice"), replies.__getitem__)
+        step.reply = Reply(step.column("choice"), lambda choice, *_: replies[choice])
         step.answer_tokens, step.answer_bytes = max(map(len, self._tokens)), 4 * len(step.choices) * self._is_exact
         return [CHOICE, *[CHOICE_LOGPROBS] * self._is_exact]
 

@@ -10,6 +10,7 @@ from pipeline.engine.engine import Answer
 from pipeline.job import Job
 from pipeline.model_step import Reply
 from pipeline.openai.requests import is_request_file
+from pipeline.prompts.built import Cells
 from stages.answering import Answering, Sample
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
@@ -37,7 +38,7 @@ class Decode(Answering):
         self.job.facts |= step.facts(self.generation.identity)
         self.job.answer = step.column("generated_text")
         step.groups_used.add("sampling")
-        step.reply = Reply(step.column("generated_tokens"), self.generation.reply)
+        step.reply = Reply(step.column("generated_tokens"), self._reply, self.generation.columns)
         step.answer_tokens = sampling.max_tokens
         tokens = min(sampling.max_tokens, checkpoint.architecture.context_length)
         step.answer_bytes = tokens * BYTES_PER_TOKEN * (1 + (sampling.logprobs or 0))
@@ -51,3 +52,6 @@ class Decode(Answering):
 
     def read(self, answer: Answer, asked: Plan) -> list[Sample]:
         return [self.generation.values(asked, each) | {"spoken_language": answer.language} for each in answer.samples]
+
+    def _reply(self, tokens: list[int], row: Cells, prompt: list[int]) -> list[int]:
+        return self.generation.reply(tokens, self.generation.plan(row, prompt))

@@ -128,7 +128,8 @@ def _histories(batch: pa.RecordBatch, step: ModelStep) -> list[Built | None]:
     assert step.reply
     prompts, replies = batch[step.column("input_ids")].to_pylist(), batch[step.reply.column].to_pylist()
     media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
+    rows = zip(prompts, replies, media, cells(batch, step.reply.cells), batch["error"].to_pylist(), strict=True)
     return [
-        None if reply is None else Built(ids + step.reply.tokens(reply), tuple(from_cell(items)))
-        for ids, reply, items in zip(prompts, replies, media, strict=True)
+        None if reply is None or error else Built(ids + step.reply.tokens(reply, row, ids), tuple(from_cell(items)))
+        for ids, reply, items, row, error in rows
     ]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict
 from functools import cache, reduce
 from operator import getitem
@@ -50,6 +50,7 @@ class _Files:
                 raise Refusal(f"--config-dir {config_dir} is not a folder.")
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
         self.loader = ConfigLoaderImpl(search_path)
+        cast(Any, self.loader.repository.get_schema_source()).store = _own_store()
         self.groups = self.loader.list_groups("")
         self.choices = cache(self.loader.repository.get_group_options)
         self._composed = cache(lambda groups: self.loader.load_configuration("config", list(groups), RunMode.RUN))
@@ -171,6 +172,13 @@ class Composition:
             getattr(each, "group", None) == argument.key for each in primary.defaults_list or []
         )
         return f"{'' if has_default else '+'}{argument.key}={argument.value}"
+
+
+def _own_store() -> ConfigStore:
+    """Hydra merges a stored config into any file of its name, and the app that calls us may have stored `config`."""
+    store, names = copy(ConfigStore.instance()), ("hydra", "_dummy_empty_config_.yaml", "prefold_defaults.yaml")
+    store.repo = {name: node for name, node in store.repo.items() if name in names}
+    return store
 
 
 def _is_model_step(node: Any) -> bool:

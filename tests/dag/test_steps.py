@@ -190,3 +190,15 @@ def test_a_bad_step_is_refused(run_graph, tmp_path, nodes, overrides, message):
     with pytest.raises(Refusal, match=message):
         run_graph(ROWS, nodes, *overrides)
     assert not list(tmp_path.glob("result-*"))
+
+
+def test_a_follow_up_sees_a_reply_without_its_stop(run_graph):
+    whole = run_graph(ROWS[:1], {"draft": ask("{{ text }}", "load", tokens=30)}).table.to_pylist()[0]
+    stop = next(each for each in whole["draft_generated_text"][2:] if each.isalnum() and each.isascii())
+    nodes = {"draft": ask("{{ text }}", "load", tokens=30, sampling={"stop_column": "stop"})}
+    (row,) = run_graph(
+        [ROWS[0] | {"stop": stop}], nodes | {"next": ask("?", "draft", follows="draft")}
+    ).table.to_pylist()
+    turn = len(">\n>user\n?>\n>assistant\n")  # a control token is one
+    assert row["draft_finish_reason"] == "stop"
+    assert row["next_num_input_tokens"] == row["draft_num_input_tokens"] + row["draft_num_generated_tokens"] - 1 + turn
