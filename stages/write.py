@@ -8,12 +8,17 @@ from numpy.typing import NDArray
 
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import BrokenRun
+from pipeline.errors import BrokenRun, Refusal
 from pipeline.job import Job
+from pipeline.openai.bodies import Bodies
+from pipeline.openai.responses import Kind, Responses
 from pipeline.options import EvaluateOptions
 from pipeline.tables.columns import ResultLayout
 from pipeline.tables.writer import ResultWriter
+from stages.decode import Decode
+from stages.embed import Embed
 from stages.evaluate import Evaluate
+from stages.respond import AS_ROWS, Respond
 
 FIRST_ROWS = 100
 
@@ -35,6 +40,11 @@ class Write(Stage):
         schema = super().plan(schema)
         self._layout = self.job.layout = ResultLayout(schema, self.job.options.output, self.samples)
         self._first_rows_failed = 0
+        responding = [stage.step for stage in self.before if isinstance(stage, Respond)]
+        if any(step.takes_requests and step not in responding for step in self.job.steps):
+            raise Refusal(f"The dataset is request lines, and this DAG would ignore what they ask. {AS_ROWS}")
+        if self.job.options.output.format == "openai":
+            self._plan_lines()
         return schema
 
     def run(self, batches: Batches) -> Batches:
@@ -51,6 +61,20 @@ class Write(Stage):
             raise BrokenRun(f"{job.metrics.rows} of {job.dataset.rows} rows came through whole. A stage lost some.")
         if not job.dataset.rows:
             record.add_part(0, self._layout.schema.empty_table(), 0)
+
+    def _plan_lines(self) -> None:
+        job, layout = self.job, self._layout
+        stage = next((each for each in self.before if isinstance(each, Decode | Embed)), None)
+        if not stage or len(job.steps) > 1 or job.answer not in (field.name for field in stage.adds):
+            raise Refusal(
+                "output.format=openai holds one model step's completions or embeddings, and has no place for this "
+                "DAG's answers. Use dag=generate or dag=embed, or another output.format."
+            )
+        step = stage.step
+        kind: Kind = "chat" if step.options.prompt.chat else "text"
+        kind = "response" if isinstance(stage, Respond) else "embedding" if isinstance(stage, Embed) else kind
+        responses = Responses(kind, Bodies(step.checkpoint), layout.answer_schema, layout.prefix, step.prefix)
+        job.lines = lambda: responses.lines(job.record.folder.batches(layout.format, responses.columns), job.dataset)
 
     def _count(self, batch: pa.RecordBatch, has_failed: NDArray[np.bool_]) -> None:
         failed = np.unique(batch["row_index"].filter(batch["error"].is_valid()).to_numpy())

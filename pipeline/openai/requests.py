@@ -1,14 +1,81 @@
-"""Recognises a batch file's request lines."""
+"""Recognises a batch file's request lines, and builds their prompts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
+from pipeline.errors import Refusal, RowError
+from pipeline.media.loader import MediaLoader
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.openai.keys import CHAT, EMBEDDINGS, PROMPT_KEY
+from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.options import PromptOptions
-from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.builder import Built, Cells, PromptBuilder
+from pipeline.prompts.media_columns import MediaColumns
+
+MOST_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
 
 
 def is_request_file(schema: pa.Schema, prompt: PromptOptions) -> bool:
-    return False
+    """With a template, the lines are rows like any others."""
+    return set(COLUMNS) <= set(schema.names) and prompt.template is None and prompt.file is None
 
 
-class RequestPrompts(PromptBuilder):
-    pass
+class RequestPrompts:
+    source, column = None, "body"
+
+    def __init__(
+        self,
+        options: PromptOptions,
+        checkpoint: Checkpoint,
+        media: tuple[MediaColumns, MediaLoader] | None,
+        answer_tokens: int,
+    ) -> None:
+        if not options.chat:
+            raise Refusal("prompt.chat=false does not apply to request lines, whose url decides. Leave it out.")
+        if options.system is not None:
+            raise Refusal("prompt.system does not apply to request lines. Put a system message in their bodies.")
+        for name in media[0].needs if media else ():
+            raise Refusal(f"Request lines take media as parts of their messages, not from the column {name!r}.")
+        self.columns = list(COLUMNS)
+        self.constants: Cells = {}
+        self._checkpoint = checkpoint
+        raw, has_template = replace(options, chat=False), checkpoint.tokenizer.chat_template
+        self._chat = (
+            PromptBuilder(options, checkpoint, ["messages"], [], media, answer_tokens) if has_template else None
+        )
+        self._prompt = PromptBuilder(raw, checkpoint, ["text"], [], None, answer_tokens)
+        self._input = PromptBuilder(raw, checkpoint, ["text"], [])
+
+    def build(self, cells: Cells) -> Built:
+        """The line's first prompt. Raises `RowError`."""
+        line = read_line(cells)
+        if line.url != CHAT:
+            return self._plain(line.url, line.prompts[0])
+        if not self._chat:
+            raise RowError(f"{self._checkpoint.name} has no chat template; use /v1/completions")
+        return self._chat.build({**cells, "messages": line.prompts[0]})
+
+    def further(self, line: Line, tokens: int) -> Iterator[list[int]]:
+        """The line's other prompts, after a first of this many tokens. Raises `RowError`."""
+        for index, prompt in enumerate(line.prompts[1:], 1):
+            try:
+                ids = self._plain(line.url, prompt).ids
+            except RowError as error:
+                raise RowError(f"body.{PROMPT_KEY[line.url]}[{index}]: {error}") from None
+            if (tokens := tokens + len(ids)) > MOST_TOKENS:
+                raise RowError(f"body.{PROMPT_KEY[line.url]} has over {MOST_TOKENS:,} tokens; split the line")
+            yield ids
+
+    def _plain(self, url: str, prompt: Any) -> Built:
+        if isinstance(prompt, str):
+            return (self._input if url == EMBEDDINGS else self._prompt).build({"text": prompt})
+        model = self._checkpoint.architecture
+        if len(prompt) >= model.context_length:
+            raise RowError(f"the prompt has {len(prompt)} tokens, and the model's context holds {model.context_length}")
+        for token in prompt:
+            if not 0 <= token < model.vocabulary_size:
+                raise RowError(f"body.{PROMPT_KEY[url]} has the token {token!s:.20}, which the model does not have")
+        return Built(prompt)

@@ -1,5 +1,6 @@
 """Which of a dataset's columns are media, and what their cells name."""
 
+import json
 import mimetypes
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -58,7 +59,7 @@ class MediaColumns:
             )
 
     def every_source(self, cells: Mapping[str, Any]) -> list[Source]:
-        """Those of the columns and of a conversation, as far as the row can be read."""
+        """Those of the columns, of a conversation and of a request line, as far as the row can be read."""
         found: list[Source] = []
 
         def note(part: dict[str, Any]) -> str:
@@ -69,6 +70,8 @@ class MediaColumns:
         with suppress(RowError):
             found += [source for sources in self.sources(cells).values() for source in sources]
             read_messages(cells.get(self._conversation or "messages"), note, "")
+        with suppress(RowError):
+            read_messages(_messages_of_request(cells), note, "")
         return found
 
     def sources(self, cells: Mapping[str, Any]) -> dict[str, list[Source]]:
@@ -81,3 +84,10 @@ class MediaColumns:
             except RowError as error:
                 raise RowError(f"{name!r}: {error}") from None
         return found
+
+
+def _messages_of_request(cells: Mapping[str, Any]) -> object:
+    body = cells.get("body")
+    with suppress(ValueError, RecursionError):
+        body = json.loads(body) if isinstance(body, str | bytes) else body
+    return body.get("messages") if isinstance(body, dict) else None

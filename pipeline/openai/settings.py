@@ -1,0 +1,108 @@
+"""A body's settings, laid over the job's sampling options."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.answers.schema_text import Unenforceable, schema_as_text
+from pipeline.engine.steering import Processor
+from pipeline.errors import RowError
+from pipeline.openai.keys import CHAT, MOST_ANSWERS
+from pipeline.openai.line import Line
+from pipeline.options import SamplingOptions
+
+_NARROWEST = 1e-9  # a top_p that keeps one token
+_SAME_NAME: dict[str, Any] = {
+    "temperature": float,
+    "top_p": lambda share: max(float(share), _NARROWEST),
+    "top_k": lambda count: int(count) if count > 0 else None,
+    "min_p": float,
+    "repetition_penalty": float,
+    "seed": lambda seed: int(seed) % 2**63,
+    "n": int,
+    "stop": lambda stop: (stop,) if isinstance(stop, str) else tuple(stop) or None,
+    "ignore_eos": bool,
+}
+_KEYS_OF_OPTIONS = {"max_tokens": ("max_tokens", "max_completion_tokens"), "json_schema": ("response_format",)}
+
+
+def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
+    """Raises `RowError`."""
+    body = line.body
+    given = {key: convert(body[key]) for key, convert in _SAME_NAME.items() if key in body}
+    limits = {int(body[key]) for key in _KEYS_OF_OPTIONS["max_tokens"] if key in body}
+    if len(limits) > 1:
+        raise RowError("body.max_tokens and body.max_completion_tokens differ; give one")
+    given |= {"max_tokens": min(limits, default=job.max_tokens)}
+    if "response_format" in body:
+        given |= {"json_schema": _schema(body["response_format"]), "regex": None}
+    top = _top_logprobs(line, job.logprobs)
+    given |= {"logprobs": top, "logprobs_mode": "raw" if top is None else job.logprobs_mode}
+    if (answers := given.get("n", job.n) * len(line.prompts)) > max(MOST_ANSWERS, job.n):
+        raise RowError(f"body.prompt and n ask for {answers} choices, and a line may have {MOST_ANSWERS}; split it")
+    try:
+        return replace(job, **given)
+    except ValueError:  # the keys' ranges lie within the options', so only this is left
+        raise RowError("body.stop is not valid Unicode") from None
+
+
+def in_terms_of(line: Line, message: str) -> str:
+    """Names a setting by the body's key, if that is where it came from."""
+
+    def name(option: re.Match[str]) -> str:
+        keys = _KEYS_OF_OPTIONS.get(option[1], (option[1],))
+        return next((f"body.{key}" for key in keys if key in line.body), option[0])
+
+    return re.sub(r"\bsampling\.(\w+)", name, message)
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """Makes the processor of a body's biases and penalties. Equal ones let duplicate lines merge."""
+
+    biases: tuple[tuple[int, float], ...]
+    presence: float
+    frequency: float
+    prompt_length: int = 0  # the penalties count only generated tokens
+
+    def __call__(self) -> Processor:
+        biased, biases = [token for token, _ in self.biases], [bias for _, bias in self.biases]
+
+        def process(tokens: list[int], logits: Any) -> Any:
+            logits, counts = logits.copy(), Counter(tokens[self.prompt_length :])
+            logits[biased] += biases
+            logits[list(counts)] -= [self.presence + self.frequency * count for count in counts.values()]
+            return logits
+
+        return process
+
+
+def adjustment_of(line: Line, vocabulary_size: int) -> Adjustment | None:
+    """For an empty prompt, and None if it would change nothing. Raises `RowError`."""
+    body = line.body
+    biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
+    if (last := max(biases, default=0)) >= vocabulary_size:
+        raise RowError(f"body.logit_bias has the token {last}, which the model does not have")
+    presence, frequency = body.get("presence_penalty", 0), body.get("frequency_penalty", 0)
+    return Adjustment(tuple(biases.items()), presence, frequency) if biases or presence or frequency else None
+
+
+def _schema(response_format: dict[str, Any]) -> str | None:
+    if response_format["type"] != "json_schema":
+        return '{"type":"object"}' if response_format["type"] == "json_object" else None
+    try:
+        return schema_as_text(response_format["json_schema"]["schema"])
+    except Unenforceable as error:
+        raise RowError(f"body.response_format {error}") from None
+
+
+def _top_logprobs(line: Line, usual: int | None) -> int | None:
+    body = line.body
+    if line.url != CHAT:
+        return int(body["logprobs"]) if "logprobs" in body else usual
+    if body.get("logprobs", usual is not None):
+        return int(body.get("top_logprobs", usual or 0))
+    if body.get("top_logprobs"):
+        raise RowError("body.top_logprobs needs body.logprobs to be true")
+    return None
