@@ -1,6 +1,7 @@
 """A caller's rows, frames and PIL images, staged as an Arrow file so that they are read like any other dataset."""
 
 import io
+import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -77,9 +78,23 @@ def _as_table(data: Any) -> pa.Table:
                 "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table, a data frame or "
                 f"a Hugging Face dataset, and this {type(data).__name__} is none of them."
             )
+        if {"custom_id", "url", "body"} <= {name for name, _ in columns}:  # OpenAI's bodies need not be of one type
+            columns = [(name, _as_json(cells) if name == "body" else cells) for name, cells in columns]
         return pa.table([_column(str(name), cells) for name, cells in columns], [str(name) for name, _ in columns])
     except (pa.ArrowException, ValueError) as error:
         raise Refusal(f"The dataset is not a table: {first_line(error)}") from None
+
+
+def _as_json(cells: Any) -> Any:
+    if not isinstance(cells, list | tuple) and str(getattr(cells, "dtype", "")).lower() != "object":
+        return cells
+
+    def listed(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            raise ValueError(f"a body holds a {type(value).__name__}, which is not JSON")
+        return value.tolist()
+
+    return [json.dumps(cell, default=listed) if isinstance(cell, dict) else cell for cell in cells]
 
 
 def _column(name: str, cells: Any) -> Any:

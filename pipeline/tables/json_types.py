@@ -29,7 +29,8 @@ class JsonType:
             kind = int if -(2**63) <= value < 2**63 else str
         if self._kind not in (None, kind):
             kind = float if {kind, self._kind} == {int, float} else str
-        if self._depth > DEEPEST_TYPE or len(self.fields) > MOST_FIELDS or (kind is float and self._inexact_as_float):
+        is_map = max(len(self.fields), len(value) if kind is dict else 0) > MOST_FIELDS
+        if self._depth > DEEPEST_TYPE or is_map or (kind is float and self._inexact_as_float):
             kind = str
         self._has_json_text = kind is str and (type(value) is not str or self._kind is not None)
         self._kind = kind

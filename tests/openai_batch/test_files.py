@@ -100,3 +100,14 @@ def test_embeddings_of_ordinary_rows(tiny, tmp_path):
     for body, row in zip(bodies_of(result).values(), result.table.to_pylist(), strict=True):
         assert body.data[0].embedding == pytest.approx(row["embedding"] / np.linalg.norm(row["embedding"]), abs=1e-6)
         assert body.usage.prompt_tokens == row["num_input_tokens"]
+
+
+def test_bodies_from_python_need_not_be_of_one_type(run, tiny, tmp_path):
+    lines = named({"ids": completion([1, 2]), "lists": completion([[1], [2]]), "text": completion("Hello")})
+    overrides = [f"model={tiny}", "hardware=cpu", "sampling.max_tokens=4", f"output.path={tmp_path}/direct", OPENAI]
+    assert lines_of(pipeline.run(lines, overrides)) == lines_of(run(lines, OPENAI))
+
+
+def test_a_huge_map_in_a_body_does_not_become_a_struct(run):
+    table = run(named({"huge": chat(logit_bias=dict.fromkeys(map(str, range(5000)), 1))})).table
+    assert table.schema.field("body").type.field("logit_bias").type == pa.string()
