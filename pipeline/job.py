@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pipeline.errors import Refusal
 from pipeline.model_host import ModelHost
 from pipeline.model_step import ModelStep
 from pipeline.options import Options
-from pipeline.prompts.media_columns import FOLDER
+from pipeline.prompts.media_columns import FOLDER, MediaColumns
 from pipeline.report.metrics import Metrics
 from pipeline.tables.columns import ResultLayout, chunk_cells
 from pipeline.tables.dataset import Dataset
@@ -46,7 +47,7 @@ class Job:
         self.metrics = metrics
         self.steps: list[ModelStep] = []
         self.facts: dict[str, Any] = {}  # what stages know to shape the table, beyond the options
-        self.answer: str | None = None  # the column that holds the last answer
+        self.answer: str | None = None  # the column to show when the job ends
         self.lines: Callable[[], Iterable[bytes]] | None = None  # of `data.jsonl`, from the finished table
         self._hosts: dict[object, ModelHost] = {}
 
@@ -55,22 +56,24 @@ class Job:
         return [host.backend for host in self._hosts.values()]
 
     def host(self, options: Options) -> ModelHost:
-        """Steps that name one model share it. Each model takes an equal part of the memory for caches."""
-        media = replace(options.media, enabled=True)
-        if (key := (options.model, media)) not in self._hosts:
-            named = (node.get("model") for node in self.options.dag.values())
-            given = asdict(self.options.model)
-            models = len({repr(given | each if isinstance(each, dict) else given) for each in named})
-            hardware = replace(options.hardware, memory_share=options.hardware.memory_share / models)
-            self._hosts[key] = ModelHost(replace(options, media=media, hardware=hardware), self.dataset.folder)
+        """Steps that name one model share it, if they prepare media alike."""
+        media, model = replace(options.media, enabled=True), options.model
+        folder = Path(model.path or "").expanduser()
+        key = replace(model, path=str(folder.resolve())) if model.path and folder.is_dir() else model, media
+        if key not in self._hosts:
+            self._hosts[key] = ModelHost(replace(options, media=media), self.dataset.folder)
         return self._hosts[key]
 
     def check_steps(self) -> None:
         """Once the DAG is planned. An option that no step will read is refused."""
         if not self.steps:
             raise Refusal("The DAG has no model step.")
-        for step in self.steps:
+        for step in reversed(self.steps):
             step.open_prompts()
+        if not any(step.options.media.enabled for step in self.steps):  # so media would be lost on all of them
+            dataset = self.dataset
+            media = MediaColumns(self.options, dataset.schema.names, dataset.folder, dataset.is_media)
+            media.check(self.steps[0].checkpoint, (file.path for file in dataset.files))
         unread = dict(given := _step_settings(self.options))
         for step in self.steps:
             for key, value in _step_settings(step.options).items():
@@ -80,12 +83,16 @@ class Job:
                 elif not (step.reads(key) or is_the_jobs):
                     unread[f"dag.{step.name}.{key}"] = value
         for key in unread:
-            raise Refusal(f"{key} is set, and no step of this DAG reads it. Leave it out.")
+            raise Refusal(
+                f"{key} is set, and no step of this DAG reads it. Leave it out, or undo a preset with ~{key}."
+            )
 
     def load_models(self) -> None:
         if self.metrics.ready_at is None:
             hosts = self._hosts.values()
-            engines = [host.load([step.options for step in self.steps if step.host is host]) for host in hosts]
+            engines = [
+                host.load([step.options for step in self.steps if step.host is host], len(hosts)) for host in hosts
+            ]
             self.record.start()  # only now, so that a refused model costs no earlier result
             self.metrics.models_are_ready(engines)
 
@@ -107,12 +114,14 @@ class Job:
             "hardware": backend.name,
             "hardware.dtype": backend.dtype,
             "cache.dtype": backend.cache_dtype,
-            "dag": config["dag"],
+            "dag": {name: _less_max_tokens(node) for name, node in config["dag"].items()},
             MAX_TOKENS: self.options.sampling.max_tokens,
         }
         for step in self.steps:
             content = {"model content": step.checkpoint.fingerprint, "prompt.template": step.prompts.source}
             content |= {"prompt column": step.prompts.column}
+            if step.prefix or step.options.sampling != self.options.sampling:
+                facts[f"dag.{step.name}.{MAX_TOKENS}"] = step.options.sampling.max_tokens
             facts |= step.facts(content) | step.facts({"classify.choices": step.choices} if step.choices else {})
         return Identity(facts | self.facts)
 
@@ -134,6 +143,14 @@ class Job:
         with ThreadPoolExecutor(machine.usable_cores(), "hash") as threads:
             hashes = (each for chunk in self.dataset.chunks() for each in threads.map(digest, rows_of(chunk)))
             return np.fromiter(hashes, np.uint64)
+
+
+def _less_max_tokens(node: dict[str, Any]) -> dict[str, Any]:
+    """Each step's is a fact of its own, since a retry may raise it."""
+    if not isinstance(node.get("sampling"), dict) or not str(node.get("_target_")).startswith("stages."):
+        return node
+    sampling = {key: value for key, value in node["sampling"].items() if key != "max_tokens"}
+    return {key: value for key, value in (node | {"sampling": sampling}).items() if key != "sampling" or value}
 
 
 def _step_settings(options: Options) -> dict[str, Any]:

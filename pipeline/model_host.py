@@ -23,13 +23,13 @@ class ModelHost:
         self._loader = self._loader or MediaLoader(self._options.media, self._folder, self.checkpoint.family.senses)
         return self._loader
 
-    def load(self, askers: list[Options]) -> Engine:
-        """The steps' options say how large a pass through the model can be."""
+    def load(self, askers: list[Options], models: int) -> Engine:
+        """The steps' options say how large a pass through the model can be. All the `models` share memory."""
         largest = max(
             askers, key=lambda each: (each.sampling.n, each.sampling.temperature, each.sampling.logprobs or 0)
         )
         options = replace(self._options, sampling=largest.sampling)
-        self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader)
+        self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models)
         return self.engine
 
     def deliver(self, handle: int, inbox: list[Answer]) -> None:
@@ -41,6 +41,6 @@ class ModelHost:
             self._inboxes.pop(answer.handle).append(answer)
 
     def close(self) -> None:
-        if hasattr(self, "engine") and self.engine.scheduler.embedder:
-            self.engine.scheduler.embedder.close()
+        if hasattr(self, "engine"):
+            self.engine.close()
         self.backend.close()

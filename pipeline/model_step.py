@@ -19,6 +19,8 @@ from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.tables.dataset import Dataset
 
+TURN_TOKENS = 32  # more than a chat template puts around a question
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -48,6 +50,9 @@ class ModelStep:
         self.takes_requests = is_request_file(dataset.schema, options.prompt) and not follows
         self._dataset = dataset
 
+        self.is_conditional: bool = bool(follows and follows.is_conditional)
+        self._later_tokens = 0  # of the turns that follow this one
+
         # Set by the stage that answers.
         self.groups_used = {"prompt", "media"}
         self.answer_tokens = 0
@@ -68,25 +73,26 @@ class ModelStep:
         return bool(self.loader or (self.follows and self.follows.has_media))
 
     def open_prompts(self) -> None:
-        """Only once the whole DAG is planned, since a prompt leaves room for its answer."""
-        self.prompts = self._builder()
+        """Only once the whole DAG is planned, since a prompt leaves room for its answer and later turns."""
+        self.prompts = self._builder(room := self.answer_tokens + self._later_tokens)
+        if self.follows:
+            turn = TURN_TOKENS + len((self.prompts.source or "").encode())
+            self.follows._later_tokens = max(self.follows._later_tokens, turn + room)
 
     def reads(self, option: str) -> bool:
         is_shown = option == "classify.choices" and "choices" in self.prompts.constants
-        return is_shown or option.partition(".")[0] in self.groups_used
+        return is_shown or not self.groups_used.isdisjoint([option, option.partition(".")[0]])
 
-    def _builder(self) -> PromptBuilder | SpeechPrompts | RequestPrompts:
+    def _builder(self, room: int) -> PromptBuilder | SpeechPrompts | RequestPrompts:
         family, options, checkpoint = self.checkpoint.family, self.options.prompt, self.checkpoint
         if family and family.speech and self.loader:
             return SpeechPrompts(options, family, self.media_columns, self.loader)
         media = (self.media_columns, self.loader) if self.loader else None
         if self.takes_requests:
-            return RequestPrompts(options, checkpoint, media, self.answer_tokens)
+            return RequestPrompts(options, checkpoint, media, room)
         constants = {"choices": self.choices} if self.choices else {}
         builder = FollowUpBuilder if self.follows else PromptBuilder
-        return builder(
-            options, checkpoint, self.columns, self._dataset.text_columns, media, self.answer_tokens, constants
-        )
+        return builder(options, checkpoint, self.columns, self._dataset.text_columns, media, room, constants)
 
     def column(self, name: str) -> str:
         return self.prefix + name

@@ -34,6 +34,12 @@ def _targets(value: object) -> object:
     return [_as_json({"_target_": each} if isinstance(each, str) and each[:1] != "{" else each) for each in values]
 
 
+def _check_choices(value: object) -> object:
+    if not all(isinstance(each, str) and each for each in (value if isinstance(value, list | tuple) else [value])):
+        raise ValueError("should be texts that are not empty (in YAML, put quotes round Yes, No and numbers)")
+    return value
+
+
 def _check_device(value: object) -> object:
     if not re.fullmatch(r"cpu|gpu|cuda(:(0|[1-9][0-9]?))?", str(value)):
         raise ValueError("should be cpu, gpu, cuda or a numbered one such as cuda:1")
@@ -41,6 +47,7 @@ def _check_device(value: object) -> object:
 
 
 NumberType = Literal["float32", "bfloat16", "float16"]
+WritePolicy = Literal["write_through_selective", "write_through", "write_back"]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False, le=1e30)]
@@ -136,7 +143,9 @@ class SamplingOptions:
 
 @dataclass(frozen=True, config=_CLOSED)
 class ClassifyOptions:
-    choices: Text | tuple[Text, ...] | None = None  # a file of them, or the list
+    choices: Annotated[Text | tuple[Text, ...], BeforeValidator(_check_choices)] | None = (
+        None  # a file of them, or the list
+    )
     method: Literal["exact", "greedy"] = "exact"
 
 
@@ -173,6 +182,10 @@ class CacheOptions:
     page_size: Annotated[Count, Field(le=4096)] = 16
     dtype: NumberType | None = None
     device_size: Size | None = None
+    host_size: Annotated[Whole, BeforeValidator(parse_size)] | None = None
+    storage: Text | None = None
+    storage_size: Size | None = None
+    write_policy: WritePolicy = "write_through_selective"
 
 
 @dataclass(frozen=True, config=_CLOSED)

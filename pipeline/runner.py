@@ -10,6 +10,7 @@ from rich.console import Console
 
 from pipeline import machine
 from pipeline.backends.hardware import detect
+from pipeline.config.compose import default_model
 from pipeline.dag.build import build_stages
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
@@ -44,6 +45,9 @@ def run_job(options: Options, console: Console, started_at: float) -> Result:
     graph = Graph(options.dag)
     job = Job(options, Dataset(options.dataset), Metrics(started_at))
     stages = build_stages(graph, job)
+    models = {step.options.model.path for step in job.steps if not step.follows}
+    if options.model.path not in models and options.model.path != default_model():
+        raise Refusal("model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME.")
     _introduce(job, console)
     if options.dry_run:
         show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})

@@ -62,6 +62,7 @@ class Embedded(NamedTuple):
     end: int
 
 
+Rows = Any  # one layer's keys and values as a NumPy array of bytes, with a row for each token
 Axes = tuple[int, int, int]  # a rotary position in time, height and width
 Outcome = Callable[[], list[Choice]]  # waits for a step, and returns a choice for each of its `kept`
 
@@ -82,6 +83,10 @@ class Step:
     embeddings: list[Embedded] = field(default_factory=list)
     # From an index into `tokens`, the rotary positions that differ from `positions`.
     axes: list[tuple[int, list[Axes]]] = field(default_factory=list)
+
+    # Slots that the lower tiers fill, before a layer writes. `arrival` waits for that layer's rows.
+    loaded: "array[int]" = field(default_factory=_integers)
+    arrival: Callable[[int], Any] | None = None
 
     # Slots to copy after this step's keys and values are written, and before they are read.
     copy_from: "array[int]" = field(default_factory=_integers)

@@ -19,7 +19,7 @@ ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryE
 MISTAKES = (NotImplementedError, TypeError, ValueError)
 
 
-def open_location(url: str, option: str) -> tuple[Any, str]:
+def open_location(url: str, option: str, patience_seconds: float | None = None) -> tuple[Any, str]:
     """The filesystem and path of a local path or an fsspec URL."""
     if "://" not in url:
         local = LocalFileSystem()
@@ -28,14 +28,17 @@ def open_location(url: str, option: str) -> tuple[Any, str]:
         filesystem, path = fsspec.core.url_to_fs(url)
     except (ValueError, ImportError, OSError) as error:
         raise Refusal(f"{option}={url}: {first_line(error)}") from None
-    return filesystem if isinstance(filesystem, LocalFileSystem) else RemoteFileSystem(filesystem), path
+    return filesystem if isinstance(filesystem, LocalFileSystem) else RemoteFileSystem(
+        filesystem, patience_seconds
+    ), path
 
 
 class RemoteFileSystem:
     """Every failure leaves it as an `OSError`. A store that has never answered gets no second try: it may be a typo."""
 
-    def __init__(self, filesystem: Any) -> None:
+    def __init__(self, filesystem: Any, patience_seconds: float | None = None) -> None:
         self._filesystem = filesystem
+        self._patience_seconds = patience_seconds
         self._has_answered = False
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +71,7 @@ class RemoteFileSystem:
         patiently = Retrying(
             retry=retry_if_exception(may_pass),
             wait=wait_exponential(0.1, max=5),
-            stop=stop_after_delay(PATIENCE_SECONDS),
+            stop=stop_after_delay(self._patience_seconds or PATIENCE_SECONDS),
             reraise=True,
         )
         try:

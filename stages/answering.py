@@ -73,6 +73,7 @@ class Answering(Stage):
                 yield self._advance()
         while self._rows:
             yield self._advance()
+        self.step.host.engine.scheduler.cache.finish()
 
     def _is_full(self, batch: pa.RecordBatch) -> bool:
         options, host = self.job.options, self.step.host

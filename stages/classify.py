@@ -30,7 +30,7 @@ class Classify(Answering):
         self._is_exact = step.options.classify.method == "exact"
         self._trie_tokens = trie_tokens(self._tokens) if self._is_exact else 0
 
-        self.job.answer = step.column("choice")
+        self.answer = step.column("choice")
         step.groups_used.add("classify")
         replies = {choice: list(tokens[:-1]) for tokens, choice in spellings.items()}
         step.reply = Reply(step.column("choice"), lambda choice, *_: replies[choice])

@@ -36,7 +36,7 @@ class Decode(Answering):
         self.generation = Generation(sampling, checkpoint, step.columns)
         self.columns, self.samples_of_each = self.generation.columns, sampling.n
         self.job.facts |= step.facts(self.generation.identity)
-        self.job.answer = step.column("generated_text")
+        self.answer = step.column("parsed" if sampling.json_schema else "generated_text")
         step.groups_used.add("sampling")
         step.reply = Reply(step.column("generated_tokens"), self._reply, self.generation.columns)
         step.answer_tokens = sampling.max_tokens

@@ -15,7 +15,7 @@ class Embed(Answering):
     def prepare(self) -> list[pa.Field]:
         step = self.step
         step.refuse_speech("embed")
-        self.job.answer = step.column("embedding")
+        self.answer = step.column("embedding")
         step.groups_used.add("embed")
         step.answer_bytes = 4 * step.checkpoint.architecture.hidden_size
         return [EMBEDDING]

@@ -1,9 +1,10 @@
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.gold import is_correct, scores
+from pipeline.answers.gold import is_correct, label, scores
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, suggestion
 from pipeline.prompts.column_names import find_column
@@ -25,10 +26,16 @@ class Evaluate(Stage):
                 f"The columns are: {', '.join(names)}."
             )
         self._gold = gold
-        self._answer = AnswerColumn(options.answer or self.job.answer, schema, "evaluate.answer")
+        self._answer = AnswerColumn(self._answer_path(schema), schema, "evaluate.answer")
         if not options.answer and self._answer.name.endswith(("embedding", "perplexity")):
             raise Refusal(
                 f"evaluate.gold cannot be compared with {self._answer.name}. Name a column in evaluate.answer."
+            )
+        first = next((each for each in islice(self._right_answers(), 100) if label(each)), "{")
+        if pa.types.is_struct(kind := self._answer.type) and not str(label(first)).startswith("{"):
+            raise Refusal(
+                f"{gold!r} holds single values, and the answer has several fields. "
+                f"Name one, as in evaluate.answer={self._answer.path}.{kind.field(0).name}."
             )
         return super().plan(schema)
 
@@ -43,6 +50,13 @@ class Evaluate(Stage):
         """From the finished table, since it also holds the rows of earlier runs."""
         samples = zip(self._stored(), self._right_answers(), strict=True)
         return scores((answer, gold, correct, failed) for (answer, correct, failed), gold in samples)
+
+    def _answer_path(self, schema: pa.Schema) -> str:
+        """The user may know a column by its name in the table."""
+        path = self.job.options.evaluate.answer or self.usual_answer("evaluate.answer")
+        return (
+            path if path.partition(".")[0] in schema.names else path.removeprefix(self.job.options.output.prefix or "")
+        )
 
     def _stored(self) -> Iterator[tuple[object, bool | None, bool]]:
         layout, names = self.job.layout, list(dict.fromkeys([self._answer.name, "correct", "error"]))

@@ -19,7 +19,7 @@ class Score(Answering):
 
     def prepare(self) -> list[pa.Field]:
         self.step.refuse_speech("score")
-        self.job.answer = self.step.column("perplexity")
+        self.answer = self.step.column("perplexity")
         return list(FIELDS)
 
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> None:

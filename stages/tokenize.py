@@ -44,6 +44,7 @@ class Tokenize(Stage):
     def plan(self, schema: pa.Schema) -> pa.Schema:
         super().plan(schema)
         self.step = step = self._open_step(cell_names(schema))
+        step.is_conditional |= "when" in self._settings
         self.job.steps.append(step)
         self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
         family = step.checkpoint.family if step.loader else None
@@ -79,8 +80,8 @@ class Tokenize(Stage):
     def _followed(self) -> ModelStep | None:
         if (name := self._settings.get("follows")) is None:
             return None
-        answering = {each.name: each.step for each in self.before if each.runs_model and each.buffer}
-        if name not in answering or not answering[name].reply:
+        answering = {each.name: each.step for each in self.before if each.runs_model and each.answer}
+        if str(name) not in answering or not answering[name].reply:
             names = ", ".join(sorted(name for name, step in answering.items() if step.reply)) or "there is none"
             raise Refusal(f"dag.{self._node}.follows must name an earlier node that decodes or classifies: {names}.")
         given = self._settings

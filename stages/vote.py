@@ -30,8 +30,9 @@ class Vote(Stage):
     def plan(self, schema: pa.Schema) -> pa.Schema:
         if self.samples == 1:
             raise Refusal(f"The node {self.name!r} needs several samples to count. Set sampling.n.")
-        self._column = AnswerColumn(self._path or self.job.answer, schema, f"dag.{self.name}.column")
-        self.job.answer = self.name
+        option = f"dag.{self.name}.column"
+        self._column = AnswerColumn(self._path or self.usual_answer(option), schema, option)
+        self.answer = self.name
         return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:

@@ -40,6 +40,7 @@ class Write(Stage):
         schema = super().plan(schema)
         self._layout = self.job.layout = ResultLayout(schema, self.job.options.output, self.samples)
         self._first_rows_failed = 0
+        self.job.answer = self.answering[-1].answer if self.answering else None
         responding = [stage.step for stage in self.before if isinstance(stage, Respond)]
         if any(step.takes_requests and step not in responding for step in self.job.steps):
             raise Refusal(f"The dataset is request lines, and this DAG would ignore what they ask. {AS_ROWS}")

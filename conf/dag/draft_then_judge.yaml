@@ -14,4 +14,8 @@ revise:
   prompt: {template: "Write a better answer."}
   sampling:
     max_tokens: ${sampling.max_tokens}
-write: {inputs: [revise]}
+final:
+  _target_: stages.coalesce.Coalesce
+  inputs: [revise]
+  columns: [revise_generated_text, generated_text]
+write: {inputs: [final]}

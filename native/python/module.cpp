@@ -44,7 +44,7 @@ Norm view(const OwnedNorm* norm, int width) {
 struct OwnedCache : LayerCache {
   Region memory;
   int slots;
-  size_t touched_bytes = 0;
+  size_t bytes = 0, touched_bytes = 0;
 
   void touch(int end_slot) {
     constexpr size_t kSystemPage = 4096;
@@ -68,7 +68,8 @@ struct OwnedCache : LayerCache {
       : LayerCache{nullptr, dtype == "float16", head_count, size}, slots(slot_count) {
     require(slots > 0, "slots", "must be positive");
     const size_t blocks = (static_cast<size_t>(slots) + kBlockSlots - 1) / kBlockSlots;
-    memory = Region(blocks * kBlockSlots * slot_bytes(heads, head_size, dtype));
+    bytes = blocks * kBlockSlots * slot_bytes(heads, head_size, dtype);
+    memory = Region(bytes);
     data = memory.data();
   }
 };
@@ -340,6 +341,13 @@ PYBIND11_MODULE(prefold_native, module) {
 
   py::class_<OwnedCache>(module, "LayerCache")
       .def(py::init<int, int, int, const std::string&>(), "slots"_a, "heads"_a, "head_size"_a, "dtype"_a)
+      .def_readonly_static("block_slots", &kBlockSlots)
+      .def("bytes",
+           [](const py::object& self) {
+             const auto& cache = self.cast<const OwnedCache&>();
+             return py::array_t<uint8_t>(static_cast<py::ssize_t>(cache.bytes),
+                                         static_cast<uint8_t*>(cache.data), self);
+           })
       .def_static("slot_bytes", &OwnedCache::slot_bytes, "heads"_a, "head_size"_a, "dtype"_a);
 
   py::class_<Device>(module, "Device")

@@ -1,7 +1,7 @@
 """Prefold's CPU kernels, over NumPy arrays. Nothing is converted or copied: a mismatch is an error."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, final
+from typing import ClassVar, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,11 @@ class Norm:
 
 @final
 class LayerCache:
+    block_slots: ClassVar[int]
     def __init__(self, slots: int, heads: int, head_size: int, dtype: str) -> None: ...
+    def bytes(self) -> NDArray[np.uint8]:
+        """Its memory, not a copy."""
+
     @staticmethod
     def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
 

@@ -16,11 +16,12 @@ from pipeline.backends.protocol import Attention, Rotary
 from pipeline.backends.rotary import positions_by_axis
 from pipeline.errors import Refusal
 from pipeline.options import Options
-from pipeline.step import Choice, Outcome, Step
+from pipeline.step import Choice, Outcome, Rows, Step
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
 
+BLOCK_SLOTS = native.LayerCache.block_slots
 LOGITS_BYTES = 64 * 2**20
 
 
@@ -35,6 +36,7 @@ class CpuBatch:
     copy_from: Integers
     copy_to: Integers
     kept: Integers
+    loaded: Integers
     angles: Floats
 
 
@@ -42,6 +44,9 @@ class CpuBatch:
 class CpuCache:
     memory: native.LayerCache
     query_width: int
+    # Views of the memory, by block, slot of the block, head and dimension.
+    keys: NDArray[Any]
+    values: NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ def _floats(weight: torch.Tensor) -> Floats:
 class CpuBackend:
     name = "cpu"
     dtype = "float32"
+    has_own_memory = False
     reads_quantised = False
     runs_ahead = False
 
@@ -98,6 +104,7 @@ class CpuBackend:
         self._memory_share = options.hardware.memory_share
         self.cache_dtype: str = options.cache.dtype or "float16"
         self._share_attention = options.scheduler.share_attention
+        self.arithmetic = f"cpu {self._kernels.instruction_set}"
         self.device = f"cpu ({self._kernels.instruction_set}, {threads} thread{'s' * (threads > 1)})"
 
     def active(self) -> nullcontext[None]:
@@ -156,10 +163,26 @@ class CpuBackend:
     def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
         memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self.cache_dtype)
         self._caches.append(memory)
-        return CpuCache(memory, attention.heads * attention.head_size)
+        # A block holds, for each head, its keys by dimension and then its values by slot.
+        blocks = memory.bytes().view(self.cache_dtype).reshape(-(-slots // BLOCK_SLOTS), attention.key_heads, 2, -1)
+        keys = blocks[:, :, 0].reshape(*blocks.shape[:2], -1, BLOCK_SLOTS).transpose(0, 3, 1, 2)
+        values = blocks[:, :, 1].reshape(*blocks.shape[:2], BLOCK_SLOTS, -1).transpose(0, 2, 1, 3)
+        return CpuCache(memory, attention.heads * attention.head_size, keys, values)
+
+    def take_rows(self, caches: Sequence[CpuCache], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+        places = np.divmod(np.array(slots), BLOCK_SLOTS)
+        halves = [(cache.keys[places], cache.values[places]) for cache in caches]
+        return lambda: [np.stack(each, 1).reshape(len(slots), -1).view(np.uint8) for each in halves]
+
+    def stage_rows(self, rows: Rows) -> Rows:
+        return rows.view(self.cache_dtype)
+
+    def put_rows(self, cache: CpuCache, batch: CpuBatch, staged: Rows) -> None:
+        places, rows = np.divmod(batch.loaded, BLOCK_SLOTS), staged.reshape(len(staged), 2, *cache.keys.shape[2:])
+        cache.keys[places], cache.values[places] = rows[:, 0], rows[:, 1]
 
     def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
-        names = ("tokens", "positions", "slots", "table_starts", "pages", "copy_from", "copy_to", "kept")
+        names = ("tokens", "positions", "slots", "table_starts", "pages", "loaded", "copy_from", "copy_to", "kept")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
         self._kernels.touch(self._caches, max(step.slots) + 1)
         frequencies = np.array(rotary.frequencies, np.float32)

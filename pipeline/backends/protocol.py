@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from pipeline.step import Outcome, Step
+from pipeline.step import Outcome, Rows, Step
 
 # Each backend has its own types for these. A model hands them back, and may add activations and slice their rows.
 Activations = Any
@@ -53,6 +53,8 @@ class Backend(Protocol):
     device: str
     dtype: str
     cache_dtype: str
+    arithmetic: str  # equal for backends whose keys and values may stand in for each other's
+    has_own_memory: bool  # apart from the host's
     reads_quantised: bool
     runs_ahead: bool  # whether it takes a step while the one before is running
 
@@ -81,6 +83,15 @@ class Backend(Protocol):
         """The bytes that the cache may take, with the weights already loaded. `rehearse` runs the largest steps."""
 
     def layer_cache(self, attention: Attention, slots: int) -> LayerCache: ...
+
+    def take_rows(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+        """Copy slots out, as they are after the steps so far. The function waits for them, in any thread."""
+
+    def stage_rows(self, rows: Rows) -> Any:
+        """In any thread: bring rows to the device, for `put_rows`."""
+
+    def put_rows(self, cache: LayerCache, batch: Batch, staged: Any) -> None:
+        """Into the step's `loaded` slots."""
 
     def batch(self, step: Step, rotary: Rotary) -> Batch: ...
 

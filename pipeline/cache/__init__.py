@@ -1,1 +1,1 @@
-"""Which keys and values lie in which pages. No tensor is touched here."""
+"""Which keys and values lie where: on the device, on the host or in storage."""

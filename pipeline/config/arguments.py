@@ -12,7 +12,7 @@ NAME_KEYS = frozenset(
     | {"evaluate.gold", "evaluate.answer"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
-PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file"})
+PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file", "cache.storage"})
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.
 INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text")}

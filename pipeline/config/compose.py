@@ -40,6 +40,10 @@ def load_options(arguments: Sequence[str], config_dir: str | None = None) -> Opt
     return composition.options()
 
 
+def default_model() -> str:
+    return str(_built_in().compose([]).model.path)
+
+
 class _Files:
     """Composing takes Hydra a tenth of a second, and a sweep's jobs mostly differ in values and not in groups."""
 
@@ -115,15 +119,16 @@ class Composition:
         config = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         OmegaConf.set_struct(config, False)  # a node may be given a key that its file does not have
         try:
-            for node in config.get("dag", {}).values():
-                if _is_model_step(node) and isinstance(node.get("model"), str):
-                    node.model = {"path": node.model}
-            for key, value in self._literals.items():  # so that YAML can refer to them
+            steps = {f"dag.{name}.model": node for name, node in config.get("dag", {}).items() if _is_model_step(node)}
+            for node in (node for node in steps.values() if isinstance(node.get("model"), str)):
+                node.model = {"path": node.model}
+            literals = {key + ".path" * (key in steps): value for key, value in self._literals.items()}
+            for key, value in literals.items():  # so that YAML can refer to them
                 OmegaConf.update(config, key, _escaped(value), merge=False)
             values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         except OmegaConfBaseException as error:
             raise Refusal(f"{error.full_key}: {first_line(error)}") from None
-        for key, value in self._literals.items():
+        for key, value in literals.items():
             *groups, name = key.split(".")
             reduce(getitem, groups, values)[name] = value
         for node in values.get("dag", {}).values():
@@ -149,7 +154,7 @@ class Composition:
             elif options and (argument.value in options or not argument.is_literal):
                 overrides.append(self._group_choice(argument, options))
             elif argument.is_literal:
-                self._literals[argument.key + ".path" * (argument.option in ("dataset", "model"))] = argument.literal()
+                self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
             else:
                 check_key(argument.key, self._files.groups)
                 overrides.append(f"++{argument.key}={argument.value}")

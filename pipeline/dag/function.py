@@ -84,7 +84,7 @@ def _arrow_type(annotation: Any) -> pa.DataType:
     origin, parts = get_origin(annotation), [each for each in get_args(annotation) if each is not types.NoneType]
     if origin in (Union, types.UnionType) and len(parts) == 1:
         return _arrow_type(parts[0])
-    if origin is list:
+    if origin is list and parts:
         return pa.list_(_arrow_type(parts[0]))
     if is_typeddict(annotation):
         return pa.struct({name: _arrow_type(kind) for name, kind in get_type_hints(annotation).items()})

@@ -61,6 +61,6 @@ def _read_node(name: str, config: Mapping[str, Any]) -> Node:
         raise Refusal(f"The name of the node {name!r} has a dot. Choose one without.")
     try:
         target = pkgutil.resolve_name(str(path))
-    except (ImportError, AttributeError, ValueError) as error:
+    except Exception as error:  # a user's module may raise anything
         raise Refusal(f"dag.{name}._target_: cannot import {path}: {first_line(error)}") from None
     return Node(name, target, tuple(dict.fromkeys(inputs)), settings)

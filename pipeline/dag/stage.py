@@ -23,6 +23,7 @@ class Stage(ABC):
     adds: Sequence[pa.Field] = ()
     inputs: Sequence["Stage"] = ()  # set before `plan`
 
+    answer: str | None = None  # the column of `adds` that a vote, or the right answers, would be about
     samples_of_each = 1  # how many samples leave for each that arrives
     # Batches that may wait for the next stage. With 0 this stage runs in the next one's thread, on demand.
     buffer = 4
@@ -57,6 +58,22 @@ class Stage(ABC):
                 raise Refusal(f"The node {self.name!r} must come after a tokenize node, with no fan-in between them.")
             stage = stage.inputs[0]
         return stage.step
+
+    @property
+    def answering(self) -> list["Stage"]:
+        """The nearest stages upstream that have an answer."""
+        earlier = [each for each in self.before if each.answer]
+        return sorted(
+            (each for each in earlier if not any(each in other.before for other in earlier)), key=lambda each: each.name
+        )
+
+    def usual_answer(self, option: str) -> str:
+        """Refuses, naming `option`, unless there is just one, which every sound row has."""
+        names = [each.answer for each in self.answering if each.answer]
+        if len(names) != 1 or (self.answering[0].runs_model and self.answering[0].step.is_conditional):
+            reason = f"some rows skip {names[0]}" if len(names) == 1 else f"the DAG ends in {len(names)} answers"
+            raise Refusal(f"Name the column to use in {option}, since {reason}.")
+        return names[0]
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
         """Check the columns that will arrive, before anything runs, and return those that will leave."""

@@ -3,11 +3,11 @@
 from pipeline.backends.protocol import Backend
 from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
-from pipeline.cache.radix import NoReuseCache, RadixCache
 from pipeline.engine import rehearsal
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.tiering import check_tiers, open_cache
 from pipeline.engine.transcriber import Transcriber
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
@@ -35,13 +35,14 @@ def open_model(options: Options) -> tuple[Checkpoint, Backend]:
             raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
     if (sound := checkpoint.architecture.sound_positions) % options.cache.page_size:
         raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {sound} positions of its sound.")
+    check_tiers(options.cache, backend.has_own_memory)
     return checkpoint, backend
 
 
 def assemble_engine(
-    checkpoint: Checkpoint, backend: Backend, options: Options, loader: MediaLoader | None = None
+    checkpoint: Checkpoint, backend: Backend, options: Options, loader: MediaLoader | None = None, models: int = 1
 ) -> Engine:
-    """Without a `loader` no row has media, and the encoder is not loaded."""
+    """Without a `loader` no row has media, and the encoder is not loaded. It takes one of `models` shares of memory."""
     architecture, family, embedder = checkpoint.architecture, checkpoint.family, None
     mend = "The model does not fit in memory. Use a smaller one."
     try:
@@ -50,32 +51,31 @@ def assemble_engine(
             encoder = Encoder(family, checkpoint.weights, backend)
             embedder = MediaEmbedder(family, encoder, loader, options.media.cache_size)
         mend = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-        pool = _size_pool(model, options)
+        pool = _size_pool(model, options, models)
         mend = "The cache does not fit in memory. Lower cache.device_size."
         model.allocate_cache(pool.capacity_tokens)
     except MemoryError:
         raise Refusal(mend) from None
-    cache = RadixCache(pool) if options.cache.enabled else NoReuseCache(pool)
-    scheduler = Scheduler(cache, options.scheduler, embedder)
+    scheduler = Scheduler(open_cache(pool, model, checkpoint, options), options.scheduler, embedder)
     if family and family.speech:
         return Transcriber(model, scheduler, backend.runs_ahead, family.speech, architecture.vocabulary_size)
     return Engine(model, scheduler, backend.runs_ahead)
 
 
-def _size_pool(model: Decoder, options: Options) -> PagePool:
+def _size_pool(model: Decoder, options: Options, models: int) -> PagePool:
     architecture, page_size = model.architecture, options.cache.page_size
 
     def rehearse() -> None:
         steps = rehearsal.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
         model.rehearse(steps, rehearsal.PAGES * page_size)
 
-    token_bytes = sum(model.backend.slot_bytes(attention) for attention in architecture.layers)
+    token_bytes = sum(model.row_bytes)
     if options.cache.device_size:
         tokens = options.cache.device_size // token_bytes
     else:
         ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * options.scheduler.max_running, architecture.context_length)
         with model.backend.active():
-            tokens = min(model.backend.cache_budget(rehearse) // token_bytes, ample)
+            tokens = min(model.backend.cache_budget(rehearse) // models // token_bytes, ample)
     if tokens < page_size:
         raise Refusal(
             f"The cache has no room for one page of {page_size * token_bytes} bytes. "

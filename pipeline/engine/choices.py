@@ -77,6 +77,7 @@ class Branch(Request):
         self.admitted_at = row.admitted_at
         self._row, self._index, self._heard, self._sound = row, index, 0, True
         self.wanted = self.prompt_length - len(self._nodes)
+        self.lasting = 0 if index else row.prompt_length
         row.open_branches += 1
 
     def draw(self, position: int) -> Draw:

@@ -123,6 +123,11 @@ class Engine:
         """Forget a prompt of which nothing will be asked."""
         del self._prompts[handle]
 
+    def close(self) -> None:
+        if self.scheduler.embedder:
+            self.scheduler.embedder.close()
+        self.scheduler.cache.close()
+
     def step(self) -> list[Answer]:
         step = self.scheduler.schedule()
         start = time.perf_counter()

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.cache.radix import shared_length
 from pipeline.engine.request import NOT_FINITE, Prompt, Request
 from pipeline.step import Choice, Draw
 
@@ -34,9 +35,7 @@ class Reading(Request, ABC):
 
     def reusable(self) -> int:
         if self.admitted_at is None:
-            pairs = enumerate(zip(self.keys, self._trail.keys, strict=False))
-            shortest = min(len(self.keys), len(self._trail.keys))
-            shared = next((at for at, (ours, theirs) in pairs if ours != theirs), shortest)
+            shared = shared_length(self.keys, self._trail.keys)
             self._heard = self.wanted = min(self._borrowable(shared), self.length - 1)
             self._lender = self._trail.results
         return self.wanted

@@ -81,6 +81,7 @@ class Request:
         self.tokens = list(self.prompt.tokens)
         self.prompt_length = len(self.tokens)
         self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
+        self.lasting = self.prompt_length  # positions that the lower tiers have yet to be told of
         sampling = self.sampling
         self._limit = min(self.prompt_length + sampling.max_tokens, self.ending.context_length)
         self._loop_watch = LoopWatch() if sampling.stop_repetition else None

@@ -51,6 +51,7 @@ class Scheduler:
             self._finished.append(request)
         else:
             (self.waiting.appendleft if first else self.waiting.append)(request)
+            self.cache.plan.add(request.keys)
 
     def schedule(self) -> Step:
         """Spend one budget of tokens, on running requests first and then on waiting ones.
@@ -59,6 +60,7 @@ class Scheduler:
         """
         step = Step(self.pool.page_size)
         self._asking.append(([], []))
+        self.cache.begin_step()
         self._retire()
         preemptions = self.preemptions
         index = 0
@@ -73,7 +75,7 @@ class Scheduler:
                 self._preempt(self.running.pop())
 
         memory_is_short = self.preemptions > preemptions and bool(self.running)
-        while self.waiting and self._budget(step) and len(self.running) < self.options.max_running:
+        while self.waiting and self._has_room(step):
             request = self.waiting[0]
             if request.length > self.pool.capacity_tokens:
                 self._reject(self._too_large(request))
@@ -84,8 +86,9 @@ class Scheduler:
             except RowError as error:
                 self._reject(str(error))
                 continue
-            self.running.append(self.waiting.popleft())
+            self.running.append(self._dequeue())
             self._advance(request, step)
+        self.cache.end_step(step, (request.keys for request in self.waiting if request.admitted_at is None))
         if self.embedder:
             self.embedder.expect(self._items_ahead())
         if not step.tokens:
@@ -101,6 +104,9 @@ class Scheduler:
                 continue
             known = len(request.tokens)
             request.accept(choice)
+            if request.lasting and not request.error and (request.generates or request.finish_reason):
+                self.cache.keep(request.keys, request.lasting, min(request.cached_tokens or 0, request.lasting))
+                request.lasting = 0
             grew = len(request.tokens) > known
             chosen += grew
             if request.finish_reason:
@@ -125,6 +131,15 @@ class Scheduler:
     def _budget(self, step: Step) -> int:
         return self.options.chunk_tokens - len(step.tokens)
 
+    def _has_room(self, step: Step) -> bool:
+        has_seat = len(self.running) < self.options.max_running
+        return has_seat and self._budget(step) > 0 and len(step.loaded) < self.cache.most_loaded
+
+    def _dequeue(self) -> Request:
+        request = self.waiting.popleft()
+        self.cache.plan.discard(request.keys)
+        return request
+
     def _grow(self, request: Request, spare_pages: int = 0) -> bool:
         """Give every known token a slot."""
         missing = self.pool.pages_for(request.length) - len(request.pages)
@@ -135,8 +150,8 @@ class Scheduler:
         return True
 
     def _admit(self, request: Request, step: Step) -> bool:
-        size = self.pool.page_size
-        request.lock = self.cache.match(request.keys, request.reusable())
+        size, reusable = self.pool.page_size, request.reusable()
+        request.lock = self.cache.match(request.keys, reusable)
         slots = self.cache.slots(request.lock)
         request.pages = array("i", [slot // size for slot in slots[size - 1 :: size]])
         self.pool.retain(request.pages)
@@ -151,11 +166,17 @@ class Scheduler:
             self.cache.evict_all()
             return self._admit(request, step)
 
-        self._embed(request, len(slots))
+        below, pages = self.cache.below(request.lock, request.keys, reusable), request.pages
+        cached = len(slots) + len(below.host_slots) + below.stored_tokens
+        self._embed(request, cached)
+        if cached > len(slots):
+            self.cache.load(below, (pages[at // size] * size + at % size for at in range(len(slots), cached)), step)
+            if request.admitted_at is None:
+                self.cache.hits.update(host=len(below.host_slots), storage=below.stored_tokens)
         head = slots[shared_pages * size :]
         step.copy_from += head
-        step.copy_to.extend(request.pages[shared_pages] * size + offset for offset in range(len(head)))
-        request.computed = len(slots)
+        step.copy_to.extend(pages[shared_pages] * size + offset for offset in range(len(head)))
+        request.computed = cached
         if request.cached_tokens is None:
             request.cached_tokens, request.admitted_at = request.computed, time.perf_counter()
         return True
@@ -239,7 +260,7 @@ class Scheduler:
     def _detach_forks(self, request: Request) -> list[Request]:
         forks, request.forks = request.forks, []
         for fork in forks:
-            fork.cached_tokens, fork.admitted_at = request.prompt_length, request.admitted_at
+            fork.cached_tokens, fork.admitted_at, fork.lasting = request.prompt_length, request.admitted_at, 0
         return forks
 
     def _offer(self, request: Request) -> None:
@@ -262,7 +283,7 @@ class Scheduler:
 
     def _reject(self, cause: str) -> None:
         """Fail the first request that waits."""
-        request = self.waiting.popleft()
+        request = self._dequeue()
         self._release(request)
         for sample in (request, *self._detach_forks(request)):
             sample.fail(cause)

@@ -1,6 +1,6 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3, which differ only in biases, norms and windows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from pipeline.backends.protocol import Activations, Attention, Backend, Batch, L
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.weights import Weights
-from pipeline.step import Outcome, Step
+from pipeline.step import Outcome, Rows, Step
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Decoder:
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         self.architecture = architecture
         self.backend = backend
+        self.row_bytes = [backend.slot_bytes(attention) for attention in architecture.layers]
         self._weights = weights
         self._caches: list[LayerCache] = []
 
@@ -46,6 +47,13 @@ class Decoder:
     def run(self, step: Step) -> Outcome:
         with self.backend.active():
             return self._run(step, self.layers, self._caches)
+
+    def take_rows(self, slots: Sequence[int]) -> Callable[[], list[Rows]]:
+        with self.backend.active():
+            return self.backend.take_rows(self._caches, slots)
+
+    def stage_rows(self, rows: Rows) -> Any:
+        return self.backend.stage_rows(rows)
 
     def rehearse(self, steps: Iterable[Step], slots: int) -> None:
         """Run steps for their memory alone. Layers reuse it, so one of each kind will do."""
@@ -71,11 +79,20 @@ class Decoder:
         with self.backend.active():
             return [self.backend.layer_cache(layer.attention, slots) for layer in layers]
 
+    def _arrived(
+        self, step: Step, batch: Batch, layers: Sequence[Any], caches: Sequence[LayerCache]
+    ) -> Iterator[tuple[Any, LayerCache]]:
+        """Each layer and its cache, once that has what the step loads. Later layers load meanwhile."""
+        for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
+            if step.arrival:
+                self.backend.put_rows(cache, batch, step.arrival(index))
+            yield layer, cache
+
     def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> Outcome:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
         x = self._embed(step, batch)
-        for layer, cache in zip(layers, caches, strict=True):
+        for layer, cache in self._arrived(step, batch, layers, caches):
             qkv = ops.linear(x, layer.qkv, layer.attention_norm)
             queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
             if layer is layers[-1]:  # no later layer reads the positions that need no output

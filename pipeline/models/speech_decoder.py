@@ -47,14 +47,14 @@ class SpeechDecoder(Decoder):
         if not sound.tokens:
             return self._speak(text, layers, caches)
         heard = self._hear(replace(sound, copy_from=array("i"), copy_to=array("i")), layers, caches)
-        spoken = self._speak(text, layers, caches)
+        spoken = self._speak(replace(text, arrival=None), layers, caches)
         return lambda: heard() + spoken()
 
     def _hear(self, step: Step, layers: Sequence[SpeechLayer], caches: Sequence[LayerCache]) -> Outcome:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
         states = self._embed(step, batch)
-        for layer, cache in zip(layers, caches, strict=True):
+        for layer, cache in self._arrived(step, batch, layers, caches):
             ops.write_cache(cache, ops.linear(states, layer.sound_qkv), batch, None, None)
         return ops.submit(batch, None)
 
@@ -73,7 +73,7 @@ class SpeechDecoder(Decoder):
         )
 
         x = self._embed(step, batch) + ops.embed(self.places, among_tokens)
-        for layer, cache in zip(layers, caches, strict=True):
+        for layer, cache in self._arrived(step, batch, layers, caches):
             queries = ops.write_cache(cache, ops.linear(x, layer.qkv, layer.attention_norm), batch, None, None)
             x = ops.linear(ops.attend(cache, queries, among_tokens, layer.attention), layer.attention_output, add_to=x)
             queries = ops.linear(x, layer.cross_query, layer.cross_norm)

@@ -1,6 +1,6 @@
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -53,6 +53,7 @@ class Metrics:
     def summary(self, backends: Sequence[Backend]) -> dict[str, Any]:
         now, engines = time.perf_counter(), self.engines
         ready_at, embedders = self.ready_at or now, [engine.scheduler.embedder for engine in engines]
+        hits = sum((engine.scheduler.cache.hits for engine in engines), Counter[str]())
         kernel_seconds: dict[str, float] = defaultdict(float)
         for kernel, seconds in (each for backend in backends for each in backend.kernel_seconds().items()):
             kernel_seconds[kernel] += seconds
@@ -64,9 +65,9 @@ class Metrics:
             "generated_tokens": self.generated_tokens,
             "prefill_tokens": sum(engine.prefill_tokens for engine in engines),
             "prefill_tokens_optimal": self.prefill_tokens_optimal,
-            "cached_tokens_device": self.cached_tokens,
-            "cached_tokens_host": 0,
-            "cached_tokens_storage": 0,
+            "cached_tokens_device": max(self.cached_tokens - hits.total(), 0),
+            "cached_tokens_host": hits["host"],
+            "cached_tokens_storage": hits["storage"],
             "media_items": self.media_items,
             "media_encoded": sum(embedder.encoded for embedder in embedders if embedder),
             "preemptions": sum(engine.scheduler.preemptions for engine in engines),

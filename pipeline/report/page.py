@@ -8,13 +8,14 @@ from jinja2 import Environment
 
 from pipeline.report import charts
 from pipeline.report.summary import JobSummary
+from pipeline.report.terminal import reused_share
 
 FIGURES: dict[str, Callable[[dict[str, Any]], str]] = {
     "rows": lambda metrics: f"{metrics['rows']:,}",
     "failed": lambda metrics: f"{metrics['rows_failed']:,}",
     "seconds": lambda metrics: f"{metrics['run_seconds']:,.2f}",
     "tokens/s": lambda metrics: f"{metrics['tokens_per_second']:,.0f}",
-    "reused": lambda metrics: f"{metrics['cached_tokens_device'] / max(metrics['input_tokens'], 1):.0%}",
+    "reused": lambda metrics: f"{reused_share(metrics):.0%}",
     "peak MB": lambda metrics: f"{metrics['peak_memory_bytes'] / 1e6:,.0f}",
 }
 SCORES: dict[str, Callable[[dict[str, Any]], str]] = {

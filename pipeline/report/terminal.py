@@ -40,6 +40,11 @@ def excerpt(value: object) -> str:
     return printable(text[:SHOWN_CHARACTERS]) + "…" * (len(text) > SHOWN_CHARACTERS)
 
 
+def reused_share(metrics: dict[str, Any]) -> float:
+    cached = sum(metrics[f"cached_tokens_{tier}"] for tier in ("device", "host", "storage"))
+    return float(cached / max(metrics["input_tokens"], 1))
+
+
 def show_result(
     console: Console,
     folder: ResultFolder,
@@ -61,11 +66,10 @@ def show_result(
         console.print("", table, "", sep="\n", soft_wrap=False)
 
     resumed = f" ({metrics['rows_resumed']:,} from earlier runs)" * bool(metrics["rows_resumed"])
-    reused = metrics["cached_tokens_device"] / max(metrics["input_tokens"], 1)
     console.print(
         f"{metrics['rows']:,} rows{resumed} in {metrics['run_seconds']:.1f} s, "
         f"after {metrics['startup_seconds']:.1f} s of start-up: "
-        f"{metrics['input_tokens']:,} prompt tokens ({reused:.0%} reused), {metrics['generated_tokens']:,} generated."
+        f"{metrics['input_tokens']:,} prompt tokens ({reused_share(metrics):.0%} reused), {metrics['generated_tokens']:,} generated."
     )
     if metrics["rows_failed"]:
         errors = (batch[0].drop_null() for batch in folder.batches(output.table_format, [prefix + "error"]))

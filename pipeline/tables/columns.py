@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline.errors import Refusal, suggestion
+from pipeline.errors import BrokenRun, Refusal, suggestion
 from pipeline.options import OutputOptions
 
 _SCRATCH = {b"prefold": b"scratch"}
@@ -28,6 +28,8 @@ def row_field(dataset: pa.Schema) -> pa.Field:
 def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:
     """Append `fields`. Any other entry of `values` replaces the column of its name."""
     schema = pa.schema([*batch.schema, *fields])
+    for name in (name for name in schema.names[batch.num_columns :] if name not in values):
+        raise BrokenRun(f"A stage gave no values for {name!r}, which it adds.")
     columns = [pa.array(values[each.name], each.type) if each.name in values else batch[each.name] for each in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
@@ -80,8 +82,8 @@ def _parquet_can_store(field: pa.Field) -> bool:
 class AnswerColumn:
     """An added column, or a field inside one, such as `parsed.total`."""
 
-    def __init__(self, path: str | None, flowing: pa.Schema, option: str) -> None:
-        self.name, *self._fields = str(path).split(".")
+    def __init__(self, path: str, flowing: pa.Schema, option: str) -> None:
+        self.path, (self.name, *self._fields) = path, path.split(".")
         names, kind = _added_names(flowing), pa.struct(flowing)
         for name in (self.name, *self._fields):
             if name not in names:
@@ -89,6 +91,7 @@ class AnswerColumn:
                 raise Refusal(f"{option} is {path}, and the answers have no {name!r}.{known}")
             kind = kind.field(name).type
             names = [each.name for each in kind] if pa.types.is_struct(kind) else []
+        self.type = kind
 
     def of(self, batch: pa.RecordBatch) -> list[Any]:
         column = batch[self.name]

@@ -1,6 +1,7 @@
 """What makes a job the same job, and which folder is its own."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +30,10 @@ class Identity:
         return [key for key in self.facts | other.facts if self.facts.get(key) != other.facts.get(key)]
 
     def only_allows_more_tokens(self, other: "Identity") -> bool:
-        return self.differences(other) == [MAX_TOKENS] and bool(self.facts[MAX_TOKENS] > other.facts[MAX_TOKENS])
+        changed = self.differences(other)
+        return bool(changed) and all(
+            key.endswith(MAX_TOKENS) and self.facts.get(key, 0) > other.facts.get(key, math.inf) for key in changed
+        )
 
 
 def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) -> str:
@@ -46,4 +50,4 @@ def _with_fewer_tokens(identity: Identity, dataset_name: str) -> Iterator[tuple[
         with suppress(PipelineError, KeyError):
             other = Identity((ResultFolder(str(path)).read_json("job.json") or {})["identity"])
             if identity.only_allows_more_tokens(other):
-                yield other.facts[MAX_TOKENS], path
+                yield sum(value for key, value in other.facts.items() if key.endswith(MAX_TOKENS)), path

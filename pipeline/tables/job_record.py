@@ -192,11 +192,11 @@ class JobRecord:
         for row in changed_media[earlier.has_answer(changed_media)][:1]:
             raise Refusal(f"{self.folder.url} holds another job. This one differs in: the media of row {row}.\n{MEND}")
         before = Identity(stored["identity"])
-        if self._identity.differences(before):
+        if changed := self._identity.differences(before):
             if earlier.rows_in_parts < self._rows:
                 raise Refusal(
                     f"{self.folder.url} is not finished, and a larger {MAX_TOKENS} is only for its failed rows. "
-                    f"Finish it first, with {MAX_TOKENS}={before.facts[MAX_TOKENS]}."
+                    f"Finish it first, with {' '.join(f'{key}={before.facts[key]}' for key in changed)}."
                 )
             self._identity = before
         return metrics if is_done and earlier.rows_in_parts == self._rows else None

@@ -113,3 +113,32 @@ def test_a_vote_goes_to_the_most_common_answer_and_a_tie_to_the_earlier(run_grap
         shares.add(table["vote_share"][start])
     assert {0.5, 0.75} <= shares
     assert result.metrics["accuracy"] == table["vote"].count("1") / 48
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ({"a": ask("x", "load"), "b": ask("x", "load"), "echo": node(echo, "a", "b")}, "ends in 2 answers"),
+        ({"a": ask("x", "load"), "b": ask("x", "a", when="said == 'A'")}, "some rows skip b_generated_text"),
+        (
+            {"a": ask("x", "load", sampling={"json_schema": {"properties": {"k": {"enum": [1]}}, "type": "object"}})},
+            r"answer=a_parsed\.k",
+        ),
+    ],
+)
+def test_an_answer_in_doubt_must_be_named(run_graph, nodes, message):
+    with pytest.raises(Refusal, match=message):
+        run_graph(ROWS, nodes, GOLD[0])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ['sampling.json_schema={"enum": ["a"]}'],
+        ["sampling.regex=a", "dag=draft_then_judge", "dag.revise.when=false"],
+        ["sampling.regex=a", "output.prefix=my_", "evaluate.answer=my_generated_text"],
+    ],
+)
+def test_the_answer_is_what_the_user_takes_it_for(run, overrides):
+    rows = [{"text": "x", "label": label} for label in "aaab"]
+    assert run(rows, GOLD[0], *overrides).metrics["accuracy"] == 0.75

@@ -183,6 +183,8 @@ def test_a_dry_run_shows_the_first_step(run_graph, tmp_path):
             [],
             "2 and 3 samples",
         ),
+        ({"a": DRAFT, "b": ask("x", "a", follows=["a"])}, [], "must name an earlier node"),
+        ({"a": node("classify", "load", classify={"choices": [True, False]})}, [], "put quotes round"),
         ({"a": DRAFT, "b": node("vote", "a")}, [], "needs several samples"),
     ],
 )
@@ -202,3 +204,28 @@ def test_a_follow_up_sees_a_reply_without_its_stop(run_graph):
     turn = len(">\n>user\n?>\n>assistant\n")  # a control token is one
     assert row["draft_finish_reason"] == "stop"
     assert row["next_num_input_tokens"] == row["draft_num_input_tokens"] + row["draft_num_generated_tokens"] - 1 + turn
+
+
+def test_what_no_step_would_see_is_refused(run_graph, tiny):
+    with pytest.raises(Refusal, match="The column 'image' is image"):
+        run_graph([{"text": "a", "image": "a.png"}], {"a": DRAFT})
+    with pytest.raises(Refusal, match="every step of this DAG names its own"):
+        run_graph(ROWS, {"a": DRAFT}, f"dag.a.model={tiny}", "model=/absent")
+
+
+def test_one_folder_under_two_spellings_is_one_model(run_graph, tiny, monkeypatch):
+    monkeypatch.setattr("pipeline.models.decoder.Decoder.allocate_cache", counting(loads := []))
+    run_graph(ROWS, {"a": DRAFT, "b": ask("x", "a", model=f"{tiny}/")})
+    assert len(loads) == 1
+
+
+def test_a_retry_may_allow_a_step_more_tokens(run_graph, tmp_path):
+    nodes, folder = {"a": ask("{{ text }}", "load", sampling={"regex": "a{6}"})}, f"output.path={tmp_path}/kept"
+    assert run_graph(ROWS, nodes, folder).metrics["rows_failed"] == len(ROWS)
+    retried = run_graph(ROWS, nodes, folder, "dag.a.sampling.max_tokens=9", "output.retry_failed=true")
+    assert column(retried, "a_generated_text") == ["aaaaaa"] * len(ROWS)
+
+
+def test_a_truncated_prompt_leaves_room_for_the_turns_that_follow(run):
+    result = run([{"text": "a" * 2000}], "dag=draft_then_judge", "prompt.overflow=truncate", "dag.revise.when=true")
+    assert (column(result, "prompt_truncated"), column(result, "error")) == ([True], [None])

@@ -128,3 +128,11 @@ def test_a_store_that_never_answers_is_refused(run, server):
         run("s3://bucket/rows.jsonl")
     with pytest.raises(Refusal, match="s3://bucket/out"):
         run(ROWS, "output.path=s3://bucket/out")
+
+
+def test_a_cache_in_a_bucket_serves_the_next_job_and_is_pruned(run, server):
+    rows, storage = [{"text": f"{at} " * 40} for at in range(4)], "cache.storage=s3://bucket/cache"
+    cold, warm = run(rows, storage), run(rows, storage)
+    assert (warm.metrics["prefill_tokens"], steady(warm.table)) == (len(rows), steady(cold.table))
+    run(ROWS[:1], storage, "cache.storage_size=200KB")
+    assert 0 < sum(path.stat().st_size for path in server.bucket.glob("cache/*/*/*.kv")) <= 200_000

@@ -83,6 +83,9 @@ class FakeEmbedder:
     def expect(self, items):
         pass
 
+    def close(self):
+        pass
+
     def rows(self, item):
         if item.key == -1:
             raise RowError("corrupt")
@@ -96,9 +99,7 @@ def fake_engine(pages, page_size, reuse=True, ahead=False, **options):
 
 def check_books(scheduler):
     cache, pool = scheduler.cache, scheduler.pool
-    nodes = list(cache.root.children.values())
-    for node in nodes:
-        nodes.extend(node.children.values())
+    nodes = cache.root.descendants()
     holders = Counter(page for node in nodes for page in cache.pages_of(node))
     holders.update(page for request in scheduler.running for page in request.pages)
     assert {page: count for page, count in enumerate(pool.holders) if count} == holders

@@ -53,6 +53,7 @@ class Batch:
     queries: Queries
     tokens: Array
     slots: Array
+    loaded: Array | None
     copies: tuple[Array, Array] | None
     rotation: Any
     finite: list[Array] = field(default_factory=list)  # for each layer, a flag for each token's keys and values
@@ -76,11 +77,14 @@ def _drawn(columns: dict[str, NDArray[Any]]) -> list[Choice]:
 
 
 class DeviceBackend(ABC):
+    name: str
+    has_own_memory = False
     runs_ahead = True
 
     def __init__(self, options: Options, arrays: Arrays, dtype: str) -> None:
         self.dtype = dtype
         self.cache_dtype = options.cache.dtype or dtype
+        self.arithmetic = f"{self.name} {dtype}"
         self._xp = arrays
         self._share_attention = options.scheduler.share_attention
         self._memory_share = options.hardware.memory_share
@@ -101,6 +105,7 @@ class DeviceBackend(ABC):
             queries=queries,
             tokens=self._upload_tokens(np.array(step.tokens, np.int64)),
             slots=upload(slots),
+            loaded=upload(np.array(step.loaded, np.int64)) if step.loaded else None,
             copies=(upload(copy_from), upload(copy_to)) if step.copy_to else None,
             rotation=self._rotation(upload(turns), rotary),
         )

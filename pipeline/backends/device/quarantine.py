@@ -20,7 +20,7 @@ class Quarantine:
         """Takes every step, in order, with a flag for each of its tokens. Returns indexes into `step.kept`."""
         if not self._slots and finite.all():
             return set()
-        self._slots.difference_update(step.slots, step.copy_to)
+        self._slots.difference_update(step.slots, step.copy_to, step.loaded)
         self._slots.update(np.array(step.slots)[~finite].tolist())
         self._slots.update(
             [to for source, to in zip(step.copy_from, step.copy_to, strict=True) if source in self._slots]

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from pipeline.backends.mlx.pool import MlxPool
 from pipeline.backends.mlx.weights import Weights, stacked
 from pipeline.backends.protocol import Attention, Rotary, Weight
 from pipeline.options import Options
-from pipeline.step import Step
+from pipeline.step import Rows, Step
 
 # Steps differ in shape, so MLX would otherwise keep freed buffers of every size until memory ran out.
 SPARE_BUFFERS_SHARE = 0.1
@@ -99,6 +100,22 @@ class MlxBackend(DeviceBackend):
         mx.eval(empty)  # a lazy array belongs to the thread that made it
         self._pools.append(MlxPool(attention, empty, slots))
         return self._pools[-1]
+
+    def take_rows(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+        """At once: a gather that is still pending would make the next step copy the pool."""
+        index = mx.array(list(slots))
+        taken = [cache.rows[index].flatten(1).view(mx.uint8) for cache in caches]
+        mx.eval(taken)
+        layers = [np.array(each) for each in taken]
+        return lambda: layers
+
+    def stage_rows(self, rows: Rows) -> Rows:
+        return rows  # MLX's streams belong to threads, and the device reads the host's memory
+
+    def put_rows(self, cache: MlxPool, batch: Batch, staged: Rows) -> None:
+        rows = mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.rows.shape[1:])
+        assert batch.loaded is not None
+        cache.store(batch.loaded, rows, None)
 
     def batch(self, step: Step, rotary: Rotary) -> Batch:
         slots = (max(step.pages) + 1) * step.page_size

@@ -12,8 +12,10 @@ from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm,
 from pipeline.backends.protocol import Attention, Rotary
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.detect import choose_attention
+from pipeline.backends.torch.transfers import Staged, Transfers
 from pipeline.errors import Refusal, first_line
 from pipeline.options import Options
+from pipeline.step import Rows
 
 
 class TorchBackend(DeviceBackend):
@@ -34,7 +36,9 @@ class TorchBackend(DeviceBackend):
         if not self._on_gpu:
             torch.set_num_threads(hardware.threads or machine.usable_cores())
 
+        self.has_own_memory = self._on_gpu
         with self.active():
+            self._transfers = Transfers(self._device)
             self._attention: Any = choose_attention(arrays, generation, self._type, layers, hardware.attention)
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
         self.device = f"{self._device} ({model}, {self.dtype}, {self._attention.name} attention)"
@@ -80,6 +84,18 @@ class TorchBackend(DeviceBackend):
         # Not zeroed: attention reads only slots that were written, for its padding too.
         shape = (slots, 2 * attention.key_heads, attention.head_size)
         return Pool(attention, torch.empty(shape, dtype=getattr(torch, self.cache_dtype), device=self._device))
+
+    def take_rows(self, caches: Sequence[Pool], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+        index = self._xp.upload(np.array(slots, np.int64))
+        return self._transfers.download([cache.rows[index] for cache in caches])
+
+    def stage_rows(self, rows: Rows) -> Staged:
+        with self.active():
+            return self._transfers.stage(rows)
+
+    def put_rows(self, cache: Pool, batch: Batch, staged: Staged) -> None:
+        rows = self._transfers.receive(staged).view(cache.rows.dtype)
+        cache.rows.index_copy_(0, batch.loaded, rows.view(-1, *cache.rows.shape[1:]))
 
     def embed(self, table: Tensor, batch: Batch) -> Tensor:
         return table[batch.tokens]

@@ -1,0 +1,43 @@
+"""Shows the size of a cache.storage, and prunes it."""
+
+import argparse
+import sys
+
+from pipeline.cache.store_folder import File, StoreFolder
+from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
+from pipeline.options import parse_size
+
+
+def size(text: str) -> int:
+    return int(str(parse_size(text)))
+
+
+def tend(url: str, limit: int | None) -> None:
+    folder = StoreFolder(url)
+    try:
+        if not folder.exists():
+            raise Refusal(f"{url} holds no cache. Name the folder that was given as cache.storage.")
+        files = folder.files()
+        if limit is not None:
+            removed = folder.prune(files, limit)
+            print(f"Removed {_described(removed)}.")
+            files = list(set(files) - set(removed))
+    except OSError as error:
+        raise BrokenRun(f"{url}: {first_line(error)}") from None
+    print(f"{url} holds {_described(files)}.")
+
+
+def _described(files: list[File]) -> str:
+    return f"{sum(bool(file.name) for file in files):,} entries, {sum(file.size for file in files) / 2**20:,.1f} MiB"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m pipeline.cache", description=__doc__)
+    parser.add_argument("store", help="a folder or URL")
+    parser.add_argument("--prune", type=size, metavar="SIZE", help="keep at most this much, such as 10GiB or 0")
+    arguments = parser.parse_args()
+    try:
+        tend(arguments.store, arguments.prune)
+    except PipelineError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

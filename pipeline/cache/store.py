@@ -1,0 +1,167 @@
+"""The storage tier: a radix tree of files, which any number of jobs may read and extend.
+
+An entry is a run of tokens. Its name is a hash of the model and of every key up to its first. So a reader follows an
+entry as far as the keys agree, and then knows the name of the next: prefixes match to the token, and nothing is listed.
+"""
+
+import hashlib
+import logging
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pipeline.cache import entry as entries
+from pipeline.cache.entry import MOST_TOKENS, Damaged, Entry
+from pipeline.cache.radix import shared_length
+from pipeline.cache.store_folder import LINK, StoreFolder
+from pipeline.errors import first_line
+from pipeline.media.memo import Memo
+from pipeline.step import Rows
+
+KNOWN_ENTRIES = 2**14
+TRUSTED_SECONDS = 30  # other jobs add and prune. It is also how long a store that has failed is left alone
+
+log = logging.getLogger("prefold")
+
+
+class Store:
+    def __init__(self, folder: StoreFolder, model: str, row_bytes: Sequence[int], memory: int) -> None:
+        """`model` names everything but the keys that shapes keys and values. `memory` is for entries read ahead."""
+        self.folder = folder
+        self.faults = 0
+        self.unwritten = 0
+        self._model, self._row_bytes = model, row_bytes
+        self._read: Memo[Entry] = Memo(memory, lambda entry: sum(layer.nbytes for layer in entry.layers))
+        self._known: OrderedDict[str, tuple[list[int], float]] = OrderedDict()  # no keys for an absent entry
+        self._writing: dict[str, tuple[list[int], Callable[[], list[Rows]]]] = {}
+        self._paused_until = {"read": 0.0, "write": 0.0}
+        self._warned: set[str] = set()
+        self._lock = threading.Lock()
+
+    def read(self, keys: list[int], start: int, limit: int) -> list[list[Rows]]:
+        """As much of `keys[start:limit]` as is stored and sound, in pieces. Each has rows for every layer."""
+        pieces = []
+
+        def visit(name: str, at: int) -> int:
+            if at + (shared := shared_length(self._keys_of(name), keys[at:limit])) <= start or not shared:
+                return shared
+            entry = self._entry(name)
+            shared = shared_length(entry.keys, keys[at:limit])
+            if at + shared > max(at, start):
+                pieces.append([layer[max(start - at, 0) : shared] for layer in entry.layers])
+            return shared
+
+        self._walk(keys, limit, visit)
+        return pieces
+
+    def extend(self, keys: list[int], save: Callable[[int, int, Callable[..., Callable[[], None]]], None]) -> None:
+        """Call `save` for each stretch of `keys` that is not stored, as `Controller.to_storage` takes it."""
+
+        def visit(name: str, at: int) -> int:
+            if shared := shared_length(self._keys_of(name), keys[at : at + MOST_TOKENS]):
+                return shared
+            if self._is_paused("write"):
+                self.unwritten += 1
+                return 0
+            # Entries end at fixed positions, so two jobs that race for one name spoil no later entry of each other's.
+            end = min(len(keys), (at // MOST_TOKENS + 1) * MOST_TOKENS)
+            save(at, end, partial(self._claim, name, keys[at:end]))
+            return end - at
+
+        self._walk(keys, len(keys), visit)
+
+    def keep_bound(self) -> None:
+        try:
+            self._forget(self.folder.keep_bound())
+        except OSError as error:
+            self._fault("write", f"cannot be pruned ({first_line(error)})")
+
+    def _walk(self, keys: list[int], limit: int, visit: Callable[[str, int], int]) -> None:
+        """`visit` returns how many keys an entry has in common with the rest."""
+        digest, parent = hashlib.sha256(f"{self._model}\n".encode()), "0" * LINK
+        at = hashed = 0
+        while at < limit:
+            digest.update(f"{','.join(map(str, keys[hashed : at + 1]))},".encode())
+            name = f"{digest.hexdigest()[:32]}-{parent}"
+            if not (shared := visit(name, at)):
+                return
+            at, hashed, parent = at + shared, at + 1, name[:LINK]
+
+    def _keys_of(self, name: str) -> list[int]:
+        with self._lock:
+            if name in self._writing:
+                return self._writing[name][0]
+            keys, asked_at = self._known.get(name, ([], -math.inf))
+        return keys if time.monotonic() - asked_at < TRUSTED_SECONDS else self._entry(name).keys
+
+    def _entry(self, name: str) -> Entry:
+        if writing := self._writing.get(name):
+            return Entry(writing[0], writing[1]())
+        try:
+            # What is remembered must not vouch for a file that may have been pruned since.
+            era = time.monotonic() // TRUSTED_SECONDS, self.folder.pruned
+            return self._read.get((name, era), partial(self._fetch, name))
+        except LookupError:
+            return Entry([], [])
+
+    def _fetch(self, name: str) -> Entry:
+        entry, asked_at = None, time.monotonic()
+        try:
+            content = None if self._is_paused("read") else self.folder.read(name)
+            entry = None if content is None else entries.decode(name, content, self._row_bytes)
+        except Damaged:
+            self._fault("damage", f"has a damaged entry, {name}")
+        except OSError as error:
+            self._fault("read", f"cannot be read ({first_line(error)})")
+        self._note(name, entry.keys if entry else [], asked_at)
+        if not entry:
+            raise LookupError(name)
+        return entry
+
+    def _claim(self, name: str, keys: list[int], rows: Callable[[], list[Rows]]) -> Callable[[], None]:
+        """From now on the entry is found, in memory until its file is there."""
+        with self._lock:
+            self._writing[name] = keys, rows
+        return partial(self._write, name, keys, rows)
+
+    def _write(self, name: str, keys: list[int], rows: Callable[[], list[Rows]]) -> None:
+        written: list[int] = []
+        try:
+            layers = rows()
+            try:
+                if not self._is_paused("write"):
+                    self._forget(self.folder.write(name, entries.encode(name, Entry(keys, layers))))
+                    written = keys
+            except OSError as error:
+                self._fault("write", f"cannot be written ({first_line(error)})")
+        finally:
+            self._note(name, written, time.monotonic())
+            with self._lock:
+                self.unwritten += not written
+                del self._writing[name]
+
+    def _note(self, name: str, keys: list[int], asked_at: float) -> None:
+        """Unless a later answer has come meanwhile."""
+        with self._lock:
+            self._known[name] = max((keys, asked_at), self._known.pop(name, ([], -math.inf)), key=lambda each: each[1])
+            if len(self._known) > KNOWN_ENTRIES:
+                self._known.popitem(last=False)
+
+    def _forget(self, names: list[str]) -> None:
+        with self._lock:
+            for name in names:
+                self._known.pop(name, None)
+
+    def _is_paused(self, kind: str) -> bool:
+        return time.monotonic() < self._paused_until[kind]
+
+    def _fault(self, kind: str, cause: str) -> None:
+        with self._lock:
+            self.faults += 1
+            self._paused_until[kind] = time.monotonic() + TRUSTED_SECONDS
+            if kind not in self._warned:
+                self._warned.add(kind)
+                log.warning(f"Warning: cache.storage={self.folder.url} {cause}. What it lacks is computed again.")
