@@ -74,3 +74,12 @@ def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
     cases = ["--only", "distinct", "memory", "--rounds", 1, "--pictures", 5]
     printed = benchmark("media", "--workload", path, "--model", multimodal("idefics3"), *cases)
     assert re.findall(r"\| (\S+) \| (\d+) \|", printed) == [("rows-distinct", "3"), ("5", "5")]  # media_encoded
+
+
+@pytest.mark.slow
+def test_cache_and_classify(small, tiny, tmp_path):
+    printed = benchmark("cache", *small, "--rounds", 1, "--documents", 1, "--words", 100)
+    assert len(re.findall(r"^\| (?:From storage|Storage) \| \d", printed, re.MULTILINE)) == 3
+    (tmp_path / "labels.txt").write_text("yes\nno")
+    printed = benchmark("classify", tmp_path / "rows.jsonl", tmp_path / "labels.txt", "--model", tiny, "--rounds", 1)
+    assert re.search(r"\| exact \| [\d.]+ \| (\d+) \| \1 \|", printed)

@@ -9,6 +9,7 @@
 #include <optional>
 #include <tuple>
 
+#include "kernels/cache_rows.h"
 #include "python/arrays.h"
 
 namespace prefold {
@@ -44,7 +45,7 @@ Norm view(const OwnedNorm* norm, int width) {
 struct OwnedCache : LayerCache {
   Region memory;
   int slots;
-  size_t bytes = 0, touched_bytes = 0;
+  size_t touched_bytes = 0;
 
   void touch(int end_slot) {
     constexpr size_t kSystemPage = 4096;
@@ -68,8 +69,7 @@ struct OwnedCache : LayerCache {
       : LayerCache{nullptr, dtype == "float16", head_count, size}, slots(slot_count) {
     require(slots > 0, "slots", "must be positive");
     const size_t blocks = (static_cast<size_t>(slots) + kBlockSlots - 1) / kBlockSlots;
-    bytes = blocks * kBlockSlots * slot_bytes(heads, head_size, dtype);
-    memory = Region(bytes);
+    memory = Region(blocks * kBlockSlots * slot_bytes(heads, head_size, dtype));
     data = memory.data();
   }
 };
@@ -179,6 +179,28 @@ class Device {
     require(std::count(caches.begin(), caches.end(), nullptr) == 0, "caches", "must not hold None");
     run("touch", [&] {
       pool_.run(static_cast<int>(caches.size()), [&](int layer, int) { caches[layer]->touch(end_slot); });
+    });
+  }
+
+  template <class Byte>
+  void copy_rows(const std::vector<OwnedCache*>& caches, const py::array& slots,
+                 const std::vector<py::array>& rows) {
+    require(caches.size() == rows.size(), "rows", "must have an array for each cache");
+    const auto places = span_of<int32_t>(slots, "slots");
+    std::vector<Rows<Byte>> layers;
+    for (const OwnedCache* cache : caches) {
+      require(cache != nullptr, "caches", "must not hold None");
+      const auto& layer = layers.emplace_back(rows_of<Byte>(rows[layers.size()], "rows"));
+      require(
+          layer.count == std::ssize(places) &&
+              static_cast<size_t>(layer.width) ==
+                  OwnedCache::slot_bytes(cache->heads, cache->head_size, cache->half ? "float16" : "float32"),
+          "rows", "must be [slots, slot bytes]");
+      require_within(places, 0, cache->slots, "slots");
+    }
+    run("copy_rows", [&] {
+      pool_.run(static_cast<int>(caches.size()),
+                [&](int layer, int) { prefold::copy_rows(*caches[layer], places, layers[layer]); });
     });
   }
 
@@ -341,13 +363,6 @@ PYBIND11_MODULE(prefold_native, module) {
 
   py::class_<OwnedCache>(module, "LayerCache")
       .def(py::init<int, int, int, const std::string&>(), "slots"_a, "heads"_a, "head_size"_a, "dtype"_a)
-      .def_readonly_static("block_slots", &kBlockSlots)
-      .def("bytes",
-           [](const py::object& self) {
-             const auto& cache = self.cast<const OwnedCache&>();
-             return py::array_t<uint8_t>(static_cast<py::ssize_t>(cache.bytes),
-                                         static_cast<uint8_t*>(cache.data), self);
-           })
       .def_static("slot_bytes", &OwnedCache::slot_bytes, "heads"_a, "head_size"_a, "dtype"_a);
 
   py::class_<Device>(module, "Device")
@@ -360,6 +375,8 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
       .def("gelu", &Device::gelu, "x"_a)
       .def("touch", &Device::touch, "caches"_a, "end_slot"_a)
+      .def("take_rows", &Device::copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)
+      .def("put_rows", &Device::copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)
       .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,

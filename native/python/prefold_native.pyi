@@ -1,7 +1,7 @@
 """Prefold's CPU kernels, over NumPy arrays. Nothing is converted or copied: a mismatch is an error."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeAlias, final
+from typing import TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +31,7 @@ class Norm:
 
 @final
 class LayerCache:
-    block_slots: ClassVar[int]
     def __init__(self, slots: int, heads: int, head_size: int, dtype: str) -> None: ...
-    def bytes(self) -> NDArray[np.uint8]:
-        """Its memory, not a copy."""
-
     @staticmethod
     def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
 
@@ -72,6 +68,10 @@ class Device:
     def touch(self, caches: Sequence[LayerCache], end_slot: int) -> None:
         """Makes the memory of the slots before `end_slot` resident, in parallel. Changes no content."""
 
+    def take_rows(self, caches: Sequence[LayerCache], slots: _Ints, rows: Sequence[NDArray[np.uint8]]) -> None:
+        """Fills an array of [slots, slot bytes] from each cache: a token's key heads, and then its value heads."""
+
+    def put_rows(self, caches: Sequence[LayerCache], slots: _Ints, rows: Sequence[NDArray[np.uint8]]) -> None: ...
     def write_cache(
         self,
         cache: LayerCache,

@@ -29,7 +29,7 @@ for _kind, _pattern in {
     "float": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?",
     "merge": "<<",
 }.items():
-    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None)  # type: ignore[no-untyped-call]
+    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None)
 
 
 def read_schema(option: str) -> str:

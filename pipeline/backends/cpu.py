@@ -21,7 +21,6 @@ from pipeline.step import Choice, Outcome, Rows, Step
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
 
-BLOCK_SLOTS = native.LayerCache.block_slots
 LOGITS_BYTES = 64 * 2**20
 
 
@@ -44,9 +43,7 @@ class CpuBatch:
 class CpuCache:
     memory: native.LayerCache
     query_width: int
-    # Views of the memory, by block, slot of the block, head and dimension.
-    keys: NDArray[Any]
-    values: NDArray[Any]
+    slot_bytes: int
 
 
 @dataclass(frozen=True)
@@ -163,23 +160,18 @@ class CpuBackend:
     def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
         memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self.cache_dtype)
         self._caches.append(memory)
-        # A block holds, for each head, its keys by dimension and then its values by slot.
-        blocks = memory.bytes().view(self.cache_dtype).reshape(-(-slots // BLOCK_SLOTS), attention.key_heads, 2, -1)
-        keys = blocks[:, :, 0].reshape(*blocks.shape[:2], -1, BLOCK_SLOTS).transpose(0, 3, 1, 2)
-        values = blocks[:, :, 1].reshape(*blocks.shape[:2], BLOCK_SLOTS, -1).transpose(0, 2, 1, 3)
-        return CpuCache(memory, attention.heads * attention.head_size, keys, values)
+        return CpuCache(memory, attention.heads * attention.head_size, self.slot_bytes(attention))
 
     def take_rows(self, caches: Sequence[CpuCache], slots: Sequence[int]) -> Callable[[], list[Rows]]:
-        places = np.divmod(np.array(slots), BLOCK_SLOTS)
-        halves = [(cache.keys[places], cache.values[places]) for cache in caches]
-        return lambda: [np.stack(each, 1).reshape(len(slots), -1).view(np.uint8) for each in halves]
+        layers = [np.empty((len(slots), cache.slot_bytes), np.uint8) for cache in caches]
+        self._kernels.take_rows([cache.memory for cache in caches], np.array(slots, np.int32), layers)
+        return lambda: layers
 
     def stage_rows(self, rows: Rows) -> Rows:
-        return rows.view(self.cache_dtype)
+        return rows
 
     def put_rows(self, cache: CpuCache, batch: CpuBatch, staged: Rows) -> None:
-        places, rows = np.divmod(batch.loaded, BLOCK_SLOTS), staged.reshape(len(staged), 2, *cache.keys.shape[2:])
-        cache.keys[places], cache.values[places] = rows[:, 0], rows[:, 1]
+        self._kernels.put_rows([cache.memory], batch.loaded, [staged])
 
     def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
         names = ("tokens", "positions", "slots", "table_starts", "pages", "loaded", "copy_from", "copy_to", "kept")

@@ -69,7 +69,8 @@ def show_result(
     console.print(
         f"{metrics['rows']:,} rows{resumed} in {metrics['run_seconds']:.1f} s, "
         f"after {metrics['startup_seconds']:.1f} s of start-up: "
-        f"{metrics['input_tokens']:,} prompt tokens ({reused_share(metrics):.0%} reused), {metrics['generated_tokens']:,} generated."
+        f"{metrics['input_tokens']:,} prompt tokens ({reused_share(metrics):.0%} reused), "
+        f"{metrics['generated_tokens']:,} generated."
     )
     if metrics["rows_failed"]:
         errors = (batch[0].drop_null() for batch in folder.batches(output.table_format, [prefix + "error"]))

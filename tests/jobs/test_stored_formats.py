@@ -54,3 +54,13 @@ def test_a_later_format_is_refused_and_left_alone(stored, monkeypatch):
         with pytest.raises(Refusal, match="later Prefold"):
             stored(folder)
         assert snapshot(Path(folder)) == before
+
+
+def test_a_stored_cache_still_serves(stored):
+    job = ["model=model", "hardware=cpu", "hardware.instruction_set=plain", "dataset.limit=3", "sampling.max_tokens=4"]
+    warm, cold = (
+        pipeline.run("rows.jsonl", [*job, "cache.storage=cache"]),
+        pipeline.run("rows.jsonl", [*job, "output.path=cold"]),
+    )
+    assert warm.metrics["prefill_tokens"] == 3
+    assert warm.table["generated_tokens"] == cold.table["generated_tokens"]

@@ -310,3 +310,20 @@ def test_a_matrix_belongs_to_its_instruction_set() -> None:
 def test_slot_bytes_count_keys_values_and_padding() -> None:
     assert LayerCache.slot_bytes(3, 64, "float16") == 2 * 3 * 64 * 2
     assert LayerCache.slot_bytes(3, 6, "float32") == 2 * 3 * 16 * 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_rows_leave_and_enter_a_cache_as_keys_and_then_values(dtype: str) -> None:
+    device, caches = Device(2), [LayerCache(40, 2, 16, dtype) for _ in range(2)]
+    qkv, unturned = normal(3, 6 * 16), np.tile(np.repeat(np.float32([1, 0]), 8), (3, 1))
+    device.write_cache(caches[0], qkv, unturned, ints(39, 0, 17), ints(), ints())
+    taken, again = (np.empty((3, LayerCache.slot_bytes(2, 16, dtype)), np.uint8) for _ in range(2))
+    device.take_rows(caches[:1], ints(39, 0, 17), [taken])
+    assert_array_equal(taken.view(dtype), qkv[:, 32:].astype(dtype))
+    device.put_rows(caches[1:], ints(5, 6, 33), [taken])
+    device.take_rows(caches[1:], ints(33, 6, 5), [again])
+    assert_array_equal(again[::-1], taken)
+    with pytest.raises(IndexError, match="slots"):
+        device.put_rows(caches[:1], ints(0, 1, 40), [taken])
+    with pytest.raises(ValueError, match="slot bytes"):
+        device.take_rows(caches[:1], ints(0, 1, 2), [taken[:, :-1]])
