@@ -54,10 +54,8 @@ def small_pool(workload: Workload, arguments: argparse.Namespace, model: str) ->
     with tempfile.TemporaryDirectory(dir=SCRATCH.parent) as store:
         tiers = {"No lower tier": (), "Host": (f"cache.host_size={2 * size}",), "Storage": (f"cache.storage={store}",)}
         for name, tier in tiers.items():
-            run = workload.measure(*small, *tier)
-            print(
-                f"| {name} | {run['run_seconds']:.1f} | {run['prefill_tokens']:,} | {run['prefill_tokens'] / trie:.2f} |"
-            )
+            tokens = (run := workload.measure(*small, *tier))["prefill_tokens"]
+            print(f"| {name} | {run['run_seconds']:.1f} | {tokens:,} | {tokens / trie:.2f} |")
 
 
 def writing_through(workload: Workload, arguments: argparse.Namespace, model: str) -> None:

@@ -1,4 +1,3 @@
-import logging
 import time
 from typing import Any
 
@@ -42,10 +41,6 @@ class Publish(Answering):
                 held, since = [], time.monotonic()
             yield batch[:0]
         yield from self._once_stored(held)
-        if self._cache.store and self._cache.store.folder.pruned:
-            logging.getLogger("prefold").warning(
-                "Warning: cache.storage reached cache.storage_size, so it may have lost prompts of this job."
-            )
 
     @property
     def _cache(self) -> TieredCache:
@@ -57,4 +52,6 @@ class Publish(Answering):
         self._cache.flush()
         if (store := self._cache.store) and store.unwritten:
             raise BrokenRun(f"Cannot publish to cache.storage={store.folder.url}. Make room there, and run again.")
+        if store and store.folder.overflowed:
+            raise BrokenRun("The prompts do not fit in cache.storage_size. Raise it, and add output.overwrite=true.")
         return batches

@@ -1,3 +1,6 @@
+import logging
+from typing import Any
+
 import pyarrow as pa
 
 from pipeline.cache.store_folder import StoreFolder
@@ -11,5 +14,17 @@ class Restore(Prefill):
     def plan(self, schema: pa.Schema) -> pa.Schema:
         storage = self.job.options.cache.storage
         if not storage or not StoreFolder(storage).exists():
-            raise Refusal(f"The node {self.name!r} needs a cache.storage that dag=prefill has written to.")
+            raise Refusal(
+                f"The node {self.name!r} needs a cache.storage that dag=prefill has written to. "
+                "If that job is complete and its store is gone, run it with output.overwrite=true."
+            )
         return super().plan(schema)
+
+    def summary(self) -> dict[str, Any]:
+        metrics = self.job.metrics
+        if (missed := metrics.input_tokens - metrics.cached_tokens - metrics.rows) > 0:
+            logging.getLogger("prefold").warning(
+                f"Warning: cache.storage lacked {missed:,} prompt tokens, which were computed. "
+                "dag=prefill must have the same model, prompt, hardware and number types."
+            )
+        return {}

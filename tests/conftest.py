@@ -1,9 +1,11 @@
 import json
+import os
 from contextlib import suppress
 from functools import cache
 from itertools import count
 
 import pytest
+import torch
 from hypothesis import settings
 
 import pipeline
@@ -12,6 +14,15 @@ from tests.support.hardware import EVERYWHERE, using
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Each worker keeps to its own cores. Their threads would otherwise spin against each other's."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        mine = cores[int(worker.removeprefix("gw")) % workers :: workers] or cores
+        os.sched_setaffinity(0, mine)
+        torch.set_num_threads(len(mine))
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import xxhash
 from pipeline.step import Rows
 
 MAGIC = b"PREFOLDK"
-VERSION = 1
+VERSION = 1  # it must also rise when a kernel changes the bits of keys and values
 HEADER = struct.Struct("<8sIIQ")  # magic, version, the length of the keys, a checksum of the rest
 MOST_TOKENS = 256
 

@@ -72,6 +72,7 @@ class RadixCache:
     """On the device alone. `TieredCache` fills in the methods that do nothing here."""
 
     reuses = True
+    has_tiers = False
     most_loaded = 1  # a step admits no further row once it loads this many tokens
 
     def __init__(self, pool: PagePool) -> None:

@@ -9,8 +9,9 @@ import logging
 import math
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from pipeline.cache import entry as entries
@@ -22,7 +23,7 @@ from pipeline.media.memo import Memo
 from pipeline.step import Rows
 
 KNOWN_ENTRIES = 2**14
-TRUSTED_SECONDS = 30  # other jobs add and prune. It is also how long a store that has failed is left alone
+TRUSTED_SECONDS = 30  # other jobs add and prune. A store that fails is left alone this long, and then ever longer
 
 log = logging.getLogger("prefold")
 
@@ -31,14 +32,13 @@ class Store:
     def __init__(self, folder: StoreFolder, model: str, row_bytes: Sequence[int], memory: int) -> None:
         """`model` names everything but the keys that shapes keys and values. `memory` is for entries read ahead."""
         self.folder = folder
-        self.faults = 0
         self.unwritten = 0
         self._model, self._row_bytes = model, row_bytes
         self._read: Memo[Entry] = Memo(memory, lambda entry: sum(layer.nbytes for layer in entry.layers))
         self._known: OrderedDict[str, tuple[list[int], float]] = OrderedDict()  # no keys for an absent entry
         self._writing: dict[str, tuple[list[int], Callable[[], list[Rows]]]] = {}
         self._paused_until = {"read": 0.0, "write": 0.0}
-        self._warned: set[str] = set()
+        self._faults: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def read(self, keys: list[int], start: int, limit: int) -> list[list[Rows]]:
@@ -59,16 +59,18 @@ class Store:
 
     def extend(self, keys: list[int], save: Callable[[int, int, Callable[..., Callable[[], None]]], None]) -> None:
         """Call `save` for each stretch of `keys` that is not stored, as `Controller.to_storage` takes it."""
+        is_new = False  # what lies past a missing entry is not worth a round trip
 
         def visit(name: str, at: int) -> int:
-            if shared := shared_length(self._keys_of(name), keys[at : at + MOST_TOKENS]):
+            nonlocal is_new
+            end = min(len(keys), (at // MOST_TOKENS + 1) * MOST_TOKENS)
+            if shared := shared_length(self._keys_of(name, may_ask=not is_new), keys[at:end]):
                 return shared
             if self._is_paused("write"):
                 self.unwritten += 1
                 return 0
-            # Entries end at fixed positions, so two jobs that race for one name spoil no later entry of each other's.
-            end = min(len(keys), (at // MOST_TOKENS + 1) * MOST_TOKENS)
-            save(at, end, partial(self._claim, name, keys[at:end]))
+            is_new = True
+            save(at, end, partial(self._claim, name, keys[:end], at))
             return end - at
 
         self._walk(keys, len(keys), visit)
@@ -80,7 +82,11 @@ class Store:
             self._fault("write", f"cannot be pruned ({first_line(error)})")
 
     def _walk(self, keys: list[int], limit: int, visit: Callable[[str, int], int]) -> None:
-        """`visit` returns how many keys an entry has in common with the rest."""
+        """`visit` returns how many keys an entry has in common with the rest.
+
+        An entry starts at each multiple of `MOST_TOKENS`. The last such one is the parent of those after it, whichever
+        job wrote them and however they were cut.
+        """
         digest, parent = hashlib.sha256(f"{self._model}\n".encode()), "0" * LINK
         at = hashed = 0
         while at < limit:
@@ -88,14 +94,16 @@ class Store:
             name = f"{digest.hexdigest()[:32]}-{parent}"
             if not (shared := visit(name, at)):
                 return
-            at, hashed, parent = at + shared, at + 1, name[:LINK]
+            at, hashed, parent = at + shared, at + 1, parent if at % MOST_TOKENS else name[:LINK]
 
-    def _keys_of(self, name: str) -> list[int]:
+    def _keys_of(self, name: str, may_ask: bool = True) -> list[int]:
         with self._lock:
             if name in self._writing:
                 return self._writing[name][0]
             keys, asked_at = self._known.get(name, ([], -math.inf))
-        return keys if time.monotonic() - asked_at < TRUSTED_SECONDS else self._entry(name).keys
+        if time.monotonic() - asked_at < TRUSTED_SECONDS:
+            return keys
+        return self._entry(name).keys if may_ask else []
 
     def _entry(self, name: str) -> Entry:
         if writing := self._writing.get(name):
@@ -121,27 +129,50 @@ class Store:
             raise LookupError(name)
         return entry
 
-    def _claim(self, name: str, keys: list[int], rows: Callable[[], list[Rows]]) -> Callable[[], None]:
-        """From now on the entry is found, in memory until its file is there."""
+    def _claim(self, name: str, keys: list[int], start: int, rows: Callable[[], list[Rows]]) -> Callable[[], None]:
+        """From now on `keys[start:]` is found, in memory until its file is there."""
         with self._lock:
-            self._writing[name] = keys, rows
-        return partial(self._write, name, keys, rows)
+            self._writing[name] = keys[start:], rows
+        return partial(self._write, name, keys, start, rows)
 
-    def _write(self, name: str, keys: list[int], rows: Callable[[], list[Rows]]) -> None:
-        written: list[int] = []
+    def _write(self, name: str, keys: list[int], start: int, rows: Callable[[], list[Rows]]) -> None:
+        """If another job was first with that name, its entry stays, and ours begins where the two part."""
+        end, layers = start, rows()
+
+        def visit(name: str, at: int) -> int:
+            nonlocal end
+            if at < start:
+                return min(start, (at // MOST_TOKENS + 1) * MOST_TOKENS) - at
+            entry = Entry(keys[at:], [layer[at - start :] for layer in layers])
+            end += (shared := shared_length(self._create(name, entry), entry.keys))
+            return shared
+
         try:
-            layers = rows()
-            try:
-                if not self._is_paused("write"):
-                    self._forget(self.folder.write(name, entries.encode(name, Entry(keys, layers))))
-                    written = keys
-            except OSError as error:
-                self._fault("write", f"cannot be written ({first_line(error)})")
+            self._walk(keys, len(keys), visit)
         finally:
-            self._note(name, written, time.monotonic())
             with self._lock:
-                self.unwritten += not written
+                self.unwritten += end < len(keys)
                 del self._writing[name]
+
+    def _create(self, name: str, entry: Entry) -> list[int]:
+        """Returns the keys that the name then has."""
+        content = entries.encode(name, entry)
+        try:
+            if self._is_paused("write"):
+                return []
+            try:
+                self._forget(self.folder.write(name, content))
+            except FileExistsError:
+                with suppress(LookupError):
+                    return self._fetch(name).keys
+                if self._is_paused("read"):  # it may be sound
+                    return []
+                self._forget(self.folder.write(name, content, replace=True))
+        except OSError as error:
+            self._fault("write", f"cannot be written ({first_line(error)})")
+            return []
+        self._note(name, entry.keys, time.monotonic())
+        return entry.keys
 
     def _note(self, name: str, keys: list[int], asked_at: float) -> None:
         """Unless a later answer has come meanwhile."""
@@ -160,8 +191,9 @@ class Store:
 
     def _fault(self, kind: str, cause: str) -> None:
         with self._lock:
-            self.faults += 1
-            self._paused_until[kind] = time.monotonic() + TRUSTED_SECONDS
-            if kind not in self._warned:
-                self._warned.add(kind)
+            if time.monotonic() < self._paused_until.get(kind, 0):
+                return
+            self._paused_until[kind] = time.monotonic() + TRUSTED_SECONDS * 2 ** min(self._faults[kind], 6)
+            self._faults[kind] += 1
+            if self._faults[kind] == 1:
                 log.warning(f"Warning: cache.storage={self.folder.url} {cause}. What it lacks is computed again.")

@@ -7,8 +7,10 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from pipeline.storage import open_location
 
 LINK = 16  # the digits of its parent's hash in an entry's name
 PATIENCE_SECONDS = 2  # computing a prefix again is better than waiting long for it
+CALL_SECONDS, LISTING_SECONDS = 20, 300
 REMOTE_SIZE = 100 * 2**30
 SLACK = 0.1  # of the size: what a pruning frees, and what a job may write before it looks at the others' files
 ABANDONED_SECONDS = 3600
@@ -33,13 +36,41 @@ class File(NamedTuple):
     used_at: float
 
 
+class _Impatient:
+    """A remote filesystem whose calls fail when it has gone silent. A daemon thread is left to wait for them."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self._filesystem = filesystem
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        result: Future[Any] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(getattr(self._filesystem, name)(*arguments, **keywords))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, name="cache-call", daemon=True).start()
+        seconds = LISTING_SECONDS if name == "find" else CALL_SECONDS
+        if not wait([result], seconds).done:
+            raise TimeoutError(f"no answer in {seconds} s")
+        return result.result()
+
+
 class StoreFolder:
     def __init__(self, url: str, size: int | None = None) -> None:
         self.url, self.size = url, size
         self.pruned = 0
+        self.overflowed = False  # it has had to remove what was written or used since it was opened
         self._filesystem, root = open_location(url, "cache.storage", PATIENCE_SECONDS)
         self._path = f"{root.rstrip('/')}/kv-{VERSION}"
         self._is_local = isinstance(self._filesystem, LocalFileSystem)
+        self._filesystem = self._filesystem if self._is_local else _Impatient(self._filesystem)
+        self._opened_at = time.time()
         self._used: int | None = None
         self._unlisted = 0
         self._counting = threading.Lock()
@@ -64,20 +95,23 @@ class StoreFolder:
                 os.utime(path)
         return content
 
-    def write(self, name: str, parts: Sequence[bytes | memoryview]) -> list[str]:
-        """Returns the names that were removed to make room."""
-        path, removed = self._file(name), self._reserve(sum(map(len, parts)))
+    def write(self, name: str, parts: Sequence[bytes | memoryview], replace: bool = False) -> list[str]:
+        """Returns the names that were removed to make room. Raises `FileExistsError` unless it may `replace`."""
+        path = self._file(name)
+        if not replace and self._filesystem.exists(path):
+            raise FileExistsError(path)
+        removed = self._reserve(sum(map(len, parts)))
         if not self._is_local:
             with suppress(OSError):  # for the stores that have folders
                 self._filesystem.mkdirs(path.rpartition("/")[0], exist_ok=True)
-            self._filesystem.pipe_file(path, b"".join(parts))
+            self._filesystem.pipe_file(path, b"".join(parts), mode="overwrite" if replace else "create")
             return removed
         draft = Path(f"{path}.{uuid.uuid4().hex}.tmp")
         draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as stream:  # not synced: the checksum tells what a power cut has spoilt
                 stream.writelines(parts)
-            draft.replace(path)
+            _publish(draft, path, replace)
         finally:
             draft.unlink(missing_ok=True)
         return removed
@@ -122,6 +156,7 @@ class StoreFolder:
         self._used, self._unlisted = used - sum(file.size for file in removed), 0
         names = [file.name for file in removed if file.name]
         self.pruned += len(names)
+        self.overflowed |= any(file.used_at >= self._opened_at for file in removed)
         return names
 
     def _usual_size(self, used: int) -> int:
@@ -144,8 +179,20 @@ class StoreFolder:
         return f"{self._path}/{name[:2]}/{name}.kv"
 
 
+def _publish(draft: Path, path: str, replace: bool) -> None:
+    if not replace:
+        try:
+            return os.link(draft, path)
+        except FileExistsError:
+            raise
+        except OSError:  # the disk has no hard links
+            pass
+    draft.replace(path)
+    return None
+
+
 def _least_useful_first(files: list[File]) -> list[File]:
-    """An entry is found only through its parent, so a parent counts as used just after its latest descendant."""
+    """An entry is found only by way of its parent, so a parent counts as used just after its latest descendant."""
     by_link = {file.name[:LINK]: file for file in files if file.name}
     ranks = {file: (file.used_at, 0) for file in files}
     for file in sorted(by_link.values(), key=lambda each: -each.used_at):

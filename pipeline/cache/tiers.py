@@ -24,6 +24,8 @@ ROWS_AHEAD = 64
 
 
 class TieredCache(RadixCache):
+    has_tiers = True
+
     def __init__(
         self, pool: PagePool, controller: Controller, host: HostPool | None, store: Store | None, policy: WritePolicy
     ) -> None:
@@ -163,7 +165,8 @@ class TieredCache(RadixCache):
             if not (row := self._fetched.get(id(keys))):
                 have = max(self._reach(keys), shared_length(keys, previous))
                 row = keys, len(keys) - have
-                self.controller.prefetch(partial(store.read, keys.copy(), have, len(keys) - 1))
+                limit = min(len(keys) - 1, have + self.most_loaded)  # more would push its own start out of memory
+                self.controller.prefetch(partial(store.read, keys.copy(), have, limit))
             fetched[id(keys)], previous, tokens = row, keys, tokens + row[1]
             if tokens >= self.most_loaded:
                 break

@@ -71,6 +71,7 @@ class Scoring(Reading):
 
     def __init__(self, prompt: Prompt, trail: Trail) -> None:
         super().__init__(prompt, trail)
+        self.lasting = self.length
         if not self.length:
             self.values = []
             self._finish("stop")

@@ -66,7 +66,7 @@ class Scheduler:
         index = 0
         while index < len(self.running) and self._budget(step):
             request = self.running[index]
-            if request.awaited and request.looks_back:
+            if (request.awaited and request.looks_back) or (request.lasting and request.spent):
                 index += 1
             elif self._grow(request):
                 self._advance(request, step)
@@ -104,8 +104,9 @@ class Scheduler:
                 continue
             known = len(request.tokens)
             request.accept(choice)
-            if request.lasting and not request.error and (request.generates or request.finish_reason):
-                self.cache.keep(request.keys, request.lasting, min(request.cached_tokens or 0, request.lasting))
+            if request.lasting and (choice.token < 0 or request.generates or request.finish_reason):
+                if choice.token >= 0 and not request.error:
+                    self.cache.keep(request.keys, request.lasting, min(request.cached_tokens or 0, request.lasting))
                 request.lasting = 0
             grew = len(request.tokens) > known
             chosen += grew
@@ -124,7 +125,8 @@ class Scheduler:
 
     def _retire(self) -> None:
         for request in self.running:
-            if request.spent:
+            # A prompt stays until it is known to be sound, and so has gone to the lower tiers.
+            if request.spent and not (request.lasting and self.cache.has_tiers):
                 self._release(request)
         self.running = [request for request in self.running if request.lock is not None]
 

@@ -28,7 +28,7 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
     if options.storage_size and not options.storage:
         raise Refusal("cache.storage_size bounds cache.storage, which is not set.")
     if "write_policy" in given and not (options.storage or has_host):
-        raise Refusal("cache.write_policy needs a tier to write to. Set cache.host_size or cache.storage.")
+        raise Refusal("cache.write_policy has no tier to write to. Set cache.storage or cache.host_size.")
     if options.storage:
         StoreFolder(options.storage)
 

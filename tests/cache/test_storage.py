@@ -5,11 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 from safetensors.torch import load_file, save_file
 
+from pipeline.cache import store_folder
 from pipeline.cache.store_folder import StoreFolder
 from pipeline.errors import BrokenRun, Refusal
 from tests.support.jobs import start_job, steady
@@ -168,15 +171,33 @@ def test_pruning_keeps_what_was_used_last_and_the_way_to_it(run, store):
     ("overrides", "message"),
     [
         (["cache.storage_size=1GiB"], "which is not set"),
-        (["cache.write_policy=write_back"], "needs a tier"),
+        (["cache.write_policy=write_back"], "no tier to write to"),
         (["cache.enabled=false", "cache.host_size=1GiB"], "no effect with cache.enabled=false"),
         (["cache.host_size=10"], "no room for one token"),
         ([f"cache.storage={__file__}"], "it is a file"),
         (["cache.storage=nowhere://cache"], "nowhere"),
-        (["dag=prefill"], "needs a tier|needs cache.storage"),
+        (["dag=prefill"], "Set cache.storage"),
         (["dag=decode", "cache.storage=memory://empty"], "that dag=prefill has written to"),
     ],
 )
 def test_refusals(run, overrides, message):
     with pytest.raises(Refusal, match=message):
         run(asking("?"), *overrides)
+
+
+def test_publishing_more_than_fits_breaks_off_and_a_decode_that_misses_warns(run, store, caplog):
+    with pytest.raises(BrokenRun, match="do not fit"):
+        run(asking("?"), "dag=prefill", f"cache.storage={store}", "cache.storage_size=500KB")
+    run(asking("?"), "dag=decode", f"cache.storage={store}")
+    assert "cache.storage lacked" in caplog.text
+
+
+def test_a_store_that_goes_silent_is_a_warning(run, monkeypatch, caplog):
+    released = threading.Event()
+    monkeypatch.setattr(store_folder, "CALL_SECONDS", 0.2)
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "cat_file", lambda *_: released.wait())
+    try:
+        assert run(asking("?"), "cache.storage=memory://silent").metrics["rows_failed"] == 0
+    finally:
+        released.set()
+    assert "no answer in 0.2 s" in caplog.text

@@ -22,9 +22,10 @@ from pipeline.cache.tiers import TieredCache
 from pipeline.engine.engine import Engine
 from pipeline.engine.request import Ending
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.steering import Steering
 from pipeline.errors import BrokenRun
 from pipeline.options import SamplingOptions, SchedulerOptions
-from tests.support.engines import distinct_tokens, generate, random_tokens
+from tests.support.engines import Script, distinct_tokens, generate, random_tokens, results
 from tests.support.fake_engine import POISON, FakeEmbedder, FakeModel, checked_step, fake_engine, next_token
 
 POLICIES = ["write_through_selective", "write_through", "write_back"]
@@ -63,8 +64,8 @@ class Unsteady(StoreFolder):
     def read(self, *arguments):
         return self.hazard("storage") or super().read(*arguments)
 
-    def write(self, *arguments):
-        return self.hazard("storage") or super().write(*arguments)
+    def write(self, *arguments, **settings):
+        return self.hazard("storage") or super().write(*arguments, **settings)
 
 
 def hazards(seed, failing=None):
@@ -235,3 +236,41 @@ def test_eviction_spares_what_a_waiting_row_needs():
     old, recent, new = [0] * 10, [1] * 10, [2] * 10
     generate(engine, [old, recent], 1)
     assert [samples[0].cached_tokens for samples in generate(engine, [new, old], 1)] == [0, 9]
+
+
+def long_prompts(system):
+    return [[10] * 9 + [system] * 20 + [20 + row] * 300 for row in range(3)]
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_two_jobs_that_race_for_one_name_both_keep_their_prompts(tmp_path, local):
+    url = str(tmp_path) if local else new_store()
+    first, second = (tiered(2000, 4, 0, url, "write_back") for _ in range(2))
+    for system, engine in enumerate((first, second), 11):  # each has now seen the store empty
+        generate(engine, long_prompts(system), 1)
+    for engine in (first, second):
+        with closing(engine):
+            engine.scheduler.cache.finish()
+    with closing(tiered(2000, 4, 0, url, "write_back")) as engine:
+        generate(engine, long_prompts(11) + long_prompts(12), 1)
+        assert engine.prefill_tokens == 6
+
+
+def test_running_ahead_in_a_small_pool_loses_no_prompt():
+    url = new_store()
+    for computed in (distinct_tokens(QUESTIONS[:8]), 8):
+        with closing(tiered(140, 1, 0, url, "write_through", ahead=True)) as engine:
+            results(engine, "embed", QUESTIONS[:8], "last")
+            engine.scheduler.cache.finish()
+            assert engine.prefill_tokens == computed
+
+
+def test_no_kind_of_request_lets_a_spoilt_slot_leave_the_device():
+    """The model refuses to hand one over."""
+    spoilt = [0] * 40 + [POISON, 1]
+    with closing(tiered(500, 4, 500, None, "write_through")) as engine:
+        generate(engine, [spoilt], 4, steering=Steering(lambda: Script([[1, 2]], 3)))
+        engine.score(engine.submit(spoilt[:-1]))
+        generate(engine, [spoilt], 4)
+        engine.scheduler.cache.finish()
+        assert engine.scheduler.cache._host_tokens == 40

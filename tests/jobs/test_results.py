@@ -190,7 +190,7 @@ def test_the_default_folder_is_named_for_the_job(tiny, write_rows, tmp_path, mon
     dataset = write_rows(ROWS[:1], "a=b.jsonl")
     same, again, other = (pipeline.run(dataset, [f"model={tiny}", f"sampling.max_tokens={n}"]).path for n in (1, 1, 2))
     assert same == again != other
-    assert same.startswith("outputs/a_b-")
+    assert same.startswith(str(Path.cwd() / "outputs" / "a_b-"))
 
 
 def test_a_refused_job_leaves_the_earlier_result(run):

@@ -27,7 +27,9 @@ def text(checkpoint, row, **options):
 def tokenised(monkeypatch):
     """The length of each text that is tokenised."""
     lengths, ids = [], PromptEncoder._ids
-    monkeypatch.setattr(PromptEncoder, "_ids", lambda self, text: lengths.append(len(text)) or ids(self, text))
+    monkeypatch.setattr(
+        PromptEncoder, "_ids", lambda self, text, framed: lengths.append(len(text)) or ids(self, text, framed)
+    )
     return lengths
 
 
