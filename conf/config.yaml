@@ -3,6 +3,7 @@ defaults:
   - prefold_defaults
   - hardware: auto
   - model: smollm2_360m
+  - speculation: none
   - dataset: demo
   - dag: generate
   - _self_

@@ -29,13 +29,13 @@ from pipeline.tables.reader import Chunk
 # decide where and whether a row is answered.
 SHAPING_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
 NOT_SHAPING = {
-    *("dataset.path", "model.path", "model.revision", "prompt.template", "prompt.file"),
+    *("dataset.path", "model.path", "model.revision", "model.adapter", "prompt.template", "prompt.file"),
     *("sampling.json_schema", "classify.choices"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
 # The groups that a step may have no use for.
-STEP_GROUPS = ("prompt", "media", "sampling", "classify", "embed")
+STEP_GROUPS = ("prompt", "media", "sampling", "classify", "embed", "speculation")
 
 
 class Job:
@@ -57,7 +57,7 @@ class Job:
 
     def host(self, options: Options) -> ModelHost:
         """Steps that name one model share it, if they prepare media alike."""
-        media, model = replace(options.media, enabled=True), options.model
+        media, model = replace(options.media, enabled=True), replace(options.model, adapter=None, adapter_column=None)
         folder = Path(model.path or "").expanduser()
         key = replace(model, path=str(folder.resolve())) if model.path and folder.is_dir() else model, media
         if key not in self._hosts:
@@ -74,6 +74,12 @@ class Job:
             dataset = self.dataset
             media = MediaColumns(self.options, dataset.schema.names, dataset.folder, dataset.is_media)
             media.check(self.steps[0].checkpoint, (file.path for file in dataset.files))
+        model = self.options.model
+        for key in ("adapter", "adapter_column"):
+            if getattr(model, key) and all(
+                getattr(step.options.model, key) != getattr(model, key) for step in self.steps
+            ):
+                raise Refusal(f"model.{key} is set, and no step of this DAG uses it. Leave it out.")
         unread = dict(given := _step_settings(self.options))
         for step in self.steps:
             for key, value in _step_settings(step.options).items():
@@ -120,6 +126,7 @@ class Job:
         for step in self.steps:
             content = {"model content": step.checkpoint.fingerprint, "prompt.template": step.prompts.source}
             content |= {"prompt column": step.prompts.column}
+            content |= {"model.adapter": step.adapters.usual.digest} if step.adapters and step.adapters.usual else {}
             if step.prefix or step.options.sampling != self.options.sampling:
                 facts[f"dag.{step.name}.{MAX_TOKENS}"] = step.options.sampling.max_tokens
             facts |= step.facts(content) | step.facts({"classify.choices": step.choices} if step.choices else {})
@@ -128,13 +135,16 @@ class Job:
     def _hash_media(self) -> NDArray[np.uint64] | None:
         """For each row, of the files that it names. So a failed row's file may be mended, and no other's may change."""
         loaders = [(step, step.loader) for step in self.steps if step.loader]
-        if not loaders:
+        adapters = [step.adapters for step in self.steps if step.adapters and step.adapters.columns]
+        if not loaders and not adapters:
             return None
         names = [name for name in self.dataset.schema.names if any(name in step.prompts.columns for step, _ in loaders)]
+        names += [name for each in adapters for name in each.columns]
 
         def digest(cells: dict[str, Any]) -> int:
             each = (map(loader.fingerprint, step.media_columns.every_source(cells)) for step, loader in loaders)
-            return xxhash.xxh3_64_intdigest("".join(map("".join, each)).encode())
+            digests = *map("".join, each), *(each.digest_of(cells) for each in adapters)
+            return xxhash.xxh3_64_intdigest("".join(digests).encode())
 
         def rows_of(chunk: Chunk) -> list[dict[str, Any]]:
             folder = {FOLDER: self.dataset.folder_of(chunk)}

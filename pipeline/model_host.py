@@ -28,7 +28,8 @@ class ModelHost:
         largest = max(
             askers, key=lambda each: (each.sampling.n, each.sampling.temperature, each.sampling.logprobs or 0)
         )
-        options = replace(self._options, sampling=largest.sampling)
+        model = max((each.model for each in askers), key=lambda each: each.is_adapted)
+        options = replace(self._options, sampling=largest.sampling, model=model)
         self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models)
         return self.engine
 

@@ -16,6 +16,7 @@ from pipeline.prompts.built import Cells
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.follow_up import FollowUpBuilder
 from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.row_adapters import RowAdapters
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.tables.dataset import Dataset
 
@@ -58,6 +59,10 @@ class ModelStep:
         self.answer_tokens = 0
         self.answer_bytes = 0
         self.reply: Reply | None = None
+
+        self.adapters: RowAdapters | None = follows.adapters if follows else None
+        if options.model.is_adapted and not follows:
+            self.adapters = RowAdapters(options.model, self.checkpoint, dataset.schema.names, dataset.folder)
 
         family = self.checkpoint.family
         # Hugging Face's folders of media list their files in a table of this name.

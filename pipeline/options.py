@@ -77,6 +77,12 @@ class ModelOptions:
     path: Text | None = None
     revision: Text | None = None
     precision: Literal["full", "int16", "int8", "int4"] = "full"
+    adapter: Text | None = None
+    adapter_column: Text | None = None
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.adapter or self.adapter_column)
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -177,6 +183,13 @@ class SchedulerOptions:
 
 
 @dataclass(frozen=True, config=_CLOSED)
+class SpeculationOptions:
+    method: Literal["none", "ngram", "draft"] = "none"
+    model: Text | None = None
+    max_tokens: Annotated[Count, Field(le=256)] = 16
+
+
+@dataclass(frozen=True, config=_CLOSED)
 class CacheOptions:
     enabled: Flag = True
     page_size: Annotated[Count, Field(le=4096)] = 16
@@ -217,6 +230,7 @@ class Options:
     evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)
+    speculation: SpeculationOptions = field(default_factory=SpeculationOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
     dry_run: Flag = False

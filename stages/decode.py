@@ -37,7 +37,7 @@ class Decode(Answering):
         self.columns, self.samples_of_each = self.generation.columns, sampling.n
         self.job.facts |= step.facts(self.generation.identity)
         self.answer = step.column("parsed" if sampling.json_schema else "generated_text")
-        step.groups_used.add("sampling")
+        step.groups_used |= {"sampling", "speculation"}
         step.reply = Reply(step.column("generated_tokens"), self._reply, self.generation.columns)
         step.answer_tokens = sampling.max_tokens
         tokens = min(sampling.max_tokens, checkpoint.architecture.context_length)

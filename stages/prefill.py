@@ -1,6 +1,7 @@
 import pkgutil
 import time
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -46,10 +47,11 @@ class Prefill(Stage):
             for start in range(0, len(window), rows_at_once):
                 batch = window.slice(start, rows_at_once)
                 media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
-                handles = [
-                    step.host.engine.submit(ids.values.to_numpy().tolist(), from_cell(items))
-                    if ids.is_valid and not error
-                    else None
-                    for ids, items, error in zip(batch[self.needs[0]], media, batch["error"].to_pylist(), strict=True)
-                ]
+                folders = batch[step.column("adapter")].to_pylist() if step.adapters else [None] * len(batch)
+                rows = zip(batch[self.needs[0]], media, folders, batch["error"].to_pylist(), strict=True)
+                handles = [self._submit(*row) if row[0].is_valid and not error else None for *row, error in rows]
                 yield with_columns(batch, self.adds, step.values({"handle": handles}))
+
+    def _submit(self, ids: pa.Scalar, media: list[dict[str, Any]], folder: str | None) -> int:
+        adapter = self.step.adapters.open(folder) if folder and self.step.adapters else None
+        return self.step.host.engine.submit(ids.values.to_numpy().tolist(), from_cell(media), adapter)

@@ -24,6 +24,7 @@ class PrefixMatch(Stage):
     def plan(self, schema: pa.Schema) -> pa.Schema:
         step = self.step
         names = ["input_ids", *["media"] * step.has_media, *["history_tokens"] * bool(step.follows)]
+        names += ["adapter"] * bool(step.adapters)
         self.needs = [step.column(name) for name in names]
         return super().plan(schema)
 
@@ -45,6 +46,8 @@ class PrefixMatch(Stage):
         tokens, offsets = prompts.values.to_numpy(), prompts.offsets.to_numpy()
         if step.has_media:
             tokens = _keyed(tokens, offsets, window[step.column("media")])
+        if step.adapters:
+            tokens = _by_adapter(tokens, offsets, window[step.column("adapter")])
         # As byte strings, which Arrow can sort. Any order of the tokens keeps prefixes together.
         buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
         order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
@@ -62,6 +65,15 @@ def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Arra
                 keys[offset + start : offset + start + length] = ~(item.key % 2**31)
             # The bytes that sort first are the file's, so that the pages of a document run together.
             keys[offset + runs[0][0]] = ~(item.key % 2**15 << 16 | int(item.digest[:4], 16))
+    return keys
+
+
+def _by_adapter(tokens: NDArray[np.int32], offsets: NDArray[np.int64], folders: pa.Array) -> NDArray[np.int32]:
+    """Rows of different adapters share nothing, so each pair of an adapter and a first token gets a key of its own."""
+    keys, pairs = tokens.copy(), dict[tuple[str, int], int]()
+    for offset, folder in zip(offsets, folders.to_pylist(), strict=False):
+        if folder:
+            keys[offset] = ~pairs.setdefault((folder, int(tokens[offset])), len(pairs))
     return keys
 
 

@@ -55,7 +55,9 @@ class Respond(Decode):
             raise RowError(f"body.dimensions should be {size}, the size of the model's embeddings")
         plans = [] if line.url == EMBEDDINGS else self._plans(line, prompts)
 
-        asked = Asked(line, [handle, *map(engine.submit, prompts[1:])], plans)
+        asked = Asked(
+            line, [handle, *(engine.submit(ids, (), engine.adapter_of(handle)) for ids in prompts[1:])], plans
+        )
         for index, each in enumerate(asked.handles):
             self._asked[each] = asked
             step.host.deliver(each, self._inbox)

@@ -19,6 +19,7 @@ from pipeline.tables.columns import cell_names, cells, scratch, with_columns
 
 FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
 MEDIA = scratch("media", PLACED_TYPE)
+ADAPTER = scratch("adapter", pa.string())
 HISTORY_TOKENS = scratch("history_tokens", pa.int32())
 NUM_FRAMES = pa.field("num_frames", pa.int32())
 TRUNCATED = pa.field("prompt_truncated", pa.bool_())
@@ -49,7 +50,7 @@ class Tokenize(Stage):
         self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
         family = step.checkpoint.family if step.loader else None
         fields = [*FIELDS, *[MEDIA] * step.has_media, *[HISTORY_TOKENS] * bool(step.follows)]
-        fields += [NUM_FRAMES] * bool(family and "video" in family.senses.kinds)
+        fields += [ADAPTER] * bool(step.adapters) + [NUM_FRAMES] * bool(family and "video" in family.senses.kinds)
         self.adds = step.fields(fields + [TRUNCATED] * (step.options.prompt.overflow == "truncate"))
         return super().plan(schema)
 
@@ -68,7 +69,8 @@ class Tokenize(Stage):
         options, follows = step_options(job.options, self._node, groups), self._followed()
         host = follows.host if follows else job.host(options)
         if follows:
-            options = replace(options, prompt=replace(options.prompt, chat=follows.options.prompt.chat))
+            prompt = replace(options.prompt, chat=follows.options.prompt.chat)
+            options = replace(options, prompt=prompt, model=follows.options.model)
         # A later question about an answer should not be refused for the pictures that its model cannot see.
         if follows or ("prompt" in groups and not host.checkpoint.family):
             options = replace(options, media=replace(options.media, enabled=False))
@@ -93,7 +95,8 @@ class Tokenize(Stage):
         return answering[name]
 
     def _rows(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-        rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns])
+        adapters = self.step.adapters.columns if self.step.adapters else []
+        rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
         if self.step.loader:
             rows = [row | {FOLDER: folder} for row, folder in zip(rows, batch["folder"].to_pylist(), strict=True)]
         if earlier := self.step.follows:
@@ -102,8 +105,10 @@ class Tokenize(Stage):
 
     def _build(self, row: Cells, error: str | None) -> tuple[Built | None, str | None]:
         try:
-            is_skipped = not error and (row.get(HISTORY, True) is None or not self._condition.holds(row))
-            return None if is_skipped else Built([]) if error else self.step.prompts.build(row), error
+            if error or row.get(HISTORY, True) is None or not self._condition.holds(row):
+                return Built([]) if error else None, error
+            prompt, adapters = self.step.prompts.build(row), self.step.adapters
+            return prompt._replace(adapter=adapters.of(row)) if adapters else prompt, None
         except RowError as fault:
             return Built([]), f"{self.name}: {fault}"
 
@@ -116,6 +121,7 @@ class Tokenize(Stage):
             "input_ids": [prompt and prompt.ids for prompt in prompts],
             "num_input_tokens": [prompt and len(prompt.ids) for prompt in prompts],
             "media": list(map(to_cell, media)),
+            "adapter": [str(prompt.adapter.folder) if prompt and prompt.adapter else None for prompt in prompts],
             "history_tokens": [len(row[HISTORY].ids) if row.get(HISTORY) else 0 for row in rows],
             "num_frames": [sum(len(item.frames) for item, _ in each) or None for each in media],
             "prompt_truncated": [prompt and prompt.truncated for prompt in prompts],

@@ -86,6 +86,7 @@ class CpuBackend:
     name = "cpu"
     dtype = "float32"
     has_own_memory = False
+    memory_bound_rows = 4
     reads_quantised = False
     runs_ahead = False
 
@@ -115,9 +116,13 @@ class CpuBackend:
         return _raw(weight), _dtype_name(weight)
 
     def matrix(
-        self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor] = (), gated: bool = False
+        self,
+        parts: Sequence[torch.Tensor],
+        biases: Sequence[torch.Tensor] = (),
+        gated: bool = False,
+        exact: bool = False,
     ) -> native.Matrix:
-        return self._pack(parts, biases, gated, self._precision)
+        return self._pack(parts, biases, gated, "full" if exact else self._precision)
 
     def _pack(
         self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], gated: bool, precision: str
@@ -207,6 +212,14 @@ class CpuBackend:
             return x
         spread = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms.epsilon))
         return np.asarray(x / spread * np.array(rms.weight, np.float32))
+
+    def gate(self, x: Floats) -> Floats:
+        first, second = np.hsplit(x, 2)
+        with np.errstate(all="ignore"):  # a row that is not finite fails by itself
+            return np.asarray(first / (1 + np.exp(-first)) * second)
+
+    def indexes(self, rows: Sequence[int]) -> Integers:
+        return np.array(rows, np.int32)
 
     def gelu(self, x: Floats) -> Floats:
         self._kernels.gelu(x)

@@ -55,6 +55,7 @@ class Backend(Protocol):
     cache_dtype: str
     arithmetic: str  # equal for backends whose keys and values may stand in for each other's
     has_own_memory: bool  # apart from the host's
+    memory_bound_rows: int  # up to about this many, a decoding step takes as long as reading the weights
     reads_quantised: bool
     runs_ahead: bool  # whether it takes a step while the one before is running
 
@@ -66,8 +67,13 @@ class Backend(Protocol):
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
         """`tied_to` is a matrix of the same weight, whose memory the table may share."""
 
-    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
-        """Stack `parts` by rows. A gated matrix has two, and its product is silu(first) * second."""
+    def matrix(
+        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        """Stack `parts` by rows. A gated matrix has two, and its product is silu(first) * second.
+
+        An `exact` one is not rounded to `model.precision`.
+        """
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         """An RMS norm; or with a bias, a layer norm."""
@@ -103,6 +109,12 @@ class Backend(Protocol):
         """Normalise `x`, multiply, and add to `add_to`, which may be overwritten."""
 
     def normalise(self, x: Activations, norm: Norm) -> Activations: ...
+
+    def gate(self, x: Activations) -> Activations:
+        """silu(its first half) * its second."""
+
+    def indexes(self, rows: Sequence[int]) -> Any:
+        """For picking or setting these rows of activations."""
 
     def gelu(self, x: Activations) -> Activations: ...
 

@@ -65,7 +65,8 @@ class TieredCache(RadixCache):
             self._fetch_ahead(self.store, upcoming)
 
     def keep(self, keys: list[int], length: int, reused: int) -> None:
-        is_short = length - reused < WORTH_KEEPING and min(keys[reused:length], default=0) >= 0  # items are negative
+        has_media = min(keys[max(reused, 1) : length], default=0) < 0  # the first key may be an adapter's
+        is_short = length - reused < WORTH_KEEPING and not has_media
         node = self.match(keys, reused if is_short and self._policy == "write_through_selective" else length)
         lineage = list(node.lineage())[::-1]
         for each in lineage:

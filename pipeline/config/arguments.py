@@ -9,10 +9,21 @@ from pipeline.errors import Refusal
 TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter", "sampling.regex", "when", "pattern"})
 NAME_KEYS = frozenset(
     {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
-    | {"evaluate.gold", "evaluate.answer"}
+    | {"model.adapter_column", "evaluate.gold", "evaluate.answer"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
-PATH_KEYS = frozenset({"dataset", "dataset.path", "model", "model.path", "prompt.file", "cache.storage"})
+PATH_KEYS = frozenset(
+    {
+        "dataset",
+        "dataset.path",
+        "model",
+        "model.path",
+        "prompt.file",
+        "cache.storage",
+        "speculation.model",
+        "model.adapter",
+    }
+)
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.
 INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text")}

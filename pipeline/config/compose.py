@@ -134,6 +134,8 @@ class Composition:
         for node in values.get("dag", {}).values():
             if _is_model_step(node) and isinstance(node.get("model"), dict):
                 node["model"] = self._with_preset(node["model"])
+        if isinstance(speculation := values.get("speculation"), dict) and speculation.get("model"):
+            speculation["model"] = self._with_preset({"path": speculation["model"]})["path"]
         return validate(values)
 
     def _with_preset(self, model: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Branch(Request):
 
     def __init__(self, row: Choosing, index: int = 0) -> None:
         tokens, self._nodes = row.trie.limbs[index]
-        super().__init__(Prompt(row.prompt.tokens + tokens, row.prompt.media), axes=row.axes)
+        super().__init__(row.prompt._replace(tokens=row.prompt.tokens + tokens), axes=row.axes)
         self.admitted_at = row.admitted_at
         self._row, self._index, self._heard, self._sound = row, index, 0, True
         self.wanted = self.prompt_length - len(self._nodes)

@@ -73,12 +73,12 @@ class Engine:
         """Whether the next step could run short of work, and there is room for more rows."""
         return self.scheduler.backlog < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
 
-    def submit(self, tokens: Sequence[int], media: Sequence[Placed] = ()) -> int:
+    def submit(self, tokens: Sequence[int], media: Sequence[Placed] = (), adapter: object = None) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
         if not tokens:
             raise ValueError("a prompt needs at least one token")
         handle = next(self._handles)
-        self._prompts[handle] = Prompt(tuple(tokens), tuple(media))
+        self._prompts[handle] = Prompt(tuple(tokens), tuple(media), adapter)
         return handle
 
     def generate(
@@ -119,6 +119,9 @@ class Engine:
         """Ask for the hidden state after the final norm."""
         self._read(handle, MeanState if pooling == "mean" else LastState, first)
 
+    def adapter_of(self, handle: int) -> object:
+        return self._prompts[handle].adapter
+
     def drop(self, handle: int) -> None:
         """Forget a prompt of which nothing will be asked."""
         del self._prompts[handle]
@@ -126,6 +129,8 @@ class Engine:
     def close(self) -> None:
         if self.scheduler.embedder:
             self.scheduler.embedder.close()
+        if self.scheduler.speculator:
+            self.scheduler.speculator.drafter.close()
         self.scheduler.cache.close()
 
     def step(self) -> list[Answer]:
@@ -189,7 +194,7 @@ class Engine:
         """None if the row joins an identical one in flight. `asked` is None for a question with no one answer."""
         if asked is None or not self.scheduler.options.merge_duplicates:
             return _Question([handle], None)
-        identity = prompt.tokens, tuple((item.key, runs) for item, runs in prompt.media), asked
+        identity = prompt.tokens, tuple((item.key, runs) for item, runs in prompt.media), prompt.adapter, asked
         question = self._mergeable.setdefault(identity, _Question([], identity))
         question.handles.append(handle)
         if len(question.handles) == 1:

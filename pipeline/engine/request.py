@@ -16,6 +16,7 @@ NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype a
 class Prompt(NamedTuple):
     tokens: tuple[int, ...]
     media: tuple[Placed, ...] = ()
+    adapter: Any = None  # with a `mixed_into`, by which the cache tells its positions from any other's
 
 
 class Masks(NamedTuple):
@@ -60,8 +61,11 @@ class Request:
     computed: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     lock: Node | None = None
-    # A placeholder for each token that a running step is choosing: ~i for that step's i-th output.
+    # A placeholder for each token that a running step is choosing: ~i for that step's i-th output. Or else a guess at
+    # it, on which the outputs after it rest.
     awaited: list[int] = field(default_factory=list)
+    guesses: int = 0  # in that step
+    void: int = 0  # outputs of that step that rest on a wrong guess
 
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the items that it has yet to compute
 
@@ -88,10 +92,12 @@ class Request:
         self._draw_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
         self._draw: Draw | None = None
         # What the cache knows each position by: its token, or its item.
-        self.keys = self.tokens.copy() if self.prompt.media else self.tokens
+        self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
             for start, length in runs:
                 self.keys[start : start + length] = [item.key] * length
+        if self.prompt.adapter:
+            self.keys[0] = self.prompt.adapter.mixed_into(self.keys[0])
 
     @property
     def generated(self) -> list[int]:
@@ -101,6 +107,11 @@ class Request:
     def length(self) -> int:
         """The positions to compute."""
         return len(self.tokens) + len(self.awaited)
+
+    @property
+    def room(self) -> int:
+        """The tokens that it may still generate."""
+        return self._limit - len(self.tokens)
 
     @property
     def spent(self) -> bool:
@@ -150,6 +161,11 @@ class Request:
             self.fail(choice.error or NOT_FINITE)
         elif reason := self._append(choice):
             self._finish(reason)
+
+    def discard_guesses(self) -> None:
+        """Its last token was not the one guessed, so that position and those after it are computed again."""
+        self.void, self.awaited, self.wanted = len(self.awaited), [], len(self.tokens) - 1
+        self.computed = min(self.computed, self.wanted)
 
     def fail(self, cause: str) -> None:
         self._finish("error", cause)

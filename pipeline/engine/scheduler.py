@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from pipeline.cache.radix import RadixCache
 from pipeline.engine.request import Request
+from pipeline.engine.speculation import Speculator
 from pipeline.errors import RowError
 from pipeline.options import SchedulerOptions
 from pipeline.step import Axes, Choice, Embedded, Placed, Step
@@ -29,7 +30,14 @@ class Embedder(Protocol):
 
 
 class Scheduler:
-    def __init__(self, cache: RadixCache, options: SchedulerOptions, embedder: Embedder | None = None) -> None:
+    def __init__(
+        self,
+        cache: RadixCache,
+        options: SchedulerOptions,
+        embedder: Embedder | None = None,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.speculator = speculator
         self.embedder = embedder
         self.cache = cache
         self.pool = cache.pool
@@ -63,13 +71,18 @@ class Scheduler:
         self.cache.begin_step()
         self._retire()
         preemptions = self.preemptions
+        guessing = self.speculator.candidates(self.running) if self.speculator and self._is_quiet() else []
+        guesses = self.speculator.guess([each for each in guessing if not each.awaited]) if self.speculator else {}
         index = 0
         while index < len(self.running) and self._budget(step):
             request = self.running[index]
-            if (request.awaited and request.looks_back) or (request.lasting and request.spent):
+            needs_token = request.awaited and (request.looks_back or request.guesses or request in guessing)
+            if needs_token or (request.lasting and request.spent):
                 index += 1
             elif self._grow(request):
                 self._advance(request, step)
+                if guesses and guesses.get(request):
+                    self._try_guesses(request, guesses[request], step)
                 index += 1
             else:
                 self._preempt(self.running.pop())
@@ -102,8 +115,14 @@ class Scheduler:
         for request, choice in zip(chain(*self._asking.popleft()), choices, strict=True):
             if request.finish_reason:  # it had ended by the time that this step ran
                 continue
+            if request.void:
+                request.void -= 1
+                continue
             known = len(request.tokens)
-            request.accept(choice)
+            if request.guesses and self.speculator:
+                self.speculator.accept(request, choice)
+            else:
+                request.accept(choice)
             if request.lasting and (choice.token < 0 or request.generates or request.finish_reason):
                 if choice.token >= 0 and not request.error:
                     self.cache.keep(request.keys, request.lasting, min(request.cached_tokens or 0, request.lasting))
@@ -113,7 +132,7 @@ class Scheduler:
             if request.finish_reason:
                 self._release(request)
                 self._finished.append(request)
-            elif grew and request.lock is None:
+            elif grew and request.lock is None and not request.awaited:
                 unseated.append(request)
         self.waiting.extendleft(reversed(unseated))
         self.running = [request for request in self.running if not request.finish_reason]
@@ -126,12 +145,38 @@ class Scheduler:
     def _retire(self) -> None:
         for request in self.running:
             # A prompt stays until it is known to be sound, and so has gone to the lower tiers.
-            if request.spent and not (request.lasting and self.cache.has_tiers):
+            if request.spent and not request.guesses and not (request.lasting and self.cache.has_tiers):
                 self._release(request)
         self.running = [request for request in self.running if request.lock is not None]
 
     def _budget(self, step: Step) -> int:
         return self.options.chunk_tokens - len(step.tokens)
+
+    def _is_quiet(self) -> bool:
+        """No prompt is about to fill the step."""
+        return not self.waiting or len(self.running) == self.options.max_running
+
+    def _try_guesses(self, request: Request, guesses: list[int], step: Step) -> None:
+        """After its last known token, which the step has just been given. Nothing is evicted for a guess."""
+        size, pages, start = self.pool.page_size, request.pages, request.computed
+        room = min(self._budget(step), (len(pages) + self.pool.free_pages) * size - start)
+        guesses = guesses[: room * bool(request.awaited)]
+        table = step.table_starts[-1]
+        while len(pages) * size < start + len(guesses):
+            pages.append(self.pool.take())
+            step.pages.append(pages[-1])
+        if request.axes and guesses:
+            step.axes.append((len(step.tokens), request.axes_of(start, start + len(guesses))))
+        if request.prompt.adapter:
+            _mark_adapter(request, len(guesses), step)
+        for position, token in enumerate(guesses, start):
+            request.awaited[-1] = token
+            step.tokens.append(token)
+            step.positions.append(position)
+            step.slots.append(pages[position // size] * size + position % size)
+            step.table_starts.append(table)
+            self._ask(request, position, len(step.tokens) - 1, step)
+        request.guesses, request.computed = len(guesses), start + len(guesses)
 
     def _has_room(self, step: Step) -> bool:
         has_seat = len(self.running) < self.options.max_running
@@ -204,6 +249,8 @@ class Scheduler:
             self._scatter(request, start, end, step)
         if request.axes:
             step.axes.append((len(step.tokens), request.axes_of(start, end)))
+        if request.prompt.adapter:
+            _mark_adapter(request, end - start, step)
         if end - start == 1:  # decoding, which most calls are
             step.tokens.append(request.awaited[0] if request.awaited else request.tokens[start])
             step.positions.append(start)
@@ -296,3 +343,8 @@ class Scheduler:
             f"the row needs {request.length} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
             "run again with a larger cache.device_size and output.retry_failed=true"
         )
+
+
+def _mark_adapter(request: Request, count: int, step: Step) -> None:
+    """For the next `count` tokens of the step."""
+    step.adapters.setdefault(request.prompt.adapter, []).extend(range(len(step.tokens), len(step.tokens) + count))

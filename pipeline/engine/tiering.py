@@ -65,4 +65,4 @@ def _identity(model: Decoder, checkpoint: Checkpoint, options: Options) -> str:
     """Everything besides a prompt's keys that shapes the bits of its keys and values."""
     backend, media = model.backend, options.media
     facts = checkpoint.fingerprint, options.model.precision, backend.arithmetic, backend.cache_dtype
-    return json.dumps([*facts, media.split_images, media.max_image_tokens])
+    return json.dumps([*facts, media.split_images, media.max_image_tokens, *["unfused"] * (not model.fuses_gate)])

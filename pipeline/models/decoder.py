@@ -10,6 +10,8 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.weights import Weights
 from pipeline.step import Outcome, Rows, Step
 
+Linear = Callable[..., Activations]  # as `Backend.linear`
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -25,6 +27,8 @@ class Layer:
 
 
 class Decoder:
+    fuses_gate = True
+
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         self.architecture = architecture
         self.backend = backend
@@ -79,6 +83,10 @@ class Decoder:
         with self.backend.active():
             return [self.backend.layer_cache(layer.attention, slots) for layer in layers]
 
+    def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
+        """For activations that have a row for each of these indexes into the step's tokens."""
+        return self.backend.linear
+
     def _arrived(
         self, step: Step, batch: Batch, layers: Sequence[Any], caches: Sequence[LayerCache]
     ) -> Iterator[tuple[Any, LayerCache]]:
@@ -91,16 +99,17 @@ class Decoder:
     def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> Outcome:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
-        x = self._embed(step, batch)
+        x, linear = self._embed(step, batch), self._linear(step, range(len(step.tokens)))
         for layer, cache in self._arrived(step, batch, layers, caches):
-            qkv = ops.linear(x, layer.qkv, layer.attention_norm)
+            qkv = linear(x, layer.qkv, layer.attention_norm)
             queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
             if layer is layers[-1]:  # no later layer reads the positions that need no output
                 if not step.kept:
                     return ops.submit(batch, None)
                 batch, (x, queries) = ops.keep_outputs(batch, x, queries)
-            x = ops.linear(ops.attend(cache, queries, batch, layer.attention), layer.attention_output, add_to=x)
-            x = ops.linear(ops.linear(x, layer.gate_up, layer.mlp_norm), layer.down, add_to=x)
+                linear = self._linear(step, step.kept)
+            x = linear(ops.attend(cache, queries, batch, layer.attention), layer.attention_output, add_to=x)
+            x = linear(linear(x, layer.gate_up, layer.mlp_norm), layer.down, add_to=x)
         if not step.states:
             return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
         outputs = len(step.outputs)
@@ -119,7 +128,7 @@ class Decoder:
             key_norm=self._norm(f"{name}.self_attn.k_norm", size) if head_norms else None,
             attention_output=self._matrix(f"{name}.self_attn", {"o_proj": hidden}, queries),
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", hidden),
-            gate_up=self._matrix(f"{name}.mlp", {"gate_proj": mlp, "up_proj": mlp}, hidden, gated=True),
+            gate_up=self._matrix(f"{name}.mlp", {"gate_proj": mlp, "up_proj": mlp}, hidden, gated=self.fuses_gate),
             down=self._matrix(f"{name}.mlp", {"down_proj": hidden}, mlp),
         )
 

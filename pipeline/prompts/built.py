@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pipeline.errors import RowError
+from pipeline.models.adapter import Adapter
 from pipeline.step import Placed
 
 Cells = Mapping[str, Any]
@@ -13,6 +14,7 @@ class Built(NamedTuple):
     ids: list[int]
     media: tuple[Placed, ...] = ()
     truncated: bool = False
+    adapter: Adapter | None = None
 
 
 class TooLong(RowError):

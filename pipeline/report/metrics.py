@@ -54,6 +54,7 @@ class Metrics:
         now, engines = time.perf_counter(), self.engines
         ready_at, embedders = self.ready_at or now, [engine.scheduler.embedder for engine in engines]
         hits = sum((engine.scheduler.cache.hits for engine in engines), Counter[str]())
+        speculators = [engine.scheduler.speculator for engine in engines if engine.scheduler.speculator]
         kernel_seconds: dict[str, float] = defaultdict(float)
         for kernel, seconds in (each for backend in backends for each in backend.kernel_seconds().items()):
             kernel_seconds[kernel] += seconds
@@ -72,6 +73,8 @@ class Metrics:
             "media_encoded": sum(embedder.encoded for embedder in embedders if embedder),
             "preemptions": sum(engine.scheduler.preemptions for engine in engines),
             "steps": sum(engine.steps for engine in engines),
+            "draft_tokens": sum(each.guessed for each in speculators),
+            "draft_tokens_accepted": sum(each.accepted for each in speculators),
             "startup_seconds": ready_at - self.started_at,
             "run_seconds": now - ready_at,
             "stage_seconds": self.stage_seconds,

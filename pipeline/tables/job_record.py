@@ -190,7 +190,8 @@ class JobRecord:
         if earlier.end > self._rows:
             raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {MEND}")
         for row in changed_media[earlier.has_answer(changed_media)][:1]:
-            raise Refusal(f"{self.folder.url} holds another job. This one differs in: the media of row {row}.\n{MEND}")
+            files = f"the media of row {row}, or its adapter"
+            raise Refusal(f"{self.folder.url} holds another job. This one differs in: {files}.\n{MEND}")
         before = Identity(stored["identity"])
         if changed := self._identity.differences(before):
             if earlier.rows_in_parts < self._rows:

@@ -1,6 +1,7 @@
 """The operations that are the same on torch and MLX. Nothing here waits for the device but a step's outcome."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -79,6 +80,7 @@ def _drawn(columns: dict[str, NDArray[Any]]) -> list[Choice]:
 class DeviceBackend(ABC):
     name: str
     has_own_memory = False
+    memory_bound_rows = 8
     runs_ahead = True
 
     def __init__(self, options: Options, arrays: Arrays, dtype: str) -> None:
@@ -114,9 +116,14 @@ class DeviceBackend(ABC):
         y = self._multiply(self.normalise(x, norm), matrix.weights)
         if matrix.bias is not None:
             y = y + matrix.bias
-        if matrix.gated:
-            y = self._xp.silu(y[:, : matrix.outputs // 2]) * y[:, matrix.outputs // 2 :]
+        y = self.gate(y) if matrix.gated else y
         return y if add_to is None else add_to + y
+
+    def gate(self, x: Array) -> Array:
+        return self._xp.silu(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+
+    def indexes(self, rows: Sequence[int]) -> Array:
+        return self._xp.upload(np.array(rows, np.int64))
 
     def normalise(self, x: Array, norm: Norm | None) -> Array:
         if norm is None:

@@ -66,8 +66,10 @@ class MlxBackend(DeviceBackend):
         mx.eval(table.arrays)
         return table
 
-    def matrix(self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
-        weights = stacked([Weights.load(part, self._type, self._precision) for part in parts])
+    def matrix(
+        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        weights = stacked([Weights.load(part, self._type, "full" if exact else self._precision) for part in parts])
         bias = mx.concatenate([to_mlx(bias).astype(self._type) for bias in biases]) if biases else None
         mx.eval([each.arrays for each in weights], bias)
         return Matrix(weights, sum(each.arrays[0].shape[0] for each in weights), bias, gated)

@@ -59,7 +59,9 @@ class TorchBackend(DeviceBackend):
     def table(self, weight: Tensor, tied_to: Matrix | None = None) -> Tensor:
         return tied_to.weights if tied_to else self._stacked([weight])
 
-    def matrix(self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False) -> Matrix:
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+    ) -> Matrix:
         weights = self._stacked(parts)
         return Matrix(weights, len(weights), self._stacked(biases) if biases else None, gated)
 

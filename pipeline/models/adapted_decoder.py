@@ -1,0 +1,74 @@
+"""The decoder with LoRA adapters. They are never merged, so one step may hold rows of several and of none."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+
+from pipeline.backends.protocol import Activations, Matrix, Norm
+from pipeline.models.adapter import Adapter, Factors, projections
+from pipeline.models.decoder import Decoder, Linear
+from pipeline.step import Step
+
+# Each of the decoder's matrices, and the checkpoint's that are stacked in it.
+STACKS = {
+    "qkv": ("q_proj", "k_proj", "v_proj"),
+    "attention_output": ("o_proj",),
+    "gate_up": ("gate_proj", "up_proj"),
+    "down": ("down_proj",),
+}
+IDLE_ADAPTERS = 8  # kept on the device beside those in use
+
+Pairs = dict[int, tuple[Matrix, Matrix]]  # by the identity of the matrix that they are added to
+
+
+class AdaptedDecoder(Decoder):
+    fuses_gate = False  # an adapter adds to the product before the gate
+
+    def _load_layers(self) -> None:
+        super()._load_layers()
+        self._gates = {id(layer.gate_up) for layer in self.layers}
+        self._loaded: OrderedDict[Adapter, Pairs] = OrderedDict()
+
+    def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
+        ops, groups = self.backend, []
+        for adapter, indexes in step.adapters.items():
+            own = set(indexes)
+            if rows := [row for row, token in enumerate(tokens) if token in own]:
+                groups.append((self._pairs(adapter), None if len(rows) == len(tokens) else ops.indexes(rows)))
+        while len(self._loaded) > len(step.adapters) + IDLE_ADAPTERS:
+            self._loaded.popitem(last=False)
+
+        def linear(
+            x: Activations, matrix: Matrix, norm: Norm | None = None, add_to: Activations | None = None
+        ) -> Activations:
+            y = ops.linear(x, matrix, norm, add_to)
+            for pairs, rows in groups:
+                if id(matrix) in pairs:
+                    down, up = pairs[id(matrix)]
+                    if rows is None:
+                        y = ops.linear(ops.linear(x, down, norm), up, add_to=y)
+                    else:
+                        y[rows] = ops.linear(ops.linear(x[rows], down, norm), up, add_to=y[rows])
+            return ops.gate(y) if id(matrix) in self._gates else y
+
+        return linear
+
+    def _pairs(self, adapter: Adapter) -> Pairs:
+        if adapter not in self._loaded:
+            factors = adapter.factors(self.architecture)
+            self._loaded[adapter] = {
+                id(getattr(layer, matrix)): self._stacked(factors, index, names)
+                for index, layer in enumerate(self.layers)
+                for matrix, names in STACKS.items()
+                if any((index, name) in factors for name in names)
+            }
+        self._loaded.move_to_end(adapter)
+        return self._loaded[adapter]
+
+    def _stacked(self, factors: Factors, layer: int, names: Sequence[str]) -> tuple[Matrix, Matrix]:
+        shapes = projections(self.architecture, layer)
+        absent = {name: (torch.zeros(0, shapes[name][1]), torch.zeros(shapes[name][0], 0)) for name in names}
+        downs, ups = zip(*(factors.get((layer, name), absent[name]) for name in names), strict=True)
+        down, up = (self.backend.matrix([each], exact=True) for each in (torch.cat(downs), torch.block_diag(*ups)))
+        return down, up

@@ -1,0 +1,103 @@
+"""A LoRA adapter, as PEFT saves it."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from pipeline.errors import BrokenRun, RowError, first_line
+from pipeline.models.architecture import Architecture
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MOST_BYTES = 4 * 2**30
+# PEFT's variants that are more than two matrices beside an unchanged base.
+VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config", "fan_in_fan_out")
+REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_NAME = re.compile(r"base_model\.model\.((?:\w+\.)*?layers\.(\d+)\.(?:self_attn|mlp)\.(\w+))\.lora_([AB])\.weight")
+
+Factors = dict[tuple[int, str], tuple[Tensor, Tensor]]  # by layer and projection: down, and up with its scale
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    digest: str  # of its content
+
+    @classmethod
+    def open(cls, folder: Path, architecture: Architecture) -> "Adapter":
+        """Raises `RowError` for one that cannot be applied to this model."""
+        digest, _ = _read(folder, architecture)
+        return cls(folder, digest)
+
+    def factors(self, architecture: Architecture) -> Factors:
+        try:
+            digest, factors = _read(self.folder, architecture)
+        except RowError:
+            digest, factors = None, {}
+        if digest != self.digest:
+            raise BrokenRun(f"The adapter {self.folder} changed while the job was using it.")
+        return factors
+
+    def mixed_into(self, key: int) -> int:
+        """The cache's key for a prompt's first position. Negative, so that it is no token."""
+        return ~int.from_bytes(hashlib.sha256(f"{self.digest}/{key}".encode()).digest())
+
+
+def projections(architecture: Architecture, layer: int) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each matrix that an adapter may change."""
+    hidden, mlp, attention = architecture.hidden_size, architecture.mlp_size, architecture.layers[layer]
+    queries, keys = attention.heads * attention.head_size, attention.key_heads * attention.head_size
+    from_hidden = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
+    shapes = {name: (outputs, hidden) for name, outputs in from_hidden.items()}
+    return shapes | {"o_proj": (hidden, queries), "down_proj": (hidden, mlp)}
+
+
+def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
+    try:
+        for name in (CONFIG, WEIGHTS):
+            if not (folder / name).is_file():
+                raise ValueError(f"it has no {name}")
+            if (folder / name).stat().st_size > MOST_BYTES:
+                raise ValueError(f"{name} is past the limit of {MOST_BYTES // 2**30} GiB")
+        text, content = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
+        factors = _factors(dict(json.loads(text)), safetensors.torch.load(content), architecture)
+    except (OSError, ValueError, TypeError, KeyError, re.error, SafetensorError) as error:
+        raise RowError(f"cannot use the adapter {folder}: {first_line(error)}") from None
+    return hashlib.sha256(hashlib.sha256(text).digest() + hashlib.sha256(content).digest()).hexdigest(), factors
+
+
+def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architecture: Architecture) -> Factors:
+    if config.get("peft_type") != "LORA":
+        raise ValueError(f"it is of the type {config.get('peft_type')}, and only LORA is supported")
+    for variant in filter(config.get, VARIANTS):
+        raise ValueError(f"{variant} is not supported; merge it into the model with PEFT")
+    if str(config.get("init_lora_weights")).lower().startswith(REWRITES_BASE):
+        raise ValueError("its initialisation changes the base model; convert it to a plain LoRA with PEFT")
+
+    factors = {}
+    for name in tensors:
+        match = _NAME.fullmatch(name)
+        if not match or re.search("vision|visual|audio|encoder", name):
+            raise ValueError(f"it changes {name}, and only the decoder's attention and MLP may be changed")
+        module, layer, projection = match[1], int(match[2]), match[3]
+        down, up = (tensors.get(f"base_model.model.{module}.lora_{letter}.weight") for letter in "AB")
+        shapes = projections(architecture, layer) if layer < len(architecture.layers) else {}
+        outputs, inputs = shapes.get(projection, (0, 0))
+        rank = len(down) if down is not None else 0
+        if down is None or up is None or not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+            raise ValueError(f"{module} does not fit this model")
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alpha = next((each for key, each in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config["lora_alpha"])
+        scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        factors[layer, projection] = down.float(), up.float() * scale
+    if not factors:
+        raise ValueError("it has no weights")
+    return factors

@@ -1,0 +1,54 @@
+"""Which adapter each row is answered with."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.models.adapter import Adapter
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.options import ModelOptions
+from pipeline.prompts.built import Cells
+from pipeline.prompts.column_names import find_column
+
+
+class RowAdapters:
+    def __init__(self, options: ModelOptions, checkpoint: Checkpoint, columns: Sequence[str], folder: str) -> None:
+        """A cell's relative path starts at `folder`. An empty cell takes `model.adapter`, if there is one."""
+        if checkpoint.family and checkpoint.family.speech:
+            raise Refusal(f"Adapters cannot be applied to {checkpoint.name}. Merge one into it with PEFT.")
+        self._architecture, self._folder = checkpoint.architecture, folder
+        self._opened: dict[Path, Adapter | str] = {}  # or why it cannot be used
+        self._opening = threading.Lock()
+        self.columns = []
+        if name := options.adapter_column:
+            if not (column := find_column(name, columns)):
+                raise Refusal(f"model.adapter_column={name} is not an input column.{suggestion(name, columns)}")
+            self.columns = [column]
+        try:
+            self.usual = self.open(str(Path(options.adapter).expanduser().absolute())) if options.adapter else None
+        except RowError as error:
+            raise Refusal(f"model.adapter: {error}.") from None
+
+    def of(self, cells: Cells) -> Adapter | None:
+        """Raises `RowError`."""
+        cell = cells.get(self.columns[0]) if self.columns else None
+        return self.usual if cell is None or cell != cell or not str(cell).strip() else self.open(str(cell).strip())
+
+    def digest_of(self, cells: Cells) -> str:
+        try:
+            return adapter.digest if (adapter := self.of(cells)) else ""
+        except RowError:
+            return "unusable"
+
+    def open(self, path: str) -> Adapter:
+        folder = Path(self._folder, path)
+        with self._opening:
+            if folder not in self._opened:
+                try:
+                    self._opened[folder] = Adapter.open(folder.absolute(), self._architecture)
+                except RowError as error:
+                    self._opened[folder] = str(error)
+        if isinstance(adapter := self._opened[folder], str):
+            raise RowError(adapter)
+        return adapter
