@@ -49,7 +49,10 @@ class Prefill(Stage):
                 media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
                 folders = batch[step.column("adapter")].to_pylist() if step.adapters else [None] * len(batch)
                 rows = zip(batch[self.needs[0]], media, folders, batch["error"].to_pylist(), strict=True)
-                handles = [self._submit(*row) if row[0].is_valid and not error else None for *row, error in rows]
+                handles = [
+                    self._submit(ids, items, folder) if ids.is_valid and not error else None
+                    for ids, items, folder, error in rows
+                ]
                 yield with_columns(batch, self.adds, step.values({"handle": handles}))
 
     def _submit(self, ids: pa.Scalar, media: list[dict[str, Any]], folder: str | None) -> int:

@@ -14,6 +14,8 @@ from benchmarks.random_model import random_llama
 from benchmarks.workloads import MODEL, chosen_workloads
 from tests.support.media import picture
 
+pytestmark = pytest.mark.slow
+
 
 def benchmark(name, *arguments):
     command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
@@ -62,7 +64,6 @@ def test_quality_ranks_the_precisions(small):
     assert full < 1e-4 < int8 < int4
 
 
-@pytest.mark.slow
 def test_kernels_and_resources(small):
     assert benchmark("kernels", "--models", "135M", "--precisions", "int8").count("%") == 6
     assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
@@ -76,10 +77,14 @@ def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
     assert re.findall(r"\| (\S+) \| (\d+) \|", printed) == [("rows-distinct", "3"), ("5", "5")]  # media_encoded
 
 
-@pytest.mark.slow
 def test_cache_and_classify(small, tiny, tmp_path):
     printed = benchmark("cache", *small, "--rounds", 1, "--documents", 1, "--words", 100)
     assert len(re.findall(r"^\| (?:From storage|Storage) \| \d", printed, re.MULTILINE)) == 3
     (tmp_path / "labels.txt").write_text("yes\nno")
     printed = benchmark("classify", tmp_path / "rows.jsonl", tmp_path / "labels.txt", "--model", tiny, "--rounds", 1)
     assert re.search(r"\| exact \| [\d.]+ \| (\d+) \| \1 \|", printed)
+
+
+def test_speculation(small):
+    printed = benchmark("speculation", *small, "--rounds", 1, "--methods", "ngram")
+    assert re.search(r"\| rows \| ngram \| [\d.]+ \|", printed)

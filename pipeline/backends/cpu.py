@@ -1,6 +1,6 @@
 """Our C++ kernels, over NumPy arrays. Activations are float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline import machine
-from pipeline.backends import host_choices
-from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends import cpu_experts, host_choices
+from pipeline.backends.protocol import GELU_TANH, Activation, Attention, Rotary, Routing
 from pipeline.backends.rotary import positions_by_axis
 from pipeline.errors import Refusal
 from pipeline.options import Options
@@ -20,6 +20,7 @@ from pipeline.step import Choice, Outcome, Rows, Step
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
+CpuExperts = list[tuple[native.Matrix, native.Matrix]]
 
 LOGITS_BYTES = 64 * 2**20
 
@@ -124,6 +125,9 @@ class CpuBackend:
     ) -> native.Matrix:
         return self._pack(parts, biases, gated, "full" if exact else self._precision)
 
+    def experts(self, weights: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> CpuExperts:
+        return [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
+
     def _pack(
         self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], gated: bool, precision: str
     ) -> native.Matrix:
@@ -182,15 +186,19 @@ class CpuBackend:
         names = ("tokens", "positions", "slots", "table_starts", "pages", "loaded", "copy_from", "copy_to", "kept")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
         self._kernels.touch(self._caches, max(step.slots) + 1)
+        return CpuBatch(page_size=step.page_size, angles=self._angles(step, arrays["positions"], rotary), **arrays)
+
+    def turned(self, batch: CpuBatch, step: Step, rotary: Rotary) -> CpuBatch:
+        return replace(batch, angles=self._angles(step, batch.positions, rotary))
+
+    def _angles(self, step: Step, positions: Integers, rotary: Rotary) -> Floats:
         frequencies = np.array(rotary.frequencies, np.float32)
         if step.axes:
             by_axis = [
                 self._kernels.angles(each.copy(), frequencies, rotary.scale) for each in positions_by_axis(step).T
             ]
-            angles = np.choose(rotary.axes * 2, by_axis)
-        else:
-            angles = self._kernels.angles(arrays["positions"], frequencies, rotary.scale)
-        return CpuBatch(page_size=step.page_size, angles=angles, **arrays)
+            return np.asarray(np.choose(rotary.axes * 2, by_axis))
+        return self._kernels.angles(positions, frequencies, rotary.scale)
 
     def embed(self, table: tuple[NDArray[Any], str], batch: CpuBatch) -> Floats:
         rows, dtype = table
@@ -213,10 +221,18 @@ class CpuBackend:
         spread = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms.epsilon))
         return np.asarray(x / spread * np.array(rms.weight, np.float32))
 
-    def gate(self, x: Floats) -> Floats:
+    def gate(self, x: Floats, activation: Activation) -> Floats:
         first, second = np.hsplit(x, 2)
         with np.errstate(all="ignore"):  # a row that is not finite fails by itself
-            return np.asarray(first / (1 + np.exp(-first)) * second)
+            inner = first if activation == "silu" else first * (GELU_TANH[0] + GELU_TANH[1] * first * first)
+            return np.asarray(first / (1 + np.exp(-inner)) * second)
+
+    def mix(self, x: Floats, logits: Floats, routing: Routing, experts: CpuExperts, norm: native.Norm) -> Floats:
+        def run(expert: int, rows: Floats) -> Floats:
+            gate_up, down = experts[expert]
+            return self.linear(self.linear(rows, gate_up, norm), down)
+
+        return cpu_experts.mix(x, logits, routing, run)
 
     def indexes(self, rows: Sequence[int]) -> Integers:
         return np.array(rows, np.int32)

@@ -1,7 +1,8 @@
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,15 @@ from pipeline.step import Outcome, Rows, Step
 Activations = Any
 Batch = Any
 Chosen = Any
+Experts = Any
 LayerCache = Any
 Matrix = Any
 Norm = Any
 Table = Any
+
+Activation = Literal["silu", "gelu_tanh"]
+# gelu_tanh(x) is x * sigmoid(x * (a + b * x * x)).
+GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,14 @@ class Rotary:
     frequencies: tuple[float, ...]
     scale: float = 1.0
     axes: tuple[int, ...] = ()  # for each frequency, the axis of the position that it turns by
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the experts with the largest logits, weighted by their softmax."""
+
+    per_token: int
+    normalised: bool  # over the chosen experts, and not over all
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,9 @@ class Backend(Protocol):
         An `exact` one is not rounded to `model.precision`.
         """
 
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Experts:
+        """From each one's gate, up and down."""
+
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         """An RMS norm; or with a bias, a layer norm."""
 
@@ -101,6 +118,9 @@ class Backend(Protocol):
 
     def batch(self, step: Step, rotary: Rotary) -> Batch: ...
 
+    def turned(self, batch: Batch, step: Step, rotary: Rotary) -> Batch:
+        """For the `write_cache` of a layer with frequencies of its own."""
+
     def embed(self, table: Table, batch: Batch) -> Activations: ...
 
     def linear(
@@ -110,8 +130,11 @@ class Backend(Protocol):
 
     def normalise(self, x: Activations, norm: Norm) -> Activations: ...
 
-    def gate(self, x: Activations) -> Activations:
-        """silu(its first half) * its second."""
+    def gate(self, x: Activations, activation: Activation) -> Activations:
+        """The activation of its first half, times its second."""
+
+    def mix(self, x: Activations, logits: Activations, routing: Routing, experts: Experts, norm: Norm) -> Activations:
+        """Normalise each row, and sum the weighted outputs of the experts that `logits` send it to."""
 
     def indexes(self, rows: Sequence[int]) -> Any:
         """For picking or setting these rows of activations."""

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
@@ -14,8 +15,8 @@ from pipeline.step import Step
 STACKS = {
     "qkv": ("q_proj", "k_proj", "v_proj"),
     "attention_output": ("o_proj",),
-    "gate_up": ("gate_proj", "up_proj"),
-    "down": ("down_proj",),
+    "mlp.gate_up": ("gate_proj", "up_proj"),
+    "mlp.down": ("down_proj",),
 }
 IDLE_ADAPTERS = 8  # kept on the device beside those in use
 
@@ -23,11 +24,12 @@ Pairs = dict[int, tuple[Matrix, Matrix]]  # by the identity of the matrix that t
 
 
 class AdaptedDecoder(Decoder):
-    fuses_gate = False  # an adapter adds to the product before the gate
+    @property
+    def fuses_gate(self) -> bool:
+        return False  # an adapter adds to the product before the gate
 
     def _load_layers(self) -> None:
         super()._load_layers()
-        self._gates = {id(layer.gate_up) for layer in self.layers}
         self._loaded: OrderedDict[Adapter, Pairs] = OrderedDict()
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
@@ -50,7 +52,7 @@ class AdaptedDecoder(Decoder):
                         y = ops.linear(ops.linear(x, down, norm), up, add_to=y)
                     else:
                         y[rows] = ops.linear(ops.linear(x[rows], down, norm), up, add_to=y[rows])
-            return ops.gate(y) if id(matrix) in self._gates else y
+            return y
 
         return linear
 
@@ -58,7 +60,7 @@ class AdaptedDecoder(Decoder):
         if adapter not in self._loaded:
             factors = adapter.factors(self.architecture)
             self._loaded[adapter] = {
-                id(getattr(layer, matrix)): self._stacked(factors, index, names)
+                id(attrgetter(matrix)(layer)): self._stacked(factors, index, names)
                 for index, layer in enumerate(self.layers)
                 for matrix, names in STACKS.items()
                 if any((index, name) in factors for name in names)

@@ -55,9 +55,15 @@ def projections(architecture: Architecture, layer: int) -> dict[str, tuple[int, 
     """The outputs and inputs of each matrix that an adapter may change."""
     hidden, mlp, attention = architecture.hidden_size, architecture.mlp_size, architecture.layers[layer]
     queries, keys = attention.heads * attention.head_size, attention.key_heads * attention.head_size
-    from_hidden = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
-    shapes = {name: (outputs, hidden) for name, outputs in from_hidden.items()}
-    return shapes | {"o_proj": (hidden, queries), "down_proj": (hidden, mlp)}
+    shapes = {
+        "q_proj": (queries, hidden),
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "o_proj": (hidden, queries),
+    }
+    if architecture.mixture and layer in architecture.mixture.layers:
+        return shapes
+    return shapes | {"gate_proj": (mlp, hidden), "up_proj": (mlp, hidden), "down_proj": (hidden, mlp)}
 
 
 def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:

@@ -80,3 +80,11 @@ def test_a_real_model(hardware):
 @only("mlx", "torch", "metal", "cuda")
 def test_a_real_model_in_bfloat16(hardware):
     assert real_errors(hardware, "bfloat16", 4).max() < BOUNDS["bfloat16"][0]
+
+
+@only(*DEVICES)
+@pytest.mark.parametrize("name", ["mixtral", "gemma3_text"])
+def test_experts_and_gemma_in_bfloat16(hardware, checkpoints, name):
+    """Rounding now and then picks another expert, so only the median is bounded."""
+    errors = logprob_errors(hardware.engine(checkpoints[name], "bfloat16"), checkpoints[name], tokens=3)
+    assert errors.median() < BOUNDS["bfloat16"][1]

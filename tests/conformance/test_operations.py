@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks
-from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.protocol import Attention, Rotary, Routing
 from pipeline.backends.select import open_backend
 from pipeline.backends.torch import flash
 from pipeline.config.validate import validate
@@ -49,6 +49,22 @@ def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
     with ops.active():
         matrix, norm = ops.matrix(parts, biases, gated), ops.norm(scale, 0.1)
         assert distance(ops.linear(given(hardware, x), matrix, norm, given(hardware, residual)), expected) < 1e-4
+
+
+@only("cpu", *MLX)
+def test_rounded_experts(hardware):
+    ops, x, logits = open_operations(hardware, model={"precision": "int8"}), noise(9, 72), noise(9, 5)
+    experts = [
+        (noise(40, 72, seed=at) / 8, noise(40, 72, seed=at + 5) / 8, noise(72, 40, seed=at + 10) / 8) for at in range(5)
+    ]
+    weights, chosen = logits.softmax(1).topk(2)
+    rows = rms_norm(x, [72], None, 0.1)
+    outputs = torch.stack([(silu(rows @ gate.T) * (rows @ up.T)) @ down.T for gate, up, down in experts], 1)
+    expected = (outputs[torch.arange(9)[:, None], chosen] * weights[:, :, None]).sum(1)
+    with ops.active():
+        inputs = given(hardware, x), given(hardware, logits)
+        found = ops.mix(*inputs, Routing(2, normalised=False), ops.experts(experts), ops.norm(torch.ones(72), 0.1))
+        assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 
 def test_layer_norm_and_gelu(hardware):

@@ -21,6 +21,7 @@ from tests.support.engines import (
     random_tokens,
     results,
 )
+from tests.support.parity import save_named
 
 TOKEN_BYTES = 3 * 2 * 32 * 2 * 2  # layers, heads, padded head size, keys and values, float16
 PROMPTS = branching_prompts(100, seed=1)
@@ -163,3 +164,10 @@ def test_identical_greedy_rows_are_answered_once(tiny):
     prompts = [PROMPTS[0], PROMPTS[1]] * 5
     assert bits(generate(engine, prompts)) == cold(tiny, prompts)
     assert engine.chosen_tokens == 2 * 8
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text"])
+def test_experts_and_an_unfused_gate(name, tmp_path):
+    path = save_named(name, tmp_path)
+    engine = open_engine(path, scheduler={"chunk_tokens": 77}, hardware={"threads": 2})
+    assert bits(generate(engine, PROMPTS[:12], **SAMPLED)) == cold(path, PROMPTS[:12], **SAMPLED)

@@ -17,7 +17,7 @@ def copy(tiny, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "mamba model. The supported types are llama"),
-        ({"hidden_act": "gelu"}, "only silu"),
+        ({"hidden_act": "gelu"}, "activation is gelu, which is not supported"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
         ({"intermediate_size": 50}, r"has shape \(100, 72\)"),
         ({"num_hidden_layers": 4}, "no weight model.layers.3"),

@@ -43,6 +43,18 @@ def no_head_norms(model):
     model.layers = [replace(layer, key_norm=None) for layer in model.layers]
 
 
+def rerouted(**routing):
+    def damage(model):
+        first, *rest = model.layers
+        model.layers = [replace(first, mlp=replace(first.mlp, routing=replace(first.mlp.routing, **routing))), *rest]
+
+    return damage
+
+
+def one_rotary(model):
+    model.architecture = replace(model.architecture, window_rotary=None)
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -50,6 +62,10 @@ def no_head_norms(model):
         ("mistral", wider_windows),
         ("qwen2 windows", wider_windows),
         ("qwen3", no_head_norms),
+        ("qwen3_moe", rerouted(normalised=True)),
+        ("mixtral", rerouted(per_token=3)),
+        ("gemma3_text", one_rotary),
+        ("gemma3_text", wider_windows),
     ],
 )
 def test_the_bound_catches_a_broken_feature(name, damage, tmp_path):

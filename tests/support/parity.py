@@ -32,6 +32,17 @@ MODELS = {
     "qwen2 windows": WINDOWED,
     "qwen3": {},
     "qwen3 windows": WINDOWED | {"attention_bias": True},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [1]},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 48, "sliding_window": 19},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 19,
+        "query_pre_attn_scalar": 200,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 3.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        },
+    },
 }
 
 

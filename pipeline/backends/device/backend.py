@@ -19,7 +19,7 @@ from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.quarantine import Quarantine
 from pipeline.backends.device.queries import Integers, Queries
 from pipeline.backends.device.sampler import sample
-from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.protocol import GELU_TANH, Activation, Attention, Rotary, Routing
 from pipeline.backends.rotary import positions_by_axis
 from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Step
@@ -100,8 +100,6 @@ class DeviceBackend(ABC):
     def batch(self, step: Step, rotary: Rotary) -> Batch:
         queries, upload = Queries.of(step), self._xp.upload
         slots, copy_from, copy_to = (np.array(each, np.int64) for each in (step.slots, step.copy_from, step.copy_to))
-        # One column; or with several axes, one for each frequency.
-        turns = positions_by_axis(step)[:, rotary.axes] if step.axes else queries.positions[:, None]
         return Batch(
             step=step,
             queries=queries,
@@ -109,18 +107,37 @@ class DeviceBackend(ABC):
             slots=upload(slots),
             loaded=upload(np.array(step.loaded, np.int64)) if step.loaded else None,
             copies=(upload(copy_from), upload(copy_to)) if step.copy_to else None,
-            rotation=self._rotation(upload(turns), rotary),
+            rotation=self._turns(step, queries, rotary),
         )
+
+    def turned(self, batch: Batch, step: Step, rotary: Rotary) -> Batch:
+        return replace(batch, rotation=self._turns(step, batch.queries, rotary))
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
         y = self._multiply(self.normalise(x, norm), matrix.weights)
         if matrix.bias is not None:
             y = y + matrix.bias
-        y = self.gate(y) if matrix.gated else y
+        y = self.gate(y, "silu") if matrix.gated else y
         return y if add_to is None else add_to + y
 
-    def gate(self, x: Array) -> Array:
-        return self._xp.silu(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
+    def gate(self, x: Array, activation: Activation) -> Array:
+        xp, first, second = self._xp, x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+        if activation == "silu":
+            return xp.silu(first) * second
+        wide = xp.cast(first, "float32")
+        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * second
+
+    def mix(self, x: Array, logits: Array, routing: Routing, experts: tuple[Any, Any], norm: Norm) -> Array:
+        """The pairs of a row and an expert are sorted by expert, and each matrix is one grouped product."""
+        xp, (gate_up, down), logits = self._xp, experts, self._xp.cast(logits, "float32")
+        chosen = xp.top(logits, routing.per_token)
+        picked = xp.take(logits, chosen)
+        weights = xp.cast(xp.exp(picked - xp.logsumexp(picked if routing.normalised else logits)), self.dtype)
+
+        order = xp.argsort(-chosen.reshape(1, -1))
+        groups, rows = chosen.reshape(-1)[order[0]], self.normalise(x, norm)[order[0] // routing.per_token]
+        y = self._multiply_groups(self.gate(self._multiply_groups(rows, gate_up, groups), "silu"), down, groups)
+        return (y[xp.argsort(-order)[0]].reshape(*chosen.shape, -1) * weights[:, :, None]).sum(1)
 
     def indexes(self, rows: Sequence[int]) -> Array:
         return self._xp.upload(np.array(rows, np.int64))
@@ -207,6 +224,11 @@ class DeviceBackend(ABC):
                     choices[index] = host_choices.process(self._host, logits, step.draws[index], step.top_logprobs)
         return choices
 
+    def _turns(self, step: Step, queries: Queries, rotary: Rotary) -> Any:
+        # One column; or with several axes, one for each frequency.
+        positions = positions_by_axis(step)[:, rotary.axes] if step.axes else queries.positions[:, None]
+        return self._rotation(self._xp.upload(positions), rotary)
+
     def _upload_tokens(self, tokens: Integers) -> Array:
         """Those that the host does not know yet come from the last step, without leaving the device."""
         xp, awaited = self._xp, tokens < 0
@@ -221,6 +243,10 @@ class DeviceBackend(ABC):
 
     @abstractmethod
     def _multiply(self, x: Array, weights: Any) -> Array: ...
+
+    @abstractmethod
+    def _multiply_groups(self, x: Array, weights: Any, groups: Array) -> Array:
+        """`groups` names each row's matrix, and ascends."""
 
     @abstractmethod
     def _rotation(self, positions: Array, rotary: Rotary) -> Any: ...

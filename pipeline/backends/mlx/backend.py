@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm,
 from pipeline.backends.device.blocks import Plan, plan_blocks
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.pool import MlxPool
-from pipeline.backends.mlx.weights import Weights, stacked
+from pipeline.backends.mlx.weights import Weights, grouped, stacked
 from pipeline.backends.protocol import Attention, Rotary, Weight
 from pipeline.options import Options
 from pipeline.step import Rows, Step
@@ -73,6 +73,12 @@ class MlxBackend(DeviceBackend):
         bias = mx.concatenate([to_mlx(bias).astype(self._type) for bias in biases]) if biases else None
         mx.eval([each.arrays for each in weights], bias)
         return Matrix(weights, sum(each.arrays[0].shape[0] for each in weights), bias, gated)
+
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Weights, Weights]:
+        pairs = [(self.matrix([gate, up]).weights[0], self.matrix([down]).weights[0]) for gate, up, down in weights]
+        gate_up, down = (grouped(each) for each in zip(*pairs, strict=True))
+        mx.eval(gate_up.arrays, down.arrays)
+        return gate_up, down
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         return Norm(self.rows(weight), epsilon, None if bias is None else self.rows(bias))
@@ -140,6 +146,10 @@ class MlxBackend(DeviceBackend):
 
     def _multiply(self, x: mx.array, weights: list[Weights]) -> mx.array:
         return mx.concatenate([each.multiply(x) for each in weights], 1)
+
+    def _multiply_groups(self, x: mx.array, weights: Weights, groups: mx.array) -> mx.array:
+        wide = x if self._device.type == mx.gpu else x.astype(mx.float32)  # the CPU has no other grouped product
+        return weights.multiply_groups(wide, groups).astype(x.dtype)
 
     def _rotation(self, positions: mx.array, rotary: Rotary) -> Callable[[mx.array], mx.array]:
         frequencies = mx.array(list(rotary.frequencies))

@@ -40,6 +40,14 @@ class Weights:
             x = mx.pad(x, [(0, 0), (0, self.padding)])
         return mx.quantized_matmul(x, *_unpacked(self.arrays), True, self.group_size, self.bits, self.mode)
 
+    def multiply_groups(self, x: mx.array, groups: mx.array) -> mx.array:
+        """Of `grouped` weights. `groups` names each row's matrix, and ascends."""
+        rows = mx.pad(x, [(0, 0), (0, self.padding)])[:, None]
+        if self.bits is None:
+            return mx.gather_mm(rows, self.arrays[0].swapaxes(1, 2), rhs_indices=groups, sorted_indices=True)[:, 0]
+        format = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+        return mx.gather_qmm(rows, *_unpacked(self.arrays), rhs_indices=groups, sorted_indices=True, **format)[:, 0]  # type: ignore[arg-type]
+
     def rows(self, indexes: mx.array) -> mx.array:
         rows = [array[indexes] for array in self.arrays]
         if self.bits is None:
@@ -57,3 +65,8 @@ def stacked(parts: Sequence[Weights]) -> list[Weights]:
         return list(parts)
     columns = zip(*(part.arrays for part in parts), strict=True)
     return [replace(parts[0], arrays=tuple(mx.concatenate(list(column)) for column in columns))]
+
+
+def grouped(parts: Sequence[Weights]) -> Weights:
+    columns = zip(*(part.arrays for part in parts), strict=True)
+    return replace(parts[0], arrays=tuple(mx.stack(list(column)) for column in columns))

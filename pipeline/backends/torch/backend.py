@@ -1,5 +1,5 @@
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -65,6 +65,15 @@ class TorchBackend(DeviceBackend):
         weights = self._stacked(parts)
         return Matrix(weights, len(weights), self._stacked(biases) if biases else None, gated)
 
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        if not hasattr(torch.nn.functional, "grouped_mm"):
+            raise Refusal(f"A mixture of experts needs grouped_mm, which torch {torch.__version__} lacks. Upgrade it.")
+        pairs = [(self._stacked([gate, up]), self._stacked([down])) for gate, up, down in weights]
+        gate_up, down = (torch.stack(each) for each in zip(*pairs, strict=True))
+        if any(size % 8 for size in down.shape[1:]):
+            raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
+        return gate_up, down
+
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         return Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
 
@@ -110,6 +119,10 @@ class TorchBackend(DeviceBackend):
 
     def _multiply(self, x: Tensor, weights: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, weights)
+
+    def _multiply_groups(self, x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+        ends = torch.searchsorted(groups, self._xp.arange(len(weights)), right=True, out_int32=True)
+        return torch.nn.functional.grouped_mm(x, weights.transpose(1, 2), offs=ends)
 
     def _rotation(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
         # A head's first half turns the other way, which leaves its cosines alone and negates its sines.
