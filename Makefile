@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 NATIVE := $(shell find native -type f)
 
 .PHONY: demo setup test test-slow lint format
@@ -16,10 +16,10 @@ setup: .venv/installed
 	touch $@
 
 test: setup
-	$(PYTEST)
+	$(PYTEST) --dist loadfile
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) --dist worksteal -m slow
 
 lint: setup
 	$(BIN)/ruff check

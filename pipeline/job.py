@@ -95,10 +95,11 @@ class Job:
 
     def load_models(self) -> None:
         if self.metrics.ready_at is None:
-            hosts = self._hosts.values()
-            engines = [
-                host.load([step.options for step in self.steps if step.host is host], len(hosts)) for host in hosts
-            ]
+            engines = []
+            for host in self._hosts.values():
+                steps = [step for step in self.steps if step.host is host]
+                decodes = any(step.reads("speculation") for step in steps)
+                engines.append(host.load([step.options for step in steps], len(self._hosts), decodes))
             self.record.start()  # only now, so that a refused model costs no earlier result
             self.metrics.models_are_ready(engines)
 

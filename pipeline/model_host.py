@@ -5,7 +5,7 @@ from dataclasses import replace
 from pipeline.engine.assemble import assemble_engine, open_model
 from pipeline.engine.engine import Answer, Engine
 from pipeline.media.loader import MediaLoader
-from pipeline.options import Options
+from pipeline.options import Options, SpeculationOptions
 
 
 class ModelHost:
@@ -23,13 +23,14 @@ class ModelHost:
         self._loader = self._loader or MediaLoader(self._options.media, self._folder, self.checkpoint.family.senses)
         return self._loader
 
-    def load(self, askers: list[Options], models: int) -> Engine:
+    def load(self, askers: list[Options], models: int, decodes: bool) -> Engine:
         """The steps' options say how large a pass through the model can be. All the `models` share memory."""
         largest = max(
             askers, key=lambda each: (each.sampling.n, each.sampling.temperature, each.sampling.logprobs or 0)
         )
         model = max((each.model for each in askers), key=lambda each: each.is_adapted)
-        options = replace(self._options, sampling=largest.sampling, model=model)
+        speculation = self._options.speculation if decodes else SpeculationOptions()
+        options = replace(self._options, sampling=largest.sampling, model=model, speculation=speculation)
         self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models)
         return self.engine
 

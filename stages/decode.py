@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from pipeline.answers.generation import Generation, Plan
 from pipeline.dag.graph import Graph, Node
+from pipeline.engine.assemble import check_speculation
 from pipeline.engine.engine import Answer
 from pipeline.job import Job
 from pipeline.model_step import Reply
@@ -33,6 +34,7 @@ class Decode(Answering):
 
     def prepare(self) -> list[pa.Field]:
         step, sampling, checkpoint = self.step, self.step.options.sampling, self.step.checkpoint
+        check_speculation(step.options, checkpoint)
         self.generation = Generation(sampling, checkpoint, step.columns)
         self.columns, self.samples_of_each = self.generation.columns, sampling.n
         self.job.facts |= step.facts(self.generation.identity)

@@ -45,9 +45,8 @@ class Load(Stage):
             resumed = earlier.is_resumed(indices) if earlier else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
-            folders = pa.repeat(
-                job.dataset.folder_of(chunk) if any(step.loader for step in job.steps) else "", len(indices)
-            )
+            has_paths = any(step.loader or step.adapters for step in job.steps)
+            folders = pa.repeat(job.dataset.folder_of(chunk) if has_paths else "", len(indices))
             columns = [
                 chunk.rows,
                 chunk.originals or [None] * len(indices),

@@ -97,7 +97,7 @@ class Tokenize(Stage):
     def _rows(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
         adapters = self.step.adapters.columns if self.step.adapters else []
         rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
-        if self.step.loader:
+        if self.step.loader or adapters:
             rows = [row | {FOLDER: folder} for row, folder in zip(rows, batch["folder"].to_pylist(), strict=True)]
         if earlier := self.step.follows:
             rows = [row | {HISTORY: each} for row, each in zip(rows, _histories(batch, earlier), strict=True)]

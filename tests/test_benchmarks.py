@@ -1,9 +1,13 @@
 """The benchmarks run. No test looks at a time."""
 
+import importlib
+import io
 import re
 import subprocess
 import sys
+import tempfile
 from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -11,15 +15,29 @@ from transformers import AutoTokenizer
 
 import pipeline
 from benchmarks.random_model import random_llama
-from benchmarks.workloads import MODEL, chosen_workloads
+from benchmarks.workloads import MODEL, Workload, chosen_workloads
 from tests.support.media import picture
 
 pytestmark = pytest.mark.slow
 
 
-def benchmark(name, *arguments):
+def as_command(name, *arguments):
     command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
     return subprocess.run(command, cwd=Path(__file__).parents[1], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def benchmark(name, *arguments):
+    """In this process, and so are its jobs, which would each spend seconds on imports."""
+
+    def measure(workload, *overrides, hardware="cpu"):
+        with tempfile.TemporaryDirectory() as folder:
+            return pipeline.run(overrides=[*workload.overrides(hardware), *overrides, f"output.path={folder}"]).metrics
+
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        patch.setattr(Workload, "measure", measure)
+        importlib.import_module(f"benchmarks.{name}").main()
+    return printed.getvalue()
 
 
 @pytest.fixture
@@ -37,7 +55,7 @@ def test_generated_workloads_have_the_sharing_of_their_shape():
 
 def test_compare(small, tmp_path):
     contenders = ["--contenders", "prefold:int8", "transformers:float32"]
-    printed = benchmark("compare", *small, *contenders, "--rounds", 1, "--chart", tmp_path / "chart.svg")
+    printed = as_command("compare", *small, *contenders, "--rounds", 1, "--chart", tmp_path / "chart.svg")
     assert re.search(r"\| prefold:int8 against transformers:float32 \| [\d.]+ \| [\d.]+ \|", printed)
     assert "prefold:int8" in (tmp_path / "chart.svg").read_text()
 
@@ -64,7 +82,9 @@ def test_quality_ranks_the_precisions(small):
     assert full < 1e-4 < int8 < int4
 
 
-def test_kernels_and_resources(small):
+def test_kernels_and_resources(small, monkeypatch):
+    monkeypatch.setattr("benchmarks.kernels.FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("benchmarks.kernels.rate", lambda work: work())
     assert benchmark("kernels", "--models", "135M", "--precisions", "int8").count("%") == 6
     assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
 

@@ -22,12 +22,10 @@ def call(*command, cwd=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_outside_and_inside_the_checkout(source, tmp_path):
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-        (target,) = tmp_path.glob("*.whl")
+def test_the_demo_runs_outside_and_inside_the_checkout(tmp_path):
+    """The wheel is built from git, as `pip install git+URL` builds it. So one build tests both ways to install."""
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
+    (target,) = tmp_path.glob("*.whl")
     venv.create(tmp_path / "env", with_pip=True)
     python, (site,) = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
     call(python, "-m", "pip", "install", "--no-deps", target)

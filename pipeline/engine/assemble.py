@@ -41,7 +41,6 @@ def open_model(options: Options) -> tuple[Checkpoint, Backend]:
             raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
     if (sound := checkpoint.architecture.sound_positions) % options.cache.page_size:
         raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {sound} positions of its sound.")
-    _check_speculation(options, checkpoint)
     check_tiers(options.cache, backend.has_own_memory)
     return checkpoint, backend
 
@@ -71,7 +70,8 @@ def assemble_engine(
     return Engine(model, scheduler, backend.runs_ahead)
 
 
-def _check_speculation(options: Options, checkpoint: Checkpoint) -> None:
+def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
+    """For a model that will decode."""
     speculation = options.speculation
     if speculation.method == "none" and speculation != SpeculationOptions():
         raise Refusal("The options of speculation need speculation=ngram or speculation=draft.")
@@ -81,6 +81,9 @@ def _check_speculation(options: Options, checkpoint: Checkpoint) -> None:
         raise Refusal(
             f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
         )
+    small = Checkpoint(ModelOptions(speculation.model)) if speculation.model else None
+    if small and (small.family or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
+        raise Refusal(f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}.")
 
 
 def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options, models: int) -> Speculator | None:
@@ -92,10 +95,6 @@ def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options,
         own = replace(options, model=model, speculation=SpeculationOptions())
         own = replace(own, cache=CacheOptions(page_size=cache.page_size, dtype=cache.dtype, host_size=0))
         small, its_backend = open_model(own)
-        if small.family or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab():
-            raise Refusal(
-                f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}."
-            )
         engine = assemble_engine(small, its_backend, own, models=models * DRAFT_POOL_DIVISOR)
         vocabulary = min(each.architecture.vocabulary_size for each in (small, checkpoint))
         drafter = ModelDrafter(engine, small.architecture.context_length, vocabulary, its_backend.close)

@@ -75,7 +75,7 @@ def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
                 raise ValueError(f"{name} is past the limit of {MOST_BYTES // 2**30} GiB")
         text, content = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
         factors = _factors(dict(json.loads(text)), safetensors.torch.load(content), architecture)
-    except (OSError, ValueError, TypeError, KeyError, re.error, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, re.error, SafetensorError) as error:
         raise RowError(f"cannot use the adapter {folder}: {first_line(error)}") from None
     return hashlib.sha256(hashlib.sha256(text).digest() + hashlib.sha256(content).digest()).hexdigest(), factors
 
@@ -94,6 +94,8 @@ def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architect
         if not match or re.search("vision|visual|audio|encoder", name):
             raise ValueError(f"it changes {name}, and only the decoder's attention and MLP may be changed")
         module, layer, projection = match[1], int(match[2]), match[3]
+        if not _is_target(module, config.get("target_modules")):
+            raise ValueError(f"it has weights for {module}, which its target_modules leave out")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{letter}.weight") for letter in "AB")
         shapes = projections(architecture, layer) if layer < len(architecture.layers) else {}
         outputs, inputs = shapes.get(projection, (0, 0))
@@ -107,3 +109,9 @@ def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architect
     if not factors:
         raise ValueError("it has no weights")
     return factors
+
+
+def _is_target(module: str, targets: str | list[str] | None) -> bool:
+    if isinstance(targets, str):
+        return targets == "all-linear" or bool(re.fullmatch(targets, module))
+    return not targets or any(f".{module}".endswith(f".{target}") for target in targets)

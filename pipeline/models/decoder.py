@@ -186,6 +186,8 @@ class Decoder:
             gate_up = self._matrix(f"{layer}.mlp", {"gate_proj": size, "up_proj": size}, hidden, gated=self.fuses_gate)
             return Mlp(gate_up, self._matrix(f"{layer}.mlp", {"down_proj": hidden}, size))
         module, (gate, up, down), size = f"{layer}.{mixture.module}", mixture.projections, mixture.size
+        if f"{layer}.mlp.experts.gate_up_proj" in self._weights:
+            raise Refusal("The checkpoint's experts are fused. Save it again with save_original_format=True.")
 
         def expert(number: int) -> tuple[Tensor, Tensor, Tensor]:
             get, name = self._weights.get, f"{module}.experts.{number}.{{}}.weight".format

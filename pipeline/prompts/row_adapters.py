@@ -1,5 +1,6 @@
 """Which adapter each row is answered with."""
 
+import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +11,12 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.options import ModelOptions
 from pipeline.prompts.built import Cells
 from pipeline.prompts.column_names import find_column
+from pipeline.prompts.media_columns import FOLDER
 
 
 class RowAdapters:
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint, columns: Sequence[str], folder: str) -> None:
-        """A cell's relative path starts at `folder`. An empty cell takes `model.adapter`, if there is one."""
+        """A cell's relative path starts at its table's folder, or else at `folder`."""
         if checkpoint.family and checkpoint.family.speech:
             raise Refusal(f"Adapters cannot be applied to {checkpoint.name}. Merge one into it with PEFT.")
         self._architecture, self._folder = checkpoint.architecture, folder
@@ -26,14 +28,16 @@ class RowAdapters:
                 raise Refusal(f"model.adapter_column={name} is not an input column.{suggestion(name, columns)}")
             self.columns = [column]
         try:
-            self.usual = self.open(str(Path(options.adapter).expanduser().absolute())) if options.adapter else None
+            self.usual = self.open(options.adapter) if options.adapter else None
         except RowError as error:
             raise Refusal(f"model.adapter: {error}.") from None
 
     def of(self, cells: Cells) -> Adapter | None:
         """Raises `RowError`."""
         cell = cells.get(self.columns[0]) if self.columns else None
-        return self.usual if cell is None or cell != cell or not str(cell).strip() else self.open(str(cell).strip())
+        if cell is None or cell != cell or not str(cell).strip():
+            return self.usual
+        return self.open(str(cell).strip(), cells.get(FOLDER) or self._folder)
 
     def digest_of(self, cells: Cells) -> str:
         try:
@@ -41,12 +45,12 @@ class RowAdapters:
         except RowError:
             return "unusable"
 
-    def open(self, path: str) -> Adapter:
-        folder = Path(self._folder, path)
+    def open(self, path: str, start: str = "") -> Adapter:
+        folder = Path(start, os.path.expanduser(path)).absolute()  # noqa: PTH111 - pathlib raises for an unknown user
         with self._opening:
             if folder not in self._opened:
                 try:
-                    self._opened[folder] = Adapter.open(folder.absolute(), self._architecture)
+                    self._opened[folder] = Adapter.open(folder, self._architecture)
                 except RowError as error:
                     self._opened[folder] = str(error)
         if isinstance(adapter := self._opened[folder], str):

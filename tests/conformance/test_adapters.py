@@ -98,6 +98,8 @@ def edit_config(folder, **changes):
     [
         (lambda tiny, folder: shutil.rmtree(folder), "has no adapter_config.json"),
         (lambda tiny, folder: (folder / "adapter_model.safetensors").write_bytes(b"cut"), "cannot use the adapter"),
+        (lambda tiny, folder: edit_config(folder, alpha_pattern=["q"]), "cannot use the adapter"),
+        (lambda tiny, folder: edit_config(folder, target_modules=["v_proj"]), "target_modules leave out"),
         (lambda tiny, folder: edit_config(folder, use_dora=True), "use_dora is not supported"),
         (lambda tiny, folder: edit_config(folder, init_lora_weights="pissa"), "changes the base model"),
         (
@@ -118,3 +120,10 @@ def test_an_adapter_of_another_model_is_refused(run, tmp_path):
     other = save_adapter(save_tiny(tmp_path / "wide", hidden_size=96), tmp_path / "other", target_modules=["q_proj"])
     with pytest.raises(Refusal, match="does not fit this model"):
         run(ROWS, f"model.adapter={other}")
+
+
+def test_a_cell_starts_at_the_folder_of_its_own_table(run, tmp_path, write_rows):
+    for shard in ("part", "whole"):
+        write_rows([{"text": ROWS[0]["text"], "lora": "lora"}], f"{shard}/rows.jsonl")
+    found = run(f"{tmp_path}/*/rows.jsonl", *BY_ROW).table["logprobs"].to_pylist()
+    assert found == run(ROWS[1::-1], *BY_ROW).table["logprobs"].to_pylist()

@@ -115,7 +115,7 @@ def test_refusals(run, tmp_path):
     tokenizer.add_tokens(["other"])
     other = save_tiny(tmp_path / "other", tokenizer=tokenizer)
     for overrides, message in [
-        (["speculation=draft", f"speculation.model={other}"], "with the tokenizer of"),
+        (["speculation=draft", f"speculation.model={other}", "dry_run=true"], "with the tokenizer of"),
         (["speculation=ngram", f"speculation.model={other}"], "Give both or neither"),
         (["speculation.max_tokens=3"], "need speculation=ngram"),
         (["speculation=ngram", "dag=score"], "no step of this DAG reads it"),
