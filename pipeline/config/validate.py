@@ -34,7 +34,9 @@ def validate(values: dict[str, Any]) -> Options:
 def _unknown(key: str, groups: Iterable[str] = ()) -> str:
     keys = [*option_keys(), *(group for group in groups if group != "hydra")]
     same_name = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
-    nearest = f" Did you mean {same_name[0]!r}?" if len(same_name) == 1 else suggestion(key, keys)
+    nearest = (
+        f" Did you mean {' or '.join(map(repr, same_name))}?" if 0 < len(same_name) <= 2 else suggestion(key, keys)
+    )
     return f"{key} is not an option.{nearest or ' See docs/options.md.'}"
 
 

@@ -11,7 +11,8 @@ UNSTEADY = {"queue_seconds", "prefill_seconds", "decode_seconds", "num_cached_to
 
 # Forked from a process that has already imported torch, so that each starts in a moment.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pipeline.runner", "pipeline.config.compose", "tests.support.jobs"])
+_LAZY = ["accelerate", "pandas", "torch._dynamo", "transformers.models.llama.configuration_llama"]
+_context.set_forkserver_preload(["pipeline.runner", "stages.write", "tests.support.jobs", *_LAZY])
 
 
 def steady(table):
