@@ -99,7 +99,7 @@ def attention_share(device: native.Device, read: Work, rows: int, shared: int, o
 
     def attend() -> float:
         for cache in caches:
-            device.attend(cache, x, positions, starts, tables.ravel(), size, 0, 0.125)
+            device.attend(cache, x, positions, starts, tables.ravel(), size, None, 0.125)
         return amount * len(caches)
 
     return share_of(multiplying(device, "float32"), attend, "Gop/s") if shared else share_of(read, attend, "GB/s")

@@ -58,6 +58,11 @@ struct LayerCache {
   bool half;
   int heads;
   int head_size;
+  // If set, the cache is plain rows instead. Every head's key is the whole row, and its value is this much of
+  // it.
+  int latent = 0;
+
+  int value_size() const { return latent ? latent : head_size; }
 
   // Padded so that a value is a whole number of vectors on every instruction set.
   int width() const { return (head_size + 15) / 16 * 16; }
@@ -78,11 +83,11 @@ struct CacheWrite {
 
 struct Attention {
   Rows<const float> queries;
-  const int32_t* positions;
+  const int32_t* positions;     // for each query, the last key that it sees
+  const int32_t* first_keys;    // and the first. Null if all see from the start
   const int32_t* table_starts;  // for each query, where its sequence's page table begins in `pages`
   const int32_t* pages;
   int page_size;
-  int window;  // 0 attends to everything before
   float scale;
   bool share_prefixes;
 };

@@ -14,6 +14,10 @@ class Refusal(PipelineError):
     exit_code = 2
 
 
+class NotBuiltIn(Refusal):
+    """Our own decoder cannot run this model. transformers' modules may."""
+
+
 class BrokenRun(PipelineError):
     """The job stopped part of the way. Finished rows are kept."""
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from pipeline import machine
 from pipeline.backends.protocol import Backend
 from pipeline.errors import Refusal
-from pipeline.model_host import ModelHost
+from pipeline.model_host import ModelHost, model_key
 from pipeline.model_step import ModelStep
 from pipeline.options import Options
 from pipeline.prompts.media_columns import FOLDER, MediaColumns
@@ -29,7 +28,15 @@ from pipeline.tables.reader import Chunk
 # decide where and whether a row is answered.
 SHAPING_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
 NOT_SHAPING = {
-    *("dataset.path", "model.path", "model.revision", "model.adapter", "prompt.template", "prompt.file"),
+    *(
+        "dataset.path",
+        "model.path",
+        "model.revision",
+        "model.adapter",
+        "model.trust_remote_code",
+        "prompt.template",
+        "prompt.file",
+    ),
     *("sampling.json_schema", "classify.choices"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
@@ -41,7 +48,7 @@ STEP_GROUPS = ("prompt", "media", "sampling", "classify", "embed", "speculation"
 class Job:
     layout: ResultLayout  # set by the stage that writes
 
-    def __init__(self, options: Options, dataset: Dataset, metrics: Metrics) -> None:
+    def __init__(self, options: Options, dataset: Dataset, metrics: Metrics, kept: ModelHost | None = None) -> None:
         self.options = replace(options, output=replace(options.output, prefix=options.output.prefix or dataset.prefix))
         self.dataset = dataset
         self.metrics = metrics
@@ -50,18 +57,20 @@ class Job:
         self.answer: str | None = None  # the column to show when the job ends
         self.lines: Callable[[], Iterable[bytes]] | None = None  # of `data.jsonl`, from the finished table
         self._hosts: dict[object, ModelHost] = {}
+        self._kept = kept
 
     @property
     def backends(self) -> list[Backend]:
         return [host.backend for host in self._hosts.values()]
 
     def host(self, options: Options) -> ModelHost:
-        """Steps that name one model share it, if they prepare media alike."""
-        media, model = replace(options.media, enabled=True), replace(options.model, adapter=None, adapter_column=None)
-        folder = Path(model.path or "").expanduser()
-        key = replace(model, path=str(folder.resolve())) if model.path and folder.is_dir() else model, media
+        key, kept = model_key(options), self._kept
         if key not in self._hosts:
-            self._hosts[key] = ModelHost(replace(options, media=media), self.dataset.folder)
+            if kept and key[0].path == model_key(kept.options)[0].path:
+                kept.check_serves(options)
+                self._hosts[key] = kept.begin(options)
+            else:
+                self._hosts[key] = ModelHost(options)
         return self._hosts[key]
 
     def check_steps(self) -> None:
@@ -105,7 +114,7 @@ class Job:
 
     def close(self) -> None:
         for host in reversed(self._hosts.values()):
-            host.close()
+            host.end()
 
     @cached_property
     def record(self) -> JobRecord:

@@ -1,26 +1,50 @@
 """One model, with its weights and its cache, for every step that names it."""
 
 from dataclasses import replace
+from pathlib import Path
 
-from pipeline.engine.assemble import assemble_engine, open_model
+from pipeline.engine.assemble import Loaded, assemble_engine, backend_for, open_model
 from pipeline.engine.engine import Answer, Engine
+from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
-from pipeline.options import Options, SpeculationOptions
+from pipeline.options import MediaOptions, ModelOptions, Options, SpeculationOptions
+
+
+def model_key(options: Options) -> tuple[ModelOptions, MediaOptions]:
+    """Steps that name one model share it, if they prepare media alike."""
+    model, folder = (
+        replace(options.model, adapter=None, adapter_column=None),
+        Path(options.model.path or "").expanduser(),
+    )
+    model = replace(model, path=str(folder.resolve())) if model.path and folder.is_dir() else model
+    return model, replace(options.media, enabled=True)
 
 
 class ModelHost:
     engine: Engine  # once loaded
 
-    def __init__(self, options: Options, folder: str) -> None:
-        self.checkpoint, self.backend = open_model(options)
-        self._options, self._folder = options, folder
+    def __init__(self, options: Options, is_kept: bool = False) -> None:
+        """One that `is_kept` serves one job after another."""
+        self.options = replace(options, media=replace(options.media, enabled=True))
+        self.checkpoint, self.backend = open_model(self.options)
+        self._is_kept, self._loaded, self._is_adapted = is_kept, Loaded(), False
         self._loader: MediaLoader | None = None
         self._inboxes: dict[int, list[Answer]] = {}
 
-    def loader(self) -> MediaLoader:
+    def check_serves(self, options: Options) -> None:
+        ours, theirs = ((*model_key(each), each.hardware, each.cache) for each in (self.options, options))
+        for group, mine, other in zip(("model", "media", "hardware", "cache"), ours, theirs, strict=True):
+            for key in (key for key, value in vars(mine).items() if value != getattr(other, key)):
+                raise Refusal(f"{group}.{key} is fixed when an engine is opened. Give it to pipeline.open_engine.")
+
+    def begin(self, options: Options) -> "ModelHost":
+        self.options, self._loader, self._inboxes = replace(options, media=self.options.media), None, {}
+        return self
+
+    def loader(self, folder: str) -> MediaLoader:
         """The encoder is loaded only if a step has asked for this."""
         assert self.checkpoint.family
-        self._loader = self._loader or MediaLoader(self._options.media, self._folder, self.checkpoint.family.senses)
+        self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.family.senses)
         return self._loader
 
     def load(self, askers: list[Options], models: int, decodes: bool) -> Engine:
@@ -29,9 +53,12 @@ class ModelHost:
             askers, key=lambda each: (each.sampling.n, each.sampling.temperature, each.sampling.logprobs or 0)
         )
         model = max((each.model for each in askers), key=lambda each: each.is_adapted)
-        speculation = self._options.speculation if decodes else SpeculationOptions()
-        options = replace(self._options, sampling=largest.sampling, model=model, speculation=speculation)
-        self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models)
+        speculation = self.options.speculation if decodes else SpeculationOptions()
+        options = replace(self.options, sampling=largest.sampling, model=model, speculation=speculation)
+        if self._loaded.model and self._is_adapted != model.is_adapted:
+            self.unload()
+        self._is_adapted = model.is_adapted
+        self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models, self._loaded)
         return self.engine
 
     def deliver(self, handle: int, inbox: list[Answer]) -> None:
@@ -42,7 +69,21 @@ class ModelHost:
         for answer in self.engine.step():
             self._inboxes.pop(answer.handle).append(answer)
 
+    def end(self) -> None:
+        """The job is over. If it broke off, the cache may promise keys that were never computed."""
+        engine = vars(self).pop("engine", None)
+        if engine:
+            engine.stop()
+        if not self._is_kept:
+            self.close()
+        elif engine and engine.busy:
+            self.unload()
+
+    def unload(self) -> None:
+        """The next job loads the checkpoint's weights again, and starts with an empty cache."""
+        self.close()
+        self.backend = backend_for(self.checkpoint, self.options)
+
     def close(self) -> None:
-        if hasattr(self, "engine"):
-            self.engine.close()
+        self._loaded.clear()
         self.backend.close()

@@ -71,7 +71,7 @@ class ModelStep:
         self.media_columns.check(self.checkpoint, (file.path for file in dataset.files))
         has_messages = self.takes_requests or find_column("messages", dataset.schema.names)
         has_media = self.media_columns.needs or (options.media.enabled and has_messages)
-        self.loader = host.loader() if family and (has_media or family.speech) else None
+        self.loader = host.loader(dataset.folder) if family and (has_media or family.speech) else None
 
     @property
     def has_media(self) -> bool:

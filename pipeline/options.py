@@ -79,6 +79,7 @@ class ModelOptions:
     precision: Literal["full", "int16", "int8", "int4"] = "full"
     adapter: Text | None = None
     adapter_column: Text | None = None
+    trust_remote_code: Flag = False
 
     @property
     def is_adapted(self) -> bool:
@@ -91,6 +92,7 @@ class HardwareOptions:
     threads: Annotated[Count, Field(le=1024)] | None = None
     device: Annotated[str, BeforeValidator(_check_device)] | None = None
     dtype: NumberType | None = None
+    tensor_parallel: Annotated[Count, Field(le=64)] = 1
     memory_share: Annotated[Number, Field(gt=0, le=1)] = 0.4
     instruction_set: Text | None = None
     attention: Literal["auto", "flash2", "flash3", "flash4", "stock"] = "auto"

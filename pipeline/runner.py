@@ -17,6 +17,7 @@ from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Stage
 from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.job import Job
+from pipeline.model_host import ModelHost
 from pipeline.options import Options
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
@@ -39,11 +40,13 @@ class Result:
         return ResultFolder(self.path).read_table(self.format)
 
 
-def run_job(options: Options, console: Console, started_at: float) -> Result:
+def run_job(options: Options, console: Console, started_at: float, kept: ModelHost | None = None) -> Result:
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
+    if kept:
+        kept.check_serves(options)
     graph = Graph(options.dag)
-    job = Job(options, Dataset(options.dataset), Metrics(started_at))
+    job = Job(options, Dataset(options.dataset), Metrics(started_at), kept)
     stages = build_stages(graph, job)
     models = {step.options.model.path for step in job.steps if not step.follows}
     if options.model.path not in models and options.model.path != default_model():

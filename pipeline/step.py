@@ -84,6 +84,8 @@ class Step:
     # From an index into `tokens`, the rotary positions that differ from `positions`.
     axes: list[tuple[int, list[Axes]]] = field(default_factory=list)
 
+    two_way: list[tuple[int, int]] = field(default_factory=list)  # the index and count of tokens that see each other
+
     adapters: dict[Any, list[int]] = field(default_factory=dict)  # the indexes into `tokens` of each
 
     # Slots that the lower tiers fill, before a layer writes. `arrival` waits for that layer's rows.

@@ -1,4 +1,4 @@
-// Paged causal attention, the same for prefill and decode.
+// Paged attention, the same for prefill and decode.
 //
 // A task is a band of neighbouring tokens and one key head. For each chunk of positions, neighbours whose
 // page tables agree there form a run and are multiplied together, so a shared prefix is read once for all of
@@ -22,8 +22,7 @@ struct KeyRange {
 };
 
 inline KeyRange visible_keys(const Attention& attention, int token) {
-  const int end = attention.positions[token] + 1;
-  return {attention.window > 0 ? std::max(0, end - attention.window) : 0, end};
+  return {attention.first_keys ? attention.first_keys[token] : 0, attention.positions[token] + 1};
 }
 
 struct Band {
@@ -80,6 +79,7 @@ class BandAttention {
         group_(group),
         head_(head),
         width_(cache.width()),
+        value_width_(round_up(cache.value_size(), 16)),
         rows_((band.end_token - band.first_token) * group),
         gathered_(reinterpret_cast<T*>(scratch)),
         queries_(reinterpret_cast<float*>(scratch) + 2 * kChunk * width_),
@@ -88,28 +88,30 @@ class BandAttention {
         totals_(scores_ + rows_ * band.stride()) {}
 
   void run(Rows<float> out) {
-    const int size = cache_.head_size;
+    const int size = cache_.head_size, value_size = cache_.value_size();
     const float factor = attention_.scale * kLog2E;
     std::fill(queries_, scores_, 0.f);
     for (int row = 0; row < rows_; ++row) {
-      const float* query = attention_.queries[token_of(row)] + column_of(row);
+      const float* query = attention_.queries[token_of(row)] + query_head(row) * size;
       for (int d = 0; d < size; ++d) queries_[row * width_ + d] = query[d] * factor;
     }
-    for_each_tile([&](const Tile& tile) { score(tile); });
+    for_each_tile(Part::keys, [&](const Tile& tile) { score(tile); });
     for (int row = 0; row < rows_; ++row) {
       const KeyRange keys = visible_keys(attention_, token_of(row));
       totals_[row] = exponentiate(scores_ + row * band_.stride(), keys.first - band_.keys.first,
                                   keys.end - band_.keys.first);
     }
-    for_each_tile([&](const Tile& tile) { mix(tile); });
+    for_each_tile(Part::values, [&](const Tile& tile) { mix(tile); });
     for (int row = 0; row < rows_; ++row) {
-      float* target = out[token_of(row)] + column_of(row);
+      float* target = out[token_of(row)] + query_head(row) * value_size;
       const float scale = 1 / totals_[row];
-      for (int d = 0; d < size; ++d) target[d] = outputs_[row * width_ + d] * scale;
+      for (int d = 0; d < value_size; ++d) target[d] = outputs_[row * width_ + d] * scale;
     }
   }
 
  private:
+  enum class Part { keys, values };
+
   // Tokens that read the same pages for the chunk at `position`. `longest` reaches furthest into it.
   struct Run {
     int position, first_token, end_token, longest;
@@ -124,7 +126,7 @@ class BandAttention {
   };
 
   int token_of(int row) const { return band_.first_token + row / group_; }
-  int column_of(int row) const { return (head_ * group_ + row % group_) * cache_.head_size; }
+  int query_head(int row) const { return head_ * group_ + row % group_; }
   const int32_t* table(int token) const { return attention_.pages + attention_.table_starts[token]; }
   float* scores(int row, int position) const {
     return scores_ + row * band_.stride() + position - band_.keys.first;
@@ -185,7 +187,11 @@ class BandAttention {
     return {};
   }
 
+  T* gathered(int block) const { return gathered_ + block * 2 * kBlockSlots * width_; }
+  Chunk<T> gathered() const { return {{gathered(0), gathered(1), gathered(2), gathered(3)}}; }
+
   Chunk<T> locate(const Run& run) const {
+    if (cache_.latent) return gathered();
     const int last_block = (keys_in_chunk(run.longest, run.position).end - 1) / kBlockSlots;
     Chunk<T> chunk;
     for (int block = 0; block < kChunkBlocks; ++block) {
@@ -195,14 +201,25 @@ class BandAttention {
     return chunk;
   }
 
-  // The slow way, for pages that are not whole blocks.
-  Chunk<T> gather(const Run& run) const {
-    const auto block = [&](int index) { return gathered_ + index * 2 * kBlockSlots * width_; };
+  // The slow way, for latent rows and for pages that are not whole blocks.
+  Chunk<T> gather(const Run& run, Part part) const {
     for (int key = 0; key < keys_in_chunk(run.longest, run.position).end; ++key) {
-      const Slot<T> from(cache_, slot(run.longest, run.position + key), head_);
-      Slot<T>(block(key / kBlockSlots), width_, key % kBlockSlots).copy_from(from, width_);
+      const int from = slot(run.longest, run.position + key);
+      const Slot<T> to(gathered(key / kBlockSlots), width_, key % kBlockSlots);
+      cache_.latent ? spread_row(from, to, part) : to.copy_from(Slot<T>(cache_, from, head_), width_);
     }
-    return {{block(0), block(1), block(2), block(3)}};
+    return gathered();
+  }
+
+  void spread_row(int from, const Slot<T>& to, Part part) const {
+    const int size = part == Part::keys ? cache_.head_size : cache_.latent;
+    const T* row = static_cast<const T*>(cache_.data) + ptrdiff_t{from} * cache_.head_size;
+    if (part == Part::values) {
+      std::fill(std::copy_n(row, size, to.value), to.value + value_width_, T{});
+    } else {
+      for (int d = 0; d < size; ++d) to.key[d * kBlockSlots] = row[d];
+      for (int d = size; d < width_; ++d) to.key[d * kBlockSlots] = T{};
+    }
   }
 
   void narrow(Tile& tile) const {
@@ -216,11 +233,11 @@ class BandAttention {
   }
 
   template <class Visit>
-  void for_each_tile(const Visit& visit) const {
+  void for_each_tile(Part part, const Visit& visit) const {
     Run run = run_from(band_.keys.first, band_.first_token);
     Chunk<T> next = locate(run);
     while (run.first_token < run.end_token) {
-      const Chunk<T> chunk = attention_.page_size % kBlockSlots == 0 ? next : gather(run);
+      const Chunk<T> chunk = attention_.page_size % kBlockSlots || cache_.latent ? gather(run, part) : next;
       const Run following = run_from(run.position, run.end_token);
       if (following.first_token < following.end_token) next = locate(following);
       const int end_row = (run.end_token - band_.first_token) * group_;
@@ -248,9 +265,9 @@ class BandAttention {
 
   void mix_keys(const Tile& tile, int first_row, int count, int first, int end) const {
     if (first >= end) return;
-    for (int d = 0; d < width_; d += kAttentionVectors * kLanes) {
+    for (int d = 0; d < value_width_; d += kAttentionVectors * kLanes) {
       with_constant<kAttentionRows>(count, [&](auto rows) {
-        with_constant<kAttentionVectors>((width_ - d) / kLanes, [&](auto vectors) {
+        with_constant<kAttentionVectors>((value_width_ - d) / kLanes, [&](auto vectors) {
           mix_tile<decltype(rows)::value, vectors()>(scores(first_row, tile.position), band_.stride(),
                                                      tile.chunk, tile.next, first, end, width_, d,
                                                      outputs_ + first_row * width_);
@@ -279,14 +296,14 @@ class BandAttention {
   const LayerCache& cache_;
   const Band band_;
   const KeyRange shared_;
-  const int group_, head_, width_, rows_;
+  const int group_, head_, width_, value_width_, rows_;
   T* const gathered_;
   float *const queries_, *const outputs_, *const scores_, *const totals_;
 };
 
 template <class T>
 void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache, Rows<float> out) {
-  const int group = out.width / (cache.heads * cache.head_size);
+  const int group = out.width / (cache.heads * cache.value_size());
   const std::vector<Band> bands = plan_bands(attention, group, cache.heads, pool.size());
   size_t scratch = 0;
   for (const Band& band : bands)

@@ -11,6 +11,7 @@
 
 #include "kernels/cache_rows.h"
 #include "python/arrays.h"
+#include "python/latent_arguments.h"
 
 namespace prefold {
 namespace {
@@ -72,7 +73,34 @@ struct OwnedCache : LayerCache {
     memory = Region(blocks * kBlockSlots * slot_bytes(heads, head_size, dtype));
     data = memory.data();
   }
+
+  // A view of a latent cache's rows.
+  OwnedCache(const py::array& rows, int latent_size)
+      : LayerCache{nullptr, rows.itemsize() == sizeof(Half), 1, 0, latent_size} {
+    const Buffer buffer = buffer_of(rows, "rows");
+    require(buffer.kind == 'f' && buffer.item_bytes <= 4 && buffer.dimensions == 2 &&
+                rows.flags() & py::array::c_style &&
+                reinterpret_cast<uintptr_t>(buffer.data) % buffer.item_bytes == 0,
+            "rows", "must be a dense [slots, width] of float16 or float32");
+    require(buffer.shape[0] <= INT_MAX && buffer.width() <= 1 << 24, "rows", "is too large");
+    require(latent > 0 && latent <= buffer.width(), "latent", "must lie within a row");
+    data = buffer.data;
+    slots = static_cast<int>(buffer.shape[0]);
+    head_size = static_cast<int>(buffer.width());
+  }
 };
+
+void require_blocks(const OwnedCache* cache) {
+  require(cache && !cache->latent, "caches", "must not hold None, or a latent cache");
+}
+
+// All heads read the same rows. In groups, they spread over the threads and their scores stay small.
+int latent_head_groups(int heads) {
+  constexpr int kMostHeads = 32;
+  int groups = 1;
+  while (heads % groups || heads / groups > kMostHeads) ++groups;
+  return groups;
+}
 
 const Kernels& kernels_named(const std::optional<std::string>& name) {
   for (const Kernels* kernels : available_kernels()) {
@@ -176,7 +204,7 @@ class Device {
 
   // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
   void touch(const std::vector<OwnedCache*>& caches, int end_slot) {
-    require(std::count(caches.begin(), caches.end(), nullptr) == 0, "caches", "must not hold None");
+    std::for_each(caches.begin(), caches.end(), require_blocks);
     run("touch", [&] {
       pool_.run(static_cast<int>(caches.size()), [&](int layer, int) { caches[layer]->touch(end_slot); });
     });
@@ -189,7 +217,7 @@ class Device {
     const auto places = span_of<int32_t>(slots, "slots");
     std::vector<Rows<Byte>> layers;
     for (const OwnedCache* cache : caches) {
-      require(cache != nullptr, "caches", "must not hold None");
+      require_blocks(cache);
       const auto& layer = layers.emplace_back(rows_of<Byte>(rows[layers.size()], "rows"));
       require(
           layer.count == std::ssize(places) &&
@@ -207,6 +235,7 @@ class Device {
   void write_cache(OwnedCache& cache, const py::array& qkv, const py::array& angles, const py::array& slots,
                    const py::array& copy_from, const py::array& copy_to, const OwnedNorm* query_norm,
                    const OwnedNorm* key_norm) {
+    require_blocks(&cache);
     const auto targets = span_of<int32_t>(slots, "slots");
     const CacheWrite write{rows_of<float>(qkv, "qkv"),
                            rows_of<const float>(angles, "angles"),
@@ -227,29 +256,42 @@ class Device {
     run("write_cache", [&] { kernels_.write_cache(pool_, write, cache); });
   }
 
+  void write_latent(py::handle latent, py::handle rotary, py::handle cache, py::handle slots) {
+    const LatentArguments arguments(buffer_in(latent, "latent"), buffer_in(rotary, "rotary"),
+                                    buffer_in(cache, "cache"), buffer_in(slots, "slots"));
+    run("write_cache", [&] { prefold::write_latent(pool_, arguments.write); });
+  }
+
   py::array attend(const OwnedCache& cache, const py::array& queries, const py::array& positions,
-                   const py::array& table_starts, const py::array& pages, int page_size, int window,
-                   float scale, bool share_prefixes) {
+                   const py::array& table_starts, const py::array& pages, int page_size,
+                   const std::optional<py::array>& first_keys, float scale, bool share_prefixes) {
     const auto rows = rows_of<const float>(queries, "queries");
     const auto at = span_of<int32_t>(positions, "positions"),
                starts = span_of<int32_t>(table_starts, "table_starts");
     const auto tables = span_of<int32_t>(pages, "pages");
-    require(page_size > 0 && window >= 0, "page_size", "must be positive, and window not negative");
+    const auto firsts = first_keys ? span_of<int32_t>(*first_keys, "first_keys") : std::span<const int32_t>();
+    require(page_size > 0, "page_size", "must be positive");
     require(rows.width > 0 && rows.width % (cache.heads * cache.head_size) == 0, "queries",
             "must hold the same number of heads for each key head");
-    require(std::ssize(at) == rows.count && std::ssize(starts) == rows.count, "positions and table_starts",
-            "must have one entry for each query");
+    require(std::ssize(at) == rows.count && std::ssize(starts) == rows.count &&
+                (!first_keys || firsts.size() == at.size()),
+            "positions, first_keys and table_starts", "must have one entry for each query");
     require_within(tables, 0, cache.slots / page_size, "pages");
     require_within(at, 0, 1 << 30, "positions");
     for (int i = 0; i < rows.count; ++i) {
       require(starts[i] >= 0 && int64_t{starts[i]} + at[i] / page_size < std::ssize(tables), "a page table",
               "ends before its query's position");
+      require(!first_keys || (firsts[i] >= 0 && firsts[i] <= at[i]), "first_keys",
+              "must lie from 0 to positions");
     }
-    const py::array result = activations(rows.count, rows.width);
+    const int heads = rows.width / cache.head_size;
+    const py::array result = activations(rows.count, heads * cache.value_size());
     const auto out = rows_of<float>(result, "out");
-    const Attention attention{rows,      at.data(), starts.data(), tables.data(),
-                              page_size, window,    scale,         share_prefixes};
-    run("attend", [&] { kernels_.attend(pool_, attention, cache, out); });
+    const Attention attention{rows,          at.data(), firsts.data(), starts.data(),
+                              tables.data(), page_size, scale,         share_prefixes};
+    LayerCache shape = cache;
+    if (cache.latent) shape.heads = latent_head_groups(heads);
+    run("attend", [&] { kernels_.attend(pool_, attention, shape, out); });
     return result;
   }
 
@@ -358,11 +400,14 @@ PYBIND11_MODULE(prefold_native, module) {
              return OwnedNorm{{values.begin(), values.end()}, epsilon};
            }),
            "weight"_a, "epsilon"_a)
-      .def_readonly("weight", &OwnedNorm::weight)
+      .def_property_readonly(
+          "weight",
+          [](const OwnedNorm& norm) { return py::array_t<float>(norm.weight.size(), norm.weight.data()); })
       .def_readonly("epsilon", &OwnedNorm::epsilon);
 
   py::class_<OwnedCache>(module, "LayerCache")
       .def(py::init<int, int, int, const std::string&>(), "slots"_a, "heads"_a, "head_size"_a, "dtype"_a)
+      .def(py::init<const py::array&, int>(), "rows"_a.noconvert(), "latent"_a, py::keep_alive<1, 2>())
       .def_static("slot_bytes", &OwnedCache::slot_bytes, "heads"_a, "head_size"_a, "dtype"_a);
 
   py::class_<Device>(module, "Device")
@@ -379,8 +424,9 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("put_rows", &Device::copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)
       .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
+      .def("write_latent", &Device::write_latent, "latent"_a, "rotary"_a, "cache"_a, "slots"_a)
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
-           "page_size"_a, "window"_a, "scale"_a, "share_prefixes"_a = true)
+           "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true)
       .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
            "processed"_a = std::vector<bool>())
       .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)

@@ -1,7 +1,7 @@
 """Prefold's CPU kernels, over NumPy arrays. Nothing is converted or copied: a mismatch is an error."""
 
 from collections.abc import Sequence
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,18 @@ class Matrix:
 class Norm:
     def __init__(self, weight: _Floats, epsilon: float) -> None: ...
     @property
-    def weight(self) -> list[float]: ...
+    def weight(self) -> _Floats: ...
     @property
     def epsilon(self) -> float: ...
 
 @final
 class LayerCache:
+    @overload
     def __init__(self, slots: int, heads: int, head_size: int, dtype: str) -> None: ...
+    @overload
+    def __init__(self, rows: NDArray[Any], latent: int) -> None:
+        """A view for `attend` alone. Every head's key is a whole row, and its value is the first `latent` of that."""
+
     @staticmethod
     def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
 
@@ -85,6 +90,9 @@ class Device:
     ) -> None:
         """Norms and rotates `qkv` in place, stores the tokens whose slot is not negative, then copies slots."""
 
+    def write_latent(self, latent: object, rotary: object, cache: object, slots: object) -> None:
+        """See `pipeline.backends.latent_writer`. Each is a NumPy array or a DLPack capsule."""
+
     def attend(
         self,
         cache: LayerCache,
@@ -93,11 +101,11 @@ class Device:
         table_starts: _Ints,
         pages: _Ints,
         page_size: int,
-        window: int,
+        first_keys: _Ints | None,
         scale: float,
         share_prefixes: bool = True,
     ) -> _Floats:
-        """Causal attention. A query's page table begins at its `table_starts` in `pages`; window 0 is off."""
+        """A query sees from its first key, or 0, to its position. Its page table begins at its start in `pages`."""
 
     def sample(
         self,

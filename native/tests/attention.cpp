@@ -89,12 +89,14 @@ class Paged {
 
   Table attend(ThreadPool& pool, int window, bool share, int first, int count) const {
     Table out(count, batch_.queries.width);
+    std::vector<int32_t> first_keys;
+    for (const int32_t position : positions_) first_keys.push_back(std::max(0, position + 1 - window));
     const Attention attention{batch_.queries.in(first, count),
                               &positions_[first],
+                              window ? &first_keys[first] : nullptr,
                               &table_starts_[first],
                               pages_.data(),
                               page_size_,
-                              window,
                               batch_.scale(),
                               share};
     kernels_.attend(pool, attention, cache_.view, out.out());
@@ -160,6 +162,27 @@ PREFOLD_TEST(attend_matches_reference) {
         test.gaps_untouched(out);
       }
     }
+  }
+}
+
+PREFOLD_TEST(attend_reads_latent_rows) {
+  constexpr int kWidth = 26, kLatent = 20, kTokens = 150;
+  Batch batch(test.random, {1, 6, kWidth}, false, {{kTokens, 0, 9}});
+  std::vector<float> rows;
+  for (int token = 0; token < kTokens; ++token) {
+    float* key = batch.tokens[0][token] + kWidth;
+    std::copy_n(key, kWidth, key + kWidth);
+    rows.insert(rows.end(), key, key + kWidth);
+  }
+  std::vector<int32_t> positions, zeros(batch.places.size());
+  for (const Query& query : batch.places) positions.push_back(query.position);
+  const Attention attention{batch.queries.in(0, 9), positions.data(), nullptr,       zeros.data(),
+                            zeros.data(),           kTokens,          batch.scale(), true};
+  Table out(9, 6 * kLatent);
+  test.kernels.attend(test.pool, attention, {rows.data(), false, 2, kWidth, kLatent}, out.out());
+  for (int row = 0; row < out.count; ++row) {
+    for (int at = 0; at < out.width; ++at)
+      test.near("output", out[row][at], reference(batch, row, at / kLatent, 0)[at % kLatent], 3e-6);
   }
 }
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from pipeline import machine
 from pipeline.backends import cpu_experts, host_choices
+from pipeline.backends.positions import last_keys, positions_by_axis
 from pipeline.backends.protocol import GELU_TANH, Activation, Attention, Rotary, Routing
-from pipeline.backends.rotary import positions_by_axis
 from pipeline.errors import Refusal
 from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Rows, Step
@@ -30,6 +30,7 @@ class CpuBatch:
     page_size: int
     tokens: Integers
     positions: Integers
+    last_keys: Integers
     slots: Integers
     table_starts: Integers
     pages: Integers
@@ -45,6 +46,7 @@ class CpuCache:
     memory: native.LayerCache
     query_width: int
     slot_bytes: int
+    latent_rows: NDArray[Any] | None = None  # what `memory` is a view of
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,9 @@ class CpuBackend:
     def experts(self, weights: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> CpuExperts:
         return [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
 
+    def head_matrices(self, weights: torch.Tensor) -> list[native.Matrix]:
+        return [self.matrix([each], exact=True) for each in weights]
+
     def _pack(
         self, parts: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], gated: bool, precision: str
     ) -> native.Matrix:
@@ -143,50 +148,68 @@ class CpuBackend:
             return native.Norm(_floats(weight), epsilon)
         return LayerNorm(_floats(weight), epsilon, _floats(bias))
 
-    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
-        from pipeline.backends.cpu_encoder import swap_kernels  # jobs without media never need transformers' models
-
+    def place(self, modules: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
         # torch's idle threads would spin against ours, and their number would reach the bits.
         self._restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
+        modules.float()
+        return torch.device("cpu"), torch.float32
+
+    def speed_up(self, encoder: torch.nn.Module) -> None:
+        from pipeline.backends.cpu_encoder import swap_kernels  # jobs without media never need transformers' models
+
         precision = "int8" if self._precision == "int4" else self._precision
 
         def pack(linear: torch.nn.Linear) -> native.Matrix:
             return self._pack([linear.weight], [] if linear.bias is None else [linear.bias], False, precision)
 
         swap_kernels(encoder, self._kernels, pack)
-        return torch.device("cpu"), torch.float32
 
-    def rows(self, embeddings: torch.Tensor) -> Floats:
-        return embeddings.numpy()
+    def rows(self, tensor: torch.Tensor) -> Floats:
+        return tensor.contiguous().numpy()
+
+    def tensor(self, x: Floats) -> torch.Tensor:
+        return torch.from_numpy(x)
 
     def slot_bytes(self, attention: Attention) -> int:
+        if attention.latent:
+            return attention.head_size * np.dtype(self.cache_dtype).itemsize
         return native.LayerCache.slot_bytes(attention.key_heads, attention.head_size, self.cache_dtype)
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         return int(machine.free_memory() * self._memory_share)
 
     def layer_cache(self, attention: Attention, slots: int) -> CpuCache:
-        memory = native.LayerCache(slots, attention.key_heads, attention.head_size, self.cache_dtype)
-        self._caches.append(memory)
-        return CpuCache(memory, attention.heads * attention.head_size, self.slot_bytes(attention))
+        sizes = attention.heads * attention.head_size, self.slot_bytes(attention)
+        if attention.latent:
+            rows = np.empty((slots, attention.head_size), self.cache_dtype)
+            return CpuCache(native.LayerCache(rows, attention.latent), *sizes, rows)
+        self._caches.append(native.LayerCache(slots, attention.key_heads, attention.head_size, self.cache_dtype))
+        return CpuCache(self._caches[-1], *sizes)
 
     def take_rows(self, caches: Sequence[CpuCache], slots: Sequence[int]) -> Callable[[], list[Rows]]:
-        layers = [np.empty((len(slots), cache.slot_bytes), np.uint8) for cache in caches]
-        self._kernels.take_rows([cache.memory for cache in caches], np.array(slots, np.int32), layers)
+        index = np.array(slots, np.int32)
+        layers = [each.latent_rows[index].view(np.uint8) for each in caches if each.latent_rows is not None]
+        if not layers:
+            layers = [np.empty((len(slots), cache.slot_bytes), np.uint8) for cache in caches]
+            self._kernels.take_rows([cache.memory for cache in caches], index, layers)
         return lambda: layers
 
     def stage_rows(self, rows: Rows) -> Rows:
         return rows
 
     def put_rows(self, cache: CpuCache, batch: CpuBatch, staged: Rows) -> None:
-        self._kernels.put_rows([cache.memory], batch.loaded, [staged])
+        if cache.latent_rows is None:
+            self._kernels.put_rows([cache.memory], batch.loaded, [staged])
+        else:
+            cache.latent_rows.view(np.uint8)[batch.loaded] = staged
 
     def batch(self, step: Step, rotary: Rotary) -> CpuBatch:
         names = ("tokens", "positions", "slots", "table_starts", "pages", "loaded", "copy_from", "copy_to", "kept")
         arrays = {name: np.array(getattr(step, name), np.int32) for name in names}
         self._kernels.touch(self._caches, max(step.slots) + 1)
-        return CpuBatch(page_size=step.page_size, angles=self._angles(step, arrays["positions"], rotary), **arrays)
+        angles = self._angles(step, arrays["positions"], rotary)
+        return CpuBatch(page_size=step.page_size, last_keys=last_keys(step), angles=angles, **arrays)
 
     def turned(self, batch: CpuBatch, step: Step, rotary: Rotary) -> CpuBatch:
         return replace(batch, angles=self._angles(step, batch.positions, rotary))
@@ -218,8 +241,9 @@ class CpuBackend:
         x, rms = _normalised(x, norm)
         if rms is None:
             return x
-        spread = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms.epsilon))
-        return np.asarray(x / spread * np.array(rms.weight, np.float32))
+        with np.errstate(all="ignore"):  # a row that is not finite fails by itself
+            spread = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms.epsilon))
+            return np.asarray(x / spread * rms.weight)
 
     def gate(self, x: Floats, activation: Activation) -> Floats:
         first, second = np.hsplit(x, 2)
@@ -227,10 +251,20 @@ class CpuBackend:
             inner = first if activation == "silu" else first * (GELU_TANH[0] + GELU_TANH[1] * first * first)
             return np.asarray(first / (1 + np.exp(-inner)) * second)
 
-    def mix(self, x: Floats, logits: Floats, routing: Routing, experts: CpuExperts, norm: native.Norm) -> Floats:
+    def multiply_heads(self, x: Floats, matrices: list[native.Matrix]) -> Floats:
+        inputs = x.reshape(len(x), len(matrices), -1)
+        outputs = np.zeros((len(x), len(matrices), matrices[0].outputs), np.float32)
+        for head, matrix in enumerate(matrices):
+            self._kernels.linear(inputs[:, head], matrix, None, outputs[:, head])
+        return outputs.reshape(len(x), -1)
+
+    def scale_rows(self, x: Floats, factors: Floats) -> Floats:
+        return x * factors[:, None]
+
+    def mix(self, x: Floats, logits: Floats, routing: Routing, experts: CpuExperts) -> Floats:
         def run(expert: int, rows: Floats) -> Floats:
             gate_up, down = experts[expert]
-            return self.linear(self.linear(rows, gate_up, norm), down)
+            return self.linear(self.linear(rows, gate_up), down)
 
         return cpu_experts.mix(x, logits, routing, run)
 
@@ -254,25 +288,45 @@ class CpuBackend:
         )
         return qkv[:, : cache.query_width]
 
+    def write_latent(
+        self, cache: CpuCache, latent: Floats, key: Floats, absorbed: Floats, turning: Floats, batch: CpuBatch
+    ) -> Floats:
+        rows, tokens = cache.latent_rows, len(key)
+        assert rows is not None
+        first, second = np.split(np.hstack([turning, key]).reshape(tokens, -1, key.shape[1]), 2, 2)
+        cosines, sines = np.split(batch.angles[:, None], 2, 2)
+        with np.errstate(all="ignore"):
+            turned = np.concatenate([first * cosines - second * sines, second * cosines + first * sines], 2)
+            sources = latent.astype(rows.dtype, copy=False), turned[:, -1].astype(rows.dtype, copy=False)
+        self._kernels.write_latent(*sources, rows[None], batch.slots)
+        rows[batch.copy_to] = rows[batch.copy_from]
+        return np.concatenate([absorbed.reshape(tokens, -1, latent.shape[1]), turned[:, :-1]], 2).reshape(tokens, -1)
+
     def attend(self, cache: CpuCache, queries: Floats, batch: CpuBatch, attention: Attention) -> Floats:
         return self._kernels.attend(
             cache.memory,
             queries,
-            batch.positions,
+            batch.last_keys,
             batch.table_starts,
             batch.pages,
             batch.page_size,
-            attention.window or 0,
-            attention.head_size**-0.5,
+            attention.first_keys(batch.positions) if attention.window or attention.chunk else None,
+            attention.softmax_scale,
             self._share_attention,
         )
 
     def keep_outputs(self, batch: CpuBatch, *activations: Floats) -> tuple[CpuBatch, list[Floats]]:
         rows = batch.kept
-        narrow = replace(batch, positions=batch.positions[rows], table_starts=batch.table_starts[rows])
+        narrow = replace(
+            batch, **{name: getattr(batch, name)[rows] for name in ("positions", "last_keys", "table_starts")}
+        )
         return narrow, [each[rows] for each in activations]
 
-    def choose(self, x: Floats, head: native.Matrix, norm: native.Norm | LayerNorm, step: Step) -> list[Choice]:
+    def choose(
+        self, x: Floats, head: native.Matrix | None, norm: native.Norm | LayerNorm | None, step: Step
+    ) -> list[Choice]:
+        if head is None:
+            return host_choices.sample(self._kernels, x, step.draws, step.top_logprobs)
         x, fused = _normalised(x, norm)
         if step.top_logprobs is None and all(draw.is_argmax for draw in step.draws):
             return [Choice(token) for token in self._kernels.linear_argmax(x, head, fused).tolist()]

@@ -43,17 +43,23 @@ class _Attention:
         slots, zeros = np.arange(tokens, dtype=np.int32), np.zeros(tokens, np.int32)
         self._kernels.write_cache(self._cache, qkv, unturned, slots, NOTHING, NOTHING)
         queries, positions = qkv[:, : heads * size], zeros + (seen - 1)
-        result = self._kernels.attend(self._cache, queries, positions, zeros, zeros[:1], page_size, 0, scale)
+        result = self._kernels.attend(self._cache, queries, positions, zeros, zeros[:1], page_size, None, scale)
         return torch.from_numpy(result).reshape(tokens, heads, size)
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, scaling: float, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     seen = key.shape[2] if attention_mask is None else int(attention_mask.sum())
     assert len(query) == 1, "items are encoded one by one"
     assert attention_mask is None or attention_mask.flatten()[:seen].all(), "a mask may hide only the last keys"
-    return module.native_attention(query[0], key[0], value[0], seen, scaling)[None], None
+    return module.native_attention(query[0], key[0], value[0], seen, scaling or query.shape[3] ** -0.5)[None], None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attend)
@@ -68,4 +74,3 @@ def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[[nn.
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
                 setattr(module, name, _Linear(kernels, pack(child)))
-    encoder.float()

@@ -1,27 +1,39 @@
 """A mixture of experts on our kernels: each expert multiplies all its rows at once."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.backends.protocol import Routing
+from pipeline.backends.routing import route
 
 Floats = NDArray[np.float32]
 
 
+class _NumPy:
+    upload, concatenate, where, exp = map(staticmethod, (np.asarray, np.concatenate, np.where, np.exp))
+
+    def max(self, x: Floats) -> Floats:
+        return np.asarray(x.max(1, keepdims=True))
+
+    def top(self, x: Floats, count: int) -> NDArray[np.intp]:
+        return np.argsort(-x, 1, kind="stable")[:, :count]
+
+    def take(self, x: Floats, indexes: NDArray[np.intp]) -> Floats:
+        return np.take_along_axis(x, indexes, 1)
+
+
 def mix(x: Floats, logits: Floats, routing: Routing, run: Callable[[int, Floats], Floats]) -> Floats:
     """A row adds its experts in the order of their numbers, so its bits ignore the batch."""
+    arrays: Any = _NumPy()
     with np.errstate(all="ignore"):  # a row that is not finite fails by itself
-        chosen = np.argsort(-logits, 1, kind="stable")[:, : routing.per_token]
-        every = np.exp(logits - logits.max(1, keepdims=True))
-        weights = np.take_along_axis(every, chosen, 1)
-        weights /= (weights if routing.normalised else every).sum(1, keepdims=True)
-
+        chosen, weights = route(arrays, logits, routing)
         order = np.argsort(chosen, None, kind="stable")
         experts, starts = np.unique(chosen.ravel()[order], return_index=True)
         total = np.zeros_like(x)
         for expert, places in zip(experts.tolist(), np.split(order, starts[1:]), strict=True):
-            rows = places // routing.per_token
-            total[rows] += run(expert, x[rows]) * weights.ravel()[places, None]
+            rows, weight = places // chosen.shape[1], weights.ravel()[places, None]
+            total[rows] += run(expert, x[rows] * weight) if routing.weighs_inputs else run(expert, x[rows]) * weight
     return total

@@ -4,7 +4,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pipeline.step import Outcome, Rows, Step
@@ -14,6 +16,7 @@ Activations = Any
 Batch = Any
 Chosen = Any
 Experts = Any
+HeadMatrices = Any
 LayerCache = Any
 Matrix = Any
 Norm = Any
@@ -32,6 +35,23 @@ class Attention:
     key_heads: int
     head_size: int
     window: int | None = None
+    chunk: int | None = None  # a token sees only its own stretch of this many positions
+    latent: int = 0  # if set, a token keeps one row: every head's key, whose first `latent` are its value too
+    scale: float | None = None
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or float(self.head_size**-0.5)
+
+    @property
+    def row_shape(self) -> tuple[int, int]:
+        return 1 if self.latent else 2 * self.key_heads, self.head_size
+
+    def first_keys(self, positions: NDArray[Any]) -> NDArray[Any]:
+        """The first position that each of these sees."""
+        if self.window:
+            return np.asarray(np.maximum(positions - self.window + 1, 0))
+        return positions // self.chunk * self.chunk if self.chunk else np.zeros_like(positions)
 
 
 @dataclass(frozen=True)
@@ -43,10 +63,19 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Routing:
-    """A token goes to the experts with the largest logits, weighted by their softmax."""
+    """A token goes to the experts with the best scores, weighted by those: the softmax or the sigmoid of its logits."""
 
     per_token: int
-    normalised: bool  # over the chosen experts, and not over all
+    normalised: bool  # over the chosen experts
+    sigmoid: bool = False
+    bias: tuple[float, ...] = ()  # counts in the choice, and not in the weights
+    # Only the experts of the best groups may be chosen. A group's score is the sum of its leaders'.
+    groups: int = 1
+    kept_groups: int = 1
+    group_leaders: int = 1
+    scale: float = 1.0
+    shared: int = 0  # further experts that every token goes to, with a weight of one
+    weighs_inputs: bool = False  # and not outputs
 
 
 @dataclass(frozen=True)
@@ -92,13 +121,22 @@ class Backend(Protocol):
     def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Experts:
         """From each one's gate, up and down."""
 
+    def head_matrices(self, weights: Tensor) -> HeadMatrices:
+        """From [heads, outputs, inputs]. They are not rounded."""
+
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         """An RMS norm; or with a bias, a layer norm."""
 
-    def adopt(self, encoder: nn.Module) -> tuple[torch.device, torch.dtype]:
-        """Ready one of transformers' encoders to run here, and say where and as what it takes its inputs."""
+    def place(self, modules: nn.Module) -> tuple[torch.device, torch.dtype]:
+        """Ready transformers' modules to run here, and say where and as what they take their inputs."""
 
-    def rows(self, embeddings: Tensor) -> Activations: ...
+    def speed_up(self, encoder: nn.Module) -> None:
+        """Put in its own kernels, if it has any for torch's modules."""
+
+    def rows(self, tensor: Tensor) -> Activations: ...
+
+    def tensor(self, x: Activations) -> Tensor:
+        """For transformers' modules. It may lie on another device than they do."""
 
     def slot_bytes(self, attention: Attention) -> int: ...
 
@@ -133,8 +171,13 @@ class Backend(Protocol):
     def gate(self, x: Activations, activation: Activation) -> Activations:
         """The activation of its first half, times its second."""
 
-    def mix(self, x: Activations, logits: Activations, routing: Routing, experts: Experts, norm: Norm) -> Activations:
-        """Normalise each row, and sum the weighted outputs of the experts that `logits` send it to."""
+    def multiply_heads(self, x: Activations, matrices: HeadMatrices) -> Activations:
+        """Each head's columns by its own matrix."""
+
+    def scale_rows(self, x: Activations, factors: NDArray[np.float32]) -> Activations: ...
+
+    def mix(self, x: Activations, logits: Activations, routing: Routing, experts: Experts) -> Activations:
+        """For each row, the weighted sum of the experts that `logits` send it to."""
 
     def indexes(self, rows: Sequence[int]) -> Any:
         """For picking or setting these rows of activations."""
@@ -146,12 +189,24 @@ class Backend(Protocol):
     ) -> Activations:
         """Normalise and rotate queries and keys, store keys and values, make the step's copies. Returns queries."""
 
+    def write_latent(
+        self,
+        cache: LayerCache,
+        latent: Activations,
+        key: Activations,
+        absorbed: Activations,
+        turning: Activations,
+        batch: Batch,
+    ) -> Activations:
+        """As `write_cache`. A row is `latent` and then `key`, turned; a head's query is `absorbed` and `turning`."""
+
     def attend(self, cache: LayerCache, queries: Activations, batch: Batch, attention: Attention) -> Activations: ...
 
     def keep_outputs(self, batch: Batch, *activations: Activations) -> tuple[Batch, list[Activations]]:
         """Narrow to one row for each of the step's outputs, and then each of its states."""
 
-    def choose(self, x: Activations, head: Matrix, norm: Norm, step: Step) -> Chosen: ...
+    def choose(self, x: Activations, head: Matrix | None, norm: Norm | None, step: Step) -> Chosen:
+        """Without a head, `x` is the logits."""
 
     def submit(self, batch: Batch, chosen: Chosen | None, states: Activations | None = None) -> Outcome:
         """End the step, without waiting for it. `chosen` and `states` are None if it asks for none."""

@@ -8,14 +8,15 @@ from pipeline.errors import Refusal
 from pipeline.options import Options
 
 _GPU_DEFAULTS = {"hardware.instruction_set": [None], "hardware.threads": [None]}
-_MLX = _GPU_DEFAULTS | {"hardware.attention": ["auto"], "model.precision": ["full", "int8", "int4"]}
+_NOT_TORCH = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
+_MLX = _GPU_DEFAULTS | _NOT_TORCH | {"model.precision": ["full", "int8", "int4"]}
 # The values that each kind of hardware takes, for the options where it does not take them all.
 LIMITS: dict[str, dict[str, Sequence[str | None]]] = {
     "cpu": {
         "hardware.device": [None, "cpu"],
         "hardware.dtype": [None, "float32"],
-        "hardware.attention": ["auto"],
         "cache.dtype": [None, "float16", "float32"],
+        **_NOT_TORCH,
     },
     "cuda": {"hardware.device": [None, "cuda", "cpu"], "model.precision": ["full"], **_GPU_DEFAULTS},
     "metal": {"hardware.device": [None, "gpu"], **_MLX},

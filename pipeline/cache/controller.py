@@ -28,7 +28,9 @@ STORAGE_THREADS = 4
 
 
 class Device(Protocol):
-    row_bytes: list[int]  # of one token, in each layer
+    @property
+    def row_bytes(self) -> list[int]:
+        """Of one token, in each layer."""
 
     def take_rows(self, slots: Sequence[int]) -> Callable[[], list[Rows]]:
         """As they are after the steps so far. The function waits for the copy, in any thread."""

@@ -152,10 +152,6 @@ class RadixCache:
     def finish(self) -> None:
         """No more rows are coming."""
 
-    def reset(self) -> None:
-        """Forget all but storage. No row may be running."""
-        self.evict_all()
-
     def close(self) -> None:
         """Stop copying, finished or not."""
 

@@ -90,15 +90,6 @@ class TieredCache(RadixCache):
         if self.store:
             self.store.keep_bound()
 
-    def reset(self) -> None:
-        self.controller.settle()
-        self.controller.begin_step()
-        for node in self.root.descendants():
-            node.lasting = False
-        self.evict_all()
-        for node in list(self.root.children.values()):
-            self._drop(node)
-
     def close(self) -> None:
         self.controller.close()
 

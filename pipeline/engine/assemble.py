@@ -1,11 +1,13 @@
 """Builds an engine from a checkpoint and the options."""
 
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
 
 from pipeline.backends.protocol import Backend
 from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
-from pipeline.engine import rehearsal
+from pipeline.cache.radix import RadixCache
+from pipeline.engine import ranks, rehearsal
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_drafter import ModelDrafter
@@ -19,6 +21,8 @@ from pipeline.models.adapted_decoder import AdaptedDecoder
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder
 from pipeline.models.encoder import Encoder
+from pipeline.models.paged import PagedModel
+from pipeline.models.shard import divided
 from pipeline.models.speech_decoder import SpeechDecoder
 from pipeline.options import CacheOptions, ModelOptions, Options, SpeculationOptions
 
@@ -27,13 +31,28 @@ AMPLE_POOL_TOKENS = 2**18
 AMPLE_ROW_TOKENS = 2**10
 DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
 LARGEST_POOL_TOKENS = 2**30  # slots are 32-bit
+WAVE_TOKENS = 2**12  # of the prompts that start together on the plain route
+
+
+@dataclass
+class Loaded:
+    """What takes long to make, and may serve one engine after another."""
+
+    model: PagedModel | None = None
+    encoder: Encoder | None = None
+    cache: RadixCache | None = None
+
+    def clear(self) -> None:
+        for part in filter(None, (self.cache, self.model)):
+            part.close()
+        self.model = self.encoder = self.cache = None
 
 
 def open_model(options: Options) -> tuple[Checkpoint, Backend]:
     """Refuses what cannot run, before any weight is fetched."""
     check_hardware(options)
     checkpoint = Checkpoint(options.model, options.media)
-    backend = open_backend(options, checkpoint.architecture.layers)
+    backend = backend_for(checkpoint, options)
     if checkpoint.architecture.quantised:
         if not backend.reads_quantised:
             raise Refusal(f"{checkpoint.name} is quantised by MLX. Use hardware=metal or mlx, or the original model.")
@@ -45,29 +64,72 @@ def open_model(options: Options) -> tuple[Checkpoint, Backend]:
     return checkpoint, backend
 
 
+def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
+    architecture, count = checkpoint.architecture, options.hardware.tensor_parallel
+    if count == 1:
+        return open_backend(options, architecture.layers)
+    ranks.check_ranks(options, architecture)
+    return open_backend(ranks.of_rank(options, 0), divided(architecture, count).layers)
+
+
 def assemble_engine(
-    checkpoint: Checkpoint, backend: Backend, options: Options, loader: MediaLoader | None = None, models: int = 1
+    checkpoint: Checkpoint,
+    backend: Backend,
+    options: Options,
+    loader: MediaLoader | None = None,
+    models: int = 1,
+    loaded: Loaded | None = None,
 ) -> Engine:
     """Without a `loader` no row has media, and the encoder is not loaded. It takes one of `models` shares of memory."""
-    architecture, family, embedder = checkpoint.architecture, checkpoint.family, None
+    architecture, family, embedder, loaded = checkpoint.architecture, checkpoint.family, None, loaded or Loaded()
     speculator = _open_speculator(checkpoint, backend, options, models)
     mend = "The model does not fit in memory. Use a smaller one."
     try:
-        kind = AdaptedDecoder if options.model.is_adapted else Decoder
-        model = (SpeechDecoder if architecture.sound_positions else kind)(architecture, checkpoint.weights, backend)
+        model = loaded.model = loaded.model or _load(checkpoint, backend, options)
+        options = _without_pages(checkpoint, options, model.not_paged) if model.not_paged else options
         if family and loader:
-            encoder = Encoder(family, checkpoint.weights, backend)
-            embedder = MediaEmbedder(family, encoder, loader, options.media.cache_size)
-        mend = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-        pool = _size_pool(model, options, models)
-        mend = "The cache does not fit in memory. Lower cache.device_size."
-        model.allocate_cache(pool.capacity_tokens)
+            loaded.encoder = loaded.encoder or Encoder(family, checkpoint.weights, backend)
+            embedder = MediaEmbedder(family, loaded.encoder, loader, options.media.cache_size)
+        if not loaded.cache:
+            mend = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
+            pool = _size_pool(model, options, models)
+            mend = "The cache does not fit in memory. Lower cache.device_size."
+            model.allocate_cache(pool.capacity_tokens)
+            loaded.cache = open_cache(pool, model, checkpoint, options)
     except MemoryError:
         raise Refusal(mend) from None
-    scheduler = Scheduler(open_cache(pool, model, checkpoint, options), options.scheduler, embedder, speculator)
+    scheduler = Scheduler(loaded.cache, options.scheduler, embedder, speculator, in_waves=bool(model.not_paged))
     if family and family.speech:
         return Transcriber(model, scheduler, backend.runs_ahead, family.speech, architecture.vocabulary_size)
-    return Engine(model, scheduler, backend.runs_ahead)
+    # transformers' modules need real token ids, and cannot take them from the step before.
+    return Engine(model, scheduler, backend.runs_ahead and not architecture.is_general)
+
+
+def _load(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
+    architecture, weights = checkpoint.architecture, checkpoint.weights
+    if architecture.is_general:  # these imports take seconds
+        from pipeline.models.general.modules import Modules
+        from pipeline.models.general.routes import open_general
+
+        return open_general(architecture, Modules(checkpoint.config, weights, checkpoint.trusts_code), backend)
+    if options.hardware.tensor_parallel > 1:
+        if options.model.is_adapted:  # by one step of the DAG
+            ranks.check_ranks(options, architecture)
+        return ranks.Leader(architecture, weights, backend, options)
+    kind = SpeechDecoder if architecture.sound_positions else AdaptedDecoder if options.model.is_adapted else Decoder
+    return kind(architecture, weights, backend)
+
+
+def _without_pages(checkpoint: Checkpoint, options: Options, reason: str) -> Options:
+    route = f"{checkpoint.name} runs in plain batches, since {reason}"
+    usual, cache = CacheOptions(), options.cache
+    given = [f"cache.{key}" for key in ("storage", "host_size", "device_size", "dtype") if getattr(cache, key)]
+    given += ["cache.write_policy"] * (cache.write_policy != usual.write_policy)
+    for key in given + ["speculation"] * (options.speculation.method != "none"):
+        raise Refusal(f"{route}, so {key} has no effect. Leave it out.")
+    logging.getLogger("prefold").warning(f"Note: {route}. Prefixes are not reused.")
+    scheduler = replace(options.scheduler, chunk_tokens=max(options.scheduler.chunk_tokens, WAVE_TOKENS))
+    return replace(options, cache=replace(cache, enabled=False, host_size=0), scheduler=scheduler)
 
 
 def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
@@ -92,7 +154,8 @@ def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options,
         return None
     if speculation.model:
         model, cache = ModelOptions(speculation.model, precision=options.model.precision), options.cache
-        own = replace(options, model=model, speculation=SpeculationOptions())
+        hardware = replace(options.hardware, tensor_parallel=1)
+        own = replace(options, model=model, hardware=hardware, speculation=SpeculationOptions())
         own = replace(own, cache=CacheOptions(page_size=cache.page_size, dtype=cache.dtype, host_size=0))
         small, its_backend = open_model(own)
         engine = assemble_engine(small, its_backend, own, models=models * DRAFT_POOL_DIVISOR)
@@ -101,7 +164,7 @@ def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options,
     return Speculator(drafter or NgramDrafter(), speculation.max_tokens, backend.memory_bound_rows)
 
 
-def _size_pool(model: Decoder, options: Options, models: int) -> PagePool:
+def _size_pool(model: PagedModel, options: Options, models: int) -> PagePool:
     architecture, page_size = model.architecture, options.cache.page_size
 
     def rehearse() -> None:

@@ -22,6 +22,7 @@ class MediaEmbedder:
     def __init__(self, family: Family, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
         self.encoded = 0
         self.seconds = 0.0
+        self.two_way = family.two_way
         self._family = family
         self._encoder = encoder
         self._prepare = partial(family.prepare, loader=loader)

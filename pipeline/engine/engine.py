@@ -26,6 +26,8 @@ KEPT_TRIES = 16
 class Model(Protocol):
     def run(self, step: Step) -> Outcome: ...
 
+    def close(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -127,11 +129,16 @@ class Engine:
         del self._prompts[handle]
 
     def close(self) -> None:
+        self.stop()
+        self.scheduler.cache.close()
+        self.model.close()
+
+    def stop(self) -> None:
+        """Leaves its model and its cache for another engine."""
         if self.scheduler.embedder:
             self.scheduler.embedder.close()
         if self.scheduler.speculator:
             self.scheduler.speculator.drafter.close()
-        self.scheduler.cache.close()
 
     def step(self) -> list[Answer]:
         step = self.scheduler.schedule()

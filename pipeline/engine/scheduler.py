@@ -18,6 +18,7 @@ from pipeline.step import Axes, Choice, Embedded, Placed, Step
 class Embedder(Protocol):
     encoded: int
     seconds: float
+    two_way: bool
 
     def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None: ...
 
@@ -36,7 +37,10 @@ class Scheduler:
         options: SchedulerOptions,
         embedder: Embedder | None = None,
         speculator: Speculator | None = None,
+        in_waves: bool = False,
     ) -> None:
+        """`in_waves`, prompts are not cut, and rows are admitted only when none is running."""
+        self.in_waves = in_waves
         self.speculator = speculator
         self.embedder = embedder
         self.cache = cache
@@ -87,14 +91,14 @@ class Scheduler:
             else:
                 self._preempt(self.running.pop())
 
-        memory_is_short = self.preemptions > preemptions and bool(self.running)
+        must_wait = (self.in_waves or self.preemptions > preemptions) and bool(self.running)
         while self.waiting and self._has_room(step):
             request = self.waiting[0]
             if request.length > self.pool.capacity_tokens:
                 self._reject(self._too_large(request))
                 continue
             try:
-                if memory_is_short or not self._admit(request, step):
+                if must_wait or not self._admit(request, step):
                     break
             except RowError as error:
                 self._reject(str(error))
@@ -150,7 +154,7 @@ class Scheduler:
         self.running = [request for request in self.running if request.lock is not None]
 
     def _budget(self, step: Step) -> int:
-        return self.options.chunk_tokens - len(step.tokens)
+        return max(self.options.chunk_tokens - len(step.tokens), 0)
 
     def _is_quiet(self) -> bool:
         """No prompt is about to fill the step."""
@@ -244,9 +248,10 @@ class Scheduler:
     def _advance(self, request: Request, step: Step) -> None:
         start, size, pages = request.computed, self.pool.page_size, request.pages
         length = request.length
-        end = request.computed = min(length, start + self._budget(step))
+        end = length if self.in_waves else min(length, start + self._budget(step))
         if request.embeddings:
-            self._scatter(request, start, end, step)
+            end = self._scatter(request, start, end, step)
+        request.computed = end
         if request.axes:
             step.axes.append((len(step.tokens), request.axes_of(start, end)))
         if request.prompt.adapter:
@@ -278,17 +283,26 @@ class Scheduler:
             if following := request.scheduled():
                 self.waiting.appendleft(following)
 
-    def _scatter(self, request: Request, start: int, end: int, step: Step) -> None:
+    def _scatter(self, request: Request, start: int, end: int, step: Step) -> int:
+        """Returns the end, which passes the step's budget rather than split a span with two-way attention.
+
+        A match may end inside one: the cached part was computed with all of the span in sight.
+        """
+        two_way = self.embedder and self.embedder.two_way
         for item, runs in request.prompt.media:
             row = 0
             for first, length in runs:
+                if two_way and first < end < first + length:
+                    end = min(first + length, request.length)
                 low, high = max(first, start), min(first + length, end)
                 if low < high:
                     at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
                     step.embeddings.append(Embedded(at, rows, row + low - first, row + high - first))
+                    step.two_way += [(at, high - low)] if two_way else []
                 row += length
         if end >= request.prompt_length:
             request.embeddings = {}
+        return end
 
     def _ask(self, request: Request, position: int, at: int, step: Step) -> None:
         """For the output at a position, which is token `at` of the step."""

@@ -11,7 +11,7 @@ from pipeline.cache.store_folder import StoreFolder
 from pipeline.cache.tiers import LOADED_BYTES, TieredCache
 from pipeline.errors import Refusal
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.decoder import Decoder
+from pipeline.models.paged import PagedModel
 from pipeline.options import CacheOptions, Options
 
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
@@ -33,7 +33,7 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
         StoreFolder(options.storage)
 
 
-def open_cache(pool: PagePool, model: Decoder, checkpoint: Checkpoint, options: Options) -> RadixCache:
+def open_cache(pool: PagePool, model: PagedModel, checkpoint: Checkpoint, options: Options) -> RadixCache:
     cache = options.cache
     if not cache.enabled:
         return NoReuseCache(pool)
@@ -48,8 +48,10 @@ def open_cache(pool: PagePool, model: Decoder, checkpoint: Checkpoint, options: 
     )
 
 
-def _open_host(pool: PagePool, model: Decoder, options: Options) -> HostPool | None:
+def _open_host(pool: PagePool, model: PagedModel, options: Options) -> HostPool | None:
     size, token_bytes = options.cache.host_size, sum(model.row_bytes)
+    if options.hardware.tensor_parallel > 1:  # each rank holds a part of every row
+        return None
     if size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)
         size = min(spare, HOST_TO_DEVICE * pool.capacity_tokens * token_bytes) * model.backend.has_own_memory
@@ -61,7 +63,7 @@ def _open_host(pool: PagePool, model: Decoder, options: Options) -> HostPool | N
         raise Refusal("The host's cache does not fit in memory. Lower cache.host_size.") from None
 
 
-def _identity(model: Decoder, checkpoint: Checkpoint, options: Options) -> str:
+def _identity(model: PagedModel, checkpoint: Checkpoint, options: Options) -> str:
     """Everything besides a prompt's keys that shapes the bits of its keys and values."""
     backend, media = model.backend, options.media
     facts = checkpoint.fingerprint, options.model.precision, backend.arithmetic, backend.cache_dtype

@@ -24,9 +24,7 @@ Pairs = dict[int, tuple[Matrix, Matrix]]  # by the identity of the matrix that t
 
 
 class AdaptedDecoder(Decoder):
-    @property
-    def fuses_gate(self) -> bool:
-        return False  # an adapter adds to the product before the gate
+    fuses_gate = False  # an adapter adds to the product before the gate
 
     def _load_layers(self) -> None:
         super()._load_layers()

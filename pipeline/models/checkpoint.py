@@ -10,9 +10,10 @@ import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from pipeline.errors import Refusal, first_line
-from pipeline.models.architecture import MODEL_TYPES, read_architecture
+from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
 from pipeline.models.families import FAMILIES, family_of
 from pipeline.models.families.family import Family, Files
 from pipeline.models.weights import Weights
@@ -32,6 +33,7 @@ DESCRIPTION_FILES = [
     "*processor_config.json",
     "model.safetensors.index.json",
 ]
+CODE_FILES = ["*.py"]
 
 
 class Checkpoint:
@@ -40,28 +42,32 @@ class Checkpoint:
             raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
         self.name = options.path
         self.folder = Path(options.path).expanduser()
+        self.trusts_code = options.trust_remote_code
+        self._descriptions = DESCRIPTION_FILES + CODE_FILES * self.trusts_code
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             with disable_progress_bars():
-                self.folder = self._download(DESCRIPTION_FILES, options.revision)
+                self.folder = self._download(self._descriptions, options.revision)
         elif options.revision:
             raise Refusal(f"model.revision applies to hub models, and {self.name} is a folder.")
 
         if not (self.folder / "config.json").is_file():
             raise Refusal(f"{self.name} has no config.json, so it is not a transformers checkpoint.")
         model_type = self._json("config.json").get("model_type")
-        if model_type not in (supported := [*MODEL_TYPES, *FAMILIES]):
-            raise Refusal(f"{self.name} is a {model_type} model. The supported types are {', '.join(supported)}.")
+        is_built_in = model_type in (*MODEL_TYPES, *FAMILIES)
+        self._check_known(model_type)
         try:
-            self._config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            self.config = AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=self.trusts_code and not is_built_in
+            )
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
         if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
             self.tokenizer.all_special_ids
         ):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
-        self.architecture = read_architecture(self._config)
+        self.architecture = self._read_architecture(model_type)
         self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
         self._check_media_options(media)
 
@@ -91,18 +97,50 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the content of every file that shapes answers."""
         digest = xxhash.xxh3_128()
-        descriptions = sorted(file for pattern in DESCRIPTION_FILES for file in self.folder.glob(pattern))
+        descriptions = sorted(file for pattern in self._descriptions for file in self.folder.glob(pattern))
         for file in filter(Path.is_file, descriptions + self.weights.files):
             with file.open("rb") as stream:
                 while block := stream.read(2**20):
                     digest.update(block)
         return digest.hexdigest()
 
+    def use_weights(self, files: list[Path]) -> None:
+        self.weights = Weights(files, self.family.renames if self.family else {})
+        vars(self).pop("fingerprint", None)
+
+    def _check_known(self, model_type: Any) -> None:
+        has_code = bool(self._json("config.json").get("auto_map"))
+        if str(model_type) not in CONFIG_MAPPING_NAMES and not (has_code and self.trusts_code):
+            mend = "It brings code of its own. If you trust that, add model.trust_remote_code=true."
+            raise Refusal(
+                f"{self.name} is a {model_type} model, which transformers does not know. "
+                + (mend if has_code else "Try a newer transformers.")
+            )
+
+    def _read_architecture(self, model_type: Any) -> Architecture:
+        try:
+            if model_type in FAMILIES or self.config.get_text_config() is self.config or self._is_quantised():
+                return read_architecture(self.config)
+        except NotBuiltIn:
+            if model_type in FAMILIES or self._is_quantised():
+                raise
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
+
+        has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING_NAMES
+        if not has_head or getattr(self.config, "is_encoder_decoder", False):
+            raise Refusal(
+                f"{self.name} is a {model_type} model: not a text decoder, and not one of {', '.join(FAMILIES)}."
+            )
+        return general_architecture(self.config)
+
+    def _is_quantised(self) -> bool:
+        return any(getattr(self.config, key, None) for key in ("quantization", "quantization_config"))
+
     def _open_family(self, model_type: str, options: MediaOptions) -> Family:
         processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
         try:
             family = family_of(model_type)(
-                Files(self.folder, self._config, self.tokenizer, processor, generation), options
+                Files(self.folder, self.config, self.tokenizer, processor, generation), options
             )
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None

@@ -20,7 +20,8 @@ class Encoder:
         shapes = {name: tensor.shape for name, tensor in self._modules.state_dict().items()}
         self._modules.load_state_dict({name: weights.get(name, *shape) for name, shape in shapes.items()}, assign=True)
         with backend.active():
-            self._device, self._dtype = backend.adopt(self._modules)
+            backend.speed_up(self._modules)
+            self._device, self._dtype = backend.place(self._modules)
 
     def encode(self, calls: Sequence[Inputs]) -> Activations:
         """One call at a time, so that an item's bits do not depend on what else there is to encode."""

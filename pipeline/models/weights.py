@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -20,13 +20,15 @@ class Weights:
     """
 
     def __init__(self, files: list[Path], renames: Mapping[str, str]) -> None:
-        """A name takes the first of `renames` that it starts with."""
+        """A name takes the first of `renames` that it starts with. Of two files that have it, the later counts."""
         self.files = files
+        self.shapes: dict[str, tuple[int, ...]] = {}  # by the names on disk
         self._places: dict[str, tuple[Path, str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
                     names = tensors.keys()
+                    self.shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in names}
             except (SafetensorError, OSError) as error:
                 raise Refusal(f"Cannot read {file}: {error}. Copy or download it again.") from None
             for name in names:
@@ -36,23 +38,25 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
     @property
     def quantised(self) -> bool:
         return any(name.endswith(".scales") for name in self._places)
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = self._read(name)
-        if tensor.shape != shape:
-            raise Refusal(f"The weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
-        if tensor.dtype not in FLOAT_TYPES:
-            raise Refusal(f"The weight {name} is {tensor.dtype}. Use a float32, float16 or bfloat16 checkpoint.")
-        return tensor
+        return self._checked(name, self.read(name), shape)
+
+    def halves(self, name: str, *shape: int) -> list[torch.Tensor]:
+        """Of one that has two tensors of this shape side by side."""
+        return [self._checked(name, half, shape) for half in self.read(name).chunk(2, -1)]
 
     def matrix(self, module: str, rows: int, inputs: int) -> torch.Tensor | Quantised:
         if f"{module}.scales" not in self:
             return self.get(f"{module}.weight", rows, inputs)
         # Formats may differ from one matrix to the next, and the shapes tell which it is.
-        codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
+        codes, scales = self.read(f"{module}.weight"), self.read(f"{module}.scales")
         affine = scales.dtype in FLOAT_TYPES
         for (bits, group_size), mode in (AFFINE_FORMATS if affine else FLOAT_FORMATS).items():
             shapes = (rows, inputs * bits / 32), (rows, inputs / group_size)
@@ -61,10 +65,17 @@ class Weights:
                 return Quantised((codes, scales, *offsets), bits, group_size, mode)
         raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
 
-    def _read(self, name: str) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         if name not in self:
             raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
         file, stored_name = self._places[name]
         with safe_open(file, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(stored_name)
+        return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor  # old files are not aligned
+
+    def _checked(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        if tensor.shape != shape:
+            raise Refusal(f"The weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+        if tensor.dtype not in FLOAT_TYPES:
+            raise Refusal(f"The weight {name} is {tensor.dtype}. Use a float32, float16 or bfloat16 checkpoint.")
         return tensor

@@ -17,9 +17,10 @@ from pipeline.prompts.media_columns import FOLDER
 class RowAdapters:
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint, columns: Sequence[str], folder: str) -> None:
         """A cell's relative path starts at its table's folder, or else at `folder`."""
-        if checkpoint.family and checkpoint.family.speech:
+        architecture = checkpoint.architecture
+        if architecture.sound_positions or architecture.latent or architecture.llama4 or architecture.is_general:
             raise Refusal(f"Adapters cannot be applied to {checkpoint.name}. Merge one into it with PEFT.")
-        self._architecture, self._folder = checkpoint.architecture, folder
+        self._architecture, self._folder = architecture, folder
         self._opened: dict[Path, Adapter | str] = {}  # or why it cannot be used
         self._opening = threading.Lock()
         self.columns = []

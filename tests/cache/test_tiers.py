@@ -163,12 +163,22 @@ def test_no_leak_stall_or_read_of_a_page_in_flight(
                     answers += checked_step(engine)
                 assert {answer.handle: answer.samples[0].generated for answer in answers} == expected
                 cache.finish()
-                cache.reset()
+                empty(cache)
                 assert not cache.root.children
                 assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.host) if pool)
             except BrokenRun as error:
                 assert (failing, "out of order" in str(error)) == ("device", True)
     assert threading.active_count() == threads
+
+
+def empty(cache):
+    cache.controller.settle()
+    cache.begin_step()
+    for node in cache.root.descendants():
+        node.lasting = False
+    cache.evict_all()
+    for node in list(cache.root.children.values()):
+        cache._drop(node)
 
 
 DOCUMENTS = [[index, *random_tokens(99, index)] for index in range(10, 30)]

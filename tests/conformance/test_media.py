@@ -4,11 +4,12 @@ import pytest
 
 from pipeline.media.sound import cut_at_pauses
 from tests.support.hardware import only
+from tests.support.jobs import steady
 from tests.support.media import picture, wav
 from tests.support.media_reference import reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, noise, row_of
 
-BOUND = 2e-3
+BOUND = 1e-3
 SETTINGS = "sampling.max_tokens=6", "sampling.logprobs=5", "scheduler.chunk_tokens=37"
 WIDE, TALL, OTHER = picture(1), picture(2, (24, 56)), picture(3)
 PICTURES = [[WIDE, "What is it?"], [OTHER, "What is it?"], [WIDE, "Where?"], ["Is ", TALL, WIDE, " like ", OTHER]]
@@ -22,6 +23,8 @@ CASES = {
     "janus": ("janus", [*PICTURES, ["Only text"]]),
     "qwen2_5_vl": ("qwen2_5_vl", [*PICTURES, ["Only text"]]),
     "qwen2_5_vl clips": ("qwen2_5_vl", CLIPS),
+    "gemma3": ("gemma3", [*PICTURES, ["Only text"]]),
+    "llama4 tiles": ("llama4", [*PICTURES, [picture(4, (20, 9)), picture(5, (300, 70)), "?"]]),
     "qwen2_audio": ("qwen2_audio", SOUNDS),
 }
 
@@ -51,6 +54,22 @@ def test_families_in_bfloat16(run, hardware, multimodal, name):
 def test_the_bound_catches_positions_on_one_axis(run, hardware, multimodal, monkeypatch):
     monkeypatch.setattr("pipeline.models.families.qwen2_5_vl.Qwen25VL.axes", lambda *_: None)
     assert answers(run, hardware, multimodal("qwen2_5_vl"), "qwen2_5_vl") > 100 * BOUND
+
+
+@only("cpu")
+def test_the_bound_catches_a_picture_that_is_read_one_way(run, hardware, multimodal, monkeypatch):
+    monkeypatch.setattr("pipeline.models.families.gemma3.Gemma3.two_way", False)
+    assert answers(run, hardware, multimodal("gemma3"), "gemma3") > 10 * BOUND
+
+
+@only("cpu")
+@pytest.mark.parametrize("name", ["gemma3", "llama4"])
+def test_no_chunk_or_match_inside_a_picture_changes_a_bit(run, hardware, multimodal, name):
+    rows, settings = list(map(row_of, PICTURES)), (f"model={multimodal(name)}", *SETTINGS, *hardware.overrides())
+    whole = run(rows, *settings, "scheduler.chunk_tokens=512", "cache.enabled=false").table
+    assert error_of(whole.to_pylist()[3], multimodal(name), PICTURES[3]) < BOUND
+    cut = run(rows, *settings, "scheduler.chunk_tokens=3", "cache.page_size=3", "cache.device_size=130KiB")
+    assert steady(cut.table) == steady(whole)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.engines import branching_prompts, generate, held_pages
 from tests.support.hardware import DEVICES, MLX, only
-from tests.support.parity import MODELS, logprob_errors, save_named
+from tests.support.parity import GENERAL, MODELS, logprob_errors, save_named
 
 PROMPTS = sorted(branching_prompts(8, seed=2))
 FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
@@ -16,14 +16,14 @@ BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    return {name: save_named(name, tmp_path_factory.mktemp("model")) for name in MODELS}
+    return {name: save_named(name, tmp_path_factory.mktemp("model")) for name in MODELS | GENERAL}
 
 
 def check_under_pressure(hardware, path, dtype):
     """With prompts in chunks, prefixes found in the cache, and a pool so small that rows are preempted."""
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
     model = hardware.engine(path, dtype, **groups).model
-    groups["cache"]["device_size"] = 170 * sum(map(model.backend.slot_bytes, model.architecture.layers))
+    groups["cache"]["device_size"] = 170 * sum(model.row_bytes)
     engine = hardware.engine(path, dtype, **groups)
     errors = logprob_errors(engine, path, PROMPTS, 20)
     assert errors.max() < BOUNDS[dtype][0]
@@ -33,7 +33,7 @@ def check_under_pressure(hardware, path, dtype):
     assert held_pages(engine) == 0
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | GENERAL)
 def test_float32(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints[name], "float32")
 
@@ -77,14 +77,30 @@ def test_a_real_model(hardware):
     assert real_errors(hardware, "float32", 4).max() < 1e-3
 
 
+@only("cpu", "mlx", "torch", "metal", "cuda")
+def test_a_real_model_on_the_general_route(hardware):
+    path = "distilbert/distilgpt2"
+    prompts = [AutoTokenizer.from_pretrained(path).encode(f"The capital of {land} is") for land in ("France", "Peru")]
+    engine = hardware.engine(path, scheduler={"chunk_tokens": 4})
+    assert logprob_errors(engine, path, prompts, 3).max() < 1e-3
+    assert engine.prefill_tokens == 7
+
+
+def test_latent_attention_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
+    monkeypatch.setattr("pipeline.backends.device.latent.MOST_KEYS", 1)
+    monkeypatch.setattr("pipeline.backends.device.latent.FEWEST_KEYS", 17)
+    path = checkpoints["deepseek_v2"]
+    assert logprob_errors(hardware.engine(path), path, PROMPTS, 3).max() < BOUNDS["float32"][0]
+
+
 @only("mlx", "torch", "metal", "cuda")
 def test_a_real_model_in_bfloat16(hardware):
     assert real_errors(hardware, "bfloat16", 4).max() < BOUNDS["bfloat16"][0]
 
 
 @only(*DEVICES)
-@pytest.mark.parametrize("name", ["mixtral", "gemma3_text"])
-def test_experts_and_gemma_in_bfloat16(hardware, checkpoints, name):
+@pytest.mark.parametrize("name", ["deepseek_v3", "llama4_text", "gemma3_text", "phi3"])
+def test_other_families_in_bfloat16(hardware, checkpoints, name):
     """Rounding now and then picks another expert, so only the median is bounded."""
     errors = logprob_errors(hardware.engine(checkpoints[name], "bfloat16"), checkpoints[name], tokens=3)
     assert errors.median() < BOUNDS["bfloat16"][1]

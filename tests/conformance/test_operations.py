@@ -62,8 +62,8 @@ def test_rounded_experts(hardware):
     outputs = torch.stack([(silu(rows @ gate.T) * (rows @ up.T)) @ down.T for gate, up, down in experts], 1)
     expected = (outputs[torch.arange(9)[:, None], chosen] * weights[:, :, None]).sum(1)
     with ops.active():
-        inputs = given(hardware, x), given(hardware, logits)
-        found = ops.mix(*inputs, Routing(2, normalised=False), ops.experts(experts), ops.norm(torch.ones(72), 0.1))
+        inputs = given(hardware, rows), given(hardware, logits)
+        found = ops.mix(*inputs, Routing(2, normalised=False), ops.experts(experts))
         assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 

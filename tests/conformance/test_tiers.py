@@ -10,7 +10,7 @@ from tests.support.hardware import DEVICES, only
 from tests.support.jobs import steady
 from tests.support.media import picture, wav
 from tests.support.media_rows import noise, row_of
-from tests.support.parity import logprob_errors
+from tests.support.parity import logprob_errors, save_named
 
 POLICIES = ["write_through_selective", "write_through", "write_back"]
 # Each document comes back only after the others have pushed it off the device.
@@ -55,6 +55,18 @@ def test_every_policy_and_page_size_gives_the_cold_bits(tiny, cold, tmp_path, po
 def test_every_policy_and_page_size_matches_transformers(hardware, tiny, tmp_path, policy, page_size):
     for engine in each_tier(lambda **groups: hardware.engine(tiny, **groups), policy, page_size, tmp_path):
         assert logprob_errors(engine, tiny, PROMPTS, tokens=2).max() < 5e-4
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt2"])
+def test_latent_rows_and_the_general_route(hardware, tmp_path, name):
+    path, width = save_named(name, tmp_path / "model"), {"deepseek_v3": 28 + 12, "gpt2": 2 * 6 * 16}[name]
+
+    def open_with(cache, **groups):
+        return hardware.engine(path, cache=cache | {"device_size": 128 * 3 * width * 4}, **groups)
+
+    for engine in each_tier(open_with, "write_through", 16, tmp_path / "store"):
+        assert engine.model.row_bytes == [4 * width] * 3
+        assert logprob_errors(engine, path, PROMPTS, tokens=2).max() < 5e-4
 
 
 @only(*DEVICES)

@@ -16,8 +16,9 @@ def copy(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "mamba model. The supported types are llama"),
-        ({"hidden_act": "gelu"}, "activation is gelu, which is not supported"),
+        ({"model_type": "marmot"}, "marmot model, which transformers does not know"),
+        ({"model_type": "t5"}, "t5 model: not a text decoder"),
+        ({"model_type": "phi"}, "no weight lm_head.bias"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
         ({"intermediate_size": 50}, r"has shape \(100, 72\)"),
         ({"num_hidden_layers": 4}, "no weight model.layers.3"),

@@ -45,14 +45,25 @@ def no_head_norms(model):
 
 def rerouted(**routing):
     def damage(model):
-        first, *rest = model.layers
-        model.layers = [replace(first, mlp=replace(first.mlp, routing=replace(first.mlp.routing, **routing))), *rest]
+        index, layer = next((at, each) for at, each in enumerate(model.layers) if hasattr(each.mlp, "routing"))
+        model.layers[index] = replace(layer, mlp=replace(layer.mlp, routing=replace(layer.mlp.routing, **routing)))
 
     return damage
 
 
 def one_rotary(model):
-    model.architecture = replace(model.architecture, window_rotary=None)
+    model.layers = [replace(layer, own_rotary=None) for layer in model.layers]
+
+
+def attending(**changes):
+    def damage(model):
+        model.layers = [replace(layer, attention=replace(layer.attention, **changes)) for layer in model.layers]
+
+    return damage
+
+
+def no_sharpening(model):
+    model.architecture = replace(model.architecture, llama4=None)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +77,14 @@ def one_rotary(model):
         ("mixtral", rerouted(per_token=3)),
         ("gemma3_text", one_rotary),
         ("gemma3_text", wider_windows),
+        ("deepseek_v2", rerouted(groups=1)),
+        ("deepseek_v2", rerouted(shared=1)),
+        ("deepseek_v3", rerouted(bias=())),
+        ("deepseek_v3", rerouted(group_leaders=1)),
+        ("deepseek_v3", attending(scale=28**-0.5)),
+        ("llama4_text", rerouted(weighs_inputs=False)),
+        ("llama4_text", attending(chunk=None)),
+        ("llama4_text", no_sharpening),
     ],
 )
 def test_the_bound_catches_a_broken_feature(name, damage, tmp_path):

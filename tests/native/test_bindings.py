@@ -121,7 +121,8 @@ def test_attention(device: Device, dtype: str, error: float, page_size: int, win
     cache = LayerCache(40 * page_size, 2, size, dtype)
     angles = device.angles(positions, frequencies, 1.1)
     device.write_cache(cache, qkv, angles, slots, spare, first, Norm(scales[0], 0.01), Norm(scales[1], 0.01))
-    out = device.attend(cache, qkv[:, : 6 * size], positions, np.ones_like(positions), pages, page_size, window, 0.3)
+    firsts = (positions + 1 - window).clip(0) if window else None
+    out = device.attend(cache, qkv[:, : 6 * size], positions, np.ones_like(positions), pages, page_size, firsts, 0.3)
     assert_allclose(out, expected.reshape(tokens, -1), atol=error)
 
 
@@ -161,7 +162,7 @@ def test_empty_batches(device: Device) -> None:
     device.write_cache(cache, normal(0, 12), device.angles(ints(), normal(2), 1), ints(), ints(), ints())
     assert device.linear(x, matrix).shape == (0, 5)
     assert device.linear_argmax(x, matrix).shape == (0,)
-    assert device.attend(cache, x, ints(), ints(), ints(), 16, 0, 1).shape == (0, 4)
+    assert device.attend(cache, x, ints(), ints(), ints(), 16, None, 1).shape == (0, 4)
     assert [part.shape for part in device.sample(x, [], 3)] == [(0,), (0,), (0, 3), (0, 3)]
     assert set(device.seconds()) == {"pack", "angles", "write_cache", "linear", "linear_argmax", "attend", "sample"}
 
@@ -208,7 +209,7 @@ def good_arguments(device: Device, kernel: str) -> dict[str, Any]:
             "table_starts": ints(0, 1),
             "pages": ints(1, 0),
             "page_size": 16,
-            "window": 0,
+            "first_keys": None,
             "scale": 1,
         },
         "sample": {"logits": normal(1, 4), "draws": [(1, 0, 1, 0, 1, 0.5, [3])], "top": 4},
@@ -259,7 +260,8 @@ OVERLAPPING = np.lib.stride_tricks.as_strided(normal(4), (2, 3), (4, 4))
         ("attend", {"table_starts": ints(0, -1)}, ValueError, "page table"),
         ("attend", {"pages": ints(0, 2)}, IndexError, "pages holds 2, outside 0 to 1"),
         ("attend", {"page_size": 0}, ValueError, "page_size must be positive"),
-        ("attend", {"window": -1}, ValueError, "window not negative"),
+        ("attend", {"first_keys": ints(0, 16)}, ValueError, "first_keys must lie"),
+        ("attend", {"first_keys": ints(0)}, ValueError, "one entry for each query"),
         ("sample", {"top": 5}, ValueError, "top must be within"),
         ("sample", {"draws": []}, ValueError, "draws must have one entry"),
         ("sample", {"draws": [(-1, 0, 1, 0, 1, 0.5, [])]}, ValueError, "out of range"),

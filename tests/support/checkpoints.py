@@ -41,9 +41,11 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, tokenizer=None, s
         "eos_token_id": IM_END,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings))
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
+    given = {key: value for key, value in (sizes | settings).items() if key not in sizes or value is not None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **given))
+    routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if "score_correction" in name]
+    for name, parameter in [*model.named_parameters(), *routing_biases]:
+        torch.nn.init.normal_(parameter, mean=float("norm" in name or "ln_" in name), std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder
@@ -56,5 +58,7 @@ def reference_model(path):
 @torch.inference_mode()
 def reference_logprobs(model, prompt, generated):
     """transformers' distribution at each generated position."""
-    logits = model(torch.tensor([prompt + generated[:-1]]), logits_to_keep=len(generated)).logits[0]
+    logits = model(torch.tensor([prompt + generated[:-1]]), logits_to_keep=len(generated), use_cache=False).logits[
+        0, -len(generated) :
+    ]
     return logits.log_softmax(-1)

@@ -43,6 +43,9 @@ class FakeModel:
         self.slots = {}
         self.chosen = []
 
+    def close(self):
+        pass
+
     def run(self, step):
         size = step.page_size
         tokens = [token if token >= 0 else self.chosen[~token] for token in step.tokens]
@@ -76,6 +79,8 @@ class FakeModel:
 
 class FakeEmbedder:
     """An item's rows name it and their place in it. The item -1 cannot be encoded."""
+
+    two_way = False
 
     def axes(self, length, media):
         return None

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import transformers
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE, SmolVLMProcessor
 
 from tests.support.checkpoints import IMAGE
+from tests.support.llama4_tiles import tiles_of
 from tests.support.multimodal import TEMPLATE, model_class
 
 
@@ -51,6 +53,8 @@ class Reference:
         if self.kind == "qwen2_5_vl":
             config = self.model.config
             inputs["mm_token_type_ids"] = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+        if self.kind == "gemma3":
+            inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()
         return prompt.shape[1], self.model(ids, **inputs).logits[0, -len(generated) :].log_softmax(-1)
 
     @torch.inference_mode()
@@ -108,6 +112,23 @@ class Reference:
         pictures = JanusImageProcessorPil.from_pretrained(self.path)
         processor = transformers.JanusProcessor(pictures, self.tokenizer, None, True, 16)
         return processor(text=[self._chat(messages)], images=media.image or None, return_tensors="pt")
+
+    def _gemma3(self, messages, content, media):
+        pictures = Gemma3ImageProcessorPil.from_pretrained(self.path)
+        processor = transformers.Gemma3Processor(pictures, self.tokenizer, image_seq_length=16)
+        return processor(
+            text=[self._chat(messages)], images=[media.image] if media.image else None, return_tensors="pt"
+        )
+
+    def _llama4(self, messages, content, media):
+        tiles, (text, *rest) = (
+            tiles_of(media.image, 32, 6 if media.split else 1),
+            self._chat(messages).split("<|image|>"),
+        )
+        for grid, after in zip(tiles["aspect_ratios"], rest, strict=True):
+            text += transformers.Llama4Processor._prompt_split_image(None, grid, 4) + after
+        ids = self.tokenizer(text, return_tensors="pt")["input_ids"]
+        return {"input_ids": ids, "pixel_values": tiles["pixel_values"].float()}
 
     def _qwen2_audio(self, messages, content, media):
         processor = transformers.Qwen2AudioProcessor.from_pretrained(self.path)

@@ -4,11 +4,13 @@ import json
 
 import torch
 import transformers
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.checkpoints import BOS, IM_END, IMAGE, byte_tokenizer
+from tests.support.parity import LLAMA4
 
 VOCABULARY = 300
 TEXT = {
@@ -80,6 +82,32 @@ def _qwen2_5_vl(_):
     return config, tokenizer, Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2000})
 
 
+def _gemma3(_):
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image>"}
+    tokenizer = _tokenizer(list(names.values()), "<start_of_image>")
+    tokenizer._set_model_specific_special_tokens(names)
+    ids = {f"{key}_index": tokenizer.convert_tokens_to_ids(name) for key, name in names.items()}
+    # The window is shorter than a picture, so that it cuts into the two-way span.
+    layers = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "num_hidden_layers": 3}
+    text = TEXT | layers | {"sliding_window": 11, "head_dim": 16, "query_pre_attn_scalar": 100}
+    vision = VISION | {"intermediate_size": 64, "vision_use_head": False}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=16, **ids)
+    return config, tokenizer, Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+
+
+def _llama4(_):
+    names = ["patch", "image", "image_start", "image_end", "tile_x_separator", "tile_y_separator"]
+    tokenizer = _tokenizer([f"<|{name}|>" for name in names], "<|image|>")
+    vision = VISION | {"patch_size": 8, "intermediate_size": 160, "vision_output_dim": 48}
+    vision |= {"hidden_size": 40, "num_attention_heads": 5, "projector_input_dim": 48, "projector_output_dim": 48}
+    config = transformers.Llama4Config(
+        text_config=TEXT | LLAMA4 | {"head_dim": 16},
+        vision_config=vision,
+        image_token_index=tokenizer.convert_tokens_to_ids("<|patch|>"),
+    )
+    return config, tokenizer, transformers.ImageProcessingMixin(max_patches=6)
+
+
 def _qwen2_audio(_):
     tokenizer = _tokenizer(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
     tokenizer.chat_template = None
@@ -108,6 +136,8 @@ MAKERS = {
     "janus": _janus,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen2_audio": _qwen2_audio,
+    "gemma3": _gemma3,
+    "llama4": _llama4,
     "whisper": _whisper,
 }
 

@@ -14,6 +14,11 @@ def rope(kind, **parameters):
 
 ORIGINAL = {"original_max_position_embeddings": 128}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+DEEPSEEK = {"head_dim": None, "num_key_value_heads": 6, "kv_lora_rank": 28, "qk_rope_head_dim": 12, "v_head_dim": 20}
+DEEPSEEK |= {"qk_nope_head_dim": 16, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 12}
+DEEPSEEK |= {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+LLAMA4 = {"intermediate_size": 48, "intermediate_size_mlp": 100, "num_local_experts": 4, "no_rope_layer_interval": 2}
+LLAMA4 |= {"attention_chunk_size": 21, "floor_scale": 16, "attn_scale": 0.4, "moe_layers": [0, 2]}
 MODELS = {
     "llama": {},
     "llama tied": {"tie_word_embeddings": True},
@@ -43,11 +48,33 @@ MODELS = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
         },
     },
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
+    "deepseek_v3": DEEPSEEK
+    | {"q_lora_rank": 40, "attention_bias": True}
+    | rope("yarn", factor=8.0, mscale=0.7, mscale_all_dim=0.9, **ORIGINAL),
+    "llama4_text": LLAMA4 | {"num_experts_per_tok": 2, "attention_bias": True},
+}
+
+NO_HEADS = dict.fromkeys(["head_dim", "num_key_value_heads"])
+# Not built in. The first kind runs on our pages, and the second in plain batches.
+GENERAL = {
+    "gpt2": NO_HEADS | {"hidden_size": 96},
+    "gpt_neox": NO_HEADS | {"hidden_size": 96},
+    "opt": NO_HEADS | {"ffn_dim": 100, "word_embed_proj_dim": 40, "hidden_size": 66},
+    "phi3": {"sliding_window": 19, "pad_token_id": 0},
+    "granite": {"attention_multiplier": 0.07, "logits_scaling": 1.5, "residual_multiplier": 0.5},
+    "olmoe": {"head_dim": None, "num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48},
+}
+PLAIN = {
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "gemma2": {"sliding_window": 19, "attn_logit_softcapping": 2.0},
+    "rwkv": {"attention_hidden_size": 72},
 }
 
 
 def save_named(name, folder, **settings):
-    return save_tiny(folder, name.split()[0], **MODELS[name] | settings)
+    return save_tiny(folder, name.split()[0], **(MODELS | GENERAL | PLAIN)[name] | settings)
 
 
 def logprob_errors(engine, path, prompts=PROMPTS, tokens=12):

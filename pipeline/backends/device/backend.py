@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from math import inf
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ from torch import nn
 
 from pipeline.backends import host_choices
 from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.latent import attend_latent
 from pipeline.backends.device.quarantine import Quarantine
 from pipeline.backends.device.queries import Integers, Queries
 from pipeline.backends.device.sampler import sample
+from pipeline.backends.positions import positions_by_axis
 from pipeline.backends.protocol import GELU_TANH, Activation, Attention, Rotary, Routing
-from pipeline.backends.rotary import positions_by_axis
+from pipeline.backends.routing import route
 from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Step
 
@@ -45,7 +47,7 @@ class Pool:
     """One layer's cache."""
 
     attention: Attention
-    rows: Array  # [slots, key heads then value heads, head size]
+    rows: Array  # [slots, key heads then value heads, head size], or with one latent row for the heads
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ class Batch:
     plans: dict[Attention, Any] = field(default_factory=dict)
 
 
-def move_encoder(encoder: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
+def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
     """Buffers keep their type, since rotary frequencies must not be rounded."""
-    for parameter in encoder.parameters():
+    for parameter in modules.parameters():
         parameter.data = parameter.data.to(device, getattr(torch, dtype), copy=True)
-    encoder.to(device)
+    modules.to(device)
     return device, getattr(torch, dtype)
 
 
@@ -94,8 +96,11 @@ class DeviceBackend(ABC):
         self._host = native.Device(1)
         self._last_tokens: Array | None = None
 
+    def speed_up(self, encoder: nn.Module) -> None:  # noqa: B027
+        """torch's own kernels are the fastest here."""
+
     def slot_bytes(self, attention: Attention) -> int:
-        return 2 * attention.key_heads * attention.head_size * (4 if self.cache_dtype == "float32" else 2)
+        return prod(attention.row_shape) * (4 if self.cache_dtype == "float32" else 2)
 
     def batch(self, step: Step, rotary: Rotary) -> Batch:
         queries, upload = Queries.of(step), self._xp.upload
@@ -127,17 +132,24 @@ class DeviceBackend(ABC):
         wide = xp.cast(first, "float32")
         return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * second
 
-    def mix(self, x: Array, logits: Array, routing: Routing, experts: tuple[Any, Any], norm: Norm) -> Array:
-        """The pairs of a row and an expert are sorted by expert, and each matrix is one grouped product."""
-        xp, (gate_up, down), logits = self._xp, experts, self._xp.cast(logits, "float32")
-        chosen = xp.top(logits, routing.per_token)
-        picked = xp.take(logits, chosen)
-        weights = xp.cast(xp.exp(picked - xp.logsumexp(picked if routing.normalised else logits)), self.dtype)
+    def multiply_heads(self, x: Array, matrices: Array) -> Array:
+        by_head = x.reshape(x.shape[0], matrices.shape[0], -1).swapaxes(0, 1)
+        return (by_head @ matrices.swapaxes(1, 2)).swapaxes(0, 1).reshape(x.shape[0], -1)
 
+    def scale_rows(self, x: Array, factors: NDArray[np.float32]) -> Array:
+        return self._xp.cast(x * self._xp.upload(factors.reshape(-1, *[1] * (x.ndim - 1))), self.dtype)
+
+    def mix(self, x: Array, logits: Array, routing: Routing, experts: tuple[Any, Any]) -> Array:
+        """The pairs of a row and an expert are sorted by expert, and each matrix is one grouped product."""
+        xp, (gate_up, down) = self._xp, experts
+        chosen, weights = route(xp, xp.cast(logits, "float32"), routing)
         order = xp.argsort(-chosen.reshape(1, -1))
-        groups, rows = chosen.reshape(-1)[order[0]], self.normalise(x, norm)[order[0] // routing.per_token]
+        groups, rows = chosen.reshape(-1)[order[0]], x[order[0] // chosen.shape[1]]
+        weights = xp.cast(weights, self.dtype).reshape(-1, 1)[order[0]]
+        rows = rows * weights if routing.weighs_inputs else rows
         y = self._multiply_groups(self.gate(self._multiply_groups(rows, gate_up, groups), "silu"), down, groups)
-        return (y[xp.argsort(-order)[0]].reshape(*chosen.shape, -1) * weights[:, :, None]).sum(1)
+        y = y if routing.weighs_inputs else y * weights
+        return y[xp.argsort(-order)[0]].reshape(*chosen.shape, -1).sum(1)
 
     def indexes(self, rows: Sequence[int]) -> Array:
         return self._xp.upload(np.array(rows, np.int64))
@@ -157,18 +169,28 @@ class DeviceBackend(ABC):
             normalised = self.normalise(rotated[:, :heads], query_norm), self.normalise(rotated[:, heads:], key_norm)
             rotated = xp.concatenate(normalised, 1)
         rotated = self._rotate(rotated, batch.rotation)
-
-        rows = xp.cast(xp.concatenate([rotated[:, heads:], values], 1), self.cache_dtype)
-        finite = (abs(rows) < inf).reshape(tokens, 1, -1).all(-1)
-        batch.finite.append(finite)
-        self._store(cache, xp.where(finite[:, None], rows, 0.0), batch)
+        self._store_finite(cache, xp.concatenate([rotated[:, heads:], values], 1), batch)
         return rotated[:, :heads]
+
+    def write_latent(
+        self, cache: Pool, latent: Array, key: Array, absorbed: Array, turning: Array, batch: Batch
+    ) -> Array:
+        xp, heads, tokens = self._xp, cache.attention.heads, key.shape[0]
+        turned = self._rotate(xp.concatenate([turning, key], 1).reshape(tokens, heads + 1, -1), batch.rotation)
+        self._store_finite(cache, xp.concatenate([latent[:, None], turned[:, heads:]], 2), batch)
+        return xp.concatenate([absorbed.reshape(tokens, heads, -1), turned[:, :heads]], 2)
 
     def attend(self, cache: Pool, queries: Array, batch: Batch, attention: Attention) -> Array:
         if attention not in batch.plans:
             batch.plans[attention] = self._plan(batch, attention)
         queries = queries.reshape(queries.shape[0], attention.heads, attention.head_size)
-        return self._attend(cache, queries, batch.plans[attention]).reshape(queries.shape[0], -1)
+        if attention.latent:
+            attended = attend_latent(self._xp, cache.rows, queries, batch.plans[attention], attention, self.dtype)
+        else:
+            # The kernels divide by the root of the head's size.
+            queries = queries * (attention.scale * attention.head_size**0.5) if attention.scale else queries
+            attended = self._attend(cache, queries, batch.plans[attention])
+        return attended.reshape(queries.shape[0], -1)
 
     def keep_outputs(self, batch: Batch, *activations: Array) -> tuple[Batch, list[Array]]:
         outputs = np.array(batch.step.kept, np.int64)
@@ -177,19 +199,22 @@ class DeviceBackend(ABC):
         rows = self._xp.upload(outputs)
         return replace(batch, queries=batch.queries.only(outputs), plans={}), [each[rows] for each in activations]
 
-    def choose(self, x: Array, head: Matrix, norm: Norm, step: Step) -> dict[str, Array]:
-        xp, rows = self._xp, max(1, LOGITS_BYTES // (4 * head.outputs))
+    def choose(self, x: Array, head: Matrix | None, norm: Norm | None, step: Step) -> dict[str, Array]:
+        xp, rows = self._xp, max(1, LOGITS_BYTES // (4 * (head.outputs if head else x.shape[1])))
         parts: dict[str, list[Array]] = {}
         columns: dict[str, Array] = {}
         for start in range(0, x.shape[0], rows):
-            logits = xp.cast(self.linear(xp.after(x[start : start + rows], [*columns.values()]), head, norm), "float32")
+            piece = xp.after(x[start : start + rows], [*columns.values()])
+            logits = xp.cast(self.linear(piece, head, norm) if head else piece, "float32")
             columns = sample(xp, logits, step.draws[start : start + rows], step.top_logprobs, self._upload_tokens)
             for name, column in columns.items():
                 parts.setdefault(name, []).append(column)
         return {name: xp.concatenate(column, 0) for name, column in parts.items()}
 
     def submit(self, batch: Batch, chosen: dict[str, Array] | None, states: Array | None = None) -> Outcome:
-        step, columns = batch.step, {"finite_keys": self._xp.concatenate(batch.finite, 1).all(-1), **(chosen or {})}
+        step, columns = batch.step, dict(chosen or {})
+        if batch.finite:
+            columns["finite_keys"] = self._xp.concatenate(batch.finite, 1).all(-1)
         if states is not None:
             columns["states"] = self._xp.cast(states, "float32")
         self._last_tokens = chosen["tokens"] if chosen else self._last_tokens
@@ -206,12 +231,19 @@ class DeviceBackend(ABC):
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it
 
+    def _store_finite(self, cache: Pool, rows: Array, batch: Batch) -> None:
+        rows = self._xp.cast(rows, self.cache_dtype)
+        finite = (abs(rows) < inf).reshape(rows.shape[0], 1, -1).all(-1)
+        batch.finite.append(finite)
+        self._store(cache, self._xp.where(finite[:, None], rows, 0.0), batch)
+
     def _choices(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[Choice]:
         choices = _drawn(columns) if step.outputs else []
         if "states" in columns:
             choices += host_choices.of_states(columns["states"])
-        for index in self._quarantine.spoilt_outputs(step, columns["finite_keys"]):
-            choices[index] = Choice(-1)
+        if "finite_keys" in columns:
+            for index in self._quarantine.spoilt_outputs(step, columns["finite_keys"]):
+                choices[index] = Choice(-1)
         if "read" in columns:
             read = iter(columns["read"].tolist())
             for index, draw in enumerate(step.draws):

@@ -50,12 +50,11 @@ def keys_within(size: int, attention: Attention) -> int:
 
 
 def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool) -> Plan:
-    window = attention.window
     most_queries = int(np.clip(MOST_PRODUCTS // (queries.positions.max() + 1), 1, MOST_QUERIES))
-    runs = queries.runs(window, share, most_queries)
+    runs = queries.runs(attention, share, most_queries)
     calls, places, results = [], np.empty_like(queries.positions), 0
     for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
-        indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, window)
+        indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, attention)
         real = np.flatnonzero(indexes >= 0)
         places[indexes.ravel()[real]] = results + real
         results += indexes.size
@@ -107,7 +106,7 @@ def _padded(blocks: list[_Block], allowance: float, most_keys: int) -> list[list
 
 
 def _lay_out(
-    queries: Queries, all_runs: Runs, blocks: list[_Block], window: int | None
+    queries: Queries, all_runs: Runs, blocks: list[_Block], attention: Attention
 ) -> tuple[Integers, Integers, Integers]:
     """The blocks' query indexes (-1 is padding), their slots, and the three bounds of what each query sees."""
     sizes = np.array([len(block.runs) for block in blocks])
@@ -126,9 +125,10 @@ def _lay_out(
 
     members, run_of = ranges(runs.first, runs.size), np.repeat(np.arange(len(own)), runs.size)
     cells = ranges(block_of * height + runs.first - runs.first[leaders][block_of], runs.size)
-    end = offsets[run_of] + queries.positions[members] - runs.start[run_of] + 1
+    shift = offsets[run_of] - runs.start[run_of]  # from a position to its place among the keys
+    start = np.maximum(shift + attention.first_keys(queries.positions[members]), offsets[run_of])
     indexes = np.full((len(blocks), height), -1)
     indexes.ravel()[cells] = members
     bounds = np.ones((3, indexes.size), np.int64)  # padding sees one key, so that its softmax is finite
-    bounds[:, cells] = runs.shared[run_of], np.maximum(offsets[run_of], end - (window or width)), end
+    bounds[:, cells] = runs.shared[run_of], start, shift + queries.last_keys[members] + 1
     return indexes, keys, bounds.reshape(3, *indexes.shape)

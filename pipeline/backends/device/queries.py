@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.backends.positions import last_keys
+from pipeline.backends.protocol import Attention
 from pipeline.step import Step
 
 Integers = NDArray[np.int64]
@@ -35,35 +37,40 @@ class Queries:
     tables: Integers
     pages: Integers
     page_size: int
+    last_keys: Integers
 
     @classmethod
     def of(cls, step: Step) -> "Queries":
         positions, tables, pages = (
             np.array(each, np.int64) for each in (step.positions, step.table_starts, step.pages)
         )
-        return cls(positions, tables, pages, step.page_size)
+        return cls(positions, tables, pages, step.page_size, last_keys(step).astype(np.int64))
 
     def only(self, indexes: Integers) -> "Queries":
-        return replace(self, positions=self.positions[indexes], tables=self.tables[indexes])
+        return replace(
+            self, positions=self.positions[indexes], tables=self.tables[indexes], last_keys=self.last_keys[indexes]
+        )
 
     def slots(self, tables: Integers, starts: Integers | int, ends: Integers) -> Integers:
         """Where the keys of these spans lie, joined."""
         places = ranges(tables * self.page_size + starts, ends - starts)
         return places + self._page_shifts[places // self.page_size]
 
-    def runs(self, window: int | None, share: bool, longest: int | None = None) -> Runs:
+    def runs(self, attention: Attention, share: bool, longest: int | None = None) -> Runs:
         indexes = np.arange(len(self.positions))
         begins = (np.diff(self.tables, prepend=-1) != 0) | (np.diff(self.positions, prepend=-2) != 1)
+        if attention.chunk:
+            begins |= self.positions % attention.chunk == 0
         if longest:
             begins = (indexes - np.maximum.accumulate(indexes * begins)) % longest == 0
         first = indexes[begins]
         count = np.diff(first, append=len(indexes))
         table, position = self.tables[first], self.positions[first]
-        end = position + count
+        first_keys, last = attention.first_keys(self.positions), first + count - 1
 
-        sees_all = end <= (window or end)
+        sees_all = first_keys[last] == 0
         group, shared = _group(self._common_prefixes(table, position * sees_all * share).tolist())
-        start = np.where(sees_all, shared, np.maximum(position - (window or 0) + 1, 0))
+        start, end = np.where(sees_all, shared, first_keys[first]), self.last_keys[last] + 1
         return Runs(first, count, table, group, shared, start, end)
 
     @cached_property

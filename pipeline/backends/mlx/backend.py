@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pipeline import machine
-from pipeline.backends.bridge import to_mlx
-from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, move_encoder
+from pipeline.backends.bridge import to_mlx, to_torch
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, move_modules
 from pipeline.backends.device.blocks import Plan, plan_blocks
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.pool import MlxPool
@@ -80,19 +80,26 @@ class MlxBackend(DeviceBackend):
         mx.eval(gate_up.arrays, down.arrays)
         return gate_up, down
 
+    def head_matrices(self, weights: Tensor) -> mx.array:
+        return self.rows(weights)
+
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         return Norm(self.rows(weight), epsilon, None if bias is None else self.rows(bias))
 
-    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
-        """It stays in torch: on the same GPU where torch can reach that, and else on the CPU."""
+    def place(self, modules: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+        """They stay in torch: on the same GPU where torch can reach that, and else on the CPU."""
         if self._working_set and torch.backends.mps.is_available():
-            return move_encoder(encoder, torch.device("mps"), self.dtype)
-        return move_encoder(encoder, torch.device("cpu"), "float32")
+            return move_modules(modules, torch.device("mps"), self.dtype)
+        return move_modules(modules, torch.device("cpu"), "float32")
 
-    def rows(self, embeddings: Tensor) -> mx.array:
-        rows: mx.array = to_mlx(embeddings).astype(self._type)
+    def rows(self, tensor: Tensor) -> mx.array:
+        rows: mx.array = to_mlx(tensor).astype(self._type)
         mx.eval(rows)
         return rows
+
+    def tensor(self, x: mx.array) -> Tensor:
+        tensor: Tensor = to_torch(x)
+        return tensor
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         mx.clear_cache()
@@ -104,7 +111,7 @@ class MlxBackend(DeviceBackend):
     def layer_cache(self, attention: Attention, slots: int) -> MlxPool:
         if not self._pools:
             self._limit_memory()
-        empty = mx.zeros((0, 2 * attention.key_heads, attention.head_size), getattr(mx, self.cache_dtype))
+        empty = mx.zeros((0, *attention.row_shape), getattr(mx, self.cache_dtype))
         mx.eval(empty)  # a lazy array belongs to the thread that made it
         self._pools.append(MlxPool(attention, empty, slots))
         return self._pools[-1]
@@ -187,7 +194,7 @@ class MlxBackend(DeviceBackend):
             sources = mx.arange(self._pools[0].rows.shape[0])
             sources[batch.copies[1]] = batch.copies[0]
             slots = [sources[each] for each in slots]
-        heads = [MlxPool.heads_of(each, attention.key_heads) for each in slots]
+        heads = slots if attention.latent else [MlxPool.heads_of(each, attention.key_heads) for each in slots]
         return Plan([call._replace(keys=keys) for call, keys in zip(plan.calls, heads, strict=True)], plan.places)
 
     def _attend(self, cache: Any, queries: mx.array, plan: Plan) -> mx.array:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from pipeline import machine
-from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool, move_encoder
+from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool, move_modules
+from pipeline.backends.device.blocks import Plan
 from pipeline.backends.protocol import Attention, Rotary
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.backends.torch.detect import choose_attention
+from pipeline.backends.torch.detect import choose_attention, shape_of
+from pipeline.backends.torch.stock import StockAttention
 from pipeline.backends.torch.transfers import Staged, Transfers
 from pipeline.errors import Refusal, first_line
 from pipeline.options import Options
@@ -40,6 +42,7 @@ class TorchBackend(DeviceBackend):
         with self.active():
             self._transfers = Transfers(self._device)
             self._attention: Any = choose_attention(arrays, generation, self._type, layers, hardware.attention)
+        self._stock, self._tried_shapes = StockAttention(arrays), {shape_of(each) for each in layers if not each.latent}
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
         self.device = f"{self._device} ({model}, {self.dtype}, {self._attention.name} attention)"
 
@@ -74,14 +77,20 @@ class TorchBackend(DeviceBackend):
             raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
         return gate_up, down
 
+    def head_matrices(self, weights: Tensor) -> Tensor:
+        return self._stacked([weights])
+
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         return Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
 
-    def adopt(self, encoder: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
-        return move_encoder(encoder, self._device, self.dtype)
+    def place(self, modules: torch.nn.Module) -> tuple[torch.device, torch.dtype]:
+        return move_modules(modules, self._device, self.dtype)
 
-    def rows(self, embeddings: Tensor) -> Tensor:
-        return embeddings
+    def rows(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._type)
+
+    def tensor(self, x: Tensor) -> Tensor:
+        return x
 
     def cache_budget(self, rehearse: Callable[[], None]) -> int:
         if not self._on_gpu:
@@ -93,7 +102,7 @@ class TorchBackend(DeviceBackend):
 
     def layer_cache(self, attention: Attention, slots: int) -> Pool:
         # Not zeroed: attention reads only slots that were written, for its padding too.
-        shape = (slots, 2 * attention.key_heads, attention.head_size)
+        shape = (slots, *attention.row_shape)
         return Pool(attention, torch.empty(shape, dtype=getattr(torch, self.cache_dtype), device=self._device))
 
     def take_rows(self, caches: Sequence[Pool], slots: Sequence[int]) -> Callable[[], list[Rows]]:
@@ -140,10 +149,12 @@ class TorchBackend(DeviceBackend):
             cache.rows.index_copy_(0, batch.copies[1], cache.rows[batch.copies[0]])
 
     def _plan(self, batch: Batch, attention: Attention) -> Any:
-        return self._attention.plan(batch.queries, attention, self._share_attention)
+        is_usual = shape_of(attention) in self._tried_shapes and not batch.step.two_way
+        return (self._attention if is_usual else self._stock).plan(batch.queries, attention, self._share_attention)
 
     def _attend(self, cache: Pool, queries: Tensor, plan: Any) -> Tensor:
-        return self._attention.attend(cache.rows, queries, plan)  # type: ignore[no-any-return]
+        kernel = self._stock if isinstance(plan, Plan) else self._attention
+        return kernel.attend(cache.rows, queries, plan)
 
     def _launch(self, results: list[Tensor]) -> None:
         """torch has queued each operation already."""

@@ -1,7 +1,6 @@
 """Finds the best attention that is installed, suits the GPU, and gives stock PyTorch's answer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -36,12 +35,18 @@ def choose_attention(
     return StockAttention(xp)
 
 
+def shape_of(attention: Attention) -> tuple[int, int, int]:
+    return attention.heads, attention.key_heads, attention.head_size
+
+
 def _fault(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, layers: Sequence[Attention]) -> str:
     if dtype == torch.float32:
         return "it needs a 16-bit hardware.dtype"
+    if not layers or any(layer.latent for layer in layers):
+        return "the model's attention is not of a kind that it computes"
     try:
         _activate(kernel.name)
-        shapes = {replace(layer, window=layer.window and 24) for layer in layers}
+        shapes = {Attention(*shape_of(layer), window) for layer in layers for window in (None, layer.window and 24)}
         if all(_agrees(kernel, xp, dtype, shape) for shape in shapes):
             return ""
         fault = "its answers differ from stock PyTorch's"
@@ -62,7 +67,7 @@ def _activate(name: str) -> None:
 def _agrees(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, attention: Attention) -> bool:
     """On two decoding rows and a piece of a prompt, over one prefix."""
     positions, tables = np.array([20, 40, *range(17, 45)]), np.array([0, 3, *[6] * 28])
-    queries = Queries(positions, tables, np.array([0, 1, 2, 0, 3, 4, 0, 5, 6]), page_size=16)
+    queries = Queries(positions, tables, np.array([0, 1, 2, 0, 3, 4, 0, 5, 6]), page_size=16, last_keys=positions)
     noise = torch.Generator().manual_seed(0)
     pool, heads = (
         torch.randn(*shape, attention.head_size, generator=noise).to(xp.device, dtype)

@@ -44,7 +44,7 @@ class FlashAttention:
         self.name = name
 
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
-        runs, upload = queries.runs(attention.window, share), self._xp.upload
+        runs, upload = queries.runs(attention, share), self._xp.upload
         leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
         counts, none = np.add.reduceat(runs.size, leaders), np.zeros_like(leaders)
         prefixes = np.stack([runs.first[leaders], counts, runs.table[leaders], none, runs.shared[leaders]])

@@ -10,6 +10,8 @@ FAMILIES = {
     "qwen2_5_vl": "qwen2_5_vl:Qwen25VL",
     "qwen2_audio": "qwen2_audio:Qwen2Audio",
     "janus": "janus:Janus",
+    "gemma3": "gemma3:Gemma3",
+    "llama4": "llama4:Llama4",
     "whisper": "whisper:Whisper",
 }
 PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisper_base"}

@@ -47,6 +47,7 @@ class Family(ABC):
     preamble = ""  # goes before the chat
     chat_template: str | None = None  # for a checkpoint whose processor has none
     speech: Speech | None = None
+    two_way = False  # the tokens of a run of placeholders all see each other
 
     senses: Senses
     placeholders: Mapping[Kind, int]  # a chat template spells one for each item

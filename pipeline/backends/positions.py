@@ -10,3 +10,11 @@ def positions_by_axis(step: Step) -> NDArray[np.int32]:
     for at, axes in step.axes:
         positions[at : at + len(axes)] = axes
     return positions
+
+
+def last_keys(step: Step) -> NDArray[np.int32]:
+    """The last position that each token sees: its own, unless it lies in a span with two-way attention."""
+    last = np.array(step.positions, np.int32)
+    for at, count in step.two_way:
+        last[at : at + count] = last[at + count - 1]
+    return last

@@ -1,0 +1,51 @@
+"""The ranks of one machine, joined through torch.distributed. It is not the process's default group."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+LOOPBACK = "127.0.0.1"
+PATIENCE = timedelta(minutes=5)  # for a rank that lives and does not answer
+
+
+def host_store() -> distributed.TCPStore:
+    """On a free port. torch would listen on every interface, so it is given the socket."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return distributed.TCPStore(
+        LOOPBACK, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_store(port: int) -> distributed.TCPStore:
+    return distributed.TCPStore(LOOPBACK, port, timeout=PATIENCE)
+
+
+class Group:
+    def __init__(self, store: distributed.TCPStore, rank: int, size: int, on_gpu: bool) -> None:
+        library: Any = distributed
+        if on_gpu:
+            settings = library.ProcessGroupNCCL.Options()
+        else:
+            settings = library.ProcessGroupGloo._Options()
+            settings._devices = [library.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+        settings._timeout = PATIENCE
+        self._group = (library.ProcessGroupNCCL if on_gpu else library.ProcessGroupGloo)(store, rank, size, settings)
+        self._on_gpu = on_gpu
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the ranks, in place. On a GPU only the stream waits."""
+        self._group.allreduce([x := x.contiguous()]).wait()
+        return x
+
+    def any(self, flags: Tensor) -> Tensor:
+        return self.sum(flags.to(torch.int32)) > 0
+
+    def abort(self) -> None:
+        """From any thread. gloo notices a dead rank by itself, and NCCL would wait for it."""
+        if self._on_gpu:
+            self._group.abort()

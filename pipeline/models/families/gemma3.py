@@ -1,0 +1,56 @@
+"""Gemma 3. A picture is a fixed span, whose tokens all see each other."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+from transformers.models.siglip.modeling_siglip import SiglipVisionModel
+
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.source import Kind
+from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.options import MediaOptions
+
+
+class Gemma3(Family):
+    renames: ClassVar = {
+        "language_model.": "",
+        "vision_tower.vision_model.": "vision.",
+        "vision_tower.": "vision.",
+        "multi_modal_projector.": "projector.",
+    }
+    senses = Senses(("image",))
+    two_way = True
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        super().__init__(files, options)
+        config = self.config
+        if config.image_token_id >= config.text_config.vocab_size:
+            raise ValueError("its image token lies outside its vocabulary")
+        self.placeholders = {"image": config.image_token_id}
+        self._processor = Gemma3ImageProcessorPil.from_pretrained(files.folder, do_pan_and_scan=False)
+        ids = [config.boi_token_id, config.image_token_id, config.eoi_token_id]
+        self._start, self._patch, self._end = map(str, self.tokenizer.convert_ids_to_tokens(ids))
+
+    def placeholder(self, kind: Kind) -> str:
+        return self._start
+
+    def count(self, item: Item) -> int:
+        return int(self.config.mm_tokens_per_image)
+
+    def lay_out(self, item: Item) -> str:
+        return f"\n\n{self._start}{self._patch * self.count(item)}{self._end}\n\n"
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        return [{"pixels": self._processor(list(loader.pictures(item)), return_tensors="np")["pixel_values"]}]
+
+    def modules(self) -> dict[str, nn.Module]:
+        self.config.vision_config.vision_use_head = False  # its output is never read
+        vision = SiglipVisionModel(self.config.vision_config)
+        return {"vision": getattr(vision, "vision_model", vision), "projector": Gemma3MultiModalProjector(self.config)}
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        rows: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
+        return rows

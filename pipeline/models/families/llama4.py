@@ -1,0 +1,106 @@
+"""Llama 4. A picture is one square tile, or a grid of them followed by the whole in one."""
+
+import json
+from itertools import product
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, pad
+from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
+
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.source import Kind
+from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.options import MediaOptions
+
+DEFAULTS = {
+    "max_patches": 16,
+    "resize_to_max_canvas": False,
+    "rescale_factor": 1 / 255,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+
+
+class Llama4(Family):
+    """transformers' image processor needs torchvision, so the tiling is ours."""
+
+    renames: ClassVar = {"language_model.": "", "vision_model.": "vision.", "multi_modal_projector.": "projector."}
+    options = ("split_images",)
+    senses = Senses(("image",))
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        super().__init__(files, options)
+        self.placeholders = {"image": self.config.image_token_id}
+        own_file = files.folder / "preprocessor_config.json"
+        given = files.processor.get("image_processor") or json.loads(own_file.read_bytes())
+        self._settings: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
+        most = self._settings["max_patches"] if options.split_images else 1
+        self._grids = [grid for grid in product(range(1, most + 1), repeat=2) if grid[0] * grid[1] <= most]
+        vision = self.config.vision_config
+        self._side: int = vision.image_size
+        self._tile_rows = round((vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2)
+
+    def placeholder(self, kind: Kind) -> str:
+        return "<|image|>"
+
+    def count(self, item: Item) -> int:
+        rows, columns = self._grid(item)
+        return (rows * columns + (rows * columns > 1)) * self._tile_rows
+
+    def lay_out(self, item: Item) -> str:
+        (rows, columns), tile = self._grid(item), super().placeholder("image") * self._tile_rows
+        line = "<|tile_x_separator|>".join([tile] * columns) + "<|tile_y_separator|>"
+        return f"<|image_start|>{line * rows * (rows * columns > 1)}<|image|>{tile}<|image_end|>"
+
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        (picture,) = loader.pictures(item)
+        pixels, side = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None], self._side
+        rows, columns = self._grid(item)
+        height, width = self._fitted(item, rows * side, columns * side)
+        canvas = pad(_resized(pixels, height, width), [0, columns * side - width, 0, rows * side - height])
+        tiles = [tile for line in canvas.split(side, 2) for tile in line.split(side, 3)]
+        tiles += [_resized(pixels, side, side)] if tiles[1:] else []
+        return [{"pixels": self._normalised(tile).float().numpy()} for tile in tiles]
+
+    def modules(self) -> dict[str, nn.Module]:
+        vision = Llama4VisionModel(self.config.vision_config)
+        return {"vision": vision, "projector": Llama4MultiModalProjector(self.config)}
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        rows: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
+        return rows
+
+    def _grid(self, item: Item) -> tuple[int, int]:
+        """The smallest that holds the picture as it is, or else the one that shrinks it least."""
+
+        def rank(grid: tuple[int, int]) -> tuple[bool, float, int]:
+            scale = min(grid[0] * self._side / item.height, grid[1] * self._side / item.width)
+            wants_largest = scale < 1 or self._settings["resize_to_max_canvas"]
+            return scale < 1, -scale if wants_largest else scale, grid[0] * grid[1]
+
+        rows, columns = min(self._grids, key=rank)
+        return rows, columns
+
+    def _fitted(self, item: Item, height: int, width: int) -> tuple[int, int]:
+        """Its size on a canvas, in its own proportions. It is enlarged only up to one tile."""
+        if not self._settings["resize_to_max_canvas"]:
+            height, width = min(max(item.height, self._side), height), min(max(item.width, self._side), width)
+        if width / item.width < height / item.height:
+            return max(min(int(item.height * (width / item.width)), height), 1), width
+        return height, max(min(int(item.width * (height / item.height)), width), 1)
+
+    def _normalised(self, tile: Tensor) -> Tensor:
+        """In bfloat16, as the model was trained."""
+        mean, spread = (
+            torch.tensor(self._settings[key]).bfloat16()[:, None, None] for key in ("image_mean", "image_std")
+        )
+        return (tile.bfloat16() * float(self._settings["rescale_factor"]) - mean) / spread
+
+
+def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
+    resized: Tensor = interpolate(pixels, (height, width), mode="bilinear", antialias=True)
+    return resized
