@@ -12,7 +12,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,mlx,s3]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,mlx,ray,s3]'
 	touch $@
 
 test: setup

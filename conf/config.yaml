@@ -4,6 +4,7 @@ defaults:
   - hardware: auto
   - model: smollm2_360m
   - speculation: none
+  - executor: local
   - dataset: demo
   - dag: generate
   - _self_

@@ -33,6 +33,7 @@ Common options (docs/options.md has them all):
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
+  executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.retry_failed=  true computes only the rows that have an error again
 
@@ -97,8 +98,7 @@ def _run(flags: argparse.Namespace) -> int:
     if flags.config_dir:
         sys.path.append(flags.config_dir)  # for the user's own stages
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
-    sys.setswitchinterval(2e-4)
+    sys.setswitchinterval(machine.SWITCH_SECONDS)
     from pipeline.runner import run_job
 
     gc.freeze()

@@ -49,7 +49,8 @@ class Job:
     layout: ResultLayout  # set by the stage that writes
 
     def __init__(self, options: Options, dataset: Dataset, metrics: Metrics, kept: ModelHost | None = None) -> None:
-        self.options = replace(options, output=replace(options.output, prefix=options.output.prefix or dataset.prefix))
+        prefix = dataset.prefix if options.output.prefix is None else options.output.prefix or None
+        self.options = replace(options, output=replace(options.output, prefix=prefix))
         self.dataset = dataset
         self.metrics = metrics
         self.steps: list[ModelStep] = []
@@ -109,8 +110,12 @@ class Job:
                 steps = [step for step in self.steps if step.host is host]
                 decodes = any(step.reads("speculation") for step in steps)
                 engines.append(host.load([step.options for step in steps], len(self._hosts), decodes))
-            self.record.start()  # only now, so that a refused model costs no earlier result
-            self.metrics.models_are_ready(engines)
+            self.begin()
+            self.metrics.models_are_ready(engines, self.backends)
+
+    def begin(self) -> None:
+        """Only once the models are loaded, so that a refused one costs no earlier result."""
+        self.record.start()
 
     def close(self) -> None:
         for host in reversed(self._hosts.values()):
@@ -120,10 +125,11 @@ class Job:
     def record(self) -> JobRecord:
         config, backend = asdict(self.options), self.backends[0]
         config["hardware"]["dtype"], config["cache"]["dtype"] = backend.dtype, backend.cache_dtype
-        return JobRecord(self.options, config, self._identity(config), self.dataset, self.layout, self._hash_media())
+        return JobRecord(self.options, config, self.identity, self.dataset, self.layout, self._hash_files())
 
-    def _identity(self, config: dict[str, Any]) -> Identity:
-        backend = self.backends[0]
+    @cached_property
+    def identity(self) -> Identity:
+        config, backend = asdict(self.options), self.backends[0]
         facts = {key: value for key, value in _changed(config, SHAPING_GROUPS).items() if key not in NOT_SHAPING}
         facts |= {
             "dataset content": self.dataset.fingerprint,
@@ -142,7 +148,7 @@ class Job:
             facts |= step.facts(content) | step.facts({"classify.choices": step.choices} if step.choices else {})
         return Identity(facts | self.facts)
 
-    def _hash_media(self) -> NDArray[np.uint64] | None:
+    def _hash_files(self) -> NDArray[np.uint64] | None:
         """For each row, of the files that it names. So a failed row's file may be mended, and no other's may change."""
         loaders = [(step, step.loader) for step in self.steps if step.loader]
         adapters = [step.adapters for step in self.steps if step.adapters and step.adapters.columns]

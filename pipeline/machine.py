@@ -15,6 +15,8 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+# The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
+SWITCH_SECONDS = 2e-4
 
 
 def _words(path: Path) -> list[str]:

@@ -204,6 +204,15 @@ class CacheOptions:
 
 
 @dataclass(frozen=True, config=_CLOSED)
+class ExecutorOptions:
+    backend: Literal["local", "ray"] = "local"
+    address: Text | None = None
+    workers: Annotated[Count, Field(le=2**16)] | None = None
+    prefill_workers: Annotated[Whole, Field(le=2**16)] = 0
+    parcel_rows: Count | None = None
+
+
+@dataclass(frozen=True, config=_CLOSED)
 class OutputOptions:
     path: Text | None = None
     format: Literal["parquet", "arrow", "openai"] = "parquet"
@@ -234,5 +243,6 @@ class Options:
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)
     speculation: SpeculationOptions = field(default_factory=SpeculationOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
+    executor: ExecutorOptions = field(default_factory=ExecutorOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
     dry_run: Flag = False

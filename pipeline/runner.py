@@ -10,15 +10,16 @@ from rich.console import Console
 
 from pipeline import machine
 from pipeline.backends.hardware import detect
+from pipeline.cluster.executor import RayExecutor
 from pipeline.config.compose import default_model
-from pipeline.dag.build import build_stages
+from pipeline.dag.build import plan_stages
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Stage
 from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.job import Job
 from pipeline.model_host import ModelHost
-from pipeline.options import Options
+from pipeline.options import ExecutorOptions, Options
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
@@ -45,12 +46,15 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     if kept:
         kept.check_serves(options)
+        if options.executor.backend == "ray":
+            raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
     graph = Graph(options.dag)
     job = Job(options, Dataset(options.dataset), Metrics(started_at), kept)
-    stages = build_stages(graph, job)
+    stages = plan_stages(graph, job)
     models = {step.options.model.path for step in job.steps if not step.follows}
     if options.model.path not in models and options.model.path != default_model():
         raise Refusal("model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME.")
+    executor = _executor(job, stages)
     _introduce(job, console)
     if options.dry_run:
         show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
@@ -63,7 +67,7 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
         else:
             done = job.record.earlier.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
-            metrics = _execute(job, stages, console)
+            metrics = _execute(job, stages, executor, console)
     show_result(console, record.folder, job.options.output, job.steps[0].prompts.columns, job.answer or "", metrics)
     return Result(url, metrics, options.output.table_format)
 
@@ -78,8 +82,17 @@ def _introduce(job: Job, console: Console) -> None:
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
 
 
-def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
-    executor, earlier = LocalExecutor(stages, job.metrics.stage_seconds), job.record.earlier
+def _executor(job: Job, stages: list[Stage]) -> LocalExecutor | RayExecutor:
+    options = job.options.executor
+    if options.backend == "ray":
+        return RayExecutor(stages, job)
+    for key in (key for key, value in vars(options).items() if value != getattr(ExecutorOptions(), key)):
+        raise Refusal(f"executor.{key} needs executor=ray.")
+    return LocalExecutor(stages, job.metrics.stage_seconds)
+
+
+def _execute(job: Job, stages: list[Stage], executor: LocalExecutor | RayExecutor, console: Console) -> dict[str, Any]:
+    earlier = job.record.earlier
     job.metrics.rows = job.metrics.rows_resumed = earlier.rows_resumed
     job.metrics.rows_failed = earlier.rows_failed
     try:
@@ -91,7 +104,7 @@ def _execute(job: Job, stages: list[Stage], console: Console) -> dict[str, Any]:
         ):
             for _ in finished:
                 pass
-        metrics = job.metrics.summary(job.backends)
+        metrics = job.metrics.summary(job.backends[0])
         for stage in stages:
             metrics |= stage.summary()
         job.record.finish(metrics, job.lines() if job.lines else None)
@@ -110,4 +123,4 @@ def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
         console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
     with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
         show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
-    return Result(None, job.metrics.summary(job.backends), job.options.output.table_format)
+    return Result(None, job.metrics.summary(job.backends[0]), job.options.output.table_format)

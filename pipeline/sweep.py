@@ -2,20 +2,29 @@
 
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import IO
 
 import xxhash
 from rich.console import Console
 
-from pipeline.config.sweep import expand_sweep
+from pipeline import machine
+from pipeline.backends.hardware import detect
+from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.options import Options
 from pipeline.tables.result_folder import ResultFolder
 
 EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
+POLL_SECONDS = 0.05
 
 
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
+    arguments, jobs_at_once = read_launcher(arguments)
     jobs = expand_sweep(arguments, config_dir)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
     arguments = [
@@ -29,32 +38,77 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
         raise Refusal(f"{folder.url} holds another sweep. Choose another output.path, or add output.overwrite=true.")
     command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
 
-    entries: list[dict[str, object]] = []
-    codes = []
-    for number, job in enumerate(jobs):
-        settings = " ".join(f"{key}={value}" for key, value in job.swept.items())
-        console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
-        codes.append(_run([*command, *map(str, job.arguments), f"output.path={folder.url}/{number}"]))
-        entries.append({"folder": str(number), "settings": job.swept, "exit_code": codes[-1]})
-        if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or codes[-1]:
-            try:
-                folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries})
-            except BrokenRun as error:
-                raise (error if number else Refusal(str(error))) from None
+    at_once = min(jobs_at_once, len(jobs))
+    commands = [
+        [*command, *map(str, job.arguments), *_share(job, at_once), f"output.path={folder.url}/{number}"]
+        for number, job in enumerate(jobs)
+    ]
 
-    console.print(f"\n{codes.count(0)} of {len(jobs)} jobs succeeded.")
+    def announce(number: int) -> None:
+        settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())
+        console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
+
+    codes: dict[int, int] = {}
+    with closing(_launched(commands, at_once, announce)) as endings:
+        for number, code in endings:
+            codes[number] = code if code in EXIT_CODES_BEST_FIRST else 1
+            entries = [{"folder": str(at), "settings": jobs[at].swept, "exit_code": codes[at]} for at in sorted(codes)]
+            if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or code:
+                try:
+                    folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries})
+                except BrokenRun as error:
+                    raise (error if len(codes) > 1 else Refusal(str(error))) from None
+
+    console.print(f"\n{[*codes.values()].count(0)} of {len(jobs)} jobs succeeded.")
     if folder.exists("sweep.json"):
         console.print(f"Compare them with: python -m pipeline.report {folder.url}")
-    return max(codes, key=EXIT_CODES_BEST_FIRST.index)
+    return max(codes.values(), key=EXIT_CODES_BEST_FIRST.index)
 
 
-def _run(command: list[str]) -> int:
-    # A session of its own, so that the job hears of an interruption once, from us.
-    with subprocess.Popen(command, start_new_session=True, stdin=subprocess.DEVNULL) as process:
-        try:
-            code = process.wait()
-        except BaseException:
+def _share(job: SweepJob, at_once: int) -> list[str]:
+    """Its part of the cores and the memory. A cluster divides its own."""
+    if at_once == 1 or not isinstance(job.options, Options) or job.options.executor.address:
+        return []
+    hardware = job.options.hardware
+    name = detect(hardware.device).name if hardware.backend == "auto" else hardware.backend
+    takes_threads = name == "cpu" or (name, hardware.device) == ("cuda", "cpu")
+    threads = [f"hardware.threads={max(machine.usable_cores() // at_once, 1)}"] * (
+        takes_threads and not hardware.threads
+    )
+    return [*threads, f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]
+
+
+def _launched(
+    commands: list[list[str]], at_once: int, announce: Callable[[int], None]
+) -> Generator[tuple[int, int], None, None]:
+    """Each job's number and exit code, as it ends. Jobs that run together print only then, so that no lines mix."""
+    running: dict[int, tuple[subprocess.Popen[bytes], list[IO[bytes]]]] = {}
+    waiting = deque(enumerate(commands))
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                number, command = waiting.popleft()
+                held: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in range(2 * (at_once > 1))]  # noqa: SIM115
+                out, err = held or (None, None)
+                if not held:
+                    announce(number)
+                # A session of its own, so that the job hears of an interruption once, from us.
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+                )
+                running[number] = process, held
+            time.sleep(POLL_SECONDS)
+            for number in [number for number, (process, _) in running.items() if process.poll() is not None]:
+                process, held = running.pop(number)
+                if held:
+                    announce(number)
+                for file, stream in zip(held, (sys.stdout, sys.stderr), strict=False):
+                    with file:
+                        file.seek(0)
+                        print(file.read().decode(errors="replace"), end="", file=stream, flush=True)
+                yield number, process.returncode
+    finally:
+        for process, _ in running.values():
             process.terminate()
+        for process, _ in running.values():
             process.wait()
-            raise
-    return code if code in EXIT_CODES_BEST_FIRST else 1

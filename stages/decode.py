@@ -35,11 +35,13 @@ class Decode(Answering):
     def prepare(self) -> list[pa.Field]:
         step, sampling, checkpoint = self.step, self.step.options.sampling, self.step.checkpoint
         check_speculation(step.options, checkpoint)
+        if not (sampling.json_schema or sampling.regex or sampling.processors):
+            step.groups_used.add("speculation")  # rows under a constraint are never guessed for
         self.generation = Generation(sampling, checkpoint, step.columns)
         self.columns, self.samples_of_each = self.generation.columns, sampling.n
         self.job.facts |= step.facts(self.generation.identity)
         self.answer = step.column("parsed" if sampling.json_schema else "generated_text")
-        step.groups_used |= {"sampling", "speculation"}
+        step.groups_used.add("sampling")
         step.reply = Reply(step.column("generated_tokens"), self._reply, self.generation.columns)
         step.answer_tokens = sampling.max_tokens
         tokens = min(sampling.max_tokens, checkpoint.architecture.context_length)

@@ -1,9 +1,9 @@
-import math
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.engine.engine import Answer
+from pipeline.openai.bodies import unit
 from stages.answering import Answering, Sample
 
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: older pyarrow fails on its null rows
@@ -26,9 +26,4 @@ class Embed(Answering):
     def read(self, answer: Answer, asked: None) -> list[Sample]:
         if answer.samples[0].error or answer.values is None:
             return [{}]
-        return [{"embedding": normalized(answer.values) if self.step.options.embed.normalize else answer.values}]
-
-
-def normalized(values: list[float]) -> list[float]:
-    length = math.hypot(*values) or 1.0
-    return [each / length for each in values]
+        return [{"embedding": unit(answer.values) if self.step.options.embed.normalize else answer.values}]

@@ -6,7 +6,10 @@ from numpy.typing import NDArray
 from pipeline.dag.stage import Batches, Stage
 from pipeline.job import Job
 from pipeline.media.item import from_cell
+from pipeline.tables.columns import scratch, with_columns
 from pipeline.tables.reorder import Window, Windows
+
+SHARED = scratch("shared_tokens", pa.int64())  # with the row before
 
 
 class PrefixMatch(Stage):
@@ -26,6 +29,7 @@ class PrefixMatch(Stage):
         names = ["input_ids", *["media"] * step.has_media, *["history_tokens"] * bool(step.follows)]
         names += ["adapter"] * bool(step.adapters)
         self.needs = [step.column(name) for name in names]
+        self.adds = step.fields([SHARED] * self._sort)
         return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:
@@ -37,8 +41,8 @@ class PrefixMatch(Stage):
                     yield ordered
             if not self._sort:
                 yield batch
-        if self._sort:  # only if a stage has lost rows, which the writer will report
-            yield from map(self._ordered, windows.unfinished())
+        rest = [*map(self._ordered, windows.unfinished())]  # a worker of a cluster has only part of a window
+        yield from rest if self._sort else ()
 
     def _ordered(self, whole: Window) -> pa.RecordBatch:
         step, window = self.step, pa.concat_batches(whole.table().to_batches())
@@ -51,9 +55,13 @@ class PrefixMatch(Stage):
         # As byte strings, which Arrow can sort. Any order of the tokens keeps prefixes together.
         buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
         order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
-        known = window[step.column("history_tokens")].to_pylist() if step.follows else [0] * len(window)
-        self.job.metrics.add(prefill_tokens_optimal=_trie_size(tokens, offsets, order.to_pylist(), known))
-        return window.take(order) if self._sort and self.job.options.prefix_match.enabled else window
+        shared = _shared_lengths(tokens, offsets, order.to_pylist())
+        # An earlier step has counted a follow-up's history.
+        known = window[step.column("history_tokens")].to_numpy() if step.follows else 0
+        self.job.metrics.add(prefill_tokens_optimal=int((np.diff(offsets) - np.maximum(shared, known)).clip(0).sum()))
+        is_sorted = self._sort and self.job.options.prefix_match.enabled
+        window = with_columns(window, self.adds, step.values({SHARED.name: shared * is_sorted}))
+        return window.take(order) if is_sorted else window
 
 
 def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Array) -> NDArray[np.int32]:
@@ -77,13 +85,12 @@ def _by_adapter(tokens: NDArray[np.int32], offsets: NDArray[np.int64], folders: 
     return keys
 
 
-def _trie_size(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int], known: list[int]) -> int:
-    """Less the first `known` tokens of each prompt, which an earlier step has counted."""
-    nodes, previous = 0, tokens[:0]
+def _shared_lengths(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int]) -> NDArray[np.int64]:
+    """For each prompt, with the one before it in `order`."""
+    shared, previous = np.zeros(len(order), np.int64), tokens[:0]
     for index in order:
         prompt = tokens[offsets[index] : offsets[index + 1]]
         overlap = min(len(prompt), len(previous))
         differences = np.flatnonzero(prompt[:overlap] != previous[:overlap])
-        nodes += len(prompt) - max(int(differences[0]) if len(differences) else overlap, min(known[index], len(prompt)))
-        previous = prompt
-    return nodes
+        shared[index], previous = differences[0] if len(differences) else overlap, prompt
+    return shared

@@ -39,7 +39,7 @@ class Respond(Decode):
         self._refuse_what_cannot_apply()
         step, fields = self.step, super().prepare()
         self.columns, self.samples_of_each = list(COLUMNS), 1
-        step.groups_used.add("embed")
+        step.groups_used.add("embed.pooling")
         step.answer_bytes *= 1 + step.options.sampling.n
         step.answer_bytes += BYTES_PER_NUMBER * step.checkpoint.architecture.hidden_size
         self._bodies = Bodies(step.checkpoint)

@@ -43,7 +43,7 @@ class Tokenize(Stage):
         self._settings = {key: value for key, value in settings.items() if value is not None}
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
-        super().plan(schema)
+        self.check_needs(schema)
         self.step = step = self._open_step(cell_names(schema))
         step.is_conditional |= "when" in self._settings
         self.job.steps.append(step)

@@ -105,6 +105,13 @@ def test_cache_and_classify(small, tiny, tmp_path):
     assert re.search(r"\| exact \| [\d.]+ \| (\d+) \| \1 \|", printed)
 
 
+def test_the_latent_write():
+    assert (
+        len(re.findall(r"^\| b?float\d+ \| 4,096 \|", benchmark("latent_write", "--tokens", 4096, "--rounds", 1), re.M))
+        == 2
+    )
+
+
 def test_speculation(small):
     printed = benchmark("speculation", *small, "--rounds", 1, "--methods", "ngram")
     assert re.search(r"\| rows \| ngram \| [\d.]+ \|", printed)

@@ -30,10 +30,7 @@ class UserProcessor:
 
     @property
     def source_hash(self) -> str | None:
-        try:
-            return xxhash.xxh3_64_hexdigest(inspect.getsource(self._target).encode())
-        except (OSError, TypeError):  # typed at a prompt, or compiled
-            return None
+        return source_hash(self._target)
 
     def __call__(self) -> Processor:
         try:
@@ -79,3 +76,10 @@ class Chain:
 def _describe(error: Exception) -> str:
     # A message with a lone surrogate could not be stored.
     return f"{type(error).__name__}: {first_line(error)}".encode(errors="replace").decode()
+
+
+def source_hash(target: Any) -> str | None:
+    try:
+        return xxhash.xxh3_64_hexdigest(inspect.getsource(target).encode())
+    except (OSError, TypeError):  # typed at a prompt, or compiled
+        return None

@@ -13,7 +13,8 @@ Floats = NDArray[np.float32]
 
 
 class _NumPy:
-    upload, concatenate, where, exp = map(staticmethod, (np.asarray, np.concatenate, np.where, np.exp))
+    upload, concatenate, where = staticmethod(np.asarray), staticmethod(np.concatenate), staticmethod(np.where)
+    exp = staticmethod(np.exp)
 
     def max(self, x: Floats) -> Floats:
         return np.asarray(x.max(1, keepdims=True))

@@ -5,7 +5,7 @@ from typing import Any
 import prefold_native as native
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pipeline import machine
 

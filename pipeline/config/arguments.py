@@ -9,7 +9,7 @@ from pipeline.errors import Refusal
 TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter", "sampling.regex", "when", "pattern"})
 NAME_KEYS = frozenset(
     {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
-    | {"model.adapter_column", "evaluate.gold", "evaluate.answer"}
+    | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(
@@ -28,6 +28,7 @@ LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.
 INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text")}
 NODE_ONLY_KEYS = frozenset({"when", "pattern", "prefix"})
+LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.n_jobs")
 
 _ITEM = r"""\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^,]*?))\s*(?:,|\Z)"""
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"', "'": "'"}
@@ -44,6 +45,8 @@ class Argument:
         match = re.fullmatch(r"(~|\+{0,2})([\w./@-]+)(?:=(.*))?", text, re.DOTALL)
         if not match or (match[3] is None and match[1] != "~"):
             raise Refusal(f"{text!r} is not of the form key=value. Quote a value that has spaces. See --help.")
+        if match[2] in LAUNCHER_KEYS:
+            raise Refusal(f"{match[2]} is for a sweep. Add -m.")
         if re.match(r"hydra\b", match[2]):
             raise Refusal(f"{match[2]}: Hydra's own settings have no effect here. Results go to output.path.")
         if re.search("[\ud800-\udfff]", text):

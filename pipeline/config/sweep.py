@@ -9,7 +9,8 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from pipeline.config.arguments import Argument
+from pipeline import machine
+from pipeline.config.arguments import LAUNCHER_KEYS, Argument
 from pipeline.config.compose import Composition
 from pipeline.errors import Refusal, first_line
 from pipeline.options import Options
@@ -22,6 +23,23 @@ class SweepJob:
     arguments: list[Argument]
     swept: dict[str, str]
     options: Options | Refusal
+
+
+def read_launcher(texts: Sequence[str]) -> tuple[list[str], int]:
+    """The other arguments, and how many jobs run at once. As in joblib, -1 is one for each core, and -2 one fewer."""
+    given = {
+        key: value for key, _, value in (text.lstrip("+").partition("=") for text in texts) if key in LAUNCHER_KEYS
+    }
+    launcher, count = given.get("hydra/launcher", "basic"), given.get("hydra.launcher.n_jobs", "-1")
+    if launcher not in ("basic", "joblib"):
+        raise Refusal(f"hydra/launcher={launcher} is not available. The choices are: basic, joblib.")
+    if launcher == "basic" and "hydra.launcher.n_jobs" in given:
+        raise Refusal("hydra.launcher.n_jobs needs hydra/launcher=joblib.")
+    if not re.fullmatch(r"-?[1-9][0-9]{0,5}", count):
+        raise Refusal(f"hydra.launcher.n_jobs should be a whole number other than 0, but is {count!r}.")
+    at_once = int(count) if int(count) > 0 else max(machine.usable_cores() + 1 + int(count), 1)
+    others = [text for text in texts if text.lstrip("+").partition("=")[0] not in LAUNCHER_KEYS]
+    return others, at_once if launcher == "joblib" else 1
 
 
 def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]:

@@ -1,11 +1,10 @@
 """Turns a graph's nodes into stages, and checks the columns that flow between them."""
 
 import inspect
-from contextlib import suppress
 
 import pyarrow as pa
-import xxhash
 
+from pipeline.answers.processors import source_hash
 from pipeline.dag.function import FunctionStage
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Stage
@@ -13,8 +12,8 @@ from pipeline.errors import Refusal
 from pipeline.job import Job
 
 
-def build_stages(graph: Graph, job: Job) -> list[Stage]:
-    """Each comes after its inputs."""
+def plan_stages(graph: Graph, job: Job, is_whole: bool = True) -> list[Stage]:
+    """Each comes after its inputs. A graph that is not whole lacks its end."""
     stages: dict[str, Stage] = {}
     for given in graph.nodes.values():
         for node in given.target.expand(given, graph, job) if is_a(given, Stage) else [given]:
@@ -22,7 +21,8 @@ def build_stages(graph: Graph, job: Job) -> list[Stage]:
             stages[node.name].inputs = [stages[name] for name in node.inputs]
             job.facts |= _source_of(node)
     ordered = list(stages.values())
-    _check_ending(ordered)
+    if is_whole:
+        _check_ending(ordered)
 
     schemas: dict[Stage, pa.Schema] = {}
     for stage in ordered:
@@ -49,10 +49,8 @@ def _create(node: Node, job: Job) -> Stage:
 
 def _source_of(node: Node) -> dict[str, str]:
     """A user's code shapes the table as a template does."""
-    if node.target.__module__.partition(".")[0] != "stages":
-        with suppress(OSError, TypeError):
-            return {f"the code of dag.{node.name}": xxhash.xxh3_64_hexdigest(inspect.getsource(node.target).encode())}
-    return {}
+    digest = node.target.__module__.partition(".")[0] != "stages" and source_hash(node.target)
+    return {f"the code of dag.{node.name}": digest} if digest else {}
 
 
 def _check_ending(stages: list[Stage]) -> None:

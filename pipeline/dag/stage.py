@@ -77,9 +77,7 @@ class Stage(ABC):
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
         """Check the columns that will arrive, before anything runs, and return those that will leave."""
-        for column in self.needs:
-            if column not in schema.names:
-                raise Refusal(f"The node {self.name!r} needs the column {column!r}, which no node before it makes.")
+        self.check_needs(schema)
         for field in self.adds:
             if field.name in schema.names:
                 raise Refusal(
@@ -87,6 +85,11 @@ class Stage(ABC):
                     "A model step takes a `prefix` for its columns."
                 )
         return pa.schema([*schema, *self.adds])
+
+    def check_needs(self, schema: pa.Schema) -> None:
+        for column in self.needs:
+            if column not in schema.names:
+                raise Refusal(f"The node {self.name!r} needs the column {column!r}, which no node before it makes.")
 
     @abstractmethod
     def run(self, batches: Batches) -> Batches: ...

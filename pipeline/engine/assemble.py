@@ -43,8 +43,10 @@ class Loaded:
     cache: RadixCache | None = None
 
     def clear(self) -> None:
-        for part in filter(None, (self.cache, self.model)):
-            part.close()
+        if self.cache:
+            self.cache.close()
+        if self.model:
+            self.model.close()
         self.model = self.encoder = self.cache = None
 
 

@@ -75,6 +75,21 @@ class Engine:
         """Whether the next step could run short of work, and there is room for more rows."""
         return self.scheduler.backlog < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
 
+    def counts(self) -> dict[str, int]:
+        scheduler = self.scheduler
+        embedder, speculator = scheduler.embedder, scheduler.speculator
+        return {
+            "steps": self.steps,
+            "prefill_tokens": self.prefill_tokens,
+            "chosen_tokens": self.chosen_tokens,
+            "preemptions": scheduler.preemptions,
+            "cached_tokens_host": scheduler.cache.hits["host"],
+            "cached_tokens_storage": scheduler.cache.hits["storage"],
+            "media_encoded": embedder.encoded if embedder else 0,
+            "draft_tokens": speculator.guessed if speculator else 0,
+            "draft_tokens_accepted": speculator.accepted if speculator else 0,
+        }
+
     def submit(self, tokens: Sequence[int], media: Sequence[Placed] = (), adapter: object = None) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
         if not tokens:

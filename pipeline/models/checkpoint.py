@@ -9,8 +9,7 @@ from typing import Any
 import xxhash
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import AutoConfig, AutoTokenizer
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from pipeline.errors import NotBuiltIn, Refusal, first_line
 from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
@@ -110,7 +109,7 @@ class Checkpoint:
 
     def _check_known(self, model_type: Any) -> None:
         has_code = bool(self._json("config.json").get("auto_map"))
-        if str(model_type) not in CONFIG_MAPPING_NAMES and not (has_code and self.trusts_code):
+        if str(model_type) not in CONFIG_MAPPING and not (has_code and self.trusts_code):
             mend = "It brings code of its own. If you trust that, add model.trust_remote_code=true."
             raise Refusal(
                 f"{self.name} is a {model_type} model, which transformers does not know. "
@@ -126,7 +125,7 @@ class Checkpoint:
                 raise
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
 
-        has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING_NAMES
+        has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING
         if not has_head or getattr(self.config, "is_encoder_decoder", False):
             raise Refusal(
                 f"{self.name} is a {model_type} model: not a text decoder, and not one of {', '.join(FAMILIES)}."

@@ -47,4 +47,4 @@ def usable_context(config: Any, stated: int) -> int:
 
 def in_halves(weight: Tensor, head_size: int) -> Tensor:
     """Some models turn neighbouring outputs together. Reordering queries and keys alike changes no score."""
-    return weight.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2).contiguous()
+    return torch.unflatten(weight, 0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2).contiguous()

@@ -1,8 +1,9 @@
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from pipeline.backends.protocol import Quantised
 from pipeline.errors import Refusal
@@ -38,25 +39,22 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
     @property
     def quantised(self) -> bool:
         return any(name.endswith(".scales") for name in self._places)
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
-        return self._checked(name, self.read(name), shape)
+        return self._checked(name, self._read(name), shape)
 
     def halves(self, name: str, *shape: int) -> list[torch.Tensor]:
         """Of one that has two tensors of this shape side by side."""
-        return [self._checked(name, half, shape) for half in self.read(name).chunk(2, -1)]
+        return [self._checked(name, half, shape) for half in self._read(name).chunk(2, -1)]
 
     def matrix(self, module: str, rows: int, inputs: int) -> torch.Tensor | Quantised:
         if f"{module}.scales" not in self:
             return self.get(f"{module}.weight", rows, inputs)
         # Formats may differ from one matrix to the next, and the shapes tell which it is.
-        codes, scales = self.read(f"{module}.weight"), self.read(f"{module}.scales")
+        codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
         affine = scales.dtype in FLOAT_TYPES
         for (bits, group_size), mode in (AFFINE_FORMATS if affine else FLOAT_FORMATS).items():
             shapes = (rows, inputs * bits / 32), (rows, inputs / group_size)
@@ -65,13 +63,16 @@ class Weights:
                 return Quantised((codes, scales, *offsets), bits, group_size, mode)
         raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
 
-    def read(self, name: str) -> torch.Tensor:
+    def everything(self) -> dict[str, torch.Tensor]:
+        """By the names on disk."""
+        return {name: _aligned(each) for file in self.files for name, each in load_file(file).items()}
+
+    def _read(self, name: str) -> torch.Tensor:
         if name not in self:
             raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
         file, stored_name = self._places[name]
         with safe_open(file, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(stored_name)
-        return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor  # old files are not aligned
+            return _aligned(tensors.get_tensor(stored_name))
 
     def _checked(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         if tensor.shape != shape:
@@ -79,3 +80,8 @@ class Weights:
         if tensor.dtype not in FLOAT_TYPES:
             raise Refusal(f"The weight {name} is {tensor.dtype}. Use a float32, float16 or bfloat16 checkpoint.")
         return tensor
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Early safetensors files start their data at any byte."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor

@@ -19,7 +19,8 @@ def describe(metrics: Metrics, total_rows: int) -> str:
     if metrics.ready_at is None:
         return "loading the model"
     elapsed = max(time.perf_counter() - metrics.ready_at, 1e-6)
-    rate = sum(engine.prefill_tokens + engine.chosen_tokens for engine in metrics.engines) / elapsed
+    totals = metrics.totals()
+    rate = (totals["prefill_tokens"] + totals["chosen_tokens"]) / elapsed
     parts = [f"{metrics.rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
     if metrics.input_tokens:
         parts.append(f"{metrics.cached_tokens / metrics.input_tokens:.0%} reused")

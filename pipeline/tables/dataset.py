@@ -120,6 +120,14 @@ class Dataset:
                 yield chunk
         self._folders = folders
 
+    def outline(self) -> "Dataset":
+        """All but the rows, for a process that plans the same job and cannot reach the files."""
+        outline = _Outline.__new__(_Outline)
+        kept = {key: value for key, value in vars(self).items() if key not in ("_reader", "_stamps")}
+        files = [replace(file, filesystem=None) for file in self.files[: 1 if self.is_media else None]]
+        vars(outline).update(kept, fingerprint=self.fingerprint, files=files)
+        return outline
+
     def folder_of(self, chunk: Chunk) -> str:
         """Where its relative media paths start: at the folder of its own table."""
         if chunk.folder or chunk.file is None or str(self._path).startswith(STAGING):
@@ -143,6 +151,11 @@ class Dataset:
             yield
         except READ_ERRORS as error:
             raise failure(f"Cannot read dataset={self._path}: {first_line(error)}") from None
+
+
+class _Outline(Dataset):
+    def chunks(self) -> Iterator[Chunk]:
+        return iter(())
 
 
 def _folder_of(file: DataFile, url: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline import machine
 from pipeline.config.compose import load_options
 from pipeline.config.sweep import expand_sweep
 from pipeline.errors import Refusal
@@ -31,6 +32,7 @@ def sweep(tiny, tmp_path_factory):
         "+experiment=benchmark",
     ]
     arguments += [f"model={tiny}", "prompt.template=Well, {{ a }}", f"output.path={folder}/jobs"]
+    arguments += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=cpu"]
     done = subprocess.run(
         [sys.executable, "-m", "pipeline", "-m", *arguments], cwd=ROOT, capture_output=True, text=True
     )
@@ -43,6 +45,27 @@ def test_every_job_runs_and_the_worst_code_is_the_sweeps(sweep):
     assert (done.returncode, "2 of 4 jobs succeeded" in done.stdout) == (2, True)
     on, off = (pq.read_table(folder / job / "data.parquet")["generated_tokens"] for job in "23")
     assert on == off
+
+
+def test_jobs_that_run_together_divide_the_machine_and_keep_their_lines_apart(sweep):
+    folder, done = sweep
+    hardware = ResultFolder(str(folder / "2")).read_json("job.json")["config"]["hardware"]
+    assert (hardware["threads"], hardware["memory_share"]) == (max(machine.usable_cores() // 2, 1), 0.2)
+    (third,) = (part for part in done.stdout.split("\nJob ") if part.startswith("3 of 4"))
+    assert f"Table: {folder}/2/" in third
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hydra/launcher=slurm"], "The choices are: basic, joblib"),
+        (["hydra.launcher.n_jobs=2"], "needs hydra/launcher=joblib"),
+        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=0"], "other than 0"),
+    ],
+)
+def test_a_launcher_that_cannot_run_is_refused(arguments, message):
+    with pytest.raises(Refusal, match=message):
+        run_sweep(arguments, None, plain_console(quiet=True))
 
 
 def test_the_summary_has_a_row_for_each_job(sweep):

@@ -20,7 +20,8 @@ def _run(xp: Arrays, pool: Array, queries: Array, call: Call, attention: Attenti
     (blocks, count), heads = call.queries.shape, attention.heads
     folded = queries[call.queries].reshape(blocks, count * heads, -1)  # every head reads the same rows
     size = max(FEWEST_KEYS, min(MOST_SCORES // (blocks * count * heads), MOST_KEYS))
-    peak = total = mixed = None
+    peak: Array = None
+    total = mixed = peak
     for start in range(0, call.keys.shape[1], size):
         slots = xp.after(call.keys[:, start : start + size], [] if mixed is None else [mixed])
         rows = xp.cast(pool[slots][:, :, 0], dtype)
@@ -36,5 +37,4 @@ def _run(xp: Arrays, pool: Array, queries: Array, call: Call, attention: Attenti
         else:
             fading = xp.exp(earlier - peak)
             total, mixed = total * fading + weights.sum(-1)[:, :, None], mixed * fading + values
-    assert mixed is not None
     return xp.cast(mixed / total, dtype).reshape(blocks * count, heads, -1)

@@ -5,14 +5,15 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as distributed
+import torch.distributed
 from torch import Tensor
 
+distributed: Any = torch.distributed  # its classes are compiled, and absent from some builds
 LOOPBACK = "127.0.0.1"
 PATIENCE = timedelta(minutes=5)  # for a rank that lives and does not answer
 
 
-def host_store() -> distributed.TCPStore:
+def host_store() -> Any:
     """On a free port. torch would listen on every interface, so it is given the socket."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -21,20 +22,21 @@ def host_store() -> distributed.TCPStore:
     )
 
 
-def join_store(port: int) -> distributed.TCPStore:
+def join_store(port: int) -> Any:
     return distributed.TCPStore(LOOPBACK, port, timeout=PATIENCE)
 
 
 class Group:
-    def __init__(self, store: distributed.TCPStore, rank: int, size: int, on_gpu: bool) -> None:
-        library: Any = distributed
+    def __init__(self, store: Any, rank: int, size: int, on_gpu: bool) -> None:
         if on_gpu:
-            settings = library.ProcessGroupNCCL.Options()
+            settings = distributed.ProcessGroupNCCL.Options()
         else:
-            settings = library.ProcessGroupGloo._Options()
-            settings._devices = [library.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+            settings = distributed.ProcessGroupGloo._Options()
+            settings._devices = [distributed.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
         settings._timeout = PATIENCE
-        self._group = (library.ProcessGroupNCCL if on_gpu else library.ProcessGroupGloo)(store, rank, size, settings)
+        self._group = (distributed.ProcessGroupNCCL if on_gpu else distributed.ProcessGroupGloo)(
+            store, rank, size, settings
+        )
         self._on_gpu = on_gpu
 
     def sum(self, x: Tensor) -> Tensor:

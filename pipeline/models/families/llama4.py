@@ -1,7 +1,6 @@
 """Llama 4. A picture is one square tile, or a grid of them followed by the whole in one."""
 
 import json
-from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +15,7 @@ from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
 from pipeline.options import MediaOptions
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "max_patches": 16,
     "resize_to_max_canvas": False,
     "rescale_factor": 1 / 255,
@@ -38,11 +37,11 @@ class Llama4(Family):
         own_file = files.folder / "preprocessor_config.json"
         given = files.processor.get("image_processor") or json.loads(own_file.read_bytes())
         self._settings: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
-        most = self._settings["max_patches"] if options.split_images else 1
-        self._grids = [grid for grid in product(range(1, most + 1), repeat=2) if grid[0] * grid[1] <= most]
+        most = int(self._settings["max_patches"]) if options.split_images else 1
+        self._grids = [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
         vision = self.config.vision_config
         self._side: int = vision.image_size
-        self._tile_rows = round((vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2)
+        self._tile_rows: int = round((vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2)
 
     def placeholder(self, kind: Kind) -> str:
         return "<|image|>"
@@ -82,8 +81,7 @@ class Llama4(Family):
             wants_largest = scale < 1 or self._settings["resize_to_max_canvas"]
             return scale < 1, -scale if wants_largest else scale, grid[0] * grid[1]
 
-        rows, columns = min(self._grids, key=rank)
-        return rows, columns
+        return min(self._grids, key=rank)
 
     def _fitted(self, item: Item, height: int, width: int) -> tuple[int, int]:
         """Its size on a canvas, in its own proportions. It is enlarged only up to one tile."""

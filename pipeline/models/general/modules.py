@@ -34,7 +34,7 @@ class Modules:
             self.model, found = type(empty).from_pretrained(
                 None,
                 config=empty.config,
-                state_dict={name: weights.read(name) for name in weights},
+                state_dict=weights.everything(),
                 dtype=self.dtype,
                 attn_implementation="eager",
                 output_loading_info=True,
@@ -80,7 +80,7 @@ class Modules:
                 for name, child in module.named_children():
                     if child in linears:
                         setattr(module, name, _Linear(child, backend, exact=name in ROUTERS))
-                        child.weight = None  # type: ignore[assignment]  # frees it now
+                        child.weight = None  # frees it now
             self.device, self.dtype = backend.place(self.model)
 
 
@@ -102,4 +102,4 @@ class _Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         ops = self._ops
         y = ops.tensor(ops.linear(ops.rows(x.reshape(-1, x.shape[-1])), self._matrix)).to(x.device, x.dtype)
-        return (y if self.bias is None else y + self.bias).unflatten(0, x.shape[:-1])
+        return torch.unflatten(y if self.bias is None else y + self.bias, 0, x.shape[:-1])

@@ -62,8 +62,8 @@ class Batches:
             members = [going_on[tokens].pop() if going_on[tokens] else None for tokens in batch.rows]
             if any(member is not None for member in members):
                 found |= self._extend(batch, members, rows)
-        for members in _alike(rows, [index for index in range(len(rows)) if index not in found]):
-            found |= self._begin(members, rows)
+        for newcomers in _alike(rows, [index for index in range(len(rows)) if index not in found]):
+            found |= self._begin(newcomers, rows)
         return [found[index] for index in range(len(rows))]
 
     def _begin(self, members: list[int], rows: Sequence[Wanted]) -> Found:

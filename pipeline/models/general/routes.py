@@ -53,6 +53,7 @@ def open_general(architecture: Architecture, modules: Modules, backend: Backend)
         if (remembers := next((each for each in trials if not fault(trials[each])), None)) is None:
             raise Refusal("This model is not a causal decoder: a token's logits depend on the tokens after it.")
         trial = trials[remembers]
+        reason += "" if remembers else "; and its cache cannot serve a batch, so every token costs its whole row"
         decoder = PlainDecoder(architecture, Batches(modules, context_length, remembers), reason, backend)
 
     modules.move_to(backend, linears)

@@ -1,0 +1,96 @@
+"""Parcels through Ray Data, which places the workers, hands out the tasks and retries them."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+from ray.exceptions import RayError, RayTaskError
+from ray.util.queue import Queue
+
+from pipeline.cluster.worker import Brief, Worker
+from pipeline.errors import BrokenRun, first_line
+
+RETRIES = 3  # a parcel that kills every worker must end the job
+TICKET = "for the first attempt at the read"
+
+
+class Pool(NamedTuple):
+    kind: type[Worker]
+    size: int
+    cores: int
+    gpus: int
+    brief: Brief
+
+
+class _Inbox(Datasource):
+    """One endless read, since a dataset for each window would load the model again for each."""
+
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._queue = queue
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, *_: Any, **__: Any) -> list[ReadTask]:
+        queue = self._queue
+
+        def read() -> Iterator[pa.Table]:
+            if queue.empty() or not isinstance(queue.get(), str):  # Ray would skip as many parcels as it has had
+                raise BrokenRun("Ray's process that takes rows from the driver has died. Run the job again.")
+            while True:
+                yield queue.get()
+
+        return [ReadTask(read, BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None))]
+
+
+class Stream:
+    def __init__(self, pools: Sequence[Pool]) -> None:
+        # On the driver's node, so that no worker's death loses a parcel that is waiting.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+        self._queue.put(TICKET)
+        with DataContext.current(_context()):
+            data = ray.data.read_datasource(_Inbox(self._queue), num_cpus=0, override_num_blocks=1, label_selector=here)
+            for pool in pools:
+                data = data.map_batches(
+                    pool.kind,
+                    batch_size=None,
+                    batch_format="pyarrow",
+                    compute=ActorPoolStrategy(size=pool.size, max_tasks_in_flight_per_actor=1),
+                    fn_constructor_args=[pool.brief],
+                    num_cpus=pool.cores,
+                    num_gpus=pool.gpus,
+                    max_restarts=-1,
+                    max_task_retries=RETRIES,
+                )
+        self._data = data
+
+    def send(self, block: pa.Table) -> None:
+        self._queue.put(block)
+
+    def receive(self) -> Iterator[pa.Table]:
+        try:
+            yield from self._data.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise BrokenRun(f"Ray cannot go on: {first_line(error)}") from None
+
+    def close(self) -> None:
+        """The read fails, which stops the workers and ends `receive`."""
+        self._queue.shutdown(force=True)
+
+
+def _context() -> DataContext:
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = DataContext.get_current().copy()
+    context.target_max_block_size = 1  # every block goes on at once, and alone
+    context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
+    context.raise_original_map_exception = True
+    context.execution_no_progress_timeout_s = -1
+    return context

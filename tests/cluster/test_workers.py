@@ -1,0 +1,146 @@
+"""The driver and real workers, with a queue in place of Ray, so that every kind of DAG is quick to try."""
+
+import pickle
+import queue
+from contextlib import nullcontext
+from itertools import cycle, islice
+
+import pytest
+
+from pipeline.cluster.connection import Cluster
+from pipeline.errors import BrokenRun, Refusal
+from tests.support.jobs import break_after, steady
+from tests.support.media import encoded, picture
+
+RAY = "executor=ray", "executor.workers=2", "executor.parcel_rows=4"
+ROWS = [
+    {"text": f"Document {at % 4} has these words in it. " * 3 + f"Question {at}?", "label": "a"} for at in range(21)
+]
+ROWS[5]["text"] = None
+COUNTS = ("rows", "rows_failed", "input_tokens", "generated_tokens", "media_items", "accuracy")
+
+
+class Relay:
+    dies_after = None  # outputs of each task. As Ray does, the task then runs again and those outputs are skipped
+
+    def __init__(self, pools):
+        self._pools, self._parcels = pools, queue.SimpleQueue()
+        self.send = self._parcels.put
+
+    def receive(self):
+        *earlier, last = ([self._start(pool) for _ in range(pool.size)] for pool in self._pools)
+        for block, worker in zip(iter(self._parcels.get, None), cycle(last)):
+            for workers in earlier:
+                (block,) = workers[0](block)
+            if self.dies_after:
+                doomed = self._start(self._pools[-1])(block)
+                yield from islice(doomed, self.dies_after)
+                doomed.close()
+            yield from islice(worker(block), self.dies_after, None)
+
+    def close(self):
+        self._parcels.put(None)
+
+    def _start(self, pool):
+        return pool.kind(pickle.loads(pickle.dumps(pool.brief)))
+
+
+@pytest.fixture(autouse=True)
+def without_ray(monkeypatch):
+    monkeypatch.setattr("pipeline.cluster.executor.connected", lambda *_: nullcontext(Cluster([{"CPU": 3}], False)))
+    monkeypatch.setattr("pipeline.cluster.stream.Stream", Relay)
+    monkeypatch.setattr("pipeline.cluster.worker.gc.freeze", lambda: None)
+    monkeypatch.setattr("pipeline.cluster.worker.sys.setswitchinterval", lambda _: None)
+
+
+def check_same(ours, local):
+    assert steady(ours.table) == steady(local.table)
+    assert [ours.metrics.get(key) for key in COUNTS] == [local.metrics.get(key) for key in COUNTS]
+    assert ours.metrics["stage_seconds"].keys() == local.metrics["stage_seconds"].keys()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["sampling.n=2", "sampling.temperature=1", "prefix_match.window_size=8KiB"],
+        ["dag=classify", "classify.choices=[a,b]", "evaluate.gold=label"],
+        ["dag=score"],
+        ["dag=sample_then_vote", "sampling.n=3"],
+        ["dag=draft_then_judge"],
+        ["dataset.limit=0"],
+    ],
+    ids=" ".join,
+)
+def test_a_dag_gives_the_local_table(run, options):
+    check_same(run(ROWS, *options, *RAY), run(ROWS, *options))
+
+
+def test_branches_that_part_at_the_start(run_graph):
+    def ask(question):
+        settings = {"prompt": {"template": question + "{{ text }}"}, "sampling": {"max_tokens": 2}}
+        return {"_target_": "stages.decode.Decode", "inputs": ["load"], **settings}
+
+    nodes = {"a": ask("A"), "b": ask("B")}
+    nodes["both"] = {
+        "_target_": "stages.coalesce.Coalesce",
+        "inputs": ["a", "b"],
+        "columns": ["a_generated_text", "b_generated_text"],
+    }
+    ours, local = run_graph(ROWS, nodes, *RAY), run_graph(ROWS, nodes)
+    check_same(ours, local)
+    assert ours.metrics["prefill_tokens_optimal"] >= local.metrics["prefill_tokens_optimal"]
+
+
+def test_pictures_in_memory(run, multimodal):
+    rows = [{"image": encoded(picture(at % 2)), "text": f"What {at}?"} for at in range(4)]
+    options = f"model={multimodal('idefics3')}", "prompt.template={{ text }}"
+    ours = run(rows, *options, *RAY)
+    check_same(ours, run(rows, *options))
+    assert ours.metrics["media_encoded"] == 2
+
+
+def test_a_task_that_is_retried_loses_and_doubles_nothing(run, monkeypatch):
+    monkeypatch.setattr(Relay, "dies_after", 2)
+    check_same(run(ROWS, *RAY, "executor.parcel_rows=11"), run(ROWS))
+
+
+def test_a_pool_that_prefills_leaves_the_other_one_token_of_each_row(run, tmp_path):
+    ours, local = run(ROWS, *RAY, "executor.prefill_workers=1", f"cache.storage={tmp_path}/store"), run(ROWS)
+    check_same(ours, local)
+    assert (
+        ours.metrics["cached_tokens_storage"] + ours.metrics["cached_tokens_device"]
+        == local.metrics["input_tokens"] - 20
+    )
+    assert ours.metrics["prefill_tokens"] == local.metrics["prefill_tokens"] + 20
+
+
+@pytest.mark.parametrize(("first", "second"), [(RAY, ()), ((), RAY)], ids=["ray first", "local first"])
+def test_either_executor_resumes_the_others_job(run, monkeypatch, tmp_path, first, second):
+    options = f"output.path={tmp_path}/job", "scheduler.max_running=2"
+    break_after(monkeypatch, 7)
+    with pytest.raises(BrokenRun, match="broken off"):
+        run(ROWS, *options, *first)
+    result = run(ROWS, *options, *second)
+    assert 7 <= result.metrics["rows_resumed"] < len(ROWS)
+    assert steady(result.table) == steady(run(ROWS).table)
+
+
+def test_a_worker_with_other_files_is_refused(run, monkeypatch, tmp_path):
+    (template := tmp_path / "prompt.j2").write_text("One {{ text }}")
+    start = Relay._start
+    monkeypatch.setattr(Relay, "_start", lambda *given: template.write_text("Two {{ text }}") and start(*given))
+    with pytest.raises(Refusal, match=r"and the driver differ in: prompt\.template"):
+        run(ROWS, *RAY, f"prompt.file={template}")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["executor.workers=2"], "executor.workers needs executor=ray"),
+        (["executor=ray", "executor.prefill_workers=1"], "cache.storage, which is not set"),
+        (["executor=ray", "executor.address=ray://127.0.0.1:1"], "does not work through ray://"),
+    ],
+)
+def test_refusals(run, options, message):
+    with pytest.raises(Refusal, match=message):
+        run(ROWS, *options)
