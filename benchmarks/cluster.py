@@ -31,9 +31,7 @@ def main() -> None:
             f"| {last['prefill_tokens'] / last['prefill_tokens_optimal']:.3f} | {last['startup_seconds']:.0f} |",
             flush=True,
         )
-    print(
-        "\n| Rows | Seconds | The driver's own stages, s | Its peak memory, MB | A worker's, MB |\n|--:|--:|--:|--:|--:|"
-    )
+    print("\n| Rows | Seconds | The driver's stages, s | Its peak memory, MB | A worker's, MB |\n|--:|--:|--:|--:|--:|")
     for rows in arguments.memory_rows:
         tiny = f"model={random_llama('1x64', MODEL, SCRATCH)}"
         run = Workload(short_rows(rows), tokens_to_generate=2).measure(tiny, *FIXED, *on_ray(2))

@@ -1,15 +1,15 @@
 """An engine that outlives its jobs."""
 
 import os
+import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -23,6 +23,8 @@ from pipeline.models.weights import FLOAT_TYPES, Weights
 from pipeline.runner import Result
 
 HEAD = "lm_head.weight"
+# Keys of a config that training and saving change.
+UNSHAPING = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "output_router_logits"}
 
 
 class KeptEngine:
@@ -30,7 +32,7 @@ class KeptEngine:
         self._arguments, self._config_dir = listed(overrides), config_dir
         with importable(config_dir) as folder:
             self._host = ModelHost(load_options(self._arguments, folder), is_kept=True)
-        self._scratch, self._numbers = tempfile.TemporaryDirectory(prefix="prefold-weights-"), count()
+        self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
         self._lock, self._is_closed = threading.Lock(), False
 
     def __enter__(self) -> Self:
@@ -45,17 +47,21 @@ class KeptEngine:
             arguments = [*self._arguments, *listed(overrides)]
             return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._host)
 
-    def replace_weights(self, source: str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
-        """From a checkpoint of the same architecture, or from some or all of the tensors, named as they are on disk.
+    def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
+        """From a model of transformers, a checkpoint, or some or all of the tensors, named as they are on disk.
 
-        Nothing computed with the old weights is used again. A refusal leaves them in place.
+        They are copied. Nothing computed with the old weights is used again, and a refusal leaves those in place.
         """
         with self._alone():
-            files = self._with_tensors(source) if isinstance(source, Mapping) else self._of_checkpoint(source)
-            self._host.unload()  # first, so that the two are never in memory together
-            self._host.checkpoint.use_weights(files)
-            for stale in set(Path(self._scratch.name).iterdir()) - set(files):
-                stale.unlink()
+            folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+            try:
+                files = self._copied(source, folder)
+                self._host.unload()  # first, so that the two are never in memory together
+                self._host.checkpoint.use_weights(files)
+            finally:
+                in_use = {file.parent for file in self._host.checkpoint.weights.files}
+                for stale in set(Path(self._scratch.name).iterdir()) - in_use:
+                    shutil.rmtree(stale)
 
     def close(self) -> None:
         with self._lock:
@@ -70,14 +76,27 @@ class KeptEngine:
                 raise Refusal("This engine is closed.")
             yield
 
-    def _of_checkpoint(self, path: str | os.PathLike[str]) -> list[Path]:
+    def _copied(self, source: Any, folder: Path) -> list[Path]:
+        if isinstance(source, Mapping):
+            return self._with_tensors(source, folder / "model.safetensors")
         options, ours = self._host.options, self._host.checkpoint
-        other = Checkpoint(replace(options.model, path=os.fspath(path), revision=None), options.media)
-        if other.architecture != ours.architecture or other.weights.shapes != ours.weights.shapes:
-            raise Refusal(f"{other.name} does not have the architecture and the tensors of {ours.name}.")
-        return other.weights.files
+        if isinstance(source, str | os.PathLike):
+            other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
+            config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
+        elif hasattr(source, "save_pretrained") and not hasattr(source, "peft_config"):
+            source.save_pretrained(folder)  # which gives fused and renamed tensors their names on disk
+            config, files = source.config, sorted(folder.glob("*.safetensors"))
+        else:
+            raise Refusal("Give a model of transformers, with any adapter merged; a checkpoint; or a dict of tensors.")
+        mine, theirs = ours.config.to_dict(), config.to_dict()
+        if changed := _differences(mine, theirs):
+            raise Refusal(f"The new weights are of another architecture than {ours.name}: {changed[0]} differs.")
+        shapes = Weights(files, {}).shapes
+        for name in (name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape):
+            raise Refusal(f"{name} must have the shape {ours.weights.shapes[name]}.")
+        return files
 
-    def _with_tensors(self, given: Mapping[str, torch.Tensor]) -> list[Path]:
+    def _with_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
         weights = self._host.checkpoint.weights
         # A state dict repeats a tied head, which a checkpoint leaves out.
         tensors = dict(given)
@@ -87,15 +106,27 @@ class KeptEngine:
             del tensors[HEAD]
         for name, tensor in tensors.items():
             if name not in weights.shapes:
-                raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)}")
+                mend = "If a loaded model calls it that, give the model itself."
+                raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)} {mend}")
             is_float = isinstance(tensor, torch.Tensor) and tensor.dtype in FLOAT_TYPES
             if not is_float or tensor.shape != weights.shapes[name]:
                 raise Refusal(f"{name} must be a float32, float16 or bfloat16 tensor of shape {weights.shapes[name]}.")
-        # Copies, since the caller may go on training them, and a file is what the engine loads and hashes.
-        file = Path(self._scratch.name, f"{next(self._numbers)}.safetensors")
         copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
         safetensors.torch.save_file(copies, file)
+        if not weights.shapes.keys() - tensors.keys():
+            return [file]
+        weights.check_unchanged()
         return [*(each for each in weights.files if Weights([each], {}).shapes.keys() - tensors.keys()), file]
+
+
+def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    found = []
+    for key in sorted((mine.keys() & theirs.keys()) - UNSHAPING, key=str):
+        if isinstance(mine[key], dict) and isinstance(theirs[key], dict):
+            found += _differences(mine[key], theirs[key])
+        elif mine[key] != theirs[key] and not str(key).endswith(("_token_id", "dropout", "_pdrop")):
+            found.append(key)
+    return found
 
 
 def _are_same(first: object, second: object) -> bool:

@@ -9,6 +9,8 @@ from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
 from pipeline.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 
+FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
+
 
 def model_key(options: Options) -> tuple[ModelOptions, MediaOptions]:
     """Steps that name one model share it, if they prepare media alike."""
@@ -27,7 +29,8 @@ class ModelHost:
         """One that `is_kept` serves one job after another."""
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
-        self._is_kept, self._loaded, self._is_adapted = is_kept, Loaded(), False
+        self._is_kept, self._loaded = is_kept, Loaded()
+        self._demands: object = None
         self._loader: MediaLoader | None = None
         self._inboxes: dict[int, list[Answer]] = {}
 
@@ -35,7 +38,9 @@ class ModelHost:
         ours, theirs = ((*model_key(each), each.hardware, each.cache) for each in (self.options, options))
         for group, mine, other in zip(("model", "media", "hardware", "cache"), ours, theirs, strict=True):
             for key in (key for key, value in vars(mine).items() if value != getattr(other, key)):
-                raise Refusal(f"{group}.{key} is fixed when an engine is opened. Give it to pipeline.open_engine.")
+                raise Refusal(FIXED.format(f"{group}.{key}"))
+        if options.scheduler.share_attention != self.options.scheduler.share_attention:
+            raise Refusal(FIXED.format("scheduler.share_attention"))
 
     def begin(self, options: Options) -> "ModelHost":
         self.options, self._loader, self._inboxes = replace(options, media=self.options.media), None, {}
@@ -55,9 +60,12 @@ class ModelHost:
         model = max((each.model for each in askers), key=lambda each: each.is_adapted)
         speculation = self.options.speculation if decodes else SpeculationOptions()
         options = replace(self.options, sampling=largest.sampling, model=model, speculation=speculation)
-        if self._loaded.model and self._is_adapted != model.is_adapted:
+        # A GPU's pool has taken the memory that the earlier job's largest step left over.
+        steps = options.scheduler, replace(options.sampling, seed=0), speculation, models, bool(self._loader)
+        demands = model.is_adapted, self.backend.has_own_memory and not options.cache.device_size and steps
+        if self._loaded.model and demands != self._demands:
             self.unload()
-        self._is_adapted = model.is_adapted
+        self._demands = demands
         self.engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, models, self._loaded)
         return self.engine
 

@@ -127,6 +127,9 @@ class CpuBackend:
     ) -> native.Matrix:
         return self._pack(parts, biases, gated, "full" if exact else self._precision)
 
+    def router(self, weight: torch.Tensor) -> native.Matrix:
+        return self.matrix([weight], exact=True)
+
     def experts(self, weights: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> CpuExperts:
         return [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
 

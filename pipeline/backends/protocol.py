@@ -118,6 +118,9 @@ class Backend(Protocol):
         An `exact` one is not rounded to `model.precision`.
         """
 
+    def router(self, weight: Tensor) -> Matrix:
+        """One whose product is in float32, since a small error there sends a token to another expert."""
+
     def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Experts:
         """From each one's gate, up and down."""
 

@@ -109,6 +109,7 @@ def assemble_engine(
 
 def _load(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
     architecture, weights = checkpoint.architecture, checkpoint.weights
+    weights.check_unchanged()  # their hash may have been taken long ago
     if architecture.is_general:  # these imports take seconds
         from pipeline.models.general.modules import Modules
         from pipeline.models.general.routes import open_general

@@ -121,7 +121,8 @@ class Checkpoint:
             if model_type in FAMILIES or self.config.get_text_config() is self.config or self._is_quantised():
                 return read_architecture(self.config)
         except NotBuiltIn:
-            if model_type in FAMILIES or self._is_quantised():
+            # transformers takes Llama 4's sharpening from a token's place in the batch, which no short trial shows.
+            if model_type in (*FAMILIES, "llama4_text") or self._is_quantised():
                 raise
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
 

@@ -75,10 +75,7 @@ def load_mixed(mixture: Mixture, layer: str, hidden: int, weights: Weights, back
         bias = weights.get(f"{module}.gate.e_score_correction_bias", mixture.experts)
         routing = replace(routing, bias=tuple(bias.tolist()))
     router = weights.get(f"{module}.{'router' if mixture.is_stacked else 'gate'}.weight", mixture.experts, hidden)
-    # Never rounded: a small error there sends a token to another expert.
-    return Mixed(
-        backend.matrix([router], exact=True), routing, backend.experts(_each(mixture, module, hidden, weights))
-    )
+    return Mixed(backend.router(router), routing, backend.experts(_each(mixture, module, hidden, weights)))
 
 
 def _each(mixture: Mixture, module: str, hidden: int, weights: Weights) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

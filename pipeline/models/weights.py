@@ -36,6 +36,12 @@ class Weights:
                 start = next((start for start in renames if name.startswith(start)), "")
                 self._places[renames.get(start, "") + name.removeprefix(start)] = file, name
 
+        self._stamps = _stamps(files)
+
+    def check_unchanged(self) -> None:
+        if _stamps(self.files) != self._stamps:
+            raise Refusal(f"The weights in {self.files[0].parent} have changed since they were first read.")
+
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
@@ -85,3 +91,7 @@ class Weights:
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """Early safetensors files start their data at any byte."""
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int] | None]:
+    return [(file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else None for file in files]

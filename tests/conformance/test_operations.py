@@ -67,6 +67,13 @@ def test_rounded_experts(hardware):
         assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 
+@only(*DEVICES)
+def test_a_routers_logits_are_not_rounded(hardware):
+    ops, x, weight = open_operations(hardware, dtype="bfloat16"), noise(9, 72).bfloat16(), noise(5, 72)
+    with ops.active():
+        assert distance(ops.linear(given(hardware, x, "bfloat16"), ops.router(weight)), x.float() @ weight.T) < 1e-4
+
+
 def test_layer_norm_and_gelu(hardware):
     ops = open_operations(hardware)
     x, weight, scale, shift = noise(9, 72) + 3, noise(50, 72) / 4, noise(72), noise(72, seed=1)

@@ -1,3 +1,4 @@
+import shutil
 from itertools import count
 
 import pytest
@@ -8,6 +9,7 @@ from pipeline.errors import BrokenRun, Refusal
 from tests.support.checkpoints import reference_model, save_tiny
 from tests.support.hardware import only
 from tests.support.jobs import break_after, steady
+from tests.support.parity import save_named
 
 ROWS = [{"text": f"The same long start, which a cache or a store would keep for us. {end}"} for end in "AB"]
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -70,17 +72,45 @@ def test_a_whole_state_dict_with_a_tied_head(opened, run, tmp_path):
     assert steady(ask().table) == steady(run(ROWS, f"model={tmp_path}/trained", "sampling.logprobs=0").table)
 
 
+def test_a_loaded_model_with_fused_experts_and_a_folder_that_goes_away(opened, run, tmp_path):
+    path = save_named("mixtral", tmp_path / "experts")
+    (engine, ask), model = opened(f"model={path}"), reference_model(path)
+    before = ask()
+    model.state_dict()["model.layers.0.mlp.experts.down_proj"].neg_()
+    engine.replace_weights(model)
+    model.save_pretrained(save_tiny(tmp_path / "trained"))
+    expected = run(ROWS, f"model={tmp_path}/trained", "sampling.logprobs=0")
+    assert steady(ask().table) == steady(expected.table) != steady(before.table)
+    engine.replace_weights(path)
+    shutil.rmtree(path)
+    assert steady(ask().table) == steady(before.table)
+
+
+def test_some_tensors_are_not_laid_over_a_checkpoint_that_has_changed(opened, tmp_path):
+    engine, ask = opened(f"model={save_tiny(tmp_path / 'model')}")
+    ask()
+    save_tiny(tmp_path / "model", dtype=torch.float16)
+    with pytest.raises(Refusal, match="have changed since they were first read"):
+        engine.replace_weights({DOWN: torch.zeros(72, 100)})
+
+
 def test_refusals_leave_the_engine_as_it_was(opened, tmp_path):
     engine, ask = opened()
     before = ask()
     for source, message in [
         ({DOWN[:-1]: torch.zeros(72, 100)}, "Did you mean"),
         ({DOWN: torch.zeros(100, 72)}, r"of shape \(72, 100\)"),
-        (save_tiny(tmp_path / "other", num_hidden_layers=2), "does not have the architecture"),
+        (save_tiny(tmp_path / "other", num_hidden_layers=2), "num_hidden_layers differs"),
+        (save_tiny(tmp_path / "relu", hidden_act="relu"), "hidden_act differs"),
     ]:
         with pytest.raises(Refusal, match=message):
             engine.replace_weights(source)
-    for option in ("model.precision=int8", "cache.page_size=4", f"model={tmp_path}/other"):
+    for option in (
+        "model.precision=int8",
+        "cache.page_size=4",
+        "scheduler.share_attention=false",
+        f"model={tmp_path}/other",
+    ):
         with pytest.raises(Refusal, match="is fixed when an engine is opened"):
             ask(option)
     assert steady(ask().table) == steady(before.table)

@@ -13,7 +13,7 @@ from tests.support.parity import PLAIN, PROMPTS, logprob_errors, save_named
 
 ROWS = [{"text": "One"}, {"text": "Two"}]
 EXACT = {"cache": {"dtype": "float32"}}
-REASONS = {"mamba": "attention function|outside attention", "lfm2": "outside attention", "gemma2": "takes softcap"}
+REASONS = {"mamba": "outside attention", "lfm2": "outside attention", "gemma2": "takes softcap"}
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -21,7 +21,7 @@ def test_a_model_that_pages_cannot_serve_runs_in_plain_batches(name, tmp_path, c
     path = save_named(name, tmp_path)
     engine = open_engine(path, scheduler={"max_running": 4})
     assert "Prefixes are not reused" in caplog.text
-    assert any(reason in caplog.text for reason in REASONS.get(name, "").split("|"))
+    assert REASONS.get(name, "costs its whole row") in caplog.text
     assert logprob_errors(engine, path, tokens=4).max() < 5e-4
     assert engine.steps == 2 * 4
     # RWKV ignores the mask, so padding would reach its state.

@@ -40,6 +40,7 @@ class Matrix(NamedTuple):
     outputs: int
     bias: Array | None
     gated: bool
+    is_wide: bool = False  # float32, whatever the activations
 
 
 @dataclass
@@ -65,8 +66,10 @@ class Batch:
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
     """Buffers keep their type, since rotary frequencies must not be rounded."""
-    for parameter in modules.parameters():
-        parameter.data = parameter.data.to(device, getattr(torch, dtype), copy=True)
+    wide = getattr(modules, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in modules.named_parameters():
+        kind = "float32" if any(part in name for part in wide) else dtype
+        parameter.data = parameter.data.to(device, getattr(torch, kind), copy=True)
     modules.to(device)
     return device, getattr(torch, dtype)
 
@@ -119,7 +122,8 @@ class DeviceBackend(ABC):
         return replace(batch, rotation=self._turns(step, batch.queries, rotary))
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
-        y = self._multiply(self.normalise(x, norm), matrix.weights)
+        x = self.normalise(x, norm)
+        y = self._multiply(self._xp.cast(x, "float32") if matrix.is_wide else x, matrix.weights)
         if matrix.bias is not None:
             y = y + matrix.bias
         y = self.gate(y, "silu") if matrix.gated else y

@@ -74,6 +74,11 @@ class MlxBackend(DeviceBackend):
         mx.eval([each.arrays for each in weights], bias)
         return Matrix(weights, sum(each.arrays[0].shape[0] for each in weights), bias, gated)
 
+    def router(self, weight: Tensor) -> Matrix:
+        weights = Weights.load(weight, mx.float32)
+        mx.eval(weights.arrays)
+        return Matrix([weights], len(weight), None, False, is_wide=True)
+
     def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Weights, Weights]:
         pairs = [(self.matrix([gate, up]).weights[0], self.matrix([down]).weights[0]) for gate, up, down in weights]
         gate_up, down = (grouped(each) for each in zip(*pairs, strict=True))

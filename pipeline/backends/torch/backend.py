@@ -68,13 +68,21 @@ class TorchBackend(DeviceBackend):
         weights = self._stacked(parts)
         return Matrix(weights, len(weights), self._stacked(biases) if biases else None, gated)
 
+    def router(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(self._device, torch.float32, copy=True), len(weight), None, False, is_wide=True)
+
     def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        if not hasattr(torch.nn.functional, "grouped_mm"):
-            raise Refusal(f"A mixture of experts needs grouped_mm, which torch {torch.__version__} lacks. Upgrade it.")
         pairs = [(self._stacked([gate, up]), self._stacked([down])) for gate, up, down in weights]
         gate_up, down = (torch.stack(each) for each in zip(*pairs, strict=True))
         if any(size % 8 for size in down.shape[1:]):
             raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
+        try:
+            self._multiply_groups(gate_up[0, :8].clone(), gate_up, self._xp.arange(8) // 8)
+        except (AttributeError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            mend = "Try a newer torch, or hardware.dtype=bfloat16"
+            raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
         return gate_up, down
 
     def head_matrices(self, weights: Tensor) -> Tensor:

@@ -16,6 +16,10 @@ from pipeline.options import MediaOptions
 
 class Gemma3(Family):
     renames: ClassVar = {
+        "model.language_model.": "model.",
+        "model.vision_tower.vision_model.": "vision.",
+        "model.vision_tower.": "vision.",
+        "model.multi_modal_projector.": "projector.",
         "language_model.": "",
         "vision_tower.vision_model.": "vision.",
         "vision_tower.": "vision.",

@@ -19,6 +19,7 @@ from pipeline.models.general.plain import Batches, PlainDecoder, Wanted
 
 LENGTHS = (12, 8, 2)
 TOLERANCE = 2e-3  # in logprob, for float32 summed in another order
+DIFFERS = "its tokens also meet outside attention"
 
 
 def open_general(architecture: Architecture, modules: Modules, backend: Backend) -> GeneralDecoder | PlainDecoder:
@@ -39,10 +40,12 @@ def open_general(architecture: Architecture, modules: Modules, backend: Backend)
             ]
         except NotImplementedError as error:
             return first_line(error)
-        except Exception:
-            return "its layers do not take our attention function"
+        except MemoryError:
+            raise
+        except Exception as error:
+            return f"its layers do not take rows together ({first_line(error)})"
         is_close = all((each.nan_to_num(1, 1) < TOLERANCE).all() for each in errors)
-        return "" if is_close else "its tokens also meet outside attention"
+        return "" if is_close else DIFFERS
 
     layers: list[Attention] = []
     trial = partial(_packed, modules, rows, layers, context_length)
@@ -50,8 +53,10 @@ def open_general(architecture: Architecture, modules: Modules, backend: Backend)
         decoder: GeneralDecoder | PlainDecoder = GeneralDecoder(architecture, modules, layers, backend)
     else:
         trials = {each: partial(_batched, modules, rows, context_length, each) for each in (True, False)}
-        if (remembers := next((each for each in trials if not fault(trials[each])), None)) is None:
-            raise Refusal("This model is not a causal decoder: a token's logits depend on the tokens after it.")
+        remembers = not fault(trials[True])
+        if not remembers and (cause := fault(trials[False])):
+            cause = "tokens after a row change its logits, so it is not a causal decoder" if cause == DIFFERS else cause
+            raise Refusal(f"This model cannot run: {cause}.")
         trial = trials[remembers]
         reason += "" if remembers else "; and its cache cannot serve a batch, so every token costs its whole row"
         decoder = PlainDecoder(architecture, Batches(modules, context_length, remembers), reason, backend)
