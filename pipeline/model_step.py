@@ -56,6 +56,7 @@ class ModelStep:
 
         # Set by the stage that answers.
         self.groups_used = {"prompt", "media"}
+        self.reads_every_position = False
         self.answer_tokens = 0
         self.answer_bytes = 0
         self.reply: Reply | None = None

@@ -66,16 +66,20 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
 
 
 def _share(job: SweepJob, at_once: int) -> list[str]:
-    """Its part of the cores and the memory. A cluster divides its own."""
-    if at_once == 1 or not isinstance(job.options, Options) or job.options.executor.address:
+    """Its part of the cores and the memory."""
+    if at_once == 1 or not isinstance(job.options, Options):
         return []
-    hardware = job.options.hardware
+    hardware, executor = job.options.hardware, job.options.executor
+    if executor.address:
+        if not executor.workers:
+            raise Refusal("Each job would take the whole cluster. Give each its executor.workers.")
+        return []
     name = detect(hardware.device).name if hardware.backend == "auto" else hardware.backend
-    takes_threads = name == "cpu" or (name, hardware.device) == ("cuda", "cpu")
-    threads = [f"hardware.threads={max(machine.usable_cores() // at_once, 1)}"] * (
-        takes_threads and not hardware.threads
-    )
-    return [*threads, f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]
+    shares = [f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]
+    if (name == "cpu" or (name, hardware.device) == ("cuda", "cpu")) and not hardware.threads:
+        processes = at_once * ((executor.workers or 1) + executor.prefill_workers)
+        shares.append(f"hardware.threads={max(machine.usable_cores() // processes, 1)}")
+    return shares + ["executor.workers=1"] * (executor.backend == "ray" and not executor.workers)
 
 
 def _launched(

@@ -58,4 +58,4 @@ class Decode(Answering):
         return [self.generation.values(asked, each) | {"spoken_language": answer.language} for each in answer.samples]
 
     def _reply(self, tokens: list[int], row: Cells, prompt: list[int]) -> list[int]:
-        return self.generation.reply(tokens, self.generation.plan(row, prompt))
+        return self.generation.plan(row, prompt).reading.reply(tokens)

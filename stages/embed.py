@@ -17,6 +17,7 @@ class Embed(Answering):
         step.refuse_speech("embed")
         self.answer = step.column("embedding")
         step.groups_used.add("embed")
+        step.reads_every_position = step.options.embed.pooling == "mean"
         step.answer_bytes = 4 * step.checkpoint.architecture.hidden_size
         return [EMBEDDING]
 

@@ -19,6 +19,7 @@ class Score(Answering):
 
     def prepare(self) -> list[pa.Field]:
         self.step.refuse_speech("score")
+        self.step.reads_every_position = True
         self.answer = self.step.column("perplexity")
         return list(FIELDS)
 

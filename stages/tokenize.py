@@ -56,12 +56,12 @@ class Tokenize(Stage):
 
     def run(self, batches: Batches) -> Batches:
         if not self.step.loader:
-            yield from (self._extended(batch, map) for batch in batches)
+            yield from (self._with_prompts(batch, map) for batch in batches)
             return
         with ThreadPoolExecutor(machine.usable_cores(), self.name) as threads:
             for whole in batches:
                 for start in range(0, len(whole), MEDIA_ROWS_AT_ONCE):
-                    yield self._extended(whole.slice(start, MEDIA_ROWS_AT_ONCE), threads.map)
+                    yield self._with_prompts(whole.slice(start, MEDIA_ROWS_AT_ONCE), threads.map)
 
     def _open_step(self, columns: list[str]) -> ModelStep:
         job, settings = self.job, self._settings
@@ -112,7 +112,7 @@ class Tokenize(Stage):
         except RowError as fault:
             return Built([]), f"{self.name}: {fault}"
 
-    def _extended(self, batch: pa.RecordBatch, each_of: Any) -> pa.RecordBatch:
+    def _with_prompts(self, batch: pa.RecordBatch, each_of: Any) -> pa.RecordBatch:
         rows = self._rows(batch)
         prompts, errors = zip(*each_of(self._build, rows, batch["error"].to_pylist()), strict=True)
         media = [prompt.media if prompt else () for prompt in prompts]

@@ -123,13 +123,6 @@ class Generation:
                 values["error"] = f"decode: {error}"
         return values
 
-    def reply(self, tokens: list[int], plan: Plan | None = None) -> list[int]:
-        """The generated tokens that a follow-up turn continues from. A row with stops of its own needs its `plan`."""
-        if plan is None:
-            has_thought = self._thoughts and not self._thoughts.is_thinking(tokens, Block.OPEN)
-            plan = self._usual[Block.OPEN if has_thought else Block.UNOPENED]
-        return plan.reading.reply(tokens)
-
     def _own_plan(self, sampling: SamplingOptions, block: Block, cells: Mapping[str, Any]) -> Plan:
         blame = partial(self._row_settings.blame, cells=cells)
         if problem := conflict(sampling, self._is_speech):

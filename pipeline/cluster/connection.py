@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 
 
 class Cluster(NamedTuple):
-    nodes: list[dict[str, float]]  # the resources of each
+    nodes: Callable[[], list[dict[str, float]]]  # the resources of each that is alive
     is_ours: bool
 
 
@@ -38,7 +38,7 @@ def connected(address: str | None, cores: int) -> Iterator[Cluster]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         if address not in (None, "auto", joined := sys.modules["ray"].get_runtime_context().gcs_address):
             raise Refusal(f"This program has already joined the Ray at {joined}. Leave executor.address out.")
-        yield Cluster(_nodes(), is_ours=False)
+        yield Cluster(_nodes, is_ours=False)
         return
     with ExitStack() as stack:
         with ExitStack() as starting:
@@ -64,7 +64,7 @@ def connected(address: str | None, cores: int) -> Iterator[Cluster]:
             except (ConnectionError, RuntimeError, ValueError, OSError) as error:
                 verb = f"join executor.address={address}" if address else "start Ray"
                 raise Refusal(f"Cannot {verb}: {first_line(error)}") from None
-        yield Cluster(_nodes(), is_ours=not address)
+        yield Cluster(_nodes, is_ours=not address)
 
 
 def _nodes() -> list[dict[str, float]]:

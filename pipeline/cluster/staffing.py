@@ -8,6 +8,9 @@ from pipeline.backends.select import check_hardware
 from pipeline.errors import Refusal
 from pipeline.options import Options
 
+Nodes = Sequence[Mapping[str, float]]  # Ray's resources of each
+BUSY_SHARE = 0.9  # of the cores, by default
+
 
 class Staff(NamedTuple):
     workers: int  # besides those that only prefill
@@ -15,35 +18,36 @@ class Staff(NamedTuple):
     gpus: int
     options: Options
 
+    def room(self, nodes: Nodes) -> int:
+        return _room(nodes, self.cores, self.gpus)
 
-def plan_staff(options: Options, nodes: Sequence[Mapping[str, float]]) -> Staff:
-    """By default there is a worker for each GPU, or for each machine. `nodes` has Ray's resources of each."""
+
+def plan_staff(options: Options, nodes: Nodes) -> Staff:
+    """By default there is a worker for each GPU; or the fewest of one size that keep nearly every core busy."""
     hardware, executor, name = options.hardware, options.executor, check_hardware(options)
-    cores = [int(node["CPU"]) for node in nodes if node.get("CPU")]
-    if name == "cuda" and hardware.device != "cpu":
-        gpus = hardware.tensor_parallel
-        room = sum(min(int(node.get("GPU", 0)) // gpus, int(node.get("CPU", 0))) for node in nodes)
-        return Staff(_count(options, room, room, f"{gpus} GPU{'s' * (gpus > 1)}"), 1, gpus, options)
+    gpus = hardware.tensor_parallel if name == "cuda" and hardware.device != "cpu" else 0
+    sizes = range(max(int(node.get("CPU", 0)) for node in nodes), 0, -1)
+    fewest = (executor.workers or 1) + executor.prefill_workers
 
-    def room_for(threads: int) -> int:
-        return sum(each // threads for each in cores)
+    def suits(cores: int) -> bool:
+        room = _room(nodes, cores)
+        return room >= fewest and bool(executor.workers or room * cores >= BUSY_SHARE * _room(nodes, 1))
 
-    least = hardware.threads or 1
-    usual = room_for(least) if hardware.threads else max(len(cores), executor.prefill_workers + 1)
-    workers = _count(options, usual, room_for(least), f"{least} core{'s' * (least > 1)}")
-    everyone = workers + executor.prefill_workers
-    threads = hardware.threads or max(each for each in range(1, max(cores) + 1) if room_for(each) >= everyone)
-    hardware = replace(hardware, memory_share=hardware.memory_share / min(everyone, max(cores) // threads))
-    hardware = replace(hardware, threads=threads) if name in ("cpu", "cuda") else hardware
-    return Staff(workers, threads, 0, replace(options, hardware=hardware))
-
-
-def _count(options: Options, usual: int, room: int, each: str) -> int:
-    prefilling = options.executor.prefill_workers
-    workers = options.executor.workers or max(usual - prefilling, 1)
-    if workers + prefilling > room:
+    cores = 1 if gpus else hardware.threads or next(filter(suits, sizes), 1)
+    if (room := _room(nodes, cores, gpus)) < fewest:
+        each = f"{gpus or cores} {'GPU' if gpus else 'core'}{'s' * ((gpus or cores) > 1)}"
         raise Refusal(
-            f"The job needs {workers + prefilling} workers of {each} each, and the cluster has room for {room}. "
+            f"The job needs {fewest} workers of {each} each, and the cluster has room for {room}. "
             "Add machines, or lower executor.workers."
         )
-    return workers
+    workers = executor.workers or room - executor.prefill_workers
+    if not gpus:
+        neighbours = min(workers + executor.prefill_workers, sizes[0] // cores)
+        threads = cores if name in ("cpu", "cuda") else None
+        hardware = replace(hardware, threads=threads, memory_share=hardware.memory_share / neighbours)
+    return Staff(workers, cores, gpus, replace(options, hardware=hardware))
+
+
+def _room(nodes: Nodes, cores: int, gpus: int = 0) -> int:
+    needs = {"CPU": cores} | ({"GPU": gpus} if gpus else {})
+    return sum(min(int(node.get(name, 0)) // count for name, count in needs.items()) for node in nodes)

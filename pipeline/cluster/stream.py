@@ -1,6 +1,7 @@
 """Parcels through Ray Data, which places the workers, hands out the tasks and retries them."""
 
 import logging
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
 from pipeline.cluster.worker import Brief, Worker
-from pipeline.errors import BrokenRun, first_line
+from pipeline.errors import BrokenRun, PipelineError, first_line
 
 RETRIES = 3  # a parcel that kills every worker must end the job
 TICKET = "for the first attempt at the read"
@@ -54,7 +55,8 @@ class Stream:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
         self._queue.put(TICKET)
-        with DataContext.current(_context()):
+        self.blocks = 0
+        with DataContext.current(_context()), warnings.catch_warnings(action="ignore"):  # of the bound on retries
             data = ray.data.read_datasource(_Inbox(self._queue), num_cpus=0, override_num_blocks=1, label_selector=here)
             for pool in pools:
                 data = data.map_batches(
@@ -75,11 +77,17 @@ class Stream:
 
     def receive(self) -> Iterator[pa.Table]:
         try:
-            yield from self._data.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            for block in self._data.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                self.blocks += 1
+                yield block
         except RayTaskError as error:
+            if not isinstance(error.cause, PipelineError | MemoryError):
+                error.cause.add_note(f"On a worker:\n{error.traceback_str}")
             raise error.cause from None
         except RayError as error:
-            raise BrokenRun(f"Ray cannot go on: {first_line(error)}") from None
+            raise BrokenRun(
+                f"A worker keeps dying, perhaps for want of memory, or Ray cannot go on: {first_line(error)}"
+            ) from None
 
     def close(self) -> None:
         """The read fails, which stops the workers and ends `receive`."""

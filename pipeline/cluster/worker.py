@@ -1,12 +1,14 @@
 """What runs in each of Ray's actors. It plans the job as the driver did, and keeps its engines between parcels."""
 
 import gc
+import logging
 import os
 import socket
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,14 @@ from pipeline.dag.build import plan_stages
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import PipelineError, Refusal
+from pipeline.errors import Refusal
 from pipeline.job import Job
 from pipeline.options import Options
 from pipeline.report.metrics import Metrics
 from pipeline.tables.dataset import Dataset
 from pipeline.tables.identity import Identity
+
+MOST_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -56,25 +60,37 @@ class _Edge(Stage):
         return batches if self.inputs else iter([self.parcel])
 
 
+class _Warnings(logging.Handler):
+    """Kept for the driver to show."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(record.getMessage())
+
+
 class Worker:
     def __init__(self, brief: Brief) -> None:
-        self._fault: PipelineError | None = None
-        try:
-            self._open(brief)
-        except PipelineError as fault:  # Ray would start another actor, and hide the message
-            self._fault = fault
+        self._brief = brief
+        self._stages: list[Stage] = []
+        self._warnings = _Warnings()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        """Each output has all the work done so far for the parcel, so the driver can replace that of a dead worker."""
+        """Each report has all the work done so far for the parcel, so the driver can replace that of a dead worker."""
         parcel, facts = self._receive(block)
-        metrics, number = self._job.metrics, facts["number"]
+        metrics, reports = self._job.metrics, count()
         executor = LocalExecutor(self._stages, metrics.stage_seconds)
         before = metrics.totals()
+        before.subtract(facts.get("work", {}))  # of the worker that prefilled it
 
         def report(rows: pa.RecordBatch | None, is_last: bool = False) -> pa.Table:
-            work = {key: value - before[key] for key, value in metrics.totals().items()}
-            about = {"device": self._job.backends[0].device, "memory": machine.peak_memory()}
-            return pack(rows, number=number, work=work, earlier=facts.get("work", {}), is_last=is_last, **about)
+            totals = metrics.totals()
+            totals.subtract(before)
+            about = {"device": self._job.backends[0].device, "memory": machine.peak_memory(), "work": totals}
+            warnings = facts.get("warnings", []) + self._warnings.lines[:MOST_WARNINGS]
+            return pack(rows, number=facts["number"], report=next(reports), is_last=is_last, warnings=warnings, **about)
 
         yield report(None)
         with executor.running() as answers:
@@ -82,13 +98,14 @@ class Worker:
         yield report(None, is_last=True)
 
     def _receive(self, block: pa.Table) -> tuple[pa.RecordBatch, dict[str, Any]]:
-        if self._fault:
-            raise self._fault
+        if not self._stages:  # in a task, whose retries are bounded and whose errors reach the driver
+            self._open(self._brief)
         self._entry.parcel, facts = unpack(block)
         return self._entry.parcel, facts
 
     def _open(self, brief: Brief) -> None:
         sys.setswitchinterval(machine.SWITCH_SECONDS)
+        logging.getLogger("prefold").addHandler(self._warnings)
         sys.path += [entry for entry in brief.python_path if entry not in sys.path]
         os.environ.update({"HOME": brief.home} if brief.home else {})
         if Path(brief.folder).is_dir():
@@ -126,5 +143,8 @@ class PrefillWorker(Worker):
             engine.step()
         engine.scheduler.cache.finish()
         totals = metrics.totals()
-        work = {key: totals[key] - before[key] for key in totals if not key.startswith(("cached_", "stage_"))}
-        yield pack(parcel, **facts, work=work | {f"stage_seconds.{prefill.name}": time.perf_counter() - start})
+        work: dict[str, float] = {
+            key: totals[key] - before[key] for key in totals if not key.startswith(("cached_", "stage_"))
+        }
+        work |= {f"stage_seconds.{prefill.name}": time.perf_counter() - start}
+        yield pack(parcel, **facts, work=work, warnings=self._warnings.lines[:MOST_WARNINGS])

@@ -61,6 +61,7 @@ def _first_gpu(options: Options) -> int:
 class Leader(Shard):
     def __init__(self, whole: Architecture, weights: Weights, backend: Backend, options: Options) -> None:
         ranks, self._store = options.hardware.tensor_parallel, host_store()
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         self._pipes: list[Connection] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self._death, self._has_died = "", threading.Event()

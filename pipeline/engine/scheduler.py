@@ -1,4 +1,4 @@
-"""Decides what each step computes. Only the scheduler changes requests."""
+"""Decides what each step computes. Only the scheduler and its step builder change requests."""
 
 import time
 from array import array
@@ -10,9 +10,10 @@ from typing import Any, Protocol
 from pipeline.cache.radix import RadixCache
 from pipeline.engine.request import Request
 from pipeline.engine.speculation import Speculator
+from pipeline.engine.step_builder import StepBuilder
 from pipeline.errors import RowError
 from pipeline.options import SchedulerOptions
-from pipeline.step import Axes, Choice, Embedded, Placed, Step
+from pipeline.step import Axes, Choice, Placed, Step
 
 
 class Embedder(Protocol):
@@ -50,8 +51,7 @@ class Scheduler:
         # In order of admission, which keeps rows over one prefix side by side for attention.
         self.running: list[Request] = []
         self.preemptions = 0
-        # For each step in flight, the request behind each of its outputs, and behind each of its states.
-        self._asking: deque[tuple[list[Request], list[Request]]] = deque()
+        self._in_flight: deque[StepBuilder] = deque()
         self._finished: list[Request] = []
 
     @property
@@ -70,8 +70,8 @@ class Scheduler:
 
         One step may still be in flight. Steps run in order, so the pages that it reads can be given away already.
         """
-        step = Step(self.pool.page_size)
-        self._asking.append(([], []))
+        builder = StepBuilder(self.pool.page_size)
+        step = builder.step
         self.cache.begin_step()
         self._retire()
         preemptions = self.preemptions
@@ -84,9 +84,9 @@ class Scheduler:
             if needs_token or (request.lasting and request.spent):
                 index += 1
             elif self._grow(request):
-                self._advance(request, step)
+                self._advance(request, builder)
                 if guesses and guesses.get(request):
-                    self._try_guesses(request, guesses[request], step)
+                    self._try_guesses(request, guesses[request], builder)
                 index += 1
             else:
                 self._preempt(self.running.pop())
@@ -104,19 +104,19 @@ class Scheduler:
                 self._reject(str(error))
                 continue
             self.running.append(self._dequeue())
-            self._advance(request, step)
+            self._advance(request, builder)
         self.cache.end_step(step, (request.keys for request in self.waiting if request.admitted_at is None))
         if self.embedder:
             self.embedder.expect(self._items_ahead())
-        if not step.tokens:
-            self._asking.pop()
+        if step.tokens:
+            self._in_flight.append(builder)
         return step
 
     def update(self, choices: list[Choice]) -> int:
         """Take the results of the oldest step in flight, and return how many of them chose a token."""
         unseated = []  # new forks, and requests that were preempted meanwhile
         chosen = 0
-        for request, choice in zip(chain(*self._asking.popleft()), choices, strict=True):
+        for request, choice in zip(self._in_flight.popleft().askers(), choices, strict=True):
             if request.finish_reason:  # it had ended by the time that this step ran
                 continue
             if request.void:
@@ -160,27 +160,16 @@ class Scheduler:
         """No prompt is about to fill the step."""
         return not self.waiting or len(self.running) == self.options.max_running
 
-    def _try_guesses(self, request: Request, guesses: list[int], step: Step) -> None:
+    def _try_guesses(self, request: Request, guesses: list[int], builder: StepBuilder) -> None:
         """After its last known token, which the step has just been given. Nothing is evicted for a guess."""
         size, pages, start = self.pool.page_size, request.pages, request.computed
-        room = min(self._budget(step), (len(pages) + self.pool.free_pages) * size - start)
+        room = min(self._budget(builder.step), (len(pages) + self.pool.free_pages) * size - start)
         guesses = guesses[: room * bool(request.awaited)]
-        table = step.table_starts[-1]
         while len(pages) * size < start + len(guesses):
             pages.append(self.pool.take())
-            step.pages.append(pages[-1])
-        if request.axes and guesses:
-            step.axes.append((len(step.tokens), request.axes_of(start, start + len(guesses))))
-        if request.prompt.adapter:
-            _mark_adapter(request, len(guesses), step)
-        for position, token in enumerate(guesses, start):
-            request.awaited[-1] = token
-            step.tokens.append(token)
-            step.positions.append(position)
-            step.slots.append(pages[position // size] * size + position % size)
-            step.table_starts.append(table)
-            self._ask(request, position, len(step.tokens) - 1, step)
-        request.guesses, request.computed = len(guesses), start + len(guesses)
+        if guesses:
+            builder.add_guesses(request, guesses)
+        request.guesses = len(guesses)
 
     def _has_room(self, step: Step) -> bool:
         has_seat = len(self.running) < self.options.max_running
@@ -245,80 +234,23 @@ class Scheduler:
         fresh = (request for request in islice(self.waiting, skip, None) if request.admitted_at is None)
         return (item for request in fresh for item, _ in request.prompt.media)
 
-    def _advance(self, request: Request, step: Step) -> None:
-        start, size, pages = request.computed, self.pool.page_size, request.pages
-        length = request.length
+    def _advance(self, request: Request, builder: StepBuilder) -> None:
+        start, length, step = request.computed, request.length, builder.step
         end = length if self.in_waves else min(length, start + self._budget(step))
-        if request.embeddings:
-            end = self._scatter(request, start, end, step)
-        request.computed = end
-        if request.axes:
-            step.axes.append((len(step.tokens), request.axes_of(start, end)))
-        if request.prompt.adapter:
-            _mark_adapter(request, end - start, step)
-        if end - start == 1:  # decoding, which most calls are
-            step.tokens.append(request.awaited[0] if request.awaited else request.tokens[start])
-            step.positions.append(start)
-            step.slots.append(pages[start // size] * size + start % size)
-            step.table_starts.append(len(step.pages))
-        else:
-            step.tokens.extend(request.tokens[start:end])
-            step.positions.extend(range(start, end))
-            step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
-            step.table_starts.extend([len(step.pages)] * (end - start))
-        step.pages += pages
-
+        if self.embedder and request.embeddings:
+            end = builder.add_embeddings(request, end, self.embedder.two_way)
+            if end >= request.prompt_length:
+                request.embeddings = {}
+        builder.add_tokens(request, end)
         if start < request.prompt_length or request.forks:
             step.prompt_tokens += max(min(end, request.prompt_length) - start, 0)
             # Offered before it is computed, so that later rows of this very step can read it.
             self._offer(request)
-        for position in range(request.wanted, end):
-            at = len(step.tokens) - end + position
-            self._ask(request, position, at, step)
-            for fork in request.forks:
-                self._ask(fork, position, at, step)
         if end == length:
             if request.forks:
                 self._detach_forks(request)
             if following := request.scheduled():
                 self.waiting.appendleft(following)
-
-    def _scatter(self, request: Request, start: int, end: int, step: Step) -> int:
-        """Returns the end, which passes the step's budget rather than split a span with two-way attention.
-
-        A match may end inside one: the cached part was computed with all of the span in sight.
-        """
-        two_way = self.embedder and self.embedder.two_way
-        for item, runs in request.prompt.media:
-            row = 0
-            for first, length in runs:
-                if two_way and first < end < first + length:
-                    end = min(first + length, request.length)
-                low, high = max(first, start), min(first + length, end)
-                if low < high:
-                    at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
-                    step.embeddings.append(Embedded(at, rows, row + low - first, row + high - first))
-                    step.two_way += [(at, high - low)] if two_way else []
-                row += length
-        if end >= request.prompt_length:
-            request.embeddings = {}
-        return end
-
-    def _ask(self, request: Request, position: int, at: int, step: Step) -> None:
-        """For the output at a position, which is token `at` of the step."""
-        for_outputs, for_states = self._asking[-1]
-        request.wanted = position + 1
-        if request.wants_states:
-            for_states.append(request)
-            step.states.append(at)
-            return
-        for_outputs.append(request)
-        step.draws.append(request.draw(position))
-        if request.generates and position + 1 >= len(request.tokens):
-            request.awaited.append(~len(step.outputs))
-        step.outputs.append(at)
-        if request.sampling.logprobs is not None:
-            step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
 
     def _detach_forks(self, request: Request) -> list[Request]:
         forks, request.forks = request.forks, []
@@ -357,8 +289,3 @@ class Scheduler:
             f"the row needs {request.length} tokens of cache and the pool holds {self.pool.capacity_tokens}; "
             "run again with a larger cache.device_size and output.retry_failed=true"
         )
-
-
-def _mark_adapter(request: Request, count: int, step: Step) -> None:
-    """For the next `count` tokens of the step."""
-    step.adapters.setdefault(request.prompt.adapter, []).extend(range(len(step.tokens), len(step.tokens) + count))

@@ -84,15 +84,15 @@ def test_a_row_never_names_a_file_or_code(by_row, tmp_path):
 def test_a_reply_keeps_the_very_tokens_that_the_model_chose(tmp_path):
     checkpoint = describe(tmp_path, byte_level(["ca", "tdog", "td"]))
     c, a, t, tdog, end = (encode(checkpoint, text)[0] for text in ("c", "a", "t", "tdog", "<|im_end|>"))
-    assert Asking(checkpoint).generation.reply([c, a, end]) == [c, a]
-    assert Asking(checkpoint, stop="do").generation.reply([c, a, tdog]) == [c, a, t]
-    assert Asking(checkpoint, stop="atd").generation.reply([c, a, tdog]) == [c]
-    generation = Asking(checkpoint, ["s"], stop_column="s").generation
-    assert generation.reply([c, a, tdog], generation.plan({"s": "o"}, [])) == [c, a, *encode(checkpoint, "td")]
+    assert Asking(checkpoint).generation.plan({}, []).reading.reply([c, a, end]) == [c, a]
+    assert Asking(checkpoint, stop="do").generation.plan({}, []).reading.reply([c, a, tdog]) == [c, a, t]
+    assert Asking(checkpoint, stop="atd").generation.plan({}, []).reading.reply([c, a, tdog]) == [c]
+    plan = Asking(checkpoint, ["s"], stop_column="s").generation.plan({"s": "o"}, [])
+    assert plan.reading.reply([c, a, tdog]) == [c, a, *encode(checkpoint, "td")]
 
 
 def test_the_rest_of_a_reply_gains_no_space(tmp_path):
     checkpoint = describe(tmp_path, sentencepiece(["▁a", "bc"]))
     tokens = encode(checkpoint, "a猫bc")
-    reply = Asking(checkpoint, stop="c").generation.reply(tokens)
+    reply = Asking(checkpoint, stop="c").generation.plan({}, []).reading.reply(tokens)
     assert (reply[:-1], checkpoint.tokenizer.decode(reply)) == (tokens[:-1], "a猫b")

@@ -83,4 +83,5 @@ def test_stops_apply_only_to_the_answer(thinker, stop):
     values = asking.saying(f"{kept}{stop}more", TURN)
     assert parts(values) == (f"a{stop}b".replace("<image>", ""), "yes")
     assert values["generated_tokens"][:-1] == encode(thinker, kept)
-    assert asking.generation.reply(values["generated_tokens"]) == encode(thinker, kept)
+    reading = asking.generation.plan({}, encode(thinker, TURN)).reading
+    assert reading.reply(values["generated_tokens"]) == encode(thinker, kept)

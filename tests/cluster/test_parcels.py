@@ -55,6 +55,7 @@ def staff(nodes, hardware=(), **executor):
 def test_workers_divide_their_machines(monkeypatch):
     nodes = [{"CPU": 16}, {"CPU": 16}, {"memory": 1}]
     assert staff(nodes) == (2, 16, 0, 0.4)
+    assert staff([{"CPU": 4}, {"CPU": 64}, {"CPU": 64}]) == (2, 64, 0, 0.4)
     assert staff(nodes, workers=7) == (7, 4, 0, 0.1)
     assert staff(nodes, {"threads": 8}, prefill_workers=1) == (3, 8, 0, 0.2)
     with pytest.raises(Refusal, match="needs 5 workers of 8 cores each, and the cluster has room for 4"):

@@ -40,7 +40,8 @@ import time
 from ray.cluster_utils import Cluster
 
 cluster, node = Cluster(), {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
-cluster.add_node(gcs_server_port=6399, **node)
+noticing = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+cluster.add_node(gcs_server_port=6399, _system_config=noticing, **node)
 cluster.add_node(**node)
 print("ready", flush=True)
 time.sleep(900)
@@ -55,6 +56,7 @@ def loopback_only(home):
     holder = subprocess.Popen([tool("unshare"), "-rn", "sh", "-c", script], stdout=subprocess.PIPE)
     require(holder.stdout.readline() == b"up\n", "the right to make a network namespace")
     namespace = Path(f"/proc/{holder.pid}/ns/net").readlink()
+    assert namespace != Path("/proc/self/ns/net").readlink()  # all that is in it gets killed
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | STAY_HERE | {"HOME": str(home), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
@@ -109,7 +111,7 @@ def test_a_ray_of_its_own_gives_the_local_bits_and_leaves_nothing_running(run, t
     assert (metrics["generated_tokens"], metrics["workers"]) == (local.metrics["generated_tokens"], 2)
 
 
-def test_on_two_nodes_a_worker_and_then_the_driver_die(run_graph, tiny, tmp_path):
+def test_on_two_nodes_a_worker_a_node_and_then_the_driver_die(run_graph, tiny, tmp_path):
     (tmp_path / "gated.py").write_text(GATE)
     step = {"_target_": "stages.decode.Decode", "prompt": {"template": "{{ text }}"}, "sampling": {"max_tokens": 3}}
     nodes = {
@@ -136,6 +138,12 @@ def test_on_two_nodes_a_worker_and_then_the_driver_die(run_graph, tiny, tmp_path
         workers = wait_until(lambda: len(held()) == 2 and rows_done() and held(), driver)
         assert len({psutil.Process(pid).ppid() for pid in workers}) == 2  # a raylet each
         os.kill(min(workers), signal.SIGKILL)
+        wait_until(lambda: len(held()) == 3, driver)  # Ray has started it again, and it is back at the same row
+        raylets = [each for each in start.members() if each.name() == "raylet"]
+        _, second_node = sorted(raylets, key=psutil.Process.create_time)
+        for process in (*second_node.children(recursive=True), second_node):
+            with suppress(psutil.Error):
+                process.kill()
         (tmp_path / "closed").write_text(" 9?")
         wait_until(lambda: rows_done() >= 125, driver)
         driver.kill()

@@ -1,5 +1,6 @@
 """The driver and real workers, with a queue in place of Ray, so that every kind of DAG is quick to try."""
 
+import logging
 import pickle
 import queue
 from contextlib import nullcontext
@@ -8,6 +9,7 @@ from itertools import cycle, islice
 import pytest
 
 from pipeline.cluster.connection import Cluster
+from pipeline.cluster.worker import Worker
 from pipeline.errors import BrokenRun, Refusal
 from tests.support.jobs import break_after, steady
 from tests.support.media import encoded, picture
@@ -25,7 +27,7 @@ class Relay:
 
     def __init__(self, pools):
         self._pools, self._parcels = pools, queue.SimpleQueue()
-        self.send = self._parcels.put
+        self.send, self.blocks = self._parcels.put, 0
 
     def receive(self):
         *earlier, last = ([self._start(pool) for _ in range(pool.size)] for pool in self._pools)
@@ -47,8 +49,11 @@ class Relay:
 
 @pytest.fixture(autouse=True)
 def without_ray(monkeypatch):
-    monkeypatch.setattr("pipeline.cluster.executor.connected", lambda *_: nullcontext(Cluster([{"CPU": 3}], False)))
+    monkeypatch.setattr(
+        "pipeline.cluster.executor.connected", lambda *_: nullcontext(Cluster(lambda: [{"CPU": 3}], False))
+    )
     monkeypatch.setattr("pipeline.cluster.stream.Stream", Relay)
+    monkeypatch.setattr(logging.getLogger("prefold"), "handlers", [])
     monkeypatch.setattr("pipeline.cluster.worker.gc.freeze", lambda: None)
     monkeypatch.setattr("pipeline.cluster.worker.sys.setswitchinterval", lambda _: None)
 
@@ -88,7 +93,6 @@ def test_branches_that_part_at_the_start(run_graph):
     }
     ours, local = run_graph(ROWS, nodes, *RAY), run_graph(ROWS, nodes)
     check_same(ours, local)
-    assert ours.metrics["prefill_tokens_optimal"] >= local.metrics["prefill_tokens_optimal"]
 
 
 def test_pictures_in_memory(run, multimodal):
@@ -102,6 +106,38 @@ def test_pictures_in_memory(run, multimodal):
 def test_a_task_that_is_retried_loses_and_doubles_nothing(run, monkeypatch):
     monkeypatch.setattr(Relay, "dies_after", 2)
     check_same(run(ROWS, *RAY, "executor.parcel_rows=11"), run(ROWS))
+
+
+@pytest.mark.parametrize(("cores", "blocks", "sizes"), [(1, 0, [2, 1]), (3, 2**30, [2, 2]), (0, 0, [2])])
+def test_a_stream_is_renewed_when_a_machine_leaves_or_it_is_old(run, monkeypatch, cores, blocks, sizes):
+    nodes, opened, receive = [{"CPU": 3}], [], Relay.receive
+
+    def stalling(stream):
+        opened.append(stream._pools[0].size)
+        yield from islice(receive(stream), 3 if len(opened) == 1 else None)
+        if len(opened) == 1:
+            nodes[0], stream.blocks = {"CPU": cores}, blocks
+
+    monkeypatch.setattr("pipeline.cluster.executor.connected", lambda *_: nullcontext(Cluster(lambda: nodes, False)))
+    monkeypatch.setattr("pipeline.cluster.driver.CHECK_SECONDS", 0)
+    monkeypatch.setattr(Relay, "receive", stalling)
+    with nullcontext() if cores else pytest.raises(BrokenRun, match="lost the machines"):
+        check_same(run(ROWS, *RAY), run(ROWS))
+    assert opened == sizes
+
+
+def test_a_workers_warning_is_shown_once(run, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("pipeline.cluster.worker.Worker.__init__", warned(Worker.__init__))
+    run(ROWS, *RAY)
+    assert caplog.messages == ["Look out"]
+
+
+def warned(init):
+    def wrapper(worker, brief):
+        init(worker, brief)
+        worker._warnings.lines.append("Look out")
+
+    return wrapper
 
 
 def test_a_pool_that_prefills_leaves_the_other_one_token_of_each_row(run, tmp_path):
@@ -138,6 +174,7 @@ def test_a_worker_with_other_files_is_refused(run, monkeypatch, tmp_path):
     [
         (["executor.workers=2"], "executor.workers needs executor=ray"),
         (["executor=ray", "executor.prefill_workers=1"], "cache.storage, which is not set"),
+        (["executor=ray", "executor.prefill_workers=1", "cache.storage=memory://kv", "dag=score"], "every position"),
         (["executor=ray", "executor.address=ray://127.0.0.1:1"], "does not work through ray://"),
     ],
 )

@@ -119,7 +119,7 @@ def check_books(scheduler):
 
 def checked_step(engine):
     def progress():
-        return engine.steps, engine.scheduler.backlog, len(engine.scheduler._asking)
+        return engine.steps, engine.scheduler.backlog, len(engine.scheduler._in_flight)
 
     before, answers = progress(), engine.step()
     check_books(engine.scheduler)

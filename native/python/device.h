@@ -1,0 +1,310 @@
+// The kernels as Python calls them: each checks every argument, then runs without the GIL.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "kernels/cache_rows.h"
+#include "python/latent_arguments.h"
+#include "python/owned.h"
+
+namespace prefold {
+
+inline Format format_named(const std::string& name) {
+  static const std::map<std::string, Format> formats = {
+      {"float32", Format::float32}, {"float16", Format::float16}, {"bfloat16", Format::bfloat16},
+      {"int16", Format::int16},     {"int8", Format::int8},       {"int4", Format::int4}};
+  require(formats.contains(name), name.c_str(), "is not a number format");
+  return formats.at(name);
+}
+
+// All heads read the same rows. In groups, they spread over the threads and their scores stay small.
+inline int latent_head_groups(int heads) {
+  constexpr int kMostHeads = 32;
+  int groups = 1;
+  while (heads % groups || heads / groups > kMostHeads) ++groups;
+  return groups;
+}
+
+inline const Kernels& kernels_named(const std::optional<std::string>& name) {
+  for (const Kernels* kernels : available_kernels()) {
+    if (!name || kernels->name() == *name) return *kernels;
+  }
+  throw py::value_error("this processor cannot run " + *name);
+}
+
+using DrawTuple = std::tuple<float, int, float, float, float, double, std::vector<int32_t>>;
+
+class Device {
+ public:
+  Device(int threads, const std::optional<std::string>& instruction_set)
+      : kernels_(kernels_named(instruction_set)), pool_(threads) {}
+
+  std::string_view instruction_set() const { return kernels_.name(); }
+
+  std::map<std::string, double> seconds() {
+    const std::lock_guard lock(mutex_);
+    return {seconds_.begin(), seconds_.end()};
+  }
+
+  OwnedMatrix pack(const std::vector<py::array>& parts, const std::string& dtype, const std::string& format,
+                   const std::optional<py::array>& bias, bool gated) {
+    const Format from = format_named(dtype), to = format_named(format);
+    require(from <= Format::bfloat16, "dtype", "must be a float type");
+    require(to == from || to > Format::bfloat16, "format", "must be the dtype or an integer format");
+    std::vector<const void*> rows;
+    int inputs = 0;
+    const auto add = [&](auto part) {
+      require(rows.empty() || part.width == inputs, "parts", "must have the same width");
+      inputs = part.width;
+      for (int row = 0; row < part.count; ++row) rows.push_back(part[row]);
+    };
+    for (const py::array& part : parts) {
+      from == Format::float32 ? add(rows_of<const float>(part, "parts"))
+                              : add(rows_of<const uint16_t>(part, "parts"));
+    }
+    require(!rows.empty() && inputs > 0, "parts", "must not be empty");
+    require(!gated || (parts.size() == 2 && parts[0].shape(0) == parts[1].shape(0)), "a gated matrix",
+            "needs two parts of one shape");
+    const auto biases = bias ? span_of<float>(*bias, "bias") : std::span<const float>();
+    require(!bias || biases.size() == rows.size(), "bias", "must have one value for each row");
+
+    Matrix matrix{to, inputs, static_cast<int>(rows.size()) / (gated ? 2 : 1), gated};
+    const size_t bytes = kernels_.packed_bytes(matrix);
+    const auto memory = arena_.take(bytes);
+    matrix.packed = memory.get();
+    run("pack", [&] { kernels_.pack(pool_, {from, rows, biases.data()}, matrix); });
+    return {matrix, memory, &kernels_, bytes};
+  }
+
+  py::array linear(const py::array& x, const OwnedMatrix& matrix, const OwnedNorm* norm,
+                   const std::optional<py::array>& add_to) {
+    const auto rows = inputs_for(x, matrix);
+    const Norm scale = view(norm, rows.width);
+    const py::array result = add_to ? *add_to : activations(rows.count, matrix.outputs);
+    const auto out = rows_of<float>(result, "add_to");
+    require(out.count == rows.count && out.width == matrix.outputs, "add_to",
+            "must have the shape of the product");
+    run("linear", [&] { kernels_.linear(pool_, rows, scale, matrix, out, add_to.has_value()); });
+    return result;
+  }
+
+  py::array linear_argmax(const py::array& x, const OwnedMatrix& matrix, const OwnedNorm* norm) {
+    const auto rows = inputs_for(x, matrix);
+    const Norm scale = view(norm, rows.width);
+    require(!matrix.gated, "matrix", "must not be gated");
+    py::array_t<int32_t> result(rows.count);
+    int32_t* out = result.mutable_data();
+    run("linear_argmax", [&] { kernels_.linear_argmax(pool_, rows, scale, matrix, out); });
+    return result;
+  }
+
+  py::array angles(const py::array& positions, const py::array& frequencies, float scale) {
+    const auto at = span_of<int32_t>(positions, "positions");
+    const auto rates = span_of<float>(frequencies, "frequencies");
+    const py::array result = activations(static_cast<int>(at.size()), 2 * static_cast<int>(rates.size()));
+    const auto out = rows_of<float>(result, "angles");
+    run("angles", [&] {
+      pool_.run(out.count, [&](int token, int) {
+        for (size_t i = 0; i < rates.size(); ++i) {
+          const float angle = static_cast<float>(at[token]) * rates[i];  // rounded, as transformers rounds it
+          out[token][i] = std::cos(angle) * scale;
+          out[token][rates.size() + i] = std::sin(angle) * scale;
+        }
+      });
+    });
+    return result;
+  }
+
+  void gelu(const py::array& x) {
+    const auto rows = rows_of<float>(x, "x");
+    run("gelu", [&] {
+      pool_.run(rows.count, [&](int row, int) {
+        for (float& value : std::span(rows[row], rows.width))
+          value *= 0.5f * (1 + std::erf(value * 0.70710678f));
+      });
+    });
+  }
+
+  // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
+  void touch(const std::vector<OwnedCache*>& caches, int end_slot) {
+    std::for_each(caches.begin(), caches.end(), require_blocks);
+    run("touch", [&] {
+      pool_.run(static_cast<int>(caches.size()), [&](int layer, int) { caches[layer]->touch(end_slot); });
+    });
+  }
+
+  template <class Byte>
+  void copy_rows(const std::vector<OwnedCache*>& caches, const py::array& slots,
+                 const std::vector<py::array>& rows) {
+    require(caches.size() == rows.size(), "rows", "must have an array for each cache");
+    const auto places = span_of<int32_t>(slots, "slots");
+    std::vector<Rows<Byte>> layers;
+    for (const OwnedCache* cache : caches) {
+      require_blocks(cache);
+      const auto& layer = layers.emplace_back(rows_of<Byte>(rows[layers.size()], "rows"));
+      require(
+          layer.count == std::ssize(places) &&
+              static_cast<size_t>(layer.width) ==
+                  OwnedCache::slot_bytes(cache->heads, cache->head_size, cache->half ? "float16" : "float32"),
+          "rows", "must be [slots, slot bytes]");
+      require_within(places, 0, cache->slots, "slots");
+    }
+    run("copy_rows", [&] {
+      pool_.run(static_cast<int>(caches.size()),
+                [&](int layer, int) { prefold::copy_rows(*caches[layer], places, layers[layer]); });
+    });
+  }
+
+  void write_cache(OwnedCache& cache, const py::array& qkv, const py::array& angles, const py::array& slots,
+                   const py::array& copy_from, const py::array& copy_to, const OwnedNorm* query_norm,
+                   const OwnedNorm* key_norm) {
+    require_blocks(&cache);
+    const auto targets = span_of<int32_t>(slots, "slots");
+    const CacheWrite write{rows_of<float>(qkv, "qkv"),
+                           rows_of<const float>(angles, "angles"),
+                           view(query_norm, cache.head_size),
+                           view(key_norm, cache.head_size),
+                           targets.data(),
+                           span_of<int32_t>(copy_from, "copy_from"),
+                           span_of<int32_t>(copy_to, "copy_to")};
+    require(write.qkv.width % cache.head_size == 0 && write.qkv.width / cache.head_size > 2 * cache.heads,
+            "qkv", "must hold whole heads of queries, keys and values");
+    require(write.angles.count == write.qkv.count && write.angles.width == cache.head_size, "angles",
+            "must be [tokens, head size]");
+    require(std::ssize(targets) == write.qkv.count, "slots", "must have one entry for each token");
+    require(write.copy_from.size() == write.copy_to.size(), "copy_from", "must be as long as copy_to");
+    require_within(targets, INT_MIN, cache.slots, "slots");
+    require_within(write.copy_from, 0, cache.slots, "copy_from");
+    require_within(write.copy_to, 0, cache.slots, "copy_to");
+    run("write_cache", [&] { kernels_.write_cache(pool_, write, cache); });
+  }
+
+  void write_latent(py::handle latent, py::handle rotary, py::handle cache, py::handle slots) {
+    const LatentArguments arguments(buffer_in(latent, "latent"), buffer_in(rotary, "rotary"),
+                                    buffer_in(cache, "cache"), buffer_in(slots, "slots"));
+    run("write_cache", [&] { prefold::write_latent(pool_, arguments.write); });
+  }
+
+  py::array attend(const OwnedCache& cache, const py::array& queries, const py::array& positions,
+                   const py::array& table_starts, const py::array& pages, int page_size,
+                   const std::optional<py::array>& first_keys, float scale, bool share_prefixes) {
+    const auto rows = rows_of<const float>(queries, "queries");
+    const auto at = span_of<int32_t>(positions, "positions"),
+               starts = span_of<int32_t>(table_starts, "table_starts");
+    const auto tables = span_of<int32_t>(pages, "pages");
+    const auto firsts = first_keys ? span_of<int32_t>(*first_keys, "first_keys") : std::span<const int32_t>();
+    require(page_size > 0, "page_size", "must be positive");
+    require(rows.width > 0 && rows.width % (cache.heads * cache.head_size) == 0, "queries",
+            "must hold the same number of heads for each key head");
+    require(std::ssize(at) == rows.count && std::ssize(starts) == rows.count &&
+                (!first_keys || firsts.size() == at.size()),
+            "positions, first_keys and table_starts", "must have one entry for each query");
+    require_within(tables, 0, cache.slots / page_size, "pages");
+    require_within(at, 0, 1 << 30, "positions");
+    for (int i = 0; i < rows.count; ++i) {
+      require(starts[i] >= 0 && int64_t{starts[i]} + at[i] / page_size < std::ssize(tables), "a page table",
+              "ends before its query's position");
+      require(!first_keys || (firsts[i] >= 0 && firsts[i] <= at[i]), "first_keys",
+              "must lie from 0 to positions");
+    }
+    const int heads = rows.width / cache.head_size;
+    const py::array result = activations(rows.count, heads * cache.value_size());
+    const auto out = rows_of<float>(result, "out");
+    const Attention attention{rows,          at.data(), firsts.data(), starts.data(),
+                              tables.data(), page_size, scale,         share_prefixes};
+    LayerCache shape = cache;
+    if (cache.latent) shape.heads = latent_head_groups(heads);
+    run("attend", [&] { kernels_.attend(pool_, attention, shape, out); });
+    return result;
+  }
+
+  py::tuple sample(const py::array& logits, const std::vector<DrawTuple>& settings, int top,
+                   const std::vector<py::bytes>& masks, const std::vector<bool>& processed) {
+    const auto rows = rows_of<const float>(logits, "logits");
+    require(std::ssize(settings) == rows.count, "draws", "must have one entry for each row");
+    require(rows.width > 0 && top >= 0 && top <= rows.width, "top", "must be within the vocabulary");
+    std::vector<Draw> draws;
+    for (const auto& [temperature, top_k, top_p, min_p, penalty, uniform, seen] : settings) {
+      require(temperature >= 0 && std::isfinite(temperature) && top_p >= 0 && top_p <= 1 && min_p <= 1 &&
+                  penalty > 0,
+              "draws", "has a setting out of range");
+      require_within(seen, 0, rows.width, "seen");
+      draws.push_back({temperature, top_k, top_p, min_p, penalty, uniform, seen});
+    }
+    require(masks.empty() || masks.size() == draws.size(), "masks", "must have one entry for each row");
+    for (size_t row = 0; row < masks.size(); ++row) {
+      const auto allowed = draws[row].allowed = std::string_view(masks[row]);
+      require(allowed.empty() || std::ssize(allowed) == rows.width, "a mask",
+              "must have a byte for each token");
+    }
+    require(processed.empty() || processed.size() == draws.size(), "processed",
+            "must have one entry for each row");
+    for (size_t row = 0; row < processed.size(); ++row) draws[row].processed = processed[row];
+    py::array_t<int32_t> tokens(rows.count), top_tokens({rows.count, top});
+    py::array_t<float> logprobs(rows.count), top_logprobs({rows.count, top});
+    const Choices out{tokens.mutable_data(), logprobs.mutable_data(), rows_of<int32_t>(top_tokens, "top"),
+                      rows_of<float>(top_logprobs, "top")};
+    run("sample", [&] { kernels_.sample(pool_, rows, draws.data(), out); });
+    return py::make_tuple(tokens, logprobs, top_tokens, top_logprobs);
+  }
+
+  int64_t multiply_only(const std::string& format, int rounds) {
+    const Format numbers = format_named(format);
+    std::atomic<int64_t> operations = 0;
+    run("ceiling", [&] {
+      pool_.run(pool_.size(), [&](int, int) { operations += kernels_.multiply_only(numbers, rounds); });
+    });
+    return operations;
+  }
+
+  void read_only(const py::array& data) {
+    const auto bytes = std::as_bytes(span_of<float>(data, "data"));
+    const size_t share = bytes.size() / pool_.size();
+    run("ceiling", [&] {
+      pool_.run(pool_.size(), [&](int task, int) { kernels_.read_only(bytes.subspan(task * share, share)); });
+    });
+  }
+
+ private:
+  template <class Body>
+  void run(std::string_view kernel, const Body& body) {
+    const py::gil_scoped_release release;
+    const std::lock_guard lock(mutex_);
+    const auto start = std::chrono::steady_clock::now();
+    body();
+    seconds_[kernel] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  Rows<const float> inputs_for(const py::array& x, const OwnedMatrix& matrix) const {
+    const auto rows = rows_of<const float>(x, "x");
+    require(matrix.packer == &kernels_, "matrix", "was packed for another instruction set");
+    require(rows.width == matrix.inputs, "x", "must be as wide as the matrix's inputs");
+    return rows;
+  }
+
+  // The GIL guards the recycler.
+  py::array activations(int rows, int width) {
+    struct Loan {
+      std::shared_ptr<Recycler> recycler;
+      Region region;
+      ~Loan() { recycler->give_back(std::move(region)); }
+    };
+    auto* loan = new Loan{recycler_, recycler_->take(sizeof(float) * rows * width)};
+    const py::capsule owner(loan, [](void* ended) { delete static_cast<Loan*>(ended); });
+    return py::array_t<float>({rows, width}, reinterpret_cast<float*>(loan->region.data()), owner);
+  }
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  Arena arena_;
+  std::shared_ptr<Recycler> recycler_ = std::make_shared<Recycler>();
+  std::mutex mutex_;
+  std::map<std::string_view, double> seconds_;
+};
+
+}  // namespace prefold

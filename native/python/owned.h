@@ -1,0 +1,82 @@
+// The matrices, norms and caches that Python holds, with the memory behind them.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "python/arrays.h"
+#include "python/buffers.h"
+#include "runtime/memory.h"
+
+namespace prefold {
+
+struct OwnedMatrix : Matrix {
+  std::shared_ptr<std::byte> memory;
+  const Kernels* packer;
+  size_t bytes;
+};
+
+struct OwnedNorm {
+  std::vector<float> weight;
+  float epsilon;
+};
+
+inline Norm view(const OwnedNorm* norm, int width) {
+  if (!norm) return {};
+  require(std::ssize(norm->weight) == width, "norm", "must have one weight for each column");
+  return {norm->weight.data(), norm->epsilon};
+}
+
+struct OwnedCache : LayerCache {
+  Region memory;
+  int slots;
+  size_t touched_bytes = 0;
+
+  void touch(int end_slot) {
+    constexpr size_t kSystemPage = 4096;
+    const size_t blocks =
+        (static_cast<size_t>(std::clamp(end_slot, 0, slots)) + kBlockSlots - 1) / kBlockSlots;
+    const size_t end = blocks * kBlockSlots * slot_bytes(heads, head_size, half ? "float16" : "float32");
+    for (; touched_bytes < end; touched_bytes += kSystemPage)
+      __atomic_fetch_or(reinterpret_cast<volatile char*>(memory.data() + touched_bytes), 0, __ATOMIC_RELAXED);
+  }
+
+  static size_t slot_bytes(int heads, int head_size, const std::string& dtype) {
+    require(dtype == "float16" || dtype == "float32", "dtype", "must be float16 or float32");
+    require(heads > 0 && head_size > 0 && head_size % 2 == 0, "a cache", "needs heads of an even size");
+    // Keeps a row's width within an int, and a whole cache's bytes within a size_t.
+    require(int64_t{heads} * head_size <= 1 << 24, "a cache's heads", "are too large");
+    return size_t{dtype == "float16" ? 4u : 8u} * heads *
+           LayerCache{nullptr, false, heads, head_size}.width();
+  }
+
+  OwnedCache(int slot_count, int head_count, int size, const std::string& dtype)
+      : LayerCache{nullptr, dtype == "float16", head_count, size}, slots(slot_count) {
+    require(slots > 0, "slots", "must be positive");
+    const size_t blocks = (static_cast<size_t>(slots) + kBlockSlots - 1) / kBlockSlots;
+    memory = Region(blocks * kBlockSlots * slot_bytes(heads, head_size, dtype));
+    data = memory.data();
+  }
+
+  // A view of a latent cache's rows.
+  OwnedCache(const py::array& rows, int latent_size)
+      : LayerCache{nullptr, rows.itemsize() == sizeof(Half), 1, 0, latent_size} {
+    const Buffer buffer = buffer_of(rows, "rows");
+    require(buffer.kind == 'f' && buffer.item_bytes <= 4 && buffer.dimensions == 2 &&
+                rows.flags() & py::array::c_style &&
+                reinterpret_cast<uintptr_t>(buffer.data) % buffer.item_bytes == 0,
+            "rows", "must be a dense [slots, width] of float16 or float32");
+    require(buffer.shape[0] <= INT_MAX && buffer.width() <= 1 << 24, "rows", "is too large");
+    require(latent > 0 && latent <= buffer.width(), "latent", "must lie within a row");
+    data = buffer.data;
+    slots = static_cast<int>(buffer.shape[0]);
+    head_size = static_cast<int>(buffer.width());
+  }
+};
+
+inline void require_blocks(const OwnedCache* cache) {
+  require(cache && !cache->latent, "caches", "must not hold None, or a latent cache");
+}
+
+}  // namespace prefold
