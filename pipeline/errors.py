@@ -24,6 +24,10 @@ class BrokenRun(PipelineError):
     has_overwritten = False  # so the command that resumes must not
 
 
+class WorkersLost(BrokenRun):
+    """Ray has given up on a task. New workers may yet do it."""
+
+
 class Interrupted(BaseException):
     has_overwritten = False
 

@@ -23,10 +23,10 @@ class Crew:
     def size(self) -> int:
         return self.workers + self._prefilling
 
-    def renew(self) -> bool:
+    def renew(self, has_failed: bool) -> bool:
         """Start afresh, if need be. Ray restarts a dead worker, but would wait for ever for the room to do it."""
         workers = min(self._staff.room(self._cluster.nodes()) - self._prefilling, self._staff.workers)
-        if workers >= self.workers and self.stream.blocks < MOST_BLOCKS:
+        if workers >= self.workers and self.stream.blocks < MOST_BLOCKS and not has_failed:
             return False
         if workers < 1:
             raise BrokenRun("The cluster has lost the machines that this job needs. Add some, and run it again.")

@@ -1,6 +1,7 @@
 """The stage that stands in, on the driver, for the middle of the DAG."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -17,12 +18,14 @@ from pipeline.cluster.parcels import cut, pack, unpack
 from pipeline.cluster.split import Split
 from pipeline.dag.executor import POLL_SECONDS
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import BrokenRun, Refusal
+from pipeline.errors import BrokenRun, Refusal, WorkersLost
 from pipeline.job import Job
 from pipeline.tables.reorder import Windows
 
 PARCEL_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each parcel
 PARCELS_OF_A_WORKER = 2  # one at work, and one waiting
+# A lost machine uses up a task's retries before Ray knows that it is lost. A parcel that kills workers must still end.
+MOST_SETBACKS = 2
 CHECK_SECONDS = 2
 STOP_SECONDS = 10
 
@@ -33,6 +36,7 @@ class _Away:
 
     block: pa.Table
     reports: int = 0
+    setbacks: int = 0  # streams that failed under it
     work: Counter[str] = field(default_factory=Counter)
 
 
@@ -51,21 +55,19 @@ class Remote(Stage):
         self._threads: list[threading.Thread] = []
 
     def run(self, batches: Batches) -> Batches:
-        self._in_thread(lambda: self._cut(batches), lambda: True)
+        self._in_thread(lambda: self._cut(batches))
         self._listen()
         sent, is_all_sent, checked_at = 0, False, time.monotonic()
         while self._away or not is_all_sent:
             if time.monotonic() - checked_at > CHECK_SECONDS:
-                if self._crew.renew():
-                    self._listen()
+                self._renew(has_failed=False)
                 checked_at = time.monotonic()
             try:
                 kind, content = self._events.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 kind, content = "nothing", None
             if kind == "fault":
-                is_late = isinstance(content, Refusal) and self.job.record.started
-                raise BrokenRun(str(content)) if is_late else content
+                self._recover(*content)
             if kind == "parcel":
                 self._away[sent] = _Away(block := pack(content, number=sent))
                 self._crew.stream.send(block)
@@ -80,6 +82,20 @@ class Remote(Stage):
         for thread in self._threads:
             thread.join(STOP_SECONDS)
 
+    def _recover(self, error: BaseException, stream: object) -> None:
+        if stream not in (None, self._crew.stream):  # it was closed to make way for this one
+            return
+        for parcel in self._away.values():
+            parcel.setbacks += 1
+        setbacks = max((parcel.setbacks for parcel in self._away.values()), default=math.inf)
+        if not isinstance(error, WorkersLost) or setbacks > MOST_SETBACKS:
+            raise BrokenRun(str(error)) if isinstance(error, Refusal) and self.job.record.started else error
+        self._renew(has_failed=True)
+
+    def _renew(self, has_failed: bool) -> None:
+        if self._crew.renew(has_failed):
+            self._listen()
+
     def _listen(self) -> None:
         """To a new stream, which has yet to be given whatever is away."""
         stream = self._crew.stream
@@ -88,17 +104,16 @@ class Remote(Stage):
             for block in stream.receive():
                 self._events.put(("report", block))
 
-        self._in_thread(receive, lambda: stream is self._crew.stream)
+        self._in_thread(receive, stream)
         for parcel in self._away.values():
             stream.send(parcel.block)
 
-    def _in_thread(self, work: Callable[[], None], still_matters: Callable[[], bool]) -> None:
+    def _in_thread(self, work: Callable[[], None], stream: object = None) -> None:
         def guarded() -> None:
             try:
                 work()
             except BaseException as error:
-                if still_matters():
-                    self._events.put(("fault", error))
+                self._events.put(("fault", (error, stream)))
 
         self._threads.append(threading.Thread(target=guarded, name=self.name, daemon=True))
         self._threads[-1].start()

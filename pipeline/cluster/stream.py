@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
 from pipeline.cluster.worker import Brief, Worker
-from pipeline.errors import BrokenRun, PipelineError, first_line
+from pipeline.errors import BrokenRun, PipelineError, WorkersLost, first_line
 
 RETRIES = 3  # a parcel that kills every worker must end the job
 TICKET = "for the first attempt at the read"
@@ -49,22 +49,33 @@ class _Inbox(Datasource):
         return [ReadTask(read, BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None))]
 
 
+class _Enrolled:
+    """A worker that can be killed. Ray Data would let it finish its task, on cores that the next stream needs."""
+
+    def __init__(self, pool: Pool, roll: Queue) -> None:
+        roll.put(ray.get_runtime_context().current_actor)  # fails once the stream is closed
+        self._worker = pool.kind(pool.brief)
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        yield from self._worker(block)
+
+
 class Stream:
     def __init__(self, pools: Sequence[Pool]) -> None:
         # On the driver's node, so that no worker's death loses a parcel that is waiting.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._queue = Queue(actor_options={"num_cpus": 0, "label_selector": here})
+        self._queue, self._roll = (Queue(actor_options={"num_cpus": 0, "label_selector": here}) for _ in range(2))
         self._queue.put(TICKET)
         self.blocks = 0
         with DataContext.current(_context()), warnings.catch_warnings(action="ignore"):  # of the bound on retries
             data = ray.data.read_datasource(_Inbox(self._queue), num_cpus=0, override_num_blocks=1, label_selector=here)
             for pool in pools:
                 data = data.map_batches(
-                    pool.kind,
+                    _Enrolled,
                     batch_size=None,
                     batch_format="pyarrow",
                     compute=ActorPoolStrategy(size=pool.size, max_tasks_in_flight_per_actor=1),
-                    fn_constructor_args=[pool.brief],
+                    fn_constructor_args=[pool, self._roll],
                     num_cpus=pool.cores,
                     num_gpus=pool.gpus,
                     max_restarts=-1,
@@ -85,13 +96,17 @@ class Stream:
                 error.cause.add_note(f"On a worker:\n{error.traceback_str}")
             raise error.cause from None
         except RayError as error:
-            raise BrokenRun(
+            raise WorkersLost(
                 f"A worker keeps dying, perhaps for want of memory, or Ray cannot go on: {first_line(error)}"
             ) from None
 
     def close(self) -> None:
-        """The read fails, which stops the workers and ends `receive`."""
+        """The read fails, which ends `receive`."""
+        workers = self._roll.get_nowait_batch(self._roll.qsize())
+        self._roll.shutdown(force=True)
         self._queue.shutdown(force=True)
+        for worker in workers:
+            ray.kill(worker, no_restart=True)
 
 
 def _context() -> DataContext:

@@ -40,7 +40,7 @@ import time
 from ray.cluster_utils import Cluster
 
 cluster, node = Cluster(), {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
-noticing = {"health_check_period_ms": 500, "health_check_initial_delay_ms": 0}
+noticing = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
 cluster.add_node(gcs_server_port=6399, _system_config=noticing, **node)
 cluster.add_node(**node)
 print("ready", flush=True)

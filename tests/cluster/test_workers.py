@@ -10,7 +10,7 @@ import pytest
 
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.worker import Worker
-from pipeline.errors import BrokenRun, Refusal
+from pipeline.errors import BrokenRun, Refusal, WorkersLost
 from tests.support.jobs import break_after, steady
 from tests.support.media import encoded, picture
 
@@ -124,6 +124,21 @@ def test_a_stream_is_renewed_when_a_machine_leaves_or_it_is_old(run, monkeypatch
     with nullcontext() if cores else pytest.raises(BrokenRun, match="lost the machines"):
         check_same(run(ROWS, *RAY), run(ROWS))
     assert opened == sizes
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_stream_that_ray_gives_up_on_is_opened_again_twice(run, monkeypatch, failures):
+    opened, receive = [], Relay.receive
+
+    def failing(stream):
+        opened.append(stream)
+        yield from islice(receive(stream), 2 if len(opened) <= failures else None)
+        raise WorkersLost("gave up")
+
+    monkeypatch.setattr(Relay, "receive", failing)
+    with nullcontext() if failures < 3 else pytest.raises(BrokenRun, match="gave up"):
+        check_same(run(ROWS, *RAY), run(ROWS))
+    assert len(opened) == 3
 
 
 def test_a_workers_warning_is_shown_once(run, monkeypatch, tmp_path, caplog):
