@@ -182,13 +182,17 @@ struct IntegerFormat {
         }
       }
       asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
+      // Read once: for all that the compiler knows, each store to the totals changes the scales.
+      Floats weight_scales[kTileVectors];
+      PREFOLD_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) weight_scales[v] = load(weights[group].scales + v * kLanes);
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
+        const Floats input_scale = splat(tile.scales[r]);
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
-          const Floats scale = load(weights[group].scales + v * kLanes) * tile.scales[r];
           Floats& total = totals[r * kTileVectors + v];
-          total = fma(__builtin_convertvector(sums[r][v], Floats), scale, total);
+          total = fma(__builtin_convertvector(sums[r][v], Floats), weight_scales[v] * input_scale, total);
         }
       }
     }

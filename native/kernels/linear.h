@@ -19,7 +19,7 @@ int count_bands(int tiles, const Packed<F>& packed, int threads) {
   return std::min(tiles, std::max(ceil_div(tiles, most_tiles), ceil_div(4 * threads, packed.panels)));
 }
 
-// Calls finish(row, panel, sums, thread) once for each row of each panel of the product.
+// Calls finish(first_row, rows, panel, sums, thread) once for each band of each panel of the product.
 template <class F, class Finish>
 void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed<F>& packed,
               const Finish& finish) {
@@ -52,7 +52,7 @@ void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed<F>&
         });
       }
     }
-    for (int r = 0; r < rows; ++r) finish(first_row + r, panel, sums + r * kTileVectors, thread);
+    finish(first_row, rows, panel, sums, thread);
   });
 }
 
@@ -60,13 +60,25 @@ template <class F>
 void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
             bool accumulate) {
   const Packed<F> packed(matrix);
-  multiply(pool, x, norm, packed, [&](int row, int panel, const Floats* sums, int) {
+  multiply(pool, x, norm, packed, [&](int first_row, int rows, int panel, Floats* sums, int) {
     const int first = panel * packed.panel_outputs, count = std::min(packed.panel_outputs, out.width - first);
-    for (int v = 0; v * kLanes < count; ++v) {
-      float* target = out[row] + first + v * kLanes;
-      Floats result = matrix.gated ? silu(sums[v]) * sums[v + kTileVectors / 2] : sums[v];
-      if (accumulate) result += load_some(target, count - v * kLanes, 0);
-      store_some(target, count - v * kLanes, result);
+    // Copies, which the compiler need not read again after every store.
+    const Rows<float> targets = out;
+    const bool adds = accumulate;
+    if (matrix.gated) {
+      for (Floats* row = sums; row < sums + rows * kTileVectors; row += kTileVectors) {
+        for (int v = 0; v < kTileVectors / 2; ++v) row[v] = silu(row[v]) * row[v + kTileVectors / 2];
+      }
+    }
+    for (int r = 0; r < rows; ++r) {
+      float* target = targets[first_row + r] + first;
+      PREFOLD_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        if (v * kLanes >= count) break;
+        Floats result = sums[r * kTileVectors + v];
+        if (adds) result += load_some(target + v * kLanes, count - v * kLanes, 0);
+        store_some(target + v * kLanes, count - v * kLanes, result);
+      }
     }
   });
 }
@@ -87,7 +99,7 @@ void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matri
   const auto leaders = [&](int thread) { return reinterpret_cast<Leader*>(pool.thread_scratch(thread)); };
   for (int thread = 0; thread < pool.size(); ++thread) std::fill_n(leaders(thread), x.count, Leader{});
 
-  multiply(pool, x, norm, Packed<F>(matrix), [&](int row, int panel, const Floats* sums, int thread) {
+  const auto offer = [&](int row, int panel, const Floats* sums, int thread) {
     Leader& leader = leaders(thread)[row];
     Floats peaks = splat(-kInfinity);
     for (int v = 0; v < kTileVectors; ++v)
@@ -97,6 +109,9 @@ void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matri
       const float value = sums[i / kLanes][i % kLanes];
       std::isfinite(value) ? leader.offer(value, panel * kPanel + i) : leader.offer(kInfinity, kNoToken);
     }
+  };
+  multiply(pool, x, norm, Packed<F>(matrix), [&](int first, int rows, int panel, Floats* sums, int thread) {
+    for (int r = 0; r < rows; ++r) offer(first + r, panel, sums + r * kTileVectors, thread);
   });
 
   for (int row = 0; row < x.count; ++row) {
