@@ -102,6 +102,7 @@ def _run(flags: argparse.Namespace) -> int:
     from pipeline.runner import run_job
 
     gc.freeze()
+    gc.set_threshold(10_000)  # transformers imports as many again when the model is opened
     gc.enable()
     return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
 
