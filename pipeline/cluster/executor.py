@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
@@ -47,6 +48,7 @@ class RayExecutor:
             job.metrics.stage_seconds.update({stage.name: 0.0 for stage in (*head, *middle)})
             with closing(remote), LocalExecutor([*head, remote, *tail], job.metrics.stage_seconds).running() as batches:
                 yield batches
+                job.metrics.ended_at = time.perf_counter()
         del job.metrics.stage_seconds[remote.name]  # it only waits
 
     def _check_prefill_pool(self) -> None:

@@ -113,6 +113,8 @@ def _context() -> DataContext:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = DataContext.get_current().copy()
     context.target_max_block_size = 1  # every block goes on at once, and alone
+    # Or a worker would wait a tenth of a second after every other block. The driver bounds what is away.
+    context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
     context.raise_original_map_exception = True
     context.execution_no_progress_timeout_s = -1

@@ -24,6 +24,7 @@ class Metrics:
 
     started_at: float
     ready_at: float | None = None
+    ended_at: float | None = None  # of a run whose table is written before its cluster is stopped
     facts: dict[str, Any] = field(default_factory=dict)  # that the workers of a cluster report
 
     rows: int = 0
@@ -82,7 +83,7 @@ class Metrics:
             self._elsewhere.update({name: totals[name] for name in ours})
 
     def summary(self, backend: Backend) -> dict[str, Any]:
-        now, totals = time.perf_counter(), self.totals()
+        now, totals = self.ended_at or time.perf_counter(), self.totals()
         ready_at, below = self.ready_at or now, totals["cached_tokens_host"] + totals["cached_tokens_storage"]
         totals["cached_tokens_device"] = max(self.cached_tokens - below, 0)
         return {
