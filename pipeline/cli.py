@@ -37,7 +37,7 @@ Common options (docs/options.md has them all):
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.retry_failed=  true computes only the rows that have an error again
 
-Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error.
+Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error, 130 interrupted.
 
 Flags:
   -m, --multirun        sweep over values that are divided by commas

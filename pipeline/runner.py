@@ -20,6 +20,7 @@ from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.job import Job
 from pipeline.model_host import ModelHost
 from pipeline.options import ExecutorOptions, Options
+from pipeline.report.log import logged
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
@@ -67,7 +68,9 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
         else:
             done = job.record.earlier.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
-            metrics = _execute(job, stages, executor, console)
+            opening = f"Started on {job.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
+            with logged(opening, record.add_to_log):
+                metrics = _execute(job, stages, executor, console)
     show_result(console, record.folder, job.options.output, job.steps[0].prompts.columns, job.answer or "", metrics)
     return Result(url, metrics, options.output.table_format)
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from pipeline import machine
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
-from pipeline.errors import BrokenRun, Refusal
+from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.options import Options
 from pipeline.tables.result_folder import ResultFolder
 
@@ -43,21 +43,36 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
         [*command, *map(str, job.arguments), *_share(job, at_once), f"output.path={folder.url}/{number}"]
         for number, job in enumerate(jobs)
     ]
+    # The jobs that an overwriting sweep has yet to finish. A complete result in their folders is an older sweep's.
+    outdated = range(len(jobs)) if output.overwrite else (earlier or {}).get("outdated", [])
+    for number in () if output.overwrite else outdated:
+        if (folder.read_json(f"{number}/job.json") or {}).get("status") == "complete":
+            commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
 
     def announce(number: int) -> None:
         settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())
         console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
 
+    def save() -> None:
+        entries = [{"folder": str(at), "settings": jobs[at].swept, "exit_code": codes[at]} for at in sorted(codes)]
+        left = [number for number in outdated if number not in codes]
+        try:
+            folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries, "outdated": left})
+        except BrokenRun as error:
+            raise (error if len(codes) > 1 else Refusal(str(error))) from None
+
     codes: dict[int, int] = {}
-    with closing(_launched(commands, at_once, announce)) as endings:
-        for number, code in endings:
-            codes[number] = code if code in EXIT_CODES_BEST_FIRST else 1
-            entries = [{"folder": str(at), "settings": jobs[at].swept, "exit_code": codes[at]} for at in sorted(codes)]
-            if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or code:
-                try:
-                    folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries})
-                except BrokenRun as error:
-                    raise (error if len(codes) > 1 else Refusal(str(error))) from None
+    try:
+        with closing(_launched(commands, at_once, announce)) as endings:
+            for number, code in endings:
+                codes[number] = code if code in EXIT_CODES_BEST_FIRST else 1
+                if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or code:
+                    save()
+    except Interrupted as interruption:
+        interruption.has_overwritten = output.overwrite
+        if earlier and output.overwrite:
+            save()
+        raise
 
     console.print(f"\n{[*codes.values()].count(0)} of {len(jobs)} jobs succeeded.")
     if folder.exists("sweep.json"):
@@ -72,7 +87,9 @@ def _share(job: SweepJob, at_once: int) -> list[str]:
     hardware, executor = job.options.hardware, job.options.executor
     if executor.address:
         if not executor.workers:
-            raise Refusal("Each job would take the whole cluster. Give each its executor.workers.")
+            raise Refusal(
+                "Each job would take the whole cluster. Give each its executor.workers, and on CPUs its hardware.threads."
+            )
         return []
     name = detect(hardware.device).name if hardware.backend == "auto" else hardware.backend
     shares = [f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]

@@ -36,5 +36,6 @@ def test_the_demo_runs_outside_and_inside_the_checkout(tmp_path):
         assert (package.parent.parent, native.parent) == (package_in, site)
         result = tmp_path / f"result-{folder.name}"
         call(python, "-m", "pipeline", f"output.path={result}", cwd=folder)
-        assert "password" in pq.read_table(result / "data.parquet")["generated_text"][3].as_py().lower()
+        for row in pq.read_table(result / "data.parquet").to_pylist()[:3]:
+            assert f"| {row['ticket']} | {row['generated_text'].strip()} |" in (ROOT / "README.md").read_text()
     assert "report.html" in call(python, "-m", "pipeline.report", result, cwd=tmp_path)

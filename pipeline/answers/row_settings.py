@@ -7,6 +7,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from pipeline.answers.nulls import without_nulls
 from pipeline.answers.schema_text import Unenforceable, schema_as_text
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.options import SamplingOptions
@@ -63,18 +64,7 @@ def _stops(cell: Any) -> tuple[Any, ...] | None:
 def _schema(cell: Any) -> str | None:
     if isinstance(cell, str):
         return cell.strip() or None
-    return schema_as_text(_without_nulls(cell))
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each row of a struct column the keys of all the rows, with nulls for those that it lacked."""
-    if isinstance(value, list):
-        return [_without_nulls(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    kept = {key: each if key in ("const", "enum") else _without_nulls(each) for key, each in value.items()}
-    is_constant = not any(kept.get(key) for key in ("type", "enum", "anyOf", "$ref"))
-    return {key: each for key, each in kept.items() if each is not None or (key == "const" and is_constant)}
+    return schema_as_text(without_nulls(cell))
 
 
 _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {

@@ -1,7 +1,6 @@
 """The stage that stands in, on the driver, for the middle of the DAG."""
 
 import logging
-import math
 import queue
 import threading
 import time
@@ -36,7 +35,7 @@ class _Away:
 
     block: pa.Table
     reports: int = 0
-    setbacks: int = 0  # streams that failed under it
+    setbacks: int = 0  # streams that failed since its last report
     work: Counter[str] = field(default_factory=Counter)
 
 
@@ -87,7 +86,7 @@ class Remote(Stage):
             return
         for parcel in self._away.values():
             parcel.setbacks += 1
-        setbacks = max((parcel.setbacks for parcel in self._away.values()), default=math.inf)
+        setbacks = max((parcel.setbacks for parcel in self._away.values()), default=0)
         if not isinstance(error, WorkersLost) or setbacks > MOST_SETBACKS:
             raise BrokenRun(str(error)) if isinstance(error, Refusal) and self.job.record.started else error
         self._renew(has_failed=True)
@@ -155,7 +154,7 @@ class Remote(Stage):
         change = Counter[str](facts["work"])
         change.subtract(parcel.work)
         metrics.absorb(change)
-        parcel.reports, parcel.work = parcel.reports + 1, Counter(facts["work"])
+        parcel.reports, parcel.setbacks, parcel.work = parcel.reports + 1, 0, Counter(facts["work"])
         memory = max(facts["memory"], metrics.facts.get("worker_peak_memory_bytes", 0))
         metrics.facts |= {"device": facts["device"], "worker_peak_memory_bytes": memory}
         for warning in (each for each in facts["warnings"] if each not in self._warnings):

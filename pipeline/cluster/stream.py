@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
 from pipeline.cluster.worker import Brief, Worker
-from pipeline.errors import BrokenRun, PipelineError, WorkersLost, first_line
+from pipeline.errors import PipelineError, WorkersLost, first_line
 
 RETRIES = 3  # a parcel that kills every worker must end the job
 TICKET = "for the first attempt at the read"
@@ -42,7 +42,7 @@ class _Inbox(Datasource):
 
         def read() -> Iterator[pa.Table]:
             if queue.empty() or not isinstance(queue.get(), str):  # Ray would skip as many parcels as it has had
-                raise BrokenRun("Ray's process that takes rows from the driver has died. Run the job again.")
+                raise WorkersLost("Ray's process that takes rows from the driver has died. Run the job again.")
             while True:
                 yield queue.get()
 
@@ -91,14 +91,15 @@ class Stream:
             for block in self._data.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
                 self.blocks += 1
                 yield block
-        except RayTaskError as error:
-            if not isinstance(error.cause, PipelineError | MemoryError):
-                error.cause.add_note(f"On a worker:\n{error.traceback_str}")
-            raise error.cause from None
         except RayError as error:
-            raise WorkersLost(
-                f"A worker keeps dying, perhaps for want of memory, or Ray cannot go on: {first_line(error)}"
-            ) from None
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(cause, RayError):
+                raise WorkersLost(
+                    f"A worker keeps dying, perhaps for want of memory, or Ray cannot go on: {first_line(cause)}"
+                ) from None
+            if isinstance(error, RayTaskError) and not isinstance(cause, PipelineError | MemoryError):
+                cause.add_note(f"On a worker:\n{error.traceback_str}")
+            raise cause from None
 
     def close(self) -> None:
         """The read fails, which ends `receive`."""

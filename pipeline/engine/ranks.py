@@ -26,6 +26,7 @@ from pipeline.options import Options
 from pipeline.step import Choice, Outcome, Step
 
 GRACE_SECONDS = 2  # for the news of a death to arrive after the error that it caused
+INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 def check_ranks(options: Options, architecture: Architecture) -> None:
@@ -61,7 +62,8 @@ def _first_gpu(options: Options) -> int:
 class Leader(Shard):
     def __init__(self, whole: Architecture, weights: Weights, backend: Backend, options: Options) -> None:
         ranks, self._store = options.hardware.tensor_parallel, host_store()
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        self._sets_interface = INTERFACE not in os.environ
+        os.environ.setdefault(INTERFACE, "lo")
         self._pipes: list[Connection] = []
         self.processes: list[subprocess.Popen[bytes]] = []
         self._death, self._has_died = "", threading.Event()
@@ -100,6 +102,8 @@ class Leader(Shard):
         return outcome
 
     def close(self) -> None:
+        if self._sets_interface:
+            os.environ.pop(INTERFACE, None)
         for process in self.processes:
             process.kill()
             process.wait()

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.answers.nulls import without_nulls
 from pipeline.errors import RowError, first_line
 from pipeline.openai import keys
 from pipeline.openai.keys import CHAT, PROMPT_KEY, check, shown
@@ -48,23 +49,11 @@ def read_line(cells: Cells) -> Line:
 
 def _read_body(cell: Any) -> Any:
     try:
-        return _without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell)
+        return without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell)
     except ValueError as error:
         raise RowError(f"body is not valid JSON: {first_line(error)}") from None
     except RecursionError:
         raise RowError("body is nested too deeply") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """OpenAI takes null for a key that is left out, and Arrow gives each struct the keys of all the others."""
-    if isinstance(value, list):
-        return [_without_nulls(each) if isinstance(each, dict) else each for each in value]
-    if not isinstance(value, dict):
-        return value
-    constants = {key: value[key] for key in ("const", "enum") if value.get(key) is not None}  # of a schema
-    kept = {key: constants.get(key) or _without_nulls(each) for key, each in value.items() if each is not None}
-    is_null_constant = "const" in value and kept.keys() <= {"title", "description"}
-    return kept | {"const": None} if is_null_constant else kept
 
 
 def _check_message(name: str, message: Any) -> None:

@@ -35,6 +35,8 @@ class JobSummary:
 
 def gather(folder: ResultFolder) -> list[JobSummary]:
     if sweep := folder.read_json("sweep.json"):
+        if not sweep["jobs"]:
+            raise Refusal(f"No job of the sweep in {folder.url} has finished yet.")
         return [
             _read_job(ResultFolder(f"{folder.url}/{job['folder']}"), job["folder"], job["settings"], job["exit_code"])
             for job in sweep["jobs"]

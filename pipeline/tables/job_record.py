@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +18,7 @@ from pipeline.tables.earlier import Earlier
 from pipeline.tables.identity import MAX_TOKENS, Identity, folder_for
 from pipeline.tables.journal import Journal
 from pipeline.tables.lock import Lease, SystemLock, lock_folder
-from pipeline.tables.result_folder import LINES, MEDIA_HASHES, ResultFolder, file_name
+from pipeline.tables.result_folder import LINES, LOG, MEDIA_HASHES, ResultFolder, file_name
 from pipeline.tables.results import Lineage
 
 MEND = "Choose another output.path, or replace it with output.overwrite=true."
@@ -124,6 +125,14 @@ class JobRecord:
         self.folder.write_json("metrics.json", metrics)
         data_bytes = sum(self._part_sizes.values())
         self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=asdict(lineage))
+
+    def add_to_log(self, lines: str) -> None:
+        """If it can be done. A full disk or a lost lock has its own message."""
+        if self.started:
+            with suppress(BrokenRun):
+                self._check_lock()
+                earlier = (self.folder.read(LOG) or b"") if self._resuming else b""
+                self.folder.write(LOG, earlier + lines.encode(errors="replace"))
 
     def close(self) -> None:
         lock, self._lock = self._lock, None

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
 LINES = "data.jsonl"
+LOG = "prefold.log"
 # The folders of numbered files, and what those are called.
 NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
 
@@ -144,7 +145,7 @@ class ResultFolder:
         """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
         ours = self.read_json("job.json") is not None
         self.read_json("metrics.json")
-        foreign = [MEDIA_HASHES] * (not ours and self.exists(MEDIA_HASHES))
+        foreign = [name for name in (MEDIA_HASHES, LOG) if not ours and self.exists(name)]
         for folder in NUMBERED:
             for name in self._listing(folder):
                 is_named_like_ours = _number(folder, name) is not None

@@ -1,5 +1,6 @@
 import datetime
 import json
+import logging
 import random
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 import pipeline
 from pipeline.errors import BrokenRun, Refusal
 from tests.support.checkpoints import save_tiny
-from tests.support.jobs import snapshot
+from tests.support.jobs import break_after, snapshot
 
 ROWS = [{"id": f"{i:03}", "text": f"{'passage ' * 5}{random.Random(i).randrange(5)} question {i}"} for i in range(60)]
 SMALL_WINDOWS = "prefix_match.window_size=8KiB"
@@ -166,6 +167,7 @@ def test_a_folder_belongs_to_one_job(run, tmp_path):
         "job.json",
         "metrics.json",
         "media.hashes",
+        "prefold.log",
         "data.parquet/part-00000000.parquet",
         "journal/segment-00000000.journal",
     ],
@@ -213,3 +215,21 @@ def test_a_column_that_parquet_cannot_store_is_refused(run, tmp_path):
 def test_a_result_inside_the_datasets_folder_is_not_input(run, write_rows, tmp_path):
     write_rows(ROWS[:2])
     assert len(run(tmp_path).table) == len(run(tmp_path).table) == 2
+
+
+def test_the_log_has_each_run_since_the_job_began(run, tmp_path, monkeypatch, caplog):
+    def lines():
+        return [line.split(" ", 1)[1] for line in (tmp_path / "job" / "prefold.log").read_text().splitlines()]
+
+    place = f"output.path={tmp_path}/job"
+    break_after(monkeypatch, 7)
+    with pytest.raises(BrokenRun):
+        run(ROWS, place)
+    monkeypatch.setattr("pipeline.job.Job.begin", lambda _: logging.getLogger("prefold").warning("Look out"))
+    run(ROWS, place)
+    first, *rest = lines()
+    assert first.startswith("Started on cpu") and first.endswith("with 0 of 60 rows done.")
+    assert [rest[0], *rest[2:]] == ["Error: broken off", "Look out", "Finished."]
+    assert caplog.messages == ["Look out"]
+    run(ROWS, place, "output.overwrite=true")
+    assert lines() == [first, "Look out", "Finished."]

@@ -10,7 +10,7 @@ import pytest
 from pipeline import machine
 from pipeline.config.compose import load_options
 from pipeline.config.sweep import expand_sweep
-from pipeline.errors import Refusal
+from pipeline.errors import Interrupted, Refusal
 from pipeline.report.__main__ import report
 from pipeline.report.summary import gather
 from pipeline.report.terminal import plain_console
@@ -142,3 +142,26 @@ def test_another_sweep_cannot_take_over_the_folder(sweep):
     with pytest.raises(Refusal, match="holds another sweep"):
         run_sweep(["cache.enabled=false,true", f"output.path={sweep[0]}"], None, plain_console(quiet=True))
     assert (sweep[0] / "sweep.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("finished", [0, 1])
+def test_an_interrupted_sweep_that_overwrites_resumes_with_what_it_had_not_replaced(tmp_path, monkeypatch, finished):
+    folder, launched, console = ResultFolder(str(tmp_path)), [], plain_console(quiet=True)
+    folder.write_json("sweep.json", {"arguments": ["of another sweep"], "jobs": []})
+    for number, status in enumerate(["complete", "running", "complete"]):
+        folder.write_json(f"{number}/job.json", {"status": status})
+
+    def launch(commands, *_):
+        launched.append([load_options(command[4:]).output.overwrite for command in commands])
+        yield from ((number, 0) for number in range(finished if len(launched) == 1 else len(commands)))
+        if len(launched) == 1:
+            raise Interrupted(2)
+
+    monkeypatch.setattr("pipeline.sweep._launched", launch)
+    arguments = ["sampling.seed=1,2,3", f"output.path={tmp_path}"]
+    with pytest.raises(Interrupted) as stop:
+        run_sweep([*arguments, "output.overwrite=true"], None, console)
+    assert stop.value.has_overwritten
+    for _ in range(2):
+        assert run_sweep([*arguments, "output.overwrite=false"], None, console) == 0
+    assert launched == [[True] * 3, [not finished, False, True], [False] * 3]

@@ -1,0 +1,37 @@
+"""What a run adds to the log in its result folder."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+
+from pipeline.errors import Interrupted, first_line
+
+MOST_WARNINGS = 100
+
+
+@contextmanager
+def logged(opening: str, keep: Callable[[str], None]) -> Iterator[None]:
+    """Gives `keep` the lines when the run ends: how it began, its warnings, and how it ended."""
+    lines, logger = [_stamped(opening)], logging.getLogger("prefold")
+
+    def note(record: logging.LogRecord) -> bool:
+        if len(lines) <= MOST_WARNINGS:
+            lines.append(_stamped(record.getMessage()))
+        return True
+
+    logger.addFilter(note)  # a handler would keep the warnings from the terminal
+    ending = "Finished."
+    try:
+        yield
+    except BaseException as error:
+        is_signal = isinstance(error, Interrupted | KeyboardInterrupt)
+        ending = "Interrupted." if is_signal else f"Error: {first_line(error)}"
+        raise
+    finally:
+        logger.removeFilter(note)
+        keep("".join([*lines, _stamped(ending)]))
+
+
+def _stamped(line: str) -> str:
+    return f"{datetime.now().astimezone().isoformat(timespec='seconds')} {line}\n"
