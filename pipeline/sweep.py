@@ -87,9 +87,7 @@ def _share(job: SweepJob, at_once: int) -> list[str]:
     hardware, executor = job.options.hardware, job.options.executor
     if executor.address:
         if not executor.workers:
-            raise Refusal(
-                "Each job would take the whole cluster. Give each its executor.workers, and on CPUs its hardware.threads."
-            )
+            raise Refusal("Each job would take the whole cluster. Set executor.workers, and on CPUs hardware.threads.")
         return []
     name = detect(hardware.device).name if hardware.backend == "auto" else hardware.backend
     shares = [f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]
