@@ -24,6 +24,8 @@ STAY_HERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
 }
+# With no dashboard nothing reads these, and they take the workers' time.
+UNWATCHED = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0, "event_stats": False}
 LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 
 
@@ -41,6 +43,7 @@ def connected(address: str | None, cores: int) -> Iterator[Cluster]:
         yield Cluster(_nodes, is_ours=False)
         return
     with ExitStack() as stack:
+        stack.enter_context(_environment({"RAY_DATA_USAGE_DISABLED": "1"}))  # read whenever a dataset starts
         with ExitStack() as starting:
             # Its C++ prints an alarming and harmless line for every pool of actors.
             starting.enter_context(_environment({LOG_LEVEL: os.environ.get(LOG_LEVEL, "fatal")}))
@@ -49,6 +52,7 @@ def connected(address: str | None, cores: int) -> Iterator[Cluster]:
                 starting.enter_context(_environment(_private(stack.enter_context(tempfile.TemporaryDirectory()))))
                 # A count of TPUs keeps it from asking a cloud for one.
                 settings = {"address": "local", "num_cpus": cores, "include_dashboard": False, "resources": {"TPU": 0}}
+                settings["_system_config"] = UNWATCHED
             import ray
 
             if not address:  # it reads that variable once, and may have been imported earlier

@@ -49,7 +49,7 @@ time.sleep(900)
 
 
 @contextmanager
-def loopback_only(home):
+def loopback_only(home, **settings):
     """Gives a function that starts a command in the namespace. Whatever it starts dies with the namespace."""
     require(sys.platform == "linux", "a network namespace")
     script = f"{tool('ip')} link set lo up && echo up && exec sleep 900"
@@ -58,7 +58,7 @@ def loopback_only(home):
     namespace = Path(f"/proc/{holder.pid}/ns/net").readlink()
     assert namespace != Path("/proc/self/ns/net").readlink()  # all that is in it gets killed
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = os.environ | STAY_HERE | {"HOME": str(home), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | settings | {"HOME": str(home), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
     environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
     def start(*command):
@@ -101,8 +101,12 @@ def wait_until(condition, process=None):
 def test_a_ray_of_its_own_gives_the_local_bits_and_leaves_nothing_running(run, tiny, write_rows, tmp_path):
     local, folder = run(ROWS, *OPTIONS), tmp_path / "job"
     job = [f"dataset={write_rows(ROWS)}", f"model={tiny}", "hardware=cpu", f"output.path={folder}", *OPTIONS]
-    with loopback_only(tmp_path) as start:
+    with loopback_only(tmp_path, RAY_PROMETHEUS_HOST="http://127.0.0.1:6398") as start:
+        prometheus = start(sys.executable, "-um", "http.server", "-b", "127.0.0.1", "-d", tmp_path, 6398)
+        assert prometheus.stdout.readline().startswith("Serving")
         output = ended(start(sys.executable, "-m", "pipeline", *job, "executor=ray", "executor.workers=2"))
+        prometheus.kill()
+        assert not prometheus.communicate()[0]  # Ray Data asks it for figures when it collects its usage
         wait_until(lambda: not any(start.members()))
     assert not re.search("Traceback|Warning| E ", output), output
     assert steady(pq.read_table(folder / "data.parquet")) == steady(local.table)
@@ -131,7 +135,7 @@ def test_on_two_nodes_a_worker_a_node_and_then_the_driver_die(run_graph, tiny, t
 
     # Sorted as text, these lie in the middle of the two parcels, and the last at the end of the second.
     (tmp_path / "closed").write_text(" 15?, 28?, 9?")
-    with loopback_only(tmp_path) as start:
+    with loopback_only(tmp_path, **STAY_HERE) as start:
         nodes_process = start(sys.executable, "-c", TWO_NODES)
         assert any(line == "ready\n" for line in nodes_process.stdout)
         driver = start(sys.executable, "-m", "pipeline", *job, "executor.parcel_rows=75")
