@@ -139,6 +139,7 @@ class SamplingOptions:
     logprobs_mode: Literal["raw", "processed"] = "raw"
     stop_repetition: Flag = False
     json_schema: Annotated[Text, BeforeValidator(_as_json)] | None = None  # a file, or the schema as JSON
+    json_whitespace: Literal["natural", "compact"] | None = None  # None is natural
     regex: Text | None = None
     reasoning: Flag | None = None
     # Each is a JSON object: a `_target_` and its settings.

@@ -1,5 +1,6 @@
 """How each row is to be continued, and the columns that its tokens become."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -12,7 +13,7 @@ from pipeline.answers.processors import Chain, UserProcessor
 from pipeline.answers.reading import Reading
 from pipeline.answers.row_settings import RowSettings
 from pipeline.answers.schema_text import Unenforceable, read_schema
-from pipeline.answers.shape import JSON, Shape, arrow_type, parse
+from pipeline.answers.shape import JSON, Shape, arrow_type
 from pipeline.answers.thinking import AfterThought, Block, Thoughts, thinks
 from pipeline.answers.vocabulary import Vocabulary
 from pipeline.engine.request import Ending, Request
@@ -35,6 +36,7 @@ LOGPROBS = pa.field("logprobs", pa.list_(pa.float32()))
 TOP_LOGPROBS = pa.field("top_logprobs", pa.list_(pa.list_(pa.struct({"token": pa.int32(), "logprob": pa.float32()}))))
 REASONING = pa.field("reasoning", pa.string())
 REMEMBERED_GRAMMARS = 64
+MOST_WARNINGS = 20  # about schemas, as every row may have its own
 
 
 class Plan(NamedTuple):
@@ -43,6 +45,7 @@ class Plan(NamedTuple):
     steering: Steering
     reading: Reading
     shape: Shape | None  # of `parsed`, if the row has one
+    grammar: "Grammar | None"
 
 
 class Generation:
@@ -60,6 +63,8 @@ class Generation:
         self._grammar = lru_cache(REMEMBERED_GRAMMARS)(self._new_grammar)
         self._rules = lru_cache(REMEMBERED_GRAMMARS)(self._new_rules)
 
+        self._whitespace = sampling.json_whitespace or "natural"
+        self._warnings: set[str] = set()
         self._schema_option = sampling.json_schema
         try:
             self._sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
@@ -115,10 +120,10 @@ class Generation:
             "reasoning": thought,
             "error": request.error,
         }
-        if text is not None and plan.reading.is_constrained:
+        if text is not None and plan.grammar:
             try:
                 _check_whole(request, in_thought=thought is not None and not text)
-                values["parsed"] = plan.shape and parse(text, plan.shape)
+                values["parsed"] = plan.grammar.parse(text, plan.shape)
             except RowError as error:
                 values["error"] = f"decode: {error}"
         return values
@@ -139,7 +144,7 @@ class Generation:
         ending, constraint, reading = self._rules(grammar, sampling.stop or (), sampling.ignore_eos, block)
         steering = Steering(constraint, Chain(self._processors) if self._processors else None)
         fits_column = grammar and sampling.json_schema and self._shape in (JSON, grammar.shape)
-        return Plan(sampling, ending, steering, reading, self._shape if fits_column else None)
+        return Plan(sampling, ending, steering, reading, self._shape if fits_column else None, grammar)
 
     def _new_rules(
         self, grammar: "Grammar | None", stops: tuple[str, ...], ignore_eos: bool, block: Block
@@ -156,8 +161,17 @@ class Generation:
 
     def _new_grammar(self, schema: str | None, regex: str | None) -> "Grammar | None":
         if schema:
-            return self._compiler.schema(schema)
+            grammar = self._compiler.schema(schema, self._whitespace)
+            self._warn(grammar.warnings)
+            return grammar
         return self._compiler.regex(regex) if regex else None
+
+    def _warn(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            if warning not in self._warnings and len(self._warnings) < MOST_WARNINGS:
+                self._warnings.add(warning)
+                last = " Further warnings about schemas are not shown." if len(self._warnings) == MOST_WARNINGS else ""
+                logging.getLogger("prefold").warning(f"Warning: {warning}{last}")
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -3,17 +3,19 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from pipeline.answers.schema_check import plain_schema
 from pipeline.answers.schema_closing import closed_schema
 from pipeline.answers.schema_text import Unenforceable, parse_schema
-from pipeline.answers.shape import JSON, Shape, shape_of
+from pipeline.answers.shape import JSON, Shape, parse, shape_of
 from pipeline.answers.vocabulary import Vocabulary
 from pipeline.errors import RowError
 from pipeline.models.checkpoint import Checkpoint
+
+Whitespace = Literal["natural", "compact"]
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _CONTROL = b"\xff"  # starts a token that is never text
@@ -52,9 +54,14 @@ class Grammar:
     start: LLMatcher
     end_token: int
     shape: Shape
+    warnings: tuple[str, ...] = ()
 
     def __call__(self) -> Matcher:
         return Matcher(self.start.deep_copy(), self.end_token)
+
+    def parse(self, text: str, shape: Shape | None) -> Any:
+        """Check a finished answer, and return its value in `shape`, if there is one. Raises `RowError`."""
+        return parse(text, shape) if shape else None
 
 
 class Compiler:
@@ -71,7 +78,7 @@ class Compiler:
         self._allows_space = bool(vocabulary.leading_space)
         self._tokenizer = LLTokenizer(_Tokens(vocabulary, size, ends), eos_token=ends)  # type: ignore[arg-type]
 
-    def schema(self, text: str) -> Grammar:
+    def schema(self, text: str, whitespace: Whitespace) -> Grammar:
         plain = plain_schema(parse_schema(text))
         if '"oneOf":' in json.dumps(plain):  # its branches must exclude each other as written, not only once closed
             _validate(_json_rule(plain))
