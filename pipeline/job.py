@@ -37,7 +37,7 @@ NOT_SHAPING = {
         "prompt.template",
         "prompt.file",
     ),
-    *("sampling.json_schema", "classify.choices"),
+    *("sampling.json_schema", "sampling.json_whitespace", "classify.choices"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
@@ -55,6 +55,7 @@ class Job:
         self.metrics = metrics
         self.steps: list[ModelStep] = []
         self.facts: dict[str, Any] = {}  # what stages know to shape the table, beyond the options
+        self.notes: list[str] = []  # what planning has to tell the user
         self.answer: str | None = None  # the column to show when the job ends
         self.lines: Callable[[], Iterable[bytes]] | None = None  # of `data.jsonl`, from the finished table
         self._hosts: dict[object, ModelHost] = {}

@@ -1,6 +1,7 @@
 """Runs one job, from checked options to a finished folder."""
 
-from contextlib import closing
+import logging
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from rich.console import Console
 from pipeline import machine
 from pipeline.backends.hardware import detect
 from pipeline.cluster.executor import RayExecutor
+from pipeline.compatibility import LATEST_VERSION
 from pipeline.config.compose import default_model
 from pipeline.dag.build import plan_stages
 from pipeline.dag.executor import LocalExecutor
@@ -26,6 +28,7 @@ from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.tables.dataset import Dataset
+from pipeline.tables.identity import candidate_folders, folder_for
 from pipeline.tables.result_folder import ResultFolder
 
 
@@ -50,8 +53,7 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
         if options.executor.backend == "ray":
             raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
     graph = Graph(options.dag)
-    job = Job(options, Dataset(options.dataset), Metrics(started_at), kept)
-    stages = plan_stages(graph, job)
+    job, stages = _plan(graph, options, started_at, kept)
     models = {step.options.model.path for step in job.steps if not step.follows}
     if options.model.path not in models and options.model.path != default_model():
         raise Refusal("model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME.")
@@ -75,6 +77,26 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
     return Result(url, metrics, options.output.table_format)
 
 
+def _plan(graph: Graph, options: Options, started_at: float, kept: ModelHost | None) -> tuple[Job, list[Stage]]:
+    """With an earlier release's behaviour, if that release began this job's folder."""
+    dataset = Dataset(options.dataset)
+    # A dry run has no identity, since that hashes the weights.
+    begun = [] if options.dry_run else candidate_folders(options.output, dataset.name)
+    begun = [stored for stored in begun if stored.identity.facts.get("dataset content") == dataset.fingerprint]
+    versions = {stored.behaviour_version for stored in begun}
+    for version in sorted(versions, reverse=True) if versions != {LATEST_VERSION} else ():
+        with suppress(Refusal):  # another version may not refuse it
+            job = Job(options, dataset.as_of(version), Metrics(started_at), kept)
+            stages = plan_stages(graph, job)
+            identity, url = job.identity, folder_for(job.identity, options.output, dataset.name)
+            for stored in begun:
+                is_same = not identity.differences(stored.identity) or identity.only_allows_more_tokens(stored.identity)
+                if (stored.url, stored.behaviour_version) == (url, version) and is_same:
+                    return job, stages
+    job = Job(options, dataset, Metrics(started_at), kept)
+    return job, plan_stages(graph, job)
+
+
 def _introduce(job: Job, console: Console) -> None:
     hardware, steps = job.options.hardware, job.steps
     if hardware.backend == "auto":
@@ -83,6 +105,8 @@ def _introduce(job: Job, console: Console) -> None:
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.backends[0].device}")
     if any(step.checkpoint.family and step.options.media.enabled and not step.loader for step in steps):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
+    for note in dict.fromkeys([*job.notes, *job.dataset.behaviour.notes()]):
+        logging.getLogger("prefold").warning(f"Note: {note}")
 
 
 def _executor(job: Job, stages: list[Stage]) -> LocalExecutor | RayExecutor:

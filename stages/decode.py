@@ -5,12 +5,15 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.answers.generation import Generation, Plan
+from pipeline.compatibility import JSON_WHITESPACE
 from pipeline.dag.graph import Graph, Node
 from pipeline.engine.assemble import check_speculation
 from pipeline.engine.engine import Answer
+from pipeline.errors import Refusal
 from pipeline.job import Job
 from pipeline.model_step import Reply
 from pipeline.openai.requests import is_request_file
+from pipeline.options import SamplingOptions
 from pipeline.prompts.built import Cells
 from stages.answering import Answering, Sample
 
@@ -37,7 +40,7 @@ class Decode(Answering):
         check_speculation(step.options, checkpoint)
         if not (sampling.json_schema or sampling.regex or sampling.processors):
             step.groups_used.add("speculation")  # rows under a constraint are never guessed for
-        self.generation = Generation(sampling, checkpoint, step.columns)
+        self.generation = Generation(self._with_whitespace(sampling), checkpoint, step.columns)
         self.columns, self.samples_of_each = self.generation.columns, sampling.n
         self.job.facts |= step.facts(self.generation.identity)
         self.answer = step.column("parsed" if sampling.json_schema else "generated_text")
@@ -56,6 +59,18 @@ class Decode(Answering):
 
     def read(self, answer: Answer, asked: Plan) -> list[Sample]:
         return [self.generation.values(asked, each) | {"spoken_language": answer.language} for each in answer.samples]
+
+    def _with_whitespace(self, sampling: SamplingOptions) -> SamplingOptions:
+        """Settles `json_whitespace`, whose default depends on the release that began the folder."""
+        step, whitespace = self.step, sampling.json_whitespace
+        if not (sampling.json_schema or sampling.json_schema_column or step.takes_requests):
+            if whitespace:
+                raise Refusal("sampling.json_whitespace needs sampling.json_schema or sampling.json_schema_column.")
+            return sampling
+        whitespace = whitespace or ("natural" if self.job.dataset.behaviour.has(JSON_WHITESPACE) else "compact")
+        if whitespace == "natural":  # the first release wrote compact JSON, and had no such fact
+            self.job.facts |= step.facts({"sampling.json_whitespace": whitespace})
+        return replace(sampling, json_whitespace=whitespace)
 
     def _reply(self, tokens: list[int], row: Cells, prompt: list[int]) -> list[int]:
         return self.generation.plan(row, prompt).reading.reply(tokens)

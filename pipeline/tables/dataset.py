@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,7 @@ import pyarrow as pa
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
+from pipeline.compatibility import LATEST_VERSION, Behaviour
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.tables.columnar import ColumnarReader
@@ -50,8 +52,9 @@ APPLIES_TO = {
 class Dataset:
     lineage: Lineage | None  # of a result folder
 
-    def __init__(self, options: DatasetOptions) -> None:
+    def __init__(self, options: DatasetOptions, behaviour_version: int = LATEST_VERSION) -> None:
         self._options, self._path = options, options.path
+        self.behaviour = Behaviour(behaviour_version)  # of the job that reads it
         self._folders: list[tuple[int, str]] | None = None
         with self._failing_as(Refusal):
             self.lineage, self.files = find_result(options) or (None, find_files(options))
@@ -119,6 +122,14 @@ class Dataset:
                 row += len(chunk.rows)
                 yield chunk
         self._folders = folders
+
+    def as_of(self, behaviour_version: int) -> "Dataset":
+        """The dataset as an earlier release read it. The files are scanned again only if that makes a difference."""
+        if self.behaviour.relevant:
+            return Dataset(self._options, behaviour_version)
+        same = copy(self)
+        same.behaviour = Behaviour(behaviour_version)
+        return same
 
     def outline(self) -> "Dataset":
         """All but the rows, for a process that plans the same job and cannot reach the files."""

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
+from pipeline.compatibility import FIRST_VERSION
 from pipeline.errors import PipelineError
 from pipeline.options import OutputOptions
 from pipeline.tables.result_folder import ResultFolder
@@ -45,9 +46,32 @@ def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) ->
     return str(own)
 
 
+class StoredJob(NamedTuple):
+    url: str
+    identity: Identity
+    behaviour_version: int
+
+
+def candidate_folders(options: OutputOptions, dataset_name: str) -> list[StoredJob]:
+    """The folders in which a job on this dataset might go on."""
+    if options.overwrite:
+        return []
+    return list(_stored_jobs([options.path] if options.path else _default_folders(dataset_name)))
+
+
+def _default_folders(dataset_name: str) -> list[str]:
+    return sorted(map(str, OUTPUTS.glob(f"{dataset_name}-*")))
+
+
+def _stored_jobs(urls: list[str]) -> Iterator[StoredJob]:
+    for url in urls:
+        with suppress(PipelineError, KeyError):  # claiming the folder reports what is wrong with it
+            record = ResultFolder(url).read_json("job.json") or {}
+            if record.get("gave_up") != "with no answers":
+                yield StoredJob(url, Identity(record["identity"]), record.get("behaviour_version", FIRST_VERSION))
+
+
 def _with_fewer_tokens(identity: Identity, dataset_name: str) -> Iterator[tuple[int, Path]]:
-    for path in OUTPUTS.glob(f"{dataset_name}-*"):
-        with suppress(PipelineError, KeyError):
-            other = Identity((ResultFolder(str(path)).read_json("job.json") or {})["identity"])
-            if identity.only_allows_more_tokens(other):
-                yield sum(value for key, value in other.facts.items() if key.endswith(MAX_TOKENS)), path
+    for url, other, _ in _stored_jobs(_default_folders(dataset_name)):
+        if identity.only_allows_more_tokens(other):
+            yield sum(value for key, value in other.facts.items() if key.endswith(MAX_TOKENS)), Path(url)

@@ -54,6 +54,7 @@ class JobRecord:
             "status": "running",
             "rows_done": 0,
             "rows_total": dataset.rows,
+            "behaviour_version": dataset.behaviour.version,
             "config": config,
         }
 

@@ -1,0 +1,41 @@
+"""Changes of behaviour between releases. A result folder keeps the behaviour that it was begun with."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FIRST_VERSION, LATEST_VERSION = 1, 2
+
+
+class Change(NamedTuple):
+    """Something that gives other answers or columns than an earlier release did, for the same command."""
+
+    since: int  # the first behaviour version that has it
+    before: str  # what a job without it does
+    option: str = ""  # what asks for it by name
+
+
+JSON_WHITESPACE = Change(2, "writes JSON without whitespace", "sampling.json_whitespace=natural")
+
+
+@dataclass
+class Behaviour:
+    """The behaviour version of one job, and the changes that turned out to concern it."""
+
+    version: int = LATEST_VERSION
+    relevant: set[Change] = field(default_factory=set)
+
+    def has(self, change: Change) -> bool:
+        """Ask only where the answer matters, since the user is told of each change that a job goes without."""
+        self.relevant.add(change)
+        return self.version >= change.since
+
+    def notes(self) -> list[str]:
+        notes = []
+        for change in sorted(self.relevant):
+            if change.since > self.version:
+                option = f"{change.option} and " if change.option else ""
+                notes.append(
+                    f"An earlier Prefold began this folder, so the job still {change.before}. "
+                    f"For the new behaviour, give {option}output.overwrite=true or another output.path."
+                )
+        return notes
