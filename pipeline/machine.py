@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -35,8 +36,34 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (CGROUPS / controllers / folder for folder in (inner, *inner.parents))
 
 
+class Room(NamedTuple):
+    """The bytes that one limit leaves to this process."""
+
+    size: int
+    limit: str
+
+    def __str__(self) -> str:
+        return f"{self.limit} leaves {in_units(max(self.size, 0))}"
+
+
+def in_units(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def free_memory() -> int:
-    free: int = psutil.virtual_memory().available
+    """What can be taken without making anything swap."""
+    available: int = psutil.virtual_memory().available
+    return max(min([available, *(room.size for room in _limits())]), 0)
+
+
+def room() -> Room:
+    """The most that can be taken, if other programs go to swap. macOS adds swap as it needs it."""
+    memory = psutil.virtual_memory()
+    most = memory.total if sys.platform == "darwin" else memory.available + psutil.swap_memory().free
+    return min([Room(most, "this machine's memory"), *_limits()])
+
+
+def _limits() -> Iterator[Room]:
     for group in _control_groups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
@@ -45,8 +72,14 @@ def free_memory() -> int:
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             # Cached files count as used, but give way.
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-            free = min(free, int(limit[0]) - int(used[0]) + files)
-    return max(free, 0)
+            size = int(limit[0])
+            yield Room(size - int(used[0]) + files, f"the container's limit of {in_units(size)}")
+    status = _words(Path("/proc/self/status"))
+    for flag, kind, counter in (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:")):
+        size = resource.getrlimit(kind)[0]
+        if size != resource.RLIM_INFINITY and counter in status:
+            taken = int(status[status.index(counter) + 1]) * 1024
+            yield Room(size - taken, f"the limit of {in_units(size)} from ulimit {flag}")
 
 
 def usable_cores() -> int:

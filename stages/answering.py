@@ -12,6 +12,7 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
 from pipeline.job import Job
+from pipeline.models.heads import fault_in_config
 from pipeline.tables.columns import cells, with_columns
 from stages.prefill import Prefill
 from stages.prefix_match import PrefixMatch
@@ -31,6 +32,7 @@ class Answering(Stage):
 
     runs_model = True
     takes_handles = True
+    needs_logits = True
     columns: Sequence[str] = ()  # the cells that `ask` reads
     failure: Sample = {}  # noqa: RUF012
 
@@ -60,6 +62,9 @@ class Answering(Stage):
     def read(self, answer: Answer, asked: Any) -> list[Sample]: ...
 
     def plan(self, schema: pa.Schema) -> pa.Schema:
+        checkpoint = self.step.checkpoint
+        if self.needs_logits and (fault := fault_in_config(checkpoint.name, checkpoint.config)):
+            raise Refusal(f"{fault}.")
         self._fields = [*self.prepare(), *FIELDS]
         self.adds = self.step.fields(self._fields)
         self._rows: dict[int, tuple[pa.RecordBatch, int, Any]] = {}
@@ -67,6 +72,8 @@ class Answering(Stage):
         return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:
+        if self.needs_logits and (fault := self.step.checkpoint.head_fault):  # planning fetches no weights
+            raise Refusal(f"{fault}.")
         for batch in batches:
             yield self._joined(self._request(batch) + self._collect())
             while self._is_full(batch):

@@ -12,6 +12,8 @@ EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: 
 class Embed(Answering):
     """Gives each prompt's final hidden state, pooled."""
 
+    needs_logits = False
+
     def prepare(self) -> list[pa.Field]:
         step = self.step
         step.refuse_speech("embed")

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
+from pipeline import machine
 from pipeline.backends.protocol import Backend
 from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
@@ -17,6 +18,7 @@ from pipeline.engine.tiering import check_tiers, open_cache
 from pipeline.engine.transcriber import Transcriber
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
+from pipeline.models import footprint, heads
 from pipeline.models.adapted_decoder import AdaptedDecoder
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.decoder import Decoder
@@ -30,6 +32,7 @@ from pipeline.options import CacheOptions, ModelOptions, Options, SpeculationOpt
 AMPLE_POOL_TOKENS = 2**18
 AMPLE_ROW_TOKENS = 2**10
 DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
+DRAFT_OPTION = "speculation.model"
 LARGEST_POOL_TOKENS = 2**30  # slots are 32-bit
 WAVE_TOKENS = 2**12  # of the prompts that start together on the plain route
 
@@ -50,10 +53,10 @@ class Loaded:
         self.model = self.encoder = self.cache = None
 
 
-def open_model(options: Options) -> tuple[Checkpoint, Backend]:
+def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Backend]:
     """Refuses what cannot run, before any weight is fetched."""
     check_hardware(options)
-    checkpoint = Checkpoint(options.model, options.media)
+    checkpoint = Checkpoint(options.model, options.media, option)
     backend = backend_for(checkpoint, options)
     if checkpoint.architecture.quantised:
         if not backend.reads_quantised:
@@ -85,7 +88,10 @@ def assemble_engine(
     """Without a `loader` no row has media, and the encoder is not loaded. It takes one of `models` shares of memory."""
     architecture, family, embedder, loaded = checkpoint.architecture, checkpoint.family, None, loaded or Loaded()
     speculator = _open_speculator(checkpoint, backend, options, models)
-    mend = "The model does not fit in memory. Use a smaller one."
+    if not loaded.model:
+        footprint.check_fits(checkpoint, backend, options.model.precision, bool(loader))
+    size = machine.in_units(footprint.loaded_bytes(checkpoint, backend, options.model.precision, bool(loader)))
+    mend = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model = loaded.model or _load(checkpoint, backend, options)
         options = _without_pages(checkpoint, options, model.not_paged) if model.not_paged else options
@@ -109,7 +115,6 @@ def assemble_engine(
 
 def _load(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
     architecture, weights = checkpoint.architecture, checkpoint.weights
-    weights.check_unchanged()  # their hash may have been taken long ago
     if architecture.is_general:  # these imports take seconds
         from pipeline.models.general.modules import Modules
         from pipeline.models.general.routes import open_general
@@ -146,9 +151,11 @@ def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
         raise Refusal(
             f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
         )
-    small = Checkpoint(ModelOptions(speculation.model)) if speculation.model else None
+    small = Checkpoint(ModelOptions(speculation.model), option=DRAFT_OPTION) if speculation.model else None
     if small and (small.family or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
         raise Refusal(f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}.")
+    if small and (fault := heads.fault_in_config(small.name, small.config)):
+        raise Refusal(f"{DRAFT_OPTION}: {fault}.")
 
 
 def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options, models: int) -> Speculator | None:
@@ -160,7 +167,9 @@ def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options,
         hardware = replace(options.hardware, tensor_parallel=1)
         own = replace(options, model=model, hardware=hardware, speculation=SpeculationOptions())
         own = replace(own, cache=CacheOptions(page_size=cache.page_size, dtype=cache.dtype, host_size=0))
-        small, its_backend = open_model(own)
+        small, its_backend = open_model(own, DRAFT_OPTION)
+        if small.head_fault:
+            raise Refusal(f"{DRAFT_OPTION}: {small.head_fault}.")
         engine = assemble_engine(small, its_backend, own, models=models * DRAFT_POOL_DIVISOR)
         vocabulary = min(each.architecture.vocabulary_size for each in (small, checkpoint))
         drafter = ModelDrafter(engine, small.architecture.context_length, vocabulary, its_backend.close)

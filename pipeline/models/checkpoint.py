@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.models import heads, hub
 from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
 from pipeline.models.families import FAMILIES, family_of
 from pipeline.models.families.family import Family, Files
+from pipeline.models.file_versions import FileVersions
 from pipeline.models.weights import Weights
 from pipeline.options import MediaOptions, ModelOptions
 
@@ -36,22 +37,26 @@ CODE_FILES = ["*.py"]
 
 
 class Checkpoint:
-    def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA) -> None:
+    def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA, option: str = "model") -> None:
+        """`option` is the one that named the model, for messages."""
         if not options.path:
             raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
-        self.name = options.path
+        self.name, self._option = options.path, option
         self.folder = Path(options.path).expanduser()
         self.trusts_code = options.trust_remote_code
-        self._descriptions = DESCRIPTION_FILES + CODE_FILES * self.trusts_code
+        patterns = DESCRIPTION_FILES + CODE_FILES if self.trusts_code else DESCRIPTION_FILES
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             with disable_progress_bars():
-                self.folder = self._download(self._descriptions, options.revision)
+                self.folder = hub.download(self.name, patterns, options.revision, option)
         elif options.revision:
             raise Refusal(f"model.revision applies to hub models, and {self.name} is a folder.")
 
         if not (self.folder / "config.json").is_file():
             raise Refusal(f"{self.name} has no config.json, so it is not a transformers checkpoint.")
+        descriptions = sorted(file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file())
+        versions = FileVersions(descriptions)
+        self._read_descriptions(descriptions)
         model_type = self._json("config.json").get("model_type")
         is_built_in = model_type in (*MODEL_TYPES, *FAMILIES)
         self._check_known(model_type)
@@ -69,6 +74,7 @@ class Checkpoint:
         self.architecture = self._read_architecture(model_type)
         self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
         self._check_media_options(media)
+        versions.check(descriptions)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -86,7 +92,7 @@ class Checkpoint:
         shards = self._json("model.safetensors.index.json").get("weight_map", {}).values()
         names = sorted(set(shards)) or ["model.safetensors"]
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
-            self._download(names, revision=self.folder.name)  # a snapshot's folder is named for its commit
+            hub.download(self.name, names, self.folder.name, self._option)  # a snapshot is named for its commit
         for name in names:
             if not (self.folder / name).is_file():
                 raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
@@ -95,17 +101,36 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the content of every file that shapes answers."""
-        digest = xxhash.xxh3_128()
-        descriptions = sorted(file for pattern in self._descriptions for file in self.folder.glob(pattern))
-        for file in filter(Path.is_file, descriptions + self.weights.files):
+        digest = self._descriptions_digest.copy()
+        for file in filter(Path.is_file, self.weights.files):
             with file.open("rb") as stream:
                 while block := stream.read(2**20):
                     digest.update(block)
+        self.weights.check_unchanged()
         return digest.hexdigest()
+
+    @cached_property
+    def head_fault(self) -> str | None:
+        """Why it has no next-token logits, or None if it has. This fetches the weights."""
+        fault = heads.fault_in_config(self.name, self.config)
+        return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
 
     def use_weights(self, files: list[Path]) -> None:
         self.weights = Weights(files, self.family.renames if self.family else {})
         vars(self).pop("fingerprint", None)
+
+    def _read_descriptions(self, files: list[Path]) -> None:
+        """At once, so that the hash is of what was loaded, whatever becomes of the files."""
+        self._descriptions_digest = xxhash.xxh3_128()
+        self._descriptions: dict[str, bytes] = {}
+        for file in files:
+            try:
+                content = file.read_bytes()
+            except OSError as error:
+                raise Refusal(f"Cannot read {file}: {error}") from None
+            self._descriptions_digest.update(content)
+            if file.name != "tokenizer.json":  # large, and read only by transformers
+                self._descriptions[file.name] = content
 
     def _check_known(self, model_type: Any) -> None:
         has_code = bool(self._json("config.json").get("auto_map"))
@@ -160,16 +185,7 @@ class Checkpoint:
                 raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
 
     def _json(self, name: str) -> dict[str, Any]:
-        file = self.folder / name
         try:
-            return dict(json.loads(file.read_bytes())) if file.exists() else {}
-        except (ValueError, TypeError, OSError) as error:
-            raise Refusal(f"Cannot read {file}: {error}") from None
-
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # the hub client lets its HTTP library's errors through
-            raise Refusal(
-                f"model={self.name} is not a preset or a folder, and the hub did not supply it: {first_line(error)}"
-            ) from None
+            return dict(json.loads(self._descriptions.get(name, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise Refusal(f"Cannot read {self.folder / name}: {error}") from None

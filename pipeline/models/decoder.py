@@ -32,8 +32,13 @@ class Decoder(PagedModel):
         architecture, weights = self.architecture, self._weights
         embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
         tied = architecture.tied_head and "lm_head.weight" not in weights
-        self.head = self.backend.matrix([weights.matrix(embedding if tied else "lm_head", *shape)])
-        self.embedding = self.backend.table(weights.matrix(embedding, *shape), self.head if tied else None)
+        head = weights.matrix(embedding if tied else "lm_head", *shape)
+        self.head = self.backend.matrix([head])
+        if tied:
+            self.embedding = self.backend.table(head, self.head)
+        else:
+            del head  # before the next large tensor is read
+            self.embedding = self.backend.table(weights.matrix(embedding, *shape))
 
     def _load_layers(self) -> None:
         loader = LayerLoader(self.architecture, self._weights, self.backend, self.fuses_gate)

@@ -86,13 +86,13 @@ def _each(mixture: Mixture, module: str, hidden: int, weights: Weights) -> Itera
         return weights.get(gate, size, hidden), weights.get(up, size, hidden), weights.get(down, hidden, size)
 
     size, shared = mixture.size, mixture.routing.shared
-    for number in range(mixture.experts):
-        if mixture.is_stacked:
-            gate, up = weights.halves(f"{module}.experts.gate_up_proj", mixture.experts, hidden, size)
-            down = weights.get(f"{module}.experts.down_proj", mixture.experts, size, hidden)
-            yield gate[number].T.contiguous(), up[number].T.contiguous(), down[number].T.contiguous()
-        else:
-            yield mlp(f"experts.{number}", size)
+    if mixture.is_stacked:
+        gates, ups = weights.halves(f"{module}.experts.gate_up_proj", mixture.experts, hidden, size)
+        downs = weights.get(f"{module}.experts.down_proj", mixture.experts, size, hidden)
+        for gate, up, down in zip(gates, ups, downs, strict=True):
+            yield gate.T.contiguous(), up.T.contiguous(), down.T.contiguous()
+    else:
+        yield from (mlp(f"experts.{number}", size) for number in range(mixture.experts))
     if shared:
         gate, up, down = mlp("shared_expert" if mixture.is_stacked else "shared_experts", shared * size)
         yield from zip(

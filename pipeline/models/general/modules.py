@@ -34,7 +34,7 @@ class Modules:
             self.model, found = type(empty).from_pretrained(
                 None,
                 config=empty.config,
-                state_dict=weights.everything(),
+                state_dict=weights.in_float32(),
                 dtype=self.dtype,
                 attn_implementation="eager",
                 output_loading_info=True,

@@ -1,0 +1,29 @@
+"""Notices that a checkpoint's file has changed since it was first read."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from pipeline.errors import Refusal
+
+
+class FileVersions:
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._versions = {file: _version(file) for file in files}
+
+    def check(self, files: Iterable[Path]) -> None:
+        """Call it after reading. If it passes, what was read is of the first version."""
+        for file in files:
+            if _version(file) != self._versions[file]:
+                raise Refusal(
+                    f"The model's files in {file.parent} have changed since they were first read, {file.name} among "
+                    "them. Start again once nothing is writing there."
+                )
+
+
+def _version(file: Path) -> tuple[int, int, int] | None:
+    """`cp -p` and `rsync` can keep the size and the modification time, but not the change time."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

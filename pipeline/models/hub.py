@@ -1,0 +1,34 @@
+"""Downloads a model's files from the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+
+from pipeline.errors import Refusal, first_line
+
+# The hub answers 401 for a repository that does not exist too, so that private names stay secret.
+WITHHELD = (401, 403, 404)
+
+
+def download(name: str, patterns: list[str], revision: str | None, option: str) -> Path:
+    """The folder of the snapshot. `option` is the one that gave the name."""
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except RevisionNotFoundError:
+        raise Refusal(f"{name} has no revision {revision!r} on the hub. Check model.revision.") from None
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        subject = f"{option}={name} is not a preset or a folder, and the hub did not supply it"
+        if (status := _status(error)) in WITHHELD:
+            raise Refusal(
+                f"{subject} (HTTP {status}). Check the spelling. If the model is gated or private, accept its licence "
+                f"at https://huggingface.co/{name}, and set HF_TOKEN to a token that may read it."
+            ) from None
+        raise Refusal(f"{subject}: {first_line(error)}") from None
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The client reports some of the hub's answers as the cause of a missing local file."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error.response.status_code if error else None
