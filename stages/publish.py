@@ -15,6 +15,8 @@ HELD_SECONDS = 2.0
 class Publish(Answering):
     """Computes each prompt for `cache.storage`. A row is done once its keys and values are there."""
 
+    needs_logits = False
+
     def prepare(self) -> list[pa.Field]:
         step, cache = self.step, self.job.options.cache
         step.refuse_speech("publish its prompts")

@@ -35,6 +35,8 @@ class Asked:
 class Respond(Decode):
     """Answers the request lines of an OpenAI batch file. A line is one row, however many choices or inputs it has."""
 
+    needs_logits = False  # the lines may all ask for embeddings
+
     def prepare(self) -> list[pa.Field]:
         self._refuse_what_cannot_apply()
         step, fields = self.step, super().prepare()
@@ -107,6 +109,8 @@ class Respond(Decode):
         return super()._collect()
 
     def _plans(self, line: Line, prompts: list[Any]) -> list[Plan]:
+        if fault := self.step.checkpoint.head_fault:
+            raise RowError(fault)
         sampling = sampling_of(line, self.step.options.sampling)
         adjustment = adjustment_of(line, self.step.checkpoint.architecture.vocabulary_size)
         try:
