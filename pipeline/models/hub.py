@@ -29,6 +29,8 @@ def download(name: str, patterns: list[str], revision: str | None, option: str) 
 
 def _status(error: BaseException | None) -> int | None:
     """The client reports some of the hub's answers as the cause of a missing local file."""
-    while error and not isinstance(error, HfHubHTTPError):
+    while error:
+        if isinstance(error, HfHubHTTPError):
+            return error.response.status_code
         error = error.__cause__
-    return error.response.status_code if error else None
+    return None
