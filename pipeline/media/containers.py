@@ -51,8 +51,10 @@ def open_container(data: bytes) -> Iterator["InputContainer"]:
         raise RowError("the file is empty")
     if HEIC.match(data):  # FFmpeg would give one tile of it as a clip
         raise RowError("HEIC pictures are not supported; convert them to JPEG")
+    # Before version 19, which has no such argument, PyAV fails on a tag that is not UTF-8.
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     with failing_as("it is damaged, or not in a supported media format"):
-        container = av.open(_Bytes(data), "r", container_options=_CONFINED, metadata_errors="replace")
+        container = av.open(_Bytes(data), "r", container_options=_CONFINED, **tags)
     with container:
         yield container
 

@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -113,3 +114,18 @@ def test_spans_cover_the_samples(length, longest, silent):
     assert [index for start, end in spans for index in range(start, end)] == list(range(length))
     assert all(0 < end - start <= longest for start, end in spans)
     assert (len(spans) == 1) == (length <= longest)
+
+
+def test_a_tag_that_is_not_utf_8_spoils_no_sample():
+    data = sound(tone())
+    assert b"Lavf" in data
+    assert distance(decoded(data.replace(b"Lavf", b"caf\xe9")), tone()) < 1e-3
+
+
+def test_pyav_19_is_not_given_the_argument_that_it_dropped(monkeypatch):
+    data, open_18 = wav(tone()), av.open
+    monkeypatch.setattr(av, "__version__", "19.1.0")
+    monkeypatch.setattr(
+        av, "open", lambda file, mode, container_options: open_18(file, mode, container_options=container_options)
+    )
+    assert distance(decoded(data), tone()) < 1e-3
