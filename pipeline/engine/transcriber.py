@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from pipeline.engine.engine import Answer, Engine, Model
 from pipeline.engine.request import Ending, Masks, Prompt, Request
@@ -11,7 +12,7 @@ from pipeline.models.families.family import Speech
 from pipeline.options import SamplingOptions
 from pipeline.step import Placed
 
-# A recording may open with silence, so its language comes from the first stretch this loud, against the loudest.
+# A recording may open with noise, so its language comes from the first stretch this loud, against the loudest.
 QUIET = 0.25
 
 
@@ -40,6 +41,7 @@ class Transcriber(Engine):
 
         self._words = Masks(mask(speech.never + speech.never_first, False), mask(speech.never, False))
         self._languages = Masks(mask(speech.languages, True))
+        self._only = cache(lambda tokens: Masks(mask(tokens, True)))
 
     def generate(
         self,
@@ -51,7 +53,10 @@ class Transcriber(Engine):
         first: bool = False,
     ) -> None:
         row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, steering, self._speech.language)
-        if row.language:
+        if ending.end_tokens and all(item.is_silent for item, _ in row.prompt.media):  # its transcript ends at once
+            prompt, masks = _stretch(row, 0, self._speech.prompt), self._only(ending.end_tokens)
+            self._generate(self._handle(row, 0), prompt, sampling, ending, noise_key, masks, UNSTEERED, first)
+        elif row.language:
             self._transcribe(row, self._speech.prompt, first)
         else:
             levels = [item.loudness for item, _ in row.prompt.media]

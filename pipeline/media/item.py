@@ -29,12 +29,16 @@ class Item:
     seconds: float = 0.0  # of the whole clip
     samples: tuple[int, ...] = ()  # the first and the end
     loudness: float = 0.0  # of those samples
+    is_silent: bool = False
+    # 1 if the first release decoded it wrongly, so that the KV which that release stored is not taken for it.
+    revision: int = 0
 
     @cached_property
     def key(self) -> int:
         """What the cache knows its positions by. Negative, so that it is no token."""
         content = self.kind, self.digest, self.source.page or 1, self.width, self.height, self.frames, self.samples
-        return ~int.from_bytes(hashlib.sha256(repr(content).encode()).digest())
+        name = repr((*content, self.revision) if self.revision else content)
+        return ~int.from_bytes(hashlib.sha256(name.encode()).digest())
 
 
 def to_cell(media: Sequence[Placed]) -> list[dict[str, Any]]:

@@ -12,8 +12,10 @@ from PIL.Image import Image
 
 from pipeline.errors import RowError
 from pipeline.media import pictures, sound, video
+from pipeline.media.downmix import Downmix
 from pipeline.media.item import Item
 from pipeline.media.memo import Memo
+from pipeline.media.silence import is_silent
 from pipeline.media.source import Kind, Source, read, sniff
 from pipeline.options import MediaOptions
 
@@ -38,6 +40,11 @@ class _Measure(NamedTuple):
         return 1024 * len(self.items) + 32 * len(self.clip.times if self.clip else ())
 
 
+class _Audio(NamedTuple):
+    samples: NDArray[np.float32]
+    had_inverted_channel: bool
+
+
 class MediaLoader:
     def __init__(self, options: MediaOptions, folder: str, senses: Senses) -> None:
         self.folder = folder
@@ -45,7 +52,7 @@ class MediaLoader:
         self._senses = senses
         self._measures: Memo[_Measure] = Memo(MEASURES_BYTES, _Measure.size)
         self._digests: Memo[str] = Memo(MEASURES_BYTES, lambda digest: 1024)
-        self._sounds: Memo[NDArray[np.float32]] = Memo(SOUND_BYTES, lambda samples: samples.nbytes)
+        self._sounds: Memo[_Audio] = Memo(SOUND_BYTES, lambda audio: audio.samples.nbytes)
         self._documents: Memo[tuple[bytes, str]] = Memo(DOCUMENT_BYTES, lambda content: len(content[0]))
 
     def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
@@ -83,7 +90,7 @@ class MediaLoader:
     def sound(self, item: Item) -> NDArray[np.float32]:
         with _naming(item.source):
             whole = self._sounds.get(item.digest, lambda: self._decode_sound(self._unchanged(item)))
-        return whole[slice(*item.samples)]
+        return whole.samples[slice(*item.samples)]
 
     def _remembered(self, source: Source) -> _Measure:
         name = source.location if source.data is None else _digest(source.data)
@@ -103,25 +110,35 @@ class MediaLoader:
             clip = video.measure_clip(data, options)
             return _Measure([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
         if kind == "audio":
-            samples = self._sounds.get(item.digest, lambda: self._decode_sound(data))
-            spans = sound.cut_at_pauses(samples, self._senses.longest_sound)
-            levels = [float(np.abs(samples[start:end]).mean()) for start, end in spans]
-            stretches = zip(spans, levels, strict=True)
-            return _Measure([replace(item, samples=(int(a), int(b)), loudness=level) for (a, b), level in stretches])
+            return _Measure(list(self._stretches(item, self._sounds.get(digest, lambda: self._decode_sound(data)))))
 
         items = []
         for page in [source.page] if source.page else self._pages(data):
             width, height = pictures.measure_picture(data, page, options)
-            items.append(replace(item, source=replace(item.source, page=page), width=width, height=height))
+            source, revision = replace(item.source, page=page), int(pictures.is_form(data, page, options))
+            items.append(replace(item, source=source, width=width, height=height, revision=revision))
         return _Measure(items)
+
+    def _stretches(self, item: Item, audio: _Audio) -> Iterator[Item]:
+        for start, end in sound.cut_at_pauses(audio.samples, self._senses.longest_sound):
+            samples = audio.samples[start:end]
+            yield replace(
+                item,
+                samples=(int(start), int(end)),
+                loudness=float(np.abs(samples).mean()),
+                is_silent=is_silent(samples, self._senses.sample_rate),
+                revision=int(audio.had_inverted_channel),
+            )
 
     def _pages(self, data: bytes) -> Sequence[int | None]:
         if (pages := pictures.count_pages(data)) > self._options.max_frames:
             raise RowError(f"it has {pages} pages, and media.max_frames is {self._options.max_frames}")
         return range(1, pages + 1) if pages > 1 else [None]
 
-    def _decode_sound(self, data: bytes) -> NDArray[np.float32]:
-        return sound.decode_sound(data, self._senses.sample_rate, self._options)
+    def _decode_sound(self, data: bytes) -> _Audio:
+        downmix = Downmix()
+        samples = sound.decode_sound(data, self._senses.sample_rate, self._options, downmix)
+        return _Audio(samples, downmix.has_flipped)
 
     def _unchanged(self, item: Item) -> bytes:
         data, digest = (item.source.data, item.digest) if item.source.data else self._content(item.source)

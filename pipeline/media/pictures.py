@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError, _imagi
 
 from pipeline.errors import RowError
 from pipeline.media.containers import HEIC, check_pixels, failing_as
+from pipeline.media.pdf_forms import draw_fields, has_fields
 from pipeline.options import MediaOptions
 
 PDF_DPI = 150
@@ -86,10 +87,20 @@ def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tup
         return _header(data, page, options)[2]
 
 
+def is_form(data: bytes, page: int | None, options: MediaOptions) -> bool:
+    """Whether it is a page of a PDF with fields to fill in."""
+    if picture_format(data) != "PDF":
+        return False
+    with failing_as("cannot read the picture"), _pdf_page(data, page, options) as (sheet, _, _):
+        return has_fields(sheet)
+
+
 def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Image.Image:
     with failing_as("cannot decode the picture"):
         if picture_format(data) == "PDF":
             with _pdf_page(data, page, options) as (sheet, scale, size), closing(sheet.render(scale)) as bitmap:
+                if has_fields(sheet):
+                    draw_fields(sheet, bitmap)
                 image: Image.Image = bitmap.to_pil().convert("RGB")
         else:
             image, orientation, size = _header(data, page, options)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.errors import RowError
 from pipeline.media.containers import check_seconds, failing_as, frames_of, open_container
+from pipeline.media.downmix import Downmix
 from pipeline.options import MediaOptions
 
 Samples = NDArray[np.float32]
@@ -17,7 +18,8 @@ Samples = NDArray[np.float32]
 SAMPLE_RATES = range(1_000, 768_001)
 
 
-def decode_sound(data: bytes, rate: int, options: MediaOptions) -> Samples:
+def decode_sound(data: bytes, rate: int, options: MediaOptions, downmix: Downmix | None = None) -> Samples:
+    downmix = downmix or Downmix()
     with failing_as("cannot decode the sound"), open_container(data) as container, np.errstate(all="ignore"):
         if not container.streams.audio:
             raise RowError("it has no audio track")
@@ -28,7 +30,7 @@ def decode_sound(data: bytes, rate: int, options: MediaOptions) -> Samples:
             if source_rate not in SAMPLE_RATES:
                 raise RowError(f"a sampling rate of {source_rate} Hz is not supported")
             resampler = _Resampler(source_rate, rate)
-            for samples in _mono(run):
+            for samples in downmix.mix(_channels(run), source_rate):
                 seconds += len(samples) / source_rate
                 check_seconds(round(seconds, 6), options)
                 output += resampler.push(samples)
@@ -66,15 +68,14 @@ def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:
     return list(zip(cuts, [*cuts[1:], len(samples)], strict=True))
 
 
-def _mono(frames: Iterable[Any]) -> Iterator[Samples]:
-    """The plain mean of the channels. FFmpeg's own mix weighs them, and is louder."""
+def _channels(frames: Iterable[Any]) -> Iterator[Samples]:
+    """Each frame as floats, with a row for each channel. FFmpeg's own downmix weighs them, and is louder."""
     from av import AudioResampler
 
     to_floats = AudioResampler("flt")
     for frame in chain.from_iterable(map(to_floats.resample, frames)):
         if frame.samples:
-            channels = frame.to_ndarray().reshape(frame.samples, -1).T
-            yield (sum(channels[1:], channels[0]) / len(channels)).astype(np.float32, copy=False)
+            yield frame.to_ndarray().reshape(frame.samples, -1).T
 
 
 class _Resampler:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import os
 import posixpath
 import re
@@ -20,10 +21,13 @@ import numpy as np
 
 from pipeline.errors import RowError
 from pipeline.media.containers import failing_as, open_container, video_track
+from pipeline.media.downmix import Downmix
 from pipeline.media.pictures import is_animated_gif, picture_format
 from pipeline.options import MediaOptions
 
 Kind = Literal["image", "audio", "video"]
+
+COLUMN_KINDS: dict[str, Kind] = {"image": "image", "images": "image", "audio": "audio", "video": "video"}
 
 SILENCE_SECONDS = 30  # how long a server may say nothing
 DOWNLOAD_SECONDS = 600  # and how long one file may take
@@ -167,7 +171,10 @@ def _as_wav(array: object, rate: Any) -> bytes:
         if samples.dtype.kind == "i" and np.abs(samples).max(initial=0) > 1:
             samples = samples / 2**15  # 16-bit PCM
         if samples.ndim == 2 and samples.size:  # libraries disagree on which axis is the channels
-            samples = samples.mean(axis=int(np.argmin(samples.shape)))
+            channels = (samples if samples.shape[0] <= samples.shape[1] else samples.T).astype(float)
+            second = math.ceil(float(rate))
+            frames = (channels[:, start : start + second] for start in range(0, channels.shape[1], second))
+            samples = np.concatenate(list(Downmix().mix(frames, second)))
         body = samples.astype("<f4").tobytes()
     if samples.ndim not in (1, 2):
         raise RowError("an array of samples must be a list of numbers, or a list of channels")

@@ -7,14 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.media.source import Kind, Source, source_of_part, sources_in
+from pipeline.media.source import COLUMN_KINDS, Source, source_of_part, sources_in
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
 from pipeline.options import Options
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import read_messages
 
-KINDS: dict[str, Kind] = {"image": "image", "images": "image", "audio": "audio", "video": "video"}
 FOLDER = "\0folder"  # among a row's cells: where its relative paths start, if not at the dataset's folder
 
 
@@ -33,7 +32,7 @@ class MediaColumns:
         if named and (of_files or not options.media.enabled):
             raise Refusal("dataset.media has no effect on a folder of files, or with media.enabled=false.")
         named = (*named, *["file_name"] * is_listing)
-        is_media = {name: name in named or name.lower() in KINDS for name in columns}
+        is_media = {name: name in named or name.lower() in COLUMN_KINDS for name in columns}
         self.names = [name for name in columns if is_media[name] and options.media.enabled]
         self.aliases = ["image", "audio", "video"] if self._of_files else []
         self.needs = [name for name in ("path", "page") if name in columns] if self._of_files else self.names
@@ -50,7 +49,7 @@ class MediaColumns:
             kinds = {kind if kind in PRESET_FOR else "image" for kind in found}
             subjects = {} if kinds & takes else {f"The dataset is {max(kinds)} files": max(kinds)}
         else:
-            named = {name: KINDS.get(name.lower(), min(takes, default="image")) for name in self.names}
+            named = {name: COLUMN_KINDS.get(name.lower(), min(takes, default="image")) for name in self.names}
             subjects = {f"The column {name!r} is {kind}": kind for name, kind in named.items() if kind not in takes}
         for subject, kind in subjects.items():
             raise Refusal(
@@ -80,7 +79,7 @@ class MediaColumns:
         found = {}
         for name in self.names:
             try:
-                found[name] = sources_in(cells.get(name), KINDS.get(name.lower()), self.folder_of(cells))
+                found[name] = sources_in(cells.get(name), COLUMN_KINDS.get(name.lower()), self.folder_of(cells))
             except RowError as error:
                 raise RowError(f"{name!r}: {error}") from None
         return found

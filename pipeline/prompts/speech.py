@@ -22,14 +22,18 @@ class SpeechPrompts:
         self._family, self._columns, self._loader = family, columns, loader
 
     def build(self, cells: Cells) -> Built:
-        """One prompt for each stretch of the row's sound, joined. The engine asks for them one by one."""
+        """One prompt for each stretch of the row's sound, joined. The engine asks for them one by one.
+
+        Whisper invents words for silence, so silent stretches are left out. A row of nothing else keeps its first.
+        """
         family, sources = self._family, [source for each in self._columns.sources(cells).values() for source in each]
         assert family.speech
         if not sources:
             raise RowError("it has no sound")
+        stretches = [item for items in self._loader.measure(sources) for item in items]
         ids: list[int] = []
         media = []
-        for item in (item for items in self._loader.measure(sources) for item in items):
+        for item in [item for item in stretches if not item.is_silent] or stretches[:1]:
             media.append(Placed(item, ((len(ids), family.count(item)),)))
             ids += [family.placeholders["audio"]] * family.count(item) + list(family.speech.prompt)
         return Built(ids, tuple(media))

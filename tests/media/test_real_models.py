@@ -2,19 +2,17 @@
 
 import json
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from pipeline.media.sound import decode_sound
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import MediaOptions, ModelOptions
+from pipeline.options import ModelOptions
 from tests.support.media import wav
 from tests.support.media_reference import Reference, reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, row_of
-from tests.support.tools import tool
+from tests.support.speech import spoken
 
 BOUND = 0.05
 SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -32,13 +30,6 @@ def disc(colour, size=(320, 240), left=60):
     image = Image.new("RGB", size, "white")
     ImageDraw.Draw(image).ellipse((left, 40, left + 150, 190), colour)
     return image
-
-
-def spoken(text, voice="en-us"):
-    speech = subprocess.run(
-        [tool("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True
-    )
-    return decode_sound(wav(decode_sound(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
 
 
 @pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.slow)])

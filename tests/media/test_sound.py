@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import RowError
+from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.sound import cut_at_pauses, decode_sound
+from pipeline.media.source import Source, sources_in
 from pipeline.options import MediaOptions
 from tests.support.media import damaged, picture, sound, tone, video, wav
 
@@ -28,6 +30,36 @@ def distance(samples, expected):
 def test_one_second_is_16000_samples_of_the_channels_mean(rate, gains):
     data = wav([gain * tone(1, rate) for gain in gains], rate)
     assert distance(decoded(data), np.mean(gains) * tone()) < 1e-3
+
+
+@pytest.mark.parametrize("gains", [[1, -1], [1, -0.8], [0, 0, 1, 0, -1, 0], [1, 1, -1, -1]])
+def test_an_inverted_channel_does_not_cancel_the_others(gains):
+    channels = [gain * tone(2.5) for gain in gains]
+    (in_a_cell,) = sources_in({"array": channels, "sampling_rate": 16_000}, "audio", "/")
+    for data in (wav(channels), in_a_cell.data):
+        assert distance(decoded(data), np.abs(gains).mean() * tone(2.5)) < 1e-3
+
+
+def test_an_inverted_channel_in_a_video():
+    assert distance(decoded(video([picture()], samples=[tone(), -tone()])), tone()) < 0.02
+
+
+def test_a_channel_that_is_inverted_for_part_of_a_recording():
+    left = tone(9)
+    right = np.concatenate([tone(3), -tone(3), tone(3)])
+    levels = decoded(wav([left, right])).reshape(-1, 1600).std(axis=1)
+    assert np.count_nonzero(levels < 0.9 * left.std()) <= 10  # of 90: at most half a second at each change
+
+
+def test_unrelated_channels_keep_their_signs():
+    left, right = tone(3) + 0.4, tone(3, hertz=300) - 0.4  # an offset is no part of the audio
+    assert distance(decoded(wav([left, right])), (left + right) / 2) < 1e-3
+
+
+def test_only_audio_with_an_inverted_channel_leaves_its_stored_kv_behind():
+    loader = MediaLoader(MediaOptions(), "/", Senses(("audio",), 16_000, 480_000))
+    (plain,), (inverted,) = loader.measure([Source("audio", data=wav([tone(), gain * tone()])) for gain in (1, -1)])
+    assert (plain.revision, inverted.revision) == (0, 1)
 
 
 @pytest.mark.parametrize(("format", "codec"), CODECS)

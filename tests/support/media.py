@@ -62,7 +62,7 @@ def video(images, rate=10, format="mp4", codec="libx264", times=None, rotation=0
         if rotation:
             track.set_display_rotation(rotation)
         if samples is not None:
-            _add_samples(container, container.add_stream("aac", 16_000, layout="mono"), samples, 16_000)
+            _add_samples(container, container.add_stream("aac", 16_000, layout=_layout(samples)), samples, 16_000)
         for index, image in enumerate(images):
             frame = av.VideoFrame.from_image(image)
             frame.pts = round(times[index] * 1000) if times else index
@@ -82,7 +82,12 @@ def damaged(data, count):
         yield bytes(copy if chance.random() < 0.7 else data[: chance.randrange(len(data))])
 
 
+def _layout(samples):
+    return "mono" if np.ndim(samples) == 1 else "stereo"
+
+
 def _add_samples(container, track, samples, rate):
-    frame = av.AudioFrame.from_ndarray(np.asarray(samples, np.float32)[None], format="flt", layout="mono")
+    interleaved = np.asarray(samples, np.float32).T.reshape(1, -1)
+    frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=_layout(samples))
     frame.sample_rate, frame.pts = rate, 0
     container.mux([*track.encode(frame), *track.encode()])

@@ -1,0 +1,22 @@
+"""Synthetic speech and noise, as samples at 16 kHz."""
+
+import subprocess
+
+import numpy as np
+
+from pipeline.media.sound import decode_sound
+from pipeline.options import MediaOptions
+from tests.support.media import wav
+from tests.support.tools import tool
+
+
+def spoken(text, voice="en-us"):
+    speech = subprocess.run(
+        [tool("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True
+    )
+    return decode_sound(wav(decode_sound(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
+
+
+def hiss(seconds, level):
+    """White noise of this RMS. Level 0 is digital silence."""
+    return np.random.default_rng(0).normal(0, level, round(seconds * 16_000)).astype(np.float32)
