@@ -39,7 +39,11 @@ def decode_sound(data: bytes, rate: int, options: MediaOptions, downmix: Downmix
             del output[4 * round(seconds * rate) :]
         # AAC pads its last frame, and MP4 states where the sound really ends.
         stated = float((track.duration or 0) * (track.time_base or 0))
-        if "mp4" in container.format.name and stated > 0 and 0 < (seconds - stated) * track.codec_context.sample_rate < 2048:
+        if (
+            "mp4" in container.format.name
+            and stated > 0
+            and 0 < (seconds - stated) * track.codec_context.sample_rate < 2048
+        ):
             del output[4 * round(stated * rate) :]
     samples = np.frombuffer(output, np.float32)
     if not len(samples):

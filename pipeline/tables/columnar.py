@@ -96,7 +96,7 @@ def _common_type(name: str, shards: list[_Shard]) -> pa.DataType:
     for kind in candidates:
         if all(shard.types[name] == kind or _fits(shard, name, kind) for shard in shards):
             return kind
-    found = " and ".join(f"{kind} in {file.relative_path}" for kind, file in list(kinds.items())[:4])
+    found = " and ".join(f"{kind} in {file.shown_path}" for kind, file in list(kinds.items())[:4])
     raise Refusal(f"The column {name!r} is {found}, and no one type holds all its values. Run the files apart.")
 
 

@@ -11,11 +11,13 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import pyarrow as pa
+import zstandard
 
-SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".zip")
+SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip")
 FREE_BYTES = 2**30  # up to this size, any ratio will do
 HIGHEST_RATIO = 500
 READ_AHEAD_BYTES = 2**18
+ZSTD_READ_BYTES = 2**10  # which expand to 32 MiB at most
 
 
 class _Guarded(io.RawIOBase):
@@ -29,6 +31,27 @@ class _Guarded(io.RawIOBase):
         count: int = self._unpacked.readinto(buffer)
         self.size += count
         check_expansion(self._packed.tell(), self.size)
+        return count
+
+
+class _Zstd(io.RawIOBase):
+    """Arrow's reader refuses the windows of `zstd --long`, and zstandard's own takes a cut file for a whole one."""
+
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed, self._unread = packed, io.BytesIO()
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
+        self._frame = self._decompressor.decompressobj()
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._unread.readinto(buffer)):
+            data = self._frame.unused_data or self._packed.read(ZSTD_READ_BYTES)
+            if self._frame.eof:
+                if not data:
+                    break
+                self._frame = self._decompressor.decompressobj()
+            elif not data:
+                raise EOFError("Truncated compressed stream")
+            self._unread = io.BytesIO(self._frame.decompress(data))
         return count
 
 
@@ -49,7 +72,8 @@ _CODECS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00|\]\x00\x00": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": lambda stream: pa.CompressedInputStream(stream, "zstd"),
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": _Zstd,
+    rb'\x04"M\x18': lambda stream: pa.CompressedInputStream(stream, "lz4"),
     rb"PK\x03\x04": _only_member,
 }
 

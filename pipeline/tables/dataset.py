@@ -1,6 +1,7 @@
 """A dataset after its first pass: one schema, a row count and a hash of its content."""
 
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.options import DatasetOptions
 from pipeline.tables.columnar import ColumnarReader
 from pipeline.tables.delimited import read_delimited
+from pipeline.tables.file_notes import left_out_notes, partition_notes
 from pipeline.tables.files import READ_ERRORS, DataFile, find_files, would_find
 from pipeline.tables.grid import GridReader
 from pipeline.tables.in_memory import STAGING
@@ -57,7 +59,8 @@ class Dataset:
         self.behaviour = Behaviour(behaviour_version)  # of the job that reads it
         self._folders: list[tuple[int, str]] | None = None
         with self._failing_as(Refusal):
-            self.lineage, self.files = find_result(options) or (None, find_files(options))
+            self.lineage, parts = find_result(options) or (None, [])
+            self.files, left_out = (parts, []) if self.lineage else find_files(options)
             self.is_media = self.files[0].format == "media"
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], options.path or "")
             _check_options(options, self.files[0])
@@ -65,10 +68,15 @@ class Dataset:
             self._reader = reader(self.files, options)
             self._stamps = Stamps([] if self.is_media else self.files)  # a media file fails only its own row
             self.schema, self.rows = self._reader.scan(options.limit)
+            notes = [*left_out_notes(options, self.files, left_out, self.schema.names), *partition_notes(self.files)]
+            if isinstance(self._reader, GridReader) and self._reader.note:
+                notes.append(self._reader.note)
             if self.is_media:
                 self.files = self.files[: max(self.rows, 1)]
         if not self.schema.names:
             raise Refusal(f"dataset={options.path} is empty: it has no columns.")
+        for note in notes:
+            logging.getLogger("prefold").warning(note)
 
     @property
     def step(self) -> int:

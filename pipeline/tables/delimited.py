@@ -45,7 +45,7 @@ def _rows(file: DataFile, options: DatasetOptions) -> Iterator[Row]:
 def _lines(file: DataFile, text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(partial(text.readline, text_file.LONGEST_LINE + 1), ""), 1):
         if len(line) > text_file.LONGEST_LINE:  # it may have opened a quote, so the next row's start is unknown
-            raise Refusal(f"Line {number} of {file.relative_path} {text_file.TOO_LONG}.")
+            raise Refusal(f"Line {number} of {file.shown_path} {text_file.TOO_LONG}.")
         yield line
 
 
@@ -60,7 +60,7 @@ def _delimiter(file: DataFile, sample: list[str], header_row: int | None) -> str
                 scores[each] = rows, count
     best = [each for each, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
-        raise Refusal(f"{best[0]!r} and {best[1]!r} divide {file.relative_path} equally well. Set dataset.delimiter.")
+        raise Refusal(f"{best[0]!r} and {best[1]!r} divide {file.shown_path} equally well. Set dataset.delimiter.")
     return best[0] if best else ","
 
 
@@ -98,7 +98,7 @@ def _parse(
         except csv.Error as error:
             if len(taken) > 1:  # going on would merge rows without a trace
                 raise Refusal(
-                    f"A quote opened on line {number} of {file.relative_path} is not closed properly ({error}), "
+                    f"A quote opened on line {number} of {file.shown_path} is not closed properly ({error}), "
                     "so the rows after it cannot be told apart. If quotes are plain text, set dataset.quoted=false."
                 ) from None
             cells = taken[0].rstrip("\r\n").split(delimiter)
@@ -108,7 +108,7 @@ def _parse(
                 fault = f"is not valid CSV: {error}"
         if maybe_unquoted and len(taken) > 1 and all(line.count("\t") == len(cells) - 1 for line in taken):
             raise Refusal(
-                f"Lines {number} to {number + len(taken) - 1} of {file.relative_path} are one row with a quoted cell, "
+                f"Lines {number} to {number + len(taken) - 1} of {file.shown_path} are one row with a quoted cell, "
                 "or a row each. Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
             )
         if maybe_unquoted and '"' in taken[0]:
@@ -126,6 +126,6 @@ def _check_quotes_agree(file: DataFile, number: int, record: str, lines: dict[st
         lines.setdefault("bare", number)
     if len(lines) > 1:
         raise Refusal(
-            f"{file.relative_path} has quotes around a cell on line {lines['around']}, and as text on line "
+            f"{file.shown_path} has quotes around a cell on line {lines['around']}, and as text on line "
             f"{lines['bare']}. Set dataset.quoted=false to keep them all, or dataset.quoted=true to drop the former."
         )

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from lzma import LZMAError
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 from zipfile import BadZipFile
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
+from zstandard import ZstdError
 
 from pipeline.errors import Refusal, first_line
 from pipeline.options import DatasetOptions
@@ -49,8 +50,9 @@ MEDIA_SUFFIX = re.compile(
 )
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
 NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
+SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")
-READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, pa.ArrowException)
+READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, ZstdError, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class DataFile:
         return self.path.removeprefix(self.folder).lstrip("/")
 
     @property
+    def shown_path(self) -> str:
+        """For messages and the error column."""
+        return shown_name(self.relative_path)
+
+    @property
     def name(self) -> str:
         return PurePosixPath(self.path).name
 
@@ -78,7 +85,7 @@ class DataFile:
             with opener() if self.format in ("media", "xlsx") else compression.decompressed(opener) as stream:
                 yield stream
         except READ_ERRORS as error:
-            raise OSError(f"{self.relative_path}: {first_line(error)}") from error
+            raise OSError(f"{self.shown_path}: {first_line(error)}") from error
 
     @contextmanager
     def open_seekable(self) -> Iterator[IO[bytes]]:
@@ -92,7 +99,17 @@ class DataFile:
                 yield copy
 
 
-def find_files(options: DatasetOptions) -> list[DataFile]:
+class Found(NamedTuple):
+    files: list[DataFile]
+    left_out: list[str]  # the relative paths of others in the folder or glob that may be data too
+
+
+def shown_name(name: str) -> str:
+    """With escapes for control characters, and for bytes that are not UTF-8."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in _escaping_bytes(name))
+
+
+def find_files(options: DatasetOptions) -> Found:
     if not options.path:
         raise Refusal("No dataset is named. Give dataset=FILE, a folder, a glob or a URL.")
     filesystem, path = open_location(options.path, "dataset")
@@ -113,13 +130,13 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
         paths = _outside_results(filesystem, paths, folder) or paths
         tables = [each for each in paths if not _is_excel_lock(each)]
 
+    top = folder
     # Cameras begin names with an underscore, so only a dot hides media.
     shown = [each for each in paths if each == path or not _is_hidden(each.removeprefix(folder), ".")]
-    media = list(filter(_is_media, shown))
+    media = list(filter(is_media, shown))
     if options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
         files = [DataFile(filesystem, each, "media", {}, folder) for each in sorted(media or shown)]
     else:
-        top = folder
         if tables and folder != path:  # not `commonpath`, which would mangle a URL
             folder = posixpath.dirname(posixpath.commonprefix(tables))
         files = [
@@ -131,19 +148,23 @@ def find_files(options: DatasetOptions) -> list[DataFile]:
     for file in files:
         if not file.format and file.name.lower().endswith(OTHER_SPREADSHEETS):
             raise Refusal(
-                f"{file.name} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV."
+                f"{file.shown_path} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV."
                 + " To leave it out, choose with a glob or with dataset.format." * (file.path != path)
             )
     for file in files:
         if not file.format:
             names = ", ".join([*dict.fromkeys(FORMATS.values()), "media"])
-            raise Refusal(f"The name of {file.name} does not show its format. Set dataset.format to one of {names}.")
+            raise Refusal(
+                f"The name of {file.shown_path} does not show its format. Set dataset.format to one of {names}."
+            )
         if file.format != files[0].format:
             raise Refusal(
-                f"dataset={options.path} mixes formats, as in {files[0].name} and {file.name}. "
+                f"dataset={options.path} mixes formats, as in {files[0].shown_path} and {file.shown_path}. "
                 "Choose with a glob, or with dataset.format."
             )
-    return files
+    unread = sorted(set(shown).difference(file.path for file in files))
+    left_out = (other.removeprefix(top).lstrip("/") for other in unread)
+    return Found(files, [other for other in left_out if _may_be_data(other, files[0].format)])
 
 
 def would_find(options: DatasetOptions, files: list[DataFile], result: str, names: list[str]) -> bool:
@@ -182,8 +203,8 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
     tables = [each for each in filter(_is_table, paths) if not (each.endswith(".json") and stem(each) in described)]
     if 0 < len(tables) <= len(media) and all(_format_of(each) == "json" for each in tables):
         raise Refusal(
-            f"dataset={dataset} holds media files and {posixpath.basename(min(tables))}. Set dataset.format=media "
-            "for a row for each media file, or dataset.format=json to read the rows from JSON."
+            f"dataset={dataset} holds media files and {shown_name(posixpath.basename(min(tables)))}. "
+            "Set dataset.format=media for a row for each media file, or dataset.format=json to read the rows from JSON."
         )
     return bool(tables)
 
@@ -196,17 +217,24 @@ def _is_aside(path: str) -> bool:
     return _is_excel_lock(path) or (bool(NOTES.fullmatch(posixpath.basename(path))) and not _is_table(path))
 
 
+def _may_be_data(relative_path: str, format: str) -> bool:
+    """A README, or a marker such as `_SUCCESS`, is not data unless it has the format of the files that are."""
+    if _is_excel_lock(relative_path) or posixpath.basename(relative_path).lower() in SYSTEM_FILES:
+        return False
+    return _format_of(relative_path) == format or not (_is_aside(relative_path) or _is_hidden(relative_path, "_"))
+
+
 def _is_excel_lock(path: str) -> bool:
     """Excel keeps one beside an open workbook."""
     return posixpath.basename(path).startswith("~$")
 
 
-def _is_media(path: str) -> bool:
+def is_media(path: str) -> bool:
     return bool(MEDIA_SUFFIX.fullmatch(path.rpartition(".")[2]))
 
 
 def _format_of(path: str) -> str | None:
-    if _is_media(path):  # quick, for folders of very many
+    if is_media(path):  # quick, for folders of very many
         return None
     name = PurePosixPath(path.lower())
     return FORMATS.get((name.with_suffix("") if name.suffix in compression.SUFFIXES else name).suffix)
@@ -214,8 +242,13 @@ def _format_of(path: str) -> str | None:
 
 def _partition(path: str, folder: str) -> dict[str, str | None]:
     folders = path.removeprefix(folder).split("/")[:-1] if path.startswith(folder) else []
-    pairs = (map(unquote, name.split("=", 1)) for name in folders if "=" in name)
+    pairs = (map(unquote, _escaping_bytes(name).split("=", 1)) for name in folders if "=" in name)
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+
+
+def _escaping_bytes(name: str) -> str:
+    """Python keeps a name's bytes that are not UTF-8 as lone surrogates, which Arrow cannot hold."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _is_hidden(relative_path: str, marks: str) -> bool:

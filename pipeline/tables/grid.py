@@ -19,6 +19,7 @@ class _Shard(NamedTuple):
     rows: int
     places: dict[str, int]  # of each column in a row
     partition: dict[str, str | None]
+    note: str | None
 
 
 class GridReader:
@@ -28,10 +29,18 @@ class GridReader:
         self._read_grid, self._files, self._options = read_grid, files, options
         self._shards: list[_Shard] = []
 
+    @property
+    def note(self) -> str | None:
+        """After `scan`, about headers that may be rows of data."""
+        notes = [shard.note for shard in self._shards if shard.note]
+        if len(notes) > 1:
+            return f"{notes[0]} This holds for {len(notes):,} files."
+        return notes[0] if notes else None
+
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
         names, total = ColumnNames(), 0
         for file in self._files:
-            header, rows = self._read_grid(file, self._options)
+            header, rows, note = self._read_grid(file, self._options)
             if not header:  # as Spark leaves among its parts
                 continue
             # A column with neither a name nor a value is only a margin.
@@ -43,19 +52,19 @@ class GridReader:
             kept = {i: cell if tidy(cell) else f"column_{i}" for i, cell in enumerate(header) if i not in unused}
             names.begin(file)
             places = dict(zip(names.line_up(kept.values()), kept, strict=True))
-            self._shards.append(_Shard(file, count, places, names.partition(places)))
+            self._shards.append(_Shard(file, count, places, names.partition(places), note))
             if (total := total + count) == limit:
                 break
         if not self._shards:
             below = f" from dataset.header_row={self._options.header_row} on" if self._options.header_row else ""
-            raise Refusal(f"{self._files[0].relative_path} is empty{below}.")
+            raise Refusal(f"{self._files[0].shown_path} is empty{below}.")
         return pa.schema(
             {name: pa.string() for each in self._shards for name in (*each.places, *each.partition)}
         ), total
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
         for shard in self._shards:
-            header, below = self._read_grid(shard.file, self._options)
+            header, below, _ = self._read_grid(shard.file, self._options)
             named = max((index + 1 for index, cell in enumerate(header) if tidy(cell)), default=len(header))
             checked = (_checked(shard.file, row, named, len(header)) for row in islice(below, shard.rows))
             for chunk in in_chunks(checked, lambda row: row[2]):
@@ -79,5 +88,5 @@ def _checked(file: DataFile, row: Row, named: int, width: int) -> tuple[Sequence
         fault = f"has {len(cells)} cells where the header has {width}"
         if width == 1 and not is_sheet:
             fault += "; if each line is one cell, set dataset.format=tsv"
-    error = fault and f"{'row' if is_sheet else 'line'} {number} of {file.relative_path} {fault}"
+    error = fault and f"{'row' if is_sheet else 'line'} {number} of {file.shown_path} {fault}"
     return cells if len(cells) == width else [*cells, *[None] * width][:width], error, len(text)

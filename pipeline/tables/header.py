@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 from pipeline.errors import Refusal
 from pipeline.tables.files import DataFile
+from pipeline.tables.headerless import recurs, resembles
 from pipeline.tables.names import tidy
 from pipeline.tables.reader import is_unicode
 
 Row = tuple[int, list[str], str | None]  # its number as an editor shows it, its cells and its fault
-Grid = tuple[list[str], Iterator[Row]]  # the header's cells and the rows below
 
 SAMPLE_ROWS = 100
 _FIGURE = re.compile(r"\s*[-+$€£]?\d[\d.,:/ TZ+-]{0,40}(%|[eE][-+]?\d+)?\s*")  # a number, a date or a time
@@ -24,23 +25,51 @@ _USUAL_NAME = re.compile(
 PREAMBLE_ROWS = 20
 
 
+class Grid(NamedTuple):
+    header: list[str]
+    rows: Iterator[Row]
+    note: str | None = None  # if the header may be a row of data
+
+
 def split_header(file: DataFile, rows: Iterator[Row], header_row: int | None) -> Grid:
     """`rows` has no blank ones, and begins at `header_row` if there is one."""
     sample = list(islice(rows, SAMPLE_ROWS))
     shown = [row for row in sample if _filled(row)]
     if header_row == 0:
-        return [""] * max((len(cells) for _, cells, _ in sample), default=0), chain(sample, rows)
+        return Grid([""] * max((len(cells) for _, cells, _ in sample), default=0), chain(sample, rows))
     if header_row and sample and (not shown or shown[0][0] != header_row):
-        raise Refusal(f"dataset.header_row={header_row}, but that row of {file.relative_path} is blank.")
+        raise Refusal(f"dataset.header_row={header_row}, but that row of {file.shown_path} is blank.")
     if not shown:
-        return [], iter(())
+        return Grid([], iter(()))
     header = shown[0] if header_row else _detect(file, shown)
     _, cells, fault = header
     if fault:
-        raise Refusal(f"The header of {file.relative_path} {fault}. If it is a title, set dataset.header_row.")
+        raise Refusal(f"The header of {file.shown_path} {fault}. If it is a title, set dataset.header_row.")
     if not all(is_unicode(cell) and "\0" not in cell for cell in cells):
-        raise Refusal(f"The header of {file.relative_path} does not decode as text. Set dataset.encoding.")
-    return cells, chain(sample[sample.index(header) + 1 :], rows)
+        raise Refusal(f"The header of {file.shown_path} does not decode as text. Set dataset.encoding.")
+    below, note = sample[sample.index(header) + 1 :], None
+    if not header_row and _looks_like_data(header, below):
+        note = (
+            f"Note: row {header[0]} of {file.shown_path} ({_shown(header)}) is taken as the header, but looks like "
+            "the rows below it. If there is no header, set dataset.header_row=0."
+        )
+    return Grid(cells, chain(below, rows), note)
+
+
+def _looks_like_data(header: Row, below: list[Row]) -> bool:
+    names = [tidy(cell) for cell in header[1]]
+    rows = [cells for _, cells, _ in below if cells != header[1]]  # joined files repeat their header
+    columns = [
+        (name, [cells[index].strip() for cells in rows if index < len(cells) and cells[index].strip()])
+        for index, name in enumerate(names)
+        if name
+    ]
+    if any(recurs(name, cells) for name, cells in columns):
+        return True
+    words = (word for name in names if len(name.split()) <= 3 for word in name.split())
+    if any(map(_USUAL_NAME.fullmatch, words)) or _heads_figures(header, below):
+        return False
+    return any(resembles(name, cells, len(columns) == 1) for name, cells in columns)
 
 
 def _detect(file: DataFile, rows: list[Row]) -> Row:
@@ -63,7 +92,7 @@ def _detect(file: DataFile, rows: list[Row]) -> Row:
     numbered = header[1] in ([str(index) for index in range(width)], ["", *map(str, range(width - 1))])  # by pandas
     if not numbered and any(_FIGURE.fullmatch(cell) for cell in _above_figures(header, below)):
         raise Refusal(
-            f"Row {header[0]} of {file.relative_path} ({_shown(header)}) looks like the rows below it. "
+            f"Row {header[0]} of {file.shown_path} ({_shown(header)}) looks like the rows below it. "
             f"Set dataset.header_row=0 if there is no header, or dataset.header_row={header[0]} if this is it."
         )
     return header
@@ -163,6 +192,6 @@ def _shown(row: Row) -> str:
 
 def _doubt(file: DataFile, first: Row, second: Row) -> Refusal:
     return Refusal(
-        f"The header of {file.relative_path} may be row {first[0]} ({_shown(first)}) or row {second[0]} "
+        f"The header of {file.shown_path} may be row {first[0]} ({_shown(first)}) or row {second[0]} "
         f"({_shown(second)}). Set dataset.header_row={first[0]} or dataset.header_row={second[0]}."
     )

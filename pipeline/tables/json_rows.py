@@ -39,7 +39,9 @@ class JsonReader:
             for name, cell in cells.items():
                 self._types[name].observe(cell)
         if not self._types:
-            raise Refusal(f"No row can be read: {first_error}." if first_error else f"{self._files[0].name} is empty.")
+            raise Refusal(
+                f"No row can be read: {first_error}." if first_error else f"{self._files[0].shown_path} is empty."
+            )
         schema = pa.schema([(name, kind.arrow_type()) for name, kind in self._types.items()])
         return schema, rows if limit != 0 else 0
 
@@ -81,7 +83,7 @@ class JsonReader:
                 fault = f"is not valid JSON: {getattr(error, 'msg', error)}" if is_unicode(line or "") else NOT_TEXT
             except RecursionError:
                 fault = TOO_DEEP
-            yield ({}, None, f"line {number} of {file.relative_path} {fault}") if fault else (cells, line, None)
+            yield ({}, None, f"line {number} of {file.shown_path} {fault}") if fault else (cells, line, None)
 
     def _documents(self, file: DataFile) -> Iterator[_Record]:
         number = 0
@@ -89,11 +91,11 @@ class JsonReader:
             try:
                 for number, (cells, text) in enumerate(JsonValues(stream), 1):
                     fault = _fault(cells, text)
-                    yield ({}, None, f"item {number} of {file.relative_path} {fault}") if fault else (cells, text, None)
+                    yield ({}, None, f"item {number} of {file.shown_path} {fault}") if fault else (cells, text, None)
             except (ValueError, RecursionError) as error:
                 cause = f"the next item {TOO_DEEP}" if isinstance(error, RecursionError) else error
                 raise Refusal(
-                    f"{file.relative_path} is not valid JSON after item {number}: {cause}.\n"
+                    f"{file.shown_path} is not valid JSON after item {number}: {cause}.\n"
                     "If it has one object on each line, set dataset.format=jsonl and only the broken lines will fail."
                 ) from None
 
@@ -118,8 +120,8 @@ def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_R
         for key, cell in first[0][0].items():
             if key != "messages" and isinstance(cell, list | dict):
                 raise Refusal(
-                    f"{file.name} is a single object, and {key!r} in it may be the rows or a column. Save the rows as "
-                    "an array of objects (in pandas, orient='records'). If it is one row, put it in [ ]."
+                    f"{file.shown_path} is a single object, and {key!r} in it may be the rows or a column. "
+                    "Save the rows as an array of objects (in pandas, orient='records'). If it is one row, put it in [ ]."
                 )
     yield from chain(first, records)
 

@@ -32,14 +32,14 @@ class ColumnNames:
         names = list(spelled)
         for name, count in Counter(names).most_common(1):
             if count > 1:
-                raise Refusal(f"{self._file.relative_path} has {count} columns named {name!r}. Rename all but one.")
+                raise Refusal(f"{self._file.shown_path} has {count} columns named {name!r}. Rename all but one.")
         for change in (tidy, self._as_earlier):
             changed = list(map(change, names))
             counts = Counter(changed)
             names = [new if counts[new] == 1 else old for old, new in zip(names, changed, strict=True)]
         self._known.update(dict.fromkeys(names))
         if len(self._known) > MOST_COLUMNS:
-            raise Refusal(f"{self._file.relative_path} takes the dataset past {MOST_COLUMNS:,} columns.")
+            raise Refusal(f"{self._file.shown_path} takes the dataset past {MOST_COLUMNS:,} columns.")
         return names
 
     def partition(self, stored: Collection[str]) -> dict[str, str | None]:

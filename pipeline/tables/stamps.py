@@ -41,7 +41,7 @@ class Stamps:
         for file in files:
             if _stamp(file) != self._stamps[file.path]:
                 raise BrokenRun(
-                    f"{file.relative_path} changed while the job was reading it. No changed row was answered. "
+                    f"{file.shown_path} changed while the job was reading it. No changed row was answered. "
                     "To resume, put it back as it was. To start over on the new content, add output.overwrite=true."
                 )
 

@@ -62,7 +62,7 @@ def _chosen(file: DataFile, sheets: list[Any], name: str | None) -> Any:
         return found[0]
     problem = "has several sheets with data" if found else f"has no sheet {name!r}"
     titles = ", ".join(repr(sheet.title) for sheet in found or sheets)
-    raise Refusal(f"{file.relative_path} {problem}. Set dataset.sheet to one of {titles}.")
+    raise Refusal(f"{file.shown_path} {problem}. Set dataset.sheet to one of {titles}.")
 
 
 def _rows_of(sheet: Any) -> Iterator[Row]:

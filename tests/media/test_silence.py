@@ -51,7 +51,9 @@ def test_loud_noise_is_left_to_the_model():
 
 def test_silent_stretches_are_not_encoded_and_a_silent_row_is_empty(run, multimodal):
     rows = [{"audio": wav(np.concatenate([hiss(7, 0), noise(0.5, 2), hiss(7, 0)]))}, {"audio": wav(hiss(9, 0.001))}]
-    result = run(rows, f"model={multimodal('whisper')}", "sampling.n=2", "sampling.temperature=1", "sampling.logprobs=1")
+    result = run(
+        rows, f"model={multimodal('whisper')}", "sampling.n=2", "sampling.temperature=1", "sampling.logprobs=1"
+    )
     assert result.metrics["media_encoded"] == 2
     assert result.table["num_generated_tokens"].to_pylist() == [4, 4, 1, 1]
     silent = result.table.select(["generated_text", "finish_reason", "spoken_language", "error"]).to_pylist()[2:]
