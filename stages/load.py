@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,7 +25,7 @@ class Load(Stage):
         self.adds = [
             row_field(job.dataset.schema),
             scratch("row_json", pa.large_string()),
-            scratch("folder", pa.string()),  # where relative media paths start
+            scratch("folder", pa.binary()),  # where relative media paths start; a name need not be UTF-8
             scratch("window", pa.int32()),
             scratch("window_rows", pa.int64()),  # null but on a window's last row
             scratch("resumed", pa.bool_()),
@@ -46,7 +47,7 @@ class Load(Stage):
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
             has_paths = any(step.loader or step.adapters for step in job.steps)
-            folders = pa.repeat(job.dataset.folder_of(chunk) if has_paths else "", len(indices))
+            folders = pa.repeat(os.fsencode(job.dataset.folder_of(chunk) if has_paths else ""), len(indices))
             columns = [
                 chunk.rows,
                 chunk.originals or [None] * len(indices),

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -98,7 +99,8 @@ class Tokenize(Stage):
         adapters = self.step.adapters.columns if self.step.adapters else []
         rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
         if self.step.loader or adapters:
-            rows = [row | {FOLDER: folder} for row, folder in zip(rows, batch["folder"].to_pylist(), strict=True)]
+            folders = map(os.fsdecode, batch["folder"].to_pylist())
+            rows = [row | {FOLDER: folder} for row, folder in zip(rows, folders, strict=True)]
         if earlier := self.step.follows:
             rows = [row | {HISTORY: each} for row, each in zip(rows, _histories(batch, earlier), strict=True)]
         return rows
