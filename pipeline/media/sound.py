@@ -79,7 +79,7 @@ def _channels(frames: Iterable[Any]) -> Iterator[Samples]:
     to_floats = AudioResampler("flt")
     for frame in chain.from_iterable(map(to_floats.resample, frames)):
         if frame.samples:
-            yield frame.to_ndarray().reshape(frame.samples, -1).T
+            yield np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1).T
 
 
 class _Resampler:

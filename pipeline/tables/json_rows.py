@@ -121,7 +121,8 @@ def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_R
             if key != "messages" and isinstance(cell, list | dict):
                 raise Refusal(
                     f"{file.shown_path} is a single object, and {key!r} in it may be the rows or a column. "
-                    "Save the rows as an array of objects (in pandas, orient='records'). If it is one row, put it in [ ]."
+                    "Save the rows as an array of objects (in pandas, orient='records'). "
+                    "If it is one row, put it in [ ]."
                 )
     yield from chain(first, records)
 

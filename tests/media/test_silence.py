@@ -62,14 +62,14 @@ def test_silent_stretches_are_not_encoded_and_a_silent_row_is_empty(run, multimo
 
 @pytest.mark.parametrize("model", ["whisper_tiny", pytest.param("whisper_base", marks=pytest.mark.slow)])
 def test_whisper_writes_the_words_and_no_others(run, model):
-    speech, minute = spoken("We are going to the market."), hiss(60, 0)
+    speech, minute = spoken("Please come to the market."), hiss(60, 0)
     recordings = [
         hiss(10, 0.003),
         np.concatenate([speech, minute]),
-        np.concatenate([minute, speech, minute, speech * 0.05, hiss(60, 0.0003)]),
+        np.concatenate([minute, speech, minute, speech * 0.01, hiss(60, 0.0003)]),
         [speech, -speech],
     ]
     table = run([{"audio": wav(samples)} for samples in recordings], f"model={model}", "sampling.max_tokens=20").table
     words = [re.findall(r"\w+", text.lower()) for text in table["generated_text"].to_pylist()]
-    said = ["we", "are", "going", "to", "the", "market"]
+    said = ["please", "come", "to", "the", "market"]
     assert words == [[], said, said * 2, said]
