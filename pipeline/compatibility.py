@@ -15,6 +15,9 @@ class Change(NamedTuple):
 
 
 JSON_WHITESPACE = Change(2, "writes JSON without whitespace", "sampling.json_whitespace=natural")
+HUGGING_FACE_FEATURES = Change(
+    2, "reads a file's ClassLabels as numbers, and its Image and Audio columns as plain data"
+)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,6 +9,8 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, suggestion
 from pipeline.prompts.column_names import find_column
 from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
+
+SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 
 
 class Evaluate(Stage):
@@ -37,6 +39,9 @@ class Evaluate(Stage):
                 f"{gold!r} holds single values, and the answer has several fields. "
                 f"Name one, as in evaluate.answer={self._answer.path}.{kind.field(0).name}."
             )
+        for step in self.job.steps:
+            if step.choices and step.column("choice") == self._answer.name:
+                self._check_among(step.choices)
         return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:
@@ -50,6 +55,22 @@ class Evaluate(Stage):
         """From the finished table, since it also holds the rows of earlier runs."""
         samples = zip(self._stored(), self._right_answers(), strict=True)
         return scores((answer, gold, correct, failed) for (answer, correct, failed), gold in samples)
+
+    def _check_among(self, choices: Sequence[str]) -> None:
+        """A row whose right answer is no choice is wrong whatever the model says."""
+        known, rows = {None, *map(label, choices)}, 0
+        examples: dict[str, None] = {}
+        for gold in map(label, islice(self._right_answers(), 0, None, self.samples)):
+            if gold not in known:
+                rows += 1
+                if len(examples) < SHOWN_VALUES:
+                    examples[repr(str(gold)[:SHOWN_CHARACTERS])] = None
+        if rows:
+            self.job.warnings.append(
+                f"in {rows:,} of {self.job.dataset.rows:,} rows, {self._gold!r} is none of classify.choices, so they "
+                f"count as wrong whatever the model answers. It has values such as {', '.join(examples)}. "
+                "Spell the choices as the column does, or add those that are missing."
+            )
 
     def _answer_path(self, schema: pa.Schema) -> str:
         """The user may know a column by its name in the table."""

@@ -115,3 +115,8 @@ def test_the_latent_write():
 def test_speculation(small):
     printed = benchmark("speculation", *small, "--rounds", 1, "--methods", "ngram")
     assert re.search(r"\| rows \| ngram \| [\d.]+ \|", printed)
+
+
+def test_large_rows(tiny):
+    printed = benchmark("large_rows", "--rows", 2, "--model", tiny)
+    assert len(re.findall(r"\| [\w.-]+ \| [\d,]+ \|", printed)) == 5

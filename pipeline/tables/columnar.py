@@ -1,18 +1,21 @@
 """Parquet, and Arrow in its file and stream forms."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.compatibility import HUGGING_FACE_FEATURES, Behaviour
 from pipeline.errors import Refusal
+from pipeline.media.source import COLUMN_KINDS
 from pipeline.options import DatasetOptions
+from pipeline.tables.features import can_hold_media, features_of, is_media, type_with_names, with_names
 from pipeline.tables.files import DataFile
 from pipeline.tables.names import ColumnNames
-from pipeline.tables.reader import CHUNK_ROWS, Chunk
+from pipeline.tables.reader import CHUNK_BYTES, CHUNK_ROWS, Chunk
 
 _JSON_TYPES = (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string())
 
@@ -21,12 +24,17 @@ class _Shard(NamedTuple):
     file: DataFile
     types: dict[str, pa.DataType]  # by the dataset's names: the file's own columns, then the partition's
     partition: dict[str, str | None]
+    features: dict[str, Any]  # Hugging Face's, by the same names
+    labels: Sequence[str] = ()  # the columns whose class labels become names, as `types` already says
 
 
 class ColumnarReader:
-    def __init__(self, files: list[DataFile], options: DatasetOptions) -> None:
-        self._files = files
+    def __init__(self, files: list[DataFile], options: DatasetOptions, behaviour: Behaviour) -> None:
+        self._files, self._options, self._behaviour = files, options, behaviour
         self._shards: list[_Shard] = []
+        # Set by `scan`.
+        self.media_columns: list[str] = []  # those that only their features show to be media
+        self.note: str | None = None
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
         """The schema is that of all the files, so that a trial with a limit has the types of the whole job."""
@@ -38,7 +46,10 @@ class ColumnarReader:
             names.begin(file)
             stored = names.line_up(schema.names)
             types, partition = dict(zip(stored, map(_plain, schema.types), strict=True)), names.partition(stored)
-            self._shards.append(_Shard(file, types | dict.fromkeys(partition, pa.string()), partition))
+            described = self._features(file, schema)
+            features = {new: described[old] for old, new in zip(schema.names, stored, strict=True) if old in described}
+            self._shards.append(_Shard(file, types | dict.fromkeys(partition, pa.string()), partition, features))
+        self._apply_features()
         columns = dict.fromkeys(name for shard in self._shards for name in shard.types)
         schema = pa.schema({name: _common_type(name, self._shards) for name in columns})
         return schema, rows if limit is None else min(rows, limit)
@@ -54,10 +65,53 @@ class ColumnarReader:
                     rows -= len(piece)
                     columns = [_column(piece, field.name, field.type) for field in schema]
                     cells = pa.StructArray.from_arrays(columns, fields=list(schema))
-                    originals = _as_json(piece, schema) if keeps_originals else None
-                    yield Chunk(cells, [None] * len(piece), originals, shard.file)
+                    for span in _spans(cells, 0, len(cells)):
+                        originals = _as_json(piece[span], schema) if keeps_originals else None
+                        copied = pa.concat_arrays([cells[span]])  # a slice would keep its whole batch in memory
+                        yield Chunk(copied, [None] * len(copied), originals, shard.file)
                 if not rows:
                     return
+
+    def _features(self, file: DataFile, schema: pa.Schema) -> dict[str, Any]:
+        try:
+            return features_of(schema)
+        except ValueError:
+            self.note = (
+                f"Note: the Hugging Face metadata of {file.shown_path} is damaged, so it names no labels or media. "
+                "Save the file again."
+            )
+            return {}
+
+    def _apply_features(self) -> None:
+        """A file that does not describe a column has the feature of the first file that does."""
+        first = {name: feature for shard in reversed(self._shards) for name, feature in shard.features.items()}
+        shards, media = [], []
+        for shard in self._shards:
+            features = first | shard.features
+            types = {name: type_with_names(kind, features.get(name)) for name, kind in shard.types.items()}
+            labels = [name for name in types if types[name] != shard.types[name]]
+            shards.append(shard._replace(types=types, features=features, labels=labels))
+            media += [name for name, kind in types.items() if is_media(features.get(name)) and can_hold_media(kind)]
+        named = self._options.media or ()
+        media = [name for name in dict.fromkeys(media) if name.lower() not in COLUMN_KINDS and name not in named]
+        if (media or any(shard.labels for shard in shards)) and self._behaviour.has(HUGGING_FACE_FEATURES):
+            self._shards, self.media_columns = shards, media
+
+
+def _spans(rows: pa.Array, start: int, end: int) -> Iterator[slice]:
+    """Halves the rows until each span is within `CHUNK_BYTES`, or is one row."""
+    if end - start == 1 or rows[start:end].nbytes <= CHUNK_BYTES:
+        yield slice(start, end)
+    else:
+        yield from _spans(rows, start, (start + end) // 2)
+        yield from _spans(rows, (start + end) // 2, end)
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """As many as fit a chunk, in the row group whose rows are largest."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes: int = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return min(CHUNK_ROWS, max(CHUNK_BYTES // max(row_bytes, 1), 1))
 
 
 @contextmanager
@@ -66,7 +120,8 @@ def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch
     with file.open_seekable() as stream:
         if file.format == "parquet":
             parquet = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            yield parquet.schema_arrow, parquet.iter_batches(CHUNK_ROWS, use_threads=False), parquet.metadata.num_rows
+            batches = parquet.iter_batches(_batch_rows(parquet.metadata), use_threads=False)
+            yield parquet.schema_arrow, batches, parquet.metadata.num_rows
             return
         is_file_form = stream.read(6) == b"ARROW1"
         stream.seek(0)
@@ -79,7 +134,11 @@ def _batches(shard: _Shard) -> Iterator[pa.RecordBatch]:
     with _opened(shard.file) as (_, batches, _):
         for batch in batches:
             added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in shard.partition.values()]
-            yield pa.record_batch([*batch.columns, *added], names=list(shard.types))
+            columns = dict(zip(shard.types, [*batch.columns, *added], strict=True))
+            for name in shard.labels:
+                cells = [with_names(cell, shard.features[name]) for cell in columns[name].to_pylist()]
+                columns[name] = pa.array(cells, shard.types[name])
+            yield pa.record_batch(columns)
 
 
 def _common_type(name: str, shards: list[_Shard]) -> pa.DataType:

@@ -38,8 +38,6 @@ READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
     "xlsx": partial(GridReader, read_workbook),
     "json": JsonReader,
     "jsonl": JsonReader,
-    "parquet": ColumnarReader,
-    "arrow": ColumnarReader,
     "media": MediaReader,
 }
 APPLIES_TO = {
@@ -64,17 +62,13 @@ class Dataset:
             self.is_media = self.files[0].format == "media"
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], options.path or "")
             _check_options(options, self.files[0])
-            reader = partial(ResultReader, self.lineage) if self.lineage else READERS[self.files[0].format]
-            self._reader = reader(self.files, options)
-            self._stamps = Stamps([] if self.is_media else self.files)  # a media file fails only its own row
-            self.schema, self.rows = self._reader.scan(options.limit)
-            notes = [*left_out_notes(options, self.files, left_out, self.schema.names), *partition_notes(self.files)]
-            if isinstance(self._reader, GridReader) and self._reader.note:
-                notes.append(self._reader.note)
-            if self.is_media:
-                self.files = self.files[: max(self.rows, 1)]
-        if not self.schema.names:
-            raise Refusal(f"dataset={options.path} is empty: it has no columns.")
+        self._scan()
+        notes = list(left_out_notes(self.with_media_columns(options), self.files, left_out, self.schema.names))
+        notes += partition_notes(self.files)
+        if isinstance(self._reader, GridReader | ColumnarReader) and self._reader.note:
+            notes.append(self._reader.note)
+        if self.is_media:
+            self.files = self.files[: max(self.rows, 1)]
         for note in notes:
             logging.getLogger("prefold").warning(note)
 
@@ -133,11 +127,16 @@ class Dataset:
 
     def as_of(self, behaviour_version: int) -> "Dataset":
         """The dataset as an earlier release read it. The files are scanned again only if that makes a difference."""
+        earlier = copy(self)
+        earlier.behaviour = Behaviour(behaviour_version)
         if self.behaviour.relevant:
-            return Dataset(self._options, behaviour_version)
-        same = copy(self)
-        same.behaviour = Behaviour(behaviour_version)
-        return same
+            earlier._scan()
+        return earlier
+
+    def with_media_columns(self, options: DatasetOptions) -> DatasetOptions:
+        """The options, as if they named the columns that the files declare to be media."""
+        media = tuple(dict.fromkeys([*(options.media or ()), *self.media_columns]))
+        return replace(options, media=media) if self.media_columns else options
 
     def outline(self) -> "Dataset":
         """All but the rows, for a process that plans the same job and cannot reach the files."""
@@ -163,6 +162,22 @@ class Dataset:
         """Whether the next run would take files of these names, in a result folder at this path, for the dataset."""
         with self._failing_as(Refusal):
             return would_find(self._options, self.files, result, names)
+
+    def _scan(self) -> None:
+        with self._failing_as(Refusal):
+            self._reader = reader = self._new_reader()
+            self._stamps = Stamps([] if self.is_media else self.files)  # a media file fails only its own row
+            self.schema, self.rows = reader.scan(self._options.limit)
+        self.media_columns = reader.media_columns if isinstance(reader, ColumnarReader) else []
+        if not self.schema.names:
+            raise Refusal(f"dataset={self._path} is empty: it has no columns.")
+
+    def _new_reader(self) -> Reader:
+        if self.lineage:
+            return ResultReader(self.lineage, self.files, self._options, self.behaviour)
+        if self.files[0].format in ("parquet", "arrow"):
+            return ColumnarReader(self.files, self._options, self.behaviour)
+        return READERS[self.files[0].format](self.files, self._options)
 
     @contextmanager
     def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:

@@ -7,9 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import Refusal
+from pipeline.tables.features import is_media, type_with_names, with_names
 from pipeline.tables.reader import CHUNK_ROWS
-
-MEDIA_FEATURES = ("Image", "Audio", "Video", "Pdf")
 
 
 def is_hugging_face(data: object) -> bool:
@@ -31,7 +30,8 @@ def columns_of(data: Any, limit: int | None) -> dict[str, Any] | list[dict[str, 
         return list(data)
     else:
         table = data.with_format("arrow", _shown_columns(data))[:]
-    return {name: _plain(table[name], data.features.get(name)) for name in table.schema.names}
+    features = _features(data)
+    return {name: _plain(table[name], features.get(name)) for name in table.schema.names}
 
 
 def media_columns(data: Any) -> list[str]:
@@ -39,7 +39,8 @@ def media_columns(data: Any) -> list[str]:
         names: Iterable[str] = next(iter(data), ()) if data.format["type"] == "custom" else _shown_columns(data)
     else:
         names = (data.features or ()) if _is(data, "IterableDataset") else ()
-    return [name for name in names if _is(_item_of(data.features.get(name)), *MEDIA_FEATURES)]
+    features = _features(data) if names else {}
+    return [name for name in names if is_media(features.get(name))]
 
 
 def _shown_columns(data: Any) -> list[str]:
@@ -52,31 +53,14 @@ def _is(value: object, *classes: str) -> bool:
     return any(isinstance(value, getattr(library, name, ())) for name in classes)
 
 
-def _item_of(feature: Any) -> Any:
-    """What a list holds, however deep. Older versions of the library write its feature as `[feature]`."""
-    inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
-    return feature if inner is None else _item_of(inner)
+def _features(data: Any) -> dict[str, Any]:
+    """As the library writes them into its files."""
+    return dict(data.features.to_dict()) if data.features else {}
 
 
 def _plain(cells: pa.ChunkedArray, feature: Any) -> Any:
-    if _has_labels(feature):
-        return [_named(cell, feature) for cell in cells.to_pylist()]
+    if type_with_names(cells.type, feature) != cells.type:
+        return [with_names(cell, feature) for cell in cells.to_pylist()]
     if isinstance(cells.type, pa.BaseExtensionType):  # a reader of the result may lack the library
         return pa.chunked_array([chunk.storage for chunk in cells.chunks], cells.type.storage_type)
     return cells
-
-
-def _has_labels(feature: Any) -> bool:
-    item = _item_of(feature)
-    return any(map(_has_labels, item.values())) if isinstance(item, dict) else _is(item, "ClassLabel")
-
-
-def _named(cell: Any, feature: Any) -> Any:
-    item = _item_of(feature)
-    if cell is None or not _has_labels(item):
-        return cell
-    if isinstance(cell, list):
-        return [_named(each, item) for each in cell]
-    if isinstance(cell, dict):
-        return {key: _named(value, item[key]) for key, value in cell.items()}
-    return item.names[cell] if 0 <= cell < len(item.names) else None  # -1 marks a row without a label

@@ -8,6 +8,7 @@ from itertools import groupby
 
 import pyarrow as pa
 
+from pipeline.compatibility import Behaviour
 from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
 from pipeline.storage import open_location
@@ -54,8 +55,8 @@ def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | Non
 class ResultReader(ColumnarReader):
     """A row that failed stays failed, and its media is where it was."""
 
-    def __init__(self, lineage: Lineage, files: list[DataFile], options: DatasetOptions) -> None:
-        super().__init__(files, options)
+    def __init__(self, lineage: Lineage, files: list[DataFile], options: DatasetOptions, behaviour: Behaviour) -> None:
+        super().__init__(files, options, behaviour)
         self._lineage = lineage
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:

@@ -58,6 +58,17 @@ def test_the_report_shows_accuracy_beside_speed(run):
     assert "macro F1" in render_page("title", jobs)
 
 
+@pytest.mark.parametrize("dry_run", ["true", "false"])
+def test_right_answers_that_are_no_choice_get_a_warning(run, caplog, dry_run):
+    settings = "dag=classify", "classify.choices=[good,bad]", "evaluate.gold=label", f"dry_run={dry_run}"
+    run([{"text": "x", "label": label} for label in (" Good", "bad", None, "")], *settings)
+    assert caplog.messages == []
+    run([{"text": "x", "label": label} for label in ("good", 1, 1, "so-so\x1b[2J")], *settings)
+    (warning,) = caplog.messages
+    assert warning.startswith("Warning: in 3 of 4 rows, 'label' is none of classify.choices")
+    assert r"'1', 'so-so\x1b[2j'" in warning
+
+
 @pytest.mark.parametrize(
     ("answer", "gold", "correct"),
     [

@@ -1,15 +1,18 @@
 import csv
 import gzip
 import json
+import random
 import tracemalloc
 
+import pyarrow as pa
 import pytest
 
 from pipeline.errors import Refusal
 from pipeline.options import DatasetOptions
 from pipeline.tables import compression, text_file
 from pipeline.tables.dataset import Dataset
-from tests.tables.saved import delimited, lines, read, stored, workbook, zstd
+from pipeline.tables.reader import CHUNK_BYTES
+from tests.tables.saved import arrow, delimited, lines, parquet, read, stored, workbook, zstd
 
 ROWS = [{"text": "a"}, {"text": "x" * 300_000}, {"text": "b"}]
 
@@ -86,3 +89,21 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, suffix):
 
     peak(1)  # imports
     assert peak(10_000) < 1.2 * peak(1000)
+
+
+LARGE_FILES = {
+    "a.jsonl": lambda table: lines(table.to_pylist()),
+    "a.csv": lambda table: delimited(table.to_pylist()),
+    "a.parquet": parquet,
+    "a.arrow": lambda table: arrow(table, pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_FILES)
+@pytest.mark.parametrize("cells", ["distinct", "repeated", "after small ones"])
+def test_a_chunk_of_large_rows_holds_few_of_them(name, cells):
+    pages = [random.Random(0 if cells == "repeated" else seed).randbytes(100_000).hex() for seed in range(60)]
+    table = pa.table({"text": ["small"] * (5000 if cells == "after small ones" else 1) + pages})
+    chunks = list(Dataset(DatasetOptions(stored(name, LARGE_FILES[name](table)))).chunks())
+    assert max(chunk.rows.get_total_buffer_size() for chunk in chunks) < CHUNK_BYTES + 300_000
+    assert pa.chunked_array([chunk.rows.field("text") for chunk in chunks]).equals(table["text"])

@@ -1,0 +1,78 @@
+"""Hugging Face's features: the JSON that says which columns hold class labels or media."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+MEDIA_FEATURES = ("Image", "Audio", "Video", "Pdf")
+
+
+def features_of(schema: pa.Schema) -> dict[str, Any]:
+    """By column, from a Parquet or Arrow file's metadata. Raises `ValueError` if that is damaged."""
+    try:
+        description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        return dict(description.get("info", {}).get("features") or {})
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise ValueError(error) from None
+
+
+def is_media(feature: Any) -> bool:
+    """Whether it is media, or a list of media."""
+    return _type_of(_item_of(feature)) in MEDIA_FEATURES
+
+
+def can_hold_media(kind: pa.DataType) -> bool:
+    """Programs that change a column often leave its old feature in the metadata."""
+    if _is_list(kind):
+        return can_hold_media(kind.value_type)
+    return pa.types.is_struct(kind) or kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def type_with_names(kind: pa.DataType, feature: Any) -> pa.DataType:
+    """The column's type once its class labels are names."""
+    item = _item_of(feature)
+    if _is_list(kind):
+        field = kind.value_field.with_type(type_with_names(kind.value_type, item))
+        return kind if field == kind.value_field else pa.list_(field)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(type_with_names(field.type, _field_of(item, field.name))) for field in kind])
+    return pa.string() if pa.types.is_integer(kind) and _label_names(item) else kind
+
+
+def with_names(cell: Any, feature: Any) -> Any:
+    """The cell with each class label's name in place of its number."""
+    item = _item_of(feature)
+    if isinstance(cell, list):
+        return [with_names(element, item) for element in cell]
+    if isinstance(cell, dict):
+        return {key: with_names(value, _field_of(item, key)) for key, value in cell.items()}
+    if type(cell) is int and (names := _label_names(item)):
+        return str(names[cell]) if 0 <= cell < len(names) else None  # -1 marks a row without a label
+    return cell
+
+
+def _item_of(feature: Any) -> Any:
+    """What a list holds, however deep. Older versions of the library write a list's feature as `[feature]`."""
+    if isinstance(feature, list) and feature:
+        return _item_of(feature[0])
+    return _item_of(feature["feature"]) if _type_of(feature) and "feature" in feature else feature
+
+
+def _type_of(feature: Any) -> str | None:
+    """None for a struct, which is a plain mapping from its fields to their features."""
+    name = feature.get("_type") if isinstance(feature, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _field_of(feature: Any, name: str) -> Any:
+    return feature.get(name) if isinstance(feature, dict) and not _type_of(feature) else None
+
+
+def _label_names(feature: Any) -> list[Any]:
+    names = feature.get("names") if _type_of(feature) == "ClassLabel" else None
+    return names if isinstance(names, list) else []
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
