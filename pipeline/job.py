@@ -51,11 +51,14 @@ class Job:
     def __init__(self, options: Options, dataset: Dataset, metrics: Metrics, kept: ModelHost | None = None) -> None:
         prefix = dataset.prefix if options.output.prefix is None else options.output.prefix or None
         self.options = replace(options, output=replace(options.output, prefix=prefix))
+        if options.media.enabled:
+            self.options = replace(self.options, dataset=dataset.with_media_columns(options.dataset))
         self.dataset = dataset
         self.metrics = metrics
         self.steps: list[ModelStep] = []
         self.facts: dict[str, Any] = {}  # what stages know to shape the table, beyond the options
         self.notes: list[str] = []  # what planning has to tell the user
+        self.warnings: list[str] = []  # the same, where the result is probably wrong
         self.answer: str | None = None  # the column to show when the job ends
         self.lines: Callable[[], Iterable[bytes]] | None = None  # of `data.jsonl`, from the finished table
         self._hosts: dict[object, ModelHost] = {}

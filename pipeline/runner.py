@@ -107,6 +107,8 @@ def _introduce(job: Job, console: Console) -> None:
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     for note in dict.fromkeys([*job.notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")
+    for warning in dict.fromkeys(job.warnings):
+        logging.getLogger("prefold").warning(f"Warning: {warning}")
 
 
 def _executor(job: Job, stages: list[Stage]) -> LocalExecutor | RayExecutor:
