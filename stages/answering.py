@@ -23,6 +23,7 @@ FIELDS = (
     pa.field("queue_seconds", pa.float32()),
     pa.field("prefill_seconds", pa.float32()),
 )
+LEAST_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
 
 Sample = dict[str, Any]  # a value for each column that it has
 
@@ -76,7 +77,7 @@ class Answering(Stage):
             raise Refusal(f"{fault}.")
         for batch in batches:
             yield self._joined(self._request(batch) + self._collect())
-            while self._is_full(batch):
+            while self._is_full(batch) or self._holds_a_window(batch):
                 yield self._advance()
         while self._rows:
             yield self._advance()
@@ -90,6 +91,11 @@ class Answering(Stage):
         # Duplicates wait here and not in the engine's queue, and their other columns may be large.
         most = max(4 * options.scheduler.max_running, options.prefix_match.window_size * len(batch) // batch.nbytes)
         return bool(self._rows) and (not host.engine.wants_rows or len(self._rows) > most)
+
+    def _holds_a_window(self, batch: pa.RecordBatch) -> bool:
+        """Whether the waiting rows, if they are the size of this batch's, take more than a window's bytes."""
+        budget = max(self.job.options.prefix_match.window_size, LEAST_WAITING_BYTES)
+        return bool(len(self._rows) * batch.nbytes > budget * len(batch))
 
     def _request(self, batch: pa.RecordBatch) -> list[tuple[pa.RecordBatch, Sample]]:
         """Ask for every sound row, and return the samples of those that have failed or are skipped."""

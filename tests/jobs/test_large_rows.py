@@ -1,0 +1,17 @@
+"""Rows that wait for the model are bounded by their bytes, and not only by their number."""
+
+from stages.answering import Answering
+
+
+def test_few_large_rows_wait_for_the_model_at_once(run, write_rows, monkeypatch):
+    held, advance = [], Answering._advance
+
+    def counting(stage):
+        held.append(sum(waiting[0].nbytes for waiting in stage._rows.values()))
+        return advance(stage)
+
+    monkeypatch.setattr(Answering, "_advance", counting)
+    rows = write_rows({"text": str(at), "page": "x" * 200_000} for at in range(100))
+    result = run(rows, "prompt.template={{ text }}", "prefix_match.window_size=2MiB", "output.keep=[text]")
+    assert result.table["text"].to_pylist() == list(map(str, range(100)))
+    assert 4 * 2**20 < max(held) < 16 * 2**20  # of 40 MB
