@@ -1,21 +1,25 @@
 """Schemas and regexes as constraints on tokens, through llguidance."""
 
-import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from pipeline.answers.forced_runs import ForcedRuns
+from pipeline.answers.json_rule import Whitespace, json_rule
 from pipeline.answers.schema_check import plain_schema
 from pipeline.answers.schema_closing import closed_schema
+from pipeline.answers.schema_links import link
+from pipeline.answers.schema_notes import Notes
+from pipeline.answers.schema_relaxing import relax
 from pipeline.answers.schema_text import Unenforceable, parse_schema
+from pipeline.answers.schema_validation import Draft
 from pipeline.answers.shape import JSON, Shape, parse, shape_of
 from pipeline.answers.vocabulary import Vocabulary
 from pipeline.errors import RowError
 from pipeline.models.checkpoint import Checkpoint
-
-Whitespace = Literal["natural", "compact"]
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _CONTROL = b"\xff"  # starts a token that is never text
@@ -24,17 +28,27 @@ _CONTROL = b"\xff"  # starts a token that is never text
 class Matcher:
     """One sample's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, end_token: int) -> None:
+    def __init__(self, matcher: LLMatcher, end_token: int, runs: ForcedRuns | None) -> None:
         self._matcher = matcher
         self._end_token = end_token
+        self._runs = runs
+        self._is_holding_back = False  # tokens that llguidance would force
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_logit_bias()
         self._check()
-        return mask
+        if not (self._runs and self._is_holding_back):
+            return mask
+        widened = bytearray(mask)  # llguidance allows only the token that it would force
+        for token in self._runs.candidates(self._matcher.compute_ff_bytes()):
+            widened[token] = self._matcher.validate_tokens([token])
+        return bytes(widened)
 
     def forced(self) -> list[int]:
-        tokens = self._matcher.compute_ff_tokens()
+        tokens = offered = self._matcher.compute_ff_tokens()
+        if offered and self._runs:
+            tokens = offered[: self._runs.settled(self._matcher.compute_ff_bytes(), tuple(offered))]
+        self._is_holding_back = len(tokens) < len(offered)
         if tokens:
             self._matcher.consume_tokens(tokens)
         self._check()
@@ -51,21 +65,28 @@ class Matcher:
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
+    """A compiled schema or regex. Calling it makes a `Matcher`."""
+
     start: LLMatcher
     end_token: int
+    runs: ForcedRuns | None  # None forces all that llguidance does
     shape: Shape
     warnings: tuple[str, ...] = ()
+    validate: Callable[[str], None] | None = None
 
     def __call__(self) -> Matcher:
-        return Matcher(self.start.deep_copy(), self.end_token)
+        return Matcher(self.start.deep_copy(), self.end_token, self.runs)
 
     def parse(self, text: str, shape: Shape | None) -> Any:
         """Check a finished answer, and return its value in `shape`, if there is one. Raises `RowError`."""
-        return parse(text, shape) if shape else None
+        value = parse(text, shape) if shape else None
+        if self.validate:
+            self.validate(text)
+        return value
 
 
 class Compiler:
-    """Its methods raise `Unenforceable`."""
+    """Compiles schemas and regexes for one tokenizer. Its methods raise `Unenforceable`."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         size, usual = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
@@ -76,14 +97,28 @@ class Compiler:
             raise Unenforceable(f"needs a byte-level or sentencepiece tokenizer, which {checkpoint.name} lacks")
         self._end_token = ends[0]
         self._allows_space = bool(vocabulary.leading_space)
-        self._tokenizer = LLTokenizer(_Tokens(vocabulary, size, ends), eos_token=ends)  # type: ignore[arg-type]
+        tokens = _Tokens(vocabulary, size, ends)
+        self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
+        self._runs = ForcedRuns(vocabulary, tokens.tokens)
 
     def schema(self, text: str, whitespace: Whitespace) -> Grammar:
-        plain = plain_schema(parse_schema(text))
-        if '"oneOf":' in json.dumps(plain):  # its branches must exclude each other as written, not only once closed
-            _validate(_json_rule(plain))
-        closed = closed_schema(plain)
-        return self._compile(_json_rule(closed, '" "? ' * self._allows_space), shape_of(closed))
+        schema, notes = parse_schema(text), Notes()
+        if not isinstance(schema, dict):
+            raise Unenforceable('must be a JSON object, such as {"type": "string"}')
+        draft = Draft(schema)
+        link(schema)
+        plain = plain_schema(schema, draft, notes)
+
+        def start_of(plain: dict[str, Any]) -> tuple[LLMatcher, str | None]:
+            return self._start(json_rule(closed_schema(plain), whitespace, self._allows_space))
+
+        start, cause = start_of(plain)
+        if cause:
+            relax(plain, notes, lambda part: start_of(part)[1])
+            start, _ = start_of(plain)
+        shape = shape_of(closed_schema(plain))
+        runs = self._runs if whitespace == "natural" else None  # compact keeps the tokens of stored results
+        return Grammar(start, self._end_token, runs, shape, notes.warnings(), draft.validator(schema))
 
     def regex(self, pattern: str) -> Grammar:
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
@@ -91,16 +126,21 @@ class Compiler:
         body = f"/{regex_to_lark(pattern, use_ascii='d')}/"
         # A leading space is dropped from the text, so a match that starts with one needs another before it.
         rule = f'" " {body} | ({body} & ~/(?s: .*)/)' if self._allows_space else body
-        return self._compile(f"start: TEXT\nTEXT: {rule}", JSON)
+        start, cause = self._start(f"start: TEXT\nTEXT: {rule}")
+        if cause:
+            raise Unenforceable(f"cannot be enforced: {cause}")
+        return Grammar(start, self._end_token, self._runs, JSON)
 
-    def _compile(self, lark: str, shape: Shape) -> Grammar:
+    def _start(self, lark: str) -> tuple[LLMatcher, str | None]:
+        """A matcher at the start of the grammar, and why it cannot be used, if it cannot."""
         start = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
         trial = start.deep_copy()  # some faults show only at the first tokens
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_logit_bias()
-        if problems := [*filter(None, [trial.get_error()]), *trial.get_grammar_warnings()]:
-            raise Unenforceable(f"cannot be enforced: {_cause(problems[0])}")
-        return Grammar(start, self._end_token, shape)
+        # A oneOf is generated as an anyOf, and the validator sees to it that only one branch fits.
+        warnings = [warning for warning in trial.get_grammar_warnings() if not warning.startswith("oneOf")]
+        problems = [*filter(None, [trial.get_error()]), *warnings]
+        return start, _cause(problems[0]) if problems else None
 
 
 class _Tokens:
@@ -126,25 +166,10 @@ class _Tokens:
         return self._vocabulary.encode(text)
 
 
-def _json_rule(schema: dict[str, Any], before: str = "") -> str:
-    options: dict[str, Any] = {"whitespace_flexible": False}  # or a weak model pads for ever
-    # With \u escapes a model can repeat a listed key with another type. Only control characters need them.
-    if not re.search(r"\\(u00|x)[017]", json.dumps(schema)):
-        options["json_allowed_escapes"] = 'nrbtf\\"'
-    return f"start: {before}value\nvalue: %json {json.dumps(schema | {'x-guidance': options})}"
-
-
-def _validate(lark: str) -> None:
-    if error := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark), limits=_LIMITS):
-        raise Unenforceable(f"cannot be enforced: {_cause(error)}")
-
-
 def _cause(error: str) -> str:
     """llguidance's message, without its excerpt of a grammar that the user never wrote."""
     if "NoExtensionBias" in error:
         return "no text can satisfy it"
-    if "coerce_one_of" in error:
-        return "the branches of a oneOf may overlap. Use anyOf"
     message = re.split(r"\n +(?:\d+ \||while processing)", error)[0]
     message = message.rpartition("\nerror: ")[2].replace("<non-verbose/>", "")
     message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)

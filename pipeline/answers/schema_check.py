@@ -1,4 +1,4 @@
-"""Admits only what the grammar enforces, and restates a schema in a plain form.
+"""Checks that a schema is well formed, and restates the part that a grammar can enforce in a plain form.
 
 The plain form has no annotations and no booleans but `false`, and each `$ref` names an entry of the root's `$defs`.
 So llguidance, which skips keywords that it does not know, never meets one, nor a reference to anywhere else.
@@ -6,142 +6,181 @@ So llguidance, which skips keywords that it does not know, never meets one, nor 
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from pipeline.answers.schema_keywords import (
+    ANNOTATIONS,
+    BOUNDS,
+    CHECKED,
+    COUNTS,
+    DEFINED,
+    DEPENDENCIES,
+    ENFORCED,
+    FORMATS,
+    LISTED_SCHEMAS,
+    NAMED_SCHEMAS,
+    ONE_CHECKED_SCHEMA,
+    ONE_SCHEMA,
+    TYPES,
+    UNEVALUATED,
+    UUID_PATTERNS,
+    Schema,
+    definition_name,
+)
+from pipeline.answers.schema_links import find
+from pipeline.answers.schema_narrowing import narrow
+from pipeline.answers.schema_notes import Notes
 from pipeline.answers.schema_text import Unenforceable
-from pipeline.errors import suggestion
-
-Schema = Any  # a dict, or False
-DEFINED = "#/$defs/"
-
-ONE_SCHEMA = ("items", "additionalProperties")
-LISTED_SCHEMAS = ("prefixItems", "anyOf", "oneOf", "allOf")
-NAMED_SCHEMAS = ("properties", "patternProperties")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_KINDS: dict[str, Any] = {
-    **dict.fromkeys(ONE_SCHEMA, dict | bool),
-    **dict.fromkeys((*LISTED_SCHEMAS, "enum", "required"), list),
-    **dict.fromkeys(NAMED_SCHEMAS, dict),
-    **dict.fromkeys(_BOUNDS, int | float),
-    **dict.fromkeys(_COUNTS, int),
-    **dict.fromkeys(("$ref", "pattern", "format"), str),
-    "type": str | list,
-    "const": object,
-}
-_ANNOTATIONS = {
-    *("title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
-    *("discriminator", "$comment", "$schema", "$defs", "definitions"),
-}
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+from pipeline.answers.schema_validation import Draft, searcher
 
 MOST_LEVELS = 48
 # llguidance follows references by recursion, and overflows the stack somewhere below 2,000 levels.
 MOST_LEVELS_THROUGH_REFERENCES = 400
+LARGEST_EXACT = 2**53  # llguidance holds numbers as float64
+
+_KINDS = ENFORCED | CHECKED
 
 
-def plain_schema(schema: Any) -> dict[str, Any]:
-    """Raises `Unenforceable`."""
-    if not isinstance(schema, dict):
-        raise Unenforceable('must be a JSON object, such as {"type": "string"}')
-    plain = _Restater(schema).restated()
-    _check_that_it_ends(plain["$defs"])
+def plain_schema(linked: dict[str, Any], draft: Draft, notes: Notes) -> dict[str, Any]:
+    """Raises `Unenforceable`. See `schema_links.link` for `linked`."""
+    plain = _Restater(linked, draft, notes).restated()
+    narrow(plain, notes)
+    _check_that_it_ends(plain["$defs"], notes)
     return plain
 
 
-def definition_name(schema: Schema) -> str:
-    return str(schema["$ref"].removeprefix(DEFINED))
-
-
 class _Restater:
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._root = root
-        self._pointers = ["#"]  # each is defined under its index
+    def __init__(self, root: dict[str, Any], draft: Draft, notes: Notes) -> None:
+        self._root, self._draft, self._notes = root, draft, notes
+        # A pointer, and the key that tells a union's members apart. Each pair is defined under its index.
+        self._targets: list[tuple[str, str | None]] = [("#", None)]
         self._reference_level = 0  # the deepest, in the definition at hand
 
     def restated(self) -> dict[str, Any]:
         definitions, levels = {}, 0
-        for index, pointer in enumerate(self._pointers):  # which grows meanwhile
+        for index, (pointer, tag) in enumerate(self._targets):  # which grows meanwhile
             self._reference_level = 0
-            definitions[str(index)] = self._restate(self._find(pointer), pointer, 1)
+            definition = definitions[str(index)] = self._restate(find(self._root, pointer), pointer, 1)
+            if definition and tag in definition.get("properties", ()) and tag not in definition.get("required", ()):
+                definition["required"] = [*definition.get("required", ()), tag]
             levels += self._reference_level
             if levels > MOST_LEVELS_THROUGH_REFERENCES:
-                raise Unenforceable("has too many definitions that use $ref in turn")
+                raise Unenforceable(f"has too many definitions that use $ref in turn, such as {pointer}")
         return {"$ref": f"{DEFINED}0", "$defs": definitions}
 
-    def _restate(self, schema: Any, at: str, level: int) -> Schema:
+    def _restate(self, schema: Any, at: str, level: int, tag: str | None = None) -> Schema:
         if isinstance(schema, bool):
             return schema and {}
         if not isinstance(schema, dict):
             raise Unenforceable(f"has {schema!r:.40} at {at}, where a schema belongs")
         if level > MOST_LEVELS:
-            raise Unenforceable(f"is nested more than {MOST_LEVELS} levels deep")
-        plain = _enforced_keywords(schema, at)
+            raise Unenforceable(f"is nested more than {MOST_LEVELS} levels deep at {at}")
+        plain = self._keywords(schema, at)
         for key, value in plain.items():
-            if key in ONE_SCHEMA:
-                plain[key] = self._restate(value, f"{at}/{key}", level + 1)
+            where = f"{at}/{key}"
+            if key in (*ONE_SCHEMA, *ONE_CHECKED_SCHEMA, *UNEVALUATED):
+                plain[key] = self._restate(value, where, level + 1)
             elif key in LISTED_SCHEMAS:
-                plain[key] = [self._restate(each, f"{at}/{key}/{index}", level + 1) for index, each in enumerate(value)]
+                own_tag = _tag(schema) if key == "oneOf" else None
+                plain[key] = [
+                    self._restate(branch, f"{where}/{index}", level + 1, own_tag) for index, branch in enumerate(value)
+                ]
             elif key in NAMED_SCHEMAS:
-                plain[key] = {name: self._restate(value[name], f"{at}/{key}/{name}", level + 1) for name in value}
+                plain[key] = {name: self._restate(value[name], f"{where}/{name}", level + 1) for name in value}
+            elif key in DEPENDENCIES:
+                needs = {name: {"required": need} if isinstance(need, list) else need for name, need in value.items()}
+                plain[key] = {name: self._restate(needs[name], f"{where}/{name}", level + 1) for name in needs}
             elif key == "$ref":
                 self._reference_level = max(self._reference_level, level)
-                self._pointers += [value] * (value not in self._pointers)
-                plain[key] = f"{DEFINED}{self._pointers.index(value)}"
+                plain[key] = self._reference(value, tag, at)
+        self._notes.place(plain, at)
         return plain
 
-    def _find(self, pointer: str) -> Any:
-        start, *steps = unquote(pointer).split("/")
-        if start != "#":
-            raise Unenforceable(f"has the $ref {pointer!r}. Nothing is fetched: put its target under #/$defs")
-        found: Any = self._root
-        try:
-            for step in steps:
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise Unenforceable(f"has the $ref {pointer!r}, which points to nothing") from None
-        return found
+    def _reference(self, pointer: str, tag: str | None, at: str) -> str:
+        if (pointer, tag) not in self._targets:
+            try:
+                find(self._root, pointer)
+            except LookupError:
+                if pointer.startswith("#"):
+                    raise Unenforceable(f"has the $ref {pointer!r} at {at}, which points to nothing") from None
+                mend = f"Nothing is fetched: put its target under #/$defs, and refer to that at {at}"
+                raise Unenforceable(f"has the $ref {pointer!r}. {mend}") from None
+            self._targets.append((pointer, tag))
+        return f"{DEFINED}{self._targets.index((pointer, tag))}"
+
+    def _keywords(self, schema: dict[str, Any], at: str) -> dict[str, Any]:
+        """Those that constrain an answer, as draft 2020-12 spells them."""
+        kept: dict[str, Any] = {}
+        for key, value in _modern(schema).items():
+            if _asks_nothing(key, value):
+                continue
+            if key not in _KINDS:
+                self._notes.ignore_keyword(key, at)
+            elif key in CHECKED and not self._draft.checks(key, schema):
+                self._notes.ignore_in_draft(key, at, self._draft.name)
+            elif key == "format" and value not in (*FORMATS, *UUID_PATTERNS):
+                self._notes.ignore_format(value, at)
+            elif problem := _problem(key, value):
+                raise Unenforceable(f"has {key!r} at {at}, which {problem}")
+            elif key in BOUNDS and abs(value) > LARGEST_EXACT:
+                self._notes.check_afterwards(key, at)
+            else:
+                kept[key] = int(value) if key in COUNTS else value
+        if kept.get("format") in UUID_PATTERNS:
+            kept.setdefault("pattern", UUID_PATTERNS[kept["format"]])
+            kept["format"] = "uuid"
+
+        # llguidance admits a whole number that is an exclusive bound when the range holds no other.
+        low, high = (kept.get(f"exclusive{end.title()}", kept.get(end)) for end in ("minimum", "maximum"))
+        if low is not None and high is not None and 0 < high - low < 1:
+            for key, inwards in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
+                if kept.get(key, 0.5) % 1 == 0:
+                    kept[key] += inwards * (high - low) / 10**6
+        return kept
 
 
-def _enforced_keywords(schema: dict[str, Any], at: str) -> dict[str, Any]:
-    kept = {key: value for key, value in schema.items() if not _asks_nothing(key, value, at)}
-    if isinstance(kept.get("items"), list):  # a tuple, as drafts before 2020 write it
-        kept["prefixItems"], kept["items"] = kept["items"], kept.pop("additionalItems", True)
-    for key, value in kept.items():
-        if problem := _problem(key, value, kept):
-            raise Unenforceable(f"has {key!r} at {at}, which {problem}")
-
-    # llguidance admits a whole number that is an exclusive bound when the range holds no other.
-    low, high = kept.get("exclusiveMinimum", kept.get("minimum")), kept.get("exclusiveMaximum", kept.get("maximum"))
-    if low is not None and high is not None and 0 < high - low < 1:
-        for key, inwards in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
-            if kept.get(key, 0.5) % 1 == 0:
-                kept[key] += inwards * (high - low) / 10**6
-    return kept
+def _modern(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy without the older spellings of a tuple and of an exclusive bound."""
+    modern = dict(schema)
+    if isinstance(modern.get("items"), list):
+        modern["prefixItems"], modern["items"] = modern["items"], modern.pop("additionalItems", True)
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(modern.get(flag), bool) and modern.pop(flag) and bound in modern:
+            modern[flag] = modern.pop(bound)
+    return modern
 
 
-def _asks_nothing(key: str, value: Any, at: str) -> bool:
+def _tag(union: dict[str, Any]) -> str | None:
+    """The key by which Pydantic picks a member. It needs it even where the member has a default for it."""
+    discriminator = union.get("discriminator")
+    name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    # A union with further demands is left as it is written, so that stored results keep their grammar.
+    is_bare = len(union["oneOf"]) > 1 and all(key == "oneOf" or key not in ENFORCED for key in union)
+    return name if isinstance(name, str) and is_bare else None
+
+
+def _asks_nothing(key: str, value: Any) -> bool:
     is_extension = key.startswith("x-") and key != "x-guidance"
-    return key in _ANNOTATIONS or is_extension or (key, at) == ("$id", "#") or (key == "uniqueItems" and value is False)
+    return key in ANNOTATIONS or is_extension or (key in ("uniqueItems", "nullable") and value is False)
 
 
-def _problem(key: str, value: Any, schema: dict[str, Any]) -> str | None:
-    if key == "nullable":
-        return 'is not JSON Schema. List the types, as in ["string", "null"]'
-    if key not in _KINDS:
-        return "cannot be enforced." + (suggestion(key, _KINDS) or " Remove it")
-    if not isinstance(value, _KINDS[key]) or (key in _BOUNDS + _COUNTS and isinstance(value, bool)):
+def _problem(key: str, value: Any) -> str | None:
+    if key == "required" and isinstance(value, bool):
+        return f"cannot be {value}. List the required keys on the object that has them"
+    if not isinstance(value, _KINDS[key]) or (key in BOUNDS + COUNTS and isinstance(value, bool)):
         return f"cannot be {value!r:.40}"
-    if key in ("required", "type") and not all(isinstance(each, str) for each in value):
+    if (key in COUNTS and (value < 0 or value % 1)) or (key == "multipleOf" and value <= 0):
+        return f"cannot be {value}"
+    if key in ("required", "type") and not all(isinstance(name, str) for name in value):
         return "must list names in quotes"
-    if key == "format" and value not in _FORMATS:
-        return f"cannot be enforced as {value!r}. The known formats are {', '.join(_FORMATS)}"
-    if key in ("const", "enum", *_BOUNDS) and any(abs(number) > 2**53 for number in _numbers(value)):
+    if key == "type" and (wrong := {*([value] if isinstance(value, str) else value)} - {*TYPES}):
+        return f"cannot be enforced. Invalid type: {min(wrong):.40}. The types are {', '.join(TYPES)}"
+    if key in ("const", "enum") and any(abs(number) > LARGEST_EXACT for number in _numbers(value)):
         return "cannot be enforced exactly beyond 2**53"
-    if key == "minProperties" and schema.get("additionalProperties") is not False:
-        required = schema.get("required")
-        if value > 1 + (len(required) if isinstance(required, list) else 0):
-            return "cannot be enforced, as a model may repeat a key. List the keys as required"
+    for pattern in [value] if key == "pattern" else value if key == "patternProperties" else ():
+        try:
+            searcher(pattern)
+        except ValueError as error:
+            return f"is not a regex: {error}"
     return None
 
 
@@ -155,24 +194,30 @@ def _numbers(value: Any) -> Iterator[float]:
             yield value
 
 
-def _check_that_it_ends(definitions: dict[str, Schema]) -> None:
+def _check_that_it_ends(definitions: dict[str, Schema], notes: Notes) -> None:
     ending: set[str] = set()
 
-    def can_end(schema: Schema) -> bool:
+    def endless(schema: Schema) -> Schema | None:
+        """The `$ref`, if any, by which this schema needs a definition that is not known to end."""
         if not schema:  # llguidance judges `false`
-            return True
+            return None
+        if "$ref" in schema and definition_name(schema) not in ending:
+            return schema
         needed = list(schema.get("allOf", ()))
         if schema.get("type", "object") == "object":
             needed += [schema.get("properties", {}).get(name) for name in schema.get("required", ())]
-        if schema.get("type") == "array" and (least := max(schema.get("minItems", 0), 0)):
-            needed += [*schema.get("prefixItems", ()), schema.get("items")][:least]
-        return (
-            ("$ref" not in schema or definition_name(schema) in ending)
-            and all(map(can_end, needed))
-            and all(any(map(can_end, schema[key])) for key in ("anyOf", "oneOf") if schema.get(key))
-        )
+        if schema.get("type") == "array":
+            needed += [*schema.get("prefixItems", ()), schema.get("items")][: schema.get("minItems", 0)]
+        causes = [endless(part) for part in needed]
+        for key in ("anyOf", "oneOf"):
+            if (of_branches := [endless(branch) for branch in schema.get(key, ())]) and all(of_branches):
+                causes.append(of_branches[0])
+        return next(filter(None, causes), None)
 
-    while found := {name for name, schema in definitions.items() if name not in ending and can_end(schema)}:
+    while found := {name for name, schema in definitions.items() if name not in ending and not endless(schema)}:
         ending |= found
-    if "0" not in ending:
-        raise Unenforceable("has a $ref that requires itself, so no answer could end. Make it optional or nullable")
+    if cause := endless(definitions["0"]):
+        raise Unenforceable(
+            f"has a $ref at {notes.where(cause)} that requires itself, so no answer could end. "
+            "Make it optional or nullable"
+        )

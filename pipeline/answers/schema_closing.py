@@ -6,7 +6,7 @@ Closing only narrows a schema, so every answer is still valid under the original
 
 from typing import Any
 
-from pipeline.answers.schema_check import DEFINED, LISTED_SCHEMAS, NAMED_SCHEMAS, ONE_SCHEMA, Schema, definition_name
+from pipeline.answers.schema_keywords import DEFINED, LISTED_SCHEMAS, NAMED_SCHEMAS, ONE_SCHEMA, Schema, definition_name
 
 _OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 _OF_CONTENT = {*ONE_SCHEMA, *NAMED_SCHEMAS, *_OF_OTHER_KEYS, "prefixItems", "required"}
@@ -15,7 +15,8 @@ _OF_CONTENT = {*ONE_SCHEMA, *NAMED_SCHEMAS, *_OF_OTHER_KEYS, "prefixItems", "req
 def closed_schema(plain: dict[str, Any]) -> dict[str, Any]:
     """Each definition gains a closed twin. The open one remains for schemas that add keys to it."""
     twins = {f"{name}-closed": _closed(schema) for name, schema in plain["$defs"].items()}
-    return {**_closed({"$ref": plain["$ref"]}), "$defs": plain["$defs"] | twins}
+    root = {key: value for key, value in plain.items() if key != "$defs"}
+    return {**_closed(root), "$defs": plain["$defs"] | twins}
 
 
 def _closed(schema: Schema) -> Schema:
@@ -26,9 +27,9 @@ def _closed(schema: Schema) -> Schema:
         if key in ONE_SCHEMA:
             closed[key] = _closed(value)
         elif key in LISTED_SCHEMAS:
-            closed[key] = [_closed(each) for each in value]
+            closed[key] = [_closed(subschema) for subschema in value]
         elif key in NAMED_SCHEMAS and "patternProperties" not in schema:  # a key may fall under both
-            closed[key] = {name: _closed(each) for name, each in value.items()}
+            closed[key] = {name: _closed(subschema) for name, subschema in value.items()}
         elif key == "$ref":
             closed[key] = f"{DEFINED}{definition_name(schema)}-closed"
     if listed := schema.get("properties"):

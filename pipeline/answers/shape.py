@@ -2,13 +2,14 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.schema_check import Schema, definition_name
+from pipeline.answers.schema_keywords import Schema, definition_name
 from pipeline.errors import RowError
 
 # A scalar's JSON Schema type, a list of the items' shape, a dict of the fields' shapes, or JSON for text kept as it is.
@@ -20,6 +21,7 @@ _OF_CONSTANTS = {str: "string", int: "integer", float: "number", bool: "boolean"
 # What lies deeper or later is JSON. Readers limit nesting, and shared definitions can multiply without bound.
 MOST_LEVELS, MOST_PARTS = 32, 10_000
 _skip = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
+_STRING_OR_GAP = re.compile(r'("(?:[^"\\]|\\.)*+")|[ \t\r\n]+')
 
 
 def shape_of(plain: dict[str, Any]) -> Shape:
@@ -28,14 +30,24 @@ def shape_of(plain: dict[str, Any]) -> Shape:
 
 def arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, dict):
-        return pa.struct({name: arrow_type(each) for name, each in shape.items()})
+        return pa.struct({name: arrow_type(field) for name, field in shape.items()})
     return pa.list_(arrow_type(shape[0])) if isinstance(shape, list) else _SCALARS.get(shape, pa.string())
 
 
+def depth(shape: Shape) -> float:
+    """How many objects and arrays a value can lie in. JSON text may be of any depth."""
+    if isinstance(shape, str):
+        return math.inf if shape == JSON else 0
+    return 1 + max(map(depth, shape.values() if isinstance(shape, dict) else shape))
+
+
 def parse(text: str, shape: Shape) -> Any:
-    """`text` is what the grammar admitted, so it has this shape and no whitespace. Raises `RowError`."""
+    """`text` is what the grammar admitted, so it has this shape. Raises `RowError`.
+
+    What stays JSON text loses the whitespace between its tokens, so that equal values group together.
+    """
     try:
-        return _read(text, 0, shape)[0]
+        return _read(_STRING_OR_GAP.sub(r"\1", text), 0, shape)[0]
     except RecursionError:
         raise RowError("the JSON is nested too deeply to parse") from None
 
@@ -52,25 +64,25 @@ class _Shaper:
         if level > MOST_LEVELS or self._parts > MOST_PARTS:
             return JSON
         # A value meets all of a schema's demands, so any that gives it a type will do.
-        return next((each for each in self._demands(schema, inside, level + 1) if each != JSON), JSON)
+        return next((shape for shape in self._demands(schema, inside, level + 1) if shape != JSON), JSON)
 
     def _demands(self, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Iterator[Shape]:
         if kinds := schema.get("type"):
             kinds = [kinds] if isinstance(kinds, str) else kinds
             yield _union(self._of_type(kind, schema, inside, level) for kind in kinds)
         if constants := [schema["const"]] if "const" in schema else schema.get("enum"):
-            yield _union(_OF_CONSTANTS.get(type(each), JSON) for each in constants)
+            yield _union(_OF_CONSTANTS.get(type(constant), JSON) for constant in constants)
         if "$ref" in schema and (name := definition_name(schema)) not in inside:
             yield self.shape(self._definitions[name], (*inside, name), level)
         for key in ("anyOf", "oneOf"):
             if key in schema:
-                yield _union(self.shape(each, inside, level) for each in schema[key])
-        yield from (self.shape(each, inside, level) for each in schema.get("allOf", ()))
+                yield _union(self.shape(branch, inside, level) for branch in schema[key])
+        yield from (self.shape(branch, inside, level) for branch in schema.get("allOf", ()))
 
     def _of_type(self, kind: str, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Shape:
         if kind == "array":
             items = [*schema.get("prefixItems", ()), schema.get("items", {})][: schema.get("maxItems")]
-            return [_union(self.shape(each, inside, level) for each in items)]
+            return [_union(self.shape(item, inside, level) for item in items)]
         if kind != "object":
             return kind
         fields = schema.get("properties")
@@ -79,14 +91,14 @@ class _Shaper:
         # DuckDB ignores case, and takes a struct with an empty name for a tuple.
         if len({name.casefold() for name in fields if name and "\0" not in name}) < len(fields):
             return JSON
-        return {name: self.shape(each, inside, level) for name, each in fields.items()}
+        return {name: self.shape(field, inside, level) for name, field in fields.items()}
 
 
 def _union(shapes: Iterable[Shape]) -> Shape:
-    first, *others = [each for each in shapes if each != "null"] or ["null"]
-    if all(each == first for each in others):
+    first, *others = [shape for shape in shapes if shape != "null"] or ["null"]
+    if all(other == first for other in others):
         return first
-    return "number" if all(each in ("integer", "number") for each in (first, *others)) else JSON
+    return "number" if all(shape in ("integer", "number") for shape in (first, *others)) else JSON
 
 
 def _read(text: str, at: int, shape: Shape) -> tuple[Any, int]:

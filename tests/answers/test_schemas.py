@@ -41,27 +41,18 @@ def chain(links):
 
 
 REFUSED = [
-    (record(tags=LIST | {"uniqueItems": True}), "'uniqueItems' at #/properties/tags, which cannot be enforced"),
-    ({"not": TEXT}, "'not'"),
-    ({"if": TEXT, "then": TEXT}, "'if'"),
-    ({"oneOf": [TEXT, TEXT | {"maxLength": 3}]}, "oneOf may overlap. Use anyOf"),
-    ({"oneOf": [record(a=FLAG), record(b=FLAG)]}, "oneOf may overlap"),
-    (TEXT | {"format": "phone"}, "'format' .* 'phone'. The known formats are date-time"),
-    (WHOLE | {"format": "int32"}, "'format'"),
-    (TEXT | {"maxlength": 3}, "Did you mean 'maxLength'"),
-    (TEXT | {"nullable": True}, "'nullable'"),
-    (TEXT | {"contentEncoding": "base64"}, "'contentEncoding'"),
-    (TEXT | {"x-guidance": {"lenient": True}}, "'x-guidance'"),
-    (TEXT | {"pattern": "(?=a)b"}, "look-around"),
+    (record(a=TEXT | {"pattern": "(a"}), "'pattern' at #/properties/a, which is not a regex"),
+    ({"not": {"patternProperties": {"*": FLAG}}}, "'patternProperties' at #/not, which is not a regex"),
+    (record(a=WHOLE | {"multipleOf": 0}), "'multipleOf' at #/properties/a, which cannot be 0"),
+    (record(a=LIST | {"uniqueItems": "yes"}), "'uniqueItems' at #/properties/a"),
+    ({"not": {"$ref": "urn:elsewhere"}}, "Nothing is fetched.* at #/not"),
+    (record(a=record(b=TEXT | {"minLength": 2, "maxLength": 1})), "at #/properties/a/properties/b: Unsatisfiable"),
     ({"$ref": "other.json#/a"}, r"\$ref 'other.json#/a'. Nothing is fetched"),
-    ({"$ref": "#/$defs/absent"}, "points to nothing"),
-    (record(a=TEXT | {"$id": "other"}), r"'\$id'"),
-    (record(a=TEXT, again={"$ref": "#"}), "requires itself"),
+    ({"$ref": "#/$defs/absent"}, "at #, which points to nothing"),
+    (record(a=TEXT, again={"$ref": "#"}), "at #/properties/again that requires itself"),
     ({"properties": {"a": TEXT, "b": {"$ref": "#"}}, "required": ["a", "b"]}, "requires itself"),
-    ({"type": "array", "items": {"const": 1}, "minItems": 10**7}, "Too many items"),
-    (record(a=WHOLE | {"minimum": 5, "maximum": 2}), "'a' is unsatisfiable"),
+    (record(a=WHOLE | {"minimum": 5, "maximum": 2}), "at #/properties/a: .*'a' is unsatisfiable"),
     ({"enum": []}, "Unsatisfiable"),
-    ({"type": "object", "minProperties": 2}, "'minProperties'"),
     ({"const": 2**60 + 1}, "'const' .* exactly"),
     ({"enum": [[2**70]]}, "'enum' .* exactly"),
     ({"const": "\ud800"}, "not JSON"),
@@ -82,6 +73,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused(checkpoint, schema, message
     with pytest.raises(Refusal, match=f"^sampling.json_schema .*{message}") as refusal:
         Asking(checkpoint, json_schema=json.dumps(schema))
     assert "\n" not in str(refusal.value)
+
+
+def test_a_forced_run_without_end_is_refused(checkpoint):
+    schema = record(a={"type": "array", "items": {"const": 1}, "minItems": 10**7})
+    with pytest.raises(Refusal, match=r"at #/properties/a: .*Too many items"):
+        Asking(checkpoint, json_schema=schema, json_whitespace="compact")
 
 
 @pytest.mark.parametrize(
@@ -149,7 +146,7 @@ OPEN = record(a=WHOLE) | {"additionalProperties": TEXT}
 @pytest.mark.parametrize(
     ("schema", "admitted", "forbidden"),
     [
-        (record(a=FLAG), '{"a":true}', '{"a": true}'),
+        (record(a=FLAG), '{"a": true}', '{"a":  true}'),
         (record(a=FLAG), '{"a":true}', '{"a":true,"b":1}'),
         (OPEN, '{"a":1,"b":"x"}', r'{"a":1,"\u0061":"x"}'),
         (EXTENDED, '{"plain":{"a":true},"more":{"a":true,"b":true}}', '{"plain":{"a":true,"b":true}'),

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import re
 
 import jsonschema
 import pytest
 
+import pipeline
 from pipeline.answers.grammar import Matcher
 from pipeline.errors import Refusal
 from tests.answers.support import FLAG, TEXT, WHOLE, record
@@ -25,6 +27,7 @@ VARIED = [
     {"type": "object", "patternProperties": {"^k[0-9]$": FLAG}, "additionalProperties": False, "maxProperties": 3},
     {"allOf": [SMALL, {"exclusiveMaximum": 10}]},
 ]
+INVOICE = "Invoice 1042\nFrom: Harbor Paper Co.\nDate: 3 March 2025\nTotal: $120.50"
 MOSTLY_KEYS = record(**{f"is_the_{name}_mentioned": FLAG for name in ("price", "delivery", "quality")})
 
 
@@ -44,8 +47,10 @@ def test_every_row_that_stops_is_valid(run):
     assert len({row["generated_text"] for row in stopped}) > 100
 
 
-def test_forced_tokens_save_half_the_steps(run, monkeypatch):
-    rows, settings = [{"text": "a"}, {"text": "b"}], (inline(MOSTLY_KEYS), "sampling.max_tokens=200")
+@pytest.mark.parametrize("whitespace", ["natural", "compact"])
+def test_forced_tokens_save_half_the_steps(run, monkeypatch, whitespace):
+    rows = [{"text": "a"}, {"text": "b"}]
+    settings = inline(MOSTLY_KEYS), "sampling.max_tokens=200", f"sampling.json_whitespace={whitespace}"
     forced = run(rows, *settings)
     monkeypatch.setattr(Matcher, "forced", lambda _: [])
     stepwise = run(rows, *settings)
@@ -61,14 +66,27 @@ def favour_whitespace(input_ids, scores):
 def test_whitespace_is_bounded_and_an_answer_cut_short_is_an_error(run):
     assert byte_tokenizer().decode([198, 220]) == "\n "
     settings = inline(record(a=FLAG, b=FLAG, c=SMALL)), f"sampling.processors=[{__name__}.favour_whitespace]"
-    (whole,) = run([{"text": "a"}], *settings, "sampling.max_tokens=40").table.to_pylist()
-    assert json.dumps(whole["parsed"], separators=(",", ":")) == whole["generated_text"]
+    (whole,) = run([{"text": "a"}], *settings, "sampling.max_tokens=200").table.to_pylist()
+    assert (whole["finish_reason"], whole["parsed"]) == ("stop", json.loads(whole["generated_text"]))
+    assert 1 < max(map(len, re.findall(r"\s+", whole["generated_text"]))) <= 10
+
+    (tight,) = run(
+        [{"text": "a"}], *settings, "sampling.max_tokens=40", "sampling.json_whitespace=compact"
+    ).table.to_pylist()
+    assert json.dumps(tight["parsed"], separators=(",", ":")) == tight["generated_text"]
 
     result = run([{"text": "a"}], *settings, "sampling.max_tokens=5")
     (cut,) = result.table.to_pylist()
-    assert (cut["finish_reason"], cut["generated_text"], cut["parsed"]) == ("length", '{"a":', None)
+    assert (cut["finish_reason"], cut["generated_text"], cut["parsed"]) == ("length", whole["generated_text"][:5], None)
     assert "raise sampling.max_tokens" in cut["error"]
     assert result.metrics["rows_failed"] == 1
+
+
+@pytest.mark.slow
+def test_a_real_model_gives_the_same_answer_under_a_schema(tmp_path):
+    prompt = f"{INVOICE}\n\nWho is the vendor? Reply in JSON, with the key vendor."
+    settings = "model=smollm2_360m", inline(record(vendor=TEXT)), "sampling.max_tokens=40", f"output.path={tmp_path}"
+    assert pipeline.run([{"text": prompt}], settings).table["parsed"].to_pylist() == [{"vendor": "Harbor Paper Co."}]
 
 
 def think_briefly(input_ids, scores):
@@ -83,7 +101,7 @@ def test_a_model_thinks_freely_and_then_follows_the_schema(run, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"])
     settings = f"model={save_tiny(tmp_path / 'thinker', tokenizer=tokenizer)}", "prompt.chat=false"
-    settings += inline(record(a=FLAG)), f"sampling.processors=[{__name__}.think_briefly]", "sampling.max_tokens=30"
+    settings += inline(record(a=FLAG)), f"sampling.processors=[{__name__}.think_briefly]", "sampling.max_tokens=80"
     (row,) = run([{"text": "?"}], *settings).table.to_pylist()
     assert (row["reasoning"], row["finish_reason"], list(row["parsed"])) == ("ab", "stop", ["a"])
     assert json.loads(row["generated_text"]) == row["parsed"]

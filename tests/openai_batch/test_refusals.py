@@ -60,7 +60,7 @@ BAD = {
     "body.logit_bias has the token 263": chat(logit_bias={"263": 1}),
     "body.response_format.json_schema is missing": chat(response_format={"type": "json_schema"}),
     "body.response_format.json_schema.schema should be an object": with_schema("schema.json"),
-    "uniqueItems": with_schema({"type": "array", "uniqueItems": True}),
+    "Nothing is fetched": with_schema({"$ref": "other.json"}),
     "body.response_format cannot be combined with body.stop": with_schema({"type": "integer"}, stop="a"),
     "body.prompt should be": completion([1, "a"]),
     "body.prompt has the token -1": completion([1, -1]),

@@ -50,7 +50,7 @@ CASES = {
     "stops": completion(logit_bias={str(A): 100}, stop=["b", "aaa"]),
     "biased": completion("abab", logit_bias=BIASES, max_tokens=24),
     **{name: completion("abab", logit_bias=BIASES, max_tokens=24, **body) for name, body in PENALTIES.items()},
-    "schema": with_schema(SCHEMA, max_tokens=40),
+    "schema": with_schema(SCHEMA, max_tokens=120),
     "other schema": with_schema(OTHER_SCHEMA, max_tokens=40),
     "object": chat(response_format={"type": "json_object"}, logit_bias={str(ids("}")[0]): 100}),
     "cut": with_schema(SCHEMA, max_completion_tokens=3),
@@ -143,7 +143,7 @@ def test_response_formats(bodies, rows):
     jsonschema.validate(json.loads(texts(bodies["schema"])[0]), SCHEMA)
     jsonschema.validate(json.loads(texts(bodies["other schema"])[0]), OTHER_SCHEMA)
     assert texts(bodies["object"]) == ["{}"]
-    assert texts(bodies["cut"]) == ['{"o']
+    assert texts(bodies["cut"]) == ['{ "']
     assert "raise body.max_completion_tokens" in rows["cut"]["error"]
 
 

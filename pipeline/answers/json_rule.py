@@ -1,0 +1,34 @@
+"""The Lark grammar of a closed schema, which settles how its JSON may be spelled: whitespace and escapes."""
+
+import json
+import re
+from typing import Any, Literal
+
+from pipeline.answers.schema_keywords import walk
+from pipeline.answers.shape import depth, shape_of
+
+Whitespace = Literal["natural", "compact"]
+
+INDENT, MOST_INDENTS = 4, 8  # spaces for each level, and levels
+
+
+def json_rule(closed: dict[str, Any], whitespace: Whitespace, has_leading_space: bool) -> str:
+    """`has_leading_space` says that the tokenizer starts a text with a space, which is no part of it."""
+    options: dict[str, Any] = {"whitespace_flexible": False, "coerce_one_of": True}
+    if whitespace == "natural":
+        # A gap is a space, or one line break and an indent. Without a bound, a weak model pads for ever.
+        widest = INDENT * min(depth(shape_of(closed)) + 1, MOST_INDENTS)
+        options["whitespace_pattern"] = rf" | ?\r?\n[ \t]{{0,{widest}}}"
+
+    # With \u escapes a model can repeat a listed key with another type. Only control characters need them.
+    if whitespace == "natural" and not any(map(_has_listed_and_other_keys, walk(closed))):
+        options["json_allow_general_unicode_escapes"] = True  # or a model that begins \u00e9 must go on with \n
+    elif not re.search(r"\\(u00|x)[017]", json.dumps(closed)):
+        options["json_allowed_escapes"] = 'nrbtf\\"'
+    before = '" "? ' if has_leading_space else ""
+    return f"start: {before}value\nvalue: %json {json.dumps(closed | {'x-guidance': options})}"
+
+
+def _has_listed_and_other_keys(schema: dict[str, Any]) -> bool:
+    is_open = schema.get("additionalProperties") is not False
+    return is_open and any(schema.get(key) for key in ("properties", "patternProperties", "required"))
