@@ -120,3 +120,15 @@ def test_speculation(small):
 def test_large_rows(tiny):
     printed = benchmark("large_rows", "--rows", 2, "--model", tiny)
     assert len(re.findall(r"\| [\w.-]+ \| [\d,]+ \|", printed)) == 5
+
+
+def favour_quotes(input_ids, scores):
+    scores[0, [1, 25, 90, 92]] += 100  # the bytes of ":{}
+    return scores
+
+
+def test_schemas_counts_the_replies_that_hold_the_answer(tiny, write_rows):
+    question = [{"role": "user", "content": "What?"}]
+    path = write_rows([{"messages": question, "answer": answer} for answer in ("answer", "never written")])
+    closing = f"sampling.processors=[{__name__}.favour_quotes]"
+    assert benchmark("schemas", path, f"model={tiny}", closing).count("| 1 of 2 | 0 |") == 3
