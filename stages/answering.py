@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.dag.graph import Graph, Node, is_a
-from pipeline.dag.stage import Batches, Stage
+from pipeline.dag.stage import Batches, Stage, upstream
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
 from pipeline.job import Job
@@ -83,9 +84,14 @@ class Answering(Stage):
             yield self._advance()
         self.step.host.engine.scheduler.cache.finish()
 
+    @cached_property
+    def _shares_engine(self) -> bool:
+        earlier = upstream(self.inputs[0].inputs)
+        return any(stage.runs_model and stage.step.host is self.step.host for stage in earlier)
+
     def _is_full(self, batch: pa.RecordBatch) -> bool:
         options, host = self.job.options, self.step.host
-        if any(each.runs_model and each.step.host is host for each in self.inputs[0].before):
+        if self._shares_engine:
             # An earlier step drives this engine. Its answers must come here at once, while their prefixes are cached.
             return len(self._rows) > 2 * options.scheduler.max_running
         # Duplicates wait here and not in the engine's queue, and their other columns may be large.

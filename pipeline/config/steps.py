@@ -1,7 +1,7 @@
 """The options of one model step: the job's, and over them those of its node."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pipeline.config.validate import validate
@@ -12,7 +12,7 @@ GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
 
 
 def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
-    values = asdict(job)
+    values = asdict(replace(job, dag={}))  # a copy for each step would cost the square of their number
     for name, group in groups.items():
         if not isinstance(group, dict):
             raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")

@@ -25,8 +25,11 @@ def plan_stages(graph: Graph, job: Job, is_whole: bool = True) -> list[Stage]:
         _check_ending(ordered)
 
     schemas: dict[Stage, pa.Schema] = {}
+    makers: dict[Stage, dict[str, Stage]] = {}
     for stage in ordered:
+        arriving = _joined_makers(stage, makers)
         schemas[stage] = stage.plan(_joined_schema(stage, schemas))
+        makers[stage] = arriving | {field.name: stage for field in stage.adds}
     job.check_steps()
     return ordered
 
@@ -58,22 +61,31 @@ def _check_ending(stages: list[Stage]) -> None:
     if len(writers) != 1:
         raise Refusal("The DAG must end in its only write node, or its answers would be lost.")
     for stage in stages:
-        if stage not in {writers[0], *writers[0].before}:
+        if stage is not writers[0] and stage not in writers[0].before:
             raise Refusal(
                 f"Nothing leads from {stage.name!r} to {writers[0].name!r}, so its answers would be lost. "
                 "Add it to the inputs of a later node."
             )
 
 
-def _joined_schema(stage: Stage, schemas: dict[Stage, pa.Schema]) -> pa.Schema:
-    makers: dict[str, Stage] = {}
-    for earlier in (each for each in schemas if each in stage.before):
-        for field in earlier.adds:
-            if (other := makers.setdefault(field.name, earlier)) is not earlier:
+def _joined_makers(stage: Stage, makers: dict[Stage, dict[str, Stage]]) -> dict[str, Stage]:
+    """The stage that made each column which arrives at this one."""
+    if len(stage.inputs) == 1:
+        return makers[stage.inputs[0]]
+    joined: dict[str, Stage] = {}
+    for source in stage.inputs:
+        for column, maker in makers[source].items():
+            if (other := joined.setdefault(column, maker)) is not maker:
                 raise Refusal(
-                    f"The nodes {other.name!r} and {earlier.name!r} both add the column {field.name!r}, and their "
+                    f"The nodes {other.name!r} and {maker.name!r} both add the column {column!r}, and their "
                     f"branches meet at {stage.name!r}. A model step takes a `prefix` for its columns."
                 )
-    if len(counts := {each.samples for each in stage.inputs} - {1}) > 1:
+    return joined
+
+
+def _joined_schema(stage: Stage, schemas: dict[Stage, pa.Schema]) -> pa.Schema:
+    if len(counts := {source.samples for source in stage.inputs} - {1}) > 1:
         raise Refusal(f"The inputs of {stage.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
-    return pa.schema({field.name: field for each in stage.inputs for field in schemas[each]}.values())
+    if len(stage.inputs) == 1:
+        return schemas[stage.inputs[0]]
+    return pa.schema({field.name: field for source in stage.inputs for field in schemas[source]}.values())

@@ -3,8 +3,10 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pyarrow as pa
 
@@ -12,6 +14,8 @@ from pipeline.dag.branches import fork, join
 from pipeline.dag.stage import Batches, Stage
 
 POLL_SECONDS = 0.05
+# A stage pulls from the one before it through up to eight frames, and Python's stack holds a thousand.
+MOST_STAGES_ON_A_STACK = 64
 
 
 class Cancelled(Exception):
@@ -23,18 +27,26 @@ def _threaded(stages: Sequence[Stage]) -> set[Stage]:
 
     Then they never fight for the cores, and no timing decides which rows share a step.
     """
-    models = {stage for stage in stages if stage.runs_model}
+    last_model = max((index for index, stage in enumerate(stages) if stage.runs_model), default=0)
     threaded: set[Stage] = set()
     drives_models: set[Stage] = set()
-    for stage in stages:
-        if stage.runs_model or drives_models.intersection(stage.inputs):
-            is_narrows = all(each is stage or each in stage.before or stage in each.before for each in stages)
-            if not (stage.buffer and is_narrows and models <= {stage, *stage.before}):
-                drives_models.add(stage)
-                continue
-        if stage.buffer:
+    for index, stage in enumerate(stages):
+        follows_model = stage.runs_model or drives_models.intersection(stage.inputs)
+        if follows_model and not (stage.buffer and index >= last_model and _is_in_line(stages, index)):
+            drives_models.add(stage)
+        elif stage.buffer:
             threaded.add(stage)
     return threaded
+
+
+def _is_in_line(stages: Sequence[Stage], index: int) -> bool:
+    """Whether every other stage is upstream or downstream of this one."""
+    downstream = {stages[index]}
+    for stage in stages[index + 1 :]:
+        if downstream.isdisjoint(stage.inputs):
+            return False
+        downstream.add(stage)
+    return stages[index].before.issuperset(stages[:index])
 
 
 class LocalExecutor:
@@ -45,6 +57,7 @@ class LocalExecutor:
         self._cancelled = threading.Event()
         self._failures: list[BaseException] = []
         self._threads: list[threading.Thread] = []
+        self._stacks = ExitStack()
 
     @contextmanager
     def running(self) -> Iterator[Batches]:
@@ -52,13 +65,18 @@ class LocalExecutor:
         stream: Batches = iter(())
         outlets: dict[Stage, list[Batches]] = {}
         threaded = _threaded(self._stages)
+        readers = Counter(source for stage in self._stages for source in stage.inputs)
+        depths: dict[Stage, int] = {}  # the stages on the stack while this one is pulled from
         for stage in self._stages:
             inputs = [outlets[each].pop() for each in stage.inputs] or [iter(())]
             joined = inputs[0] if len(inputs) == 1 else join(inputs, [each.samples for each in stage.inputs])
-            stream = self._timed(stage, joined)
+            stream = timed = self._timed(stage, joined)
+            depths[stage] = 1 + max((depths[source] for source in stage.inputs), default=0)
             if stage in threaded:
-                stream = self._in_thread(stream, stage)
-            outlets[stage] = fork(stream, sum(stage in each.inputs for each in self._stages))
+                stream, depths[stage] = self._in_thread(timed, stage), 0
+            elif depths[stage] == MOST_STAGES_ON_A_STACK:
+                stream, depths[stage] = self._on_new_stack(timed, stage), 0
+            outlets[stage] = fork(stream, readers[stage])
         try:
             with suppress(Cancelled):
                 yield stream
@@ -66,10 +84,11 @@ class LocalExecutor:
             self._cancelled.set()
             for thread in self._threads:
                 thread.join()
+            self._stacks.close()
         if self._failures:
             raise self._failures[0]
 
-    def _timed(self, stage: Stage, inputs: Batches) -> Batches:
+    def _timed(self, stage: Stage, inputs: Batches) -> Generator[pa.RecordBatch, None, None]:
         """Run the stage, and count the time that it works but not the time that it waits."""
 
         def clocked(batches: Batches, sign: int) -> Batches:
@@ -88,6 +107,17 @@ class LocalExecutor:
             yield from clocked(outputs, +1)
         finally:
             getattr(outputs, "close", lambda: None)()
+
+    def _on_new_stack(self, batches: Generator[pa.RecordBatch, None, None], stage: Stage) -> Batches:
+        """Pull in another thread while this one waits. Only one of them ever runs, so the order of work is the same."""
+        self._stacks.enter_context(closing(batches))  # or one stage's closing would nest that of all before it
+        thread = self._stacks.enter_context(ThreadPoolExecutor(1, stage.name))
+
+        def pull() -> Batches:
+            while (batch := thread.submit(next, batches, None).result()) is not None:
+                yield batch
+
+        return pull()
 
     def _in_thread(self, batches: Batches, stage: Stage) -> Batches:
         buffer: queue.Queue[pa.RecordBatch | None] = queue.Queue(stage.buffer)

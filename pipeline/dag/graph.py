@@ -1,7 +1,8 @@
 """A DAG's nodes as its config gives them, checked before a model loads."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -22,7 +23,7 @@ class Graph:
         self.nodes = {name: _read_node(name, node) for name, node in config.items()}
         inputs = {name: node.inputs for name, node in self.nodes.items()}
         for name, sources in inputs.items():
-            for source in set(sources) - set(inputs):
+            for source in (source for source in sources if source not in inputs):
                 raise Refusal(f"The node {name!r} reads {source!r}, which is not a node.{suggestion(source, inputs)}")
         try:
             self.nodes = {name: self.nodes[name] for name in TopologicalSorter(inputs).static_order()}
@@ -37,13 +38,17 @@ class Graph:
         return [self.nodes[name] for name in node.inputs]
 
     def readers(self, node: Node) -> list[Node]:
-        return [each for each in self.nodes.values() if node.name in each.inputs]
+        return [reader for reader in self.nodes.values() if node.name in reader.inputs]
 
-    def before(self, node: Node) -> list[Node]:
-        names = set(node.inputs)
-        for each in reversed(self.nodes.values()):
-            names.update(each.inputs if each.name in names else ())
-        return [each for each in self.nodes.values() if each.name in names]
+    def before(self, node: Node) -> Iterator[Node]:
+        """Every node upstream, nearest first, so that a search can stop early."""
+        waiting, seen = deque(node.inputs), set()
+        while waiting:
+            name = waiting.popleft()
+            if name not in seen:
+                seen.add(name)
+                waiting += self.nodes[name].inputs
+                yield self.nodes[name]
 
 
 def is_a(node: Node, kind: type) -> bool:

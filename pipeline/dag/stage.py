@@ -1,6 +1,7 @@
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 import pyarrow as pa
@@ -43,11 +44,17 @@ class Stage(ABC):
     @property
     def samples(self) -> int:
         """How many leave for each input row."""
-        return max((each.samples for each in self.inputs), default=1) * self.samples_of_each
+        return self._samples_arriving * self.samples_of_each
+
+    @cached_property
+    def _samples_arriving(self) -> int:
+        """Planning asks each stage after its inputs, so this looks only one stage back."""
+        return max((source.samples for source in self.inputs), default=1)
 
     @cached_property
     def before(self) -> frozenset["Stage"]:
-        return frozenset(self.inputs).union(*(each.before for each in self.inputs))
+        """Every stage upstream."""
+        return frozenset(upstream(self.inputs))
 
     @cached_property
     def step(self) -> ModelStep:
@@ -62,10 +69,9 @@ class Stage(ABC):
     @property
     def answering(self) -> list["Stage"]:
         """The nearest stages upstream that have an answer."""
-        earlier = [each for each in self.before if each.answer]
-        return sorted(
-            (each for each in earlier if not any(each in other.before for other in earlier)), key=lambda each: each.name
-        )
+        earlier = {stage for stage in self.before if stage.answer}
+        hidden = upstream(source for stage in earlier for source in stage.inputs)
+        return sorted(earlier.difference(hidden), key=lambda stage: stage.name)
 
     def usual_answer(self, option: str) -> str:
         """Refuses, naming `option`, unless there is just one, which every sound row has."""
@@ -79,16 +85,16 @@ class Stage(ABC):
         """Check the columns that will arrive, before anything runs, and return those that will leave."""
         self.check_needs(schema)
         for field in self.adds:
-            if field.name in schema.names:
+            if schema.get_all_field_indices(field.name):
                 raise Refusal(
                     f"The node {self.name!r} adds the column {field.name!r}, which is already there. "
                     "A model step takes a `prefix` for its columns."
                 )
-        return pa.schema([*schema, *self.adds])
+        return reduce(pa.Schema.append, self.adds, schema)
 
     def check_needs(self, schema: pa.Schema) -> None:
         for column in self.needs:
-            if column not in schema.names:
+            if not schema.get_all_field_indices(column):
                 raise Refusal(f"The node {self.name!r} needs the column {column!r}, which no node before it makes.")
 
     @abstractmethod
@@ -97,3 +103,15 @@ class Stage(ABC):
     def summary(self) -> dict[str, Any]:
         """What it adds to `metrics.json`, once the table is whole."""
         return {}
+
+
+def upstream(stages: Iterable[Stage]) -> Iterator[Stage]:
+    """These stages and all that lead to them, once each and nearest first."""
+    waiting = deque(stages)
+    seen = set()
+    while waiting:
+        stage = waiting.popleft()
+        if stage not in seen:
+            seen.add(stage)
+            waiting += stage.inputs
+            yield stage
