@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -74,7 +75,7 @@ class ModelStep:
         has_media = self.media_columns.needs or (options.media.enabled and has_messages)
         self.loader = host.loader(dataset.folder) if family and (has_media or family.speech) else None
 
-    @property
+    @cached_property
     def has_media(self) -> bool:
         return bool(self.loader or (self.follows and self.follows.has_media))
 
