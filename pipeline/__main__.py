@@ -1,6 +1,8 @@
 import sys
 
 from pipeline.cli import main
+from pipeline.streams import survive_write_errors
 
 if __name__ == "__main__":
+    survive_write_errors()
     sys.exit(main(sys.argv[1:]))

@@ -3,14 +3,15 @@
 import argparse
 import gc
 import os
-import shlex
 import signal
 import sys
 import time
-from pathlib import Path
 from types import FrameType
 
 from pipeline.errors import BrokenRun, Interrupted, PipelineError
+from pipeline.lifeline import end_with_parent
+from pipeline.quoting import python_command
+from pipeline.streams import ArgumentParser
 
 EXAMPLES = """\
 Prefold turns a dataset into a Parquet table of answers from a local model.
@@ -47,7 +48,7 @@ Flags:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("python -m pipeline", add_help=False, allow_abbrev=False)
+    parser = ArgumentParser("python -m pipeline", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--config-dir", "-cd")
@@ -62,6 +63,8 @@ def main(argv: list[str]) -> int:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
             signal.signal(number, _interrupt)
     try:
+        if flags.in_sweep:
+            end_with_parent()
         return _run(flags)
     except PipelineError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -118,9 +121,4 @@ def _resuming(argv: list[str], stop: BrokenRun | Interrupted) -> str:
             *(each for each in argv if not each.lstrip("+").startswith("output.overwrite=")),
             "output.overwrite=false",
         ]
-    return shlex.join([_python(), "-m", "pipeline", *argv])
-
-
-def _python() -> str:
-    on_path = str(Path(sys.executable).parent) in os.get_exec_path()
-    return Path(sys.executable).name if on_path else sys.executable
+    return python_command("pipeline", *argv)

@@ -3,9 +3,15 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from pipeline.quoting import escaped
+
 
 class PipelineError(Exception):
     exit_code = 1
+
+    def __str__(self) -> str:
+        """Messages name columns and files, and end up on a terminal."""
+        return escaped(super().__str__())
 
 
 class Refusal(PipelineError):

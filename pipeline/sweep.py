@@ -15,8 +15,11 @@ from rich.console import Console
 from pipeline import machine
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
-from pipeline.errors import BrokenRun, Interrupted, Refusal
+from pipeline.errors import Interrupted, Refusal
+from pipeline.lifeline import Lifeline
 from pipeline.options import Options
+from pipeline.quoting import python_command
+from pipeline.sweep_record import SweepRecord
 from pipeline.tables.result_folder import ResultFolder
 
 EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
@@ -32,52 +35,33 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     ]
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
-    # Speed settings are outside a job's fingerprint, so its old timings could pass for those of the new settings.
-    earlier = folder.read_json("sweep.json")
-    if earlier and earlier["arguments"] != arguments and not output.overwrite:
-        raise Refusal(f"{folder.url} holds another sweep. Choose another output.path, or add output.overwrite=true.")
     command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
-
     at_once = min(jobs_at_once, len(jobs))
     commands = [
         [*command, *map(str, job.arguments), *_share(job, at_once), f"output.path={folder.url}/{number}"]
         for number, job in enumerate(jobs)
     ]
-    # The jobs that an overwriting sweep has yet to finish. A complete result in their folders is an older sweep's.
-    outdated = range(len(jobs)) if output.overwrite else (earlier or {}).get("outdated", [])
-    for number in () if output.overwrite else outdated:
-        if (folder.read_json(f"{number}/job.json") or {}).get("status") == "complete":
-            commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
 
     def announce(number: int) -> None:
         settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())
         console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
 
-    def save() -> None:
-        entries = [{"folder": str(at), "settings": jobs[at].swept, "exit_code": codes[at]} for at in sorted(codes)]
-        left = [number for number in outdated if number not in codes]
+    with closing(SweepRecord(folder, arguments, jobs)) as record:
+        for number in record.claim(output.overwrite):
+            commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
         try:
-            folder.write_json("sweep.json", {"arguments": arguments, "jobs": entries, "outdated": left})
-        except BrokenRun as error:
-            raise (error if len(codes) > 1 else Refusal(str(error))) from None
+            with closing(_launched(commands, at_once, announce)) as endings:
+                for number, code in endings:
+                    record.add(number, code if code in EXIT_CODES_BEST_FIRST else 1)
+        except Interrupted as interruption:
+            interruption.has_overwritten = output.overwrite and not record.is_dry_run
+            raise
 
-    codes: dict[int, int] = {}
-    try:
-        with closing(_launched(commands, at_once, announce)) as endings:
-            for number, code in endings:
-                codes[number] = code if code in EXIT_CODES_BEST_FIRST else 1
-                if folder.exists(f"{number}/job.json") or folder.exists("sweep.json") or code:
-                    save()
-    except Interrupted as interruption:
-        interruption.has_overwritten = output.overwrite
-        if earlier and output.overwrite:
-            save()
-        raise
-
-    console.print(f"\n{[*codes.values()].count(0)} of {len(jobs)} jobs succeeded.")
-    if folder.exists("sweep.json"):
-        console.print(f"Compare them with: python -m pipeline.report {folder.url}")
-    return max(codes.values(), key=EXIT_CODES_BEST_FIRST.index)
+    codes = list(record.exit_codes.values())
+    console.print(f"\n{codes.count(0)} of {len(jobs)} jobs succeeded.")
+    if not record.is_dry_run:
+        console.print(f"Compare them with: {python_command('pipeline.report', folder.url)}")
+    return max(codes, key=EXIT_CODES_BEST_FIRST.index)
 
 
 def _share(job: SweepJob, at_once: int) -> list[str]:
@@ -102,7 +86,7 @@ def _launched(
 ) -> Generator[tuple[int, int], None, None]:
     """Each job's number and exit code, as it ends. Jobs that run together print only then, so that no lines mix."""
     running: dict[int, tuple[subprocess.Popen[bytes], list[IO[bytes]]]] = {}
-    waiting = deque(enumerate(commands))
+    waiting, lifeline = deque(enumerate(commands)), Lifeline()
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
@@ -112,7 +96,7 @@ def _launched(
                 if not held:
                     announce(number)
                 # A session of its own, so that the job hears of an interruption once, from us.
-                process = subprocess.Popen(
+                process = lifeline.start(
                     command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
                 )
                 running[number] = process, held
@@ -131,3 +115,4 @@ def _launched(
             process.terminate()
         for process, _ in running.values():
             process.wait()
+        lifeline.close()

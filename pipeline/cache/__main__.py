@@ -1,11 +1,12 @@
 """Shows the size of a cache.storage, and prunes it."""
 
-import argparse
 import sys
 
 from pipeline.cache.store_folder import File, StoreFolder
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.options import parse_size
+from pipeline.quoting import escaped
+from pipeline.streams import ArgumentParser, survive_write_errors
 
 
 def size(text: str) -> int:
@@ -24,7 +25,7 @@ def tend(url: str, limit: int | None) -> None:
             files = list(set(files) - set(removed))
     except OSError as error:
         raise BrokenRun(f"{url}: {first_line(error)}") from None
-    print(f"{url} holds {_described(files)}.")
+    print(f"{escaped(url)} holds {_described(files)}.")
 
 
 def _described(files: list[File]) -> str:
@@ -32,7 +33,8 @@ def _described(files: list[File]) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m pipeline.cache", description=__doc__)
+    survive_write_errors()
+    parser = ArgumentParser("python -m pipeline.cache", description=__doc__)
     parser.add_argument("store", help="a folder or URL")
     parser.add_argument("--prune", type=size, metavar="SIZE", help="keep at most this much, such as 10GiB or 0")
     arguments = parser.parse_args()

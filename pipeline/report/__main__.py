@@ -1,6 +1,5 @@
 """Gathers a sweep or one run into summary.parquet, a table here, and report.html."""
 
-import argparse
 import io
 import sys
 
@@ -9,9 +8,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pipeline.errors import PipelineError
+from pipeline.quoting import escaped
 from pipeline.report.page import overview, render_page
 from pipeline.report.summary import gather, summary_table
 from pipeline.report.terminal import excerpt, plain_console
+from pipeline.streams import ArgumentParser, survive_write_errors
 from pipeline.tables.result_folder import ResultFolder
 
 
@@ -20,7 +21,7 @@ def report(url: str) -> None:
     jobs = gather(folder)
     pq.write_table(summary_table(jobs), summary := io.BytesIO())
     folder.write("summary.parquet", summary.getvalue())
-    folder.write("report.html", render_page(folder.url.rpartition("/")[2], jobs).encode())
+    folder.write("report.html", render_page(escaped(folder.url.rpartition("/")[2]), jobs).encode())
 
     header, rows = overview(jobs)
     figures_from = header.index("exit")
@@ -38,7 +39,8 @@ def report(url: str) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m pipeline.report", description=__doc__)
+    survive_write_errors()
+    parser = ArgumentParser("python -m pipeline.report", description=__doc__)
     parser.add_argument("folder", help="the folder or URL of a sweep or a result")
     try:
         report(parser.parse_args().folder)

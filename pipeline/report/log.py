@@ -1,4 +1,4 @@
-"""What a run adds to the log in its result folder."""
+"""A run's warnings, and what it adds to the log in its result folder."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -6,8 +6,18 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from pipeline.errors import Interrupted, first_line
+from pipeline.quoting import escaped
 
 MOST_WARNINGS = 100
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """A warning may name a column or a file."""
+    record.msg, record.args = escaped(record.getMessage()), None
+    return True
+
+
+logging.getLogger("prefold").addFilter(_escape)
 
 
 @contextmanager

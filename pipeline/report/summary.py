@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pipeline.errors import Refusal
 from pipeline.options import OutputOptions
+from pipeline.quoting import escaped
 from pipeline.tables.result_folder import ResultFolder
 
 
@@ -37,14 +38,12 @@ def gather(folder: ResultFolder) -> list[JobSummary]:
     if sweep := folder.read_json("sweep.json"):
         if not sweep["jobs"]:
             raise Refusal(f"No job of the sweep in {folder.url} has finished yet.")
-        return [
-            _read_job(ResultFolder(f"{folder.url}/{job['folder']}"), job["folder"], job["settings"], job["exit_code"])
-            for job in sweep["jobs"]
-        ]
+        outdated = set(sweep.get("outdated", []))
+        return [_read_entry(folder, entry, outdated) for entry in sweep["jobs"]]
     metrics = folder.read_json("metrics.json")
     if metrics is None:
         raise Refusal(f"{folder.url} holds no sweep and no finished run: it has no sweep.json or metrics.json.")
-    return [_read_job(folder, folder.url.rpartition("/")[2], {}, 3 if metrics["rows_failed"] else 0)]
+    return [_read_job(folder, escaped(folder.url.rpartition("/")[2]), {}, 3 if metrics["rows_failed"] else 0)]
 
 
 def summary_table(jobs: list[JobSummary]) -> pa.Table:
@@ -56,6 +55,13 @@ def summary_table(jobs: list[JobSummary]) -> pa.Table:
     for key in dict.fromkeys(key for each in metrics for key in each):
         columns[key] = [each.get(key) for each in metrics]
     return pa.table(columns)
+
+
+def _read_entry(sweep: ResultFolder, entry: dict[str, Any], outdated: set[int]) -> JobSummary:
+    name, settings = entry["folder"], entry["settings"]
+    if int(name) in outdated:  # what its folder holds is another sweep's
+        return JobSummary(name, settings, entry["exit_code"])
+    return _read_job(ResultFolder(f"{sweep.url}/{name}"), name, settings, entry["exit_code"])
 
 
 def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_code: int) -> JobSummary:

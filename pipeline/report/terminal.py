@@ -1,8 +1,5 @@
 """What is printed when a run ends."""
 
-import io
-import os
-import sys
 from typing import Any
 
 from rich.console import Console
@@ -10,28 +7,25 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pipeline.options import OutputOptions
+from pipeline.quoting import escaped
 from pipeline.tables.result_folder import ResultFolder
 
 SHOWN_ROWS = 5
 SHOWN_CHARACTERS = 200
 
 
-class _ForgivingConsole(Console):
-    def on_broken_pipe(self) -> None:
-        """The reader has left, as `head` does. That is no reason to end a job."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+class _EscapingConsole(Console):
+    def render_str(self, text: str, **settings: Any) -> Text:
+        return super().render_str(escaped(text), **settings)
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Users' text is printed as it is, never read as markup."""
-    if not quiet and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    return _ForgivingConsole(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Users' text is printed as text, never read as markup or as the terminal's escapes."""
+    return _EscapingConsole(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """A cell or an answer must not steer the terminal."""
+    """A cell or an answer, with every invisible character spelled out."""
     return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)
 
 
