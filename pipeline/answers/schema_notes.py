@@ -45,7 +45,8 @@ class Notes:
 
     def warnings(self) -> tuple[str, ...]:
         """Sentences for the log. A likely mistake gets one of its own."""
-        warnings, others = [], {}
+        warnings: list[str] = []
+        others: dict[str, str] = {}
         for name, (at, hint) in self._ignored.items():
             if hint and len(warnings) < MOST_NAMES:
                 warnings.append(f"in the schema, {name} at {at} is ignored.{hint}")
