@@ -15,6 +15,7 @@ from pipeline.errors import Refusal, RowError
 from pipeline.job import Job
 from pipeline.models.heads import fault_in_config
 from pipeline.tables.columns import cells, with_columns
+from pipeline.tables.repeats import repeated
 from stages.prefill import Prefill
 from stages.prefix_match import PrefixMatch
 from stages.tokenize import Tokenize
@@ -77,11 +78,11 @@ class Answering(Stage):
         if self.needs_logits and (fault := self.step.checkpoint.head_fault):  # planning fetches no weights
             raise Refusal(f"{fault}.")
         for batch in batches:
-            yield self._joined(self._request(batch) + self._collect())
+            yield from self._joined(self._request(batch) + self._collect())
             while self._is_full(batch) or self._holds_a_window(batch):
-                yield self._advance()
+                yield from self._advance()
         while self._rows:
-            yield self._advance()
+            yield from self._advance()
         self.step.host.engine.scheduler.cache.finish()
 
     @cached_property
@@ -124,7 +125,7 @@ class Answering(Stage):
             unasked += self._numbered(batch.slice(at, 1), sample, [values] * self.samples_of_each)
         return unasked
 
-    def _advance(self) -> pa.RecordBatch:
+    def _advance(self) -> Batches:
         """This stage's time holds the engine's, of which the prompts' share belongs to the prefill stage."""
         if not self._inbox:
             with self.job.metrics.crediting_prefill(self.step.host.engine, self.name, self.inputs[0].name):
@@ -160,9 +161,13 @@ class Answering(Stage):
     def _numbered(self, row: pa.RecordBatch, sample: int, samples: list[Sample]) -> list[tuple[pa.RecordBatch, Sample]]:
         return [(row, each | {"sample_index": sample * len(samples) + at}) for at, each in enumerate(samples)]
 
-    def _joined(self, samples: list[tuple[pa.RecordBatch, Sample]]) -> pa.RecordBatch:
+    def _joined(self, samples: list[tuple[pa.RecordBatch, Sample]]) -> Batches:
+        """`samples` has all of each row's, side by side."""
         if not samples:
-            return pa.record_batch([])
+            yield pa.record_batch([])
+            return
         names = ["error", "sample_index", *(field.name for field in self._fields)]
-        values = {name: [sample.get(name) for _, sample in samples] for name in names}
-        return with_columns(pa.concat_batches([row for row, _ in samples]), self.adds, self.step.values(values))
+        rows = pa.concat_batches([row for row, _ in samples[:: self.samples_of_each]])
+        for start, batch in repeated(rows, self.samples_of_each):
+            values = {name: [sample.get(name) for _, sample in samples[start : start + len(batch)]] for name in names}
+            yield with_columns(batch, self.adds, self.step.values(values))

@@ -40,9 +40,9 @@ class Load(Stage):
         windows = _Windows(earlier.spans if earlier else [], job.options.prefix_match.window_size, job.dataset.rows)
         for chunk in job.dataset.chunks():
             indices = np.arange(start, start := start + len(chunk.rows))
-            numbers, sizes = zip(
-                *windows.place(indices.tolist(), chunk.rows.nbytes // len(indices) + growth), strict=True
-            )
+            # Each sample is a row of the part, with its own copy of the cells.
+            row_bytes = chunk.rows.nbytes // len(indices) * job.layout.samples + growth
+            numbers, sizes = zip(*windows.place(indices.tolist(), row_bytes), strict=True)
             resumed = earlier.is_resumed(indices) if earlier else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
@@ -66,6 +66,8 @@ class Load(Stage):
         """Short rows under a long template, or with long answers, take far more memory than their cells."""
         steps, samples = self.job.steps, self.job.layout.samples
         templates = sum(len(step.prompts.source or "") + len(step.options.prompt.system or "") for step in steps)
+        if len(steps) > 1:  # a later step has a prompt for each sample
+            templates *= samples
         media = MEDIA_ROW_BYTES * any(step.loader for step in steps)
         return templates + media + samples * sum(ROW_OVERHEAD_BYTES + step.answer_bytes for step in steps)
 

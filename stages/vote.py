@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter, defaultdict
+from operator import itemgetter
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +11,7 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
 from pipeline.job import Job
 from pipeline.tables.columns import AnswerColumn, with_columns
+from pipeline.tables.repeats import repeated
 
 
 class Vote(Stage):
@@ -33,17 +35,34 @@ class Vote(Stage):
         option = f"dag.{self.name}.column"
         self._column = AnswerColumn(self._path or self.usual_answer(option), schema, option)
         self.answer = self.name
+        # What was made before the samples parted is the same for them all, and may be large.
+        shared = {field.name for stage in self.before if stage.samples == 1 for field in stage.adds}
+        self._shared = sorted(
+            shared.intersection(schema.names) - {"row_index", "sample_index", "error", self._column.name}
+        )
         return super().plan(schema)
 
     def run(self, batches: Batches) -> Batches:
+        shared: dict[int, pa.RecordBatch] = {}
         waiting: dict[int, list[pa.RecordBatch]] = defaultdict(list)
         for batch in batches:
-            whole = []
+            whole, own = [], batch.drop_columns(self._shared)
             for at, row in enumerate(batch["row_index"].to_pylist()):
-                waiting[row].append(batch.slice(at, 1))
+                if row not in shared:
+                    shared[row] = batch.select(self._shared).slice(at, 1)
+                waiting[row].append(own.slice(at, 1))
                 if len(waiting[row]) == self.samples:
-                    whole += waiting.pop(row)
-            yield self._counted(pa.concat_batches(whole)) if whole else batch[:0]
+                    whole.append((row, shared.pop(row), waiting.pop(row)))
+            yield from self._voted(sorted(whole, key=itemgetter(0)), batch.schema) if whole else [batch[:0]]
+
+    def _voted(self, whole: list[tuple[int, pa.RecordBatch, list[pa.RecordBatch]]], arriving: pa.Schema) -> Batches:
+        """`whole` has each row's index, its shared columns, and its samples' own."""
+        counted = self._counted(pa.concat_batches([sample for _, _, samples in whole for sample in samples]))
+        schema = pa.schema([*arriving, *self.adds])
+        for start, shared in repeated(pa.concat_batches([row for _, row, _ in whole]), self.samples):
+            own = counted.slice(start, len(shared))
+            columns = [shared[name] if name in self._shared else own[name] for name in schema.names]
+            yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
     def _counted(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         batch = batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")])

@@ -112,6 +112,10 @@ def test_the_latent_write():
     )
 
 
+def test_samples():
+    assert len(re.findall(r"^\| \d+ \|", benchmark("samples", "--shrink", 100), re.MULTILINE)) == 2
+
+
 def test_speculation(small):
     printed = benchmark("speculation", *small, "--rounds", 1, "--methods", "ngram")
     assert re.search(r"\| rows \| ngram \| [\d.]+ \|", printed)

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from pipeline.dag.stage import Batches
 from pipeline.errors import BrokenRun
 from pipeline.tables.columns import with_columns
+from pipeline.tables.repeats import repeated
 
 Place = tuple[pa.RecordBatch, int]
 
@@ -51,6 +52,9 @@ def fork(batches: Batches, readers: int) -> list[Batches]:
 def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
     """Pair by row and sample. A branch with one sample for each row lends it to all of the others'."""
     most = max(samples)
+    branches = [
+        branch if count == most else _repeated(branch, most) for branch, count in zip(branches, samples, strict=True)
+    ]
     waiting: list[dict[int, Place]] = [{} for _ in branches]
     delivered = dict.fromkeys(range(len(branches)), 0)
     while delivered:
@@ -58,7 +62,6 @@ def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
         if (batch := next(branches[side], None)) is None:
             del delivered[side]
             continue
-        batch = batch if samples[side] == most else _repeated(batch, most)
         delivered[side] += len(batch)
         keys = (batch["row_index"].to_numpy() * most + batch["sample_index"].to_numpy()).tolist()
         expected = len(waiting[side]) + len(keys)
@@ -69,9 +72,10 @@ def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
         yield _merged([_gathered([each.pop(key) for key in whole]) for each in waiting]) if whole else batch[:0]
 
 
-def _repeated(batch: pa.RecordBatch, times: int) -> pa.RecordBatch:
-    repeated = batch.take(np.repeat(np.arange(len(batch)), times))
-    return with_columns(repeated, (), {"sample_index": np.tile(np.arange(times), len(batch))})
+def _repeated(branch: Batches, times: int) -> Batches:
+    for rows in branch:
+        for start, batch in repeated(rows, times):
+            yield with_columns(batch, (), {"sample_index": np.arange(start, start + len(batch)) % times})
 
 
 def _gathered(places: list[Place]) -> pa.RecordBatch:

@@ -2,9 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Literal, Protocol
 
@@ -21,6 +21,8 @@ from pipeline.step import Outcome, Placed, Step
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MOST_BORROWERS = 2**14
 KEPT_TRIES = 16
+# Each sample has a copy of its prompt. Past this many tokens in such copies, further samples are made later.
+MOST_COPIED_TOKENS = 2**22
 
 
 class Model(Protocol):
@@ -44,7 +46,7 @@ class _Question:
     handles: list[int]
     identity: Hashable | None
     samples: list[Request] = field(default_factory=list)
-    unfinished: int = 0
+    unfinished: int = 1
 
 
 class Engine:
@@ -60,6 +62,8 @@ class Engine:
         self._in_flight: deque[Outcome] = deque()
         self._handles = count()
         self._borrowers = 0
+        self._copied_tokens = 0
+        self._deferred: deque[Callable[[], None]] = deque()  # each starts a group of one row's samples
         self._prompts: dict[int, Prompt] = {}
         self._questions: dict[Request, _Question] = {}
         self._mergeable: dict[Hashable, _Question] = {}
@@ -68,12 +72,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._questions or self._in_flight)
+        return bool(self._questions or self._deferred or self._in_flight)
 
     @property
     def wants_rows(self) -> bool:
         """Whether the next step could run short of work, and there is room for more rows."""
-        return self.scheduler.backlog < self.scheduler.options.max_running and self._borrowers < MOST_BORROWERS
+        has_room = not self._deferred and self._borrowers < MOST_BORROWERS
+        return has_room and self.scheduler.backlog < self.scheduler.options.max_running
 
     def counts(self) -> dict[str, int]:
         scheduler = self.scheduler
@@ -156,6 +161,7 @@ class Engine:
             self.scheduler.speculator.drafter.close()
 
     def step(self) -> list[Answer]:
+        self._start_deferred()
         step = self.scheduler.schedule()
         start = time.perf_counter()
         if step.tokens:
@@ -170,6 +176,9 @@ class Engine:
         for finished in self.scheduler.take_finished():
             if request := finished.conclude():
                 question = self._questions.pop(request)
+                self._copied_tokens -= request.prompt_length
+                if request.sampling.n * request.prompt_length > MOST_COPIED_TOKENS:  # it must wait for the others
+                    request.drop_prompt_copy()
                 question.unfinished -= 1
                 if not question.unfinished:
                     answers += self._close(question)
@@ -190,7 +199,31 @@ class Engine:
         if not question:
             return
         kind = Request if steering == UNSTEERED else Steered
-        samples = [kind(prompt, sampling, ending, f"{noise_key}/{index}", masks) for index in range(sampling.n)]
+        queued_at, question.unfinished = time.perf_counter(), sampling.n
+
+        def start(indexes: range) -> None:
+            keys = (f"{noise_key}/{index}" for index in indexes)
+            samples = [kind(prompt, sampling, ending, key, masks, queued_at=queued_at) for key in keys]
+            self._start_samples(question, samples, steering, first)
+
+        if sampling.n == 1:
+            start(range(1))
+            return
+        size = max(MOST_COPIED_TOKENS // len(prompt.tokens), self.scheduler.options.max_running)
+        groups = [partial(start, range(at, min(at + size, sampling.n))) for at in range(0, sampling.n, size)]
+        if first:
+            self._deferred.extendleft(reversed(groups))
+        else:
+            self._deferred.extend(groups)
+        self._start_deferred()
+
+    def _start_deferred(self) -> None:
+        """Whatever their prompts take, there must be enough samples to keep the steps full."""
+        enough = 2 * self.scheduler.options.max_running
+        while self._deferred and (self._copied_tokens < MOST_COPIED_TOKENS or len(self._questions) < enough):
+            self._deferred.popleft()()
+
+    def _start_samples(self, question: _Question, samples: list[Request], steering: Steering, first: bool) -> None:
         self._expect(question, samples)
         leaders: dict[Hashable, Request] = {}
         for sample in samples:
@@ -227,7 +260,8 @@ class Engine:
     def _expect(self, question: _Question, samples: list[Request]) -> None:
         embedder, prompt = self.scheduler.embedder, samples[0].prompt
         axes = embedder.axes(len(prompt.tokens), prompt.media) if embedder and prompt.media else None
-        question.samples, question.unfinished = samples, len(samples)
+        question.samples += samples
+        self._copied_tokens += sum(sample.prompt_length for sample in samples)
         for sample in samples:
             sample.axes = axes
             self._questions[sample] = question

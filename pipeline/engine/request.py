@@ -84,6 +84,7 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.tokens)
         self.prompt_length = len(self.tokens)
+        self._first_generated = self.prompt_length  # in `tokens`
         self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
         self.lasting = self.prompt_length  # positions that the lower tiers have yet to be told of
         sampling = self.sampling
@@ -101,7 +102,7 @@ class Request:
 
     @property
     def generated(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+        return self.tokens[self._first_generated :]
 
     @property
     def length(self) -> int:
@@ -166,6 +167,11 @@ class Request:
         """Its last token was not the one guessed, so that position and those after it are computed again."""
         self.void, self.awaited, self.wanted = len(self.awaited), [], len(self.tokens) - 1
         self.computed = min(self.computed, self.wanted)
+
+    def drop_prompt_copy(self) -> None:
+        """Once it has finished. `tokens` then has only the generated ones."""
+        self.tokens = self.keys = self.generated
+        self._first_generated = 0
 
     def fail(self, cause: str) -> None:
         self._finish("error", cause)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pipeline.tables.columns import ResultLayout
 from pipeline.tables.parts import as_stored
-from pipeline.tables.result_folder import ResultFolder
+from pipeline.tables.result_folder import ResultFolder, file_name
 
 Rows = NDArray[np.int64]
 
@@ -74,9 +74,10 @@ class Earlier:
         """Those of these resumed rows of one part, in order."""
         tables = [_of_rows(self._journal, rows)]
         if (stored := np.setdiff1d(rows, self._journal_rows)).size:
-            part = self._folder.whole_part(number, self._layout.format)
-            added = part.select([name for name in self._layout.answer_names if name in part.schema.names])
-            tables.append(_of_rows(self._layout.answers_in_part(added), stored))
+            layout = self._layout
+            if not (part := self._folder.read_columns(number, layout.format, layout.answer_names)):
+                raise self._folder.damage(file_name(f"data.{layout.format}", number))
+            tables.append(_of_rows(layout.answers_in_part(part[1]), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
 
     def _read_parts(self) -> None:
@@ -87,13 +88,13 @@ class Earlier:
             [layout.prefix + name for name in ("row_index", "error")],
         )
         for number in self._folder.numbered(f"data.{layout.format}"):
-            part = self._folder.read_part(number, layout.format)
-            if not part or not set(columns) <= set(part.schema.names):
+            its_schema, table = self._folder.read_columns(number, layout.format, columns) or (None, None)
+            if not table or table.schema.names != columns:
                 continue
-            table = part.select(columns).rename_columns(["row_index", "error"])
+            table = table.rename_columns(["row_index", "error"])
             first, end = table["row_index"][0].as_py(), table["row_index"][-1].as_py() + 1
             if len(table) == (end - first) * self._samples and self._bridge_to(number, first):
-                self.spans.append(Span(number, first, end, on_disk=True, stays=part.schema == schema))
+                self.spans.append(Span(number, first, end, on_disk=True, stays=its_schema == schema))
                 failed.append(_failed_rows(table))
         self._failed = np.concatenate(failed)
 

@@ -1,10 +1,13 @@
 """One part of a result table as bytes, with checksums so that damage shows."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
 BATCH_ROWS = 2**16
+ROW_GROUP_BYTES = 64 * 2**20  # a reader holds one at a time
 # Arrow has no checksums of its own. Ours follows this mark, in the first batch's metadata and so ahead of any cell.
 _MARK = b"prefold-xxh3:"
 _DIGITS = 16
@@ -13,7 +16,8 @@ _DIGITS = 16
 def encoded(table: pa.Table, format: str) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     if format == "parquet":
-        pq.write_table(table, sink, compression="zstd", row_group_size=BATCH_ROWS, write_page_checksum=True)
+        rows = min(max(len(table) * ROW_GROUP_BYTES // max(table.nbytes, 1), 1), BATCH_ROWS)
+        pq.write_table(table, sink, compression="zstd", row_group_size=rows, write_page_checksum=True)
         return sink.getvalue()
     first, *rest = table.to_batches(BATCH_ROWS) or [pa.RecordBatch.from_pylist([], table.schema)]
     with pa.ipc.new_file(sink, table.schema) as writer:
@@ -33,6 +37,23 @@ def decoded(content: bytes, format: str) -> pa.Table | None:
             return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(use_threads=False)
         place, checksum = _checksum(content)
         return pa.ipc.open_file(content).read_all() if content[place] == checksum else None
+    except (pa.ArrowException, OSError, ValueError):
+        return None
+
+
+def decoded_columns(content: bytes, format: str, names: Sequence[str]) -> tuple[pa.Schema, pa.Table] | None:
+    """The part's schema, and those of the named columns that it has. None if any column is damaged."""
+
+    def narrowed(table: pa.Table) -> pa.Table:
+        return table.select([name for name in names if name in table.schema.names])
+
+    if format != "parquet":
+        table = decoded(content, format)
+        return None if table is None else (table.schema, narrowed(table))
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        groups = (file.read_row_group(group, use_threads=False) for group in range(file.num_row_groups))
+        return file.schema_arrow, pa.concat_tables(map(narrowed, groups))
     except (pa.ArrowException, OSError, ValueError):
         return None
 

@@ -119,6 +119,10 @@ class ResultFolder:
         """None if it is missing or damaged."""
         return parts.decoded(self.read(file_name(f"data.{format}", number)) or b"", format)
 
+    def read_columns(self, number: int, format: str, names: list[str]) -> tuple[pa.Schema, pa.Table] | None:
+        """A part's schema and some of its columns, without holding the others. None if it is missing or damaged."""
+        return parts.decoded_columns(self.read(file_name(f"data.{format}", number)) or b"", format, names)
+
     def whole_part(self, number: int, format: str) -> pa.Table:
         if (table := self.read_part(number, format)) is None:
             raise self.damage(file_name(f"data.{format}", number))
@@ -132,7 +136,9 @@ class ResultFolder:
             name = file_name(f"data.{format}", number)
             with self._failing("read", name), self._filesystem.open(f"{self.path}/{name}", "rb") as stream:
                 if format == "parquet":
-                    yield from pq.ParquetFile(stream).iter_batches(4096, columns=columns, use_threads=False)
+                    file = pq.ParquetFile(stream)
+                    for group in range(file.num_row_groups):  # else a batch spans groups, however large its cells
+                        yield from file.iter_batches(4096, [group], columns, use_threads=False)
                 else:
                     reader = pa.ipc.open_file(stream)
                     for batch in map(reader.get_batch, range(reader.num_record_batches)):

@@ -11,6 +11,7 @@ from pipeline.errors import BrokenRun
 from pipeline.tables.columns import ResultLayout
 from pipeline.tables.job_record import JobRecord
 from pipeline.tables.reorder import Pile, Window
+from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
 
@@ -21,6 +22,7 @@ class ResultWriter:
         self._layout = layout
         self._samples = samples
         self._windows: dict[int, Window] = defaultdict(lambda: Window(samples))
+        self._inputs: dict[int, Pile] = defaultdict(Pile)  # of each window, once for each row
         self._written = {span.number for span in record.earlier.spans if span.stays}
         # The end of each part beyond the first gap, by its first row.
         self._ends = {span.first: span.end for span in record.earlier.spans if span.stays}
@@ -43,11 +45,15 @@ class ResultWriter:
             with self._adding:
                 self._unsaved.add(answers)
                 self._new_samples += len(answers)
+        columns = ["resumed", *answers.schema.names]
         for number in pc.unique(batch["window"]).to_pylist():
             if number in self._written:
                 raise BrokenRun("A row came through after its window was written. A stage doubled it.")
             window = self._windows[number]
-            window.add(batch.filter(pc.equal(batch["window"], number)), ["row", "resumed", *answers.schema.names])
+            is_inside = pc.equal(batch["window"], number)
+            window.add(batch.select([*columns, "window_rows"]).filter(is_inside), columns)
+            is_first = pc.and_(is_inside, pc.equal(batch["sample_index"], 0))
+            self._inputs[number].add(batch.select(["row_index", "row"]).filter(is_first))
             if window.is_complete:
                 self._write(number, self._windows.pop(number))
 
@@ -67,7 +73,9 @@ class ResultWriter:
             order = np.where(resumed, len(answers) + np.cumsum(resumed) - 1, np.arange(len(answers)))
             answers = pa.concat_tables([answers, earlier]).take(order)
         self._ends[window.rows.start] = window.rows.stop
-        self._record.add_part(number, self._layout.arrange(table["row"], answers), self._gap())
+        inputs = self._inputs.pop(number).table().sort_by("row_index")
+        rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._samples)]
+        self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), self._gap())
         self._written.add(number)
         self._close_gaps()
 

@@ -1,0 +1,30 @@
+"""Repeats rows for their samples, without copying a large cell for all of them at once."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+BATCH_BYTES = 4 * 2**20
+
+
+def repeated(rows: pa.RecordBatch, times: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Each row `times` in a run, in batches of bounded size. Each batch comes with its offset in the whole."""
+    start = 0
+    for batch in _batches(rows, times):
+        yield start, batch
+        start += len(batch)
+
+
+def _batches(rows: pa.RecordBatch, times: int) -> Iterator[pa.RecordBatch]:
+    if times == 1:
+        yield rows
+    elif rows.nbytes * times <= BATCH_BYTES:
+        yield rows.take(np.repeat(np.arange(len(rows)), times))
+    elif len(rows) > 1:
+        yield from _batches(rows[: len(rows) // 2], times)
+        yield from _batches(rows[len(rows) // 2 :], times)
+    else:  # its batches share one block of memory
+        count = max(BATCH_BYTES // rows.nbytes, 1)
+        block = rows.take(np.zeros(count, np.int64))
+        yield from (block.slice(0, times - done) for done in range(0, times, count))
