@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipeline.errors import Refusal
 from pipeline.tables.files import DataFile
-from pipeline.tables.headerless import recurs, resembles
+from pipeline.tables.headerless import is_identifier, recurs, resembles
 from pipeline.tables.names import tidy
 from pipeline.tables.reader import is_unicode
 
@@ -23,6 +23,7 @@ _USUAL_NAME = re.compile(
     re.IGNORECASE,
 )
 PREAMBLE_ROWS = 20
+COMPARED_CHARACTERS = 500  # of a cell, to tell whether the header is like it
 
 
 class Grid(NamedTuple):
@@ -57,10 +58,11 @@ def split_header(file: DataFile, rows: Iterator[Row], header_row: int | None) ->
 
 
 def _looks_like_data(header: Row, below: list[Row]) -> bool:
-    names = [tidy(cell) for cell in header[1]]
-    rows = [cells for _, cells, _ in below if cells != header[1]]  # joined files repeat their header
+    names = [tidy(cell[:COMPARED_CHARACTERS]) for cell in header[1]]
+    data = (cells for _, cells, _ in below if cells != header[1])  # joined files repeat their header
+    rows = [[cell[:COMPARED_CHARACTERS].strip() for cell in cells] for cells in data]
     columns = [
-        (name, [cells[index].strip() for cells in rows if index < len(cells) and cells[index].strip()])
+        (name, [cells[index] for cells in rows if index < len(cells) and cells[index]])
         for index, name in enumerate(names)
         if name
     ]
@@ -68,6 +70,8 @@ def _looks_like_data(header: Row, below: list[Row]) -> bool:
         return True
     words = (word for name in names if len(name.split()) <= 3 for word in name.split())
     if any(map(_USUAL_NAME.fullmatch, words)) or _heads_figures(header, below):
+        return False
+    if any(is_identifier(name, cells) for name, cells in columns):
         return False
     return any(resembles(name, cells, len(columns) == 1) for name, cells in columns)
 

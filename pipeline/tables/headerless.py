@@ -13,6 +13,11 @@ def recurs(cell: str, below: list[str]) -> bool:
     return cell in below and not cell.isdecimal()
 
 
+def is_identifier(cell: str, below: list[str]) -> bool:
+    """A name such as `order_date`, above cells that have no underscore."""
+    return "_" in cell and cell.isidentifier() and not any("_" in other for other in below)
+
+
 def resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
     """Whether the cell is more like the filled cells below it than like their name."""
     if not below:

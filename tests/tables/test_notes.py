@@ -117,6 +117,7 @@ def test_a_header_that_looks_like_data_is_shown(caplog, suffix, rows):
         [["Product name"], ["Blue kettle"], ["Red mug"]],
         [["Shipping address", "Country"], ["12 Main Street", "Peru"], ["3 High Road", "Chile"]],
         [["Tell us what you liked most", "stars"], ["It is quick to boil", "5"], ["The lid, and the colour", "4"]],
+        [["ship_to", "Tell us what you liked"], ["Peru", "It is quick to boil"], ["Chile", "The lid and the colour"]],
         [["sentence1", "sentence2"], ["A man runs.", "He moves."], ["It rains.", "It is dry."]],
         [["user.email", "Order no."], ["a@example.com", "A-1"], ["b@example.com", "A-2"]],
         [["Satz", "Klasse"], ["Gut", "ja"], ["Satz", "Klasse"], ["Schlecht", "nein"]],
