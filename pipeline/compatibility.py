@@ -18,6 +18,12 @@ JSON_WHITESPACE = Change(2, "writes JSON without whitespace", "sampling.json_whi
 HUGGING_FACE_FEATURES = Change(
     2, "reads a file's ClassLabels as numbers, and its Image and Audio columns as plain data"
 )
+CHAT_COLUMNS = Change(2, "does not read the columns tools and chat_template_kwargs")
+CHANNELS = Change(2, "does not tell this model's thought from its answer")
+LABELS_AFTER_THOUGHT = Change(2, "scores its labels where the model may begin to think", "prompt.thinking=false")
+LAYOUTS = Change(2, "chooses its prompt column without a look at the nested ones")
+CALLS_COLUMN = Change(2, "has no column tool_calls")
+LEADING_SPACE = Change(2, "gives an answer under a regex no leading space")
 
 
 @dataclass

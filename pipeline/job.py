@@ -36,6 +36,8 @@ NOT_SHAPING = {
         "model.trust_remote_code",
         "prompt.template",
         "prompt.file",
+        "prompt.chat_template",
+        "prompt.tools",
     ),
     *("sampling.json_schema", "sampling.json_whitespace", "classify.choices"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
@@ -84,6 +86,7 @@ class Job:
             raise Refusal("The DAG has no model step.")
         for step in reversed(self.steps):
             step.open_prompts()
+            self.notes += step.chat.notes()
         if not any(step.options.media.enabled for step in self.steps):  # so media would be lost on all of them
             dataset = self.dataset
             media = MediaColumns(self.options, dataset.schema.names, dataset.folder, dataset.is_media)
@@ -162,7 +165,7 @@ class Job:
         names += [name for each in adapters for name in each.columns]
 
         def digest(cells: dict[str, Any]) -> int:
-            each = (map(loader.fingerprint, step.media_columns.every_source(cells)) for step, loader in loaders)
+            each = (map(loader.fingerprint, step.media_sources(cells)) for step, loader in loaders)
             digests = *map("".join, each), *(each.digest_of(cells) for each in adapters)
             return xxhash.xxh3_64_intdigest("".join(digests).encode())
 

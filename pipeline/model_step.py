@@ -8,17 +8,23 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.answers.choices import read_choices
+from pipeline.answers.nulls import without_nulls
 from pipeline.errors import Refusal
+from pipeline.media.source import Source
 from pipeline.model_host import ModelHost
+from pipeline.openai.line import read_line
 from pipeline.openai.requests import RequestPrompts, is_request_file
 from pipeline.options import Options
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.built import Cells
+from pipeline.prompts.chat import Chat
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.follow_up import FollowUpBuilder
+from pipeline.prompts.layouts import Layout, find_layout
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.row_adapters import RowAdapters
 from pipeline.prompts.speech import SpeechPrompts
+from pipeline.tables.columns import cells
 from pipeline.tables.dataset import Dataset
 
 TURN_TOKENS = 32  # more than a chat template puts around a question
@@ -26,11 +32,11 @@ TURN_TOKENS = 32  # more than a chat template puts around a question
 
 @dataclass(frozen=True)
 class Reply:
-    """How a follow-up turn finds the tokens of a step's answer."""
+    """How a follow-up turn finds the tokens of a step's prompt and answer."""
 
     column: str
-    tokens: Callable[[Any, Cells, list[int]], list[int]]  # from that column's value, the row, and its prompt
-    cells: Sequence[str] = ()  # those of the row that it reads
+    history: Callable[[Any, Cells, list[int]], list[int]]  # from that column's value, the row, and its prompt
+    cells: Sequence[str] = ()  # those of the row that it reads, besides the chat controls'
 
 
 class ModelStep:
@@ -71,7 +77,13 @@ class ModelStep:
         is_listing = bool(family) and all(file.name.startswith("metadata.") for file in dataset.files)
         self.media_columns = MediaColumns(options, dataset.schema.names, dataset.folder, dataset.is_media, is_listing)
         self.media_columns.check(self.checkpoint, (file.path for file in dataset.files))
-        has_messages = self.takes_requests or find_column("messages", dataset.schema.names)
+        self.layout = self._find_layout()
+        has_conversations = bool(self.layout and self.layout.messages)
+        chat_columns = () if self.takes_requests else dataset.schema.names
+        self.chat = Chat(
+            options.prompt, self.checkpoint, chat_columns, has_conversations, dataset.behaviour, bool(follows)
+        )
+        has_messages = self.takes_requests or has_conversations or find_column("messages", dataset.schema.names)
         has_media = self.media_columns.needs or (options.media.enabled and has_messages)
         self.loader = host.loader(dataset.folder) if family and (has_media or family.speech) else None
 
@@ -86,6 +98,27 @@ class ModelStep:
             turn = TURN_TOKENS + len((self.prompts.source or "").encode())
             self.follows._later_tokens = max(self.follows._later_tokens, turn + room)
 
+    def rows(self, batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
+        """The named cells. Arrow gives each struct the keys of all the others, and those are dropped from a chat."""
+        rows = cells(batch, names)
+        chats = ["body"] if self.takes_requests else list(self.chat.columns)
+        chats += [self.layout.column] if self.layout and self.layout.messages else []
+        chats = [name for name in chats if name in names]
+        if chats and batch["row_json"].null_count == len(batch):  # a null in JSON is the user's own
+            for row in rows:
+                row |= {name: without_nulls(row[name]) for name in chats}
+        return rows
+
+    def media_sources(self, row: Cells) -> list[Source]:
+        def conversation() -> object:
+            if self.takes_requests:
+                return read_line(row).body.get("messages")
+            if self.layout and self.layout.messages:
+                return self.layout.messages(row)
+            return row.get(find_column("messages", self._dataset.schema.names) or "")
+
+        return self.media_columns.every_source(row, conversation)
+
     def reads(self, option: str) -> bool:
         is_shown = option == "classify.choices" and "choices" in self.prompts.constants
         return is_shown or not self.groups_used.isdisjoint([option, option.partition(".")[0]])
@@ -96,10 +129,23 @@ class ModelStep:
             return SpeechPrompts(options, family, self.media_columns, self.loader)
         media = (self.media_columns, self.loader) if self.loader else None
         if self.takes_requests:
-            return RequestPrompts(options, checkpoint, media, room)
+            return RequestPrompts(options, checkpoint, self.chat, media, room)
         constants = {"choices": self.choices} if self.choices else {}
         builder = FollowUpBuilder if self.follows else PromptBuilder
-        return builder(options, checkpoint, self.columns, self._dataset.text_columns, media, room, constants)
+        text_columns = self._dataset.text_columns
+        return builder(options, checkpoint, self.columns, text_columns, media, room, constants, self.chat, self.layout)
+
+    def _find_layout(self) -> Layout | None:
+        """None if the prompt does not come straight from columns."""
+        options, dataset, family = self.options, self._dataset, self.checkpoint.family
+        has_template = options.prompt.template is not None or options.prompt.file is not None
+        if has_template or self.takes_requests or self.follows or (family and family.speech):
+            return None
+        media = self.media_columns.needs if family else []
+        named = [value for key, value in vars(options.sampling).items() if key.endswith("_column")]
+        named += [options.evaluate.gold, options.model.adapter_column, "tools", "chat_template_kwargs"]
+        settings = {find_column(name, dataset.schema.names) for name in named if name}
+        return find_layout(dataset.schema, self.columns, media, settings, options.prompt.chat, dataset.behaviour)
 
     def column(self, name: str) -> str:
         return self.prefix + name

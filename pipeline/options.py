@@ -40,6 +40,16 @@ def _check_choices(value: object) -> object:
     return value
 
 
+def _check_thinking(value: object) -> object:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError("should be auto, true or false")
+    return value
+
+
+def _tools(value: object) -> object:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else False if value == "false" else value
+
+
 def _check_device(value: object) -> object:
     if not re.fullmatch(r"cpu|gpu|cuda(:(0|[1-9][0-9]?))?", str(value)):
         raise ValueError("should be cpu, gpu, cuda or a numbered one such as cuda:1")
@@ -106,6 +116,13 @@ class PromptOptions:
     chat: Flag = True
     special_tokens: Flag = False
     overflow: Literal["error", "truncate"] = "error"
+    thinking: Annotated[Flag | Literal["auto"], BeforeValidator(_check_thinking)] = "auto"
+    chat_template: Text | None = None  # a file
+    chat_template_kwargs: Annotated[Text, BeforeValidator(_as_json)] | None = None
+    # A file, or the list as JSON. False also leaves a tools column unread.
+    tools: Annotated[Text | Literal[False], BeforeValidator(_tools)] | None = None
+    tool_choice: Text = "auto"
+    prefill: str | None = None
 
 
 @dataclass(frozen=True, config=_CLOSED)
@@ -142,6 +159,8 @@ class SamplingOptions:
     json_whitespace: Literal["natural", "compact"] | None = None  # None is natural
     regex: Text | None = None
     reasoning: Flag | None = None
+    max_reasoning_tokens: Annotated[Whole, Field(lt=2**31)] | None = None
+    skip_special_tokens: Flag = True
     # Each is a JSON object: a `_target_` and its settings.
     processors: Annotated[tuple[Text, ...], BeforeValidator(_targets)] | None = None
     max_tokens_column: Text | None = None

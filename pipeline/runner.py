@@ -22,6 +22,7 @@ from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.job import Job
 from pipeline.model_host import ModelHost
 from pipeline.options import ExecutorOptions, Options
+from pipeline.prompts.speech import SpeechPrompts
 from pipeline.report.log import logged
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
@@ -150,6 +151,9 @@ def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
     step = first.step if first.runs_model else job.steps[0]
     if len(job.steps) > 1:
         console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
+    for each_step in job.steps:
+        if each_step.reply and not isinstance(each_step.prompts, SpeechPrompts):  # it writes or chooses an answer
+            console.print((f"In {each_step.name}: " if len(job.steps) > 1 else "") + each_step.chat.forecast())
     with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
         show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
     return Result(None, job.metrics.summary(job.backends[0]), job.options.output.table_format)

@@ -14,7 +14,7 @@ from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
 from pipeline.job import Job
 from pipeline.models.heads import fault_in_config
-from pipeline.tables.columns import cells, with_columns
+from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
 from stages.prefill import Prefill
 from stages.prefix_match import PrefixMatch
@@ -107,7 +107,7 @@ class Answering(Stage):
     def _request(self, batch: pa.RecordBatch) -> list[tuple[pa.RecordBatch, Sample]]:
         """Ask for every sound row, and return the samples of those that have failed or are skipped."""
         step, unasked = self.step, []
-        prompts, rows = batch[step.column("input_ids")], cells(batch, self.columns)
+        prompts, rows = batch[step.column("input_ids")], step.rows(batch, self.columns)
         columns = (batch[name].to_pylist() for name in (step.column("handle"), "row_index", "sample_index", "error"))
         for at, (handle, row_index, sample, error) in enumerate(zip(*columns, strict=True)):
             if handle is not None:

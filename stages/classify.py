@@ -1,11 +1,15 @@
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
+from pipeline.answers.choices import check_are_labels
 from pipeline.engine.engine import Answer, trie_tokens
 from pipeline.errors import Refusal, RowError
 from pipeline.model_step import Reply
-from pipeline.prompts.turns import Turns
+from pipeline.prompts.built import Cells
+from pipeline.prompts.turns import REMEMBERED_ENDINGS, Replies, Turns
 from stages.answering import Answering, Sample
 
 CHOICE = pa.field("choice", pa.string())
@@ -20,36 +24,53 @@ class Classify(Answering):
         step.refuse_speech("classify")
         if not step.choices:
             raise Refusal(f"The node {self.name!r} needs labels, as in 'classify.choices=[billing,bug,other]'.")
-        self._tokens = tuple(Turns(step.checkpoint, step.options.prompt.chat).replies(step.choices))
+        check_are_labels(step.choices, step.options.classify.choices, step.columns)
+        step.chat.end_prompts_at_the_answer()
+        self._turns = Turns(step.checkpoint, step.chat, step.choices)
+        usual = self._turns.replies(self._turns.usual_prompt, step.chat.lead(step.chat.usual)).tokens
         spellings: dict[tuple[int, ...], str] = {}
-        for choice, tokens in zip(step.choices, self._tokens, strict=True):
+        for choice, tokens in zip(step.choices, usual, strict=True):
             if (other := spellings.setdefault(tokens, choice)) != choice:
                 raise Refusal(
                     f"classify.choices has {other!r} and {choice!r}, which are the same tokens to this model."
                 )
         self._is_exact = step.options.classify.method == "exact"
-        self._trie_tokens = trie_tokens(self._tokens) if self._is_exact else 0
+        self._trie_tokens = lru_cache(REMEMBERED_ENDINGS)(lambda replies: trie_tokens(replies.tokens))
 
         self.answer = step.column("choice")
         step.groups_used.add("classify")
-        replies = {choice: list(tokens[:-1]) for tokens, choice in spellings.items()}
-        step.reply = Reply(step.column("choice"), lambda choice, *_: replies[choice])
-        step.answer_tokens, step.answer_bytes = max(map(len, self._tokens)), 4 * len(step.choices) * self._is_exact
+        step.reply = Reply(step.column("choice"), self._reply)
+        step.answer_tokens, step.answer_bytes = max(map(len, usual)), 4 * len(step.choices) * self._is_exact
         return [CHOICE, *[CHOICE_LOGPROBS] * self._is_exact]
 
-    def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> None:
+    @property
+    def columns(self) -> Sequence[str]:  # type: ignore[override]
+        return self.step.prompts.settings_columns
+
+    def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Replies:
         step, engine = self.step, self.step.host.engine
-        if (tokens := len(prompt) + step.answer_tokens) > (context := step.checkpoint.architecture.context_length):
+        replies = self._turns.replies(prompt.values.to_numpy(), self._lead(row))
+        tokens, context = len(prompt) - replies.dropped + replies.longest, step.checkpoint.architecture.context_length
+        if tokens > context:
             raise RowError(
                 f"the prompt and the longest choice have {tokens} tokens, and the model's context holds {context}; "
                 "prompt.overflow=truncate shortens the row's text"
             )
-        (engine.choose if self._is_exact else engine.walk)(handle, self._tokens, bool(step.follows))
+        engine.shorten(handle, replies.dropped)
+        (engine.choose if self._is_exact else engine.walk)(handle, replies.tokens, bool(step.follows))
+        return replies
 
-    def read(self, answer: Answer, asked: None) -> list[Sample]:
+    def read(self, answer: Answer, asked: Replies) -> list[Sample]:
         if answer.samples[0].error:
             return [{}]
-        self.job.metrics.add(prefill_tokens_optimal=0 if answer.borrowed else self._trie_tokens)
+        if self._is_exact and not answer.borrowed:
+            self.job.metrics.add(prefill_tokens_optimal=self._trie_tokens(asked) - asked.dropped)
         picked = answer.values.index(max(answer.values)) if answer.values else answer.picked
         assert picked is not None
         return [{"choice": self.step.choices[picked], "choice_logprobs": answer.values}]
+
+    def _lead(self, row: Cells) -> str:
+        return self.step.chat.lead(self.step.prompts.settings(row))
+
+    def _reply(self, choice: str, row: Cells, prompt: list[int]) -> list[int]:
+        return self._turns.with_reply(prompt, choice, self._lead(row))

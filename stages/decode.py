@@ -1,11 +1,12 @@
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.generation import Generation, Plan
-from pipeline.compatibility import JSON_WHITESPACE
+from pipeline.answers.generation import REASONING, TOOL_CALLS, Generation, Plan
+from pipeline.compatibility import CALLS_COLUMN, JSON_WHITESPACE
 from pipeline.dag.graph import Graph, Node
 from pipeline.engine.assemble import check_speculation
 from pipeline.engine.engine import Answer
@@ -13,8 +14,10 @@ from pipeline.errors import Refusal
 from pipeline.job import Job
 from pipeline.model_step import Reply
 from pipeline.openai.requests import is_request_file
-from pipeline.options import SamplingOptions
+from pipeline.options import PromptOptions, SamplingOptions
 from pipeline.prompts.built import Cells
+from pipeline.prompts.chat import CHAT_OPTIONS
+from pipeline.prompts.thought_formats import THINK
 from stages.answering import Answering, Sample
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
@@ -40,8 +43,10 @@ class Decode(Answering):
         check_speculation(step.options, checkpoint)
         if not (sampling.json_schema or sampling.regex or sampling.processors):
             step.groups_used.add("speculation")  # rows under a constraint are never guessed for
-        self.generation = Generation(self._with_whitespace(sampling), checkpoint, step.columns)
-        self.columns, self.samples_of_each = self.generation.columns, sampling.n
+        reads_calls = step.takes_requests or (step.chat.may_call and self._has_room_for(TOOL_CALLS))
+        sampling = self._with_whitespace(sampling)
+        self.generation = Generation(sampling, checkpoint, step.columns, step.chat, reads_calls)
+        self.samples_of_each = sampling.n
         self.job.facts |= step.facts(self.generation.identity)
         self.answer = step.column("parsed" if sampling.json_schema else "generated_text")
         step.groups_used.add("sampling")
@@ -50,11 +55,17 @@ class Decode(Answering):
         tokens = min(sampling.max_tokens, checkpoint.architecture.context_length)
         step.answer_bytes = tokens * BYTES_PER_TOKEN * (1 + (sampling.logprobs or 0))
         is_speech = bool(checkpoint.family and checkpoint.family.speech)
-        return [*self.generation.fields, *[LANGUAGE] * is_speech, DECODE_SECONDS]
+        return [*filter(self._is_stored, self.generation.fields), *[LANGUAGE] * is_speech, DECODE_SECONDS]
+
+    @property
+    def columns(self) -> Sequence[str]:  # type: ignore[override]
+        return [*self.generation.columns, *self.step.prompts.settings_columns]
 
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Plan:
-        plan = self.generation.plan(row, prompt.values.to_numpy())
-        self.step.host.engine.generate(handle, plan.sampling, plan.ending, key, plan.steering, bool(self.step.follows))
+        step, engine = self.step, self.step.host.engine
+        plan = self.generation.plan(row, prompt.values.to_numpy(), settings=step.prompts.settings(row))
+        engine.shorten(handle, plan.rules.dropped)
+        engine.generate(handle, plan.sampling, plan.ending, key, plan.steering, bool(step.follows))
         return plan
 
     def read(self, answer: Answer, asked: Plan) -> list[Sample]:
@@ -63,14 +74,37 @@ class Decode(Answering):
     def _with_whitespace(self, sampling: SamplingOptions) -> SamplingOptions:
         """Settles `json_whitespace`, whose default depends on the release that began the folder."""
         step, whitespace = self.step, sampling.json_whitespace
-        if not (sampling.json_schema or sampling.json_schema_column or step.takes_requests):
+        if not (sampling.json_schema or sampling.json_schema_column or step.takes_requests or step.chat.may_call):
             if whitespace:
-                raise Refusal("sampling.json_whitespace needs sampling.json_schema or sampling.json_schema_column.")
+                raise Refusal("sampling.json_whitespace needs sampling.json_schema, a column of schemas, or tools.")
             return sampling
         whitespace = whitespace or ("natural" if self.job.dataset.behaviour.has(JSON_WHITESPACE) else "compact")
         if whitespace == "natural":  # the first release wrote compact JSON, and had no such fact
             self.job.facts |= step.facts({"sampling.json_whitespace": whitespace})
         return replace(sampling, json_whitespace=whitespace)
 
+    def _is_stored(self, field: pa.Field) -> bool:
+        """False for a column that the first release did not add to this job, if adding it would break the job."""
+        format = self.step.chat.template.thought_format if field == REASONING else None
+        if format and format.tag != THINK.tag and self.step.options.sampling.reasoning is None:
+            return self._has_room_for(field)
+        if field == TOOL_CALLS and self.step.takes_requests:
+            return self.job.dataset.behaviour.has(CALLS_COLUMN) and self._has_room_for(field)
+        return True
+
+    def _has_room_for(self, field: pa.Field) -> bool:
+        """A job with a new option is no released program's, so there a clash of names is left to be refused."""
+        prompt, sampling, output = self.step.options.prompt, self.step.options.sampling, self.job.options.output
+        name = (output.prefix or "") + self.step.column(field.name)
+        kept = self.job.dataset.schema.names if output.keep is None else output.keep
+        is_new = any(getattr(prompt, key) != getattr(PromptOptions(), key) for key in CHAT_OPTIONS)
+        if is_new or sampling.max_reasoning_tokens is not None or name.casefold() not in map(str.casefold, kept):
+            return True
+        self.job.notes.append(
+            f"The input has a column {name!r}, so the model's is left out. Set output.prefix for both."
+        )
+        return False
+
     def _reply(self, tokens: list[int], row: Cells, prompt: list[int]) -> list[int]:
-        return self.generation.plan(row, prompt).reading.reply(tokens)
+        plan = self.generation.plan(row, prompt, settings=self.step.prompts.settings(row))
+        return prompt[: len(prompt) - plan.rules.dropped] + plan.reading.reply(tokens)

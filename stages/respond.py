@@ -8,10 +8,12 @@ from pipeline.dag.graph import Graph, is_a
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
 from pipeline.openai.bodies import Bodies, unit
-from pipeline.openai.keys import CHAT, EMBEDDINGS
+from pipeline.openai.keys import EMBEDDINGS, RESPONSES
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.requests import RequestPrompts
-from pipeline.openai.settings import adjustment_of, in_terms_of, sampling_of
+from pipeline.openai.settings import Adjustment, adjustment_of, chat_settings_of, in_terms_of, sampling_of
+from pipeline.options import SamplingOptions
+from pipeline.prompts.chat import ChatSettings
 from stages.answering import Sample
 from stages.decode import Decode
 from stages.embed import EMBEDDING
@@ -37,10 +39,12 @@ class Respond(Decode):
 
     needs_logits = False  # the lines may all ask for embeddings
 
+    columns = COLUMNS
+
     def prepare(self) -> list[pa.Field]:
         self._refuse_what_cannot_apply()
         step, fields = self.step, super().prepare()
-        self.columns, self.samples_of_each = list(COLUMNS), 1
+        self.samples_of_each = 1
         step.groups_used.add("embed.pooling")
         step.answer_bytes *= 1 + step.options.sampling.n
         step.answer_bytes += BYTES_PER_NUMBER * step.checkpoint.architecture.hidden_size
@@ -66,6 +70,7 @@ class Respond(Decode):
             if plans:
                 # Never by the row's position. A seed draws as it would for the first row of an ordinary job.
                 noise_key = f"{self.name}/0" if "seed" in line.body else f"{self.name}/{line.custom_id}/{index}"
+                engine.shorten(each, plans[index].rules.dropped)
                 engine.generate(each, plans[index].sampling, plans[index].ending, noise_key, plans[index].steering)
             else:
                 engine.embed(each, step.options.embed.pooling)
@@ -112,19 +117,29 @@ class Respond(Decode):
         if fault := self.step.checkpoint.head_fault:
             raise RowError(fault)
         sampling = sampling_of(line, self.step.options.sampling)
+        settings = chat_settings_of(line, self.step.chat)
         adjustment = adjustment_of(line, self.step.checkpoint.architecture.vocabulary_size)
         try:
-            return [
-                self.generation.plan({}, ids, sampling, adjustment and replace(adjustment, prompt_length=len(ids)))
-                for ids in prompts
-            ]
+            return [self._plan(ids, settings, sampling, adjustment) for ids in prompts]
         except RowError as error:
             raise RowError(in_terms_of(line, str(error))) from None
+
+    def _plan(self, ids: Any, settings: ChatSettings, sampling: SamplingOptions, adjustment: Adjustment | None) -> Plan:
+        plan = self.generation.plan({}, ids, sampling, settings)
+        if not adjustment:
+            return plan
+        return self.generation.with_processor(plan, replace(adjustment, prompt_length=len(ids) - plan.rules.dropped))
 
     def _completed(self, asked: Asked, answers: list[Answer], prompt_tokens: int) -> Sample:
         line, pairs = asked.line, zip(asked.plans, answers, strict=True)
         choices = [self.generation.values(plan, request) for plan, answer in pairs for request in answer.samples]
-        response = self._bodies.completion(line.custom_id, choices, prompt_tokens, line.url == CHAT)
+        if line.body.get("parallel_tool_calls") is False:
+            choices = [choice | {"tool_calls": choice["tool_calls"] and choice["tool_calls"][:1]} for choice in choices]
+        if line.url == RESPONSES:
+            thought_tokens = asked.plans[0].reading.count_thought(choices[0]["generated_tokens"])
+            response = self._bodies.response(line, choices[0], prompt_tokens, thought_tokens)
+        else:
+            response = self._bodies.completion(line.custom_id, choices, prompt_tokens, line.is_chat)
         errors = (in_terms_of(line, each["error"]) for each in choices if each["error"])  # as of JSON cut short
         return choices[0] | {"response": response, "error": next(errors, None)}
 

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline import machine
-from pipeline.config.steps import GROUPS, step_options
+from pipeline.config.steps import CHAT_CONTROLS, GROUPS, step_options
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.job import Job
@@ -16,7 +16,7 @@ from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.follow_up import HISTORY
 from pipeline.prompts.media_columns import FOLDER
 from pipeline.prompts.template import Condition
-from pipeline.tables.columns import cell_names, cells, scratch, with_columns
+from pipeline.tables.columns import cell_names, scratch, with_columns
 
 FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
 MEDIA = scratch("media", PLACED_TYPE)
@@ -48,6 +48,12 @@ class Tokenize(Stage):
         self.step = step = self._open_step(cell_names(schema))
         step.is_conditional |= "when" in self._settings
         self.job.steps.append(step)
+        self.job.facts |= step.facts(step.chat.facts)
+        if step.layout and step.layout.passed_over:
+            self.job.notes.append(
+                f"The prompt is the column {step.layout.column!r}, and not {step.layout.passed_over!r}. "
+                "For another, give a prompt.template, or leave that column out of the dataset."
+            )
         self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
         family = step.checkpoint.family if step.loader else None
         fields = [*FIELDS, *[MEDIA] * step.has_media, *[HISTORY_TOKENS] * bool(step.follows)]
@@ -70,7 +76,9 @@ class Tokenize(Stage):
         options, follows = step_options(job.options, self._node, groups), self._followed()
         host = follows.host if follows else job.host(options)
         if follows:
-            prompt = replace(options.prompt, chat=follows.options.prompt.chat)
+            earlier, own = follows.options.prompt, settings["prompt"]
+            kept = {key: getattr(earlier, key) for key in ("chat", *CHAT_CONTROLS) if key not in own}
+            prompt = replace(options.prompt, **kept)
             options = replace(options, prompt=prompt, model=follows.options.model)
         # A later question about an answer should not be refused for the pictures that its model cannot see.
         if follows or ("prompt" in groups and not host.checkpoint.family):
@@ -88,16 +96,18 @@ class Tokenize(Stage):
             names = ", ".join(sorted(name for name, step in answering.items() if step.reply)) or "there is none"
             raise Refusal(f"dag.{self._node}.follows must name an earlier node that decodes or classifies: {names}.")
         given = self._settings
-        if "model" in given or "media" in given or "chat" in given.get("prompt", {}) or "prompt" not in given:
+        changes_chat = not {"chat", "chat_template", "tools"}.isdisjoint(given.get("prompt", {}))
+        if "model" in given or "media" in given or changes_chat or "prompt" not in given:
             raise Refusal(
-                f"dag.{self._node} follows {name!r}, so it needs a prompt, and keeps that model, media and chat."
+                f"dag.{self._node} follows {name!r}, so it needs a prompt, and keeps that model, media and chat, "
+                "with its template and tools."
             )
         answering[name].refuse_speech("take a follow-up turn")
         return answering[name]
 
     def _rows(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
         adapters = self.step.adapters.columns if self.step.adapters else []
-        rows = cells(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
+        rows = self.step.rows(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
         if self.step.loader or adapters:
             folders = map(os.fsdecode, batch["folder"].to_pylist())
             rows = [row | {FOLDER: folder} for row, folder in zip(rows, folders, strict=True)]
@@ -137,8 +147,9 @@ def _histories(batch: pa.RecordBatch, step: ModelStep) -> list[Built | None]:
     assert step.reply
     prompts, replies = batch[step.column("input_ids")].to_pylist(), batch[step.reply.column].to_pylist()
     media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
-    rows = zip(prompts, replies, media, cells(batch, step.reply.cells), batch["error"].to_pylist(), strict=True)
+    cells = step.rows(batch, [*step.reply.cells, *step.prompts.settings_columns])
+    rows = zip(prompts, replies, media, cells, batch["error"].to_pylist(), strict=True)
     return [
-        None if reply is None or error else Built(ids + step.reply.tokens(reply, row, ids), tuple(from_cell(items)))
+        None if reply is None or error else Built(step.reply.history(reply, row, ids), tuple(from_cell(items)))
         for ids, reply, items, row, error in rows
     ]

@@ -9,8 +9,11 @@ import torch
 from hypothesis import settings
 
 import pipeline
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.options import ModelOptions
 from tests.support.checkpoints import save_tiny
 from tests.support.hardware import EVERYWHERE, using
+from tests.support.templates import save_with_template
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -86,3 +89,9 @@ def run_graph(tiny, tmp_path, write_rows):
         return pipeline.run(write_rows(rows), [*defaults, *overrides], config_dir=tmp_path)
 
     return run_job
+
+
+@pytest.fixture(scope="session")
+def templated(tmp_path_factory):
+    """A tiny checkpoint with a real chat template, by its name in the trl package."""
+    return cache(lambda name: Checkpoint(ModelOptions(str(save_with_template(tmp_path_factory.mktemp(name), name)))))

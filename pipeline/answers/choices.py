@@ -1,7 +1,9 @@
 """The labels of `classify.choices`."""
 
 import json
+import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.errors import Refusal, first_line
@@ -26,6 +28,19 @@ def read_choices(option: str | tuple[str, ...] | None) -> Choices:
         if count > 1 or not choice.strip():
             raise Refusal(f"classify.choices has {choice!r} twice." if count > 1 else "classify.choices has a blank.")
     return choices
+
+
+def check_are_labels(choices: Choices, option: object, columns: Sequence[str]) -> None:
+    """Refuse choices that were meant to be filled in from each row."""
+    names = {column.strip().casefold() for column in columns}
+    for choice in choices:
+        for braces, name in re.findall(r"(\{[{%]?)-?\s*([^\W\d]\w*)(?=[^{}]*\})", choice):
+            is_inline_jinja = len(braces) == 2 and not isinstance(option, str)
+            if is_inline_jinja or name.casefold() in names or (len(braces) == 2 and name == "row"):
+                raise Refusal(
+                    f"classify.choices has {choice!r:.80}. Choices are not templates: every row has the same labels. "
+                    "List each row's options in the prompt, and choose among their letters, as in [A,B,C,D]."
+                )
 
 
 def _read_file(name: str) -> list[str]:

@@ -1,30 +1,26 @@
 """How each row is to be continued, and the columns that its tokens become."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.answers.combinations import conflict
+from pipeline.answers.call_reading import read_calls
+from pipeline.answers.combinations import chat_conflict, conflict
 from pipeline.answers.processors import Chain, UserProcessor
-from pipeline.answers.reading import Reading
+from pipeline.answers.reading import Parts, Reading
 from pipeline.answers.row_settings import RowSettings
+from pipeline.answers.rules import Rulebook, Rules
 from pipeline.answers.schema_text import Unenforceable, read_schema
 from pipeline.answers.shape import JSON, Shape, arrow_type
-from pipeline.answers.thinking import AfterThought, Block, Thoughts, thinks
-from pipeline.answers.vocabulary import Vocabulary
 from pipeline.engine.request import Ending, Request
-from pipeline.engine.steering import Constraint, Processor, Steering
+from pipeline.engine.steering import Processor, Steering
 from pipeline.errors import Refusal, RowError
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import SamplingOptions
-from pipeline.prompts.detokenizer import Detokenizer
-
-if TYPE_CHECKING:
-    from pipeline.answers.grammar import Compiler, Grammar
+from pipeline.options import PromptOptions, SamplingOptions
+from pipeline.prompts.chat import Chat, ChatSettings
 
 FIELDS = (
     pa.field("generated_text", pa.string()),
@@ -35,53 +31,64 @@ FIELDS = (
 LOGPROBS = pa.field("logprobs", pa.list_(pa.float32()))
 TOP_LOGPROBS = pa.field("top_logprobs", pa.list_(pa.list_(pa.struct({"token": pa.int32(), "logprob": pa.float32()}))))
 REASONING = pa.field("reasoning", pa.string())
-REMEMBERED_GRAMMARS = 64
-MOST_WARNINGS = 20  # about schemas, as every row may have its own
+TOOL_CALLS = pa.field("tool_calls", pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})))
 
 
 class Plan(NamedTuple):
     sampling: SamplingOptions
-    ending: Ending
     steering: Steering
-    reading: Reading
+    rules: Rules
     shape: Shape | None  # of `parsed`, if the row has one
-    grammar: "Grammar | None"
+
+    @property
+    def ending(self) -> Ending:
+        return self.rules.ending
+
+    @property
+    def reading(self) -> Reading:
+        return self.rules.reading
 
 
 class Generation:
-    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, columns: Sequence[str]) -> None:
-        """`columns` are the names that a row has. Raises `Refusal`."""
-        self._checkpoint = checkpoint
+    def __init__(
+        self,
+        sampling: SamplingOptions,
+        checkpoint: Checkpoint,
+        columns: Sequence[str],
+        chat: Chat | None = None,
+        reads_calls: bool = False,
+    ) -> None:
+        """`columns` are the names that a row has. Unless it `reads_calls`, they stay in the text. Raises `Refusal`."""
+        self._chat = chat = chat or Chat(PromptOptions(), checkpoint)
         self._is_speech = bool(checkpoint.family and checkpoint.family.speech)
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
-        self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
-        self._thoughts = self._open_thoughts(sampling.reasoning)
+        self._rulebook = Rulebook(sampling, checkpoint, chat, reads_calls)
+        self._check_budget(sampling)
         self._row_settings = RowSettings(sampling, columns)
         self._processors = tuple(map(UserProcessor, sampling.processors or ()))
-        # Rows with equal settings get the same objects, which is what lets duplicates merge.
-        self._grammar = lru_cache(REMEMBERED_GRAMMARS)(self._new_grammar)
-        self._rules = lru_cache(REMEMBERED_GRAMMARS)(self._new_rules)
 
-        self._whitespace = sampling.json_whitespace or "natural"
-        self._warnings: set[str] = set()
         self._schema_option = sampling.json_schema
         try:
             self._sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
-            grammar = self._grammar(self._sampling.json_schema, sampling.regex)
+            if problem := chat_conflict(sampling, chat.usual):
+                raise Refusal(f"{problem}.")
+            grammar = self._rulebook.rules(self._sampling, chat.usual, []).grammar
             if sampling.json_schema_column:
-                _ = self._compiler
+                _ = self._rulebook.grammars.compiler
         except Unenforceable as error:
             raise Refusal(f"sampling.{'regex' if sampling.regex else 'json_schema'} {error}.") from None
+        except RowError as error:
+            raise Refusal(f"prompt.tools: {error}.") from None
         own_shape = grammar.shape if grammar and sampling.json_schema else None
         self._shape = JSON if sampling.json_schema_column else own_shape
-        self._usual = {block: self._plan(self._sampling, block) for block in Block}
 
         self.columns = list(dict.fromkeys(self._row_settings.columns.values()))
         self.fields = list(FIELDS)
         self.fields += [LOGPROBS] * (sampling.logprobs is not None) + [TOP_LOGPROBS] * bool(sampling.logprobs)
         self.fields += [pa.field("parsed", arrow_type(self._shape))] if self._shape else []
-        self.fields += [REASONING] * bool(self._thoughts)
+        self.fields += [REASONING] if self._rulebook.thought_format else []
+        self.fields += [TOOL_CALLS] if reads_calls else []
         identity = {
             "sampling.json_schema": self._sampling.json_schema,
             "sampling.processors": [each.source_hash for each in self._processors],
@@ -93,108 +100,107 @@ class Generation:
         cells: Mapping[str, Any],
         prompt: Sequence[int],
         sampling: SamplingOptions | None = None,
-        extra: Callable[[], Processor] | None = None,
+        settings: ChatSettings | None = None,
     ) -> Plan:
         """`sampling` replaces the job's, but for its processors and reasoning. Raises `RowError`."""
-        block = self._thoughts.block_after(prompt) if self._thoughts else Block.CLOSED
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
-        sampling = self._row_settings.apply(sampling or self._sampling, cells)
-        plan = self._usual[block] if sampling is self._sampling else self._own_plan(sampling, block, cells)
-        if extra:
-            return plan._replace(steering=plan.steering._replace(processor=Chain((*self._processors, extra))))
-        return plan
+        sampling, settings = self._row_settings.apply(sampling or self._sampling, cells), settings or self._chat.usual
+        rules = self._rules(sampling, settings, prompt, cells)
+        steering = Steering(rules.constraint, Chain(self._processors) if self._processors else None)
+        fits_column = rules.grammar and sampling.json_schema and self._shape in (JSON, rules.grammar.shape)
+        return Plan(sampling, steering, rules, self._shape if fits_column else None)
+
+    def with_processor(self, plan: Plan, extra: Callable[[], Processor]) -> Plan:
+        return plan._replace(steering=plan.steering._replace(processor=Chain((*self._processors, extra))))
 
     def values(self, plan: Plan, request: Request) -> dict[str, Any]:
         """A value for each field, and for `error`."""
         tokens, top = request.generated, request.sampling.logprobs
-        thought, text = (None, None) if request.error else plan.reading.texts(tokens)
+        parts = None if request.error else plan.reading.parts(tokens)
         values: dict[str, Any] = {
-            "generated_text": text,
+            "generated_text": parts and parts.answer,
             "generated_tokens": tokens,
             "finish_reason": request.finish_reason,
             "num_generated_tokens": len(tokens),
             "logprobs": None if top is None else [choice.logprob for choice in request.choices],
             "top_logprobs": [(choice.top or [])[:top] for choice in request.choices] if top else None,
             "parsed": None,
-            "reasoning": thought,
+            "reasoning": parts and parts.thought,
+            "tool_calls": None,
             "error": request.error,
         }
-        if text is not None and plan.grammar:
+        if parts:
             try:
-                _check_whole(request, in_thought=thought is not None and not text)
-                values["parsed"] = plan.grammar.parse(text, plan.shape)
+                self._read(plan, request, parts, values)
             except RowError as error:
                 values["error"] = f"decode: {error}"
         return values
 
-    def _own_plan(self, sampling: SamplingOptions, block: Block, cells: Mapping[str, Any]) -> Plan:
+    def _read(self, plan: Plan, request: Request, parts: Parts, values: dict[str, Any]) -> None:
+        """Adds `parsed` or `tool_calls` to the values. Raises `RowError` for an answer that is not whole and valid."""
+        rules, format = plan.rules, plan.reading.call_format
+        if parts.calls:  # so that a call which cannot be read is not lost
+            values["generated_text"] = "\n".join(filter(None, (parts.answer, *parts.calls)))
+        _check_whole(request, parts, rules)
+        if rules.tools and format:
+            calls = [call for block in parts.calls for call in read_calls(format, block, rules.tools.parameters)]
+            values |= {"generated_text": parts.answer, "tool_calls": calls}
+            for call in calls:
+                self._rulebook.grammars.check_call(call, rules.tools)
+        elif rules.grammar:
+            values["parsed"] = rules.grammar.parse(rules.json_start + parts.answer, plan.shape)
+
+    def _rules(
+        self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Mapping[str, Any]
+    ) -> Rules:
         blame = partial(self._row_settings.blame, cells=cells)
-        if problem := conflict(sampling, self._is_speech):
+        is_usual = sampling is self._sampling and settings is self._chat.usual
+        if not is_usual and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
             raise RowError(problem.replace("sampling.stop:", f"{blame('stop')}:"))
         try:
-            return self._plan(sampling, block)
+            return self._rulebook.rules(sampling, settings, prompt)
         except Unenforceable as error:
             raise RowError(f"{blame('regex' if sampling.regex else 'json_schema')} {error}") from None
         except Refusal as error:  # of a stop
             raise RowError(str(error).replace("sampling.stop", blame("stop"), 1)) from None
 
-    def _plan(self, sampling: SamplingOptions, block: Block) -> Plan:
-        grammar = self._grammar(sampling.json_schema, sampling.regex)
-        ending, constraint, reading = self._rules(grammar, sampling.stop or (), sampling.ignore_eos, block)
-        steering = Steering(constraint, Chain(self._processors) if self._processors else None)
-        fits_column = grammar and sampling.json_schema and self._shape in (JSON, grammar.shape)
-        return Plan(sampling, ending, steering, reading, self._shape if fits_column else None, grammar)
-
-    def _new_rules(
-        self, grammar: "Grammar | None", stops: tuple[str, ...], ignore_eos: bool, block: Block
-    ) -> tuple[Ending, Callable[[], Constraint] | None, Reading]:
-        checkpoint, thoughts = self._checkpoint, None if block is Block.CLOSED else self._thoughts
-        end_tokens = frozenset() if ignore_eos else checkpoint.end_tokens
-        detokenizer = Detokenizer(checkpoint.tokenizer.backend_tokenizer, stops, end_tokens)
-        reading = Reading(detokenizer, self._vocabulary, thoughts, block, grammar is not None)
-        context = checkpoint.architecture.context_length
-        if thoughts:
-            ending = Ending(context, end_tokens, reading.reached_stop if stops else None)
-            return ending, grammar and partial(AfterThought, thoughts, block, grammar), reading
-        return Ending(context, detokenizer.end_tokens, detokenizer.reached_stop if stops else None), grammar, reading
-
-    def _new_grammar(self, schema: str | None, regex: str | None) -> "Grammar | None":
-        if schema:
-            grammar = self._compiler.schema(schema, self._whitespace)
-            self._warn(grammar.warnings)
-            return grammar
-        return self._compiler.regex(regex) if regex else None
-
-    def _warn(self, warnings: Sequence[str]) -> None:
-        for warning in warnings:
-            if warning not in self._warnings and len(self._warnings) < MOST_WARNINGS:
-                self._warnings.add(warning)
-                last = " Further warnings about schemas are not shown." if len(self._warnings) == MOST_WARNINGS else ""
-                logging.getLogger("prefold").warning(f"Warning: {warning}{last}")
-
-    @cached_property
-    def _compiler(self) -> "Compiler":
-        from pipeline.answers.grammar import Compiler  # so that other jobs never load llguidance
-
-        return Compiler(self._checkpoint, self._vocabulary)
-
-    def _open_thoughts(self, reasoning: bool | None) -> Thoughts | None:
-        if not (thinks(self._checkpoint) if reasoning is None else reasoning):
-            return None
-        if not self._vocabulary.is_known_kind:
-            raise Refusal("Reasoning needs a byte-level or sentencepiece tokenizer. Set sampling.reasoning=false.")
-        return Thoughts(self._checkpoint, self._vocabulary)
+    def _check_budget(self, sampling: SamplingOptions) -> None:
+        if sampling.max_reasoning_tokens is None:
+            return
+        if not self._rulebook.thought_format:
+            raise Refusal(
+                "sampling.max_reasoning_tokens is set, and no thought is looked for in this model's answers. "
+                "Leave it out, or if the model thinks in <think> tags, set sampling.reasoning=true."
+            )
+        if sampling.max_reasoning_tokens >= sampling.max_tokens and not sampling.max_tokens_column:
+            raise Refusal(
+                f"sampling.max_reasoning_tokens leaves no room for an answer, since sampling.max_tokens is "
+                f"{sampling.max_tokens} and counts the thought too. Raise that."
+            )
 
 
-def _check_whole(request: Request, in_thought: bool) -> None:
+def _check_whole(request: Request, parts: Parts, rules: Rules) -> None:
+    """Raises `RowError` if the sample ended in its thought, or short of the end of its JSON, match or call."""
+    is_in_thought = parts.is_thinking or (parts.has_markup and not (parts.answer or parts.calls))
     if request.finish_reason == "stop":
+        if parts.is_thinking and not (parts.answer or parts.calls):
+            raise RowError("the model ended its turn inside its thought, with no answer; try prompt.thinking=false")
         return
-    part = "thought" if in_thought else "JSON" if request.sampling.json_schema else "match of the regex"
+    if is_in_thought:
+        part = "thought" if parts.thought is not None else "answer"
+    elif parts.calls or (rules.tools and rules.tools.forced):
+        part = "tool call"
+    elif rules.grammar:
+        part = "JSON" if request.sampling.json_schema else "match of the regex"
+    else:
+        return
     if request.finish_reason == "repetition":
         mend = "it was caught in a loop; bound its length, or turn sampling.stop_repetition off"
     elif len(request.generated) < request.sampling.max_tokens:
         mend = "the model's context is full; shorten the prompt"
     else:
         mend = "raise sampling.max_tokens"
+    if part == "thought":
+        mend += ", bound the thought with sampling.max_reasoning_tokens, or set prompt.thinking=false"
     raise RowError(f"the {part} was cut short after {len(request.generated)} tokens: {mend}")

@@ -1,8 +1,9 @@
 """Schemas and regexes as constraints on tokens, through llguidance."""
 
+import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -73,9 +74,17 @@ class Grammar:
     shape: Shape
     warnings: tuple[str, ...] = ()
     validate: Callable[[str], None] | None = None
+    closed_schema: dict[str, Any] = field(default_factory=dict)  # what it was compiled from
 
     def __call__(self) -> Matcher:
         return Matcher(self.start.deep_copy(), self.end_token, self.runs)
+
+    def after(self, prefill: list[int]) -> "Grammar":
+        """For the rest of an answer that begins with these tokens. Raises `RowError`."""
+        start = self.start.deep_copy()
+        if start.try_consume_tokens(prefill) < len(prefill):
+            raise RowError("the prefill is not the start of JSON that fits the schema, with its keys in their order")
+        return replace(self, start=start)
 
     def parse(self, text: str, shape: Shape | None) -> Any:
         """Check a finished answer, and return its value in `shape`, if there is one. Raises `RowError`."""
@@ -116,17 +125,23 @@ class Compiler:
         if cause:
             relax(plain, notes, lambda part: start_of(part)[1])
             start, _ = start_of(plain)
-        shape = shape_of(closed_schema(plain))
+        closed = closed_schema(plain)
         runs = self._runs if whitespace == "natural" else None  # compact keeps the tokens of stored results
-        return Grammar(start, self._end_token, runs, shape, notes.warnings(), draft.validator(schema))
+        return Grammar(
+            start, self._end_token, runs, shape_of(closed), notes.warnings(), draft.validator(schema), closed
+        )
 
-    def regex(self, pattern: str) -> Grammar:
+    def regex(self, pattern: str, lead: str) -> Grammar:
+        """`lead` is whitespace that may come before the match."""
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
             raise Unenforceable("cannot be enforced: it ends in a lone backslash")
-        body = f"/{regex_to_lark(pattern, use_ascii='d')}/"
-        # A leading space is dropped from the text, so a match that starts with one needs another before it.
-        rule = f'" " {body} | ({body} & ~/(?s: .*)/)' if self._allows_space else body
-        start, cause = self._start(f"start: TEXT\nTEXT: {rule}")
+        body, before = f"/{regex_to_lark(pattern, use_ascii='d')}/", json.dumps(lead)
+        # The lead is dropped from the text, so a match that starts with it needs another before it.
+        rule = f"{before} {body} | ({body} & ~({before} /(?s:.*)/))" if lead else body
+        return self.lark(f"start: TEXT\nTEXT: {rule}")
+
+    def lark(self, rules: str) -> Grammar:
+        start, cause = self._start(rules)
         if cause:
             raise Unenforceable(f"cannot be enforced: {cause}")
         return Grammar(start, self._end_token, self._runs, JSON)

@@ -14,6 +14,12 @@ INDENT, MOST_INDENTS = 4, 8  # spaces for each level, and levels
 
 def json_rule(closed: dict[str, Any], whitespace: Whitespace, has_leading_space: bool) -> str:
     """`has_leading_space` says that the tokenizer starts a text with a space, which is no part of it."""
+    before = '" "? ' if has_leading_space else ""
+    return f"start: {before}value\nvalue: {json_value(closed, whitespace)}"
+
+
+def json_value(closed: dict[str, Any], whitespace: Whitespace) -> str:
+    """The body of a Lark rule."""
     options: dict[str, Any] = {"whitespace_flexible": False, "coerce_one_of": True}
     if whitespace == "natural":
         # A gap is a space, or one line break and an indent. Without a bound, a weak model pads for ever.
@@ -25,8 +31,7 @@ def json_rule(closed: dict[str, Any], whitespace: Whitespace, has_leading_space:
         options["json_allow_general_unicode_escapes"] = True  # or a model that begins \u00e9 must go on with \n
     elif not re.search(r"\\(u00|x)[017]", json.dumps(closed)):
         options["json_allowed_escapes"] = 'nrbtf\\"'
-    before = '" "? ' if has_leading_space else ""
-    return f"start: {before}value\nvalue: %json {json.dumps(closed | {'x-guidance': options})}"
+    return f"%json {json.dumps(closed | {'x-guidance': options})}"
 
 
 def _has_listed_and_other_keys(schema: dict[str, Any]) -> bool:

@@ -1,13 +1,20 @@
+from collections.abc import Container
 from typing import Any
 
 
-def without_nulls(value: Any) -> Any:
-    """OpenAI takes null for a key that is left out, and Arrow gives each struct the keys of all the others."""
+def without_nulls(value: Any, verbatim: Container[str] = ()) -> Any:
+    """OpenAI takes null for a key that is left out, and Arrow gives each struct the keys of all the others.
+
+    What a key in `verbatim` holds keeps its nulls.
+    """
     if isinstance(value, list):
-        return [without_nulls(each) if isinstance(each, dict) else each for each in value]
+        return [without_nulls(item, verbatim) for item in value]
     if not isinstance(value, dict):
         return value
-    constants = {key: value[key] for key in ("const", "enum") if value.get(key) is not None}  # of a schema
-    kept = {key: constants.get(key) or without_nulls(each) for key, each in value.items() if each is not None}
-    is_null_constant = "const" in value and kept.keys() <= {"title", "description"}
+    kept = {
+        key: item if key in verbatim or key in ("const", "enum") else without_nulls(item, verbatim)
+        for key, item in value.items()
+        if item is not None
+    }
+    is_null_constant = "const" in value and kept.keys() <= {"title", "description"}  # of a schema
     return kept | {"const": None} if is_null_constant else kept

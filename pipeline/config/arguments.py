@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pipeline.errors import Refusal
 
 # A model step's own options are spelled the same after `dag.NODE.`, where `when`, `prefix` and `pattern` join them.
-TEXT_KEYS = frozenset({"prompt.template", "prompt.system", "dataset.delimiter", "sampling.regex", "when", "pattern"})
+TEXT_KEYS = frozenset(
+    {"prompt.template", "prompt.system", "prompt.prefill", "dataset.delimiter", "sampling.regex", "when", "pattern"}
+)
 NAME_KEYS = frozenset(
     {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
-    | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address"}
+    | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(
@@ -19,6 +21,7 @@ PATH_KEYS = frozenset(
         "model",
         "model.path",
         "prompt.file",
+        "prompt.chat_template",
         "cache.storage",
         "speculation.model",
         "model.adapter",
@@ -26,7 +29,7 @@ PATH_KEYS = frozenset(
 )
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.
-INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text")}
+INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text"), "prompt.tools": ("[", "text")}
 NODE_ONLY_KEYS = frozenset({"when", "pattern", "prefix"})
 LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.n_jobs")
 
@@ -69,6 +72,8 @@ class Argument:
         if self.option in INLINE_KEYS:
             bracket, kind = INLINE_KEYS[self.option]
             return kind if (self.value or "").lstrip().startswith(bracket) else "path"
+        if self.option == "prompt.chat_template_kwargs" and re.match(r'\s*\{\s*"', self.value or ""):
+            return "text"  # JSON, whose quoted keys Hydra refuses
         if self.option == "model.precision" != self.key:  # to Hydra, a node's model may be only a name
             return "name"
         kinds = {"text": TEXT_KEYS, "name": NAME_KEYS, "path": PATH_KEYS, "list": LIST_KEYS}

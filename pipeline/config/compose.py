@@ -133,19 +133,25 @@ class Composition:
             reduce(getitem, groups, values)[name] = value
         for node in values.get("dag", {}).values():
             if _is_model_step(node) and isinstance(node.get("model"), dict):
-                node["model"] = self._with_preset(node["model"])
+                for group, preset in self._preset(node["model"].get("path")).items():
+                    own = {
+                        key: value
+                        for key, value in (node.get(group) or {}).items()
+                        if (group, key) != ("model", "path")
+                    }
+                    node[group] = preset | own
         if isinstance(speculation := values.get("speculation"), dict) and speculation.get("model"):
-            speculation["model"] = self._with_preset({"path": speculation["model"]})["path"]
+            speculation["model"] = self._preset(speculation["model"]).get("model", {}).get("path", speculation["model"])
         return validate(values)
 
-    def _with_preset(self, model: dict[str, Any]) -> dict[str, Any]:
-        """A node's model may be a name in `conf/model`, as the job's may."""
-        if model.get("path") not in self._files.choices("model"):
-            return model
-        preset = self._loader.repository.load_config(f"model/{model['path']}")
+    def _preset(self, name: object) -> dict[str, Any]:
+        """The groups of options that a name in `conf/model` sets. A node's model may be one, as the job's may."""
+        if name not in self._files.choices("model"):
+            return {}
+        preset = self._loader.repository.load_config(f"model/{name}")
         assert preset
-        given = {key: value for key, value in model.items() if key != "path"}
-        return cast(dict[str, Any], OmegaConf.to_container(preset.config, resolve=True)) | given
+        values = cast(dict[str, Any], OmegaConf.to_container(preset.config, resolve=True))
+        return values if preset.header.get("package") == "_global_" else {"model": values}
 
     def _overrides(self) -> list[str]:
         overrides = []

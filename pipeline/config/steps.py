@@ -9,6 +9,8 @@ from pipeline.errors import Refusal
 from pipeline.options import Options
 
 GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
+# The prompt options that say how the model is spoken to, and not what it is asked.
+CHAT_CONTROLS = ("thinking", "chat_template", "chat_template_kwargs")
 
 
 def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
@@ -17,7 +19,10 @@ def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
         if not isinstance(group, dict):
             raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")
     if "prompt" in groups:  # another question, for which the job's stops, schema and samples were not meant
-        values |= {"prompt": {}, "sampling": {"seed": job.sampling.seed}}
+        kept = ("thinking",) if "path" in groups.get("model", {}) else CHAT_CONTROLS
+        is_chat = groups["prompt"].get("chat", True)
+        prompt = {key: values["prompt"][key] for key in kept} if is_chat else {}
+        values |= {"prompt": prompt, "sampling": {"seed": job.sampling.seed}}
     if "path" in groups.get("model", {}):
         values |= {"model": {"precision": job.model.precision}, "media": {"enabled": job.media.enabled}}
     try:

@@ -4,6 +4,7 @@ import base64
 import codecs
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 from pipeline.answers.vocabulary import Vocabulary
 from pipeline.models.checkpoint import Checkpoint
+from pipeline.openai.line import Line
+from pipeline.prompts.tools import read_tools
 
 Sample = Mapping[str, Any]  # the columns of a generated answer, with each top logprob as a pair
 Json = dict[str, Any]
@@ -32,9 +35,9 @@ class Bodies:
         self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
 
     def completion(self, custom_id: str | None, samples: Sequence[Sample], prompt_tokens: int, is_chat: bool) -> str:
-        content = self._chat_choice if is_chat else self._text_choice
+        content = partial(self._chat_choice, custom_id) if is_chat else self._text_choice
         choices = [
-            {"index": index, **content(sample), "finish_reason": _FINISH_REASONS[sample["finish_reason"]]}
+            {"index": index, **content(sample), "finish_reason": _finish_reason(sample)}
             for index, sample in enumerate(samples)
         ]
         generated = sum(len(sample["generated_tokens"]) for sample in samples)
@@ -57,15 +60,62 @@ class Bodies:
         usage = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens}
         return as_json({"object": "list", "data": data, "model": self._model, "usage": usage})
 
-    def _chat_choice(self, sample: Sample) -> Json:
+    def response(self, line: Line, sample: Sample, prompt_tokens: int, thought_tokens: int) -> str:
+        """The body that answers a line for /v1/responses."""
+        key, generated = digest(line.custom_id, sample["generated_tokens"]), len(sample["generated_tokens"])
+        status = "completed" if sample["finish_reason"] == "stop" else "incomplete"
+        calls, output = _calls(line.custom_id, sample), list[Json]()
+        if sample["reasoning"] is not None:
+            thought = {"type": "reasoning_text", "text": sample["reasoning"]}
+            output.append({"type": "reasoning", "id": f"rs_{key}", "summary": [], "content": [thought]})
+        if sample["generated_text"] or not (calls or output):
+            text = {"type": "output_text", "text": sample["generated_text"], "annotations": []}
+            content = [text | {"logprobs": self._logprobs(sample) or []}]
+            output.append(
+                {"type": "message", "id": f"msg_{key}", "role": "assistant", "status": status, "content": content}
+            )
+        for id, call in calls.items():
+            output.append({"type": "function_call", "id": f"fc_{id}", "call_id": id, **call, "status": "completed"})
+
+        tools, choice = read_tools(line.body.get("tools", []), "body.tools"), line.body.get("tool_choice", "auto")
+        usage = {
+            "input_tokens": prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": generated,
+            "output_tokens_details": {"reasoning_tokens": thought_tokens},
+            "total_tokens": prompt_tokens + generated,
+        }
+        body = {
+            "id": f"resp_{key}",
+            "object": "response",
+            "created_at": 0,
+            "model": self._model,
+            "status": status,
+            "error": None,
+            "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
+            "output": output,
+            "parallel_tool_calls": line.body.get("parallel_tool_calls", True),
+            "tool_choice": choice if isinstance(choice, str) else {"type": "function", **choice["function"]},
+            "tools": [{"type": "function", **tool["function"]} for tool in tools.listed] if tools else [],
+            "usage": usage,
+        }
+        return as_json(body)
+
+    def _chat_choice(self, custom_id: str | None, sample: Sample) -> Json:
         message = {"role": "assistant", "content": sample["generated_text"], "refusal": None, **_reasoning(sample)}
+        if calls := _calls(custom_id, sample):
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [{"id": id, "type": "function", "function": call} for id, call in calls.items()]
+        content = self._logprobs(sample)
+        return {"message": message, "logprobs": None if content is None else {"content": content, "refusal": None}}
+
+    def _logprobs(self, sample: Sample) -> list[Json] | None:
         if (tokens := self._tokens(sample)) is None:
-            return {"message": message, "logprobs": None}
-        content = [
-            self._entry(each.id, each.logprob) | {"top_logprobs": [self._entry(*pair) for pair in each.top]}
-            for each in tokens
+            return None
+        return [
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
+            for token in tokens
         ]
-        return {"message": message, "logprobs": {"content": content, "refusal": None}}
 
     def _text_choice(self, sample: Sample) -> Json:
         choice = {"text": sample["generated_text"], **_reasoning(sample)}
@@ -99,7 +149,6 @@ class Bodies:
     def _offsets(self, ids: list[int]) -> list[int]:
         vocabulary, decode = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace").decode
         pieces = [b"" if token in vocabulary.control_tokens else vocabulary.piece(token) for token in ids]
-        pieces[:1] = [piece.removeprefix(vocabulary.leading_space) for piece in pieces[:1]]
         return list(accumulate((len(decode(piece)) for piece in pieces), initial=0))[:-1]
 
 
@@ -118,3 +167,14 @@ def digest(*values: object) -> str:
 
 def _reasoning(sample: Sample) -> Json:
     return {} if sample.get("reasoning") is None else {"reasoning": sample["reasoning"]}
+
+
+def _calls(custom_id: str | None, sample: Sample) -> dict[str, Json]:
+    """By their ids."""
+    calls = enumerate(sample.get("tool_calls") or ())
+    return {f"call_{digest(custom_id, sample['generated_tokens'], index)[:24]}": call for index, call in calls}
+
+
+def _finish_reason(sample: Sample) -> str:
+    reason = _FINISH_REASONS[sample["finish_reason"]]
+    return "tool_calls" if reason == "stop" and sample.get("tool_calls") else reason

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pipeline.errors import RowError, suggestion
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RESPONSES = "/v1/responses"
 MOST_ANSWERS = 2048  # inputs, or prompts times n, in one line
 MOST_STOPS, LONGEST_STOP = 64, 1024
 
@@ -82,6 +83,12 @@ _ANY = Rule("anything", lambda value: True)
 _TEXT = Rule("a string", lambda value: isinstance(value, str))
 _FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 _OBJECT = Rule("an object", lambda value: isinstance(value, dict))
+_LIST = Rule("a list", lambda value: isinstance(value, list))
+_CONTENT = Rule("a string or a list of parts", lambda value: isinstance(value, str | list))
+_TOOL_CHOICE = Rule(
+    '"none", "auto", "required" or an object that names a function',
+    lambda value: isinstance(value, dict) or value in ("none", "auto", "required"),
+)
 _TOKENS = _whole(1, 2**31 - 1)
 _PROMPTS = Rule(f"a string, a list of token ids, or a list of 1 to {MOST_ANSWERS} of either", _are_prompts)
 
@@ -111,34 +118,58 @@ _SAMPLING = {
     "min_tokens": _unsupported(0),
     "stop_token_ids": _unsupported([]),
     "include_stop_str_in_output": _unsupported(False),
-    "skip_special_tokens": _unsupported(True),
+    "skip_special_tokens": _FLAG,
 }
 _CHAT = {
     "messages": Rule("a list of at least one message", lambda value: isinstance(value, list) and bool(value)),
     "logprobs": _FLAG,
     "top_logprobs": _whole(0, 20),
-    "tools": _unsupported([]),
-    "functions": _unsupported([]),
-    "tool_choice": _unsupported("none", "auto"),
-    "function_call": _unsupported("none", "auto"),
+    "tools": _LIST,
+    "tool_choice": _TOOL_CHOICE,
     "parallel_tool_calls": _FLAG,
+    "functions": _unsupported([]),
+    "function_call": _unsupported("none", "auto"),
     "modalities": _unsupported(["text"]),
-    "add_generation_prompt": _unsupported(True),
+    "reasoning_effort": _TEXT,
+    "chat_template_kwargs": _OBJECT,
+    "continue_final_message": _FLAG,
+    "add_generation_prompt": _FLAG,
+}
+_RESPONSES = {
+    "input": Rule(
+        "a string or a list of at least one item", lambda value: isinstance(value, str | list) and value != []
+    ),
+    "instructions": _TEXT,
+    "max_output_tokens": _TOKENS,
+    "reasoning": _OBJECT,
+    "text": _OBJECT,
+    "include": _one_of([], ["message.output_text.logprobs"]),
+    "truncation": _one_of("disabled", reason="the job's prompt.overflow decides"),
+    "background": _unsupported(False),
+    **{
+        key: _CHAT[key]
+        for key in ("tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs")
+    },
+    **{key: _SAMPLING[key] for key in ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stream")},
 }
 BODY = {
     CHAT: _LABELS | _SAMPLING | _CHAT,
     COMPLETIONS: _LABELS | _SAMPLING | {"prompt": _PROMPTS, "logprobs": _whole(0, 20), "suffix": _unsupported("")},
     EMBEDDINGS: _LABELS | {"input": _PROMPTS, "encoding_format": _one_of("float", "base64"), "dimensions": _TOKENS},
+    RESPONSES: _LABELS | _RESPONSES,
 }
-PROMPT_KEY = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+PROMPT_KEY = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input", RESPONSES: "input"}
 
 MESSAGE = {
-    "role": _one_of("system", "developer", "user", "assistant"),
-    "content": Rule("a string or a list of parts", lambda value: isinstance(value, str | list)),
-    "name": _TEXT,
-    "tool_calls": _unsupported([]),
+    "role": _one_of("system", "developer", "user", "assistant", "tool"),
+    "content": _CONTENT,
+    "tool_calls": _LIST,
     "annotations": _unsupported([]),
+    **dict.fromkeys(("name", "tool_call_id", "reasoning", "reasoning_content"), _TEXT),
 }
+TOOL_CALL = {"id": _TEXT, "type": _one_of("function"), "function": _OBJECT, "index": _ANY}
+FUNCTION = {"name": _TEXT, "arguments": Rule("a string or an object", lambda value: isinstance(value, str | dict))}
+TOOL_CHOICE = {"type": _one_of("function"), "function": _OBJECT}
 # The loader of media judges what these hold.
 PART = {"type": _TEXT, "text": _TEXT} | dict.fromkeys(
     ("image_url", "audio_url", "video_url", "input_audio", "image", "audio", "video", "url", "path"), _ANY
@@ -146,3 +177,22 @@ PART = {"type": _TEXT, "text": _TEXT} | dict.fromkeys(
 IMAGE_URL = {"url": _ANY, "detail": _one_of("auto", reason="the job's media options set the detail")}
 RESPONSE_FORMAT = {"type": _one_of("text", "json_object", "json_schema"), "json_schema": _OBJECT}
 JSON_SCHEMA = {"name": _TEXT, "description": _TEXT, "strict": _FLAG, "schema": _OBJECT}
+
+# Those of /v1/responses alone.
+FLAT_TOOL_CHOICE = {"type": _one_of("function"), "name": _TEXT}
+REASONING = {"effort": _TEXT, "summary": _one_of("auto", reason="the whole thought is returned")}
+TEXT = {"format": _OBJECT, "verbosity": _unsupported("medium")}
+INPUT_TEXT = {"type": _one_of("input_text", "output_text", "reasoning_text", "summary_text"), "text": _TEXT}
+INPUT_TEXT |= {"annotations": _unsupported([]), "logprobs": _ANY}
+INPUT_IMAGE = {"type": _TEXT, "image_url": _TEXT, "detail": IMAGE_URL["detail"]}
+_ITEM = {"type": _TEXT, "id": _TEXT, "status": _TEXT}
+# Each type of input item's keys, and those that it needs.
+ITEMS = {
+    "message": (
+        _ITEM | {"role": _one_of("system", "developer", "user", "assistant"), "content": _CONTENT},
+        ("role", "content"),
+    ),
+    "function_call": (_ITEM | FUNCTION | {"call_id": _TEXT}, ("call_id", "name", "arguments")),
+    "function_call_output": (_ITEM | {"call_id": _TEXT, "output": _CONTENT}, ("call_id", "output")),
+    "reasoning": (_ITEM | {"summary": _LIST, "content": _LIST}, ()),
+}

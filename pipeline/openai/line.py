@@ -1,55 +1,76 @@
 """One request line, read from a row's cells and checked."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.answers.nulls import without_nulls
 from pipeline.errors import RowError, first_line
 from pipeline.openai import keys
-from pipeline.openai.keys import CHAT, PROMPT_KEY, check, shown
+from pipeline.openai.keys import CHAT, PROMPT_KEY, RESPONSES, check, shown
+from pipeline.openai.responses_api import KEY_NAMES, as_chat_body
 from pipeline.prompts.built import Cells
 from pipeline.prompts.messages import Message
 
 COLUMNS = ("custom_id", "method", "url", "body")
 
 
+# A null in these is a value, and not a key left out.
+_VERBATIM = ("parameters", "arguments", "chat_template_kwargs")
+
+
 @dataclass(frozen=True)
 class Line:
     custom_id: str
-    url: str
-    body: dict[str, Any]
+    url: str  # as OpenAI spells it
+    body: dict[str, Any]  # that of /v1/responses is restated as a chat's
+
+    @property
+    def is_chat(self) -> bool:
+        return self.url in (CHAT, RESPONSES)
 
     @property
     def prompts(self) -> list[Any]:
         """Each is a conversation, a string or a list of token ids."""
+        if self.is_chat:
+            return [list(map(_for_template, self.body["messages"]))]
         given = self.body[PROMPT_KEY[self.url]]
-        if self.url == CHAT:
-            return [list(map(_for_template, given))]
         return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
+
+    def key(self, chat_key: str) -> str:
+        """What the line's own body calls it."""
+        return f"body.{KEY_NAMES.get(chat_key, chat_key) if self.url == RESPONSES else chat_key}"
 
 
 def read_line(cells: Cells) -> Line:
     """Raises `RowError`."""
-    custom_id, method, url, cell = map(cells.get, COLUMNS)
+    custom_id, method, given_url, cell = map(cells.get, COLUMNS)
     if not isinstance(custom_id, str) or not custom_id:
         raise RowError(f"custom_id should be a string, but is {shown(custom_id)}")
     if method != "POST":
         raise RowError(f"method should be POST, but is {shown(method)}")
-    if not isinstance(url, str) or url not in keys.BODY:
-        raise RowError(f"url should be one of {', '.join(keys.BODY)}, but is {shown(url)}")
+    # Azure's have no /v1, and may name a deployment and a version.
+    url = re.sub(r"^(/?openai(/deployments/[^/]+)?)?(/?v1)?/?|/?(\?.*)?$", "", str(given_url))
+    if (url := f"/v1/{url}") not in keys.BODY:
+        raise RowError(f"url should be one of {', '.join(keys.BODY)}, but is {shown(given_url)}")
     body = _read_body(cell)
     check("body", body, keys.BODY[url], needs=(PROMPT_KEY[url],))
+    if url == RESPONSES:
+        return Line(custom_id, url, as_chat_body(body))
     for index, message in enumerate(body.get("messages", ())):
         _check_message(f"body.messages[{index}]", message)
     if "response_format" in body:
         _check_format("body.response_format", body["response_format"])
+    if isinstance(choice := body.get("tool_choice"), dict):
+        check("body.tool_choice", choice, keys.TOOL_CHOICE, needs=("function",))
+        check("body.tool_choice.function", choice["function"], {"name": keys.FUNCTION["name"]}, needs=("name",))
     return Line(custom_id, url, body)
 
 
 def _read_body(cell: Any) -> Any:
     try:
-        return without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell)
+        return without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell, _VERBATIM)
     except ValueError as error:
         raise RowError(f"body is not valid JSON: {first_line(error)}") from None
     except RecursionError:
@@ -57,11 +78,15 @@ def _read_body(cell: Any) -> Any:
 
 
 def _check_message(name: str, message: Any) -> None:
-    check(name, message, keys.MESSAGE, needs=("role", "content"))
-    for index, part in enumerate(message["content"] if isinstance(message["content"], list) else ()):
+    has_calls = isinstance(message, dict) and message.get("tool_calls")
+    check(name, message, keys.MESSAGE, needs=("role",) if has_calls else ("role", "content"))
+    for index, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
         check(f"{name}.content[{index}]", part, keys.PART, needs=("type",))
         if isinstance(part.get("image_url"), dict):
             check(f"{name}.content[{index}].image_url", part["image_url"], keys.IMAGE_URL, needs=("url",))
+    for index, call in enumerate(message.get("tool_calls", ())):
+        check(f"{name}.tool_calls[{index}]", call, keys.TOOL_CALL, needs=("function",))
+        check(f"{name}.tool_calls[{index}].function", call["function"], keys.FUNCTION, needs=("name",))
 
 
 def _check_format(name: str, given: dict[str, Any]) -> None:
@@ -76,4 +101,4 @@ def _check_format(name: str, given: dict[str, Any]) -> None:
 def _for_template(message: Message) -> Message:
     """Open models know the developer as the system."""
     role = "system" if message["role"] == "developer" else message["role"]
-    return {key: message[key] for key in ("content", "name") if key in message} | {"role": role}
+    return {key: value for key, value in message.items() if value != [] or key == "content"} | {"role": role}

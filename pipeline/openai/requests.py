@@ -1,7 +1,6 @@
 """Recognises a batch file's request lines, and builds their prompts."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,10 +8,12 @@ import pyarrow as pa
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.openai.keys import CHAT, EMBEDDINGS, PROMPT_KEY
+from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
+from pipeline.openai.settings import chat_settings_of
 from pipeline.options import PromptOptions
 from pipeline.prompts.builder import Built, Cells, PromptBuilder
+from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.media_columns import MediaColumns
 
 MOST_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
@@ -30,6 +31,7 @@ class RequestPrompts:
         self,
         options: PromptOptions,
         checkpoint: Checkpoint,
+        chat: Chat,
         media: tuple[MediaColumns, MediaLoader] | None,
         answer_tokens: int,
     ) -> None:
@@ -37,26 +39,31 @@ class RequestPrompts:
             raise Refusal("prompt.chat=false does not apply to request lines, whose url decides. Leave it out.")
         if options.system is not None:
             raise Refusal("prompt.system does not apply to request lines. Put a system message in their bodies.")
+        if options.prefill is not None:
+            raise Refusal("prompt.prefill does not apply to request lines. Use continue_final_message in their bodies.")
         for name in media[0].needs if media else ():
             raise Refusal(f"Request lines take media as parts of their messages, not from the column {name!r}.")
         self.columns = list(COLUMNS)
+        self.settings_columns: list[str] = []
         self.constants: Cells = {}
-        self._checkpoint = checkpoint
-        raw, has_template = replace(options, chat=False), checkpoint.tokenizer.chat_template
-        self._chat = (
-            PromptBuilder(options, checkpoint, ["messages"], [], media, answer_tokens) if has_template else None
-        )
+        self._checkpoint, self._chat, self._messages = checkpoint, chat, None
+        if chat.template.source:
+            self._messages = PromptBuilder(options, checkpoint, ["messages"], [], media, answer_tokens, chat=chat)
+        raw = PromptOptions(chat=False, special_tokens=options.special_tokens, overflow=options.overflow)
         self._prompt = PromptBuilder(raw, checkpoint, ["text"], [], None, answer_tokens)
         self._input = PromptBuilder(raw, checkpoint, ["text"], [])
+
+    def settings(self, cells: Cells) -> ChatSettings:
+        return chat_settings_of(read_line(cells), self._chat)
 
     def build(self, cells: Cells) -> Built:
         """The line's first prompt. Raises `RowError`."""
         line = read_line(cells)
-        if line.url != CHAT:
+        if not line.is_chat:
             return self._plain(line.url, line.prompts[0])
-        if not self._chat:
+        if not self._messages:
             raise RowError(f"{self._checkpoint.name} has no chat template; use /v1/completions")
-        return self._chat.build({**cells, "messages": line.prompts[0]})
+        return self._messages.build({**cells, "messages": line.prompts[0]}, chat_settings_of(line, self._chat))
 
     def further(self, line: Line, tokens: int) -> Iterator[list[int]]:
         """The line's other prompts, after a first of this many tokens. Raises `RowError`."""

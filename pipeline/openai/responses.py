@@ -16,7 +16,15 @@ from pipeline.tables.dataset import Dataset
 Kind = Literal["response", "chat", "text", "embedding"]
 Row = dict[str, Any]
 
-_GENERATED = ("generated_text", "generated_tokens", "finish_reason", "logprobs", "top_logprobs", "reasoning")
+_GENERATED = (
+    "generated_text",
+    "generated_tokens",
+    "finish_reason",
+    "logprobs",
+    "top_logprobs",
+    "reasoning",
+    "tool_calls",
+)
 _COLUMNS = {"response": ("response",), "chat": _GENERATED, "text": _GENERATED, "embedding": ("embedding",)}
 ROWS_AT_ONCE = 64  # as Python values, which take many times the room
 

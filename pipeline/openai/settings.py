@@ -8,9 +8,11 @@ from typing import Any
 from pipeline.answers.schema_text import Unenforceable, schema_as_text
 from pipeline.engine.steering import Processor
 from pipeline.errors import RowError
-from pipeline.openai.keys import CHAT, MOST_ANSWERS
+from pipeline.openai.keys import MOST_ANSWERS
 from pipeline.openai.line import Line
 from pipeline.options import SamplingOptions
+from pipeline.prompts.chat import NO_TOOLS, UNSEEN_TOOL, Chat, ChatSettings
+from pipeline.prompts.tools import Tools, read_tools
 
 _NARROWEST = 1e-9  # a top_p that keeps one token
 _SAME_NAME: dict[str, Any] = {
@@ -23,6 +25,7 @@ _SAME_NAME: dict[str, Any] = {
     "n": int,
     "stop": lambda stop: (stop,) if isinstance(stop, str) else tuple(stop) or None,
     "ignore_eos": bool,
+    "skip_special_tokens": bool,
 }
 _KEYS_OF_OPTIONS = {"max_tokens": ("max_tokens", "max_completion_tokens"), "json_schema": ("response_format",)}
 
@@ -36,7 +39,7 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
         raise RowError("body.max_tokens and body.max_completion_tokens differ; give one")
     given |= {"max_tokens": min(limits, default=job.max_tokens)}
     if "response_format" in body:
-        given |= {"json_schema": _schema(body["response_format"]), "regex": None}
+        given |= {"json_schema": _schema(line), "regex": None}
     top = _top_logprobs(line, job.logprobs)
     given |= {"logprobs": top, "logprobs_mode": "raw" if top is None else job.logprobs_mode}
     if (answers := given.get("n", job.n) * len(line.prompts)) > max(MOST_ANSWERS, job.n):
@@ -47,12 +50,56 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
         raise RowError("body.stop is not valid Unicode") from None
 
 
+def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
+    """The job's chat controls, and over them the body's. Raises `RowError`."""
+    body, settings = line.body, chat.usual
+    if not line.is_chat:
+        return ChatSettings(continues=True)
+    if (effort := body.get("reasoning_effort")) == "none":
+        settings = replace(settings, thinking=False)
+    elif effort:
+        settings = chat.with_variables(settings, {"reasoning_effort": effort}, "a request")
+    if "chat_template_kwargs" in body:
+        settings = chat.with_variables(settings, body["chat_template_kwargs"], "body.chat_template_kwargs")
+    if "tools" in body or "tool_choice" in body:
+        settings = replace(settings, tools=_tools(line, chat))
+    continues = body.get("continue_final_message", False)
+    if body.get("add_generation_prompt", not continues) == continues:
+        raise RowError("body.add_generation_prompt should be false with body.continue_final_message, and else true")
+    if not continues:
+        return settings
+    last = body["messages"][-1]
+    if last["role"] != "assistant" or "content" not in last:
+        raise RowError("body.continue_final_message needs a last message that is the start of the assistant's answer")
+    parts = last["content"] if isinstance(last["content"], list) else [{"text": last["content"]}]
+    return replace(settings, continues=True, prefill="".join(part.get("text", "") for part in parts))
+
+
+def _tools(line: Line, chat: Chat) -> Tools | None:
+    tools = read_tools(line.body["tools"], "body.tools") if "tools" in line.body else chat.tools
+    choice = line.body.get("tool_choice", "auto")
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if not tools:
+        raise RowError("body.tool_choice needs body.tools")
+    if choice == "auto":
+        if not chat.template.shows_tools:
+            raise RowError(f"body.tools is set, and {NO_TOOLS}; use another model, or force a call with tool_choice")
+        return tools
+    if not chat.template.shows_tools:
+        chat.notices.warn(UNSEEN_TOOL)
+    try:
+        return tools.forcing(None if choice == "required" else choice["function"]["name"])
+    except RowError as error:
+        raise RowError(f"body.tool_choice: {error}") from None
+
+
 def in_terms_of(line: Line, message: str) -> str:
     """Names a setting by the body's key, if that is where it came from."""
 
     def name(option: re.Match[str]) -> str:
         keys = _KEYS_OF_OPTIONS.get(option[1], (option[1],))
-        return next((f"body.{key}" for key in keys if key in line.body), option[0])
+        return next((line.key(key) for key in keys if key in line.body), option[0])
 
     return re.sub(r"\bsampling\.(\w+)", name, message)
 
@@ -88,18 +135,19 @@ def adjustment_of(line: Line, vocabulary_size: int) -> Adjustment | None:
     return Adjustment(tuple(biases.items()), presence, frequency) if biases or presence or frequency else None
 
 
-def _schema(response_format: dict[str, Any]) -> str | None:
+def _schema(line: Line) -> str | None:
+    response_format = line.body["response_format"]
     if response_format["type"] != "json_schema":
         return '{"type":"object"}' if response_format["type"] == "json_object" else None
     try:
         return schema_as_text(response_format["json_schema"]["schema"])
     except Unenforceable as error:
-        raise RowError(f"body.response_format {error}") from None
+        raise RowError(f"{line.key('response_format')} {error}") from None
 
 
 def _top_logprobs(line: Line, usual: int | None) -> int | None:
     body = line.body
-    if line.url != CHAT:
+    if not line.is_chat:
         return int(body["logprobs"]) if "logprobs" in body else usual
     if body.get("logprobs", usual is not None):
         return int(body.get("top_logprobs", usual or 0))

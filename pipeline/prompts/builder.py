@@ -1,6 +1,8 @@
 """Turns rows into the token ids that transformers would give the model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,19 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
 from pipeline.options import PromptOptions
 from pipeline.prompts.built import Built, Cells, TooLong
-from pipeline.prompts.chat_template import ChatTemplate
-from pipeline.prompts.column_names import prompt_column
+from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.growth import size
+from pipeline.prompts.layouts import Layout, named_layout
 from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.messages import Message, edit_contents, parse_messages, read_messages
+from pipeline.prompts.messages import Message, edit_contents, with_text
 from pipeline.prompts.prompt_encoder import PromptEncoder
 from pipeline.prompts.row_media import RowMedia
 from pipeline.prompts.template import Template
 from pipeline.prompts.truncation import Edit, edit_strings, truncate
 
 __all__ = ["Built", "Cells", "PromptBuilder"]
+
+_CONVERSATION = "\0conversation"  # among a row's cells: its messages, whichever columns they came from
 
 
 class PromptBuilder:
@@ -33,9 +37,11 @@ class PromptBuilder:
         media: tuple[MediaColumns, MediaLoader] | None = None,
         answer_tokens: int = 0,
         constants: Cells | None = None,
+        chat: Chat | None = None,
+        layout: Layout | None = None,
     ) -> None:
         """`constants` are what a template may use besides cells. A column of the same name comes first."""
-        self._chat = ChatTemplate(checkpoint) if options.chat else None
+        self._chat = chat or Chat(options, checkpoint)
         self._family = checkpoint.family
         self._media = media
         self._truncates = options.overflow == "truncate"
@@ -47,64 +53,94 @@ class PromptBuilder:
         constants = {name: value for name, value in (constants or {}).items() if name not in columns}
         names = [*columns, *constants, *(media[0].aliases if media else [])]
         self.source = _template_source(options)
-        self._template = self._system = self.column = None
+        self._template = None
         if self.source is None:
-            self.column = prompt_column(columns, text_columns, needed)
+            layout = layout or named_layout(columns, text_columns, needed)
         else:
             self._template = Template(self.source, "prompt.file" if options.file else "prompt.template", names, trust)
-        if options.system is not None:
-            self._system = Template(options.system, "prompt.system", names, trust)
-        used = {self.column, *(name for each in (self._template, self._system) if each for name in each.columns)}
+        self.column = layout.column if layout else None
+        self._read_conversation = layout.messages if layout else None
+        self._system = None if options.system is None else Template(options.system, "prompt.system", names, trust)
+        self._prefill = Template(options.prefill, "prompt.prefill", names, trust) if options.prefill else None
+
+        self.settings_columns = [*self._chat.columns, *(self._prefill.columns if self._prefill else ())]
+        shown = {name for template in (self._template, self._system) if template for name in template.columns}
+        shown |= {layout.column, *layout.others} if layout else set()
+        used = shown.union(self.settings_columns)
         self.columns = [name for name in columns if name in used or name in needed]
         self.constants = {name: value for name, value in constants.items() if name in used}
-        self._cuttable = [name for name in self.columns if name not in needed]
-        self._is_conversation = str(self.column).strip().casefold() == "messages"
+        self._cuttable = [name for name in columns if name in shown and name not in needed]
+        if layout and layout.messages:
+            self._cuttable = [name for name in self._cuttable if name not in (layout.column, *layout.others)]
 
-        if options.chat and not checkpoint.tokenizer.chat_template:
-            raise Refusal(f"{checkpoint.name} has no chat template. Use prompt.chat=false for raw completion.")
+        if options.chat and not self._chat.template.source:
+            raise Refusal(
+                f"{checkpoint.name} has no chat template. "
+                "Use prompt.chat=false for raw completion, or give one with prompt.chat_template."
+            )
         if not options.chat and self._system:
             raise Refusal("prompt.system needs prompt.chat=true. For raw completion, put its text in the template.")
-        if not options.chat and self._is_conversation:
+        if not options.chat and self._read_conversation:
             raise Refusal("A messages column needs prompt.chat=true. For raw completion, give a prompt.template.")
 
-    def build(self, cells: Cells) -> Built:
+    def settings(self, cells: Cells) -> ChatSettings:
+        """The row's chat controls, from its `settings_columns`. Raises `RowError`."""
+        settings = self._chat.settings(cells)
+        prefill = self._encoder.controls.unmarked(self._render_prefill(cells))
+        return replace(settings, continues=True, prefill=prefill) if prefill else settings
+
+    def build(self, cells: Cells, settings: ChatSettings | None = None) -> Built:
         """Raises `RowError`. Several threads may call it."""
+        settings, answer = settings or self._chat.settings(cells), []
+        if prefill := self._render_prefill(cells):  # never truncated
+            settings, answer = replace(settings, continues=True), [{"role": "assistant", "content": prefill}]
+        if self._read_conversation:
+            cells = {**cells, _CONVERSATION: self._read_conversation(cells)}
+        build = partial(self._build, settings=settings, answer=answer)
         try:
-            return self._build(cells)
+            return build(cells)
         except TooLong as error:
             if self._truncates:
-                return self._truncated(cells, error)
+                return self._truncated(cells, build, error)
             raise RowError(f"{error}; prompt.overflow=truncate shortens the row's text") from None
 
-    def _truncated(self, cells: Cells, error: TooLong) -> Built:
+    def _render_prefill(self, cells: Cells) -> str:
+        return self._prefill.render({**cells, **self.constants}) if self._prefill else ""
+
+    def _truncated(self, cells: Cells, build: Callable[[Cells], Built], error: TooLong) -> Built:
         texts = {name: cells.get(name) for name in self._cuttable}
-        chats = {str(self.column): parse_messages(texts.pop(str(self.column)))} if self._is_conversation else {}
 
         def edited(edit: Edit) -> Cells:
-            contents = {name: edit_contents(chat, edit) for name, chat in chats.items()}
+            contents = {_CONVERSATION: edit_contents(cells[_CONVERSATION], edit)} if self._read_conversation else {}
             return {**cells, **edit_strings(texts, edit), **contents}
 
         try:
-            return truncate(edited, self._build, self._encoder.room, error)
+            return truncate(edited, build, self._encoder.room, error)
         except RecursionError:
             raise RowError(f"{error}, and a cell is nested too deeply to shorten") from None
 
-    def _build(self, cells: Cells) -> Built:
+    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
+        """`answer` is the prefill as a message, if there is one."""
         media = RowMedia(self._family, *self._media, cells) if self._family and self._media else None
         messages = self._messages(cells, media)
-        if self._chat:
-            text = (self._family.preamble if self._family else "") + self._chat.apply(self._as_parts(messages, media))
-        else:
+        if self._chat.is_raw:
             text = media.as_text(messages[0]["content"]) if media else messages[0]["content"]
+        else:
+            text = (self._family.preamble if self._family else "") + self._chat_text(messages, answer, settings, media)
         ids = self._encoder.encode(media.expand(text) if media else text)
         return Built(ids, media.locate(ids) if media else ())
 
+    def _chat_text(
+        self, messages: list[Message], answer: list[Message], settings: ChatSettings, media: RowMedia | None
+    ) -> str:
+        return self._chat.prompt(self._as_parts(messages + self._defuse_all(answer), media), settings, self._defused)
+
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
         shown = {**cells, **self.constants, **(media.cells if media else {})}
-        if self._is_conversation:
+        if self._read_conversation:
             # A model that takes media has a template that joins parts with nothing between them.
             show_part, joint = media.mark_part if media else _refuse_part, "" if self._family else "\n"
-            messages = self._defused(read_messages(cells.get(str(self.column)), show_part, joint))
+            messages = self._defused(with_text(cells[_CONVERSATION], show_part, joint))
         else:
             text = self._template.render(shown) if self._template else self._cell_text(cells)
             messages = [{"role": "user", "content": self._defused(text)}]

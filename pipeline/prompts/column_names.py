@@ -27,9 +27,13 @@ def prompt_column(columns: Sequence[str], strings: Sequence[str], media: Sequenc
         return text_columns[0]
     if media and not text_columns:
         raise Refusal("The dataset has media and no text. Ask something, as in prompt.template='Describe this.'")
+    raise which_column(columns, text_columns)
+
+
+def which_column(columns: Sequence[str], text_columns: Sequence[str]) -> Refusal:
     example = next(iter(text_columns or columns), "column")
     example = example if example.isidentifier() else f'row["{example}"]'
-    raise Refusal(
+    return Refusal(
         f"Which column is the prompt? The columns are: {', '.join(columns)}.\n"
         f"Give a template, such as prompt.template='Summarise: {{{{ {example} }}}}'."
     )

@@ -31,6 +31,9 @@ class ControlTokens:
     def defuse(self, text: str) -> str:
         return self._first_character.sub(rf"\1{self._defused}", text).replace(self._trusted, "")
 
+    def unmarked(self, text: str) -> str:
+        return text.replace(self._trusted, "")
+
     def is_defused(self, text: str) -> bool:
         return self._defused in text
 

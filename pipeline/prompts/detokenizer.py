@@ -8,8 +8,19 @@ from pipeline.errors import Refusal
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        end_tokens: frozenset[int],
+        skips_control_tokens: bool = True,
+        continues: bool = False,
+    ) -> None:
+        """A text that `continues` another keeps its first space, which some decoders drop."""
         self._tokenizer = tokenizer
+        self.skips_control_tokens = skips_control_tokens
+        self._before: list[int] = tokenizer.encode("a", add_special_tokens=False).ids if continues else []
+        self._before_length = len(tokenizer.decode(self._before, skips_control_tokens))
         self._stops = stops
         self.end_tokens = end_tokens | _control_tokens_among(stops, tokenizer)
         # Every token that shows has at least a byte. The margin covers decoders that trim the first ones.
@@ -31,7 +42,7 @@ class Detokenizer:
         return any(stop in text for stop in self._stops)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self._tokenizer.decode(self._before + tokens, self.skips_control_tokens))[self._before_length :]
 
 
 def _control_tokens_among(stops: Sequence[str], tokenizer: Tokenizer) -> set[int]:

@@ -7,7 +7,10 @@ from pipeline.models.checkpoint import Checkpoint
 from pipeline.options import PromptOptions
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.built import Built, Cells
-from pipeline.prompts.turns import Turns
+from pipeline.prompts.chat import ChatSettings
+from pipeline.prompts.chat_template import REPLY
+from pipeline.prompts.messages import Message
+from pipeline.prompts.turns import after_reply
 
 HISTORY = "\0history"  # among a row's cells: the earlier prompt and its reply, as a `Built`
 
@@ -19,8 +22,11 @@ class FollowUpBuilder(PromptBuilder):
         if options.system is not None or (options.template is None and options.file is None):
             raise Refusal("A step that follows another needs a prompt.template or prompt.file, and no prompt.system.")
         super().__init__(options, checkpoint, *arguments)
-        self._turns = Turns(checkpoint, options.chat)
 
-    def _build(self, cells: Cells) -> Built:
+    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
         history, (message,) = cells[HISTORY], self._messages(cells, None)
-        return Built(self._encoder.encode(self._turns.after_reply(message["content"]), history.ids), history.media)
+        text = message["content"]
+        if not self._chat.is_raw:
+            earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
+            text = after_reply(self._chat_text([*earlier, message], answer, settings, None))
+        return Built(self._encoder.encode(text, history.ids), history.media)

@@ -1,8 +1,7 @@
 """Which of a dataset's columns are media, and what their cells name."""
 
-import json
 import mimetypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,6 @@ from pipeline.media.source import COLUMN_KINDS, Source, source_of_part, sources_
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
 from pipeline.options import Options
-from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import read_messages
 
 FOLDER = "\0folder"  # among a row's cells: where its relative paths start, if not at the dataset's folder
@@ -23,7 +21,6 @@ class MediaColumns:
     ) -> None:
         """In a dataset `of_files`, each row is the file at its `path`, which a template calls image, audio or video."""
         self._folder = folder
-        self._conversation = find_column("messages", columns)
         self._of_files = of_files and options.media.enabled
         named = options.dataset.media or ()
         for name in named:
@@ -57,8 +54,8 @@ class MediaColumns:
                 f"model={PRESET_FOR[kind]}, or read the cells as plain text with media.enabled=false."
             )
 
-    def every_source(self, cells: Mapping[str, Any]) -> list[Source]:
-        """Those of the columns, of a conversation and of a request line, as far as the row can be read."""
+    def every_source(self, cells: Mapping[str, Any], conversation: Callable[[], object]) -> list[Source]:
+        """Those of the columns and of the row's conversation, as far as the row can be read."""
         found: list[Source] = []
 
         def note(part: dict[str, Any]) -> str:
@@ -68,9 +65,7 @@ class MediaColumns:
 
         with suppress(RowError):
             found += [source for sources in self.sources(cells).values() for source in sources]
-            read_messages(cells.get(self._conversation or "messages"), note, "")
-        with suppress(RowError):
-            read_messages(_messages_of_request(cells), note, "")
+            read_messages(conversation(), note, "")
         return found
 
     def sources(self, cells: Mapping[str, Any]) -> dict[str, list[Source]]:
@@ -83,10 +78,3 @@ class MediaColumns:
             except RowError as error:
                 raise RowError(f"{name!r}: {error}") from None
         return found
-
-
-def _messages_of_request(cells: Mapping[str, Any]) -> object:
-    body = cells.get("body")
-    with suppress(ValueError, RecursionError):
-        body = json.loads(body) if isinstance(body, str | bytes) else body
-    return body.get("messages") if isinstance(body, dict) else None

@@ -1,7 +1,8 @@
-"""Reads an OpenAI-style `messages` cell."""
+"""Reads a cell that holds a conversation, in OpenAI's form or in ShareGPT's."""
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import RowError
@@ -9,30 +10,63 @@ from pipeline.errors import RowError
 Message = dict[str, Any]
 
 MAX_DEPTH = 64
-_TOO_DEEP = f"'messages' is nested deeper than the limit of {MAX_DEPTH} levels"
+SPEAKER_KEYS, TEXT_KEYS = ("role", "from", "speaker", "author"), ("content", "value", "text", "parts")
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+    "system": "system",
+}
 
 
 def read_messages(cell: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> list[Message]:
+    return with_text(parse_messages(cell), show_part, joint)
+
+
+def with_text(messages: list[Any], show_part: Callable[[dict[str, Any]], str], joint: str) -> list[Message]:
     """Each content becomes one string. `show_part` gives the text for a part that is not text."""
-    return [_read_message(message, show_part, joint) for message in parse_messages(cell)]
+    return [_read_message(message, show_part, joint) for message in messages]
 
 
-def parse_messages(cell: object) -> list[Any]:
+def parse_messages(cell: object, column: str = "messages") -> list[Any]:
+    """The messages, with OpenAI's keys and roles."""
+    too_deep = RowError(f"{column!r} is nested deeper than the limit of {MAX_DEPTH} levels")
     if isinstance(cell, str):  # as a CSV file has it
         try:
             cell = json.loads(cell)
         except ValueError as error:
-            raise RowError(f"'messages' is not valid JSON: {error}") from None
+            raise RowError(f"{column!r} is not valid JSON: {error}") from None
         except RecursionError:
-            raise RowError(_TOO_DEEP) from None
+            raise too_deep from None
     if not cell or not isinstance(cell, list):
-        raise RowError("'messages' must be a list of at least one {role, content}")
+        raise RowError(f"{column!r} must be a list of at least one {{role, content}}")
     level: list[Any] = [cell]
     for _ in range(MAX_DEPTH):
         inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in inner if isinstance(item, list | dict)]):
-            return cell
-    raise RowError(_TOO_DEEP)
+            return list(map(_in_openai_form, cell))
+    raise too_deep
+
+
+def with_arguments(messages: list[Message], form: type | None) -> list[Message]:
+    """With the arguments of past tool calls as a `dict`, or as JSON in a `str`. Templates mangle the other form."""
+
+    def converted(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not form or not isinstance(function, dict) or isinstance(arguments := function.get("arguments", {}), form):
+            return call
+        try:
+            arguments = json.loads(arguments or "{}") if form is dict else json.dumps(arguments, ensure_ascii=False)
+        except (ValueError, TypeError, RecursionError):
+            raise RowError("a message has a tool call whose arguments are not JSON") from None
+        return call | {"function": function | {"arguments": arguments}}
+
+    return [
+        message | {"tool_calls": list(map(converted, calls))}
+        if isinstance(calls := message.get("tool_calls"), list)
+        else message
+        for message in messages
+    ]
 
 
 def edit_contents(messages: list[Message], edit: Callable[[str], str]) -> list[Message]:
@@ -44,6 +78,24 @@ def edit_contents(messages: list[Message], edit: Callable[[str], str]) -> list[M
         return content and edit(content)
 
     return [message | {"content": edited(message.get("content"))} for message in messages]
+
+
+def _in_openai_form(message: Any) -> Any:
+    if not isinstance(message, dict) or (message.get("role") in ("user", "assistant") and "content" in message):
+        return message
+    speaker_key, text_key = (
+        next((key for key in keys if message.get(key) is not None), keys[0]) for keys in (SPEAKER_KEYS, TEXT_KEYS)
+    )
+    speaker, text = message.get(speaker_key), message.get(text_key)
+    if speaker_key == "role" and text_key == "content":  # its role may be one of the template's own
+        return message | {"role": _ROLES[speaker]} if speaker in ("human", "gpt") else message
+    if speaker == "function_call":
+        with suppress(ValueError, TypeError, RecursionError):
+            return {"role": "assistant", "tool_calls": [{"type": "function", "function": json.loads(text or "")}]}
+    if speaker is not None and str(speaker).casefold() not in _ROLES:
+        raise RowError(f"a message is from {speaker!r:.40}, who is not the user, the assistant, the system or a tool")
+    rest = {key: value for key, value in message.items() if key not in SPEAKER_KEYS + TEXT_KEYS}
+    return {"role": _ROLES.get(str(speaker).casefold()), "content": text, **rest}
 
 
 def _read_message(message: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> Message:

@@ -12,6 +12,7 @@ from pipeline.prompts.turn_encoder import TurnEncoder
 SUSPECT_LENGTH = 8
 MAX_LENGTH = 64
 CUT_TOKENS = 256  # more than a cut through a word or a control token can add
+JOINT_TOKENS = 4  # before a joint, that may be tokenised otherwise once text follows
 
 
 class PromptEncoder:
@@ -41,7 +42,7 @@ class PromptEncoder:
         suspect = SUSPECT_LENGTH * self._context
         if len(text) > suspect and len(self.bare(text[:suspect])) > self._context + CUT_TOKENS:
             raise TooLong(f"the prompt has over {self._context} tokens, and {self._holds}")
-        ids = [*history, *self.bare(text)] if history else self._ids(text, self._framed)
+        ids = self.join(list(history), text) if history else self._ids(text, self._framed)
         if not ids:
             raise RowError("the prompt is empty")
         if len(ids) > self.room:
@@ -54,6 +55,24 @@ class PromptEncoder:
         """Without the tokens that begin a sequence."""
         return self._ids(text, framed=False)
 
+    def join(self, ids: list[int], text: str) -> list[int]:
+        """`ids` and then `text`, with the tokens that the joined text has where they meet."""
+        before = self._tokenizer.decode(ids[-JOINT_TOKENS:], skip_special_tokens=False)
+        alone, joined = self.bare(before), self.bare(before + text)
+        common = shared_length(alone, joined)
+        kept = len(ids) - len(alone[common:])
+        if alone and kept >= 0 and ids[kept:] == alone[common:]:
+            return ids[:kept] + joined[common:]
+        return ids + self.apart(text)  # `ids` do not end as the tokenizer would spell their text
+
+    def apart(self, text: str) -> list[int]:
+        """As in the middle of a text. On its own, some tokenizers would put a space before it."""
+        for before in ("\n", "0"):
+            alone, joined = self.bare(before), self.bare(before + text)
+            if joined[: len(alone)] == alone:
+                return joined[len(alone) :]
+        return self.bare(text)
+
     def _ids(self, text: str, framed: bool) -> list[int]:
         defused = self.controls.is_defused(text)
         try:
@@ -64,3 +83,9 @@ class PromptEncoder:
         except (TypeError, UnicodeError):
             raise RowError("the prompt is not valid Unicode") from None
         return ids[1:] if framed and ids[:2] == [self._bos] * 2 else ids
+
+
+def shared_length(*sequences: Sequence[int]) -> int:
+    """Of the start that they all have."""
+    differences = (at for at, tokens in enumerate(zip(*sequences, strict=False)) if len(set(tokens)) > 1)
+    return next(differences, min(map(len, sequences)))

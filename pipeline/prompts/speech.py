@@ -5,6 +5,7 @@ from pipeline.media.loader import MediaLoader
 from pipeline.models.families.family import Family
 from pipeline.options import PromptOptions
 from pipeline.prompts.builder import Built, Cells
+from pipeline.prompts.chat import ChatSettings
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.step import Placed
 
@@ -18,8 +19,12 @@ class SpeechPrompts:
         if not columns.needs:
             raise Refusal("This model needs sound: a column named audio or video, dataset.media, or a folder of files.")
         self.columns = columns.needs
+        self.settings_columns: list[str] = []
         self.constants: Cells = {}
         self._family, self._columns, self._loader = family, columns, loader
+
+    def settings(self, cells: Cells) -> ChatSettings:
+        return ChatSettings()
 
     def build(self, cells: Cells) -> Built:
         """One prompt for each stretch of the row's sound, joined. The engine asks for them one by one.

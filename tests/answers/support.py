@@ -11,7 +11,8 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from pipeline.answers.generation import Generation
 from pipeline.engine.request import Prompt, Request
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions, SamplingOptions
+from pipeline.options import ModelOptions, PromptOptions, SamplingOptions
+from pipeline.prompts.chat import Chat
 from tests.support.checkpoints import CHAT_TEMPLATE, CONTROL_TOKENS
 
 TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
@@ -63,9 +64,9 @@ def encode(checkpoint, text):
 
 
 class Asking:
-    def __init__(self, checkpoint, columns=(), **sampling):
-        self.checkpoint = checkpoint
-        self.generation = Generation(SamplingOptions(**sampling), checkpoint, columns)
+    def __init__(self, checkpoint, columns=(), prompt=None, **sampling):
+        self.checkpoint, self.chat = checkpoint, Chat(PromptOptions(**prompt or {}), checkpoint)
+        self.generation = Generation(SamplingOptions(**sampling), checkpoint, columns, self.chat, self.chat.may_call)
         self.types = {field.name: field.type for field in self.generation.fields}
 
     def answer(self, choose, prompt="", cells=None):
@@ -79,7 +80,7 @@ class Asking:
             if due:
                 tokens.append(due.pop(0))
             else:
-                mask = constraint.allowed() if constraint else b"\1" * size
+                mask = (constraint and constraint.allowed()) or b"\1" * size
                 assert len(mask) == size
                 tokens.append(choose(tokens, list(compress(count(), mask))))
                 if constraint:
@@ -93,7 +94,7 @@ class Asking:
 
     def saying(self, text, prompt="", cells=None):
         """The answer of a model that wants to write `text` and end. It raises `Forbidden` if it may not."""
-        wanted = encode(self.checkpoint, text + "<|im_end|>")
+        wanted = encode(self.checkpoint, text + self.checkpoint.tokenizer.eos_token)
 
         def choose(tokens, allowed):
             if tokens != wanted[: len(tokens)] or wanted[len(tokens)] not in allowed:

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 from pydantic import UUID4, BaseModel, Field
 
-from pipeline.answers import generation, schema_validation
+from pipeline import notices
+from pipeline.answers import schema_validation
 from tests.answers.support import FLAG, TEXT, WHOLE, Asking, Forbidden, compact, encode, record
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -100,7 +101,7 @@ def test_warnings_about_the_schemas_of_rows_are_distinct_and_bounded(checkpoint,
     asking = Asking(checkpoint, ["schema"], json_schema_column="schema")
     for index in range(100):
         asking.generation.plan({"schema": json.dumps({"title": str(index), f"vendor{index // 2}": 1})}, [])
-    assert len(set(caplog.messages)) == len(caplog.messages) == generation.MOST_WARNINGS
+    assert len(set(caplog.messages)) == len(caplog.messages) == notices.MOST_WARNINGS
     assert caplog.messages[-1].endswith("Further warnings about schemas are not shown.")
 
 

@@ -4,7 +4,8 @@ from transformers import AutoTokenizer
 from pipeline.answers.choices import read_choices
 from pipeline.errors import Refusal
 from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.options import ModelOptions, PromptOptions
+from pipeline.prompts.chat import Chat
 from pipeline.prompts.turns import Turns
 from tests.support.checkpoints import IM_END, REAL_MODEL, reference_logprobs, reference_model
 
@@ -46,11 +47,12 @@ def test_replies_are_the_tokens_that_the_chat_template_gives():
     checkpoint = Checkpoint(ModelOptions(REAL_MODEL))
     chat, texts = [{"role": "user", "content": "Hello"}], ("card_arrival", "Rückgabe 猫", "1.10")
     prompt = checkpoint.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    turns = Turns(checkpoint, chat=True)
-    for text, tokens in zip(texts, turns.replies(texts), strict=True):
+    *replies, spelled = (
+        Turns(checkpoint, Chat(PromptOptions(), checkpoint), (*texts, "<|im_end|>")).replies(prompt).tokens
+    )
+    for text, tokens in zip(texts, replies, strict=True):
         whole = checkpoint.tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": text}])["input_ids"]
         assert list(tokens) == whole[len(prompt) : -1]
-    (spelled,) = turns.replies(("<|im_end|>",))
     assert spelled.count(spelled[-1]) == 1 < len(spelled)
 
 
@@ -82,6 +84,8 @@ def test_the_content_of_a_file_of_choices_is_part_of_the_job(run, tmp_path):
         (["dag=classify", "classify.choices=[a]"], "from 2 to"),
         (["dag=classify", "classify.choices=[a,b,a]"], "'a' twice"),
         (["dag=classify", "classify.choices=a,b"], r"Write a list as \[a,b\]"),
+        (["dag=classify", 'classify.choices=["{{ options[0] }}","{{ options[1] }}"]'], "not templates"),
+        (["dag=classify", 'classify.choices=["A: {text}",b]'], "not templates"),
         ([*CLASSIFY, "sampling.temperature=1"], "sampling.temperature is set, and no step"),
         (["classify.choices=[a,b]"], "classify.choices is set, and no step"),
         (["dag=score", "embed.pooling=mean"], "embed.pooling is set, and no step"),

@@ -72,9 +72,16 @@ def test_a_token_may_run_past_the_closing_tag_only_into_the_gap(tmp_path):
 
 def test_a_thought_cut_short(thinker):
     plain = Asking(thinker, max_tokens=12).saying("<think>" + "x" * 20, TURN)
-    assert (set(plain["reasoning"]), plain["generated_text"], plain["error"]) == ({"x"}, "", None)
+    assert (set(plain["reasoning"]), plain["generated_text"]) == ({"x"}, "")
     bound = Asking(thinker, max_tokens=12, json_schema=SCHEMA).saying("<think>" + "x" * 20, TURN)
-    assert bound["error"] == "decode: the thought was cut short after 12 tokens: raise sampling.max_tokens"
+    assert (
+        plain["error"]
+        == bound["error"]
+        == (
+            "decode: the thought was cut short after 12 tokens: raise sampling.max_tokens, "
+            "bound the thought with sampling.max_reasoning_tokens, or set prompt.thinking=false"
+        )
+    )
 
 
 @pytest.mark.parametrize("stop", [".", "\n", "<image>"])

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+import pipeline
+from pipeline.config.compose import CONF
 from pipeline.models.checkpoint import Checkpoint
 from pipeline.options import ModelOptions
 from tests.support.media import wav
@@ -99,3 +101,13 @@ def test_whisper_finds_the_language_after_silence_and_without_a_list_of_language
     speech = spoken("Buenos días, ¿cómo está usted? Hace mucho calor.", "es")
     table = run([{"audio": wav(np.concatenate([np.zeros(16_000 * 31), speech]))}], f"model={path}").table
     assert table["spoken_language"].to_pylist() == ["es"]
+
+
+@pytest.mark.slow
+def test_granite_docling_reads_the_demos_receipt_as_doctags(tmp_path):
+    rows = [{"image": str(CONF / "dataset/media/receipt.png"), "text": "Convert this page to docling."}]
+    settings = ["model=granite_docling_258m", "hardware=cpu", f"output.path={tmp_path}/result"]
+    (row,) = pipeline.run(rows, settings).table.to_pylist()
+    assert (row["num_input_tokens"] // 64, row["finish_reason"]) == (17, "stop")
+    assert row["generated_text"].startswith("<doctag>") and row["generated_text"].endswith("</doctag>")
+    assert "Maple Bakery" in row["generated_text"] and "<fcel>Total<fcel>$7.50<nl>" in row["generated_text"]

@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 import pipeline
 
 TYPES = {"chat.completion": ChatCompletion, "text_completion": Completion, "list": CreateEmbeddingResponse}
+TYPES["response"] = Response
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -24,6 +26,10 @@ def completion(prompt="Hello", **body):
 
 def embedding(input="Hello", **body):
     return {"method": "POST", "url": "/v1/embeddings", "body": {"input": input, **body}}
+
+
+def response(input="Hello", **body):
+    return {"method": "POST", "url": "/v1/responses", "body": {"input": input, **body}}
 
 
 def with_schema(schema, **body):

@@ -1,0 +1,247 @@
+"""A model step's chat: its template, and the controls that the job and each row set on it."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+from pipeline.compatibility import CHANNELS, CHAT_COLUMNS, LABELS_AFTER_THOUGHT, Behaviour
+from pipeline.errors import Refusal, RowError, first_line, suggestion
+from pipeline.models.checkpoint import Checkpoint
+from pipeline.notices import Notices
+from pipeline.options import PromptOptions
+from pipeline.prompts.built import Cells
+from pipeline.prompts.chat_template import TRIAL_ARGUMENTS, ChatTemplate, Variables
+from pipeline.prompts.column_names import find_column
+from pipeline.prompts.messages import Message, with_arguments
+from pipeline.prompts.thought_formats import THINK, ThoughtFormat
+from pipeline.prompts.tools import Tools, read_tools, read_tools_option
+
+CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
+NO_TOOLS = "the model's chat template has no place for tools"
+UNSEEN_TOOL = f"{NO_TOOLS}, so the model is made to call one whose description it has not seen."
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """The chat controls of one row."""
+
+    thinking: bool | None = None  # None leaves it to the template
+    variables: str = "{}"  # for the template, as JSON
+    tools: Tools | None = None
+    continues: bool = False  # the last message is the start of the answer
+    prefill: str = ""  # its text
+
+
+class Chat:
+    def __init__(
+        self,
+        options: PromptOptions,
+        checkpoint: Checkpoint,
+        columns: Sequence[str] = (),
+        has_conversations: bool = False,
+        behaviour: Behaviour | None = None,
+        is_follow_up: bool = False,
+    ) -> None:
+        """`columns` are the dataset's. Raises `Refusal`."""
+        self._options, self._is_follow_up = options, is_follow_up
+        self.behaviour = behaviour or Behaviour()
+        self.is_raw = not options.chat
+        self.template = ChatTemplate(checkpoint, options.chat_template)
+        self.notices = Notices("the chat")
+        self._labels_follow = False
+        self._before_answer = lru_cache(64)(lambda variables: self.template.before_answer(json.loads(variables)))
+        for name in CHAT_OPTIONS:
+            if self.is_raw and getattr(options, name) != getattr(PromptOptions(), name):
+                raise Refusal(f"prompt.{name} needs prompt.chat=true.")
+
+        self._tools_column = (
+            self._column("tools", columns) if has_conversations and options.tools is not False else None
+        )
+        self._variables_column = self._column("chat_template_kwargs", columns)
+        self.columns = [column for column in (self._tools_column, self._variables_column) if column]
+        self.tools = read_tools_option(options.tools) if options.tools else None
+        self.may_call = bool(self.tools or self._tools_column) and options.tool_choice != "none"
+        self.usual = self._job_settings()
+
+    @cached_property
+    def thought_format(self) -> ThoughtFormat | None:
+        found = self.template.thought_format
+        return found if found is None or found.tag == THINK.tag or self.behaviour.has(CHANNELS) else None
+
+    @property
+    def has_working_switch(self) -> bool:
+        """A switch may act on the system turn, which a follow-up cannot change."""
+        return bool(self.template.switch) and not self._is_follow_up
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """The content of the files that the options name, for the job's identity."""
+        contents = {"prompt.chat_template": self.template.own_source, "prompt.tools": self.tools and self.tools.text}
+        return {option: content for option, content in contents.items() if content}
+
+    def end_prompts_at_the_answer(self) -> None:
+        """For a step that scores labels, which leaves the model no room to think."""
+        could_think = not self.is_raw and (self.template.mentions_thoughts or self.template.switch)
+        if could_think and not self.behaviour.has(LABELS_AFTER_THOUGHT):
+            return
+        self._labels_follow = True
+        if self.usual.thinking is None:
+            self.usual = replace(self.usual, thinking=False)
+
+    def settings(self, cells: Cells) -> ChatSettings:
+        """The job's, and over them those of the row's cells. Raises `RowError`."""
+        settings = self.usual
+        if column := self._variables_column:
+            settings = self.with_variables(settings, _filled(cells.get(column)) or {}, repr(column))
+        if column := self._tools_column:
+            if (cell := _filled(cells.get(column))) is not None:
+                settings = replace(settings, tools=self._chosen(read_tools(cell, repr(column))))
+            if settings.tools and not self.template.shows_tools:
+                self.notices.warn(f"{NO_TOOLS}, so the model does not see the column {column!r}.")
+        return settings
+
+    def with_variables(self, settings: ChatSettings, given: Any, source: str) -> ChatSettings:
+        """`given` is a mapping or its JSON text, and may hold the template's switch. Raises `RowError`."""
+        try:
+            variables = json.loads(given) if isinstance(given, str) else given
+            if not isinstance(variables, dict):
+                raise ValueError("it is not a mapping")
+            merged = json.dumps(json.loads(settings.variables) | variables, ensure_ascii=False)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RowError(f"{source} should map names to JSON values: {first_line(error)}") from None
+        for name in variables:
+            if name in self.template.reserved_names:
+                raise RowError(f"{source} may not set {name!r}")
+            if name != "enable_thinking" and name not in self.template.variable_names:
+                near = suggestion(name, self.template.variable_names)
+                self.notices.warn(f"{source} has {name!r:.60}, which the model's chat template never reads.{near}")
+        return replace(settings, variables=merged, thinking=self._switched(variables, settings.thinking))
+
+    def prompt(self, messages: list[Message], settings: ChatSettings, defuse: Callable[[Any], Any]) -> str:
+        """`defuse` keeps the control tokens that the settings spell from acting. Raises `RowError`."""
+        variables, tools = self._variables(settings), defuse(settings.tools.listed) if settings.tools else None
+        if messages[-1]["role"] == "assistant" and not settings.continues:
+            self.notices.warn(
+                "a conversation ends with the assistant's turn, and the model sees that before it answers."
+            )
+        if any("tool_calls" in message for message in messages):
+            messages = with_arguments(messages, self._arguments_type)
+        text = self.template.render(messages, variables and defuse(variables), tools, settings.continues)
+        if not settings.continues and (settings.thinking is False or self._labels_follow):
+            return text + self._skip_thought(text, settings)
+        return text
+
+    def lead(self, settings: ChatSettings) -> str:
+        """The whitespace that the template puts before an answer, and so the model writes."""
+        lead = "" if self.is_raw or settings.continues else self._before_answer(json.dumps(self._variables(settings)))
+        return lead if lead.isspace() else ""
+
+    def notes(self) -> list[str]:
+        """Where the job will not get the thinking that it asks for, or may expect."""
+        template, thinking = self.template, self.usual.thinking
+        if self.is_raw or thinking is False:
+            return []
+        if thinking and (self._labels_follow or self._options.prefill):
+            return [
+                "Thinking is on, but the model has no room for a thought before a label or a prefill. "
+                "To have it think and then choose, use sampling.regex."
+            ]
+        if thinking and not (template.thought_format or template.switch or template.shows_thoughts):
+            return ["Thinking is on, but this model has no thinking mode."]
+        if not template.thought_format and template.shows_thoughts and not self._labels_follow:
+            return ["This model's way of marking a thought is not known. Set prompt.thinking=false for answers alone."]
+        return []
+
+    def forecast(self) -> str:
+        """A sentence on whether the model will think."""
+        format, template, thinking = self.thought_format, self.template, self.usual.thinking
+        prompt = template.trial_prompt(self._variables(self.usual))
+        if self._labels_follow or self._options.prefill:
+            return "The model will not think: the prompt ends where its answer begins."
+        if thinking is False:
+            return "The model will not think: thinking is off."
+        if not (format or template.switch or template.shows_thoughts):
+            return "The model will not think: it has no thinking mode."
+        if self.is_raw:
+            return "The model will think only if the prompt leads it to, since prompt.chat=false."
+        is_open = format and (format.header or prompt.rstrip().endswith(format.opening.rstrip()))
+        if not is_open and not template.switch:
+            return "The model may think first, if it was trained to. prompt.thinking=false rules that out."
+        if not is_open and prompt == template.trial_prompt(self._variables(replace(self.usual, thinking=False))):
+            return "The model will not think: its template has thinking off. prompt.thinking=true turns it on."
+        return "The model will think before it answers. prompt.thinking=false turns that off."
+
+    def _job_settings(self) -> ChatSettings:
+        options = self._options
+        settings = ChatSettings(None if options.thinking == "auto" else options.thinking)
+        try:
+            settings = replace(settings, tools=self._chosen(self.tools))
+            if options.chat_template_kwargs:
+                settings = self.with_variables(settings, options.chat_template_kwargs, "prompt.chat_template_kwargs")
+        except RowError as error:
+            raise Refusal(f"{error}.".replace("?.", "?")) from None
+        if options.thinking not in ("auto", settings.thinking):
+            raise Refusal("prompt.thinking and prompt.chat_template_kwargs disagree on thinking. Give one.")
+        if options.tool_choice != "auto" and not (self.tools or self._tools_column):
+            raise Refusal("prompt.tool_choice needs prompt.tools, or a tools column beside messages.")
+        if settings.tools and not self.template.shows_tools:
+            if not settings.tools.forced:
+                raise Refusal(f"prompt.tools is set, and {NO_TOOLS}. Use another model, or prompt.chat_template.")
+            self.notices.warn(UNSEEN_TOOL)
+        return settings
+
+    def _chosen(self, tools: Tools | None) -> Tools | None:
+        choice = self._options.tool_choice
+        if not tools or choice in ("auto", "none"):
+            return tools if choice == "auto" else None
+        try:
+            return tools.forcing(None if choice == "required" else choice)
+        except RowError as error:
+            raise RowError(f"prompt.tool_choice: {error}") from None
+
+    def _column(self, name: str, columns: Sequence[str]) -> str | None:
+        column = None if self.is_raw else find_column(name, columns)
+        return column if column and self.behaviour.has(CHAT_COLUMNS) else None
+
+    def _switched(self, variables: Variables, otherwise: bool | None) -> bool | None:
+        """Whether these variables turn thinking on or off."""
+        for is_on in (True, False):
+            for switch in (self.template.switch.get(is_on), {"enable_thinking": is_on}):
+                if switch and switch.items() <= variables.items():
+                    return is_on
+        return otherwise
+
+    def _variables(self, settings: ChatSettings) -> Variables:
+        variables: Variables = {} if settings.variables == "{}" else json.loads(settings.variables)
+        return (
+            variables if settings.thinking is None else {**variables, **self.template.switch.get(settings.thinking, {})}
+        )
+
+    def _skip_thought(self, prompt: str, settings: ChatSettings) -> str:
+        """What takes `prompt` to where the answer begins."""
+        format = self.thought_format
+        if format and prompt.rstrip().endswith(opening := format.opening.rstrip()):
+            written, rest = prompt.rpartition(opening)[2], format.empty.removeprefix(opening)
+            return rest.removeprefix(written) if rest.startswith(written) else format.closing + format.to_answer
+        if format and format.header:  # which would rule out a tool call, whose header is another
+            return format.header if self._labels_follow or not settings.tools else ""
+        if (before := self._before_answer(json.dumps(self._variables(settings)))).strip():
+            return str(before)
+        return format.empty if format and settings.thinking and self.template.switch else ""
+
+    @cached_property
+    def _arguments_type(self) -> type | None:
+        """The form that the template needs a past call's arguments in. None if it takes both."""
+        as_mapping, as_text = map(self.template.trial_call, (TRIAL_ARGUMENTS, json.dumps(TRIAL_ARGUMENTS)))
+        return None if as_mapping == as_text else dict if as_mapping else str
+
+
+def _filled(cell: Any) -> Any:
+    """None for an empty cell. pandas writes a null as NaN."""
+    with suppress(TypeError):
+        if cell != cell or (isinstance(cell, str) and cell.strip() in ("", "null")):
+            return None
+    return cell

@@ -1,0 +1,103 @@
+"""Where text is joined to a prompt, the model sees the tokens of the joined text."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from tests.answers.support import FLAG, TEXT, record, sentencepiece
+from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
+    CONTROL_TOKENS,
+    REAL_MODEL,
+    reference_logprobs,
+    reference_model,
+    save_tiny,
+)
+from tests.support.templates import save_with_template, saying
+
+RAW = "prompt.chat=false"
+
+
+@pytest.fixture(scope="module")
+def spaced(tmp_path_factory):
+    """A model whose tokenizer puts a space before every text, and joins spaces to words."""
+    backend = sentencepiece(["▁true", "▁false", "true", "▁It", "▁is", "▁Why"])
+    backend.add_special_tokens(CONTROL_TOKENS)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    return save_tiny(tmp_path_factory.mktemp("spaced"), tokenizer=tokenizer, **ids), tokenizer
+
+
+@pytest.mark.parametrize(
+    ("text", "choices", "before"),
+    [
+        ("It is", [" true", " false"], "It is"),
+        ("It is ", ["true", "false"], "It is"),
+        ("It is:", ["true", "no"], "It is:"),
+    ],
+)
+def test_a_raw_choice_is_scored_as_in_the_joined_text(run, spaced, text, choices, before):
+    folder, tokenizer = spaced
+    option = f"classify.choices=[{','.join(map(repr, choices))}]"
+    (row,) = run(
+        [{"text": text}], f"model={folder}", RAW, "dag=classify", option, "cache.dtype=float32"
+    ).table.to_pylist()
+    prompt, model = tokenizer.encode(before), reference_model(folder)
+    for choice, score in zip(choices, row["choice_logprobs"], strict=True):
+        tokens = [*tokenizer.encode(text + choice)[len(prompt) :], tokenizer.eos_token_id]
+        expected = reference_logprobs(model, prompt, tokens)[range(len(tokens)), tokens].sum()
+        assert score == pytest.approx(expected.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text"),
+    [
+        ([RAW], " true"),
+        ([RAW, "sampling.regex= true| false"], " true"),
+        ([RAW, "sampling.regex=true|false"], "true"),
+        (["prompt.prefill=It is"], " true"),
+        ([], "true"),
+    ],
+)
+def test_a_completion_keeps_its_first_space_and_a_turn_does_not(run, spaced, overrides, text):
+    folder, tokenizer = spaced
+    (row,) = run([{"text": "It is"}], f"model={folder}", saying(tokenizer, "true"), *overrides).table.to_pylist()
+    assert (tokenizer.convert_ids_to_tokens(row["generated_tokens"][0]), row["generated_text"]) == ("▁true", text)
+
+
+@pytest.mark.parametrize("first", ["stages.decode.Decode", "stages.classify.Classify"])
+def test_a_raw_follow_up_gains_no_space(run_graph, spaced, first):
+    folder, tokenizer = spaced
+    second = {"_target_": "stages.score.Score", "inputs": ["a"], "follows": "a", "prompt": {"template": ". Why"}}
+    answer = saying(tokenizer, "true") if "decode" in first else "classify.choices=[' true',' false']"
+    nodes = {"a": {"_target_": first, "inputs": ["load"]}, "b": second}
+    (row,) = run_graph([{"text": "It is"}], nodes, f"model={folder}", RAW, answer).table.to_pylist()
+    assert row["b_prompt_token_ids"] == tokenizer.encode(f"It is{row.get('a_choice', ' true')}. Why")
+
+
+def test_the_space_that_ends_a_prefill_is_written_with_the_next_word(run):
+    rows, model = [{"text": "What is the capital of France?"}], (f"model={REAL_MODEL}", "sampling.max_tokens=1")
+    spaced, bare = (
+        run(rows, *model, f"prompt.prefill=The capital of France is{space}").table.to_pylist()[0] for space in (" ", "")
+    )
+    assert (spaced["generated_text"], bare["generated_text"]) == ("Paris", " Paris")
+
+
+def test_a_prefill_may_begin_the_json(run):
+    schema = "sampling.json_schema=" + json.dumps(record(name=TEXT, ok=FLAG))
+    rows = [{"text": "a", "start": start} for start in ('{"name": "Ann", "ok":', "Here: ", '{"nome"')]
+    settings = schema, "sampling.max_tokens=40", "prompt.prefill={{ start }}", "prompt.template={{ text }}"
+    begun, introduced, wrong = run(rows, *settings).table.to_pylist()
+    assert begun["parsed"]["name"] == "Ann" and begun["generated_text"].strip()[0] in "tf"
+    assert introduced["generated_text"].strip().startswith("{")
+    assert "the prefill" in wrong["error"]
+
+
+def test_a_regex_lets_the_model_write_the_space_that_its_template_puts_before_an_answer(run, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    folder = save_with_template(tmp_path / "model", "mistral", tokenizer)
+    (row,) = run(
+        [{"text": "a"}], f"model={folder}", "sampling.regex=yes|no", saying(tokenizer, " yes")
+    ).table.to_pylist()
+    assert (row["generated_tokens"][:-1], row["generated_text"]) == (tokenizer.encode(" yes"), "yes")
