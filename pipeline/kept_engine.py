@@ -83,6 +83,7 @@ class KeptEngine:
         if isinstance(source, str | os.PathLike):
             other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
             config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
+            other.weights.check_unchanged()
         elif hasattr(source, "save_pretrained") and not hasattr(source, "peft_config"):
             source.save_pretrained(folder)  # which gives fused and renamed tensors their names on disk
             config, files = source.config, sorted(folder.glob("*.safetensors"))

@@ -120,3 +120,10 @@ def test_an_open_engine_does_not_load_an_encoder_from_other_weights(multimodal, 
         replace(folder / "model.safetensors")
         with pytest.raises(Refusal, match=CHANGED):
             engine.run(None, ["dataset=demo_pictures", f"output.path={tmp_path}/pictures"])
+
+
+def test_an_open_engine_does_not_take_weights_that_change_while_it_copies_them(tiny, copy, monkeypatch):
+    with pipeline.open_engine([f"model={tiny}", "hardware=cpu"]) as engine:
+        before_first_call(monkeypatch, shutil, "copy", lambda: rewrite(copy / "model.safetensors"))
+        with pytest.raises(Refusal, match=CHANGED):
+            engine.replace_weights(copy)
