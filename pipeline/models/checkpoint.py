@@ -67,11 +67,11 @@ class Checkpoint:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
+        self.architecture = self._read_architecture(model_type)
         if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
             self.tokenizer.all_special_ids
         ):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
-        self.architecture = self._read_architecture(model_type)
         self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
         self._check_media_options(media)
         versions.check(descriptions)

@@ -82,3 +82,9 @@ def test_of_request_lines_a_classifier_answers_only_embeddings(run, classifier):
     embedded, completed = run(lines, f"model={classifier}").table["error"].to_pylist()
     assert embedded is None
     assert "not a language model" in completed
+
+
+def test_an_encoder_is_refused_for_what_it_is_and_not_for_its_tokenizer(run, tmp_path):
+    AutoConfig.for_model("distilbert", architectures=["DistilBertForSequenceClassification"]).save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match="not a text decoder"):
+        run(ROWS, f"model={tmp_path}")
