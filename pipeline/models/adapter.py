@@ -69,9 +69,8 @@ def projections(architecture: Architecture, layer: int) -> dict[str, tuple[int, 
 def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
     try:
         if not folder.exists():
-            raise ValueError(
-                "there is no such folder; fetch an adapter of the hub with `hf download ID --local-dir DIR`"
-            )
+            mend = "fetch an adapter of the hub with `hf download ID --local-dir DIR`"
+            raise ValueError(f"it has no {CONFIG}, as there is no such folder; {mend}")
         for name in (CONFIG, WEIGHTS):
             if not (folder / name).is_file():
                 raise ValueError(f"it has no {name}")
