@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.answers.support import FLAG, TEXT, record, sentencepiece
@@ -19,10 +20,13 @@ from tests.support.templates import save_with_template, saying
 RAW = "prompt.chat=false"
 
 
-@pytest.fixture(scope="module")
-def spaced(tmp_path_factory):
+@pytest.fixture(scope="module", params=["unless there is one", "always"])
+def spaced(request, tmp_path_factory):
     """A model whose tokenizer puts a space before every text, and joins spaces to words."""
     backend = sentencepiece(["▁true", "▁false", "true", "▁It", "▁is", "▁Why"])
+    if request.param == "always":  # as Llama 2's does
+        backend.pre_tokenizer = None
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.add_special_tokens(CONTROL_TOKENS)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
