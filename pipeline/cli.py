@@ -33,6 +33,7 @@ Common options (docs/options.md has them all):
   hardware=             auto (default), cpu, cuda, metal or mlx
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
+  prompt.thinking=      false keeps a reasoning model from thinking; also prompt.prefill= and prompt.tools=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there

@@ -23,7 +23,7 @@ CHANNELS = Change(2, "does not tell this model's thought from its answer")
 LABELS_AFTER_THOUGHT = Change(2, "scores its labels where the model may begin to think", "prompt.thinking=false")
 LAYOUTS = Change(2, "chooses its prompt column without a look at the nested ones")
 CALLS_COLUMN = Change(2, "has no column tool_calls")
-LEADING_SPACE = Change(2, "gives an answer under a regex no leading space")
+LEADING_SPACE = Change(2, "gives an answer under a regex or schema no leading space")
 
 
 @dataclass

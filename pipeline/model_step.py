@@ -120,6 +120,8 @@ class ModelStep:
         return self.media_columns.every_source(row, conversation)
 
     def reads(self, option: str) -> bool:
+        if option == "prompt.tool_choice" and self.options.prompt.tool_choice != "none":
+            return "sampling" in self.groups_used  # only a step that generates can be made to call
         is_shown = option == "classify.choices" and "choices" in self.prompts.constants
         return is_shown or not self.groups_used.isdisjoint([option, option.partition(".")[0]])
 

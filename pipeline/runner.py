@@ -23,7 +23,7 @@ from pipeline.job import Job
 from pipeline.model_host import ModelHost
 from pipeline.options import ExecutorOptions, Options
 from pipeline.prompts.speech import SpeechPrompts
-from pipeline.report.log import logged
+from pipeline.report.log import collected_warnings, logged
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
@@ -47,6 +47,11 @@ class Result:
 
 
 def run_job(options: Options, console: Console, started_at: float, kept: ModelHost | None = None) -> Result:
+    with collected_warnings() as warnings:  # from the start, since planning gives many
+        return _run(options, console, started_at, kept, warnings)
+
+
+def _run(options: Options, console: Console, started_at: float, kept: ModelHost | None, warnings: list[str]) -> Result:
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     if kept:
@@ -72,7 +77,7 @@ def run_job(options: Options, console: Console, started_at: float, kept: ModelHo
             done = job.record.earlier.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
             opening = f"Started on {job.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
-            with logged(opening, record.add_to_log):
+            with logged(opening, warnings, record.add_to_log):
                 metrics = _execute(job, stages, executor, console)
     show_result(console, record.folder, job.options.output, job.steps[0].prompts.columns, job.answer or "", metrics)
     return Result(url, metrics, options.output.table_format)
@@ -151,9 +156,9 @@ def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
     step = first.step if first.runs_model else job.steps[0]
     if len(job.steps) > 1:
         console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
-    for each_step in job.steps:
-        if each_step.reply and not isinstance(each_step.prompts, SpeechPrompts):  # it writes or chooses an answer
-            console.print((f"In {each_step.name}: " if len(job.steps) > 1 else "") + each_step.chat.forecast())
+    for asking in job.steps:
+        if asking.reply and not isinstance(asking.prompts, SpeechPrompts):  # it writes or chooses an answer
+            console.print((f"In {asking.name}: " if len(job.steps) > 1 else "") + asking.chat.forecast())
     with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
         show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
     return Result(None, job.metrics.summary(job.backends[0]), job.options.output.table_format)

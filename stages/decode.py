@@ -41,7 +41,9 @@ class Decode(Answering):
     def prepare(self) -> list[pa.Field]:
         step, sampling, checkpoint = self.step, self.step.options.sampling, self.step.checkpoint
         check_speculation(step.options, checkpoint)
-        if not (sampling.json_schema or sampling.regex or sampling.processors):
+        is_steered = sampling.json_schema or sampling.regex or sampling.processors
+        forces_calls = step.options.prompt.tool_choice not in ("auto", "none")
+        if not (is_steered or forces_calls or sampling.max_reasoning_tokens is not None):
             step.groups_used.add("speculation")  # rows under a constraint are never guessed for
         reads_calls = step.takes_requests or (step.chat.may_call and self._has_room_for(TOOL_CALLS))
         sampling = self._with_whitespace(sampling)

@@ -95,7 +95,10 @@ class Grammar:
 
 
 class Compiler:
-    """Compiles schemas and regexes for one tokenizer. Its methods raise `Unenforceable`."""
+    """Compiles schemas and regexes for one tokenizer. Its methods raise `Unenforceable`.
+
+    A `lead` is whitespace that may come before the answer, and is no part of it.
+    """
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         size, usual = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
@@ -105,12 +108,11 @@ class Compiler:
         if not vocabulary.is_known_kind:
             raise Unenforceable(f"needs a byte-level or sentencepiece tokenizer, which {checkpoint.name} lacks")
         self._end_token = ends[0]
-        self._allows_space = bool(vocabulary.leading_space)
         tokens = _Tokens(vocabulary, size, ends)
         self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
         self._runs = ForcedRuns(vocabulary, tokens.tokens)
 
-    def schema(self, text: str, whitespace: Whitespace) -> Grammar:
+    def schema(self, text: str, whitespace: Whitespace, lead: str) -> Grammar:
         schema, notes = parse_schema(text), Notes()
         if not isinstance(schema, dict):
             raise Unenforceable('must be a JSON object, such as {"type": "string"}')
@@ -119,7 +121,7 @@ class Compiler:
         plain = plain_schema(schema, draft, notes)
 
         def start_of(plain: dict[str, Any]) -> tuple[LLMatcher, str | None]:
-            return self._start(json_rule(closed_schema(plain), whitespace, self._allows_space))
+            return self._start(json_rule(closed_schema(plain), whitespace, lead))
 
         start, cause = start_of(plain)
         if cause:
@@ -132,7 +134,6 @@ class Compiler:
         )
 
     def regex(self, pattern: str, lead: str) -> Grammar:
-        """`lead` is whitespace that may come before the match."""
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
             raise Unenforceable("cannot be enforced: it ends in a lone backslash")
         body, before = f"/{regex_to_lark(pattern, use_ascii='d')}/", json.dumps(lead)

@@ -46,8 +46,8 @@ class Grammars:
         except RowError as error:
             raise RowError(f"in the call of {name}, {error}") from None
 
-    def _of_schema(self, schema: str) -> "Grammar":
-        grammar = self.compiler.schema(schema, self._whitespace)
+    def _of_schema(self, schema: str, lead: str) -> "Grammar":
+        grammar = self.compiler.schema(schema, self._whitespace, lead)
         for warning in grammar.warnings:
             self._notices.warn(warning)
         return grammar
@@ -68,6 +68,6 @@ class Grammars:
 
     def _of_tool(self, name: str, tools: Tools) -> "Grammar":
         try:
-            return self.of_schema(schema_as_text({"type": "object"} | tools.parameters[name]))
+            return self.of_schema(schema_as_text({"type": "object"} | tools.parameters[name]), "")
         except Unenforceable as error:
             raise RowError(f"the schema of the tool {name} {error}") from None

@@ -12,9 +12,9 @@ Whitespace = Literal["natural", "compact"]
 INDENT, MOST_INDENTS = 4, 8  # spaces for each level, and levels
 
 
-def json_rule(closed: dict[str, Any], whitespace: Whitespace, has_leading_space: bool) -> str:
-    """`has_leading_space` says that the tokenizer starts a text with a space, which is no part of it."""
-    before = '" "? ' if has_leading_space else ""
+def json_rule(closed: dict[str, Any], whitespace: Whitespace, lead: str) -> str:
+    """`lead` is whitespace that may come before the JSON."""
+    before = f"{json.dumps(lead)}? " if lead else ""
     return f"start: {before}value\nvalue: {json_value(closed, whitespace)}"
 
 

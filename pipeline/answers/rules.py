@@ -105,10 +105,10 @@ class Rulebook:
         return block, sampling.max_reasoning_tokens
 
     def _lead(self, sampling: SamplingOptions, settings: ChatSettings) -> str:
-        own = self._vocabulary.leading_space.decode()
-        if not sampling.regex:
-            return own if sampling.json_schema else ""
-        lead = self._chat.lead(settings)
+        """The whitespace that a constraint must allow before the answer, since the model is used to writing it."""
+        if not (sampling.regex or sampling.json_schema):
+            return ""
+        own, lead = self._vocabulary.leading_space.decode(), self._chat.lead(settings)
         return lead if lead not in ("", own) and self._chat.behaviour.has(LEADING_SPACE) else own
 
     def _new_rules(self, asked: _Asked) -> Rules:
@@ -144,7 +144,7 @@ class Rulebook:
         if asked.tools and asked.tools.forced:
             return self.grammars.of_call(asked.tools, self._call_format), ""
         if asked.schema:
-            return self.grammars.of_schema(asked.schema), asked.lead
+            return self.grammars.of_schema(asked.schema, asked.lead), asked.lead
         if not asked.regex:
             return None, asked.lead
         if asked.continues and asked.lead and not asked.heals and self._vocabulary.leading_space:

@@ -77,10 +77,11 @@ class Chat:
         return bool(self.template.switch) and not self._is_follow_up
 
     @property
-    def facts(self) -> dict[str, str]:
-        """The content of the files that the options name, for the job's identity."""
-        contents = {"prompt.chat_template": self.template.own_source, "prompt.tools": self.tools and self.tools.text}
-        return {option: content for option, content in contents.items() if content}
+    def facts(self) -> dict[str, object]:
+        """For the job's identity. Of an option that names a file, the content."""
+        tools = self.tools.text if self.tools else self._options.tools and "[]"
+        contents = {"prompt.chat_template": self.template.own_source, "prompt.tools": tools}
+        return {option: content for option, content in contents.items() if content is not None}
 
     def end_prompts_at_the_answer(self) -> None:
         """For a step that scores labels, which leaves the model no room to think."""

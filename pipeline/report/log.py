@@ -21,17 +21,27 @@ logging.getLogger("prefold").addFilter(_escape)
 
 
 @contextmanager
-def logged(opening: str, keep: Callable[[str], None]) -> Iterator[None]:
-    """Gives `keep` the lines when the run ends: how it began, its warnings, and how it ended."""
-    lines, logger = [_stamped(opening)], logging.getLogger("prefold")
+def collected_warnings() -> Iterator[list[str]]:
+    """A list that grows by a line of the log for each warning."""
+    lines: list[str] = []
+    logger = logging.getLogger("prefold")
 
     def note(record: logging.LogRecord) -> bool:
-        if len(lines) <= MOST_WARNINGS:
+        if len(lines) < MOST_WARNINGS:
             lines.append(_stamped(record.getMessage()))
         return True
 
     logger.addFilter(note)  # a handler would keep the warnings from the terminal
-    ending = "Finished."
+    try:
+        yield lines
+    finally:
+        logger.removeFilter(note)
+
+
+@contextmanager
+def logged(opening: str, warnings: list[str], keep: Callable[[str], None]) -> Iterator[None]:
+    """Gives `keep` the lines when the run ends: how it began, its warnings, and how it ended."""
+    first, ending = _stamped(opening), "Finished."
     try:
         yield
     except BaseException as error:
@@ -39,8 +49,7 @@ def logged(opening: str, keep: Callable[[str], None]) -> Iterator[None]:
         ending = "Interrupted." if is_signal else f"Error: {first_line(error)}"
         raise
     finally:
-        logger.removeFilter(note)
-        keep("".join([*lines, _stamped(ending)]))
+        keep("".join([first, *warnings, _stamped(ending)]))
 
 
 def _stamped(line: str) -> str:

@@ -98,10 +98,11 @@ def test_a_prefill_may_begin_the_json(run):
     assert "the prefill" in wrong["error"]
 
 
-def test_a_regex_lets_the_model_write_the_space_that_its_template_puts_before_an_answer(run, tmp_path):
+@pytest.mark.parametrize(
+    ("constraint", "text"), [("sampling.regex=yes|no", "yes"), ('sampling.json_schema={"type": "boolean"}', "true")]
+)
+def test_a_constraint_allows_the_space_that_the_template_puts_before_an_answer(run, tmp_path, constraint, text):
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     folder = save_with_template(tmp_path / "model", "mistral", tokenizer)
-    (row,) = run(
-        [{"text": "a"}], f"model={folder}", "sampling.regex=yes|no", saying(tokenizer, " yes")
-    ).table.to_pylist()
-    assert (row["generated_tokens"][:-1], row["generated_text"]) == (tokenizer.encode(" yes"), "yes")
+    (row,) = run([{"text": "a"}], f"model={folder}", constraint, saying(tokenizer, f" {text}")).table.to_pylist()
+    assert (row["generated_tokens"][:-1], row["generated_text"]) == (tokenizer.encode(f" {text}"), text)

@@ -85,7 +85,7 @@ def test_speech_is_processed_and_goes_on_to_the_next_stretch_after_a_loop():
         return lambda: choices
 
     fake.model.run = repeating
-    media = [Placed(SimpleNamespace(key=-2 - index), ((7 * index, 7),)) for index in range(2)]
+    media = [Placed(SimpleNamespace(key=-2 - index, is_silent=False), ((7 * index, 7),)) for index in range(2)]
     steering = Steering(processor=lambda: lambda tokens, logits: logits)
     engine.generate(engine.submit([2] * 14, media), SamplingOptions(stop_repetition=True), ENDING, "", steering)
     while not (finished := engine.step()):

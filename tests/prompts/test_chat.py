@@ -1,6 +1,7 @@
 """The chat controls, on real templates."""
 
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -146,7 +147,15 @@ def test_tools_come_from_a_file_or_from_a_column(run, templated, tmp_path):
     wrapped = [{"type": "function", "function": other[0]}]
     expected = [reference(checkpoint, tools=tools) for tools in (TOOLS, wrapped, None)]
     assert prompts(run, checkpoint, rows, f"prompt.tools={tmp_path}/tools.json") == expected
-    assert prompts(run, checkpoint, rows, "prompt.tools=false") == [reference(checkpoint)] * 3
+    kept = f"output.path={tmp_path}/kept"
+    assert prompts(run, checkpoint, rows, "prompt.tools=false", kept) == [reference(checkpoint)] * 3
+    with pytest.raises(Refusal, match=r"differs in: prompt\.tools\."):
+        prompts(run, checkpoint, rows, kept)
+
+
+def test_only_a_step_that_generates_can_be_made_to_call(run, templated):
+    with pytest.raises(Refusal, match=r"prompt\.tool_choice is set, and no step"):
+        prompts(run, templated("qwen3"), [{"messages": QUESTION, "tools": TOOLS}], "prompt.tool_choice=required")
 
 
 def test_a_template_without_tools_is_not_passed_over_in_silence(run, checkpoint, caplog):
@@ -202,8 +211,8 @@ def test_a_dry_run_says_whether_the_model_will_think(templated, write_rows, caps
 
 
 def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
-    run([{"text": "a"}], "prompt.thinking=true")
-    assert "no thinking mode" in caplog.text
+    result = run([{"text": "a"}], "prompt.thinking=true")
+    assert "no thinking mode" in caplog.text and "no thinking mode" in Path(result.path, "prefold.log").read_text()
     run([{"text": "a"}], f"model={templated('qwen3').folder}", "prompt.thinking=true", "prompt.prefill=So")
     assert "no room for a thought" in caplog.text
 
