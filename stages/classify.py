@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -49,14 +50,20 @@ class Classify(Answering):
 
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Replies:
         step, engine = self.step, self.step.host.engine
-        replies = self._turns.replies(prompt.values.to_numpy(), self._lead(row))
-        tokens, context = len(prompt) - replies.dropped + replies.longest, step.checkpoint.architecture.context_length
+        settings, given = step.prompts.settings(row), prompt.values.to_numpy()
+        whole = step.chat.untrimmed(given, settings)
+        replies = self._turns.replies(whole, step.chat.lead(settings))
+        if re.fullmatch(r"[\w:.]\w", settings.prefill[-1:] + step.choices[0][0]):
+            step.chat.notices.warn("the labels follow prompt.prefill with no space between. End it with one.")
+        kept = len(whole) - replies.dropped
+        tokens, context = kept + replies.longest, step.checkpoint.architecture.context_length
         if tokens > context:
             raise RowError(
                 f"the prompt and the longest choice have {tokens} tokens, and the model's context holds {context}; "
                 "prompt.overflow=truncate shortens the row's text"
             )
-        engine.shorten(handle, replies.dropped)
+        if replies.dropped or whole is not given:
+            engine.amend(handle, whole[:kept])
         (engine.choose if self._is_exact else engine.walk)(handle, replies.tokens, bool(step.follows))
         return replies
 
@@ -69,8 +76,6 @@ class Classify(Answering):
         assert picked is not None
         return [{"choice": self.step.choices[picked], "choice_logprobs": answer.values}]
 
-    def _lead(self, row: Cells) -> str:
-        return self.step.chat.lead(self.step.prompts.settings(row))
-
     def _reply(self, choice: str, row: Cells, prompt: list[int]) -> list[int]:
-        return self._turns.with_reply(prompt, choice, self._lead(row))
+        chat, settings = self.step.chat, self.step.prompts.settings(row)
+        return self._turns.with_reply(list(chat.untrimmed(prompt, settings)), choice, chat.lead(settings))

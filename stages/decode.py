@@ -66,7 +66,8 @@ class Decode(Answering):
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Plan:
         step, engine = self.step, self.step.host.engine
         plan = self.generation.plan(row, prompt.values.to_numpy(), settings=step.prompts.settings(row))
-        engine.shorten(handle, plan.rules.dropped)
+        if plan.amended_prompt:
+            engine.amend(handle, plan.amended_prompt)
         engine.generate(handle, plan.sampling, plan.ending, key, plan.steering, bool(step.follows))
         return plan
 
@@ -109,4 +110,4 @@ class Decode(Answering):
 
     def _reply(self, tokens: list[int], row: Cells, prompt: list[int]) -> list[int]:
         plan = self.generation.plan(row, prompt, settings=self.step.prompts.settings(row))
-        return prompt[: len(prompt) - plan.rules.dropped] + plan.reading.reply(tokens)
+        return [*(plan.amended_prompt or prompt), *plan.reading.reply(tokens)]

@@ -70,7 +70,8 @@ class Respond(Decode):
             if plans:
                 # Never by the row's position. A seed draws as it would for the first row of an ordinary job.
                 noise_key = f"{self.name}/0" if "seed" in line.body else f"{self.name}/{line.custom_id}/{index}"
-                engine.shorten(each, plans[index].rules.dropped)
+                if amended := plans[index].amended_prompt:
+                    engine.amend(each, amended)
                 engine.generate(each, plans[index].sampling, plans[index].ending, noise_key, plans[index].steering)
             else:
                 engine.embed(each, step.options.embed.pooling)
@@ -128,7 +129,7 @@ class Respond(Decode):
         plan = self.generation.plan({}, ids, sampling, settings)
         if not adjustment:
             return plan
-        return self.generation.with_processor(plan, replace(adjustment, prompt_length=len(ids) - plan.rules.dropped))
+        return self.generation.with_processor(plan, replace(adjustment, prompt_length=len(plan.amended_prompt or ids)))
 
     def _completed(self, asked: Asked, answers: list[Answer], prompt_tokens: int) -> Sample:
         line, pairs = asked.line, zip(asked.plans, answers, strict=True)

@@ -49,11 +49,9 @@ class Tokenize(Stage):
         step.is_conditional |= "when" in self._settings
         self.job.steps.append(step)
         self.job.facts |= step.facts(step.chat.facts)
-        if step.layout and step.layout.passed_over:
-            self.job.notes.append(
-                f"The prompt is the column {step.layout.column!r}, and not {step.layout.passed_over!r}. "
-                "For another, give a prompt.template, or leave that column out of the dataset."
-            )
+        has_system = step.options.prompt.system is not None
+        if step.layout and (note := step.layout.note(self.job.dataset.schema.names, has_system)):
+            self.job.notes.append(note)
         self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
         family = step.checkpoint.family if step.loader else None
         fields = [*FIELDS, *[MEDIA] * step.has_media, *[HISTORY_TOKENS] * bool(step.follows)]

@@ -32,7 +32,10 @@ class CallFormat:
         opening, closing = re.escape(self.opening.strip()), re.escape(self.closing.strip())
         if not opening:  # only the start of the reply tells such a call from other JSON
             start = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)"'
-            return re.compile(rf"(?:\A|(?<=>))\s*(?:<\|python_tag\|>)?({start}.*)".encode(), re.DOTALL)
+            return re.compile(rf"((?<=<\|python_tag\|>).*|(?:\A|(?<=>))\s*{start}.*)".encode(), re.DOTALL)
+        if self is HARMONY_CALL:  # a message whose header names a recipient
+            header = r"(?:\A|<\|start\|>assistant|<\|channel\|>\w+)\s*to=(?:functions\.)?"
+            return re.compile(rf"{header}(.*?)(?:<\|(?:call|end)\|>|\Z)".encode(), re.DOTALL)
         return re.compile(rf"{opening}(.*?)(?:{closing or f'(?={opening})'}|\Z)".encode(), re.DOTALL)
 
 

@@ -15,7 +15,7 @@ Schemas = Mapping[str, dict[str, Any]]  # of each tool's arguments, by its name
 Calls = Iterator[tuple[Any, Any]]  # a name and arguments, as the model wrote them
 
 _UNREADABLE = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError)
-_JSON_TYPES = {type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}}
+_JSON_TYPES = {type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}}
 _JSON_TYPES |= {list: {"array"}, dict: {"object"}, str: {"string"}}
 _decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -72,6 +72,8 @@ def _objects(format: CallFormat, block: str, schemas: Schemas) -> Calls:
             arguments = call.get("arguments", call.get("parameters", {}))
             yield call.get("name"), json.loads(arguments) if isinstance(arguments, str) else arguments
         block = block[end:].lstrip(",; \n")
+    if re.sub(r"<\|\w+\|>", "", block).strip():
+        raise ValueError(f"{block!r:.60} is not JSON")
 
 
 def _named_json(format: CallFormat, block: str, schemas: Schemas) -> Calls:
@@ -87,11 +89,13 @@ def _gemma(format: CallFormat, block: str, schemas: Schemas) -> Calls:
     """JSON, but for its bare keys and the token that quotes its strings."""
 
     def as_json(match: re.Match[str]) -> str:
+        if match[3]:  # as its template prints a null
+            return "null"
         bare = match[1] if match[2] is None else match[2].strip()
         return match[0] if bare is None else json.dumps(bare)
 
     if match := re.match(rf"call:({NAME})\s*(?=\{{)", block):
-        piece = r'<\|"\|>(.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])([^{}\[\],:"<]+)(?=:)'
+        piece = r'<\|"\|>(.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])([^{}\[\],:"<]+)(?=:)|(None)'
         yield match[1], _decode(re.sub(piece, as_json, block[match.end() :], flags=re.DOTALL))[0]
 
 
@@ -100,30 +104,38 @@ def _tags(format: CallFormat, block: str, schemas: Schemas) -> Calls:
     for call in re.finditer(layout_pattern(format.call) + ("" if is_closed else r"\Z"), block, re.DOTALL):
         name, rest, arguments = call[1], call[2].strip(), {}
         while rest:
-            layouts = (format.text_argument, format.argument)
-            match = next(filter(None, (re.match(layout_pattern(layout), rest, re.DOTALL) for layout in layouts)), None)
-            if not match:
+            as_text = re.match(layout_pattern(format.text_argument), rest, re.DOTALL)
+            if not (match := as_text or re.match(layout_pattern(format.argument), rest, re.DOTALL)):
                 raise ValueError(f"{rest!r:.60} is not an argument")
             key, text = match[1].strip(), match[2]
             if "\nVALUE\n" in format.argument:
                 text = text.removeprefix("\n").removesuffix("\n")
-            arguments[key], rest = _typed(text, key, schemas.get(name, {})), rest[match.end() :].lstrip()
+            is_text = as_text and format.text_argument != format.argument
+            arguments[key] = text if is_text else _typed(text, key, schemas.get(name, {}))
+            rest = rest[match.end() :].lstrip()
         yield name, arguments
 
 
 def _typed(text: str, key: str, root: dict[str, Any]) -> Any:
     """Bare text does not show its type, so the tool's schema decides: 7 may be a number or a string."""
-    properties = [branch.get("properties") for branch in alternatives(root, root)]
-    schemas = [listed.get(key) for listed in properties if isinstance(listed, dict)]
+    objects = [branch for branch in alternatives(root, root) if isinstance(branch.get("properties", {}), dict)]
+    schemas = [branch.get("properties", {}).get(key, branch.get("additionalProperties")) for branch in objects]
     branches = [branch for schema in schemas for branch in alternatives(schema, root)]
-    types = {name for branch in branches for name in types_of(branch)}
     with suppress(*_UNREADABLE):
         value = _literal(text)
         if isinstance(value, str):
             return value if any(map(needs_quotes, branches)) else text
-        if not types or types & _JSON_TYPES[type(value)]:
+        if any(_admits(branch, value) for branch in branches) or not any(_admits(branch, text) for branch in branches):
             return value
     return text
+
+
+def _admits(branch: dict[str, Any], value: Any) -> bool:
+    """By its constants or its type. The schema's other demands are checked later."""
+    constants = [branch["const"]] if "const" in branch else branch.get("enum")
+    if isinstance(constants, list):
+        return value in constants
+    return not types_of(branch) or not types_of(branch).isdisjoint(_JSON_TYPES[type(value)])
 
 
 def _python(format: CallFormat, block: str, schemas: Schemas) -> Calls:

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     steering: Steering
     rules: Rules
     shape: Shape | None  # of `parsed`, if the row has one
+    amended_prompt: tuple[int, ...] | None  # if the sample goes on from other tokens than the row's prompt
 
     @property
     def ending(self) -> Ending:
@@ -106,10 +107,12 @@ class Generation:
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
         sampling, settings = self._row_settings.apply(sampling or self._sampling, cells), settings or self._chat.usual
-        rules = self._rules(sampling, settings, prompt, cells)
+        whole = self._chat.untrimmed(prompt, settings)
+        rules = self._rules(sampling, settings, whole, cells)
+        amended = None if whole is prompt and not rules.dropped else tuple(whole[: len(whole) - rules.dropped])
         steering = Steering(rules.constraint, Chain(self._processors) if self._processors else None)
         fits_column = rules.grammar and sampling.json_schema and self._shape in (JSON, rules.grammar.shape)
-        return Plan(sampling, steering, rules, self._shape if fits_column else None)
+        return Plan(sampling, steering, rules, self._shape if fits_column else None, amended)
 
     def with_processor(self, plan: Plan, extra: Callable[[], Processor]) -> Plan:
         return plan._replace(steering=plan.steering._replace(processor=Chain((*self._processors, extra))))

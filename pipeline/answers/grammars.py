@@ -42,7 +42,12 @@ class Grammars:
                 f"the model called {name!r:.80}, which is not a tool.{suggestion(name, schemas)}".rstrip(".")
             )
         try:
-            self._of_tool(name, tools).parse(call["arguments"], None)
+            grammar = self._of_tool(name, tools)
+        except RowError as error:  # the fault is not the model's
+            self._notices.warn(f"{error}. Its calls are not checked.")
+            return
+        try:
+            grammar.parse(call["arguments"], None)
         except RowError as error:
             raise RowError(f"in the call of {name}, {error}") from None
 

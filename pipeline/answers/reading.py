@@ -85,8 +85,9 @@ class Reading:
         elif thoughts and self.block is Block.UNOPENED:
             start = len(thoughts.format.header.encode())
         answer = spelling.data[start:].removeprefix(self.lead.encode())
-        if self.call_format and (call := self.call_format.pattern.search(answer)):
-            return Parts(thought, "", (call[1].decode(errors="replace"),), is_thinking, True)
+        if (format := self.call_format) and answer:
+            call = answer.decode(errors="replace").removeprefix(format.opening).removesuffix(format.closing)
+            return Parts(thought, "", (call,), is_thinking, True)
         return Parts(thought, answer.decode(errors="replace"), (), is_thinking, bool(start))
 
     def _free(self, tokens: list[int]) -> Parts | None:

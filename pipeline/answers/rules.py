@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from pipeline.answers.call_formats import BARE, HARMONY_CALL, HARMONY_CALL_HEADER, HERMES, CallFormat, call_format_of
 from pipeline.answers.grammars import REMEMBERED, Grammars
 from pipeline.answers.markup import Markup
@@ -73,17 +75,16 @@ class Rulebook:
         is_constrained = bool(sampling.json_schema or sampling.regex or (settings.tools and settings.tools.forced))
         block, budget = self._thinking(sampling, settings, prompt, is_constrained)
         # A model writes a space as the start of the next word. Left at the end of a prefill, it leads the model astray.
-        last = self._vocabulary.spell([*map(int, prompt[-1:])]) if settings.prefill.endswith(" ") else None
-        heals = block is Block.CLOSED and last == b" " and self._joins_spaces_to_words
-        owes_space = heals or (last is not None and not last.endswith(b" "))  # some templates trim it
-        json_start, lead = "", " " if owes_space else self._lead(sampling, settings)
+        has_lone_space = settings.prefill.endswith(" ") and self._vocabulary.piece(int(prompt[-1])) == b" "
+        heals = has_lone_space and block is Block.CLOSED and self._joins_spaces_to_words
+        json_start, lead = "", " " if heals else self._lead(sampling, settings)
         if sampling.json_schema and settings.prefill.lstrip().startswith(("{", "[")):
-            json_start, lead = settings.prefill.strip(" ") if owes_space else settings.prefill.lstrip(), ""
+            json_start, lead = settings.prefill.lstrip().removesuffix(" " if heals else ""), ""
         return self._rules(
             _Asked(
                 *(sampling.json_schema, sampling.regex, sampling.stop or (), sampling.ignore_eos),
                 *(sampling.skip_special_tokens, block, budget, settings.tools),
-                *(self._chat.is_raw or settings.continues, json_start, lead, heals),
+                *(settings.is_raw or settings.continues, json_start, lead, heals),
             )
         )
 
@@ -97,11 +98,12 @@ class Rulebook:
         if block is Block.UNOPENED and settings.continues:
             return Block.CLOSED, None
         if block is Block.UNOPENED and settings.thinking is False:
-            if is_constrained and not format.header:
-                return Block.CLOSED, None
             # With no switch to tell the model, a thought that it opens is closed at once.
-            if is_constrained or (template.mentions_thoughts and not self._chat.has_working_switch):
+            may_open = (template.mentions_thoughts or sampling.reasoning) and not self._chat.has_working_switch
+            if may_open or (is_constrained and format.header):
                 return block, 0
+            if is_constrained:
+                return Block.CLOSED, None
         return block, sampling.max_reasoning_tokens
 
     def _lead(self, sampling: SamplingOptions, settings: ChatSettings) -> str:
@@ -109,6 +111,8 @@ class Rulebook:
         if not (sampling.regex or sampling.json_schema):
             return ""
         own, lead = self._vocabulary.leading_space.decode(), self._chat.lead(settings)
+        if settings.prefill and not settings.prefill[-1].isspace():
+            return " "
         return lead if lead not in ("", own) and self._chat.behaviour.has(LEADING_SPACE) else own
 
     def _new_rules(self, asked: _Asked) -> Rules:
@@ -135,8 +139,8 @@ class Rulebook:
                 constraint = partial(ThoughtBudget, thoughts, asked.block, asked.budget, bool(tools))
         else:
             ending = Ending(context, detokenizer.end_tokens, detokenizer.reached_stop if asked.stops else None)
-            if asked.heals and not constraint:
-                constraint = partial(_FirstToken, self._spaced_tokens)
+            if asked.heals:
+                constraint = partial(_FirstToken, self._spaced_tokens, constraint)
         return Rules(ending, constraint, reading, grammar, tools, asked.json_start, int(asked.heals))
 
     def _grammar(self, asked: _Asked) -> "tuple[Grammar | None, str]":
@@ -147,7 +151,7 @@ class Rulebook:
             return self.grammars.of_schema(asked.schema, asked.lead), asked.lead
         if not asked.regex:
             return None, asked.lead
-        if asked.continues and asked.lead and not asked.heals and self._vocabulary.leading_space:
+        if asked.continues and asked.lead and not asked.heals:
             exact = self.grammars.of_regex(asked.regex, "")
             if any(map(min, exact().allowed(), self._spaced_tokens)):  # then its space is part of the match
                 return exact, ""
@@ -188,16 +192,21 @@ class Rulebook:
 
 
 class _FirstToken:
-    """A constraint on a sample's first token alone."""
+    """A constraint that adds a mask for the first token to another, if there is one."""
 
-    def __init__(self, mask: bytes) -> None:
-        self._mask = mask
+    def __init__(self, mask: bytes, other: Callable[[], Constraint] | None) -> None:
+        self._mask, self._other = mask, other() if other else None
 
     def allowed(self) -> bytes:
-        return self._mask
+        theirs = self._other.allowed() if self._other else b""
+        if not (self._mask and theirs):
+            return self._mask or theirs
+        return (np.frombuffer(self._mask, np.uint8) * np.frombuffer(theirs, np.uint8)).tobytes()
 
     def forced(self) -> list[int]:
-        return []
+        return self._other.forced() if self._other and not self._mask else []
 
     def accept(self, token: int) -> None:
         self._mask = b""
+        if self._other:
+            self._other.accept(token)

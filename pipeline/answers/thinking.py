@@ -134,7 +134,7 @@ class AfterThought(_Thinker):
             thoughts.encode(text)[len(thoughts.shared) :] for text in (thoughts.format.opening, thoughts.format.header)
         )
         self._due = thoughts.shared.copy() if block is Block.UNOPENED else []
-        if block is Block.UNOPENED and budget == 0:
+        if block is Block.UNOPENED and budget == 0 and self._header:
             self._block, self._due = Block.CLOSED, self._due + self._header
 
     def allowed(self) -> bytes:

@@ -144,11 +144,9 @@ class Engine:
     def adapter_of(self, handle: int) -> object:
         return self._prompts[handle].adapter
 
-    def shorten(self, handle: int, tokens: int) -> None:
-        """Take this many text tokens off the end of a prompt, before anything is asked of it."""
-        if tokens:
-            prompt = self._prompts[handle]
-            self._prompts[handle] = prompt._replace(tokens=prompt.tokens[:-tokens])
+    def amend(self, handle: int, tokens: Sequence[int]) -> None:
+        """Give a prompt other text at its end, before anything is asked of it. `tokens` are the whole prompt's."""
+        self._prompts[handle] = self._prompts[handle]._replace(tokens=tuple(map(int, tokens)))
 
     def drop(self, handle: int) -> None:
         """Forget a prompt of which nothing will be asked."""

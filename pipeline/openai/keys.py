@@ -185,7 +185,7 @@ TEXT = {"format": _OBJECT, "verbosity": _unsupported("medium")}
 INPUT_TEXT = {"type": _one_of("input_text", "output_text", "reasoning_text", "summary_text"), "text": _TEXT}
 INPUT_TEXT |= {"annotations": _unsupported([]), "logprobs": _ANY}
 INPUT_IMAGE = {"type": _TEXT, "image_url": _TEXT, "detail": IMAGE_URL["detail"]}
-_ITEM = {"type": _TEXT, "id": _TEXT, "status": _TEXT}
+_ITEM = {"type": _TEXT, "id": _TEXT, "status": _TEXT, "phase": _TEXT}
 # Each type of input item's keys, and those that it needs.
 ITEMS = {
     "message": (

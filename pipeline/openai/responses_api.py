@@ -25,6 +25,7 @@ def as_chat_body(body: Json) -> Json:
     items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
     for index, item in enumerate(items):
         _add_item(f"body.input[{index}]", item, chat["messages"])
+    chat["messages"] = [{"content": ""} | message for message in chat["messages"]]  # a reply may have no text
     if "max_output_tokens" in body:
         chat["max_tokens"] = body["max_output_tokens"]
     if LOGPROBS in body.get("include", ()) or body.get("top_logprobs"):

@@ -54,10 +54,11 @@ def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
     """The job's chat controls, and over them the body's. Raises `RowError`."""
     body, settings = line.body, chat.usual
     if not line.is_chat:
-        return ChatSettings(continues=True)
+        return ChatSettings(is_raw=True)
     if (effort := body.get("reasoning_effort")) == "none":
         settings = replace(settings, thinking=False)
     elif effort:
+        settings = replace(settings, thinking=True) if settings.thinking is False else settings
         settings = chat.with_variables(settings, {"reasoning_effort": effort}, "a request")
     if "chat_template_kwargs" in body:
         settings = chat.with_variables(settings, body["chat_template_kwargs"], "body.chat_template_kwargs")
@@ -77,21 +78,22 @@ def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
 
 def _tools(line: Line, chat: Chat) -> Tools | None:
     tools = read_tools(line.body["tools"], "body.tools") if "tools" in line.body else chat.tools
-    choice = line.body.get("tool_choice", "auto")
-    if choice == "none" or (choice == "auto" and not tools):
-        return None
-    if not tools:
+    if (choice := line.body.get("tool_choice")) is None:
+        tools = tools and chat.chosen(tools)
+    elif choice in ("auto", "none"):
+        tools = tools if choice == "auto" else None
+    elif not tools:
         raise RowError("body.tool_choice needs body.tools")
-    if choice == "auto":
-        if not chat.template.shows_tools:
+    else:
+        try:
+            tools = tools.forcing(None if choice == "required" else choice["function"]["name"])
+        except RowError as error:
+            raise RowError(f"body.tool_choice: {error}") from None
+    if tools and not chat.template.shows_tools:
+        if not tools.forced:
             raise RowError(f"body.tools is set, and {NO_TOOLS}; use another model, or force a call with tool_choice")
-        return tools
-    if not chat.template.shows_tools:
         chat.notices.warn(UNSEEN_TOOL)
-    try:
-        return tools.forcing(None if choice == "required" else choice["function"]["name"])
-    except RowError as error:
-        raise RowError(f"body.tool_choice: {error}") from None
+    return tools
 
 
 def in_terms_of(line: Line, message: str) -> str:

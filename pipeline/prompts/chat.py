@@ -16,10 +16,12 @@ from pipeline.prompts.built import Cells
 from pipeline.prompts.chat_template import TRIAL_ARGUMENTS, ChatTemplate, Variables
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import Message, with_arguments
+from pipeline.prompts.prompt_encoder import PromptEncoder
 from pipeline.prompts.thought_formats import THINK, ThoughtFormat
 from pipeline.prompts.tools import Tools, read_tools, read_tools_option
 
 CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 NO_TOOLS = "the model's chat template has no place for tools"
 UNSEEN_TOOL = f"{NO_TOOLS}, so the model is made to call one whose description it has not seen."
 
@@ -33,6 +35,7 @@ class ChatSettings:
     tools: Tools | None = None
     continues: bool = False  # the last message is the start of the answer
     prefill: str = ""  # its text
+    is_raw: bool = False  # there is no chat, and the answer goes on from the prompt's text
 
 
 class Chat:
@@ -46,7 +49,7 @@ class Chat:
         is_follow_up: bool = False,
     ) -> None:
         """`columns` are the dataset's. Raises `Refusal`."""
-        self._options, self._is_follow_up = options, is_follow_up
+        self._options, self._checkpoint, self._is_follow_up = options, checkpoint, is_follow_up
         self.behaviour = behaviour or Behaviour()
         self.is_raw = not options.chat
         self.template = ChatTemplate(checkpoint, options.chat_template)
@@ -98,11 +101,20 @@ class Chat:
         if column := self._variables_column:
             settings = self.with_variables(settings, _filled(cells.get(column)) or {}, repr(column))
         if column := self._tools_column:
-            if (cell := _filled(cells.get(column))) is not None:
-                settings = replace(settings, tools=self._chosen(read_tools(cell, repr(column))))
-            if settings.tools and not self.template.shows_tools:
-                self.notices.warn(f"{NO_TOOLS}, so the model does not see the column {column!r}.")
+            settings = replace(settings, tools=self.chosen(self._tools_of(_filled(cells.get(column)), column)))
         return settings
+
+    def chosen(self, tools: Tools | None) -> Tools | None:
+        """These tools under the job's `prompt.tool_choice`. Raises `RowError`."""
+        choice = self._options.tool_choice
+        if choice in ("auto", "none"):
+            return tools if choice == "auto" else None
+        if not tools:
+            raise RowError(f"prompt.tool_choice is {choice}, and the row has no tools")
+        try:
+            return tools.forcing(None if choice == "required" else choice)
+        except RowError as error:
+            raise RowError(f"prompt.tool_choice: {error}") from None
 
     def with_variables(self, settings: ChatSettings, given: Any, source: str) -> ChatSettings:
         """`given` is a mapping or its JSON text, and may hold the template's switch. Raises `RowError`."""
@@ -128,6 +140,9 @@ class Chat:
             self.notices.warn(
                 "a conversation ends with the assistant's turn, and the model sees that before it answers."
             )
+        messages = [
+            message if message["role"] in _USUAL_ROLES else self._in_known_role(message) for message in messages
+        ]
         if any("tool_calls" in message for message in messages):
             messages = with_arguments(messages, self._arguments_type)
         text = self.template.render(messages, variables and defuse(variables), tools, settings.continues)
@@ -135,9 +150,18 @@ class Chat:
             return text + self._skip_thought(text, settings)
         return text
 
+    def untrimmed(self, prompt: Sequence[int], settings: ChatSettings) -> Sequence[int]:
+        """With the whitespace at the end of a prefill, which many templates drop. Otherwise `prompt` itself."""
+        spaces = settings.prefill.removeprefix(settings.prefill.rstrip())
+        if not spaces or not self.template.trims_prefill:
+            return prompt
+        return self._encoder.join(list(map(int, prompt)), spaces)
+
     def lead(self, settings: ChatSettings) -> str:
         """The whitespace that the template puts before an answer, and so the model writes."""
-        lead = "" if self.is_raw or settings.continues else self._before_answer(json.dumps(self._variables(settings)))
+        if settings.is_raw or settings.continues:
+            return ""
+        lead: str = self._before_answer(json.dumps(self._variables(settings)))
         return lead if lead.isspace() else ""
 
     def notes(self) -> list[str]:
@@ -175,11 +199,23 @@ class Chat:
             return "The model will not think: its template has thinking off. prompt.thinking=true turns it on."
         return "The model will think before it answers. prompt.thinking=false turns that off."
 
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        return PromptEncoder(self._checkpoint, True, 0)
+
+    def _in_known_role(self, message: Message) -> Message:
+        """A template may pass over a role that it does not know, and its message with it. Raises `RowError`."""
+        if self.template.shows_role(role := message["role"]):
+            return message
+        if role == "developer":
+            return message | {"role": "system"}
+        raise RowError(f"the model's chat template has no place for a message with the role {role!r:.40}")
+
     def _job_settings(self) -> ChatSettings:
         options = self._options
-        settings = ChatSettings(None if options.thinking == "auto" else options.thinking)
+        settings = ChatSettings(None if options.thinking == "auto" else options.thinking, is_raw=self.is_raw)
         try:
-            settings = replace(settings, tools=self._chosen(self.tools))
+            settings = replace(settings, tools=self.tools and self.chosen(self.tools))
             if options.chat_template_kwargs:
                 settings = self.with_variables(settings, options.chat_template_kwargs, "prompt.chat_template_kwargs")
         except RowError as error:
@@ -194,14 +230,20 @@ class Chat:
             self.notices.warn(UNSEEN_TOOL)
         return settings
 
-    def _chosen(self, tools: Tools | None) -> Tools | None:
-        choice = self._options.tool_choice
-        if not tools or choice in ("auto", "none"):
-            return tools if choice == "auto" else None
+    def _tools_of(self, cell: Any, column: str) -> Tools | None:
+        if cell is None:
+            return self.tools
+        if "{" not in str(cell) and str(cell).strip() != "[]":  # a column that only shares the name
+            self.notices.warn(f"the column {column!r} has cells that are not lists of functions. Those are not read.")
+            return self.tools
+        if not self.template.shows_tools:
+            self.notices.warn(f"{NO_TOOLS}, so the model does not see the column {column!r}.")
+            if self._options.tool_choice == "auto":
+                return None
         try:
-            return tools.forcing(None if choice == "required" else choice)
+            return read_tools(cell, repr(column))
         except RowError as error:
-            raise RowError(f"prompt.tool_choice: {error}") from None
+            raise RowError(f"{error}; prompt.tools=false leaves the column unread") from None
 
     def _column(self, name: str, columns: Sequence[str]) -> str | None:
         column = None if self.is_raw else find_column(name, columns)
@@ -231,7 +273,12 @@ class Chat:
             return format.header if self._labels_follow or not settings.tools else ""
         if (before := self._before_answer(json.dumps(self._variables(settings)))).strip():
             return str(before)
-        return format.empty if format and settings.thinking and self.template.switch else ""
+        if not format or not self._labels_follow:
+            return ""
+        template = self.template
+        # Some templates leave the thought to the model, and mention it only to strip it from earlier turns.
+        is_left_to_the_model = template.mentions_thoughts and not template.shows_thoughts and not template.switch
+        return format.empty if is_left_to_the_model or (settings.thinking and template.switch) else ""
 
     @cached_property
     def _arguments_type(self) -> type | None:

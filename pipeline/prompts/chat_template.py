@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class ChatTemplate:
         self._takes_parts = bool(checkpoint.family)
         self.own_source = _read(file) if file else None
         self.source = str(self.own_source or self._tokenizer.chat_template or "")
+        self.shows_role = lru_cache(64)(self._shows_role)
 
     def render(
         self,
@@ -110,6 +112,24 @@ class ChatTemplate:
     @cached_property
     def shows_tools(self) -> bool:
         return TOOL in self._trial([], tools=_TRIAL_TOOLS)
+
+    @cached_property
+    def trims_prefill(self) -> bool:
+        with suppress(RowError):
+            return (
+                self.render([self.message("user", "?"), self.message("assistant", f"{REPLY} ")], continues=True)[-1]
+                != " "
+            )
+        return False
+
+    def _shows_role(self, role: str) -> bool:
+        """As the first message, or as a later one."""
+        question, message = self.message("user", "?"), self.message(role, REPLY)
+        for messages in ([message, question], [question, message]):
+            with suppress(RowError):
+                if REPLY in self.render(messages):
+                    return True
+        return False
 
     def trial_prompt(self, variables: Variables) -> str:
         return self._trial([], variables)

@@ -15,13 +15,27 @@ from pipeline.prompts.column_names import find_column, prompt_column, which_colu
 from pipeline.prompts.messages import SPEAKER_KEYS, TEXT_KEYS, parse_messages
 
 _CONVERSATION_NAMES = ("conversations", "conversation", "chat", "dialog", "dialogue")
+_SYSTEM_NAMES = ("system", "system_prompt")
+# Messages under these names come before the question, or answer it.
+_NOT_THE_QUESTION = ("history", "context", "chosen", "rejected", "completion", "response", "output", "answer")
 
 
 class Layout(NamedTuple):
     column: str
     others: tuple[str, ...] = ()  # further columns that `messages` reads
     messages: Callable[[Cells], list[Any]] | None = None  # of a row, unless `column` is plain text
-    passed_over: str | None = None  # a column that the user may have meant instead
+    is_guessed: bool = False
+
+    def note(self, columns: Sequence[str], has_system: bool) -> str | None:
+        """For the user, if the choice of columns may surprise. With `has_system`, an option gives the system prompt."""
+        read = (self.column, *self.others)
+        expected = [*_CONVERSATION_NAMES, "instruction", *([] if self.messages else ["tools"])]
+        expected += [] if has_system else [*_SYSTEM_NAMES, "systeminstruction"]
+        unread = [column for column in columns if column.strip().casefold() in expected and column not in read]
+        if not (unread or self.is_guessed):
+            return None
+        rest = f", and not from {' or '.join(map(repr, unread))}" if unread else ""
+        return f"The prompt is made from {' and '.join(map(repr, read))}{rest}. A prompt.template chooses the columns."
 
 
 def named_layout(columns: Sequence[str], strings: Sequence[str], media: Sequence[str]) -> Layout:
@@ -44,38 +58,48 @@ def find_layout(
     fields = [field for field in schema if field.name not in media]
     strings = [field.name for field in fields if _is_string(field.type)]
     chats = [field.name for field in fields if _holds_messages(field.type)]
+    nested = [
+        field.name for field in fields if field.name not in settings and any(map(_is_string, _leaves(field.type)))
+    ]
     named = _first(("messages", "prompt", "text"), [column for column in columns if column not in media])
-    known_chat = _first(_CONVERSATION_NAMES, chats + strings)
-    chat = named if named in chats else known_chat or (chats[0] if len(chats) == 1 else None)
-    instruction = find_column("instruction", strings)
-    has_nested_text = any(any(map(_is_string, _leaves(field.type))) for field in fields if field.name not in settings)
-
-    if named and named.strip().casefold() == "messages":
+    if named and (named not in chats or named.strip().casefold() == "messages"):
         return named_layout(columns, strings, media)
-    if named and named not in chats:
-        return Layout(named, passed_over=instruction or (chat if chat in chats else None))
-    if chat and (is_chat or chat in chats) and behaviour.has(LAYOUTS):
-        return _conversation(chat, _first(("system", "system_prompt"), strings), bool(media))
-    if instruction and is_chat and (len(strings) > 1 or has_nested_text) and behaviour.has(LAYOUTS):
-        return _instruction(instruction, strings, find_column("history", columns))
-    if len(strings) == 1 and has_nested_text and behaviour.has(LAYOUTS):
+
+    system = _first(_SYSTEM_NAMES, strings)
+    chat = named or _first(_CONVERSATION_NAMES, chats)
+    instruction = None if chat or not is_chat else _instruction(fields, system)
+    if not (chat or instruction):
+        questions = [name for name in chats if name.strip().casefold() not in _NOT_THE_QUESTION]
+        as_json = _first(_CONVERSATION_NAMES, strings) if is_chat else None
+        chat = as_json or (questions[0] if len(questions) == 1 else None)
+    if chat and behaviour.has(LAYOUTS):
+        return _conversation(chat, system, bool(media), may_be_plain=strings == [chat])
+    if instruction and (instruction.others or len(strings) > 1) and behaviour.has(LAYOUTS):
+        if set(nested) <= set(instruction.others):
+            return instruction
+        raise which_column(columns, strings)  # the instruction may be about that text
+    if len(strings) == 1 and nested and behaviour.has(LAYOUTS):
         raise which_column(columns, strings)  # the lone string may be only an id
     return named_layout(columns, strings, media)
 
 
-def _conversation(column: str, system: str | None, has_media: bool) -> Layout:
-    """Messages under any name, as ShareGPT has them. A cell that is plain text is one message."""
+def _conversation(column: str, system: str | None, has_media: bool, may_be_plain: bool) -> Layout:
+    """Messages under any name, as ShareGPT has them."""
 
     def messages(cells: Cells) -> list[Any]:
         cell = cells.get(column)
         if isinstance(cell, str) and not re.match(r"\s*\[\s*\{", cell):
+            if not may_be_plain:
+                raise RowError(
+                    f"{column!r} is not a list of messages; choose the prompt's columns with prompt.template"
+                )
             cell = [{"role": "user", "content": cell}]
         turns = parse_messages(cell, column)
         turns = list(map(_with_image_parts, turns)) if has_media else turns
         has_system = isinstance(turns[0], dict) and turns[0].get("role") == "system"
         return turns if has_system else [*_turn("system", cells, system), *turns]
 
-    return Layout(column, (system,) if system else (), messages)
+    return Layout(column, (system,) if system else (), messages, is_guessed=not may_be_plain)
 
 
 def _with_image_parts(message: Any) -> Any:
@@ -86,33 +110,44 @@ def _with_image_parts(message: Any) -> Any:
     return message | {"content": [{"type": "image"} if piece == "<image>" else {"text": piece} for piece in pieces]}
 
 
-def _instruction(column: str, strings: Sequence[str], history: str | None) -> Layout:
+def _instruction(fields: list[pa.Field], system: str | None) -> Layout | None:
     """An instruction and what it is about, as Alpaca and Dolly have them. The column of answers is not read."""
-    subject, system = _first(("input", "context"), strings), _first(("system", "system_prompt"), strings)
+    names = [field.name for field in fields]
+    if not (column := find_column("instruction", [field.name for field in fields if _is_string(field.type)])):
+        return None
+    subjects = [found for name in ("input", "context") if (found := find_column(name, names))]
+    history = find_column("history", names)
 
     def messages(cells: Cells) -> list[Any]:
         if not _turn("user", cells, column):
             raise RowError(f"{column!r} is null")
-        text = "\n\n".join(turn["content"] for name in (column, subject) for turn in _turn("user", cells, name))
-        return [*_turn("system", cells, system), *_exchanges(cells, history), {"role": "user", "content": text}]
+        text = "\n\n".join(turn["content"] for name in (column, *subjects) for turn in _turn("user", cells, name))
+        return [*_turn("system", cells, system), *_history(cells, history), {"role": "user", "content": text}]
 
-    return Layout(column, tuple(name for name in (subject, system, history) if name), messages)
+    return Layout(column, tuple(name for name in (*subjects, system, history) if name), messages, is_guessed=True)
 
 
 def _turn(role: str, cells: Cells, column: str | None) -> list[dict[str, str]]:
-    """The cell as a message, unless it is empty."""
+    """The cell as a message, unless it is empty. A list of texts becomes paragraphs."""
     cell = cells.get(column) if column else None
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        cell = "\n\n".join(cell)
+    if isinstance(cell, list | dict | bytes):
+        raise RowError(f"{column!r} is not text; say how to show it with prompt.template")
     return [] if cell is None or cell != cell or cell == "" else [{"role": role, "content": str(cell)}]
 
 
-def _exchanges(cells: Cells, column: str | None) -> list[dict[str, Any]]:
-    pairs = (cells.get(column) if column else None) or []
+def _history(cells: Cells, column: str | None) -> list[Any]:
+    """Earlier messages, or [question, answer] pairs."""
+    items = (cells.get(column) if column else None) or []
     with suppress(ValueError, RecursionError):
-        pairs = json.loads(pairs) if isinstance(pairs, str) else pairs
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise RowError(f"{column!r} should be a list of [question, answer] pairs")
-    roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+        items = json.loads(items) if isinstance(items, str) else items
+    if isinstance(items, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in items):
+        roles = ("user", "assistant")
+        return [{"role": role, "content": text} for pair in items for role, text in zip(roles, pair, strict=True)]
+    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        return parse_messages(items, str(column))
+    raise RowError(f"{column!r} is not earlier turns; choose the prompt's columns with prompt.template")
 
 
 def _first(names: Sequence[str], columns: Sequence[str]) -> str | None:

@@ -87,8 +87,8 @@ def _in_openai_form(message: Any) -> Any:
         next((key for key in keys if message.get(key) is not None), keys[0]) for keys in (SPEAKER_KEYS, TEXT_KEYS)
     )
     speaker, text = message.get(speaker_key), message.get(text_key)
-    if speaker_key == "role" and text_key == "content":  # its role may be one of the template's own
-        return message | {"role": _ROLES[speaker]} if speaker in ("human", "gpt") else message
+    if speaker_key == "role" and text_key == "content":  # its role may be the template's own, as GLM's is
+        return message if speaker == "observation" else message | {"role": _ROLES.get(str(speaker).casefold(), speaker)}
     if speaker == "function_call":
         with suppress(ValueError, TypeError, RecursionError):
             return {"role": "assistant", "tool_calls": [{"type": "function", "function": json.loads(text or "")}]}

@@ -86,6 +86,9 @@ def _checked(tool: Any, index: int) -> dict[str, Any]:
     function = tool["function"]
     if not isinstance(function, dict) or not re.fullmatch(NAME, str(function.get("name") or "")):
         raise ValueError(f"item {index} needs a name of letters, digits and _.:/-")
+    for key in ("input_schema", "inputSchema"):  # Anthropic's and MCP's names
+        if key in function and "parameters" not in function:
+            function = {"parameters" if name == key else name: value for name, value in function.items()}
     if isinstance(function.get("parameters"), str):
         function = function | {"parameters": json.loads(function["parameters"])}
     if not isinstance(function["name"], str) or not isinstance(function.get("parameters") or {}, dict):

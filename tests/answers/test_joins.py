@@ -88,6 +88,28 @@ def test_the_space_that_ends_a_prefill_is_written_with_the_next_word(run):
     assert (spaced["generated_text"], bare["generated_text"]) == ("Paris", " Paris")
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1"])  # the second trims a message
+def test_the_whitespace_that_ends_a_prefill_reaches_the_model(run_graph, tmp_path, caplog, name):
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    model = f"model={save_with_template(tmp_path / 'model', name, tokenizer)}"
+    after = {"_target_": "stages.score.Score", "inputs": ["a"], "follows": "a", "prompt": {"template": "Why?"}}
+    rows = [{"text": "a", "start": start} for start in ("Answer: ", "Answer:\n")]
+    for stage, option in (
+        ("classify.Classify", "classify.choices=[yes,no]"),
+        ("decode.Decode", "sampling.regex=yes|no"),
+    ):
+        nodes = {"a": {"_target_": f"stages.{stage}", "inputs": ["load"]}, "b": after}
+        for row in run_graph(rows, nodes, model, option, "prompt.prefill={{ start }}").table.to_pylist():
+            answer = row.get("a_choice") or row["a_generated_text"]
+            assert f"{row['start']}{answer}{tokenizer.eos_token}" in tokenizer.decode(row["b_prompt_token_ids"])
+    assert "no space between" not in caplog.text
+
+
+def test_a_label_that_would_be_glued_to_its_prefill_gets_a_warning(run, caplog):
+    run([{"text": "a"}], "dag=classify", "classify.choices=[yes,no]", "prompt.prefill=It is")
+    assert "no space between" in caplog.text
+
+
 def test_a_prefill_may_begin_the_json(run):
     schema = "sampling.json_schema=" + json.dumps(record(name=TEXT, ok=FLAG))
     rows = [{"text": "a", "start": start} for start in ('{"name": "Ann", "ok":', "Here: ", '{"nome"')]

@@ -29,6 +29,7 @@ AT_THE_ANSWER = {
     "qwen3": "assistant\n<think>\n\n</think>\n\n",
     "qwen3_5_think": "assistant\n<think>\n\n</think>\n\n",
     "deepseek_r1_distill": "<think>\n\n</think>\n\n",
+    "deepseek_r1_distill_v2": "\uff5c><think>\n\n</think>\n\n",
     "glm4moe": "<|assistant|>\n<think></think>\n",
     "gemma4": "<|turn>model\n",
     "gemma4_v10": "<|turn>model\n<|channel>thought\n<channel|>",
@@ -111,7 +112,7 @@ def test_with_thinking_off_there_is_an_answer_and_no_thought(ask, name):
     row = ask(name, "No.", "prompt.thinking=false")
     assert (row.get("reasoning"), row["generated_text"], row["error"]) == (None, "No.", None)
     row = ask(name, None, "prompt.thinking=false", "sampling.regex=yes|no")
-    assert (row.get("reasoning"), row["error"]) == (None, None) and row["generated_text"] in ("yes", "no")
+    assert (row.get("reasoning") or None, row["error"]) == (None, None) and row["generated_text"] in ("yes", "no")
 
 
 def test_with_no_switch_a_thought_that_the_model_opens_is_closed_at_once(ask):

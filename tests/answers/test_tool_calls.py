@@ -134,6 +134,39 @@ def test_a_bad_call_is_a_row_error_and_is_not_lost(templated, call, error):
     assert values["tool_calls"] or call in values["generated_text"]
 
 
+@pytest.mark.parametrize(
+    ("name", "reply", "error"),
+    [
+        ("gptoss", "<|channel|>analysis to=python code<|message|>{}", "'python', which is not a tool"),
+        ("gptoss", "<|channel|>final<|message|>Send it to=functions.clock", None),
+        ("llama3_1", '<|python_tag|>clock.call(at="noon")', "cannot be read"),
+        ("llama3_1", '{"name": "clock", "parameters": {}} Then I will see.', "cannot be read"),
+    ],
+)
+def test_what_is_a_call_and_what_is_an_answer(templated, name, reply, error):
+    values = Asking(templated(name), prompt={"tools": TOOLS}).saying(reply, "assistant")
+    assert error in values["error"] if error else (values["tool_calls"], values["error"]) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1", 1),
+        ({"enum": ["1", "null", 2]}, "1", "1"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "dict"}, "{'a': True}", {"a": True}),  # no JSON schema, and so not checked
+    ],
+)
+def test_bare_text_takes_the_type_that_its_schema_allows(templated, schema, text, value):
+    model = Asking(
+        templated("qwen3_coder"), prompt={"tools": [{"name": "f", "parameters": {"properties": {"a": schema}}}]}
+    )
+    values = model.saying(f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>")
+    assert calls_of(values) == [("f", {"a": value})]
+
+
 def test_a_call_cut_short_is_a_row_error(templated):
     values = asking(templated("qwen2_5"), max_tokens=9).saying('<tool_call>\n{"name": "clock"}')
     assert values["error"] == "decode: the tool call was cut short after 9 tokens: raise sampling.max_tokens"

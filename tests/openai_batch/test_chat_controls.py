@@ -125,3 +125,19 @@ def test_a_picture_in_a_response_is_seen_and_belongs_to_the_job(multimodal, tmp_
     Image.new("RGB", (8, 8), "blue").save(tmp_path / "a.png")
     with pytest.raises(Refusal, match="the media of row 0"):
         run_lines(multimodal("idefics3"), tmp_path, lines)
+
+
+def test_a_completion_still_has_its_thought_apart(templated, tmp_path):
+    checkpoint = templated("qwen3")
+    script = saying(checkpoint.tokenizer, "<think>Hm</think>\n\nHi"), "sampling.max_tokens=20"
+    (row,) = run_lines(checkpoint.folder, tmp_path, {"raw": completion()}, *script).table.to_pylist()
+    assert (row["reasoning"], row["generated_text"]) == ("Hm", "Hi")
+
+
+def test_a_line_overrides_the_jobs_thinking_and_keeps_its_tool_choice(templated, tmp_path):
+    checkpoint, job = templated("gptoss"), ("prompt.thinking=false", "sampling.max_tokens=200")
+    lines = {"effort": chat(reasoning_effort="medium", tool_choice="none", max_tokens=1), "tools": chat(tools=TOOLS)}
+    tools = 'prompt.tools=[{"name": "clock", "description": "Tell"}]', "prompt.tool_choice=required"
+    effort, called = run_lines(checkpoint.folder, tmp_path, lines, *job, *tools).table.to_pylist()
+    expected = checkpoint.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert (effort["num_input_tokens"], called["tool_calls"][0]["name"]) == (len(expected), "weather")

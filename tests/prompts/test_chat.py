@@ -153,6 +153,21 @@ def test_tools_come_from_a_file_or_from_a_column(run, templated, tmp_path):
         prompts(run, checkpoint, rows, kept)
 
 
+def test_a_tools_column_of_something_else_gets_a_warning(run, templated, caplog):
+    checkpoint = templated("qwen3")
+    assert prompts(run, checkpoint, [{"messages": QUESTION, "tools": ["hammer", "saw"]}]) == [reference(checkpoint)]
+    assert "not lists of functions" in caplog.text
+
+
+def test_a_required_call_needs_the_rows_tools_under_any_name_for_their_schema(run, templated):
+    tools = [{"name": "weather", "input_schema": {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}}]
+    rows = [{"messages": QUESTION, "tools": cell} for cell in (tools, None)]
+    settings = f"model={templated('qwen2_5').folder}", "prompt.tool_choice=required", "sampling.max_tokens=150"
+    called, without = run(rows, *settings).table.to_pylist()
+    assert called["tool_calls"] == [{"name": "weather", "arguments": '{"city": "Oslo"}'}]
+    assert "the row has no tools" in without["error"]
+
+
 def test_only_a_step_that_generates_can_be_made_to_call(run, templated):
     with pytest.raises(Refusal, match=r"prompt\.tool_choice is set, and no step"):
         prompts(run, templated("qwen3"), [{"messages": QUESTION, "tools": TOOLS}], "prompt.tool_choice=required")
@@ -161,7 +176,7 @@ def test_only_a_step_that_generates_can_be_made_to_call(run, templated):
 def test_a_template_without_tools_is_not_passed_over_in_silence(run, checkpoint, caplog):
     with pytest.raises(Refusal, match="no place for tools"):
         build(checkpoint, tools=TOOLS)
-    run([{"messages": QUESTION, "tools": TOOLS}] * 2)
+    assert run([{"messages": QUESTION, "tools": TOOLS}] * 2, "sampling.regex=a").metrics["rows_failed"] == 0
     assert caplog.text.count("does not see the column 'tools'") == 1
 
 

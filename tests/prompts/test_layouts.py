@@ -42,6 +42,10 @@ def prompt(run, dataset, *overrides):
             {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": "Sum up:", "input": "1 2"},
             [SYSTEM, *WHOLE],
         ),
+        ({"instruction": "Sum up:", "input": "1 2", "history": [HI, HELLO]}, WHOLE),
+        ({"instruction": "Hi", "input": 17, "context": ["a", "b"]}, [HI | {"content": "Hi\n\n17\n\na\n\nb"}]),
+        ({"conversation": "c0", "instruction": "Hi"}, [HI]),
+        ({"messages": [HI | {"role": "User"}, HELLO | {"role": "model"}, MORE]}, WHOLE),
         ({"review": "Hi", "scores": [1, 2]}, [HI]),
     ],
 )
@@ -53,6 +57,8 @@ def test_the_conversation_is_the_prompt(run, row, messages):
     "row",
     [
         {"id": "c0", "chosen": WHOLE, "rejected": WHOLE},
+        {"question": "And now?", "history": WHOLE},
+        {"name": "sums", "instruction": "Add", "instances": [{"input": "1 2"}]},
         {"id": "c0", "data": ["Hi", "Hello"]},
         {"id": "c0", "question": {"stem": "Hi"}},
     ],
@@ -70,9 +76,22 @@ def test_a_speaker_that_is_not_known_is_a_row_error(run):
     assert "from 'Ann'" in prompt(run, [{"id": "c0", "conversations": [{"from": "Ann", "value": "Hi"}]}])
 
 
+def test_a_string_that_only_has_a_conversations_name_is_a_row_error(run):
+    assert "'chat' is not a list of messages" in prompt(run, [{"chat": "support", "question": "Where?"}])
+
+
+def test_a_role_that_the_template_would_drop(run, templated):
+    model = f"model={templated('qwen3').folder}"
+    developer, system, critic = (
+        [{"messages": [SYSTEM | {"role": role}, HI]}] for role in ("developer", "system", "critic")
+    )
+    assert prompt(run, developer, model) == prompt(run, system, model)
+    assert "no place for a message with the role 'critic'" in prompt(run, critic, model)
+
+
 def test_a_note_says_when_a_text_column_wins_and_when_the_answer_is_in_the_prompt(run, caplog):
     run([{"instruction": "Hi", "output": "Hello", "text": "Hi. Hello"}])
-    assert "The prompt is the column 'text', and not 'instruction'" in caplog.text
+    assert "The prompt is made from 'text', and not from 'instruction'" in caplog.text
     run([{"id": "c0", "conversations": SHARED[:2]}] * 2)
     assert caplog.text.count("ends with the assistant's turn") == 1
 
