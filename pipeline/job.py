@@ -17,6 +17,7 @@ from pipeline.model_host import ModelHost, model_key
 from pipeline.model_step import ModelStep
 from pipeline.options import Options
 from pipeline.prompts.media_columns import FOLDER, MediaColumns
+from pipeline.prompts.thinking_notes import surprises
 from pipeline.report.metrics import Metrics
 from pipeline.tables.columns import ResultLayout, chunk_cells
 from pipeline.tables.dataset import Dataset
@@ -86,7 +87,7 @@ class Job:
             raise Refusal("The DAG has no model step.")
         for step in reversed(self.steps):
             step.open_prompts()
-            self.notes += step.chat.notes()
+            self.notes += surprises(step.chat)
         if not any(step.options.media.enabled for step in self.steps):  # so media would be lost on all of them
             dataset = self.dataset
             media = MediaColumns(self.options, dataset.schema.names, dataset.folder, dataset.is_media)

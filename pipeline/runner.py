@@ -23,6 +23,7 @@ from pipeline.job import Job
 from pipeline.model_host import ModelHost
 from pipeline.options import ExecutorOptions, Options
 from pipeline.prompts.speech import SpeechPrompts
+from pipeline.prompts.thinking_notes import forecast
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
@@ -158,7 +159,7 @@ def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
         console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
     for asking in job.steps:
         if asking.reply and not isinstance(asking.prompts, SpeechPrompts):  # it writes or chooses an answer
-            console.print((f"In {asking.name}: " if len(job.steps) > 1 else "") + asking.chat.forecast())
+            console.print((f"In {asking.name}: " if len(job.steps) > 1 else "") + forecast(asking.chat))
     with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
         show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
     return Result(None, job.metrics.summary(job.backends[0]), job.options.output.table_format)

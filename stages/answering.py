@@ -36,7 +36,6 @@ class Answering(Stage):
     runs_model = True
     takes_handles = True
     needs_logits = True
-    columns: Sequence[str] = ()  # the cells that `ask` reads
     failure: Sample = {}  # noqa: RUF012
 
     @classmethod
@@ -52,6 +51,11 @@ class Answering(Stage):
         match = Node(f"{node.name}.prefix_match", PrefixMatch, (tokenize.name,), {"sort": sort})
         prefill = Node(f"{node.name}.prefill", Prefill, (match.name,), {})
         return [tokenize, match, prefill, replace(node, inputs=(prefill.name,), settings={})]
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The cells that `ask` reads."""
+        return ()
 
     @abstractmethod
     def prepare(self) -> list[pa.Field]:

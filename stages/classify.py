@@ -45,7 +45,7 @@ class Classify(Answering):
         return [CHOICE, *[CHOICE_LOGPROBS] * self._is_exact]
 
     @property
-    def columns(self) -> Sequence[str]:  # type: ignore[override]
+    def columns(self) -> Sequence[str]:
         return self.step.prompts.settings_columns
 
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Replies:

@@ -60,7 +60,7 @@ class Decode(Answering):
         return [*filter(self._is_stored, self.generation.fields), *[LANGUAGE] * is_speech, DECODE_SECONDS]
 
     @property
-    def columns(self) -> Sequence[str]:  # type: ignore[override]
+    def columns(self) -> Sequence[str]:
         return [*self.generation.columns, *self.step.prompts.settings_columns]
 
     def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> Plan:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,7 +40,9 @@ class Respond(Decode):
 
     needs_logits = False  # the lines may all ask for embeddings
 
-    columns = COLUMNS
+    @property
+    def columns(self) -> Sequence[str]:
+        return COLUMNS
 
     def prepare(self) -> list[pa.Field]:
         self._refuse_what_cannot_apply()

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class Rules(NamedTuple):
+    """How one row's samples are constrained, ended and read."""
+
     ending: Ending
     constraint: Callable[[], Constraint] | None
     reading: Reading
@@ -52,10 +54,12 @@ class _Asked(NamedTuple):
     continues: bool  # the answer goes on from the prompt's text, and does not start a turn
     json_start: str
     lead: str  # whitespace that the model would write before its answer
-    heals: bool  # the prompt's last token is that whitespace
+    heals: bool  # token healing: the prompt's last token is that whitespace, and the model writes it again
 
 
 class Rulebook:
+    """Makes the `Rules` for each row of a model step."""
+
     def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, reads_calls: bool) -> None:
         """Raises `Refusal`."""
         self._checkpoint, self._chat, self._reads_calls = checkpoint, chat, reads_calls
@@ -80,13 +84,21 @@ class Rulebook:
         json_start, lead = "", " " if heals else self._lead(sampling, settings)
         if sampling.json_schema and settings.prefill.lstrip().startswith(("{", "[")):
             json_start, lead = settings.prefill.lstrip().removesuffix(" " if heals else ""), ""
-        return self._rules(
-            _Asked(
-                *(sampling.json_schema, sampling.regex, sampling.stop or (), sampling.ignore_eos),
-                *(sampling.skip_special_tokens, block, budget, settings.tools),
-                *(settings.is_raw or settings.continues, json_start, lead, heals),
-            )
+        asked = _Asked(
+            schema=sampling.json_schema,
+            regex=sampling.regex,
+            stops=sampling.stop or (),
+            ignore_eos=sampling.ignore_eos,
+            skip_special_tokens=sampling.skip_special_tokens,
+            block=block,
+            budget=budget,
+            tools=settings.tools,
+            continues=settings.is_raw or settings.continues,
+            json_start=json_start,
+            lead=lead,
+            heals=heals,
         )
+        return self._rules(asked)
 
     def _thinking(
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], is_constrained: bool

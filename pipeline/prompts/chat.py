@@ -39,6 +39,8 @@ class ChatSettings:
 
 
 class Chat:
+    """Turns a row's messages and settings into the text of its prompt."""
+
     def __init__(
         self,
         options: PromptOptions,
@@ -54,7 +56,8 @@ class Chat:
         self.is_raw = not options.chat
         self.template = ChatTemplate(checkpoint, options.chat_template)
         self.notices = Notices("the chat")
-        self._labels_follow = False
+        self.labels_follow = False
+        self.has_prefill = bool(options.prefill)
         self._before_answer = lru_cache(64)(lambda variables: self.template.before_answer(json.loads(variables)))
         for name in CHAT_OPTIONS:
             if self.is_raw and getattr(options, name) != getattr(PromptOptions(), name):
@@ -91,7 +94,7 @@ class Chat:
         could_think = not self.is_raw and (self.template.mentions_thoughts or self.template.switch)
         if could_think and not self.behaviour.has(LABELS_AFTER_THOUGHT):
             return
-        self._labels_follow = True
+        self.labels_follow = True
         if self.usual.thinking is None:
             self.usual = replace(self.usual, thinking=False)
 
@@ -133,9 +136,16 @@ class Chat:
                 self.notices.warn(f"{source} has {name!r:.60}, which the model's chat template never reads.{near}")
         return replace(settings, variables=merged, thinking=self._switched(variables, settings.thinking))
 
+    def variables(self, settings: ChatSettings) -> Variables:
+        """What the template is given, with its switch set."""
+        variables: Variables = {} if settings.variables == "{}" else json.loads(settings.variables)
+        return (
+            variables if settings.thinking is None else {**variables, **self.template.switch.get(settings.thinking, {})}
+        )
+
     def prompt(self, messages: list[Message], settings: ChatSettings, defuse: Callable[[Any], Any]) -> str:
         """`defuse` keeps the control tokens that the settings spell from acting. Raises `RowError`."""
-        variables, tools = self._variables(settings), defuse(settings.tools.listed) if settings.tools else None
+        variables, tools = self.variables(settings), defuse(settings.tools.listed) if settings.tools else None
         if messages[-1]["role"] == "assistant" and not settings.continues:
             self.notices.warn(
                 "a conversation ends with the assistant's turn, and the model sees that before it answers."
@@ -146,7 +156,7 @@ class Chat:
         if any("tool_calls" in message for message in messages):
             messages = with_arguments(messages, self._arguments_type)
         text = self.template.render(messages, variables and defuse(variables), tools, settings.continues)
-        if not settings.continues and (settings.thinking is False or self._labels_follow):
+        if not settings.continues and (settings.thinking is False or self.labels_follow):
             return text + self._skip_thought(text, settings)
         return text
 
@@ -161,43 +171,8 @@ class Chat:
         """The whitespace that the template puts before an answer, and so the model writes."""
         if settings.is_raw or settings.continues:
             return ""
-        lead: str = self._before_answer(json.dumps(self._variables(settings)))
+        lead: str = self._before_answer(json.dumps(self.variables(settings)))
         return lead if lead.isspace() else ""
-
-    def notes(self) -> list[str]:
-        """Where the job will not get the thinking that it asks for, or may expect."""
-        template, thinking = self.template, self.usual.thinking
-        if self.is_raw or thinking is False:
-            return []
-        if thinking and (self._labels_follow or self._options.prefill):
-            return [
-                "Thinking is on, but the model has no room for a thought before a label or a prefill. "
-                "To have it think and then choose, use sampling.regex."
-            ]
-        if thinking and not (template.thought_format or template.switch or template.shows_thoughts):
-            return ["Thinking is on, but this model has no thinking mode."]
-        if not template.thought_format and template.shows_thoughts and not self._labels_follow:
-            return ["This model's way of marking a thought is not known. Set prompt.thinking=false for answers alone."]
-        return []
-
-    def forecast(self) -> str:
-        """A sentence on whether the model will think."""
-        format, template, thinking = self.thought_format, self.template, self.usual.thinking
-        prompt = template.trial_prompt(self._variables(self.usual))
-        if self._labels_follow or self._options.prefill:
-            return "The model will not think: the prompt ends where its answer begins."
-        if thinking is False:
-            return "The model will not think: thinking is off."
-        if not (format or template.switch or template.shows_thoughts):
-            return "The model will not think: it has no thinking mode."
-        if self.is_raw:
-            return "The model will think only if the prompt leads it to, since prompt.chat=false."
-        is_open = format and (format.header or prompt.rstrip().endswith(format.opening.rstrip()))
-        if not is_open and not template.switch:
-            return "The model may think first, if it was trained to. prompt.thinking=false rules that out."
-        if not is_open and prompt == template.trial_prompt(self._variables(replace(self.usual, thinking=False))):
-            return "The model will not think: its template has thinking off. prompt.thinking=true turns it on."
-        return "The model will think before it answers. prompt.thinking=false turns that off."
 
     @cached_property
     def _encoder(self) -> PromptEncoder:
@@ -257,12 +232,6 @@ class Chat:
                     return is_on
         return otherwise
 
-    def _variables(self, settings: ChatSettings) -> Variables:
-        variables: Variables = {} if settings.variables == "{}" else json.loads(settings.variables)
-        return (
-            variables if settings.thinking is None else {**variables, **self.template.switch.get(settings.thinking, {})}
-        )
-
     def _skip_thought(self, prompt: str, settings: ChatSettings) -> str:
         """What takes `prompt` to where the answer begins."""
         format = self.thought_format
@@ -270,10 +239,10 @@ class Chat:
             written, rest = prompt.rpartition(opening)[2], format.empty.removeprefix(opening)
             return rest.removeprefix(written) if rest.startswith(written) else format.closing + format.to_answer
         if format and format.header:  # which would rule out a tool call, whose header is another
-            return format.header if self._labels_follow or not settings.tools else ""
-        if (before := self._before_answer(json.dumps(self._variables(settings)))).strip():
+            return format.header if self.labels_follow or not settings.tools else ""
+        if (before := self._before_answer(json.dumps(self.variables(settings)))).strip():
             return str(before)
-        if not format or not self._labels_follow:
+        if not format or not self.labels_follow:
             return ""
         template = self.template
         # Some templates leave the thought to the model, and mention it only to strip it from earlier turns.

@@ -1,0 +1,46 @@
+"""What the user is told about whether a model step will think."""
+
+from dataclasses import replace
+
+from pipeline.prompts.chat import Chat
+
+
+def forecast(chat: Chat) -> str:
+    """A sentence for a dry run."""
+    format, template = chat.thought_format, chat.template
+    if chat.labels_follow or chat.has_prefill:
+        return "The model will not think: the prompt ends where its answer begins."
+    if chat.usual.thinking is False:
+        return "The model will not think: thinking is off."
+    if not _has_thinking_mode(chat):
+        return "The model will not think: it has no thinking mode."
+    if chat.is_raw:
+        return "The model will think only if the prompt leads it to, since prompt.chat=false."
+    prompt = template.trial_prompt(chat.variables(chat.usual))
+    is_open = format and (format.header or prompt.rstrip().endswith(format.opening.rstrip()))
+    if not is_open and not template.switch:
+        return "The model may think first, if it was trained to. prompt.thinking=false rules that out."
+    if not is_open and prompt == template.trial_prompt(chat.variables(replace(chat.usual, thinking=False))):
+        return "The model will not think: its template has thinking off. prompt.thinking=true turns it on."
+    return "The model will think before it answers. prompt.thinking=false turns that off."
+
+
+def surprises(chat: Chat) -> list[str]:
+    """Notes for a job that will not get the thinking that it asks for, or whose thoughts will stay in its answers."""
+    template, thinking = chat.template, chat.usual.thinking
+    if chat.is_raw or thinking is False:
+        return []
+    if thinking and (chat.labels_follow or chat.has_prefill):
+        return [
+            "Thinking is on, but the model has no room for a thought before a label or a prefill. "
+            "To have it think and then choose, use sampling.regex."
+        ]
+    if thinking and not _has_thinking_mode(chat):
+        return ["Thinking is on, but this model has no thinking mode."]
+    if not template.thought_format and template.shows_thoughts:
+        return ["This model's way of marking a thought is not known. Set prompt.thinking=false for answers alone."]
+    return []
+
+
+def _has_thinking_mode(chat: Chat) -> bool:
+    return bool(chat.template.thought_format or chat.template.switch or chat.template.shows_thoughts)
