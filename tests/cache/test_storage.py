@@ -121,6 +121,7 @@ def test_c4_a_full_disk_is_a_warning_unless_the_job_is_to_publish(run, store, ca
         run(asking("?"), f"cache.storage={store}", "dag=prefill")
 
 
+@pytest.mark.slow
 def test_c4_two_jobs_share_a_store_that_is_too_small(run, tiny, store, write_rows, tmp_path):
     rows = [{"text": f"{at % 23} is a passage. " * 9 + str(at)} for at in range(120)]
     bounded = f"cache.storage={store}", "cache.storage_size=1500KB", "cache.device_size=400KB", "hardware.threads=1"

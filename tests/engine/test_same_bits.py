@@ -152,7 +152,7 @@ def test_a_sliding_window(tmp_path):
     assert bits(generate(open_engine(path), sorted(PROMPTS[:30]))) == cold(path, sorted(PROMPTS[:30]))
 
 
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("precision", ["full", pytest.param("int8", marks=pytest.mark.slow)])
 def test_a_real_model(precision):
     prompts = sorted(random_tokens(300, 0) + prompt[60:] for prompt in PROMPTS[:6])
     groups = {"model": {"precision": precision}}

@@ -34,6 +34,7 @@ def test_help_opens_with_examples_and_imports_nothing_heavy():
     assert not any(name in done.stderr for name in (b"torch", b"pyarrow", b"hydra"))
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     done = launch(f"output.path={tmp_path}")
     assert (done.returncode, f"Table: {tmp_path}/data.parquet" in done.stdout) == (0, True)
@@ -64,7 +65,7 @@ def test_a_dry_run(arguments, write_rows, tmp_path):
     assert (done.returncode, (tmp_path / "result").exists()) == (0, False)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(arguments, write_rows, tmp_path, number):
     arguments += [f"dataset={write_rows([{'text': str(i)} for i in range(50_000)])}", "sampling.max_tokens=60"]
     extra = ["output.overwrite=true"] * (number == signal.SIGTERM)

@@ -9,6 +9,7 @@ from pipeline.tables.result_folder import ResultFolder
 from tests.support.jobs import start_job
 
 
+@pytest.mark.slow
 def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(run, tiny, write_rows, tmp_path):
     rows = write_rows([{"text": str(at)} for at in range(20_000)])
     job = [f"model={tiny}", "hardware=cpu", f"output.path={tmp_path}/out", "sampling.max_tokens=99"]

@@ -55,10 +55,10 @@ def most_held(monkeypatch):
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize(("rows", "samples"), [(30, 20), (1, 600)])
 def test_memory_stays_within_the_windows(run_graph, most_held, graph, rows, samples):
-    """The table has 150 MiB of these cells."""
+    """The table has 150 MiB of these cells. Behind a stalled writer, the windows and buffers hold up to 106."""
     dataset = [{"text": str(number), "cell": f"{number:0{MIB // 4}}"} for number in range(rows)]
     result = run_graph(dataset, GRAPHS[graph](samples), SMALL_WINDOW)
-    assert most_held() < 96 * MIB
+    assert most_held() < 128 * MIB
     table = result.table
     assert table["cell"] == pa.chunked_array([row["cell"]] * samples for row in dataset)
     assert table["sample_index"].to_pylist() == [*range(samples)] * rows

@@ -4,6 +4,7 @@ import time
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pytest
 
 from pipeline.dag.stage import Stage
 from pipeline.tables.result_folder import ResultFolder
@@ -21,6 +22,7 @@ class SlowFirstRow(Stage):
         yield from held
 
 
+@pytest.mark.slow
 def test_memory_levels_off_with_a_slow_first_row_and_a_slow_writer(run, write_rows, monkeypatch):
     held, write_part = [], ResultFolder.write_part
 

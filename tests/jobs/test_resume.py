@@ -67,6 +67,7 @@ def test_no_row_is_computed_twice_whatever_the_speed_settings(run, again, stop_a
     assert not list((folder / "journal").iterdir())
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments(run, tiny, write_rows, tmp_path):
     """PREFOLD_KILLS sets how many times. The journal is written far more often than usual, to be hit in the act."""
     rng, rows = random.Random(0), [*ROWS, *ROWS, *ROWS, *ROWS]

@@ -63,6 +63,7 @@ def test_preemption(run, multimodal):
     assert bits(result) == bits(run(*job, *COLD))
 
 
+@pytest.mark.slow
 def test_red_blue_red_and_then_two_thousand_others(run, multimodal):
     red, blue = (encoded(Image.new("RGB", (8, 8), colour)) for colour in ("red", "blue"))
     images = [red, blue, red, *(encoded(picture(seed, (8, 8))) for seed in range(2000))]

@@ -34,7 +34,8 @@ def disc(colour, size=(320, 240), left=60):
     return image
 
 
-@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [False, True])
 def test_smolvlm(run, split):
     size = (1000, 240) if split else (320, 240)  # a row of four tiles
     contents = [[disc(colour, size), "What colour is the circle?"] for colour in ("red", "blue")]
@@ -70,6 +71,7 @@ def test_whisper_detects_the_language_and_transcribes(run):
     assert differ(*rows)
 
 
+@pytest.mark.slow
 def test_whisper_hears_the_whole_of_any_length(run):
     words = ["morning", "weather", "country", "computer", "family"]
     sentences = [spoken(f"This sentence is about the {word}.") for word in words]

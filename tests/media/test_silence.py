@@ -60,7 +60,8 @@ def test_silent_stretches_are_not_encoded_and_a_silent_row_is_empty(run, multimo
     assert silent == [{"generated_text": "", "finish_reason": "stop", "spoken_language": None, "error": None}] * 2
 
 
-@pytest.mark.parametrize("model", ["whisper_tiny", pytest.param("whisper_base", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["whisper_tiny", "whisper_base"])
 def test_whisper_writes_the_words_and_no_others(run, model):
     speech, minute = spoken("Please come to the market."), hiss(60, 0)
     recordings = [
