@@ -8,9 +8,9 @@ word, and BPE may spell `listing"` as `l`, `isting`, `"` but `listing":` as `lis
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from itertools import takewhile
 
 from pipeline.answers.vocabulary import Vocabulary
+from pipeline.prompts.prompt_encoder import shared_length
 
 
 class ForcedRuns:
@@ -30,7 +30,7 @@ class ForcedRuns:
         if not texts:
             return len(tokens)
         spellings = [self._vocabulary.encode(text.decode(errors="ignore")) for text in (forced, *texts)]
-        shared = [place[0] for place in takewhile(lambda place: len(set(place)) == 1, zip(*spellings, strict=False))]
+        shared = spellings[0][: shared_length(*spellings)]
         safe, count = len(self._vocabulary.spell(shared)), len(tokens)
         while spelled > safe:
             count -= 1

@@ -6,7 +6,14 @@ Closing only narrows a schema, so every answer is still valid under the original
 
 from typing import Any
 
-from pipeline.answers.schema_keywords import DEFINED, LISTED_SCHEMAS, NAMED_SCHEMAS, ONE_SCHEMA, Schema, definition_name
+from pipeline.answers.schema_keywords import (
+    DEFINED,
+    NAMED_SCHEMAS,
+    ONE_SCHEMA,
+    Schema,
+    definition_name,
+    with_subschemas,
+)
 
 _OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 _OF_CONTENT = {*ONE_SCHEMA, *NAMED_SCHEMAS, *_OF_OTHER_KEYS, "prefixItems", "required"}
@@ -22,16 +29,11 @@ def closed_schema(plain: dict[str, Any]) -> dict[str, Any]:
 def _closed(schema: Schema) -> Schema:
     if not schema or _is_intersection(schema):
         return schema
-    closed = dict(schema)
-    for key, value in schema.items():
-        if key in ONE_SCHEMA:
-            closed[key] = _closed(value)
-        elif key in LISTED_SCHEMAS:
-            closed[key] = [_closed(subschema) for subschema in value]
-        elif key in NAMED_SCHEMAS and "patternProperties" not in schema:  # a key may fall under both
-            closed[key] = {name: _closed(subschema) for name, subschema in value.items()}
-        elif key == "$ref":
-            closed[key] = f"{DEFINED}{definition_name(schema)}-closed"
+    closed = with_subschemas(schema, _closed)
+    if "patternProperties" in schema:  # a key may fall under both, so these stay open
+        closed |= {key: schema[key] for key in NAMED_SCHEMAS if key in schema}
+    if "$ref" in schema:
+        closed["$ref"] = f"{DEFINED}{definition_name(schema)}-closed"
     if listed := schema.get("properties"):
         closed.setdefault("type", "object")
         if _OF_OTHER_KEYS.isdisjoint(schema) and all(name in listed for name in schema.get("required", ())):
