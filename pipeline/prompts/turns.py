@@ -27,7 +27,12 @@ class Turns:
         self._end = self._end_of_turn(checkpoint, chat)
         self._after = lru_cache(REMEMBERED_ENDINGS)(self._replies_after)
         question = [chat.template.message("user", "?")]
-        self.usual_prompt = self._encoder.bare("?" if chat.is_raw else chat.prompt(question, chat.usual, lambda it: it))
+        try:
+            self.usual_prompt = self._encoder.bare(
+                "?" if chat.is_raw else chat.prompt(question, chat.usual, lambda it: it)
+            )
+        except RowError as error:
+            raise Refusal(f"Cannot lay out a prompt: {error}") from None
 
     def replies(self, prompt: Sequence[int], lead: str = "") -> Replies:
         """Each text as it is tokenised when joined to the prompt, with the tokens that end the turn."""

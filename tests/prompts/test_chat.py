@@ -254,3 +254,9 @@ def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
 def test_refusals(run, templated, overrides, message):
     with pytest.raises(Refusal, match=message):
         run([{"text": "a"}], f"model={templated('qwen3').folder}", *overrides)
+
+
+def test_variables_that_the_template_refuses_stop_a_classify_job_with_its_reason(run, templated):
+    settings = f"model={templated('mistral_large_4').folder}", "prompt.chat_template_kwargs={reasoning_effort:most}"
+    with pytest.raises(Refusal, match="reasoning_effort must be one of"):
+        run([{"text": "a"}], *settings, "dag=classify", "classify.choices=[a,b]")
