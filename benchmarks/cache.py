@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.workloads import SCRATCH, WORDS, Workload, argument_parser, chosen_workloads, count
 from pipeline.config.validate import validate
-from pipeline.engine.assemble import open_model
+from pipeline.engine.model_loader import open_model
 
 Metrics = dict[str, Any]
 

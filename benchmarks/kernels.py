@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 import prefold_native as native
 
-from pipeline.machine import usable_cores
+from pipeline.core.machine import usable_cores
 
 # The hidden size, the MLP's size, and the width of queries, keys and values together.
 MODELS = {"135M": (576, 1536, 960), "1B": (2048, 8192, 3072), "8B": (4096, 14336, 6144)}

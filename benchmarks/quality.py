@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import pipeline
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
-from pipeline.backends.cpu import CpuBackend
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.backends.cpu.backend import CpuBackend
+from pipeline.core.options import ModelOptions, Options, PromptOptions
+from pipeline.core.step import Step, TokenOutput
 from pipeline.models.decoder import Decoder
-from pipeline.options import ModelOptions, Options, PromptOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.step import Choice, Step
 
 PRECISIONS = ("full", "int16", "int8", "int4")
 
@@ -39,7 +39,7 @@ class Reference:
 
 
 class RecordingBackend(CpuBackend):
-    def choose(self, x: Any, head: Any, norm: Any, step: Step) -> list[Choice]:
+    def choose(self, x: Any, head: Any, norm: Any, step: Step) -> list[TokenOutput]:
         self.logprobs = torch.from_numpy(self.linear(x, head, norm)).log_softmax(-1)
         return []
 
@@ -57,7 +57,9 @@ class Replayer:
         tokens = array("i", prompt + answer[:-1])
         places = array("i", range(len(tokens)))
         starts, one_page = array("i", [0] * len(tokens)), array("i", [0])
-        self._model.run(Step(self._length, tokens, places, places, starts, one_page, outputs=places[len(prompt) - 1 :]))
+        self._model.run(
+            Step(self._length, tokens, places, places, starts, one_page, logits_indexes=places[len(prompt) - 1 :])
+        )
         return self._backend.logprobs
 
 

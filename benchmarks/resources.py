@@ -6,9 +6,9 @@ import prefold_native as native
 
 from benchmarks.kernels import rate, reading
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
-from pipeline.machine import usable_cores
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.core.machine import usable_cores
+from pipeline.core.options import ModelOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 
 POOL_BYTES = 256 * 2**20
 

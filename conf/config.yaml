@@ -1,4 +1,4 @@
-# The default of every option is in pipeline/options.py, and docs/options.md explains them.
+# The default of every option is in pipeline/core/options.py, and docs/options.md explains them.
 defaults:
   - prefold_defaults
   - hardware: auto

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipeline.kept_engine import KeptEngine
-    from pipeline.runner import Result
+    from pipeline.app.kept_engine import KeptEngine
+    from pipeline.app.runner import Result
 
 # The imports are inside the functions, because `--help` passes through this file and they take seconds.
 
@@ -21,13 +21,13 @@ def run(
     a Hugging Face dataset. Its cells may hold PIL images. `config_dir` has your own config groups and stages.
     """
     started_at = time.perf_counter()
-    from pipeline.from_python import listed, run_quietly
+    from pipeline.app.python_api import listed, run_quietly
 
     return run_quietly(dataset, listed(overrides), config_dir, started_at)
 
 
 def open_engine(overrides: Iterable[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> "KeptEngine":
     """An engine that keeps its model and cache from one `run` to the next, and can take new weights between them."""
-    from pipeline.kept_engine import KeptEngine
+    from pipeline.app.kept_engine import KeptEngine
 
     return KeptEngine(overrides, config_dir)

@@ -1,7 +1,7 @@
 import sys
 
-from pipeline.cli import main
-from pipeline.streams import survive_write_errors
+from pipeline.app.cli import main
+from pipeline.core.streams import survive_write_errors
 
 if __name__ == "__main__":
     survive_write_errors()

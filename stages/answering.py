@@ -12,8 +12,8 @@ from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage, upstream
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
-from pipeline.job import Job
-from pipeline.models.heads import fault_in_config
+from pipeline.models.loading.heads import fault_in_config
+from pipeline.plan.job import Job
 from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
 from stages.prefill import Prefill

@@ -5,12 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.choices import check_are_labels
 from pipeline.engine.engine import Answer, trie_tokens
 from pipeline.errors import Refusal, RowError
-from pipeline.model_step import Reply
+from pipeline.plan.task import Reply
 from pipeline.prompts.built import Cells
 from pipeline.prompts.turns import REMEMBERED_ENDINGS, Replies, Turns
+from pipeline.tasks.choices import check_are_labels
 from stages.answering import Answering, Sample
 
 CHOICE = pa.field("choice", pa.string())

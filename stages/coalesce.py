@@ -3,7 +3,7 @@ import pyarrow.compute as pc
 
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
+from pipeline.plan.job import Job
 from pipeline.tables.columns import with_columns
 
 

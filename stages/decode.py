@@ -5,19 +5,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.generation import REASONING, TOOL_CALLS, Generation, Plan
-from pipeline.compatibility import CALLS_COLUMN, JSON_WHITESPACE
+from pipeline.core.compatibility import CALLS_COLUMN, JSON_WHITESPACE
+from pipeline.core.options import PromptOptions, SamplingOptions
 from pipeline.dag.graph import Graph, Node
 from pipeline.engine.assemble import check_speculation
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal
-from pipeline.job import Job
-from pipeline.model_step import Reply
 from pipeline.openai.requests import is_request_file
-from pipeline.options import PromptOptions, SamplingOptions
+from pipeline.plan.job import Job
+from pipeline.plan.task import Reply
 from pipeline.prompts.built import Cells
 from pipeline.prompts.chat import CHAT_OPTIONS
 from pipeline.prompts.thought_formats import THINK
+from pipeline.tasks.generation import REASONING, TOOL_CALLS, Generation, Plan
 from stages.answering import Answering, Sample
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
@@ -68,7 +68,7 @@ class Decode(Answering):
         plan = self.generation.plan(row, prompt.values.to_numpy(), settings=step.prompts.settings(row))
         if plan.amended_prompt:
             engine.amend(handle, plan.amended_prompt)
-        engine.generate(handle, plan.sampling, plan.ending, key, plan.steering, bool(step.follows))
+        engine.generate(handle, plan.sampling, plan.ending, key, plan.constraints, bool(step.follows))
         return plan
 
     def read(self, answer: Answer, asked: Plan) -> list[Sample]:

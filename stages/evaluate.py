@@ -4,11 +4,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.gold import is_correct, label, scores
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, suggestion
 from pipeline.prompts.column_names import find_column
 from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
+from pipeline.tasks.gold import is_correct, label, scores
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 

@@ -5,9 +5,9 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
-from pipeline.job import Job
+from pipeline.plan.job import Job
+from pipeline.results.resume_state import Span
 from pipeline.tables.columns import row_field, scratch
-from pipeline.tables.earlier import Span
 
 ROW_OVERHEAD_BYTES = 256
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.

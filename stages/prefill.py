@@ -8,8 +8,8 @@ import pyarrow as pa
 from pipeline.dag.graph import Graph, Node
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
 from pipeline.media.item import from_cell
+from pipeline.plan.job import Job
 from pipeline.tables.columns import scratch, with_columns
 
 ROWS_AT_ONCE = 256

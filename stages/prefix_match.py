@@ -4,8 +4,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.dag.stage import Batches, Stage
-from pipeline.job import Job
 from pipeline.media.item import from_cell
+from pipeline.plan.job import Job
 from pipeline.tables.columns import scratch, with_columns
 from pipeline.tables.reorder import Window, Windows
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.cache.tiers import TieredCache
+from pipeline.cache.tiers.tiered_radix import TieredCache
 from pipeline.dag.stage import Batches
 from pipeline.engine.engine import Answer
 from pipeline.errors import BrokenRun, Refusal

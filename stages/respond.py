@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.answers.generation import Plan
+from pipeline.core.options import SamplingOptions
 from pipeline.dag.graph import Graph, is_a
 from pipeline.engine.engine import Answer
 from pipeline.errors import Refusal, RowError
@@ -13,8 +13,8 @@ from pipeline.openai.keys import EMBEDDINGS, RESPONSES
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.settings import Adjustment, adjustment_of, chat_settings_of, in_terms_of, sampling_of
-from pipeline.options import SamplingOptions
 from pipeline.prompts.chat import ChatSettings
+from pipeline.tasks.generation import Plan
 from stages.answering import Sample
 from stages.decode import Decode
 from stages.embed import EMBEDDING
@@ -75,7 +75,7 @@ class Respond(Decode):
                 noise_key = f"{self.name}/0" if "seed" in line.body else f"{self.name}/{line.custom_id}/{index}"
                 if amended := plans[index].amended_prompt:
                     engine.amend(each, amended)
-                engine.generate(each, plans[index].sampling, plans[index].ending, noise_key, plans[index].steering)
+                engine.generate(each, plans[index].sampling, plans[index].ending, noise_key, plans[index].constraints)
             else:
                 engine.embed(each, step.options.embed.pooling)
         return asked

@@ -3,7 +3,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.cache.store_folder import StoreFolder
+from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.errors import Refusal
 from stages.prefill import Prefill
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline import machine
 from pipeline.config.steps import CHAT_CONTROLS, GROUPS, step_options
+from pipeline.core import machine
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.job import Job
 from pipeline.media.item import PLACED_TYPE, from_cell, to_cell
-from pipeline.model_step import ModelStep
+from pipeline.plan.job import Job
+from pipeline.plan.task import Task
 from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.follow_up import HISTORY
 from pipeline.prompts.media_columns import FOLDER
@@ -68,7 +68,7 @@ class Tokenize(Stage):
                 for start in range(0, len(whole), MEDIA_ROWS_AT_ONCE):
                     yield self._with_prompts(whole.slice(start, MEDIA_ROWS_AT_ONCE), threads.map)
 
-    def _open_step(self, columns: list[str]) -> ModelStep:
+    def _open_step(self, columns: list[str]) -> Task:
         job, settings = self.job, self._settings
         groups = {name: settings[name] for name in GROUPS if name in settings}
         options, follows = step_options(job.options, self._node, groups), self._followed()
@@ -84,9 +84,9 @@ class Tokenize(Stage):
         if job.options.media.enabled and not options.media.enabled:
             options = replace(options, dataset=replace(options.dataset, media=None))
         prefix = str(settings.get("prefix", ""))
-        return ModelStep(self._node, options, host, job.dataset, columns, prefix, follows)
+        return Task(self._node, options, host, job.dataset, columns, prefix, follows)
 
-    def _followed(self) -> ModelStep | None:
+    def _followed(self) -> Task | None:
         if (name := self._settings.get("follows")) is None:
             return None
         answering = {each.name: each.step for each in self.before if each.runs_model and each.answer}
@@ -140,7 +140,7 @@ class Tokenize(Stage):
         return with_columns(batch, self.adds, self.step.values(values))
 
 
-def _histories(batch: pa.RecordBatch, step: ModelStep) -> list[Built | None]:
+def _histories(batch: pa.RecordBatch, step: Task) -> list[Built | None]:
     """None for a row that `step` did not answer."""
     assert step.reply
     prompts, replies = batch[step.column("input_ids")].to_pylist(), batch[step.reply.column].to_pylist()

@@ -6,12 +6,12 @@ from operator import itemgetter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.answers.gold import label
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
+from pipeline.plan.job import Job
 from pipeline.tables.columns import AnswerColumn, with_columns
 from pipeline.tables.repeats import repeated
+from pipeline.tasks.gold import label
 
 
 class Vote(Stage):

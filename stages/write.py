@@ -6,15 +6,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from pipeline.core.options import EvaluateOptions
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import BrokenRun, Refusal
-from pipeline.job import Job
 from pipeline.openai.bodies import Bodies
 from pipeline.openai.responses import Kind, Responses
-from pipeline.options import EvaluateOptions
+from pipeline.plan.job import Job
+from pipeline.results.writer import ResultWriter
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.writer import ResultWriter
 from stages.decode import Decode
 from stages.embed import Embed
 from stages.evaluate import Evaluate

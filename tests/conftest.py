@@ -9,8 +9,8 @@ import torch
 from hypothesis import settings
 
 import pipeline
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.core.options import ModelOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import save_tiny
 from tests.support.hardware import EVERYWHERE, using
 from tests.support.templates import save_with_template

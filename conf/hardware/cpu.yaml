@@ -1,2 +1,2 @@
-# The defaults in pipeline/options.py are this group's.
+# The defaults in pipeline/core/options.py are this group's.
 backend: cpu

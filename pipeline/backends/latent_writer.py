@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from pipeline import machine
+from pipeline.core import machine
 
 Buffer = Tensor | NDArray[Any]
 

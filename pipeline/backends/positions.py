@@ -1,13 +1,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.step import Step
+from pipeline.core.step import Step
 
 
 def positions_by_axis(step: Step) -> NDArray[np.int32]:
     """[tokens, 3]"""
     positions = np.array(step.positions, np.int32)[:, None].repeat(3, 1)
-    for at, axes in step.axes:
+    for at, axes in step.mrope_positions:
         positions[at : at + len(axes)] = axes
     return positions
 
@@ -15,6 +15,6 @@ def positions_by_axis(step: Step) -> NDArray[np.int32]:
 def last_keys(step: Step) -> NDArray[np.int32]:
     """The last position that each token sees: its own, unless it lies in a span with two-way attention."""
     last = np.array(step.positions, np.int32)
-    for at, count in step.two_way:
+    for at, count in step.bidirectional:
         last[at : at + count] = last[at + count - 1]
     return last

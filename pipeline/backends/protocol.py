@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pipeline.step import Outcome, Rows, Step
+from pipeline.core.step import KvRows, PendingOutputs, Step
 
 # Each backend has its own types for these. A model hands them back, and may add activations and slice their rows.
 Activations = Any
@@ -55,14 +55,14 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Rotary:
+class Rope:
     frequencies: tuple[float, ...]
     scale: float = 1.0
     axes: tuple[int, ...] = ()  # for each frequency, the axis of the position that it turns by
 
 
 @dataclass(frozen=True)
-class Routing:
+class MoeRouting:
     """A token goes to the experts with the best scores, weighted by those: the softmax or the sigmoid of its logits."""
 
     per_token: int
@@ -100,7 +100,7 @@ class Backend(Protocol):
     has_own_memory: bool  # apart from the host's
     memory_bound_rows: int  # up to about this many, a decoding step takes as long as reading the weights
     reads_quantised: bool
-    runs_ahead: bool  # whether it takes a step while the one before is running
+    overlap_scheduling: bool  # whether it takes a step while the one before is running
 
     def active(self) -> AbstractContextManager[None]:
         """Weights are loaded and steps are run inside this. It raises `MemoryError` for a full device."""
@@ -143,23 +143,23 @@ class Backend(Protocol):
 
     def slot_bytes(self, attention: Attention) -> int: ...
 
-    def cache_budget(self, rehearse: Callable[[], None]) -> int:
-        """The bytes that the cache may take, with the weights already loaded. `rehearse` runs the largest steps."""
+    def cache_budget(self, run_profile: Callable[[], None]) -> int:
+        """The bytes that the cache may take, with the weights already loaded. `profile_run` runs the largest steps."""
 
     def layer_cache(self, attention: Attention, slots: int) -> LayerCache: ...
 
-    def take_rows(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+    def read_kv(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         """Copy slots out, as they are after the steps so far. The function waits for them, in any thread."""
 
-    def stage_rows(self, rows: Rows) -> Any:
-        """In any thread: bring rows to the device, for `put_rows`."""
+    def stage_kv(self, rows: KvRows) -> Any:
+        """In any thread: bring rows to the device, for `load_kv`."""
 
-    def put_rows(self, cache: LayerCache, batch: Batch, staged: Any) -> None:
+    def load_kv(self, cache: LayerCache, batch: Batch, staged: Any) -> None:
         """Into the step's `loaded` slots."""
 
-    def batch(self, step: Step, rotary: Rotary) -> Batch: ...
+    def batch(self, step: Step, rotary: Rope) -> Batch: ...
 
-    def turned(self, batch: Batch, step: Step, rotary: Rotary) -> Batch:
+    def turned(self, batch: Batch, step: Step, rotary: Rope) -> Batch:
         """For the `write_cache` of a layer with frequencies of its own."""
 
     def embed(self, table: Table, batch: Batch) -> Activations: ...
@@ -179,7 +179,7 @@ class Backend(Protocol):
 
     def scale_rows(self, x: Activations, factors: NDArray[np.float32]) -> Activations: ...
 
-    def mix(self, x: Activations, logits: Activations, routing: Routing, experts: Experts) -> Activations:
+    def mix(self, x: Activations, logits: Activations, routing: MoeRouting, experts: Experts) -> Activations:
         """For each row, the weighted sum of the experts that `logits` send it to."""
 
     def indexes(self, rows: Sequence[int]) -> Any:
@@ -211,7 +211,7 @@ class Backend(Protocol):
     def choose(self, x: Activations, head: Matrix | None, norm: Norm | None, step: Step) -> Chosen:
         """Without a head, `x` is the logits."""
 
-    def submit(self, batch: Batch, chosen: Chosen | None, states: Activations | None = None) -> Outcome:
+    def submit(self, batch: Batch, chosen: Chosen | None, states: Activations | None = None) -> PendingOutputs:
         """End the step, without waiting for it. `chosen` and `states` are None if it asks for none."""
 
     def kernel_seconds(self) -> dict[str, float]: ...

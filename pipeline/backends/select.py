@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pipeline.backends import hardware
 from pipeline.backends.protocol import Attention, Backend
+from pipeline.core.options import Options
 from pipeline.errors import Refusal
-from pipeline.options import Options
 
 _GPU_DEFAULTS = {"hardware.instruction_set": [None], "hardware.threads": [None]}
 _NOT_TORCH = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
@@ -62,7 +62,7 @@ def open_backend(options: Options, layers: Sequence[Attention]) -> Backend:
 
         return MlxBackend(options)
     try:
-        from pipeline.backends.cpu import CpuBackend
+        from pipeline.backends.cpu.backend import CpuBackend
     except ModuleNotFoundError as error:
         raise Refusal(f"The native kernels are not built ({error}). Run `make setup` or `pip install .`.") from None
     return CpuBackend(options)

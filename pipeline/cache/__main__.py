@@ -2,11 +2,11 @@
 
 import sys
 
-from pipeline.cache.store_folder import File, StoreFolder
+from pipeline.cache.tiers.store_folder import File, StoreFolder
+from pipeline.core.options import parse_size
+from pipeline.core.streams import ArgumentParser, survive_write_errors
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
-from pipeline.options import parse_size
 from pipeline.quoting import escaped
-from pipeline.streams import ArgumentParser, survive_write_errors
 
 
 def size(text: str) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pipeline.cache.plan import EvictionOrder, Plan
 from pipeline.cache.pool import PagePool
-from pipeline.step import Rows, Step
+from pipeline.core.step import KvRows, Step
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -26,7 +26,7 @@ class Below(NamedTuple):
     """What the lower tiers have beyond a match on the device: the host's part, and then storage's."""
 
     host_slots: "array[int]" = array("i")
-    stored: Sequence[list[Rows]] = ()
+    stored: Sequence[list[KvRows]] = ()
 
     @property
     def stored_tokens(self) -> int:

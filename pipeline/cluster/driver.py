@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.cluster.crew import Crew
-from pipeline.cluster.parcels import cut, pack, unpack
+from pipeline.cluster.shards import cut, pack, unpack
 from pipeline.cluster.split import Split
+from pipeline.cluster.worker_pool import Crew
 from pipeline.dag.executor import POLL_SECONDS
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import BrokenRun, Refusal, WorkersLost
-from pipeline.job import Job
+from pipeline.plan.job import Job
 from pipeline.tables.reorder import Windows
 
 PARCEL_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each parcel

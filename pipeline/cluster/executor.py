@@ -8,17 +8,17 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from pipeline import machine
 from pipeline.cluster.connection import Cluster, connected
-from pipeline.cluster.crew import Crew
 from pipeline.cluster.driver import Remote
+from pipeline.cluster.resource_plan import plan_staff
 from pipeline.cluster.split import split
-from pipeline.cluster.staffing import plan_staff
 from pipeline.cluster.worker import Brief
+from pipeline.cluster.worker_pool import Crew
+from pipeline.core import machine
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
+from pipeline.plan.job import Job
 
 
 class RayExecutor:

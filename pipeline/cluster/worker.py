@@ -14,18 +14,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline import machine
-from pipeline.cluster.parcels import in_pieces, pack, unpack
+from pipeline.cluster.shards import in_pieces, pack, unpack
+from pipeline.core import machine
+from pipeline.core.options import Options
 from pipeline.dag.build import plan_stages
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
-from pipeline.options import Options
+from pipeline.inputs.dataset import Dataset
+from pipeline.plan.job import Job
 from pipeline.report.metrics import Metrics
-from pipeline.tables.dataset import Dataset
-from pipeline.tables.identity import Identity
+from pipeline.results.identity import Identity
 
 MOST_WARNINGS = 20
 

@@ -22,8 +22,8 @@ from yaml import YAMLError
 from pipeline.backends.hardware import detect
 from pipeline.config.arguments import Argument
 from pipeline.config.validate import check_key, validate
+from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line, suggestion
-from pipeline.options import Options
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when installed, and beside it in a checkout.

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from pipeline.config.validate import validate
+from pipeline.core.options import Options
 from pipeline.errors import Refusal
-from pipeline.options import Options
 
 GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
 # The prompt options that say how the model is spoken to, and not what it is asked.

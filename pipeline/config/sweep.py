@@ -9,11 +9,11 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from pipeline import machine
 from pipeline.config.arguments import LAUNCHER_KEYS, Argument
 from pipeline.config.compose import Composition
+from pipeline.core import machine
+from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
-from pipeline.options import Options
 
 MOST_JOBS = 10_000
 

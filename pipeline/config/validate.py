@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from pipeline.core.options import Options
 from pipeline.errors import Refusal, suggestion
-from pipeline.options import Options
 
 _ADAPTER = TypeAdapter(Options)
 

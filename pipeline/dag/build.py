@@ -4,12 +4,12 @@ import inspect
 
 import pyarrow as pa
 
-from pipeline.answers.processors import source_hash
 from pipeline.dag.function import FunctionStage
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Stage
 from pipeline.errors import Refusal
-from pipeline.job import Job
+from pipeline.plan.job import Job
+from pipeline.tasks.processors import source_hash
 
 
 def plan_stages(graph: Graph, job: Job, is_whole: bool = True) -> list[Stage]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, first_line, suggestion
-from pipeline.job import Job
+from pipeline.plan.job import Job
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.template import Condition
 from pipeline.tables.columns import cell_names, cells, with_columns

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from pipeline.dag.graph import Graph, Node
 from pipeline.errors import Refusal
-from pipeline.job import Job
-from pipeline.model_step import ModelStep
+from pipeline.plan.job import Job
+from pipeline.plan.task import Task
 
 Batches = Iterator[pa.RecordBatch]
 
@@ -57,7 +57,7 @@ class Stage(ABC):
         return frozenset(upstream(self.inputs))
 
     @cached_property
-    def step(self) -> ModelStep:
+    def step(self) -> Task:
         """That of the nearest tokenize node upstream."""
         stage = self
         while "step" not in vars(stage):

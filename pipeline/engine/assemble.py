@@ -3,30 +3,26 @@
 import logging
 from dataclasses import dataclass, replace
 
-from pipeline import machine
 from pipeline.backends.protocol import Backend
-from pipeline.backends.select import check_hardware, open_backend
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixCache
-from pipeline.engine import ranks, rehearsal
+from pipeline.core import machine
+from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
+from pipeline.engine import profile_run
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_drafter import ModelDrafter
+from pipeline.engine.model_loader import load_model, open_model
 from pipeline.engine.scheduler import Scheduler
-from pipeline.engine.speculation import NgramDrafter, Speculator
-from pipeline.engine.tiering import check_tiers, open_cache
+from pipeline.engine.speculative.model_drafter import ModelDrafter
+from pipeline.engine.speculative.speculator import NgramDrafter, Speculator
+from pipeline.engine.tiering import open_cache
 from pipeline.engine.transcriber import Transcriber
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
-from pipeline.models import footprint, heads
-from pipeline.models.adapted_decoder import AdaptedDecoder
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.models.decoder import Decoder
 from pipeline.models.encoder import Encoder
+from pipeline.models.loading import footprint, heads
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
-from pipeline.models.shard import divided
-from pipeline.models.speech_decoder import SpeechDecoder
-from pipeline.options import CacheOptions, ModelOptions, Options, SpeculationOptions
 
 # Sorted rows seldom return to an old prefix, so a larger pool would only fill with pages that nobody reads.
 AMPLE_POOL_TOKENS = 2**18
@@ -53,30 +49,6 @@ class Loaded:
         self.model = self.encoder = self.cache = None
 
 
-def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Backend]:
-    """Refuses what cannot run, before any weight is fetched."""
-    check_hardware(options)
-    checkpoint = Checkpoint(options.model, options.media, option)
-    backend = backend_for(checkpoint, options)
-    if checkpoint.architecture.quantised:
-        if not backend.reads_quantised:
-            raise Refusal(f"{checkpoint.name} is quantised by MLX. Use hardware=metal or mlx, or the original model.")
-        if options.model.precision != "full":
-            raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
-    if (sound := checkpoint.architecture.sound_positions) % options.cache.page_size:
-        raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {sound} positions of its sound.")
-    check_tiers(options.cache, backend.has_own_memory)
-    return checkpoint, backend
-
-
-def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
-    architecture, count = checkpoint.architecture, options.hardware.tensor_parallel
-    if count == 1:
-        return open_backend(options, architecture.layers)
-    ranks.check_ranks(options, architecture)
-    return open_backend(ranks.of_rank(options, 0), divided(architecture, count).layers)
-
-
 def assemble_engine(
     checkpoint: Checkpoint,
     backend: Backend,
@@ -93,7 +65,7 @@ def assemble_engine(
     size = machine.in_units(footprint.loaded_bytes(checkpoint, backend, options.model.precision, bool(loader)))
     mend = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
-        model = loaded.model = loaded.model or _load(checkpoint, backend, options)
+        model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
         options = _without_pages(checkpoint, options, model.not_paged) if model.not_paged else options
         if family and loader:
             loaded.encoder = loaded.encoder or Encoder(family, checkpoint.weights, backend)
@@ -108,24 +80,9 @@ def assemble_engine(
         raise Refusal(mend) from None
     scheduler = Scheduler(loaded.cache, options.scheduler, embedder, speculator, in_waves=bool(model.not_paged))
     if family and family.speech:
-        return Transcriber(model, scheduler, backend.runs_ahead, family.speech, architecture.vocabulary_size)
+        return Transcriber(model, scheduler, backend.overlap_scheduling, family.speech, architecture.vocabulary_size)
     # transformers' modules need real token ids, and cannot take them from the step before.
-    return Engine(model, scheduler, backend.runs_ahead and not architecture.is_general)
-
-
-def _load(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
-    architecture, weights = checkpoint.architecture, checkpoint.weights
-    if architecture.is_general:  # these imports take seconds
-        from pipeline.models.general.modules import Modules
-        from pipeline.models.general.routes import open_general
-
-        return open_general(architecture, Modules(checkpoint.config, weights, checkpoint.trusts_code), backend)
-    if options.hardware.tensor_parallel > 1:
-        if options.model.is_adapted:  # by one step of the DAG
-            ranks.check_ranks(options, architecture)
-        return ranks.Leader(architecture, weights, backend, options)
-    kind = SpeechDecoder if architecture.sound_positions else AdaptedDecoder if options.model.is_adapted else Decoder
-    return kind(architecture, weights, backend)
+    return Engine(model, scheduler, backend.overlap_scheduling and not architecture.is_general)
 
 
 def _without_pages(checkpoint: Checkpoint, options: Options, reason: str) -> Options:
@@ -179,9 +136,9 @@ def _open_speculator(checkpoint: Checkpoint, backend: Backend, options: Options,
 def _size_pool(model: PagedModel, options: Options, models: int) -> PagePool:
     architecture, page_size = model.architecture, options.cache.page_size
 
-    def rehearse() -> None:
-        steps = rehearsal.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
-        model.rehearse(steps, rehearsal.PAGES * page_size)
+    def run_profile() -> None:
+        steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
+        model.profile_run(steps, profile_run.PAGES * page_size)
 
     token_bytes = sum(model.row_bytes)
     if options.cache.device_size:
@@ -189,7 +146,7 @@ def _size_pool(model: PagedModel, options: Options, models: int) -> PagePool:
     else:
         ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * options.scheduler.max_running, architecture.context_length)
         with model.backend.active():
-            tokens = min(model.backend.cache_budget(rehearse) // models // token_bytes, ample)
+            tokens = min(model.backend.cache_budget(run_profile) // models // token_bytes, ample)
     if tokens < page_size:
         raise Refusal(
             f"The cache has no room for one page of {page_size * token_bytes} bytes. "

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pipeline.core.step import SamplingMetadata, TokenOutput
 from pipeline.engine.request import NOT_FINITE, Prompt, Request
-from pipeline.step import Choice, Draw
 
 Choices = tuple[tuple[int, ...], ...]
 
@@ -80,8 +80,8 @@ class Branch(Request):
         self.lasting = 0 if index else row.prompt_length
         row.open_branches += 1
 
-    def draw(self, position: int) -> Draw:
-        return Draw.reading([*self._nodes[position - self.prompt_length].children])
+    def draw(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata.for_logprobs([*self._nodes[position - self.prompt_length].children])
 
     def scheduled(self) -> Request | None:
         row, following = self._row, self._index + 1
@@ -89,7 +89,7 @@ class Branch(Request):
             row.cached_tokens, row.admitted_at = self.cached_tokens, self.admitted_at
         return Branch(row, following) if following < len(row.trie.limbs) and not row.error else None
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: TokenOutput) -> None:
         if choice.token < 0:
             self._sound = False
         else:
@@ -120,10 +120,10 @@ class Walk(Request):
         super().__init__(prompt)
         self._descend(trie.root, [])
 
-    def draw(self, position: int) -> Draw:
-        return Draw.reading([*self._fork.children])
+    def draw(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata.for_logprobs([*self._fork.children])
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: TokenOutput) -> None:
         del self.awaited[0]
         self.first_token_at = self.first_token_at or time.perf_counter()
         if choice.token < 0:

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from pipeline import machine
 from pipeline.backends.protocol import Activations
+from pipeline.core import machine
+from pipeline.core.lru_cache import LruCache
+from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
-from pipeline.media.memo import Memo
 from pipeline.models.encoder import Encoder
 from pipeline.models.families.family import Family, Inputs
-from pipeline.step import Axes, Placed
 
 MOST_THREADS = 8
 
@@ -22,17 +22,17 @@ class MediaEmbedder:
     def __init__(self, family: Family, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
         self.encoded = 0
         self.seconds = 0.0
-        self.two_way = family.two_way
+        self.bidirectional = family.bidirectional
         self._family = family
         self._encoder = encoder
         self._prepare = partial(family.prepare, loader=loader)
-        self._cache: Memo[Activations] = Memo(cache_size, lambda rows: rows.nbytes)
+        self._cache: LruCache[Activations] = LruCache(cache_size, lambda rows: rows.nbytes)
         self._thread_count = min(machine.usable_cores(), MOST_THREADS)
         self._threads = ThreadPoolExecutor(self._thread_count, "media")
         self._ahead: dict[int, Future[list[Inputs]]] = {}
 
-    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None:
-        return self._family.axes(length, media)
+    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition] | None:
+        return self._family.mrope_positions(length, media)
 
     def expect(self, items: Iterable[Item]) -> None:
         """Decode the first few of the items that come next. Any other that was decoded is forgotten."""

@@ -8,15 +8,15 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Literal, Protocol
 
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder, PendingOutputs, Step
 from pipeline.engine.choices import Branch, Choices, Choosing, Trie, Walk
 from pipeline.engine.choices import trie_tokens as trie_tokens
+from pipeline.engine.constrained_request import ConstrainedRequest
+from pipeline.engine.constraints import UNCONSTRAINED, Constraints
 from pipeline.engine.readings import LastState, MeanState, Scoring, Trail
-from pipeline.engine.request import Ending, Masks, Prompt, Request
+from pipeline.engine.request import Masks, Prompt, Request, StopConditions
 from pipeline.engine.scheduler import Scheduler
-from pipeline.engine.steered import Steered
-from pipeline.engine.steering import UNSTEERED, Steering
-from pipeline.options import SamplingOptions
-from pipeline.step import Outcome, Placed, Step
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MOST_BORROWERS = 2**14
@@ -26,7 +26,7 @@ MOST_COPIED_TOKENS = 2**22
 
 
 class Model(Protocol):
-    def run(self, step: Step) -> Outcome: ...
+    def run(self, step: Step) -> PendingOutputs: ...
 
     def close(self) -> None: ...
 
@@ -50,16 +50,16 @@ class _Question:
 
 
 class Engine:
-    def __init__(self, model: Model, scheduler: Scheduler, runs_ahead: bool = False) -> None:
-        """With `runs_ahead`, each step is planned and handed over while the one before it is running."""
+    def __init__(self, model: Model, scheduler: Scheduler, overlap_scheduling: bool = False) -> None:
+        """With `overlap_scheduling`, each step is planned and handed over while the one before it is running."""
         self.model = model
         self.scheduler = scheduler
         self.steps = 0
         self.prefill_tokens = 0
         self.prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self.chosen_tokens = 0
-        self._runs_ahead = runs_ahead
-        self._in_flight: deque[Outcome] = deque()
+        self._overlap_scheduling = overlap_scheduling
+        self._in_flight: deque[PendingOutputs] = deque()
         self._handles = count()
         self._borrowers = 0
         self._copied_tokens = 0
@@ -95,7 +95,7 @@ class Engine:
             "draft_tokens_accepted": speculator.accepted if speculator else 0,
         }
 
-    def submit(self, tokens: Sequence[int], media: Sequence[Placed] = (), adapter: object = None) -> int:
+    def submit(self, tokens: Sequence[int], media: Sequence[MediaPlaceholder] = (), adapter: object = None) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
         if not tokens:
             raise ValueError("a prompt needs at least one token")
@@ -107,16 +107,16 @@ class Engine:
         self,
         handle: int,
         sampling: SamplingOptions,
-        ending: Ending,
+        ending: StopConditions,
         noise_key: str = "",
-        steering: Steering = UNSTEERED,
+        constraints: Constraints = UNCONSTRAINED,
         first: bool = False,
     ) -> None:
         """Ask for `sampling.n` continuations. A later `step` returns them together.
 
         With `first`, this and the other questions go to the front of the queue.
         """
-        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), steering, first)
+        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), constraints, first)
 
     def choose(self, handle: int, choices: Choices, first: bool = False) -> None:
         """Ask for the summed logprobs of each choice, in the order given."""
@@ -172,7 +172,7 @@ class Engine:
             self._in_flight.append(self.model.run(step))
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
-        if len(self._in_flight) > (1 if self._runs_ahead and step.tokens else 0):
+        if len(self._in_flight) > (1 if self._overlap_scheduling and step.tokens else 0):
             self.chosen_tokens += self.scheduler.update(self._in_flight.popleft()())
         self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
 
@@ -193,22 +193,22 @@ class Engine:
         handle: int,
         prompt: Prompt,
         sampling: SamplingOptions,
-        ending: Ending,
+        ending: StopConditions,
         noise_key: str,
         masks: Masks,
-        steering: Steering,
+        constraints: Constraints,
         first: bool,
     ) -> None:
-        question = self._open(handle, prompt, None if sampling.temperature else (sampling, ending, masks, steering))
+        question = self._open(handle, prompt, None if sampling.temperature else (sampling, ending, masks, constraints))
         if not question:
             return
-        kind = Request if steering == UNSTEERED else Steered
+        kind = Request if constraints == UNCONSTRAINED else ConstrainedRequest
         queued_at, question.unfinished = time.perf_counter(), sampling.n
 
         def start(indexes: range) -> None:
             keys = (f"{noise_key}/{index}" for index in indexes)
             samples = [kind(prompt, sampling, ending, key, masks, queued_at=queued_at) for key in keys]
-            self._start_samples(question, samples, steering, first)
+            self._start_samples(question, samples, constraints, first)
 
         if sampling.n == 1:
             start(range(1))
@@ -227,12 +227,14 @@ class Engine:
         while self._deferred and (self._copied_tokens < MOST_COPIED_TOKENS or len(self._questions) < enough):
             self._deferred.popleft()()
 
-    def _start_samples(self, question: _Question, samples: list[Request], steering: Steering, first: bool) -> None:
+    def _start_samples(
+        self, question: _Question, samples: list[Request], constraints: Constraints, first: bool
+    ) -> None:
         self._expect(question, samples)
         leaders: dict[Hashable, Request] = {}
         for sample in samples:
-            if isinstance(sample, Steered):
-                sample.start(steering)
+            if isinstance(sample, ConstrainedRequest):
+                sample.start(constraints)
             leader = leaders.setdefault(sample if sample.finish_reason else tuple(sample.generated), sample)
             if leader is sample:
                 self.scheduler.add(sample, first)
@@ -263,7 +265,7 @@ class Engine:
 
     def _expect(self, question: _Question, samples: list[Request]) -> None:
         embedder, prompt = self.scheduler.embedder, samples[0].prompt
-        axes = embedder.axes(len(prompt.tokens), prompt.media) if embedder and prompt.media else None
+        axes = embedder.mrope_positions(len(prompt.tokens), prompt.media) if embedder and prompt.media else None
         question.samples += samples
         self._copied_tokens += sum(sample.prompt_length for sample in samples)
         for sample in samples:

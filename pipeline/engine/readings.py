@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.cache.radix import shared_length
+from pipeline.core.step import SamplingMetadata, TokenOutput
 from pipeline.engine.request import NOT_FINITE, Prompt, Request
-from pipeline.step import Choice, Draw
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Reading(Request, ABC):
     def scheduled(self) -> None:
         self._trail.keys, self._trail.results = self.keys, self._results
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: TokenOutput) -> None:
         if self._lender is not None:
             self._results += self._lender[: self._heard]
             self._lender = None
@@ -60,7 +60,7 @@ class Reading(Request, ABC):
         """How many results are the same for prompts that share this many tokens."""
 
     @abstractmethod
-    def _result(self, choice: Choice) -> Any: ...
+    def _result(self, choice: TokenOutput) -> Any: ...
 
     @abstractmethod
     def _values(self) -> list[float]: ...
@@ -80,13 +80,13 @@ class Scoring(Reading):
     def length(self) -> int:
         return self.prompt_length - 1
 
-    def draw(self, position: int) -> Draw:
-        return Draw.reading([self.tokens[position + 1]])
+    def draw(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata.for_logprobs([self.tokens[position + 1]])
 
     def _borrowable(self, shared: int) -> int:
         return max(shared - 1, 0)
 
-    def _result(self, choice: Choice) -> Any:
+    def _result(self, choice: TokenOutput) -> Any:
         return choice.values[0]
 
     def _values(self) -> list[float]:
@@ -101,7 +101,7 @@ class MeanState(Reading):
     def _borrowable(self, shared: int) -> int:
         return shared
 
-    def _result(self, choice: Choice) -> Any:
+    def _result(self, choice: TokenOutput) -> Any:
         return choice.values + (self._results[-1] if self._results else 0)
 
     def _values(self) -> list[float]:
@@ -112,7 +112,7 @@ class LastState(Request):
     generates = False
     wants_states = True
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: TokenOutput) -> None:
         if choice.token < 0:
             self.fail(NOT_FINITE)
         else:

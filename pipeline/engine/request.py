@@ -6,28 +6,28 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from pipeline.cache.radix import Node
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder, MRopePosition, SamplingMetadata, TokenOutput
 from pipeline.engine.repetition import LoopWatch
-from pipeline.options import SamplingOptions
-from pipeline.step import Axes, Choice, Draw, Placed
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
 
 
 class Prompt(NamedTuple):
     tokens: tuple[int, ...]
-    media: tuple[Placed, ...] = ()
+    media: tuple[MediaPlaceholder, ...] = ()
     adapter: Any = None  # with a `mixed_into`, by which the cache tells its positions from any other's
 
 
 class Masks(NamedTuple):
-    """The tokens that a request may choose first, and later, as in `Draw.allowed`."""
+    """The tokens that a request may choose first, and later, as in `SamplingMetadata.allowed`."""
 
     first: bytes = b""
     later: bytes = b""
 
 
 @dataclass(frozen=True)
-class Ending:
+class StopConditions:
     """What ends a sample before `max_tokens`."""
 
     context_length: int
@@ -35,7 +35,7 @@ class Ending:
     reached_stop: Callable[[list[int]], bool] | None = None
 
 
-_GREEDY, _NO_ENDING = SamplingOptions(max_tokens=2**31 - 1), Ending(2**31)
+_GREEDY, _NO_ENDING = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
 
 
 @dataclass(eq=False)
@@ -51,10 +51,10 @@ class Request:
 
     prompt: Prompt
     sampling: SamplingOptions = _GREEDY
-    ending: Ending = _NO_ENDING
+    ending: StopConditions = _NO_ENDING
     noise_key: str = ""
     masks: Masks = field(default_factory=Masks)
-    axes: list[Axes] | None = None  # of the prompt's tokens
+    axes: list[MRopePosition] | None = None  # of the prompt's tokens
     # Further samples with the same tokens. Up to their first choice, they read this request's logits.
     forks: list["Request"] = field(default_factory=list)
 
@@ -69,7 +69,7 @@ class Request:
 
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the items that it has yet to compute
 
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[TokenOutput] = field(default_factory=list)
     values: list[float] | None = None
     picked: int | None = None
     cached_tokens: int | None = None
@@ -91,7 +91,7 @@ class Request:
         self._limit = min(self.prompt_length + sampling.max_tokens, self.ending.context_length)
         self._loop_watch = LoopWatch() if sampling.stop_repetition else None
         self._draw_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
-        self._draw: Draw | None = None
+        self._draw: SamplingMetadata | None = None
         # What the cache knows each position by: its token, or its item.
         self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
@@ -131,17 +131,17 @@ class Request:
         """Told once it has finished. Returns the request that the caller knows, if that has finished too."""
         return self
 
-    def axes_of(self, start: int, end: int) -> list[Axes]:
+    def mrope_positions_of(self, start: int, end: int) -> list[MRopePosition]:
         """Later tokens go on from the prompt's largest position."""
         assert self.axes
         shift = max(self.axes[-1]) + 1 - len(self.axes)
         return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, len(self.axes)), end)]
 
-    def draw(self, position: int) -> Draw:
+    def draw(self, position: int) -> SamplingMetadata:
         if self._draw and not self._draw_varies:
             return self._draw
         sampling = self.sampling
-        self._draw = Draw(
+        self._draw = SamplingMetadata(
             sampling.temperature,
             sampling.top_k or 0,
             sampling.top_p,
@@ -154,7 +154,7 @@ class Request:
         )
         return self._draw
 
-    def accept(self, choice: Choice) -> None:
+    def accept(self, choice: TokenOutput) -> None:
         """Take the result of its oldest output in flight."""
         del self.awaited[0]
         self.first_token_at = self.first_token_at or time.perf_counter()
@@ -187,7 +187,7 @@ class Request:
         if self.keys is not self.tokens:
             self.keys.append(token)
 
-    def _append(self, choice: Choice) -> str | None:
+    def _append(self, choice: TokenOutput) -> str | None:
         """Returns the reason to finish, if this token gives one."""
         token, ending = choice.token, self.ending
         self._extend(token)

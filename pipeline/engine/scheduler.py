@@ -8,20 +8,20 @@ from itertools import chain, islice
 from typing import Any, Protocol
 
 from pipeline.cache.radix import RadixCache
+from pipeline.core.options import SchedulerOptions
+from pipeline.core.step import MediaPlaceholder, MRopePosition, Step, TokenOutput
 from pipeline.engine.request import Request
-from pipeline.engine.speculation import Speculator
+from pipeline.engine.speculative.speculator import Speculator
 from pipeline.engine.step_builder import StepBuilder
 from pipeline.errors import RowError
-from pipeline.options import SchedulerOptions
-from pipeline.step import Axes, Choice, Placed, Step
 
 
 class Embedder(Protocol):
     encoded: int
     seconds: float
-    two_way: bool
+    bidirectional: bool
 
-    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None: ...
+    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition] | None: ...
 
     def expect(self, items: Iterable[Any]) -> None: ...
 
@@ -112,7 +112,7 @@ class Scheduler:
             self._in_flight.append(builder)
         return step
 
-    def update(self, choices: list[Choice]) -> int:
+    def update(self, choices: list[TokenOutput]) -> int:
         """Take the results of the oldest step in flight, and return how many of them chose a token."""
         unseated = []  # new forks, and requests that were preempted meanwhile
         chosen = 0
@@ -173,7 +173,7 @@ class Scheduler:
 
     def _has_room(self, step: Step) -> bool:
         has_seat = len(self.running) < self.options.max_running
-        return has_seat and self._budget(step) > 0 and len(step.loaded) < self.cache.most_loaded
+        return has_seat and self._budget(step) > 0 and len(step.load_slots) < self.cache.most_loaded
 
     def _dequeue(self) -> Request:
         request = self.waiting.popleft()
@@ -238,7 +238,7 @@ class Scheduler:
         start, length, step = request.computed, request.length, builder.step
         end = length if self.in_waves else min(length, start + self._budget(step))
         if self.embedder and request.embeddings:
-            end = builder.add_embeddings(request, end, self.embedder.two_way)
+            end = builder.add_embeddings(request, end, self.embedder.bidirectional)
             if end >= request.prompt_length:
                 request.embeddings = {}
         builder.add_tokens(request, end)

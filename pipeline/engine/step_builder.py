@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from pipeline.core.step import InputEmbeddings, Step
 from pipeline.engine.request import Request
-from pipeline.step import Embedded, Step
 
 
 class StepBuilder:
@@ -17,7 +17,7 @@ class StepBuilder:
         """The request behind each of the step's results."""
         return chain(self._for_outputs, self._for_states)
 
-    def add_embeddings(self, request: Request, end: int, two_way: bool) -> int:
+    def add_embeddings(self, request: Request, end: int, bidirectional: bool) -> int:
         """Before the tokens that they replace. Returns `end`, or a later one that splits no span of two-way attention.
 
         A match may end inside such a span: the cached part was computed with all of it in sight.
@@ -26,13 +26,13 @@ class StepBuilder:
         for item, runs in request.prompt.media:
             row = 0
             for first, length in runs:
-                if two_way and first < end < first + length:
+                if bidirectional and first < end < first + length:
                     end = min(first + length, request.length)
                 low, high = max(first, start), min(first + length, end)
                 if low < high:
                     at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
-                    step.embeddings.append(Embedded(at, rows, row + low - first, row + high - first))
-                    step.two_way += [(at, high - low)] if two_way else []
+                    step.embeddings.append(InputEmbeddings(at, rows, row + low - first, row + high - first))
+                    step.bidirectional += [(at, high - low)] if bidirectional else []
                 row += length
         return end
 
@@ -74,7 +74,7 @@ class StepBuilder:
     def _begin(self, request: Request, end: int) -> None:
         step, start, at = self.step, request.computed, len(self.step.tokens)
         if request.axes:
-            step.axes.append((at, request.axes_of(start, end)))
+            step.mrope_positions.append((at, request.mrope_positions_of(start, end)))
         if request.prompt.adapter:
             step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
         request.computed = end
@@ -84,12 +84,12 @@ class StepBuilder:
         step, request.wanted = self.step, position + 1
         if request.wants_states:
             self._for_states.append(request)
-            step.states.append(at)
+            step.state_indexes.append(at)
             return
         self._for_outputs.append(request)
-        step.draws.append(request.draw(position))
+        step.sampling.append(request.draw(position))
         if request.generates and position + 1 >= len(request.tokens):
-            request.awaited.append(~len(step.outputs))
-        step.outputs.append(at)
+            request.awaited.append(~len(step.logits_indexes))
+        step.logits_indexes.append(at)
         if request.sampling.logprobs is not None:
             step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)

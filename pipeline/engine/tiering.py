@@ -2,17 +2,17 @@
 
 import json
 
-from pipeline import machine
-from pipeline.cache.controller import Controller, HostPool
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import NoReuseCache, RadixCache
-from pipeline.cache.store import Store
-from pipeline.cache.store_folder import StoreFolder
-from pipeline.cache.tiers import LOADED_BYTES, TieredCache
+from pipeline.cache.tiers.controller import Controller, HostPool
+from pipeline.cache.tiers.store import Store
+from pipeline.cache.tiers.store_folder import StoreFolder
+from pipeline.cache.tiers.tiered_radix import LOADED_BYTES, TieredCache
+from pipeline.core import machine
+from pipeline.core.options import CacheOptions, Options
 from pipeline.errors import Refusal
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
-from pipeline.options import CacheOptions, Options
 
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
 HOST_TO_DEVICE = 4

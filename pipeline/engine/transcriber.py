@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder
+from pipeline.engine.constraints import UNCONSTRAINED, Constraints
 from pipeline.engine.engine import Answer, Engine, Model
-from pipeline.engine.request import Ending, Masks, Prompt, Request
+from pipeline.engine.request import Masks, Prompt, Request, StopConditions
 from pipeline.engine.scheduler import Scheduler
-from pipeline.engine.steering import UNSTEERED, Steering
 from pipeline.models.families.family import Speech
-from pipeline.options import SamplingOptions
-from pipeline.step import Placed
 
 # A recording may open with noise, so its language comes from the first stretch this loud, against the loudest.
 QUIET = 0.25
@@ -21,17 +21,19 @@ class _Row:
     handle: int
     prompt: Prompt  # those of all its stretches, joined
     sampling: SamplingOptions
-    ending: Ending
+    ending: StopConditions
     noise_key: str
-    steering: Steering
+    constraints: Constraints
     language: str | None
     detection: Request | None = None
     stretches: dict[int, Answer] = field(default_factory=dict)
 
 
 class Transcriber(Engine):
-    def __init__(self, model: Model, scheduler: Scheduler, runs_ahead: bool, speech: Speech, vocabulary: int) -> None:
-        super().__init__(model, scheduler, runs_ahead)
+    def __init__(
+        self, model: Model, scheduler: Scheduler, overlap_scheduling: bool, speech: Speech, vocabulary: int
+    ) -> None:
+        super().__init__(model, scheduler, overlap_scheduling)
         self._speech = speech
         self._rows: dict[int, tuple[_Row, int | None]] = {}  # by a request's handle: its row, and its stretch
 
@@ -47,22 +49,22 @@ class Transcriber(Engine):
         self,
         handle: int,
         sampling: SamplingOptions,
-        ending: Ending,
+        ending: StopConditions,
         noise_key: str = "",
-        steering: Steering = UNSTEERED,
+        constraints: Constraints = UNCONSTRAINED,
         first: bool = False,
     ) -> None:
-        row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, steering, self._speech.language)
+        row = _Row(handle, self._prompts.pop(handle), sampling, ending, noise_key, constraints, self._speech.language)
         if ending.end_tokens and all(item.is_silent for item, _ in row.prompt.media):  # its transcript ends at once
             prompt, masks = _stretch(row, 0, self._speech.prompt), self._only(ending.end_tokens)
-            self._generate(self._handle(row, 0), prompt, sampling, ending, noise_key, masks, UNSTEERED, first)
+            self._generate(self._handle(row, 0), prompt, sampling, ending, noise_key, masks, UNCONSTRAINED, first)
         elif row.language:
             self._transcribe(row, self._speech.prompt, first)
         else:
             levels = [item.loudness for item, _ in row.prompt.media]
             heard = next(index for index, level in enumerate(levels) if level >= max(levels) * QUIET)
             prompt, greedy = _stretch(row, heard, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
-            self._generate(self._handle(row, None), prompt, greedy, ending, "", self._languages, UNSTEERED, first)
+            self._generate(self._handle(row, None), prompt, greedy, ending, "", self._languages, UNCONSTRAINED, first)
 
     def step(self) -> list[Answer]:
         answers = []
@@ -85,7 +87,7 @@ class Transcriber(Engine):
         for index in reversed(stretches) if first else stretches:
             handle, prompt = self._handle(row, index), _stretch(row, index, tokens)
             noise_key = f"{row.noise_key}/{index}"
-            self._generate(handle, prompt, row.sampling, row.ending, noise_key, self._words, row.steering, first)
+            self._generate(handle, prompt, row.sampling, row.ending, noise_key, self._words, row.constraints, first)
 
     def _handle(self, row: _Row, stretch: int | None) -> int:
         handle = next(self._handles)
@@ -95,7 +97,7 @@ class Transcriber(Engine):
 
 def _stretch(row: _Row, index: int, tokens: tuple[int, ...]) -> Prompt:
     item, ((start, length),) = row.prompt.media[index]
-    return Prompt((*row.prompt.tokens[start : start + length], *tokens), (Placed(item, ((0, length),)),))
+    return Prompt((*row.prompt.tokens[start : start + length], *tokens), (MediaPlaceholder(item, ((0, length),)),))
 
 
 def _joined(row: _Row) -> Answer:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError, first_line
-from pipeline.options import MediaOptions
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.core.step import MediaPlaceholder
 from pipeline.media.source import Kind, Source
-from pipeline.step import Placed
 
 PLACED_TYPE = pa.list_(pa.struct({"facts": pa.string(), "data": pa.large_binary()}))
 
@@ -41,7 +41,7 @@ class Item:
         return ~int.from_bytes(hashlib.sha256(name.encode()).digest())
 
 
-def to_cell(media: Sequence[Placed]) -> list[dict[str, Any]]:
+def to_cell(media: Sequence[MediaPlaceholder]) -> list[dict[str, Any]]:
     """A file that a cell holds goes with its first item only. A recording or a document may have hundreds."""
     cell, carried = [], set()
     for item, runs in media:
@@ -52,7 +52,7 @@ def to_cell(media: Sequence[Placed]) -> list[dict[str, Any]]:
     return cell
 
 
-def from_cell(cell: Sequence[dict[str, Any]]) -> list[Placed]:
+def from_cell(cell: Sequence[dict[str, Any]]) -> list[MediaPlaceholder]:
     media, carried = [], {}
     for entry in cell:
         facts = json.loads(entry["facts"])
@@ -60,5 +60,5 @@ def from_cell(cell: Sequence[dict[str, Any]]) -> list[Placed]:
         if entry["data"] is not None:
             carried[facts["digest"]] = entry["data"]
         runs, source = facts.pop("runs"), Source(**facts.pop("source") | {"data": carried.get(facts["digest"])})
-        media.append(Placed(Item(source, **facts), tuple(map(tuple, runs))))
+        media.append(MediaPlaceholder(Item(source, **facts), tuple(map(tuple, runs))))
     return media

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from pipeline.core.lru_cache import LruCache
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
-from pipeline.media import pictures, sound, video
+from pipeline.media import pictures, video
+from pipeline.media.audio import cut_at_pauses, decode_sound
 from pipeline.media.downmix import Downmix
 from pipeline.media.item import Item
-from pipeline.media.memo import Memo
 from pipeline.media.silence import is_silent
 from pipeline.media.source import Kind, Source, read, sniff
-from pipeline.options import MediaOptions
 
 MEASURES_BYTES = 32 * 2**20
 # So that a recording is not decoded, nor a document read, for each of its items. The last is kept at any size.
@@ -50,10 +51,10 @@ class MediaLoader:
         self.folder = folder
         self._options = options
         self._senses = senses
-        self._measures: Memo[_Measure] = Memo(MEASURES_BYTES, _Measure.size)
-        self._digests: Memo[str] = Memo(MEASURES_BYTES, lambda digest: 1024)
-        self._sounds: Memo[_Audio] = Memo(SOUND_BYTES, lambda audio: audio.samples.nbytes)
-        self._documents: Memo[tuple[bytes, str]] = Memo(DOCUMENT_BYTES, lambda content: len(content[0]))
+        self._measures: LruCache[_Measure] = LruCache(MEASURES_BYTES, _Measure.size)
+        self._digests: LruCache[str] = LruCache(MEASURES_BYTES, lambda digest: 1024)
+        self._sounds: LruCache[_Audio] = LruCache(SOUND_BYTES, lambda audio: audio.samples.nbytes)
+        self._documents: LruCache[tuple[bytes, str]] = LruCache(DOCUMENT_BYTES, lambda content: len(content[0]))
 
     def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
         """The items of each of a row's sources."""
@@ -120,7 +121,7 @@ class MediaLoader:
         return _Measure(items)
 
     def _stretches(self, item: Item, audio: _Audio) -> Iterator[Item]:
-        for start, end in sound.cut_at_pauses(audio.samples, self._senses.longest_sound):
+        for start, end in cut_at_pauses(audio.samples, self._senses.longest_sound):
             samples = audio.samples[start:end]
             yield replace(
                 item,
@@ -137,7 +138,7 @@ class MediaLoader:
 
     def _decode_sound(self, data: bytes) -> _Audio:
         downmix = Downmix()
-        samples = sound.decode_sound(data, self._senses.sample_rate, self._options, downmix)
+        samples = decode_sound(data, self._senses.sample_rate, self._options, downmix)
         return _Audio(samples, downmix.has_flipped)
 
     def _unchanged(self, item: Item) -> bytes:

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError, _imaging
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.containers import HEIC, check_pixels, failing_as
 from pipeline.media.pdf_forms import draw_fields, has_fields
-from pipeline.options import MediaOptions
 
 PDF_DPI = 150
 

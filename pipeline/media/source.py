@@ -19,11 +19,11 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 import fsspec
 import numpy as np
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.containers import failing_as, open_container, video_track
 from pipeline.media.downmix import Downmix
 from pipeline.media.pictures import is_animated_gif, picture_format
-from pipeline.options import MediaOptions
 
 Kind = Literal["image", "audio", "video"]
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.containers import check_pixels, check_seconds, failing_as, frames_of, open_container, video_track
 from pipeline.media.pictures import as_rgb
-from pipeline.options import MediaOptions
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from operator import attrgetter
 import torch
 
 from pipeline.backends.protocol import Activations, Matrix, Norm
-from pipeline.models.adapter import Adapter, Factors, projections
+from pipeline.core.step import Step
 from pipeline.models.decoder import Decoder, Linear
-from pipeline.step import Step
+from pipeline.models.loading.adapter import Adapter, Factors, projections
 
 # Each of the decoder's matrices, and the checkpoint's that are stacked in it.
 STACKS = {

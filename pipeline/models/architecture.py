@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.backends.protocol import Activation, Attention, Rotary
+from pipeline.backends.protocol import Activation, Attention, Rope
 from pipeline.errors import NotBuiltIn, Refusal
-from pipeline.models.latent import LatentShape, read_latent
-from pipeline.models.mixture import Mixture, read_mixture
-from pipeline.models.rotary import no_rotary, read_rotary, usable_context
+from pipeline.models.layers.mla import LatentShape, read_latent
+from pipeline.models.layers.moe import Mixture, read_mixture
+from pipeline.models.layers.rope import no_rotary, read_rotary, usable_context
 
 PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 MODEL_TYPES = (*PLAIN_TYPES, "qwen3_moe", "mixtral", "gemma3_text", "deepseek_v2", "deepseek_v3", "llama4_text")
@@ -34,8 +34,8 @@ class Architecture:
     layers: tuple[Attention, ...]
     is_general: bool = False  # transformers' modules run it. `layers` is then a guess, and the rest is unused
     mlp_size: int = 0
-    rotary: Rotary = field(default_factory=lambda: no_rotary(2))
-    own_rotary: Mapping[int, Rotary] = field(default_factory=dict)  # of the layers that have another
+    rotary: Rope = field(default_factory=lambda: no_rotary(2))
+    own_rotary: Mapping[int, Rope] = field(default_factory=dict)  # of the layers that have another
     norm_epsilon: float = 1e-5
     tied_head: bool = False
     head_norms: bool = False

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
-from pipeline.models.layer import Layer, LayerLoader
-from pipeline.models.mixture import Mixed
+from pipeline.models.layers.decoder_layer import Layer, LayerLoader
+from pipeline.models.layers.moe import Mixed
+from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
-from pipeline.models.weights import Weights
-from pipeline.step import Outcome, Step
 
 Linear = Callable[..., Activations]  # as `Backend.linear`
 
@@ -45,7 +45,7 @@ class Decoder(PagedModel):
         self.final_norm = loader.norm("model.norm", self.architecture.hidden_size)
         self.layers = [loader.layer(index) for index in range(len(self.architecture.layers))]
 
-    def _rehearsed_layers(self) -> Sequence[Any]:
+    def _profiled_layers(self) -> Sequence[Any]:
         """Layers reuse their memory, so one of each kind will do."""
         kinds = {(layer.attention, type(getattr(layer, "mlp", None))): layer for layer in self.layers[:-1]}
         return [*kinds.values(), self.layers[-1]]
@@ -61,7 +61,7 @@ class Decoder(PagedModel):
         """For activations that have a row for each of these indexes into the step's tokens."""
         return self.backend.linear
 
-    def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> Outcome:
+    def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> PendingOutputs:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
         turned = {each: ops.turned(batch, step, each) for each in set(self.architecture.own_rotary.values())}
@@ -76,22 +76,22 @@ class Decoder(PagedModel):
             else:
                 queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
             if layer is layers[-1]:  # no later layer reads the positions that need no output
-                if not step.kept:
+                if not step.output_indexes:
                     return self._submit(step, batch, None)
                 batch, (x, queries) = ops.keep_outputs(batch, x, queries)
-                linear = self._linear(step, step.kept)
+                linear = self._linear(step, step.output_indexes)
             attended = ops.attend(cache, queries, batch, layer.attention)
             attended = layer.latent.values(attended) if layer.latent else attended
             x = self._added(x, linear, attended, layer.attention_output, layer.after_attention)
             x = self._feed_forward(x, linear, layer)
         return self._submit(step, batch, x)
 
-    def _submit(self, step: Step, batch: Batch, x: Activations | None) -> Outcome:
+    def _submit(self, step: Step, batch: Batch, x: Activations | None) -> PendingOutputs:
         """`x` has a row for each of the step's `kept`."""
-        ops, outputs = self.backend, len(step.outputs)
+        ops, outputs = self.backend, len(step.logits_indexes)
         if x is None:
             return ops.submit(batch, None)
-        if not step.states:
+        if not step.state_indexes:
             return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
         chosen = ops.choose(x[:outputs], self.head, self.final_norm, step) if outputs else None
         return ops.submit(batch, chosen, ops.normalise(x[outputs:], self.final_norm))

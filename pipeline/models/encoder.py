@@ -8,7 +8,7 @@ from transformers.initialization import no_init_weights
 
 from pipeline.backends.protocol import Activations, Backend
 from pipeline.models.families.family import Family, Inputs
-from pipeline.models.weights import Weights
+from pipeline.models.loading.weights import Weights
 
 
 class Encoder:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pipeline.backends.protocol import Backend, Batch, LayerCache
+from pipeline.core.step import KvRows, PendingOutputs, Step
 from pipeline.models.architecture import Architecture
-from pipeline.step import Outcome, Rows, Step
 
 
 class PagedModel(ABC):
@@ -26,20 +26,20 @@ class PagedModel(ABC):
     def allocate_cache(self, slots: int) -> None:
         self._caches = self._new_caches(self.layers, slots)
 
-    def run(self, step: Step) -> Outcome:
+    def run(self, step: Step) -> PendingOutputs:
         with self.backend.active():
             return self._run(step, self.layers, self._caches)
 
-    def take_rows(self, slots: Sequence[int]) -> Callable[[], list[Rows]]:
+    def read_kv(self, slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         with self.backend.active():
-            return self.backend.take_rows(self._caches, slots)
+            return self.backend.read_kv(self._caches, slots)
 
-    def stage_rows(self, rows: Rows) -> Any:
-        return self.backend.stage_rows(rows)
+    def stage_kv(self, rows: KvRows) -> Any:
+        return self.backend.stage_kv(rows)
 
-    def rehearse(self, steps: Iterable[Step], slots: int) -> None:
+    def profile_run(self, steps: Iterable[Step], slots: int) -> None:
         """Run steps for their memory alone."""
-        layers = self._rehearsed_layers()
+        layers = self._profiled_layers()
         caches = self._new_caches(layers, slots)
         with self.backend.active():
             for step in steps:
@@ -49,9 +49,9 @@ class PagedModel(ABC):
         """Let go of what lives outside this process."""
 
     @abstractmethod
-    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> Outcome: ...
+    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> PendingOutputs: ...
 
-    def _rehearsed_layers(self) -> Sequence[Any]:
+    def _profiled_layers(self) -> Sequence[Any]:
         return self.layers
 
     def _new_caches(self, layers: Sequence[Any], slots: int) -> list[LayerCache]:
@@ -63,6 +63,6 @@ class PagedModel(ABC):
     ) -> Iterator[tuple[Any, LayerCache]]:
         """Each layer and its cache, once that has what the step loads. Later layers load meanwhile."""
         for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-            if step.arrival:
-                self.backend.put_rows(cache, batch, step.arrival(index))
+            if step.wait_for_layer:
+                self.backend.load_kv(cache, batch, step.wait_for_layer(index))
             yield layer, cache

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from pipeline.backends.protocol import Activations, Backend, Batch, Matrix, Norm
 from pipeline.backends.torch.group import Group
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.decoder import Decoder, Linear
-from pipeline.models.mixture import Mixed
-from pipeline.models.weights import Weights
-from pipeline.step import Outcome, Step
+from pipeline.models.layers.moe import Mixed
+from pipeline.models.loading.weights import Weights
 
 SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")  # only one rank may add them
 
@@ -81,7 +81,7 @@ class Shard(Decoder):
         y = self.group.sum(linear(inner, output))
         return x + (y if norm is None else self.backend.normalise(y, norm))
 
-    def _submit(self, step: Step, batch: Any, x: Activations | None) -> Outcome:
+    def _submit(self, step: Step, batch: Any, x: Activations | None) -> PendingOutputs:
         # A row must fail if any rank's keys were not finite.
         batch.finite[:] = [~self.group.any(~torch.cat(batch.finite, 1))]
         return super()._submit(step, batch, x) if self._leads else list

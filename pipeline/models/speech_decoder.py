@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from pipeline.backends.protocol import Attention, LayerCache, Matrix, Norm
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.decoder import Decoder
-from pipeline.step import Outcome, Step
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SpeechDecoder(Decoder):
         self.final_norm = self._layer_norm("model.layer_norm")
         self.layers = [self._speech_layer(f"model.layers.{i}", each) for i, each in enumerate(architecture.layers)]
 
-    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> Outcome:
+    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> PendingOutputs:
         is_sound = [position < self.architecture.sound_positions for position in step.positions]
         sound, text = (_only(step, [at for at, each in enumerate(is_sound) if each == kind]) for kind in (True, False))
         if not text.tokens:
@@ -47,10 +47,10 @@ class SpeechDecoder(Decoder):
         if not sound.tokens:
             return self._speak(text, layers, caches)
         heard = self._hear(replace(sound, copy_from=array("i"), copy_to=array("i")), layers, caches)
-        spoken = self._speak(replace(text, arrival=None), layers, caches)
+        spoken = self._speak(replace(text, wait_for_layer=None), layers, caches)
         return lambda: heard() + spoken()
 
-    def _hear(self, step: Step, layers: Sequence[SpeechLayer], caches: Sequence[LayerCache]) -> Outcome:
+    def _hear(self, step: Step, layers: Sequence[SpeechLayer], caches: Sequence[LayerCache]) -> PendingOutputs:
         ops = self.backend
         batch = ops.batch(step, self.architecture.rotary)
         states = self._embed(step, batch)
@@ -58,7 +58,7 @@ class SpeechDecoder(Decoder):
             ops.write_cache(cache, ops.linear(states, layer.sound_qkv), batch, None, None)
         return ops.submit(batch, None)
 
-    def _speak(self, step: Step, layers: Sequence[SpeechLayer], caches: Sequence[LayerCache]) -> Outcome:
+    def _speak(self, step: Step, layers: Sequence[SpeechLayer], caches: Sequence[LayerCache]) -> PendingOutputs:
         ops, architecture = self.backend, self.architecture
         places = _integers(position - architecture.sound_positions for position in step.positions)
         tables = _integers(start + architecture.sound_positions // step.page_size for start in step.table_starts)
@@ -79,7 +79,7 @@ class SpeechDecoder(Decoder):
             queries = ops.linear(x, layer.cross_query, layer.cross_norm)
             x = ops.linear(ops.attend(cache, queries, over_sound, layer.attention), layer.cross_output, add_to=x)
             x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
-        if not step.outputs:
+        if not step.logits_indexes:
             return ops.submit(batch, None)
         batch, (x,) = ops.keep_outputs(batch, x)
         return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
@@ -126,7 +126,7 @@ def _only(step: Step, indexes: list[int]) -> Step:
         positions=_integers(step.positions[at] for at in indexes),
         slots=_integers(step.slots[at] for at in indexes),
         table_starts=_integers(step.table_starts[at] for at in indexes),
-        outputs=_integers(moved[at] for at in step.outputs if at in moved),
-        draws=[draw for at, draw in zip(step.outputs, step.draws, strict=True) if at in moved],
+        logits_indexes=_integers(moved[at] for at in step.logits_indexes if at in moved),
+        sampling=[draw for at, draw in zip(step.logits_indexes, step.sampling, strict=True) if at in moved],
         embeddings=[each._replace(at=moved[each.at]) for each in step.embeddings if each.at in moved],
     )

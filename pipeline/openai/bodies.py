@@ -12,10 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pipeline.answers.vocabulary import Vocabulary
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.line import Line
 from pipeline.prompts.tools import read_tools
+from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 Sample = Mapping[str, Any]  # the columns of a generated answer, with each top logprob as a pair
 Json = dict[str, Any]

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.answers.nulls import without_nulls
 from pipeline.errors import RowError, first_line
 from pipeline.openai import keys
 from pipeline.openai.keys import CHAT, PROMPT_KEY, RESPONSES, check, shown
 from pipeline.openai.responses_api import KEY_NAMES, as_chat_body
 from pipeline.prompts.built import Cells
 from pipeline.prompts.messages import Message
+from pipeline.tables.nulls import without_nulls
 
 COLUMNS = ("custom_id", "method", "url", "body")
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.settings import chat_settings_of
-from pipeline.options import PromptOptions
 from pipeline.prompts.builder import Built, Cells, PromptBuilder
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.media_columns import MediaColumns

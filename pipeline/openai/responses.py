@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from pipeline.inputs.dataset import Dataset
 from pipeline.openai.bodies import Bodies, as_json, digest
 from pipeline.tables.columns import chunk_cells
-from pipeline.tables.dataset import Dataset
 
 # What each row of the table holds: a whole body, or the columns of a sample or of an embedding.
 Kind = Literal["response", "chat", "text", "embedding"]

@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.answers.schema_text import Unenforceable, schema_as_text
-from pipeline.engine.steering import Processor
+from pipeline.core.options import SamplingOptions
+from pipeline.engine.constraints import Processor
 from pipeline.errors import RowError
 from pipeline.openai.keys import MOST_ANSWERS
 from pipeline.openai.line import Line
-from pipeline.options import SamplingOptions
 from pipeline.prompts.chat import NO_TOOLS, UNSEEN_TOOL, Chat, ChatSettings
 from pipeline.prompts.tools import Tools, read_tools
+from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
 
 _NARROWEST = 1e-9  # a top_p that keeps one token
 _SAME_NAME: dict[str, Any] = {

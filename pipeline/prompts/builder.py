@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
-from pipeline.options import PromptOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import Built, Cells, TooLong
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.growth import size

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import RowError
-from pipeline.models.adapter import Adapter
-from pipeline.step import Placed
+from pipeline.models.loading.adapter import Adapter
 
 Cells = Mapping[str, Any]
 
 
 class Built(NamedTuple):
     ids: list[int]
-    media: tuple[Placed, ...] = ()
+    media: tuple[MediaPlaceholder, ...] = ()
     truncated: bool = False
     adapter: Adapter | None = None
 

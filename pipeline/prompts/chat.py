@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from pipeline.compatibility import CHANNELS, CHAT_COLUMNS, LABELS_AFTER_THOUGHT, Behaviour
+from pipeline.core.compatibility import CHANNELS, CHAT_COLUMNS, LABELS_AFTER_THOUGHT, Behaviour
+from pipeline.core.notices import Notices
+from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError, first_line, suggestion
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.notices import Notices
-from pipeline.options import PromptOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import Cells
 from pipeline.prompts.chat_template import TRIAL_ARGUMENTS, ChatTemplate, Variables
 from pipeline.prompts.column_names import find_column

@@ -12,7 +12,7 @@ from jinja2 import Environment, Template, TemplateSyntaxError, meta
 from transformers.utils import chat_template_utils
 
 from pipeline.errors import Refusal, RowError, first_line
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.messages import Message
 from pipeline.prompts.thought_formats import BRACKETS, ThoughtFormat, format_in_template, format_in_vocabulary
 

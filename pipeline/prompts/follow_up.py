@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import PromptOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.chat import ChatSettings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.compatibility import LAYOUTS, Behaviour
+from pipeline.core.compatibility import LAYOUTS, Behaviour
 from pipeline.errors import RowError
 from pipeline.prompts.built import Cells
 from pipeline.prompts.column_names import find_column, prompt_column, which_column

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pipeline.core.options import Options
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.source import COLUMN_KINDS, Source, source_of_part, sources_in
-from pipeline.models.checkpoint import Checkpoint
 from pipeline.models.families import PRESET_FOR
-from pipeline.options import Options
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.messages import read_messages
 
 FOLDER = "\0folder"  # among a row's cells: where its relative paths start, if not at the dataset's folder

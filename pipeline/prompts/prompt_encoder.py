@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pipeline.errors import RowError
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import TooLong
 from pipeline.prompts.control_tokens import ControlTokens
 from pipeline.prompts.turn_encoder import TurnEncoder

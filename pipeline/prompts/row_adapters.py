@@ -5,10 +5,10 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.models.adapter import Adapter
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.models.loading.adapter import Adapter
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import Cells
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.media_columns import FOLDER

@@ -10,6 +10,7 @@ from itertools import groupby, islice
 from typing import Any
 from urllib.parse import quote
 
+from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
@@ -18,7 +19,6 @@ from pipeline.models.families.family import Family
 from pipeline.prompts.control_tokens import new_marker
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.messages import Message
-from pipeline.step import Placed
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,14 +99,15 @@ class RowMedia:
         items = iter(self._items)
         return re.sub(spellings, lambda _: family.lay_out(next(items)), text)
 
-    def locate(self, ids: list[int]) -> tuple[Placed, ...]:
+    def locate(self, ids: list[int]) -> tuple[MediaPlaceholder, ...]:
         placeholders, counts = set(self._family.placeholders.values()), list(map(self._family.count, self._items))
         positions = [at for at, token in enumerate(ids) if token in placeholders]
         if len(positions) != sum(counts):
             raise RowError(f"the prompt has {len(positions)} placeholder tokens, and its media needs {sum(counts)}")
         remaining = iter(positions)
         return tuple(
-            Placed(item, _runs(list(islice(remaining, n)))) for item, n in zip(self._items, counts, strict=True)
+            MediaPlaceholder(item, _runs(list(islice(remaining, n))))
+            for item, n in zip(self._items, counts, strict=True)
         )
 
     def _mark(self, source: Source) -> _Mark:

@@ -1,13 +1,13 @@
 """The prompts of a model that only transcribes."""
 
+from pipeline.core.options import PromptOptions
+from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.families.family import Family
-from pipeline.options import PromptOptions
 from pipeline.prompts.builder import Built, Cells
 from pipeline.prompts.chat import ChatSettings
 from pipeline.prompts.media_columns import MediaColumns
-from pipeline.step import Placed
 
 
 class SpeechPrompts:
@@ -39,6 +39,6 @@ class SpeechPrompts:
         ids: list[int] = []
         media = []
         for item in [item for item in stretches if not item.is_silent] or stretches[:1]:
-            media.append(Placed(item, ((len(ids), family.count(item)),)))
+            media.append(MediaPlaceholder(item, ((len(ids), family.count(item)),)))
             ids += [family.placeholders["audio"]] * family.count(item) + list(family.speech.prompt)
         return Built(ids, tuple(media))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from pipeline.errors import Refusal, RowError
-from pipeline.models.checkpoint import Checkpoint
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat
 from pipeline.prompts.chat_template import REPLY
 from pipeline.prompts.prompt_encoder import JOINT_TOKENS, PromptEncoder, shared_length

@@ -7,13 +7,13 @@ import pyarrow.parquet as pq
 from rich.table import Column, Table
 from rich.text import Text
 
+from pipeline.core.streams import ArgumentParser, survive_write_errors
 from pipeline.errors import PipelineError
 from pipeline.quoting import escaped
 from pipeline.report.page import overview, render_page
 from pipeline.report.summary import gather, summary_table
 from pipeline.report.terminal import excerpt, plain_console
-from pipeline.streams import ArgumentParser, survive_write_errors
-from pipeline.tables.result_folder import ResultFolder
+from pipeline.results.folder import ResultFolder
 
 
 def report(url: str) -> None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline import machine
 from pipeline.backends.protocol import Backend
+from pipeline.core import machine
 from pipeline.engine.engine import Engine
 
 OF_STAGES = ("input_tokens", "generated_tokens", "cached_tokens", "media_items", "prefill_tokens_optimal")

@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.core.options import OutputOptions
 from pipeline.errors import Refusal
-from pipeline.options import OutputOptions
 from pipeline.quoting import escaped
-from pipeline.tables.result_folder import ResultFolder
+from pipeline.results.folder import ResultFolder
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from pipeline.options import OutputOptions
+from pipeline.core.options import OutputOptions
 from pipeline.quoting import escaped
-from pipeline.tables.result_folder import ResultFolder
+from pipeline.results.folder import ResultFolder
 
 SHOWN_ROWS = 5
 SHOWN_CHARACTERS = 200

@@ -1,1 +1,1 @@
-"""Datasets in, result folders out."""
+"""Arrow helpers that inputs, stages and results all use."""

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal, suggestion
-from pipeline.options import OutputOptions
 
 _SCRATCH = {b"prefold": b"scratch"}
 _BOOKKEEPING = ("row_index", "sample_index", "error")

@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.backends.device.queries import Queries
-from pipeline.engine.request import Ending
-from pipeline.options import SamplingOptions
+from pipeline.core.options import SamplingOptions
+from pipeline.engine.request import StopConditions
 from tests.support.engines import random_tokens
 from tests.support.hardware import DEVICES, MLX, TORCH, only
 
@@ -34,7 +34,7 @@ class TorchOperations(TorchDispatchMode):
 def engine_with(hardware, tiny, prompts, **sampling):
     engine = hardware.engine(tiny, "bfloat16", scheduler={"chunk_tokens": 4096})
     for prompt in prompts:
-        engine.generate(engine.submit(prompt), SamplingOptions(**sampling), Ending(1000))
+        engine.generate(engine.submit(prompt), SamplingOptions(**sampling), StopConditions(1000))
     return engine
 
 
@@ -101,7 +101,7 @@ def test_torch_reads_nothing_back_inside_a_step(hardware, tiny):
 @only("cuda", "cuda stock")
 def test_cuda_never_synchronises_inside_a_step(hardware, tiny):
     engine = decoding(hardware, tiny, 9, **SAMPLINGS[1])
-    engine.generate(engine.submit([*PREFIX[:301], 1, 2]), SamplingOptions(), Ending(1000))
+    engine.generate(engine.submit([*PREFIX[:301], 1, 2]), SamplingOptions(), StopConditions(1000))
     torch.cuda.set_sync_debug_mode("error")
     try:
         outcome = engine.model.run(engine.scheduler.schedule())

@@ -10,7 +10,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.config.validate import validate
-from pipeline.engine import rehearsal
+from pipeline.engine import profile_run
 from pipeline.errors import Refusal
 from tests.support import flash_kernel
 from tests.support.checkpoints import VOCABULARY, save_tiny
@@ -91,22 +91,22 @@ def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, le
     sampling = {"temperature": 1.0, "top_p": 0.9, "logprobs": 2, "n": 2}
     groups = {"scheduler": {"max_running": 16, "chunk_tokens": 300}, "sampling": sampling}
     engine = hardware.engine(tiny, **groups)
-    with LargestTensor() as rehearsed:
-        engine.model.rehearse(rehearsal.largest_steps(validate(groups), 1024, VOCABULARY), rehearsal.PAGES * 16)
+    with LargestTensor() as profiled:
+        engine.model.profile_run(profile_run.largest_steps(validate(groups), 1024, VOCABULARY), profile_run.PAGES * 16)
     with LargestTensor() as real:
         generate(engine, [random_tokens(length, seed) for seed in range(rows)], 3, **sampling)
-    assert 0 < real.largest <= rehearsed.largest
+    assert 0 < real.largest <= profiled.largest
 
 
 @only("torch")
 def test_the_rehearsal_covers_the_logits_of_a_scoring_step(hardware, tmp_path):
     groups = {"scheduler": {"max_running": 2, "chunk_tokens": 60}}
     engine = hardware.engine(save_tiny(tmp_path, vocab_size=5000, max_position_embeddings=128), **groups)
-    with LargestTensor() as rehearsed:
-        engine.model.rehearse(rehearsal.largest_steps(validate(groups), 128, 5000), rehearsal.PAGES * 16)
+    with LargestTensor() as profiled:
+        engine.model.profile_run(profile_run.largest_steps(validate(groups), 128, 5000), profile_run.PAGES * 16)
     with LargestTensor() as real:
         results(engine, "score", [random_tokens(100, 0)])
-    assert 4 * 60 * 5000 <= real.largest <= rehearsed.largest
+    assert 4 * 60 * 5000 <= real.largest <= profiled.largest
 
 
 def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monkeypatch):
@@ -114,10 +114,10 @@ def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monk
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 2**40))
     monkeypatch.setattr(TorchBackend, "submit", lambda *arguments: free.append(60 * 2**20) or submit(*arguments))
 
-    def as_on_a_gpu(backend, rehearse):
+    def as_on_a_gpu(backend, run_profile):
         def on_the_cpu():
             backend._on_gpu = False
-            rehearse()
+            run_profile()
 
         backend._on_gpu = True
         return budget(backend, on_the_cpu)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.answers.support import FLAG, TEXT, record
 from tests.support.hardware import DEVICES, only
 from tests.support.jobs import steady
+from tests.tasks.support import FLAG, TEXT, record
 
 ROWS = [{"text": f"The same start: {end}"} for end in ("one", "two", "one", "")]
 SCHEMA = record(a=FLAG, b=TEXT | {"maxLength": 1})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.media.sound import cut_at_pauses
+from pipeline.media.audio import cut_at_pauses
 from tests.support.hardware import only
 from tests.support.jobs import steady
 from tests.support.media import picture, wav
@@ -52,13 +52,13 @@ def test_families_in_bfloat16(run, hardware, multimodal, name):
 
 @only("cpu")
 def test_the_bound_catches_positions_on_one_axis(run, hardware, multimodal, monkeypatch):
-    monkeypatch.setattr("pipeline.models.families.qwen2_5_vl.Qwen25VL.axes", lambda *_: None)
+    monkeypatch.setattr("pipeline.models.families.qwen2_5_vl.Qwen25VL.mrope_positions", lambda *_: None)
     assert answers(run, hardware, multimodal("qwen2_5_vl"), "qwen2_5_vl") > 100 * BOUND
 
 
 @only("cpu")
 def test_the_bound_catches_a_picture_that_is_read_one_way(run, hardware, multimodal, monkeypatch):
-    monkeypatch.setattr("pipeline.models.families.gemma3.Gemma3.two_way", False)
+    monkeypatch.setattr("pipeline.models.families.gemma3.Gemma3.bidirectional", False)
     assert answers(run, hardware, multimodal("gemma3"), "gemma3") > 10 * BOUND
 
 

@@ -10,11 +10,11 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks
-from pipeline.backends.protocol import Attention, Rotary, Routing
+from pipeline.backends.protocol import Attention, MoeRouting, Rope
 from pipeline.backends.select import open_backend
 from pipeline.backends.torch import flash
 from pipeline.config.validate import validate
-from pipeline.step import Draw, Step
+from pipeline.core.step import SamplingMetadata, Step
 from tests.support.engines import merged
 from tests.support.hardware import DEVICES, MLX, TORCH, only
 
@@ -63,7 +63,7 @@ def test_rounded_experts(hardware):
     expected = (outputs[torch.arange(9)[:, None], chosen] * weights[:, :, None]).sum(1)
     with ops.active():
         inputs = given(hardware, rows), given(hardware, logits)
-        found = ops.mix(*inputs, Routing(2, normalised=False), ops.experts(experts))
+        found = ops.mix(*inputs, MoeRouting(2, normalised=False), ops.experts(experts))
         assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 
@@ -132,9 +132,9 @@ def expected_attention(qkv, step, histories, attention, rotary):
 def check_attention(hardware, seed, dtype="float32", bound=1e-4):
     rng = random.Random(seed)
     attention = Attention(*rng.choice([(4, 4), (6, 2), (4, 1)]), rng.choice([16, 64]), rng.choice([None, None, 20]))
-    rotary = Rotary(tuple(50.0 ** (-2 * i / attention.head_size) for i in range(attention.head_size // 2)), 1.1)
+    rotary = Rope(tuple(50.0 ** (-2 * i / attention.head_size) for i in range(attention.head_size // 2)), 1.1)
     step, histories = random_step(rng, page_size=rng.choice([1, 4, 16]))
-    step.outputs = array("i", sorted(rng.choices(range(len(step.tokens)), k=20)))
+    step.logits_indexes = array("i", sorted(rng.choices(range(len(step.tokens)), k=20)))
     qkv = noise(len(step.tokens), (attention.heads + 2 * attention.key_heads) * attention.head_size)
     expected = expected_attention(qkv, step, histories, attention, rotary)
 
@@ -147,7 +147,7 @@ def check_attention(hardware, seed, dtype="float32", bound=1e-4):
         queries = ops.write_cache(cache, given(hardware, qkv, dtype), batch, None, None)
         assert distance(ops.attend(cache, queries, batch, attention), expected) < bound
         batch, (queries,) = ops.keep_outputs(batch, queries)
-        assert distance(ops.attend(cache, queries, batch, attention), expected[list(step.outputs)]) < bound
+        assert distance(ops.attend(cache, queries, batch, attention), expected[list(step.logits_indexes)]) < bound
     ops.close()
 
 
@@ -176,19 +176,19 @@ def choices(hardware, logits, draws, top):
     """An identity head, so that the rows of `logits` reach the sampler as they are."""
     rows, vocabulary = logits.shape
     attention, places = Attention(1, 1, 16), array("i", range(rows))
-    step = Step(rows, places, places, places, array("i", [0] * rows), array("i", [0]), outputs=places)
-    step.draws, step.top_logprobs = draws, top
+    step = Step(rows, places, places, places, array("i", [0] * rows), array("i", [0]), logits_indexes=places)
+    step.sampling, step.top_logprobs = draws, top
     ops = open_operations(hardware, [attention])
     with ops.active():
         cache, head = ops.layer_cache(attention, rows), ops.matrix([torch.eye(vocabulary)])
-        batch = ops.batch(step, Rotary((1.0,) * 8))
+        batch = ops.batch(step, Rope((1.0,) * 8))
         ops.write_cache(cache, given(hardware, torch.zeros(rows, 48)), batch, None, None)
         return ops.submit(batch, ops.choose(given(hardware, logits), head, None, step))()
 
 
 def random_draw(rng):
     penalty = rng.choice([1, 1.7, 0.5])
-    return Draw(
+    return SamplingMetadata(
         temperature=rng.choice([0, 1e-40, 0.6, 1, 5]),
         top_k=rng.choice([0, 0, 1, 7, 1000]),
         top_p=rng.choice([1, 1, 0.8, 1e-50]),
@@ -225,5 +225,5 @@ def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch)
 )
 def test_ties_and_the_ends_of_the_noise(hardware, settings, tokens):
     logits = torch.tensor([[-500.0, 2, 2, -500, 2, -500]] * 2)
-    draws = [Draw(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
+    draws = [SamplingMetadata(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
     assert [choice.token for choice in choices(hardware, logits, draws, None)] == tokens

@@ -9,11 +9,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from pipeline.backends import host_choices
+from pipeline.backends import host_sampling
+from pipeline.core.options import SamplingOptions
+from pipeline.engine.constraints import Constraints
 from pipeline.engine.request import NOT_FINITE
-from pipeline.engine.steering import Steering
 from pipeline.errors import RowError
-from pipeline.options import SamplingOptions
 from tests.support.checkpoints import IM_END, VOCABULARY, reference_logprobs, reference_model, save_tiny
 from tests.support.engines import (
     NO_ENDING,
@@ -98,13 +98,13 @@ def poisoned(tmp_path_factory):
 
 
 def test_numbers_that_are_not_finite_fail_only_their_rows_of_a_mixed_step(hardware, poisoned, tiny):
-    steering = Steering(partial(Script, [[4, 5], EVEN], VOCABULARY), lambda: lambda tokens, logits: -logits)
+    constraints = Constraints(partial(Script, [[4, 5], EVEN], VOCABULARY), lambda: lambda tokens, logits: -logits)
     questions = [
         ("embed", "mean"),
         ("score",),
         ("generate", SamplingOptions(max_tokens=4), NO_ENDING),
         ("embed", "last"),
-        ("generate", SamplingOptions(max_tokens=4, logprobs=1), NO_ENDING, "", steering),
+        ("generate", SamplingOptions(max_tokens=4, logprobs=1), NO_ENDING, "", constraints),
         ("choose", CHOICES),
         ("walk", CHOICES),
     ]
@@ -130,7 +130,7 @@ def favour_low_tokens(tokens, logits):
 @pytest.mark.parametrize("processor", [None, favour_low_tokens], ids=["device", "host"])
 def test_steered_samples_and_both_kinds_of_logprob(hardware, tiny, reference, processor):
     entries, prompt = [[4, 5], EVEN, [6, 7, 8], EVEN, EVEN, [10, 11]], PROMPTS[0]
-    steering = Steering(partial(Script, entries, VOCABULARY), processor and (lambda: processor))
+    constraints = Constraints(partial(Script, entries, VOCABULARY), processor and (lambda: processor))
     shaped = {"temperature": 0.7, "top_k": 12, "top_p": 0.9, "min_p": 0.1}
     warpers = [
         transformers.TemperatureLogitsWarper(0.7),
@@ -141,7 +141,9 @@ def test_steered_samples_and_both_kinds_of_logprob(hardware, tiny, reference, pr
     common = {"max_tokens": 9, "repetition_penalty": 1.5, "logprobs": 20, "n": 2}
     asked = [SamplingOptions(**common, **each, logprobs_mode=mode) for each in (shaped, {}) for mode in MODES]
     engine = hardware.engine(tiny)
-    rows = answers(engine, [prompt] * 4, lambda handle, at: engine.generate(handle, asked[at], NO_ENDING, "", steering))
+    rows = answers(
+        engine, [prompt] * 4, lambda handle, at: engine.generate(handle, asked[at], NO_ENDING, "", constraints)
+    )
     assert rows[0].samples[1].generated == rows[1].samples[1].generated
 
     for sample in (sample for row in rows for sample in row.samples):
@@ -169,7 +171,7 @@ def refuse(tokens, logits):
 
 def test_a_sample_with_no_token_left_fails_alone(hardware, tiny):
     def steer(processor=None, allowed=None):
-        return Steering(
+        return Constraints(
             None if allowed is None else partial(Script, [allowed], VOCABULARY), processor and (lambda: processor)
         )
 
@@ -205,8 +207,8 @@ def wide(tmp_path_factory):
 def test_scoring_a_long_text_over_a_large_vocabulary_in_bounded_memory(hardware, wide, monkeypatch):
     """All its logits would take 4.8 GB."""
     engine, prompt, sizes = hardware.engine(wide, scheduler={"chunk_tokens": 8192}), random_tokens(8000, 0), []
-    sample = host_choices.sample
-    monkeypatch.setattr(host_choices, "sample", lambda *given: sizes.append(given[1].nbytes) or sample(*given))
+    sample = host_sampling.sample
+    monkeypatch.setattr(host_sampling, "sample", lambda *given: sizes.append(given[1].nbytes) or sample(*given))
     (found,) = results(engine, "score", [prompt])
     assert (len(found), engine.steps) == (7999, 1)
     assert max(sizes) <= 64 * 2**20

@@ -84,7 +84,7 @@ def test_layer_0_computes_while_a_later_layer_is_still_loading(hardware, tiny):
         (expected,) = generate(engine, PROMPTS[:1], 1)
         engine.scheduler.cache.evict_all()
         backend, events, attended = engine.model.backend, [], threading.Event()
-        stage, attend = backend.stage_rows, backend.attend
+        stage, attend = backend.stage_kv, backend.attend
 
         def held_back(rows):
             if "loaded" in events:
@@ -98,7 +98,7 @@ def test_layer_0_computes_while_a_later_layer_is_still_loading(hardware, tiny):
             attended.set()
             return result
 
-        backend.stage_rows, backend.attend = held_back, noted
+        backend.stage_kv, backend.attend = held_back, noted
         (found,) = generate(engine, PROMPTS[:1], 1)
     assert events[:3] == ["loaded", "attended", "loaded"]
     assert found[0].choices[0].logprob == pytest.approx(expected[0].choices[0].logprob, abs=1e-4)

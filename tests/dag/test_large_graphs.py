@@ -61,7 +61,7 @@ def test_planning_twice_the_steps_takes_twice_the_calls(run_graph, long_context,
         calls.append(sum(entry.callcount for entry in profile.getstats()))
         return stages
 
-    monkeypatch.setattr("pipeline.runner.plan_stages", counted)
+    monkeypatch.setattr("pipeline.app.runner.plan_stages", counted)
     for size in (1, 15, 30):  # the first pays for the imports
         assert run_graph(ROWS, graph(size), f"model={long_context}", "dry_run=true").metrics["rows"] == 2
     assert calls[2] < 2.2 * calls[1]

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder
+from pipeline.engine.constraints import Constraints
 from pipeline.engine.engine import trie_tokens
-from pipeline.engine.request import NOT_FINITE, Ending, Prompt, Request
-from pipeline.engine.steering import Steering
-from pipeline.options import SamplingOptions
-from pipeline.step import Placed
+from pipeline.engine.request import NOT_FINITE, Prompt, Request, StopConditions
 from tests.support.engines import Script, answers, distinct_tokens, held_pages, results
 from tests.support.fake_engine import POISON, checked_step, fake_engine, logprob, next_token, state
 
@@ -38,7 +38,7 @@ PROMPTS = st.builds(
     st.integers(0, 20),
     st.lists(st.sampled_from([0, 1, 2] * 12 + [POISON]), min_size=1, max_size=6),
 )
-ENDING = Ending(1000, reached_stop=lambda tokens: tokens[-2:] == [2, 2])
+ENDING = StopConditions(1000, reached_stop=lambda tokens: tokens[-2:] == [2, 2])
 
 
 def logprobs(prompt, tokens):
@@ -102,7 +102,7 @@ def test_a_mix_of_questions_neither_leaks_nor_stalls(ahead, rows, capacity, page
         handle = engine.submit(prompt)
         if kind == "generate":
             sampling, entries = arguments
-            arguments = sampling, ENDING, str(handle), Steering((entries and partial(Script, entries, 3)) or None)
+            arguments = sampling, ENDING, str(handle), Constraints((entries and partial(Script, entries, 3)) or None)
         getattr(engine, kind)(handle, *arguments, first=first)
         for _ in range(pause):
             finished += checked_step(engine)
@@ -157,16 +157,16 @@ def test_five_thousand_choices_pass_through_a_small_pool():
 def test_choices_after_an_item_see_its_embeddings_and_go_on_from_its_axes(reuse):
     engine, choices, turns = fake_engine(100, 4, reuse, chunk_tokens=5), ((0, 1, END), (0, 2, END), (1, END)), set()
     embedder, run = engine.scheduler.embedder, engine.model.run
-    embedder.axes = lambda length, media: [(0, 0, at // 2) for at in range(length)]
+    embedder.mrope_positions = lambda length, media: [(0, 0, at // 2) for at in range(length)]
 
     def recorded(step):
-        turns.update((step.positions[at + i], each) for at, axes in step.axes for i, each in enumerate(axes))
+        turns.update((step.positions[at + i], each) for at, axes in step.mrope_positions for i, each in enumerate(axes))
         return run(step)
 
     engine.model.run = recorded
     item, corrupt = SimpleNamespace(key=-5), SimpleNamespace(key=-1)
     for each in (item, corrupt):
-        engine.choose(engine.submit([2] * 7 + [1], [Placed(each, ((0, 7),))]), choices)
+        engine.choose(engine.submit([2] * 7 + [1], [MediaPlaceholder(each, ((0, 7),))]), choices)
     finished = {}
     while engine.busy:
         finished |= {each.handle: each.samples[0].error or each.values for each in checked_step(engine)}

@@ -6,8 +6,8 @@ from functools import partial
 import prefold_native
 import pytest
 
-from pipeline.backends.cpu import CpuBackend
-from pipeline.engine.steering import Steering
+from pipeline.backends.cpu.backend import CpuBackend
+from pipeline.engine.constraints import Constraints
 from tests.support.checkpoints import REAL_MODEL, VOCABULARY, save_tiny
 from tests.support.engines import (
     COLD,
@@ -122,13 +122,15 @@ def test_greedy_without_logprobs_builds_no_logits_and_picks_the_same_tokens(tiny
 def other_answers(engine, order):
     prompts, choices = [PROMPTS[index] for index in order], tuple(map(tuple, branching_prompts(6, seed=3)))
     choices = tuple((*choice[:3], *choice[-4:], 258) for choice in choices)
-    steering = Steering(partial(Script, [[1, 2], set(range(99)), [3] * 9], VOCABULARY), lambda: lambda _, x: x / 2)
+    constraints = Constraints(
+        partial(Script, [[1, 2], set(range(99)), [3] * 9], VOCABULARY), lambda: lambda _, x: x / 2
+    )
     columns = [
         *(results(engine, "embed", prompts, pooling) for pooling in ("last", "mean")),
         *(results(engine, question, prompts, choices) for question in ("choose", "walk")),
         results(engine, "score", prompts),
         *(
-            bits(generate(engine, prompts, 30, order, steering, n=2, logprobs_mode=mode, **SAMPLED))
+            bits(generate(engine, prompts, 30, order, constraints, n=2, logprobs_mode=mode, **SAMPLED))
             for mode in ("raw", "processed")
         ),
     ]

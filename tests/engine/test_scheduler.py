@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.engine import MOST_BORROWERS
-from pipeline.engine.request import Ending
-from pipeline.options import SamplingOptions
-from pipeline.step import Placed
+from pipeline.engine.request import StopConditions
 from tests.support.engines import distinct_tokens, generate, held_pages
 from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token
 
@@ -27,7 +27,7 @@ ROWS = st.lists(
 )
 
 
-ENDINGS = [Ending(1000), Ending(1000, frozenset({0})), Ending(38)]
+ENDINGS = [StopConditions(1000), StopConditions(1000, frozenset({0})), StopConditions(38)]
 
 
 def alone(prompt, sampling, ending, key):
@@ -96,13 +96,13 @@ def test_items_are_scattered_by_position_and_never_mistaken(rows, capacity, page
         tokens, history, media = [], [], []
         for entry in row:
             if entry < 0:
-                media.append(Placed(SimpleNamespace(key=entry), ((len(tokens), 3), (len(tokens) + 4, 4))))
+                media.append(MediaPlaceholder(SimpleNamespace(key=entry), ((len(tokens), 3), (len(tokens) + 4, 4))))
             embeddings = [hash((entry, at)) for at in range(7)]
             tokens += [entry] if entry >= 0 else [2, 2, 2, 0, 2, 2, 2, 2]
             history += [entry] if entry >= 0 else [*embeddings[:3], 0, *embeddings[3:]]
         for _ in range(9):
             history.append(next_token(history, 0.0))
-        engine.generate(handle := engine.submit(tokens, media), SamplingOptions(max_tokens=9), Ending(1000))
+        engine.generate(handle := engine.submit(tokens, media), SamplingOptions(max_tokens=9), StopConditions(1000))
         expected[handle] = "prefill: corrupt" if -1 in row else history[-9:]
     found = {}
     while engine.busy:
@@ -129,7 +129,7 @@ def test_running_ahead_hands_over_a_step_before_it_waits_for_the_last():
 def test_a_step_mixes_decoding_with_prefill():
     engine = fake_engine(100, 4, chunk_tokens=8)
     for prompt in ([1, 2], [2] * 30):
-        engine.generate(engine.submit(prompt), SamplingOptions(max_tokens=9), Ending(100))
+        engine.generate(engine.submit(prompt), SamplingOptions(max_tokens=9), StopConditions(100))
     engine.step()
     assert list(engine.scheduler.schedule().positions) == [2, *range(6, 13)]
 
@@ -151,6 +151,6 @@ def test_freed_pages_are_used_before_fresh_ones():
 def test_duplicates_cannot_pile_up_without_bound():
     engine = fake_engine(10, 4)
     for _ in range(MOST_BORROWERS + 1):
-        engine.generate(engine.submit([1]), SamplingOptions(max_tokens=1), Ending(100))
+        engine.generate(engine.submit([1]), SamplingOptions(max_tokens=1), StopConditions(100))
     assert not engine.wants_rows
     assert (len(engine.step()), engine.wants_rows) == (MOST_BORROWERS + 1, True)

@@ -6,9 +6,9 @@ from itertools import accumulate
 import pytest
 from PIL import Image
 
+from pipeline.core.lru_cache import LruCache
 from pipeline.engine.embedder import MOST_THREADS
 from pipeline.errors import Refusal
-from pipeline.media.memo import Memo
 from pipeline.models.families.janus import Janus
 from tests.support.media import encoded, picture, tone, wav
 from tests.support.media_rows import Clip, noise, row_of
@@ -131,7 +131,7 @@ def test_only_a_few_items_are_decoded_ahead_of_the_model(run, multimodal, monkey
 
 
 def test_a_memo_keeps_the_latest_values_that_fit():
-    rng, memo, recent = random.Random(0), Memo(20, len), []
+    rng, memo, recent = random.Random(0), LruCache(20, len), []
     for key in (rng.randint(1, 25) for _ in range(500)):
         made = []
         assert memo.get(key, lambda key=key, made=made: made.append(key) or "x" * key) == "x" * key

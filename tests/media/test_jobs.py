@@ -4,12 +4,12 @@ import base64
 
 import pytest
 
+from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import Refusal
 from pipeline.media import loader
 from pipeline.media.item import Item, from_cell, to_cell
 from pipeline.media.source import Source
 from pipeline.models.families.janus import Janus
-from pipeline.step import Placed
 from tests.support.media import encoded, paged, picture, tone, video, wav
 from tests.support.media_rows import Clip, error_of, noise, row_of
 
@@ -98,7 +98,7 @@ def test_relative_paths_start_at_each_tables_own_folder(look, smolvlm, tmp_path)
 
 def test_a_long_file_in_a_cell_travels_once():
     items = [Item(Source("audio", data=b"sound"), "audio", "digest", samples=(at, at + 1)) for at in range(3)]
-    media = [Placed(item, ((at, 1),)) for at, item in enumerate(items)]
+    media = [MediaPlaceholder(item, ((at, 1),)) for at, item in enumerate(items)]
     assert [entry["data"] for entry in to_cell(media)] == [b"sound", None, None]
     assert from_cell(to_cell(media)) == media
 

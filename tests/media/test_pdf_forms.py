@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.pictures import decode_picture
 from pipeline.media.source import Source
-from pipeline.options import MediaOptions
 from tests.support.media import damaged
 
 FORM = "/AcroForm<</Fields[4 0 R]/DR<</Font<</Helv 5 0 R>>>>%s>>"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageFile
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.pictures import count_pages, decode_picture, measure_picture
-from pipeline.options import MediaOptions
 from tests.support.media import damaged, encoded, paged, picture
 
 # pytest undoes the module's own filter.
@@ -133,7 +133,7 @@ def test_measuring_and_the_limit_decode_nothing(format, monkeypatch):
 def test_the_option_and_not_pillow_sets_the_limit_and_nothing_is_printed():
     script = """
 from pipeline.media.pictures import measure_picture
-from pipeline.options import MediaOptions
+from pipeline.core.options import MediaOptions
 print(measure_picture(b"P4 10000 10000 ", None, MediaOptions()))
 print(measure_picture(b"P4 20000 20000 ", None, MediaOptions(max_pixels=2**30)))
 """

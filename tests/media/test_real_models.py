@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 
 import pipeline
 from pipeline.config.compose import CONF
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.core.options import ModelOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.media import wav
 from tests.support.media_reference import Reference, reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, row_of

@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from pipeline.core.options import MediaOptions
+from pipeline.media.audio import decode_sound
 from pipeline.media.silence import is_silent
-from pipeline.media.sound import decode_sound
-from pipeline.options import MediaOptions
 from tests.support.media import sound, tone, wav
 from tests.support.media_rows import noise
 from tests.support.speech import hiss, spoken

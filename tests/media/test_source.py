@@ -15,11 +15,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media import source as source_module
-from pipeline.media.sound import decode_sound
+from pipeline.media.audio import decode_sound
 from pipeline.media.source import Source, read, sniff, source_of_part, sources_in
-from pipeline.options import MediaOptions
 from tests.support.media import encoded, paged, picture, sound, tone, video, wav
 
 OPTIONS, REMOTE = MediaOptions(), MediaOptions(allow_remote=True)
@@ -221,6 +221,6 @@ def test_the_content_tells_the_kind():
 
 
 def test_importing_loads_neither_ffmpeg_nor_pdfium():
-    modules = "pipeline.media.source, pipeline.media.sound, pipeline.media.video, pipeline.tables.dataset"
+    modules = "pipeline.media.source, pipeline.media.audio, pipeline.media.video, pipeline.inputs.dataset"
     script = f"import sys, {modules}; sys.exit('av' in sys.modules or 'pypdfium2' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

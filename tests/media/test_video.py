@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.video import Clip, decode_frames, measure_clip, pick_frames, share_frames
-from pipeline.options import MediaOptions
 from tests.support.media import damaged, paged, picture, sound, tone, video
 
 OPTIONS = MediaOptions()

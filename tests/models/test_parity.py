@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.backends.protocol import Rotary
+from pipeline.backends.protocol import Rope
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
 from tests.support.engines import open_engine
 from tests.support.parity import largest_error, save_named
@@ -29,7 +29,7 @@ def test_every_instruction_set(tiny, instruction_set):
 
 
 def unscaled_rotary(model):
-    model.architecture = replace(model.architecture, rotary=Rotary(tuple(500 ** (-i / 12) for i in range(12))))
+    model.architecture = replace(model.architecture, rotary=Rope(tuple(500 ** (-i / 12) for i in range(12))))
 
 
 def wider_windows(model):

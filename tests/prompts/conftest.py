@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import ModelOptions
+from pipeline.core.options import ModelOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import REAL_MODEL
 
 

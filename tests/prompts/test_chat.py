@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.app.runner import run_job
 from pipeline.config.compose import load_options
+from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
-from pipeline.options import PromptOptions
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.report.terminal import plain_console
-from pipeline.runner import run_job
 
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is it warm in Oslo?"}]
 CITY = {"type": "string", "description": "Where"}

@@ -1,7 +1,7 @@
 import pytest
 
+from pipeline.core.options import PromptOptions
 from pipeline.errors import RowError
-from pipeline.options import PromptOptions
 from pipeline.prompts.builder import PromptBuilder
 
 ROW = {"n": 10**12, "m": 10**5, "long": "x\n" * 10**5}

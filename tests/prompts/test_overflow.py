@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from pipeline.core.options import MediaOptions, ModelOptions, PromptOptions
 from pipeline.errors import RowError
 from pipeline.media.loader import MediaLoader
-from pipeline.models.checkpoint import Checkpoint
-from pipeline.options import MediaOptions, ModelOptions, PromptOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.prompt_encoder import PromptEncoder

@@ -1,12 +1,13 @@
 import random
 
 from pipeline.config.validate import validate
-from pipeline.engine.assemble import assemble_engine, open_model
-from pipeline.engine.request import Ending
-from pipeline.engine.steering import UNSTEERED
-from pipeline.options import SamplingOptions
+from pipeline.core.options import SamplingOptions
+from pipeline.engine.assemble import assemble_engine
+from pipeline.engine.constraints import UNCONSTRAINED
+from pipeline.engine.model_loader import open_model
+from pipeline.engine.request import StopConditions
 
-NO_ENDING = Ending(10_000)
+NO_ENDING = StopConditions(10_000)
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
 
@@ -32,13 +33,13 @@ def answers(engine, prompts, ask):
     return [found[handle] for handle in handles]
 
 
-def generate(engine, prompts, max_tokens=8, keys=None, steering=UNSTEERED, ending=NO_ENDING, **sampling):
+def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED, ending=NO_ENDING, **sampling):
     """Each prompt's samples. `max_tokens` may be a list, and `keys` names the rows for the sampling noise."""
 
     def ask(handle, index):
         limit = max_tokens[index] if isinstance(max_tokens, list) else max_tokens
         settings = SamplingOptions(max_tokens=limit, **{"logprobs": 2} | sampling)
-        engine.generate(handle, settings, ending, str(keys[index] if keys else index), steering)
+        engine.generate(handle, settings, ending, str(keys[index] if keys else index), constraints)
 
     return [answer.samples for answer in answers(engine, prompts, ask)]
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import NoReuseCache, RadixCache
+from pipeline.core.options import SchedulerOptions
+from pipeline.core.step import TokenOutput
 from pipeline.engine.engine import Engine
 from pipeline.engine.scheduler import Scheduler
 from pipeline.errors import RowError
-from pipeline.options import SchedulerOptions
-from pipeline.step import Choice
 
 POISON = 9  # after this token, no number is finite
 
@@ -31,11 +31,11 @@ def state(history):
 
 def _choice(history, draw):
     if POISON in history:
-        return Choice(-1)
+        return TokenOutput(-1)
     if draw is None:
-        return Choice(0, values=state(history))
+        return TokenOutput(0, values=state(history))
     token = next_token(history, draw.uniform, draw.allowed)
-    return Choice(token, logprob(history, token), values=[logprob(history, each) for each in draw.read])
+    return TokenOutput(token, logprob(history, token), values=[logprob(history, each) for each in draw.logprob_tokens])
 
 
 class FakeModel:
@@ -68,21 +68,21 @@ class FakeModel:
             self.slots[slot][2] = history
             assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
             histories.append(history)
-        for i, draw in zip(step.outputs, step.draws, strict=True):
+        for i, draw in zip(step.logits_indexes, step.sampling, strict=True):
             penalised = {token if token >= 0 else self.chosen[~token] for token in draw.penalised}
             assert penalised == (set(histories[i]) if draw.repetition_penalty != 1 else set())
-        draws = step.draws + [None] * len(step.states)
-        choices = [_choice(histories[i], draw) for i, draw in zip(step.kept, draws, strict=True)]
-        self.chosen = [max(choice.token, 0) for choice in choices[: len(step.outputs)]]
+        draws = step.sampling + [None] * len(step.state_indexes)
+        choices = [_choice(histories[i], draw) for i, draw in zip(step.output_indexes, draws, strict=True)]
+        self.chosen = [max(choice.token, 0) for choice in choices[: len(step.logits_indexes)]]
         return lambda: choices
 
 
 class FakeEmbedder:
     """An item's rows name it and their place in it. The item -1 cannot be encoded."""
 
-    two_way = False
+    bidirectional = False
 
-    def axes(self, length, media):
+    def mrope_positions(self, length, media):
         return None
 
     def expect(self, items):

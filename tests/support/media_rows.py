@@ -5,8 +5,8 @@ import base64
 import numpy as np
 import torch
 
+from pipeline.core.options import MediaOptions
 from pipeline.media.video import decode_frames
-from pipeline.options import MediaOptions
 from tests.support.media import encoded, picture, video, wav
 from tests.support.media_reference import reference_for
 

@@ -4,8 +4,8 @@ import subprocess
 
 import numpy as np
 
-from pipeline.media.sound import decode_sound
-from pipeline.options import MediaOptions
+from pipeline.core.options import MediaOptions
+from pipeline.media.audio import decode_sound
 from tests.support.media import wav
 from tests.support.tools import tool
 

@@ -14,17 +14,17 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from pipeline.backends import host_choices
+from pipeline.backends import host_sampling
 from pipeline.backends.device.arrays import Array, Arrays
-from pipeline.backends.device.latent import attend_latent
-from pipeline.backends.device.quarantine import Quarantine
+from pipeline.backends.device.mla import attend_latent
+from pipeline.backends.device.non_finite_slots import Quarantine
 from pipeline.backends.device.queries import Integers, Queries
 from pipeline.backends.device.sampler import sample
+from pipeline.backends.moe_routing import route
 from pipeline.backends.positions import positions_by_axis
-from pipeline.backends.protocol import GELU_TANH, Activation, Attention, Rotary, Routing
-from pipeline.backends.routing import route
-from pipeline.options import Options
-from pipeline.step import Choice, Outcome, Step
+from pipeline.backends.protocol import GELU_TANH, Activation, Attention, MoeRouting, Rope
+from pipeline.core.options import Options
+from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 128 * 2**20
 
@@ -74,19 +74,19 @@ def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[
     return device, getattr(torch, dtype)
 
 
-def _drawn(columns: dict[str, NDArray[Any]]) -> list[Choice]:
+def _drawn(columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
     tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
     if "logprobs" not in columns:
-        return [Choice(token) for token in tokens]
-    tops = map(host_choices.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
-    return [*map(Choice, tokens, columns["logprobs"].ravel().tolist(), tops)]
+        return [TokenOutput(token) for token in tokens]
+    tops = map(host_sampling.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
+    return [*map(TokenOutput, tokens, columns["logprobs"].ravel().tolist(), tops)]
 
 
 class DeviceBackend(ABC):
     name: str
     has_own_memory = False
     memory_bound_rows = 8
-    runs_ahead = True
+    overlap_scheduling = True
 
     def __init__(self, options: Options, arrays: Arrays, dtype: str) -> None:
         self.dtype = dtype
@@ -105,7 +105,7 @@ class DeviceBackend(ABC):
     def slot_bytes(self, attention: Attention) -> int:
         return prod(attention.row_shape) * (4 if self.cache_dtype == "float32" else 2)
 
-    def batch(self, step: Step, rotary: Rotary) -> Batch:
+    def batch(self, step: Step, rotary: Rope) -> Batch:
         queries, upload = Queries.of(step), self._xp.upload
         slots, copy_from, copy_to = (np.array(each, np.int64) for each in (step.slots, step.copy_from, step.copy_to))
         return Batch(
@@ -113,12 +113,12 @@ class DeviceBackend(ABC):
             queries=queries,
             tokens=self._upload_tokens(np.array(step.tokens, np.int64)),
             slots=upload(slots),
-            loaded=upload(np.array(step.loaded, np.int64)) if step.loaded else None,
+            loaded=upload(np.array(step.load_slots, np.int64)) if step.load_slots else None,
             copies=(upload(copy_from), upload(copy_to)) if step.copy_to else None,
             rotation=self._turns(step, queries, rotary),
         )
 
-    def turned(self, batch: Batch, step: Step, rotary: Rotary) -> Batch:
+    def turned(self, batch: Batch, step: Step, rotary: Rope) -> Batch:
         return replace(batch, rotation=self._turns(step, batch.queries, rotary))
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
@@ -143,7 +143,7 @@ class DeviceBackend(ABC):
     def scale_rows(self, x: Array, factors: NDArray[np.float32]) -> Array:
         return self._xp.cast(x * self._xp.upload(factors.reshape(-1, *[1] * (x.ndim - 1))), self.dtype)
 
-    def mix(self, x: Array, logits: Array, routing: Routing, experts: tuple[Any, Any]) -> Array:
+    def mix(self, x: Array, logits: Array, routing: MoeRouting, experts: tuple[Any, Any]) -> Array:
         """The pairs of a row and an expert are sorted by expert, and each matrix is one grouped product."""
         xp, (gate_up, down) = self._xp, experts
         chosen, weights = route(xp, xp.cast(logits, "float32"), routing)
@@ -197,7 +197,7 @@ class DeviceBackend(ABC):
         return attended.reshape(queries.shape[0], -1)
 
     def keep_outputs(self, batch: Batch, *activations: Array) -> tuple[Batch, list[Array]]:
-        outputs = np.array(batch.step.kept, np.int64)
+        outputs = np.array(batch.step.output_indexes, np.int64)
         if np.array_equal(outputs, np.arange(len(batch.step.tokens))):
             return batch, list(activations)
         rows = self._xp.upload(outputs)
@@ -210,12 +210,12 @@ class DeviceBackend(ABC):
         for start in range(0, x.shape[0], rows):
             piece = xp.after(x[start : start + rows], [*columns.values()])
             logits = xp.cast(self.linear(piece, head, norm) if head else piece, "float32")
-            columns = sample(xp, logits, step.draws[start : start + rows], step.top_logprobs, self._upload_tokens)
+            columns = sample(xp, logits, step.sampling[start : start + rows], step.top_logprobs, self._upload_tokens)
             for name, column in columns.items():
                 parts.setdefault(name, []).append(column)
         return {name: xp.concatenate(column, 0) for name, column in parts.items()}
 
-    def submit(self, batch: Batch, chosen: dict[str, Array] | None, states: Array | None = None) -> Outcome:
+    def submit(self, batch: Batch, chosen: dict[str, Array] | None, states: Array | None = None) -> PendingOutputs:
         step, columns = batch.step, dict(chosen or {})
         if batch.finite:
             columns["finite_keys"] = self._xp.concatenate(batch.finite, 1).all(-1)
@@ -226,7 +226,7 @@ class DeviceBackend(ABC):
         self._launch(arrays)
         wait = self._xp.download(arrays)
 
-        def outcome() -> list[Choice]:
+        def outcome() -> list[TokenOutput]:
             with self.active():
                 return self._choices(step, dict(zip(names, wait(), strict=True)))
 
@@ -241,28 +241,28 @@ class DeviceBackend(ABC):
         batch.finite.append(finite)
         self._store(cache, self._xp.where(finite[:, None], rows, 0.0), batch)
 
-    def _choices(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[Choice]:
-        choices = _drawn(columns) if step.outputs else []
+    def _choices(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
+        choices = _drawn(columns) if step.logits_indexes else []
         if "states" in columns:
-            choices += host_choices.of_states(columns["states"])
+            choices += host_sampling.of_states(columns["states"])
         if "finite_keys" in columns:
             for index in self._quarantine.spoilt_outputs(step, columns["finite_keys"]):
-                choices[index] = Choice(-1)
+                choices[index] = TokenOutput(-1)
         if "read" in columns:
             read = iter(columns["read"].tolist())
-            for index, draw in enumerate(step.draws):
-                if draw.read:
-                    choices[index] = choices[index]._replace(values=[*islice(read, len(draw.read))])
+            for index, draw in enumerate(step.sampling):
+                if draw.logprob_tokens:
+                    choices[index] = choices[index]._replace(values=[*islice(read, len(draw.logprob_tokens))])
         if "logits" in columns:
-            indexes = [index for index, draw in enumerate(step.draws) if draw.processor]
+            indexes = [index for index, draw in enumerate(step.sampling) if draw.processor]
             for index, logits in zip(indexes, columns["logits"], strict=True):
                 if choices[index].token >= 0:
-                    choices[index] = host_choices.process(self._host, logits, step.draws[index], step.top_logprobs)
+                    choices[index] = host_sampling.process(self._host, logits, step.sampling[index], step.top_logprobs)
         return choices
 
-    def _turns(self, step: Step, queries: Queries, rotary: Rotary) -> Any:
+    def _turns(self, step: Step, queries: Queries, rotary: Rope) -> Any:
         # One column; or with several axes, one for each frequency.
-        positions = positions_by_axis(step)[:, rotary.axes] if step.axes else queries.positions[:, None]
+        positions = positions_by_axis(step)[:, rotary.axes] if step.mrope_positions else queries.positions[:, None]
         return self._rotation(self._xp.upload(positions), rotary)
 
     def _upload_tokens(self, tokens: Integers) -> Array:
@@ -285,7 +285,7 @@ class DeviceBackend(ABC):
         """`groups` names each row's matrix, and ascends."""
 
     @abstractmethod
-    def _rotation(self, positions: Array, rotary: Rotary) -> Any: ...
+    def _rotation(self, positions: Array, rotary: Rope) -> Any: ...
 
     @abstractmethod
     def _rotate(self, heads: Array, rotation: Any) -> Array: ...

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.backends.positions import last_keys
 from pipeline.backends.protocol import Attention
-from pipeline.step import Step
+from pipeline.core.step import Step
 
 Integers = NDArray[np.int64]
 

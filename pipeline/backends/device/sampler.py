@@ -7,20 +7,24 @@ import numpy as np
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.queries import Integers
-from pipeline.step import Draw
+from pipeline.core.step import SamplingMetadata
 
 BELOW_ONE = 1 - 2**-22
 LEAST_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
-SOFTMAX = Draw(1, 0, 1, 0, 1, 0, [])  # what a greedy draw reports as its distribution
+SOFTMAX = SamplingMetadata(1, 0, 1, 0, 1, 0, [])  # what a greedy draw reports as its distribution
 
 
 def sample(
-    xp: Arrays, logits: Array, draws: Sequence[Draw], top: int | None, upload_tokens: Callable[[Integers], Array]
+    xp: Arrays,
+    logits: Array,
+    draws: Sequence[SamplingMetadata],
+    top: int | None,
+    upload_tokens: Callable[[Integers], Array],
 ) -> dict[str, Array]:
     """Named columns: some with a row for each draw, and the last two only for the draws that need them."""
     columns = _choose(xp, logits, draws, top, upload_tokens)
-    if read := [token for draw in draws for token in draw.read]:
-        rows = xp.upload(np.repeat(np.arange(len(draws)), [len(draw.read) for draw in draws]))
+    if read := [token for draw in draws for token in draw.logprob_tokens]:
+        rows = xp.upload(np.repeat(np.arange(len(draws)), [len(draw.logprob_tokens) for draw in draws]))
         columns["read"] = logits[rows, xp.upload(np.array(read))] - xp.logsumexp(logits).reshape(-1)[rows]
     if for_host := [row for row, draw in enumerate(draws) if draw.processor]:
         columns["logits"] = logits[xp.upload(np.array(for_host))]
@@ -28,7 +32,11 @@ def sample(
 
 
 def _choose(
-    xp: Arrays, logits: Array, draws: Sequence[Draw], top: int | None, upload_tokens: Callable[[Integers], Array]
+    xp: Arrays,
+    logits: Array,
+    draws: Sequence[SamplingMetadata],
+    top: int | None,
+    upload_tokens: Callable[[Integers], Array],
 ) -> dict[str, Array]:
     finite = abs(logits.sum(-1)[:, None]) < inf
     scores = logits
@@ -76,7 +84,7 @@ def _penalise(xp: Arrays, logits: Array, seen: Array, penalties: Array) -> Array
     return xp.put(logits, seen, xp.where(values < 0, values * penalties, values / penalties))
 
 
-def _weigh(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> tuple[Array, Array, Array | None]:
+def _weigh(xp: Arrays, scores: Array, draws: Sequence[SamplingMetadata]) -> tuple[Array, Array, Array | None]:
     """The scaled scores, their weights, and the weights' order: likeliest first under top-k or top-p, else by token."""
     vocabulary = scores.shape[1]
     draws = [draw if draw.temperature else SOFTMAX for draw in draws]
@@ -98,7 +106,7 @@ def _weigh(xp: Arrays, scores: Array, draws: Sequence[Draw]) -> tuple[Array, Arr
     return scaled, weights, order
 
 
-def _draw(xp: Arrays, weights: Array, order: Array | None, draws: Sequence[Draw]) -> Array:
+def _draw(xp: Arrays, weights: Array, order: Array | None, draws: Sequence[SamplingMetadata]) -> Array:
     """Invert the running sum of the weights."""
     # A parallel sum may rise by a rounding where the weight is zero, and such a token must not be drawn.
     sums = weights.cumsum(-1) * (weights > 0)

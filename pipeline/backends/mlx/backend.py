@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import machine
 from pipeline.backends.bridge import to_mlx, to_torch
 from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, move_modules
 from pipeline.backends.device.blocks import Plan, plan_blocks
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.pool import MlxPool
 from pipeline.backends.mlx.weights import Weights, grouped, stacked
-from pipeline.backends.protocol import Attention, Rotary, Weight
-from pipeline.options import Options
-from pipeline.step import Rows, Step
+from pipeline.backends.protocol import Attention, Rope, Weight
+from pipeline.core import machine
+from pipeline.core.options import Options
+from pipeline.core.step import KvRows, Step
 
 # Steps differ in shape, so MLX would otherwise keep freed buffers of every size until memory ran out.
 SPARE_BUFFERS_SHARE = 0.1
@@ -106,7 +106,7 @@ class MlxBackend(DeviceBackend):
         tensor: Tensor = to_torch(x)
         return tensor
 
-    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+    def cache_budget(self, run_profile: Callable[[], None]) -> int:
         mx.clear_cache()
         free = machine.free_memory()
         if self._working_set:
@@ -121,7 +121,7 @@ class MlxBackend(DeviceBackend):
         self._pools.append(MlxPool(attention, empty, slots))
         return self._pools[-1]
 
-    def take_rows(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+    def read_kv(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         """At once: a gather that is still pending would make the next step copy the pool."""
         index = mx.array(list(slots))
         taken = [cache.rows[index].flatten(1).view(mx.uint8) for cache in caches]
@@ -129,15 +129,15 @@ class MlxBackend(DeviceBackend):
         layers = [np.array(each) for each in taken]
         return lambda: layers
 
-    def stage_rows(self, rows: Rows) -> Rows:
+    def stage_kv(self, rows: KvRows) -> KvRows:
         return rows  # MLX's streams belong to threads, and the device reads the host's memory
 
-    def put_rows(self, cache: MlxPool, batch: Batch, staged: Rows) -> None:
+    def load_kv(self, cache: MlxPool, batch: Batch, staged: KvRows) -> None:
         rows = mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.rows.shape[1:])
         assert batch.loaded is not None
         cache.store(batch.loaded, rows, None)
 
-    def batch(self, step: Step, rotary: Rotary) -> Batch:
+    def batch(self, step: Step, rotary: Rope) -> Batch:
         slots = (max(step.pages) + 1) * step.page_size
         for pool in self._pools:
             pool.grow(slots)
@@ -163,7 +163,7 @@ class MlxBackend(DeviceBackend):
         wide = x if self._device.type == mx.gpu else x.astype(mx.float32)  # the CPU has no other grouped product
         return weights.multiply_groups(wide, groups).astype(x.dtype)
 
-    def _rotation(self, positions: mx.array, rotary: Rotary) -> Callable[[mx.array], mx.array]:
+    def _rotation(self, positions: mx.array, rotary: Rope) -> Callable[[mx.array], mx.array]:
         frequencies = mx.array(list(rotary.frequencies))
         if positions.shape[1] > 1:  # the fast operation has one axis
             angles = positions[:, None] * frequencies

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline import machine
 from pipeline.backends.device.backend import Batch, DeviceBackend, Matrix, Norm, Pool, move_modules
 from pipeline.backends.device.blocks import Plan
-from pipeline.backends.protocol import Attention, Rotary
+from pipeline.backends.protocol import Attention, Rope
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.detect import choose_attention, shape_of
 from pipeline.backends.torch.stock import StockAttention
 from pipeline.backends.torch.transfers import Staged, Transfers
+from pipeline.core import machine
+from pipeline.core.options import Options
+from pipeline.core.step import KvRows
 from pipeline.errors import Refusal, first_line
-from pipeline.options import Options
-from pipeline.step import Rows
 
 
 class TorchBackend(DeviceBackend):
@@ -100,12 +100,12 @@ class TorchBackend(DeviceBackend):
     def tensor(self, x: Tensor) -> Tensor:
         return x
 
-    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+    def cache_budget(self, run_profile: Callable[[], None]) -> int:
         if not self._on_gpu:
             return int(machine.free_memory() * self._memory_share)
         gc.collect()  # an earlier job in this process
         torch.cuda.empty_cache()
-        rehearse()  # torch keeps what the largest step took, so what is free after it can be spared
+        run_profile()  # torch keeps what the largest step took, so what is free after it can be spared
         return int(torch.cuda.mem_get_info()[0] * self._memory_share)
 
     def layer_cache(self, attention: Attention, slots: int) -> Pool:
@@ -113,15 +113,15 @@ class TorchBackend(DeviceBackend):
         shape = (slots, *attention.row_shape)
         return Pool(attention, torch.empty(shape, dtype=getattr(torch, self.cache_dtype), device=self._device))
 
-    def take_rows(self, caches: Sequence[Pool], slots: Sequence[int]) -> Callable[[], list[Rows]]:
+    def read_kv(self, caches: Sequence[Pool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         index = self._xp.upload(np.array(slots, np.int64))
         return self._transfers.download([cache.rows[index] for cache in caches])
 
-    def stage_rows(self, rows: Rows) -> Staged:
+    def stage_kv(self, rows: KvRows) -> Staged:
         with self.active():
             return self._transfers.stage(rows)
 
-    def put_rows(self, cache: Pool, batch: Batch, staged: Staged) -> None:
+    def load_kv(self, cache: Pool, batch: Batch, staged: Staged) -> None:
         rows = self._transfers.receive(staged).view(cache.rows.dtype)
         cache.rows.index_copy_(0, batch.loaded, rows.view(-1, *cache.rows.shape[1:]))
 
@@ -141,7 +141,7 @@ class TorchBackend(DeviceBackend):
         ends = torch.searchsorted(groups, self._xp.arange(len(weights)), right=True, out_int32=True)
         return torch.nn.functional.grouped_mm(x, weights.transpose(1, 2), offs=ends)
 
-    def _rotation(self, positions: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor]:
+    def _rotation(self, positions: Tensor, rotary: Rope) -> tuple[Tensor, Tensor]:
         # A head's first half turns the other way, which leaves its cosines alone and negates its sines.
         half = positions[:, None] * self._xp.upload(np.array(rotary.frequencies, np.float32))
         angles = torch.cat([-half, half], 2)
@@ -157,7 +157,7 @@ class TorchBackend(DeviceBackend):
             cache.rows.index_copy_(0, batch.copies[1], cache.rows[batch.copies[0]])
 
     def _plan(self, batch: Batch, attention: Attention) -> Any:
-        is_usual = shape_of(attention) in self._tried_shapes and not batch.step.two_way
+        is_usual = shape_of(attention) in self._tried_shapes and not batch.step.bidirectional
         return (self._attention if is_usual else self._stock).plan(batch.queries, attention, self._share_attention)
 
     def _attend(self, cache: Pool, queries: Tensor, plan: Any) -> Tensor:

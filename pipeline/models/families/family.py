@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.core.options import MediaOptions
+from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.options import MediaOptions
-from pipeline.step import Axes, Placed
 
 Inputs = dict[str, NDArray[Any]]
 
@@ -47,7 +47,7 @@ class Family(ABC):
     preamble = ""  # goes before the chat
     chat_template: str | None = None  # for a checkpoint whose processor has none
     speech: Speech | None = None
-    two_way = False  # the tokens of a run of placeholders all see each other
+    bidirectional = False  # the tokens of a run of placeholders all see each other
 
     senses: Senses
     placeholders: Mapping[Kind, int]  # a chat template spells one for each item
@@ -75,7 +75,7 @@ class Family(ABC):
         """The text that takes the place of its one placeholder, with `count` of them."""
         return self.placeholder(item.kind) * self.count(item)
 
-    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes] | None:
+    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition] | None:
         """The rotary position of each token of a prompt, where that is not its index."""
         return None
 

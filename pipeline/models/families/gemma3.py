@@ -7,11 +7,11 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
+from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
 
 
 class Gemma3(Family):
@@ -26,7 +26,7 @@ class Gemma3(Family):
         "multi_modal_projector.": "projector.",
     }
     senses = Senses(("image",))
-    two_way = True
+    bidirectional = True
 
     def __init__(self, files: Files, options: MediaOptions) -> None:
         super().__init__(files, options)

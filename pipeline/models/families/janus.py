@@ -7,10 +7,10 @@ from transformers.models.janus.image_processing_pil_janus import JanusImageProce
 from transformers.models.janus.modeling_janus import JanusVisionAlignerMLP, JanusVisionModel
 from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
 
+from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
 
 
 class Janus(Family):

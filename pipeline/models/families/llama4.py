@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
+from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
 
 DEFAULTS: dict[str, Any] = {
     "max_patches": 16,

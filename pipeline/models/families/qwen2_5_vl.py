@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
+from pipeline.core.options import MediaOptions
+from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
-from pipeline.step import Axes, Placed
 
 MOST_ROWS_OF_A_FRAME = 768
 
@@ -40,9 +40,9 @@ class Qwen25VL(Family):
     def count(self, item: Item) -> int:
         return prod(self._grid(item))
 
-    def axes(self, length: int, media: Sequence[Placed]) -> list[Axes]:
+    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition]:
         """Time, height and width. Text goes on from the largest position before it, alike on each axis."""
-        axes: list[Axes] = []
+        axes: list[MRopePosition] = []
         start = 0
         for item, ((first, _),) in media:
             axes += [(at, at, at) for at in range(start, start + first - len(axes))]

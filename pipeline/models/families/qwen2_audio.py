@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from transformers import Qwen2AudioProcessor
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder, Qwen2AudioMultiModalProjector
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
 
 
 class Qwen2Audio(Family):

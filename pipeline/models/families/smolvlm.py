@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
 from pipeline.models.families.family import Family, Files, Inputs
-from pipeline.options import MediaOptions
 
 EDGE = "<fake_token_around_image>"
 

@@ -7,12 +7,12 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from pipeline.core.options import MediaOptions
 from pipeline.errors import Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.models.architecture import sound_positions
 from pipeline.models.families.family import Family, Files, Inputs, Speech
-from pipeline.options import MediaOptions
 
 MULTILINGUAL_VOCABULARY = 51865
 

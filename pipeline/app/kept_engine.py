@@ -1,0 +1,134 @@
+"""An engine that outlives its jobs."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+
+from pipeline.app.python_api import Folder, importable, listed, run_quietly
+from pipeline.app.runner import Result
+from pipeline.config.compose import load_options
+from pipeline.errors import Refusal, suggestion
+from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.loading.weights import FLOAT_TYPES, Weights
+from pipeline.plan.model_host import ModelHost
+
+HEAD = "lm_head.weight"
+# Keys of a config that training and saving change.
+UNSHAPING = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "output_router_logits"}
+
+
+class KeptEngine:
+    def __init__(self, overrides: Iterable[str], config_dir: Folder) -> None:
+        self._arguments, self._config_dir = listed(overrides), config_dir
+        with importable(config_dir) as folder:
+            self._host = ModelHost(load_options(self._arguments, folder), is_kept=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, dataset: object = None, overrides: Iterable[str] = ()) -> Result:
+        """As `pipeline.run`. `overrides` come after the engine's own."""
+        with self._alone():
+            arguments = [*self._arguments, *listed(overrides)]
+            return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._host)
+
+    def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
+        """From a model of transformers, a checkpoint, or some or all of the tensors, named as they are on disk.
+
+        They are copied. Nothing computed with the old weights is used again, and a refusal leaves those in place.
+        """
+        with self._alone():
+            folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+            try:
+                files = self._copied(source, folder)
+                self._host.unload()  # first, so that the two are never in memory together
+                self._host.checkpoint.use_weights(files)
+            finally:
+                in_use = {file.parent for file in self._host.checkpoint.weights.files}
+                for stale in set(Path(self._scratch.name).iterdir()) - in_use:
+                    shutil.rmtree(stale)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._host.close()
+            self._scratch.cleanup()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise Refusal("This engine is closed.")
+            yield
+
+    def _copied(self, source: Any, folder: Path) -> list[Path]:
+        if isinstance(source, Mapping):
+            return self._with_tensors(source, folder / "model.safetensors")
+        options, ours = self._host.options, self._host.checkpoint
+        if isinstance(source, str | os.PathLike):
+            other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
+            config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
+            other.weights.check_unchanged()
+        elif hasattr(source, "save_pretrained") and not hasattr(source, "peft_config"):
+            source.save_pretrained(folder)  # which gives fused and renamed tensors their names on disk
+            config, files = source.config, sorted(folder.glob("*.safetensors"))
+        else:
+            raise Refusal("Give a model of transformers, with any adapter merged; a checkpoint; or a dict of tensors.")
+        mine, theirs = ours.config.to_dict(), config.to_dict()
+        if changed := _differences(mine, theirs):
+            raise Refusal(f"The new weights are of another architecture than {ours.name}: {changed[0]} differs.")
+        shapes = Weights(files, {}).shapes
+        for name in (name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape):
+            raise Refusal(f"{name} must have the shape {ours.weights.shapes[name]}.")
+        return files
+
+    def _with_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
+        weights = self._host.checkpoint.weights
+        # A state dict repeats a tied head, which a checkpoint leaves out.
+        tensors = dict(given)
+        if HEAD not in weights.shapes and any(
+            _are_same(each, given.get(HEAD)) for name, each in given.items() if name != HEAD
+        ):
+            del tensors[HEAD]
+        for name, tensor in tensors.items():
+            if name not in weights.shapes:
+                mend = "If a loaded model calls it that, give the model itself."
+                raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)} {mend}")
+            is_float = isinstance(tensor, torch.Tensor) and tensor.dtype in FLOAT_TYPES
+            if not is_float or tensor.shape != weights.shapes[name]:
+                raise Refusal(f"{name} must be a float32, float16 or bfloat16 tensor of shape {weights.shapes[name]}.")
+        copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+        safetensors.torch.save_file(copies, file)
+        if not weights.shapes.keys() - tensors.keys():
+            return [file]
+        weights.check_unchanged()
+        return [*(each for each in weights.files if Weights([each], {}).shapes.keys() - tensors.keys()), file]
+
+
+def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    found = []
+    for key in sorted((mine.keys() & theirs.keys()) - UNSHAPING, key=str):
+        if isinstance(mine[key], dict) and isinstance(theirs[key], dict):
+            found += _differences(mine[key], theirs[key])
+        elif mine[key] != theirs[key] and not str(key).endswith(("_token_id", "dropout", "_pdrop")):
+            found.append(key)
+    return found
+
+
+def _are_same(first: object, second: object) -> bool:
+    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first, second)

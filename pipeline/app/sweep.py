@@ -1,0 +1,118 @@
+"""Runs a sweep. Each job is a process of its own, so none inherits another's memory or cache."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from typing import IO
+
+import xxhash
+from rich.console import Console
+
+from pipeline.app.sweep_record import SweepRecord
+from pipeline.backends.hardware import detect
+from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
+from pipeline.core import machine
+from pipeline.core.lifeline import Lifeline
+from pipeline.core.options import Options
+from pipeline.errors import Interrupted, Refusal
+from pipeline.quoting import python_command
+from pipeline.results.folder import ResultFolder
+
+EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
+POLL_SECONDS = 0.05
+
+
+def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
+    arguments, jobs_at_once = read_launcher(arguments)
+    jobs = expand_sweep(arguments, config_dir)
+    output = next(job.options.output for job in jobs if isinstance(job.options, Options))
+    arguments = [
+        each for each in arguments if not each.lstrip("+").startswith(("output.overwrite=", "output.retry_failed="))
+    ]
+    name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
+    folder = ResultFolder(output.path or f"outputs/sweep-{name}")
+    command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
+    at_once = min(jobs_at_once, len(jobs))
+    commands = [
+        [*command, *map(str, job.arguments), *_share(job, at_once), f"output.path={folder.url}/{number}"]
+        for number, job in enumerate(jobs)
+    ]
+
+    def announce(number: int) -> None:
+        settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())
+        console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
+
+    with closing(SweepRecord(folder, arguments, jobs)) as record:
+        for number in record.claim(output.overwrite):
+            commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
+        try:
+            with closing(_launched(commands, at_once, announce)) as endings:
+                for number, code in endings:
+                    record.add(number, code if code in EXIT_CODES_BEST_FIRST else 1)
+        except Interrupted as interruption:
+            interruption.has_overwritten = output.overwrite and not record.is_dry_run
+            raise
+
+    codes = list(record.exit_codes.values())
+    console.print(f"\n{codes.count(0)} of {len(jobs)} jobs succeeded.")
+    if not record.is_dry_run:
+        console.print(f"Compare them with: {python_command('pipeline.report', folder.url)}")
+    return max(codes, key=EXIT_CODES_BEST_FIRST.index)
+
+
+def _share(job: SweepJob, at_once: int) -> list[str]:
+    """Its part of the cores and the memory."""
+    if at_once == 1 or not isinstance(job.options, Options):
+        return []
+    hardware, executor = job.options.hardware, job.options.executor
+    if executor.address:
+        if not executor.workers:
+            raise Refusal("Each job would take the whole cluster. Set executor.workers, and on CPUs hardware.threads.")
+        return []
+    name = detect(hardware.device).name if hardware.backend == "auto" else hardware.backend
+    shares = [f"hardware.memory_share={hardware.memory_share / at_once:.6f}"]
+    if (name == "cpu" or (name, hardware.device) == ("cuda", "cpu")) and not hardware.threads:
+        processes = at_once * ((executor.workers or 1) + executor.prefill_workers)
+        shares.append(f"hardware.threads={max(machine.usable_cores() // processes, 1)}")
+    return shares + ["executor.workers=1"] * (executor.backend == "ray" and not executor.workers)
+
+
+def _launched(
+    commands: list[list[str]], at_once: int, announce: Callable[[int], None]
+) -> Generator[tuple[int, int], None, None]:
+    """Each job's number and exit code, as it ends. Jobs that run together print only then, so that no lines mix."""
+    running: dict[int, tuple[subprocess.Popen[bytes], list[IO[bytes]]]] = {}
+    waiting, lifeline = deque(enumerate(commands)), Lifeline()
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                number, command = waiting.popleft()
+                held: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in range(2 * (at_once > 1))]  # noqa: SIM115
+                out, err = held or (None, None)
+                if not held:
+                    announce(number)
+                # A session of its own, so that the job hears of an interruption once, from us.
+                process = lifeline.start(
+                    command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
+                )
+                running[number] = process, held
+            time.sleep(POLL_SECONDS)
+            for number in [number for number, (process, _) in running.items() if process.poll() is not None]:
+                process, held = running.pop(number)
+                if held:
+                    announce(number)
+                for file, stream in zip(held, (sys.stdout, sys.stderr), strict=False):
+                    with file:
+                        file.seek(0)
+                        print(file.read().decode(errors="replace"), end="", file=stream, flush=True)
+                yield number, process.returncode
+    finally:
+        for process, _ in running.values():
+            process.terminate()
+        for process, _ in running.values():
+            process.wait()
+        lifeline.close()

@@ -1,0 +1,1 @@
+"""KV cache tiers below the device: host memory and storage."""

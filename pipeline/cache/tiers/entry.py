@@ -1,0 +1,60 @@
+"""One stored run of tokens, with its keys and values in every layer. docs/cache.md gives the format."""
+
+import json
+import struct
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from pipeline.core.step import KvRows
+
+MAGIC = b"PREFOLDK"
+VERSION = 1  # it must also rise when a kernel changes the bits of keys and values
+HEADER = struct.Struct("<8sIIQ")  # magic, version, the length of the keys, a checksum of the rest
+MOST_TOKENS = 256
+
+
+class Damaged(Exception):
+    pass
+
+
+class Entry(NamedTuple):
+    keys: list[int]
+    layers: list[KvRows]
+
+
+def encode(name: str, entry: Entry) -> list[bytes | memoryview]:
+    keys = json.dumps(entry.keys, separators=(",", ":")).encode()
+    keys += b" " * (-len(keys) % 8)  # so that the numbers after them are aligned
+    body: list[bytes | memoryview] = [keys, *(layer.data.cast("B") for layer in entry.layers)]
+    return [HEADER.pack(MAGIC, VERSION, len(keys), _checksum(name, body)), *body]
+
+
+def decode(name: str, content: bytes, row_bytes: Sequence[int]) -> Entry:
+    if len(content) < HEADER.size:
+        raise Damaged
+    magic, version, length, checksum = HEADER.unpack_from(content)
+    if (magic, version, checksum) != (MAGIC, VERSION, _checksum(name, [memoryview(content)[HEADER.size :]])):
+        raise Damaged
+    try:
+        keys = list(json.loads(content[HEADER.size : HEADER.size + length]))
+    except (ValueError, TypeError):
+        raise Damaged from None
+    *starts, end = accumulate((len(keys) * width for width in row_bytes), initial=HEADER.size + length)
+    if len(content) != end:
+        raise Damaged
+    layers = zip(row_bytes, starts, strict=True)
+    return Entry(
+        keys, [np.frombuffer(content, np.uint8, len(keys) * width, at).reshape(-1, width) for width, at in layers]
+    )
+
+
+def _checksum(name: str, parts: Sequence[bytes | memoryview]) -> int:
+    """Of the name too, so that a file under another's name does not pass."""
+    digest = xxhash.xxh3_64(name.encode())
+    for part in parts:
+        digest.update(part)
+    return digest.intdigest()

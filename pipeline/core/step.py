@@ -1,0 +1,110 @@
+"""One forward pass and its outputs, as plain data. The scheduler fills a `Step`, and a model runs it."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+def _integers() -> "array[int]":
+    return array("i")
+
+
+class SamplingMetadata(NamedTuple):
+    """How to sample one token from one position's logits, or which of its logprobs to return."""
+
+    temperature: float
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    uniform: float  # the random number to sample with, in [0, 1)
+    penalised: list[int]  # the tokens that the repetition penalty applies to
+    allowed: bytes = b""  # a mask with a byte for each token, where zero forbids it
+    processed: bool = False  # report logprobs after the penalty, temperature and cut-offs
+    processor: Callable[[Any], Any] | None = None  # a logit processor, run on the host. It may raise `RowError`
+    logprob_tokens: Sequence[int] = ()
+
+    @staticmethod
+    def for_logprobs(tokens: Sequence[int]) -> "SamplingMetadata":
+        """Ask for the logprobs of these tokens, and not for a sample."""
+        return SamplingMetadata(0, 0, 1, 0, 1, 0, [], logprob_tokens=tokens)
+
+    @property
+    def is_argmax(self) -> bool:
+        return not (self.temperature or self.penalised or self.allowed or self.processor or self.logprob_tokens)
+
+
+class TokenOutput(NamedTuple):
+    """What a step returns for one position: a sampled token, the logprobs asked for, or a hidden state."""
+
+    token: int  # negative for a failure
+    logprob: float | None = None
+    top: list[tuple[int, float]] | None = None
+    values: Any = None  # the logprobs of `logprob_tokens` as a list, or a hidden state as a NumPy row
+    error: str | None = None  # for a failure other than logits that are not finite
+
+    def as_forced(self, token: int) -> "TokenOutput":
+        """The output as if `token`, the only one whose logprob was asked for, had been sampled."""
+        return TokenOutput(token, self.values[0], self.top)
+
+
+class MediaPlaceholder(NamedTuple):
+    """A media item, and the placeholder tokens that stand for it in a prompt."""
+
+    item: Any  # with a `key`, by which the prefix cache knows its positions
+    runs: tuple[tuple[int, int], ...]  # the start and length of each run of placeholders
+
+
+class InputEmbeddings(NamedTuple):
+    """An encoder's `rows[first:end]`, which replace the embeddings of the step's tokens from index `at`."""
+
+    at: int
+    rows: Any
+    first: int
+    end: int
+
+
+KvRows = Any  # one layer's KV cache entries as a NumPy array of bytes, with a row for each token
+MRopePosition = tuple[int, int, int]  # a multimodal RoPE position: time, height and width
+PendingOutputs = Callable[[], list[TokenOutput]]  # waits for a step, and returns one for each of its `output_indexes`
+
+
+@dataclass
+class Step:
+    """The input of one forward pass: the scheduled tokens of all requests, packed with no padding."""
+
+    page_size: int
+
+    # One entry for each token. A slot is page * page_size + offset. With overlap scheduling, ~i is a placeholder for
+    # the i-th output of the step before, here and in `SamplingMetadata.penalised`.
+    tokens: "array[int]" = field(default_factory=_integers)
+    positions: "array[int]" = field(default_factory=_integers)
+    slots: "array[int]" = field(default_factory=_integers)
+    table_starts: "array[int]" = field(default_factory=_integers)  # where its page table starts in `pages`
+    pages: "array[int]" = field(default_factory=_integers)
+    prompt_tokens: int = 0  # how many of the tokens are prefill
+
+    embeddings: list[InputEmbeddings] = field(default_factory=list)
+    # From an index into `tokens`, the RoPE positions that differ from `positions`.
+    mrope_positions: list[tuple[int, list[MRopePosition]]] = field(default_factory=list)
+    bidirectional: list[tuple[int, int]] = field(default_factory=list)  # index and count of tokens that see each other
+    adapters: dict[Any, list[int]] = field(default_factory=dict)  # each LoRA adapter's indexes into `tokens`
+
+    # Slots to fill from the host or storage, before a layer writes. `wait_for_layer` returns that layer's rows.
+    load_slots: "array[int]" = field(default_factory=_integers)
+    wait_for_layer: Callable[[int], Any] | None = None
+    # Slots to copy after this step's KV is written, and before it is read.
+    copy_from: "array[int]" = field(default_factory=_integers)
+    copy_to: "array[int]" = field(default_factory=_integers)
+
+    # Indexes of the tokens whose logits are wanted, and what to do with each. Samples of one prompt repeat an index.
+    logits_indexes: "array[int]" = field(default_factory=_integers)
+    sampling: list[SamplingMetadata] = field(default_factory=list)
+    top_logprobs: int | None = None  # None when no logprob is wanted
+    state_indexes: "array[int]" = field(default_factory=_integers)  # of the tokens whose last hidden state is wanted
+
+    @property
+    def output_indexes(self) -> "array[int]":
+        """The tokens that must go through the whole last layer."""
+        return self.logits_indexes + self.state_indexes

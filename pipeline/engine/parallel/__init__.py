@@ -1,0 +1,1 @@
+"""One model spread over several processes, each with a GPU."""

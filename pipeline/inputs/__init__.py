@@ -1,0 +1,1 @@
+"""Datasets: finding their files, and reading them as Arrow batches of one schema."""

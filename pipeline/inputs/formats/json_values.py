@@ -1,0 +1,61 @@
+"""Streams the items of a JSON array, or a sequence of JSON values, holding one at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from pipeline.inputs import text_file
+
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_decode = json.JSONDecoder().raw_decode
+
+
+class JsonValues:
+    """Yields each value and its text. Broken JSON is a `ValueError`."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._buffer, self._at = text, "", 0
+
+    def __iter__(self) -> Iterator[tuple[Any, str]]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+                continue
+            while not self._take("]"):
+                yield self._value()
+                if not self._take(",") and self._peek() != "]":
+                    raise ValueError("Expecting ',' or ']'")
+
+    def _value(self) -> tuple[Any, str]:
+        self._peek()
+        while True:
+            try:
+                value, end = _decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos + 16 > len(self._buffer)
+                if not (is_cut and self._read_more()):
+                    raise ValueError(error.msg) from None
+                continue
+            if end + 16 < len(self._buffer) or not self._read_more():  # a number may go on in the next block
+                start, self._at = self._at, end
+                return value, self._buffer[start:end]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _peek(self) -> str:
+        while True:
+            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > text_file.LONGEST_LINE:
+            raise ValueError(f"the next item {text_file.TOO_LONG}")
+        if more := self._text.read(min(max(held, 2**16), text_file.LONGEST_LINE + 1 - held)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,106 @@
+"""A sheet of an xlsx workbook. Every cell is a string, as its author would type it."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from itertools import chain, islice
+from typing import IO, Any
+
+from pipeline.core.options import DatasetOptions
+from pipeline.errors import Refusal, first_line
+from pipeline.inputs.compression import check_expansion
+from pipeline.inputs.files import DataFile
+from pipeline.inputs.formats.header import SAMPLE_ROWS, Grid, Row, split_header
+
+MOST_ROWS = 2**20  # as in Excel
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')
+
+warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save again
+
+
+def read_workbook(file: DataFile, options: DatasetOptions) -> Grid:
+    rows = _rows(file, options)
+    sample = list(islice(rows, SAMPLE_ROWS))
+    width = max((len(cells) for _, cells, _ in sample), default=0)
+    padded = ((number, cells + [""] * (width - len(cells)), fault) for number, cells, fault in chain(sample, rows))
+    return split_header(file, padded, options.header_row)
+
+
+def _rows(file: DataFile, options: DatasetOptions) -> Iterator[Row]:
+    with file.open_seekable() as stream:
+        try:
+            sheet = _chosen(file, _load(stream).worksheets, options.sheet)
+            yield from (row for row in _rows_of(sheet) if row[0] >= (options.header_row or 0))
+        except (Refusal, OSError):
+            raise
+        except Exception as error:  # openpyxl lets damage surface as any exception
+            raise OSError(f"it is damaged, has a password or is no xlsx workbook ({first_line(error)})") from None
+
+
+def _load(stream: IO[bytes]) -> Any:
+    import openpyxl  # its import takes a fifth of a second
+
+    if not stream.read(1):
+        raise OSError("it is empty.")
+    members = zipfile.ZipFile(stream).infolist()
+    check_expansion(stream.seek(0, 2), sum(each.file_size for each in members))
+    return openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+
+
+def _chosen(file: DataFile, sheets: list[Any], name: str | None) -> Any:
+    if name:
+        found = [sheet for sheet in sheets if sheet.title.strip().casefold() == name.strip().casefold()]
+        found = [sheet for sheet in found if sheet.title == name] or found
+    else:
+        filled = [sheet for sheet in sheets if any(_rows_of(sheet))]
+        found = [sheet for sheet in filled if sheet.sheet_state == "visible"] or filled or sheets[:1]
+    if len(found) == 1:
+        return found[0]
+    problem = "has several sheets with data" if found else f"has no sheet {name!r}"
+    titles = ", ".join(repr(sheet.title) for sheet in found or sheets)
+    raise Refusal(f"{file.shown_path} {problem}. Set dataset.sheet to one of {titles}.")
+
+
+def _rows_of(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs understate them, which would cut rows off
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > MOST_ROWS:
+            raise OSError(f"it has more than {MOST_ROWS:,} rows.")
+        cells = list(map(_typed, row))
+        while cells and not cells[-1]:
+            cells.pop()
+        if any(map(str.strip, cells)):
+            yield number, cells, None
+
+
+def _typed(cell: Any) -> str:
+    match value := cell.value:
+        case None:
+            return ""
+        case str():
+            return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            return _number(value, cell.number_format)
+        case datetime() if value.time() == time() and "h" not in _LITERALS.sub("", cell.number_format).lower():
+            return value.date().isoformat()
+        case timedelta():
+            minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+            return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return str(value)
+
+
+def _number(value: float, style: str) -> str:
+    """With the zeros and the percent sign of its format, but never rounded to it."""
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows no more digits
+    style = _LITERALS.sub("", style).partition(";")[0]
+    whole, _, fraction = f"{abs(number.scaleb(2) if '%' in style else number):f}".partition(".")
+    digits = re.sub("[^0#?.eE/]", "", style)  # an exponent or a fraction has zeros that are not the number's
+    if zeros := re.fullmatch(r"[#?]*(0[0#?]*)?(?:\.(0*)[#?]*)?", digits):
+        whole, fraction = whole.zfill(len(zeros[1] or "")), fraction.ljust(len(zeros[2] or ""), "0")
+    return "-" * (number < 0) + whole + (fraction and f".{fraction}") + "%" * ("%" in style)

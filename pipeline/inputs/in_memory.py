@@ -1,0 +1,177 @@
+"""A caller's rows, frames and PIL images, staged as an Arrow file so that they are read like any other dataset."""
+
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+from PIL import ExifTags, Image
+
+from pipeline.core.options import Options
+from pipeline.errors import Refusal, first_line
+from pipeline.inputs import hugging_face
+from pipeline.inputs.formats.columnar import cast
+from pipeline.inputs.reader import CHUNK_ROWS
+
+STAGING = "memory:///prefold-staged/"
+
+_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+@contextmanager
+def staged_for(options: Options, data: object) -> Iterator[Options]:
+    """The same options with `data` as their dataset, in place of `STAGING`."""
+    given = options.dataset
+    if given.path != STAGING:
+        raise Refusal("A dataset is passed, and the overrides name another. Give one.")
+    with staged(data, given.limit) as url:
+        found = hugging_face.media_columns(data) if options.media.enabled else []
+        media = tuple(dict.fromkeys([*(given.media or ()), *found])) if found else given.media
+        yield replace(options, dataset=replace(given, path=url, media=media))
+
+
+@contextmanager
+def staged(data: object, limit: int | None = None) -> Iterator[str]:
+    """The URL of `data` as a file, which lasts as long as the block."""
+    filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
+    table = _as_table(hugging_face.columns_of(data, limit) if hugging_face.is_hugging_face(data) else data)
+    # Each slice of a column of views would be written with the whole column's text.
+    table = pa.table(
+        [cast(each, _WITHOUT_VIEWS.get(each.type, each.type)) for each in table.columns], table.schema.names
+    )
+    try:
+        with filesystem.open(url, "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+            for start in range(0, len(table), CHUNK_ROWS):
+                # Copied afresh, so that equal data gives equal bytes, and so the same output folder.
+                columns = [pa.concat_arrays(each.chunks) for each in table.slice(start, CHUNK_ROWS).columns]
+                writer.write_batch(pa.record_batch(columns, schema=table.schema))
+        del table
+        yield url
+    finally:
+        filesystem.rm_file(url)
+
+
+def _as_table(data: Any) -> pa.Table:
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        if not data:
+            raise Refusal("The dataset is an empty list.")
+        data = {name: [row.get(name) for row in data] for name in _keys(data)}
+    try:
+        if isinstance(data, Mapping):
+            columns = list(data.items())
+        elif hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose named index is data too
+            columns = list((data.reset_index() if any(data.index.names) else data).items())
+        elif hasattr(data, "get_columns"):  # Polars, which would export objects as their addresses
+            columns = [(column.name, column) for column in data.get_columns()]
+        elif hasattr(data, "__arrow_c_stream__"):
+            return pa.RecordBatchReader.from_stream(data).read_all()
+        else:
+            raise Refusal(
+                "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table, a data frame or "
+                f"a Hugging Face dataset, and this {type(data).__name__} is none of them."
+            )
+        if {"custom_id", "url", "body"} <= {name for name, _ in columns}:  # OpenAI's bodies need not be of one type
+            columns = [(name, _as_json(cells) if name == "body" else cells) for name, cells in columns]
+        return pa.table([_column(str(name), cells) for name, cells in columns], [str(name) for name, _ in columns])
+    except (pa.ArrowException, ValueError) as error:
+        raise Refusal(f"The dataset is not a table: {first_line(error)}") from None
+
+
+def _as_json(cells: Any) -> Any:
+    if not isinstance(cells, list | tuple) and str(getattr(cells, "dtype", "")).lower() != "object":
+        return cells
+
+    def listed(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            raise ValueError(f"a body holds a {type(value).__name__}, which is not JSON")
+        return value.tolist()
+
+    return [json.dumps(cell, default=listed) if isinstance(cell, dict) else cell for cell in cells]
+
+
+def _column(name: str, cells: Any) -> Any:
+    if isinstance(cells, str | bytes | Mapping) or not hasattr(cells, "__len__"):
+        raise Refusal(f"Column {name!r} must be a list of cells, not a {type(cells).__name__}.")
+    try:
+        if isinstance(cells, list | tuple) or str(getattr(cells, "dtype", "")).lower() == "object":
+            return pa.array(_alike(list(cells), name), from_pandas=True)
+        if isinstance(cells, pa.Array | pa.ChunkedArray):
+            return cells
+        return cells.to_arrow() if hasattr(cells, "to_arrow") else pa.array(_plain(cells))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise Refusal(f"Column {name!r} cannot be stored as one type: {first_line(error)}") from None
+
+
+def _alike(values: list[Any], key: str) -> list[Any]:
+    """The same values in shapes that one Arrow type can hold. `key` is their column or struct field."""
+    values = list(map(_plain, values))
+
+    def any_is(kind: Any) -> bool:
+        return any(isinstance(value, kind) for value in values)
+
+    if any_is(list | tuple):
+        lists = [_as_list(value, key) for value in values]
+        items = iter(_alike([item for each in lists for item in each or ()], key))
+        return [None if each is None else list(islice(items, len(each))) for each in lists]
+    if not (any_is(Mapping) or (any_is(bytes) and any_is(str))):
+        return values
+    structs = [_as_struct(value) for value in values]
+    present = [each for each in structs if each is not None]
+    fields = {name: iter(_alike([each.get(name) for each in present], name)) for name in _keys(present)}
+    return [None if each is None else {name: next(cells) for name, cells in fields.items()} for each in structs]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Image.Image):
+        return _stored(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray) and (value.ndim > 1 or value.dtype == object):
+        return list(value)
+    # The ways that pandas marks a missing cell.
+    return None if (isinstance(value, float) and value != value) or type(value).__name__ == "NAType" else value
+
+
+def _as_list(value: Any, key: str) -> Any:
+    if value is None or isinstance(value, list | tuple | np.ndarray):
+        return value if value is None else list(value)
+    return [{"type": "text", "text": value} if key == "content" and isinstance(value, str) else value]
+
+
+def _as_struct(value: Any) -> Mapping[str, Any] | None:
+    if value is None or isinstance(value, Mapping):
+        return value
+    if isinstance(value, str | bytes):
+        return {"bytes": None, "path": value} if isinstance(value, str) else {"bytes": value, "path": None}
+    raise TypeError(f"it mixes {type(value).__name__} with structs or media")
+
+
+def _keys(structs: Any) -> list[Any]:
+    return list(dict.fromkeys(key for struct in structs for key in struct))
+
+
+def _stored(image: Image.Image) -> dict[str, Any]:
+    """Losslessly, in its own mode and with its orientation, so that it decodes as its file would."""
+    try:
+        image.load()
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+        if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+            image.save(sink := io.BytesIO(), "PNG", exif=exif, compress_level=1)
+        elif image.mode in ("CMYK", "I", "F", "I;16B", "I;16L", "LAB"):
+            image.save(sink := io.BytesIO(), "TIFF", exif=exif, compression="raw")
+        else:  # no file format keeps these modes
+            colours = image.convert("LA" if image.mode == "La" else "RGBA" if image.has_transparency_data else "RGB")
+            colours.save(sink := io.BytesIO(), "PNG", exif=exif, compress_level=1)
+        return {"bytes": sink.getvalue(), "path": None}
+    except Exception:  # opened lazily from a damaged or closed file: its row reads the file again, or fails
+        path = getattr(image, "filename", None)
+        return {"bytes": None, "path": os.fsdecode(path)} if path else {"bytes": b"", "path": None}

@@ -1,0 +1,191 @@
+"""A model's files, from a folder or the Hugging Face hub. Weights are fetched only when asked for."""
+
+import json
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+
+from pipeline.core.options import MediaOptions, ModelOptions
+from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
+from pipeline.models.families import FAMILIES, family_of
+from pipeline.models.families.family import Family, Files
+from pipeline.models.loading import heads, hub
+from pipeline.models.loading.file_versions import FileVersions
+from pipeline.models.loading.weights import Weights
+
+DEFAULT_MEDIA = MediaOptions()
+OPTIONS_OF_KINDS = {"image": ["max_pixels", "max_frames"], "video": ["max_seconds"], "audio": ["max_seconds"]}
+DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "*processor_config.json",
+    "model.safetensors.index.json",
+]
+CODE_FILES = ["*.py"]
+
+
+class Checkpoint:
+    def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA, option: str = "model") -> None:
+        """`option` is the one that named the model, for messages."""
+        if not options.path:
+            raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
+        self.name, self._option = options.path, option
+        self.folder = Path(options.path).expanduser()
+        self.trusts_code = options.trust_remote_code
+        patterns = DESCRIPTION_FILES + CODE_FILES if self.trusts_code else DESCRIPTION_FILES
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            with disable_progress_bars():
+                self.folder = hub.download(self.name, patterns, options.revision, option)
+        elif options.revision:
+            raise Refusal(f"model.revision applies to hub models, and {self.name} is a folder.")
+
+        if not (self.folder / "config.json").is_file():
+            raise Refusal(f"{self.name} has no config.json, so it is not a transformers checkpoint.")
+        descriptions = sorted(file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file())
+        versions = FileVersions(descriptions)
+        self._read_descriptions(descriptions)
+        model_type = self._json("config.json").get("model_type")
+        is_built_in = model_type in (*MODEL_TYPES, *FAMILIES)
+        self._check_known(model_type)
+        try:
+            self.config = AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=self.trusts_code and not is_built_in
+            )
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
+        except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
+            raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
+        self.architecture = self._read_architecture(model_type)
+        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
+            self.tokenizer.all_special_ids
+        ):
+            raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
+        self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
+        self._check_media_options(media)
+        versions.check(descriptions)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The three places that name an end of sequence often disagree, and each of them means it."""
+        sources = (
+            self._json("config.json").get("eos_token_id"),
+            self._json("generation_config.json").get("eos_token_id"),
+            self.tokenizer.eos_token_id,
+        )
+        tokens = (token for source in sources for token in (source if isinstance(source, list) else [source]))
+        return frozenset(token for token in tokens if token is not None)
+
+    @cached_property
+    def weights(self) -> Weights:
+        shards = self._json("model.safetensors.index.json").get("weight_map", {}).values()
+        names = sorted(set(shards)) or ["model.safetensors"]
+        if self._on_hub and not all((self.folder / name).is_file() for name in names):
+            hub.download(self.name, names, self.folder.name, self._option)  # a snapshot is named for its commit
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
+        return Weights([self.folder / name for name in names], self.family.renames if self.family else {})
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content of every file that shapes answers."""
+        digest = self._descriptions_digest.copy()
+        for file in filter(Path.is_file, self.weights.files):
+            with file.open("rb") as stream:
+                while block := stream.read(2**20):
+                    digest.update(block)
+        self.weights.check_unchanged()
+        return digest.hexdigest()
+
+    @cached_property
+    def head_fault(self) -> str | None:
+        """Why it has no next-token logits, or None if it has. This fetches the weights."""
+        fault = heads.fault_in_config(self.name, self.config)
+        return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
+
+    def use_weights(self, files: list[Path]) -> None:
+        self.weights = Weights(files, self.family.renames if self.family else {})
+        vars(self).pop("fingerprint", None)
+
+    def _read_descriptions(self, files: list[Path]) -> None:
+        """At once, so that the hash is of what was loaded, whatever becomes of the files."""
+        self._descriptions_digest = xxhash.xxh3_128()
+        self._descriptions: dict[str, bytes] = {}
+        for file in files:
+            try:
+                content = file.read_bytes()
+            except OSError as error:
+                raise Refusal(f"Cannot read {file}: {error}") from None
+            self._descriptions_digest.update(content)
+            if file.name != "tokenizer.json":  # large, and read only by transformers
+                self._descriptions[file.name] = content
+
+    def _check_known(self, model_type: Any) -> None:
+        has_code = bool(self._json("config.json").get("auto_map"))
+        if str(model_type) not in CONFIG_MAPPING and not (has_code and self.trusts_code):
+            mend = "It brings code of its own. If you trust that, add model.trust_remote_code=true."
+            raise Refusal(
+                f"{self.name} is a {model_type} model, which transformers does not know. "
+                + (mend if has_code else "Try a newer transformers.")
+            )
+
+    def _read_architecture(self, model_type: Any) -> Architecture:
+        try:
+            if model_type in FAMILIES or self.config.get_text_config() is self.config or self._is_quantised():
+                return read_architecture(self.config)
+        except NotBuiltIn:
+            # transformers takes Llama 4's sharpening from a token's place in the batch, which no short trial shows.
+            if model_type in (*FAMILIES, "llama4_text") or self._is_quantised():
+                raise
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
+
+        has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING
+        if not has_head or getattr(self.config, "is_encoder_decoder", False):
+            raise Refusal(
+                f"{self.name} is a {model_type} model: not a text decoder, and not one of {', '.join(FAMILIES)}."
+            )
+        return general_architecture(self.config)
+
+    def _is_quantised(self) -> bool:
+        return any(getattr(self.config, key, None) for key in ("quantization", "quantization_config"))
+
+    def _open_family(self, model_type: str, options: MediaOptions) -> Family:
+        processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
+        try:
+            family = family_of(model_type)(
+                Files(self.folder, self.config, self.tokenizer, processor, generation), options
+            )
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
+        # The processor's template is the one that knows media.
+        template = family.chat_template or self._json("chat_template.json").get("chat_template")
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        return family
+
+    def _check_media_options(self, options: MediaOptions) -> None:
+        applying = {"enabled"}
+        if self.family:
+            kinds = self.family.senses.kinds
+            applying |= {"allow_remote", "max_size", "cache_size", *self.family.options}
+            applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
+        for name in (each.name for each in fields(options) if each.name not in applying):
+            if getattr(options, name) != getattr(DEFAULT_MEDIA, name):
+                raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._descriptions.get(name, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise Refusal(f"Cannot read {self.folder / name}: {error}") from None

@@ -1,0 +1,52 @@
+"""Refuses a model that cannot fit in memory. Past a container's limit the system would kill the job without a word."""
+
+import math
+
+import torch
+
+from pipeline.backends.protocol import Backend
+from pipeline.core import machine
+from pipeline.errors import Refusal
+from pipeline.models.loading.checkpoint import Checkpoint
+
+ROUNDED_BYTES = {"int16": 2.0, "int8": 1 + 1 / 16, "int4": 1 / 2 + 1 / 16}  # for a weight and its share of a scale
+DECODER = ("model.", "lm_head.")
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> None:
+    if backend.has_own_memory and not checkpoint.architecture.is_general:
+        return  # a full GPU raises an error of its own
+    needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.room()
+    if needed > room.size:
+        mend = "Use a smaller model, or allow the job more memory."
+        is_roundable = backend.name != "torch" and not checkpoint.architecture.quantised
+        if is_roundable and not checkpoint.architecture.is_general and precision != "int4":
+            lower = "int4" if precision == "int8" else "int8"
+            size = machine.in_units(loaded_bytes(checkpoint, backend, lower, with_encoder))
+            mend += f" With model.precision={lower} it needs about {size}."
+        raise Refusal(f"{checkpoint.name} needs about {machine.in_units(needed)} for its weights, and {room}. {mend}")
+
+
+def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> int:
+    """What the weights take once loaded. It errs low, so that a model which fits is not refused."""
+    architecture, tensors = checkpoint.architecture, checkpoint.weights.tensors
+    if architecture.is_general:  # its trial runs in float32
+        return sum(4 * math.prod(tensor.shape) for tensor in tensors.values())
+
+    total = 0.0
+    for name, tensor in tensors.items():
+        if not (with_encoder or name.startswith(DECODER)):
+            continue
+        count, width = math.prod(tensor.shape), tensor.item_bytes
+        if backend.name != "cpu" and not architecture.quantised:
+            width = getattr(torch, backend.dtype).itemsize
+        matrix_bytes = count * ROUNDED_BYTES.get(precision, width)
+        if name != EMBEDDING:
+            total += matrix_bytes
+            continue
+        total += count * width  # the table is never rounded
+        is_head_too = architecture.tied_head and "lm_head.weight" not in tensors
+        if is_head_too and (backend.name == "cpu" or precision != "full"):  # else the two share their memory
+            total += matrix_bytes
+    return int(total)

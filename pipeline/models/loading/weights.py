@@ -1,0 +1,127 @@
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from pipeline.backends.protocol import Quantised
+from pipeline.core import machine
+from pipeline.errors import Refusal
+from pipeline.models.loading.file_versions import FileVersions
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# MLX's modes, by bits and group size.
+AFFINE_FORMATS = {(bits, size): "affine" for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)}
+FLOAT_FORMATS = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    name: str  # on disk
+    shape: tuple[int, ...]
+    item_bytes: int
+
+
+class Weights:
+    """Named tensors in safetensors files.
+
+    Tensors are read, never mapped. A mapped one changes when its file is rewritten, and raises SIGBUS if that is cut.
+    """
+
+    def __init__(self, files: list[Path], renames: Mapping[str, str]) -> None:
+        """A name takes the first of `renames` that it starts with. Of two files that have it, the later counts."""
+        self.files = files
+        self.shapes: dict[str, tuple[int, ...]] = {}  # by the names on disk
+        self.tensors: dict[str, StoredTensor] = {}
+        self._versions = FileVersions(files)
+        self._readers = {file: _open(file) for file in files}
+        for file, reader in self._readers.items():
+            for name in reader.offset_keys():
+                header = reader.get_slice(name)
+                self.shapes[name] = tuple(header.get_shape())
+                start = next((start for start in renames if name.startswith(start)), "")
+                stored = StoredTensor(file, name, self.shapes[name], _item_bytes(header.get_dtype()))
+                self.tensors[renames.get(start, "") + name.removeprefix(start)] = stored
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each rank of tensor parallelism opens the files for itself."""
+        return vars(self) | {"_readers": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _readers={file: _open(file) for file in state["files"]})
+
+    def check_unchanged(self) -> None:
+        self._versions.check(self.files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    @property
+    def quantised(self) -> bool:
+        return any(name.endswith(".scales") for name in self.tensors)
+
+    def get(self, name: str, *shape: int) -> torch.Tensor:
+        return self._checked(name, self._read(name), shape)
+
+    def halves(self, name: str, *shape: int) -> list[torch.Tensor]:
+        """Of one that has two tensors of this shape side by side."""
+        return [self._checked(name, half, shape) for half in self._read(name).chunk(2, -1)]
+
+    def matrix(self, module: str, rows: int, inputs: int) -> torch.Tensor | Quantised:
+        if f"{module}.scales" not in self:
+            return self.get(f"{module}.weight", rows, inputs)
+        # Formats may differ from one matrix to the next, and the shapes tell which it is.
+        codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
+        affine = scales.dtype in FLOAT_TYPES
+        for (bits, group_size), mode in (AFFINE_FORMATS if affine else FLOAT_FORMATS).items():
+            shapes = (rows, inputs * bits / 32), (rows, inputs / group_size)
+            if (codes.shape, scales.shape) == shapes and codes.dtype == torch.uint32:
+                offsets = [self.get(f"{module}.biases", *scales.shape)] if affine else []
+                return Quantised((codes, scales, *offsets), bits, group_size, mode)
+        raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
+
+    def in_float32(self) -> dict[str, torch.Tensor]:
+        """Every tensor, by its name on disk. Each is widened as it is read, so that none is held twice."""
+        tensors = ((stored.name, self._read(name)) for name, stored in self.tensors.items())
+        return {name: tensor.float() if tensor.dtype in FLOAT_TYPES else tensor for name, tensor in tensors}
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
+        stored = self.tensors[name]
+        try:
+            tensor: torch.Tensor = self._readers[stored.file].get_tensor(stored.name)
+        except (SafetensorError, OSError) as error:
+            raise _unreadable(stored.file, error) from None
+        finally:  # a change is also the likeliest cause of a failure
+            self._versions.check([stored.file])
+        return tensor
+
+    def _checked(self, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        if tensor.shape != shape:
+            raise Refusal(f"The weight {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+        if tensor.dtype not in FLOAT_TYPES:
+            raise Refusal(f"The weight {name} is {tensor.dtype}. Use a float32, float16 or bfloat16 checkpoint.")
+        return tensor
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, "pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise _unreadable(file, error) from None
+    except MemoryError:  # safetensors maps the whole file while it reads the header
+        size = machine.in_units(file.stat().st_size)
+        raise Refusal(f"Opening {file} takes {size}, and {machine.room()}. Allow the job more memory.") from None
+
+
+def _unreadable(file: Path, error: Exception) -> Refusal:
+    return Refusal(f"Cannot read {file}: {error}. Copy or download it again.")
+
+
+def _item_bytes(dtype: str) -> int:
+    """From the name of a type in safetensors, such as BF16, F8_E4M3 or BOOL."""
+    bits = re.search("[0-9]+", dtype)
+    return int(bits[0]) // 8 if bits else 1

@@ -1,0 +1,107 @@
+"""Takes finished rows in any order. Each reaches the journal within seconds, and a complete window becomes a part."""
+
+import threading
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.errors import BrokenRun
+from pipeline.results.job_record import JobRecord
+from pipeline.tables.columns import ResultLayout
+from pipeline.tables.reorder import Pile, Window
+from pipeline.tables.repeats import repeated
+
+FLUSH_SECONDS = 2.0
+
+
+class ResultWriter:
+    def __init__(self, record: JobRecord, layout: ResultLayout, samples: int) -> None:
+        self._record = record
+        self._layout = layout
+        self._samples = samples
+        self._windows: dict[int, Window] = defaultdict(lambda: Window(samples))
+        self._inputs: dict[int, Pile] = defaultdict(Pile)  # of each window, once for each row
+        self._written = {span.number for span in record.earlier.spans if span.stays}
+        # The end of each part beyond the first gap, by its first row.
+        self._ends = {span.first: span.end for span in record.earlier.spans if span.stays}
+        self.rows_in_parts = 0
+        self._close_gaps()
+
+        self._unsaved = Pile()
+        self._new_samples = 0
+        self._adding = threading.Lock()
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_flushing, name="journal", daemon=True)
+        self._thread.start()
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        if self._failure:
+            raise self._failure
+        answers = batch.select(self._layout.answer_schema.names).filter(pc.invert(batch["resumed"]))
+        if len(answers):
+            with self._adding:
+                self._unsaved.add(answers)
+                self._new_samples += len(answers)
+        columns = ["resumed", *answers.schema.names]
+        for number in pc.unique(batch["window"]).to_pylist():
+            if number in self._written:
+                raise BrokenRun("A row came through after its window was written. A stage doubled it.")
+            window = self._windows[number]
+            is_inside = pc.equal(batch["window"], number)
+            window.add(batch.select([*columns, "window_rows"]).filter(is_inside), columns)
+            is_first = pc.and_(is_inside, pc.equal(batch["sample_index"], 0))
+            self._inputs[number].add(batch.select(["row_index", "row"]).filter(is_first))
+            if window.is_complete:
+                self._write(number, self._windows.pop(number))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        if self._failure:
+            raise self._failure
+        self._flush()
+
+    def _write(self, number: int, window: Window) -> None:
+        assert window.rows
+        table = window.in_input_order()
+        answers, resumed = table.select(self._layout.answer_schema.names), table["resumed"].to_numpy()
+        if resumed.any():
+            earlier = self._record.earlier.answers(number, np.unique(table["row_index"].to_numpy()[resumed]))
+            order = np.where(resumed, len(answers) + np.cumsum(resumed) - 1, np.arange(len(answers)))
+            answers = pa.concat_tables([answers, earlier]).take(order)
+        self._ends[window.rows.start] = window.rows.stop
+        inputs = self._inputs.pop(number).table().sort_by("row_index")
+        rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._samples)]
+        self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), self._gap())
+        self._written.add(number)
+        self._close_gaps()
+
+    def _gap(self) -> int:
+        row = self.rows_in_parts
+        while row in self._ends:
+            row = self._ends[row]
+        return row
+
+    def _close_gaps(self) -> None:
+        while self.rows_in_parts in self._ends:
+            self.rows_in_parts = self._ends.pop(self.rows_in_parts)
+
+    def _keep_flushing(self) -> None:
+        try:
+            while not self._closed.wait(FLUSH_SECONDS):
+                self._flush()
+        except Exception as error:
+            self._failure = error
+
+    def _flush(self) -> None:
+        with self._adding:
+            unsaved, self._unsaved = self._unsaved, Pile()
+            rows_done = self._record.earlier.rows_resumed + self._new_samples // self._samples
+        if unsaved:
+            answers = unsaved.table()
+            self._record.add_answers(
+                answers.filter(pc.greater_equal(answers["row_index"], self.rows_in_parts)), rows_done
+            )

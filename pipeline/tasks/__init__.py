@@ -1,0 +1,1 @@
+"""The questions that a model can be asked, and how the tokens of an answer become columns."""

@@ -1,0 +1,192 @@
+"""Schemas and regexes as constraints on tokens, through llguidance."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+
+from pipeline.errors import RowError
+from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.tasks.constraints.forced_tokens import ForcedRuns
+from pipeline.tasks.constraints.json_grammar import Whitespace, json_rule
+from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, parse, shape_of
+from pipeline.tasks.constraints.schema.check import plain_schema
+from pipeline.tasks.constraints.schema.closing import closed_schema
+from pipeline.tasks.constraints.schema.notes import Notes
+from pipeline.tasks.constraints.schema.references import link
+from pipeline.tasks.constraints.schema.relaxing import relax
+from pipeline.tasks.constraints.schema.source import Unenforceable, parse_schema
+from pipeline.tasks.constraints.schema.validation import Draft
+from pipeline.tasks.constraints.vocabulary import Vocabulary
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_CONTROL = b"\xff"  # starts a token that is never text
+
+
+class Matcher:
+    """One sample's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, end_token: int, runs: ForcedRuns | None) -> None:
+        self._matcher = matcher
+        self._end_token = end_token
+        self._runs = runs
+        self._is_holding_back = False  # tokens that llguidance would force
+
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_logit_bias()
+        self._check()
+        if not (self._runs and self._is_holding_back):
+            return mask
+        widened = bytearray(mask)  # llguidance allows only the token that it would force
+        for token in self._runs.candidates(self._matcher.compute_ff_bytes()):
+            widened[token] = self._matcher.validate_tokens([token])
+        return bytes(widened)
+
+    def forced(self) -> list[int]:
+        tokens = offered = self._matcher.compute_ff_tokens()
+        if offered and self._runs:
+            tokens = offered[: self._runs.settled(self._matcher.compute_ff_bytes(), tuple(offered))]
+        self._is_holding_back = len(tokens) < len(offered)
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+        self._check()
+        return [*tokens, self._end_token] if self._matcher.is_stopped() else tokens
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RowError(f"the schema or regex cannot be followed: {_cause(self._matcher.get_error())}")
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """A compiled schema or regex. Calling it makes a `Matcher`."""
+
+    start: LLMatcher
+    end_token: int
+    runs: ForcedRuns | None  # None forces all that llguidance does
+    shape: Shape
+    warnings: tuple[str, ...] = ()
+    validate: Callable[[str], None] | None = None
+    closed_schema: dict[str, Any] = field(default_factory=dict)  # what it was compiled from
+
+    def __call__(self) -> Matcher:
+        return Matcher(self.start.deep_copy(), self.end_token, self.runs)
+
+    def after(self, prefill: list[int]) -> "Grammar":
+        """For the rest of an answer that begins with these tokens. Raises `RowError`."""
+        start = self.start.deep_copy()
+        if start.try_consume_tokens(prefill) < len(prefill):
+            raise RowError("the prefill is not the start of JSON that fits the schema, with its keys in their order")
+        return replace(self, start=start)
+
+    def parse(self, text: str, shape: Shape | None) -> Any:
+        """Check a finished answer, and return its value in `shape`, if there is one. Raises `RowError`."""
+        value = parse(text, shape) if shape else None
+        if self.validate:
+            self.validate(text)
+        return value
+
+
+class Compiler:
+    """Compiles schemas and regexes for one tokenizer. Its methods raise `Unenforceable`.
+
+    A `lead` is whitespace that may come before the answer, and is no part of it.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+        size, usual = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
+        ends = sorted((token for token in checkpoint.end_tokens if token < size), key=lambda t: (t != usual, t))
+        if not ends:
+            raise Unenforceable(f"needs an end-of-sequence token, and {checkpoint.name} names none")
+        if not vocabulary.is_known_kind:
+            raise Unenforceable(f"needs a byte-level or sentencepiece tokenizer, which {checkpoint.name} lacks")
+        self._end_token = ends[0]
+        tokens = _Tokens(vocabulary, size, ends)
+        self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
+        self._runs = ForcedRuns(vocabulary, tokens.tokens)
+
+    def schema(self, text: str, whitespace: Whitespace, lead: str) -> Grammar:
+        schema, notes = parse_schema(text), Notes()
+        if not isinstance(schema, dict):
+            raise Unenforceable('must be a JSON object, such as {"type": "string"}')
+        draft = Draft(schema)
+        link(schema)
+        plain = plain_schema(schema, draft, notes)
+
+        def start_of(plain: dict[str, Any]) -> tuple[LLMatcher, str | None]:
+            return self._start(json_rule(closed_schema(plain), whitespace, lead))
+
+        start, cause = start_of(plain)
+        if cause:
+            relax(plain, notes, lambda part: start_of(part)[1])
+            start, _ = start_of(plain)
+        closed = closed_schema(plain)
+        runs = self._runs if whitespace == "natural" else None  # compact keeps the tokens of stored results
+        return Grammar(
+            start, self._end_token, runs, shape_of(closed), notes.warnings(), draft.validator(schema), closed
+        )
+
+    def regex(self, pattern: str, lead: str) -> Grammar:
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise Unenforceable("cannot be enforced: it ends in a lone backslash")
+        body, before = f"/{regex_to_lark(pattern, use_ascii='d')}/", json.dumps(lead)
+        # The lead is dropped from the text, so a match that starts with it needs another before it.
+        rule = f"{before} {body} | ({body} & ~({before} /(?s:.*)/))" if lead else body
+        return self.lark(f"start: TEXT\nTEXT: {rule}")
+
+    def lark(self, rules: str) -> Grammar:
+        start, cause = self._start(rules)
+        if cause:
+            raise Unenforceable(f"cannot be enforced: {cause}")
+        return Grammar(start, self._end_token, self._runs, JSON)
+
+    def _start(self, lark: str) -> tuple[LLMatcher, str | None]:
+        """A matcher at the start of the grammar, and why it cannot be used, if it cannot."""
+        start = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        trial = start.deep_copy()  # some faults show only at the first tokens
+        trial.consume_tokens(trial.compute_ff_tokens())
+        trial.compute_logit_bias()
+        # A oneOf is generated as an anyOf, and the validator sees to it that only one branch fits.
+        warnings = [warning for warning in trial.get_grammar_warnings() if not warning.startswith("oneOf")]
+        problems = [*filter(None, [trial.get_error()]), *warnings]
+        return start, _cause(problems[0]) if problems else None
+
+
+class _Tokens:
+    """A tokenizer as llguidance takes it.
+
+    Its own reading of tokenizer.json forces control tokens where a schema spells them, and normalises forced text.
+    """
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, ends: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self.eos_token_id = ends[0]
+        self.special_token_ids: list[int] = []
+        hidden = vocabulary.control_tokens.union(ends)
+        self.tokens = [
+            piece if (piece := vocabulary.piece(token)) and token not in hidden else _CONTROL + b"<%d>" % token
+            for token in range(size)
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text)
+
+
+def _cause(error: str) -> str:
+    """llguidance's message, without its excerpt of a grammar that the user never wrote."""
+    if "NoExtensionBias" in error:
+        return "no text can satisfy it"
+    message = re.split(r"\n +(?:\d+ \||while processing)", error)[0]
+    message = message.rpartition("\nerror: ")[2].replace("<non-verbose/>", "")
+    message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    return f"{' '.join(message.split()):.300}"

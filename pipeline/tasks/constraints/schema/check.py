@@ -1,0 +1,223 @@
+"""Checks that a schema is well formed, and restates the part that a grammar can enforce in a plain form.
+
+The plain form has no annotations and no booleans but `false`, and each `$ref` names an entry of the root's `$defs`.
+So llguidance, which skips keywords that it does not know, never meets one, nor a reference to anywhere else.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.tasks.constraints.schema.keywords import (
+    ANNOTATIONS,
+    BOUNDS,
+    CHECKED,
+    COUNTS,
+    DEFINED,
+    DEPENDENCIES,
+    ENFORCED,
+    FORMATS,
+    LISTED_SCHEMAS,
+    NAMED_SCHEMAS,
+    ONE_CHECKED_SCHEMA,
+    ONE_SCHEMA,
+    TYPES,
+    UNEVALUATED,
+    UUID_PATTERNS,
+    Schema,
+    definition_name,
+)
+from pipeline.tasks.constraints.schema.narrowing import narrow
+from pipeline.tasks.constraints.schema.notes import Notes
+from pipeline.tasks.constraints.schema.references import find
+from pipeline.tasks.constraints.schema.source import Unenforceable
+from pipeline.tasks.constraints.schema.validation import Draft, searcher
+
+MOST_LEVELS = 48
+# llguidance follows references by recursion, and overflows the stack somewhere below 2,000 levels.
+MOST_LEVELS_THROUGH_REFERENCES = 400
+LARGEST_EXACT = 2**53  # llguidance holds numbers as float64
+
+_KINDS = ENFORCED | CHECKED
+
+
+def plain_schema(linked: dict[str, Any], draft: Draft, notes: Notes) -> dict[str, Any]:
+    """Raises `Unenforceable`. See `schema_links.link` for `linked`."""
+    plain = _Restater(linked, draft, notes).restated()
+    narrow(plain, notes)
+    _check_that_it_ends(plain["$defs"], notes)
+    return plain
+
+
+class _Restater:
+    def __init__(self, root: dict[str, Any], draft: Draft, notes: Notes) -> None:
+        self._root, self._draft, self._notes = root, draft, notes
+        # A pointer, and the key that tells a union's members apart. Each pair is defined under its index.
+        self._targets: list[tuple[str, str | None]] = [("#", None)]
+        self._reference_level = 0  # the deepest, in the definition at hand
+
+    def restated(self) -> dict[str, Any]:
+        definitions, levels = {}, 0
+        for index, (pointer, tag) in enumerate(self._targets):  # which grows meanwhile
+            self._reference_level = 0
+            definition = definitions[str(index)] = self._restate(find(self._root, pointer), pointer, 1)
+            if definition and tag in definition.get("properties", ()) and tag not in definition.get("required", ()):
+                definition["required"] = [*definition.get("required", ()), tag]
+            levels += self._reference_level
+            if levels > MOST_LEVELS_THROUGH_REFERENCES:
+                raise Unenforceable(f"has too many definitions that use $ref in turn, such as {pointer}")
+        return {"$ref": f"{DEFINED}0", "$defs": definitions}
+
+    def _restate(self, schema: Any, at: str, level: int, tag: str | None = None) -> Schema:
+        if isinstance(schema, bool):
+            return schema and {}
+        if not isinstance(schema, dict):
+            raise Unenforceable(f"has {schema!r:.40} at {at}, where a schema belongs")
+        if level > MOST_LEVELS:
+            raise Unenforceable(f"is nested more than {MOST_LEVELS} levels deep at {at}")
+        plain = self._keywords(schema, at)
+        for key, value in plain.items():
+            where = f"{at}/{key}"
+            if key in (*ONE_SCHEMA, *ONE_CHECKED_SCHEMA, *UNEVALUATED):
+                plain[key] = self._restate(value, where, level + 1)
+            elif key in LISTED_SCHEMAS:
+                own_tag = _tag(schema) if key == "oneOf" else None
+                plain[key] = [
+                    self._restate(branch, f"{where}/{index}", level + 1, own_tag) for index, branch in enumerate(value)
+                ]
+            elif key in NAMED_SCHEMAS:
+                plain[key] = {name: self._restate(value[name], f"{where}/{name}", level + 1) for name in value}
+            elif key in DEPENDENCIES:
+                needs = {name: {"required": need} if isinstance(need, list) else need for name, need in value.items()}
+                plain[key] = {name: self._restate(needs[name], f"{where}/{name}", level + 1) for name in needs}
+            elif key == "$ref":
+                self._reference_level = max(self._reference_level, level)
+                plain[key] = self._reference(value, tag, at)
+        self._notes.place(plain, at)
+        return plain
+
+    def _reference(self, pointer: str, tag: str | None, at: str) -> str:
+        if (pointer, tag) not in self._targets:
+            try:
+                find(self._root, pointer)
+            except LookupError:
+                if pointer.startswith("#"):
+                    raise Unenforceable(f"has the $ref {pointer!r} at {at}, which points to nothing") from None
+                mend = f"Nothing is fetched: put its target under #/$defs, and refer to that at {at}"
+                raise Unenforceable(f"has the $ref {pointer!r}. {mend}") from None
+            self._targets.append((pointer, tag))
+        return f"{DEFINED}{self._targets.index((pointer, tag))}"
+
+    def _keywords(self, schema: dict[str, Any], at: str) -> dict[str, Any]:
+        """Those that constrain an answer, as draft 2020-12 spells them."""
+        kept: dict[str, Any] = {}
+        for key, value in _modern(schema).items():
+            if _asks_nothing(key, value):
+                continue
+            if key not in _KINDS:
+                self._notes.ignore_keyword(key, at)
+            elif key in CHECKED and not self._draft.checks(key, schema):
+                self._notes.ignore_in_draft(key, at, self._draft.name)
+            elif key == "format" and value not in (*FORMATS, *UUID_PATTERNS):
+                self._notes.ignore_format(value, at)
+            elif problem := _problem(key, value):
+                raise Unenforceable(f"has {key!r} at {at}, which {problem}")
+            elif key in BOUNDS and abs(value) > LARGEST_EXACT:
+                self._notes.check_afterwards(key, at)
+            else:
+                kept[key] = int(value) if key in COUNTS else value
+        if kept.get("format") in UUID_PATTERNS:
+            kept.setdefault("pattern", UUID_PATTERNS[kept["format"]])
+            kept["format"] = "uuid"
+
+        # llguidance admits a whole number that is an exclusive bound when the range holds no other.
+        low, high = (kept.get(f"exclusive{end.title()}", kept.get(end)) for end in ("minimum", "maximum"))
+        if low is not None and high is not None and 0 < high - low < 1:
+            for key, inwards in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
+                if kept.get(key, 0.5) % 1 == 0:
+                    kept[key] += inwards * (high - low) / 10**6
+        return kept
+
+
+def _modern(schema: dict[str, Any]) -> dict[str, Any]:
+    """A copy without the older spellings of a tuple and of an exclusive bound."""
+    modern = dict(schema)
+    if isinstance(modern.get("items"), list):
+        modern["prefixItems"], modern["items"] = modern["items"], modern.pop("additionalItems", True)
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(modern.get(flag), bool) and modern.pop(flag) and bound in modern:
+            modern[flag] = modern.pop(bound)
+    return modern
+
+
+def _tag(union: dict[str, Any]) -> str | None:
+    """The key by which Pydantic picks a member. It needs it even where the member has a default for it."""
+    discriminator = union.get("discriminator")
+    name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    # A union with further demands is left as it is written, so that stored results keep their grammar.
+    is_bare = len(union["oneOf"]) > 1 and all(key == "oneOf" or key not in ENFORCED for key in union)
+    return name if isinstance(name, str) and is_bare else None
+
+
+def _asks_nothing(key: str, value: Any) -> bool:
+    is_extension = key.startswith("x-") and key != "x-guidance"
+    return key in ANNOTATIONS or is_extension or (key in ("uniqueItems", "nullable") and value is False)
+
+
+def _problem(key: str, value: Any) -> str | None:
+    if key == "required" and isinstance(value, bool):
+        return f"cannot be {value}. List the required keys on the object that has them"
+    if not isinstance(value, _KINDS[key]) or (key in BOUNDS + COUNTS and isinstance(value, bool)):
+        return f"cannot be {value!r:.40}"
+    if (key in COUNTS and (value < 0 or value % 1)) or (key == "multipleOf" and value <= 0):
+        return f"cannot be {value}"
+    if key in ("required", "type") and not all(isinstance(name, str) for name in value):
+        return "must list names in quotes"
+    if key == "type" and (wrong := {*([value] if isinstance(value, str) else value)} - {*TYPES}):
+        return f"cannot be enforced. Invalid type: {min(wrong):.40}. The types are {', '.join(TYPES)}"
+    if key in ("const", "enum") and any(abs(number) > LARGEST_EXACT for number in _numbers(value)):
+        return "cannot be enforced exactly beyond 2**53"
+    for pattern in [value] if key == "pattern" else value if key == "patternProperties" else ():
+        try:
+            searcher(pattern)
+        except ValueError as error:
+            return f"is not a regex: {error}"
+    return None
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int | float):
+            yield value
+
+
+def _check_that_it_ends(definitions: dict[str, Schema], notes: Notes) -> None:
+    ending: set[str] = set()
+
+    def endless(schema: Schema) -> Schema | None:
+        """The `$ref`, if any, by which this schema needs a definition that is not known to end."""
+        if not schema:  # llguidance judges `false`
+            return None
+        if "$ref" in schema and definition_name(schema) not in ending:
+            return schema
+        needed = list(schema.get("allOf", ()))
+        if schema.get("type", "object") == "object":
+            needed += [schema.get("properties", {}).get(name) for name in schema.get("required", ())]
+        if schema.get("type") == "array":
+            needed += [*schema.get("prefixItems", ()), schema.get("items")][: schema.get("minItems", 0)]
+        causes = [endless(part) for part in needed]
+        for key in ("anyOf", "oneOf"):
+            if (of_branches := [endless(branch) for branch in schema.get(key, ())]) and all(of_branches):
+                causes.append(of_branches[0])
+        return next(filter(None, causes), None)
+
+    while found := {name for name, schema in definitions.items() if name not in ending and not endless(schema)}:
+        ending |= found
+    if cause := endless(definitions["0"]):
+        raise Unenforceable(
+            f"has a $ref at {notes.where(cause)} that requires itself, so no answer could end. "
+            "Make it optional or nullable"
+        )

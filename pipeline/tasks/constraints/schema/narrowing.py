@@ -1,0 +1,116 @@
+"""Takes out the keywords that llguidance lacks. Where others can say the same, or part of it, they take their place.
+
+Every answer is validated afterwards, so these changes need only make a valid answer likely and possible.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.tasks.constraints.schema.keywords import (
+    CHECKED,
+    DEPENDENCIES,
+    UNEVALUATED,
+    Schema,
+    define,
+    definition_name,
+    walk,
+    with_subschemas,
+)
+from pipeline.tasks.constraints.schema.notes import Notes
+
+_CONDITIONS = ("if", "then", "else")
+_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", *_CONDITIONS, *DEPENDENCIES}
+_OF_KEYS = {"properties", "patternProperties", "required"}
+_UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+
+
+def narrow(plain: dict[str, Any], notes: Notes) -> None:
+    """Changes `plain` in place."""
+    definitions = plain["$defs"]
+    definitions |= {name: _false_if_never(schema) for name, schema in definitions.items()}
+    for schema in walk(plain):
+        schema |= with_subschemas(schema, _false_if_never)
+        for keyword, same in UNEVALUATED.items():
+            if keyword in schema and _APPLICATORS.isdisjoint(schema):
+                schema.setdefault(same, schema.pop(keyword))
+        _list_conditional_keys(schema, definitions)
+        if "propertyNames" in schema and _OF_KEYS.isdisjoint(schema):
+            _enforce_names(schema, definitions)
+
+        # Left in, they would make this an intersection, which is neither closed nor a struct.
+        if conditions := [branch for branch in schema.get("allOf", ()) if _is_only_checked(branch)]:
+            for condition in conditions:
+                _note_checked(condition, notes)
+            schema["allOf"] = [branch for branch in schema["allOf"] if not _is_only_checked(branch)]
+            if not schema["allOf"]:
+                del schema["allOf"]
+        _note_checked(schema, notes)
+        for key in CHECKED:
+            schema.pop(key, None)
+
+
+def _false_if_never(schema: Schema) -> Schema:
+    """Zod writes an absent value as `{"not": {}}`."""
+    return False if schema and schema.get("not") == {} else schema
+
+
+def _is_only_checked(schema: Schema) -> bool:
+    return bool(schema) and all(key in CHECKED for key in schema)
+
+
+def _note_checked(schema: dict[str, Any], notes: Notes) -> None:
+    for key in schema:
+        if key in CHECKED:
+            notes.check_afterwards(key, notes.where(schema))
+
+
+def _list_conditional_keys(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
+    """An object gets only the keys that it lists, so list those that a condition may ask for."""
+    if not schema.get("properties") or "additionalProperties" in schema or "patternProperties" in schema:
+        return
+    offers: dict[str, list[Schema]] = {}
+    for part in _conditional_parts(schema, definitions):
+        for name, subschema in (dict.fromkeys(part.get("required", ())) | part.get("properties", {})).items():
+            offers.setdefault(name, []).append(subschema)
+    for name, offered in offers.items():
+        if name not in schema["properties"]:
+            typed = [subschema for subschema in offered if subschema]
+            # By reference, as an offer may contain this very schema.
+            schema["properties"][name] = define({"anyOf": typed}, definitions) if typed else {}
+
+
+def _conditional_parts(schema: dict[str, Any], definitions: dict[str, Schema]) -> Iterator[dict[str, Any]]:
+    pending = [*_consequences(schema), *filter(_is_only_checked, schema.get("allOf", ()))]
+    seen: set[int] = set()
+    for part in pending:  # which grows meanwhile
+        if part and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            pending += [*_consequences(part), *part.get("allOf", ()), *part.get("anyOf", ()), *part.get("oneOf", ())]
+            if "$ref" in part:
+                pending.append(definitions[definition_name(part)])
+
+
+def _consequences(schema: dict[str, Any]) -> list[Schema]:
+    dependent = [need for key in DEPENDENCIES for need in schema.get(key, {}).values()]
+    return [schema.get("then"), schema.get("else"), *dependent]
+
+
+def _enforce_names(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
+    """As a pattern, and not as `properties`, which would fix the order of the keys."""
+    names = schema["propertyNames"] or {}
+    if "$ref" in names:
+        names = definitions[definition_name(names)] or {}
+    if constants := [names["const"]] if "const" in names else names.get("enum"):
+        spelled = [re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", str(name)) for name in constants]
+        pattern = f"^(?:{'|'.join(spelled)})$"
+        schema.setdefault("maxProperties", len(constants))  # or a model may repeat them for ever
+        del schema["propertyNames"]
+    elif "pattern" in names or names.get("format") == "uuid":
+        pattern = names.get("pattern", _UUID)
+    elif "minLength" in names or "maxLength" in names:
+        pattern = f"^(?s:.){{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
+    else:
+        return
+    schema |= {"patternProperties": {pattern: schema.get("additionalProperties", {})}, "additionalProperties": False}

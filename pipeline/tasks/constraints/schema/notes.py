@@ -1,0 +1,67 @@
+"""What the user is told about a schema: what is ignored, what is only checked afterwards, and where each part is."""
+
+from typing import Any
+
+from pipeline.errors import suggestion
+from pipeline.tasks.constraints.schema.keywords import ANNOTATIONS, CHECKED, ENFORCED, FORMATS, Schema
+
+MOST_NAMES = 12  # in one warning
+
+_MENDS = {
+    "nullable": ' To allow null, list it as a type: ["string", "null"].',
+    "additionalItems": " It applies only beside a list of `items`.",
+}
+
+
+class Notes:
+    """Collects the remarks on one schema. Each name is reported at the first place that has it."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[Schema, str]] = {}  # by id. The schema is kept so that no other gets that id
+        self._ignored: dict[str, tuple[str, str]] = {}  # the place, and a hint
+        self._checked: dict[str, str] = {}
+
+    def place(self, plain: Schema, at: str) -> None:
+        self._places[id(plain)] = plain, at
+
+    def where(self, plain: Schema) -> str:
+        """The pointer, in the user's schema, of a part of the plain one."""
+        return self._places[id(plain)][1] if id(plain) in self._places else "#"
+
+    def ignore_keyword(self, keyword: str, at: str) -> None:
+        if repr(keyword) not in self._ignored:
+            known = () if keyword == "id" else (*ENFORCED, *CHECKED, *sorted(ANNOTATIONS), "additionalItems")
+            self._ignored[repr(keyword)] = at, _MENDS.get(keyword) or suggestion(keyword, known)
+
+    def ignore_in_draft(self, keyword: str, at: str, draft: str | None) -> None:
+        hint = f" The schema declares {draft}, which does not read it there. Change or remove `$schema`."
+        self._ignored.setdefault(repr(keyword), (at, hint))
+
+    def ignore_format(self, name: Any, at: str) -> None:
+        self._ignored.setdefault(f"the format {name!r:.40}", (at, suggestion(str(name), FORMATS)))
+
+    def check_afterwards(self, keyword: str, at: str) -> None:
+        self._checked.setdefault(repr(keyword), at)
+
+    def warnings(self) -> tuple[str, ...]:
+        """Sentences for the log. A likely mistake gets one of its own."""
+        warnings: list[str] = []
+        others: dict[str, str] = {}
+        for name, (at, hint) in self._ignored.items():
+            if hint and len(warnings) < MOST_NAMES:
+                warnings.append(f"in the schema, {name} at {at} is ignored.{hint}")
+            else:
+                others[name] = at
+        if others:
+            warnings.append(f"these parts of the schema constrain nothing, and are ignored: {_listed(others)}.")
+        if self._checked:
+            warnings.append(
+                "these parts of the schema are checked after generating, and a breach fails its row: "
+                f"{_listed(self._checked)}."
+            )
+        return tuple(warnings)
+
+
+def _listed(places: dict[str, str]) -> str:
+    named = ", ".join(f"{name} at {at}" for name, at in list(places.items())[:MOST_NAMES])
+    return f"{named} and {len(places) - MOST_NAMES} more" if len(places) > MOST_NAMES else named

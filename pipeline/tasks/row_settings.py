@@ -1,0 +1,76 @@
+"""Sampling settings that each row takes from its own cells. A cell is data, and never names a file or code."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from pipeline.core.options import SamplingOptions
+from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.prompts.column_names import find_column
+from pipeline.tables.nulls import without_nulls
+from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
+
+
+class RowSettings:
+    def __init__(self, sampling: SamplingOptions, columns: Sequence[str]) -> None:
+        self.columns: dict[str, str] = {}  # by setting
+        for setting in _READERS:
+            if name := getattr(sampling, f"{setting}_column"):
+                if (column := find_column(name, columns)) is None:
+                    mend = suggestion(name, columns) or f" The columns are: {', '.join(columns)}."
+                    raise Refusal(f"sampling.{setting}_column names {name!r}, which is not a column.{mend}")
+                self.columns[setting] = column
+
+    def apply(self, sampling: SamplingOptions, cells: Mapping[str, Any]) -> SamplingOptions:
+        for setting, column in self.columns.items():
+            cell = cells.get(column)
+            if cell is None or cell != cell or cell == "":  # pandas writes a null as NaN
+                continue
+            read, expected = _READERS[setting]
+            try:
+                if (value := read(cell)) is not None:
+                    sampling = replace(sampling, **{setting: value}, **_NO_COLUMNS)
+            except (ValueError, RecursionError, Unenforceable):
+                raise RowError(f"{column!r} should be {expected}, but is {cell!r:.60}") from None
+        return sampling
+
+    def blame(self, setting: str, cells: Mapping[str, Any]) -> str:
+        """The name under which a user gave this row's setting."""
+        column = self.columns.get(setting)
+        return repr(column) if column and cells.get(column) else f"sampling.{setting}"
+
+
+def _number(cell: Any) -> float | None:
+    if isinstance(cell, bool) or not isinstance(cell, str | int | float | Decimal):
+        raise ValueError
+    return float(str(cell)) if str(cell).strip() else None
+
+
+def _count(cell: Any) -> float | None:
+    number = _number(cell)
+    return int(number) if number is not None and number.is_integer() else number
+
+
+def _stops(cell: Any) -> tuple[Any, ...] | None:
+    if isinstance(cell, str) and cell.startswith('["'):  # a CSV file has no lists
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    return tuple(cell if isinstance(cell, list) else [cell]) or None
+
+
+def _schema(cell: Any) -> str | None:
+    if isinstance(cell, str):
+        return cell.strip() or None
+    return schema_as_text(without_nulls(cell))
+
+
+_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "max_tokens": (_count, "a whole number from 1 up"),
+    "temperature": (_number, "a number from 0 up"),
+    "stop": (_stops, "a stop string or a list of them"),
+    "json_schema": (_schema, "a JSON schema"),
+}
+_NO_COLUMNS: dict[str, Any] = {f"{setting}_column": None for setting in _READERS}  # once a row has its own values

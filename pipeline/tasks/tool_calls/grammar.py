@@ -1,0 +1,92 @@
+"""The Lark grammar of a forced tool call, laid out as the model was trained to write one."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.tasks.constraints.markup import Markup
+from pipeline.tasks.tool_calls.formats import CallFormat, fill, pieces
+from pipeline.tasks.tool_calls.parser import alternatives, needs_quotes, types_of
+
+Schema = dict[str, Any]
+
+
+class CallGrammar:
+    def __init__(self, format: CallFormat, markup: Markup, json_value: Callable[[Schema], str]) -> None:
+        """`json_value` gives the Lark expression for a closed schema."""
+        self._format, self._markup, self._json_value = format, markup, json_value
+        self._rules: list[str] = []
+
+    def lark(self, schemas: Mapping[str, Schema]) -> str:
+        """For one call of any of these tools, whose schemas are in the closed form."""
+        format, calls = self._format, []
+        before, _, after = format.call.partition("ARGUMENTS")
+        for name, schema in schemas.items():
+            head, tail = format.opening + fill(before, NAME=name), after + format.closing
+            arguments = self._each_argument(schema) if format.argument else self._rule(self._json_value(schema))
+            calls.append(f"{self._literal(head)} {arguments} {self._literal(tail)}")
+        return "\n".join([f"start: {' | '.join(calls)}", *self._rules])
+
+    def _each_argument(self, root: Schema) -> str:
+        """In the schema's order. One that is not required may be left out."""
+        options = []
+        for schema in alternatives(root, root) or [{}]:
+            from_first = from_later = '""'  # the arguments from here on, without and with one before them
+            separator = self._literal(self._format.separator)
+            listed = dict.fromkeys(schema.get("required", ()), {}) | schema.get("properties", {})  # noqa: RUF024
+            for key in reversed([*dict.fromkeys([*schema.get("properties", ()), *listed])]):
+                if listed[key] is False:
+                    continue
+                argument, is_required = self._argument(key, listed[key], root), key in schema.get("required", ())
+                from_first = self._rule(f"{argument} {from_later}" + ("" if is_required else f" | {from_first}"))
+                from_later = self._rule(f"({separator} {argument}){'' if is_required else '?'} {from_later}")
+            options.append(from_first)
+        return self._rule(" | ".join(options))
+
+    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        branches = alternatives(schema, root) or [{}]
+        texts = [branch for branch in branches if "string" in (types_of(branch) or {"string"})]
+        if not self._format.text_argument or not texts or any(map(needs_quotes, texts)):
+            before, after = self._around_value(self._format.argument, key)
+            value = self._rule(self._json_value(schema | {"$defs": root["$defs"]}))
+            is_any_flag = any(
+                branch.get("type") == "boolean" and branch.keys().isdisjoint(("const", "enum")) for branch in branches
+            )
+            if is_any_flag and self._format.syntax != "gemma":  # many templates print a flag as Python does
+                value = self._rule(f'{value} | "True" | "False"')
+            return self._rule(f"{self._literal(before)} {value} {self._literal(after)}")
+        options = [self._text_argument(key, texts)]
+        if any("null" in types_of(branch) for branch in branches):
+            options.append(self._literal(fill(self._format.argument, KEY=key, VALUE="null")))
+        return self._rule(" | ".join(options))
+
+    def _text_argument(self, key: str, branches: list[Schema]) -> str:
+        before, after = self._around_value(self._format.text_argument, key)
+        free_of_tag = f"~(/(?s:.*)/ {json.dumps(after.strip())} /(?s:.*)/)"
+        text = " | ".join(_text_terminal(branch, free_of_tag) for branch in branches)
+        # The lexer never backs up, so the text that follows the value is part of its terminal.
+        following = self._markup.split(after)
+        suffix = json.dumps(following.pop(0)) if following and isinstance(following[0], str) else ""
+        self._rules.append(f"{(terminal := f'TEXT{len(self._rules)}')}: ({text}) {suffix}")
+        return f"{self._literal(before)} {terminal} {self._sequence(following)}"
+
+    def _around_value(self, layout: str, key: str) -> tuple[str, str]:
+        *before, _, after = pieces(layout)
+        return fill("".join(before), KEY=key), after
+
+    def _rule(self, expression: str) -> str:
+        self._rules.append(f"{(name := f'rule{len(self._rules)}')}: {expression}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        return self._sequence(self._markup.split(text))
+
+    def _sequence(self, parts: list[int | str]) -> str:
+        return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in parts)
+
+
+def _text_terminal(branch: Schema, free_of_tag: str) -> str:
+    constants = [branch["const"]] if "const" in branch else branch.get("enum")
+    if constants is not None:
+        return " | ".join(json.dumps(constant) for constant in constants if isinstance(constant, str))
+    return f"(/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/ & {free_of_tag})"

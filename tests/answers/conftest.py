@@ -1,9 +1,0 @@
-import pytest
-
-from tests.answers.support import byte_level, describe
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """A token is a byte, and there are no weights."""
-    return describe(tmp_path_factory.mktemp("bytes"), byte_level())
