@@ -1,4 +1,4 @@
-// What the kernels take and give. Every instruction set implements `Kernels` from the same source.
+// The interface of the CPU kernels. Every instruction set implements `Kernels` from the same source.
 #pragma once
 
 #include <cstddef>
@@ -58,8 +58,7 @@ struct LayerCache {
   bool half;
   int heads;
   int head_size;
-  // If set, the cache is plain rows instead. Every head's key is the whole row, and its value is this much of
-  // it.
+  // For MLA: the cache is plain rows. Every head's key is the whole row, and its value this much of it.
   int latent = 0;
 
   int value_size() const { return latent ? latent : head_size; }
@@ -99,7 +98,7 @@ struct Draw {
   double uniform;
   std::span<const int32_t> seen;
   std::string_view allowed = {};  // a byte for each token, or empty to allow them all
-  bool processed = false;  // logprobs are of the distribution that is drawn from, and not of the logits
+  bool processed = false;         // report logprobs after the penalty, temperature and cut-offs
 };
 
 // The token of a row whose logits are not all finite, with logprobs of NaN. With -inf, it pads a top list.
@@ -123,13 +122,13 @@ class Kernels {
   // The first largest column of each row of that product, which is never stored.
   virtual void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                              int32_t* out) const = 0;
-  // Norms and rotates queries and keys, stores keys and values, then copies slots.
+  // Applies QK norm and RoPE, writes the KV cache, then copies slots.
   virtual void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const = 0;
   virtual void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
                       Rows<float> out) const = 0;
   virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,
                       const Choices& out) const = 0;
-  // The ceilings of one thread. The first returns the operations that it did.
+  // Measure one thread's peak rates of arithmetic and of reading. The first returns the operations it did.
   virtual int64_t multiply_only(Format format, int64_t rounds) const = 0;
   virtual void read_only(std::span<const std::byte> bytes) const = 0;
 

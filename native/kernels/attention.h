@@ -1,8 +1,8 @@
 // Paged attention, the same for prefill and decode.
 //
-// A task is a band of neighbouring tokens and one key head. For each chunk of positions, neighbours whose
-// page tables agree there form a run and are multiplied together, so a shared prefix is read once for all of
-// them.
+// A thread takes one KV head and a band, which is a range of neighbouring query tokens. For each chunk of key
+// positions, neighbours whose page tables agree there form a run and are multiplied together, so a shared
+// prefix is read once for all of them.
 #pragma once
 
 #include <numeric>
@@ -201,7 +201,7 @@ class BandAttention {
     return chunk;
   }
 
-  // The slow way, for latent rows and for pages that are not whole blocks.
+  // Copies the chunk's KV slot by slot. MLA rows need this, as do pages that are not whole blocks.
   Chunk<T> gather(const Run& run, Part part) const {
     for (int key = 0; key < keys_in_chunk(run.longest, run.position).end; ++key) {
       const int from = slot(run.longest, run.position + key);

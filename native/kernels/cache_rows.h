@@ -1,5 +1,4 @@
-// Copies slots between a cache's blocks and plain rows, which hold a token's key heads and then its value
-// heads.
+// Copies KV cache slots to and from plain rows, which hold a token's key heads and then its value heads.
 #pragma once
 
 #include <cstring>

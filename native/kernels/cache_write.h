@@ -1,4 +1,4 @@
-// Head norms, rotary positions and the write to the cache, in one pass over a step's tokens.
+// QK norm, RoPE and the write to the KV cache, in one pass over a step's tokens.
 #pragma once
 
 #include "simd/vector.h"

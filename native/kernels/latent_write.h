@@ -1,4 +1,4 @@
-// Joins each token's latent and rotary key into one row of a paged cache.
+// The KV cache write for MLA: joins each token's latent and RoPE key into one row of a paged cache.
 #pragma once
 
 #include <algorithm>

@@ -5,8 +5,8 @@
 
 namespace prefold::PREFOLD_ISA {
 
-// A task is one panel by one band of rows. The band's inputs should stay in L2 from panel to panel, but it
-// must be tall enough to hide the reading of the weights from memory.
+// A task multiplies a band of input rows by a panel of output columns. The band should stay in L2 from panel
+// to panel, but it must be tall enough to hide the reading of the weights from memory.
 constexpr size_t kBandBytes = 320 << 10;
 constexpr int kFewestBandRows = 64, kMostBandRows = 256;
 // A panel is walked in stretches, so that the current one and the prefetched one both fit in cache.

@@ -1,4 +1,5 @@
-// A packed matrix is its bias, then its weights as [panel][group], which is the order they are read in.
+// Packs weights and inputs in the order that the matrix kernels read them. A packed matrix is its bias, then
+// its weights by panel (output columns computed together) and by group (64 inputs).
 #pragma once
 
 #include "kernels/float_formats.h"

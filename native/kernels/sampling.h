@@ -68,7 +68,7 @@ inline int passing(const Candidate* candidates, int count, double target) {
   return i;
 }
 
-// Leaves the tokens that can be drawn in `candidates`, with their weights, and returns how many they are.
+// Leaves the tokens that can be sampled in `candidates`, with their weights, and returns how many they are.
 inline int narrow(const float* logits, int count, float peak, const Draw& draw, float* weights,
                   Candidate* candidates) {
   double total = weigh(logits, count, peak, draw.temperature, weights);
@@ -132,7 +132,7 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
       adjusted = penalised;
     }
     if (!draw.allowed.empty()) {
-      // Finite, since an infinite logit fails the row. The product by zero lets one that was so still do it.
+      // Masked logits stay finite, since an infinite one fails the row. Multiplying by zero keeps a NaN.
       constexpr float kForbidden = std::numeric_limits<float>::lowest() / 2;
       for (int i = 0; i < count; ++i)
         penalised[i] = draw.allowed[i] ? adjusted[i] : adjusted[i] * 0 + kForbidden;
@@ -147,7 +147,7 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
       return;
     }
 
-    // A greedy draw has no distribution, so it reports the softmax.
+    // Greedy sampling has no distribution, so it reports the softmax.
     const bool greedy = draw.temperature == 0;
     const Draw shape = greedy ? Draw{1, 0, 1, 0, 1, 0, {}} : draw;
     const int kept =

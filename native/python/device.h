@@ -22,7 +22,7 @@ inline Format format_named(const std::string& name) {
   return formats.at(name);
 }
 
-// All heads read the same rows. In groups, they spread over the threads and their scores stay small.
+// In MLA all heads read the same rows. In groups, they spread over the threads and their scores stay small.
 inline int latent_head_groups(int heads) {
   constexpr int kMostHeads = 32;
   int groups = 1;

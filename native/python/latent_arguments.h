@@ -1,4 +1,4 @@
-// The arguments of a latent cache's write, checked.
+// Checks the arguments of the MLA cache write.
 #pragma once
 
 #include <vector>

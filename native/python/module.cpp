@@ -1,4 +1,4 @@
-// What `prefold_native` exports.
+// The pybind11 bindings of the Python module `prefold_native`.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

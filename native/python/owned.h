@@ -59,7 +59,7 @@ struct OwnedCache : LayerCache {
     data = memory.data();
   }
 
-  // A view of a latent cache's rows.
+  // A view of an MLA cache's rows.
   OwnedCache(const py::array& rows, int latent_size)
       : LayerCache{nullptr, rows.itemsize() == sizeof(Half), 1, 0, latent_size} {
     const Buffer buffer = buffer_of(rows, "rows");

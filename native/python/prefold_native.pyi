@@ -35,7 +35,7 @@ class LayerCache:
     def __init__(self, slots: int, heads: int, head_size: int, dtype: str) -> None: ...
     @overload
     def __init__(self, rows: NDArray[Any], latent: int) -> None:
-        """A view for `attend` alone. Every head's key is a whole row, and its value is the first `latent` of that."""
+        """An MLA cache, for `attend` only. Every head's key is a whole row, and its value the first `latent` of it."""
 
     @staticmethod
     def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
@@ -65,10 +65,10 @@ class Device:
         """The first largest column of each row of the product, or -1 unless the row is all finite."""
 
     def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
-        """For each position its cosines, then its sines."""
+        """The RoPE table: for each position its cosines, then its sines."""
 
     def gelu(self, x: _Floats) -> None:
-        """In place, by the error function."""
+        """Exact GELU, in place."""
 
     def touch(self, caches: Sequence[LayerCache], end_slot: int) -> None:
         """Makes the memory of the slots before `end_slot` resident, in parallel. Changes no content."""
@@ -88,7 +88,7 @@ class Device:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None:
-        """Norms and rotates `qkv` in place, stores the tokens whose slot is not negative, then copies slots."""
+        """Applies QK norm and RoPE in place, stores the tokens whose slot is not negative, then copies slots."""
 
     def write_latent(self, latent: object, rotary: object, cache: object, slots: object) -> None:
         """See `pipeline.backends.latent_writer`. Each is a NumPy array or a DLPack capsule."""

@@ -1,3 +1,4 @@
+// Lists the kernel builds that this processor can run, by asking it for its instruction sets.
 #include "kernels.h"
 
 #if defined(__aarch64__) && defined(__linux__)

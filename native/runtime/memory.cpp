@@ -1,3 +1,4 @@
+// Allocates and recycles the kernels' memory, on huge pages where the system has them.
 #include "runtime/memory.h"
 
 #include <sys/mman.h>

@@ -1,3 +1,4 @@
+// Memory for weights, KV caches and activations.
 #pragma once
 
 #include <cstddef>

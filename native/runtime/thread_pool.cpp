@@ -1,3 +1,4 @@
+// How the pool's threads wait for work, and steal tasks from each other.
 #include "runtime/thread_pool.h"
 
 #include <bit>

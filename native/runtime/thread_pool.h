@@ -1,3 +1,4 @@
+// The work-stealing thread pool that runs every kernel.
 #pragma once
 
 #include <atomic>

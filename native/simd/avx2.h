@@ -1,3 +1,4 @@
+// The vector layer for x86 processors with AVX2. plain.h says what each operation means.
 #pragma once
 
 #include <immintrin.h>

@@ -1,3 +1,4 @@
+// The vector layer for x86 processors with AVX-512 and VNNI. plain.h says what each operation means.
 #pragma once
 
 #ifdef PREFOLD_EMULATE_AVX512

@@ -1,3 +1,4 @@
+// The vector layer for ARM processors with NEON and dot products. plain.h says what each operation means.
 #pragma once
 
 #include <arm_neon.h>

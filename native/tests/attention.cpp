@@ -1,3 +1,4 @@
+// Tests of the paged attention kernel.
 #include <algorithm>
 #include <array>
 

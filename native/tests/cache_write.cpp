@@ -1,3 +1,4 @@
+// Tests of the kernel that applies RoPE and writes the KV cache.
 #include "tests/caches.h"
 
 namespace prefold::tests {

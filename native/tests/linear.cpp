@@ -1,3 +1,4 @@
+// Tests of the matrix product kernels, in every weight format.
 #include "tests/matrices.h"
 
 namespace prefold::tests {

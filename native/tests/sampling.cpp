@@ -1,3 +1,4 @@
+// Tests of the sampling kernel.
 #include <algorithm>
 #include <numeric>
 
