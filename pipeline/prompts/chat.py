@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -88,6 +89,12 @@ class Chat:
         tools = self.tools.text if self.tools else self._options.tools and "[]"
         contents = {"prompt.chat_template": self.template.own_source, "prompt.tools": tools}
         return {option: content for option, content in contents.items() if content is not None}
+
+    def for_labels(self) -> "Chat":
+        """A copy for a task that scores labels. Its prompts end where the answer begins, with no room to reason."""
+        chat = copy(self)
+        chat.end_prompts_at_the_answer()
+        return chat
 
     def end_prompts_at_the_answer(self) -> None:
         """For a step that scores labels, which leaves the model no room to think."""

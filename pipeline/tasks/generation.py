@@ -34,12 +34,20 @@ REASONING = pa.field("reasoning", pa.string())
 TOOL_CALLS = pa.field("tool_calls", pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})))
 
 
-class Plan(NamedTuple):
+class GenerationSpec(NamedTuple):
     sampling: SamplingOptions
     constraints: Constraints
     rules: Rules
     shape: Shape | None  # of `parsed`, if the row has one
     amended_prompt: tuple[int, ...] | None  # if the sample goes on from other tokens than the row's prompt
+
+    @property
+    def stop_conditions(self) -> StopConditions:
+        return self.rules.ending
+
+    @property
+    def parser(self) -> Reading:
+        return self.rules.reading
 
     @property
     def ending(self) -> StopConditions:
@@ -48,6 +56,9 @@ class Plan(NamedTuple):
     @property
     def reading(self) -> Reading:
         return self.rules.reading
+
+
+Plan = GenerationSpec
 
 
 class Generation:
@@ -96,13 +107,13 @@ class Generation:
         }
         self.identity: dict[str, Any] = {name: content for name, content in identity.items() if content}
 
-    def plan(
+    def spec_for(
         self,
         cells: Mapping[str, Any],
         prompt: Sequence[int],
         sampling: SamplingOptions | None = None,
         settings: ChatSettings | None = None,
-    ) -> Plan:
+    ) -> GenerationSpec:
         """`sampling` replaces the job's, but for its processors and reasoning. Raises `RowError`."""
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
@@ -112,15 +123,17 @@ class Generation:
         amended = None if whole is prompt and not rules.dropped else tuple(whole[: len(whole) - rules.dropped])
         constraints = Constraints(rules.constraint, Chain(self._processors) if self._processors else None)
         fits_column = rules.grammar and sampling.json_schema and self._shape in (JSON, rules.grammar.shape)
-        return Plan(sampling, constraints, rules, self._shape if fits_column else None, amended)
+        return GenerationSpec(sampling, constraints, rules, self._shape if fits_column else None, amended)
 
-    def with_processor(self, plan: Plan, extra: Callable[[], Processor]) -> Plan:
-        return plan._replace(constraints=plan.constraints._replace(processor=Chain((*self._processors, extra))))
+    plan = spec_for
 
-    def values(self, plan: Plan, request: Request) -> dict[str, Any]:
+    def with_processor(self, spec: GenerationSpec, extra: Callable[[], Processor]) -> GenerationSpec:
+        return spec._replace(constraints=spec.constraints._replace(processor=Chain((*self._processors, extra))))
+
+    def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
         """A value for each field, and for `error`."""
         tokens, top = request.generated, request.sampling.logprobs
-        parts = None if request.error else plan.reading.parts(tokens)
+        parts = None if request.error else spec.parser.parts(tokens)
         values: dict[str, Any] = {
             "generated_text": parts and parts.answer,
             "generated_tokens": tokens,
@@ -135,14 +148,14 @@ class Generation:
         }
         if parts:
             try:
-                self._read(plan, request, parts, values)
+                self._read(spec, request, parts, values)
             except RowError as error:
                 values["error"] = f"decode: {error}"
         return values
 
-    def _read(self, plan: Plan, request: Request, parts: Parts, values: dict[str, Any]) -> None:
+    def _read(self, spec: GenerationSpec, request: Request, parts: Parts, values: dict[str, Any]) -> None:
         """Adds `parsed` or `tool_calls` to the values. Raises `RowError` for an answer that is not whole and valid."""
-        rules, format = plan.rules, plan.reading.call_format
+        rules, format = spec.rules, spec.parser.call_format
         if parts.calls:  # so that a call which cannot be read is not lost
             values["generated_text"] = "\n".join(filter(None, (parts.answer, *parts.calls)))
         _check_whole(request, parts, rules)
@@ -152,7 +165,7 @@ class Generation:
             for call in calls:
                 self._rulebook.grammars.check_call(call, rules.tools)
         elif rules.grammar:
-            values["parsed"] = rules.grammar.parse(rules.json_start + parts.answer, plan.shape)
+            values["parsed"] = rules.grammar.parse(rules.json_start + parts.answer, spec.shape)
 
     def _rules(
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Tokenizers of each kind, and stand-ins for a model that drive a plan as the engine does."""
+"""Tokenizers of each kind, and stand-ins for a model that drive a spec as the engine does."""
 
 import json
 import random
@@ -71,9 +71,12 @@ class Asking:
 
     def answer(self, choose, prompt="", cells=None):
         """`choose` takes the tokens so far and the allowed ones. The values are returned as Arrow holds them."""
-        plan = self.generation.plan(cells or {}, encode(self.checkpoint, prompt))
-        constraint = plan.constraints.constraint and plan.constraints.constraint()
-        request, size = Request(Prompt(()), plan.sampling, plan.ending), self.checkpoint.architecture.vocabulary_size
+        spec = self.generation.spec_for(cells or {}, encode(self.checkpoint, prompt))
+        constraint = spec.constraints.constraint and spec.constraints.constraint()
+        request, size = (
+            Request(Prompt(()), spec.sampling, spec.stop_conditions),
+            self.checkpoint.architecture.vocabulary_size,
+        )
         tokens, due = request.tokens, []
         while not request.finish_reason:
             due = due or (constraint.forced() if constraint else [])
@@ -85,11 +88,13 @@ class Asking:
                 tokens.append(choose(tokens, list(compress(count(), mask))))
                 if constraint:
                     constraint.accept(tokens[-1])
-            if tokens[-1] in plan.ending.end_tokens or (plan.ending.reached_stop and plan.ending.reached_stop(tokens)):
+            if tokens[-1] in spec.stop_conditions.end_tokens or (
+                spec.stop_conditions.reached_stop and spec.stop_conditions.reached_stop(tokens)
+            ):
                 request.finish_reason = "stop"
-            elif len(tokens) == plan.sampling.max_tokens:
+            elif len(tokens) == spec.sampling.max_tokens:
                 request.finish_reason = "length"
-        values = self.generation.values(plan, request)
+        values = self.generation.values(spec, request)
         return values | {name: pa.array([values[name]], kind)[0].as_py() for name, kind in self.types.items()}
 
     def saying(self, text, prompt="", cells=None):

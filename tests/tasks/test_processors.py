@@ -93,6 +93,6 @@ def test_an_extra_processor_runs_last(checkpoint):
     def halve():
         return lambda tokens, logits: logits / 2
 
-    first, second = (generation.with_processor(generation.plan({}, []), halve).constraints for _ in range(2))
+    first, second = (generation.with_processor(generation.spec_for({}, []), halve).constraints for _ in range(2))
     assert first == second
     assert first.processor()([7], np.ones(2, np.float32)).tolist() == [0.5, 15.5]
