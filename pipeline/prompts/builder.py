@@ -13,13 +13,13 @@ from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import Built, Cells, TooLong
 from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.growth import size
 from pipeline.prompts.layouts import Layout, named_layout
+from pipeline.prompts.media.placeholders import RowMedia
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.messages import Message, edit_contents, with_text
-from pipeline.prompts.prompt_encoder import PromptEncoder
-from pipeline.prompts.row_media import RowMedia
 from pipeline.prompts.template import Template
+from pipeline.prompts.templates.sandbox import text_size
+from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.truncation import Edit, edit_strings, truncate
 
 __all__ = ["Built", "Cells", "PromptBuilder"]
@@ -163,7 +163,7 @@ class PromptBuilder:
         return str(cell)
 
     def _defused(self, value: Any) -> Any:
-        self._encoder.check_length(size(value))  # first, as even a search through a huge cell is slow
+        self._encoder.check_length(text_size(value))  # first, as even a search through a huge cell is slow
         return self._defuse_all(value)
 
     def _defuse_all(self, value: Any) -> Any:

@@ -17,8 +17,8 @@ from pipeline.prompts.built import Cells
 from pipeline.prompts.chat_template import TRIAL_ARGUMENTS, ChatTemplate, Variables
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import Message, with_arguments
-from pipeline.prompts.prompt_encoder import PromptEncoder
 from pipeline.prompts.thought_formats import THINK, ThoughtFormat
+from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.tools import Tools, read_tools, read_tools_option
 
 CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")

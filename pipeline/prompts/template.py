@@ -9,9 +9,9 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.runtime import TemplateReference
 
 from pipeline.errors import Refusal, RowError, first_line, suggestion
-from pipeline.prompts.bounded_jinja import BoundedEnvironment
 from pipeline.prompts.built import TooLong
 from pipeline.prompts.column_names import find_column
+from pipeline.prompts.templates.sandbox import BoundedEnvironment
 
 
 class _Environment(BoundedEnvironment):
@@ -31,15 +31,6 @@ class _Environment(BoundedEnvironment):
         shown = value if name == "tojson" else _unless_null("an item", value)
         return super().call_filter(name, shown, *args, **kwargs)
 
-    def as_text(self, value: object) -> str:
-        if _is_null(value) and not isinstance(value, Undefined):
-            raise RowError("the template prints a null; in a list, skip it as in {{ items | reject('none') | join }}")
-        if isinstance(value, bytes):
-            raise RowError("the template prints binary data")
-        if not isinstance(value, Undefined) and (callable(value) or isinstance(value, Iterator | TemplateReference)):
-            raise RowError(f"the template prints a Python {type(value).__name__}, not data")
-        return str(value)
-
 
 class _Null(StrictUndefined):
     """An error when it is printed, but a condition may ask about it."""
@@ -58,6 +49,16 @@ def _unless_null(name: object, value: object) -> object:
     return value
 
 
+def _to_text(value: object) -> str:
+    if _is_null(value) and not isinstance(value, Undefined):
+        raise RowError("the template prints a null; in a list, skip it as in {{ items | reject('none') | join }}")
+    if isinstance(value, bytes):
+        raise RowError("the template prints binary data")
+    if not isinstance(value, Undefined) and (callable(value) or isinstance(value, Iterator | TemplateReference)):
+        raise RowError(f"the template prints a Python {type(value).__name__}, not data")
+    return str(value)
+
+
 def _to_json(value: object, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML, which a model should not have to read."""
     return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
@@ -65,7 +66,7 @@ def _to_json(value: object, indent: int | None = None) -> str:
 
 class Template:
     def __init__(self, source: str, option: str, columns: Sequence[str], mark_literal: Callable[[str], str]) -> None:
-        environment = _Environment({"tojson": _to_json}, undefined=StrictUndefined, keep_trailing_newline=True)
+        environment = _Environment({"tojson": _to_json}, _to_text)
         environment.tests["none"] = _is_null
         try:
             tree = environment.parse(source)

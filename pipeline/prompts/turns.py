@@ -8,7 +8,7 @@ from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat
 from pipeline.prompts.chat_template import REPLY
-from pipeline.prompts.prompt_encoder import JOINT_TOKENS, PromptEncoder, shared_length
+from pipeline.prompts.tokenizing.prompt_encoder import JOINT_TOKENS, PromptEncoder, shared_length
 
 REMEMBERED_ENDINGS = 16  # of prompts. Under a chat template they nearly all end alike
 

@@ -15,11 +15,11 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
 from pipeline.tasks.constraints.schema.source import Unenforceable, read_schema
-from pipeline.tasks.output_parser import Parts, Reading
+from pipeline.tasks.decoding.option_conflicts import chat_conflict, conflict
+from pipeline.tasks.decoding.output_parser import Parts, Reading
+from pipeline.tasks.decoding.output_spec import Rulebook, Rules
+from pipeline.tasks.decoding.row_sampling import RowSettings
 from pipeline.tasks.processors import Chain, UserProcessor
-from pipeline.tasks.row_settings import RowSettings
-from pipeline.tasks.rules import Rulebook, Rules
-from pipeline.tasks.sampling_checks import chat_conflict, conflict
 from pipeline.tasks.tool_calls.parser import read_calls
 
 FIELDS = (

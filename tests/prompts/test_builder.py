@@ -5,7 +5,7 @@ from pipeline.core.options import ModelOptions, PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.control_tokens import ControlTokens
+from pipeline.prompts.tokenizing.special_tokens import ControlTokens
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE, IM_END, REAL_MODEL, byte_tokenizer, save_tiny
 
 USER = {"role": "user", "content": "Hi"}

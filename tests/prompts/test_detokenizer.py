@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from pipeline.errors import Refusal
-from pipeline.prompts.detokenizer import Detokenizer
+from pipeline.prompts.tokenizing.detokenizer import Detokenizer
 from tests.support.checkpoints import IMAGE, byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer

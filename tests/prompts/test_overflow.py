@@ -11,7 +11,7 @@ from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.prompt_encoder import PromptEncoder
+from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 
 
 def build(checkpoint, row, answer_tokens=24, media=None, **options):

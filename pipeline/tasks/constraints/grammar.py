@@ -10,14 +10,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.tasks.constraints.forced_tokens import ForcedRuns
 from pipeline.tasks.constraints.json_grammar import Whitespace, json_rule
+from pipeline.tasks.constraints.jump_forward import ForcedRuns
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, parse, shape_of
-from pipeline.tasks.constraints.schema.check import plain_schema
-from pipeline.tasks.constraints.schema.closing import closed_schema
-from pipeline.tasks.constraints.schema.notes import Notes
+from pipeline.tasks.constraints.schema.close_objects import closed_schema
+from pipeline.tasks.constraints.schema.diagnostics import Notes
+from pipeline.tasks.constraints.schema.normalize import plain_schema
 from pipeline.tasks.constraints.schema.references import link
-from pipeline.tasks.constraints.schema.relaxing import relax
+from pipeline.tasks.constraints.schema.relax import relax
 from pipeline.tasks.constraints.schema.source import Unenforceable, parse_schema
 from pipeline.tasks.constraints.schema.validation import Draft
 from pipeline.tasks.constraints.vocabulary import Vocabulary

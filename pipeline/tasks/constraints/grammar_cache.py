@@ -7,8 +7,8 @@ from pipeline.core.notices import Notices
 from pipeline.errors import RowError, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.tools import Tools
-from pipeline.tasks.constraints.markup import Markup
 from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
+from pipeline.tasks.decoding.output_bytes import Markup
 from pipeline.tasks.tool_calls.formats import CallFormat
 from pipeline.tasks.tool_calls.grammar import CallGrammar
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.tasks.constraints.markup import Markup
+from pipeline.tasks.decoding.output_bytes import Markup
 from pipeline.tasks.tool_calls.formats import CallFormat, fill, pieces
 from pipeline.tasks.tool_calls.parser import alternatives, needs_quotes, types_of
 

@@ -14,14 +14,14 @@ from pipeline.engine.request import StopConditions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.detokenizer import Detokenizer
 from pipeline.prompts.thought_formats import THINK, ThoughtFormat
+from pipeline.prompts.tokenizing.detokenizer import Detokenizer
 from pipeline.prompts.tools import Tools
 from pipeline.tasks.constraints.grammar_cache import REMEMBERED, Grammars
-from pipeline.tasks.constraints.markup import Markup
 from pipeline.tasks.constraints.vocabulary import Vocabulary
-from pipeline.tasks.output_parser import Reading
-from pipeline.tasks.thinking import AfterThought, Block, ThoughtBudget, Thoughts
+from pipeline.tasks.decoding.output_bytes import Markup
+from pipeline.tasks.decoding.output_parser import Reading
+from pipeline.tasks.decoding.reasoning import AfterThought, Block, ThoughtBudget, Thoughts
 from pipeline.tasks.tool_calls.formats import (
     BARE,
     HARMONY_CALL,

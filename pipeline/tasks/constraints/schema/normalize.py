@@ -7,6 +7,7 @@ So llguidance, which skips keywords that it does not know, never meets one, nor 
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.tasks.constraints.schema.diagnostics import Notes
 from pipeline.tasks.constraints.schema.keywords import (
     ANNOTATIONS,
     BOUNDS,
@@ -26,10 +27,9 @@ from pipeline.tasks.constraints.schema.keywords import (
     Schema,
     definition_name,
 )
-from pipeline.tasks.constraints.schema.narrowing import narrow
-from pipeline.tasks.constraints.schema.notes import Notes
 from pipeline.tasks.constraints.schema.references import find
 from pipeline.tasks.constraints.schema.source import Unenforceable
+from pipeline.tasks.constraints.schema.unsupported_keywords import narrow
 from pipeline.tasks.constraints.schema.validation import Draft, searcher
 
 MOST_LEVELS = 48

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.tasks.constraints.schema.diagnostics import Notes
 from pipeline.tasks.constraints.schema.keywords import (
     CHECKED,
     DEPENDENCIES,
@@ -17,7 +18,6 @@ from pipeline.tasks.constraints.schema.keywords import (
     walk,
     with_subschemas,
 )
-from pipeline.tasks.constraints.schema.notes import Notes
 
 _CONDITIONS = ("if", "then", "else")
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", *_CONDITIONS, *DEPENDENCIES}

@@ -8,9 +8,9 @@ from itertools import takewhile
 
 from pipeline.engine.constraints import Constraint
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.prompt_encoder import shared_length
 from pipeline.prompts.thought_formats import ThoughtFormat
-from pipeline.tasks.constraints.markup import Markup
+from pipeline.prompts.tokenizing.prompt_encoder import shared_length
+from pipeline.tasks.decoding.output_bytes import Markup
 
 
 class Block(Enum):

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
-from pipeline.prompts.prompt_encoder import shared_length
+from pipeline.prompts.tokenizing.prompt_encoder import shared_length
 from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 

@@ -16,9 +16,9 @@ from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind, Source, source_of_part
 from pipeline.models.families.family import Family
-from pipeline.prompts.control_tokens import new_marker
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.messages import Message
+from pipeline.prompts.tokenizing.special_tokens import new_marker
 
 
 @dataclass(frozen=True, repr=False)

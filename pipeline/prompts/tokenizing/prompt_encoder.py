@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import TooLong
-from pipeline.prompts.control_tokens import ControlTokens
-from pipeline.prompts.turn_encoder import TurnEncoder
+from pipeline.prompts.tokenizing.special_tokens import ControlTokens
+from pipeline.prompts.tokenizing.turn_encoder import TurnEncoder
 
 # Characters for each token of the context. Prose has about four.
 SUSPECT_LENGTH = 8

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.prompts.detokenizer import Detokenizer
-from pipeline.tasks.constraints.markup import Span, Spelling, without
+from pipeline.prompts.tokenizing.detokenizer import Detokenizer
 from pipeline.tasks.constraints.vocabulary import Vocabulary
-from pipeline.tasks.thinking import Block, Thoughts
+from pipeline.tasks.decoding.output_bytes import Span, Spelling, without
+from pipeline.tasks.decoding.reasoning import Block, Thoughts
 from pipeline.tasks.tool_calls.formats import CallFormat
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import regex
 
+from pipeline.tasks.constraints.schema.diagnostics import Notes
 from pipeline.tasks.constraints.schema.keywords import (
     BOUNDS,
     BRANCHES,
@@ -15,7 +16,6 @@ from pipeline.tasks.constraints.schema.keywords import (
     walk,
     with_subschemas,
 )
-from pipeline.tasks.constraints.schema.notes import Notes
 from pipeline.tasks.constraints.schema.source import Unenforceable
 
 Complaint = Callable[[dict[str, Any]], str | None]  # what llguidance says against a plain schema

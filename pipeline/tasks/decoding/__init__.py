@@ -1,0 +1,1 @@
+"""Text generation for one row: its sampling options, constraint and stop conditions, and the parsing of its output."""
