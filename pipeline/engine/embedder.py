@@ -13,13 +13,13 @@ from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
-from pipeline.models.families.family import Family, Inputs
+from pipeline.models.families.media import Inputs, MediaFamily
 
 MOST_THREADS = 8
 
 
 class MediaEmbedder:
-    def __init__(self, family: Family, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
+    def __init__(self, family: MediaFamily, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
         self.encoded = 0
         self.seconds = 0.0
         self.bidirectional = family.bidirectional

@@ -51,6 +51,10 @@ class Architecture:
     sound_positions: int = 0
     heard_positions: int = 0
 
+    @property
+    def takes_adapters(self) -> bool:
+        return not (self.sound_positions or self.latent or self.llama4 or self.is_general)
+
 
 def read_architecture(whole: Any) -> Architecture:
     """Raises `NotBuiltIn` for a model that our decoder cannot run."""

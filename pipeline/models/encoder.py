@@ -7,12 +7,12 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from pipeline.backends.protocol import Activations, Backend
-from pipeline.models.families.family import Family, Inputs
+from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.loading.weights import Weights
 
 
 class Encoder:
-    def __init__(self, family: Family, weights: Weights, backend: Backend) -> None:
+    def __init__(self, family: MediaFamily, weights: Weights, backend: Backend) -> None:
         self._family = family
         self._backend = backend
         with no_init_weights():

@@ -12,6 +12,7 @@ from pipeline.models.architecture import Architecture
 class PagedModel(ABC):
     layers: Sequence[Any]  # each has an `attention`
     fuses_gate = True
+    takes_placeholders = True  # whether a step may hold output placeholders, as overlap scheduling needs
     not_paged = ""  # the reason, for a model that keeps its own state
 
     def __init__(self, architecture: Architecture, backend: Backend) -> None:

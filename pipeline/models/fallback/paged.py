@@ -21,6 +21,8 @@ class GeneralLayer:
 class GeneralDecoder(PagedModel):
     """For a model whose tokens meet only in attention. It has turned its queries and keys before we see them."""
 
+    takes_placeholders = False
+
     def __init__(self, architecture: Architecture, modules: Modules, layers: list[Attention], backend: Backend) -> None:
         super().__init__(architecture, backend)
         self.layers = list(map(GeneralLayer, layers))

@@ -124,6 +124,7 @@ class PlainDecoder(PagedModel):
     """Its slots hold only token ids."""
 
     layers = ()
+    takes_placeholders = False
 
     def __init__(self, architecture: Architecture, batches: Batches, reason: str, backend: Backend) -> None:
         super().__init__(architecture, backend)

@@ -1,8 +1,8 @@
-"""The models that take media. Each is a `Family` in one file, which is imported only when it is used."""
+"""The models that take media. Each is a `MediaFamily` in one file, which is imported only when it is used."""
 
 import pkgutil
 
-from pipeline.models.families.family import Family
+from pipeline.models.families.media import MediaFamily
 
 FAMILIES = {
     "idefics3": "smolvlm:SmolVLM",
@@ -17,6 +17,6 @@ FAMILIES = {
 PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisper_base"}
 
 
-def family_of(model_type: str) -> type[Family]:
-    family: type[Family] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[model_type]}")
+def family_of(model_type: str) -> type[MediaFamily]:
+    family: type[MediaFamily] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[model_type]}")
     return family

@@ -11,10 +11,10 @@ from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 
-class Gemma3(Family):
+class Gemma3(MediaFamily):
     renames: ClassVar = {
         "model.language_model.": "model.",
         "model.vision_tower.vision_model.": "vision.",

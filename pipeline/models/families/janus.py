@@ -10,10 +10,10 @@ from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
 from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 
-class Janus(Family):
+class Janus(MediaFamily):
     renames: ClassVar = {
         "model.language_model.": "model.",
         "model.vision_model.": "vision.",

@@ -13,7 +13,7 @@ from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 DEFAULTS: dict[str, Any] = {
     "max_patches": 16,
@@ -24,7 +24,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-class Llama4(Family):
+class Llama4(MediaFamily):
     """transformers' image processor needs torchvision, so the tiling is ours."""
 
     renames: ClassVar = {"language_model.": "", "vision_model.": "vision.", "multi_modal_projector.": "projector."}

@@ -16,12 +16,12 @@ from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 MOST_ROWS_OF_A_FRAME = 768
 
 
-class Qwen25VL(Family):
+class Qwen25VL(MediaFamily):
     renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
     options = ("max_image_tokens",)
     senses = Senses(("image", "video"))

@@ -12,10 +12,10 @@ from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 
-class Qwen2Audio(Family):
+class Qwen2Audio(MediaFamily):
     renames: ClassVar = {
         "language_model.model.model.": "model.",
         "language_model.model.": "model.",

@@ -12,12 +12,12 @@ from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.family import Family, Files, Inputs
+from pipeline.models.families.media import Files, Inputs, MediaFamily
 
 EDGE = "<fake_token_around_image>"
 
 
-class SmolVLM(Family):
+class SmolVLM(MediaFamily):
     renames: ClassVar = {
         "model.text_model.": "model.",
         "model.vision_model.": "vision.",

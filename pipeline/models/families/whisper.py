@@ -12,12 +12,12 @@ from pipeline.errors import Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.models.architecture import sound_positions
-from pipeline.models.families.family import Family, Files, Inputs, Speech
+from pipeline.models.families.media import Files, Inputs, MediaFamily, Transcription
 
 MULTILINGUAL_VOCABULARY = 51865
 
 
-class Whisper(Family):
+class Whisper(MediaFamily):
     renames: ClassVar = {"model.encoder.": "encoder.", "model.decoder.": "model.", "proj_out.": "lm_head."}
     options = ("language", "translate")
 
@@ -43,12 +43,12 @@ class Whisper(Family):
         task, plain = self.tokenizer.convert_tokens_to_ids(
             ["<|translate|>" if translates else "<|transcribe|>", "<|notimestamps|>"]
         )
-        self.speech = Speech(
+        self.transcription = Transcription(
             prompt=(start, languages.get(language or "", start), task, plain) if languages else (start, plain),
             language=language if languages else "en",
             languages={token: code for code, token in languages.items()},
-            never=tuple(generation.get("suppress_tokens") or ()),
-            never_first=tuple(generation.get("begin_suppress_tokens") or ()),
+            suppressed=tuple(generation.get("suppress_tokens") or ()),
+            suppressed_first=tuple(generation.get("begin_suppress_tokens") or ()),
         )
 
     def count(self, item: Item) -> int:

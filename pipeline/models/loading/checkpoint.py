@@ -14,7 +14,7 @@ from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import NotBuiltIn, Refusal, first_line
 from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
 from pipeline.models.families import FAMILIES, family_of
-from pipeline.models.families.family import Family, Files
+from pipeline.models.families.media import Files, MediaFamily, Transcription
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.weights import Weights
@@ -72,9 +72,18 @@ class Checkpoint:
             self.tokenizer.all_special_ids
         ):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
-        self.family = self._open_family(model_type, media) if model_type in FAMILIES else None
+        self.media = self._open_family(model_type, media) if model_type in FAMILIES else None
         self._check_media_options(media)
         versions.check(descriptions)
+
+    @property
+    def family(self) -> MediaFamily | None:
+        return self.media
+
+    @property
+    def transcription(self) -> Transcription | None:
+        """How to prompt the model, if it only transcribes audio."""
+        return self.media.transcription if self.media else None
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -96,7 +105,7 @@ class Checkpoint:
         for name in names:
             if not (self.folder / name).is_file():
                 raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
-        return Weights([self.folder / name for name in names], self.family.renames if self.family else {})
+        return Weights([self.folder / name for name in names], self.media.renames if self.media else {})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -116,7 +125,7 @@ class Checkpoint:
         return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
 
     def use_weights(self, files: list[Path]) -> None:
-        self.weights = Weights(files, self.family.renames if self.family else {})
+        self.weights = Weights(files, self.media.renames if self.media else {})
         vars(self).pop("fingerprint", None)
 
     def _read_descriptions(self, files: list[Path]) -> None:
@@ -161,7 +170,7 @@ class Checkpoint:
     def _is_quantised(self) -> bool:
         return any(getattr(self.config, key, None) for key in ("quantization", "quantization_config"))
 
-    def _open_family(self, model_type: str, options: MediaOptions) -> Family:
+    def _open_family(self, model_type: str, options: MediaOptions) -> MediaFamily:
         processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
         try:
             family = family_of(model_type)(
@@ -176,9 +185,9 @@ class Checkpoint:
 
     def _check_media_options(self, options: MediaOptions) -> None:
         applying = {"enabled"}
-        if self.family:
-            kinds = self.family.senses.kinds
-            applying |= {"allow_remote", "max_size", "cache_size", *self.family.options}
+        if self.media:
+            kinds = self.media.senses.kinds
+            applying |= {"allow_remote", "max_size", "cache_size", *self.media.options}
             applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
         for name in (each.name for each in fields(options) if each.name not in applying):
             if getattr(options, name) != getattr(DEFAULT_MEDIA, name):

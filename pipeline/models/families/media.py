@@ -1,0 +1,115 @@
+"""The media side of a family: how it lays pictures, clips and audio out in a prompt, and encodes them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pipeline.core.options import MediaOptions
+from pipeline.core.step import MediaPlaceholder, MRopePosition
+from pipeline.media.item import Item
+from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.source import Kind
+
+Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
+
+
+@dataclass(frozen=True)
+class Files:
+    """A checkpoint's descriptive files, already parsed."""
+
+    folder: Path
+    config: Any
+    tokenizer: Any
+    processor: dict[str, Any]  # processor_config.json
+    generation: dict[str, Any]  # generation_config.json
+
+
+@dataclass(frozen=True)
+class Transcription:
+    """How to prompt a model that only transcribes audio, and takes no prompt from the user."""
+
+    prompt: tuple[int, ...]  # the tokens that follow each segment of audio
+    language: str | None  # None when it must be detected
+    languages: Mapping[int, str]  # each language's code, by its token
+    suppressed: tuple[int, ...]  # tokens that must never be sampled
+    suppressed_first: tuple[int, ...]  # and those that must not start a transcript
+
+    @property
+    def detection_prompt(self) -> tuple[int, ...]:
+        """The prompt after which the model's next token names the language."""
+        return self.prompt[:1]
+
+    def prompt_in(self, language_token: int) -> tuple[int, ...]:
+        return self.prompt[0], language_token, *self.prompt[2:]
+
+    @property
+    def never(self) -> tuple[int, ...]:
+        return self.suppressed
+
+    @property
+    def never_first(self) -> tuple[int, ...]:
+        return self.suppressed_first
+
+
+class MediaFamily(ABC):
+    """Turns a media item into placeholder tokens, and into the embeddings that replace them."""
+
+    # Prefixes of weight names on disk, and what they become: `model.`, `lm_head.`, or a key of `modules`.
+    renames: ClassVar[Mapping[str, str]]
+    options: ClassVar[Sequence[str]] = ()  # the `media` options that it takes, of those that not every family does
+    preamble = ""  # text that goes before the chat
+    chat_template: str | None = None  # for a checkpoint whose processor has none
+    transcription: Transcription | None = None
+    bidirectional = False  # the tokens of a run of placeholders all attend to each other
+
+    senses: Senses
+    placeholders: Mapping[Kind, int]  # the token that a chat template writes once for each item
+
+    def __init__(self, files: Files, options: MediaOptions) -> None:
+        self.config = files.config
+        self.tokenizer = files.tokenizer
+
+    @property
+    def speech(self) -> Transcription | None:
+        return self.transcription
+
+    def placeholder(self, kind: Kind) -> str:
+        return str(self.tokenizer.convert_ids_to_tokens(self.placeholders[kind]))
+
+    def part(self, kind: Kind) -> dict[str, str]:
+        """The content part that stands for an item in a message given to the chat template."""
+        return {"type": kind}
+
+    def without_chat(self, kind: Kind) -> str:
+        """The text that stands for an item in a prompt with no chat template."""
+        return self.placeholder(kind)
+
+    @abstractmethod
+    def count(self, item: Item) -> int:
+        """How many embeddings the encoder gives for the item."""
+
+    def lay_out(self, item: Item) -> str:
+        """The text that replaces the item's one placeholder. It holds `count` placeholders."""
+        return self.placeholder(item.kind) * self.count(item)
+
+    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition] | None:
+        """The multimodal RoPE position of each token of a prompt, or None if a token's position is its index."""
+        return None
+
+    @abstractmethod
+    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+        """Decode and preprocess an item, for one or more calls to `encode`. Several threads call this at once."""
+
+    @abstractmethod
+    def modules(self) -> dict[str, nn.Module]:
+        """The encoder's modules from transformers, without their weights."""
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        """Embeddings of shape [count, hidden size]. By default, a vision tower followed by a projector."""
+        embeddings: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
+        return embeddings
