@@ -1,6 +1,7 @@
 """Asking which of a list of choices follows a prompt: by the logprob of each, or by a greedy walk of their trie."""
 
 import time
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -73,7 +74,9 @@ class Branch(Request):
 
     def __init__(self, row: Choosing, index: int = 0) -> None:
         tokens, self._nodes = row.trie.limbs[index]
-        super().__init__(row.prompt._replace(tokens=row.prompt.tokens + tokens), axes=row.axes)
+        super().__init__(
+            Prompt(row.prompt.tokens + array("i", tokens), row.prompt.media, row.prompt.adapter), axes=row.axes
+        )
         self.admitted_at = row.admitted_at
         self._row, self._index, self._heard, self._sound = row, index, 0, True
         self.wanted = self.prompt_length - len(self._nodes)

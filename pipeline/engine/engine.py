@@ -8,14 +8,25 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Literal, Protocol
 
+from pipeline.cache.tiers.tiered_radix import TieredCache
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder, PendingOutputs, Step
 from pipeline.engine.choices import Branch, Choices, Choosing, Trie, Walk
 from pipeline.engine.choices import trie_tokens as trie_tokens
 from pipeline.engine.constrained_request import ConstrainedRequest
 from pipeline.engine.constraints import UNCONSTRAINED, Constraints
+from pipeline.engine.params import (
+    ChooseParams,
+    EmbedParams,
+    GenerateParams,
+    Params,
+    ScoreParams,
+    TokenMasks,
+    WalkParams,
+)
 from pipeline.engine.readings import LastState, MeanState, Scoring, Trail
-from pipeline.engine.request import Masks, Prompt, Request, StopConditions
+from pipeline.engine.request import Prompt, Request, StopConditions
+from pipeline.engine.request_group import RequestOutput
 from pipeline.engine.scheduler import Scheduler
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
@@ -31,14 +42,7 @@ class Model(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Answer:
-    handle: int
-    samples: list[Request]
-    borrowed: bool  # from an identical row
-    language: str | None = None  # of speech
-    values: list[float] | None = None  # of `choose`, `score` and `embed`
-    picked: int | None = None  # of `walk`
+Answer = RequestOutput
 
 
 @dataclass
@@ -66,6 +70,7 @@ class Engine:
         self._deferred: deque[Callable[[], None]] = deque()  # each starts a group of one row's samples
         self._prompts: dict[int, Prompt] = {}
         self._questions: dict[Request, _Question] = {}
+        self._parts: dict[int, tuple[int, dict[int, RequestOutput | None]]] = {}
         self._mergeable: dict[Hashable, _Question] = {}
         self._trie = lru_cache(KEPT_TRIES)(Trie)
         self._trails = {Scoring: Trail(), MeanState: Trail()}
@@ -95,12 +100,55 @@ class Engine:
             "draft_tokens_accepted": speculator.accepted if speculator else 0,
         }
 
+    @property
+    def prompt_seconds(self) -> float:
+        """The time spent on prompts: prefill, and encoding their media."""
+        return self.prefill_seconds + (self.scheduler.embedder.seconds if self.scheduler.embedder else 0)
+
+    def add_request(self, prompt: Prompt, params: Params, first: bool = False) -> int:
+        """Queue a row, at the front if `first`. Returns the id of the output that a later `step` gives for it."""
+        if not prompt.tokens:
+            raise ValueError("a prompt needs at least one token")
+        self._prompts[handle := next(self._handles)] = prompt
+        match params:
+            case GenerateParams():
+                self.generate(handle, params.sampling, params.stop, params.noise_key, params.constraints, first)
+            case ChooseParams():
+                self.choose(handle, params.choices, first)
+            case WalkParams():
+                self.walk(handle, params.choices, first)
+            case ScoreParams():
+                self.score(handle, first)
+            case EmbedParams():
+                self.embed(handle, params.pooling, first)
+        return handle
+
+    def add_requests(self, requests: Sequence[tuple[Prompt, Params]], first: bool = False) -> int:
+        """Queue a row that has several prompts. Its one output has theirs as `parts`."""
+        handle = next(self._handles)
+        parts: dict[int, RequestOutput | None] = {self.add_request(*request, first): None for request in requests}
+        self._parts |= dict.fromkeys(parts, (handle, parts))
+        return handle
+
+    def flush_storage(self) -> Literal["stored", "unwritable", "overflowed"]:
+        """Wait until the prompts computed so far are in `cache.storage`, and say whether they all are."""
+        cache = self.scheduler.cache
+        cache.flush()
+        store = cache.store if isinstance(cache, TieredCache) else None
+        if store and store.unwritten:
+            return "unwritable"
+        return "overflowed" if store and store.folder.overflowed else "stored"
+
+    def finish(self) -> None:
+        """No more rows are coming: finish writing the cache's lower tiers."""
+        self.scheduler.cache.finish()
+
     def submit(self, tokens: Sequence[int], media: Sequence[MediaPlaceholder] = (), adapter: object = None) -> int:
         """Take a prompt, and return its handle. It is computed once something is asked of it."""
         if not tokens:
             raise ValueError("a prompt needs at least one token")
         handle = next(self._handles)
-        self._prompts[handle] = Prompt(tuple(tokens), tuple(media), adapter)
+        self._prompts[handle] = Prompt(tokens, media, adapter)
         return handle
 
     def generate(
@@ -116,7 +164,7 @@ class Engine:
 
         With `first`, this and the other questions go to the front of the queue.
         """
-        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, Masks(), constraints, first)
+        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, TokenMasks(), constraints, first)
 
     def choose(self, handle: int, choices: Choices, first: bool = False) -> None:
         """Ask for the summed logprobs of each choice, in the order given."""
@@ -146,7 +194,7 @@ class Engine:
 
     def amend(self, handle: int, tokens: Sequence[int]) -> None:
         """Give a prompt other text at its end, before anything is asked of it. `tokens` are the whole prompt's."""
-        self._prompts[handle] = self._prompts[handle]._replace(tokens=tuple(map(int, tokens)))
+        self._prompts[handle] = Prompt(tokens, self._prompts[handle].media, self._prompts[handle].adapter)
 
     def drop(self, handle: int) -> None:
         """Forget a prompt of which nothing will be asked."""
@@ -164,7 +212,19 @@ class Engine:
         if self.scheduler.speculator:
             self.scheduler.speculator.drafter.close()
 
-    def step(self) -> list[Answer]:
+    def step(self) -> list[RequestOutput]:
+        outputs = []
+        for output in self._step():
+            if output.request_id not in self._parts:
+                outputs.append(output)
+                continue
+            handle, parts = self._parts.pop(output.request_id)
+            parts[output.request_id] = output
+            if len(done := [part for part in parts.values() if part]) == len(parts):
+                outputs.append(done[0]._replace(request_id=handle, parts=done))
+        return outputs
+
+    def _step(self) -> list[Answer]:
         self._start_deferred()
         step = self.scheduler.schedule()
         start = time.perf_counter()
@@ -195,7 +255,7 @@ class Engine:
         sampling: SamplingOptions,
         ending: StopConditions,
         noise_key: str,
-        masks: Masks,
+        masks: TokenMasks,
         constraints: Constraints,
         first: bool,
     ) -> None:
@@ -255,7 +315,12 @@ class Engine:
         """None if the row joins an identical one in flight. `asked` is None for a question with no one answer."""
         if asked is None or not self.scheduler.options.merge_duplicates:
             return _Question([handle], None)
-        identity = prompt.tokens, tuple((item.key, runs) for item, runs in prompt.media), prompt.adapter, asked
+        identity = (
+            prompt.tokens.tobytes(),
+            tuple((item.key, runs) for item, runs in prompt.media),
+            prompt.adapter,
+            asked,
+        )
         question = self._mergeable.setdefault(identity, _Question([], identity))
         question.handles.append(handle)
         if len(question.handles) == 1:

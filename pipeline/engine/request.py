@@ -1,38 +1,18 @@
 import hashlib
 import time
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from pipeline.cache.radix import Node
 from pipeline.core.options import SamplingOptions
-from pipeline.core.step import MediaPlaceholder, MRopePosition, SamplingMetadata, TokenOutput
+from pipeline.core.step import MRopePosition, SamplingMetadata, TokenOutput
+from pipeline.engine.params import Prompt as Prompt
+from pipeline.engine.params import StopConditions as StopConditions
+from pipeline.engine.params import TokenMasks
 from pipeline.engine.repetition import LoopWatch
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
-
-
-class Prompt(NamedTuple):
-    tokens: tuple[int, ...]
-    media: tuple[MediaPlaceholder, ...] = ()
-    adapter: Any = None  # with a `mixed_into`, by which the cache tells its positions from any other's
-
-
-class Masks(NamedTuple):
-    """The tokens that a request may choose first, and later, as in `SamplingMetadata.allowed`."""
-
-    first: bytes = b""
-    later: bytes = b""
-
-
-@dataclass(frozen=True)
-class StopConditions:
-    """What ends a sample before `max_tokens`."""
-
-    context_length: int
-    end_tokens: frozenset[int] = frozenset()
-    reached_stop: Callable[[list[int]], bool] | None = None
 
 
 _GREEDY, _NO_ENDING = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
@@ -53,7 +33,7 @@ class Request:
     sampling: SamplingOptions = _GREEDY
     ending: StopConditions = _NO_ENDING
     noise_key: str = ""
-    masks: Masks = field(default_factory=Masks)
+    masks: TokenMasks = field(default_factory=TokenMasks)
     axes: list[MRopePosition] | None = None  # of the prompt's tokens
     # Further samples with the same tokens. Up to their first choice, they read this request's logits.
     forks: list["Request"] = field(default_factory=list)
@@ -82,7 +62,7 @@ class Request:
     finished_at: float | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.prompt.tokens)
+        self.tokens = self.prompt.tokens.tolist()
         self.prompt_length = len(self.tokens)
         self._first_generated = self.prompt_length  # in `tokens`
         self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
@@ -99,6 +79,10 @@ class Request:
                 self.keys[start : start + length] = [item.key] * length
         if self.prompt.adapter:
             self.keys[0] = self.prompt.adapter.mixed_into(self.keys[0])
+
+    @property
+    def outputs(self) -> list[TokenOutput]:
+        return self.choices
 
     @property
     def generated(self) -> list[int]:

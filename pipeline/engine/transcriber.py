@@ -8,7 +8,8 @@ from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.constraints import UNCONSTRAINED, Constraints
 from pipeline.engine.engine import Answer, Engine, Model
-from pipeline.engine.request import Masks, Prompt, Request, StopConditions
+from pipeline.engine.params import TokenMasks
+from pipeline.engine.request import Prompt, Request, StopConditions
 from pipeline.engine.scheduler import Scheduler
 from pipeline.models.families.family import Speech
 
@@ -41,9 +42,9 @@ class Transcriber(Engine):
             named = set(tokens)
             return bytes((token in named) == allowed for token in range(vocabulary))
 
-        self._words = Masks(mask(speech.never + speech.never_first, False), mask(speech.never, False))
-        self._languages = Masks(mask(speech.languages, True))
-        self._only = cache(lambda tokens: Masks(mask(tokens, True)))
+        self._words = TokenMasks(mask(speech.never + speech.never_first, False), mask(speech.never, False))
+        self._languages = TokenMasks(mask(speech.languages, True))
+        self._only = cache(lambda tokens: TokenMasks(mask(tokens, True)))
 
     def generate(
         self,
@@ -66,9 +67,9 @@ class Transcriber(Engine):
             prompt, greedy = _stretch(row, heard, self._speech.prompt[:1]), SamplingOptions(max_tokens=1)
             self._generate(self._handle(row, None), prompt, greedy, ending, "", self._languages, UNCONSTRAINED, first)
 
-    def step(self) -> list[Answer]:
+    def _step(self) -> list[Answer]:
         answers = []
-        for answer in super().step():
+        for answer in super()._step():
             row, stretch = self._rows.pop(answer.handle)
             if stretch is not None:
                 row.stretches[stretch] = answer
@@ -110,7 +111,7 @@ def _joined(row: _Row) -> Answer:
     samples = [_join(row, parts) for parts in zip(*(each.samples for each in answers), strict=True)]
     for sample in samples:
         sample.cached_tokens = cached if sample is samples[0] else sample.prompt_length
-    return Answer(row.handle, samples, borrowed=False, language=row.language)
+    return Answer(row.handle, samples, is_duplicate=False, language=row.language)
 
 
 def _join(row: _Row, parts: tuple[Request, ...]) -> Request:

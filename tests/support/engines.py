@@ -5,9 +5,18 @@ from pipeline.core.options import SamplingOptions
 from pipeline.engine.assemble import assemble_engine
 from pipeline.engine.constraints import UNCONSTRAINED
 from pipeline.engine.model_loader import open_model
-from pipeline.engine.request import StopConditions
+from pipeline.engine.params import (
+    ChooseParams,
+    EmbedParams,
+    GenerateParams,
+    Prompt,
+    ScoreParams,
+    StopConditions,
+    WalkParams,
+)
 
 NO_ENDING = StopConditions(10_000)
+PARAMS = {"choose": ChooseParams, "walk": WalkParams, "score": ScoreParams, "embed": EmbedParams}
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
 
@@ -22,8 +31,17 @@ def open_engine(path, **groups):
     return assemble_engine(*open_model(options), options)
 
 
+def outputs(engine, prompts, params):
+    """Each prompt's output. `params` is a list with an entry for each prompt, or the same for all."""
+    asked = params if isinstance(params, list) else [params] * len(prompts)
+    ids = [engine.add_request(Prompt(prompt), entry) for prompt, entry in zip(prompts, asked, strict=True)]
+    found = {}
+    while engine.busy:
+        found |= {output.request_id: output for output in engine.step()}
+    return [found[request_id] for request_id in ids]
+
+
 def answers(engine, prompts, ask):
-    """Each prompt's answer to `ask(handle, index)`."""
     handles = [engine.submit(list(prompt)) for prompt in prompts]
     for index, handle in enumerate(handles):
         ask(handle, index)
@@ -35,19 +53,18 @@ def answers(engine, prompts, ask):
 
 def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED, ending=NO_ENDING, **sampling):
     """Each prompt's samples. `max_tokens` may be a list, and `keys` names the rows for the sampling noise."""
-
-    def ask(handle, index):
+    params = []
+    for index in range(len(prompts)):
         limit = max_tokens[index] if isinstance(max_tokens, list) else max_tokens
         settings = SamplingOptions(max_tokens=limit, **{"logprobs": 2} | sampling)
-        engine.generate(handle, settings, ending, str(keys[index] if keys else index), constraints)
-
-    return [answer.samples for answer in answers(engine, prompts, ask)]
+        params.append(GenerateParams(settings, ending, str(keys[index] if keys else index), constraints))
+    return [output.samples for output in outputs(engine, prompts, params)]
 
 
 def results(engine, question, prompts, *arguments):
-    """Each prompt's result from `choose`, `walk`, `score` or `embed`, or else its error."""
-    found = answers(engine, prompts, lambda handle, _: getattr(engine, question)(handle, *arguments))
-    return [each.samples[0].error or (each.picked if question == "walk" else each.values) for each in found]
+    """Each prompt's result for the question `choose`, `walk`, `score` or `embed`, or else its error."""
+    found = outputs(engine, prompts, PARAMS[question](*arguments))
+    return [output.samples[0].error or (output.picked if question == "walk" else output.values) for output in found]
 
 
 class Script:

@@ -1,0 +1,78 @@
+"""What a caller gives `Engine.add_request`: a prompt, and a frozen description of what to compute for it."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pipeline.core.options import SamplingOptions
+from pipeline.core.step import MediaPlaceholder
+from pipeline.engine.constraints import UNCONSTRAINED, Constraints
+
+Choices = tuple[tuple[int, ...], ...]  # the token ids of each choice
+
+
+class Prompt:
+    """Token ids, with the media that their placeholders stand for, and the LoRA adapter to run them with."""
+
+    def __init__(self, tokens: Iterable[Any], media: Iterable[MediaPlaceholder] = (), adapter: Any = None) -> None:
+        """A NumPy array of int32 is copied as bytes, with no Python object for each token."""
+        is_int32 = getattr(tokens, "dtype", None) == "int32"
+        self.tokens = array("i", memoryview(tokens).tobytes() if is_int32 else tokens)  # type: ignore[arg-type]
+        self.media = tuple(media)
+        self.adapter = adapter
+
+
+@dataclass(frozen=True)
+class StopConditions:
+    """What ends a sample before `max_tokens`."""
+
+    context_length: int
+    end_tokens: frozenset[int] = frozenset()
+    reached_stop: Callable[[list[int]], bool] | None = None
+
+
+class TokenMasks(NamedTuple):
+    """The tokens allowed as a sample's first, and as its later ones, in the form of `SamplingMetadata.allowed`."""
+
+    first: bytes = b""
+    later: bytes = b""
+
+
+class GenerateParams(NamedTuple):
+    """Generate `sampling.n` continuations. `noise_key` names the row, and with the seed fixes its random numbers."""
+
+    sampling: SamplingOptions
+    stop: StopConditions
+    noise_key: str = ""
+    constraints: Constraints = UNCONSTRAINED
+    masks: TokenMasks = TokenMasks()
+
+
+@dataclass(frozen=True)
+class ChooseParams:
+    """Sum the logprobs of each choice's tokens. The output's `values` are in the order of `choices`."""
+
+    choices: Choices
+
+
+@dataclass(frozen=True)
+class WalkParams:
+    """Follow the likeliest token wherever the choices differ. The output's `picked` is the choice reached."""
+
+    choices: Choices
+
+
+@dataclass(frozen=True)
+class ScoreParams:
+    """Compute prompt logprobs. The output's `values` has one for each token after the first."""
+
+
+@dataclass(frozen=True)
+class EmbedParams:
+    """Pool the hidden states after the final norm. The output's `values` is the embedding."""
+
+    pooling: Literal["last", "mean"]
+
+
+Params = GenerateParams | ChooseParams | WalkParams | ScoreParams | EmbedParams
