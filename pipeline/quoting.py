@@ -1,4 +1,4 @@
-"""Makes text safe to print. A name from a dataset or a folder must not steer the terminal, or the user's shell."""
+"""Makes text safe to print, so that a name from a dataset or a folder cannot control the terminal or the shell."""
 
 import os
 import re
@@ -6,13 +6,18 @@ import shlex
 import sys
 from pathlib import Path
 
-# Control characters but for tab and newline, those that reorder a line, and the bytes of a name that is not UTF-8.
+# Control characters except tab and newline, bidirectional controls, and the surrogates that stand for bad bytes.
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escaped(text: str) -> str:
-    """With each unsafe character spelled as in Python."""
+    """The text with each unsafe character written as a Python escape."""
     return UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Stricter than `escaped`: every invisible character, except those in `keep`, is written as an escape."""
+    return "".join(letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text)
 
 
 def python_command(module: str, *arguments: str) -> str:
@@ -23,7 +28,7 @@ def python_command(module: str, *arguments: str) -> str:
 
 
 def _quoted(word: str) -> str:
-    """Plain quotes cannot spell an unsafe character. The $'...' of bash and zsh can."""
+    """Quote a word for the shell. An unsafe character needs the $'...' form of bash and zsh."""
     if not UNSAFE.search(word):
         return shlex.quote(word)
     inner = word.replace("\\", "\\\\").replace("'", "\\'")

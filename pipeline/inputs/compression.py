@@ -1,4 +1,4 @@
-"""Undoes compression, which a file's first bytes tell more surely than its name."""
+"""Decompresses a dataset's file. The codec is chosen by the file's first bytes, since names can be wrong."""
 
 import bz2
 import gzip
@@ -14,37 +14,39 @@ import pyarrow as pa
 import zstandard
 
 SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip")
-FREE_BYTES = 2**30  # up to this size, any ratio will do
+FREE_BYTES = 2**30  # up to this decompressed size, any compression ratio is allowed
 HIGHEST_RATIO = 500
-READ_AHEAD_BYTES = 2**18
+READ_AHEAD_BYTES = 2**18  # a codec may have read this far past the input that it has used
 ZSTD_READ_BYTES = 2**10  # which expand to 32 MiB at most
 
 
-class _Guarded(io.RawIOBase):
-    def __init__(self, packed: IO[bytes], codec: Callable[[Any], Any]) -> None:
-        self._packed, self._unpacked, self.size = packed, codec(packed), 0
+class _LimitedReader(io.RawIOBase):
+    """A decompressing stream that fails once its output is too large for its input, as in a zip bomb."""
+
+    def __init__(self, compressed: IO[bytes], codec: Callable[[Any], Any]) -> None:
+        self._compressed, self._decompressed, self.size = compressed, codec(compressed), 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count: int = self._unpacked.readinto(buffer)
+        count: int = self._decompressed.readinto(buffer)
         self.size += count
-        check_expansion(self._packed.tell(), self.size)
+        check_expansion(self._compressed.tell(), self.size)
         return count
 
 
-class _Zstd(io.RawIOBase):
-    """Arrow's reader refuses the windows of `zstd --long`, and zstandard's own takes a cut file for a whole one."""
+class _ZstdReader(io.RawIOBase):
+    """Reads zstd frames. Arrow's reader refuses `zstd --long`, and zstandard's and fsspec's accept a truncated file."""
 
-    def __init__(self, packed: IO[bytes]) -> None:
-        self._packed, self._unread = packed, io.BytesIO()
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed, self._unread = compressed, io.BytesIO()
         self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
         self._frame = self._decompressor.decompressobj()
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._unread.readinto(buffer)):
-            data = self._frame.unused_data or self._packed.read(ZSTD_READ_BYTES)
+            data = self._frame.unused_data or self._compressed.read(ZSTD_READ_BYTES)
             if self._frame.eof:
                 if not data:
                     break
@@ -72,26 +74,26 @@ _CODECS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00|\]\x00\x00": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": _Zstd,
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": _ZstdReader,
     rb'\x04"M\x18': lambda stream: pa.CompressedInputStream(stream, "lz4"),
     rb"PK\x03\x04": _only_member,
 }
 
 
-def check_expansion(packed: int, unpacked: int) -> None:
-    if unpacked > max(FREE_BYTES, HIGHEST_RATIO * packed):
+def check_expansion(compressed_bytes: int, decompressed_bytes: int) -> None:
+    if decompressed_bytes > max(FREE_BYTES, HIGHEST_RATIO * compressed_bytes):
         raise OSError(f"it expands to over {HIGHEST_RATIO} times its size. If that is right, decompress it first.")
 
 
 @contextmanager
 def decompressed(opener: Callable[[], IO[bytes]]) -> Iterator[IO[bytes]]:
-    """It opens anew and does not rewind, which not every web server allows."""
+    """Open a file that may be compressed. It is reopened, not rewound, because not every web server can seek."""
     with opener() as stream:
         start = stream.read(10)
     codec = next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None)
-    if codec:  # a look ahead, since parsing a gigabyte of rows to meet the limit would take minutes
-        with opener() as stream, _Guarded(stream, codec) as trial:
+    if codec:  # Check the ratio first: parsing a gigabyte of rows to reach the limit would take minutes.
+        with opener() as stream, _LimitedReader(stream, codec) as trial:
             while trial.read(2**20) and trial.size >= HIGHEST_RATIO * (stream.tell() - READ_AHEAD_BYTES):
                 pass
     with opener() as stream:
-        yield io.BufferedReader(_Guarded(stream, codec), 2**16) if codec else stream
+        yield io.BufferedReader(_LimitedReader(stream, codec), 2**16) if codec else stream

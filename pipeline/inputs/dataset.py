@@ -1,9 +1,9 @@
-"""A dataset after its first pass: one schema, a row count and a hash of its content."""
+"""A job's dataset: finds its files, scans them once for a schema and a row count, and then streams the rows."""
 
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -17,45 +17,27 @@ from fsspec.implementations.local import LocalFileSystem
 from pipeline.core.compatibility import LATEST_VERSION, Behaviour
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
-from pipeline.inputs.file_notes import left_out_notes, partition_notes
-from pipeline.inputs.file_versions import Stamps
-from pipeline.inputs.files import READ_ERRORS, DataFile, find_files, would_find
-from pipeline.inputs.formats.columnar import ColumnarReader
-from pipeline.inputs.formats.delimited import read_delimited
-from pipeline.inputs.formats.earlier_result import Lineage, ResultReader, find_result
-from pipeline.inputs.formats.grid import GridReader
-from pipeline.inputs.formats.json_rows import JsonReader
+from pipeline.inputs.data_file import READ_ERRORS, DataFile
+from pipeline.inputs.file_notes import file_notes
+from pipeline.inputs.file_versions import FileVersions
+from pipeline.inputs.files import find_files, would_find
+from pipeline.inputs.formats.job_result import ResultReader, find_result
 from pipeline.inputs.formats.media_folder import MediaReader
-from pipeline.inputs.formats.plain_text import read_plain_text
-from pipeline.inputs.formats.workbook import read_workbook
+from pipeline.inputs.formats.registry import FORMATS
 from pipeline.inputs.in_memory import STAGING
-from pipeline.inputs.reader import Chunk, Reader
-
-READERS: dict[str, Callable[[list[DataFile], DatasetOptions], Reader]] = {
-    "csv": partial(GridReader, read_delimited),
-    "tsv": partial(GridReader, read_delimited),
-    "text": partial(GridReader, read_plain_text),
-    "xlsx": partial(GridReader, read_workbook),
-    "json": JsonReader,
-    "jsonl": JsonReader,
-    "media": MediaReader,
-}
-APPLIES_TO = {
-    "delimiter": ("csv", "tsv"),
-    "quoted": ("csv", "tsv"),
-    "encoding": ("csv", "tsv", "json", "jsonl", "text"),
-    "header_row": ("csv", "tsv", "xlsx"),
-    "sheet": ("xlsx",),
-}
+from pipeline.inputs.reader import Chunk
+from pipeline.results.folder import Lineage, ResultFolder
 
 
 class Dataset:
-    lineage: Lineage | None  # of a result folder
+    """A scanned dataset. It may be another job's result folder, which makes this job the next in a chain."""
+
+    lineage: Lineage | None  # set when it is a result folder
 
     def __init__(self, options: DatasetOptions, behaviour_version: int = LATEST_VERSION) -> None:
         self._options, self._path = options, options.path
         self.behaviour = Behaviour(behaviour_version)  # of the job that reads it
-        self._folders: list[tuple[int, str]] | None = None
+        self._folders: list[tuple[int, str]] | None = None  # each `folder_of`, with its first row
         with self._failing_as(Refusal):
             self.lineage, parts = find_result(options) or (None, [])
             self.files, left_out = (parts, []) if self.lineage else find_files(options)
@@ -63,39 +45,21 @@ class Dataset:
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], options.path or "")
             _check_options(options, self.files[0])
         self._scan()
-        notes = list(left_out_notes(self.with_media_columns(options), self.files, left_out, self.schema.names))
-        notes += partition_notes(self.files)
-        if isinstance(self._reader, GridReader | ColumnarReader) and self._reader.note:
-            notes.append(self._reader.note)
+        notes = file_notes(self.with_media_columns(options), self.files, left_out, self.schema.names)
+        for note in filter(None, [*notes, self._reader.note]):
+            logging.getLogger("prefold").warning(note)
         if self.is_media:
             self.files = self.files[: max(self.rows, 1)]
-        for note in notes:
-            logging.getLogger("prefold").warning(note)
-
-    @property
-    def step(self) -> int:
-        """The place of a job on this dataset in a chain of jobs."""
-        return self.lineage.step + 1 if self.lineage else 1
 
     @property
     def prefix(self) -> str | None:
-        """What keeps that job's columns apart from the earlier jobs'."""
-        return f"step{self.step}_" if self.lineage else None
+        """The default `output.prefix`, which keeps the new columns apart from those of earlier jobs in the chain."""
+        return f"step{self._job_number}_" if self.lineage else None
 
     @property
     def name(self) -> str:
-        return f"{self.first_name}-step{self.step}" if self.lineage else self.first_name
-
-    @property
-    def first_name(self) -> str:
-        """Of the chain's first dataset. It is safe in a folder's name: DuckDB reads `a=b` there as a column."""
-        if self.lineage:
-            return self.lineage.name
-        path = PurePosixPath(self.files[0].path)
-        stem = path.name.partition(".")[0] if len(self.files) == 1 else path.parent.name
-        if self.is_media and not str(self._path).endswith(path.name):
-            stem = PurePosixPath(self.files[0].folder).name
-        return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
+        """The start of the default result folder's name."""
+        return f"{self._first_name}-step{self._job_number}" if self.lineage else self._first_name
 
     @property
     def text_columns(self) -> list[str]:
@@ -103,10 +67,10 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same whatever the limit, the place, the modification time and the compression."""
+        """A hash of the content. It does not depend on the limit, the location, file times or the compression."""
         if isinstance(self._reader, MediaReader):
             return self._reader.fingerprint()
-        digest = xxhash.xxh3_128(f"{self.files[0].format} {self.step}\0".encode())
+        digest = xxhash.xxh3_128(f"{self.files[0].format} {self._job_number}\0".encode())
         with self._failing_as(Refusal):
             for file in self.files:
                 with file.open() as stream:
@@ -118,7 +82,7 @@ class Dataset:
     def chunks(self) -> Iterator[Chunk]:
         folders, row = [(0, self.folder)], 0
         with self._failing_as(BrokenRun):
-            for chunk in self._stamps.vouched(self._reader.read(self.schema, self.rows)):
+            for chunk in self._versions.verified(self._reader.read(self.schema, self.rows)):
                 if (folder := self.folder_of(chunk)) != folders[-1][1]:
                     folders.append((row, folder))
                 row += len(chunk.rows)
@@ -126,12 +90,12 @@ class Dataset:
         self._folders = folders
 
     def as_of(self, behaviour_version: int) -> "Dataset":
-        """The dataset as an earlier release read it. The files are scanned again only if that makes a difference."""
-        earlier = copy(self)
-        earlier.behaviour = Behaviour(behaviour_version)
+        """The dataset as an earlier release read it. The files are scanned again only if that may differ."""
+        dataset = copy(self)
+        dataset.behaviour = Behaviour(behaviour_version)
         if self.behaviour.relevant:
-            earlier._scan()
-        return earlier
+            dataset._scan()
+        return dataset
 
     def with_media_columns(self, options: DatasetOptions) -> DatasetOptions:
         """The options, as if they named the columns that the files declare to be media."""
@@ -139,45 +103,61 @@ class Dataset:
         return replace(options, media=media) if self.media_columns else options
 
     def outline(self) -> "Dataset":
-        """All but the rows, for a process that plans the same job and cannot reach the files."""
+        """A copy without rows or file systems, for a worker that plans the same job and cannot reach the files."""
         outline = _Outline.__new__(_Outline)
-        kept = {key: value for key, value in vars(self).items() if key not in ("_reader", "_stamps")}
+        kept = {key: value for key, value in vars(self).items() if key not in ("_reader", "_versions")}
         files = [replace(file, filesystem=None) for file in self.files[: 1 if self.is_media else None]]
         vars(outline).update(kept, fingerprint=self.fingerprint, files=files)
         return outline
 
     def folder_of(self, chunk: Chunk) -> str:
-        """Where its relative media paths start: at the folder of its own table."""
+        """The folder that a chunk's relative media paths start from. By default it is that of the chunk's file."""
         if chunk.folder or chunk.file is None or str(self._path).startswith(STAGING):
             return chunk.folder or self.folder
         return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path or "")
 
-    def folders(self) -> list[tuple[int, str]]:
-        """Each `folder_of`, with the row from which it holds."""
+    def result_lineage(self, format: str, prefix: str) -> Lineage:
+        """The lineage to store with this job's result."""
         if self._folders is None:
-            deque(self.chunks(), maxlen=0)
-        return self._folders or []
+            deque(self.chunks(), maxlen=0)  # reading all the rows finds them
+        return Lineage(self._first_name, self._job_number, format, prefix, self._folders or [])
 
-    def would_read(self, result: str, names: list[str]) -> bool:
-        """Whether the next run would take files of these names, in a result folder at this path, for the dataset."""
+    def check_apart_from(self, result: ResultFolder, names: list[str]) -> None:
+        """Refuse a result folder if writing the files `names` there would replace the dataset, or add to it."""
+        advice = "Choose another output.path."
+        if any(result.contains(file.path) for file in self.files):
+            raise Refusal(f"The result would replace the dataset in {result.url}. {advice}")
         with self._failing_as(Refusal):
-            return would_find(self._options, self.files, result, names)
+            if would_find(self._options, self.files, result.path, names):
+                raise Refusal(
+                    f"A result in {result.url} would become part of the dataset, so the job could not resume. {advice}"
+                )
+
+    @property
+    def _job_number(self) -> int:
+        """This job's place in its chain, from 1."""
+        return self.lineage.step + 1 if self.lineage else 1
+
+    @property
+    def _first_name(self) -> str:
+        """The name of the chain's first dataset, made safe for a folder name: DuckDB reads `a=b` there as a column."""
+        if self.lineage:
+            return self.lineage.name
+        path = PurePosixPath(self.files[0].path)
+        stem = path.name.partition(".")[0] if len(self.files) == 1 else path.parent.name
+        if self.is_media and not str(self._path).endswith(path.name):
+            stem = PurePosixPath(self.files[0].folder).name
+        return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
 
     def _scan(self) -> None:
+        reader = partial(ResultReader, self.lineage) if self.lineage else FORMATS[self.files[0].format].reader
+        self._reader = reader(self.files, self._options, self.behaviour)
         with self._failing_as(Refusal):
-            self._reader = reader = self._new_reader()
-            self._stamps = Stamps([] if self.is_media else self.files)  # a media file fails only its own row
-            self.schema, self.rows = reader.scan(self._options.limit)
-        self.media_columns = reader.media_columns if isinstance(reader, ColumnarReader) else []
+            self._versions = FileVersions([] if self.is_media else self.files)  # a media file fails only its own row
+            self.schema, self.rows = self._reader.scan(self._options.limit)
+        self.media_columns = self._reader.media_columns
         if not self.schema.names:
             raise Refusal(f"dataset={self._path} is empty: it has no columns.")
-
-    def _new_reader(self) -> Reader:
-        if self.lineage:
-            return ResultReader(self.lineage, self.files, self._options, self.behaviour)
-        if self.files[0].format in ("parquet", "arrow"):
-            return ColumnarReader(self.files, self._options, self.behaviour)
-        return READERS[self.files[0].format](self.files, self._options)
 
     @contextmanager
     def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:
@@ -193,6 +173,7 @@ class _Outline(Dataset):
 
 
 def _folder_of(file: DataFile, url: str) -> str:
+    """The file's folder as a path or URL that can be opened without the dataset's file system object."""
     if url.startswith(STAGING):
         return str(Path.cwd())
     if isinstance(file.filesystem, LocalFileSystem):
@@ -205,7 +186,8 @@ def _folder_of(file: DataFile, url: str) -> str:
 
 
 def _check_options(options: DatasetOptions, file: DataFile) -> None:
-    for key, formats in APPLIES_TO.items():
+    for key in dict.fromkeys(key for format in FORMATS.values() for key in format.options):
+        formats = [name for name, format in FORMATS.items() if key in format.options]
         if getattr(options, key) is not None and file.format not in formats:
             raise Refusal(
                 f"dataset.{key} applies to {', '.join(formats)}, and {file.name} is read as {file.format}. "

@@ -1,4 +1,4 @@
-"""Hugging Face's features: the JSON that says which columns hold class labels or media."""
+"""Reads Hugging Face `features`: the JSON that says which columns of a dataset hold class labels or media."""
 
 import json
 from typing import Any
@@ -9,7 +9,7 @@ MEDIA_FEATURES = ("Image", "Audio", "Video", "Pdf")
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any]:
-    """By column, from a Parquet or Arrow file's metadata. Raises `ValueError` if that is damaged."""
+    """Each column's feature, from a Parquet or Arrow file's metadata. Raises `ValueError` if that is damaged."""
     try:
         description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         return dict(description.get("info", {}).get("features") or {})
@@ -18,12 +18,12 @@ def features_of(schema: pa.Schema) -> dict[str, Any]:
 
 
 def is_media(feature: Any) -> bool:
-    """Whether it is media, or a list of media."""
+    """Whether the feature is media, or a list of media."""
     return _type_of(_item_of(feature)) in MEDIA_FEATURES
 
 
 def can_hold_media(kind: pa.DataType) -> bool:
-    """Programs that change a column often leave its old feature in the metadata."""
+    """Whether the type suits media. Programs that change a column often leave its old feature in the metadata."""
     if _is_list(kind):
         return can_hold_media(kind.value_type)
     return pa.types.is_struct(kind) or kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -53,14 +53,14 @@ def with_names(cell: Any, feature: Any) -> Any:
 
 
 def _item_of(feature: Any) -> Any:
-    """What a list holds, however deep. Older versions of the library write a list's feature as `[feature]`."""
+    """The feature of the innermost items, if it is a list. Older versions of `datasets` write one as `[feature]`."""
     if isinstance(feature, list) and feature:
         return _item_of(feature[0])
     return _item_of(feature["feature"]) if _type_of(feature) and "feature" in feature else feature
 
 
 def _type_of(feature: Any) -> str | None:
-    """None for a struct, which is a plain mapping from its fields to their features."""
+    """The feature's class name. It is None for a struct, which is a plain mapping from field names to features."""
     name = feature.get("_type") if isinstance(feature, dict) else None
     return name if isinstance(name, str) else None
 

@@ -1,170 +1,67 @@
-"""Finds the files that a dataset's path means."""
+"""Finds a dataset's files from its path, which is a file, a folder or a glob. docs/datasets.md gives the rules."""
 
 import glob
 import posixpath
 import re
-import shutil
-import tempfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from lzma import LZMAError
 from pathlib import PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
-from zipfile import BadZipFile
 
-import pyarrow as pa
 from fsspec.utils import glob_translate
-from zstandard import ZstdError
 
 from pipeline.core.file_systems import open_location
 from pipeline.core.options import DatasetOptions
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import Refusal
 from pipeline.inputs import compression
+from pipeline.inputs.data_file import DataFile, escape_bad_bytes, shown_name
+from pipeline.inputs.formats.media_folder import is_media
+from pipeline.inputs.formats.registry import FORMATS
 from pipeline.results.folder import is_result, is_sweep
 
-FORMATS = {
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".json": "json",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".ipc": "arrow",
-    ".txt": "text",
-    ".xlsx": "xlsx",
-    ".xlsm": "xlsx",
-}
-MEDIA_SUFFIX = re.compile(
-    "avif|bmp|gif|heic|heif|j2k|jfif|jp2|jpe|jpeg|jpg|pbm|pdf|pgm|png|pnm|ppm|tif|tiff|webp|"
-    "aac|ac3|aif|aifc|aiff|amr|ape|au|caf|flac|m4a|m4b|mka|mp2|mp3|oga|ogg|opus|sph|w64|wav|wma|wv|"
-    "3g2|3gp|avi|flv|m2ts|m4v|mkv|mov|mp4|mpeg|mpg|mts|mxf|ogv|ts|webm|wmv|y4m",
-    re.IGNORECASE,
-)
-OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
-NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
+FORMAT_OF_SUFFIX = {f".{suffix}": name for name, format in FORMATS.items() for suffix in format.suffixes}
+UNSUPPORTED_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
+DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")
-READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, ZstdError, pa.ArrowException)
 
 
-@dataclass(frozen=True)
-class DataFile:
-    filesystem: Any
-    path: str
-    format: str
-    # What folders such as `year=2026` below the dataset's own say about every row here.
-    partition: dict[str, str | None]
-    folder: str  # the dataset's own, on the same filesystem
-
-    @property
-    def relative_path(self) -> str:
-        return self.path.removeprefix(self.folder).lstrip("/")
-
-    @property
-    def shown_path(self) -> str:
-        """For messages and the error column."""
-        return shown_name(self.relative_path)
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.path).name
-
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The content, decompressed. A failure to read it names the file."""
-        opener = partial(self.filesystem.open, self.path, "rb")
-        try:
-            with opener() if self.format in ("media", "xlsx") else compression.decompressed(opener) as stream:
-                yield stream
-        except READ_ERRORS as error:
-            raise OSError(f"{self.shown_path}: {first_line(error)}") from error
-
-    @contextmanager
-    def open_seekable(self) -> Iterator[IO[bytes]]:
-        with self.open() as stream:
-            if stream.seekable():
-                yield stream
-                return
-            with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(stream, copy)
-                copy.seek(0)
-                yield copy
-
-
-class Found(NamedTuple):
-    files: list[DataFile]
-    left_out: list[str]  # the relative paths of others in the folder or glob that may be data too
-
-
-def shown_name(name: str) -> str:
-    """With escapes for control characters, and for bytes that are not UTF-8."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in _escaping_bytes(name))
-
-
-def find_files(options: DatasetOptions) -> Found:
+def find_files(options: DatasetOptions) -> tuple[list[DataFile], list[str]]:
+    """The files to read, all of one format, and the relative paths of files left out that may be data too."""
     if not options.path:
         raise Refusal("No dataset is named. Give dataset=FILE, a folder, a glob or a URL.")
-    filesystem, path = open_location(options.path, "dataset")
-    if filesystem.isfile(path):
-        folder, paths, tables = posixpath.dirname(path), [path], [path]
-    elif filesystem.isdir(path):
-        folder, paths = path, _outside_results(filesystem, filesystem.find(path), path)
-        visible = [each for each in paths if not _is_hidden(each.removeprefix(path), "._") and not _is_aside(each)]
+    filesystem, location = open_location(options.path, "dataset")
+    if filesystem.isfile(location):
+        top, paths, tables = posixpath.dirname(location), [location], [location]
+    elif filesystem.isdir(location):
+        top, paths = location, _outside_results(filesystem, filesystem.find(location), location)
+        visible = [path for path in paths if not _is_hidden(path.removeprefix(top), "._") and not _is_auxiliary(path)]
         tables = (
-            [each for each in visible if options.format and _format_of(each) == options.format]
+            [path for path in visible if options.format and _format_of(path) == options.format]
             or list(filter(_is_table, visible))
-            or [each for each in visible if options.format or _format_of(each)]
+            or [path for path in visible if options.format or _format_of(path)]
         )
     else:
-        folder = _before_wildcards(path)
-        found = filesystem.glob(path, detail=True) if glob.has_magic(path) else {}
-        paths = [each for each, info in found.items() if info["type"] == "file" or filesystem.isfile(each)]
-        paths = _outside_results(filesystem, paths, folder) or paths
-        tables = [each for each in paths if not _is_excel_lock(each)]
+        top = _before_wildcards(location)
+        found = filesystem.glob(location, detail=True) if glob.has_magic(location) else {}
+        paths = [path for path, info in found.items() if info["type"] == "file" or filesystem.isfile(path)]
+        paths = _outside_results(filesystem, paths, top) or paths
+        tables = [path for path in paths if not _is_excel_lock(path)]
 
-    top = folder
     # Cameras begin names with an underscore, so only a dot hides media.
-    shown = [each for each in paths if each == path or not _is_hidden(each.removeprefix(folder), ".")]
-    media = list(filter(is_media, shown))
+    unhidden = [path for path in paths if path == location or not _is_hidden(path.removeprefix(top), ".")]
+    media = list(filter(is_media, unhidden))
     if options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
-        files = [DataFile(filesystem, each, "media", {}, folder) for each in sorted(media or shown)]
+        files = [DataFile(filesystem, path, "media", {}, top) for path in sorted(media or unhidden)]
     else:
-        if tables and folder != path:  # not `commonpath`, which would mangle a URL
-            folder = posixpath.dirname(posixpath.commonprefix(tables))
+        # Not `commonpath`, which would mangle a URL.
+        folder = top if top == location else posixpath.dirname(posixpath.commonprefix(tables))
         files = [
-            DataFile(filesystem, each, options.format or _format_of(each) or "", _partition(each, top), folder)
-            for each in sorted(tables)
+            DataFile(filesystem, path, options.format or _format_of(path) or "", _partition(path, top), folder)
+            for path in sorted(tables)
         ]
-    if not files:
-        raise Refusal(f"dataset={options.path}: there is no such file, preset or folder of tables or media.")
-    for file in files:
-        if not file.format and file.name.lower().endswith(OTHER_SPREADSHEETS):
-            raise Refusal(
-                f"{file.shown_path} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV."
-                + " To leave it out, choose with a glob or with dataset.format." * (file.path != path)
-            )
-    for file in files:
-        if not file.format:
-            names = ", ".join([*dict.fromkeys(FORMATS.values()), "media"])
-            raise Refusal(
-                f"The name of {file.shown_path} does not show its format. Set dataset.format to one of {names}."
-            )
-        if file.format != files[0].format:
-            raise Refusal(
-                f"dataset={options.path} mixes formats, as in {files[0].shown_path} and {file.shown_path}. "
-                "Choose with a glob, or with dataset.format."
-            )
-    unread = sorted(set(shown).difference(file.path for file in files))
-    left_out = (other.removeprefix(top).lstrip("/") for other in unread)
-    return Found(files, [other for other in left_out if _may_be_data(other, files[0].format)])
+    _check_one_format(files, options.path, location)
+    unread = (path.removeprefix(top).lstrip("/") for path in sorted(set(unhidden) - {file.path for file in files}))
+    return files, [path for path in unread if _may_be_data(path, files[0].format)]
 
 
 def would_find(options: DatasetOptions, files: list[DataFile], result: str, names: list[str]) -> bool:
@@ -177,6 +74,26 @@ def would_find(options: DatasetOptions, files: list[DataFile], result: str, name
     return not is_left_out and any(re.match(glob_translate(path), f"{result}/{name}") for name in names)
 
 
+def _check_one_format(files: list[DataFile], dataset: str, location: str) -> None:
+    if not files:
+        raise Refusal(f"dataset={dataset}: there is no such file, preset or folder of tables or media.")
+    for file in files:
+        if not file.format and file.name.lower().endswith(UNSUPPORTED_SPREADSHEETS):
+            advice = "" if file.path == location else " To leave it out, choose with a glob or with dataset.format."
+            raise Refusal(
+                f"{file.shown_path} is a kind of spreadsheet that cannot be read. Save it as .xlsx or CSV.{advice}"
+            )
+    for file in files:
+        if not file.format:
+            advice = f"Set dataset.format to one of {', '.join(FORMATS)}."
+            raise Refusal(f"The name of {file.shown_path} does not show its format. {advice}")
+        if file.format != files[0].format:
+            raise Refusal(
+                f"dataset={dataset} mixes formats, as in {files[0].shown_path} and {file.shown_path}. "
+                "Choose with a glob, or with dataset.format."
+            )
+
+
 def _before_wildcards(pattern: str) -> str:
     return posixpath.dirname(re.split(r"[*?[]", pattern)[0])
 
@@ -186,10 +103,10 @@ def _is_below(path: str, folder: str) -> bool:
 
 
 def _outside_results(filesystem: Any, paths: list[str], folder: str) -> list[str]:
-    """Less the result folders below `folder`, where earlier jobs on it may have written."""
+    """The paths that are not in a result folder below `folder`, where past jobs on it may have written."""
     likely = {match[1] for match in map(RESULT_FILE.fullmatch, paths) if match and _is_below(match[1], folder)}
-    results = tuple(f"{each}/" for each in likely if is_result(filesystem, each) or is_sweep(filesystem, each))
-    return [each for each in paths if not each.startswith(results)]
+    results = tuple(f"{path}/" for path in likely if is_result(filesystem, path) or is_sweep(filesystem, path))
+    return [path for path in paths if not path.startswith(results)]
 
 
 def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
@@ -200,8 +117,8 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
         return folder, name.partition(".")[0]
 
     described = set(map(stem, media))
-    tables = [each for each in filter(_is_table, paths) if not (each.endswith(".json") and stem(each) in described)]
-    if 0 < len(tables) <= len(media) and all(_format_of(each) == "json" for each in tables):
+    tables = [path for path in filter(_is_table, paths) if not (path.endswith(".json") and stem(path) in described)]
+    if 0 < len(tables) <= len(media) and all(_format_of(path) == "json" for path in tables):
         raise Refusal(
             f"dataset={dataset} holds media files and {shown_name(posixpath.basename(min(tables)))}. "
             "Set dataset.format=media for a row for each media file, or dataset.format=json to read the rows from JSON."
@@ -210,46 +127,38 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
 
 
 def _is_table(path: str) -> bool:
-    return _format_of(path) not in (None, "text") or path.lower().endswith(OTHER_SPREADSHEETS)
+    return _format_of(path) not in (None, "text") or path.lower().endswith(UNSUPPORTED_SPREADSHEETS)
 
 
-def _is_aside(path: str) -> bool:
-    return _is_excel_lock(path) or (bool(NOTES.fullmatch(posixpath.basename(path))) and not _is_table(path))
+def _is_auxiliary(path: str) -> bool:
+    """Whether it is Excel's lock file, or documentation such as a README."""
+    return _is_excel_lock(path) or (bool(DOCUMENTATION.fullmatch(posixpath.basename(path))) and not _is_table(path))
 
 
 def _may_be_data(relative_path: str, format: str) -> bool:
-    """A README, or a marker such as `_SUCCESS`, is not data unless it has the format of the files that are."""
+    """Whether a file left out deserves a note. A README or `_SUCCESS` does only if it has the format that is read."""
     if _is_excel_lock(relative_path) or posixpath.basename(relative_path).lower() in SYSTEM_FILES:
         return False
-    return _format_of(relative_path) == format or not (_is_aside(relative_path) or _is_hidden(relative_path, "_"))
+    return _format_of(relative_path) == format or not (_is_auxiliary(relative_path) or _is_hidden(relative_path, "_"))
 
 
 def _is_excel_lock(path: str) -> bool:
-    """Excel keeps one beside an open workbook."""
+    """Whether it is the lock file that Excel keeps beside an open workbook."""
     return posixpath.basename(path).startswith("~$")
 
 
-def is_media(path: str) -> bool:
-    return bool(MEDIA_SUFFIX.fullmatch(path.rpartition(".")[2]))
-
-
 def _format_of(path: str) -> str | None:
-    if is_media(path):  # quick, for folders of very many
+    if is_media(path):  # a fast path, for folders of very many media files
         return None
     name = PurePosixPath(path.lower())
-    return FORMATS.get((name.with_suffix("") if name.suffix in compression.SUFFIXES else name).suffix)
+    return FORMAT_OF_SUFFIX.get((name.with_suffix("") if name.suffix in compression.SUFFIXES else name).suffix)
 
 
 def _partition(path: str, folder: str) -> dict[str, str | None]:
     folders = path.removeprefix(folder).split("/")[:-1] if path.startswith(folder) else []
-    pairs = (map(unquote, _escaping_bytes(name).split("=", 1)) for name in folders if "=" in name)
+    pairs = (map(unquote, escape_bad_bytes(name).split("=", 1)) for name in folders if "=" in name)
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
 
 
-def _escaping_bytes(name: str) -> str:
-    """Python keeps a name's bytes that are not UTF-8 as lone surrogates, which Arrow cannot hold."""
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def _is_hidden(relative_path: str, marks: str) -> bool:
-    return any(f"/{mark}" in f"/{relative_path}" for mark in marks)
+def _is_hidden(relative_path: str, prefixes: str) -> bool:
+    return any(f"/{prefix}" in f"/{relative_path}" for prefix in prefixes)

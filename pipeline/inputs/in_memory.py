@@ -1,4 +1,4 @@
-"""A caller's rows, frames and PIL images, staged as an Arrow file so that they are read like any other dataset."""
+"""Stages Python data (rows, data frames, PIL images) as an in-memory Arrow file, to be read like any dataset."""
 
 import io
 import json
@@ -21,14 +21,14 @@ from pipeline.inputs import hugging_face
 from pipeline.inputs.formats.columnar import cast
 from pipeline.inputs.reader import CHUNK_ROWS
 
-STAGING = "memory:///prefold-staged/"
+STAGING = "memory:///prefold-staged/"  # also the placeholder for `dataset.path` until the data is staged
 
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 @contextmanager
 def staged_for(options: Options, data: object) -> Iterator[Options]:
-    """The same options with `data` as their dataset, in place of `STAGING`."""
+    """Stage `data`, and yield the options with its URL as their dataset."""
     given = options.dataset
     if given.path != STAGING:
         raise Refusal("A dataset is passed, and the overrides name another. Give one.")
@@ -40,20 +40,19 @@ def staged_for(options: Options, data: object) -> Iterator[Options]:
 
 @contextmanager
 def staged(data: object, limit: int | None = None) -> Iterator[str]:
-    """The URL of `data` as a file, which lasts as long as the block."""
+    """Write `data` to an in-memory file, and yield its URL. The file is removed when the block ends."""
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
     table = _as_table(hugging_face.columns_of(data, limit) if hugging_face.is_hugging_face(data) else data)
     # Each slice of a column of views would be written with the whole column's text.
-    table = pa.table(
-        [cast(each, _WITHOUT_VIEWS.get(each.type, each.type)) for each in table.columns], table.schema.names
-    )
+    columns = [cast(column, _WITHOUT_VIEWS.get(column.type, column.type)) for column in table.columns]
+    table = pa.table(columns, table.schema.names)
     try:
         with filesystem.open(url, "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
             for start in range(0, len(table), CHUNK_ROWS):
                 # Copied afresh, so that equal data gives equal bytes, and so the same output folder.
-                columns = [pa.concat_arrays(each.chunks) for each in table.slice(start, CHUNK_ROWS).columns]
+                columns = [pa.concat_arrays(column.chunks) for column in table.slice(start, CHUNK_ROWS).columns]
                 writer.write_batch(pa.record_batch(columns, schema=table.schema))
-        del table
+        del table, columns
         yield url
     finally:
         filesystem.rm_file(url)
@@ -78,7 +77,7 @@ def _as_table(data: Any) -> pa.Table:
                 "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table, a data frame or "
                 f"a Hugging Face dataset, and this {type(data).__name__} is none of them."
             )
-        if {"custom_id", "url", "body"} <= {name for name, _ in columns}:  # OpenAI's bodies need not be of one type
+        if {"custom_id", "url", "body"} <= {name for name, _ in columns}:  # OpenAI requests, whose bodies vary in type
             columns = [(name, _as_json(cells) if name == "body" else cells) for name, cells in columns]
         return pa.table([_column(str(name), cells) for name, cells in columns], [str(name) for name, _ in columns])
     except (pa.ArrowException, ValueError) as error:
@@ -89,12 +88,12 @@ def _as_json(cells: Any) -> Any:
     if not isinstance(cells, list | tuple) and str(getattr(cells, "dtype", "")).lower() != "object":
         return cells
 
-    def listed(value: Any) -> Any:
+    def from_numpy(value: Any) -> Any:
         if not isinstance(value, np.ndarray | np.generic):
             raise ValueError(f"a body holds a {type(value).__name__}, which is not JSON")
         return value.tolist()
 
-    return [json.dumps(cell, default=listed) if isinstance(cell, dict) else cell for cell in cells]
+    return [json.dumps(cell, default=from_numpy) if isinstance(cell, dict) else cell for cell in cells]
 
 
 def _column(name: str, cells: Any) -> Any:
@@ -102,36 +101,36 @@ def _column(name: str, cells: Any) -> Any:
         raise Refusal(f"Column {name!r} must be a list of cells, not a {type(cells).__name__}.")
     try:
         if isinstance(cells, list | tuple) or str(getattr(cells, "dtype", "")).lower() == "object":
-            return pa.array(_alike(list(cells), name), from_pandas=True)
+            return pa.array(_unify(list(cells), name), from_pandas=True)
         if isinstance(cells, pa.Array | pa.ChunkedArray):
             return cells
-        return cells.to_arrow() if hasattr(cells, "to_arrow") else pa.array(_plain(cells))
+        return cells.to_arrow() if hasattr(cells, "to_arrow") else pa.array(_plain_value(cells))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise Refusal(f"Column {name!r} cannot be stored as one type: {first_line(error)}") from None
 
 
-def _alike(values: list[Any], key: str) -> list[Any]:
-    """The same values in shapes that one Arrow type can hold. `key` is their column or struct field."""
-    values = list(map(_plain, values))
+def _unify(values: list[Any], key: str) -> list[Any]:
+    """Reshape the values so that one Arrow type can hold them all. `key` is the name of their column or field."""
+    values = list(map(_plain_value, values))
 
     def any_is(kind: Any) -> bool:
         return any(isinstance(value, kind) for value in values)
 
     if any_is(list | tuple):
         lists = [_as_list(value, key) for value in values]
-        items = iter(_alike([item for each in lists for item in each or ()], key))
-        return [None if each is None else list(islice(items, len(each))) for each in lists]
+        items = iter(_unify([item for cell in lists for item in cell or ()], key))
+        return [None if cell is None else list(islice(items, len(cell))) for cell in lists]
     if not (any_is(Mapping) or (any_is(bytes) and any_is(str))):
         return values
     structs = [_as_struct(value) for value in values]
-    present = [each for each in structs if each is not None]
-    fields = {name: iter(_alike([each.get(name) for each in present], name)) for name in _keys(present)}
-    return [None if each is None else {name: next(cells) for name, cells in fields.items()} for each in structs]
+    present = [cell for cell in structs if cell is not None]
+    fields = {name: iter(_unify([cell.get(name) for cell in present], name)) for name in _keys(present)}
+    return [None if cell is None else {name: next(cells) for name, cells in fields.items()} for cell in structs]
 
 
-def _plain(value: Any) -> Any:
+def _plain_value(value: Any) -> Any:
     if isinstance(value, Image.Image):
-        return _stored(value)
+        return _encode_image(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, np.ndarray) and (value.ndim > 1 or value.dtype == object):
@@ -141,6 +140,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_list(value: Any, key: str) -> Any:
+    """The value as a list. A chat message's text becomes a content part, to match the messages that have parts."""
     if value is None or isinstance(value, list | tuple | np.ndarray):
         return value if value is None else list(value)
     return [{"type": "text", "text": value} if key == "content" and isinstance(value, str) else value]
@@ -158,8 +158,8 @@ def _keys(structs: Any) -> list[Any]:
     return list(dict.fromkeys(key for struct in structs for key in struct))
 
 
-def _stored(image: Image.Image) -> dict[str, Any]:
-    """Losslessly, in its own mode and with its orientation, so that it decodes as its file would."""
+def _encode_image(image: Image.Image) -> dict[str, Any]:
+    """The image as a media cell. It is lossless and keeps mode and orientation, so it decodes as its file would."""
     try:
         image.load()
         exif = Image.Exif()

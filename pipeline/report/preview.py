@@ -1,4 +1,4 @@
-"""What `dry_run=true` shows."""
+"""Prints what `dry_run=true` shows: the DAG, the first prompts and the token counts."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,15 +8,16 @@ import pyarrow.compute as pc
 from rich.console import Console
 from tokenizers import Tokenizer
 
+from pipeline.quoting import printable
 from pipeline.report.metrics import Metrics
-from pipeline.report.terminal import excerpt, printable
+from pipeline.report.terminal import excerpt
 
 SHOWN_PROMPTS = 3
 SHOWN_CHARACTERS = 2000
 
 
 def show_graph(console: Console, inputs: Mapping[str, Sequence[str]]) -> None:
-    """As a chain, in which a node names its inputs if it does not read just the one before it."""
+    """Print the DAG as a chain. A node names its inputs unless it reads just the node before it."""
     names = list(inputs)
     nodes = (
         name if list(inputs[name]) == names[at - 1 : at] else f"{name} (reads {', '.join(inputs[name])})"
@@ -28,7 +29,7 @@ def show_graph(console: Console, inputs: Mapping[str, Sequence[str]]) -> None:
 def show_preview(
     console: Console, batches: Iterable[pa.RecordBatch], prefix: str, tokenizer: Tokenizer, metrics: Metrics
 ) -> None:
-    """Of the step whose columns have this prefix."""
+    """Print the first prompts and the totals of the task whose columns have this prefix."""
     longest, first_error = 0, None
     for batch in batches:
         metrics.rows += len(batch)
@@ -44,7 +45,7 @@ def show_preview(
         first = shown.filter(pc.and_(pc.less(shown["row_index"], SHOWN_PROMPTS), ids.is_valid()))
         for row in first.sort_by("row_index").to_pylist():
             console.print(f"\nRow {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
-            console.print(_shortened(row["error"] or _spelled(row["input_ids"], tokenizer)))
+            console.print(_shortened(row["error"] or _decode(row["input_ids"], tokenizer)))
 
     console.print(f"\n{metrics.rows:,} rows, {metrics.input_tokens:,} prompt tokens; the longest has {longest:,}.")
     if metrics.prefill_tokens_optimal:
@@ -55,8 +56,8 @@ def show_preview(
     console.print("Dry run: no weights were loaded and nothing was written.")
 
 
-def _spelled(ids: list[int], tokenizer: Tokenizer) -> str:
-    """A run of one control token, as media makes, is shown once with its length."""
+def _decode(ids: list[int], tokenizer: Tokenizer) -> str:
+    """The prompt as text. A run of one special token, such as an image's placeholders, is shown once with a count."""
     text = str(tokenizer.decode(ids, skip_special_tokens=False))
     return re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}[{len(run[0]) // len(run[1])} times]", text)
 

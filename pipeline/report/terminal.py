@@ -1,4 +1,4 @@
-"""What is printed when a run ends."""
+"""The console that a job prints to, and the summary that it prints when it ends."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pipeline.core.options import OutputOptions
-from pipeline.quoting import escaped
+from pipeline.quoting import escaped, printable
 from pipeline.results.folder import ResultFolder
 
 SHOWN_ROWS = 5
@@ -20,18 +20,13 @@ class _EscapingConsole(Console):
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Users' text is printed as text, never read as markup or as the terminal's escapes."""
+    """A console that prints users' text as it is, never as markup or terminal escapes."""
     return _EscapingConsole(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """A cell or an answer, with every invisible character spelled out."""
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text)
 
 
 def excerpt(value: object) -> str:
     text = " ".join(str(value).split())
-    return printable(text[:SHOWN_CHARACTERS]) + "…" * (len(text) > SHOWN_CHARACTERS)
+    return printable(text[:SHOWN_CHARACTERS]) + ("…" if len(text) > SHOWN_CHARACTERS else "")
 
 
 def reused_share(metrics: dict[str, Any]) -> float:
@@ -59,7 +54,7 @@ def show_result(
             table.add_row(*(Text(excerpt(cell)) for cell in cells), style="red" if error else None)
         console.print("", table, "", sep="\n", soft_wrap=False)
 
-    resumed = f" ({metrics['rows_resumed']:,} from earlier runs)" * bool(metrics["rows_resumed"])
+    resumed = f" ({metrics['rows_resumed']:,} from earlier runs)" if metrics["rows_resumed"] else ""
     console.print(
         f"{metrics['rows']:,} rows{resumed} in {metrics['run_seconds']:.1f} s, "
         f"after {metrics['startup_seconds']:.1f} s of start-up: "
@@ -82,5 +77,6 @@ def _cell(row: Any, name: str) -> object:
         value = row[name][0].as_py()
     except (KeyError, ValueError, OverflowError):
         return ""
-    is_conversation = isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]
-    return value[-1]["content"] if is_conversation else "" if value is None else value
+    if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
+        return value[-1]["content"]  # a conversation's last message
+    return "" if value is None else value

@@ -1,4 +1,4 @@
-"""A job's folder: its table's parts, its journal, `job.json` and `metrics.json`. A file appears whole or not at all."""
+"""Reads and writes a job's result folder: the table's parts, the journal, `job.json` and `metrics.json`."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,13 +21,26 @@ from pipeline.results import parts
 FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
-LINES = "data.jsonl"
+LINES = "data.jsonl"  # the OpenAI response lines
 LOG = "prefold.log"
-# The folders of numbered files, and what those are called.
+# The subfolders that hold numbered files, and the pattern of their names.
 NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
 
 
+@dataclass(frozen=True)
+class Lineage:
+    """What job.json stores for a later job that reads this result as its dataset."""
+
+    name: str  # of the dataset that the first job in the chain read
+    step: int  # this job's place in the chain, from 1
+    format: str
+    prefix: str
+    folders: list[tuple[int, str]]  # where relative media paths start, from each `row_index` on
+
+
 class ResultFolder:
+    """A local or remote folder. Writes are atomic, and a storage failure raises `BrokenRun`."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or url
         self._filesystem, self.path = open_location(self.url, "output.path")
@@ -52,7 +66,7 @@ class ResultFolder:
         return None
 
     def has_own_lines(self) -> bool:
-        """Many datasets are called data.jsonl too. Ours has its size in job.json before it appears."""
+        """Whether data.jsonl is ours, and not a dataset of that name. job.json gets its size before it appears."""
         size = (self.read_json("job.json") or {}).get("lines_bytes")
         return size is not None and size == self.size(LINES)
 
@@ -64,7 +78,7 @@ class ResultFolder:
     def write(self, name: str, content: bytes | pa.Buffer) -> None:
         with self._failing("write", name):
             if self.local_path:
-                with _local_draft(self.local_path, name) as draft:
+                with _atomic_write(self.local_path, name) as draft:
                     draft.write(content)
             else:  # one request, which an object store publishes whole and which is safe to repeat
                 with suppress(OSError):  # for the stores that have folders
@@ -73,10 +87,10 @@ class ResultFolder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """For a file too large for memory. It appears when the block ends."""
+        """Open a file that is too large to write from memory. It appears when the block ends."""
         with self._failing("write", name):
             if self.local_path:
-                with _local_draft(self.local_path, name) as draft:
+                with _atomic_write(self.local_path, name) as draft:
                     yield draft
             else:
                 with tempfile.NamedTemporaryFile() as copy:
@@ -89,7 +103,7 @@ class ResultFolder:
             self._filesystem.rm_file(f"{self.path}/{name}")
 
     def numbered(self, folder: str) -> dict[int, int]:
-        """The size of each of our files in one of `NUMBERED`, by its number and in order."""
+        """The number and size of each of our files in one of the `NUMBERED` subfolders, in order."""
         numbers = ((_number(folder, name), size) for name, size in self._listing(folder).items())
         return dict(sorted((number, size) for number, size in numbers if number is not None))
 
@@ -113,23 +127,19 @@ class ResultFolder:
             raise Refusal(f"{self.url} was written by a later Prefold. Upgrade, or choose another output.path.")
 
     def write_part(self, number: int, table: pa.Table, format: str) -> None:
-        self.write(file_name(f"data.{format}", number), parts.encoded(table, format))
+        self.write(file_name(f"data.{format}", number), parts.encode(table, format))
 
     def read_part(self, number: int, format: str) -> pa.Table | None:
-        """None if it is missing or damaged."""
-        return parts.decoded(self.read(file_name(f"data.{format}", number)) or b"", format)
+        """The part's table, or None if it is missing or damaged."""
+        return parts.decode(self.read(file_name(f"data.{format}", number)) or b"", format)
 
     def read_columns(self, number: int, format: str, names: list[str]) -> tuple[pa.Schema, pa.Table] | None:
         """A part's schema and some of its columns, without holding the others. None if it is missing or damaged."""
-        return parts.decoded_columns(self.read(file_name(f"data.{format}", number)) or b"", format, names)
+        return parts.decode_columns(self.read(file_name(f"data.{format}", number)) or b"", format, names)
 
-    def whole_part(self, number: int, format: str) -> pa.Table:
-        if (table := self.read_part(number, format)) is None:
-            raise self.damage(file_name(f"data.{format}", number))
-        return table
-
-    def damage(self, name: str) -> BrokenRun:
-        return BrokenRun(f"{self.url}/{name} is missing or has been changed. Run its job again to mend the table.")
+    def damaged_part(self, number: int, format: str) -> BrokenRun:
+        url = f"{self.url}/{file_name(f'data.{format}', number)}"
+        return BrokenRun(f"{url} is missing or has been changed. Run its job again to mend the table.")
 
     def batches(self, format: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         for number in self.numbered(f"data.{format}"):
@@ -145,7 +155,12 @@ class ResultFolder:
                         yield batch.select(columns) if columns else batch
 
     def read_table(self, format: str) -> pa.Table:
-        return pa.concat_tables(self.whole_part(number, format) for number in self.numbered(f"data.{format}"))
+        tables = []
+        for number in self.numbered(f"data.{format}"):
+            if (table := self.read_part(number, format)) is None:
+                raise self.damaged_part(number, format)
+            tables.append(table)
+        return pa.concat_tables(tables)
 
     def check_is_ours(self) -> None:
         """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
@@ -155,15 +170,14 @@ class ResultFolder:
         for folder in NUMBERED:
             for name in self._listing(folder):
                 is_named_like_ours = _number(folder, name) is not None
-                if not ours if is_named_like_ours else folder != "journal":
+                if (is_named_like_ours and not ours) or (not is_named_like_ours and folder != "journal"):
                     foreign.append(f"{folder}/{name}")
         if foreign:
-            raise Refusal(
-                f"{self.url}/{foreign[0]} was not written by Prefold. Move it, or choose another output.path."
-            )
+            advice = "Move it, or choose another output.path."
+            raise Refusal(f"{self.url}/{foreign[0]} was not written by Prefold. {advice}")
 
     def clear(self) -> None:
-        """job.json stays, so that a folder cleared halfway is still known to be ours."""
+        """Remove the results. job.json stays, so that a folder cleared halfway is still known to be ours."""
         self.remove("metrics.json")
         self.remove_own_lines()
         for folder in NUMBERED:
@@ -216,7 +230,8 @@ def _number(folder: str, name: str) -> int | None:
 
 
 @contextmanager
-def _local_draft(folder: Path, name: str) -> Iterator[IO[bytes]]:
+def _atomic_write(folder: Path, name: str) -> Iterator[IO[bytes]]:
+    """Write a temporary file, sync it to disk, and rename it to `name` when the block ends."""
     target = folder / name
     draft = folder / f".{target.name}.tmp"  # outside the data folder, where a reader would trip on it
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What makes a job the same job, and which folder is its own."""
+"""A job's identity, which decides whether it may resume a result folder, and names its default folder."""
 
 import json
 import math
@@ -19,11 +19,12 @@ MAX_TOKENS = "sampling.max_tokens"
 
 
 class Identity:
-    def __init__(self, facts: dict[str, Any]) -> None:
-        """`facts` has everything that shapes the table, by the name that a user knows it by.
+    """Everything that shapes a job's table (`facts`), under the names that a user knows, and its hash.
 
-        One that is at its default is left out, so that an option added later changes no job's fingerprint.
-        """
+    An option at its default is left out, so that adding an option changes no job's fingerprint.
+    """
+
+    def __init__(self, facts: dict[str, Any]) -> None:
         self.facts: dict[str, Any] = json.loads(json.dumps(facts))
         self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(self.facts, sort_keys=True).encode())
 
@@ -38,12 +39,18 @@ class Identity:
 
 
 def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) -> str:
+    """The job's result folder. A retry with a higher token limit continues in the folder of the highest lower one."""
     if options.path:
         return options.path
     own = OUTPUTS / f"{dataset_name}-{identity.fingerprint[:10]}"
-    if options.retry_failed and not own.exists():
-        return str(max(_with_fewer_tokens(identity, dataset_name), default=(0, own))[1])
-    return str(own)
+    if not options.retry_failed or own.exists():
+        return str(own)
+    with_fewer_tokens = (
+        (sum(value for key, value in job.identity.facts.items() if key.endswith(MAX_TOKENS)), job.url)
+        for job in _stored_jobs(None, dataset_name)
+        if identity.only_allows_more_tokens(job.identity)
+    )
+    return max(with_fewer_tokens, default=(0, str(own)))[1]
 
 
 class StoredJob(NamedTuple):
@@ -53,25 +60,13 @@ class StoredJob(NamedTuple):
 
 
 def candidate_folders(options: OutputOptions, dataset_name: str) -> list[StoredJob]:
-    """The folders in which a job on this dataset might go on."""
-    if options.overwrite:
-        return []
-    return list(_stored_jobs([options.path] if options.path else _default_folders(dataset_name)))
+    """The result folders that a job on this dataset might resume."""
+    return [] if options.overwrite else list(_stored_jobs(options.path, dataset_name))
 
 
-def _default_folders(dataset_name: str) -> list[str]:
-    return sorted(map(str, OUTPUTS.glob(f"{dataset_name}-*")))
-
-
-def _stored_jobs(urls: list[str]) -> Iterator[StoredJob]:
-    for url in urls:
+def _stored_jobs(path: str | None, dataset_name: str) -> Iterator[StoredJob]:
+    for url in [path] if path else sorted(map(str, OUTPUTS.glob(f"{dataset_name}-*"))):
         with suppress(PipelineError, KeyError):  # claiming the folder reports what is wrong with it
             record = ResultFolder(url).read_json("job.json") or {}
             if record.get("gave_up") != "with no answers":
                 yield StoredJob(url, Identity(record["identity"]), record.get("behaviour_version", FIRST_VERSION))
-
-
-def _with_fewer_tokens(identity: Identity, dataset_name: str) -> Iterator[tuple[int, Path]]:
-    for url, other, _ in _stored_jobs(_default_folders(dataset_name)):
-        if identity.only_allows_more_tokens(other):
-            yield sum(value for key, value in other.facts.items() if key.endswith(MAX_TOKENS)), Path(url)

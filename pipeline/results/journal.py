@@ -1,6 +1,6 @@
-"""Finished rows that are not yet in a part. docs/reliability.md gives the format.
+"""The journal: finished rows that are not yet in a part of the table. docs/reliability.md gives the format.
 
-Object stores cannot append, so the open segment is written anew each time, and is closed while it is still small.
+Object stores cannot append, so the open segment is rewritten each time, and is closed while it is still small.
 """
 
 import struct
@@ -19,19 +19,21 @@ SEGMENT_BYTES = 256 * 2**10
 
 
 class Journal:
+    """Numbered segment files, each a sequence of checksummed frames. A frame is an Arrow table of answers."""
+
     def __init__(self, folder: ResultFolder, fingerprint: str) -> None:
         self._folder = folder
         self._seed = int(fingerprint[:16], 16)  # so that no other job's frame passes for ours
         self._last_rows: dict[int, int] = {}  # the highest row in each segment
         self._number = 0
-        self._open = b""
+        self._open_segment = b""
 
     def recover(self) -> Iterator[pa.Table]:
-        """Every frame that is whole, oldest first. New frames go to a new segment."""
+        """Yield every undamaged frame, oldest first. New frames then go to a new segment."""
         for number in self._folder.numbered("journal"):
             self._number, self._last_rows[number] = number + 1, -1
             for table in self._frames(self._folder.read(file_name("journal", number)) or b""):
-                self._note(number, table)
+                self._track_last_row(number, table)
                 yield table
 
     def append(self, answers: pa.Table) -> None:
@@ -39,15 +41,15 @@ class Journal:
         with pa.ipc.new_stream(sink, answers.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
             writer.write_table(answers.combine_chunks())
         body = sink.getvalue().to_pybytes()
-        segment = self._open + HEADER.pack(MAGIC, VERSION, len(body), self._checksum(VERSION, body)) + body
+        segment = self._open_segment + HEADER.pack(MAGIC, VERSION, len(body), self._checksum(VERSION, body)) + body
         self._folder.write(file_name("journal", self._number), segment)
-        self._open = segment
-        self._note(self._number, answers)
+        self._open_segment = segment
+        self._track_last_row(self._number, answers)
         if len(segment) >= SEGMENT_BYTES:
             self._close_segment()
 
     def forget_before(self, row: int) -> None:
-        """Every row before this one is in a part."""
+        """Remove the segments that have only rows before this one, since those rows are now in parts."""
         for number in [number for number, last in self._last_rows.items() if last < row]:
             self._folder.remove(file_name("journal", number))
             del self._last_rows[number]
@@ -55,16 +57,16 @@ class Journal:
                 self._close_segment()
 
     def _close_segment(self) -> None:
-        self._number, self._open = self._number + 1, b""
+        self._number, self._open_segment = self._number + 1, b""
 
-    def _note(self, number: int, answers: pa.Table) -> None:
+    def _track_last_row(self, number: int, answers: pa.Table) -> None:
         self._last_rows[number] = max(self._last_rows.get(number, -1), pc.max(answers["row_index"]).as_py())
 
     def _checksum(self, version: int, body: bytes) -> int:
         return xxhash.xxh3_64_intdigest(body, self._seed ^ version)
 
     def _frames(self, segment: bytes) -> Iterator[pa.Table]:
-        """A torn or damaged frame costs only its own rows, which are computed again."""
+        """Yield a segment's frames. A torn or damaged one is skipped, and only its rows are computed again."""
         at = segment.find(MAGIC)
         while 0 <= at <= len(segment) - HEADER.size:
             _, version, length, checksum = HEADER.unpack_from(segment, at)

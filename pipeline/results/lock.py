@@ -1,4 +1,4 @@
-"""Keeps two live jobs out of one folder, without letting a dead one block it."""
+"""Locks a result folder, so that two running jobs cannot share it and a dead job does not block it."""
 
 import fcntl
 import json
@@ -27,19 +27,19 @@ def lock_folder(folder: ResultFolder) -> "SystemLock | Lease":
         try:
             return SystemLock(folder.local_path)
         except BlockingIOError:
-            raise _taken(folder) from None
+            raise _already_locked(folder) from None
         except OSError as error:
             if not folder.local_path.is_dir():
                 raise Refusal(f"Cannot write {folder.url}: {first_line(error)}\nChoose another output.path.") from None
     return Lease(folder)  # also for a network disk that cannot lock a folder
 
 
-def _taken(folder: ResultFolder) -> Refusal:
+def _already_locked(folder: ResultFolder) -> Refusal:
     return Refusal(f"Another job is writing to {folder.url}. Wait for it, or choose another output.path.")
 
 
 class SystemLock:
-    """On the folder itself. The system lets go of it when the process dies."""
+    """An `flock` on a local folder. The operating system releases it when the process dies."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_new = path, not path.exists()
@@ -52,13 +52,13 @@ class SystemLock:
             raise
 
     def check(self) -> None:
-        """Before each write. A new folder of the same name is not locked, and lacks our rows."""
+        """Raise if the folder was replaced: the new one is not locked, and lacks our rows. Call before each write."""
         if not self._is_in_place():
             raise BrokenRun(f"{self._path} was removed or replaced while the job was writing to it. Run the job again.")
 
     def release(self) -> None:
         if self._is_new and self._is_in_place():
-            with suppress(OSError):  # unless the job was refused, and wrote nothing
+            with suppress(OSError):  # succeeds only if it is empty, as after a refusal
                 self._path.rmdir()
         os.close(self._descriptor)
 
@@ -70,7 +70,7 @@ class SystemLock:
 
 
 class Lease:
-    """A file that its holder keeps changing. One that stands still is a dead job's, so no two clocks need agree."""
+    """A lock file that its holder keeps rewriting. An unchanging one is a dead job's, so clocks need not agree."""
 
     def __init__(self, folder: ResultFolder) -> None:
         self._folder = folder
@@ -81,13 +81,13 @@ class Lease:
         self._write()
         time.sleep(SETTLE_SECONDS)  # of two jobs that write at once, the later one wins
         if self._read().get("token") != self._holder["token"]:
-            raise _taken(folder)
+            raise _already_locked(folder)
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        """Before each write. After a sleep or an outage, another job may have taken us for dead."""
+        """Raise if another job took the lease while this one slept or was cut off. Call before each write."""
         if _is_long_ago(self._renewed_at):
             self._renew()
         if self._lost:
@@ -101,6 +101,7 @@ class Lease:
                 self._folder.remove(LEASE_FILE)
 
     def _wait_for_holder(self) -> None:
+        """Return once the lease is free or stale. Refuse if its holder renews it meanwhile."""
         seen, deadline = self._read(), time.monotonic() + STALE_SECONDS
         if not seen or (seen.get("host") == _host() and not psutil.pid_exists(seen["process"])):
             return
@@ -109,15 +110,15 @@ class Lease:
             if not (now := self._read()):
                 return
             if now != seen:
-                raise _taken(self._folder)
+                raise _already_locked(self._folder)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS) and not self._lost:
-            with suppress(BrokenRun):  # the job's own writes report a store that is away
+            with suppress(BrokenRun):  # the job's own writes report an unreachable store
                 self._renew()
 
     def _renew(self) -> None:
-        """A missing lease is a lost one: the job that took it may have finished since."""
+        """Rewrite the lease if it is still ours. A missing one is lost: the job that took it may have finished."""
         with self._renewing:
             while not self._lost:
                 asked_at = time.time()
@@ -139,12 +140,12 @@ class Lease:
 
 
 def _is_long_ago(moment: float) -> bool:
-    """By the wall clock, since a monotonic one may stand still while the machine sleeps."""
+    """Whether the lease may be going stale. It uses the wall clock, as a monotonic one may stop during sleep."""
     return abs(time.time() - moment) > STALE_SECONDS / 2
 
 
 def _host() -> str:
-    """Process ids mean something only within one boot of one machine, and one container on it."""
+    """Names the scope in which a process id is valid: one boot of one machine, and one container on it."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
     except OSError:

@@ -1,4 +1,4 @@
-"""One part of a result table as bytes, with checksums so that damage shows."""
+"""Encodes and decodes one part of a result table, as Parquet or Arrow, with checksums that reveal damage."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _MARK = b"prefold-xxh3:"
 _DIGITS = 16
 
 
-def encoded(table: pa.Table, format: str) -> pa.Buffer:
+def encode(table: pa.Table, format: str) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     if format == "parquet":
         rows = min(max(len(table) * ROW_GROUP_BYTES // max(table.nbytes, 1), 1), BATCH_ROWS)
@@ -30,8 +30,8 @@ def encoded(table: pa.Table, format: str) -> pa.Buffer:
     return pa.py_buffer(content)
 
 
-def decoded(content: bytes, format: str) -> pa.Table | None:
-    """None if it is damaged."""
+def decode(content: bytes, format: str) -> pa.Table | None:
+    """The part's table, or None if it is damaged."""
     try:
         if format == "parquet":
             return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(use_threads=False)
@@ -41,32 +41,32 @@ def decoded(content: bytes, format: str) -> pa.Table | None:
         return None
 
 
-def decoded_columns(content: bytes, format: str, names: Sequence[str]) -> tuple[pa.Schema, pa.Table] | None:
+def decode_columns(content: bytes, format: str, names: Sequence[str]) -> tuple[pa.Schema, pa.Table] | None:
     """The part's schema, and those of the named columns that it has. None if any column is damaged."""
 
-    def narrowed(table: pa.Table) -> pa.Table:
+    def select(table: pa.Table) -> pa.Table:
         return table.select([name for name in names if name in table.schema.names])
 
     if format != "parquet":
-        table = decoded(content, format)
-        return None if table is None else (table.schema, narrowed(table))
+        table = decode(content, format)
+        return None if table is None else (table.schema, select(table))
     try:
         file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         groups = (file.read_row_group(group, use_threads=False) for group in range(file.num_row_groups))
-        return file.schema_arrow, pa.concat_tables(map(narrowed, groups))
+        return file.schema_arrow, pa.concat_tables(map(select, groups))
     except (pa.ArrowException, OSError, ValueError):
         return None
 
 
 def as_stored(schema: pa.Schema, format: str) -> pa.Schema:
-    """Parquet changes a few types."""
-    table = decoded(bytes(encoded(schema.empty_table(), format)), format)
+    """The schema as it reads back from a part. Parquet changes a few types."""
+    table = decode(bytes(encode(schema.empty_table(), format)), format)
     assert table is not None
     return table.schema
 
 
 def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:
-    """Its place, and what belongs there: the hash of all the other bytes."""
+    """Where an Arrow part's checksum is, and its right value: the hash of all the other bytes."""
     start, view = content.index(_MARK) + len(_MARK), memoryview(content)
     digest = xxhash.xxh3_64(view[:start])
     digest.update(view[start + _DIGITS :])

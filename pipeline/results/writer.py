@@ -1,4 +1,4 @@
-"""Takes finished rows in any order. Each reaches the journal within seconds, and a complete window becomes a part."""
+"""Writes a job's finished rows, which arrive in any order, to its journal and then to the parts of its table."""
 
 import threading
 from collections import defaultdict
@@ -10,26 +10,27 @@ import pyarrow.compute as pc
 from pipeline.errors import BrokenRun
 from pipeline.results.job_record import JobRecord
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.reorder import Pile, Window
+from pipeline.tables.reorder import BatchBuffer, Window
 from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
 
 
 class ResultWriter:
+    """A thread saves new answers to the journal every few seconds. A window with all its rows becomes a part."""
+
     def __init__(self, record: JobRecord, layout: ResultLayout, samples: int) -> None:
         self._record = record
         self._layout = layout
         self._samples = samples
         self._windows: dict[int, Window] = defaultdict(lambda: Window(samples))
-        self._inputs: dict[int, Pile] = defaultdict(Pile)  # of each window, once for each row
-        self._written = {span.number for span in record.earlier.spans if span.stays}
-        # The end of each part beyond the first gap, by its first row.
-        self._ends = {span.first: span.end for span in record.earlier.spans if span.stays}
-        self.rows_in_parts = 0
-        self._close_gaps()
+        self._inputs: dict[int, BatchBuffer] = defaultdict(BatchBuffer)  # each window's input cells, once for a row
+        self._written = {span.number for span in record.resume_state.spans if span.stays}
+        # The end row of each written part, by its first row.
+        self._part_ends = {span.first: span.end for span in record.resume_state.spans if span.stays}
+        self.rows_in_parts = self._first_unwritten_row(0)  # every row before this one is in a part
 
-        self._unsaved = Pile()
+        self._unsaved = BatchBuffer()
         self._new_samples = 0
         self._adding = threading.Lock()
         self._failure: Exception | None = None
@@ -65,29 +66,26 @@ class ResultWriter:
         self._flush()
 
     def _write(self, number: int, window: Window) -> None:
+        """Write a complete window as a part, with the stored answers of its resumed rows."""
         assert window.rows
         table = window.in_input_order()
         answers, resumed = table.select(self._layout.answer_schema.names), table["resumed"].to_numpy()
         if resumed.any():
-            earlier = self._record.earlier.answers(number, np.unique(table["row_index"].to_numpy()[resumed]))
+            stored = self._record.resume_state.answers(number, np.unique(table["row_index"].to_numpy()[resumed]))
             order = np.where(resumed, len(answers) + np.cumsum(resumed) - 1, np.arange(len(answers)))
-            answers = pa.concat_tables([answers, earlier]).take(order)
-        self._ends[window.rows.start] = window.rows.stop
+            answers = pa.concat_tables([answers, stored]).take(order)
+        self._part_ends[window.rows.start] = window.rows.stop
         inputs = self._inputs.pop(number).table().sort_by("row_index")
         rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._samples)]
-        self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), self._gap())
+        rows_in_parts = self._first_unwritten_row(self.rows_in_parts)
+        self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), rows_in_parts)
         self._written.add(number)
-        self._close_gaps()
+        self.rows_in_parts = rows_in_parts
 
-    def _gap(self) -> int:
-        row = self.rows_in_parts
-        while row in self._ends:
-            row = self._ends[row]
+    def _first_unwritten_row(self, row: int) -> int:
+        while row in self._part_ends:
+            row = self._part_ends[row]
         return row
-
-    def _close_gaps(self) -> None:
-        while self.rows_in_parts in self._ends:
-            self.rows_in_parts = self._ends.pop(self.rows_in_parts)
 
     def _keep_flushing(self) -> None:
         try:
@@ -98,10 +96,9 @@ class ResultWriter:
 
     def _flush(self) -> None:
         with self._adding:
-            unsaved, self._unsaved = self._unsaved, Pile()
-            rows_done = self._record.earlier.rows_resumed + self._new_samples // self._samples
+            unsaved, self._unsaved = self._unsaved, BatchBuffer()
+            rows_done = self._record.resume_state.rows_resumed + self._new_samples // self._samples
         if unsaved:
             answers = unsaved.table()
-            self._record.add_answers(
-                answers.filter(pc.greater_equal(answers["row_index"], self.rows_in_parts)), rows_done
-            )
+            answers = answers.filter(pc.greater_equal(answers["row_index"], self.rows_in_parts))
+            self._record.add_answers(answers, rows_done)

@@ -12,6 +12,8 @@ from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal, suggestion
 
 _SCRATCH = {b"prefold": b"scratch"}
+# The added columns that come first in a result, in this order.
+_LEADING = {"row_index": 0, "sample_index": 1, "generated_text": 2, "choice": 2, "finish_reason": 3, "error": 4}
 _BOOKKEEPING = ("row_index", "sample_index", "error")
 
 
@@ -21,22 +23,22 @@ def scratch(name: str, kind: pa.DataType) -> pa.Field:
 
 
 def row_field(dataset: pa.Schema) -> pa.Field:
-    """The input's columns travel in one struct, so that their names never meet ours."""
+    """The struct column that carries the dataset's own columns, so that their names never clash with ours."""
     return scratch("row", pa.struct(dataset))
 
 
 def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:
     """Append `fields`. Any other entry of `values` replaces the column of its name."""
     schema = pa.schema([*batch.schema, *fields])
-    for name in (name for name in schema.names[batch.num_columns :] if name not in values):
-        raise BrokenRun(f"A stage gave no values for {name!r}, which it adds.")
-    columns = [pa.array(values[each.name], each.type) if each.name in values else batch[each.name] for each in schema]
+    if missing := [name for name in schema.names[batch.num_columns :] if name not in values]:
+        raise BrokenRun(f"A stage gave no values for {missing[0]!r}, which it adds.")
+    columns = [pa.array(values[new.name], new.type) if new.name in values else batch[new.name] for new in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def cell_names(flowing: pa.Schema) -> list[str]:
+def cell_names(stage_schema: pa.Schema) -> list[str]:
     """What a template or a function may ask for: the input's columns, and those that earlier stages have added."""
-    return list(dict.fromkeys([*(each.name for each in flowing.field("row").type), *_added_names(flowing)]))
+    return list(dict.fromkeys([*(field.name for field in stage_schema.field("row").type), *_added_names(stage_schema)]))
 
 
 def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -51,11 +53,12 @@ def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def _added_names(flowing: pa.Schema) -> list[str]:
-    return [each.name for each in flowing if each.metadata != _SCRATCH and each.name not in _BOOKKEEPING]
+def _added_names(stage_schema: pa.Schema) -> list[str]:
+    return [field.name for field in stage_schema if field.metadata != _SCRATCH and field.name not in _BOOKKEEPING]
 
 
 def chunk_cells(rows: pa.StructArray, originals: list[str | None] | None, names: Sequence[str]) -> list[dict[str, Any]]:
+    """The named cells of dataset rows, as Python values. Rows that have their original JSON give all of that."""
     if originals and any(originals):
         return [json.loads(text or "{}") for text in originals]
     columns = {name: _python_values(rows.field(name)) for name in names}
@@ -80,17 +83,17 @@ def _parquet_can_store(field: pa.Field) -> bool:
 
 
 class AnswerColumn:
-    """An added column, or a field inside one, such as `parsed.total`."""
+    """A column that a stage has added, or a field inside one such as `parsed.total`, named by an option."""
 
-    def __init__(self, path: str, flowing: pa.Schema, option: str) -> None:
+    def __init__(self, path: str, stage_schema: pa.Schema, option: str) -> None:
         self.path, (self.name, *self._fields) = path, path.split(".")
-        names, kind = _added_names(flowing), pa.struct(flowing)
+        names, kind = _added_names(stage_schema), pa.struct(stage_schema)
         for name in (self.name, *self._fields):
             if name not in names:
                 known = f"{suggestion(name, names)} There are: {', '.join(names)}." if names else ""
                 raise Refusal(f"{option} is {path}, and the answers have no {name!r}.{known}")
             kind = kind.field(name).type
-            names = [each.name for each in kind] if pa.types.is_struct(kind) else []
+            names = [field.name for field in kind] if pa.types.is_struct(kind) else []
         self.type = kind
 
     def of(self, batch: pa.RecordBatch) -> list[Any]:
@@ -101,24 +104,22 @@ class AnswerColumn:
 class ResultLayout:
     """The result's schema: the kept input columns, then the added ones under their prefix."""
 
-    def __init__(self, flowing: pa.Schema, options: OutputOptions, samples: int) -> None:
+    def __init__(self, stage_schema: pa.Schema, options: OutputOptions, samples: int) -> None:
         self.samples = samples  # for each input row
-        inputs = pa.schema(list(flowing.field("row").type))
+        inputs = pa.schema(list(stage_schema.field("row").type))
         self._kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
         for name in self._kept:
             if name not in inputs.names:
-                mend = f" Write a list as [{name}]." if "," in name else suggestion(name, inputs.names)
-                raise Refusal(f"output.keep names {name!r}, which is not a column.{mend}")
+                advice = f" Write a list as [{name}]." if "," in name else suggestion(name, inputs.names)
+                raise Refusal(f"output.keep names {name!r}, which is not a column.{advice}")
 
-        order = {"row_index": 0, "sample_index": 1, "generated_text": 2, "choice": 2, "finish_reason": 3, "error": 4}
-        added = sorted(
-            (each for each in flowing if each.metadata != _SCRATCH), key=lambda each: order.get(each.name, 5)
-        )
+        added = [field for field in stage_schema if field.metadata != _SCRATCH]
+        added.sort(key=lambda field: _LEADING.get(field.name, len(_LEADING)))
         self.format, self.prefix = options.table_format, options.prefix or ""
         self.answer_schema = pa.schema(added)
-        added = [each.with_name(self.prefix + each.name) for each in added]
-        self.answer_names = [each.name for each in added]
-        taken = {each.name.casefold() for each in added}
+        added = [field.with_name(self.prefix + field.name) for field in added]
+        self.answer_names = [field.name for field in added]
+        taken = {field.name.casefold() for field in added}
         if len(taken) < len(added):
             raise Refusal("Two nodes add columns whose names differ only in case, which DuckDB cannot tell apart.")
         for name in self._kept:
@@ -142,11 +143,9 @@ class ResultLayout:
         return self.conformed(part.rename_columns([name.removeprefix(self.prefix) for name in part.schema.names]))
 
     def conformed(self, answers: pa.Table) -> pa.Table:
-        """An earlier run's answers in today's columns. One that it lacked is null."""
+        """An earlier run's answers in this job's columns. A column that they lack is null."""
         columns = [
-            answers[each.name].cast(each.type)
-            if each.name in answers.schema.names
-            else pa.nulls(len(answers), each.type)
-            for each in self.answer_schema
+            answers[name].cast(kind) if name in answers.schema.names else pa.nulls(len(answers), kind)
+            for name, kind in zip(self.answer_schema.names, self.answer_schema.types, strict=True)
         ]
         return pa.Table.from_arrays(columns, schema=self.answer_schema)

@@ -1,11 +1,13 @@
+"""Removes the nulls that stand for absent keys in nested cells."""
+
 from collections.abc import Container
 from typing import Any
 
 
 def without_nulls(value: Any, verbatim: Container[str] = ()) -> Any:
-    """OpenAI takes null for a key that is left out, and Arrow gives each struct the keys of all the others.
+    """The value without its null entries. OpenAI takes null for an absent key, and Arrow pads structs with nulls.
 
-    What a key in `verbatim` holds keeps its nulls.
+    What a key in `verbatim` holds keeps its nulls, and so do a JSON Schema's `const` and `enum`.
     """
     if isinstance(value, list):
         return [without_nulls(item, verbatim) for item in value]

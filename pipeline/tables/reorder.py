@@ -1,3 +1,5 @@
+"""Collects finished rows, which arrive in any order, into their windows: the runs of input rows sorted together."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -10,8 +12,8 @@ from pipeline.errors import BrokenRun
 MOST_LOOSE_BATCHES = 64
 
 
-class Pile:
-    """Many small batches, joined as they come: a batch of one row costs kilobytes."""
+class BatchBuffer:
+    """Collects many small batches and merges them as they come, since even a batch of one row costs kilobytes."""
 
     def __init__(self) -> None:
         self._merged: list[pa.RecordBatch] = []
@@ -36,7 +38,7 @@ class Window:
         self.rows: range | None = None  # known once its last row has come
         self._samples_per_row = samples_per_row
         self._samples = 0
-        self._batches = Pile()
+        self._batches = BatchBuffer()
 
     @property
     def is_complete(self) -> bool:
@@ -67,10 +69,11 @@ class Windows:
         self._open: dict[int, Window] = defaultdict(lambda: Window(samples_per_row))
 
     def add(self, batch: pa.RecordBatch, columns: list[str]) -> Iterator[Window]:
-        """Yields those that are now complete."""
+        """Add these columns of the batch, and yield the windows that are now complete."""
         numbers = pc.unique(batch["window"]).to_pylist()
         for number in numbers:
-            self._open[number].add(batch.filter(pc.equal(batch["window"], number)) if numbers[1:] else batch, columns)
+            rows = batch if len(numbers) == 1 else batch.filter(pc.equal(batch["window"], number))
+            self._open[number].add(rows, columns)
             if self._open[number].is_complete:
                 yield self._open.pop(number)
 

@@ -9,7 +9,7 @@ BATCH_BYTES = 4 * 2**20
 
 
 def repeated(rows: pa.RecordBatch, times: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Each row `times` in a run, in batches of bounded size. Each batch comes with its offset in the whole."""
+    """Repeat each row `times` times, in batches of bounded size. Yields each batch with its offset in the whole."""
     start = 0
     for batch in _batches(rows, times):
         yield start, batch
@@ -24,7 +24,7 @@ def _batches(rows: pa.RecordBatch, times: int) -> Iterator[pa.RecordBatch]:
     elif len(rows) > 1:
         yield from _batches(rows[: len(rows) // 2], times)
         yield from _batches(rows[len(rows) // 2 :], times)
-    else:  # its batches share one block of memory
+    else:  # one large row, whose batches are slices of the same memory
         count = max(BATCH_BYTES // rows.nbytes, 1)
         block = rows.take(np.zeros(count, np.int64))
         yield from (block.slice(0, times - done) for done in range(0, times, count))

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, Refusal
+from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.dataset import Dataset
-from pipeline.inputs.files import DataFile
 from tests.inputs.saved import arrow, delimited, lines, parquet, read, stored, workbook, zstd
 
 ROWS = [{"id": "007", "text": 'NA, "quoted"\nnaïve'}, {"id": "", "text": " b "}]

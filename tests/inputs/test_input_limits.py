@@ -9,8 +9,9 @@ import pytest
 
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
-from pipeline.inputs import compression, text_file
+from pipeline.inputs import compression
 from pipeline.inputs.dataset import Dataset
+from pipeline.inputs.parsing import text_file
 from pipeline.inputs.reader import CHUNK_BYTES
 from tests.inputs.saved import arrow, delimited, lines, parquet, read, stored, workbook, zstd
 

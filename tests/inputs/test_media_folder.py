@@ -8,8 +8,8 @@ import pytest
 
 from pipeline.core.options import DatasetOptions, MediaOptions
 from pipeline.errors import Refusal
+from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.dataset import Dataset
-from pipeline.inputs.files import DataFile
 from pipeline.media.source import read, sources_in
 from tests.results.bare_job import BareJob
 from tests.support.media import paged, picture

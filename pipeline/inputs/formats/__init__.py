@@ -1,1 +1,1 @@
-"""A reader for each file format."""
+"""A reader for each file format. `registry.py` lists them."""

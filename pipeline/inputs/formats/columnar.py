@@ -1,4 +1,4 @@
-"""Parquet, and Arrow in its file and stream forms."""
+"""Reads Parquet, and Arrow in its file and stream forms."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.core.compatibility import HUGGING_FACE_FEATURES, Behaviour
-from pipeline.core.options import DatasetOptions
+from pipeline.core.compatibility import HUGGING_FACE_FEATURES
 from pipeline.errors import Refusal
+from pipeline.inputs.column_names import ColumnNames
+from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.features import can_hold_media, features_of, is_media, type_with_names, with_names
-from pipeline.inputs.files import DataFile
-from pipeline.inputs.names import ColumnNames
-from pipeline.inputs.reader import CHUNK_BYTES, CHUNK_ROWS, Chunk
+from pipeline.inputs.reader import CHUNK_BYTES, CHUNK_ROWS, Chunk, Reader
 from pipeline.media.source import COLUMN_KINDS
 
 _JSON_TYPES = (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string())
 
 
-class _Shard(NamedTuple):
+class _ScannedFile(NamedTuple):
     file: DataFile
     types: dict[str, pa.DataType]  # by the dataset's names: the file's own columns, then the partition's
     partition: dict[str, str | None]
@@ -28,38 +27,34 @@ class _Shard(NamedTuple):
     labels: Sequence[str] = ()  # the columns whose class labels become names, as `types` already says
 
 
-class ColumnarReader:
-    def __init__(self, files: list[DataFile], options: DatasetOptions, behaviour: Behaviour) -> None:
-        self._files, self._options, self._behaviour = files, options, behaviour
-        self._shards: list[_Shard] = []
-        # Set by `scan`.
-        self.media_columns: list[str] = []  # those that only their features show to be media
-        self.note: str | None = None
+class ColumnarReader(Reader):
+    """Gives a column one type across the files, and applies the Hugging Face features in their metadata."""
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
-        """The schema is that of all the files, so that a trial with a limit has the types of the whole job."""
+        """Find the schema of all the files, so that a trial run with a limit has the types of the whole job."""
+        self._scanned: list[_ScannedFile] = []
         names, rows = ColumnNames(), 0
-        for file in self._files:
+        for file in self.files:
             with _opened(file) as (schema, batches, count):
                 if limit is None or rows < limit:
                     rows += sum(map(len, batches)) if count is None else count
-            names.begin(file)
-            stored = names.line_up(schema.names)
-            types, partition = dict(zip(stored, map(_plain, schema.types), strict=True)), names.partition(stored)
+            names.begin_file(file)
+            stored = names.resolve(schema.names)
+            types, partition = dict(zip(stored, map(_plain_type, schema.types), strict=True)), names.partition(stored)
             described = self._features(file, schema)
             features = {new: described[old] for old, new in zip(schema.names, stored, strict=True) if old in described}
-            self._shards.append(_Shard(file, types | dict.fromkeys(partition, pa.string()), partition, features))
+            self._scanned.append(_ScannedFile(file, types | dict.fromkeys(partition, pa.string()), partition, features))
         self._apply_features()
-        columns = dict.fromkeys(name for shard in self._shards for name in shard.types)
-        schema = pa.schema({name: _common_type(name, self._shards) for name in columns})
+        columns = dict.fromkeys(name for scanned in self._scanned for name in scanned.types)
+        schema = pa.schema({name: _common_type(name, self._scanned) for name in columns})
         return schema, rows if limit is None else min(rows, limit)
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        keeps_originals = _widens_to_floats(schema, self._shards) and all(map(_suits_json, _leaves(pa.struct(schema))))
-        for shard in self._shards:
+        keeps_originals = _widens_to_floats(schema, self._scanned) and all(map(_suits_json, _leaves(pa.struct(schema))))
+        for scanned in self._scanned:
             if not rows:
                 return
-            for batch in _batches(shard):
+            for batch in _batches(scanned):
                 for start in range(0, min(len(batch), rows), CHUNK_ROWS):
                     piece = batch.slice(start, min(CHUNK_ROWS, rows))
                     rows -= len(piece)
@@ -68,7 +63,7 @@ class ColumnarReader:
                     for span in _spans(cells, 0, len(cells)):
                         originals = _as_json(piece[span], schema) if keeps_originals else None
                         copied = pa.concat_arrays([cells[span]])  # a slice would keep its whole batch in memory
-                        yield Chunk(copied, [None] * len(copied), originals, shard.file)
+                        yield Chunk(copied, [None] * len(copied), originals, scanned.file)
                 if not rows:
                     return
 
@@ -83,23 +78,23 @@ class ColumnarReader:
             return {}
 
     def _apply_features(self) -> None:
-        """A file that does not describe a column has the feature of the first file that does."""
-        first = {name: feature for shard in reversed(self._shards) for name, feature in shard.features.items()}
-        shards, media = [], []
-        for shard in self._shards:
-            features = first | shard.features
-            types = {name: type_with_names(kind, features.get(name)) for name, kind in shard.types.items()}
-            labels = [name for name in types if types[name] != shard.types[name]]
-            shards.append(shard._replace(types=types, features=features, labels=labels))
+        """Name class labels and find media columns. A file that lacks a column's feature takes the first file's."""
+        first = {name: feature for scanned in reversed(self._scanned) for name, feature in scanned.features.items()}
+        files, media = [], []
+        for scanned in self._scanned:
+            features = first | scanned.features
+            types = {name: type_with_names(kind, features.get(name)) for name, kind in scanned.types.items()}
+            labels = [name for name in types if types[name] != scanned.types[name]]
+            files.append(scanned._replace(types=types, features=features, labels=labels))
             media += [name for name, kind in types.items() if is_media(features.get(name)) and can_hold_media(kind)]
-        named = self._options.media or ()
+        named = self.options.media or ()
         media = [name for name in dict.fromkeys(media) if name.lower() not in COLUMN_KINDS and name not in named]
-        if (media or any(shard.labels for shard in shards)) and self._behaviour.has(HUGGING_FACE_FEATURES):
-            self._shards, self.media_columns = shards, media
+        if (media or any(scanned.labels for scanned in files)) and self.behaviour.has(HUGGING_FACE_FEATURES):
+            self._scanned, self.media_columns = files, media
 
 
 def _spans(rows: pa.Array, start: int, end: int) -> Iterator[slice]:
-    """Halves the rows until each span is within `CHUNK_BYTES`, or is one row."""
+    """Split the rows in halves until each span is within `CHUNK_BYTES`, or is one row."""
     if end - start == 1 or rows[start:end].nbytes <= CHUNK_BYTES:
         yield slice(start, end)
     else:
@@ -108,7 +103,7 @@ def _spans(rows: pa.Array, start: int, end: int) -> Iterator[slice]:
 
 
 def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """As many as fit a chunk, in the row group whose rows are largest."""
+    """How many rows fit a chunk, judged by the row group whose rows are largest."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     row_bytes: int = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
     return min(CHUNK_ROWS, max(CHUNK_BYTES // max(row_bytes, 1), 1))
@@ -130,37 +125,38 @@ def _opened(file: DataFile) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch
         yield reader.schema, batches, None
 
 
-def _batches(shard: _Shard) -> Iterator[pa.RecordBatch]:
-    with _opened(shard.file) as (_, batches, _):
+def _batches(scanned: _ScannedFile) -> Iterator[pa.RecordBatch]:
+    with _opened(scanned.file) as (_, batches, _):
         for batch in batches:
-            added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in shard.partition.values()]
-            columns = dict(zip(shard.types, [*batch.columns, *added], strict=True))
-            for name in shard.labels:
-                cells = [with_names(cell, shard.features[name]) for cell in columns[name].to_pylist()]
-                columns[name] = pa.array(cells, shard.types[name])
+            added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in scanned.partition.values()]
+            columns = dict(zip(scanned.types, [*batch.columns, *added], strict=True))
+            for name in scanned.labels:
+                cells = [with_names(cell, scanned.features[name]) for cell in columns[name].to_pylist()]
+                columns[name] = pa.array(cells, scanned.types[name])
             yield pa.record_batch(columns)
 
 
-def _common_type(name: str, shards: list[_Shard]) -> pa.DataType:
-    """A wider type if every value fits it, and else text."""
-    shards = [shard for shard in shards if shard.types.get(name, pa.null()) != pa.null()]
-    kinds = {shard.types[name]: shard.file for shard in shards}
+def _common_type(name: str, files: list[_ScannedFile]) -> pa.DataType:
+    """One type for a column in all the files: a wider type if every value fits it, and otherwise text."""
+    files = [scanned for scanned in files if scanned.types.get(name, pa.null()) != pa.null()]
+    kinds = {scanned.types[name]: scanned.file for scanned in files}
     if len(kinds) < 2:
         return next(iter(kinds), pa.null())
     candidates = [] if any(map(pa.types.is_nested, kinds)) else [pa.string()]
     with suppress(pa.ArrowException):
         wider = pa.unify_schemas([pa.schema({name: kind}) for kind in kinds], promote_options="permissive").types[0]
         if not (pa.types.is_floating(wider) and any(map(pa.types.is_decimal, kinds))):  # Arrow would round silently
-            candidates.insert(pa.types.is_binary(wider) and pa.string() in kinds, wider)
+            prefers_text = pa.types.is_binary(wider) and pa.string() in kinds
+            candidates.insert(1 if prefers_text else 0, wider)
     for kind in candidates:
-        if all(shard.types[name] == kind or _fits(shard, name, kind) for shard in shards):
+        if all(scanned.types[name] == kind or _fits(scanned, name, kind) for scanned in files):
             return kind
     found = " and ".join(f"{kind} in {file.shown_path}" for kind, file in list(kinds.items())[:4])
     raise Refusal(f"The column {name!r} is {found}, and no one type holds all its values. Run the files apart.")
 
 
-def _fits(shard: _Shard, name: str, kind: pa.DataType) -> bool:
-    for batch in _batches(shard):
+def _fits(scanned: _ScannedFile, name: str, kind: pa.DataType) -> bool:
+    for batch in _batches(scanned):
         try:
             _column(batch, name, kind)
         except (pa.ArrowException, OverflowError):
@@ -168,10 +164,10 @@ def _fits(shard: _Shard, name: str, kind: pa.DataType) -> bool:
     return True
 
 
-def _widens_to_floats(schema: pa.Schema, shards: list[_Shard]) -> bool:
-    """Whether a 7 may become 7.0, which a prompt should not show."""
-    floating = [field for field in schema if any(map(pa.types.is_floating, _leaves(field.type)))]
-    return any(shard.types.get(each.name) not in (None, pa.null(), each.type) for each in floating for shard in shards)
+def _widens_to_floats(schema: pa.Schema, files: list[_ScannedFile]) -> bool:
+    """Whether some file's 7 may become 7.0, which a prompt should not show."""
+    floats = {field.name: field.type for field in schema if any(map(pa.types.is_floating, _leaves(field.type)))}
+    return any(file.types.get(name) not in (None, pa.null(), kind) for name, kind in floats.items() for file in files)
 
 
 def _suits_json(kind: pa.DataType) -> bool:
@@ -190,30 +186,30 @@ def _leaves(kind: pa.DataType) -> list[pa.DataType]:
 
 
 def cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-    """Arrow's own cast corrupts a nested field of the null type, such as a `path` that no picture has."""
+    """Cast a column. Arrow's own cast corrupts a nested field of the null type, such as a `path` that no image has."""
     if values.type == kind:
         return values
     return pa.array(values.to_pylist(), kind) if _has_null_field(kind) else values.cast(kind)
 
 
 def _has_null_field(kind: pa.DataType) -> bool:
-    types = (kind.field(index).type for index in range(kind.num_fields))
-    return any(pa.types.is_null(each) or _has_null_field(each) for each in types)
+    children = (kind.field(index).type for index in range(kind.num_fields))
+    return any(pa.types.is_null(child) or _has_null_field(child) for child in children)
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
-    """The same values in a layout that Arrow can sort and join: no views, and no dictionary for each batch."""
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type without views and dictionaries, in which Arrow can sort and join batches."""
     if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
+        return _plain_type(kind.value_type)
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_plain(field.type)) for field in kind])
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = kind.value_field.with_type(_plain(kind.value_type))
+        item = kind.value_field.with_type(_plain_type(kind.value_type))
         return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
     if pa.types.is_fixed_size_list(kind):
-        return pa.list_(kind.value_field.with_type(_plain(kind.value_type)), kind.list_size)
+        return pa.list_(kind.value_field.with_type(_plain_type(kind.value_type)), kind.list_size)
     if pa.types.is_map(kind):
-        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+        return pa.map_(_plain_type(kind.key_type), _plain_type(kind.item_type))
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind

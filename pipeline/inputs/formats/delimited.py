@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is a string, exactly as typed."""
+"""Reads CSV and TSV, and detects the delimiter and the quoting. Every cell is a string, exactly as typed."""
 
 import csv
 import re
@@ -10,9 +10,10 @@ from typing import IO, Any
 
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
-from pipeline.inputs import text_file
-from pipeline.inputs.files import DataFile
-from pipeline.inputs.formats.header import SAMPLE_ROWS, Grid, Row, split_header
+from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.parsing import text_file
+from pipeline.inputs.parsing.grid import GridReader
+from pipeline.inputs.parsing.header import SAMPLE_ROWS, Grid, RawRow, split_header
 from pipeline.inputs.reader import in_chunks
 
 LONGEST_CELL = 64 * 2**20
@@ -23,23 +24,24 @@ _QUOTED = re.compile(r'(?<![^,;\t|\r\n])( ?)"(?:[^"]++|"")*+"?')
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 
 
-def read_delimited(file: DataFile, options: DatasetOptions) -> Grid:
-    return split_header(file, _rows(file, options), options.header_row)
+class DelimitedReader(GridReader):
+    def read_grid(self, file: DataFile) -> Grid:
+        return split_header(file, _rows(file, self.options), self.options.header_row)
 
 
-def _rows(file: DataFile, options: DatasetOptions) -> Iterator[Row]:
+def _rows(file: DataFile, options: DatasetOptions) -> Iterator[RawRow]:
     with text_file.open_text(file, options.encoding, newline="") as text:
         lines = _lines(file, text)
         first = next(lines, "").lstrip("\ufeff")
-        declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', first, re.IGNORECASE)  # a hint for Excel
+        declared = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', first, re.IGNORECASE)  # Excel's `sep=;` line
         skipped = max((options.header_row or 1) - 1, bool(declared))
         lines = islice(chain([first], lines), skipped, None)
-        opening = next(in_chunks(lines, len), [])
-        bare = "".join(opening) if options.quoted is False else _QUOTED.sub(r'\1"', "".join(opening))
-        sample = [line for line in re.split("[\r\n]", bare) if line.strip()][:SAMPLE_ROWS]
+        start = next(in_chunks(lines, len), [])
+        unquoted = "".join(start) if options.quoted is False else _QUOTED.sub(r'\1"', "".join(start))
+        sample = [line for line in re.split("[\r\n]", unquoted) if line.strip()][:SAMPLE_ROWS]
         delimiter = options.delimiter or (declared[1] if declared else _delimiter(file, sample, options.header_row))
         is_spaced = options.header_row != 0 and _is_spaced(sample, delimiter)
-        yield from _parse(file, chain(opening, lines), skipped, delimiter, options.quoted, is_spaced)
+        yield from _parse(file, chain(start, lines), skipped, delimiter, options.quoted, is_spaced)
 
 
 def _lines(file: DataFile, text: IO[str]) -> Iterator[str]:
@@ -50,15 +52,15 @@ def _lines(file: DataFile, text: IO[str]) -> Iterator[str]:
 
 
 def _delimiter(file: DataFile, sample: list[str], header_row: int | None) -> str:
-    """The one that gives the most rows the same number of cells, and then the most cells."""
+    """The delimiter that gives the most rows the same number of cells, and then the most cells."""
     if file.format == "tsv":
         return "\t"
     scores = {}
-    for each in DELIMITERS:
-        for count, rows in Counter(line.count(each) for line in sample if each in line).most_common(1):
-            if each in sample[0] or (not header_row and 2 * rows >= len(sample)):
-                scores[each] = rows, count
-    best = [each for each, score in scores.items() if score == max(scores.values())]
+    for candidate in DELIMITERS:
+        for count, rows in Counter(line.count(candidate) for line in sample if candidate in line).most_common(1):
+            if candidate in sample[0] or (not header_row and 2 * rows >= len(sample)):
+                scores[candidate] = rows, count
+    best = [candidate for candidate, score in scores.items() if score == max(scores.values())]
     if len(best) > 1:
         raise Refusal(f"{best[0]!r} and {best[1]!r} divide {file.shown_path} equally well. Set dataset.delimiter.")
     return best[0] if best else ","
@@ -73,52 +75,52 @@ def _is_spaced(sample: list[str], delimiter: str) -> bool:
 
 def _parse(
     file: DataFile, lines: Iterator[str], skipped: int, delimiter: str, quoted: bool | None, is_spaced: bool
-) -> Iterator[Row]:
-    """A line of nothing but separators and spaces is no row."""
-    taken: list[str] = []
+) -> Iterator[RawRow]:
+    """Yield the rows. A line of only delimiters and spaces is skipped, and a malformed one gets an error."""
+    record: list[str] = []  # the lines of the current row
     # Many programs write TSV with no quoting at all, so there a quote may be text.
     maybe_unquoted = delimiter == "\t" and quoted is None
     quote_lines: dict[str, int] = {}
     blank = f"{delimiter} \t\r\n\x1a"  # the last is how DOS ends a file
 
-    def remembered() -> Iterator[str]:
+    def recording() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            record.append(line)
             yield line
 
     quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(remembered(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=is_spaced)
+    reader = csv.reader(recording(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=is_spaced)
     while True:
-        number, fault = skipped + reader.line_num + 1, None
-        taken.clear()
+        number, problem = skipped + reader.line_num + 1, None
+        record.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            if len(taken) > 1:  # going on would merge rows without a trace
+            if len(record) > 1:  # going on would merge rows without a trace
                 raise Refusal(
                     f"A quote opened on line {number} of {file.shown_path} is not closed properly ({error}), "
                     "so the rows after it cannot be told apart. If quotes are plain text, set dataset.quoted=false."
                 ) from None
-            cells = taken[0].rstrip("\r\n").split(delimiter)
+            cells = record[0].rstrip("\r\n").split(delimiter)
             if "field limit" in str(error):
-                cells, fault = [cell[:100] for cell in cells], f"has a cell of over {LONGEST_CELL:,} characters"
+                cells, problem = [cell[:100] for cell in cells], f"has a cell of over {LONGEST_CELL:,} characters"
             elif not maybe_unquoted:
-                fault = f"is not valid CSV: {error}"
-        if maybe_unquoted and len(taken) > 1 and all(line.count("\t") == len(cells) - 1 for line in taken):
+                problem = f"is not valid CSV: {error}"
+        if maybe_unquoted and len(record) > 1 and all(line.count("\t") == len(cells) - 1 for line in record):
             raise Refusal(
-                f"Lines {number} to {number + len(taken) - 1} of {file.shown_path} are one row with a quoted cell, "
+                f"Lines {number} to {number + len(record) - 1} of {file.shown_path} are one row with a quoted cell, "
                 "or a row each. Set dataset.quoted=true for the first, or dataset.quoted=false for the second."
             )
-        if maybe_unquoted and '"' in taken[0]:
-            _check_quotes_agree(file, number, "".join(taken), quote_lines)
-        if taken[0].lstrip(blank):
-            yield number, cells, fault
+        if maybe_unquoted and '"' in record[0]:
+            _check_quotes_agree(file, number, "".join(record), quote_lines)
+        if record[0].lstrip(blank):
+            yield number, cells, problem
 
 
 def _check_quotes_agree(file: DataFile, number: int, record: str, lines: dict[str, int]) -> None:
-    """A program that leaves a quote bare does not quote cells. `lines` has the first line with each use."""
+    """Refuse a TSV file that has both quoted cells and bare quotes. `lines` keeps the first line with each use."""
     rest, quoted_cells = _QUOTED_TSV_CELL.subn("", record)
     if quoted_cells:
         lines.setdefault("around", number)

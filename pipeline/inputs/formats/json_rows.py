@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold an array of objects or a sequence of them."""
+"""Reads JSON Lines, and JSON files that hold an array of objects or a sequence of them."""
 
 import json
 from collections import defaultdict
@@ -9,14 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
-from pipeline.inputs.files import DataFile
-from pipeline.inputs.formats.json_types import JsonType
-from pipeline.inputs.formats.json_values import JsonValues
-from pipeline.inputs.names import ColumnNames
-from pipeline.inputs.reader import Chunk, in_chunks, is_unicode
-from pipeline.inputs.text_file import TOO_LONG, open_text, opening, read_lines
+from pipeline.inputs.column_names import ColumnNames
+from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.parsing.json_types import JsonType
+from pipeline.inputs.parsing.json_values import JsonValues
+from pipeline.inputs.parsing.text_file import TOO_LONG, open_text, read_lines, read_start
+from pipeline.inputs.reader import Chunk, Reader, in_chunks, is_unicode
 
 DEEPEST_VALUE = 100
 TOO_DEEP = f"is nested more than {DEEPEST_VALUE} deep"
@@ -25,73 +24,71 @@ NOT_TEXT = "is not valid Unicode; check dataset.encoding"
 _Record = tuple[dict[str, Any], str | None, str | None]  # the cells, their JSON text and the error
 
 
-class JsonReader:
-    def __init__(self, files: list[DataFile], options: DatasetOptions) -> None:
-        self._files = files
-        self._encoding = options.encoding
-        self._types: dict[str, JsonType] = defaultdict(JsonType)
+class JsonReader(Reader):
+    """Infers each column's type from all the rows, and keeps each row's own JSON text for the prompt."""
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
+        self._types: dict[str, JsonType] = defaultdict(JsonType)
         rows, first_error = 0, None
-        for cells, _, error in islice(self._records(), 1 if limit == 0 else limit):  # no row, no columns
+        records = chain.from_iterable(in_file for _, in_file in self._records_by_file())
+        for cells, _, error in islice(records, 1 if limit == 0 else limit):  # the columns take at least one row
             rows += 1
             first_error = first_error or error
             for name, cell in cells.items():
                 self._types[name].observe(cell)
         if not self._types:
             raise Refusal(
-                f"No row can be read: {first_error}." if first_error else f"{self._files[0].shown_path} is empty."
+                f"No row can be read: {first_error}." if first_error else f"{self.files[0].shown_path} is empty."
             )
         schema = pa.schema([(name, kind.arrow_type()) for name, kind in self._types.items()])
         return schema, rows if limit != 0 else 0
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        awkward = {name: kind for name, kind in self._types.items() if not kind.is_plain}
-        for file, in_file in self._files_records():
+        to_convert = {name: kind for name, kind in self._types.items() if not kind.is_plain}
+        for file, in_file in self._records_by_file():
             for records in in_chunks(islice(in_file, rows), lambda record: len(record[1] or "")):
                 cells, originals, errors = zip(*records, strict=True)
-                for name, kind in awkward.items():
-                    for each in cells:
-                        each[name] = kind.convert(each.get(name))
+                for name, kind in to_convert.items():
+                    for row in cells:
+                        row[name] = kind.convert(row.get(name))
                 rows -= len(records)
                 yield Chunk(pa.array(cells, pa.struct(schema)), list(errors), list(originals), file)
             if not rows:
                 return
 
-    def _records(self) -> Iterator[_Record]:
-        return chain.from_iterable(records for _, records in self._files_records())
-
-    def _files_records(self) -> Iterator[tuple[DataFile, Iterator[_Record]]]:
+    def _records_by_file(self) -> Iterator[tuple[DataFile, Iterator[_Record]]]:
         names = ColumnNames()
-        for file in self._files:
-            start = opening(file, self._encoding)
+        for file in self.files:
+            start = read_start(file, self.options.encoding)
             first, *others = start.strip().splitlines() or [""]
             if first.startswith("[") and (file.format == "json" or first.strip() == "[" or not others):
                 records = self._documents(file)
             elif file.format == "json":
-                records = _unless_a_wrapper(file, self._documents(file))
+                records = _refuse_wrapper(file, self._documents(file))
             else:
                 records = self._lines(file, start)
-            names.begin(file)
-            yield file, _lined_up(records, names)
+            names.begin_file(file)
+            yield file, _with_dataset_names(records, names)
 
     def _lines(self, file: DataFile, start: str) -> Iterator[_Record]:
-        for number, line in read_lines(file, self._encoding, start):
+        for number, line in read_lines(file, self.options.encoding, start):
             try:
-                fault = _fault(cells := json.loads(line), line) if line else TOO_LONG
+                problem = _problem(cells := json.loads(line), line) if line else TOO_LONG
             except ValueError as error:
-                fault = f"is not valid JSON: {getattr(error, 'msg', error)}" if is_unicode(line or "") else NOT_TEXT
+                problem = f"is not valid JSON: {getattr(error, 'msg', error)}" if is_unicode(line or "") else NOT_TEXT
             except RecursionError:
-                fault = TOO_DEEP
-            yield ({}, None, f"line {number} of {file.shown_path} {fault}") if fault else (cells, line, None)
+                problem = TOO_DEEP
+            yield ({}, None, f"line {number} of {file.shown_path} {problem}") if problem else (cells, line, None)
 
     def _documents(self, file: DataFile) -> Iterator[_Record]:
         number = 0
-        with open_text(file, self._encoding, newline="") as stream:
+        with open_text(file, self.options.encoding, newline="") as stream:
             try:
                 for number, (cells, text) in enumerate(JsonValues(stream), 1):
-                    fault = _fault(cells, text)
-                    yield ({}, None, f"item {number} of {file.shown_path} {fault}") if fault else (cells, text, None)
+                    problem = _problem(cells, text)
+                    yield (
+                        ({}, None, f"item {number} of {file.shown_path} {problem}") if problem else (cells, text, None)
+                    )
             except (ValueError, RecursionError) as error:
                 cause = f"the next item {TOO_DEEP}" if isinstance(error, RecursionError) else error
                 raise Refusal(
@@ -100,12 +97,14 @@ class JsonReader:
                 ) from None
 
 
-def _lined_up(records: Iterator[_Record], names: ColumnNames) -> Iterator[_Record]:
+def _with_dataset_names(records: Iterator[_Record], names: ColumnNames) -> Iterator[_Record]:
+    """Rename each record's keys to the dataset's column names, and add the partition's columns."""
+
     @lru_cache(1024)
     def changes(keys: tuple[str, ...]) -> tuple[list[str], dict[str, str | None]] | None:
-        lined_up = names.line_up(keys)
-        partition = names.partition(lined_up)
-        return (lined_up, partition) if partition or tuple(lined_up) != keys else None
+        resolved = names.resolve(keys)
+        partition = names.partition(resolved)
+        return (resolved, partition) if partition or tuple(resolved) != keys else None
 
     for record in records:
         if not record[2] and (change := changes(tuple(record[0]))):
@@ -114,7 +113,8 @@ def _lined_up(records: Iterator[_Record], names: ColumnNames) -> Iterator[_Recor
         yield record
 
 
-def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_Record]:
+def _refuse_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_Record]:
+    """Pass the records on, unless the file is one object that may wrap the rows, as in `{"data": [...]}`."""
     first = list(islice(records, 2))
     if len(first) == 1:
         for key, cell in first[0][0].items():
@@ -127,7 +127,7 @@ def _unless_a_wrapper(file: DataFile, records: Iterator[_Record]) -> Iterator[_R
     yield from chain(first, records)
 
 
-def _fault(cells: Any, text: str) -> str | None:
+def _problem(cells: Any, text: str) -> str | None:
     if not isinstance(cells, dict):
         return "is not a JSON object"
     if len(text) > 2 * DEEPEST_VALUE and text.count("[") + text.count("{") > DEEPEST_VALUE and _is_too_deep(cells):
@@ -139,6 +139,6 @@ def _fault(cells: Any, text: str) -> str | None:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST_VALUE):
-        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for each in inner if isinstance(each, list | dict)]
+        inner = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for item in inner if isinstance(item, list | dict)]
     return bool(level)

@@ -1,4 +1,4 @@
-"""A sheet of an xlsx workbook. Every cell is a string, as its author would type it."""
+"""Reads one sheet of an xlsx workbook. Every cell is a string, as its author would type it."""
 
 import re
 import warnings
@@ -12,28 +12,30 @@ from typing import IO, Any
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal, first_line
 from pipeline.inputs.compression import check_expansion
-from pipeline.inputs.files import DataFile
-from pipeline.inputs.formats.header import SAMPLE_ROWS, Grid, Row, split_header
+from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.parsing.grid import GridReader
+from pipeline.inputs.parsing.header import SAMPLE_ROWS, Grid, RawRow, split_header
 
 MOST_ROWS = 2**20  # as in Excel
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
-_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # the parts of a number format that are not placeholders
 
 warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save again
 
 
-def read_workbook(file: DataFile, options: DatasetOptions) -> Grid:
-    rows = _rows(file, options)
-    sample = list(islice(rows, SAMPLE_ROWS))
-    width = max((len(cells) for _, cells, _ in sample), default=0)
-    padded = ((number, cells + [""] * (width - len(cells)), fault) for number, cells, fault in chain(sample, rows))
-    return split_header(file, padded, options.header_row)
+class WorkbookReader(GridReader):
+    def read_grid(self, file: DataFile) -> Grid:
+        rows = _rows(file, self.options)
+        sample = list(islice(rows, SAMPLE_ROWS))
+        width = max((len(cells) for _, cells, _ in sample), default=0)
+        padded = ((number, cells + [""] * (width - len(cells)), None) for number, cells, _ in chain(sample, rows))
+        return split_header(file, padded, self.options.header_row)
 
 
-def _rows(file: DataFile, options: DatasetOptions) -> Iterator[Row]:
+def _rows(file: DataFile, options: DatasetOptions) -> Iterator[RawRow]:
     with file.open_seekable() as stream:
         try:
-            sheet = _chosen(file, _load(stream).worksheets, options.sheet)
+            sheet = _choose_sheet(file, _load(stream).worksheets, options.sheet)
             yield from (row for row in _rows_of(sheet) if row[0] >= (options.header_row or 0))
         except (Refusal, OSError):
             raise
@@ -47,11 +49,11 @@ def _load(stream: IO[bytes]) -> Any:
     if not stream.read(1):
         raise OSError("it is empty.")
     members = zipfile.ZipFile(stream).infolist()
-    check_expansion(stream.seek(0, 2), sum(each.file_size for each in members))
+    check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
     return openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
 
 
-def _chosen(file: DataFile, sheets: list[Any], name: str | None) -> Any:
+def _choose_sheet(file: DataFile, sheets: list[Any], name: str | None) -> Any:
     if name:
         found = [sheet for sheet in sheets if sheet.title.strip().casefold() == name.strip().casefold()]
         found = [sheet for sheet in found if sheet.title == name] or found
@@ -65,19 +67,19 @@ def _chosen(file: DataFile, sheets: list[Any], name: str | None) -> Any:
     raise Refusal(f"{file.shown_path} {problem}. Set dataset.sheet to one of {titles}.")
 
 
-def _rows_of(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some programs understate them, which would cut rows off
+def _rows_of(sheet: Any) -> Iterator[RawRow]:
+    sheet.reset_dimensions()  # some programs understate the dimensions, which would cut rows off
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > MOST_ROWS:
             raise OSError(f"it has more than {MOST_ROWS:,} rows.")
-        cells = list(map(_typed, row))
+        cells = list(map(_cell_text, row))
         while cells and not cells[-1]:
             cells.pop()
         if any(map(str.strip, cells)):
             yield number, cells, None
 
 
-def _typed(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     match value := cell.value:
         case None:
             return ""
@@ -86,21 +88,21 @@ def _typed(cell: Any) -> str:
         case bool():
             return str(value).upper()
         case int() | float():
-            return _number(value, cell.number_format)
+            return _number_text(value, cell.number_format)
         case datetime() if value.time() == time() and "h" not in _LITERALS.sub("", cell.number_format).lower():
             return value.date().isoformat()
         case timedelta():
             minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
-            return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+            return f"{'-' if value.days < 0 else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return str(value)
 
 
-def _number(value: float, style: str) -> str:
-    """With the zeros and the percent sign of its format, but never rounded to it."""
+def _number_text(value: float, style: str) -> str:
+    """The number with the padding zeros and the percent sign of its format, but never rounded to that format."""
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows no more digits
     style = _LITERALS.sub("", style).partition(";")[0]
     whole, _, fraction = f"{abs(number.scaleb(2) if '%' in style else number):f}".partition(".")
     digits = re.sub("[^0#?.eE/]", "", style)  # an exponent or a fraction has zeros that are not the number's
     if zeros := re.fullmatch(r"[#?]*(0[0#?]*)?(?:\.(0*)[#?]*)?", digits):
         whole, fraction = whole.zfill(len(zeros[1] or "")), fraction.ljust(len(zeros[2] or ""), "0")
-    return "-" * (number < 0) + whole + (fraction and f".{fraction}") + "%" * ("%" in style)
+    return ("-" if number < 0 else "") + whole + (fraction and f".{fraction}") + ("%" if "%" in style else "")

@@ -1,18 +1,22 @@
-"""Streams the items of a JSON array, or a sequence of JSON values, holding one at a time."""
+"""Streams the items of a JSON array, or a sequence of JSON values, holding one at a time.
+
+Each goes through the standard decoder. ijson would refuse NaN, and end the file at the first damaged byte.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from pipeline.inputs import text_file
+from pipeline.inputs.parsing import text_file
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_LOOKAHEAD = 16  # a token this near the end of the buffer, such as a number, may continue in the next block
 _decode = json.JSONDecoder().raw_decode
 
 
 class JsonValues:
-    """Yields each value and its text. Broken JSON is a `ValueError`."""
+    """Yields each value with its source text. Broken JSON raises `ValueError`."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text, self._buffer, self._at = text, "", 0
@@ -33,20 +37,22 @@ class JsonValues:
             try:
                 value, end = _decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or error.pos + 16 > len(self._buffer)
+                is_cut = error.msg.startswith("Unterminated") or error.pos + _LOOKAHEAD > len(self._buffer)
                 if not (is_cut and self._read_more()):
                     raise ValueError(error.msg) from None
                 continue
-            if end + 16 < len(self._buffer) or not self._read_more():  # a number may go on in the next block
+            if end + _LOOKAHEAD < len(self._buffer) or not self._read_more():
                 start, self._at = self._at, end
                 return value, self._buffer[start:end]
 
     def _take(self, mark: str) -> bool:
         found = self._peek() == mark
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def _peek(self) -> str:
+        """Skip whitespace, and return the next character. It is empty at the end of the file."""
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._buffer) or not self._read_more():

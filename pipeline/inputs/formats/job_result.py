@@ -1,9 +1,9 @@
-"""A finished job's folder as the next job's dataset."""
+"""Reads a finished job's result folder as the next job's dataset. It is told by its job.json, not by a suffix."""
 
 import posixpath
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
@@ -12,34 +12,23 @@ from pipeline.core.compatibility import Behaviour
 from pipeline.core.file_systems import open_location
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
-from pipeline.inputs.files import DataFile
+from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.formats.columnar import ColumnarReader
 from pipeline.inputs.reader import Chunk
-from pipeline.results.folder import ResultFolder, file_name, is_result
-
-
-@dataclass(frozen=True)
-class Lineage:
-    """What job.json tells a job that reads this result."""
-
-    name: str  # of the dataset that the first job read
-    step: int  # 1 for that job
-    format: str
-    prefix: str
-    folders: list[tuple[int, str]]  # where relative media paths start, from each `row_index` on
+from pipeline.results.folder import Lineage, ResultFolder, file_name, is_result
 
 
 def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | None:
-    """Its lineage and its parts, if the dataset is a result folder."""
+    """If the dataset is a result folder, its lineage and its part files. An unfinished or damaged one is refused."""
     filesystem, path = open_location(options.path or "", "dataset")
     if not options.path or not is_result(filesystem, path):
         return None
     folder = ResultFolder(options.path)
     job = folder.read_json("job.json") or {}
-    mend = "Run its command again first."
+    advice = "Run its command again first."
     if job.get("status") != "complete":
         done = f"{job.get('rows_done', 0):,} of {job.get('rows_total', 0):,} rows"
-        raise Refusal(f"dataset={options.path} is a job that is not finished ({done}). {mend}")
+        raise Refusal(f"dataset={options.path} is a job that is not finished ({done}). {advice}")
     lineage = Lineage(**job["lineage"])
     if options.format not in (None, lineage.format):
         raise Refusal(f"dataset={options.path} is a result folder, in {lineage.format}. Leave out dataset.format.")
@@ -47,13 +36,13 @@ def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | Non
     parts = folder.numbered(data)
     damaged = (number for number in parts if folder.read_part(number, lineage.format) is None)
     if sum(parts.values()) != job["data_bytes"] or list(damaged):
-        raise Refusal(f"dataset={options.path} is a result with a part that is missing or changed. {mend}")
+        raise Refusal(f"dataset={options.path} is a result with a part that is missing or changed. {advice}")
     paths = (posixpath.join(path, file_name(data, number)) for number in parts)
-    return lineage, [DataFile(filesystem, each, lineage.format, {}, path) for each in paths]
+    return lineage, [DataFile(filesystem, part_path, lineage.format, {}, path) for part_path in paths]
 
 
 class ResultReader(ColumnarReader):
-    """A row that failed stays failed, and its media is where it was."""
+    """Reads a result's parts. A failed row stays failed, and relative media paths start where they first did."""
 
     def __init__(self, lineage: Lineage, files: list[DataFile], options: DatasetOptions, behaviour: Behaviour) -> None:
         super().__init__(files, options, behaviour)
@@ -61,11 +50,11 @@ class ResultReader(ColumnarReader):
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
         lineage = self._lineage
-        firsts, folders = zip(*lineage.folders, strict=True)
+        first_rows, folders = zip(*lineage.folders, strict=True)
         for chunk in super().read(schema, rows):
             indices, errors = (chunk.rows.field(lineage.prefix + name).to_pylist() for name in ("row_index", "error"))
             errors = [None if error is None else f"failed in step {lineage.step}: {error}" for error in errors]
             end = 0
-            for folder, run in groupby(folders[bisect_right(firsts, index) - 1] for index in indices):
-                span = slice(end, end := end + len(list(run)))
-                yield replace(chunk, rows=chunk.rows[span], errors=errors[span], folder=folder)
+            for folder, run in groupby(folders[bisect_right(first_rows, index) - 1] for index in indices):
+                start, end = end, end + len(list(run))
+                yield replace(chunk, rows=chunk.rows[start:end], errors=errors[start:end], folder=folder)

@@ -6,12 +6,14 @@ from typing import Any
 import pyarrow as pa
 
 DEEPEST_TYPE = 24
-MOST_FIELDS = 1000  # an object with more is a map from data to data, not a record
+MOST_FIELDS = 1000  # an object with more keys is taken for a map, and is kept as JSON text
 
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
 class JsonType:
+    """The type of one column, list item or object field, widened to fit each value that it observes."""
+
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
         self._kind: type | None = None  # `str` also stands for JSON text
@@ -65,12 +67,9 @@ class JsonType:
     @property
     def is_plain(self) -> bool:
         """Whether `convert` has nothing to do."""
-        inner = [self._item] if self._item else self.fields.values()
-        return (
-            not self._has_json_text
-            and (self._kind is not dict or self._is_struct)
-            and all(each.is_plain for each in inner)
-        )
+        if self._has_json_text or (self._kind is dict and not self._is_struct):
+            return False
+        return all(inner.is_plain for inner in ([self._item] if self._item else self.fields.values()))
 
     @property
     def _is_struct(self) -> bool:

@@ -1,4 +1,4 @@
-"""A file as text. Bytes that do not decode become a lone surrogate, so that they spoil one row and not the file."""
+"""Reads a dataset's file as text. Bytes that do not decode become a lone surrogate, so they fail only their row."""
 
 import codecs
 import io
@@ -7,31 +7,31 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-from pipeline.inputs.encoding import detect_encoding
-from pipeline.inputs.files import DataFile
+from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.parsing.encoding import detect_encoding
 
-OPENING = 2**16
+START_CHARACTERS = 2**16
 LONGEST_LINE = 128 * 2**20
 TOO_LONG = f"is longer than {LONGEST_LINE:,} characters"
 
-codecs.register_error("prefold.spoil", lambda error: ("\udcff", error.end))
+codecs.register_error("prefold.surrogate", lambda error: ("\udcff", error.end))
 
 
 @contextmanager
 def open_text(file: DataFile, encoding: str | None, newline: str) -> Iterator[IO[str]]:
     encoding = detect_encoding(file, encoding)
     with file.open() as stream:
-        yield io.TextIOWrapper(stream, encoding, errors="prefold.spoil", newline=newline)
+        yield io.TextIOWrapper(stream, encoding, errors="prefold.surrogate", newline=newline)
 
 
-def opening(file: DataFile, encoding: str | None) -> str:
+def read_start(file: DataFile, encoding: str | None) -> str:
     with open_text(file, encoding, newline="") as text:
-        return text.read(OPENING)
+        return text.read(START_CHARACTERS)
 
 
 def read_lines(file: DataFile, encoding: str | None, start: str) -> Iterator[tuple[int, str | None]]:
-    """The numbered lines that are not blank, without their ends. One that is too long is None."""
-    # Among line feeds, a lone carriage return is part of its line.
+    """Yield the number and text of each line that is not blank, or None if too long. `start` is from `read_start`."""
+    # A lone carriage return ends a line only in a file without line feeds.
     end = "\r" if "\r" in start[:-1] and "\n" not in start else "\n"
     with open_text(file, encoding, newline=end) as text:
         lines = iter(partial(text.readline, LONGEST_LINE + 1), "")
@@ -40,5 +40,7 @@ def read_lines(file: DataFile, encoding: str | None, start: str) -> Iterator[tup
                 yield number, None
                 while not line.endswith(end):
                     line = next(lines, end)
-            elif (line := line.rstrip("\r\n").lstrip("\ufeff")) and not line.isspace():  # joined files keep their marks
+            elif (
+                line := line.rstrip("\r\n").lstrip("\ufeff")
+            ) and not line.isspace():  # joined files have several BOMs
                 yield number, line

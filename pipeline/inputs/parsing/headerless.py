@@ -1,4 +1,4 @@
-"""Signs that the row taken for a header is a row of data."""
+"""Heuristics for a file without a header: does a supposed column name look like the cells below it?"""
 
 import re
 from collections.abc import Callable
@@ -9,17 +9,17 @@ _ADDRESS = re.compile(r"\w+://\S+|\S+@\S+|\S+\.[A-Za-z]\w{1,3}")  # a URL, an em
 
 
 def recurs(cell: str, below: list[str]) -> bool:
-    """As a label does. Numbers do not count, since pandas names columns by them."""
+    """Whether the cell appears again below, as a label would. Numbers do not count: pandas names columns by them."""
     return cell in below and not cell.isdecimal()
 
 
 def is_identifier(cell: str, below: list[str]) -> bool:
-    """A name such as `order_date`, above cells that have no underscore."""
+    """Whether the cell is a name such as `order_date`, above cells that have no underscore."""
     return "_" in cell and cell.isidentifier() and not any("_" in other for other in below)
 
 
 def resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
-    """Whether the cell is more like the filled cells below it than like their name."""
+    """Whether the cell is more like the non-empty cells below it than like a name for them."""
     if not below:
         return False
 
@@ -30,7 +30,7 @@ def resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
         return "@" in cell or not most(lambda other: "@" in other)
     if re.search(r"\d", cell) and most(lambda other: _without_numbers(other) == _without_numbers(cell)):
         return True
-    words, usual_words = _words(cell), median(map(_words, below))
+    words, usual_words = _count_words(cell), median(map(_count_words, below))
     if cell.endswith(("?", "\uff1f")):  # a survey names its columns by its questions
         return most(lambda other: other.endswith(cell[-1]))
     if usual_words < 2:
@@ -39,7 +39,7 @@ def resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
     return is_sentence or (is_only_column and words > 1 and 3 * words >= usual_words)
 
 
-def _words(text: str) -> int:
+def _count_words(text: str) -> int:
     return len(_WORD.findall(text))
 
 
