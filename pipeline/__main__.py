@@ -1,3 +1,5 @@
+"""The entry point of `python -m pipeline`."""
+
 import sys
 
 from pipeline.app.cli import main

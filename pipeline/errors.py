@@ -1,4 +1,4 @@
-"""The failures that users should expect. Each message names the cause and the mend."""
+"""The errors that users should expect, with their exit codes. Each message names the cause and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,7 +10,7 @@ class PipelineError(Exception):
     exit_code = 1
 
     def __str__(self) -> str:
-        """Messages name columns and files, and end up on a terminal."""
+        """The message with control characters escaped, since it may quote the name of a column or a file."""
         return escaped(super().__str__())
 
 
@@ -21,20 +21,22 @@ class Refusal(PipelineError):
 
 
 class NotBuiltIn(Refusal):
-    """Our own decoder cannot run this model. transformers' modules may."""
+    """The built-in decoder cannot run this model, though transformers' own modules may."""
 
 
 class BrokenRun(PipelineError):
     """The job stopped part of the way. Finished rows are kept."""
 
-    has_overwritten = False  # so the command that resumes must not
+    has_overwritten = False  # if so, the command printed for resuming must not overwrite again
 
 
 class WorkersLost(BrokenRun):
-    """Ray has given up on a task. New workers may yet do it."""
+    """Ray has given up on a piece of work. New workers may still do it."""
 
 
 class Interrupted(BaseException):
+    """A signal asked the job to stop."""
+
     has_overwritten = False
 
     def __init__(self, signal_number: int) -> None:

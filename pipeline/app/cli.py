@@ -1,4 +1,4 @@
-"""The command line. Heavy imports wait until the arguments are known to be good."""
+"""The command line: flags, signals and exit codes. Slow imports wait until the flags have been parsed."""
 
 import argparse
 import gc
@@ -8,7 +8,7 @@ import sys
 import time
 from types import FrameType
 
-from pipeline.core.lifeline import end_with_parent
+from pipeline.core.child_processes import end_with_parent
 from pipeline.core.streams import ArgumentParser
 from pipeline.errors import BrokenRun, Interrupted, PipelineError
 from pipeline.quoting import python_command
@@ -54,14 +54,16 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("-h", "--help", action="store_true")
-    parser.add_argument("--in-sweep", action="store_true")  # the sweep speaks for an interrupted job
+    parser.add_argument("--in-sweep", action="store_true")  # then the sweep, not the job, prints how to resume
     flags = parser.parse_intermixed_args(argv)
     if flags.help:
         print(EXAMPLES, end="")
         return 0
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+        if (
+            signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP
+        ):  # under nohup, SIGHUP stays ignored
             signal.signal(number, _interrupt)
     try:
         if flags.in_sweep:
@@ -70,7 +72,7 @@ def main(argv: list[str]) -> int:
     except PipelineError as error:
         print(f"Error: {error}", file=sys.stderr)
         if isinstance(error, BrokenRun) and error.has_overwritten and not flags.in_sweep:
-            print(f"Finished rows are kept. This resumes:\n{_resuming(argv, error)}", file=sys.stderr)
+            print(f"Finished rows are kept. This resumes:\n{_resume_command(argv, error)}", file=sys.stderr)
         return error.exit_code
     except MemoryError:
         options = "cache.device_size, scheduler.chunk_tokens or prefix_match.window_size"
@@ -78,10 +80,8 @@ def main(argv: list[str]) -> int:
         return 1
     except Interrupted as interruption:
         if not flags.in_sweep:
-            print(
-                f"\nInterrupted. Finished rows are kept. This resumes:\n{_resuming(argv, interruption)}",
-                file=sys.stderr,
-            )
+            command = _resume_command(argv, interruption)
+            print(f"\nInterrupted. Finished rows are kept. This resumes:\n{command}", file=sys.stderr)
         return interruption.exit_code
 
 
@@ -116,10 +116,8 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> None:
     raise Interrupted(signal_number)
 
 
-def _resuming(argv: list[str], stop: BrokenRun | Interrupted) -> str:
-    if stop.has_overwritten:  # a preset may have set it, so leaving it out is not enough
-        argv = [
-            *(each for each in argv if not each.lstrip("+").startswith("output.overwrite=")),
-            "output.overwrite=false",
-        ]
+def _resume_command(argv: list[str], stop: BrokenRun | Interrupted) -> str:
+    if stop.has_overwritten:  # a preset may have set output.overwrite, so leaving it out is not enough
+        argv = [word for word in argv if not word.lstrip("+").startswith("output.overwrite=")]
+        argv.append("output.overwrite=false")
     return python_command("pipeline", *argv)

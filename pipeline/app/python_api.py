@@ -1,4 +1,4 @@
-"""A job that Python asks for: quiet, and with a dataset that may be in memory."""
+"""Runs a job for `pipeline.run`: with no terminal output, and on a dataset that may be in memory."""
 
 import importlib
 import os
@@ -39,13 +39,14 @@ def listed(overrides: Iterable[str]) -> list[str]:
     if isinstance(overrides, str | Mapping) or not isinstance(overrides, Iterable):
         raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.")
     arguments = list(overrides)
-    if wrong := [each for each in arguments if not isinstance(each, str)]:
+    if wrong := [argument for argument in arguments if not isinstance(argument, str)]:
         raise Refusal(f"overrides has {wrong[0]!r}. Each must be a key=value string, {example}.")
     return arguments
 
 
 @contextmanager
 def importable(folder: Folder) -> Iterator[str | None]:
+    """Put the user's config folder on `sys.path` during the block, for their own stages. Yields its absolute path."""
     if folder is None:
         yield None
         return
@@ -55,5 +56,5 @@ def importable(folder: Folder) -> Iterator[str | None]:
     try:
         yield entry
     finally:
-        with suppress(ValueError):  # the last of its kind, since the caller may have the folder on the path too
+        with suppress(ValueError):  # remove the last copy, since the caller may have added the folder too
             del sys.path[~sys.path[::-1].index(entry)]

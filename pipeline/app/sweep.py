@@ -16,7 +16,7 @@ from pipeline.app.sweep_record import SweepRecord
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
 from pipeline.core import machine
-from pipeline.core.lifeline import Lifeline
+from pipeline.core.child_processes import ParentPipe
 from pipeline.core.options import Options
 from pipeline.errors import Interrupted, Refusal
 from pipeline.quoting import python_command
@@ -27,18 +27,18 @@ POLL_SECONDS = 0.05
 
 
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
+    """Run every job, and return the worst exit code."""
     arguments, jobs_at_once = read_launcher(arguments)
     jobs = expand_sweep(arguments, config_dir)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
-    arguments = [
-        each for each in arguments if not each.lstrip("+").startswith(("output.overwrite=", "output.retry_failed="))
-    ]
+    per_run = ("output.overwrite=", "output.retry_failed=")  # these do not make it another sweep
+    arguments = [text for text in arguments if not text.lstrip("+").startswith(per_run)]
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
     command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
     at_once = min(jobs_at_once, len(jobs))
     commands = [
-        [*command, *map(str, job.arguments), *_share(job, at_once), f"output.path={folder.url}/{number}"]
+        [*command, *map(str, job.arguments), *_resource_share(job, at_once), f"output.path={folder.url}/{number}"]
         for number, job in enumerate(jobs)
     ]
 
@@ -64,8 +64,8 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     return max(codes, key=EXIT_CODES_BEST_FIRST.index)
 
 
-def _share(job: SweepJob, at_once: int) -> list[str]:
-    """Its part of the cores and the memory."""
+def _resource_share(job: SweepJob, at_once: int) -> list[str]:
+    """The arguments that limit a job to its share of the cores and the memory."""
     if at_once == 1 or not isinstance(job.options, Options):
         return []
     hardware, executor = job.options.hardware, job.options.executor
@@ -78,34 +78,33 @@ def _share(job: SweepJob, at_once: int) -> list[str]:
     if (name == "cpu" or (name, hardware.device) == ("cuda", "cpu")) and not hardware.threads:
         processes = at_once * ((executor.workers or 1) + executor.prefill_workers)
         shares.append(f"hardware.threads={max(machine.usable_cores() // processes, 1)}")
-    return shares + ["executor.workers=1"] * (executor.backend == "ray" and not executor.workers)
+    if executor.backend == "ray" and not executor.workers:
+        shares.append("executor.workers=1")
+    return shares
 
 
 def _launched(
     commands: list[list[str]], at_once: int, announce: Callable[[int], None]
 ) -> Generator[tuple[int, int], None, None]:
-    """Each job's number and exit code, as it ends. Jobs that run together print only then, so that no lines mix."""
+    """Run the commands, and yield each one's number and exit code. Parallel jobs' output is shown when they end."""
     running: dict[int, tuple[subprocess.Popen[bytes], list[IO[bytes]]]] = {}
-    waiting, lifeline = deque(enumerate(commands)), Lifeline()
+    waiting, pipe = deque(enumerate(commands)), ParentPipe()
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 number, command = waiting.popleft()
-                held: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in range(2 * (at_once > 1))]  # noqa: SIM115
-                out, err = held or (None, None)
-                if not held:
+                out, err = (tempfile.TemporaryFile(), tempfile.TemporaryFile()) if at_once > 1 else (None, None)  # noqa: SIM115
+                if at_once == 1:
                     announce(number)
-                # A session of its own, so that the job hears of an interruption once, from us.
-                process = lifeline.start(
-                    command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True
-                )
-                running[number] = process, held
+                # In its own session, the job gets Ctrl-C once, from us, and not from the terminal too.
+                process = pipe.start(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
+                running[number] = process, [out, err] if out and err else []
             time.sleep(POLL_SECONDS)
             for number in [number for number, (process, _) in running.items() if process.poll() is not None]:
-                process, held = running.pop(number)
-                if held:
+                process, captured = running.pop(number)
+                if captured:
                     announce(number)
-                for file, stream in zip(held, (sys.stdout, sys.stderr), strict=False):
+                for file, stream in zip(captured, (sys.stdout, sys.stderr), strict=False):
                     with file:
                         file.seek(0)
                         print(file.read().decode(errors="replace"), end="", file=stream, flush=True)
@@ -115,4 +114,4 @@ def _launched(
             process.terminate()
         for process, _ in running.values():
             process.wait()
-        lifeline.close()
+        pipe.close()

@@ -1,4 +1,4 @@
-"""A sweep's claim on its folder, and its `sweep.json`. A kill at any moment leaves that true of the folder."""
+"""A sweep's state in its folder: the lock, and a `sweep.json` that stays true whenever the sweep is killed."""
 
 from pipeline.config.sweep import SweepJob
 from pipeline.core.options import Options
@@ -19,7 +19,7 @@ class SweepRecord:
         self._lock: SystemLock | Lease | None = None
 
     def claim(self, overwrite: bool) -> list[int]:
-        """Before the first job. Returns those that must overwrite, because a broken-off sweep did not get to it."""
+        """Lock the folder. Returns the jobs that must overwrite because an interrupted sweep left their old results."""
         if self.is_dry_run:
             return []
         try:
@@ -31,8 +31,8 @@ class SweepRecord:
                 return []
             # Speed settings are outside a job's fingerprint, so its old timings could pass for those of the new ones.
             if stored["arguments"] != self._arguments:
-                mend = "Choose another output.path, or add output.overwrite=true."
-                raise Refusal(f"{self._folder.url} holds another sweep. {mend}")
+                advice = "Choose another output.path, or add output.overwrite=true."
+                raise Refusal(f"{self._folder.url} holds another sweep. {advice}")
             self._outdated = set(stored.get("outdated", []))
             return [number for number in sorted(self._outdated) if self._is_complete(number)]
         except BrokenRun as error:

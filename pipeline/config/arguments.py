@@ -1,11 +1,11 @@
-"""Which `key=value` arguments are text, and so must not pass through Hydra's grammar."""
+"""Parses `key=value` arguments. Free text, names and paths are taken literally, and bypass Hydra's grammar."""
 
 import re
 from dataclasses import dataclass
 
 from pipeline.errors import Refusal
 
-# A model step's own options are spelled the same after `dag.NODE.`, where `when`, `prefix` and `pattern` join them.
+# These keys also apply after `dag.NODE.`, where a task has its own options. `NODE_ONLY_KEYS` apply only there.
 TEXT_KEYS = frozenset(
     {"prompt.template", "prompt.system", "prompt.prefill", "dataset.delimiter", "sampling.regex", "when", "pattern"}
 )
@@ -15,17 +15,8 @@ NAME_KEYS = frozenset(
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(
-    {
-        "dataset",
-        "dataset.path",
-        "model",
-        "model.path",
-        "prompt.file",
-        "prompt.chat_template",
-        "cache.storage",
-        "speculation.model",
-        "model.adapter",
-    }
+    {"dataset", "dataset.path", "cache.storage", "prompt.file", "prompt.chat_template"}
+    | {"model", "model.path", "model.adapter", "speculation.model"}
 )
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.
@@ -61,7 +52,7 @@ class Argument:
 
     @property
     def option(self) -> str:
-        """The key, less the node that it is for."""
+        """The key without its `dag.NODE.` prefix."""
         return re.sub(r"^dag\.[^.]+\.", "", self.key)
 
     @property
@@ -74,7 +65,7 @@ class Argument:
             return kind if (self.value or "").lstrip().startswith(bracket) else "path"
         if self.option == "prompt.chat_template_kwargs" and re.match(r'\s*\{\s*"', self.value or ""):
             return "text"  # JSON, whose quoted keys Hydra refuses
-        if self.option == "model.precision" != self.key:  # to Hydra, a node's model may be only a name
+        if self.option == "model.precision" and self.key != self.option:  # a node's `model` may be a plain string
             return "name"
         kinds = {"text": TEXT_KEYS, "name": NAME_KEYS, "path": PATH_KEYS, "list": LIST_KEYS}
         return next((kind for kind, keys in kinds.items() if self.option in keys), None)

@@ -44,8 +44,8 @@ def default_model() -> str:
     return str(_built_in().compose([]).model.path)
 
 
-class _Files:
-    """Composing takes Hydra a tenth of a second, and a sweep's jobs mostly differ in values and not in groups."""
+class _ConfigFiles:
+    """The config files. It caches each choice of groups, which takes Hydra 0.1 s, since a sweep's jobs share them."""
 
     def __init__(self, config_dir: str | None) -> None:
         search_path = create_config_search_path(str(CONF))
@@ -62,20 +62,22 @@ class _Files:
     def compose(self, overrides: list[str]) -> DictConfig:
         parsed = OverridesParser.create(self.loader).parse_overrides(overrides)
         self.loader.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
-        groups = tuple(str(each.input_line) for each in parsed if self.choices(each.key_or_group))
+        groups = tuple(str(item.input_line) for item in parsed if self.choices(item.key_or_group))
         config: DictConfig = deepcopy(self._composed(groups))
-        self.loader._apply_overrides_to_config([each for each in parsed if each.input_line not in groups], config)
+        self.loader._apply_overrides_to_config([item for item in parsed if item.input_line not in groups], config)
         return config
 
 
 @cache
-def _built_in() -> _Files:
-    return _Files(None)
+def _built_in() -> _ConfigFiles:
+    return _ConfigFiles(None)
 
 
 class Composition:
+    """One job's config. Hydra composes the groups and plain overrides, and literal values are set afterwards."""
+
     def __init__(self, arguments: Sequence[Argument], config_dir: str | None) -> None:
-        self._files = _built_in() if config_dir is None else _Files(config_dir)
+        self._files = _built_in() if config_dir is None else _ConfigFiles(config_dir)
         self._loader = self._files.loader
         self._arguments = list({argument.key: argument for argument in arguments}.values())  # the last one wins
         self._literals: dict[str, Any] = {}
@@ -99,10 +101,10 @@ class Composition:
             raise Refusal(str(error).partition("Config search path")[0].strip() + cause) from None
 
     def preset_sweep(self) -> list[Argument]:
-        """What an experiment sweeps, less the keys that the user has set."""
+        """The arguments that an experiment preset sweeps, except keys that the user has set."""
         params = self._config.hydra.sweeper.params or {}
         swept = (Argument.parse(f"{key}={values}") for key, values in params.items())
-        return [argument for argument in swept if argument.key not in {each.key for each in self._arguments}]
+        return [argument for argument in swept if argument.key not in {given.key for given in self._arguments}]
 
     def options(self) -> Options:
         options = self._validated(self._config)
@@ -119,12 +121,14 @@ class Composition:
         config = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         OmegaConf.set_struct(config, False)  # a node may be given a key that its file does not have
         try:
-            steps = {f"dag.{name}.model": node for name, node in config.get("dag", {}).items() if _is_model_step(node)}
-            for node in (node for node in steps.values() if isinstance(node.get("model"), str)):
+            stages = {
+                f"dag.{name}.model": node for name, node in config.get("dag", {}).items() if _is_built_in_stage(node)
+            }
+            for node in (node for node in stages.values() if isinstance(node.get("model"), str)):
                 node.model = {"path": node.model}
-            literals = {key + ".path" * (key in steps): value for key, value in self._literals.items()}
+            literals = {(f"{key}.path" if key in stages else key): value for key, value in self._literals.items()}
             for key, value in literals.items():  # so that YAML can refer to them
-                OmegaConf.update(config, key, _escaped(value), merge=False)
+                OmegaConf.update(config, key, _escape_interpolation(value), merge=False)
             values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         except OmegaConfBaseException as error:
             raise Refusal(f"{error.full_key}: {first_line(error)}") from None
@@ -132,13 +136,11 @@ class Composition:
             *groups, name = key.split(".")
             reduce(getitem, groups, values)[name] = value
         for node in values.get("dag", {}).values():
-            if _is_model_step(node) and isinstance(node.get("model"), dict):
+            if _is_built_in_stage(node) and isinstance(node.get("model"), dict):
                 for group, preset in self._preset(node["model"].get("path")).items():
-                    own = {
-                        key: value
-                        for key, value in (node.get(group) or {}).items()
-                        if (group, key) != ("model", "path")
-                    }
+                    own = dict(node.get(group) or {})
+                    if group == "model":
+                        del own["path"]  # the preset's name
                     node[group] = preset | own
         if isinstance(speculation := values.get("speculation"), dict) and speculation.get("model"):
             speculation["model"] = self._preset(speculation["model"]).get("model", {}).get("path", speculation["model"])
@@ -154,6 +156,7 @@ class Composition:
         return values if preset.header.get("package") == "_global_" else {"model": values}
 
     def _overrides(self) -> list[str]:
+        """The arguments that go to Hydra. The literal ones are put in `_literals`."""
         overrides = []
         for argument in self._arguments:
             options = self._files.choices(argument.key.partition("@")[0])
@@ -175,30 +178,30 @@ class Composition:
 
     def _group_choice(self, argument: Argument, options: list[str]) -> str:
         if argument.value not in options:
+            sweep = " To sweep, add -m." if "," in str(argument.value) else ""
             raise Refusal(
                 f"{argument.key}={argument.value} is not available.{suggestion(str(argument.value), options)} "
-                f"The choices are: {', '.join(options)}." + " To sweep, add -m." * ("," in str(argument.value))
+                f"The choices are: {', '.join(options)}.{sweep}"
             )
         # Hydra wants a plus for exactly those groups that have no default.
         primary = self._loader.repository.load_config("config")
-        has_default = primary and any(
-            getattr(each, "group", None) == argument.key for each in primary.defaults_list or []
-        )
+        defaults = (primary.defaults_list or []) if primary else []
+        has_default = any(getattr(default, "group", None) == argument.key for default in defaults)
         return f"{'' if has_default else '+'}{argument.key}={argument.value}"
 
 
 def _own_store() -> ConfigStore:
-    """Hydra merges a stored config into any file of its name, and the app that calls us may have stored `config`."""
+    """A ConfigStore with only our entries. Hydra would merge a calling app's stored `config` into our file."""
     store, names = copy(ConfigStore.instance()), ("hydra", "_dummy_empty_config_.yaml", "prefold_defaults.yaml")
     store.repo = {name: node for name, node in store.repo.items() if name in names}
     return store
 
 
-def _is_model_step(node: Any) -> bool:
+def _is_built_in_stage(node: Any) -> bool:
     return isinstance(node, dict | DictConfig) and str(node.get("_target_")).startswith("stages.")
 
 
-def _escaped(value: Any) -> Any:
+def _escape_interpolation(value: Any) -> Any:
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [_escape_interpolation(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

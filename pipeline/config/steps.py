@@ -1,4 +1,4 @@
-"""The options of one model step: the job's, and over them those of its node."""
+"""The options of one task in the DAG: the job's options, overridden by those of the task's node."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -9,12 +9,12 @@ from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
 GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
-# The prompt options that say how the model is spoken to, and not what it is asked.
+# The prompt options that set the chat format and not the question, so a task with its own prompt inherits them.
 CHAT_CONTROLS = ("thinking", "chat_template", "chat_template_kwargs")
 
 
 def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
-    values = asdict(replace(job, dag={}))  # a copy for each step would cost the square of their number
+    values = asdict(replace(job, dag={}))  # copying the DAG for each task would take quadratic time
     for name, group in groups.items():
         if not isinstance(group, dict):
             raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")

@@ -20,6 +20,8 @@ MOST_JOBS = 10_000
 
 @dataclass(frozen=True)
 class SweepJob:
+    """One job of a sweep: its arguments, the swept ones among them, and its options or their refusal."""
+
     arguments: list[Argument]
     swept: dict[str, str]
     options: Options | Refusal
@@ -27,9 +29,8 @@ class SweepJob:
 
 def read_launcher(texts: Sequence[str]) -> tuple[list[str], int]:
     """The other arguments, and how many jobs run at once. As in joblib, -1 is one for each core, and -2 one fewer."""
-    given = {
-        key: value for key, _, value in (text.lstrip("+").partition("=") for text in texts) if key in LAUNCHER_KEYS
-    }
+    pairs = [text.lstrip("+").partition("=") for text in texts]
+    given = {key: value for key, _, value in pairs if key in LAUNCHER_KEYS}
     launcher, count = given.get("hydra/launcher", "basic"), given.get("hydra.launcher.n_jobs", "-1")
     if launcher not in ("basic", "joblib"):
         raise Refusal(f"hydra/launcher={launcher} is not available. The choices are: basic, joblib.")
@@ -43,7 +44,7 @@ def read_launcher(texts: Sequence[str]) -> tuple[list[str], int]:
 
 
 def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]:
-    """A job that will be refused is kept, so that the others run. If all will be, the sweep is refused."""
+    """The sweep's jobs. A refused job stays in the list, so that the others run. If all are refused, it raises."""
     jobs = []
     for arguments, swept in _combinations([Argument.parse(text) for text in texts]):
         try:
@@ -77,7 +78,8 @@ def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], d
     for number, chosen in enumerate(product(*axes)):
         if number == MOST_JOBS:
             raise Refusal(f"A sweep may have at most {MOST_JOBS:,} jobs.")
-        yield list(chosen), {each.key: str(each.value) for each, axis in zip(chosen, axes, strict=True) if axis[1:]}
+        swept = {given.key: str(given.value) for given, axis in zip(chosen, axes, strict=True) if len(axis) > 1}
+        yield list(chosen), swept
 
 
 def _values(argument: Argument) -> list[str]:
@@ -94,13 +96,13 @@ def _values(argument: Argument) -> list[str]:
     try:
         override = OverridesParser.create().parse_override(str(argument))
         sweep = override.sweep_string_iterator() if override.is_sweep_override() else iter(())
-        return [each.lower() if each in ("True", "False") else each for each in islice(sweep, MOST_JOBS + 1)]
+        return [text.lower() if text in ("True", "False") else text for text in islice(sweep, MOST_JOBS + 1)]
     except HydraException as error:
         raise Refusal(f"Cannot read {argument}: {first_line(error)}") from None
 
 
 def _paths(pieces: list[str]) -> list[str]:
-    """A comma divides paths, unless it is part of the name of a file that exists."""
+    """Rejoin text that was split at commas: a comma separates paths, unless it is in the name of an existing file."""
     if not pieces:
         return []
     lengths = range(len(pieces), 1, -1)

@@ -1,4 +1,4 @@
-"""Checks a composed config against the options' types, and words what is wrong."""
+"""Checks a composed config against the options' types, and turns pydantic's errors into plain messages."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -14,9 +14,8 @@ _ADAPTER = TypeAdapter(Options)
 
 def option_keys() -> list[str]:
     defaults = asdict(Options())
-    return [f"{group}.{key}" for group, keys in defaults.items() if isinstance(keys, dict) for key in keys] + [
-        key for key, value in defaults.items() if not isinstance(value, dict)
-    ]
+    nested = [f"{group}.{key}" for group, keys in defaults.items() if isinstance(keys, dict) for key in keys]
+    return nested + [key for key, value in defaults.items() if not isinstance(value, dict)]
 
 
 def check_key(key: str, groups: Iterable[str] = ()) -> None:
@@ -34,10 +33,8 @@ def validate(values: dict[str, Any]) -> Options:
 def _unknown(key: str, groups: Iterable[str] = ()) -> str:
     keys = [*option_keys(), *(group for group in groups if group != "hydra")]
     same_name = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
-    nearest = (
-        f" Did you mean {' or '.join(map(repr, same_name))}?" if 0 < len(same_name) <= 2 else suggestion(key, keys)
-    )
-    return f"{key} is not an option.{nearest or ' See docs/options.md.'}"
+    nearest = f" Did you mean {' or '.join(map(repr, same_name))}?" if len(same_name) in (1, 2) else ""
+    return f"{key} is not an option.{nearest or suggestion(key, keys) or ' See docs/options.md.'}"
 
 
 def _describe(problem: Any) -> str:

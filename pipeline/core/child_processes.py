@@ -1,4 +1,7 @@
-"""Ends child processes when their parent dies, even of SIGKILL."""
+"""Ends child processes when their parent dies, even of SIGKILL.
+
+The children read a pipe that nobody writes to. Only the parent holds its writing end, so the read returns when it dies.
+"""
 
 import os
 import signal
@@ -7,19 +10,17 @@ import threading
 import time
 from typing import Any
 
-VARIABLE = "PREFOLD_LIFELINE"
+PIPE_VARIABLE = "PREFOLD_PARENT_PIPE"
 GRACE_SECONDS = 5
 
 
-class Lifeline:
-    """A pipe that nobody writes to. Only the parent holds its writing end, so the children's read ends when it dies."""
-
+class ParentPipe:
     def __init__(self) -> None:
         self._reading, self._writing = os.pipe()
 
     def start(self, command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
-        """The command must call `end_with_parent`."""
-        environment = os.environ | {VARIABLE: str(self._reading)}
+        """Start a child that inherits the pipe. The command must call `end_with_parent`."""
+        environment = os.environ | {PIPE_VARIABLE: str(self._reading)}
         return subprocess.Popen(command, pass_fds=[self._reading], env=environment, **settings)
 
     def close(self) -> None:
@@ -34,5 +35,5 @@ def end_with_parent() -> None:
         time.sleep(GRACE_SECONDS)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if descriptor := os.environ.pop(VARIABLE, None):
-        threading.Thread(target=watch, args=[int(descriptor)], name="lifeline", daemon=True).start()
+    if descriptor := os.environ.pop(PIPE_VARIABLE, None):
+        threading.Thread(target=watch, args=[int(descriptor)], name="parent-watch", daemon=True).start()

@@ -7,11 +7,11 @@ FIRST_VERSION, LATEST_VERSION = 1, 2
 
 
 class Change(NamedTuple):
-    """Something that gives other answers or columns than an earlier release did, for the same command."""
+    """A change that gives other answers or columns than an earlier release did, for the same command."""
 
     since: int  # the first behaviour version that has it
     before: str  # what a job without it does
-    option: str = ""  # what asks for it by name
+    option: str = ""  # the option that asks for it
 
 
 JSON_WHITESPACE = Change(2, "writes JSON without whitespace", "sampling.json_whitespace=natural")
@@ -28,13 +28,13 @@ LEADING_SPACE = Change(2, "gives an answer under a regex or schema no leading sp
 
 @dataclass
 class Behaviour:
-    """The behaviour version of one job, and the changes that turned out to concern it."""
+    """The behaviour version of one job, and the changes that turned out to affect it."""
 
     version: int = LATEST_VERSION
     relevant: set[Change] = field(default_factory=set)
 
     def has(self, change: Change) -> bool:
-        """Ask only where the answer matters, since the user is told of each change that a job goes without."""
+        """Whether the job has this change. Ask only where it matters: the user gets a note on each one it lacks."""
         self.relevant.add(change)
         return self.version >= change.since
 

@@ -1,4 +1,4 @@
-"""What this process may use of the machine, container limits included."""
+"""The memory and cores that this process may use, within container limits, and measurements of the process."""
 
 import math
 import os
@@ -16,11 +16,11 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-# The engine takes the GIL back after every kernel, and should not wait 5 ms for the tokeniser each time.
+# For `sys.setswitchinterval`. The engine takes the GIL back after every kernel, and must not wait 5 ms for it.
 SWITCH_SECONDS = 2e-4
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
@@ -29,7 +29,7 @@ def _words(path: Path) -> list[str]:
 
 def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's groups and their ancestors, for cgroup versions 1 and 2."""
-    for line in _words(MEMBERSHIP):
+    for line in _read_words(MEMBERSHIP):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             inner = Path(group.lstrip("/"))
@@ -51,13 +51,13 @@ def in_units(size: int) -> str:
 
 
 def free_memory() -> int:
-    """What can be taken without making anything swap."""
+    """The bytes that can be allocated without making anything swap."""
     available: int = psutil.virtual_memory().available
     return max(min([available, *(room.size for room in _limits())]), 0)
 
 
 def room() -> Room:
-    """The most that can be taken, if other programs go to swap. macOS adds swap as it needs it."""
+    """The most that can be allocated, if other programs are swapped out. macOS adds swap as it needs it."""
     memory = psutil.virtual_memory()
     most = memory.total if sys.platform == "darwin" else memory.available + psutil.swap_memory().free
     return min([Room(most, "this machine's memory"), *_limits()])
@@ -65,16 +65,16 @@ def room() -> Room:
 
 def _limits() -> Iterator[Room]:
     for group in _control_groups("memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
+        used = _read_words(group / "memory.current") or _read_words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
-            words = _words(group / "memory.stat")
+            words = _read_words(group / "memory.stat")
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            # Cached files count as used, but give way.
+            # The page cache counts as used, but the kernel frees it on demand.
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             size = int(limit[0])
             yield Room(size - int(used[0]) + files, f"the container's limit of {in_units(size)}")
-    status = _words(Path("/proc/self/status"))
+    status = _read_words(Path("/proc/self/status"))
     for flag, kind, counter in (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:")):
         size = resource.getrlimit(kind)[0]
         if size != resource.RLIM_INFINITY and counter in status:
@@ -85,7 +85,9 @@ def _limits() -> Iterator[Room]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = _read_words(group / "cpu.max") or _read_words(group / "cpu.cfs_quota_us") + _read_words(
+            group / "cpu.cfs_period_us"
+        )
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
@@ -93,7 +95,7 @@ def usable_cores() -> int:
 
 def peak_memory() -> int:
     # On Linux getrusage would also count what the parent held before exec.
-    status = _words(Path("/proc/self/status"))
+    status = _read_words(Path("/proc/self/status"))
     if "VmHWM:" in status:
         return int(status[status.index("VmHWM:") + 1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -109,12 +111,12 @@ def process_age() -> float:
 
 @contextmanager
 def kept_awake() -> Iterator[None]:
-    """A Mac would sleep under a job that nobody is watching. The helper ends with this process, however that ends."""
+    """Keep a Mac from sleeping during the block. `caffeinate` also ends if this process is killed."""
     if sys.platform != "darwin" or not shutil.which("caffeinate"):
         yield
         return
-    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())]) as helper:
+    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())]) as caffeinate:
         try:
             yield
         finally:
-            helper.terminate()
+            caffeinate.terminate()

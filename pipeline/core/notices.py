@@ -1,4 +1,4 @@
-"""Warnings that many rows may give rise to."""
+"""Shows warnings that many rows may cause, without flooding the terminal."""
 
 import logging
 

@@ -5,37 +5,37 @@ import re
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 from pydantic.dataclasses import dataclass
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_BYTE_SIZE = TypeAdapter(ByteSize)
 
 
 def parse_size(value: object) -> object:
+    """A size such as 2GB or 512Mi in bytes. The pattern comes first, since `ByteSize` reads 1,5GB as one byte."""
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", value.strip().lower())
-    if not match:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)? *(?:[kmgt]i?)?)b?", value.strip().lower())):
         raise ValueError("should be a size such as 512MiB or 2GB")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return int(_BYTE_SIZE.validate_python(f"{match[1]}b"))
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
 def _as_json(value: object) -> object:
-    """Options are hashed and compared, so a nested one is kept as text."""
+    """A mapping as JSON text, since options must be hashable."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
-def _targets(value: object) -> object:
+def _as_targets(value: object) -> object:
     values = value if isinstance(value, list | tuple) else [value]
-    return [_as_json({"_target_": each} if isinstance(each, str) and each[:1] != "{" else each) for each in values]
+    return [_as_json({"_target_": item} if isinstance(item, str) and item[:1] != "{" else item) for item in values]
 
 
 def _check_choices(value: object) -> object:
-    if not all(isinstance(each, str) and each for each in (value if isinstance(value, list | tuple) else [value])):
+    if not all(isinstance(item, str) and item for item in (value if isinstance(value, list | tuple) else [value])):
         raise ValueError("should be texts that are not empty (in YAML, put quotes round Yes, No and numbers)")
     return value
 
@@ -46,8 +46,10 @@ def _check_thinking(value: object) -> object:
     return value
 
 
-def _tools(value: object) -> object:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else False if value == "false" else value
+def _parse_tools(value: object) -> object:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return False if value == "false" else value
 
 
 def _check_device(value: object) -> object:
@@ -64,12 +66,12 @@ Number = Annotated[float, Field(strict=True, allow_inf_nan=False, le=1e30)]
 Flag = Annotated[bool, Field(strict=True)]
 Size = Annotated[int, Field(strict=True, ge=1), BeforeValidator(parse_size)]
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 
-_CLOSED = ConfigDict(extra="forbid")
+_NO_EXTRAS = ConfigDict(extra="forbid")
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class DatasetOptions:
     path: Text | None = None
     format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media"] | None = None
@@ -82,7 +84,7 @@ class DatasetOptions:
     media: Texts | None = None
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class ModelOptions:
     path: Text | None = None
     revision: Text | None = None
@@ -96,7 +98,7 @@ class ModelOptions:
         return bool(self.adapter or self.adapter_column)
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class HardwareOptions:
     backend: Literal["auto", "cpu", "cuda", "metal", "mlx"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
@@ -108,7 +110,7 @@ class HardwareOptions:
     attention: Literal["auto", "flash2", "flash3", "flash4", "stock"] = "auto"
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class PromptOptions:
     template: Text | None = None
     file: Text | None = None
@@ -120,12 +122,12 @@ class PromptOptions:
     chat_template: Text | None = None  # a file
     chat_template_kwargs: Annotated[Text, BeforeValidator(_as_json)] | None = None
     # A file, or the list as JSON. False also leaves a tools column unread.
-    tools: Annotated[Text | Literal[False], BeforeValidator(_tools)] | None = None
+    tools: Annotated[Text | Literal[False], BeforeValidator(_parse_tools)] | None = None
     tool_choice: Text = "auto"
     prefill: str | None = None
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class MediaOptions:
     enabled: Flag = True
     split_images: Flag = False
@@ -140,7 +142,7 @@ class MediaOptions:
     cache_size: Size = 256 * 2**20
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class SamplingOptions:
     max_tokens: Count = 256
     temperature: Annotated[Number, Field(ge=0)] = 0.0
@@ -162,41 +164,39 @@ class SamplingOptions:
     max_reasoning_tokens: Annotated[Whole, Field(lt=2**31)] | None = None
     skip_special_tokens: Flag = True
     # Each is a JSON object: a `_target_` and its settings.
-    processors: Annotated[tuple[Text, ...], BeforeValidator(_targets)] | None = None
+    processors: Annotated[tuple[Text, ...], BeforeValidator(_as_targets)] | None = None
     max_tokens_column: Text | None = None
     temperature_column: Text | None = None
     stop_column: Text | None = None
     json_schema_column: Text | None = None
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class ClassifyOptions:
-    choices: Annotated[Text | tuple[Text, ...], BeforeValidator(_check_choices)] | None = (
-        None  # a file of them, or the list
-    )
+    choices: Annotated[Text | tuple[Text, ...], BeforeValidator(_check_choices)] | None = None  # a file, or the list
     method: Literal["exact", "greedy"] = "exact"
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class EmbedOptions:
     pooling: Literal["last", "mean"] = "last"
     normalize: Flag = False
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class EvaluateOptions:
     gold: Text | None = None
     answer: Text | None = None
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class PrefixMatchOptions:
     enabled: Flag = True
     # One window's column must fit the 32-bit offsets of an Arrow array.
     window_size: Annotated[Size, Field(le=2**31)] = 256 * 2**20
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class SchedulerOptions:
     max_running: Count = 256
     chunk_tokens: Count = 512
@@ -204,14 +204,14 @@ class SchedulerOptions:
     share_attention: Flag = True
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class SpeculationOptions:
     method: Literal["none", "ngram", "draft"] = "none"
     model: Text | None = None
     max_tokens: Annotated[Count, Field(le=256)] = 16
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class CacheOptions:
     enabled: Flag = True
     page_size: Annotated[Count, Field(le=4096)] = 16
@@ -223,7 +223,7 @@ class CacheOptions:
     write_policy: WritePolicy = "write_through_selective"
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class ExecutorOptions:
     backend: Literal["local", "ray"] = "local"
     address: Text | None = None
@@ -232,7 +232,7 @@ class ExecutorOptions:
     parcel_rows: Count | None = None
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class OutputOptions:
     path: Text | None = None
     format: Literal["parquet", "arrow", "openai"] = "parquet"
@@ -243,11 +243,11 @@ class OutputOptions:
 
     @property
     def table_format(self) -> str:
-        """Response lines are written from a finished Parquet table."""
+        """The format of the result's table. OpenAI response lines are written from a finished Parquet table."""
         return "arrow" if self.format == "arrow" else "parquet"
 
 
-@dataclass(frozen=True, config=_CLOSED)
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class Options:
     dag: dict[str, dict[str, Any]] = field(default_factory=dict)
     dataset: DatasetOptions = field(default_factory=DatasetOptions)

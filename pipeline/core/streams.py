@@ -1,4 +1,4 @@
-"""The standard output and standard error of a command."""
+"""Keeps a command's standard output and standard error from crashing it, or from printing terminal escapes."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ class ArgumentParser(argparse.ArgumentParser):
 
 
 def survive_write_errors() -> None:
-    """A full disk, or a reader that has left as `head` does, is no reason to end a job or change its exit code."""
+    """Ignore failed writes to both streams. A full disk, or a pipe closed by `head`, must not end a job."""
     sys.stdout, sys.stderr = _lossy(sys.stdout, warns=True), _lossy(sys.stderr, warns=False)
 
 
@@ -26,7 +26,7 @@ def _lossy(stream: TextIO, warns: bool) -> TextIO:
 
 
 class _LossyFile(io.FileIO):
-    """Drops what it cannot write. One that `warns` says so, once."""
+    """A file that drops what it cannot write. With `warns`, it reports the first loss on standard error."""
 
     def __init__(self, descriptor: int, warns: bool) -> None:
         super().__init__(descriptor, "w", closefd=False)

@@ -1,1 +1,1 @@
-"""From cells to pixels and samples. No model is known here."""
+"""Reads and decodes the images, audio and video that cells name or hold. Nothing here depends on a model."""

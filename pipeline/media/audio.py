@@ -1,4 +1,4 @@
-"""Sound, as mono samples at a model's rate."""
+"""Decodes audio to mono samples at a model's sampling rate, and splits long recordings at pauses."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -14,11 +14,13 @@ from pipeline.media.downmix import Downmix
 
 Samples = NDArray[np.float32]
 
-# Outside these a header is damaged, and the resampler's filter would be huge.
+# A rate outside this range means a damaged header, and the resampler's filter would be huge.
 SAMPLE_RATES = range(1_000, 768_001)
 
 
-def decode_sound(data: bytes, rate: int, options: MediaOptions, downmix: Downmix | None = None) -> Samples:
+def decode_audio(data: bytes, rate: int, options: MediaOptions, downmix: Downmix | None = None) -> Samples:
+    from av import AudioResampler
+
     downmix = downmix or Downmix()
     with failing_as("cannot decode the sound"), open_container(data) as container, np.errstate(all="ignore"):
         if not container.streams.audio:
@@ -26,24 +28,21 @@ def decode_sound(data: bytes, rate: int, options: MediaOptions, downmix: Downmix
         track, output, seconds = container.streams.audio[0], bytearray(), 0.0
         frames = frames_of(container, track, options)
         # Joined recordings change their format in the middle.
-        for (source_rate, *_), run in groupby(frames, lambda it: (it.sample_rate, it.layout.name, it.format.name)):
+        for (source_rate, *_), run in groupby(frames, _frame_format):
             if source_rate not in SAMPLE_RATES:
                 raise RowError(f"a sampling rate of {source_rate} Hz is not supported")
-            resampler = _Resampler(source_rate, rate)
-            for samples in downmix.mix(_channels(run), source_rate):
+            resampler = AudioResampler("flt", "mono", rate)
+            for samples in downmix.mix(_float_frames(run), source_rate):
                 seconds += len(samples) / source_rate
                 check_seconds(round(seconds, 6), options)
-                output += resampler.push(samples)
+                output += _resample(resampler, samples, source_rate)
             # The filter holds back its last samples until more follow.
-            output += resampler.push(np.zeros(source_rate // 8, np.float32))
+            output += _resample(resampler, np.zeros(source_rate // 8, np.float32), source_rate)
             del output[4 * round(seconds * rate) :]
-        # AAC pads its last frame, and MP4 states where the sound really ends.
+        # AAC pads its last frame, and MP4 states where the audio really ends.
         stated = float((track.duration or 0) * (track.time_base or 0))
-        if (
-            "mp4" in container.format.name
-            and stated > 0
-            and 0 < (seconds - stated) * track.codec_context.sample_rate < 2048
-        ):
+        is_mp4 = "mp4" in container.format.name
+        if is_mp4 and stated > 0 and 0 < (seconds - stated) * track.codec_context.sample_rate < 2048:
             del output[4 * round(stated * rate) :]
     samples = np.frombuffer(output, np.float32)
     if not len(samples):
@@ -55,25 +54,29 @@ def decode_sound(data: bytes, rate: int, options: MediaOptions, downmix: Downmix
 
 def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:
     """Spans of at most `longest` that cover the samples, cut where it is quietest so that words stay whole."""
-    stretch = max(longest // 150, 1)  # 0.2 s of a 30 s window: longer than the gaps inside a word
+    width = max(longest // 150, 1)  # 0.2 s of a 30 s window: longer than the gaps inside a word
     cuts = [0]
     while len(samples) - cuts[-1] > longest:
         first = cuts[-1] + longest - longest // 3
-        last = min(cuts[-1] + longest, len(samples) - longest // 10)  # models invent words for a scrap of sound
+        last = min(cuts[-1] + longest, len(samples) - longest // 10)  # models invent words for a very short clip
         energy = np.cumsum(np.square(samples[first - 1 : last], dtype=np.float64))
-        loudness = energy[stretch:] - energy[:-stretch]
+        loudness = energy[width:] - energy[:-width]
         if not len(loudness):
             cuts.append(last)
             continue
-        # In digital silence many stretches tie, and the cut belongs in the middle of their longest run.
+        # In digital silence many positions tie, and the cut belongs in the middle of their longest run.
         edges = np.flatnonzero(np.diff(loudness == loudness.min(), prepend=False, append=False))
         start, end = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
-        cuts.append(first + (start + end + stretch - 1) // 2)
+        cuts.append(first + (start + end + width - 1) // 2)
     return list(zip(cuts, [*cuts[1:], len(samples)], strict=True))
 
 
-def _channels(frames: Iterable[Any]) -> Iterator[Samples]:
-    """Each frame as floats, with a row for each channel. FFmpeg's own downmix weighs them, and is louder."""
+def _frame_format(frame: Any) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _float_frames(frames: Iterable[Any]) -> Iterator[Samples]:
+    """Each frame as floats, with a row for each channel. FFmpeg's own downmix is avoided, since it is louder."""
     from av import AudioResampler
 
     to_floats = AudioResampler("flt")
@@ -82,15 +85,9 @@ def _channels(frames: Iterable[Any]) -> Iterator[Samples]:
             yield np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1).T
 
 
-class _Resampler:
-    def __init__(self, source_rate: int, rate: int) -> None:
-        from av import AudioFrame, AudioResampler
+def _resample(resampler: Any, samples: Samples, source_rate: int) -> bytes:
+    from av import AudioFrame
 
-        self._source_rate = source_rate
-        self._frame_from = AudioFrame.from_ndarray
-        self._resampler = AudioResampler("flt", "mono", rate)
-
-    def push(self, samples: Samples) -> bytes:
-        frame = self._frame_from(samples[None], format="flt", layout="mono")
-        frame.sample_rate = self._source_rate
-        return b"".join(each.to_ndarray().tobytes() for each in self._resampler.resample(frame))
+    frame = AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+    frame.sample_rate = source_rate
+    return b"".join(output.to_ndarray().tobytes() for output in resampler.resample(frame))

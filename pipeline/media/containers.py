@@ -1,4 +1,4 @@
-"""What the decoders share: FFmpeg confined to the bytes it is given, the limits, and one kind of failure."""
+"""Opens audio and video with FFmpeg, which may read only the bytes it is given. Also the limits of all decoders."""
 
 import io
 import re
@@ -24,7 +24,7 @@ HEIC = re.compile(rb".{4}ftyp(hei[cxms]|mif1(?!.{0,32}avif))", re.DOTALL)
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
-    """Damaged input makes decoders raise nearly any exception."""
+    """Turn any exception into a row error, since damaged input makes decoders raise nearly anything."""
     try:
         yield
     except RowError:
@@ -60,14 +60,13 @@ def open_container(data: bytes) -> Iterator["InputContainer"]:
 
 
 def video_track(container: "InputContainer") -> "Stream | None":
-    """The first moving picture. Cover art is stored as a video track too."""
-    return next(
-        (each for each in container.streams.video if not each.disposition & each.disposition.attached_pic), None
-    )
+    """The first video track that is not cover art."""
+    tracks = container.streams.video
+    return next((track for track in tracks if not track.disposition & track.disposition.attached_pic), None)
 
 
 def frames_of(container: "InputContainer", track: "Stream", options: MediaOptions) -> Iterator[Any]:
-    """Every frame that decodes, so damage or a cut tail loses only its own frames."""
+    """Yield every frame that decodes, so that damage or a truncated end loses only its own frames."""
     from av import FFmpegError, time_base
 
     if track.codec_context is None:
@@ -88,7 +87,7 @@ def frames_of(container: "InputContainer", track: "Stream", options: MediaOption
 
 class _Bytes(io.BytesIO):
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        """FFmpeg expects -1 for a bad offset. PyAV would print an exception, and keep it for a later call."""
+        """Return -1 for a bad offset, as FFmpeg expects. PyAV would print an exception, and raise it later."""
         try:
             return super().seek(offset, whence)
         except (ValueError, OverflowError):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-INVERTED = -0.5  # a correlation below this is taken for one signal with opposite signs
+INVERTED = -0.5  # a correlation below this means the same signal with opposite polarity
 
 
 class Downmix:
@@ -15,9 +15,9 @@ class Downmix:
         self.has_flipped = False
 
     def mix(self, frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.float32]]:
-        """Each frame has a row for each channel. The signs are checked once a second."""
+        """Yield mono samples from frames that have a row for each channel. Polarity is checked once a second."""
         flipped: set[int] = set()
-        for channels in _seconds(frames, rate):
+        for channels in _one_second_blocks(frames, rate):
             channels[list(flipped)] *= -1
             for index in range(1, len(channels)):
                 if _is_inverted(channels[index], channels[:index]):
@@ -27,7 +27,7 @@ class Downmix:
             yield (sum(channels[1:], channels[0]) / len(channels)).astype(np.float32, copy=False)
 
 
-def _seconds(frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.floating]]:
+def _one_second_blocks(frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.floating]]:
     """Copies of the frames, joined until they last a second."""
     held, length = [], 0
     for frame in frames:

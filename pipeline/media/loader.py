@@ -1,4 +1,4 @@
-"""Reads each item twice: to measure and hash it before rows are sorted, and to decode it just before the model."""
+"""Loads a row's media twice: to measure and hash it before rows are sorted, and to decode it for the encoder."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -14,27 +14,27 @@ from pipeline.core.lru_cache import LruCache
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media import pictures, video
-from pipeline.media.audio import cut_at_pauses, decode_sound
+from pipeline.media.audio import cut_at_pauses, decode_audio
 from pipeline.media.downmix import Downmix
 from pipeline.media.item import Item
 from pipeline.media.silence import is_silent
 from pipeline.media.source import Kind, Source, read, sniff
 
-MEASURES_BYTES = 32 * 2**20
-# So that a recording is not decoded, nor a document read, for each of its items. The last is kept at any size.
-SOUND_BYTES = DOCUMENT_BYTES = 64 * 2**20
+MEASUREMENT_BYTES = 32 * 2**20
+# Caches, so that a recording is not decoded again for each segment, nor a document read again for each page.
+AUDIO_BYTES = DOCUMENT_BYTES = 64 * 2**20
 
 
 class Senses(NamedTuple):
-    """What a model takes."""
+    """The kinds of media that a model takes, and the form in which it takes audio."""
 
     kinds: tuple[Kind, ...]
     sample_rate: int = 0
     longest_sound: int = 0  # in samples
 
 
-class _Measure(NamedTuple):
-    items: list[Item]  # without their source's bytes, which the memo must not hold
+class _Measurement(NamedTuple):
+    items: list[Item]  # without their source's bytes, which the cache must not hold
     clip: video.Clip | None = None
 
     def size(self) -> int:
@@ -47,22 +47,24 @@ class _Audio(NamedTuple):
 
 
 class MediaLoader:
+    """Turns sources into items, and items into pixels or samples. It is thread-safe, and failures are row errors."""
+
     def __init__(self, options: MediaOptions, folder: str, senses: Senses) -> None:
         self.folder = folder
         self._options = options
-        self._senses = senses
-        self._measures: LruCache[_Measure] = LruCache(MEASURES_BYTES, _Measure.size)
-        self._digests: LruCache[str] = LruCache(MEASURES_BYTES, lambda digest: 1024)
-        self._sounds: LruCache[_Audio] = LruCache(SOUND_BYTES, lambda audio: audio.samples.nbytes)
+        self._accepted = senses
+        self._measurements: LruCache[_Measurement] = LruCache(MEASUREMENT_BYTES, _Measurement.size)
+        self._digests: LruCache[str] = LruCache(MEASUREMENT_BYTES, lambda digest: 1024)
+        self._audio: LruCache[_Audio] = LruCache(AUDIO_BYTES, lambda audio: audio.samples.nbytes)
         self._documents: LruCache[tuple[bytes, str]] = LruCache(DOCUMENT_BYTES, lambda content: len(content[0]))
 
     def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
-        """The items of each of a row's sources."""
-        measures = [self._remembered(source) for source in sources]
-        clips = [each.clip for each in measures if each.clip]
+        """The items in each of one row's sources. The row's videos share `media.max_frames` between them."""
+        measurements = [self._cached_measurement(source) for source in sources]
+        clips = [clip for _, clip in measurements if clip]
         counts = iter(video.share_frames(clips, self._options.max_frames) if clips else ())
         found = []
-        for source, (items, clip) in zip(sources, measures, strict=True):
+        for source, (items, clip) in zip(sources, measurements, strict=True):
             if clip:
                 frames = tuple(video.pick_frames(clip, next(counts)))
                 items = [replace(items[0], frames=frames, times=tuple(clip.times[index] for index in frames))]
@@ -70,7 +72,7 @@ class MediaLoader:
         return found
 
     def fingerprint(self, source: Source) -> str:
-        """Of a file that a cell names. A URL is not fetched for this."""
+        """A hash of the file that a cell names. A URL outside the dataset's folder is not fetched for this."""
 
         def digest() -> str:
             try:
@@ -81,25 +83,25 @@ class MediaLoader:
         return self._digests.get(source.location, digest) if source.data is None else "inline"
 
     def pictures(self, item: Item) -> Iterator[Image]:
-        """The picture, or the frames."""
-        with _naming(item.source):
+        """Decode an image, or a video's chosen frames."""
+        with _naming_in_errors(item.source):
             if item.kind == "video":
-                yield from video.decode_frames(self._unchanged(item), item.frames, self._options)
+                yield from video.decode_frames(self._verified_bytes(item), item.frames, self._options)
             else:
-                yield pictures.decode_picture(self._unchanged(item), item.source.page, self._options)
+                yield pictures.decode_picture(self._verified_bytes(item), item.source.page, self._options)
 
     def sound(self, item: Item) -> NDArray[np.float32]:
-        with _naming(item.source):
-            whole = self._sounds.get(item.digest, lambda: self._decode_sound(self._unchanged(item)))
+        with _naming_in_errors(item.source):
+            whole = self._audio.get(item.digest, lambda: self._decode_audio(self._verified_bytes(item)))
         return whole.samples[slice(*item.samples)]
 
-    def _remembered(self, source: Source) -> _Measure:
+    def _cached_measurement(self, source: Source) -> _Measurement:
         name = source.location if source.data is None else _digest(source.data)
-        with _naming(source):
-            return self._measures.get((name, source.kind, source.page), lambda: self._measure(source))
+        with _naming_in_errors(source):
+            return self._measurements.get((name, source.kind, source.page), lambda: self._measure(source))
 
-    def _measure(self, source: Source) -> _Measure:
-        (data, digest), options, kinds = self._content(source), self._options, self._senses.kinds
+    def _measure(self, source: Source) -> _Measurement:
+        (data, digest), options, kinds = self._content(source), self._options, self._accepted.kinds
         kind = source.kind or sniff(data)
         if kind == "video" and kinds == ("audio",):
             kind = "audio"
@@ -109,25 +111,27 @@ class MediaLoader:
         item = Item(replace(source, data=None), kind, digest)
         if kind == "video":
             clip = video.measure_clip(data, options)
-            return _Measure([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
+            return _Measurement([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
         if kind == "audio":
-            return _Measure(list(self._stretches(item, self._sounds.get(digest, lambda: self._decode_sound(data)))))
+            return _Measurement(
+                list(self._audio_segments(item, self._audio.get(digest, lambda: self._decode_audio(data))))
+            )
 
         items = []
         for page in [source.page] if source.page else self._pages(data):
             width, height = pictures.measure_picture(data, page, options)
             source, revision = replace(item.source, page=page), int(pictures.is_form(data, page, options))
             items.append(replace(item, source=source, width=width, height=height, revision=revision))
-        return _Measure(items)
+        return _Measurement(items)
 
-    def _stretches(self, item: Item, audio: _Audio) -> Iterator[Item]:
-        for start, end in cut_at_pauses(audio.samples, self._senses.longest_sound):
+    def _audio_segments(self, item: Item, audio: _Audio) -> Iterator[Item]:
+        for start, end in cut_at_pauses(audio.samples, self._accepted.longest_sound):
             samples = audio.samples[start:end]
             yield replace(
                 item,
                 samples=(int(start), int(end)),
                 loudness=float(np.abs(samples).mean()),
-                is_silent=is_silent(samples, self._senses.sample_rate),
+                is_silent=is_silent(samples, self._accepted.sample_rate),
                 revision=int(audio.had_inverted_channel),
             )
 
@@ -136,12 +140,12 @@ class MediaLoader:
             raise RowError(f"it has {pages} pages, and media.max_frames is {self._options.max_frames}")
         return range(1, pages + 1) if pages > 1 else [None]
 
-    def _decode_sound(self, data: bytes) -> _Audio:
+    def _decode_audio(self, data: bytes) -> _Audio:
         downmix = Downmix()
-        samples = decode_sound(data, self._senses.sample_rate, self._options, downmix)
+        samples = decode_audio(data, self._accepted.sample_rate, self._options, downmix)
         return _Audio(samples, downmix.has_flipped)
 
-    def _unchanged(self, item: Item) -> bytes:
+    def _verified_bytes(self, item: Item) -> bytes:
         data, digest = (item.source.data, item.digest) if item.source.data else self._content(item.source)
         if digest != item.digest:
             raise RowError("it changed while the job was running")
@@ -160,7 +164,7 @@ def _digest(data: bytes) -> str:
 
 
 @contextmanager
-def _naming(source: Source) -> Iterator[None]:
+def _naming_in_errors(source: Source) -> Iterator[None]:
     try:
         yield
     except RowError as error:

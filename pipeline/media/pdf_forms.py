@@ -1,4 +1,4 @@
-"""The fields of a PDF form. PDFium draws other annotations with the page, and these only when asked."""
+"""Draws the fields of a PDF form. PDFium draws other annotations with the page, but these only when asked."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def has_fields(page: Any) -> bool:
 
 
 def draw_fields(page: Any, bitmap: Any) -> None:
-    """Draws them over the rendered page. No script of the form is run.
+    """Draw the fields over the rendered page. No script of the form is run.
 
     pypdfium2's `init_forms` would skip a document that kept its fields and lost its form, as merged ones often have.
     """

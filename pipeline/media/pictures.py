@@ -1,4 +1,4 @@
-"""Pictures and pages, as upright RGB."""
+"""Decodes images and the pages of PDF and TIFF files to upright RGB."""
 
 import ctypes
 import io
@@ -21,7 +21,7 @@ from pipeline.media.pdf_forms import draw_fields, has_fields
 
 PDF_DPI = 150
 
-# Pillow knows many more, and runs Ghostscript for one of them.
+# The allowed formats. Pillow knows many more, and runs Ghostscript for one of them.
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG",
@@ -34,7 +34,7 @@ _SIGNATURES = {
     "PPM": rb"P[1-6f]\s",
     "PDF": rb"[\s\xef\xbb\xbf]{0,1024}%PDF-",
 }
-_TO_UPRIGHT = {
+_TO_UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -47,7 +47,7 @@ _PDFIUM = threading.Lock()  # it is not thread-safe, even for separate documents
 
 # Pillow warns of odd metadata and of sizes that media.max_pixels allows. `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", module=r"PIL\.")
-# Both would print faults that are raised as well.
+# Pillow's logger and libtiff would print errors that are raised as well.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 with suppress(OSError, AttributeError):
     ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
@@ -74,7 +74,7 @@ def count_pages(data: bytes) -> int:
             try:
                 image.seek(pages)
             except Exception as error:  # a damaged page counts, so that the loss shows as its row's error
-                return pages + (not isinstance(error, EOFError))
+                return pages if isinstance(error, EOFError) else pages + 1
             pages += 1
 
 
@@ -84,29 +84,29 @@ def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tup
         if picture_format(data) == "PDF":
             with _pdf_page(data, page, options) as (_, _, size):
                 return size
-        return _header(data, page, options)[2]
+        return _read_header(data, page, options)[2]
 
 
 def is_form(data: bytes, page: int | None, options: MediaOptions) -> bool:
     """Whether it is a page of a PDF with fields to fill in."""
     if picture_format(data) != "PDF":
         return False
-    with failing_as("cannot read the picture"), _pdf_page(data, page, options) as (sheet, _, _):
-        return has_fields(sheet)
+    with failing_as("cannot read the picture"), _pdf_page(data, page, options) as (pdf_page, _, _):
+        return has_fields(pdf_page)
 
 
 def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Image.Image:
     with failing_as("cannot decode the picture"):
         if picture_format(data) == "PDF":
-            with _pdf_page(data, page, options) as (sheet, scale, size), closing(sheet.render(scale)) as bitmap:
-                if has_fields(sheet):
-                    draw_fields(sheet, bitmap)
+            with _pdf_page(data, page, options) as (pdf_page, scale, size), closing(pdf_page.render(scale)) as bitmap:
+                if has_fields(pdf_page):
+                    draw_fields(pdf_page, bitmap)
                 image: Image.Image = bitmap.to_pil().convert("RGB")
         else:
-            image, orientation, size = _header(data, page, options)
+            image, orientation, size = _read_header(data, page, options)
             image.load()
-            turn = None if image.format == "TIFF" else _TO_UPRIGHT.get(orientation)  # Pillow turns these itself
-            image = as_rgb(image if turn is None else image.transpose(turn))
+            rotation = None if image.format == "TIFF" else _TO_UPRIGHT.get(orientation)  # Pillow rotates a TIFF
+            image = as_rgb(image if rotation is None else image.transpose(rotation))
         if image.size != size:
             raise RowError("the picture's size is not the one in its header")
         image.info = {}  # or a processor would apply the orientation again
@@ -122,7 +122,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip. Floats and 32-bit integers state no range, so take the first usual one that holds them."""
+    """Scale to 8 bits, where Pillow would clip. Floats and 32-bit integers use the first usual range that fits."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     low, high = min(float(values.min()), 0.0), float(values.max())
     usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
@@ -148,7 +148,7 @@ def _open(data: bytes) -> Image.Image:
         raise RowError("the picture has more pixels than media.max_pixels allows") from None
 
 
-def _header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image.Image, int, tuple[int, int]]:
+def _read_header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image.Image, int, tuple[int, int]]:
     """The picture before decoding, its EXIF orientation and its upright size."""
     if Image.MAX_IMAGE_PIXELS and options.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = options.max_pixels  # Pillow has only this global, and would overrule the option
@@ -161,7 +161,7 @@ def _header(data: bytes, page: int | None, options: MediaOptions) -> tuple[Image
         except EOFError:
             raise RowError(f"there is no page {page}") from None
     try:
-        # Not PNG's own method, which decodes the pixels to look behind them.
+        # Not PNG's own method, which decodes the pixels to find EXIF data after them.
         orientation = int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged metadata spoils no pixel
         orientation = 1
@@ -187,9 +187,9 @@ def _pdf_page(data: bytes, page: int | None, options: MediaOptions) -> Iterator[
     with _pdf(data) as document:
         if page is not None and not 1 <= page <= len(document):
             raise RowError(f"there is no page {page}")
-        sheet = document[(page or 1) - 1]  # closed with its document
-        width, height = sheet.get_size()
+        pdf_page = document[(page or 1) - 1]  # closed with its document
+        width, height = pdf_page.get_size()
         scale = min(PDF_DPI / 72, math.sqrt(options.max_pixels / (width * height)))
         while math.ceil(width * scale) * math.ceil(height * scale) > options.max_pixels:
             scale *= 0.999
-        yield sheet, scale, (math.ceil(width * scale), math.ceil(height * scale))
+        yield pdf_page, scale, (math.ceil(width * scale), math.ceil(height * scale))

@@ -21,10 +21,10 @@ def is_silent(samples: NDArray[np.float32], rate: int) -> bool:
     if len(samples) < SYLLABLE_FRAMES * size:
         return True
     power = _band_power(samples[: len(samples) // size * size].reshape(-1, size))
-    without_clicks = np.median(_around_each(power, CLICK_FRAMES), axis=2)
-    levels = 10 * np.log10(_around_each(without_clicks, SYLLABLE_FRAMES).mean(axis=2) + FAINTEST_SPEECH**2)
+    without_clicks = np.median(_windows(power, CLICK_FRAMES), axis=2)
+    levels = 10 * np.log10(_windows(without_clicks, SYLLABLE_FRAMES).mean(axis=2) + FAINTEST_SPEECH**2)
     # A morphological opening: it levels peaks shorter than a second, and follows steps and fades.
-    noise = _around_each(_around_each(levels, SECOND_FRAMES).min(axis=2), SECOND_FRAMES).max(axis=2)
+    noise = _windows(_windows(levels, SECOND_FRAMES).min(axis=2), SECOND_FRAMES).max(axis=2)
     return bool((levels - noise).max() < SYLLABLE_DECIBELS)
 
 
@@ -37,7 +37,7 @@ def _band_power(frames: NDArray[np.float32]) -> NDArray[np.floating]:
     return power
 
 
-def _around_each(values: NDArray[np.floating], frames: int) -> NDArray[np.floating]:
+def _windows(values: NDArray[np.floating], frames: int) -> NDArray[np.floating]:
     """The window of this many frames around each frame, along a third axis."""
     padded = np.pad(values, ((frames // 2, (frames - 1) // 2), (0, 0)), mode="reflect")
     return sliding_window_view(padded, frames, axis=0)

@@ -1,4 +1,4 @@
-"""What media a cell names or holds, and its bytes."""
+"""Finds the media that a cell names or holds (a path, a URL, bytes, base64 or a struct), and reads its bytes."""
 
 import base64
 import json
@@ -29,17 +29,19 @@ Kind = Literal["image", "audio", "video"]
 
 COLUMN_KINDS: dict[str, Kind] = {"image": "image", "images": "image", "audio": "audio", "video": "video"}
 
-SILENCE_SECONDS = 30  # how long a server may say nothing
+SILENCE_SECONDS = 30  # how long a server may send nothing
 DOWNLOAD_SECONDS = 600  # and how long one file may take
 
 _KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 _PART_KINDS = {name: kind for kind in _KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
-# The keys that may hold a struct's media, the surest first.
-_HOLDERS = ("bytes", "data", "base64", "array", *_PART_KINDS, "url", "path")
+# The keys that may hold a struct's media, in order of preference.
+_MEDIA_KEYS = ("bytes", "data", "base64", "array", *_PART_KINDS, "url", "path")
 
 
 @dataclass(frozen=True)
 class Source:
+    """One media file, or one page of it: where it is, or its bytes if the cell holds them."""
+
     kind: Kind | None  # None when only the content can tell
     location: str | None = None  # an absolute path or a URL; only a label when there is `data`
     data: bytes | None = None
@@ -60,7 +62,7 @@ def sources_in(cell: object, kind: Kind | None, folder: str) -> list[Source]:
         if cell is None or (isinstance(cell, float) and np.isnan(cell)):
             return []
         if isinstance(cell, str):
-            return _in_text(cell, kind, folder)
+            return _sources_in_text(cell, kind, folder)
         if isinstance(cell, bytes | bytearray | memoryview):
             return [Source(kind, data=bytes(cell))]
         if isinstance(cell, list | tuple):
@@ -71,7 +73,7 @@ def sources_in(cell: object, kind: Kind | None, folder: str) -> list[Source]:
             return []
         if cell.get("type") in _PART_KINDS:
             return [source_of_part(cell, folder)]
-        return _in_struct(cell, kind, folder)
+        return _sources_in_struct(cell, kind, folder)
 
 
 def source_of_part(part: dict[str, Any], folder: str) -> Source:
@@ -80,7 +82,7 @@ def source_of_part(part: dict[str, Any], folder: str) -> Source:
     if name not in _PART_KINDS:
         raise RowError(f"a content part of type {name!r} is not supported")
     with failing_as(f"cannot understand the {name} part"):
-        sources = _in_struct({**part, "type": None}, _PART_KINDS[name], folder)
+        sources = _sources_in_struct({**part, "type": None}, _PART_KINDS[name], folder)
     if len(sources) != 1:
         raise RowError(f"a content part of type {name!r} must hold one item, and this has {len(sources)}")
     return sources[0]
@@ -102,7 +104,7 @@ def read(source: Source, options: MediaOptions, folder: str) -> bytes:
         if not filesystem.isfile(path):
             raise RowError("there is no such file")
         with filesystem.open(path, "rb") as stream:
-            return _drain(stream.read, filesystem.size(path), options)
+            return _read_all(stream.read, filesystem.size(path), options)
 
 
 def sniff(data: bytes) -> Kind:
@@ -116,7 +118,7 @@ def sniff(data: bytes) -> Kind:
     raise RowError("it has no picture, sound or video")
 
 
-def _in_text(text: str, kind: Kind | None, folder: str) -> list[Source]:
+def _sources_in_text(text: str, kind: Kind | None, folder: str) -> list[Source]:
     bare = text.strip()
     if not bare:
         return []
@@ -128,12 +130,12 @@ def _in_text(text: str, kind: Kind | None, folder: str) -> list[Source]:
         return [Source(kind, data=_from_base64(content.decode()) if header[1].lower().endswith("base64") else content)]
     if _is_base64(bare):
         return [Source(kind, data=_from_base64(bare))]
-    as_typed = _located(text, folder)  # spaces around a path are padding, unless the file's name has them
-    return [Source(kind, as_typed if text == bare or os.path.lexists(as_typed) else _located(bare, folder))]
+    as_typed = _resolve(text, folder)  # spaces around a path are padding, unless the file's name has them
+    return [Source(kind, as_typed if text == bare or os.path.lexists(as_typed) else _resolve(bare, folder))]
 
 
-def _in_struct(cell: dict[str, Any], kind: Kind | None, folder: str) -> list[Source]:
-    key = next((key for key in _HOLDERS if cell.get(key) is not None), None)
+def _sources_in_struct(cell: dict[str, Any], kind: Kind | None, folder: str) -> list[Source]:
+    key = next((key for key in _MEDIA_KEYS if cell.get(key) is not None), None)
     if key is None:
         if given := [str(name) for name, value in cell.items() if value is not None]:
             raise RowError(f"a media struct needs bytes, path, url or array, and this has {', '.join(given)}")
@@ -150,7 +152,7 @@ def _in_struct(cell: dict[str, Any], kind: Kind | None, folder: str) -> list[Sou
 
 
 def _is_base64(text: str) -> bool:
-    """A path without a dot can be valid base64 too, but it is short and does not decode to a file's signature."""
+    """Whether the text is base64 media. A path may be valid base64 too, but is short and has no file signature."""
     if not re.fullmatch(r"[A-Za-z0-9+/_\r\n-]{32,}={0,2}", text):
         return False
     start = _from_base64("".join(text[:64].split())[:24])
@@ -164,6 +166,7 @@ def _from_base64(text: str) -> bytes:
 
 
 def _as_wav(array: object, rate: Any) -> bytes:
+    """An array of samples as a mono WAV file of floats, so that it is decoded like any other audio."""
     if rate is None or not 0 < float(rate) < 2**28:
         raise RowError("an array of samples needs a positive sampling_rate")
     samples = np.asarray(array)
@@ -182,7 +185,7 @@ def _as_wav(array: object, rate: Any) -> bytes:
     return struct.pack("<4sI8s20s4sI", b"RIFF", 36 + len(body), b"WAVEfmt ", layout, b"data", len(body)) + body
 
 
-def _located(text: str, folder: str) -> str:
+def _resolve(text: str, folder: str) -> str:
     if local := re.match(r"file://(localhost(?=/))?", text, re.IGNORECASE):
         text = unquote(text[local.end() :])
     if "://" in text:
@@ -206,7 +209,7 @@ def _read_local(path: str, options: MediaOptions) -> bytes:
     if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
         raise RowError("it is not a regular file")
     with Path(path).open("rb") as stream:
-        return _drain(stream.read, status.st_size, options)
+        return _read_all(stream.read, status.st_size, options)
 
 
 def _download(url: str, options: MediaOptions) -> bytes:
@@ -221,13 +224,13 @@ def _download(url: str, options: MediaOptions) -> bytes:
                 raise RowError(f"the download took more than {DOWNLOAD_SECONDS} seconds")
             return bytes(response.read1(size))
 
-        data = _drain(receive, response.length, options)
+        data = _read_all(receive, response.length, options)
         if response.length:
             raise RowError("the download broke off")
         return data
 
 
-def _drain(receive: Callable[[int], bytes], stated_size: int | None, options: MediaOptions) -> bytes:
+def _read_all(receive: Callable[[int], bytes], stated_size: int | None, options: MediaOptions) -> bytes:
     _check_size(stated_size or 0, options)
     blocks, size = [], 0
     while block := receive(2**20):

@@ -1,4 +1,4 @@
-"""Clips: which frames there are, which to use, and their pixels."""
+"""Measures video clips, picks the frames that the model sees, and decodes them."""
 
 import heapq
 from collections import Counter
@@ -26,19 +26,23 @@ class Clip:
 
 
 def measure_clip(data: bytes, options: MediaOptions) -> Clip:
-    """Decodes the whole clip, because headers omit or misstate the number of frames."""
+    """The clip's size and frame times. It decodes every frame, since headers omit or misstate their number."""
     with _opened(data, options) as (track, frames):
         track.codec_context.options = {"skip_loop_filter": "all"}  # faster, and the pixels are not needed
-        stamped = track.container.format.name != "avi"  # whose stamps are in the order of decoding
+        has_timestamps = track.container.format.name != "avi"  # whose timestamps are in the order of decoding
         times: list[float] = []
         end = Fraction(0)
         for frame in frames:
-            stamp = frame.pts * track.time_base if stamped and frame.pts is not None else None
+            timestamp = frame.pts * track.time_base if has_timestamps and frame.pts is not None else None
             if not times:
-                origin = stamp or 0
-                width, height = (frame.height, frame.width) if _turns(frame) % 2 else (frame.width, frame.height)
-            # Raw streams have no stamps, and those of joined recordings start again.
-            start = stamp - origin if times and stamp is not None and float(stamp - origin) > times[-1] else end
+                origin = timestamp or 0
+                width, height = (
+                    (frame.height, frame.width) if _quarter_turns(frame) % 2 else (frame.width, frame.height)
+                )
+            # Raw streams have no timestamps, and those of joined recordings start again.
+            start = (
+                timestamp - origin if times and timestamp is not None and float(timestamp - origin) > times[-1] else end
+            )
             check_seconds(float(start), options)
             times.append(float(start))
             end = start + (max(frame.duration or 0, 0) * track.time_base or 1 / Fraction(track.guessed_rate or 25))
@@ -48,13 +52,13 @@ def measure_clip(data: bytes, options: MediaOptions) -> Clip:
 
 
 def share_frames(clips: Sequence[Clip], budget: int) -> list[int]:
-    """One frame each, and the rest by length, as Sainte-Laguë's method shares seats."""
+    """Divide a budget of frames among clips: one each, and the rest by length (the Sainte-Laguë method)."""
     if len(clips) > budget:
         raise RowError(f"{len(clips)} clips need a frame each, which is more than media.max_frames={budget}")
     claims = (
-        (-clip.seconds / (had + 0.5), number)
+        (-clip.seconds / (taken + 0.5), number)
         for number, clip in enumerate(clips)
-        for had in range(1, min(len(clip.times), budget))
+        for taken in range(1, min(len(clip.times), budget))
     )
     won = Counter(number for _, number in heapq.nsmallest(budget - len(clips), claims))
     return [1 + won[number] for number in range(len(clips))]
@@ -65,7 +69,7 @@ def pick_frames(clip: Clip, count: int) -> list[int]:
     times, total = np.array(clip.times), len(clip.times)
     if not 1 <= count <= total:
         raise ValueError(f"cannot pick {count} of {total} frames")
-    # Containers round their stamps, which must not move the choice in a clip of constant rate.
+    # Containers round their timestamps, which must not move the choice in a clip of constant rate.
     if np.abs(times - np.linspace(0, times[-1], total)).max() <= times[-1] / total / 4:
         places = np.linspace(0, total - 1, count)
     else:
@@ -85,7 +89,7 @@ def decode_frames(data: bytes, indexes: Sequence[int], options: MediaOptions) ->
                 if frame is None:
                     raise RowError(f"frame {index} of the video does not decode")
                 if position == 0:
-                    size, turns = (frame.width, frame.height), _turns(frame)
+                    size, turns = (frame.width, frame.height), _quarter_turns(frame)
             yield _pixels(frame, size).rotate(90 * turns, expand=True)
 
 
@@ -105,11 +109,11 @@ def _opened(data: bytes, options: MediaOptions) -> Iterator[tuple[Any, Iterator[
         yield track, map(checked, frames_of(container, track, options))
 
 
-def _turns(frame: Any) -> int:
+def _quarter_turns(frame: Any) -> int:
     """Anticlockwise quarter turns that make the frame upright."""
     return int(round(frame.rotation / 90) % 4)
 
 
 def _pixels(frame: Any, size: tuple[int, int]) -> Image.Image:
-    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    return as_rgb(Image.fromarray(frame.reformat(*size, "rgba" if clear else "rgb24", threads=1).to_ndarray()))
+    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    return as_rgb(Image.fromarray(frame.reformat(*size, "rgba" if has_alpha else "rgb24", threads=1).to_ndarray()))

@@ -1,10 +1,10 @@
-"""Gathers a sweep or one run into summary.parquet, a table here, and report.html."""
+"""Gathers a sweep or one run into summary.parquet, report.html and a table on the terminal."""
 
 import io
 import sys
 
 import pyarrow.parquet as pq
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from pipeline.core.streams import ArgumentParser, survive_write_errors
@@ -24,11 +24,9 @@ def report(url: str) -> None:
     folder.write("report.html", render_page(escaped(folder.url.rpartition("/")[2]), jobs).encode())
 
     header, rows = overview(jobs)
-    figures_from = header.index("exit")
-    columns = (
-        Column(name, justify="left" if i < figures_from else "right", overflow="fold") for i, name in enumerate(header)
-    )
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="left" if index < header.index("exit") else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(excerpt(cell)) for cell in row))
     console = plain_console()

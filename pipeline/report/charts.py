@@ -30,10 +30,10 @@ STYLE: Any = {
 }
 
 
-def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], bars_each: int = 1) -> str:
+def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], bars_per_label: int = 1) -> str:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(8, 1.1 + len(labels) * (0.12 + 0.18 * bars_each)), layout="constrained")
+        figure = Figure(figsize=(8, 1.1 + len(labels) * (0.12 + 0.18 * bars_per_label)), layout="constrained")
         axes = figure.subplots()
         draw(axes)
         shown = [label if len(label) <= LONGEST_LABEL else "…" + label[1 - LONGEST_LABEL :] for label in labels]
@@ -41,14 +41,13 @@ def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], ba
         axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.06))
         if entries := axes.get_legend_handles_labels()[1]:
             figure.legend(loc="outside upper right", ncols=len(entries) if len(entries) <= 6 else 4, frameon=False)
-        figure.savefig(
-            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
+        no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        figure.savefig(svg := io.StringIO(), format="svg", metadata=no_metadata)
     return svg.getvalue()[svg.getvalue().index("<svg") :]
 
 
 def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence[float]], number: str) -> str:
-    """A series whose name starts with an underscore has no entry in the legend."""
+    """A chart with a bar for each series and label. A series whose name starts with `_` is not in the legend."""
 
     def draw(axes: Axes) -> None:
         height = 0.8 / len(series)

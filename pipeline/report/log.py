@@ -1,4 +1,4 @@
-"""A run's warnings, and what it adds to the log in its result folder."""
+"""Collects a run's warnings, and writes its entry for the log in the result folder."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ MOST_WARNINGS = 100
 
 
 def _escape(record: logging.LogRecord) -> bool:
-    """A warning may name a column or a file."""
+    """Escape a warning's control characters, since it may quote the name of a column or a file."""
     record.msg, record.args = escaped(record.getMessage()), None
     return True
 
@@ -22,13 +22,13 @@ logging.getLogger("prefold").addFilter(_escape)
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """A list that grows by a line of the log for each warning."""
+    """Yield a list that gets a timestamped line for each warning logged during the block."""
     lines: list[str] = []
     logger = logging.getLogger("prefold")
 
     def note(record: logging.LogRecord) -> bool:
         if len(lines) < MOST_WARNINGS:
-            lines.append(_stamped(record.getMessage()))
+            lines.append(_timestamped(record.getMessage()))
         return True
 
     logger.addFilter(note)  # a handler would keep the warnings from the terminal
@@ -40,8 +40,8 @@ def collected_warnings() -> Iterator[list[str]]:
 
 @contextmanager
 def logged(opening: str, warnings: list[str], keep: Callable[[str], None]) -> Iterator[None]:
-    """Gives `keep` the lines when the run ends: how it began, its warnings, and how it ended."""
-    first, ending = _stamped(opening), "Finished."
+    """When the block ends, pass `keep` the run's log entry: the opening line, the warnings and the outcome."""
+    first, ending = _timestamped(opening), "Finished."
     try:
         yield
     except BaseException as error:
@@ -49,8 +49,8 @@ def logged(opening: str, warnings: list[str], keep: Callable[[str], None]) -> It
         ending = "Interrupted." if is_signal else f"Error: {first_line(error)}"
         raise
     finally:
-        keep("".join([first, *warnings, _stamped(ending)]))
+        keep("".join([first, *warnings, _timestamped(ending)]))
 
 
-def _stamped(line: str) -> str:
+def _timestamped(line: str) -> str:
     return f"{datetime.now().astimezone().isoformat(timespec='seconds')} {line}\n"

@@ -1,4 +1,4 @@
-"""The overview of a sweep, and the self-contained HTML page around it."""
+"""Builds a sweep's overview table, and the self-contained HTML report with its charts."""
 
 from collections.abc import Callable
 from importlib.resources import files
@@ -34,23 +34,21 @@ LENGTHS = ("Answer lengths", "The range, the middle half and the median.", chart
 def overview(jobs: list[JobSummary]) -> tuple[list[str], list[list[str]]]:
     keys = list(dict.fromkeys(key for job in jobs for key in job.settings))
     figures = (SCORES if any("accuracy" in job.metrics for job in jobs) else {}) | FIGURES
-    rows = [
-        [
-            job.name,
-            *(job.settings.get(key, "") for key in keys),
-            str(job.exit_code),
-            *(show(job.metrics) if job.metrics else "" for show in figures.values()),
-        ]
-        for job in jobs
-    ]
+    rows = []
+    for job in jobs:
+        values = [show(job.metrics) if job.metrics else "" for show in figures.values()]
+        rows.append([job.name, *(job.settings.get(key, "") for key in keys), str(job.exit_code), *values])
     return ["job", *keys, "exit", *figures], rows
 
 
 def render_page(title: str, jobs: list[JobSummary]) -> str:
     header, rows = overview(jobs)
     finished = [job for job in jobs if job.metrics]
-    shown = [ACCURACY] * any("accuracy" in job.metrics for job in finished) + list(CHARTS)
-    shown += [LENGTHS] * any(job.answer_lengths for job in finished)
+    shown = list(CHARTS)
+    if any("accuracy" in job.metrics for job in finished):
+        shown.insert(0, ACCURACY)
+    if any(job.answer_lengths for job in finished):
+        shown.append(LENGTHS)
     template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html.j2").read_text("utf-8"))
     return template.render(
         title=title,

@@ -1,4 +1,4 @@
-"""A live bar on a terminal, and a plain line now and then elsewhere."""
+"""Shows a job's progress: a live bar on a terminal, and otherwise a plain line every few seconds."""
 
 import threading
 import time

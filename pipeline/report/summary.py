@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +25,7 @@ class JobSummary:
 
     @property
     def label(self) -> str:
-        """Short enough for a chart. A name speaks for itself, but a number or a flag needs its key."""
+        """The job's swept values, short enough for a chart. Only a number or a flag is shown with its key."""
         labels = (
             f"{key.removesuffix('.enabled').rpartition('.')[2]}={value}"
             if re.fullmatch(r"true|false|null|[\d.]+", value)
@@ -49,11 +50,11 @@ def gather(folder: ResultFolder) -> list[JobSummary]:
 def summary_table(jobs: list[JobSummary]) -> pa.Table:
     columns: dict[str, Any] = {"job": [job.name for job in jobs]}
     for key in dict.fromkeys(key for job in jobs for key in job.settings):
-        columns[key] = _typed([job.settings.get(key) for job in jobs])
+        columns[key] = _typed_column([job.settings.get(key) for job in jobs])
     columns["exit_code"] = [job.exit_code for job in jobs]
     metrics = [_flattened(job.metrics) for job in jobs]
-    for key in dict.fromkeys(key for each in metrics for key in each):
-        columns[key] = [each.get(key) for each in metrics]
+    for key in dict.fromkeys(key for flat in metrics for key in flat):
+        columns[key] = [flat.get(key) for flat in metrics]
     return pa.table(columns)
 
 
@@ -77,10 +78,8 @@ def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_co
     metrics["tokens_per_second"] = (metrics["input_tokens"] + metrics["generated_tokens"]) / seconds
     output = record["config"]["output"]
     lengths: Counter[int] = Counter()
-    format, column = (
-        OutputOptions(format=output["format"]).table_format,
-        f"{output['prefix'] or ''}num_generated_tokens",
-    )
+    format = OutputOptions(format=output["format"]).table_format
+    column = f"{output['prefix'] or ''}num_generated_tokens"
     first = next(folder.batches(format), None)
     for batch in folder.batches(format, [column]) if first and column in first.schema.names else ():
         lengths.update(batch[0].drop_null().to_pylist())
@@ -93,12 +92,10 @@ def _flattened(metrics: dict[str, Any]) -> dict[str, Any]:
     return flat | {f"{key}.{part}": value for key, parts in nested.items() for part, value in parts.items()}
 
 
-def _typed(texts: list[str | None]) -> pa.Array:
-    """Numbers and flags as such, so that they sort and plot. Anything else as it was typed."""
-    try:
+def _typed_column(texts: list[str | None]) -> pa.Array:
+    """A swept option's values: numbers and flags in their own types, so that they sort and plot, and else text."""
+    with suppress(ValueError, OverflowError, pa.ArrowException):
         values = [json.loads(text or "null") for text in texts]
         if all(isinstance(value, int | float | None) for value in values):
             return pa.array(values)
-    except (ValueError, OverflowError, pa.ArrowException):
-        pass
     return pa.array(texts, pa.string())

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
-from pipeline.media.audio import cut_at_pauses, decode_sound
+from pipeline.media.audio import cut_at_pauses, decode_audio
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Source, sources_in
 from tests.support.media import damaged, picture, sound, tone, video, wav
@@ -16,7 +16,7 @@ CODECS = [("flac", "flac"), ("mp3", "libmp3lame"), ("ogg", "libopus"), ("ipod", 
 
 
 def decoded(data, options=OPTIONS):
-    return decode_sound(data, 16_000, options)
+    return decode_audio(data, 16_000, options)
 
 
 def distance(samples, expected):
@@ -101,7 +101,7 @@ def test_short_empty_and_broken_sounds():
         (sound([0, np.nan, 0], format="wav", codec="pcm_f32le"), "not finite"),
     ]:
         with pytest.raises(RowError, match=cause):
-            decode_sound(data, 16_000, MediaOptions(max_seconds=10**6))
+            decode_audio(data, 16_000, MediaOptions(max_seconds=10**6))
 
 
 def test_the_limit_holds_with_a_header_and_without():

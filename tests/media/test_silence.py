@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeline.core.options import MediaOptions
-from pipeline.media.audio import decode_sound
+from pipeline.media.audio import decode_audio
 from pipeline.media.silence import is_silent
 from tests.support.media import sound, tone, wav
 from tests.support.media_rows import noise
@@ -32,7 +32,7 @@ def test_steady_faint_audio_is_silent(name):
 
 @pytest.mark.parametrize(("format", "codec"), [("mp3", "libmp3lame"), ("ogg", "libopus"), ("wav", "pcm_mulaw")])
 def test_hiss_is_silent_after_a_lossy_codec(format, codec):
-    assert is_silent(decode_sound(sound(hiss(10, 0.003), format=format, codec=codec), 16_000, MediaOptions()), 16_000)
+    assert is_silent(decode_audio(sound(hiss(10, 0.003), format=format, codec=codec), 16_000, MediaOptions()), 16_000)
 
 
 @pytest.mark.parametrize("voice", ["en-us", "en+whisper"])

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media import source as source_module
-from pipeline.media.audio import decode_sound
+from pipeline.media.audio import decode_audio
 from pipeline.media.source import Source, read, sniff, source_of_part, sources_in
 from tests.support.media import encoded, paged, picture, sound, tone, video, wav
 
@@ -144,7 +144,7 @@ def test_content_parts_with_the_keys_of_all():
 def test_an_array_keeps_its_samples_and_its_rate():
     def samples(array, rate=16_000):
         (data,) = contents({"array": array, "sampling_rate": rate, "path": "gone.wav"}, "/")
-        return decode_sound(data, 16_000, OPTIONS)
+        return decode_audio(data, 16_000, OPTIONS)
 
     assert np.array_equal(samples(tone().tolist()), tone())
     assert len(samples(tone().tolist(), 8_000)) == 32_000

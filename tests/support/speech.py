@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 
 from pipeline.core.options import MediaOptions
-from pipeline.media.audio import decode_sound
+from pipeline.media.audio import decode_audio
 from tests.support.media import wav
 from tests.support.tools import tool
 
@@ -14,7 +14,7 @@ def spoken(text, voice="en-us"):
     speech = subprocess.run(
         [tool("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True
     )
-    return decode_sound(wav(decode_sound(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
+    return decode_audio(wav(decode_audio(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
 
 
 def hiss(seconds, level):
