@@ -1,3 +1,5 @@
+"""The node that reads the dataset, which every DAG starts with."""
+
 import os
 from collections.abc import Iterator
 
@@ -35,18 +37,18 @@ class Load(Stage):
         ]
 
     def run(self, batches: Batches) -> Batches:
-        job, start, growth = self.job, 0, self._growth_of_a_row()
-        earlier = None if job.options.dry_run else job.record.earlier
-        windows = _Windows(earlier.spans if earlier else [], job.options.prefix_match.window_size, job.dataset.rows)
+        job, start, added_bytes = self.job, 0, self._added_bytes_per_row()
+        resume = None if job.options.dry_run else job.record.resume_state
+        windows = _Windows(resume.spans if resume else [], job.options.prefix_match.window_size, job.dataset.rows)
+        has_paths = any(task.config.loader or task.config.adapters for task in job.plan.tasks.values())
         for chunk in job.dataset.chunks():
             indices = np.arange(start, start := start + len(chunk.rows))
             # Each sample is a row of the part, with its own copy of the cells.
-            row_bytes = chunk.rows.nbytes // len(indices) * job.layout.samples + growth
+            row_bytes = chunk.rows.nbytes // len(indices) * job.output.layout.samples + added_bytes
             numbers, sizes = zip(*windows.place(indices.tolist(), row_bytes), strict=True)
-            resumed = earlier.is_resumed(indices) if earlier else np.zeros(len(indices), bool)
+            resumed = resume.is_resumed(indices) if resume else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
-            has_paths = any(step.loader or step.adapters for step in job.steps)
             folders = pa.repeat(os.fsencode(job.dataset.folder_of(chunk) if has_paths else ""), len(indices))
             columns = [
                 chunk.rows,
@@ -62,18 +64,18 @@ class Load(Stage):
             batch = pa.record_batch(columns, schema=pa.schema(self.adds))
             yield batch.filter(batch["window"].is_valid()) if None in numbers else batch
 
-    def _growth_of_a_row(self) -> int:
-        """Short rows under a long template, or with long answers, take far more memory than their cells."""
-        steps, samples = self.job.steps, self.job.layout.samples
-        templates = sum(len(step.prompts.source or "") + len(step.options.prompt.system or "") for step in steps)
-        if len(steps) > 1:  # a later step has a prompt for each sample
+    def _added_bytes_per_row(self) -> int:
+        """An estimate of a row's prompts and answers, which may take far more memory than its cells."""
+        tasks, samples = self.job.plan.tasks.values(), self.job.output.layout.samples
+        templates = sum(len(task.prompts.source or "") + len(task.config.options.prompt.system or "") for task in tasks)
+        if len(tasks) > 1:  # a later task has a prompt for each sample
             templates *= samples
-        media = MEDIA_ROW_BYTES * any(step.loader for step in steps)
-        return templates + media + samples * sum(ROW_OVERHEAD_BYTES + step.answer_bytes for step in steps)
+        media = MEDIA_ROW_BYTES if any(task.config.loader for task in tasks) else 0
+        return templates + media + samples * sum(ROW_OVERHEAD_BYTES + task.spec.answer_bytes for task in tasks)
 
 
 class _Windows:
-    """A window is the rows of one part: as an earlier run had them, and after those as many as fit."""
+    """Divides rows into windows, one for each part of the result: first an earlier run's, then as many rows as fit."""
 
     def __init__(self, spans: list[Span], size: int, rows: int) -> None:
         self._spans = spans[::-1]
@@ -82,7 +84,7 @@ class _Windows:
         self._filled = 0
 
     def place(self, indices: list[int], row_bytes: int) -> Iterator[tuple[int | None, int | None]]:
-        """Each row's window, or None if its part stays; and on a window's last row, its number of rows."""
+        """Each row's window, or None if its part is finished; and on a window's last row, its number of rows."""
         for index in indices:
             if self._spans:
                 span = self._spans.pop() if index == self._spans[-1].end - 1 else self._spans[-1]

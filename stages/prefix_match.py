@@ -1,3 +1,5 @@
+"""The node that sorts rows so that prompts with a common prefix run together, and the cache can share it."""
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -6,8 +8,10 @@ from numpy.typing import NDArray
 from pipeline.dag.stage import Batches, Stage
 from pipeline.media.item import from_cell
 from pipeline.plan.job import Job
+from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import scratch, with_columns
 from pipeline.tables.reorder import Window, Windows
+from pipeline.tasks.task import TaskConfig
 
 SHARED = scratch("shared_tokens", pa.int64())  # with the row before
 
@@ -24,48 +28,52 @@ class PrefixMatch(Stage):
         super().__init__(job, name)
         self._sort = sort
 
-    def plan(self, schema: pa.Schema) -> pa.Schema:
-        step = self.step
-        names = ["input_ids", *["media"] * step.has_media, *["history_tokens"] * bool(step.follows)]
-        names += ["adapter"] * bool(step.adapters)
-        self.needs = [step.column(name) for name in names]
-        self.adds = step.fields([SHARED] * self._sort)
-        return super().plan(schema)
+    def plan(self, upstream: Upstream) -> StagePlan:
+        return StagePlan(upstream.task_config(self.name).fields([SHARED] if self._sort else []))
 
     def run(self, batches: Batches) -> Batches:
-        windows = Windows(self.samples)
+        config, windows = self.planned.upstream.task_config(self.name), Windows(self.planned.samples)
+        used = {
+            "input_ids": True,
+            "media": config.has_media,
+            "history_tokens": config.follows,
+            "adapter": config.adapters,
+        }
+        measured = [config.column(name) for name, is_used in used.items() if is_used]
         for batch in batches:
-            for window in windows.add(batch, batch.schema.names if self._sort else list(self.needs)):
-                ordered = self._ordered(window)
+            for window in windows.add(batch, batch.schema.names if self._sort else measured):
+                ordered = self._ordered(window, config)
                 if self._sort:
                     yield ordered
             if not self._sort:
                 yield batch
-        rest = [*map(self._ordered, windows.unfinished())]  # a worker of a cluster has only part of a window
+        rest = [self._ordered(window, config) for window in windows.unfinished()]  # on a worker, which has part of one
         yield from rest if self._sort else ()
 
-    def _ordered(self, whole: Window) -> pa.RecordBatch:
-        step, window = self.step, pa.concat_batches(whole.table().to_batches())
-        prompts = window[step.column("input_ids")]
+    def _ordered(self, whole: Window, config: TaskConfig) -> pa.RecordBatch:
+        """Sort a window, and count the tokens that a perfect cache would have to compute for it."""
+        window = pa.concat_batches(whole.table().to_batches())
+        prompts = window[config.column("input_ids")]
         tokens, offsets = prompts.values.to_numpy(), prompts.offsets.to_numpy()
-        if step.has_media:
-            tokens = _keyed(tokens, offsets, window[step.column("media")])
-        if step.adapters:
-            tokens = _by_adapter(tokens, offsets, window[step.column("adapter")])
+        if config.has_media:
+            tokens = _by_media(tokens, offsets, window[config.column("media")])
+        if config.adapters:
+            tokens = _by_adapter(tokens, offsets, window[config.column("adapter")])
         # As byte strings, which Arrow can sort. Any order of the tokens keeps prefixes together.
         buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
         order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
         shared = _shared_lengths(tokens, offsets, order.to_pylist())
-        # An earlier step has counted a follow-up's history.
-        known = window[step.column("history_tokens")].to_numpy() if step.follows else 0
+        # An earlier task has counted a follow-up's history.
+        known = window[config.column("history_tokens")].to_numpy() if config.follows else 0
         self.job.metrics.add(prefill_tokens_optimal=int((np.diff(offsets) - np.maximum(shared, known)).clip(0).sum()))
         is_sorted = self._sort and self.job.options.prefix_match.enabled
-        window = with_columns(window, self.adds, step.values({SHARED.name: shared * is_sorted}))
+        values = config.values({SHARED.name: shared if is_sorted else np.zeros_like(shared)})
+        window = with_columns(window, self.planned.plan.adds, values)
         return window.take(order) if is_sorted else window
 
 
-def _keyed(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Array) -> NDArray[np.int32]:
-    """Placeholders become 31 bits of their item's key. That is enough to sort by; the cache uses them all."""
+def _by_media(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Array) -> NDArray[np.int32]:
+    """Sort keys, in which placeholder tokens become 31 bits of their item's key. The cache uses the whole key."""
     keys = tokens.copy()
     for offset, row in zip(offsets, media, strict=False):
         for item, runs in from_cell(row.as_py()):
@@ -86,7 +94,7 @@ def _by_adapter(tokens: NDArray[np.int32], offsets: NDArray[np.int64], folders: 
 
 
 def _shared_lengths(tokens: NDArray[np.int32], offsets: NDArray[np.int64], order: list[int]) -> NDArray[np.int64]:
-    """For each prompt, with the one before it in `order`."""
+    """How many tokens each prompt shares with the one before it in `order`."""
     shared, previous = np.zeros(len(order), np.int64), tokens[:0]
     for index in order:
         prompt = tokens[offsets[index] : offsets[index + 1]]

@@ -1,59 +1,64 @@
+"""The node that computes each prompt into `cache.storage`, for a later job to restore."""
+
 import time
-from typing import Any
+from types import MappingProxyType
 
 import pyarrow as pa
 
-from pipeline.cache.tiers.tiered_radix import TieredCache
 from pipeline.dag.stage import Batches
-from pipeline.engine.engine import Answer
+from pipeline.engine.params import Prompt
+from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import BrokenRun, Refusal
-from stages.answering import Answering, Sample
+from pipeline.prompts.built import Cells
+from pipeline.tasks.embed import PREFILL_ONLY
+from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from stages.model_stage import ModelStage, require_rows
 
-HELD_SECONDS = 2.0
+HELD_SECONDS = 2.0  # between waits for the storage
 
 
-class Publish(Answering):
-    """Computes each prompt for `cache.storage`. A row is done once its keys and values are there."""
-
+class _ComputePrompt(Task):
     needs_logits = False
 
-    def prepare(self) -> list[pa.Field]:
-        step, cache = self.step, self.job.options.cache
-        step.refuse_speech("publish its prompts")
+    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, None]:
+        return [(prompt, PREFILL_ONLY)], None
+
+    def read(self, output: RequestOutput, state: None) -> list[Sample]:
+        return [{}]
+
+
+class Publish(ModelStage):
+    """A row is passed on only once its KV is in the storage."""
+
+    def make_task(self, config: TaskConfig) -> Task:
+        require_rows(config, "publish its prompts")
+        cache = self.job.options.cache
         if not cache.storage or cache.write_policy != "write_through":
             raise Refusal(f"The node {self.name!r} needs cache.storage, and cache.write_policy=write_through.")
-        self.job.facts["cache.storage"] = cache.storage
-        step.groups_used.add("sampling.max_tokens")  # a truncated prompt leaves room for it
-        step.answer_tokens = step.options.sampling.max_tokens
-        self.answer = step.column("num_input_tokens")
-        return []
-
-    def ask(self, handle: int, row: dict[str, Any], prompt: pa.Scalar, key: str) -> None:
-        self.step.host.engine.embed(handle, "last")  # needs no logits, and tells whether the numbers are finite
-
-    def read(self, answer: Answer, asked: None) -> list[Sample]:
-        return [{}]
+        spec = TaskSpec(
+            answer_column="num_input_tokens",
+            option_groups=("sampling.max_tokens",),  # a truncated prompt leaves room for the later job's answer
+            answer_tokens=config.options.sampling.max_tokens,
+            identity=MappingProxyType({"cache.storage": cache.storage}),
+        )
+        return _ComputePrompt(config, spec)
 
     def run(self, batches: Batches) -> Batches:
         held, since = [], time.monotonic()
         for batch in super().run(batches):
-            held += [batch] * bool(len(batch))
+            if len(batch):
+                held.append(batch)
             if time.monotonic() - since > HELD_SECONDS:
                 yield from self._once_stored(held)
                 held, since = [], time.monotonic()
             yield batch[:0]
         yield from self._once_stored(held)
 
-    @property
-    def _cache(self) -> TieredCache:
-        cache = self.step.host.engine.scheduler.cache
-        assert isinstance(cache, TieredCache)
-        return cache
-
     def _once_stored(self, batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-        self._cache.flush()
-        if (store := self._cache.store) and store.unwritten:
-            raise BrokenRun(f"Cannot publish to cache.storage={store.folder.url}. Make room there, and run again.")
-        if store and store.folder.overflowed:
+        outcome = self._model.engine.flush_storage()
+        if outcome == "unwritable":
+            storage = self.job.options.cache.storage
+            raise BrokenRun(f"Cannot publish to cache.storage={storage}. Make room there, and run again.")
+        if outcome == "overflowed":
             raise BrokenRun("The prompts do not fit in cache.storage_size. Raise it, and add output.overwrite=true.")
         return batches

@@ -1,24 +1,25 @@
+"""The node that takes the place of `prefill` after another job has published the prompts."""
+
 import logging
 from typing import Any
 
-import pyarrow as pa
-
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.errors import Refusal
+from pipeline.plan.plan import StagePlan, Upstream
 from stages.prefill import Prefill
 
 
 class Restore(Prefill):
-    """Takes the place of `prefill` after another job has published. A prompt that is not there is still computed."""
+    """Checks that `cache.storage` is there. A prompt that it lacks is still computed, with a warning."""
 
-    def plan(self, schema: pa.Schema) -> pa.Schema:
+    def plan(self, upstream: Upstream) -> StagePlan:
         storage = self.job.options.cache.storage
         if not storage or not StoreFolder(storage).exists():
             raise Refusal(
                 f"The node {self.name!r} needs a cache.storage that dag=prefill has written to. "
                 "If that job is complete and its store is gone, run it with output.overwrite=true."
             )
-        return super().plan(schema)
+        return super().plan(upstream)
 
     def summary(self) -> dict[str, Any]:
         metrics = self.job.metrics

@@ -1,6 +1,10 @@
+"""The node that opens a task: it reads the task's keys, and turns each row into its prompt's token ids."""
+
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -10,57 +14,45 @@ from pipeline.core import machine
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.item import PLACED_TYPE, from_cell, to_cell
+from pipeline.openai.requests import LINES_IGNORED, cannot_follow_lines
 from pipeline.plan.job import Job
-from pipeline.plan.task import Task
+from pipeline.plan.plan import PlannedTask, StagePlan, Upstream
+from pipeline.plan.tasks import configure_task
 from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.follow_up import HISTORY
 from pipeline.prompts.media_columns import FOLDER
-from pipeline.prompts.template import Condition
 from pipeline.tables.columns import cell_names, scratch, with_columns
+from pipeline.tasks.task import InputKind, Task, TaskConfig, only_transcribes
 
-FIELDS = (scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32()))
-MEDIA = scratch("media", PLACED_TYPE)
-ADAPTER = scratch("adapter", pa.string())
-HISTORY_TOKENS = scratch("history_tokens", pa.int32())
-NUM_FRAMES = pa.field("num_frames", pa.int32())
-TRUNCATED = pa.field("prompt_truncated", pa.bool_())
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
-STEP_KEYS = (*GROUPS, "prefix", "when", "follows")
+TASK_KEYS = (*GROUPS, "prefix", "when", "follows")
 
 
 class Tokenize(Stage):
-    """Opens a model step. Renders each row's prompt, pads it with its media's placeholders, and makes token ids.
-
-    A row that the step skips gets null ids.
-    """
+    """Renders and tokenises each prompt, with placeholders for its media. A row that skips the task gets null ids."""
 
     needs = ("row", "row_json", "folder", "error")
 
     def __init__(self, job: Job, name: str, **settings: Any) -> None:
         super().__init__(job, name)
         self._node = name.removesuffix(".tokenize")
-        for key in settings.keys() - STEP_KEYS:
-            raise Refusal(f"dag.{self._node}.{key} is not a setting of a model step.{suggestion(key, STEP_KEYS)}")
+        if key := next((key for key in settings if key not in TASK_KEYS), None):
+            raise Refusal(f"dag.{self._node}.{key} is not a setting of a model step.{suggestion(key, TASK_KEYS)}")
         self._settings = {key: value for key, value in settings.items() if value is not None}
 
-    def plan(self, schema: pa.Schema) -> pa.Schema:
-        self.check_needs(schema)
-        self.step = step = self._open_step(cell_names(schema))
-        step.is_conditional |= "when" in self._settings
-        self.job.steps.append(step)
-        self.job.facts |= step.facts(step.chat.facts)
-        has_system = step.options.prompt.system is not None
-        if step.layout and (note := step.layout.note(self.job.dataset.schema.names, has_system)):
-            self.job.notes.append(note)
-        self._condition = Condition(self._settings.get("when"), f"dag.{self._node}.when", step.columns)
-        family = step.checkpoint.family if step.loader else None
-        fields = [*FIELDS, *[MEDIA] * step.has_media, *[HISTORY_TOKENS] * bool(step.follows)]
-        fields += [ADAPTER] * bool(step.adapters) + [NUM_FRAMES] * bool(family and "video" in family.senses.kinds)
-        self.adds = step.fields(fields + [TRUNCATED] * (step.options.prompt.overflow == "truncate"))
-        return super().plan(schema)
+    def plan(self, upstream: Upstream) -> StagePlan:
+        config = self._configure(upstream)
+        if config.input_kind is InputKind.REQUEST_LINES:
+            earlier = {task.config.input_kind for task in upstream.tasks().values()}
+            if "prompt" in self._settings or InputKind.ROWS in earlier:
+                raise Refusal(LINES_IGNORED)
+        has_system = config.options.prompt.system is not None
+        note = config.layout.note(config.dataset.schema.names, has_system) if config.layout else None
+        identity, notes = config.identity(config.chat.facts), (note,) if note else ()
+        return StagePlan(config.fields(_fields(config)), config=config, identity=identity, notes=notes)
 
     def run(self, batches: Batches) -> Batches:
-        if not self.step.loader:
+        if not self._task.config.loader:
             yield from (self._with_prompts(batch, map) for batch in batches)
             return
         with ThreadPoolExecutor(machine.usable_cores(), self.name) as threads:
@@ -68,86 +60,113 @@ class Tokenize(Stage):
                 for start in range(0, len(whole), MEDIA_ROWS_AT_ONCE):
                     yield self._with_prompts(whole.slice(start, MEDIA_ROWS_AT_ONCE), threads.map)
 
-    def _open_step(self, columns: list[str]) -> Task:
+    def _configure(self, upstream: Upstream) -> TaskConfig:
         job, settings = self.job, self._settings
         groups = {name: settings[name] for name in GROUPS if name in settings}
-        options, follows = step_options(job.options, self._node, groups), self._followed()
-        host = follows.host if follows else job.host(options)
+        options, follows = step_options(job.options, self._node, groups), self._followed(upstream)
+        key = follows.config.model_key if follows else job.models.open(options)
         if follows:
-            earlier, own = follows.options.prompt, settings["prompt"]
-            kept = {key: getattr(earlier, key) for key in ("chat", *CHAT_CONTROLS) if key not in own}
-            prompt = replace(options.prompt, **kept)
-            options = replace(options, prompt=prompt, model=follows.options.model)
+            earlier, own = follows.config.options, settings["prompt"]
+            kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}
+            options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
         # A later question about an answer should not be refused for the pictures that its model cannot see.
-        if follows or ("prompt" in groups and not host.checkpoint.family):
+        if follows or ("prompt" in groups and not job.models[key].checkpoint.media):
             options = replace(options, media=replace(options.media, enabled=False))
         if job.options.media.enabled and not options.media.enabled:
             options = replace(options, dataset=replace(options.dataset, media=None))
-        prefix = str(settings.get("prefix", ""))
-        return Task(self._node, options, host, job.dataset, columns, prefix, follows)
+        columns, prefix, when = cell_names(upstream.schema), str(settings.get("prefix", "")), settings.get("when")
+        return configure_task(self._node, options, job.dataset, key, job.models[key], columns, prefix, when, follows)
 
-    def _followed(self) -> Task | None:
-        if (name := self._settings.get("follows")) is None:
-            return None
-        answering = {each.name: each.step for each in self.before if each.runs_model and each.answer}
-        if str(name) not in answering or not answering[name].reply:
-            names = ", ".join(sorted(name for name, step in answering.items() if step.reply)) or "there is none"
-            raise Refusal(f"dag.{self._node}.follows must name an earlier node that decodes or classifies: {names}.")
+    def _followed(self, upstream: Upstream) -> Task | None:
+        """The task that the node's `follows` names."""
         given = self._settings
+        if (name := given.get("follows")) is None:
+            return None
+        tasks = upstream.tasks()
+        task = tasks.get(str(name))
+        if task and task.config.input_kind is InputKind.SPEECH:
+            raise only_transcribes(task.config.checkpoint, "take a follow-up turn")
+        if task and task.config.input_kind is InputKind.REQUEST_LINES:
+            raise cannot_follow_lines(self._node)
+        if not task or not task.spec.reply_column:
+            names = ", ".join(sorted(name for name in tasks if tasks[name].spec.reply_column)) or "there is none"
+            raise Refusal(f"dag.{self._node}.follows must name an earlier node that decodes or classifies: {names}.")
         changes_chat = not {"chat", "chat_template", "tools"}.isdisjoint(given.get("prompt", {}))
         if "model" in given or "media" in given or changes_chat or "prompt" not in given:
             raise Refusal(
                 f"dag.{self._node} follows {name!r}, so it needs a prompt, and keeps that model, media and chat, "
                 "with its template and tools."
             )
-        answering[name].refuse_speech("take a follow-up turn")
-        return answering[name]
+        return task
+
+    @cached_property
+    def _task(self) -> PlannedTask:
+        return self.job.plan.tasks[self._node]
 
     def _rows(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
-        adapters = self.step.adapters.columns if self.step.adapters else []
-        rows = self.step.rows(batch, [*self.step.prompts.columns, *self._condition.columns, *adapters])
-        if self.step.loader or adapters:
+        config = self._task.config
+        adapters = config.adapters.columns if config.adapters else []
+        rows = config.rows(batch, [*self._task.prompts.columns, *config.condition.columns, *adapters])
+        if config.loader or adapters:
             folders = map(os.fsdecode, batch["folder"].to_pylist())
             rows = [row | {FOLDER: folder} for row, folder in zip(rows, folders, strict=True)]
-        if earlier := self.step.follows:
-            rows = [row | {HISTORY: each} for row, each in zip(rows, _histories(batch, earlier), strict=True)]
+        if config.follows:
+            histories = self._histories(batch, config.follows)
+            rows = [row | {HISTORY: history} for row, history in zip(rows, histories, strict=True)]
         return rows
 
+    def _histories(self, batch: pa.RecordBatch, earlier: Task) -> list[Built | None]:
+        """Each row's earlier prompt with its reply, or None if the earlier task did not answer it."""
+        config, prompts = earlier.config, self.job.plan.tasks[earlier.config.name].prompts
+        names = config.column("input_ids"), config.column(str(earlier.spec.reply_column)), "error"
+        media = batch[config.column("media")].to_pylist() if config.has_media else [[]] * len(batch)
+        rows = config.rows(batch, earlier.cells(prompts))
+        return [
+            None
+            if reply is None or error
+            else Built(earlier.history(ids, reply, row, prompts), tuple(from_cell(items)))
+            for row, items, ids, reply, error in zip(
+                rows, media, *(batch[name].to_pylist() for name in names), strict=True
+            )
+        ]
+
     def _build(self, row: Cells, error: str | None) -> tuple[Built | None, str | None]:
+        """The row's prompt and its error. The prompt is empty if the row has failed, and None if it is skipped."""
+        task = self._task
         try:
-            if error or row.get(HISTORY, True) is None or not self._condition.holds(row):
+            if error or row.get(HISTORY, True) is None or not task.config.condition.holds(row):
                 return Built([]) if error else None, error
-            prompt, adapters = self.step.prompts.build(row), self.step.adapters
+            prompt, adapters = task.prompts.build(row), task.config.adapters
             return prompt._replace(adapter=adapters.of(row)) if adapters else prompt, None
         except RowError as fault:
             return Built([]), f"{self.name}: {fault}"
 
-    def _with_prompts(self, batch: pa.RecordBatch, each_of: Any) -> pa.RecordBatch:
-        rows = self._rows(batch)
-        prompts, errors = zip(*each_of(self._build, rows, batch["error"].to_pylist()), strict=True)
+    def _with_prompts(self, batch: pa.RecordBatch, map_rows: Callable[..., Any]) -> pa.RecordBatch:
+        config, rows = self._task.config, self._rows(batch)
+        prompts, errors = zip(*map_rows(self._build, rows, batch["error"].to_pylist()), strict=True)
         media = [prompt.media if prompt else () for prompt in prompts]
-        self.job.metrics.add(media_items=sum(map(len, media)) if self.step.loader else 0)
+        self.job.metrics.add(media_items=sum(map(len, media)) if config.loader else 0)
         values = {
             "input_ids": [prompt and prompt.ids for prompt in prompts],
             "num_input_tokens": [prompt and len(prompt.ids) for prompt in prompts],
             "media": list(map(to_cell, media)),
             "adapter": [str(prompt.adapter.folder) if prompt and prompt.adapter else None for prompt in prompts],
             "history_tokens": [len(row[HISTORY].ids) if row.get(HISTORY) else 0 for row in rows],
-            "num_frames": [sum(len(item.frames) for item, _ in each) or None for each in media],
+            "num_frames": [sum(len(item.frames) for item, _ in items) or None for items in media],
             "prompt_truncated": [prompt and prompt.truncated for prompt in prompts],
             "error": errors,
         }
-        return with_columns(batch, self.adds, self.step.values(values))
+        return with_columns(batch, self.planned.plan.adds, config.values(values))
 
 
-def _histories(batch: pa.RecordBatch, step: Task) -> list[Built | None]:
-    """None for a row that `step` did not answer."""
-    assert step.reply
-    prompts, replies = batch[step.column("input_ids")].to_pylist(), batch[step.reply.column].to_pylist()
-    media = batch[step.column("media")].to_pylist() if step.has_media else [[]] * len(batch)
-    cells = step.rows(batch, [*step.reply.cells, *step.prompts.settings_columns])
-    rows = zip(prompts, replies, media, cells, batch["error"].to_pylist(), strict=True)
-    return [
-        None if reply is None or error else Built(step.reply.history(reply, row, ids), tuple(from_cell(items)))
-        for ids, reply, items, row, error in rows
-    ]
+def _fields(config: TaskConfig) -> list[pa.Field]:
+    family = config.checkpoint.media if config.loader else None
+    optional = {
+        scratch("media", PLACED_TYPE): config.has_media,
+        scratch("history_tokens", pa.int32()): config.follows,
+        scratch("adapter", pa.string()): config.adapters,
+        pa.field("num_frames", pa.int32()): family and "video" in family.senses.kinds,
+        pa.field("prompt_truncated", pa.bool_()): config.options.prompt.overflow == "truncate",
+    }
+    always = scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32())
+    return [*always, *(field for field, is_added in optional.items() if is_added)]

@@ -1,17 +1,20 @@
+"""The node that takes a majority vote among each row's samples."""
+
 import json
 import re
 from collections import Counter, defaultdict
-from operator import itemgetter
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal
+from pipeline.openai.requests import cannot_follow_lines
 from pipeline.plan.job import Job
+from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import AnswerColumn, with_columns
 from pipeline.tables.repeats import repeated
 from pipeline.tasks.gold import label
+from pipeline.tasks.task import InputKind
 
 
 class Vote(Stage):
@@ -29,51 +32,59 @@ class Vote(Stage):
         except re.error as error:
             raise Refusal(f"dag.{name}.pattern is not a regex: {error}.") from None
 
-    def plan(self, schema: pa.Schema) -> pa.Schema:
-        if self.samples == 1:
+    def plan(self, upstream: Upstream) -> StagePlan:
+        if any(task.config.input_kind is InputKind.REQUEST_LINES for task in upstream.tasks().values()):
+            raise cannot_follow_lines(self.name)
+        if upstream.samples == 1:
             raise Refusal(f"The node {self.name!r} needs several samples to count. Set sampling.n.")
-        option = f"dag.{self.name}.column"
-        self._column = AnswerColumn(self._path or self.usual_answer(option), schema, option)
-        self.answer = self.name
-        # What was made before the samples parted is the same for them all, and may be large.
-        shared = {field.name for stage in self.before if stage.samples == 1 for field in stage.adds}
-        self._shared = sorted(
-            shared.intersection(schema.names) - {"row_index", "sample_index", "error", self._column.name}
-        )
-        return super().plan(schema)
+        self._answer_column(upstream)
+        return StagePlan(tuple(self.adds), answer=self.name)
 
     def run(self, batches: Batches) -> Batches:
+        upstream = self.planned.upstream
+        column = self._answer_column(upstream)
+        # Columns added before a row became several samples are the same in all, and may be large. One copy is kept.
+        names = {field.name for stage in upstream.stages() if stage.samples == 1 for field in stage.plan.adds}
+        shared_names = sorted(names - {"row_index", "sample_index", "error", column.name})
         shared: dict[int, pa.RecordBatch] = {}
         waiting: dict[int, list[pa.RecordBatch]] = defaultdict(list)
         for batch in batches:
-            whole, own = [], batch.drop_columns(self._shared)
+            complete, own = [], batch.drop_columns(shared_names)
             for at, row in enumerate(batch["row_index"].to_pylist()):
                 if row not in shared:
-                    shared[row] = batch.select(self._shared).slice(at, 1)
+                    shared[row] = batch.select(shared_names).slice(at, 1)
                 waiting[row].append(own.slice(at, 1))
-                if len(waiting[row]) == self.samples:
-                    whole.append((row, shared.pop(row), waiting.pop(row)))
-            yield from self._voted(sorted(whole, key=itemgetter(0)), batch.schema) if whole else [batch[:0]]
+                if len(waiting[row]) == upstream.samples:
+                    complete.append((row, shared.pop(row), waiting.pop(row)))
+            if not complete:
+                yield batch[:0]
+                continue
+            complete.sort(key=lambda entry: entry[0])
+            voted = self._with_votes(pa.concat_batches([part for *_, parts in complete for part in parts]), column)
+            schema = pa.schema([*batch.schema, *self.adds])
+            for start, common in repeated(pa.concat_batches([cells for _, cells, _ in complete]), upstream.samples):
+                part = voted.slice(start, len(common))
+                columns = [common[name] if name in shared_names else part[name] for name in schema.names]
+                yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
-    def _voted(self, whole: list[tuple[int, pa.RecordBatch, list[pa.RecordBatch]]], arriving: pa.Schema) -> Batches:
-        """`whole` has each row's index, its shared columns, and its samples' own."""
-        counted = self._counted(pa.concat_batches([sample for _, _, samples in whole for sample in samples]))
-        schema = pa.schema([*arriving, *self.adds])
-        for start, shared in repeated(pa.concat_batches([row for _, row, _ in whole]), self.samples):
-            own = counted.slice(start, len(shared))
-            columns = [shared[name] if name in self._shared else own[name] for name in schema.names]
-            yield pa.RecordBatch.from_arrays(columns, schema=schema)
+    def _answer_column(self, upstream: Upstream) -> AnswerColumn:
+        option = f"dag.{self.name}.column"
+        return AnswerColumn(self._path or upstream.default_answer(option), upstream.schema, option)
 
-    def _counted(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        batch = batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
-        sound = pc.is_null(batch["error"]).to_pylist()
-        answers = [self._answer(each) if ok else None for each, ok in zip(self._column.of(batch), sound, strict=True)]
+    def _with_votes(self, batch: pa.RecordBatch, column: AnswerColumn) -> pa.RecordBatch:
+        """`batch` has all the samples of its rows. A sample with an error has no vote."""
+        batch, samples = (
+            batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")]),
+            self.planned.samples,
+        )
+        pairs = zip(column.of(batch), batch["error"].is_valid().to_pylist(), strict=True)
+        answers = [None if has_failed else self._answer(value) for value, has_failed in pairs]
         votes, shares = [], []
-        for start in range(0, len(batch), self.samples):
-            given = [each for each in answers[start : start + self.samples] if label(each) is not None]
+        for start in range(0, len(batch), samples):
+            given = [answer for answer in answers[start : start + samples] if label(answer) is not None]
             winner, count = next(iter(Counter(map(label, given)).most_common(1)), (None, 0))
-            votes += [next((each for each in given if label(each) == winner), None)] * self.samples
-            shares += [count / self.samples if count else None] * self.samples
+            votes += [next((answer for answer in given if label(answer) == winner), None)] * samples
+            shares += [count / samples if count else None] * samples
         return with_columns(batch, self.adds, {self.adds[0].name: votes, self.adds[1].name: shares})
 
     def _answer(self, value: object) -> str | None:

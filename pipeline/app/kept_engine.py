@@ -1,4 +1,4 @@
-"""An engine that outlives its jobs."""
+"""What `pipeline.open_engine` returns: a model that stays loaded, with its KV cache, from one job to the next."""
 
 import os
 import shutil
@@ -20,18 +20,25 @@ from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.loading.weights import FLOAT_TYPES, Weights
-from pipeline.plan.model_host import ModelHost
+from pipeline.plan.model_pool import PooledModel
 
 HEAD = "lm_head.weight"
-# Keys of a config that training and saving change.
-UNSHAPING = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "output_router_logits"}
+# Keys of a config that training and saving change, and that say nothing of the architecture.
+NOT_ARCHITECTURE = {
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "transformers_version",
+    "use_cache",
+    "output_router_logits",
+}
 
 
 class KeptEngine:
     def __init__(self, overrides: Iterable[str], config_dir: Folder) -> None:
         self._arguments, self._config_dir = listed(overrides), config_dir
         with importable(config_dir) as folder:
-            self._host = ModelHost(load_options(self._arguments, folder), is_kept=True)
+            self._model = PooledModel(load_options(self._arguments, folder), is_kept=True)
         self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
         self._lock, self._is_closed = threading.Lock(), False
 
@@ -42,44 +49,45 @@ class KeptEngine:
         self.close()
 
     def run(self, dataset: object = None, overrides: Iterable[str] = ()) -> Result:
-        """As `pipeline.run`. `overrides` come after the engine's own."""
-        with self._alone():
+        """Run a job, as `pipeline.run` does. `overrides` come after the engine's own."""
+        with self._locked():
             arguments = [*self._arguments, *listed(overrides)]
-            return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._host)
+            return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._model)
 
     def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
-        """From a model of transformers, a checkpoint, or some or all of the tensors, named as they are on disk.
+        """Take new weights from a transformers model, a checkpoint, or some or all tensors by their names on disk.
 
         They are copied. Nothing computed with the old weights is used again, and a refusal leaves those in place.
         """
-        with self._alone():
+        with self._locked():
             folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
             try:
-                files = self._copied(source, folder)
-                self._host.unload()  # first, so that the two are never in memory together
-                self._host.checkpoint.use_weights(files)
+                files = self._copy_weights(source, folder)
+                self._model.unload()  # first, so that the two are never in memory together
+                self._model.checkpoint.use_weights(files)
             finally:
-                in_use = {file.parent for file in self._host.checkpoint.weights.files}
+                in_use = {file.parent for file in self._model.checkpoint.weights.files}
                 for stale in set(Path(self._scratch.name).iterdir()) - in_use:
                     shutil.rmtree(stale)
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._host.close()
+            self._model.close()
             self._scratch.cleanup()
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with self._lock:
             if self._is_closed:
                 raise Refusal("This engine is closed.")
             yield
 
-    def _copied(self, source: Any, folder: Path) -> list[Path]:
+    def _copy_weights(self, source: Any, folder: Path) -> list[Path]:
+        """Check the new weights and save them in `folder`. Returns the files that the model should now load."""
         if isinstance(source, Mapping):
-            return self._with_tensors(source, folder / "model.safetensors")
-        options, ours = self._host.options, self._host.checkpoint
+            return self._save_tensors(source, folder / "model.safetensors")
+        options, ours = self._model.options, self._model.checkpoint
         if isinstance(source, str | os.PathLike):
             other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
             config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
@@ -93,36 +101,35 @@ class KeptEngine:
         if changed := _differences(mine, theirs):
             raise Refusal(f"The new weights are of another architecture than {ours.name}: {changed[0]} differs.")
         shapes = Weights(files, {}).shapes
-        for name in (name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape):
-            raise Refusal(f"{name} must have the shape {ours.weights.shapes[name]}.")
+        if wrong := [name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape]:
+            raise Refusal(f"{wrong[0]} must have the shape {ours.weights.shapes[wrong[0]]}.")
         return files
 
-    def _with_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
-        weights = self._host.checkpoint.weights
+    def _save_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
+        weights = self._model.checkpoint.weights
         # A state dict repeats a tied head, which a checkpoint leaves out.
         tensors = dict(given)
-        if HEAD not in weights.shapes and any(
-            _are_same(each, given.get(HEAD)) for name, each in given.items() if name != HEAD
-        ):
+        others = (tensor for name, tensor in given.items() if name != HEAD)
+        if HEAD not in weights.shapes and any(_are_same(tensor, given.get(HEAD)) for tensor in others):
             del tensors[HEAD]
         for name, tensor in tensors.items():
             if name not in weights.shapes:
-                mend = "If a loaded model calls it that, give the model itself."
-                raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)} {mend}")
+                advice = "If a loaded model calls it that, give the model itself."
+                raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)} {advice}")
             is_float = isinstance(tensor, torch.Tensor) and tensor.dtype in FLOAT_TYPES
             if not is_float or tensor.shape != weights.shapes[name]:
                 raise Refusal(f"{name} must be a float32, float16 or bfloat16 tensor of shape {weights.shapes[name]}.")
-        copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+        copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(copies, file)
         if not weights.shapes.keys() - tensors.keys():
             return [file]
         weights.check_unchanged()
-        return [*(each for each in weights.files if Weights([each], {}).shapes.keys() - tensors.keys()), file]
+        return [*(old for old in weights.files if Weights([old], {}).shapes.keys() - tensors.keys()), file]
 
 
 def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     found = []
-    for key in sorted((mine.keys() & theirs.keys()) - UNSHAPING, key=str):
+    for key in sorted((mine.keys() & theirs.keys()) - NOT_ARCHITECTURE, key=str):
         if isinstance(mine[key], dict) and isinstance(theirs[key], dict):
             found += _differences(mine[key], theirs[key])
         elif mine[key] != theirs[key] and not str(key).endswith(("_token_id", "dropout", "_pdrop")):

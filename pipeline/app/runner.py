@@ -15,18 +15,17 @@ from pipeline.config.compose import default_model
 from pipeline.core import machine
 from pipeline.core.compatibility import LATEST_VERSION
 from pipeline.core.options import ExecutorOptions, Options
-from pipeline.dag.build import plan_stages
+from pipeline.dag.build import plan_job
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
-from pipeline.dag.stage import Stage
+from pipeline.dag.stage import Operator
 from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.inputs.dataset import Dataset
+from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
-from pipeline.plan.model_host import ModelHost
-from pipeline.prompts.speech import SpeechPrompts
+from pipeline.plan.model_pool import PooledModel
 from pipeline.prompts.thinking_notes import forecast
 from pipeline.report.log import collected_warnings, logged
-from pipeline.report.metrics import Metrics
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
@@ -36,6 +35,8 @@ from pipeline.results.identity import candidate_folders, folder_for
 
 @dataclass(frozen=True)
 class Result:
+    """What `pipeline.run` returns. The table is read when it is first asked for."""
+
     path: str | None  # None after a dry run
     metrics: dict[str, Any]
     format: str
@@ -47,12 +48,14 @@ class Result:
         return ResultFolder(self.path).read_table(self.format)
 
 
-def run_job(options: Options, console: Console, started_at: float, kept: ModelHost | None = None) -> Result:
+def run_job(options: Options, console: Console, started_at: float, kept: PooledModel | None = None) -> Result:
     with collected_warnings() as warnings:  # from the start, since planning gives many
         return _run(options, console, started_at, kept, warnings)
 
 
-def _run(options: Options, console: Console, started_at: float, kept: ModelHost | None, warnings: list[str]) -> Result:
+def _run(
+    options: Options, console: Console, started_at: float, kept: PooledModel | None, warnings: list[str]
+) -> Result:
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     if kept:
@@ -60,32 +63,40 @@ def _run(options: Options, console: Console, started_at: float, kept: ModelHost 
         if options.executor.backend == "ray":
             raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
     graph = Graph(options.dag)
-    job, stages = _plan(graph, options, started_at, kept)
-    models = {step.options.model.path for step in job.steps if not step.follows}
+    job, operators = _plan(graph, options, started_at, kept)
+    models = {task.config.options.model.path for task in job.plan.tasks.values() if not task.config.follows}
     if options.model.path not in models and options.model.path != default_model():
         raise Refusal("model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME.")
-    executor = _executor(job, stages)
+    executor = _executor(job, operators)
     _introduce(job, console)
     if options.dry_run:
         show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
-        return _preview(job, stages, console)
+        return _preview(job, operators, console)
 
     with closing(job.record) as record:
         metrics, url = record.claim(), record.folder.url
         if metrics:
             console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
         else:
-            done = job.record.earlier.rows_resumed
+            done = job.record.resume_state.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
-            opening = f"Started on {job.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
+            opening = f"Started on {job.models.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
             with logged(opening, warnings, record.add_to_log):
-                metrics = _execute(job, stages, executor, console)
-    show_result(console, record.folder, job.options.output, job.steps[0].prompts.columns, job.answer or "", metrics)
+                metrics = _execute(job, operators, executor, console)
+    prompt_columns = job.plan.first_task.prompts.columns
+    show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)
     return Result(url, metrics, options.output.table_format)
 
 
-def _plan(graph: Graph, options: Options, started_at: float, kept: ModelHost | None) -> tuple[Job, list[Stage]]:
-    """With an earlier release's behaviour, if that release began this job's folder."""
+def _plan(graph: Graph, options: Options, started_at: float, kept: PooledModel | None) -> tuple[Job, list[Operator]]:
+    """Plan the job, with an earlier release's behaviour if that release began its folder."""
+
+    def planned(dataset: Dataset) -> tuple[Job, list[Operator]]:
+        job = Job(options, dataset, started_at, kept)
+        plan, operators = plan_job(graph, job)
+        job.adopt(plan)
+        return job, operators
+
     dataset = Dataset(options.dataset)
     # A dry run has no identity, since that hashes the weights.
     begun = [] if options.dry_run else candidate_folders(options.output, dataset.name)
@@ -93,73 +104,82 @@ def _plan(graph: Graph, options: Options, started_at: float, kept: ModelHost | N
     versions = {stored.behaviour_version for stored in begun}
     for version in sorted(versions, reverse=True) if versions != {LATEST_VERSION} else ():
         with suppress(Refusal):  # another version may not refuse it
-            job = Job(options, dataset.as_of(version), Metrics(started_at), kept)
-            stages = plan_stages(graph, job)
-            identity, url = job.identity, folder_for(job.identity, options.output, dataset.name)
+            job, operators = planned(dataset.as_of(version))
+            identity = identity_of(job.plan)
+            url = folder_for(identity, options.output, dataset.name)
             for stored in begun:
                 is_same = not identity.differences(stored.identity) or identity.only_allows_more_tokens(stored.identity)
                 if (stored.url, stored.behaviour_version) == (url, version) and is_same:
-                    return job, stages
-    job = Job(options, dataset, Metrics(started_at), kept)
-    return job, plan_stages(graph, job)
+                    return job, operators
+    return planned(dataset)
 
 
 def _introduce(job: Job, console: Console) -> None:
-    hardware, steps = job.options.hardware, job.steps
+    """Say what will run where, and give planning's notes and warnings."""
+    plan, hardware = job.plan, job.options.hardware
+    tasks = [task.config for task in plan.tasks.values()]
     if hardware.backend == "auto":
         console.print("hardware=auto chose {}, since {}.".format(*detect(hardware.device)))
-    models = " and ".join(dict.fromkeys(step.checkpoint.name for step in steps))
-    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.backends[0].device}")
-    if any(step.checkpoint.family and step.options.media.enabled and not step.loader for step in steps):
+    models = " and ".join(dict.fromkeys(task.checkpoint.name for task in tasks))
+    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.models.backends[0].device}")
+    if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
-    for note in dict.fromkeys([*job.notes, *job.dataset.behaviour.notes()]):
+    for note in dict.fromkeys([*plan.notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")
-    for warning in dict.fromkeys(job.warnings):
+    for warning in dict.fromkeys(plan.warnings):
         logging.getLogger("prefold").warning(f"Warning: {warning}")
 
 
-def _executor(job: Job, stages: list[Stage]) -> LocalExecutor | RayExecutor:
+def _executor(job: Job, operators: list[Operator]) -> LocalExecutor | RayExecutor:
     options = job.options.executor
     if options.backend == "ray":
-        return RayExecutor(stages, job)
-    for key in (key for key, value in vars(options).items() if value != getattr(ExecutorOptions(), key)):
-        raise Refusal(f"executor.{key} needs executor=ray.")
-    return LocalExecutor(stages, job.metrics.stage_seconds)
+        return RayExecutor(operators, job)
+    if given := [key for key, value in vars(options).items() if value != getattr(ExecutorOptions(), key)]:
+        raise Refusal(f"executor.{given[0]} needs executor=ray.")
+    return LocalExecutor(operators, job.metrics.stage_seconds)
 
 
-def _execute(job: Job, stages: list[Stage], executor: LocalExecutor | RayExecutor, console: Console) -> dict[str, Any]:
-    earlier = job.record.earlier
-    job.metrics.rows = job.metrics.rows_resumed = earlier.rows_resumed
-    job.metrics.rows_failed = earlier.rows_failed
+def _execute(
+    job: Job, operators: list[Operator], executor: LocalExecutor | RayExecutor, console: Console
+) -> dict[str, Any]:
+    """Run the stages, finish the folder, and return the metrics."""
+    record, (layout, _, responses) = job.record, job.output
+    job.metrics.rows = job.metrics.rows_resumed = record.resume_state.rows_resumed
+    job.metrics.rows_failed = record.resume_state.rows_failed
     try:
         with (
-            closing(job),
+            closing(job.models),
             machine.kept_awake(),
             showing_progress(console, job.metrics, job.dataset.rows),
             executor.running() as finished,
         ):
             for _ in finished:
                 pass
-        metrics = job.metrics.summary(job.backends[0])
-        for stage in stages:
-            metrics |= stage.summary()
-        job.record.finish(metrics, job.lines() if job.lines else None)
+        metrics = job.metrics.summary(job.models.backends[0])
+        for operator in operators:
+            metrics |= operator.stage.summary()
+        lines = None
+        if responses:
+            lines = responses.lines(record.folder.batches(layout.format, responses.columns), job.dataset)
+        record.finish(metrics, lines)
     except (Interrupted, BrokenRun) as stop:
-        stop.has_overwritten = job.options.output.overwrite and job.record.started
+        stop.has_overwritten = job.options.output.overwrite and record.started
         raise
     return metrics
 
 
-def _preview(job: Job, stages: list[Stage], console: Console) -> Result:
-    """Of the first step, since a later one's prompts may hold its answers."""
-    first = next(stage for stage in stages if stage.runs_model or stage.writes_result)
-    planning = [stage for stage in stages if stage in first.before]
-    step = first.step if first.runs_model else job.steps[0]
-    if len(job.steps) > 1:
-        console.print(f"These are the prompts of the first of {len(job.steps)} model steps.")
-    for asking in job.steps:
-        if asking.reply and not isinstance(asking.prompts, SpeechPrompts):  # it writes or chooses an answer
-            console.print((f"In {asking.name}: " if len(job.steps) > 1 else "") + forecast(asking.chat))
-    with LocalExecutor(planning, job.metrics.stage_seconds).running() as batches:
-        show_preview(console, batches, step.prefix, step.checkpoint.tokenizer.backend_tokenizer, job.metrics)
-    return Result(None, job.metrics.summary(job.backends[0]), job.options.output.table_format)
+def _preview(job: Job, operators: list[Operator], console: Console) -> Result:
+    """A dry run: show the first task's prompts. A later task's may contain answers, which there are none of."""
+    plan, tasks = job.plan, job.plan.tasks
+    first = plan.stages[next(stage.name for stage, _, _ in operators if stage.runs_model or stage.writes_result)]
+    before = {stage.name for stage in first.upstream.stages()}
+    config = (first.plan.task or plan.first_task).config
+    if len(tasks) > 1:
+        console.print(f"These are the prompts of the first of {len(tasks)} model steps.")
+    for name, task in tasks.items():
+        if task.spec.reply_column:  # it writes or chooses a reply, so it might think first
+            console.print((f"In {name}: " if len(tasks) > 1 else "") + forecast(task.chat))
+    executor = LocalExecutor([operator for operator in operators if operator.name in before], job.metrics.stage_seconds)
+    with executor.running() as batches:
+        show_preview(console, batches, config.prefix, config.checkpoint.tokenizer.backend_tokenizer, job.metrics)
+    return Result(None, job.metrics.summary(job.models.backends[0]), job.options.output.table_format)

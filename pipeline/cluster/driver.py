@@ -1,4 +1,4 @@
-"""The stage that stands in, on the driver, for the middle of the DAG."""
+"""The driver's stand-in for the middle of the DAG: a stage that sends shards to the workers and yields their rows."""
 
 import logging
 import queue
@@ -13,51 +13,50 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.cluster.shards import cut, pack, unpack
-from pipeline.cluster.split import Split
-from pipeline.cluster.worker_pool import Crew
+from pipeline.cluster.worker_pool import WorkerPool
 from pipeline.dag.executor import POLL_SECONDS
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import BrokenRun, Refusal, WorkersLost
 from pipeline.plan.job import Job
 from pipeline.tables.reorder import Windows
 
-PARCEL_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each parcel
-PARCELS_OF_A_WORKER = 2  # one at work, and one waiting
-# A lost machine uses up a task's retries before Ray knows that it is lost. A parcel that kills workers must still end.
-MOST_SETBACKS = 2
+SHARD_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each shard
+SHARDS_PER_WORKER = 2  # one at work, and one waiting
+# A lost machine uses up a shard's retries before Ray knows that it is lost. A shard that kills workers must still end.
+MOST_FAILURES = 2
 CHECK_SECONDS = 2
 STOP_SECONDS = 10
 
 
 @dataclass
-class _Away:
-    """A parcel that has not wholly come back."""
+class _InFlight:
+    """A shard that has not wholly come back."""
 
     block: pa.Table
-    reports: int = 0
-    setbacks: int = 0  # streams that failed since its last report
-    work: Counter[str] = field(default_factory=Counter)
+    reports: int = 0  # that have been taken
+    failures: int = 0  # streams that failed since its last report
+    work: Counter[str] = field(default_factory=Counter)  # the metrics of its last report
 
 
-class Remote(Stage):
-    def __init__(self, job: Job, stages: Split, crew: Crew) -> None:
+class RemoteStage(Stage):
+    def __init__(self, job: Job, pool: WorkerPool, samples_in: int, samples_out: int) -> None:
+        """Each input row arrives as `samples_in` samples, and comes back from the workers as `samples_out`."""
         super().__init__(job, "ray.workers")
-        self.inputs = [stages.head[-1]]
-        self.samples_of_each = max(each.samples for each in stages.tail[0].inputs) // stages.head[-1].samples
-        self._crew = crew
-        self._away: dict[int, _Away] = {}
+        self._samples_in, self._samples_out = samples_in, samples_out
+        self._pool = pool
+        self._in_flight: dict[int, _InFlight] = {}
         # Bounds what the driver and Ray's store hold, however long the dataset.
-        self._room = threading.Semaphore(PARCELS_OF_A_WORKER * crew.size)
+        self._free_slots = threading.Semaphore(SHARDS_PER_WORKER * pool.size)
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._warnings: set[str] = set()
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
 
     def run(self, batches: Batches) -> Batches:
-        self._in_thread(lambda: self._cut(batches))
+        self._in_thread(lambda: self._make_shards(batches))
         self._listen()
         sent, is_all_sent, checked_at = 0, False, time.monotonic()
-        while self._away or not is_all_sent:
+        while self._in_flight or not is_all_sent:
             if time.monotonic() - checked_at > CHECK_SECONDS:
                 self._renew(has_failed=False)
                 checked_at = time.monotonic()
@@ -67,9 +66,9 @@ class Remote(Stage):
                 kind, content = "nothing", None
             if kind == "fault":
                 self._recover(*content)
-            if kind == "parcel":
-                self._away[sent] = _Away(block := pack(content, number=sent))
-                self._crew.stream.send(block)
+            if kind == "shard":
+                self._in_flight[sent] = _InFlight(block := pack(content, number=sent))
+                self._pool.stream.send(block)
                 sent += 1
             is_all_sent |= kind == "end"
             rows = self._take(content) if kind == "report" else None
@@ -77,35 +76,35 @@ class Remote(Stage):
 
     def close(self) -> None:
         self._closed.set()
-        self._crew.close()
+        self._pool.close()
         for thread in self._threads:
             thread.join(STOP_SECONDS)
 
     def _recover(self, error: BaseException, stream: object) -> None:
-        if stream not in (None, self._crew.stream):  # it was closed to make way for this one
+        if stream not in (None, self._pool.stream):  # an old stream fails when it is closed
             return
-        for parcel in self._away.values():
-            parcel.setbacks += 1
-        setbacks = max((parcel.setbacks for parcel in self._away.values()), default=0)
-        if not isinstance(error, WorkersLost) or setbacks > MOST_SETBACKS:
+        for shard in self._in_flight.values():
+            shard.failures += 1
+        failures = max((shard.failures for shard in self._in_flight.values()), default=0)
+        if not isinstance(error, WorkersLost) or failures > MOST_FAILURES:
             raise BrokenRun(str(error)) if isinstance(error, Refusal) and self.job.record.started else error
         self._renew(has_failed=True)
 
     def _renew(self, has_failed: bool) -> None:
-        if self._crew.renew(has_failed):
+        if self._pool.renew(has_failed):
             self._listen()
 
     def _listen(self) -> None:
-        """To a new stream, which has yet to be given whatever is away."""
-        stream = self._crew.stream
+        """Start reading a new stream, and send it every shard that is in flight."""
+        stream = self._pool.stream
 
         def receive() -> None:
             for block in stream.receive():
                 self._events.put(("report", block))
 
         self._in_thread(receive, stream)
-        for parcel in self._away.values():
-            stream.send(parcel.block)
+        for shard in self._in_flight.values():
+            stream.send(shard.block)
 
     def _in_thread(self, work: Callable[[], None], stream: object = None) -> None:
         def guarded() -> None:
@@ -117,50 +116,52 @@ class Remote(Stage):
         self._threads.append(threading.Thread(target=guarded, name=self.name, daemon=True))
         self._threads[-1].start()
 
-    def _cut(self, batches: Batches) -> None:
-        for parcel in (parcel for window in self._windows(batches) for parcel in self._parcels(window)):
-            while not self._room.acquire(timeout=POLL_SECONDS):
+    def _make_shards(self, batches: Batches) -> None:
+        for shard in (shard for window in self._windows(batches) for shard in self._shards(window)):
+            while not self._free_slots.acquire(timeout=POLL_SECONDS):
                 if self._closed.is_set():
                     return
-            self._events.put(("parcel", parcel))
+            self._events.put(("shard", shard))
         self._events.put(("end", None))
 
     def _windows(self, batches: Batches) -> Batches:
-        windows = Windows(self.inputs[0].samples)
+        windows = Windows(self._samples_in)
         whole = (window for batch in batches for window in windows.add(batch, batch.schema.names))
         for group in (lambda: whole, windows.unfinished):  # the second only if a stage has lost rows
             yield from (pa.concat_batches(window.table().to_batches()) for window in group())
 
-    def _parcels(self, window: pa.RecordBatch) -> Batches:
-        options, samples, step, workers = self.job.options, self.samples, self.job.steps[0], self._crew.workers
+    def _shards(self, window: pa.RecordBatch) -> Batches:
+        """Cut a window into shards of about equal work, the same number for each worker."""
+        plan, samples, workers = self.job.plan, self._samples_out, self._pool.workers
+        options, first = plan.options, plan.first_task.config
         lengths, shared = (  # a DAG that branches before it tokenises has neither yet
             window[name].fill_null(0).to_numpy() if name in window.schema.names else np.zeros(len(window), np.int64)
-            for name in (step.column("num_input_tokens"), step.column("shared_tokens"))
+            for name in (first.column("num_input_tokens"), first.column("shared_tokens"))
         )
-        answer = samples * sum(step.answer_tokens for step in self.job.steps)
+        answer = samples * sum(task.spec.answer_tokens for task in plan.tasks.values())
         work = 1 + (lengths - shared + answer) * window["error"].is_null().to_numpy(zero_copy_only=False)
-        rows = options.executor.parcel_rows or max(PARCEL_BATCHES * options.scheduler.max_running // samples, 1)
+        rows = options.executor.parcel_rows or max(SHARD_BATCHES * options.scheduler.max_running // samples, 1)
         return (window[part] for part in cut(shared, work, -(-len(window) // (rows * workers)) * workers))
 
     def _take(self, block: pa.Table) -> pa.RecordBatch | None:
-        """The rows of a report, unless an earlier attempt at its parcel has already given them."""
-        rows, facts = unpack(block)
-        parcel, metrics = self._away.get(facts["number"]), self.job.metrics
-        if not parcel or facts["report"] != parcel.reports:
+        """The rows of a report, unless an earlier attempt at its shard has already given them."""
+        rows, report = unpack(block)
+        shard, metrics = self._in_flight.get(report["number"]), self.job.metrics
+        if not shard or report["report"] != shard.reports:
             return None
         if metrics.ready_at is None:
             self.job.begin()
-            metrics.models_are_ready([], [])
-        change = Counter[str](facts["work"])
-        change.subtract(parcel.work)
+            metrics.mark_ready([], [])
+        change = Counter[str](report["work"])
+        change.subtract(shard.work)
         metrics.absorb(change)
-        parcel.reports, parcel.setbacks, parcel.work = parcel.reports + 1, 0, Counter(facts["work"])
-        memory = max(facts["memory"], metrics.facts.get("worker_peak_memory_bytes", 0))
-        metrics.facts |= {"device": facts["device"], "worker_peak_memory_bytes": memory}
-        for warning in (each for each in facts["warnings"] if each not in self._warnings):
+        shard.reports, shard.failures, shard.work = shard.reports + 1, 0, Counter(report["work"])
+        memory = max(report["memory"], metrics.cluster.get("worker_peak_memory_bytes", 0))
+        metrics.cluster |= {"device": report["device"], "worker_peak_memory_bytes": memory}
+        for warning in (line for line in report["warnings"] if line not in self._warnings):
             self._warnings.add(warning)
             logging.getLogger("prefold").warning(warning)
-        if facts["is_last"]:
-            del self._away[facts["number"]]
-            self._room.release()
+        if report["is_last"]:
+            del self._in_flight[report["number"]]
+            self._free_slots.release()
         return rows

@@ -1,4 +1,4 @@
-"""How many workers a cluster takes, and what each gets."""
+"""How many workers to start on a cluster, and the cores, GPUs and memory of each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,21 +8,21 @@ from pipeline.backends.select import check_hardware
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
-Nodes = Sequence[Mapping[str, float]]  # Ray's resources of each
-BUSY_SHARE = 0.9  # of the cores, by default
+Nodes = Sequence[Mapping[str, float]]  # Ray's resources of each machine
+BUSY_SHARE = 0.9  # of the cores, that the default size of a worker must keep busy
 
 
-class Staff(NamedTuple):
+class ResourcePlan(NamedTuple):
     workers: int  # besides those that only prefill
-    cores: int  # of each
+    cores: int  # of each worker
     gpus: int
-    options: Options
+    options: Options  # the job's, with a worker's threads and share of memory
 
     def room(self, nodes: Nodes) -> int:
         return _room(nodes, self.cores, self.gpus)
 
 
-def plan_staff(options: Options, nodes: Nodes) -> Staff:
+def plan_resources(options: Options, nodes: Nodes) -> ResourcePlan:
     """By default there is a worker for each GPU; or the fewest of one size that keep nearly every core busy."""
     hardware, executor, name = options.hardware, options.executor, check_hardware(options)
     gpus = hardware.tensor_parallel if name == "cuda" and hardware.device != "cpu" else 0
@@ -35,9 +35,9 @@ def plan_staff(options: Options, nodes: Nodes) -> Staff:
 
     cores = 1 if gpus else hardware.threads or next(filter(suits, sizes), 1)
     if (room := _room(nodes, cores, gpus)) < fewest:
-        each = f"{gpus or cores} {'GPU' if gpus else 'core'}{'s' * ((gpus or cores) > 1)}"
+        size = f"{gpus or cores} {'GPU' if gpus else 'core'}{'s' if (gpus or cores) > 1 else ''}"
         raise Refusal(
-            f"The job needs {fewest} workers of {each} each, and the cluster has room for {room}. "
+            f"The job needs {fewest} workers of {size} each, and the cluster has room for {room}. "
             "Add machines, or lower executor.workers."
         )
     workers = executor.workers or room - executor.prefill_workers
@@ -45,9 +45,10 @@ def plan_staff(options: Options, nodes: Nodes) -> Staff:
         neighbours = min(workers + executor.prefill_workers, sizes[0] // cores)
         threads = cores if name in ("cpu", "cuda") else None
         hardware = replace(hardware, threads=threads, memory_share=hardware.memory_share / neighbours)
-    return Staff(workers, cores, gpus, replace(options, hardware=hardware))
+    return ResourcePlan(workers, cores, gpus, replace(options, hardware=hardware))
 
 
 def _room(nodes: Nodes, cores: int, gpus: int = 0) -> int:
+    """How many workers of this size fit."""
     needs = {"CPU": cores} | ({"GPU": gpus} if gpus else {})
     return sum(min(int(node.get(name, 0)) // count for name, count in needs.items()) for node in nodes)

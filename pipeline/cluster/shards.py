@@ -1,4 +1,4 @@
-"""A parcel is a run of a sorted window's rows, and one worker's task. Its answers come back in pieces."""
+"""Shards: runs of a sorted window's rows that go to one worker each. A shard's answers come back in pieces."""
 
 import json
 from collections import defaultdict
@@ -16,7 +16,7 @@ MOST_PIECES = 16
 
 
 def cut(shared: NDArray[np.int64], work: NDArray[np.int64], count: int) -> list[slice]:
-    """About equal in work, and parted where little is shared.
+    """Divide rows into `count` shards of about equal work, cutting where neighbours share the fewest tokens.
 
     `shared` has the tokens that each row shares with the one before it, which a cut there would compute again.
     """
@@ -30,12 +30,12 @@ def cut(shared: NDArray[np.int64], work: NDArray[np.int64], count: int) -> list[
     return [slice(*pair) for pair in pairwise([*edges, len(work)])]
 
 
-def in_pieces(parcel: pa.RecordBatch, samples: int, answers: Batches) -> Iterator[pa.RecordBatch | None]:
-    """Always the same rows in the same pieces, in whatever order they finish.
+def in_pieces(shard: pa.RecordBatch, samples: int, answers: Batches) -> Iterator[pa.RecordBatch | None]:
+    """Group a shard's answers into pieces that always hold the same rows, in whatever order those finish.
 
     Ray retries a dead worker's task and skips as many outputs as it has already had. So this loses and doubles no row.
     """
-    rows = np.unique(indexes := parcel["row_index"].to_numpy(), return_index=True)[1]
+    rows = np.unique(indexes := shard["row_index"].to_numpy(), return_index=True)[1]
     size = -(-len(rows) // MOST_PIECES)
     piece_of = {row: at // size for at, row in enumerate(indexes[np.sort(rows)].tolist())}
     missing = (np.bincount(list(piece_of.values())) * samples).tolist()
@@ -55,17 +55,17 @@ def in_pieces(parcel: pa.RecordBatch, samples: int, answers: Batches) -> Iterato
         yield pa.concat_batches(found[piece]) if found[piece] else None
 
 
-def pack(rows: pa.RecordBatch | None, **facts: Any) -> pa.Table:
-    """As one row of bytes, so that Ray neither splits it nor converts its types."""
+def pack(rows: pa.RecordBatch | None, **metadata: Any) -> pa.Table:
+    """Wrap rows and JSON metadata as a table of one row, so that Ray neither splits them nor converts their types."""
     stream = pa.BufferOutputStream()
     if rows is not None:
         with pa.ipc.new_stream(stream, rows.schema) as writer:
             writer.write_batch(rows)
     return pa.table(
-        {"rows": pa.array([stream.getvalue().to_pybytes()], pa.large_binary()), "facts": [json.dumps(facts)]}
+        {"rows": pa.array([stream.getvalue().to_pybytes()], pa.large_binary()), "metadata": [json.dumps(metadata)]}
     )
 
 
 def unpack(block: pa.Table) -> tuple[pa.RecordBatch | None, dict[str, Any]]:
-    ((content,), (facts,)) = block["rows"].to_pylist(), block["facts"].to_pylist()  # copies, to free Ray's store
-    return pa.ipc.open_stream(content).read_next_batch() if content else None, json.loads(facts)
+    ((content,), (metadata,)) = block["rows"].to_pylist(), block["metadata"].to_pylist()  # copies, to free Ray's store
+    return pa.ipc.open_stream(content).read_next_batch() if content else None, json.loads(metadata)

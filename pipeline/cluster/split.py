@@ -1,32 +1,32 @@
-"""Which stages of a DAG run on the workers."""
+"""Divides a DAG's stages between the driver and the workers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pipeline.dag.stage import Stage
+from pipeline.dag.stage import Operator
 from pipeline.errors import Refusal
 
 
 class Split(NamedTuple):
-    """Every row leaves the driver from the last of `head`, and comes back to the first of `tail`."""
+    """`middle` runs on the workers. Every row leaves from the last of `head`, and returns to the first of `tail`."""
 
-    head: list[Stage]
-    middle: list[Stage]
-    tail: list[Stage]
+    head: list[Operator]
+    middle: list[Operator]
+    tail: list[Operator]
 
 
-def split(stages: Sequence[Stage]) -> Split:
-    """The middle is as short as it can be, so that a stage outside it sees all the rows, as on one machine."""
-    models = {stage for stage in stages if stage.runs_model}
+def split(operators: Sequence[Operator]) -> Split:
+    """Keep the middle as short as it can be, so that a stage outside it sees all the rows, as on one machine."""
+    models = [index for index, operator in enumerate(operators) if operator.stage.runs_model]
     if not models:
         raise Refusal("No stage of this DAG runs a model, so executor=ray would have no work. Leave it out.")
-    cuts = [index for index in range(len(stages)) if _is_cut(stages, index)]
-    first = max(index for index in cuts if models.isdisjoint(stages[: index + 1]))
-    last = min(index for index in cuts if models.isdisjoint(stages[index:]))
-    return Split(list(stages[: first + 1]), list(stages[first + 1 : last]), list(stages[last:]))
+    cuts = [index for index in range(len(operators)) if _is_cut(operators, index)]
+    first = max(index for index in cuts if index < models[0])
+    last = min(index for index in cuts if index > models[-1])
+    return Split(list(operators[: first + 1]), list(operators[first + 1 : last]), list(operators[last:]))
 
 
-def _is_cut(stages: Sequence[Stage], index: int) -> bool:
+def _is_cut(operators: Sequence[Operator], index: int) -> bool:
     """Whether every path from the first stage to the last goes through this one."""
-    earlier = set(stages[:index])
-    return all(earlier.isdisjoint(later.inputs) for later in stages[index + 1 :])
+    earlier = {operator.name for operator in operators[:index]}
+    return all(earlier.isdisjoint(later.inputs) for later in operators[index + 1 :])

@@ -1,4 +1,4 @@
-"""Parcels through Ray Data, which places the workers, hands out the tasks and retries them."""
+"""Streams shards through Ray Data, which places the workers, gives each its shards, and retries those that fail."""
 
 import logging
 import warnings
@@ -12,23 +12,23 @@ from ray.data.block import BlockMetadata
 from ray.exceptions import RayError, RayTaskError
 from ray.util.queue import Queue
 
-from pipeline.cluster.worker import Brief, Worker
+from pipeline.cluster.worker import Worker, WorkerConfig
 from pipeline.errors import PipelineError, WorkersLost, first_line
 
-RETRIES = 3  # a parcel that kills every worker must end the job
-TICKET = "for the first attempt at the read"
+RETRIES = 3  # a shard that kills every worker must end the job
+FIRST_READ = "first read"  # heads the queue, so that a read which Ray has restarted can tell
 
 
-class Pool(NamedTuple):
+class ActorPool(NamedTuple):
     kind: type[Worker]
     size: int
     cores: int
     gpus: int
-    brief: Brief
+    config: WorkerConfig
 
 
-class _Inbox(Datasource):
-    """One endless read, since a dataset for each window would load the model again for each."""
+class _ShardSource(Datasource):
+    """One endless read of the driver's queue. A Ray dataset for each window would load the model each time."""
 
     def __init__(self, queue: Queue) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -41,7 +41,7 @@ class _Inbox(Datasource):
         queue = self._queue
 
         def read() -> Iterator[pa.Table]:
-            if queue.empty() or not isinstance(queue.get(), str):  # Ray would skip as many parcels as it has had
+            if queue.empty() or not isinstance(queue.get(), str):  # Ray would skip as many shards as it has had
                 raise WorkersLost("Ray's process that takes rows from the driver has died. Run the job again.")
             while True:
                 yield queue.get()
@@ -49,33 +49,37 @@ class _Inbox(Datasource):
         return [ReadTask(read, BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None))]
 
 
-class _Enrolled:
-    """A worker that can be killed. Ray Data would let it finish its task, on cores that the next stream needs."""
+class _KillableWorker:
+    """Registers its actor, for `Stream.close` to kill. Ray Data would let it finish, on cores that are needed."""
 
-    def __init__(self, pool: Pool, roll: Queue) -> None:
-        roll.put(ray.get_runtime_context().current_actor)  # fails once the stream is closed
-        self._worker = pool.kind(pool.brief)
+    def __init__(self, pool: ActorPool, actors: Queue) -> None:
+        actors.put(ray.get_runtime_context().current_actor)  # fails once the stream is closed
+        self._worker = pool.kind(pool.config)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self._worker(block)
 
 
 class Stream:
-    def __init__(self, pools: Sequence[Pool]) -> None:
-        # On the driver's node, so that no worker's death loses a parcel that is waiting.
+    """One Ray dataset, in which each shard passes through the pools in turn."""
+
+    def __init__(self, pools: Sequence[ActorPool]) -> None:
+        # On the driver's node, so that no worker's death loses a shard that is waiting.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._queue, self._roll = (Queue(actor_options={"num_cpus": 0, "label_selector": here}) for _ in range(2))
-        self._queue.put(TICKET)
+        self._queue, self._actors = (Queue(actor_options={"num_cpus": 0, "label_selector": here}) for _ in range(2))
+        self._queue.put(FIRST_READ)
         self.blocks = 0
         with DataContext.current(_context()), warnings.catch_warnings(action="ignore"):  # of the bound on retries
-            data = ray.data.read_datasource(_Inbox(self._queue), num_cpus=0, override_num_blocks=1, label_selector=here)
+            data = ray.data.read_datasource(
+                _ShardSource(self._queue), num_cpus=0, override_num_blocks=1, label_selector=here
+            )
             for pool in pools:
                 data = data.map_batches(
-                    _Enrolled,
+                    _KillableWorker,
                     batch_size=None,
                     batch_format="pyarrow",
                     compute=ActorPoolStrategy(size=pool.size, max_tasks_in_flight_per_actor=1),
-                    fn_constructor_args=[pool, self._roll],
+                    fn_constructor_args=[pool, self._actors],
                     num_cpus=pool.cores,
                     num_gpus=pool.gpus,
                     max_restarts=-1,
@@ -102,9 +106,9 @@ class Stream:
             raise cause from None
 
     def close(self) -> None:
-        """The read fails, which ends `receive`."""
-        workers = self._roll.get_nowait_batch(self._roll.qsize())
-        self._roll.shutdown(force=True)
+        """Kill the queues and the workers. The read then fails, which ends `receive`."""
+        workers = self._actors.get_nowait_batch(self._actors.qsize())
+        self._actors.shutdown(force=True)
         self._queue.shutdown(force=True)
         for worker in workers:
             ray.kill(worker, no_restart=True)
@@ -114,7 +118,7 @@ def _context() -> DataContext:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = DataContext.get_current().copy()
     context.target_max_block_size = 1  # every block goes on at once, and alone
-    # Or a worker would wait a tenth of a second after every other block. The driver bounds what is away.
+    # Or a worker would wait a tenth of a second after every other block. The driver bounds the shards in flight.
     context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]
     context.enable_progress_bars = context.enable_operator_progress_bars = context.print_on_execution_start = False
     context.raise_original_map_exception = True

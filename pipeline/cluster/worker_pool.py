@@ -1,22 +1,22 @@
-"""The job's pools of workers."""
+"""A job's workers, which are restarted together when a machine leaves or their stream fails or grows old."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.cluster.connection import Cluster
-from pipeline.cluster.resource_plan import Staff
-from pipeline.cluster.worker import Brief, PrefillWorker, Worker
+from pipeline.cluster.resource_plan import ResourcePlan
+from pipeline.cluster.worker import PrefillWorker, Worker, WorkerConfig
 from pipeline.errors import BrokenRun
 
 # Ray Data keeps about 700 bytes on the driver for each block, until its dataset ends.
 MOST_BLOCKS = 2**19
 
 
-class Crew:
-    def __init__(self, cluster: Cluster, staff: Staff, brief: Brief) -> None:
-        self._cluster, self._staff, self._brief = cluster, staff, brief
-        self._prefilling, self.workers = staff.options.executor.prefill_workers, staff.workers
+class WorkerPool:
+    def __init__(self, cluster: Cluster, resources: ResourcePlan, config: WorkerConfig) -> None:
+        self._cluster, self._resources, self._config = cluster, resources, config
+        self._prefilling, self.workers = resources.options.executor.prefill_workers, resources.workers
         self._open()
 
     @property
@@ -24,8 +24,8 @@ class Crew:
         return self.workers + self._prefilling
 
     def renew(self, has_failed: bool) -> bool:
-        """Start afresh, if need be. Ray restarts a dead worker, but would wait for ever for the room to do it."""
-        workers = min(self._staff.room(self._cluster.nodes()) - self._prefilling, self._staff.workers)
+        """Open a new stream if one is needed, and say so. Ray itself would wait for ever for a lost machine's room."""
+        workers = min(self._resources.room(self._cluster.nodes()) - self._prefilling, self._resources.workers)
         if workers >= self.workers and self.stream.blocks < MOST_BLOCKS and not has_failed:
             return False
         if workers < 1:
@@ -43,12 +43,12 @@ class Crew:
             self.stream.close()
 
     def _open(self) -> None:
-        from pipeline.cluster.stream import Pool, Stream  # Ray is an extra
+        from pipeline.cluster.stream import ActorPool, Stream  # Ray is an extra
 
-        staff, options = self._staff, self._brief.options
-        pools = [Pool(Worker, self.workers, staff.cores, staff.gpus, self._brief)]
+        resources, options = self._resources, self._config.options
+        pools = [ActorPool(Worker, self.workers, resources.cores, resources.gpus, self._config)]
         if self._prefilling:
             storing = replace(options, cache=replace(options.cache, write_policy="write_through"))
-            brief = replace(self._brief, options=storing)
-            pools.insert(0, Pool(PrefillWorker, self._prefilling, staff.cores, staff.gpus, brief))
+            config = replace(self._config, options=storing)
+            pools.insert(0, ActorPool(PrefillWorker, self._prefilling, resources.cores, resources.gpus, config))
         self.stream = Stream(pools)

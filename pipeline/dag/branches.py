@@ -1,7 +1,7 @@
-"""Fan-out and fan-in.
+"""Fan-out and fan-in of streams of batches.
 
-Nothing is pushed. A join asks only the branch that is behind, so no branch can block another, and none gets further
-ahead than it reads ahead: at most the windows that it sorts.
+Batches are pulled, never pushed. A join pulls only from the branch that is behind, so no branch can block another, and
+a branch gets ahead only by what it buffers itself, such as a window that it sorts.
 """
 
 import threading
@@ -18,7 +18,7 @@ from pipeline.errors import BrokenRun
 from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
 
-Place = tuple[pa.RecordBatch, int]
+Place = tuple[pa.RecordBatch, int]  # a batch, and the index of a row in it
 
 
 def fork(batches: Batches, readers: int) -> list[Batches]:
@@ -38,19 +38,19 @@ def fork(batches: Batches, readers: int) -> list[Batches]:
                 with pulling:
                     if not mine:
                         item = pull()
-                        for each in unread:
-                            each.append(item)
+                        for queue in unread:
+                            queue.append(item)
             if isinstance(item := mine.popleft(), BaseException):
                 raise item
             if item is None:
                 return
             yield item
 
-    return [batches] if readers == 1 else [read(each) for each in unread]
+    return [batches] if readers == 1 else [read(queue) for queue in unread]
 
 
 def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
-    """Pair by row and sample. A branch with one sample for each row lends it to all of the others'."""
+    """Join by row and sample. A branch with one sample for each row is repeated for every sample of the others."""
     most = max(samples)
     branches = [
         branch if count == most else _repeated(branch, most) for branch, count in zip(branches, samples, strict=True)
@@ -68,8 +68,8 @@ def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
         waiting[side].update((key, (batch, index)) for index, key in enumerate(keys))
         if len(waiting[side]) != expected:
             raise BrokenRun("A row came through twice. A stage doubled it.")
-        whole = [key for key in keys if all(key in each for each in waiting)]
-        yield _merged([_gathered([each.pop(key) for key in whole]) for each in waiting]) if whole else batch[:0]
+        whole = [key for key in keys if all(key in rows for rows in waiting)]
+        yield _merged([_gathered([rows.pop(key) for key in whole]) for rows in waiting]) if whole else batch[:0]
 
 
 def _repeated(branch: Batches, times: int) -> Batches:
@@ -84,7 +84,7 @@ def _gathered(places: list[Place]) -> pa.RecordBatch:
 
 
 def _merged(sides: list[pa.RecordBatch]) -> pa.RecordBatch:
-    """A column that several sides have was made before they parted, and only `error` can differ."""
+    """All the sides' columns. One that several have was added before the fork, so only `error` can differ."""
     fields = {field.name: field for side in sides for field in side.schema}
     columns = {name: side[name] for side in reversed(sides) for name in side.schema.names}
     columns["error"] = pc.coalesce(*(side["error"] for side in sides))

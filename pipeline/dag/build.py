@@ -1,37 +1,51 @@
-"""Turns a graph's nodes into stages, and checks the columns that flow between them."""
+"""Plans a job: turns its graph's nodes into stages, asks each what it contributes, and gathers the frozen plan."""
 
 import inspect
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
 
 import pyarrow as pa
 
 from pipeline.dag.function import FunctionStage
 from pipeline.dag.graph import Graph, Node, is_a
-from pipeline.dag.stage import Stage
+from pipeline.dag.stage import Operator, Stage, Target
 from pipeline.errors import Refusal
+from pipeline.plan.checks import check_all_is_used
 from pipeline.plan.job import Job
+from pipeline.plan.plan import Plan, PlannedStage, Upstream
+from pipeline.plan.tasks import plan_tasks
+from pipeline.prompts.thinking_notes import surprises
 from pipeline.tasks.processors import source_hash
 
 
-def plan_stages(graph: Graph, job: Job, is_whole: bool = True) -> list[Stage]:
-    """Each comes after its inputs. A graph that is not whole lacks its end."""
-    stages: dict[str, Stage] = {}
-    for given in graph.nodes.values():
-        for node in given.target.expand(given, graph, job) if is_a(given, Stage) else [given]:
-            stages[node.name] = _create(node, job)
-            stages[node.name].inputs = [stages[name] for name in node.inputs]
-            job.facts |= _source_of(node)
-    ordered = list(stages.values())
+def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[Operator]]:
+    """The plan, and the stages that carry it out. A cluster's worker has a graph that lacks its end."""
+    nodes: list[Node] = []
+    for node in graph.nodes.values():
+        nodes += node.target.expand(node, graph, job) if is_a(node, Target) else [node]
+    stages = {node.name: _create(node, job) for node in nodes}
     if is_whole:
-        _check_ending(ordered)
+        _check_ending(nodes, stages)
 
-    schemas: dict[Stage, pa.Schema] = {}
-    makers: dict[Stage, dict[str, Stage]] = {}
-    for stage in ordered:
-        arriving = _joined_makers(stage, makers)
-        schemas[stage] = stage.plan(_joined_schema(stage, schemas))
-        makers[stage] = arriving | {field.name: stage for field in stage.adds}
-    job.check_steps()
-    return ordered
+    planned: dict[str, PlannedStage] = {}
+    origins: dict[str, dict[str, str]] = {}  # for each stage, the stage that added each column which leaves it
+    for node in nodes:
+        arriving = _joined_origins(node, origins)
+        planned[node.name] = _plan_stage(stages[node.name], _upstream(node, planned))
+        origins[node.name] = arriving | {field.name: node.name for field in planned[node.name].plan.adds}
+    plan = _gather(graph, job, planned)
+    check_all_is_used(plan)
+    return plan, [Operator(stages[node.name], node.inputs, planned[node.name].samples) for node in nodes]
+
+
+def instantiate(node: Node, job: Job) -> Any:
+    """An instance of the node's class. Keys that its constructor does not take are refused."""
+    try:
+        inspect.signature(node.target).bind(job, node.name, **node.settings)
+    except TypeError as error:
+        raise Refusal(f"dag.{node.name}: {node.target.__name__} {error}.") from None
+    return node.target(job, node.name, **node.settings)
 
 
 def _create(node: Node, job: Job) -> Stage:
@@ -42,50 +56,86 @@ def _create(node: Node, job: Job) -> Stage:
             f"dag.{node.name}._target_ must name a Python function, "
             "or a subclass of pipeline.dag.stage.Stage that defines `run`."
         )
-    try:
-        inspect.signature(node.target).bind(job, node.name, **node.settings)
-    except TypeError as error:
-        raise Refusal(f"dag.{node.name}: {node.target.__name__} {error}.") from None
-    stage: Stage = node.target(job, node.name, **node.settings)
+    stage: Stage = instantiate(node, job)
     return stage
 
 
-def _source_of(node: Node) -> dict[str, str]:
-    """A user's code shapes the table as a template does."""
-    digest = node.target.__module__.partition(".")[0] != "stages" and source_hash(node.target)
-    return {f"the code of dag.{node.name}": digest} if digest else {}
-
-
-def _check_ending(stages: list[Stage]) -> None:
-    writers = [stage for stage in stages if stage.writes_result]
+def _check_ending(nodes: list[Node], stages: dict[str, Stage]) -> None:
+    writers = [name for name, stage in stages.items() if stage.writes_result]
     if len(writers) != 1:
         raise Refusal("The DAG must end in its only write node, or its answers would be lost.")
-    for stage in stages:
-        if stage is not writers[0] and stage not in writers[0].before:
-            raise Refusal(
-                f"Nothing leads from {stage.name!r} to {writers[0].name!r}, so its answers would be lost. "
-                "Add it to the inputs of a later node."
-            )
+    reaching = set(writers)
+    for node in reversed(nodes):
+        if node.name in reaching:
+            reaching.update(node.inputs)
+    if lost := [name for name in stages if name not in reaching]:
+        raise Refusal(
+            f"Nothing leads from {lost[0]!r} to {writers[0]!r}, so its answers would be lost. "
+            "Add it to the inputs of a later node."
+        )
 
 
-def _joined_makers(stage: Stage, makers: dict[Stage, dict[str, Stage]]) -> dict[str, Stage]:
-    """The stage that made each column which arrives at this one."""
-    if len(stage.inputs) == 1:
-        return makers[stage.inputs[0]]
-    joined: dict[str, Stage] = {}
-    for source in stage.inputs:
-        for column, maker in makers[source].items():
-            if (other := joined.setdefault(column, maker)) is not maker:
+def _joined_origins(node: Node, origins: dict[str, dict[str, str]]) -> dict[str, str]:
+    """The stage that added each column which arrives at this node. Two branches may not add the same one."""
+    if len(node.inputs) == 1:
+        return origins[node.inputs[0]]
+    joined: dict[str, str] = {}
+    for source in node.inputs:
+        for column, origin in origins[source].items():
+            if (other := joined.setdefault(column, origin)) != origin:
                 raise Refusal(
-                    f"The nodes {other.name!r} and {maker.name!r} both add the column {column!r}, and their "
-                    f"branches meet at {stage.name!r}. A model step takes a `prefix` for its columns."
+                    f"The nodes {other!r} and {origin!r} both add the column {column!r}, and their "
+                    f"branches meet at {node.name!r}. A model step takes a `prefix` for its columns."
                 )
     return joined
 
 
-def _joined_schema(stage: Stage, schemas: dict[Stage, pa.Schema]) -> pa.Schema:
-    if len(counts := {source.samples for source in stage.inputs} - {1}) > 1:
-        raise Refusal(f"The inputs of {stage.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
-    if len(stage.inputs) == 1:
-        return schemas[stage.inputs[0]]
-    return pa.schema({field.name: field for source in stage.inputs for field in schemas[source]}.values())
+def _upstream(node: Node, planned: dict[str, PlannedStage]) -> Upstream:
+    inputs = tuple(planned[name] for name in node.inputs)
+    if len(inputs) == 1:
+        return Upstream(inputs, inputs[0].schema, inputs[0].samples)
+    if len(counts := {source.samples for source in inputs} - {1}) > 1:
+        raise Refusal(f"The inputs of {node.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
+    fields = {field.name: field for source in inputs for field in source.schema}
+    return Upstream(inputs, pa.schema(fields.values()), max(counts, default=1))
+
+
+def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:
+    for column in stage.needs:
+        if not upstream.schema.get_all_field_indices(column):
+            raise Refusal(f"The node {stage.name!r} needs the column {column!r}, which no node before it makes.")
+    plan = stage.plan(upstream)
+    for field in plan.adds:
+        if upstream.schema.get_all_field_indices(field.name):
+            raise Refusal(
+                f"The node {stage.name!r} adds the column {field.name!r}, which is already there. "
+                "A model step takes a `prefix` for its columns."
+            )
+    samples = upstream.samples * (plan.task.spec.samples if plan.task else 1)
+    return PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
+
+
+def _gather(graph: Graph, job: Job, planned: dict[str, PlannedStage]) -> Plan:
+    parts = [stage.plan for stage in planned.values()]
+    tasks, backend = plan_tasks(parts), job.models.backends[0]
+    identity: dict[str, Any] = {}
+    for node in graph.nodes.values():  # a user's code shapes the table as a template does
+        if node.target.__module__.partition(".")[0] != "stages" and (digest := source_hash(node.target)):
+            identity[f"the code of dag.{node.name}"] = digest
+    for part in parts:
+        identity |= part.identity
+    notes = [note for part in parts for note in part.notes]
+    notes += [note for task in reversed(tasks.values()) for note in surprises(task.chat)]
+    return Plan(
+        options=job.options,
+        dataset=job.dataset,
+        stages=MappingProxyType(planned),
+        tasks=MappingProxyType(tasks),
+        output=next((part.output for part in parts if part.output), None),
+        backend=backend.name,
+        dtype=backend.dtype,
+        cache_dtype=backend.cache_dtype,
+        identity=MappingProxyType(identity),
+        notes=tuple(notes),
+        warnings=tuple(warning for part in parts for warning in part.warnings),
+    )

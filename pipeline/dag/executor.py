@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pyarrow as pa
 
 from pipeline.dag.branches import fork, join
-from pipeline.dag.stage import Batches, Stage
+from pipeline.dag.stage import Batches, Operator, Stage
 
 POLL_SECONDS = 0.05
 # A stage pulls from the one before it through up to eight frames, and Python's stack holds a thousand.
@@ -22,38 +22,40 @@ class Cancelled(Exception):
     """Raised inside stages, because another stage failed or the user interrupted."""
 
 
-def _threaded(stages: Sequence[Stage]) -> set[Stage]:
-    """Every model runs in one thread, and so does whatever lies between two of them.
+def _threaded(operators: Sequence[Operator]) -> set[str]:
+    """The stages that get a thread of their own.
 
-    Then they never fight for the cores, and no timing decides which rows share a step.
+    All model stages share one thread with whatever lies between them. So they never fight for the cores, and no timing
+    decides which rows share a step.
     """
-    last_model = max((index for index, stage in enumerate(stages) if stage.runs_model), default=0)
-    threaded: set[Stage] = set()
-    drives_models: set[Stage] = set()
-    for index, stage in enumerate(stages):
-        follows_model = stage.runs_model or drives_models.intersection(stage.inputs)
-        if follows_model and not (stage.buffer and index >= last_model and _is_in_line(stages, index)):
-            drives_models.add(stage)
+    last_model = max((index for index, operator in enumerate(operators) if operator.stage.runs_model), default=0)
+    threaded: set[str] = set()
+    on_model_thread: set[str] = set()
+    for index, (stage, inputs, _) in enumerate(operators):
+        follows_model = stage.runs_model or on_model_thread.intersection(inputs)
+        if follows_model and not (stage.buffer and index >= last_model and _is_in_line(operators, index)):
+            on_model_thread.add(stage.name)
         elif stage.buffer:
-            threaded.add(stage)
+            threaded.add(stage.name)
     return threaded
 
 
-def _is_in_line(stages: Sequence[Stage], index: int) -> bool:
+def _is_in_line(operators: Sequence[Operator], index: int) -> bool:
     """Whether every other stage is upstream or downstream of this one."""
-    downstream = {stages[index]}
-    for stage in stages[index + 1 :]:
-        if downstream.isdisjoint(stage.inputs):
+    downstream = {operators[index].name}
+    for later in operators[index + 1 :]:
+        if downstream.isdisjoint(later.inputs):
             return False
-        downstream.add(stage)
-    return stages[index].before.issuperset(stages[:index])
+        downstream.add(later.name)
+    read_so_far = {source for operator in operators[: index + 1] for source in operator.inputs}
+    return all(earlier.name in read_so_far for earlier in operators[:index])
 
 
 class LocalExecutor:
-    def __init__(self, stages: Sequence[Stage], stage_seconds: dict[str, float]) -> None:
-        self._stages = stages
+    def __init__(self, operators: Sequence[Operator], stage_seconds: dict[str, float]) -> None:
+        self._operators = operators
         self._seconds = stage_seconds
-        self._seconds.update({stage.name: 0.0 for stage in stages})
+        self._seconds.update({name: 0.0 for operator in operators for name in operator.stage.node_names})
         self._cancelled = threading.Event()
         self._failures: list[BaseException] = []
         self._threads: list[threading.Thread] = []
@@ -63,20 +65,21 @@ class LocalExecutor:
     def running(self) -> Iterator[Batches]:
         """The last stage's batches. On leaving, every stage has stopped and the first failure is raised."""
         stream: Batches = iter(())
-        outlets: dict[Stage, list[Batches]] = {}
-        threaded = _threaded(self._stages)
-        readers = Counter(source for stage in self._stages for source in stage.inputs)
-        depths: dict[Stage, int] = {}  # the stages on the stack while this one is pulled from
-        for stage in self._stages:
-            inputs = [outlets[each].pop() for each in stage.inputs] or [iter(())]
-            joined = inputs[0] if len(inputs) == 1 else join(inputs, [each.samples for each in stage.inputs])
+        outlets: dict[str, list[Batches]] = {}
+        threaded = _threaded(self._operators)
+        samples = {operator.name: operator.samples for operator in self._operators}
+        readers = Counter(source for operator in self._operators for source in operator.inputs)
+        depths: dict[str, int] = {}  # how many stages are on the stack while this one is pulled from
+        for stage, sources, _ in self._operators:
+            inputs = [outlets[source].pop() for source in sources] or [iter(())]
+            joined = inputs[0] if len(inputs) == 1 else join(inputs, [samples[source] for source in sources])
             stream = timed = self._timed(stage, joined)
-            depths[stage] = 1 + max((depths[source] for source in stage.inputs), default=0)
-            if stage in threaded:
-                stream, depths[stage] = self._in_thread(timed, stage), 0
-            elif depths[stage] == MOST_STAGES_ON_A_STACK:
-                stream, depths[stage] = self._on_new_stack(timed, stage), 0
-            outlets[stage] = fork(stream, readers[stage])
+            depth = 1 + max((depths[source] for source in sources), default=0)
+            if stage.name in threaded:
+                stream, depth = self._in_thread(timed, stage), 0
+            elif depth == MOST_STAGES_ON_A_STACK:
+                stream, depth = self._on_new_stack(timed, stage), 0
+            outlets[stage.name], depths[stage.name] = fork(stream, readers[stage.name]), depth
         try:
             with suppress(Cancelled):
                 yield stream
@@ -110,7 +113,7 @@ class LocalExecutor:
 
     def _on_new_stack(self, batches: Generator[pa.RecordBatch, None, None], stage: Stage) -> Batches:
         """Pull in another thread while this one waits. Only one of them ever runs, so the order of work is the same."""
-        self._stacks.enter_context(closing(batches))  # or one stage's closing would nest that of all before it
+        self._stacks.enter_context(closing(batches))  # closed one by one, or closing would overflow the stack
         thread = self._stacks.enter_context(ThreadPoolExecutor(1, stage.name))
 
         def pull() -> Batches:
@@ -120,6 +123,7 @@ class LocalExecutor:
         return pull()
 
     def _in_thread(self, batches: Batches, stage: Stage) -> Batches:
+        """Run the stage in its own thread, at most `stage.buffer` batches ahead of its reader."""
         buffer: queue.Queue[pa.RecordBatch | None] = queue.Queue(stage.buffer)
 
         def put(batch: pa.RecordBatch | None) -> None:

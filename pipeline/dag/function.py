@@ -10,6 +10,7 @@ import pyarrow as pa
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, first_line, suggestion
 from pipeline.plan.job import Job
+from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.template import Condition
 from pipeline.tables.columns import cell_names, cells, with_columns
@@ -29,36 +30,41 @@ class FunctionStage(Stage):
         except (TypeError, NameError) as error:
             raise Refusal(f"dag.{name}: {function.__name__} {error}.") from None
 
-    def plan(self, schema: pa.Schema) -> pa.Schema:
-        names = cell_names(schema)
-        self._condition = Condition(self._when, f"dag.{self.name}.when", names)
-        self._arguments: dict[str, str | None] = {}  # the column of each parameter, or None for the whole row
-        for each in inspect.signature(self._function).parameters.values():
-            if each.name in self._settings or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-                continue
-            if (column := find_column(each.name, names)) or each.name == WHOLE_ROW:
-                self._arguments[each.name] = column
-            elif each.default is each.empty:
-                raise Refusal(
-                    f"dag.{self.name}: {self._function.__name__} takes {each.name!r}, which is neither a column nor "
-                    f"a key of the node.{suggestion(each.name, names)} The columns are: {', '.join(names)}."
-                )
-        used = {*self._arguments.values(), *self._condition.columns}
-        self._columns = [name for name in names if name in used or None in used]
-        return super().plan(schema)
+    def plan(self, upstream: Upstream) -> StagePlan:
+        self._bind(cell_names(upstream.schema))
+        return super().plan(upstream)
 
     def run(self, batches: Batches) -> Batches:
+        names = cell_names(self.planned.upstream.schema)
+        condition, parameters = self._bind(names)
+        used = {*parameters.values(), *condition.columns}
+        columns = [name for name in names if name in used or None in used]
         for batch in batches:
             values, errors = [None] * len(batch), batch["error"].to_pylist()
-            for index, row in enumerate(cells(batch, self._columns)):
+            for index, row in enumerate(cells(batch, columns)):
                 try:
-                    values[index] = None if errors[index] or not self._condition.holds(row) else self._call(row)
+                    values[index] = None if errors[index] or not condition.holds(row) else self._call(row, parameters)
                 except RowError as error:
                     errors[index] = f"{self.name}: {error}"
             yield with_columns(batch, self.adds, {self.name: values, "error": errors})
 
-    def _call(self, row: dict[str, Any]) -> Any:
-        arguments = {name: row.get(column) if column else row for name, column in self._arguments.items()}
+    def _bind(self, names: list[str]) -> tuple[Condition, dict[str, str | None]]:
+        """The node's condition, and the column of each parameter, which is None for the whole row."""
+        condition, parameters = Condition(self._when, f"dag.{self.name}.when", names), {}
+        for name, parameter in inspect.signature(self._function).parameters.items():
+            if name in self._settings or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            if (column := find_column(name, names)) or name == WHOLE_ROW:
+                parameters[name] = column
+            elif parameter.default is parameter.empty:
+                raise Refusal(
+                    f"dag.{self.name}: {self._function.__name__} takes {name!r}, which is neither a column nor "
+                    f"a key of the node.{suggestion(name, names)} The columns are: {', '.join(names)}."
+                )
+        return condition, parameters
+
+    def _call(self, row: dict[str, Any], parameters: dict[str, str | None]) -> Any:
+        arguments = {name: row.get(column) if column else row for name, column in parameters.items()}
         try:
             value = self._function(**arguments, **self._settings)
         except Exception as error:  # the user's code may raise anything, and only this row is at fault
@@ -72,7 +78,7 @@ class FunctionStage(Stage):
 
 
 def _is_kept(value: Any, stored: Any) -> bool:
-    """Arrow would cut 1.5 to 1, spell a string as a list, and drop a key that it does not know."""
+    """Whether Arrow stored the value whole. It would cut 1.5 to 1, split a string into a list, or drop a key."""
     if isinstance(stored, dict):
         return isinstance(value, dict) and all(key in stored and _is_kept(value[key], stored[key]) for key in value)
     if isinstance(stored, list):
@@ -81,7 +87,7 @@ def _is_kept(value: Any, stored: Any) -> bool:
 
 
 def _arrow_type(annotation: Any) -> pa.DataType:
-    origin, parts = get_origin(annotation), [each for each in get_args(annotation) if each is not types.NoneType]
+    origin, parts = get_origin(annotation), [part for part in get_args(annotation) if part is not types.NoneType]
     if origin in (Union, types.UnionType) and len(parts) == 1:
         return _arrow_type(parts[0])
     if origin is list and parts:

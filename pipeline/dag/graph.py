@@ -1,4 +1,4 @@
-"""A DAG's nodes as its config gives them, checked before a model loads."""
+"""A DAG's nodes as its config gives them: checked, imported, and sorted in topological order."""
 
 import pkgutil
 from collections import deque
@@ -23,7 +23,7 @@ class Graph:
         self.nodes = {name: _read_node(name, node) for name, node in config.items()}
         inputs = {name: node.inputs for name, node in self.nodes.items()}
         for name, sources in inputs.items():
-            for source in (source for source in sources if source not in inputs):
+            if (source := next((source for source in sources if source not in inputs), None)) is not None:
                 raise Refusal(f"The node {name!r} reads {source!r}, which is not a node.{suggestion(source, inputs)}")
         try:
             self.nodes = {name: self.nodes[name] for name in TopologicalSorter(inputs).static_order()}
@@ -58,7 +58,7 @@ def is_a(node: Node, kind: type) -> bool:
 def _read_node(name: str, config: Mapping[str, Any]) -> Node:
     settings = dict(config)
     inputs, path = settings.pop("inputs", []), settings.pop("_target_", None)
-    if not isinstance(inputs, list) or not all(isinstance(each, str) for each in inputs):
+    if not isinstance(inputs, list) or not all(isinstance(source, str) for source in inputs):
         raise Refusal(f"dag.{name}.inputs must be a list of node names.")
     if path is None:
         raise Refusal(f"dag.{name} has no _target_, so it is not a node. Check its name against the DAG's.")

@@ -8,14 +8,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.line import Line
 from pipeline.prompts.tools import read_tools
 from pipeline.tasks.constraints.vocabulary import Vocabulary
+from pipeline.tasks.embed import normalized
 
 Sample = Mapping[str, Any]  # the columns of a generated answer, with each top logprob as a pair
 Json = dict[str, Any]
@@ -41,10 +40,10 @@ class Bodies:
             for index, sample in enumerate(samples)
         ]
         generated = sum(len(sample["generated_tokens"]) for sample in samples)
+        key = digest(custom_id, [sample["generated_tokens"] for sample in samples])
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": generated}
         body = {
-            "id": ("chatcmpl-" if is_chat else "cmpl-")
-            + digest(custom_id, [each["generated_tokens"] for each in samples]),
+            "id": f"chatcmpl-{key}" if is_chat else f"cmpl-{key}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": 0,
             "model": self._model,
@@ -54,9 +53,9 @@ class Bodies:
         return as_json(body)
 
     def embeddings(self, states: Sequence[Sequence[float]], prompt_tokens: int, as_base64: bool = False) -> str:
-        vectors = (unit(state) for state in states)
-        encoded = (base64.b64encode(each.tobytes()).decode() if as_base64 else each.tolist() for each in vectors)
-        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(encoded)]
+        vectors = (normalized(state) for state in states)
+        encoded = (base64.b64encode(row.tobytes()).decode() if as_base64 else row.tolist() for row in vectors)
+        data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(encoded)]
         usage = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens}
         return as_json({"object": "list", "data": data, "model": self._model, "usage": usage})
 
@@ -122,18 +121,17 @@ class Bodies:
         if (tokens := self._tokens(sample)) is None:
             return choice | {"logprobs": None}
         logprobs = {
-            "tokens": [self._text(each.id) for each in tokens],
-            "token_logprobs": [each.logprob for each in tokens],
+            "tokens": [self._text(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [
-                {self._text(token): logprob for token, logprob in (*each.top, (each.id, each.logprob))}
-                for each in tokens
+                {self._text(id): logprob for id, logprob in (*token.top, (token.id, token.logprob))} for token in tokens
             ],
-            "text_offset": self._offsets([each.id for each in tokens]),
+            "text_offset": self._offsets([token.id for token in tokens]),
         }
         return choice | {"logprobs": logprobs}
 
     def _tokens(self, sample: Sample) -> list[_Token] | None:
-        """Without the token that ends the sequence, as at OpenAI."""
+        """The sample's tokens with their logprobs, if it has any. As at OpenAI, the end token is left out."""
         if sample.get("logprobs") is None:
             return None
         ids = sample["generated_tokens"]
@@ -147,14 +145,10 @@ class Bodies:
         return self._vocabulary.piece(token).decode(errors="backslashreplace")
 
     def _offsets(self, ids: list[int]) -> list[int]:
+        """Where each token starts in the text, in characters."""
         vocabulary, decode = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace").decode
         pieces = [b"" if token in vocabulary.control_tokens else vocabulary.piece(token) for token in ids]
         return list(accumulate((len(decode(piece)) for piece in pieces), initial=0))[:-1]
-
-
-def unit(state: Sequence[float]) -> NDArray[np.float32]:
-    vector = np.asarray(state, np.float64)
-    return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4")
 
 
 def as_json(value: object) -> str:
@@ -170,7 +164,7 @@ def _reasoning(sample: Sample) -> Json:
 
 
 def _calls(custom_id: str | None, sample: Sample) -> dict[str, Json]:
-    """By their ids."""
+    """The sample's tool calls, by ids made from its content."""
     calls = enumerate(sample.get("tool_calls") or ())
     return {f"call_{digest(custom_id, sample['generated_tokens'], index)[:24]}": call for index, call in calls}
 

@@ -34,6 +34,7 @@ def check(name: str, value: Any, rules: Mapping[str, Rule], needs: tuple[str, ..
 
 
 def shown(value: Any) -> str:
+    """The value as an error message quotes it."""
     return "missing" if value is None else reprlib.repr(value)[:100]
 
 
@@ -44,13 +45,14 @@ def _number(low: float, high: float) -> Rule:
 
 
 def _whole(low: int, high: int) -> Rule:
-    """pandas holds whole numbers as floats when some are missing."""
+    """A whole number, which may be a float: pandas holds whole numbers as floats when some are missing."""
     in_range = _number(low, high).accepts
     return Rule(f"a whole number from {low} to {high}", lambda value: in_range(value) and value == int(value))
 
 
 def _one_of(*values: Any, reason: str = "") -> Rule:
-    return Rule(" or ".join(map(json.dumps, values)) + f" ({reason})" * bool(reason), lambda value: value in values)
+    expected = " or ".join(map(json.dumps, values))
+    return Rule(f"{expected} ({reason})" if reason else expected, lambda value: value in values)
 
 
 def _unsupported(*defaults: Any) -> Rule:
@@ -59,7 +61,7 @@ def _unsupported(*defaults: Any) -> Rule:
 
 def _are_stops(value: Any) -> bool:
     stops = value if isinstance(value, list) else [value]
-    return len(stops) <= MOST_STOPS and all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in stops)
+    return len(stops) <= MOST_STOPS and all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
 
 
 def _are_ids(value: Any) -> bool:
@@ -70,7 +72,7 @@ def _are_prompts(value: Any) -> bool:
     if isinstance(value, str) or _are_ids(value):
         return True
     is_list = isinstance(value, list) and 0 < len(value) <= MOST_ANSWERS
-    return is_list and all(isinstance(each, str) or _are_ids(each) for each in value)
+    return is_list and all(isinstance(prompt, str) or _are_ids(prompt) for prompt in value)
 
 
 def _are_biases(value: Any) -> bool:
@@ -170,7 +172,7 @@ MESSAGE = {
 TOOL_CALL = {"id": _TEXT, "type": _one_of("function"), "function": _OBJECT, "index": _ANY}
 FUNCTION = {"name": _TEXT, "arguments": Rule("a string or an object", lambda value: isinstance(value, str | dict))}
 TOOL_CHOICE = {"type": _one_of("function"), "function": _OBJECT}
-# The loader of media judges what these hold.
+# The values of the media keys are checked by the media loader.
 PART = {"type": _TEXT, "text": _TEXT} | dict.fromkeys(
     ("image_url", "audio_url", "video_url", "input_audio", "image", "audio", "video", "url", "path"), _ANY
 )
@@ -178,7 +180,7 @@ IMAGE_URL = {"url": _ANY, "detail": _one_of("auto", reason="the job's media opti
 RESPONSE_FORMAT = {"type": _one_of("text", "json_object", "json_schema"), "json_schema": _OBJECT}
 JSON_SCHEMA = {"name": _TEXT, "description": _TEXT, "strict": _FLAG, "schema": _OBJECT}
 
-# Those of /v1/responses alone.
+# Objects that only /v1/responses has.
 FLAT_TOOL_CHOICE = {"type": _one_of("function"), "name": _TEXT}
 REASONING = {"effort": _TEXT, "summary": _one_of("auto", reason="the whole thought is returned")}
 TEXT = {"format": _OBJECT, "verbosity": _unsupported("medium")}
@@ -186,7 +188,7 @@ INPUT_TEXT = {"type": _one_of("input_text", "output_text", "reasoning_text", "su
 INPUT_TEXT |= {"annotations": _unsupported([]), "logprobs": _ANY}
 INPUT_IMAGE = {"type": _TEXT, "image_url": _TEXT, "detail": IMAGE_URL["detail"]}
 _ITEM = {"type": _TEXT, "id": _TEXT, "status": _TEXT, "phase": _TEXT}
-# Each type of input item's keys, and those that it needs.
+# For each type of input item: its keys, and those of them that are required.
 ITEMS = {
     "message": (
         _ITEM | {"role": _one_of("system", "developer", "user", "assistant"), "content": _CONTENT},

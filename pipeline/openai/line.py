@@ -14,8 +14,6 @@ from pipeline.prompts.messages import Message
 from pipeline.tables.nulls import without_nulls
 
 COLUMNS = ("custom_id", "method", "url", "body")
-
-
 # A null in these is a value, and not a key left out.
 _VERBATIM = ("parameters", "arguments", "chat_template_kwargs")
 
@@ -32,25 +30,25 @@ class Line:
 
     @property
     def prompts(self) -> list[Any]:
-        """Each is a conversation, a string or a list of token ids."""
+        """The line's prompts. Each is a conversation, a string or a list of token ids."""
         if self.is_chat:
             return [list(map(_for_template, self.body["messages"]))]
         given = self.body[PROMPT_KEY[self.url]]
         return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
 
     def key(self, chat_key: str) -> str:
-        """What the line's own body calls it."""
+        """The name of a chat body's key in this line's own body, for error messages."""
         return f"body.{KEY_NAMES.get(chat_key, chat_key) if self.url == RESPONSES else chat_key}"
 
 
 def read_line(cells: Cells) -> Line:
-    """Raises `RowError`."""
+    """Parse and check a row's cells. Raises `RowError`."""
     custom_id, method, given_url, cell = map(cells.get, COLUMNS)
     if not isinstance(custom_id, str) or not custom_id:
         raise RowError(f"custom_id should be a string, but is {shown(custom_id)}")
     if method != "POST":
         raise RowError(f"method should be POST, but is {shown(method)}")
-    # Azure's have no /v1, and may name a deployment and a version.
+    # Azure's URLs have no /v1, and may name a deployment and a version.
     url = re.sub(r"^(/?openai(/deployments/[^/]+)?)?(/?v1)?/?|/?(\?.*)?$", "", str(given_url))
     if (url := f"/v1/{url}") not in keys.BODY:
         raise RowError(f"url should be one of {', '.join(keys.BODY)}, but is {shown(given_url)}")
@@ -99,6 +97,6 @@ def _check_format(name: str, given: dict[str, Any]) -> None:
 
 
 def _for_template(message: Message) -> Message:
-    """Open models know the developer as the system."""
+    """The message without its empty lists. Open models' templates call the developer role `system`."""
     role = "system" if message["role"] == "developer" else message["role"]
     return {key: value for key, value in message.items() if value != [] or key == "content"} | {"role": role}

@@ -17,14 +17,22 @@ from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.media_columns import MediaColumns
 
 MOST_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
+AS_ROWS = "Use dag=generate, or give a prompt.template to read the lines as ordinary rows."
+LINES_IGNORED = f"The dataset is request lines, and this DAG would ignore what they ask. {AS_ROWS}"
+
+
+def cannot_follow_lines(node: str) -> Refusal:
+    return Refusal(f"The node {node!r} cannot go on from the answers to request lines. {AS_ROWS}")
 
 
 def is_request_file(schema: pa.Schema, prompt: PromptOptions) -> bool:
-    """With a template, the lines are rows like any others."""
+    """Whether the rows are request lines. With a template they are rows like any others."""
     return set(COLUMNS) <= set(schema.names) and prompt.template is None and prompt.file is None
 
 
 class RequestPrompts:
+    """Builds the prompts of request lines: a conversation, raw text or token ids, as each line's body has them."""
+
     source, column = None, "body"
 
     def __init__(
@@ -41,7 +49,7 @@ class RequestPrompts:
             raise Refusal("prompt.system does not apply to request lines. Put a system message in their bodies.")
         if options.prefill is not None:
             raise Refusal("prompt.prefill does not apply to request lines. Use continue_final_message in their bodies.")
-        for name in media[0].needs if media else ():
+        if media and (name := next(iter(media[0].needs), None)):
             raise Refusal(f"Request lines take media as parts of their messages, not from the column {name!r}.")
         self.columns = list(COLUMNS)
         self.settings_columns: list[str] = []

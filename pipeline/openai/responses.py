@@ -1,45 +1,38 @@
-"""The lines of `data.jsonl`, made from a finished table."""
+"""Writes `data.jsonl` for `output.format=openai`: a response line for each row of the finished table."""
 
 import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
 from pipeline.inputs.dataset import Dataset
 from pipeline.openai.bodies import Bodies, as_json, digest
-from pipeline.tables.columns import chunk_cells
+from pipeline.tables.columns import ResultLayout, chunk_cells
+from pipeline.tasks.task import Task
 
-# What each row of the table holds: a whole body, or the columns of a sample or of an embedding.
-Kind = Literal["response", "chat", "text", "embedding"]
 Row = dict[str, Any]
 
-_GENERATED = (
-    "generated_text",
-    "generated_tokens",
-    "finish_reason",
-    "logprobs",
-    "top_logprobs",
-    "reasoning",
-    "tool_calls",
-)
+_OPTIONAL = ("logprobs", "top_logprobs", "reasoning", "tool_calls")
+_GENERATED = ("generated_text", "generated_tokens", "finish_reason", *_OPTIONAL)
+# The columns that each `TaskSpec.openai_body` is made from. The first is null for a row that has no answer.
 _COLUMNS = {"response": ("response",), "chat": _GENERATED, "text": _GENERATED, "embedding": ("embedding",)}
 ROWS_AT_ONCE = 64  # as Python values, which take many times the room
 
 
-class Responses:
-    def __init__(self, kind: Kind, bodies: Bodies, stored: pa.Schema, prefix: str, step_prefix: str) -> None:
-        """`stored` has the table's added columns, before `prefix` is put on them."""
-        self._kind, self._bodies = kind, bodies
-        of_step = ("num_input_tokens", "queue_seconds", *_COLUMNS[kind])
-        self._names = {prefix + name: name for name in ("row_index", "error")}
-        self._names |= {prefix + step_prefix + name: name for name in of_step if step_prefix + name in stored.names}
+class ResponseWriter:
+    def __init__(self, task: Task, layout: ResultLayout) -> None:
+        self._kind, self._bodies = str(task.spec.openai_body), Bodies(task.config.checkpoint)
+        self._names = {layout.prefix + name: name for name in ("row_index", "error")}  # by their names in the table
+        for name in ("num_input_tokens", "queue_seconds", *_COLUMNS[self._kind]):
+            if task.config.column(name) in layout.answer_schema.names:
+                self._names[layout.prefix + task.config.column(name)] = name
         self.columns = list(self._names)
 
     def lines(self, batches: Iterable[pa.RecordBatch], dataset: Dataset) -> Iterator[bytes]:
-        """`batches` have the `columns`."""
+        """A line for each input row. `batches` are the table's, with only `self.columns`."""
         rows = groupby(self._rows(batches), itemgetter("row_index"))
         for (index, samples), custom_id in zip(rows, _custom_ids(dataset), strict=True):
             yield self._line(index, custom_id, list(samples)).encode()
@@ -51,8 +44,8 @@ class Responses:
                 yield from batch.slice(start, ROWS_AT_ONCE).to_pylist()
 
     def _line(self, index: int, custom_id: str | None, samples: list[Row]) -> str:
-        """A row whose JSON was cut short has an error and an answer, and the answer counts."""
-        failed = next((each for each in samples if each[_COLUMNS[self._kind][0]] is None), None)
+        """One row's line. A row whose JSON was cut short has both an error and an answer, and the answer wins."""
+        failed = next((sample for sample in samples if sample[_COLUMNS[self._kind][0]] is None), None)
         body = None if failed else self._body(custom_id, samples)
         error = failed and _error(failed)
         key = digest(index, custom_id, body, error)
@@ -81,14 +74,14 @@ def _error(sample: Row) -> dict[str, str]:
 
 
 def _on_one_line(text: str) -> str:
-    """JSON allows these in a string, and `str.splitlines` cuts at them."""
+    """Escape the line separators that JSON allows in a string, since `str.splitlines` cuts at them."""
     for separator in "\x85\u2028\u2029":
         text = text.replace(separator, json.dumps(separator).strip('"'))
     return text
 
 
 def _custom_ids(dataset: Dataset) -> Iterator[str | None]:
-    """From the dataset, since `output.keep` may leave the column out of the table."""
+    """Each row's id, read from the dataset since `output.keep` may leave the column out of the table."""
     if "custom_id" not in dataset.schema.names:
         yield from map(str, range(dataset.rows))
         return

@@ -8,7 +8,7 @@ from pipeline.openai.keys import check, shown
 
 Json = dict[str, Any]
 
-# By which a chat's keys are known in such a body.
+# What a body for /v1/responses calls the keys of a chat body.
 KEY_NAMES = {
     "max_tokens": "max_output_tokens",
     "messages": "input",
@@ -19,7 +19,7 @@ LOGPROBS = "message.output_text.logprobs"
 
 
 def as_chat_body(body: Json) -> Json:
-    """Raises `RowError`."""
+    """The chat body that asks for the same. Raises `RowError`."""
     chat = {key: value for key, value in body.items() if key in keys.BODY[keys.CHAT]}
     chat["messages"] = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
@@ -65,7 +65,7 @@ def _add_item(name: str, item: Any, messages: list[Json]) -> None:
 
 
 def _add_to_reply(name: str, kind: str, item: Json, messages: list[Json]) -> None:
-    """A reply's thought, text and calls are items of their own here, and one message in a chat."""
+    """Merge an item into the last reply. A reply's thought, text and calls are three items, but one chat message."""
     last = messages[-1] if messages else {}
     if last.get("role") != "assistant" or (kind != "function_call" and ("content" in last or "tool_calls" in last)):
         messages.append(last := {"role": "assistant"})

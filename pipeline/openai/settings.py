@@ -14,10 +14,11 @@ from pipeline.prompts.chat import NO_TOOLS, UNSEEN_TOOL, Chat, ChatSettings
 from pipeline.prompts.tools import Tools, read_tools
 from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
 
-_NARROWEST = 1e-9  # a top_p that keeps one token
+_SMALLEST_TOP_P = 1e-9  # keeps one token
+# The keys that have a sampling option of the same name, and how each value is converted.
 _SAME_NAME: dict[str, Any] = {
     "temperature": float,
-    "top_p": lambda share: max(float(share), _NARROWEST),
+    "top_p": lambda share: max(float(share), _SMALLEST_TOP_P),
     "top_k": lambda count: int(count) if count > 0 else None,
     "min_p": float,
     "repetition_penalty": float,
@@ -31,7 +32,7 @@ _KEYS_OF_OPTIONS = {"max_tokens": ("max_tokens", "max_completion_tokens"), "json
 
 
 def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
-    """Raises `RowError`."""
+    """The job's sampling options, and over them the body's. Raises `RowError`."""
     body = line.body
     given = {key: convert(body[key]) for key, convert in _SAME_NAME.items() if key in body}
     limits = {int(body[key]) for key in _KEYS_OF_OPTIONS["max_tokens"] if key in body}
@@ -97,7 +98,7 @@ def _tools(line: Line, chat: Chat) -> Tools | None:
 
 
 def in_terms_of(line: Line, message: str) -> str:
-    """Names a setting by the body's key, if that is where it came from."""
+    """Reword an error so that it names a setting by the body's key, if that is where it came from."""
 
     def name(option: re.Match[str]) -> str:
         keys = _KEYS_OF_OPTIONS.get(option[1], (option[1],))
@@ -107,8 +108,8 @@ def in_terms_of(line: Line, message: str) -> str:
 
 
 @dataclass(frozen=True)
-class Adjustment:
-    """Makes the processor of a body's biases and penalties. Equal ones let duplicate lines merge."""
+class LogitAdjustment:
+    """A body's logit biases and penalties. Calling it makes a logit processor. Duplicate lines have equal ones."""
 
     biases: tuple[tuple[int, float], ...]
     presence: float
@@ -127,14 +128,14 @@ class Adjustment:
         return process
 
 
-def adjustment_of(line: Line, vocabulary_size: int) -> Adjustment | None:
-    """For an empty prompt, and None if it would change nothing. Raises `RowError`."""
+def logit_adjustment_of(line: Line, vocabulary_size: int) -> LogitAdjustment | None:
+    """None if the body changes no logit. The caller sets `prompt_length`. Raises `RowError`."""
     body = line.body
     biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
     if (last := max(biases, default=0)) >= vocabulary_size:
         raise RowError(f"body.logit_bias has the token {last}, which the model does not have")
     presence, frequency = body.get("presence_penalty", 0), body.get("frequency_penalty", 0)
-    return Adjustment(tuple(biases.items()), presence, frequency) if biases or presence or frequency else None
+    return LogitAdjustment(tuple(biases.items()), presence, frequency) if biases or presence or frequency else None
 
 
 def _schema(line: Line) -> str | None:

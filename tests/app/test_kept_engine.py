@@ -122,7 +122,7 @@ def test_refusals_leave_the_engine_as_it_was(opened, tmp_path):
 def test_a_run_that_breaks_off_does_not_spoil_the_next(opened, run, monkeypatch):
     _, ask = opened()
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.backends.cpu.backend.CpuBackend.attend", lambda *_: 1 / 0)
+        patch.setattr("pipeline.models.paged.PagedModel.run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ask()
     break_after(monkeypatch, 1)

@@ -15,7 +15,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.cluster.connection import STAY_HERE
+from pipeline.cluster.connection import OFFLINE
 from tests.support.jobs import steady
 from tests.support.tools import require, tool
 
@@ -133,9 +133,9 @@ def test_on_two_nodes_a_worker_a_node_and_then_the_driver_die(run_graph, tiny, t
     def rows_done():
         return (folder / "job.json").exists() and json.loads((folder / "job.json").read_text())["rows_done"]
 
-    # Sorted as text, these lie in the middle of the two parcels, and the last at the end of the second.
+    # Sorted as text, these lie in the middle of the two shards, and the last at the end of the second.
     (tmp_path / "closed").write_text(" 15?, 28?, 9?")
-    with loopback_only(tmp_path, **STAY_HERE) as start:
+    with loopback_only(tmp_path, **OFFLINE) as start:
         nodes_process = start(sys.executable, "-c", TWO_NODES)
         assert any(line == "ready\n" for line in nodes_process.stdout)
         driver = start(sys.executable, "-m", "pipeline", *job, "executor.parcel_rows=75")

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.cluster.resource_plan import plan_staff
+from pipeline.cluster.resource_plan import plan_resources
 from pipeline.cluster.shards import cut, in_pieces
 from pipeline.config.validate import validate
 from pipeline.errors import Refusal
 
 
 @given(st.lists(st.tuples(st.integers(0, 500), st.integers(1, 500)), min_size=1, max_size=60), st.integers(1, 70))
-def test_parcels_hold_every_row_once(rows, count):
+def test_shards_hold_every_row_once(rows, count):
     shared, work = np.array(rows).T
     parts = [range(len(rows))[part] for part in cut(shared, work, count)]
     assert [row for part in parts for row in part] == list(range(len(rows)))
@@ -47,18 +47,18 @@ def test_a_retry_sends_the_same_rows_in_the_same_pieces(rows, samples, rng):
     assert pieces() == pieces() == [sorted(rows[at : at + 3] * samples) for at in range(0, 40, 3)]
 
 
-def staff(nodes, hardware=(), **executor):
-    found = plan_staff(validate({"hardware": {"backend": "cpu", **dict(hardware)}, "executor": executor}), nodes)
+def resources(nodes, hardware=(), **executor):
+    found = plan_resources(validate({"hardware": {"backend": "cpu", **dict(hardware)}, "executor": executor}), nodes)
     return found.workers, found.cores, found.gpus, round(found.options.hardware.memory_share, 2)
 
 
 def test_workers_divide_their_machines(monkeypatch):
     nodes = [{"CPU": 16}, {"CPU": 16}, {"memory": 1}]
-    assert staff(nodes) == (2, 16, 0, 0.4)
-    assert staff([{"CPU": 4}, {"CPU": 64}, {"CPU": 64}]) == (2, 64, 0, 0.4)
-    assert staff(nodes, workers=7) == (7, 4, 0, 0.1)
-    assert staff(nodes, {"threads": 8}, prefill_workers=1) == (3, 8, 0, 0.2)
+    assert resources(nodes) == (2, 16, 0, 0.4)
+    assert resources([{"CPU": 4}, {"CPU": 64}, {"CPU": 64}]) == (2, 64, 0, 0.4)
+    assert resources(nodes, workers=7) == (7, 4, 0, 0.1)
+    assert resources(nodes, {"threads": 8}, prefill_workers=1) == (3, 8, 0, 0.2)
     with pytest.raises(Refusal, match="needs 5 workers of 8 cores each, and the cluster has room for 4"):
-        staff(nodes, {"threads": 8}, workers=5)
+        resources(nodes, {"threads": 8}, workers=5)
     monkeypatch.setattr("pipeline.cluster.resource_plan.check_hardware", lambda _: "cuda")
-    assert staff([{"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 3}], {"tensor_parallel": 2}) == (5, 1, 2, 0.4)
+    assert resources([{"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 3}], {"tensor_parallel": 2}) == (5, 1, 2, 0.4)

@@ -26,12 +26,12 @@ class Relay:
     dies_after = None  # outputs of each task. As Ray does, the task then runs again and those outputs are skipped
 
     def __init__(self, pools):
-        self._pools, self._parcels = pools, queue.SimpleQueue()
-        self.send, self.blocks = self._parcels.put, 0
+        self._pools, self._shards = pools, queue.SimpleQueue()
+        self.send, self.blocks = self._shards.put, 0
 
     def receive(self):
         *earlier, last = ([self._start(pool) for _ in range(pool.size)] for pool in self._pools)
-        for block, worker in zip(iter(self._parcels.get, None), cycle(last)):
+        for block, worker in zip(iter(self._shards.get, None), cycle(last)):
             for workers in earlier:
                 (block,) = workers[0](block)
             if self.dies_after:
@@ -41,10 +41,10 @@ class Relay:
             yield from islice(worker(block), self.dies_after, None)
 
     def close(self):
-        self._parcels.put(None)
+        self._shards.put(None)
 
     def _start(self, pool):
-        return pool.kind(pickle.loads(pickle.dumps(pool.brief)))
+        return pool.kind(pickle.loads(pickle.dumps(pool.config)))
 
 
 @pytest.fixture(autouse=True)
@@ -148,8 +148,8 @@ def test_a_workers_warning_is_shown_once(run, monkeypatch, tmp_path, caplog):
 
 
 def warned(init):
-    def wrapper(worker, brief):
-        init(worker, brief)
+    def wrapper(worker, config):
+        init(worker, config)
         worker._warnings.lines.append("Look out")
 
     return wrapper

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.dag.branches import join
 from pipeline.dag.executor import LocalExecutor
-from pipeline.dag.stage import Stage
+from pipeline.dag.stage import Operator, Stage
 from tests.support.graphs import ask, node
 
 BATCH = 4
@@ -51,11 +51,11 @@ class Failing(Stage):
 
 
 def diamond(left, right, runs_model):
-    stages = [Source(None, "source"), left(None, "left"), right(None, "right"), Quick(None, "sink")]
-    stages[1].inputs = stages[2].inputs = stages[:1]
-    stages[1].runs_model = stages[2].runs_model = runs_model
-    stages[3].inputs = stages[1:3]
-    return stages
+    branches = left(None, "left"), right(None, "right")
+    for branch in branches:
+        branch.runs_model = runs_model
+    middle = [Operator(branch, ("source",)) for branch in branches]
+    return [Operator(Source(None, "source")), *middle, Operator(Quick(None, "sink"), ("left", "right"))]
 
 
 @pytest.mark.parametrize("runs_model", [False, True])
@@ -65,7 +65,7 @@ def test_a_diamond_with_a_slow_branch_neither_stalls_nor_grows(sides, runs_model
     with LocalExecutor(stages, {}).running() as batches:
         for batch in batches:
             seen += batch["row_index"].to_pylist()
-            lead = max(lead, stages[0].made - len(seen))
+            lead = max(lead, stages[0].stage.made - len(seen))
     assert sorted(seen) == list(range(2000))
     assert lead <= BATCH * (2 * 10 + 3 * (Stage.buffer + 1))  # two of the slow one's windows, and the buffers
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 import pytest
 
 from pipeline.dag.executor import LocalExecutor
-from pipeline.dag.stage import Stage
+from pipeline.dag.stage import Operator, Stage
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.tables.columns import with_columns
 
@@ -93,9 +93,7 @@ class SlowThenFailing(Stage):
 
 def test_buffers_are_bounded_and_a_failure_stops_every_stage():
     source, threads = Endless(None, "source"), threading.active_count()
-    sink = SlowThenFailing(None, "sink")
-    sink.inputs = [source]
-    executor = LocalExecutor([source, sink], {})
+    executor = LocalExecutor([Operator(source), Operator(SlowThenFailing(None, "sink"), ("source",))], {})
     with pytest.raises(ValueError, match="broken"), executor.running() as batches:
         list(batches)
     assert source.produced <= source.buffer + 2

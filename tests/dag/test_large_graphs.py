@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from pipeline.dag.build import plan_stages
+from pipeline.dag.build import plan_job
 from pipeline.dag.stage import Stage
 from pipeline.errors import BrokenRun
 from tests.support.checkpoints import save_tiny
@@ -16,9 +16,9 @@ from tests.support.hardware import only
 ROWS = [{"text": "a"}, {"text": "b"}]
 
 
-def chain(steps, follows=False):
+def chain(tasks, follows=False):
     nodes = {"s0": ask("{{ text }}", "load", tokens=1)}
-    for number in range(1, steps):
+    for number in range(1, tasks):
         last = f"s{number - 1}"
         template = "?" if follows else f"{{{{ {last}_generated_tokens }}}}"
         nodes[f"s{number}"] = ask(template, last, tokens=1, follows=last if follows else None)
@@ -51,25 +51,25 @@ def long_context(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=8192)
 
 
-@pytest.mark.parametrize("graph", [chain, lambda steps: chain(steps, follows=True), diamonds])
-def test_planning_twice_the_steps_takes_twice_the_calls(run_graph, long_context, monkeypatch, graph):
+@pytest.mark.parametrize("graph", [chain, lambda tasks: chain(tasks, follows=True), diamonds])
+def test_planning_twice_the_tasks_takes_twice_the_calls(run_graph, long_context, monkeypatch, graph):
     calls = []
 
     def counted(*arguments):
         with cProfile.Profile(builtins=False) as profile:
-            stages = plan_stages(*arguments)
+            planned = plan_job(*arguments)
         calls.append(sum(entry.callcount for entry in profile.getstats()))
-        return stages
+        return planned
 
-    monkeypatch.setattr("pipeline.app.runner.plan_stages", counted)
+    monkeypatch.setattr("pipeline.app.runner.plan_job", counted)
     for size in (1, 15, 30):  # the first pays for the imports
         assert run_graph(ROWS, graph(size), f"model={long_context}", "dry_run=true").metrics["rows"] == 2
     assert calls[2] < 2.2 * calls[1]
 
 
 @pytest.mark.parametrize("follows", [False, True])
-def test_a_chain_of_60_steps_begins_as_a_short_one(run_graph, long_context, follows):
-    long, short = (run_graph(ROWS, chain(steps, follows), f"model={long_context}").table for steps in (60, 3))
+def test_a_chain_of_60_tasks_begins_as_a_short_one(run_graph, long_context, follows):
+    long, short = (run_graph(ROWS, chain(tasks, follows), f"model={long_context}").table for tasks in (60, 3))
     assert long["s2_generated_tokens"] == short["s2_generated_tokens"]
     assert long["s59_num_generated_tokens"].to_pylist() == [1, 1]
 

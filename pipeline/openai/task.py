@@ -1,0 +1,111 @@
+"""Answers request lines: parses each into requests of the ordinary tasks, and writes their outputs as its response.
+
+A line is one row, however many prompts or choices it has.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from pipeline.engine.params import Prompt
+from pipeline.engine.request_group import RequestOutput
+from pipeline.errors import Refusal, RowError
+from pipeline.openai.bodies import Bodies
+from pipeline.openai.keys import EMBEDDINGS, RESPONSES
+from pipeline.openai.line import COLUMNS, Line, read_line
+from pipeline.openai.requests import RequestPrompts
+from pipeline.openai.settings import chat_settings_of, in_terms_of, logit_adjustment_of, sampling_of
+from pipeline.prompts.built import Cells
+from pipeline.tasks.embed import EMBEDDING, Embed, normalized
+from pipeline.tasks.generate import Generate, generation_request
+from pipeline.tasks.generation import GenerationSpec
+from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig
+
+RESPONSE = pa.field("response", pa.large_string())
+BYTES_PER_NUMBER = 26  # of an embedding, in its column and as JSON
+
+State = tuple[Line, list[GenerationSpec]]  # a spec for each prompt, or none if the line asks for embeddings
+
+
+class AnswerLines(Task):
+    needs_logits = False  # the lines may all ask for embeddings
+    failure = Generate.failure
+
+    def __init__(self, config: TaskConfig, node: str) -> None:
+        """`node` is the name of the node that runs it, which is part of its noise keys."""
+        if config.dataset.lineage:
+            raise Refusal("A result does not keep request lines as typed. Use their file, or give a prompt.template.")
+        for option, value in vars(config.options.sampling).items():
+            if value and option.endswith("_column"):
+                raise Refusal(f"sampling.{option} does not apply to request lines. Put the setting in their bodies.")
+        self._generate, self._embed, self._node = Generate(config), Embed(config), node
+        self._bodies, self._model = Bodies(config.checkpoint), config.checkpoint.architecture
+        spec = self._generate.spec
+        spec = spec._replace(
+            fields=(*spec.fields, EMBEDDING, RESPONSE),
+            option_groups=(*spec.option_groups, "embed.pooling"),
+            samples=1,
+            answer_bytes=spec.answer_bytes * (1 + spec.samples) + BYTES_PER_NUMBER * self._model.hidden_size,
+            openai_body="response",
+        )
+        super().__init__(config, spec)
+
+    def cells(self, prompts: Prompts) -> Sequence[str]:
+        return COLUMNS
+
+    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, State]:
+        assert isinstance(prompts, RequestPrompts)
+        line, size = read_line(row), self._model.hidden_size
+        parts = [prompt, *(Prompt(ids, (), prompt.adapter) for ids in prompts.further(line, len(prompt.tokens)))]
+        if line.body.get("dimensions", size) != size:
+            raise RowError(f"body.dimensions should be {size}, the size of the model's embeddings")
+        if line.url == EMBEDDINGS:
+            return [(part, self._embed.params) for part in parts], (line, [])
+        specs = self._specs(line, parts)
+        # Noise never depends on a line's position. With a seed, it is that of the first row of an ordinary job.
+        keys = (f"{self._node}/{0 if 'seed' in line.body else f'{line.custom_id}/{at}'}" for at in range(len(parts)))
+        return list(map(generation_request, parts, specs, keys)), (line, specs)
+
+    def read(self, output: RequestOutput, state: State) -> list[Sample]:
+        (line, specs), parts = state, output.parts or [output]
+        if error := next((request.error for part in parts for request in part.samples if request.error), None):
+            return [{**self.failure, "error": error}]
+        prompt_tokens = sum(part.samples[0].prompt_length for part in parts)
+        if line.url == EMBEDDINGS:
+            states, as_base64 = [part.values or [] for part in parts], line.body.get("encoding_format") == "base64"
+            response = self._bodies.embeddings(states, prompt_tokens, as_base64)
+            return [{"embedding": normalized(states[0]), "response": response}]
+
+        choices = [choice for samples in map(self._generate.read, parts, specs) for choice in samples]
+        if line.body.get("parallel_tool_calls") is False:
+            choices = [choice | {"tool_calls": choice["tool_calls"] and choice["tool_calls"][:1]} for choice in choices]
+        if line.url == RESPONSES:
+            thought_tokens = specs[0].parser.count_thought(choices[0]["generated_tokens"])
+            response = self._bodies.response(line, choices[0], prompt_tokens, thought_tokens)
+        else:
+            response = self._bodies.completion(line.custom_id, choices, prompt_tokens, line.is_chat)
+        errors = (in_terms_of(line, choice["error"]) for choice in choices if choice["error"])  # such as cut-off JSON
+        return [choices[0] | {"response": response, "error": next(errors, None)}]
+
+    def usage(self, output: RequestOutput, state: State) -> dict[str, int]:
+        usages = [self._generate.usage(part, None) for part in output.parts or [output]]
+        return {name: sum(usage[name] for usage in usages) for name in usages[0]}
+
+    def _specs(self, line: Line, parts: list[Prompt]) -> list[GenerationSpec]:
+        """How to continue each prompt, under the settings of the line's body."""
+        if fault := self.config.checkpoint.head_fault:
+            raise RowError(fault)
+        sampling, settings = sampling_of(line, self.config.options.sampling), chat_settings_of(line, self.chat)
+        adjustment, generation = logit_adjustment_of(line, self._model.vocabulary_size), self._generate.generation
+        specs = []
+        for part in parts:
+            try:
+                spec = generation.spec_for({}, part.tokens, sampling, settings)
+            except RowError as error:
+                raise RowError(in_terms_of(line, str(error))) from None
+            if adjustment:
+                length = len(spec.amended_prompt or part.tokens)
+                spec = generation.with_processor(spec, replace(adjustment, prompt_length=length))
+            specs.append(spec)
+        return specs

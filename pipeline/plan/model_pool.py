@@ -1,0 +1,143 @@
+"""The models of a run. Tasks that name the same model share its weights, its KV cache and its engine."""
+
+from collections.abc import Collection, Container, Hashable
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.backends.protocol import Backend
+from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
+from pipeline.engine.assemble import Loaded, assemble_engine
+from pipeline.engine.engine import Engine
+from pipeline.engine.model_loader import backend_for, open_model
+from pipeline.engine.request_group import RequestOutput
+from pipeline.errors import Refusal
+from pipeline.media.loader import MediaLoader
+from pipeline.plan.plan import PlannedTask
+
+FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
+
+
+def model_key(options: Options) -> tuple[ModelOptions, MediaOptions]:
+    """Equal for tasks that can share a model: the same checkpoint, with media prepared alike, under any adapters."""
+    model = replace(options.model, adapter=None, adapter_column=None)
+    if model.path and (folder := Path(model.path).expanduser()).is_dir():
+        model = replace(model, path=str(folder.resolve()))
+    return model, replace(options.media, enabled=True)
+
+
+class PooledModel:
+    """One model. Opening it reads only its config and tokenizer, and `load` reads the weights."""
+
+    def __init__(self, options: Options, is_kept: bool = False) -> None:
+        """A model that `is_kept` stays loaded from one job to the next, for `pipeline.open_engine`."""
+        self.options = replace(options, media=replace(options.media, enabled=True))
+        self.checkpoint, self.backend = open_model(self.options)
+        self._is_kept, self._loaded = is_kept, Loaded()
+        self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
+        self._loader: MediaLoader | None = None
+        self._engine: Engine | None = None
+        self._finished: list[RequestOutput] = []
+
+    @property
+    def engine(self) -> Engine:
+        assert self._engine, "the model is not loaded"
+        return self._engine
+
+    def check_serves(self, options: Options) -> None:
+        """Refuse a job that would change what a kept model was opened with."""
+        ours, theirs = ((*model_key(side), side.hardware, side.cache) for side in (self.options, options))
+        for group, opened, asked in zip(("model", "media", "hardware", "cache"), ours, theirs, strict=True):
+            if changed := [key for key, value in vars(opened).items() if value != getattr(asked, key)]:
+                raise Refusal(FIXED.format(f"{group}.{changed[0]}"))
+        if options.scheduler.share_attention != self.options.scheduler.share_attention:
+            raise Refusal(FIXED.format("scheduler.share_attention"))
+
+    def begin_job(self, options: Options) -> None:
+        self.check_serves(options)
+        self.options, self._loader, self._finished = replace(options, media=self.options.media), None, []
+
+    def media_loader(self, folder: str) -> MediaLoader:
+        """The loader that its tasks share. The media encoder is loaded only if a task has asked for this."""
+        assert self.checkpoint.media
+        self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.media.senses)
+        return self._loader
+
+    def load(self, tasks: list[PlannedTask], pool_size: int) -> Engine:
+        """Build an engine with room for these tasks' largest step. The pool's models divide the memory equally."""
+        asked = [task.config.options for task in tasks]
+        sampling = max(
+            (options.sampling for options in asked),
+            key=lambda sampling: (sampling.n, sampling.temperature, sampling.logprobs or 0),
+        )
+        model = max((options.model for options in asked), key=lambda model: model.is_adapted)
+        speculates = any(task.reads("speculation") for task in tasks)
+        speculation = self.options.speculation if speculates else SpeculationOptions()
+        options = replace(self.options, sampling=sampling, model=model, speculation=speculation)
+        # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
+        step_size = options.scheduler, replace(sampling, seed=0), speculation, pool_size, bool(self._loader)
+        needed = model.is_adapted, self.backend.has_own_memory and not options.cache.device_size and step_size
+        if self._loaded.model and needed != self._loaded_for:
+            self.unload()
+        self._loaded_for = needed
+        self._engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded)
+        return self._engine
+
+    def step(self) -> None:
+        """Run the engine once. That advances the requests of every task on this model."""
+        self._finished += self.engine.step()
+
+    def take_finished(self, request_ids: Container[int]) -> list[RequestOutput]:
+        """Remove and return the outputs of these requests. Other tasks' outputs wait for their own stages."""
+        taken = [output for output in self._finished if output.request_id in request_ids]
+        self._finished = [output for output in self._finished if output.request_id not in request_ids]
+        return taken
+
+    def end_job(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.stop()
+        if not self._is_kept:
+            self.close()
+        elif engine and engine.busy:  # the job broke off, so the cache may list KV that was never computed
+            self.unload()
+
+    def unload(self) -> None:
+        """Free the weights and the cache. The next job loads the checkpoint again."""
+        self.close()
+        self.backend = backend_for(self.checkpoint, self.options)
+
+    def close(self) -> None:
+        self._loaded.clear()
+        self.backend.close()
+
+
+class ModelPool(dict[Hashable, PooledModel]):
+    """The models that a job has opened, by `model_key`."""
+
+    def __init__(self, kept: PooledModel | None) -> None:
+        self._kept = kept
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [model.backend for model in self.values()]
+
+    def open(self, options: Options) -> Hashable:
+        """Open the model that the options name, unless it is open, and return its key."""
+        key, kept = model_key(options), self._kept
+        if key not in self:
+            if kept and key[0].path == model_key(kept.options)[0].path:
+                kept.begin_job(options)
+                self[key] = kept
+            else:
+                self[key] = PooledModel(options)
+        return key
+
+    def load(self, tasks: Collection[PlannedTask]) -> list[Engine]:
+        return [
+            model.load([task for task in tasks if task.config.model_key == key], len(self))
+            for key, model in self.items()
+        ]
+
+    def close(self) -> None:
+        for model in reversed(self.values()):
+            model.end_job()

@@ -1,0 +1,134 @@
+"""A job's plan: what each stage and task will do. Planning builds it from return values, and nothing changes it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.core.options import Options
+from pipeline.errors import Refusal
+from pipeline.inputs.dataset import Dataset
+from pipeline.openai.responses import ResponseWriter
+from pipeline.prompts.chat import Chat
+from pipeline.tables.columns import ResultLayout
+from pipeline.tasks.task import Prompts, Task, TaskConfig, TaskSpec
+
+
+class Output(NamedTuple):
+    """What the job leaves in its result folder."""
+
+    layout: ResultLayout
+    answer: str | None  # the column to show when the job ends
+    responses: ResponseWriter | None  # for `output.format=openai`
+
+
+class StagePlan(NamedTuple):
+    """What one stage contributes to the plan. `Stage.plan` returns it."""
+
+    adds: tuple[pa.Field, ...] = ()
+    answer: str | None = None  # the added column that a vote or an evaluation uses by default
+    config: TaskConfig | None = None  # of the task whose prompts the stage builds
+    task: Task | None = None  # that the stage runs
+    output: Output | None = None
+    identity: Mapping[str, Any] = MappingProxyType({})  # whatever shapes the table, beyond the options
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # notes that say the result is probably wrong
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedStage:
+    name: str
+    upstream: "Upstream" = field(repr=False)
+    plan: StagePlan
+    schema: pa.Schema  # of the batches that leave it
+    samples: int  # that leave it for each input row
+
+
+@dataclass(frozen=True, eq=False)
+class Upstream:
+    """What arrives at a stage, and the stages that it comes through."""
+
+    inputs: tuple[PlannedStage, ...]
+    schema: pa.Schema
+    samples: int  # for each input row
+
+    def stages(self) -> Iterator[PlannedStage]:
+        return _with_ancestors(self.inputs)
+
+    def tasks(self) -> dict[str, Task]:
+        """The tasks that have run, by the name of the node that runs each."""
+        return {stage.name: stage.plan.task for stage in self.stages() if stage.plan.task}
+
+    def task_config(self, node: str) -> TaskConfig:
+        """The config from the nearest tokenize node. `node` is the asking node's name, for the refusal."""
+        inputs = self.inputs
+        while len(inputs) == 1:
+            if config := inputs[0].plan.config:
+                return config
+            inputs = inputs[0].upstream.inputs
+        raise Refusal(f"The node {node!r} must come after a tokenize node, with no fan-in between them.")
+
+    def last_answers(self) -> list[StagePlan]:
+        """The plans of the stages that have an answer which no later answer supersedes, sorted by stage name."""
+        answering = {stage for stage in self.stages() if stage.plan.answer}
+        superseded = _with_ancestors(source for stage in answering for source in stage.upstream.inputs)
+        return [stage.plan for stage in sorted(answering.difference(superseded), key=lambda stage: stage.name)]
+
+    def default_answer(self, option: str) -> str:
+        """The column to use if `option` names none. There must be just one last answer, which no row skips."""
+        if len(answers := self.last_answers()) != 1:
+            raise Refusal(f"Name the column to use in {option}, since the DAG ends in {len(answers)} answers.")
+        if answers[0].task and answers[0].task.config.is_conditional:
+            raise Refusal(f"Name the column to use in {option}, since some rows skip {answers[0].answer}.")
+        return str(answers[0].answer)
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedTask:
+    """A task with its prompt builder. That is made last, since a prompt leaves room for the turns that follow it."""
+
+    config: TaskConfig
+    spec: TaskSpec
+    chat: Chat
+    prompts: Prompts
+
+    def reads(self, option: str) -> bool:
+        """Whether an option, or a group of options, has any effect on this task."""
+        groups = {"prompt", "media", *self.spec.option_groups}
+        if option == "prompt.tool_choice" and self.config.options.prompt.tool_choice != "none":
+            return "sampling" in groups  # only a task that generates can be made to call a tool
+        is_in_template = option == "classify.choices" and "choices" in self.prompts.constants
+        return is_in_template or option in groups or option.partition(".")[0] in groups
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    options: Options
+    dataset: Dataset
+    stages: Mapping[str, PlannedStage]  # in topological order
+    tasks: Mapping[str, PlannedTask]
+    output: Output | None  # None on a cluster's worker, which plans no write stage
+    backend: str  # the first model's, as are the two number types
+    dtype: str
+    cache_dtype: str
+    identity: Mapping[str, Any]  # what the stages add to the fingerprint
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def first_task(self) -> PlannedTask:
+        return next(iter(self.tasks.values()))
+
+
+def _with_ancestors(stages: Iterable[PlannedStage]) -> Iterator[PlannedStage]:
+    """These stages and all that lead to them, once each and nearest first."""
+    waiting, seen = deque(stages), set()
+    while waiting:
+        stage = waiting.popleft()
+        if stage not in seen:
+            seen.add(stage)
+            waiting += stage.upstream.inputs
+            yield stage

@@ -1,0 +1,143 @@
+"""Works out where each task's prompts come from, and makes the builders that turn rows into prompts."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from pipeline.core.options import Options
+from pipeline.errors import Refusal
+from pipeline.inputs.dataset import Dataset
+from pipeline.media.source import Source
+from pipeline.openai.line import read_line
+from pipeline.openai.requests import LINES_IGNORED, RequestPrompts, is_request_file
+from pipeline.plan.model_pool import PooledModel
+from pipeline.plan.plan import PlannedTask, StagePlan
+from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.built import Cells
+from pipeline.prompts.chat import Chat
+from pipeline.prompts.column_names import find_column
+from pipeline.prompts.follow_up import FollowUpBuilder
+from pipeline.prompts.layouts import Layout, find_layout
+from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.row_adapters import RowAdapters
+from pipeline.prompts.speech import SpeechPrompts
+from pipeline.prompts.template import Condition
+from pipeline.tasks.choices import read_choices
+from pipeline.tasks.task import InputKind, Prompts, Task, TaskConfig, TaskSpec, only_transcribes
+
+TURN_TOKENS = 32  # more than a chat template puts around a question
+
+
+def configure_task(
+    name: str,
+    options: Options,
+    dataset: Dataset,
+    model_key: Hashable,
+    model: PooledModel,
+    columns: Sequence[str],
+    prefix: str,
+    when: object,
+    follows: Task | None,
+) -> TaskConfig:
+    """Settle everything about a task that does not depend on what it asks. `when` is its node's condition."""
+    checkpoint, family, names = model.checkpoint, model.checkpoint.media, dataset.schema.names
+    choices = read_choices(options.classify.choices)
+    has_lines = is_request_file(dataset.schema, options.prompt) and not follows
+    kind = InputKind.REQUEST_LINES if has_lines else InputKind.ROWS
+    if checkpoint.transcription:
+        if has_lines:
+            raise only_transcribes(checkpoint, "answer request lines")
+        kind = InputKind.SPEECH
+
+    adapters = follows.config.adapters if follows else None
+    if options.model.is_adapted and not follows:
+        adapters = RowAdapters(options.model, checkpoint, names, dataset.folder)
+
+    # Hugging Face's folders of media list their files in a table of this name.
+    is_listing = bool(family) and all(file.name.startswith("metadata.") for file in dataset.files)
+    media_columns = MediaColumns(options, names, dataset.folder, dataset.is_media, is_listing)
+    media_columns.check(checkpoint, (file.path for file in dataset.files))
+    layout = None
+    if kind is InputKind.ROWS and options.prompt.template is None and options.prompt.file is None and not follows:
+        layout = _find_layout(options, dataset, columns, media_columns.needs if family else [])
+    has_conversations = bool(layout and layout.messages)
+    chat_columns = () if has_lines else names
+    chat = Chat(options.prompt, checkpoint, chat_columns, has_conversations, dataset.behaviour, bool(follows))
+    has_messages = has_lines or has_conversations or find_column("messages", names)
+    loads_media = kind is InputKind.SPEECH or media_columns.needs or (options.media.enabled and has_messages)
+    loader = model.media_loader(dataset.folder) if family and loads_media else None
+    return TaskConfig(
+        name=name,
+        prefix=prefix,
+        options=options,
+        dataset=dataset,
+        input_kind=kind,
+        columns=tuple(columns),
+        model_key=model_key,
+        checkpoint=checkpoint,
+        chat=chat,
+        layout=layout,
+        choices=choices,
+        adapters=adapters,
+        media_columns=media_columns,
+        loader=loader,
+        has_media=bool(loader or (follows and follows.config.has_media)),
+        follows=follows,
+        condition=Condition(when, f"dag.{name}.when", columns),
+        is_conditional=when is not None or bool(follows and follows.config.is_conditional),
+    )
+
+
+def plan_tasks(stages: Sequence[StagePlan]) -> dict[str, PlannedTask]:
+    """Give each task its prompt builder. Later tasks come first, since a prompt leaves room for the turns after it."""
+    configs = [stage.config for stage in stages if stage.config]
+    if not configs:
+        raise Refusal("The DAG has no model step.")
+    tasks = {stage.task.config: stage.task for stage in stages if stage.task}
+    planned, later_tokens = {}, defaultdict[TaskConfig, int](int)
+    for config in reversed(configs):
+        task = tasks.get(config)  # None if no model stage reads the tokenize node
+        if not task and config.input_kind is InputKind.REQUEST_LINES:
+            raise Refusal(LINES_IGNORED)
+        spec, chat = (task.spec, task.chat) if task else (TaskSpec(), config.chat)
+        room = spec.answer_tokens + later_tokens[config]
+        prompts = _prompt_builder(config, chat, room)
+        planned[config.name] = PlannedTask(config, spec, chat, prompts)
+        if config.follows:
+            turn, earlier = TURN_TOKENS + len((prompts.source or "").encode()), config.follows.config
+            later_tokens[earlier] = max(later_tokens[earlier], turn + room)
+    return dict(reversed(planned.items()))
+
+
+def media_of(config: TaskConfig, row: Cells) -> list[Source]:
+    """The media that a row names, in its columns and in its conversation."""
+
+    def conversation() -> object:
+        if config.input_kind is InputKind.REQUEST_LINES:
+            return read_line(row).body.get("messages")
+        if config.layout and config.layout.messages:
+            return config.layout.messages(row)
+        return row.get(find_column("messages", config.dataset.schema.names) or "")
+
+    return config.media_columns.every_source(row, conversation)
+
+
+def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> Prompts:
+    """`room` is how many tokens of the context a truncated prompt leaves free."""
+    options, checkpoint = config.options.prompt, config.checkpoint
+    media = (config.media_columns, config.loader) if config.loader else None
+    if config.input_kind is InputKind.SPEECH:
+        assert checkpoint.media and media
+        return SpeechPrompts(options, checkpoint.media, *media)
+    if config.input_kind is InputKind.REQUEST_LINES:
+        return RequestPrompts(options, checkpoint, chat, media, room)
+    constants = {"choices": config.choices} if config.choices else {}
+    builder, text_columns = FollowUpBuilder if config.follows else PromptBuilder, config.dataset.text_columns
+    return builder(options, checkpoint, config.columns, text_columns, media, room, constants, chat, config.layout)
+
+
+def _find_layout(options: Options, dataset: Dataset, columns: Sequence[str], media: list[str]) -> Layout | None:
+    """Which columns make the prompt of a task without a template. A column that holds a setting is no candidate."""
+    named = [value for key, value in vars(options.sampling).items() if key.endswith("_column")]
+    named += [options.evaluate.gold, options.model.adapter_column, "tools", "chat_template_kwargs"]
+    settings = {find_column(name, dataset.schema.names) for name in named if name}
+    return find_layout(dataset.schema, columns, media, settings, options.prompt.chat, dataset.behaviour)

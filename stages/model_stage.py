@@ -1,0 +1,214 @@
+"""The stage that runs a task on its model. Decode, Classify, Score, Embed and Publish differ only in their task."""
+
+import time
+from abc import abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.dag.build import instantiate
+from pipeline.dag.graph import Graph, Node, is_a
+from pipeline.dag.stage import Batches, Stage
+from pipeline.engine.request_group import RequestOutput
+from pipeline.errors import Refusal, RowError
+from pipeline.models.loading.heads import fault_in_config
+from pipeline.openai.requests import LINES_IGNORED
+from pipeline.plan.job import Job
+from pipeline.plan.model_pool import PooledModel
+from pipeline.plan.plan import StagePlan, Upstream
+from pipeline.tables.columns import with_columns
+from pipeline.tables.repeats import repeated
+from pipeline.tasks.task import InputKind, Sample, Task, TaskConfig, only_transcribes
+from stages.prefill import Prefill
+from stages.prefix_match import PrefixMatch
+from stages.tokenize import Tokenize
+
+FIELDS = (
+    pa.field("num_cached_tokens", pa.int32()),
+    pa.field("queue_seconds", pa.float32()),
+    pa.field("prefill_seconds", pa.float32()),
+)
+ROWS_AT_ONCE = 256
+MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
+LEAST_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
+
+Finished = list[tuple[pa.RecordBatch, int, list[Sample]]]  # rows, each with its sample index and its new samples
+
+
+class Waiting(NamedTuple):
+    """A row that the engine is working on."""
+
+    row: pa.RecordBatch
+    sample_index: int
+    state: Any  # from `Task.requests`
+
+
+class ModelStage(Stage):
+    """Fused with the prefill node before it. Gives the engine a request for each row, and yields rows as they end."""
+
+    runs_model = True
+
+    def __init__(self, job: Job, name: str, prefill: Node) -> None:
+        super().__init__(job, name)
+        self._prefill: Prefill = instantiate(prefill, job)
+        self._waiting: dict[int, Waiting] = {}  # by request id
+
+    @classmethod
+    def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
+        """Take over the prefill node that it reads. Without one it is a whole task, and its keys are that task's."""
+        if prefill := next((source for source in graph.inputs(node) if is_a(source, Prefill)), None):
+            if node.settings:
+                raise Refusal(f"dag.{node.name}.{min(node.settings)} belongs on the tokenize node that opens its step.")
+            return [replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
+        # Sorting would hold every row back until its window had passed the earlier tasks.
+        sort = not any(is_a(earlier, ModelStage) or is_a(earlier, Prefill) for earlier in graph.before(node))
+        tokenize = Node(f"{node.name}.tokenize", Tokenize, node.inputs, {"prefix": f"{node.name}_", **node.settings})
+        match = Node(f"{node.name}.prefix_match", PrefixMatch, (tokenize.name,), {"sort": sort})
+        prefill = Node(f"{node.name}.prefill", Prefill, (match.name,), {})
+        return [tokenize, match, replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return self._prefill.name, self.name
+
+    @abstractmethod
+    def make_task(self, config: TaskConfig) -> Task: ...
+
+    def plan(self, upstream: Upstream) -> StagePlan:
+        self._prefill.plan(upstream)
+        config = upstream.task_config(self._prefill.name)
+        task, checkpoint = self.make_task(config), config.checkpoint
+        if task.needs_logits and (fault := fault_in_config(checkpoint.name, checkpoint.config)):
+            raise Refusal(f"{fault}.")
+        adds, answer = config.fields([*task.spec.fields, *FIELDS]), config.column(task.spec.answer_column)
+        return StagePlan(adds, answer, task=task, identity=task.spec.identity, notes=task.spec.notes)
+
+    def summary(self) -> dict[str, Any]:
+        return self._prefill.summary()
+
+    def run(self, batches: Batches) -> Batches:
+        config = self._task.config
+        if self._task.needs_logits and (fault := config.checkpoint.head_fault):  # planning fetches no weights
+            raise Refusal(f"{fault}.")
+        start = time.perf_counter()
+        self.job.load_models()  # only now, so that the stages before this one work meanwhile
+        self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start
+        rows_at_once = MEDIA_ROWS_AT_ONCE if config.has_media else ROWS_AT_ONCE
+        for batch in (whole.slice(at, rows_at_once) for whole in batches for at in range(0, len(whole), rows_at_once)):
+            yield from self._as_batches(self._add_requests(batch) + self._collect())
+            while self._is_full(batch):
+                yield from self._advance()
+        while self._waiting:
+            yield from self._advance()
+        self._model.engine.finish()
+
+    @cached_property
+    def _task(self) -> Task:
+        assert self.planned.plan.task
+        return self.planned.plan.task
+
+    @cached_property
+    def _model(self) -> PooledModel:
+        return self.job.models[self._task.config.model_key]
+
+    @cached_property
+    def _shares_engine(self) -> bool:
+        key = self._task.config.model_key
+        return any(earlier.config.model_key == key for earlier in self.planned.upstream.tasks().values())
+
+    def _is_full(self, batch: pa.RecordBatch) -> bool:
+        """Whether to run the engine before taking more rows. Waiting rows are taken to be the size of this batch's."""
+        waiting, max_running = len(self._waiting), self.job.options.scheduler.max_running
+        window_bytes = self.job.options.prefix_match.window_size
+        if waiting * batch.nbytes > max(window_bytes, LEAST_WAITING_BYTES) * len(batch):
+            return True
+        if self._shares_engine:
+            # An earlier task drives this engine. Its answers must come here at once, while their prefixes are cached.
+            return waiting > 2 * max_running
+        # Duplicates wait here and not in the engine's queue, and their other columns may be large.
+        most = max(4 * max_running, window_bytes * len(batch) // batch.nbytes)
+        return waiting > 0 and (not self._model.engine.wants_rows or waiting > most)
+
+    def _add_requests(self, batch: pa.RecordBatch) -> Finished:
+        """Give the rows to the engine. Returns those that need no answer, since they have failed or are skipped."""
+        task, engine, passed = self._task, self._model.engine, []
+        prompts = self.job.plan.tasks[task.config.name].prompts
+        first = bool(task.config.follows)  # a follow-up goes to the front of the queue, while its history is cached
+        rows = task.config.rows(batch, task.cells(prompts))
+        columns = (batch[name].to_pylist() for name in ("row_index", "sample_index", "error"))
+        for at, (prompt, row_index, sample, error) in enumerate(
+            zip(task.config.prompts_in(batch), *columns, strict=True)
+        ):
+            if prompt:
+                noise_key = f"{self.name}/{row_index}.{sample}" if sample else f"{self.name}/{row_index}"
+                try:
+                    requests, state = task.requests(prompt, rows[at], prompts, noise_key)
+                except RowError as fault:
+                    error = f"{self.name}: {fault}"
+                else:
+                    id = (
+                        engine.add_requests(requests, first)
+                        if requests[1:]
+                        else engine.add_request(*requests[0], first)
+                    )
+                    self._waiting[id] = Waiting(batch.slice(at, 1), sample, state)
+                    continue
+            values = {**task.failure, "error": error} if error else {}
+            passed.append((batch.slice(at, 1), sample, [values] * task.spec.samples))
+        return passed
+
+    def _advance(self) -> Batches:
+        """Run one step, unless rows have already finished. The prompts' share of its time is the prefill node's."""
+        if not (finished := self._collect()):
+            engine, seconds = self._model.engine, self.job.metrics.stage_seconds
+            before = engine.prompt_seconds
+            self._model.step()
+            seconds[self._prefill.name] += engine.prompt_seconds - before
+            seconds[self.name] -= engine.prompt_seconds - before
+            finished = self._collect()
+        return self._as_batches(finished)
+
+    def _collect(self) -> Finished:
+        finished = []
+        for output in self._model.take_finished(self._waiting):
+            row, sample_index, state = self._waiting.pop(output.request_id)
+            samples = enumerate(self._task.read(output, state))
+            finished.append((row, sample_index, [self._with_timings(sample, output, at) for at, sample in samples]))
+            self.job.metrics.add(**self._task.usage(output, state))
+        return finished
+
+    def _with_timings(self, sample: Sample, output: RequestOutput, index: int) -> Sample:
+        request = output.samples[index]
+        queued, prefill, decode = request.seconds()
+        error = sample.get("error") or request.error
+        return sample | {
+            "error": f"{self.name}.{error}" if error and self._task.config.prefix else error,
+            "num_cached_tokens": output.num_cached_tokens(index),
+            "queue_seconds": queued,
+            "prefill_seconds": prefill,
+            "decode_seconds": decode,
+        }
+
+    def _as_batches(self, finished: Finished) -> Batches:
+        """Repeat each row for its samples, and add their columns."""
+        if not finished:
+            yield pa.record_batch([])  # lets the executor cancel
+            return
+        config, count = self._task.config, self._task.spec.samples
+        names = ["error", *(field.name for field in (*self._task.spec.fields, *FIELDS))]
+        samples = [sample for _, _, of_row in finished for sample in of_row]
+        indexes = [index * count + at for _, index, _ in finished for at in range(count)]
+        for start, batch in repeated(pa.concat_batches([row for row, _, _ in finished]), count):
+            part = slice(start, start + len(batch))
+            values = {name: [sample.get(name) for sample in samples[part]] for name in names}
+            yield with_columns(batch, self.planned.plan.adds, config.values(values | {"sample_index": indexes[part]}))
+
+
+def require_rows(config: TaskConfig, verb: str) -> None:
+    """Refuse speech and request lines, which only a decode node takes."""
+    if config.input_kind is InputKind.SPEECH:
+        raise only_transcribes(config.checkpoint, verb)
+    if config.input_kind is InputKind.REQUEST_LINES:
+        raise Refusal(LINES_IGNORED)
