@@ -1,1 +1,1 @@
-"""From a row's cells to token ids, and from generated tokens back to text."""
+"""From a row's cells to the token ids of its prompt. Start at `builder.PromptBuilder`."""

@@ -1,4 +1,4 @@
-"""Turns rows into the token ids that transformers would give the model."""
+"""Builds a row's prompt: the same token ids that transformers would give the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Built, Cells, TooLong
+from pipeline.prompts.built import Built, Cells, TooLong, is_null
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.layouts import Layout, named_layout
 from pipeline.prompts.media.placeholders import RowMedia
@@ -24,10 +24,15 @@ from pipeline.prompts.truncation import Edit, edit_strings, truncate
 
 __all__ = ["Built", "Cells", "PromptBuilder"]
 
-_CONVERSATION = "\0conversation"  # among a row's cells: its messages, whichever columns they came from
+_CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
 
 
 class PromptBuilder:
+    """Renders a row's cells as messages, applies the chat template, lays out the media and tokenises the result.
+
+    `constants` are template variables besides the cells, such as `choices`. A column of the same name wins.
+    """
+
     def __init__(
         self,
         options: PromptOptions,
@@ -40,14 +45,13 @@ class PromptBuilder:
         chat: Chat | None = None,
         layout: Layout | None = None,
     ) -> None:
-        """`constants` are what a template may use besides cells. A column of the same name comes first."""
         self._chat = chat or Chat(options, checkpoint)
-        self._family = checkpoint.family
+        self._family = checkpoint.media
         self._media = media
         self._truncates = options.overflow == "truncate"
         self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
-        trust: Callable[[str], str] = str if options.special_tokens else self._encoder.controls.trust
-        self._defuse: Callable[[str], str] = str if options.special_tokens else self._encoder.controls.defuse
+        trust: Callable[[str], str] = str if options.special_tokens else self._encoder.special.trust
+        self._escape: Callable[[str], str] = str if options.special_tokens else self._encoder.special.escape
 
         needed = media[0].needs if media else []
         constants = {name: value for name, value in (constants or {}).items() if name not in columns}
@@ -64,14 +68,13 @@ class PromptBuilder:
         self._prefill = Template(options.prefill, "prompt.prefill", names, trust) if options.prefill else None
 
         self.settings_columns = [*self._chat.columns, *(self._prefill.columns if self._prefill else ())]
-        shown = {name for template in (self._template, self._system) if template for name in template.columns}
-        shown |= {layout.column, *layout.others} if layout else set()
-        used = shown.union(self.settings_columns)
+        rendered = {name for template in (self._template, self._system) if template for name in template.columns}
+        rendered |= {layout.column, *layout.others} if layout else set()
+        used = rendered.union(self.settings_columns)
         self.columns = [name for name in columns if name in used or name in needed]
         self.constants = {name: value for name, value in constants.items() if name in used}
-        self._cuttable = [name for name in columns if name in shown and name not in needed]
-        if layout and layout.messages:
-            self._cuttable = [name for name in self._cuttable if name not in (layout.column, *layout.others)]
+        in_conversation = (layout.column, *layout.others) if layout and layout.messages else ()
+        self._truncatable = [name for name in columns if name in rendered and name not in (*needed, *in_conversation)]
 
         if options.chat and not self._chat.template.source:
             raise Refusal(
@@ -84,13 +87,13 @@ class PromptBuilder:
             raise Refusal("A messages column needs prompt.chat=true. For raw completion, give a prompt.template.")
 
     def settings(self, cells: Cells) -> ChatSettings:
-        """The row's chat controls, from its `settings_columns`. Raises `RowError`."""
+        """The row's chat settings, which need only its `settings_columns`. Raises `RowError`."""
         settings = self._chat.settings(cells)
-        prefill = self._encoder.controls.unmarked(self._render_prefill(cells))
+        prefill = self._encoder.special.unmarked(self._render_prefill(cells))
         return replace(settings, continues=True, prefill=prefill) if prefill else settings
 
     def build(self, cells: Cells, settings: ChatSettings | None = None) -> Built:
-        """Raises `RowError`. Several threads may call it."""
+        """The row's prompt, truncated if the options allow that and it is too long. Thread-safe. Raises `RowError`."""
         settings, answer = settings or self._chat.settings(cells), []
         if prefill := self._render_prefill(cells):  # never truncated
             settings, answer = replace(settings, continues=True), [{"role": "assistant", "content": prefill}]
@@ -108,7 +111,7 @@ class PromptBuilder:
         return self._prefill.render({**cells, **self.constants}) if self._prefill else ""
 
     def _truncated(self, cells: Cells, build: Callable[[Cells], Built], error: TooLong) -> Built:
-        texts = {name: cells.get(name) for name in self._cuttable}
+        texts = {name: cells.get(name) for name in self._truncatable}
 
         def edited(edit: Edit) -> Cells:
             contents = {_CONVERSATION: edit_contents(cells[_CONVERSATION], edit)} if self._read_conversation else {}
@@ -120,7 +123,7 @@ class PromptBuilder:
             raise RowError(f"{error}, and a cell is nested too deeply to shorten") from None
 
     def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
-        """`answer` is the prefill as a message, if there is one."""
+        """`answer` holds the prefill as an assistant message, or is empty."""
         media = RowMedia(self._family, *self._media, cells) if self._family and self._media else None
         messages = self._messages(cells, media)
         if self._chat.is_raw:
@@ -133,58 +136,56 @@ class PromptBuilder:
     def _chat_text(
         self, messages: list[Message], answer: list[Message], settings: ChatSettings, media: RowMedia | None
     ) -> str:
-        return self._chat.prompt(self._as_parts(messages + self._defuse_all(answer), media), settings, self._defused)
+        messages = messages + self._escape_nested(answer)
+        if media:
+            messages = media.as_parts(messages)
+        elif self._family:
+            messages = [turn | self._chat.template.message(turn["role"], turn["content"]) for turn in messages]
+        return self._chat.prompt(messages, settings, self._checked_and_escaped)
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
-        shown = {**cells, **self.constants, **(media.cells if media else {})}
+        variables = {**cells, **self.constants, **(media.cells if media else {})}
         if self._read_conversation:
-            # A model that takes media has a template that joins parts with nothing between them.
-            show_part, joint = media.mark_part if media else _refuse_part, "" if self._family else "\n"
-            messages = self._defused(with_text(cells[_CONVERSATION], show_part, joint))
+            separator = "" if self._family else "\n"  # a multimodal template joins parts with nothing between them
+            messages = with_text(cells[_CONVERSATION], media.mark_part if media else _refuse_part, separator)
+            messages = self._checked_and_escaped(messages)
         else:
-            text = self._template.render(shown) if self._template else self._cell_text(cells)
-            messages = [{"role": "user", "content": self._defused(text)}]
+            text = self._template.render(variables) if self._template else self._cell_text(cells)
+            messages = [{"role": "user", "content": self._checked_and_escaped(text)}]
         if self._system:
-            system = self._defused(self._system.render(shown))
+            system = self._checked_and_escaped(self._system.render(variables))
             if messages[0]["role"] == "system":
                 system += "\n\n" + messages.pop(0)["content"]
             messages.insert(0, {"role": "system", "content": system})
         if media:
             first = next((message for message in messages if message["role"] == "user"), messages[-1])
             first["content"] = media.unplaced([message["content"] for message in messages]) + first["content"]
-        return list(messages)
+        return messages
 
     def _cell_text(self, cells: Cells) -> str:
         cell = cells.get(str(self.column))
-        if cell is None or cell != cell:  # pandas writes a null as NaN
+        if is_null(cell):
             raise RowError(f"{self.column!r} is null")
         if isinstance(cell, list | dict | bytes):
             raise RowError(f"{self.column!r} is not text; say how to show it with prompt.template")
         return str(cell)
 
-    def _defused(self, value: Any) -> Any:
-        self._encoder.check_length(text_size(value))  # first, as even a search through a huge cell is slow
-        return self._defuse_all(value)
+    def _checked_and_escaped(self, value: Any) -> Any:
+        self._encoder.check_length(text_size(value))  # first, because even searching a huge cell is slow
+        return self._escape_nested(value)
 
-    def _defuse_all(self, value: Any) -> Any:
+    def _escape_nested(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._defuse_all(item) for item in value]
+            return [self._escape_nested(item) for item in value]
         if isinstance(value, dict):
-            return {self._defuse(key): self._defuse_all(item) for key, item in value.items()}
-        return self._defuse(value) if isinstance(value, str) else value
-
-    def _as_parts(self, messages: list[Message], media: RowMedia | None) -> list[Message]:
-        if media:
-            return media.as_parts(messages)
-        if self._family:
-            return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        return messages
+            return {self._escape(key): self._escape_nested(item) for key, item in value.items()}
+        return self._escape(value) if isinstance(value, str) else value
 
 
 def _refuse_part(part: dict[str, Any]) -> str:
     presets = (preset for kind, preset in PRESET_FOR.items() if kind in str(part.get("type")))
-    mend = next((f"; it needs media.enabled=true and a model such as {preset}" for preset in presets), "")
-    raise RowError(f"a message has a part that is not text{mend}")
+    hint = next((f"; it needs media.enabled=true and a model such as {preset}" for preset in presets), "")
+    raise RowError(f"a message has a part that is not text{hint}")
 
 
 def _template_source(options: PromptOptions) -> str | None:

@@ -1,4 +1,4 @@
-"""What building a row's prompt takes and gives."""
+"""The input and the output of building a prompt: a row's cells, and its token ids."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ Cells = Mapping[str, Any]
 
 
 class Built(NamedTuple):
+    """A row's prompt, ready for the engine."""
+
     ids: list[int]
     media: tuple[MediaPlaceholder, ...] = ()
     truncated: bool = False
@@ -18,8 +20,12 @@ class Built(NamedTuple):
 
 
 class TooLong(RowError):
-    """Shorter cells might mend it. `tokens` is None for a prompt that was not worth counting."""
+    """The prompt is too long, and might fit with shorter cells. `tokens` is None if it was too long to count."""
 
     def __init__(self, cause: str, tokens: int | None = None) -> None:
         super().__init__(cause)
         self.tokens = tokens
+
+
+def is_null(cell: object) -> bool:
+    return cell is None or cell != cell  # pandas writes a null as NaN

@@ -1,4 +1,4 @@
-"""A model step's chat: its template, and the controls that the job and each row set on it."""
+"""Applies a chat template under the settings that the job and each row give: thinking, tools, variables and prefill."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -13,34 +13,37 @@ from pipeline.core.notices import Notices
 from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError, first_line, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells
-from pipeline.prompts.chat_template import TRIAL_ARGUMENTS, ChatTemplate, Variables
+from pipeline.prompts.built import Cells, is_null
+from pipeline.prompts.chat_template import PROBE_ARGUMENTS, ChatTemplate, Variables
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import Message, with_arguments
-from pipeline.prompts.thought_formats import THINK, ThoughtFormat
+from pipeline.prompts.thought_formats import THINK, ReasoningFormat
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.tools import Tools, read_tools, read_tools_option
 
 CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
 NO_TOOLS = "the model's chat template has no place for tools"
 UNSEEN_TOOL = f"{NO_TOOLS}, so the model is made to call one whose description it has not seen."
 
 
 @dataclass(frozen=True)
 class ChatSettings:
-    """The chat controls of one row."""
+    """The chat settings of one row."""
 
     thinking: bool | None = None  # None leaves it to the template
-    variables: str = "{}"  # for the template, as JSON
+    variables: str = "{}"  # chat_template_kwargs, as JSON so that the settings are hashable
     tools: Tools | None = None
-    continues: bool = False  # the last message is the start of the answer
-    prefill: str = ""  # its text
-    is_raw: bool = False  # there is no chat, and the answer goes on from the prompt's text
+    continues: bool = False  # the last message is the start of the answer, as with continue_final_message
+    prefill: str = ""  # the text of that message
+    is_raw: bool = False  # raw completion: no chat template, and the answer continues the prompt's text
 
 
 class Chat:
-    """Turns a row's messages and settings into the text of its prompt."""
+    """Turns a row's messages and settings into the text of its prompt, for one task.
+
+    `columns` are the dataset's, and may hold each row's tools and variables. Raises `Refusal` for unusable options.
+    """
 
     def __init__(
         self,
@@ -51,43 +54,42 @@ class Chat:
         behaviour: Behaviour | None = None,
         is_follow_up: bool = False,
     ) -> None:
-        """`columns` are the dataset's. Raises `Refusal`."""
         self._options, self._checkpoint, self._is_follow_up = options, checkpoint, is_follow_up
         self.behaviour = behaviour or Behaviour()
         self.is_raw = not options.chat
         self.template = ChatTemplate(checkpoint, options.chat_template)
         self.notices = Notices("the chat")
-        self.labels_follow = False
+        self.scores_labels = False
         self.has_prefill = bool(options.prefill)
         self._before_answer = lru_cache(64)(lambda variables: self.template.before_answer(json.loads(variables)))
         for name in CHAT_OPTIONS:
             if self.is_raw and getattr(options, name) != getattr(PromptOptions(), name):
                 raise Refusal(f"prompt.{name} needs prompt.chat=true.")
 
-        self._tools_column = (
-            self._column("tools", columns) if has_conversations and options.tools is not False else None
-        )
-        self._variables_column = self._column("chat_template_kwargs", columns)
+        reads_tools_column = has_conversations and options.tools is not False
+        self._tools_column = self._optional_column("tools", columns) if reads_tools_column else None
+        self._variables_column = self._optional_column("chat_template_kwargs", columns)
         self.columns = [column for column in (self._tools_column, self._variables_column) if column]
         self.tools = read_tools_option(options.tools) if options.tools else None
         self.may_call = bool(self.tools or self._tools_column) and options.tool_choice != "none"
-        self.usual = self._job_settings()
+        self.usual = self._read_job_settings()
 
     @cached_property
-    def thought_format(self) -> ThoughtFormat | None:
+    def thought_format(self) -> ReasoningFormat | None:
+        """The template's reasoning format. A folder that the first release began knows only `<think>` tags."""
         found = self.template.thought_format
         return found if found is None or found.tag == THINK.tag or self.behaviour.has(CHANNELS) else None
 
     @property
     def has_working_switch(self) -> bool:
-        """A switch may act on the system turn, which a follow-up cannot change."""
-        return bool(self.template.switch) and not self._is_follow_up
+        """Whether the template can turn thinking off. A follow-up cannot use that, as it may act on the system turn."""
+        return bool(self.template.thinking_switch) and not self._is_follow_up
 
     @property
     def facts(self) -> dict[str, object]:
-        """For the job's identity. Of an option that names a file, the content."""
+        """The contents of the files that the options name, for the job's fingerprint."""
         tools = self.tools.text if self.tools else self._options.tools and "[]"
-        contents = {"prompt.chat_template": self.template.own_source, "prompt.tools": tools}
+        contents = {"prompt.chat_template": self.template.custom_source, "prompt.tools": tools}
         return {option: content for option, content in contents.items() if content is not None}
 
     def for_labels(self) -> "Chat":
@@ -98,24 +100,24 @@ class Chat:
 
     def end_prompts_at_the_answer(self) -> None:
         """For a step that scores labels, which leaves the model no room to think."""
-        could_think = not self.is_raw and (self.template.mentions_thoughts or self.template.switch)
+        could_think = not self.is_raw and (self.template.mentions_reasoning or self.template.thinking_switch)
         if could_think and not self.behaviour.has(LABELS_AFTER_THOUGHT):
             return
-        self.labels_follow = True
+        self.scores_labels = True
         if self.usual.thinking is None:
             self.usual = replace(self.usual, thinking=False)
 
     def settings(self, cells: Cells) -> ChatSettings:
-        """The job's, and over them those of the row's cells. Raises `RowError`."""
+        """The job's settings, overridden by the row's cells. Raises `RowError`."""
         settings = self.usual
         if column := self._variables_column:
-            settings = self.with_variables(settings, _filled(cells.get(column)) or {}, repr(column))
+            settings = self.with_variables(settings, _unless_empty(cells.get(column)) or {}, repr(column))
         if column := self._tools_column:
-            settings = replace(settings, tools=self.chosen(self._tools_of(_filled(cells.get(column)), column)))
+            settings = replace(settings, tools=self.chosen(self._tools_of(_unless_empty(cells.get(column)), column)))
         return settings
 
     def chosen(self, tools: Tools | None) -> Tools | None:
-        """These tools under the job's `prompt.tool_choice`. Raises `RowError`."""
+        """Apply the job's `prompt.tool_choice` to these tools. Raises `RowError`."""
         choice = self._options.tool_choice
         if choice in ("auto", "none"):
             return tools if choice == "auto" else None
@@ -127,7 +129,7 @@ class Chat:
             raise RowError(f"prompt.tool_choice: {error}") from None
 
     def with_variables(self, settings: ChatSettings, given: Any, source: str) -> ChatSettings:
-        """`given` is a mapping or its JSON text, and may hold the template's switch. Raises `RowError`."""
+        """Add template variables from a mapping or its JSON. They may turn thinking on or off. Raises `RowError`."""
         try:
             variables = json.loads(given) if isinstance(given, str) else given
             if not isinstance(variables, dict):
@@ -141,41 +143,39 @@ class Chat:
             if name != "enable_thinking" and name not in self.template.variable_names:
                 near = suggestion(name, self.template.variable_names)
                 self.notices.warn(f"{source} has {name!r:.60}, which the model's chat template never reads.{near}")
-        return replace(settings, variables=merged, thinking=self._switched(variables, settings.thinking))
+        return replace(settings, variables=merged, thinking=self._thinking_set_by(variables, settings.thinking))
 
     def variables(self, settings: ChatSettings) -> Variables:
-        """What the template is given, with its switch set."""
+        """The variables to render the template with, including those that turn thinking on or off."""
         variables: Variables = {} if settings.variables == "{}" else json.loads(settings.variables)
-        return (
-            variables if settings.thinking is None else {**variables, **self.template.switch.get(settings.thinking, {})}
-        )
+        if settings.thinking is None:
+            return variables
+        return {**variables, **self.template.thinking_switch.get(settings.thinking, {})}
 
-    def prompt(self, messages: list[Message], settings: ChatSettings, defuse: Callable[[Any], Any]) -> str:
-        """`defuse` keeps the control tokens that the settings spell from acting. Raises `RowError`."""
-        variables, tools = self.variables(settings), defuse(settings.tools.listed) if settings.tools else None
+    def prompt(self, messages: list[Message], settings: ChatSettings, escape: Callable[[Any], Any]) -> str:
+        """The prompt's text. `escape` is applied to the text of the tools and variables. Raises `RowError`."""
+        variables, tools = self.variables(settings), escape(settings.tools.listed) if settings.tools else None
         if messages[-1]["role"] == "assistant" and not settings.continues:
             self.notices.warn(
                 "a conversation ends with the assistant's turn, and the model sees that before it answers."
             )
-        messages = [
-            message if message["role"] in _USUAL_ROLES else self._in_known_role(message) for message in messages
-        ]
+        messages = [turn if turn["role"] in _STANDARD_ROLES else self._with_known_role(turn) for turn in messages]
         if any("tool_calls" in message for message in messages):
             messages = with_arguments(messages, self._arguments_type)
-        text = self.template.render(messages, variables and defuse(variables), tools, settings.continues)
-        if not settings.continues and (settings.thinking is False or self.labels_follow):
-            return text + self._skip_thought(text, settings)
+        text = self.template.render(messages, variables and escape(variables), tools, settings.continues)
+        if not settings.continues and (settings.thinking is False or self.scores_labels):
+            return text + self._text_to_skip_reasoning(text, settings)
         return text
 
     def untrimmed(self, prompt: Sequence[int], settings: ChatSettings) -> Sequence[int]:
-        """With the whitespace at the end of a prefill, which many templates drop. Otherwise `prompt` itself."""
+        """Put back the whitespace that the template trimmed from the end of a prefill, or return `prompt` itself."""
         spaces = settings.prefill.removeprefix(settings.prefill.rstrip())
         if not spaces or not self.template.trims_prefill:
             return prompt
         return self._encoder.join(list(map(int, prompt)), spaces)
 
     def lead(self, settings: ChatSettings) -> str:
-        """The whitespace that the template puts before an answer, and so the model writes."""
+        """The whitespace that the template puts before an answer, and that the model has therefore learnt to write."""
         if settings.is_raw or settings.continues:
             return ""
         lead: str = self._before_answer(json.dumps(self.variables(settings)))
@@ -185,15 +185,15 @@ class Chat:
     def _encoder(self) -> PromptEncoder:
         return PromptEncoder(self._checkpoint, True, 0)
 
-    def _in_known_role(self, message: Message) -> Message:
-        """A template may pass over a role that it does not know, and its message with it. Raises `RowError`."""
-        if self.template.shows_role(role := message["role"]):
+    def _with_known_role(self, message: Message) -> Message:
+        """A template may silently drop a message whose role it does not know, so that is a `RowError`."""
+        if self.template.renders_role(role := message["role"]):
             return message
         if role == "developer":
             return message | {"role": "system"}
         raise RowError(f"the model's chat template has no place for a message with the role {role!r:.40}")
 
-    def _job_settings(self) -> ChatSettings:
+    def _read_job_settings(self) -> ChatSettings:
         options = self._options
         settings = ChatSettings(None if options.thinking == "auto" else options.thinking, is_raw=self.is_raw)
         try:
@@ -227,45 +227,44 @@ class Chat:
         except RowError as error:
             raise RowError(f"{error}; prompt.tools=false leaves the column unread") from None
 
-    def _column(self, name: str, columns: Sequence[str]) -> str | None:
+    def _optional_column(self, name: str, columns: Sequence[str]) -> str | None:
         column = None if self.is_raw else find_column(name, columns)
         return column if column and self.behaviour.has(CHAT_COLUMNS) else None
 
-    def _switched(self, variables: Variables, otherwise: bool | None) -> bool | None:
-        """Whether these variables turn thinking on or off."""
+    def _thinking_set_by(self, variables: Variables, otherwise: bool | None) -> bool | None:
+        """Whether these variables turn thinking on or off, or `otherwise` if they do neither."""
         for is_on in (True, False):
-            for switch in (self.template.switch.get(is_on), {"enable_thinking": is_on}):
+            for switch in (self.template.thinking_switch.get(is_on), {"enable_thinking": is_on}):
                 if switch and switch.items() <= variables.items():
                     return is_on
         return otherwise
 
-    def _skip_thought(self, prompt: str, settings: ChatSettings) -> str:
-        """What takes `prompt` to where the answer begins."""
-        format = self.thought_format
+    def _text_to_skip_reasoning(self, prompt: str, settings: ChatSettings) -> str:
+        """The text to append to `prompt`, so that the model writes its answer next and not its reasoning."""
+        format, template = self.thought_format, self.template
         if format and prompt.rstrip().endswith(opening := format.opening.rstrip()):
             written, rest = prompt.rpartition(opening)[2], format.empty.removeprefix(opening)
             return rest.removeprefix(written) if rest.startswith(written) else format.closing + format.to_answer
-        if format and format.header:  # which would rule out a tool call, whose header is another
-            return format.header if self.labels_follow or not settings.tools else ""
+        if format and format.header:  # the answer's header would rule out a tool call, which has its own
+            return format.header if self.scores_labels or not settings.tools else ""
         if (before := self._before_answer(json.dumps(self.variables(settings)))).strip():
             return str(before)
-        if not format or not self.labels_follow:
+        if not format or not self.scores_labels:
             return ""
-        template = self.template
-        # Some templates leave the thought to the model, and mention it only to strip it from earlier turns.
-        is_left_to_the_model = template.mentions_thoughts and not template.shows_thoughts and not template.switch
-        return format.empty if is_left_to_the_model or (settings.thinking and template.switch) else ""
+        if template.thinking_switch:
+            return format.empty if settings.thinking else ""
+        # Some templates leave it to the model to open its reasoning, and mention the tags only to strip earlier turns.
+        return format.empty if template.mentions_reasoning and not template.renders_reasoning else ""
 
     @cached_property
     def _arguments_type(self) -> type | None:
-        """The form that the template needs a past call's arguments in. None if it takes both."""
-        as_mapping, as_text = map(self.template.trial_call, (TRIAL_ARGUMENTS, json.dumps(TRIAL_ARGUMENTS)))
+        """The type that the template needs for the arguments of a past tool call. None if it takes both."""
+        as_mapping, as_text = map(self.template.probe_call, (PROBE_ARGUMENTS, json.dumps(PROBE_ARGUMENTS)))
         return None if as_mapping == as_text else dict if as_mapping else str
 
 
-def _filled(cell: Any) -> Any:
-    """None for an empty cell. pandas writes a null as NaN."""
-    with suppress(TypeError):
-        if cell != cell or (isinstance(cell, str) and cell.strip() in ("", "null")):
+def _unless_empty(cell: Any) -> Any:
+    with suppress(TypeError):  # pandas' NA is neither true nor false
+        if is_null(cell) or (isinstance(cell, str) and cell.strip() in ("", "null")):
             return None
     return cell

@@ -1,4 +1,4 @@
-"""A model's chat template, and what trial conversations show of how it lays out thoughts and tool calls."""
+"""A model's chat template, and what it supports. That is found by rendering probes: short made-up conversations."""
 
 import inspect
 from collections.abc import Mapping
@@ -14,25 +14,26 @@ from transformers.utils import chat_template_utils
 from pipeline.errors import Refusal, RowError, first_line
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.messages import Message
-from pipeline.prompts.thought_formats import BRACKETS, ThoughtFormat, format_in_template, format_in_vocabulary
+from pipeline.prompts.thought_formats import BRACKETED_THINK, ReasoningFormat, format_in_template, format_in_vocabulary
 
 Variables = Mapping[str, Any]
 
-# Stand-ins in trial conversations, which no template will trim or mistake.
-REPLY, THOUGHT, TOOL = "PrefoldReply7319", "PrefoldThought7319", "prefold_tool_7319"
-TRIAL_ARGUMENTS = {"a": "x", "b": 3}
-_TRIAL_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
-_TRIAL_TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "?", "parameters": _TRIAL_PARAMETERS}}]
+# Texts to look for in a rendered probe. No template will trim them or contain them by chance.
+PROBE_REPLY, PROBE_REASONING, PROBE_TOOL = "PrefoldReply7319", "PrefoldThought7319", "prefold_tool_7319"
+PROBE_ARGUMENTS = {"a": "x", "b": 3}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
+_PROBE_TOOLS = [{"type": "function", "function": {"name": PROBE_TOOL, "description": "?", "parameters": _PARAMETERS}}]
 
 
 class ChatTemplate:
+    """The checkpoint's chat template, or the one in `file`. With neither, `source` is empty."""
+
     def __init__(self, checkpoint: Checkpoint, file: str | None = None) -> None:
-        """`file` replaces the checkpoint's own template. With neither, `source` is empty."""
         self._tokenizer = checkpoint.tokenizer
-        self._takes_parts = bool(checkpoint.family)
-        self.own_source = _read(file) if file else None
-        self.source = str(self.own_source or self._tokenizer.chat_template or "")
-        self.shows_role = lru_cache(64)(self._shows_role)
+        self._takes_parts = bool(checkpoint.media)
+        self.custom_source = _read(file) if file else None
+        self.source = str(self.custom_source or self._tokenizer.chat_template or "")
+        self.renders_role = lru_cache(64)(self._renders_role)
 
     def render(
         self,
@@ -41,12 +42,13 @@ class ChatTemplate:
         tools: list[Any] | None = None,
         continues: bool = False,
     ) -> str:
-        """Up to where the model writes: a new turn, or if it `continues`, the end of the last message."""
+        """The text up to where the model writes: a new turn, or if it `continues`, the end of the last message."""
         try:
-            # transformers takes longer to prepare a chat than to render it, and a role and a content need nothing.
+            # transformers takes longer to prepare a chat than to render it, and plain messages need no preparing.
             if not tools and not continues and all(len(message) == 2 for message in messages):
                 return self._compiled.render(variables or {}, messages=messages)
-            return self._apply(messages, variables, tools, not continues, continues)
+            ending = {"add_generation_prompt": not continues, "continue_final_message": continues}
+            return self._apply(messages, variables, tools=tools or None, **ending)
         except Exception as error:  # the template may raise anything
             raise RowError(f"the model's chat template refused the row: {first_line(error)}") from None
 
@@ -55,126 +57,113 @@ class ChatTemplate:
 
     @cached_property
     def reserved_names(self) -> frozenset[str]:
-        """What a variable may not be called, since transformers would take it for an argument of its own."""
+        """Names that a variable may not have, since transformers would take it for an argument of its own."""
         functions = self._tokenizer.apply_chat_template, chat_template_utils.render_jinja_template
         names = {name for function in functions for name in inspect.signature(function).parameters}
         return frozenset(names - {"documents"} | {"messages", "self"})
 
     @cached_property
     def variable_names(self) -> set[str]:
-        """Those that the template reads."""
-        named = self.own_source or self._tokenizer.chat_template
+        """The variables that the template reads."""
+        named = self.custom_source or self._tokenizer.chat_template
         sources = named.values() if isinstance(named, dict) else [named]
         return {name for source in sources for name in meta.find_undeclared_variables(_sandbox(source).parse(source))}
 
     @cached_property
-    def switch(self) -> Mapping[bool, Variables]:
-        """The variables that turn thinking on and off. Empty if the template has none."""
+    def thinking_switch(self) -> Mapping[bool, Variables]:
+        """The variables that turn thinking on (True) and off (False). Empty if the template has none."""
         candidates: list[dict[bool, Variables]] = [
             {True: {name: True}, False: {name: False}}
             for name in ("enable_thinking", "thinking")
             if name in self.source
         ]
-        if format_in_template(self.source) is BRACKETS:
+        if format_in_template(self.source) is BRACKETED_THINK:
             candidates.append({True: {"reasoning_effort": "high"}, False: {"reasoning_effort": "none"}})
         for candidate in candidates:
-            on, off = (self.trial_prompt(variables) for variables in candidate.values())
+            on, off = (self.probe_prompt(variables) for variables in candidate.values())
             if on and off and on != off:
                 return candidate
         return {}
 
     @cached_property
-    def mentions_thoughts(self) -> bool:
+    def mentions_reasoning(self) -> bool:
         return format_in_template(self.source) is not None
 
     @cached_property
-    def thought_format(self) -> ThoughtFormat | None:
-        """With the template's own spacing around the tags, where it shows that."""
-        backend = self._tokenizer.backend_tokenizer
-        known = format_in_template(self.source) or format_in_vocabulary(
-            lambda tag: backend.token_to_id(tag) is not None
-        )
+    def thought_format(self) -> ReasoningFormat | None:
+        """The tags that mark reasoning, with the template's own whitespace around them if a probe shows it."""
+        known = format_in_template(self.source) or format_in_vocabulary(self._tokenizer.backend_tokenizer)
         if not known or known.channel:
             return known
-        thought, closed, gap = self._trial_thought.partition(REPLY)[0].rpartition(known.closing)
+        reasoning, closed, gap = self._probe_reasoning.partition(PROBE_REPLY)[0].rpartition(known.closing)
         if not closed or gap.strip():
             return known
-        before, shown, after = thought.rpartition(known.opening)[2].partition(THOUGHT)
+        before, shown, after = reasoning.rpartition(known.opening)[2].partition(PROBE_REASONING)
         if shown and not (before + after).strip():
             return replace(known, before=before, after=after, gap=gap)
         return replace(known, gap=gap)
 
     @cached_property
-    def shows_thoughts(self) -> bool:
-        """Whether it lays out a reply's reasoning, in any format."""
-        return THOUGHT in self._trial_thought
+    def renders_reasoning(self) -> bool:
+        """Whether the template renders a past reply's reasoning, even in a format that is not known."""
+        return PROBE_REASONING in self._probe_reasoning
 
     @cached_property
     def shows_tools(self) -> bool:
-        return TOOL in self._trial([], tools=_TRIAL_TOOLS)
+        return PROBE_TOOL in self._probe([], tools=_PROBE_TOOLS)
 
     @cached_property
     def trims_prefill(self) -> bool:
+        messages = [self.message("user", "?"), self.message("assistant", f"{PROBE_REPLY} ")]
         with suppress(RowError):
-            return (
-                self.render([self.message("user", "?"), self.message("assistant", f"{REPLY} ")], continues=True)[-1]
-                != " "
-            )
+            return self.render(messages, continues=True)[-1] != " "
         return False
 
-    def _shows_role(self, role: str) -> bool:
-        """As the first message, or as a later one."""
-        question, message = self.message("user", "?"), self.message(role, REPLY)
+    def _renders_role(self, role: str) -> bool:
+        """Whether a message of this role is rendered, either as the first message or as a later one."""
+        question, message = self.message("user", "?"), self.message(role, PROBE_REPLY)
         for messages in ([message, question], [question, message]):
             with suppress(RowError):
-                if REPLY in self.render(messages):
+                if PROBE_REPLY in self.render(messages):
                     return True
         return False
 
-    def trial_prompt(self, variables: Variables) -> str:
-        return self._trial([], variables)
+    def probe_prompt(self, variables: Variables) -> str:
+        return self._probe([], variables)
 
     def before_answer(self, variables: Variables) -> str:
         """What the template writes between a prompt and the text of its answer."""
-        prompt = self.trial_prompt(variables)
-        before, shown, _ = self._trial([self.message("assistant", REPLY)], variables).partition(REPLY)
+        prompt = self.probe_prompt(variables)
+        before, shown, _ = self._probe([self.message("assistant", PROBE_REPLY)], variables).partition(PROBE_REPLY)
         return before.removeprefix(prompt) if prompt and shown and before.startswith(prompt) else ""
 
-    def trial_call(self, arguments: object) -> str:
-        """A conversation whose reply calls `TOOL`."""
-        call = {"id": "call07319", "type": "function", "function": {"name": TOOL, "arguments": arguments}}
-        return self._trial([self.message("assistant", "") | {"tool_calls": [call]}], tools=_TRIAL_TOOLS)
+    def probe_call(self, arguments: object) -> str:
+        """Render a conversation whose reply calls `PROBE_TOOL`."""
+        call = {"id": "call07319", "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
+        return self._probe([self.message("assistant", "") | {"tool_calls": [call]}], tools=_PROBE_TOOLS)
 
     @cached_property
-    def _trial_thought(self) -> str:
-        reply = self.message("assistant", REPLY) | dict.fromkeys(
-            ("reasoning_content", "thinking", "reasoning"), THOUGHT
-        )
-        return self._trial([reply], self.switch.get(True))
+    def _probe_reasoning(self) -> str:
+        reasoning = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), PROBE_REASONING)
+        return self._probe([self.message("assistant", PROBE_REPLY) | reasoning], self.thinking_switch.get(True))
 
-    def _trial(self, reply: list[Message], variables: Variables | None = None, tools: list[Any] | None = None) -> str:
-        """A question and its `reply`, if there is one. Empty if the template refuses them."""
+    def _probe(self, reply: list[Message], variables: Variables | None = None, tools: list[Any] | None = None) -> str:
+        """Render a question and its `reply`, if there is one. Empty if the template rejects them."""
         try:
-            return self._apply([self.message("user", "?"), *reply], variables, tools, not reply, False)
+            return self._apply(
+                [self.message("user", "?"), *reply], variables, tools=tools, add_generation_prompt=not reply
+            )
         except Exception:  # the template may raise anything
             return ""
 
-    def _apply(
-        self,
-        messages: list[Message],
-        variables: Variables | None,
-        tools: list[Any] | None,
-        opens: bool,
-        continues: bool,
-    ) -> str:
-        ending = {"add_generation_prompt": opens, "continue_final_message": continues}
-        given = {"tools": tools or None, "chat_template": self.own_source, "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(messages, **given, **ending, **(variables or {})))
+    def _apply(self, messages: list[Message], variables: Variables | None, **arguments: Any) -> str:
+        arguments |= {"chat_template": self.custom_source, "tokenize": False}
+        return str(self._tokenizer.apply_chat_template(messages, **arguments, **(variables or {})))
 
     @cached_property
     def _compiled(self) -> Template:
-        """With the variables that transformers would give it."""
-        source = self._tokenizer.get_chat_template(self.own_source)
+        """The template, with the globals that transformers would give it."""
+        source = self._tokenizer.get_chat_template(self.custom_source)
         environment = _sandbox(source)
         template = environment.from_string(source)
         given = {"tools": None, "documents": None, "add_generation_prompt": True}
@@ -183,7 +172,7 @@ class ChatTemplate:
 
 
 def _sandbox(source: str) -> Environment:
-    """transformers' own, with its filters and tags."""
+    """transformers' own Jinja environment, with its filters and tags."""
     environment: Environment = chat_template_utils._compile_jinja_template(source).environment
     return environment
 

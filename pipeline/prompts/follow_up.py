@@ -1,4 +1,4 @@
-"""The prompt of a turn that goes on from an earlier step."""
+"""Builds the prompt of a follow-up task: one more turn after an earlier task's prompt and answer."""
 
 from typing import Any
 
@@ -8,15 +8,15 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.chat import ChatSettings
-from pipeline.prompts.chat_template import REPLY
+from pipeline.prompts.chat_template import PROBE_REPLY
 from pipeline.prompts.messages import Message
 from pipeline.prompts.turns import after_reply
 
-HISTORY = "\0history"  # among a row's cells: the earlier prompt and its reply, as a `Built`
+HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `Built`
 
 
 class FollowUpBuilder(PromptBuilder):
-    """The history keeps the very tokens that were computed. Text tokenised afresh might not match the cache."""
+    """Appends the new turn to the history's own token ids. Tokenising the history again could miss the prefix cache."""
 
     def __init__(self, options: PromptOptions, checkpoint: Checkpoint, *arguments: Any) -> None:
         if options.system is not None or (options.template is None and options.file is None):
@@ -27,6 +27,6 @@ class FollowUpBuilder(PromptBuilder):
         history, (message,) = cells[HISTORY], self._messages(cells, None)
         text = message["content"]
         if not self._chat.is_raw:
-            earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
+            earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE_REPLY}]
             text = after_reply(self._chat_text([*earlier, message], answer, settings, None))
         return Built(self._encoder.encode(text, history.ids), history.media)

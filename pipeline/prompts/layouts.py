@@ -1,33 +1,36 @@
-"""Which columns are the prompt when there is no template: the usual layouts of chat and instruction data."""
+"""Finds the prompt's columns when there is no template, from the usual layouts of chat and instruction data."""
 
 import json
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from pipeline.core.compatibility import LAYOUTS, Behaviour
-from pipeline.errors import RowError
-from pipeline.prompts.built import Cells
-from pipeline.prompts.column_names import find_column, prompt_column, which_column
+from pipeline.errors import Refusal, RowError
+from pipeline.prompts.built import Cells, is_null
+from pipeline.prompts.column_names import find_column
 from pipeline.prompts.messages import SPEAKER_KEYS, TEXT_KEYS, parse_messages
 
+_PROMPT_NAMES = ("messages", "prompt", "text")
 _CONVERSATION_NAMES = ("conversations", "conversation", "chat", "dialog", "dialogue")
 _SYSTEM_NAMES = ("system", "system_prompt")
-# Messages under these names come before the question, or answer it.
+# Columns with these names hold messages that come before the question, or that answer it.
 _NOT_THE_QUESTION = ("history", "context", "chosen", "rejected", "completion", "response", "output", "answer")
 
 
 class Layout(NamedTuple):
+    """The columns that a prompt is read from, and how to read them."""
+
     column: str
     others: tuple[str, ...] = ()  # further columns that `messages` reads
-    messages: Callable[[Cells], list[Any]] | None = None  # of a row, unless `column` is plain text
+    messages: Callable[[Cells], list[Any]] | None = None  # reads a row's conversation. None if `column` is plain text
     is_guessed: bool = False
 
     def note(self, columns: Sequence[str], has_system: bool) -> str | None:
-        """For the user, if the choice of columns may surprise. With `has_system`, an option gives the system prompt."""
+        """A note if the columns were guessed, or a likely one is unread. `has_system` means prompt.system is set."""
         read = (self.column, *self.others)
         expected = [*_CONVERSATION_NAMES, "instruction", *([] if self.messages else ["tools"])]
         expected += [] if has_system else [*_SYSTEM_NAMES, "systeminstruction"]
@@ -39,8 +42,15 @@ class Layout(NamedTuple):
 
 
 def named_layout(columns: Sequence[str], strings: Sequence[str], media: Sequence[str]) -> Layout:
-    """The column `messages`, `prompt` or `text`, or else the only one of `strings`. Raises `Refusal`."""
-    column = prompt_column(columns, strings, media)
+    """Use the column `messages`, `prompt` or `text`, or else the only one of `strings`. Raises `Refusal`."""
+    column = _first(_PROMPT_NAMES, [name for name in columns if name not in media])
+    if column is None:
+        texts = [name for name in strings if name not in media]
+        if media and not texts:
+            raise Refusal("The dataset has media and no text. Ask something, as in prompt.template='Describe this.'")
+        if len(texts) != 1:
+            raise _which_column(columns, texts)
+        column = texts[0]
     if column.strip().casefold() == "messages":
         return Layout(column, messages=lambda cells: parse_messages(cells.get(column), column))
     return Layout(column)
@@ -54,14 +64,12 @@ def find_layout(
     is_chat: bool,
     behaviour: Behaviour,
 ) -> Layout:
-    """`settings` are the columns that options name, such as that of right answers. Raises `Refusal`."""
+    """Recognise the dataset's layout. `settings` are columns that options name, and so no prompt. Raises `Refusal`."""
     fields = [field for field in schema if field.name not in media]
     strings = [field.name for field in fields if _is_string(field.type)]
     chats = [field.name for field in fields if _holds_messages(field.type)]
-    nested = [
-        field.name for field in fields if field.name not in settings and any(map(_is_string, _leaves(field.type)))
-    ]
-    named = _first(("messages", "prompt", "text"), [column for column in columns if column not in media])
+    nested = [field.name for field in fields if field.name not in settings and _has_nested_string(field.type)]
+    named = _first(_PROMPT_NAMES, [column for column in columns if column not in media])
     if named and (named not in chats or named.strip().casefold() == "messages"):
         return named_layout(columns, strings, media)
 
@@ -77,14 +85,23 @@ def find_layout(
     if instruction and (instruction.others or len(strings) > 1) and behaviour.has(LAYOUTS):
         if set(nested) <= set(instruction.others):
             return instruction
-        raise which_column(columns, strings)  # the instruction may be about that text
+        raise _which_column(columns, strings)  # the instruction may be about the text in a nested column
     if len(strings) == 1 and nested and behaviour.has(LAYOUTS):
-        raise which_column(columns, strings)  # the lone string may be only an id
+        raise _which_column(columns, strings)  # the only string column may be just an id
     return named_layout(columns, strings, media)
 
 
+def _which_column(columns: Sequence[str], strings: Sequence[str]) -> Refusal:
+    example = next(iter(strings or columns), "column")
+    example = example if example.isidentifier() else f'row["{example}"]'
+    return Refusal(
+        f"Which column is the prompt? The columns are: {', '.join(columns)}.\n"
+        f"Give a template, such as prompt.template='Summarise: {{{{ {example} }}}}'."
+    )
+
+
 def _conversation(column: str, system: str | None, has_media: bool, may_be_plain: bool) -> Layout:
-    """Messages under any name, as ShareGPT has them."""
+    """A column of messages under any name, as in ShareGPT. If it `may_be_plain`, other text is a user message."""
 
     def messages(cells: Cells) -> list[Any]:
         cell = cells.get(column)
@@ -103,7 +120,7 @@ def _conversation(column: str, system: str | None, has_media: bool, may_be_plain
 
 
 def _with_image_parts(message: Any) -> Any:
-    """LLaVA's data has <image>, on a line of its own, where a picture of the row belongs."""
+    """Turn each `<image>`, which marks the place of one of the row's images in LLaVA's data, into an image part."""
     if not isinstance(message, dict) or not isinstance(text := message.get("content"), str) or "<image>" not in text:
         return message
     pieces = filter(None, re.split(r"\n?(<image>)\n?", text))
@@ -111,7 +128,7 @@ def _with_image_parts(message: Any) -> Any:
 
 
 def _instruction(fields: list[pa.Field], system: str | None) -> Layout | None:
-    """An instruction and what it is about, as Alpaca and Dolly have them. The column of answers is not read."""
+    """An instruction and its input or context, as in Alpaca and Dolly. The column of answers is not read."""
     names = [field.name for field in fields]
     if not (column := find_column("instruction", [field.name for field in fields if _is_string(field.type)])):
         return None
@@ -128,17 +145,17 @@ def _instruction(fields: list[pa.Field], system: str | None) -> Layout | None:
 
 
 def _turn(role: str, cells: Cells, column: str | None) -> list[dict[str, str]]:
-    """The cell as a message, unless it is empty. A list of texts becomes paragraphs."""
+    """A list with the cell as a message, or an empty list for an empty cell. A list of texts becomes paragraphs."""
     cell = cells.get(column) if column else None
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         cell = "\n\n".join(cell)
     if isinstance(cell, list | dict | bytes):
         raise RowError(f"{column!r} is not text; say how to show it with prompt.template")
-    return [] if cell is None or cell != cell or cell == "" else [{"role": role, "content": str(cell)}]
+    return [] if is_null(cell) or cell == "" else [{"role": role, "content": str(cell)}]
 
 
 def _history(cells: Cells, column: str | None) -> list[Any]:
-    """Earlier messages, or [question, answer] pairs."""
+    """The earlier turns in a cell, which holds messages or [question, answer] pairs."""
     items = (cells.get(column) if column else None) or []
     with suppress(ValueError, RecursionError):
         items = json.loads(items) if isinstance(items, str) else items
@@ -165,8 +182,6 @@ def _holds_messages(kind: pa.DataType) -> bool:
     return not keys.isdisjoint(SPEAKER_KEYS) and not keys.isdisjoint(TEXT_KEYS)
 
 
-def _leaves(kind: pa.DataType) -> Iterator[pa.DataType]:
-    """The types inside a nested one."""
-    for index in range(kind.num_fields):
-        inner = kind.field(index).type
-        yield from _leaves(inner) if inner.num_fields else [inner]
+def _has_nested_string(kind: pa.DataType) -> bool:
+    children = [kind.field(index).type for index in range(kind.num_fields)]
+    return any(_is_string(child) or _has_nested_string(child) for child in children)

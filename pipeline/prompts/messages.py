@@ -1,4 +1,4 @@
-"""Reads a cell that holds a conversation, in OpenAI's form or in ShareGPT's."""
+"""Reads a cell that holds a conversation, in OpenAI's form or in ShareGPT's, as a list of messages."""
 
 import json
 from collections.abc import Callable
@@ -19,19 +19,15 @@ _ROLES = {
 }
 
 
-def read_messages(cell: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> list[Message]:
-    return with_text(parse_messages(cell), show_part, joint)
-
-
-def with_text(messages: list[Any], show_part: Callable[[dict[str, Any]], str], joint: str) -> list[Message]:
-    """Each content becomes one string. `show_part` gives the text for a part that is not text."""
-    return [_read_message(message, show_part, joint) for message in messages]
+def with_text(messages: list[Any], render_part: Callable[[dict[str, Any]], str], separator: str) -> list[Message]:
+    """Flatten each message's content to one string. `render_part` gives the text for a part such as an image."""
+    return [_read_message(message, render_part, separator) for message in messages]
 
 
 def parse_messages(cell: object, column: str = "messages") -> list[Any]:
-    """The messages, with OpenAI's keys and roles."""
+    """The messages in a cell, with OpenAI's keys and roles. Raises `RowError`."""
     too_deep = RowError(f"{column!r} is nested deeper than the limit of {MAX_DEPTH} levels")
-    if isinstance(cell, str):  # as a CSV file has it
+    if isinstance(cell, str):  # a CSV file holds a conversation as JSON text
         try:
             cell = json.loads(cell)
         except ValueError as error:
@@ -42,14 +38,14 @@ def parse_messages(cell: object, column: str = "messages") -> list[Any]:
         raise RowError(f"{column!r} must be a list of at least one {{role, content}}")
     level: list[Any] = [cell]
     for _ in range(MAX_DEPTH):
-        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
         if not (level := [item for item in inner if isinstance(item, list | dict)]):
             return list(map(_in_openai_form, cell))
     raise too_deep
 
 
 def with_arguments(messages: list[Message], form: type | None) -> list[Message]:
-    """With the arguments of past tool calls as a `dict`, or as JSON in a `str`. Templates mangle the other form."""
+    """Convert the arguments of past tool calls to `form`: a `dict`, or JSON in a `str`. Templates mangle the other."""
 
     def converted(call: Any) -> Any:
         function = call.get("function") if isinstance(call, dict) else None
@@ -70,7 +66,7 @@ def with_arguments(messages: list[Message], form: type | None) -> list[Message]:
 
 
 def edit_contents(messages: list[Message], edit: Callable[[str], str]) -> list[Message]:
-    """Of messages that `read_messages` takes. Roles, tool calls and media stay as they are."""
+    """Apply `edit` to the text of each message. Roles, tool calls and media stay as they are."""
 
     def edited(content: Any) -> Any:
         if isinstance(content, list):
@@ -87,7 +83,7 @@ def _in_openai_form(message: Any) -> Any:
         next((key for key in keys if message.get(key) is not None), keys[0]) for keys in (SPEAKER_KEYS, TEXT_KEYS)
     )
     speaker, text = message.get(speaker_key), message.get(text_key)
-    if speaker_key == "role" and text_key == "content":  # its role may be the template's own, as GLM's is
+    if speaker_key == "role" and text_key == "content":  # keep a role that a template may define, such as observation
         return message if speaker == "observation" else message | {"role": _ROLES.get(str(speaker).casefold(), speaker)}
     if speaker == "function_call":
         with suppress(ValueError, TypeError, RecursionError):
@@ -98,19 +94,19 @@ def _in_openai_form(message: Any) -> Any:
     return {"role": _ROLES.get(str(speaker).casefold()), "content": text, **rest}
 
 
-def _read_message(message: object, show_part: Callable[[dict[str, Any]], str], joint: str) -> Message:
+def _read_message(message: object, render_part: Callable[[dict[str, Any]], str], separator: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError("a message has no role")
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, dict) for part in content):
             raise RowError("a message has a part that is not an object with a type")
-        content = joint.join(part["text"] if _is_text(part) else show_part(part) for part in content)
+        content = separator.join(part["text"] if _is_text(part) else render_part(part) for part in content)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
         raise RowError("a message has no text content")
-    # Arrow gives every message the keys of all, and chat templates ask whether a key is there.
+    # Drop nulls: Arrow gives every message the keys of all the others, and templates test whether a key is present.
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 

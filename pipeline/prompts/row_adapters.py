@@ -1,4 +1,4 @@
-"""Which adapter each row is answered with."""
+"""Picks each row's LoRA adapter, from `model.adapter_column` or `model.adapter`."""
 
 import os
 import threading
@@ -9,19 +9,20 @@ from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.models.loading.adapter import Adapter
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells
+from pipeline.prompts.built import Cells, is_null
 from pipeline.prompts.column_names import find_column
 from pipeline.prompts.media_columns import FOLDER
 
 
 class RowAdapters:
+    """Opens each adapter once. A cell's relative path starts at its table's folder, or else at `folder`."""
+
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint, columns: Sequence[str], folder: str) -> None:
-        """A cell's relative path starts at its table's folder, or else at `folder`."""
         architecture = checkpoint.architecture
-        if architecture.sound_positions or architecture.latent or architecture.llama4 or architecture.is_general:
+        if not architecture.takes_adapters:
             raise Refusal(f"Adapters cannot be applied to {checkpoint.name}. Merge one into it with PEFT.")
         self._architecture, self._folder = architecture, folder
-        self._opened: dict[Path, Adapter | str] = {}  # or why it cannot be used
+        self._opened: dict[Path, Adapter | str] = {}  # a string says why the adapter cannot be used
         self._opening = threading.Lock()
         self.columns = []
         if name := options.adapter_column:
@@ -34,9 +35,9 @@ class RowAdapters:
             raise Refusal(f"model.adapter: {error}.") from None
 
     def of(self, cells: Cells) -> Adapter | None:
-        """Raises `RowError`."""
+        """The row's adapter, or the job's if its cell is empty. Raises `RowError`."""
         cell = cells.get(self.columns[0]) if self.columns else None
-        if cell is None or cell != cell or not str(cell).strip():
+        if is_null(cell) or not str(cell).strip():
             return self.usual
         return self.open(str(cell).strip(), cells.get(FOLDER) or self._folder)
 

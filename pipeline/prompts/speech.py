@@ -1,11 +1,11 @@
-"""The prompts of a model that only transcribes."""
+"""Builds the prompts of a speech-to-text model, which takes audio and no text."""
 
 from pipeline.core.options import PromptOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
-from pipeline.models.families.family import Family
-from pipeline.prompts.builder import Built, Cells
+from pipeline.models.families.media import MediaFamily
+from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.chat import ChatSettings
 from pipeline.prompts.media_columns import MediaColumns
 
@@ -13,7 +13,7 @@ from pipeline.prompts.media_columns import MediaColumns
 class SpeechPrompts:
     source = column = None
 
-    def __init__(self, options: PromptOptions, family: Family, columns: MediaColumns, loader: MediaLoader) -> None:
+    def __init__(self, options: PromptOptions, family: MediaFamily, columns: MediaColumns, loader: MediaLoader) -> None:
         if options != PromptOptions():
             raise Refusal("This model only transcribes, and takes no prompt options. See media.language.")
         if not columns.needs:
@@ -27,18 +27,18 @@ class SpeechPrompts:
         return ChatSettings()
 
     def build(self, cells: Cells) -> Built:
-        """One prompt for each stretch of the row's sound, joined. The engine asks for them one by one.
+        """One prompt for each chunk of the row's audio, concatenated. Each becomes a request of its own.
 
-        Whisper invents words for silence, so silent stretches are left out. A row of nothing else keeps its first.
+        Speech models invent words for silence, so silent chunks are left out. A wholly silent row keeps its first.
         """
-        family, sources = self._family, [source for each in self._columns.sources(cells).values() for source in each]
-        assert family.speech
+        family, sources = self._family, [source for cell in self._columns.sources(cells).values() for source in cell]
+        assert family.transcription
         if not sources:
             raise RowError("it has no sound")
-        stretches = [item for items in self._loader.measure(sources) for item in items]
+        chunks = [item for items in self._loader.measure(sources) for item in items]
         ids: list[int] = []
         media = []
-        for item in [item for item in stretches if not item.is_silent] or stretches[:1]:
+        for item in [item for item in chunks if not item.is_silent] or chunks[:1]:
             media.append(MediaPlaceholder(item, ((len(ids), family.count(item)),)))
-            ids += [family.placeholders["audio"]] * family.count(item) + list(family.speech.prompt)
+            ids += [family.placeholders["audio"]] * family.count(item) + list(family.transcription.prompt)
         return Built(ids, tuple(media))

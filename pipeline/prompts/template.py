@@ -1,4 +1,4 @@
-"""Sandboxed Jinja over a row's cells."""
+"""The user's Jinja templates and conditions over a row's cells. Printing a null cell is a row error."""
 
 import json
 import math
@@ -15,8 +15,10 @@ from pipeline.prompts.templates.sandbox import BoundedEnvironment
 
 
 class _Environment(BoundedEnvironment):
+    """Looks up keys and attributes so that a null or missing one gives `_Null`."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """In `order.items` the data comes before the dictionary's method."""
+        """In `order.items`, a key named items wins over the dictionary's method."""
         if isinstance(obj, dict) and attribute in obj:
             return self.getitem(obj, attribute)
         value = super().getattr(obj, attribute)
@@ -27,13 +29,13 @@ class _Environment(BoundedEnvironment):
         return _unless_null(argument, value)
 
     def call_filter(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-        """As `map` calls it, on the items of a list."""
+        """`map` calls this for each item of a list, so that a null item is treated as a null cell is."""
         shown = value if name == "tojson" else _unless_null("an item", value)
         return super().call_filter(name, shown, *args, **kwargs)
 
 
 class _Null(StrictUndefined):
-    """An error when it is printed, but a condition may ask about it."""
+    """A null cell. Printing it is an error, but a condition may test it."""
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return False
@@ -60,11 +62,16 @@ def _to_text(value: object) -> str:
 
 
 def _to_json(value: object, indent: int | None = None) -> str:
-    """Jinja's own filter escapes for HTML, which a model should not have to read."""
+    """Replaces Jinja's `tojson`, whose HTML escapes a model should not have to read."""
     return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
 class Template:
+    """A template whose variables are checked against `columns`. Raises `Refusal`, which names `option`.
+
+    `mark_literal` is applied to the template's own text, as opposed to the values that it prints.
+    """
+
     def __init__(self, source: str, option: str, columns: Sequence[str], mark_literal: Callable[[str], str]) -> None:
         environment = _Environment({"tojson": _to_json}, _to_text)
         environment.tests["none"] = _is_null
@@ -74,12 +81,15 @@ class Template:
         except TemplateSyntaxError as error:
             raise Refusal(f"{option}, line {error.lineno}: {error.message}") from None
 
-        names, keys = [node.name for node in tree.find_all(nodes.Name)], _keys_of_row(tree)
+        names = [node.name for node in tree.find_all(nodes.Name)]
+        attributes, items, optional = _row_lookups(tree)
+        keys = [node.attr for node in attributes] + [str(key.value) for key in items]
         self._row_is_column = "row" in columns and not keys
-        # A column may bear the name of one of Jinja's functions.
+        # A column may have the name of one of Jinja's functions, such as range. Only a call means the function.
         called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
         variables |= {name for name in (set(names) - called) & set(environment.globals) if find_column(name, columns)}
-        variables |= {"row"} & set(names) if self._row_is_column else set()
+        if self._row_is_column and "row" in names:
+            variables.add("row")
         self._variables = {name: _column(name, columns, option) for name in sorted(variables)}
         used = {*self._variables.values(), *(_column(key, columns, option) for key in keys)}
         uses_whole_row = names.count("row") > len(keys) and not self._row_is_column
@@ -89,7 +99,11 @@ class Template:
                 raise Refusal(f"{option} has {{{column}}}, which is plain text. Double the braces to insert the cell.")
 
         self._has_row = "row" in names and not self._row_is_column
-        _respell_keys(tree, columns)
+        # Spell each key as its column is spelled. Adding the key to `row` would make a loop meet the cell twice.
+        for node in attributes:
+            node.attr = find_column(node.attr, columns) or node.attr
+        for key in items + optional:
+            key.value = find_column(str(key.value), columns) or key.value
         for literal in tree.find_all(nodes.TemplateData):
             literal.data = mark_literal(literal.data)
         self._render = environment.renderer(tree)
@@ -107,7 +121,7 @@ class Template:
 
 
 class Condition:
-    """A node's `when`: a Jinja expression over a row's cells. Without one, it holds for every row."""
+    """A node's `when`: a Jinja expression over a row's cells. With no expression, it holds for every row."""
 
     def __init__(self, expression: object, option: str, columns: Sequence[str]) -> None:
         if "{{" in str(expression) or "%}" in str(expression):
@@ -130,8 +144,8 @@ def _column(name: str, columns: Sequence[str], option: str) -> str:
     return column
 
 
-def _lookups(tree: nodes.Template) -> tuple[list[nodes.Getattr], list[nodes.Const], list[nodes.Const]]:
-    """Where the template says `row.name`, `row["name"]` and `row.get("name")`."""
+def _row_lookups(tree: nodes.Template) -> tuple[list[nodes.Getattr], list[nodes.Const], list[nodes.Const]]:
+    """The nodes where the template says `row.name`, `row["name"]` and `row.get("name")`."""
     if any(node.name == "row" and node.ctx != "load" for node in tree.find_all(nodes.Name)):
         return [], [], []  # the template has a `row` of its own
     row = nodes.Name("row", "load")
@@ -143,17 +157,3 @@ def _lookups(tree: nodes.Template) -> tuple[list[nodes.Getattr], list[nodes.Cons
         [key for key in items if isinstance(key, nodes.Const)],
         [key for key in optional if isinstance(key, nodes.Const)],
     )
-
-
-def _keys_of_row(tree: nodes.Template) -> list[str]:
-    attributes, items, _ = _lookups(tree)
-    return [node.attr for node in attributes] + [str(key.value) for key in items]
-
-
-def _respell_keys(tree: nodes.Template, columns: Sequence[str]) -> None:
-    """In the tree and not in `row`, where a loop would meet a cell under both its names."""
-    attributes, items, optional = _lookups(tree)
-    for node in attributes:
-        node.attr = find_column(node.attr, columns) or node.attr
-    for key in items + optional:
-        key.value = find_column(str(key.value), columns) or key.value

@@ -1,46 +1,49 @@
-"""The ways in which reasoning models mark a thought off from the answer."""
+"""The markups with which models set their reasoning apart from their answer, and how to tell which one is in use."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
+
+from tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
-    """A reply with a thought is `opening + before + THOUGHT + after + closing + gap + header + ANSWER`."""
+class ReasoningFormat:
+    """A reply with reasoning is `opening + before + REASONING + after + closing + gap + header + ANSWER`."""
 
-    tag: str  # by which a template or a vocabulary shows that it has this format
+    tag: str  # a template or a vocabulary that has this text uses this format
     opening: str
     closing: str
     before: str = ""
     after: str = ""
     gap: str = ""
-    header: str = ""  # starts every answer, with a thought or without
-    # With channels, any part of a reply may be a thought. These regexes find where one opens, and the other headers.
+    header: str = ""  # starts every answer, with or without reasoning before it
+    # With channels, any part of a reply may be reasoning. These regexes match its opening, and all other headers.
     channel: str = ""
     headers: str = "(?!)"
 
     @property
     def pattern(self) -> str:
-        """A regex for a thought in a reply. Its groups are the thought, and the closing tag if it got that far."""
+        """A regex for the reasoning in a reply. Its groups are the text, and the closing tag if there is one."""
         opening = self.channel or rf"\A\s*{re.escape(self.opening)}"
         return rf"{opening}(.*?)({re.escape(self.closing)}|\Z)"
 
     @property
     def to_answer(self) -> str:
-        """From the end of the closing tag to the answer."""
+        """The text between the closing tag and the answer."""
         return self.gap + self.header
 
     @property
     def empty(self) -> str:
-        """A reply up to its answer, with nothing in the thought."""
+        """A reply up to its answer, with empty reasoning."""
         return self.opening + self.before + self.after + self.closing + self.to_answer
 
 
-THINK = ThoughtFormat("</think>", "<think>", "</think>", before="\n", after="\n", gap="\n\n")
-BRACKETS = ThoughtFormat("[THINK]", "[THINK]", "[/THINK]")  # Mistral
-GEMMA = ThoughtFormat("<|channel>", "<|channel>thought\n", "<channel|>", channel=r"<\|channel>(?:thought|\w*\Z)?")
-HARMONY = ThoughtFormat(  # gpt-oss
+THINK = ReasoningFormat("</think>", "<think>", "</think>", before="\n", after="\n", gap="\n\n")
+BRACKETED_THINK = ReasoningFormat("[THINK]", "[THINK]", "[/THINK]")  # as in Mistral
+THOUGHT_CHANNEL = ReasoningFormat(  # as in Gemma 4
+    "<|channel>", "<|channel>thought\n", "<channel|>", channel=r"<\|channel>(?:thought|\w*\Z)?"
+)
+ANALYSIS_CHANNEL = ReasoningFormat(  # the Harmony format of gpt-oss
     "<|channel|>",
     "<|channel|>analysis<|message|>",
     "<|end|>",
@@ -51,13 +54,14 @@ HARMONY = ThoughtFormat(  # gpt-oss
 )
 
 
-def format_in_template(source: str) -> ThoughtFormat | None:
-    found = (format for format in (HARMONY, GEMMA, THINK, BRACKETS) if format.tag in source or format.opening in source)
-    return next(found, None)
+def format_in_template(source: str) -> ReasoningFormat | None:
+    formats = (ANALYSIS_CHANNEL, THOUGHT_CHANNEL, THINK, BRACKETED_THINK)
+    return next((format for format in formats if format.tag in source or format.opening in source), None)
 
 
-def format_in_vocabulary(is_token: Callable[[str], bool]) -> ThoughtFormat | None:
-    """A model that never thinks may still have the tokens of its siblings that do."""
-    return next(
-        (format for format in (THINK, HARMONY, GEMMA) if is_token(format.tag) and is_token(format.closing)), None
-    )
+def format_in_vocabulary(tokenizer: Tokenizer) -> ReasoningFormat | None:
+    """The format whose tags are tokens. That is weak evidence: a model may have the tokens and never reason."""
+    for format in (THINK, ANALYSIS_CHANNEL, THOUGHT_CHANNEL):
+        if None not in (tokenizer.token_to_id(format.tag), tokenizer.token_to_id(format.closing)):
+            return format
+    return None

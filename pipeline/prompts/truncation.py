@@ -1,4 +1,4 @@
-"""Shortens a row's text until its prompt fits."""
+"""Shortens a row's text until its prompt fits, for `prompt.overflow=truncate`."""
 
 import unicodedata
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from pipeline.prompts.built import Built, Cells, TooLong
 
 Edit = Callable[[str], str]
 
-AMPLE_CHARACTERS_PER_TOKEN = 5
-JOINER = "\u200d"
-MOST_MARKS = 32  # on one letter; a longer run is not writing
+CHARACTERS_PER_TOKEN = 5  # a generous first guess
+ZERO_WIDTH_JOINER = "\u200d"
+MAX_MARKS = 32  # combining marks on one letter. A longer run is not real writing, and may be cut anywhere
 
 
 def edit_strings(value: Any, edit: Edit) -> Any:
@@ -23,10 +23,10 @@ def edit_strings(value: Any, edit: Edit) -> Any:
 
 
 def truncate(edited: Callable[[Edit], Cells], build: Callable[[Cells], Built], room: int, whole: TooLong) -> Built:
-    """Builds from as much text as fits in `room` tokens: one more character would not.
+    """Build the prompt from as much text as fits in `room` tokens. `whole` is the error that the uncut text gave.
 
-    `edited` gives the row with an edit applied to each text, always in the same order. Every try costs a tokenisation,
-    so the search interpolates (the Illinois method).
+    `edited` returns the row with an edit applied to each text, always in the same order. Every try costs a
+    tokenisation, so the search interpolates (the Illinois variant of regula falsi).
     """
     lengths: list[int] = []
 
@@ -35,26 +35,28 @@ def truncate(edited: Callable[[Edit], Cells], build: Callable[[Cells], Built], r
         return text
 
     edited(measure)
-    best, fault, fitted = None, whole, False
-    # Characters kept, and tokens beyond the room. No text is emptied, as a template may ask whether it is there.
+    best, failure, last_fitted = None, whole, False
+    # `low` characters fit and `high` do not. `under` and `over` are their tokens beyond the room, if those are known.
+    # Every text keeps a character, since a template may test whether it is empty.
     low, high = sum(map(bool, lengths)) - 1, sum(lengths)
     under, over = -room - 0.5, _excess(whole, room)
     while high - low > 1:
         if over is None:
-            kept = min((low + high) // 2, max(2 * low, AMPLE_CHARACTERS_PER_TOKEN * room))
+            kept = min((low + high) // 2, max(2 * low, CHARACTERS_PER_TOKEN * room))
         else:
             kept = low + round((high - low) * under / (under - over))
         kept = min(max(kept, low + 1), high - 1)
         try:
             best = build(edited(_cutter(lengths, kept)))
         except TooLong as error:
-            under /= 1 if fitted or fault is whole else 2
-            high, over, fault, fitted = kept, _excess(error, room), error, False
+            if not last_fitted and failure is not whole:
+                under /= 2
+            high, over, failure, last_fitted = kept, _excess(error, room), error, False
         else:
-            over = over / 2 if fitted and over else over
-            low, under, fitted = kept, len(best.ids) - room - 0.5, True
+            over = over / 2 if last_fitted and over else over
+            low, under, last_fitted = kept, len(best.ids) - room - 0.5, True
     if best is None:
-        raise RowError(f"even with its text cut short, {fault}")
+        raise RowError(f"even with its text cut short, {failure}")
     return best._replace(truncated=True)
 
 
@@ -63,7 +65,7 @@ def _excess(error: TooLong, room: int) -> float | None:
 
 
 def _cutter(lengths: list[int], kept: int) -> Edit:
-    """Cuts the longest texts to one length, so that `kept` characters remain."""
+    """An edit that cuts the longest texts to one length, so that `kept` characters remain in all."""
     shares = list(lengths)
     for done, index in enumerate(sorted(range(len(lengths)), key=lengths.__getitem__)):
         shares[index] = min(lengths[index], kept // (len(lengths) - done))
@@ -75,10 +77,10 @@ def _cutter(lengths: list[int], kept: int) -> Edit:
 def _cut(text: str, end: int) -> str:
     if end >= len(text):
         return text
-    return text[: next((at for at in range(end, max(end - MOST_MARKS, 0), -1) if not _continues(text, at)), end)]
+    return text[: next((at for at in range(end, max(end - MAX_MARKS, 0), -1) if not _joins_previous(text, at)), end)]
 
 
-def _continues(text: str, at: int) -> bool:
-    """Whether it belongs to the character before: an accent, a vowel sign, a skin tone or part of a joined emoji."""
+def _joins_previous(text: str, at: int) -> bool:
+    """Whether `text[at]` belongs to the character before it, as an accent, a skin tone or part of an emoji does."""
     is_mark = unicodedata.category(text[at]).startswith("M") or "\U0001f3fb" <= text[at] <= "\U0001f3ff"
-    return is_mark or JOINER in text[at - 1 : at + 1]
+    return is_mark or ZERO_WIDTH_JOINER in text[at - 1 : at + 1]

@@ -1,4 +1,4 @@
-"""The labels of `classify.choices`."""
+"""Reads and checks the labels of `classify.choices`, which is a list or the path of a file."""
 
 import json
 import re
@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pipeline.errors import Refusal, first_line
 
-MOST_CHOICES = 100_000
-MOST_BYTES = 16 * 2**20
+MAX_CHOICES = 100_000
+MAX_BYTES = 16 * 2**20
 
 
 class Choices(tuple[str, ...]):
     def __str__(self) -> str:
-        """As `{{ choices }}` prints them."""
+        """The text that `{{ choices }}` prints in a template."""
         return ", ".join(self)
 
 
@@ -22,8 +22,8 @@ def read_choices(option: str | tuple[str, ...] | None) -> Choices:
     if option is None:
         return Choices()
     choices = Choices(_read_file(option) if isinstance(option, str) else option)
-    if not 2 <= len(choices) <= MOST_CHOICES:
-        raise Refusal(f"classify.choices needs from 2 to {MOST_CHOICES:,} choices, and has {len(choices):,}.")
+    if not 2 <= len(choices) <= MAX_CHOICES:
+        raise Refusal(f"classify.choices needs from 2 to {MAX_CHOICES:,} choices, and has {len(choices):,}.")
     for choice, count in Counter(choices).items():
         if count > 1 or not choice.strip():
             raise Refusal(f"classify.choices has {choice!r} twice." if count > 1 else "classify.choices has a blank.")
@@ -31,7 +31,7 @@ def read_choices(option: str | tuple[str, ...] | None) -> Choices:
 
 
 def check_are_labels(choices: Choices, option: object, columns: Sequence[str]) -> None:
-    """Refuse choices that were meant to be filled in from each row."""
+    """Refuse choices that look like templates, which the user expects to be filled in from each row."""
     names = {column.strip().casefold() for column in columns}
     for choice in choices:
         for braces, name in re.findall(r"(\{[{%]?)-?\s*([^\W\d]\w*)(?=[^{}]*\})", choice):
@@ -44,20 +44,20 @@ def check_are_labels(choices: Choices, option: object, columns: Sequence[str]) -
 
 
 def _read_file(name: str) -> list[str]:
-    """A JSON list, or one choice on each line."""
+    """Read a JSON list, or a text file with one choice on each line."""
     try:
         with Path(name).expanduser().open("rb") as stream:
-            content = stream.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise Refusal(f"classify.choices={name} is past the limit of {MOST_BYTES // 2**20} MiB.")
+            content = stream.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise Refusal(f"classify.choices={name} is past the limit of {MAX_BYTES // 2**20} MiB.")
         text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
         if not name.lower().endswith(".json"):
             return [line.strip() for line in text.splitlines() if line.strip()]
         listed = json.loads(text, parse_int=str, parse_float=str)
-        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
             raise ValueError("it is not a JSON list of strings")
-        "".join(listed).encode()  # a lone surrogate
+        "".join(listed).encode()  # raises for a lone surrogate
         return listed
     except (OSError, ValueError, RecursionError) as error:
-        mend = f" Write a list as [{name}]." * isinstance(error, FileNotFoundError)
-        raise Refusal(f"Cannot read classify.choices={name}: {first_line(error)}.{mend}") from None
+        hint = f" Write a list as [{name}]." if isinstance(error, FileNotFoundError) else ""
+        raise Refusal(f"Cannot read classify.choices={name}: {first_line(error)}.{hint}") from None

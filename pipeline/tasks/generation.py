@@ -1,4 +1,4 @@
-"""How each row is to be continued, and the columns that its tokens become."""
+"""Decides how each row's text is generated, and turns the generated tokens into the result's columns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +16,11 @@ from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
 from pipeline.tasks.constraints.schema.source import Unenforceable, read_schema
 from pipeline.tasks.decoding.option_conflicts import chat_conflict, conflict
-from pipeline.tasks.decoding.output_parser import Parts, Reading
-from pipeline.tasks.decoding.output_spec import Rulebook, Rules
-from pipeline.tasks.decoding.row_sampling import RowSettings
-from pipeline.tasks.processors import Chain, UserProcessor
-from pipeline.tasks.tool_calls.parser import read_calls
+from pipeline.tasks.decoding.output_parser import OutputParser, ParsedOutput
+from pipeline.tasks.decoding.output_spec import OutputSpec, OutputSpecFactory
+from pipeline.tasks.decoding.row_sampling import RowSampling
+from pipeline.tasks.processors import ProcessorChain, ProcessorFactory, source_hash
+from pipeline.tasks.tool_calls.parser import parse_calls
 
 FIELDS = (
     pa.field("generated_text", pa.string()),
@@ -35,75 +35,84 @@ TOOL_CALLS = pa.field("tool_calls", pa.list_(pa.struct({"name": pa.string(), "ar
 
 
 class GenerationSpec(NamedTuple):
+    """How one row is sampled, constrained, stopped and parsed."""
+
     sampling: SamplingOptions
     constraints: Constraints
-    rules: Rules
-    shape: Shape | None  # of `parsed`, if the row has one
-    amended_prompt: tuple[int, ...] | None  # if the sample goes on from other tokens than the row's prompt
+    output: OutputSpec
+    shape: Shape | None  # the type of `parsed`, if the row has that column
+    amended_prompt: tuple[int, ...] | None  # replaces the row's prompt, after token healing or restored whitespace
 
     @property
     def stop_conditions(self) -> StopConditions:
-        return self.rules.ending
+        return self.output.stop_conditions
 
     @property
-    def parser(self) -> Reading:
-        return self.rules.reading
+    def parser(self) -> OutputParser:
+        return self.output.parser
 
     @property
     def ending(self) -> StopConditions:
-        return self.rules.ending
+        return self.output.stop_conditions
 
     @property
-    def reading(self) -> Reading:
-        return self.rules.reading
+    def reading(self) -> OutputParser:
+        return self.output.parser
 
 
 Plan = GenerationSpec
 
 
 class Generation:
+    """The generation settings of one task, checked when the job is planned. Raises `Refusal`.
+
+    `columns` are the names that a row has. Unless it `parses_calls`, tool calls stay in the text.
+    """
+
     def __init__(
         self,
         sampling: SamplingOptions,
         checkpoint: Checkpoint,
         columns: Sequence[str],
         chat: Chat | None = None,
-        reads_calls: bool = False,
+        parses_calls: bool = False,
     ) -> None:
-        """`columns` are the names that a row has. Unless it `reads_calls`, they stay in the text. Raises `Refusal`."""
         self._chat = chat = chat or Chat(PromptOptions(), checkpoint)
-        self._is_speech = bool(checkpoint.family and checkpoint.family.speech)
+        self._is_speech = bool(checkpoint.transcription)
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
-        self._rulebook = Rulebook(sampling, checkpoint, chat, reads_calls)
-        self._check_budget(sampling)
-        self._row_settings = RowSettings(sampling, columns)
-        self._processors = tuple(map(UserProcessor, sampling.processors or ()))
+        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, parses_calls)
+        self._check_reasoning_budget(sampling)
+        self._row_sampling = RowSampling(sampling, columns)
+        self._processors = tuple(map(ProcessorFactory, sampling.processors or ()))
 
         self._schema_option = sampling.json_schema
         try:
             self._sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
             if problem := chat_conflict(sampling, chat.usual):
                 raise Refusal(f"{problem}.")
-            grammar = self._rulebook.rules(self._sampling, chat.usual, []).grammar
+            grammar = self._outputs.spec_for(self._sampling, chat.usual, []).grammar
             if sampling.json_schema_column:
-                _ = self._rulebook.grammars.compiler
+                _ = self._outputs.grammars.compiler  # refuse an unsuitable tokenizer now, and not row by row
         except Unenforceable as error:
             raise Refusal(f"sampling.{'regex' if sampling.regex else 'json_schema'} {error}.") from None
         except RowError as error:
             raise Refusal(f"prompt.tools: {error}.") from None
-        own_shape = grammar.shape if grammar and sampling.json_schema else None
-        self._shape = JSON if sampling.json_schema_column else own_shape
+        job_shape = grammar.shape if grammar and sampling.json_schema else None
+        self._shape = JSON if sampling.json_schema_column else job_shape
 
-        self.columns = list(dict.fromkeys(self._row_settings.columns.values()))
-        self.fields = list(FIELDS)
-        self.fields += [LOGPROBS] * (sampling.logprobs is not None) + [TOP_LOGPROBS] * bool(sampling.logprobs)
-        self.fields += [pa.field("parsed", arrow_type(self._shape))] if self._shape else []
-        self.fields += [REASONING] if self._rulebook.thought_format else []
-        self.fields += [TOOL_CALLS] if reads_calls else []
+        self.columns = list(dict.fromkeys(self._row_sampling.columns.values()))
+        optional_fields = {
+            LOGPROBS: sampling.logprobs is not None,
+            TOP_LOGPROBS: sampling.logprobs,
+            pa.field("parsed", arrow_type(self._shape or JSON)): self._shape,
+            REASONING: self._outputs.reasoning_format,
+            TOOL_CALLS: parses_calls,
+        }
+        self.fields = [*FIELDS, *(field for field, is_wanted in optional_fields.items() if is_wanted)]
         identity = {
             "sampling.json_schema": self._sampling.json_schema,
-            "sampling.processors": [each.source_hash for each in self._processors],
+            "sampling.processors": [source_hash(factory.target) for factory in self._processors],
         }
         self.identity: dict[str, Any] = {name: content for name, content in identity.items() if content}
 
@@ -114,24 +123,28 @@ class Generation:
         sampling: SamplingOptions | None = None,
         settings: ChatSettings | None = None,
     ) -> GenerationSpec:
-        """`sampling` replaces the job's, but for its processors and reasoning. Raises `RowError`."""
+        """One row's spec. `sampling` replaces the job's, except for its processors and reasoning. Raises `RowError`."""
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
-        sampling, settings = self._row_settings.apply(sampling or self._sampling, cells), settings or self._chat.usual
-        whole = self._chat.untrimmed(prompt, settings)
-        rules = self._rules(sampling, settings, whole, cells)
-        amended = None if whole is prompt and not rules.dropped else tuple(whole[: len(whole) - rules.dropped])
-        constraints = Constraints(rules.constraint, Chain(self._processors) if self._processors else None)
-        fits_column = rules.grammar and sampling.json_schema and self._shape in (JSON, rules.grammar.shape)
-        return GenerationSpec(sampling, constraints, rules, self._shape if fits_column else None, amended)
+        sampling, settings = self._row_sampling.apply(sampling or self._sampling, cells), settings or self._chat.usual
+        untrimmed = self._chat.untrimmed(prompt, settings)
+        output = self._output_spec(sampling, settings, untrimmed, cells)
+        amended = (
+            None if untrimmed is prompt and not output.dropped else tuple(untrimmed[: len(untrimmed) - output.dropped])
+        )
+        constraints = Constraints(output.constraint, ProcessorChain(self._processors) if self._processors else None)
+        fits_column = output.grammar and sampling.json_schema and self._shape in (JSON, output.grammar.shape)
+        return GenerationSpec(sampling, constraints, output, self._shape if fits_column else None, amended)
 
     plan = spec_for
 
     def with_processor(self, spec: GenerationSpec, extra: Callable[[], Processor]) -> GenerationSpec:
-        return spec._replace(constraints=spec.constraints._replace(processor=Chain((*self._processors, extra))))
+        return spec._replace(
+            constraints=spec.constraints._replace(processor=ProcessorChain((*self._processors, extra)))
+        )
 
     def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
-        """A value for each field, and for `error`."""
+        """The value of each of `fields`, and of `error`, for one finished request."""
         tokens, top = request.generated, request.sampling.logprobs
         parts = None if request.error else spec.parser.parts(tokens)
         values: dict[str, Any] = {
@@ -142,49 +155,51 @@ class Generation:
             "logprobs": None if top is None else [choice.logprob for choice in request.choices],
             "top_logprobs": [(choice.top or [])[:top] for choice in request.choices] if top else None,
             "parsed": None,
-            "reasoning": parts and parts.thought,
+            "reasoning": parts and parts.reasoning,
             "tool_calls": None,
             "error": request.error,
         }
         if parts:
             try:
-                self._read(spec, request, parts, values)
+                self._parse_structure(spec, request, parts, values)
             except RowError as error:
                 values["error"] = f"decode: {error}"
         return values
 
-    def _read(self, spec: GenerationSpec, request: Request, parts: Parts, values: dict[str, Any]) -> None:
-        """Adds `parsed` or `tool_calls` to the values. Raises `RowError` for an answer that is not whole and valid."""
-        rules, format = spec.rules, spec.parser.call_format
-        if parts.calls:  # so that a call which cannot be read is not lost
+    def _parse_structure(
+        self, spec: GenerationSpec, request: Request, parts: ParsedOutput, values: dict[str, Any]
+    ) -> None:
+        """Add `parsed` or `tool_calls` to `values`. Raises `RowError` for an answer that is incomplete or invalid."""
+        output, format = spec.output, spec.parser.call_format
+        if parts.calls:  # keep the calls in the text, in case they cannot be parsed
             values["generated_text"] = "\n".join(filter(None, (parts.answer, *parts.calls)))
-        _check_whole(request, parts, rules)
-        if rules.tools and format:
-            calls = [call for block in parts.calls for call in read_calls(format, block, rules.tools.parameters)]
+        _check_complete(request, parts, output)
+        if output.tools and format:
+            calls = [call for block in parts.calls for call in parse_calls(format, block, output.tools.parameters)]
             values |= {"generated_text": parts.answer, "tool_calls": calls}
             for call in calls:
-                self._rulebook.grammars.check_call(call, rules.tools)
-        elif rules.grammar:
-            values["parsed"] = rules.grammar.parse(rules.json_start + parts.answer, spec.shape)
+                self._outputs.grammars.check_call(call, output.tools)
+        elif output.grammar:
+            values["parsed"] = output.grammar.parse(output.json_start + parts.answer, spec.shape)
 
-    def _rules(
+    def _output_spec(
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Mapping[str, Any]
-    ) -> Rules:
-        blame = partial(self._row_settings.blame, cells=cells)
-        is_usual = sampling is self._sampling and settings is self._chat.usual
-        if not is_usual and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
-            raise RowError(problem.replace("sampling.stop:", f"{blame('stop')}:"))
+    ) -> OutputSpec:
+        source_of = partial(self._row_sampling.source_of, cells=cells)
+        is_job_default = sampling is self._sampling and settings is self._chat.usual
+        if not is_job_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
+            raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
         try:
-            return self._rulebook.rules(sampling, settings, prompt)
+            return self._outputs.spec_for(sampling, settings, prompt)
         except Unenforceable as error:
-            raise RowError(f"{blame('regex' if sampling.regex else 'json_schema')} {error}") from None
-        except Refusal as error:  # of a stop
-            raise RowError(str(error).replace("sampling.stop", blame("stop"), 1)) from None
+            raise RowError(f"{source_of('regex' if sampling.regex else 'json_schema')} {error}") from None
+        except Refusal as error:  # raised for an unusable stop string
+            raise RowError(str(error).replace("sampling.stop", source_of("stop"), 1)) from None
 
-    def _check_budget(self, sampling: SamplingOptions) -> None:
+    def _check_reasoning_budget(self, sampling: SamplingOptions) -> None:
         if sampling.max_reasoning_tokens is None:
             return
-        if not self._rulebook.thought_format:
+        if not self._outputs.reasoning_format:
             raise Refusal(
                 "sampling.max_reasoning_tokens is set, and no thought is looked for in this model's answers. "
                 "Leave it out, or if the model thinks in <think> tags, set sampling.reasoning=true."
@@ -196,27 +211,27 @@ class Generation:
             )
 
 
-def _check_whole(request: Request, parts: Parts, rules: Rules) -> None:
-    """Raises `RowError` if the sample ended in its thought, or short of the end of its JSON, match or call."""
-    is_in_thought = parts.is_thinking or (parts.has_markup and not (parts.answer or parts.calls))
+def _check_complete(request: Request, parts: ParsedOutput, output: OutputSpec) -> None:
+    """Raise `RowError` if the sample ended inside its reasoning, or before the end of its JSON, match or call."""
+    is_reasoning = parts.in_reasoning or (parts.has_markup and not (parts.answer or parts.calls))
     if request.finish_reason == "stop":
-        if parts.is_thinking and not (parts.answer or parts.calls):
+        if parts.in_reasoning and not (parts.answer or parts.calls):
             raise RowError("the model ended its turn inside its thought, with no answer; try prompt.thinking=false")
         return
-    if is_in_thought:
-        part = "thought" if parts.thought is not None else "answer"
-    elif parts.calls or (rules.tools and rules.tools.forced):
+    if is_reasoning:
+        part = "thought" if parts.reasoning is not None else "answer"
+    elif parts.calls or (output.tools and output.tools.forced):
         part = "tool call"
-    elif rules.grammar:
+    elif output.grammar:
         part = "JSON" if request.sampling.json_schema else "match of the regex"
     else:
         return
     if request.finish_reason == "repetition":
-        mend = "it was caught in a loop; bound its length, or turn sampling.stop_repetition off"
+        hint = "it was caught in a loop; bound its length, or turn sampling.stop_repetition off"
     elif len(request.generated) < request.sampling.max_tokens:
-        mend = "the model's context is full; shorten the prompt"
+        hint = "the model's context is full; shorten the prompt"
     else:
-        mend = "raise sampling.max_tokens"
+        hint = "raise sampling.max_tokens"
     if part == "thought":
-        mend += ", bound the thought with sampling.max_reasoning_tokens, or set prompt.thinking=false"
-    raise RowError(f"the {part} was cut short after {len(request.generated)} tokens: {mend}")
+        hint += ", bound the thought with sampling.max_reasoning_tokens, or set prompt.thinking=false"
+    raise RowError(f"the {part} was cut short after {len(request.generated)} tokens: {hint}")

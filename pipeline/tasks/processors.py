@@ -1,4 +1,4 @@
-"""Users' logit processors, in transformers' convention: (input_ids [1, T], scores [1, V]) -> scores."""
+"""The user's logit processors, in transformers' convention: (input_ids [1, T], scores [1, V]) -> scores."""
 
 import inspect
 import json
@@ -14,8 +14,8 @@ from pipeline.engine.constraints import Processor
 from pipeline.errors import Refusal, RowError, first_line
 
 
-class UserProcessor:
-    """Makes one for each sample, since a class may keep state."""
+class ProcessorFactory:
+    """One entry of `sampling.processors`. Calling it makes a processor for one sample, since a class may keep state."""
 
     def __init__(self, entry: str) -> None:
         try:
@@ -23,14 +23,10 @@ class UserProcessor:
         except (ValueError, LookupError, TypeError):
             raise Refusal(f"sampling.processors has {entry}. Each entry needs a _target_.") from None
         try:
-            self._target = pkgutil.resolve_name(self._name)
+            self.target = pkgutil.resolve_name(self._name)
             inspect.signature(self._make()).bind("input_ids", "scores")
         except Exception as error:  # a user's module or class may raise anything
             raise Refusal(f"sampling.processors cannot use {self._name}: {_describe(error)}") from None
-
-    @property
-    def source_hash(self) -> str | None:
-        return source_hash(self._target)
 
     def __call__(self) -> Processor:
         try:
@@ -40,7 +36,7 @@ class UserProcessor:
 
     def _make(self) -> Any:
         settings = {key: value for key, value in json.loads(self._entry).items() if key != "_target_"}
-        return self._target(**settings) if inspect.isclass(self._target) else partial(self._target, **settings)
+        return self.target(**settings) if inspect.isclass(self.target) else partial(self.target, **settings)
 
     def _process(self, processor: Callable[[Any, Any], Any], tokens: list[int], logits: Any) -> Any:
         import torch
@@ -57,13 +53,13 @@ class UserProcessor:
 
 
 @dataclass(frozen=True)
-class Chain:
-    """Makes one processor of several. Equal chains let duplicate rows merge."""
+class ProcessorChain:
+    """A factory of one processor that runs several in turn. Duplicate rows merge only if their chains are equal."""
 
-    makers: tuple[Callable[[], Processor], ...]
+    factories: tuple[Callable[[], Processor], ...]
 
     def __call__(self) -> Processor:
-        processors = [make() for make in self.makers]
+        processors = [make() for make in self.factories]
 
         def process(tokens: list[int], logits: Any) -> Any:
             for processor in processors:
@@ -79,7 +75,8 @@ def _describe(error: Exception) -> str:
 
 
 def source_hash(target: Any) -> str | None:
+    """A hash of a function's or a class's source code, for the job's fingerprint."""
     try:
         return xxhash.xxh3_64_hexdigest(inspect.getsource(target).encode())
-    except (OSError, TypeError):  # typed at a prompt, or compiled
+    except (OSError, TypeError):  # it was typed into an interpreter, or is compiled
         return None

@@ -5,7 +5,7 @@ from pipeline.core.options import ModelOptions, PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.tokenizing.special_tokens import ControlTokens
+from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE, IM_END, REAL_MODEL, byte_tokenizer, save_tiny
 
 USER = {"role": "user", "content": "Hi"}
@@ -65,8 +65,8 @@ def test_a_control_token_matched_after_normalising_is_defused_too():
     tokenizer = Tokenizer(models.BPE({"<": 0, "s": 1, ">": 2}, []))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens([AddedToken("<s>", normalized=True, special=True)])
-    controls = ControlTokens(tokenizer)
-    assert controls.tokenizer_for_defused.encode(controls.defuse("<s>") + "<s>").ids == [0, 1, 2, 3]
+    special = SpecialTokens(tokenizer)
+    assert special.tokenizer_for_escaped.encode(special.escape("<s>") + "<s>").ids == [0, 1, 2, 3]
 
 
 def test_a_real_tokenizer():

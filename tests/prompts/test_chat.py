@@ -1,4 +1,4 @@
-"""The chat controls, on real templates."""
+"""The chat settings, on real templates."""
 
 import json
 from pathlib import Path

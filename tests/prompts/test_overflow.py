@@ -28,7 +28,9 @@ def tokenised(monkeypatch):
     """The length of each text that is tokenised."""
     lengths, ids = [], PromptEncoder._ids
     monkeypatch.setattr(
-        PromptEncoder, "_ids", lambda self, text, framed: lengths.append(len(text)) or ids(self, text, framed)
+        PromptEncoder,
+        "_ids",
+        lambda self, text, add_special_tokens: lengths.append(len(text)) or ids(self, text, add_special_tokens),
     )
     return lengths
 
@@ -83,7 +85,7 @@ def test_media_stay_whole_under_a_header_in_another_case(multimodal, tmp_path):
     checkpoint = Checkpoint(ModelOptions(str(multimodal("idefics3"))))
     Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
     row = {"Image": "./" * 900 + "a.png", "text": "x" * 9000}
-    loader = MediaLoader(MediaOptions(), str(tmp_path), checkpoint.family.senses)
+    loader = MediaLoader(MediaOptions(), str(tmp_path), checkpoint.media.senses)
     options = SimpleNamespace(media=MediaOptions(), dataset=SimpleNamespace(media=None))
     media = MediaColumns(options, list(row), str(tmp_path), False), loader
     built = build(checkpoint, row, media=media, template="{{ text }}{{ image }}")

@@ -73,10 +73,8 @@ class Asking:
         """`choose` takes the tokens so far and the allowed ones. The values are returned as Arrow holds them."""
         spec = self.generation.spec_for(cells or {}, encode(self.checkpoint, prompt))
         constraint = spec.constraints.constraint and spec.constraints.constraint()
-        request, size = (
-            Request(Prompt(()), spec.sampling, spec.stop_conditions),
-            self.checkpoint.architecture.vocabulary_size,
-        )
+        stop, size = spec.stop_conditions, self.checkpoint.architecture.vocabulary_size
+        request = Request(Prompt(()), spec.sampling, stop)
         tokens, due = request.tokens, []
         while not request.finish_reason:
             due = due or (constraint.forced() if constraint else [])
@@ -88,9 +86,7 @@ class Asking:
                 tokens.append(choose(tokens, list(compress(count(), mask))))
                 if constraint:
                     constraint.accept(tokens[-1])
-            if tokens[-1] in spec.stop_conditions.end_tokens or (
-                spec.stop_conditions.reached_stop and spec.stop_conditions.reached_stop(tokens)
-            ):
+            if tokens[-1] in stop.end_tokens or (stop.reached_stop and stop.reached_stop(tokens)):
                 request.finish_reason = "stop"
             elif len(tokens) == spec.sampling.max_tokens:
                 request.finish_reason = "length"

@@ -1,10 +1,10 @@
-"""A row's media, from its cells to its placeholders.
+"""Turns a row's media into placeholder tokens in its prompt.
 
-Until the chat template is applied, each source is a mark in the text, so a template can put it anywhere.
+Until the chat template is applied, a unique mark stands for each source, so that a template can put it anywhere.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
@@ -15,7 +15,8 @@ from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind, Source, source_of_part
-from pipeline.models.families.family import Family
+from pipeline.models.families.media import MediaFamily
+from pipeline.prompts.built import Cells
 from pipeline.prompts.media_columns import MediaColumns
 from pipeline.prompts.messages import Message
 from pipeline.prompts.tokenizing.special_tokens import new_marker
@@ -23,7 +24,7 @@ from pipeline.prompts.tokenizing.special_tokens import new_marker
 
 @dataclass(frozen=True, repr=False)
 class _Mark:
-    """Not a string, so that a template which treats it as the cell's text gets an error."""
+    """Prints as the mark of one source. It is not a string, so a template that treats it as text gets an error."""
 
     text: str
     kind: Kind | None
@@ -33,7 +34,7 @@ class _Mark:
 
 
 class _Marks(list[_Mark]):
-    """A cell's sources. Printed, it places them all."""
+    """The marks of one cell's sources. Printing the list places them all."""
 
     def __repr__(self) -> str:
         return "".join(map(repr, self))
@@ -44,7 +45,9 @@ class _Marks(list[_Mark]):
 
 
 class RowMedia:
-    def __init__(self, family: Family, columns: MediaColumns, loader: MediaLoader, cells: Mapping[str, Any]) -> None:
+    """One row's media. Call `as_parts` or `as_text` on the marked text, then `expand`, then `locate` on the tokens."""
+
+    def __init__(self, family: MediaFamily, columns: MediaColumns, loader: MediaLoader, cells: Cells) -> None:
         self._family = family
         self._loader = loader
         self._folder = columns.folder_of(cells)
@@ -53,12 +56,12 @@ class RowMedia:
         self._items: list[Item] = []
         self._marks = {name: _Marks(map(self._mark, sources)) for name, sources in columns.sources(cells).items()}
         self._claimed: set[_Mark] = set()
-        # As a template sees them. A cell with nothing in it is null, unless it is an empty list.
+        # The media cells as a template sees them. One with no source is null, unless it is an empty list.
         self.cells = {name: marks if marks or cells.get(name) == [] else None for name, marks in self._marks.items()}
         self.cells |= dict.fromkeys(columns.aliases, self.cells.get("image"))
 
     def mark_part(self, part: dict[str, Any]) -> str:
-        """A part that has only a type takes the next source of that kind from the columns."""
+        """The mark for a message's media part. A part with only a type takes the columns' next source of that kind."""
         if any(value is not None for key, value in part.items() if key not in ("type", "index")):
             return self._mark(source_of_part(part, self._folder)).text
         for mark in (mark for marks in self._marks.values() for mark in marks if mark not in self._claimed):
@@ -68,7 +71,7 @@ class RowMedia:
         raise RowError(f"a message has an empty {part.get('type')} part, and no media column has an item for it")
 
     def unplaced(self, texts: Sequence[str]) -> str:
-        """The marks of the columns of which nothing has been placed."""
+        """The marks of the columns that none of `texts` has placed."""
         for name, marks in self._marks.items():
             if 0 < (claimed := len(self._claimed.intersection(marks))) < len(marks):
                 raise RowError(f"{name!r} has {len(marks)} items, and the messages have parts for {claimed}")
@@ -76,18 +79,19 @@ class RowMedia:
         return "".join(repr(marks) for marks in self._marks.values() if not any(mark.text in whole for mark in marks))
 
     def as_parts(self, messages: list[Message]) -> list[Message]:
+        """Split each message at its marks, into the text and media parts that a chat template takes."""
         contents = self._split([message["content"] for message in messages])
         return [
-            message | {"content": [self._part(each) for each in content] or [self._part("")]}
+            message | {"content": list(map(self._part, content)) or [self._part("")]}
             for message, content in zip(messages, contents, strict=True)
         ]
 
     def as_text(self, text: str) -> str:
         (content,) = self._split([text])
-        return "".join(each if isinstance(each, str) else self._family.without_chat(each.kind) for each in content)
+        return "".join(part if isinstance(part, str) else self._family.without_chat(part.kind) for part in content)
 
     def expand(self, text: str) -> str:
-        """Lay each item out, in place of the one placeholder that stands for it."""
+        """Replace each item's single placeholder with the full run that the model expects for it."""
         family = self._family
         spellings = "|".join(re.escape(family.placeholder(kind)) for kind in family.placeholders)
         found = re.findall(spellings, text)
@@ -100,15 +104,14 @@ class RowMedia:
         return re.sub(spellings, lambda _: family.lay_out(next(items)), text)
 
     def locate(self, ids: list[int]) -> tuple[MediaPlaceholder, ...]:
+        """Find the positions of each item's placeholder tokens."""
         placeholders, counts = set(self._family.placeholders.values()), list(map(self._family.count, self._items))
         positions = [at for at, token in enumerate(ids) if token in placeholders]
         if len(positions) != sum(counts):
             raise RowError(f"the prompt has {len(positions)} placeholder tokens, and its media needs {sum(counts)}")
         remaining = iter(positions)
-        return tuple(
-            MediaPlaceholder(item, _runs(list(islice(remaining, n))))
-            for item, n in zip(self._items, counts, strict=True)
-        )
+        runs = (_runs(list(islice(remaining, count))) for count in counts)
+        return tuple(map(MediaPlaceholder, self._items, runs))
 
     def _mark(self, source: Source) -> _Mark:
         name = new_marker()
@@ -116,16 +119,17 @@ class RowMedia:
         return _Mark(self._marker + name, source.kind)
 
     def _split(self, texts: list[str]) -> list[list[str | Item]]:
-        pieces = [re.split(f"{self._marker}({'|'.join(self._sources) or '(?!)'})", text) for text in texts]
+        """Split each text at its marks, and measure the sources. One source may give several items."""
+        splits = [re.split(f"{self._marker}({'|'.join(self._sources) or '(?!)'})", text) for text in texts]
         traces = self._marker[:4], quote(self._marker[:4]), ascii(self._marker[:4]).strip("'")
-        if any(trace in piece for each in pieces for piece in each for trace in traces):
+        if any(trace in piece for pieces in splits for piece in pieces for trace in traces):
             raise RowError("the template treats a media cell as text; it can only be placed")
-        measured = iter(self._loader.measure([self._sources[name] for each in pieces for name in each[1::2]]))
+        measured = iter(self._loader.measure([self._sources[name] for pieces in splits for name in pieces[1::2]]))
         contents: list[list[str | Item]] = [[] for _ in texts]
-        for content, each in zip(contents, pieces, strict=True):
-            for at, piece in enumerate(each):
+        for content, pieces in zip(contents, splits, strict=True):
+            for at, piece in enumerate(pieces):
                 content += next(measured) if at % 2 else filter(None, [piece])
-        self._items = [each for content in contents for each in content if isinstance(each, Item)]
+        self._items = [part for content in contents for part in content if isinstance(part, Item)]
         return contents
 
     def _part(self, content: str | Item) -> dict[str, str]:
@@ -133,5 +137,6 @@ class RowMedia:
 
 
 def _runs(positions: list[int]) -> tuple[tuple[int, int], ...]:
+    """The start and length of each run of consecutive positions."""
     groups = (list(group) for _, group in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]))
     return tuple((group[0][1], len(group)) for group in groups)

@@ -1,6 +1,6 @@
-"""Keeps a control token that a cell spells from acting as one.
+"""Escapes special (control) tokens in a row's text, so that a cell which spells `<|im_end|>` cannot end a turn.
 
-Such a spelling is broken by a marker, which a copy of the tokenizer removes after it has looked for control tokens.
+A marker is put inside the spelling. A copy of the tokenizer removes the marker after it has looked for special tokens.
 """
 
 import json
@@ -12,35 +12,36 @@ from tokenizers import Tokenizer
 
 
 def new_marker() -> str:
-    """Random Unicode noncharacters: no cell can forge them, and they never reach the model."""
+    """A random string of Unicode noncharacters. No cell can forge it, and it never reaches the model."""
     return "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(16))
 
 
-class ControlTokens:
+class SpecialTokens:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._defused, self._trusted = new_marker(), new_marker()
+        self._escape_marker, self._trust_marker = new_marker(), new_marker()
         spellings = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
         # A lookahead, so that spellings which overlap are all found.
         self._first_character = re.compile(f"(?={'|'.join(map(re.escape, spellings)) or '(?!)'})(.)", re.DOTALL)
 
     def trust(self, template_text: str) -> str:
-        """Mark the control tokens that the user typed in a template, so that `defuse` spares them."""
-        return self._first_character.sub(rf"\1{self._trusted}", template_text)
+        """Mark the special tokens that the user typed in a template, so that `escape` leaves them alone."""
+        return self._first_character.sub(rf"\1{self._trust_marker}", template_text)
 
-    def defuse(self, text: str) -> str:
-        return self._first_character.sub(rf"\1{self._defused}", text).replace(self._trusted, "")
+    def escape(self, text: str) -> str:
+        return self._first_character.sub(rf"\1{self._escape_marker}", text).replace(self._trust_marker, "")
 
     def unmarked(self, text: str) -> str:
-        return text.replace(self._trusted, "")
+        return text.replace(self._trust_marker, "")
 
-    def is_defused(self, text: str) -> bool:
-        return self._defused in text
+    def is_escaped(self, text: str) -> bool:
+        return self._escape_marker in text
 
     @cached_property
-    def tokenizer_for_defused(self) -> Tokenizer:
+    def tokenizer_for_escaped(self) -> Tokenizer:
+        """A copy of the tokenizer whose normalizer removes the escape marker."""
         description = json.loads(self._tokenizer.to_str())
-        remove = {"type": "Replace", "pattern": {"String": self._defused}, "content": ""}
+        remove = {"type": "Replace", "pattern": {"String": self._escape_marker}, "content": ""}
         rest = [description["normalizer"]] if description["normalizer"] else []
         description["normalizer"] = {"type": "Sequence", "normalizers": [remove, *rest]}
         for token in description["added_tokens"]:

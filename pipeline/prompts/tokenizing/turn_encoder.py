@@ -5,16 +5,16 @@ from functools import lru_cache
 
 from tokenizers import Tokenizer
 
-REMEMBERED_TURNS = 256
+CACHED_TURNS = 256
 
 
 class TurnEncoder:
-    """A tokenizer cuts text at control tokens before all else, so cutting just before one changes no id."""
+    """A tokenizer first splits text at special tokens, so cutting the text just before one changes no id."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder().values()
-        # Not before one that depends on the text to its left, or that could extend a word or another token there.
+        # Never cut before a token that depends on the text to its left, or could continue a word or a token there.
         openers = set("<[{") - {character for token in added for character in token.content[1:]}
         spellings = [
             re.escape(token.content)
@@ -23,7 +23,7 @@ class TurnEncoder:
             if not (token.lstrip or token.single_word or token.normalized)
         ]
         self._cuts = re.compile(f"(?={'|'.join(spellings) or '(?!)'})")
-        self._encode_turn = lru_cache(REMEMBERED_TURNS)(self._encode)
+        self._encode_turn = lru_cache(CACHED_TURNS)(self._encode)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""Schemas and regexes as constraints on tokens, through llguidance."""
+"""Compiles JSON schemas and regexes with llguidance, into masks on the next token."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.tasks.constraints.json_grammar import Whitespace, json_rule
-from pipeline.tasks.constraints.jump_forward import ForcedRuns
+from pipeline.tasks.constraints.json_grammar import Whitespace, json_value
+from pipeline.tasks.constraints.jump_forward import JumpForward
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, parse, shape_of
 from pipeline.tasks.constraints.schema.close_objects import closed_schema
-from pipeline.tasks.constraints.schema.diagnostics import Notes
-from pipeline.tasks.constraints.schema.normalize import plain_schema
+from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
+from pipeline.tasks.constraints.schema.normalize import normalize
 from pipeline.tasks.constraints.schema.references import link
 from pipeline.tasks.constraints.schema.relax import relax
 from pipeline.tasks.constraints.schema.source import Unenforceable, parse_schema
@@ -23,32 +23,32 @@ from pipeline.tasks.constraints.schema.validation import Draft
 from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-_CONTROL = b"\xff"  # starts a token that is never text
+_SPECIAL = b"\xff"  # llguidance's prefix for a token that is never text
 
 
 class Matcher:
-    """One sample's place in a grammar."""
+    """The constraint of one sample: its position in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, end_token: int, runs: ForcedRuns | None) -> None:
+    def __init__(self, matcher: LLMatcher, end_token: int, jump_forward: JumpForward | None) -> None:
         self._matcher = matcher
         self._end_token = end_token
-        self._runs = runs
-        self._is_holding_back = False  # tokens that llguidance would force
+        self._jump_forward = jump_forward
+        self._is_holding_back = False  # whether `forced` kept back tokens that llguidance would force
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_logit_bias()
         self._check()
-        if not (self._runs and self._is_holding_back):
+        if not (self._jump_forward and self._is_holding_back):
             return mask
         widened = bytearray(mask)  # llguidance allows only the token that it would force
-        for token in self._runs.candidates(self._matcher.compute_ff_bytes()):
+        for token in self._jump_forward.candidates(self._matcher.compute_ff_bytes()):
             widened[token] = self._matcher.validate_tokens([token])
         return bytes(widened)
 
     def forced(self) -> list[int]:
         tokens = offered = self._matcher.compute_ff_tokens()
-        if offered and self._runs:
-            tokens = offered[: self._runs.settled(self._matcher.compute_ff_bytes(), tuple(offered))]
+        if offered and self._jump_forward:
+            tokens = offered[: self._jump_forward.settled(self._matcher.compute_ff_bytes(), tuple(offered))]
         self._is_holding_back = len(tokens) < len(offered)
         if tokens:
             self._matcher.consume_tokens(tokens)
@@ -70,17 +70,17 @@ class Grammar:
 
     start: LLMatcher
     end_token: int
-    runs: ForcedRuns | None  # None forces all that llguidance does
+    jump_forward: JumpForward | None  # with None, every token that llguidance offers is forced
     shape: Shape
     warnings: tuple[str, ...] = ()
     validate: Callable[[str], None] | None = None
     closed_schema: dict[str, Any] = field(default_factory=dict)  # what it was compiled from
 
     def __call__(self) -> Matcher:
-        return Matcher(self.start.deep_copy(), self.end_token, self.runs)
+        return Matcher(self.start.deep_copy(), self.end_token, self.jump_forward)
 
     def after(self, prefill: list[int]) -> "Grammar":
-        """For the rest of an answer that begins with these tokens. Raises `RowError`."""
+        """The grammar for the rest of an answer that begins with these tokens. Raises `RowError`."""
         start = self.start.deep_copy()
         if start.try_consume_tokens(prefill) < len(prefill):
             raise RowError("the prefill is not the start of JSON that fits the schema, with its keys in their order")
@@ -101,8 +101,8 @@ class Compiler:
     """
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
-        size, usual = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
-        ends = sorted((token for token in checkpoint.end_tokens if token < size), key=lambda t: (t != usual, t))
+        size, eos = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
+        ends = sorted((token for token in checkpoint.end_tokens if token < size), key=lambda t: (t != eos, t))
         if not ends:
             raise Unenforceable(f"needs an end-of-sequence token, and {checkpoint.name} names none")
         if not vocabulary.is_known_kind:
@@ -110,28 +110,29 @@ class Compiler:
         self._end_token = ends[0]
         tokens = _Tokens(vocabulary, size, ends)
         self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
-        self._runs = ForcedRuns(vocabulary, tokens.tokens)
+        self._jump_forward = JumpForward(vocabulary, tokens.tokens)
 
     def schema(self, text: str, whitespace: Whitespace, lead: str) -> Grammar:
-        schema, notes = parse_schema(text), Notes()
+        """Normalise a JSON schema, loosen it if llguidance rejects it, and compile it with a validator."""
+        schema, diagnostics = parse_schema(text), Diagnostics()
         if not isinstance(schema, dict):
             raise Unenforceable('must be a JSON object, such as {"type": "string"}')
         draft = Draft(schema)
         link(schema)
-        plain = plain_schema(schema, draft, notes)
+        normalized = normalize(schema, draft, diagnostics)
+        before = f"{json.dumps(lead)}? " if lead else ""
 
-        def start_of(plain: dict[str, Any]) -> tuple[LLMatcher, str | None]:
-            return self._start(json_rule(closed_schema(plain), whitespace, lead))
+        def start_of(normalized: dict[str, Any]) -> tuple[LLMatcher, str | None]:
+            return self._start(f"start: {before}value\nvalue: {json_value(closed_schema(normalized), whitespace)}")
 
-        start, cause = start_of(plain)
+        start, cause = start_of(normalized)
         if cause:
-            relax(plain, notes, lambda part: start_of(part)[1])
-            start, _ = start_of(plain)
-        closed = closed_schema(plain)
-        runs = self._runs if whitespace == "natural" else None  # compact keeps the tokens of stored results
-        return Grammar(
-            start, self._end_token, runs, shape_of(closed), notes.warnings(), draft.validator(schema), closed
-        )
+            relax(normalized, diagnostics, lambda part: start_of(part)[1])
+            start, _ = start_of(normalized)
+        closed = closed_schema(normalized)
+        jump_forward = self._jump_forward if whitespace == "natural" else None  # compact keeps released tokens
+        warnings, validate = diagnostics.warnings(), draft.validator(schema)
+        return Grammar(start, self._end_token, jump_forward, shape_of(closed), warnings, validate, closed)
 
     def regex(self, pattern: str, lead: str) -> Grammar:
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
@@ -145,7 +146,7 @@ class Compiler:
         start, cause = self._start(rules)
         if cause:
             raise Unenforceable(f"cannot be enforced: {cause}")
-        return Grammar(start, self._end_token, self._runs, JSON)
+        return Grammar(start, self._end_token, self._jump_forward, JSON)
 
     def _start(self, lark: str) -> tuple[LLMatcher, str | None]:
         """A matcher at the start of the grammar, and why it cannot be used, if it cannot."""
@@ -160,9 +161,9 @@ class Compiler:
 
 
 class _Tokens:
-    """A tokenizer as llguidance takes it.
+    """The vocabulary, in the form that llguidance takes.
 
-    Its own reading of tokenizer.json forces control tokens where a schema spells them, and normalises forced text.
+    llguidance's own loader forces special tokens where a schema spells them, and normalises forced text.
     """
 
     is_tokenizer_wrapper = True
@@ -174,7 +175,7 @@ class _Tokens:
         self.special_token_ids: list[int] = []
         hidden = vocabulary.control_tokens.union(ends)
         self.tokens = [
-            piece if (piece := vocabulary.piece(token)) and token not in hidden else _CONTROL + b"<%d>" % token
+            piece if (piece := vocabulary.piece(token)) and token not in hidden else _SPECIAL + b"<%d>" % token
             for token in range(size)
         ]
 

@@ -1,4 +1,4 @@
-"""The Lark grammar of a closed schema, which settles how its JSON may be spelled: whitespace and escapes."""
+"""The Lark grammar of a JSON schema. It also decides which whitespace and escapes the model may write."""
 
 import json
 import re
@@ -9,21 +9,15 @@ from pipeline.tasks.constraints.schema.keywords import walk
 
 Whitespace = Literal["natural", "compact"]
 
-INDENT, MOST_INDENTS = 4, 8  # spaces for each level, and levels
-
-
-def json_rule(closed: dict[str, Any], whitespace: Whitespace, lead: str) -> str:
-    """`lead` is whitespace that may come before the JSON."""
-    before = f"{json.dumps(lead)}? " if lead else ""
-    return f"start: {before}value\nvalue: {json_value(closed, whitespace)}"
+INDENT, MAX_INDENTS = 4, 8  # spaces for each level, and the most levels that may be indented
 
 
 def json_value(closed: dict[str, Any], whitespace: Whitespace) -> str:
-    """The body of a Lark rule."""
+    """The body of a Lark rule for a schema that `close_objects` has closed."""
     options: dict[str, Any] = {"whitespace_flexible": False, "coerce_one_of": True}
     if whitespace == "natural":
         # A gap is a space, or one line break and an indent. Without a bound, a weak model pads for ever.
-        widest = INDENT * min(depth(shape_of(closed)) + 1, MOST_INDENTS)
+        widest = INDENT * min(depth(shape_of(closed)) + 1, MAX_INDENTS)
         options["whitespace_pattern"] = rf" | ?\r?\n[ \t]{{0,{widest}}}"
 
     # With \u escapes a model can repeat a listed key with another type. Only control characters need them.

@@ -1,4 +1,4 @@
-"""Keeps a forced run to the tokens that the model would have written, whatever it writes next.
+"""Jump-forward decoding: forces only the tokens that the model would have written, whatever it writes next.
 
 llguidance tokenizes the forced text alone, and leaves the model those last tokens that a longer one could replace.
 But what follows can also change the tokens before them: "\\n\\n" is one token at the end of a text and two before a
@@ -9,13 +9,14 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
-from pipeline.prompts.tokenizing.prompt_encoder import shared_length
+from pipeline.prompts.tokenizing.prompt_encoder import common_prefix_length
 from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 
-class ForcedRuns:
+class JumpForward:
+    """Decides how much of a grammar's forced text is safe to force as tokens. `pieces` has each token's bytes."""
+
     def __init__(self, vocabulary: Vocabulary, pieces: list[bytes]) -> None:
-        """`pieces` has each token's bytes, as the grammar sees them."""
         self._vocabulary = vocabulary
         self._pieces = pieces
         self.settled = lru_cache(4096)(self._settled)
@@ -30,7 +31,7 @@ class ForcedRuns:
         if not texts:
             return len(tokens)
         spellings = [self._vocabulary.encode(text.decode(errors="ignore")) for text in (forced, *texts)]
-        shared = spellings[0][: shared_length(*spellings)]
+        shared = spellings[0][: common_prefix_length(*spellings)]
         safe, count = len(self._vocabulary.spell(shared)), len(tokens)
         while spelled > safe:
             count -= 1
@@ -38,7 +39,7 @@ class ForcedRuns:
         return count
 
     def candidates(self, forced: bytes) -> Iterator[int]:
-        """The tokens that spell a start of `forced`, or all of it and more."""
+        """The tokens that could come next: those that spell a prefix of `forced`, or all of it and more."""
         for end in range(1, len(forced) + 1):
             start = forced[:end]
             for index in range(bisect_left(self._sorted, (start,)), len(self._sorted)):

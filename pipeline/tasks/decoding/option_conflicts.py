@@ -1,4 +1,4 @@
-"""Sampling options that make no sense together."""
+"""Finds sampling options that cannot be used together. Each function returns the reason, or None if all is well."""
 
 from pipeline.core.options import SamplingOptions
 from pipeline.prompts.chat import ChatSettings

@@ -1,4 +1,4 @@
-"""What steers a sample, what ends it and how it is read, from its settings and from where its prompt leaves off."""
+"""Builds the constraint, the stop conditions and the parser for a row's output, from its options and its prompt."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,90 +14,80 @@ from pipeline.engine.request import StopConditions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.thought_formats import THINK, ThoughtFormat
+from pipeline.prompts.thought_formats import THINK, ReasoningFormat
 from pipeline.prompts.tokenizing.detokenizer import Detokenizer
 from pipeline.prompts.tools import Tools
-from pipeline.tasks.constraints.grammar_cache import REMEMBERED, Grammars
+from pipeline.tasks.constraints.grammar_cache import CACHE_SIZE, GrammarCache
 from pipeline.tasks.constraints.vocabulary import Vocabulary
-from pipeline.tasks.decoding.output_bytes import Markup
-from pipeline.tasks.decoding.output_parser import Reading
-from pipeline.tasks.decoding.reasoning import AfterThought, Block, ThoughtBudget, Thoughts
-from pipeline.tasks.tool_calls.formats import (
-    BARE,
-    HARMONY_CALL,
-    HARMONY_CALL_HEADER,
-    HERMES,
-    CallFormat,
-    call_format_of,
-)
+from pipeline.tasks.decoding.output_parser import OutputParser
+from pipeline.tasks.decoding.reasoning import ReasoningBudget, ReasoningState, ReasoningTokens, ReasonThenAnswer
+from pipeline.tasks.tool_calls import formats
 
 if TYPE_CHECKING:
     from pipeline.tasks.constraints.grammar import Grammar
 
 
-class Rules(NamedTuple):
-    """How one row's samples are constrained, ended and read."""
+class OutputSpec(NamedTuple):
+    """How one row's samples are constrained, stopped and parsed."""
 
-    ending: StopConditions
+    stop_conditions: StopConditions
     constraint: Callable[[], Constraint] | None
-    reading: Reading
+    parser: OutputParser
     grammar: "Grammar | None"
     tools: Tools | None
     json_start: str  # a prefill that begins the JSON, which the sample completes
-    dropped: int  # tokens at the end of the prompt that the sample writes for itself
+    dropped: int  # tokens that token healing takes off the end of the prompt
 
 
-class _Asked(NamedTuple):
-    """All that the rules depend on. Rows for which it is equal share them, which lets duplicates merge."""
+class _Key(NamedTuple):
+    """All that an `OutputSpec` depends on. Rows with equal keys share one, which lets duplicate rows merge."""
 
     schema: str | None
     regex: str | None
     stops: tuple[str, ...]
     ignore_eos: bool
     skip_special_tokens: bool
-    block: Block
-    budget: int | None  # of tokens for the thought
+    state: ReasoningState
+    budget: int | None  # of reasoning tokens
     tools: Tools | None
-    continues: bool  # the answer goes on from the prompt's text, and does not start a turn
+    continues: bool  # the answer continues the prompt's text, and does not start a turn
     json_start: str
     lead: str  # whitespace that the model would write before its answer
     heals: bool  # token healing: the prompt's last token is that whitespace, and the model writes it again
 
 
-class Rulebook:
-    """Makes the `Rules` for each row of a model step."""
+class OutputSpecFactory:
+    """Makes and caches the `OutputSpec` of each row of one task. Raises `Refusal` for an unsuitable tokenizer."""
 
-    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, reads_calls: bool) -> None:
-        """Raises `Refusal`."""
-        self._checkpoint, self._chat, self._reads_calls = checkpoint, chat, reads_calls
+    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, parses_calls: bool) -> None:
+        self._checkpoint, self._chat, self._parses_calls = checkpoint, chat, parses_calls
         self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
-        self._markup = Markup(checkpoint.tokenizer.backend_tokenizer, self._vocabulary)
-        self.grammars = Grammars(checkpoint, self._markup, sampling.json_whitespace or "natural")
-        self._thoughts_in = cache(lambda format: Thoughts(format, checkpoint, self._markup))
-        self._rules = lru_cache(REMEMBERED)(self._new_rules)
-        self.thought_format: ThoughtFormat | None = None
+        self.grammars = GrammarCache(checkpoint, self._vocabulary, sampling.json_whitespace or "natural")
+        self._tags_of = cache(lambda format: ReasoningTokens(format, checkpoint, self._vocabulary))
+        self._cached = lru_cache(CACHE_SIZE)(self._new_spec)
+        self.reasoning_format: ReasoningFormat | None = None
         if sampling.reasoning is not False:
-            self.thought_format = chat.thought_format or (THINK if sampling.reasoning else None)
-        if self.thought_format and not self._vocabulary.is_known_kind:
+            self.reasoning_format = chat.thought_format or (THINK if sampling.reasoning else None)
+        if self.reasoning_format and not self._vocabulary.is_known_kind:
             raise Refusal("Reasoning needs a byte-level or sentencepiece tokenizer. Set sampling.reasoning=false.")
 
-    def rules(self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int]) -> Rules:
-        """Raises `RowError`, `Unenforceable`, or `Refusal` for a stop."""
+    def spec_for(self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int]) -> OutputSpec:
+        """Raises `RowError`, `Unenforceable` for a schema or regex, or `Refusal` for a stop string."""
         is_constrained = bool(sampling.json_schema or sampling.regex or (settings.tools and settings.tools.forced))
-        block, budget = self._thinking(sampling, settings, prompt, is_constrained)
-        # A model writes a space as the start of the next word. Left at the end of a prefill, it leads the model astray.
+        state, budget = self._reasoning_start(sampling, settings, prompt, is_constrained)
+        # A model writes a space as the start of the next word, so a lone space at the end of a prefill misleads it.
         has_lone_space = settings.prefill.endswith(" ") and self._vocabulary.piece(int(prompt[-1])) == b" "
-        heals = has_lone_space and block is Block.CLOSED and self._joins_spaces_to_words
+        heals = has_lone_space and state is ReasoningState.CLOSED and self._joins_spaces_to_words
         json_start, lead = "", " " if heals else self._lead(sampling, settings)
         if sampling.json_schema and settings.prefill.lstrip().startswith(("{", "[")):
             json_start, lead = settings.prefill.lstrip().removesuffix(" " if heals else ""), ""
-        asked = _Asked(
+        key = _Key(
             schema=sampling.json_schema,
             regex=sampling.regex,
             stops=sampling.stop or (),
             ignore_eos=sampling.ignore_eos,
             skip_special_tokens=sampling.skip_special_tokens,
-            block=block,
+            state=state,
             budget=budget,
             tools=settings.tools,
             continues=settings.is_raw or settings.continues,
@@ -105,25 +95,26 @@ class Rulebook:
             lead=lead,
             heals=heals,
         )
-        return self._rules(asked)
+        return self._cached(key)
 
-    def _thinking(
+    def _reasoning_start(
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], is_constrained: bool
-    ) -> tuple[Block, int | None]:
-        format, template = self.thought_format, self._chat.template
+    ) -> tuple[ReasoningState, int | None]:
+        """The reasoning state in which the sample starts, and its budget of reasoning tokens."""
+        format, template = self.reasoning_format, self._chat.template
         if not format:
-            return Block.CLOSED, None
-        block = self._thoughts_in(format).block_after(prompt)
-        if block is Block.UNOPENED and settings.continues:
-            return Block.CLOSED, None
-        if block is Block.UNOPENED and settings.thinking is False:
-            # With no switch to tell the model, a thought that it opens is closed at once.
-            may_open = (template.mentions_thoughts or sampling.reasoning) and not self._chat.has_working_switch
+            return ReasoningState.CLOSED, None
+        state = self._tags_of(format).state_after(prompt)
+        if state is ReasoningState.UNOPENED and settings.continues:
+            return ReasoningState.CLOSED, None
+        if state is ReasoningState.UNOPENED and settings.thinking is False:
+            # If the template cannot turn thinking off, a budget of 0 closes any reasoning that the model opens.
+            may_open = (template.mentions_reasoning or sampling.reasoning) and not self._chat.has_working_switch
             if may_open or (is_constrained and format.header):
-                return block, 0
+                return state, 0
             if is_constrained:
-                return Block.CLOSED, None
-        return block, sampling.max_reasoning_tokens
+                return ReasoningState.CLOSED, None
+        return state, sampling.max_reasoning_tokens
 
     def _lead(self, sampling: SamplingOptions, settings: ChatSettings) -> str:
         """The whitespace that a constraint must allow before the answer, since the model is used to writing it."""
@@ -134,93 +125,92 @@ class Rulebook:
             return " "
         return lead if lead not in ("", own) and self._chat.behaviour.has(LEADING_SPACE) else own
 
-    def _new_rules(self, asked: _Asked) -> Rules:
-        checkpoint, tools = self._checkpoint, asked.tools
-        is_forced = bool(tools and tools.forced)
-        call_format = self._call_format if tools and self._reads_calls else None
-        grammar, lead = self._grammar(asked)
-        thoughts = self._thoughts(asked.block, is_forced)
-        end_tokens = frozenset() if asked.ignore_eos else checkpoint.end_tokens
+    def _new_spec(self, key: _Key) -> OutputSpec:
+        checkpoint, tools = self._checkpoint, key.tools
+        call_format = self._call_format if tools and self._parses_calls else None
+        grammar, lead = self._grammar(key)
+        tags = self._reasoning_tags(key.state, bool(tools and tools.forced))
+        end_tokens = frozenset() if key.ignore_eos else checkpoint.end_tokens
         detokenizer = Detokenizer(
-            checkpoint.tokenizer.backend_tokenizer, asked.stops, end_tokens, asked.skip_special_tokens, asked.continues
+            checkpoint.tokenizer.backend_tokenizer, key.stops, end_tokens, key.skip_special_tokens, key.continues
         )
-        reading = Reading(detokenizer, self._vocabulary, thoughts, asked.block, grammar is not None, lead, call_format)
+        parser = OutputParser(detokenizer, self._vocabulary, tags, key.state, grammar is not None, lead, call_format)
 
         constraint: Callable[[], Constraint] | None = grammar
-        if grammar and asked.json_start:
-            constraint = grammar.after(self._vocabulary.encode(asked.json_start))
-        context = checkpoint.architecture.context_length
-        if thoughts and asked.block is not Block.CLOSED:
-            ending = StopConditions(context, end_tokens, reading.reached_stop if asked.stops else None)
+        if grammar and key.json_start:
+            constraint = grammar.after(self._vocabulary.encode(key.json_start))
+        if tags and key.state is not ReasoningState.CLOSED:
+            reached_stop = parser.reached_stop
             if constraint:
-                constraint = partial(AfterThought, thoughts, asked.block, asked.budget, constraint)
-            elif asked.budget is not None:
-                constraint = partial(ThoughtBudget, thoughts, asked.block, asked.budget, bool(tools))
+                constraint = partial(ReasonThenAnswer, tags, key.state, key.budget, constraint)
+            elif key.budget is not None:
+                constraint = partial(ReasoningBudget, tags, key.state, key.budget, bool(tools))
         else:
-            ending = StopConditions(context, detokenizer.end_tokens, detokenizer.reached_stop if asked.stops else None)
-            if asked.heals:
-                constraint = partial(_FirstToken, self._spaced_tokens, constraint)
-        return Rules(ending, constraint, reading, grammar, tools, asked.json_start, int(asked.heals))
+            end_tokens, reached_stop = detokenizer.end_tokens, detokenizer.reached_stop
+            if key.heals:
+                constraint = partial(_FirstTokenMask, self._space_mask, constraint)
+        stop = StopConditions(checkpoint.architecture.context_length, end_tokens, reached_stop if key.stops else None)
+        return OutputSpec(stop, constraint, parser, grammar, tools, key.json_start, int(key.heals))
 
-    def _grammar(self, asked: _Asked) -> "tuple[Grammar | None, str]":
-        """With the whitespace that it lets come before the answer."""
-        if asked.tools and asked.tools.forced:
-            return self.grammars.of_call(asked.tools, self._call_format), ""
-        if asked.schema:
-            return self.grammars.of_schema(asked.schema, asked.lead), asked.lead
-        if not asked.regex:
-            return None, asked.lead
-        if asked.continues and asked.lead and not asked.heals:
-            exact = self.grammars.of_regex(asked.regex, "")
-            if any(map(min, exact().allowed(), self._spaced_tokens)):  # then its space is part of the match
+    def _grammar(self, key: _Key) -> "tuple[Grammar | None, str]":
+        """The answer's grammar, if it has one, and the whitespace that may come before the answer."""
+        if key.tools and key.tools.forced:
+            return self.grammars.of_call(key.tools, self._call_format), ""
+        if key.schema:
+            return self.grammars.of_schema(key.schema, key.lead), key.lead
+        if not key.regex:
+            return None, key.lead
+        if key.continues and key.lead and not key.heals:
+            exact = self.grammars.of_regex(key.regex, "")
+            if any(map(min, exact().allowed(), self._space_mask)):  # the regex itself allows a leading space
                 return exact, ""
-        return self.grammars.of_regex(asked.regex, asked.lead), asked.lead
+        return self.grammars.of_regex(key.regex, key.lead), key.lead
 
-    def _thoughts(self, block: Block, forces_call: bool) -> Thoughts | None:
-        """None if the sample cannot think."""
-        format = self.thought_format
-        if not format or (block is Block.CLOSED and not format.channel):
+    def _reasoning_tags(self, state: ReasoningState, forces_call: bool) -> ReasoningTokens | None:
+        """The tags that may mark the sample's reasoning. None if it cannot reason."""
+        format = self.reasoning_format
+        if not format or (state is ReasoningState.CLOSED and not format.channel):
             return None
-        if forces_call and self._call_format is HARMONY_CALL:
-            format = replace(format, header=HARMONY_CALL_HEADER)
-        return self._thoughts_in(format)
+        if forces_call and self._call_format is formats.RECIPIENT_CALL:
+            format = replace(format, header=formats.RECIPIENT_CALL_HEADER)
+        return self._tags_of(format)
 
     @cached_property
-    def _call_format(self) -> CallFormat:
+    def _call_format(self) -> formats.CallFormat:
         if not self._vocabulary.is_known_kind:
             raise RowError("tool calls need a byte-level or sentencepiece tokenizer")
         if not self._chat.template.shows_tools:
-            return BARE
-        if not (format := call_format_of(self._chat.template)):
+            return formats.BARE_JSON
+        if not (format := formats.call_format_of(self._chat.template)):
             self._chat.notices.warn(
                 "this model's way of writing a tool call is not known, so only calls in <tool_call> tags are read. "
                 "Others stay in generated_text."
             )
-        return format or HERMES
+        return format or formats.JSON_IN_TAGS
 
     @cached_property
     def _joins_spaces_to_words(self) -> bool:
-        pieces = map(self._vocabulary.piece, range(len(self._spaced_tokens)))
+        pieces = map(self._vocabulary.piece, range(len(self._space_mask)))
         return self._vocabulary.is_known_kind and any(piece[:1] == b" " and piece.strip() for piece in pieces)
 
     @cached_property
-    def _spaced_tokens(self) -> bytes:
+    def _space_mask(self) -> bytes:
         """A mask of the tokens that start with a space."""
         pieces = map(self._vocabulary.piece, range(self._checkpoint.architecture.vocabulary_size))
         return bytes(piece.startswith(b" ") for piece in pieces)
 
 
-class _FirstToken:
-    """A constraint that adds a mask for the first token to another, if there is one."""
+class _FirstTokenMask:
+    """A constraint that masks the first token, on top of another constraint if there is one."""
 
     def __init__(self, mask: bytes, other: Callable[[], Constraint] | None) -> None:
         self._mask, self._other = mask, other() if other else None
 
     def allowed(self) -> bytes:
-        theirs = self._other.allowed() if self._other else b""
-        if not (self._mask and theirs):
-            return self._mask or theirs
-        return (np.frombuffer(self._mask, np.uint8) * np.frombuffer(theirs, np.uint8)).tobytes()
+        other = self._other.allowed() if self._other else b""
+        if not (self._mask and other):
+            return self._mask or other
+        return (np.frombuffer(self._mask, np.uint8) * np.frombuffer(other, np.uint8)).tobytes()
 
     def forced(self) -> list[int]:
         return self._other.forced() if self._other and not self._mask else []

@@ -1,4 +1,4 @@
-"""Sampling settings that each row takes from its own cells. A cell is data, and never names a file or code."""
+"""Sampling options that each row takes from its own cells. A cell is only data, and never names a file or code."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,25 +9,26 @@ from typing import Any
 
 from pipeline.core.options import SamplingOptions
 from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.prompts.built import is_null
 from pipeline.prompts.column_names import find_column
 from pipeline.tables.nulls import without_nulls
 from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
 
 
-class RowSettings:
+class RowSampling:
     def __init__(self, sampling: SamplingOptions, columns: Sequence[str]) -> None:
-        self.columns: dict[str, str] = {}  # by setting
+        self.columns: dict[str, str] = {}  # the column of each setting
         for setting in _READERS:
             if name := getattr(sampling, f"{setting}_column"):
                 if (column := find_column(name, columns)) is None:
-                    mend = suggestion(name, columns) or f" The columns are: {', '.join(columns)}."
-                    raise Refusal(f"sampling.{setting}_column names {name!r}, which is not a column.{mend}")
+                    hint = suggestion(name, columns) or f" The columns are: {', '.join(columns)}."
+                    raise Refusal(f"sampling.{setting}_column names {name!r}, which is not a column.{hint}")
                 self.columns[setting] = column
 
     def apply(self, sampling: SamplingOptions, cells: Mapping[str, Any]) -> SamplingOptions:
         for setting, column in self.columns.items():
             cell = cells.get(column)
-            if cell is None or cell != cell or cell == "":  # pandas writes a null as NaN
+            if is_null(cell) or cell == "":
                 continue
             read, expected = _READERS[setting]
             try:
@@ -37,8 +38,8 @@ class RowSettings:
                 raise RowError(f"{column!r} should be {expected}, but is {cell!r:.60}") from None
         return sampling
 
-    def blame(self, setting: str, cells: Mapping[str, Any]) -> str:
-        """The name under which a user gave this row's setting."""
+    def source_of(self, setting: str, cells: Mapping[str, Any]) -> str:
+        """The column or the option that gave this row's setting, for an error message."""
         column = self.columns.get(setting)
         return repr(column) if column and cells.get(column) else f"sampling.{setting}"
 
@@ -73,4 +74,4 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "stop": (_stops, "a stop string or a list of them"),
     "json_schema": (_schema, "a JSON schema"),
 }
-_NO_COLUMNS: dict[str, Any] = {f"{setting}_column": None for setting in _READERS}  # once a row has its own values
+_NO_COLUMNS: dict[str, Any] = {f"{setting}_column": None for setting in _READERS}

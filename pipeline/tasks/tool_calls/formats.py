@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call, and which of these a chat template uses."""
+"""The markups in which models write tool calls, and how to tell which one a chat template uses."""
 
 import json
 import re
@@ -6,41 +6,41 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from pipeline.prompts.chat_template import TOOL, TRIAL_ARGUMENTS, ChatTemplate
-from pipeline.prompts.thought_formats import HARMONY
-from pipeline.prompts.tools import NAME
+from pipeline.prompts.chat_template import PROBE_ARGUMENTS, PROBE_TOOL, ChatTemplate
+from pipeline.prompts.thought_formats import ANALYSIS_CHANNEL
+from pipeline.prompts.tools import TOOL_NAME
 
 _PLACEHOLDER = re.compile("(NAME|ARGUMENTS|KEY|VALUE)")
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A block of calls is `opening`, a `call` for each, and `closing`. Words in capitals stand for their content."""
+    """A block of calls is `opening`, a `call` for each, and `closing`. Words in capitals are placeholders."""
 
-    syntax: Literal["object", "json", "gemma", "tags", "python"]
+    syntax: Literal["object", "json", "bare_keys", "tags", "python"]  # picks the function in `parser`
     opening: str
     call: str
     closing: str = ""
-    # Where ARGUMENTS are not one JSON object: one with a JSON value, one with bare text, and what divides them.
+    # If ARGUMENTS is not one JSON object: an argument with a JSON value, one with bare text, and their separator.
     argument: str = ""
     text_argument: str = ""
     separator: str = ""
 
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:
-        """Matches a block, even one that is cut short. Its group is the calls."""
+        """A regex for a block of calls, even one that is cut short. Its group is the calls."""
         opening, closing = re.escape(self.opening.strip()), re.escape(self.closing.strip())
         if not opening:  # only the start of the reply tells such a call from other JSON
             start = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)"'
             return re.compile(rf"((?<=<\|python_tag\|>).*|(?:\A|(?<=>))\s*{start}.*)".encode(), re.DOTALL)
-        if self is HARMONY_CALL:  # a message whose header names a recipient
+        if self is RECIPIENT_CALL:  # a message whose header names a recipient
             header = r"(?:\A|<\|start\|>assistant|<\|channel\|>\w+)\s*to=(?:functions\.)?"
             return re.compile(rf"{header}(.*?)(?:<\|(?:call|end)\|>|\Z)".encode(), re.DOTALL)
         return re.compile(rf"{opening}(.*?)(?:{closing or f'(?={opening})'}|\Z)".encode(), re.DOTALL)
 
 
 def pieces(layout: str) -> list[str]:
-    """Its literal text and its placeholders, in turn."""
+    """Split a layout into literal text and placeholders, which alternate."""
     return _PLACEHOLDER.split(layout)
 
 
@@ -49,37 +49,33 @@ def fill(layout: str, **contents: str) -> str:
 
 
 def layout_pattern(layout: str) -> str:
-    """A regex with a group for each placeholder. Models are careless of the whitespace around tags."""
-    groups = {"NAME": rf"\s*({NAME})\s*", "KEY": r"([^<>\n]*?)", "ARGUMENTS": "(.*?)", "VALUE": "(.*?)"}
-    parts = pieces(layout)
-    return "".join(
-        groups[part] if at % 2 else r"\s*".join(map(re.escape, part.split())) for at, part in enumerate(parts)
-    )
+    """A regex for a layout, with a group for each placeholder. It is lenient about whitespace, as models vary it."""
+    groups = {"NAME": rf"\s*({TOOL_NAME})\s*", "KEY": r"([^<>\n]*?)", "ARGUMENTS": "(.*?)", "VALUE": "(.*?)"}
+    parts = enumerate(pieces(layout))
+    return "".join(groups[part] if at % 2 else r"\s*".join(map(re.escape, part.split())) for at, part in parts)
 
 
 def _tagged(opening: str, call: str, closing: str, argument: str, text_argument: str = "") -> CallFormat:
     return CallFormat("tags", opening, call, closing, argument, text_argument or argument)
 
 
-def _deepseek(call: str) -> CallFormat:
-    begin, end, all_begin, all_end = (
-        _wide(f"<|tool_{tag}|>") for tag in ("call_begin", "call_end", "calls_begin", "calls_end")
-    )
-    return CallFormat("json", all_begin, begin + call.replace("|", _wide("<|tool_sep|>")) + end, all_end)
+def _fullwidth_json(call: str) -> CallFormat:
+    call = _fullwidth("<|tool_call_begin|>" + call.replace("|", "<|tool_sep|>") + "<|tool_call_end|>")
+    return CallFormat("json", _fullwidth("<|tool_calls_begin|>"), call, _fullwidth("<|tool_calls_end|>"))
 
 
-def _wide(text: str) -> str:
-    """DeepSeek's tags are spelled with look-alikes of these two."""
+def _fullwidth(text: str) -> str:
+    """Respell tags with the Unicode look-alikes of `|` and `_` that some vocabularies use."""
     return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("_", "\N{LOWER ONE EIGHTH BLOCK}")
 
 
-HERMES = CallFormat("object", "<tool_call>\n", '{"name": "NAME", "arguments": ARGUMENTS}', "\n</tool_call>")
-BARE = CallFormat("object", "", '{"name": "NAME", "arguments": ARGUMENTS}')
-HARMONY_CALL = CallFormat("json", " to=functions.", "NAME <|constrain|>json<|message|>ARGUMENTS")
-HARMONY_CALL_HEADER = "<|channel|>commentary"
+JSON_IN_TAGS = CallFormat("object", "<tool_call>\n", '{"name": "NAME", "arguments": ARGUMENTS}', "\n</tool_call>")
+BARE_JSON = CallFormat("object", "", '{"name": "NAME", "arguments": ARGUMENTS}')
+RECIPIENT_CALL = CallFormat("json", " to=functions.", "NAME <|constrain|>json<|message|>ARGUMENTS")
+RECIPIENT_CALL_HEADER = "<|channel|>commentary"
 
 _FORMATS = (
-    HERMES,  # Qwen2.5, Qwen3, SmolLM3, Granite 4
+    JSON_IN_TAGS,  # Qwen2.5, Qwen3, SmolLM3, Granite 4
     _tagged(  # Qwen3.5, Qwen3-Coder, Nemotron
         "<tool_call>\n",
         "<function=NAME>\nARGUMENTS</function>",
@@ -95,47 +91,43 @@ _FORMATS = (
         )
         for gap in ("", "\n")
     ),
-    CallFormat(
-        "gemma", "<|tool_call>", "call:NAME{ARGUMENTS}", "<tool_call|>", "KEY:VALUE", 'KEY:<|"|>VALUE<|"|>', ","
+    CallFormat(  # Gemma 4
+        "bare_keys", "<|tool_call>", "call:NAME{ARGUMENTS}", "<tool_call|>", "KEY:VALUE", 'KEY:<|"|>VALUE<|"|>', ","
     ),
     CallFormat("json", "[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS"),  # Mistral
     *(CallFormat("object", f"[TOOL_CALLS]{gap}", '[{"name": "NAME", "arguments": ARGUMENTS}]') for gap in ("", " ")),
     CallFormat("python", "<|tool_call_start|>", "[NAME(ARGUMENTS)]", "<|tool_call_end|>", "KEY=VALUE", separator=", "),
     CallFormat("python", "<function_calls>", "NAME(ARGUMENTS)", "</function_calls>", "KEY=VALUE", separator=", "),
-    _deepseek("function|NAME\n```json\nARGUMENTS\n```"),
-    _deepseek("NAME|ARGUMENTS"),
+    _fullwidth_json("function|NAME\n```json\nARGUMENTS\n```"),  # DeepSeek V3
+    _fullwidth_json("NAME|ARGUMENTS"),
     _tagged(  # DeepSeek V4
-        *map(
-            _wide, ("<|DSML| calls>\n", '<|DSML| invoke name="NAME">\nARGUMENTS</|DSML| invoke>', "\n</|DSML| calls>")
-        ),
-        *(
-            _wide(f'<|DSML| parameter name="KEY" string="{flag}">VALUE</|DSML| parameter>\n')
-            for flag in ("false", "true")
-        ),
+        _fullwidth("<|DSML| calls>\n"),
+        _fullwidth('<|DSML| invoke name="NAME">\nARGUMENTS</|DSML| invoke>'),
+        _fullwidth("\n</|DSML| calls>"),
+        _fullwidth('<|DSML| parameter name="KEY" string="false">VALUE</|DSML| parameter>\n'),
+        _fullwidth('<|DSML| parameter name="KEY" string="true">VALUE</|DSML| parameter>\n'),
     ),
     CallFormat("object", "", '{"name": "NAME", "parameters": ARGUMENTS}'),  # Llama 3
 )
 
 
 def call_format_of(template: ChatTemplate) -> CallFormat | None:
-    """The one in which the template writes a trial call."""
-    if template.thought_format is HARMONY:  # whose template and model order a header differently
-        return HARMONY_CALL
-    written = (template.trial_call(TRIAL_ARGUMENTS) or template.trial_call(json.dumps(TRIAL_ARGUMENTS))).replace(
-        "'", '"'
-    )
-    return next((format for format in _FORMATS if _trial_start(format) in written), None)
+    """The format in which the template renders a probe call, or None if it is not a known one."""
+    if template.thought_format is ANALYSIS_CHANNEL:  # its template and its models order a call's header differently
+        return RECIPIENT_CALL
+    written = template.probe_call(PROBE_ARGUMENTS) or template.probe_call(json.dumps(PROBE_ARGUMENTS))
+    return next((format for format in _FORMATS if _probe_start(format) in written.replace("'", '"')), None)
 
 
-def _trial_start(format: CallFormat) -> str:
-    """The trial call, up to the end of its arguments."""
-    arguments = json.dumps(TRIAL_ARGUMENTS)
+def _probe_start(format: CallFormat) -> str:
+    """The probe call as this format would write it, up to the end of its arguments."""
+    arguments = json.dumps(PROBE_ARGUMENTS)
     if format.argument:
         arguments = format.separator.join(
             fill(format.text_argument, KEY=key, VALUE=str(value))
             if isinstance(value, str) and format.text_argument
             else fill(format.argument, KEY=key, VALUE=json.dumps(value))
-            for key, value in TRIAL_ARGUMENTS.items()
+            for key, value in PROBE_ARGUMENTS.items()
         )
-    before = format.opening + fill(format.call.partition("ARGUMENTS")[0], NAME=TOOL)
+    before = format.opening + fill(format.call.partition("ARGUMENTS")[0], NAME=PROBE_TOOL)
     return before + arguments.removesuffix("}")

@@ -1,10 +1,12 @@
-"""The Lark grammar of a forced tool call, laid out as the model was trained to write one."""
+"""The Lark grammar of a forced tool call, in the format that the model was trained to write."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from pipeline.tasks.decoding.output_bytes import Markup
+from pipeline.tasks.constraints.json_grammar import Whitespace, json_value
+from pipeline.tasks.constraints.schema.keywords import constants_of
+from pipeline.tasks.constraints.vocabulary import Vocabulary
 from pipeline.tasks.tool_calls.formats import CallFormat, fill, pieces
 from pipeline.tasks.tool_calls.parser import alternatives, needs_quotes, types_of
 
@@ -12,23 +14,22 @@ Schema = dict[str, Any]
 
 
 class CallGrammar:
-    def __init__(self, format: CallFormat, markup: Markup, json_value: Callable[[Schema], str]) -> None:
-        """`json_value` gives the Lark expression for a closed schema."""
-        self._format, self._markup, self._json_value = format, markup, json_value
+    def __init__(self, format: CallFormat, vocabulary: Vocabulary, whitespace: Whitespace) -> None:
+        self._format, self._vocabulary, self._whitespace = format, vocabulary, whitespace
         self._rules: list[str] = []
 
     def lark(self, schemas: Mapping[str, Schema]) -> str:
-        """For one call of any of these tools, whose schemas are in the closed form."""
+        """The grammar for one call of any of these tools. Their schemas must be closed, by `close_objects`."""
         format, calls = self._format, []
         before, _, after = format.call.partition("ARGUMENTS")
         for name, schema in schemas.items():
             head, tail = format.opening + fill(before, NAME=name), after + format.closing
-            arguments = self._each_argument(schema) if format.argument else self._rule(self._json_value(schema))
+            arguments = self._arguments(schema) if format.argument else self._json_rule(schema)
             calls.append(f"{self._literal(head)} {arguments} {self._literal(tail)}")
         return "\n".join([f"start: {' | '.join(calls)}", *self._rules])
 
-    def _each_argument(self, root: Schema) -> str:
-        """In the schema's order. One that is not required may be left out."""
+    def _arguments(self, root: Schema) -> str:
+        """A rule for arguments written one by one, in the schema's order. Optional ones may be left out."""
         options = []
         for schema in alternatives(root, root) or [{}]:
             from_first = from_later = '""'  # the arguments from here on, without and with one before them
@@ -48,11 +49,9 @@ class CallGrammar:
         texts = [branch for branch in branches if "string" in (types_of(branch) or {"string"})]
         if not self._format.text_argument or not texts or any(map(needs_quotes, texts)):
             before, after = self._around_value(self._format.argument, key)
-            value = self._rule(self._json_value(schema | {"$defs": root["$defs"]}))
-            is_any_flag = any(
-                branch.get("type") == "boolean" and branch.keys().isdisjoint(("const", "enum")) for branch in branches
-            )
-            if is_any_flag and self._format.syntax != "gemma":  # many templates print a flag as Python does
+            value = self._json_rule(schema | {"$defs": root["$defs"]})
+            is_boolean = any(branch.get("type") == "boolean" and constants_of(branch) is None for branch in branches)
+            if is_boolean and self._format.syntax != "bare_keys":  # many templates print a boolean as Python does
                 value = self._rule(f'{value} | "True" | "False"')
             return self._rule(f"{self._literal(before)} {value} {self._literal(after)}")
         options = [self._text_argument(key, texts)]
@@ -65,7 +64,7 @@ class CallGrammar:
         free_of_tag = f"~(/(?s:.*)/ {json.dumps(after.strip())} /(?s:.*)/)"
         text = " | ".join(_text_terminal(branch, free_of_tag) for branch in branches)
         # The lexer never backs up, so the text that follows the value is part of its terminal.
-        following = self._markup.split(after)
+        following = self._vocabulary.split_tags(after)
         suffix = json.dumps(following.pop(0)) if following and isinstance(following[0], str) else ""
         self._rules.append(f"{(terminal := f'TEXT{len(self._rules)}')}: ({text}) {suffix}")
         return f"{self._literal(before)} {terminal} {self._sequence(following)}"
@@ -74,19 +73,22 @@ class CallGrammar:
         *before, _, after = pieces(layout)
         return fill("".join(before), KEY=key), after
 
+    def _json_rule(self, schema: Schema) -> str:
+        return self._rule(json_value(schema, self._whitespace))
+
     def _rule(self, expression: str) -> str:
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}: {expression}")
         return name
 
     def _literal(self, text: str) -> str:
-        return self._sequence(self._markup.split(text))
+        return self._sequence(self._vocabulary.split_tags(text))
 
     def _sequence(self, parts: list[int | str]) -> str:
         return " ".join(f"<[{part}]>" if isinstance(part, int) else json.dumps(part) for part in parts)
 
 
 def _text_terminal(branch: Schema, free_of_tag: str) -> str:
-    constants = [branch["const"]] if "const" in branch else branch.get("enum")
-    if constants is not None:
+    """A Lark terminal for the bare text that a string schema allows."""
+    if (constants := constants_of(branch)) is not None:
         return " | ".join(json.dumps(constant) for constant in constants if isinstance(constant, str))
     return f"(/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/ & {free_of_tag})"

@@ -1,4 +1,4 @@
-"""Reads the tool calls that a model wrote, in its own format, as names and JSON arguments."""
+"""Parses the tool calls that a model wrote, in any known format, into names and JSON arguments."""
 
 import ast
 import json
@@ -8,35 +8,35 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import RowError, first_line
-from pipeline.prompts.tools import NAME
-from pipeline.tasks.tool_calls.formats import HARMONY_CALL, CallFormat, layout_pattern, pieces
+from pipeline.prompts.tools import TOOL_NAME
+from pipeline.tasks.constraints.schema.keywords import constants_of
+from pipeline.tasks.tool_calls.formats import RECIPIENT_CALL, CallFormat, layout_pattern, pieces
 
-Schemas = Mapping[str, dict[str, Any]]  # of each tool's arguments, by its name
+Schemas = Mapping[str, dict[str, Any]]  # the schema of each tool's arguments, by the tool's name
 Calls = Iterator[tuple[Any, Any]]  # a name and arguments, as the model wrote them
 
-_UNREADABLE = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError)
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError)
 _JSON_TYPES = {type(None): {"null"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}}
 _JSON_TYPES |= {list: {"array"}, dict: {"object"}, str: {"string"}}
 _decode = json.JSONDecoder(strict=False).raw_decode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
-def read_calls(format: CallFormat, block: str, schemas: Schemas) -> list[dict[str, str]]:
-    """Raises `RowError`."""
+def parse_calls(format: CallFormat, block: str, schemas: Schemas) -> list[dict[str, str]]:
+    """The name and the JSON arguments of each call in a block. Raises `RowError`."""
     try:
-        calls = list(_READERS[format.syntax](format, block.strip(), schemas))
+        calls = list(_PARSERS[format.syntax](format, block.strip(), schemas))
         if not calls or not all(isinstance(name, str) and isinstance(given, dict) for name, given in calls):
             raise ValueError("it has no name and arguments")
-        read = [
-            {"name": name, "arguments": json.dumps(given, ensure_ascii=False, allow_nan=False)} for name, given in calls
-        ]
-        json.dumps(read, ensure_ascii=False).encode()  # half of a surrogate pair, which Arrow cannot hold
-    except _UNREADABLE as error:
+        parsed = [{"name": name, "arguments": _encode(given)} for name, given in calls]
+        _encode(parsed).encode()  # raises for half of a surrogate pair, which Arrow cannot hold
+    except _PARSE_ERRORS as error:
         raise RowError(f"a tool call cannot be read: {first_line(error):.200}") from None
-    return read
+    return parsed
 
 
 def alternatives(schema: Any, root: dict[str, Any], level: int = 0) -> list[dict[str, Any]]:
-    """The branches of a schema, through its unions and its references to definitions."""
+    """The branches of a schema, found by following its unions and its references to definitions."""
     if not isinstance(schema, dict) or level > 8:
         return []
     if isinstance(reference := schema.get("$ref"), str):
@@ -50,16 +50,15 @@ def alternatives(schema: Any, root: dict[str, Any], level: int = 0) -> list[dict
 
 
 def types_of(branch: dict[str, Any]) -> set[str]:
-    """The JSON types that it admits. Empty if it does not say."""
-    constants = [branch["const"]] if "const" in branch else branch.get("enum")
-    if isinstance(constants, list):
+    """The JSON types that a branch allows. Empty if it does not say."""
+    if isinstance(constants := constants_of(branch), list):
         return {name for constant in constants for name in _JSON_TYPES[type(constant)]}
     named = branch.get("type", [])
     return set(map(str, named)) if isinstance(named, list) else {str(named)}
 
 
 def needs_quotes(branch: dict[str, Any]) -> bool:
-    """Whether a forced call writes this string as JSON, since only that grammar can hold it to its schema."""
+    """Whether a forced call writes this string as JSON, since only the JSON grammar can enforce its schema."""
     return "pattern" in branch or "format" in branch
 
 
@@ -78,23 +77,23 @@ def _objects(format: CallFormat, block: str, schemas: Schemas) -> Calls:
 
 def _named_json(format: CallFormat, block: str, schemas: Schemas) -> Calls:
     before = layout_pattern(format.call.partition("ARGUMENTS")[0]) + r"\s*"
-    head = re.compile(rf"({NAME})[^{{]*?<\|message\|>\s*" if format is HARMONY_CALL else before)
+    head = re.compile(rf"({TOOL_NAME})[^{{]*?<\|message\|>\s*" if format is RECIPIENT_CALL else before)
     at = 0
     while match := head.search(block, at):
         arguments, at = _decode(block, match.end())
         yield match[1], arguments
 
 
-def _gemma(format: CallFormat, block: str, schemas: Schemas) -> Calls:
-    """JSON, but for its bare keys and the token that quotes its strings."""
+def _bare_keys(format: CallFormat, block: str, schemas: Schemas) -> Calls:
+    """Parse arguments that are JSON except for unquoted keys, and a special token in place of quotes."""
 
     def as_json(match: re.Match[str]) -> str:
-        if match[3]:  # as its template prints a null
+        if match[3]:  # templates print a null as Python does
             return "null"
         bare = match[1] if match[2] is None else match[2].strip()
         return match[0] if bare is None else json.dumps(bare)
 
-    if match := re.match(rf"call:({NAME})\s*(?=\{{)", block):
+    if match := re.match(rf"call:({TOOL_NAME})\s*(?=\{{)", block):
         piece = r'<\|"\|>(.*?)<\|"\|>|"(?:[^"\\]|\\.)*"|(?<=[{,])([^{}\[\],:"<]+)(?=:)|(None)'
         yield match[1], _decode(re.sub(piece, as_json, block[match.end() :], flags=re.DOTALL))[0]
 
@@ -117,11 +116,11 @@ def _tags(format: CallFormat, block: str, schemas: Schemas) -> Calls:
 
 
 def _typed(text: str, key: str, root: dict[str, Any]) -> Any:
-    """Bare text does not show its type, so the tool's schema decides: 7 may be a number or a string."""
+    """Convert an argument's bare text by the tool's schema, since `7` could be a number or a string."""
     objects = [branch for branch in alternatives(root, root) if isinstance(branch.get("properties", {}), dict)]
     schemas = [branch.get("properties", {}).get(key, branch.get("additionalProperties")) for branch in objects]
     branches = [branch for schema in schemas for branch in alternatives(schema, root)]
-    with suppress(*_UNREADABLE):
+    with suppress(*_PARSE_ERRORS):
         value = _literal(text)
         if isinstance(value, str):
             return value if any(map(needs_quotes, branches)) else text
@@ -131,16 +130,15 @@ def _typed(text: str, key: str, root: dict[str, Any]) -> Any:
 
 
 def _admits(branch: dict[str, Any], value: Any) -> bool:
-    """By its constants or its type. The schema's other demands are checked later."""
-    constants = [branch["const"]] if "const" in branch else branch.get("enum")
-    if isinstance(constants, list):
+    """Whether the branch's constants or type allow the value. The rest of the schema is checked later."""
+    if isinstance(constants := constants_of(branch), list):
         return value in constants
     return not types_of(branch) or not types_of(branch).isdisjoint(_JSON_TYPES[type(value)])
 
 
 def _python(format: CallFormat, block: str, schemas: Schemas) -> Calls:
     rest = block
-    while call := re.match(rf"[\s,\[]*({NAME})\(", rest):
+    while call := re.match(rf"[\s,\[]*({TOOL_NAME})\(", rest):
         arguments, rest = {}, rest[call.end() :]
         while key := re.match(r"[\s,]*([^=(),]+?)\s*=\s*", rest):
             arguments[key[1]], rest = _leading_literal(rest[key.end() :])
@@ -156,16 +154,16 @@ def _leading_literal(text: str) -> tuple[Any, str]:
         value, end = _decode(text)
         return value, text[end:]
     for stop in re.finditer(r"[,)]", text):
-        with suppress(*_UNREADABLE):
+        with suppress(*_PARSE_ERRORS):
             return _literal(text[: stop.start()]), text[stop.start() :]
     raise ValueError(f"{text!r:.60} is not a value")
 
 
 def _literal(text: str) -> Any:
-    """JSON, or its spelling in Python. Nothing is executed."""
+    """Parse JSON, or else a Python literal. Nothing is executed."""
     with suppress(ValueError):
         return json.loads(text)
     return ast.literal_eval(text.strip())
 
 
-_READERS = {"object": _objects, "json": _named_json, "gemma": _gemma, "tags": _tags, "python": _python}
+_PARSERS = {"object": _objects, "json": _named_json, "bare_keys": _bare_keys, "tags": _tags, "python": _python}

@@ -212,7 +212,7 @@ def test_an_answer_is_checked_under_the_draft_that_its_schema_declares(checkpoin
 
 
 def test_a_check_that_cannot_end_fails_its_row(checkpoint, monkeypatch):
-    monkeypatch.setattr(validation, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(validation, "MAX_SECONDS", 0.01)
     asking = Asking(checkpoint, json_schema=TEXT | {"pattern": "^(?=(a|a)+$)"})
     assert "backtracks too much" in asking.saying(f'"{"a" * 60}!"')["error"]
     assert "cannot be checked" in Asking(checkpoint, json_schema=TEXT | {"not": ROOT}).saying('"a"')["error"]

@@ -207,6 +207,6 @@ def test_plain_generation_does_not_load_llguidance(checkpoint, monkeypatch):
 
 
 def test_a_speech_model_takes_no_constraint(checkpoint, monkeypatch):
-    monkeypatch.setattr(checkpoint, "family", SimpleNamespace(speech=True))
+    monkeypatch.setattr(checkpoint, "media", SimpleNamespace(transcription=True))
     with pytest.raises(Refusal, match=r"sampling\.regex does not apply to a speech model"):
         Asking(checkpoint, regex="a")

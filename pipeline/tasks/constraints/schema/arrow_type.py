@@ -1,4 +1,4 @@
-"""The Arrow type of a schema's answers, and their values in it."""
+"""Derives the Arrow type of the `parsed` column from a schema, and parses answers into values of that type."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import RowError
-from pipeline.tasks.constraints.schema.keywords import Schema, definition_name
+from pipeline.tasks.constraints.schema.keywords import Schema, constants_of, definition_name
 
 # A scalar's JSON Schema type, a list of the items' shape, a dict of the fields' shapes, or JSON for text kept as it is.
 Shape = str | list["Shape"] | dict[str, "Shape"]
@@ -18,14 +18,14 @@ JSON = "json"
 
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _OF_CONSTANTS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-# What lies deeper or later is JSON. Readers limit nesting, and shared definitions can multiply without bound.
-MOST_LEVELS, MOST_PARTS = 32, 10_000
+# Past these, a part stays JSON text. Parquet readers limit nesting, and shared definitions can multiply without bound.
+MAX_LEVELS, MAX_PARTS = 32, 10_000
 _skip = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
 _STRING_OR_GAP = re.compile(r'("(?:[^"\\]|\\.)*+")|[ \t\r\n]+')
 
 
-def shape_of(plain: dict[str, Any]) -> Shape:
-    return _Shaper(plain["$defs"]).shape(plain, (), 0)
+def shape_of(normalized: dict[str, Any]) -> Shape:
+    return _Shaper(normalized["$defs"]).shape(normalized, (), 0)
 
 
 def arrow_type(shape: Shape) -> pa.DataType:
@@ -35,14 +35,14 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 
 def depth(shape: Shape) -> float:
-    """How many objects and arrays a value can lie in. JSON text may be of any depth."""
+    """How deeply objects and arrays can nest in a value of this shape. JSON text has no limit."""
     if isinstance(shape, str):
         return math.inf if shape == JSON else 0
     return 1 + max(map(depth, shape.values() if isinstance(shape, dict) else shape))
 
 
 def parse(text: str, shape: Shape) -> Any:
-    """`text` is what the grammar admitted, so it has this shape. Raises `RowError`.
+    """Parse JSON that the grammar allowed, and that therefore has this shape. Raises `RowError`.
 
     What stays JSON text loses the whitespace between its tokens, so that equal values group together.
     """
@@ -53,6 +53,8 @@ def parse(text: str, shape: Shape) -> Any:
 
 
 class _Shaper:
+    """Finds a schema's shape. `inside` names the definitions being visited, so that recursion ends as JSON text."""
+
     def __init__(self, definitions: dict[str, Schema]) -> None:
         self._definitions = definitions
         self._parts = 0
@@ -61,16 +63,16 @@ class _Shaper:
         if schema is False:
             return "null"
         self._parts += 1
-        if level > MOST_LEVELS or self._parts > MOST_PARTS:
+        if level > MAX_LEVELS or self._parts > MAX_PARTS:
             return JSON
-        # A value meets all of a schema's demands, so any that gives it a type will do.
-        return next((shape for shape in self._demands(schema, inside, level + 1) if shape != JSON), JSON)
+        # A value satisfies all of a schema's keywords, so the first one that gives it a type will do.
+        return next((shape for shape in self._shapes_by_keyword(schema, inside, level + 1) if shape != JSON), JSON)
 
-    def _demands(self, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Iterator[Shape]:
+    def _shapes_by_keyword(self, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Iterator[Shape]:
         if kinds := schema.get("type"):
             kinds = [kinds] if isinstance(kinds, str) else kinds
             yield _union(self._of_type(kind, schema, inside, level) for kind in kinds)
-        if constants := [schema["const"]] if "const" in schema else schema.get("enum"):
+        if constants := constants_of(schema):
             yield _union(_OF_CONSTANTS.get(type(constant), JSON) for constant in constants)
         if "$ref" in schema and (name := definition_name(schema)) not in inside:
             yield self.shape(self._definitions[name], (*inside, name), level)
@@ -102,7 +104,7 @@ def _union(shapes: Iterable[Shape]) -> Shape:
 
 
 def _read(text: str, at: int, shape: Shape) -> tuple[Any, int]:
-    """A value and its end. JSON is cut from the text, as writing it anew would lose repeated keys and digits."""
+    """The value at `at`, and its end. JSON text is sliced out, as re-encoding would lose repeated keys and digits."""
     if text.startswith("null", at):
         return None, at + len("null")
     if isinstance(shape, str):

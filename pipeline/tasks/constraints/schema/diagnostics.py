@@ -1,37 +1,37 @@
-"""What the user is told about a schema: what is ignored, what is only checked afterwards, and where each part is."""
+"""Warnings about a schema: what is ignored, what is only checked after generating, and where each part is."""
 
 from typing import Any
 
 from pipeline.errors import suggestion
 from pipeline.tasks.constraints.schema.keywords import ANNOTATIONS, CHECKED, ENFORCED, FORMATS, Schema
 
-MOST_NAMES = 12  # in one warning
+MAX_NAMES = 12  # in one warning
 
-_MENDS = {
+_HINTS = {
     "nullable": ' To allow null, list it as a type: ["string", "null"].',
     "additionalItems": " It applies only beside a list of `items`.",
 }
 
 
-class Notes:
-    """Collects the remarks on one schema. Each name is reported at the first place that has it."""
+class Diagnostics:
+    """Collects the warnings about one schema. Each keyword is reported at the first place that has it."""
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[Schema, str]] = {}  # by id. The schema is kept so that no other gets that id
         self._ignored: dict[str, tuple[str, str]] = {}  # the place, and a hint
         self._checked: dict[str, str] = {}
 
-    def place(self, plain: Schema, at: str) -> None:
-        self._places[id(plain)] = plain, at
+    def place(self, normalized: Schema, at: str) -> None:
+        self._places[id(normalized)] = normalized, at
 
-    def where(self, plain: Schema) -> str:
-        """The pointer, in the user's schema, of a part of the plain one."""
-        return self._places[id(plain)][1] if id(plain) in self._places else "#"
+    def where(self, normalized: Schema) -> str:
+        """The JSON pointer, in the user's schema, of a part of the normalised one."""
+        return self._places[id(normalized)][1] if id(normalized) in self._places else "#"
 
     def ignore_keyword(self, keyword: str, at: str) -> None:
         if repr(keyword) not in self._ignored:
             known = () if keyword == "id" else (*ENFORCED, *CHECKED, *sorted(ANNOTATIONS), "additionalItems")
-            self._ignored[repr(keyword)] = at, _MENDS.get(keyword) or suggestion(keyword, known)
+            self._ignored[repr(keyword)] = at, _HINTS.get(keyword) or suggestion(keyword, known)
 
     def ignore_in_draft(self, keyword: str, at: str, draft: str | None) -> None:
         hint = f" The schema declares {draft}, which does not read it there. Change or remove `$schema`."
@@ -48,7 +48,7 @@ class Notes:
         warnings: list[str] = []
         others: dict[str, str] = {}
         for name, (at, hint) in self._ignored.items():
-            if hint and len(warnings) < MOST_NAMES:
+            if hint and len(warnings) < MAX_NAMES:
                 warnings.append(f"in the schema, {name} at {at} is ignored.{hint}")
             else:
                 others[name] = at
@@ -63,5 +63,5 @@ class Notes:
 
 
 def _listed(places: dict[str, str]) -> str:
-    named = ", ".join(f"{name} at {at}" for name, at in list(places.items())[:MOST_NAMES])
-    return f"{named} and {len(places) - MOST_NAMES} more" if len(places) > MOST_NAMES else named
+    named = ", ".join(f"{name} at {at}" for name, at in list(places.items())[:MAX_NAMES])
+    return f"{named} and {len(places) - MAX_NAMES} more" if len(places) > MAX_NAMES else named

@@ -1,10 +1,10 @@
-"""JSON Schema's keywords, by what they hold and by who upholds them: the grammar, or only the validator."""
+"""JSON Schema's keywords, grouped by what they hold and by whether a grammar can enforce them, and schema walks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Schema = Any  # a dict, or False
-DEFINED = "#/$defs/"
+DEFS_PREFIX = "#/$defs/"
 
 ONE_SCHEMA = ("items", "additionalProperties")
 BRANCHES = ("anyOf", "oneOf", "allOf")
@@ -13,7 +13,7 @@ NAMED_SCHEMAS = ("properties", "patternProperties")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 
-# Each keyword has the type of its value.
+# The keywords that the grammar enforces, and then those that are only checked, each with the type of its value.
 ENFORCED: dict[str, Any] = {
     **dict.fromkeys(ONE_SCHEMA, dict | bool),
     **dict.fromkeys((*LISTED_SCHEMAS, "enum", "required"), list),
@@ -48,15 +48,20 @@ UUID_PATTERNS = {
 }
 
 
+def constants_of(schema: dict[str, Any]) -> Any:
+    """The values that `const` or `enum` allows, or None if the schema has neither."""
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
 def definition_name(schema: Schema) -> str:
-    return str(schema["$ref"].removeprefix(DEFINED))
+    return str(schema["$ref"].removeprefix(DEFS_PREFIX))
 
 
 def define(schema: Schema, definitions: dict[str, Schema]) -> dict[str, Any]:
     """Add a definition, and return a reference to it."""
     name = str(len(definitions))
     definitions[name] = schema
-    return {"$ref": f"{DEFINED}{name}"}
+    return {"$ref": f"{DEFS_PREFIX}{name}"}
 
 
 def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -73,18 +78,18 @@ def with_subschemas(schema: dict[str, Any], change: Callable[[Any], Any]) -> dic
 
 
 def subschemas(schema: dict[str, Any], definitions: dict[str, Schema]) -> list[dict[str, Any]]:
-    """Those directly under a plain schema, and the target of its `$ref`. Empty ones and `false` are left out."""
+    """The schemas directly under a normalised one, and the target of its `$ref`, except `{}` and `false`."""
     found: list[Schema] = [definitions[definition_name(schema)]] if "$ref" in schema else []
     with_subschemas(schema, found.append)
     return [subschema for subschema in found if subschema]
 
 
-def walk(plain: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every schema that a plain root leads to, once. The caller may change each before the walk goes beneath it."""
-    pending, seen = [plain], {}
+def walk(normalized: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield every schema that a normalised root leads to, once. The caller may edit one before the walk descends."""
+    pending, seen = [normalized], {}
     while pending:
         schema = pending.pop()
         if id(schema) not in seen:
             seen[id(schema)] = schema  # kept alive, so that no other gets its id
             yield schema
-            pending += reversed(subschemas(schema, plain["$defs"]))
+            pending += reversed(subschemas(schema, normalized["$defs"]))

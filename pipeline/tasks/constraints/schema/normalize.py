@@ -1,99 +1,83 @@
-"""Checks that a schema is well formed, and restates the part that a grammar can enforce in a plain form.
+"""Checks that a schema is well formed, and normalises the part that a grammar can enforce.
 
-The plain form has no annotations and no booleans but `false`, and each `$ref` names an entry of the root's `$defs`.
-So llguidance, which skips keywords that it does not know, never meets one, nor a reference to anywhere else.
+A normalised schema has no annotations and no booleans but `false`, and each `$ref` names an entry of the root's
+`$defs`. So llguidance never meets an unknown keyword, which it would skip silently, nor a reference to elsewhere.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.tasks.constraints.schema.diagnostics import Notes
-from pipeline.tasks.constraints.schema.keywords import (
-    ANNOTATIONS,
-    BOUNDS,
-    CHECKED,
-    COUNTS,
-    DEFINED,
-    DEPENDENCIES,
-    ENFORCED,
-    FORMATS,
-    LISTED_SCHEMAS,
-    NAMED_SCHEMAS,
-    ONE_CHECKED_SCHEMA,
-    ONE_SCHEMA,
-    TYPES,
-    UNEVALUATED,
-    UUID_PATTERNS,
-    Schema,
-    definition_name,
-)
+from pipeline.tasks.constraints.schema import keywords
+from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
+from pipeline.tasks.constraints.schema.keywords import Schema, definition_name
 from pipeline.tasks.constraints.schema.references import find
 from pipeline.tasks.constraints.schema.source import Unenforceable
-from pipeline.tasks.constraints.schema.unsupported_keywords import narrow
+from pipeline.tasks.constraints.schema.unsupported_keywords import replace_unsupported
 from pipeline.tasks.constraints.schema.validation import Draft, searcher
 
-MOST_LEVELS = 48
+MAX_LEVELS = 48
 # llguidance follows references by recursion, and overflows the stack somewhere below 2,000 levels.
-MOST_LEVELS_THROUGH_REFERENCES = 400
+MAX_LEVELS_THROUGH_REFERENCES = 400
 LARGEST_EXACT = 2**53  # llguidance holds numbers as float64
 
-_KINDS = ENFORCED | CHECKED
+_VALUE_TYPES = keywords.ENFORCED | keywords.CHECKED
 
 
-def plain_schema(linked: dict[str, Any], draft: Draft, notes: Notes) -> dict[str, Any]:
-    """Raises `Unenforceable`. See `schema_links.link` for `linked`."""
-    plain = _Restater(linked, draft, notes).restated()
-    narrow(plain, notes)
-    _check_that_it_ends(plain["$defs"], notes)
-    return plain
+def normalize(linked: dict[str, Any], draft: Draft, diagnostics: Diagnostics) -> dict[str, Any]:
+    """Normalise a schema whose references `references.link` has rewritten. Raises `Unenforceable`."""
+    normalized = _Normalizer(linked, draft, diagnostics).normalized()
+    replace_unsupported(normalized, diagnostics)
+    _check_finite(normalized["$defs"], diagnostics)
+    return normalized
 
 
-class _Restater:
-    def __init__(self, root: dict[str, Any], draft: Draft, notes: Notes) -> None:
-        self._root, self._draft, self._notes = root, draft, notes
-        # A pointer, and the key that tells a union's members apart. Each pair is defined under its index.
+class _Normalizer:
+    def __init__(self, root: dict[str, Any], draft: Draft, diagnostics: Diagnostics) -> None:
+        self._root, self._draft, self._diagnostics = root, draft, diagnostics
+        # Each `$ref`'s target, with its union's discriminator. Its index here is its name in `$defs`.
         self._targets: list[tuple[str, str | None]] = [("#", None)]
-        self._reference_level = 0  # the deepest, in the definition at hand
+        self._reference_level = 0  # the depth of the deepest `$ref` in the current definition
 
-    def restated(self) -> dict[str, Any]:
+    def normalized(self) -> dict[str, Any]:
         definitions, levels = {}, 0
-        for index, (pointer, tag) in enumerate(self._targets):  # which grows meanwhile
+        for index, (pointer, tag) in enumerate(self._targets):  # the list grows as references are found
             self._reference_level = 0
-            definition = definitions[str(index)] = self._restate(find(self._root, pointer), pointer, 1)
+            definition = definitions[str(index)] = self._normalize(find(self._root, pointer), pointer, 1)
             if definition and tag in definition.get("properties", ()) and tag not in definition.get("required", ()):
                 definition["required"] = [*definition.get("required", ()), tag]
             levels += self._reference_level
-            if levels > MOST_LEVELS_THROUGH_REFERENCES:
+            if levels > MAX_LEVELS_THROUGH_REFERENCES:
                 raise Unenforceable(f"has too many definitions that use $ref in turn, such as {pointer}")
-        return {"$ref": f"{DEFINED}0", "$defs": definitions}
+        return {"$ref": f"{keywords.DEFS_PREFIX}0", "$defs": definitions}
 
-    def _restate(self, schema: Any, at: str, level: int, tag: str | None = None) -> Schema:
+    def _normalize(self, schema: Any, at: str, level: int, tag: str | None = None) -> Schema:
         if isinstance(schema, bool):
             return schema and {}
         if not isinstance(schema, dict):
             raise Unenforceable(f"has {schema!r:.40} at {at}, where a schema belongs")
-        if level > MOST_LEVELS:
-            raise Unenforceable(f"is nested more than {MOST_LEVELS} levels deep at {at}")
-        plain = self._keywords(schema, at)
-        for key, value in plain.items():
+        if level > MAX_LEVELS:
+            raise Unenforceable(f"is nested more than {MAX_LEVELS} levels deep at {at}")
+        normalized = self._keywords(schema, at)
+        for key, value in normalized.items():
             where = f"{at}/{key}"
-            if key in (*ONE_SCHEMA, *ONE_CHECKED_SCHEMA, *UNEVALUATED):
-                plain[key] = self._restate(value, where, level + 1)
-            elif key in LISTED_SCHEMAS:
-                own_tag = _tag(schema) if key == "oneOf" else None
-                plain[key] = [
-                    self._restate(branch, f"{where}/{index}", level + 1, own_tag) for index, branch in enumerate(value)
+            if key in (*keywords.ONE_SCHEMA, *keywords.ONE_CHECKED_SCHEMA, *keywords.UNEVALUATED):
+                normalized[key] = self._normalize(value, where, level + 1)
+            elif key in keywords.LISTED_SCHEMAS:
+                own_tag = _discriminator(schema) if key == "oneOf" else None
+                normalized[key] = [
+                    self._normalize(branch, f"{where}/{index}", level + 1, own_tag)
+                    for index, branch in enumerate(value)
                 ]
-            elif key in NAMED_SCHEMAS:
-                plain[key] = {name: self._restate(value[name], f"{where}/{name}", level + 1) for name in value}
-            elif key in DEPENDENCIES:
+            elif key in keywords.NAMED_SCHEMAS:
+                normalized[key] = {name: self._normalize(value[name], f"{where}/{name}", level + 1) for name in value}
+            elif key in keywords.DEPENDENCIES:
                 needs = {name: {"required": need} if isinstance(need, list) else need for name, need in value.items()}
-                plain[key] = {name: self._restate(needs[name], f"{where}/{name}", level + 1) for name in needs}
+                normalized[key] = {name: self._normalize(needs[name], f"{where}/{name}", level + 1) for name in needs}
             elif key == "$ref":
                 self._reference_level = max(self._reference_level, level)
-                plain[key] = self._reference(value, tag, at)
-        self._notes.place(plain, at)
-        return plain
+                normalized[key] = self._reference(value, tag, at)
+        self._diagnostics.place(normalized, at)
+        return normalized
 
     def _reference(self, pointer: str, tag: str | None, at: str) -> str:
         if (pointer, tag) not in self._targets:
@@ -102,31 +86,31 @@ class _Restater:
             except LookupError:
                 if pointer.startswith("#"):
                     raise Unenforceable(f"has the $ref {pointer!r} at {at}, which points to nothing") from None
-                mend = f"Nothing is fetched: put its target under #/$defs, and refer to that at {at}"
-                raise Unenforceable(f"has the $ref {pointer!r}. {mend}") from None
+                hint = f"Nothing is fetched: put its target under #/$defs, and refer to that at {at}"
+                raise Unenforceable(f"has the $ref {pointer!r}. {hint}") from None
             self._targets.append((pointer, tag))
-        return f"{DEFINED}{self._targets.index((pointer, tag))}"
+        return f"{keywords.DEFS_PREFIX}{self._targets.index((pointer, tag))}"
 
     def _keywords(self, schema: dict[str, Any], at: str) -> dict[str, Any]:
-        """Those that constrain an answer, as draft 2020-12 spells them."""
+        """The keywords of one schema that constrain an answer, as draft 2020-12 spells them."""
         kept: dict[str, Any] = {}
-        for key, value in _modern(schema).items():
-            if _asks_nothing(key, value):
+        for key, value in _modernized(schema).items():
+            if _constrains_nothing(key, value):
                 continue
-            if key not in _KINDS:
-                self._notes.ignore_keyword(key, at)
-            elif key in CHECKED and not self._draft.checks(key, schema):
-                self._notes.ignore_in_draft(key, at, self._draft.name)
-            elif key == "format" and value not in (*FORMATS, *UUID_PATTERNS):
-                self._notes.ignore_format(value, at)
+            if key not in _VALUE_TYPES:
+                self._diagnostics.ignore_keyword(key, at)
+            elif key in keywords.CHECKED and not self._draft.checks(key, schema):
+                self._diagnostics.ignore_in_draft(key, at, self._draft.name)
+            elif key == "format" and value not in (*keywords.FORMATS, *keywords.UUID_PATTERNS):
+                self._diagnostics.ignore_format(value, at)
             elif problem := _problem(key, value):
                 raise Unenforceable(f"has {key!r} at {at}, which {problem}")
-            elif key in BOUNDS and abs(value) > LARGEST_EXACT:
-                self._notes.check_afterwards(key, at)
+            elif key in keywords.BOUNDS and abs(value) > LARGEST_EXACT:
+                self._diagnostics.check_afterwards(key, at)
             else:
-                kept[key] = int(value) if key in COUNTS else value
-        if kept.get("format") in UUID_PATTERNS:
-            kept.setdefault("pattern", UUID_PATTERNS[kept["format"]])
+                kept[key] = int(value) if key in keywords.COUNTS else value
+        if kept.get("format") in keywords.UUID_PATTERNS:
+            kept.setdefault("pattern", keywords.UUID_PATTERNS[kept["format"]])
             kept["format"] = "uuid"
 
         # llguidance admits a whole number that is an exclusive bound when the range holds no other.
@@ -138,7 +122,7 @@ class _Restater:
         return kept
 
 
-def _modern(schema: dict[str, Any]) -> dict[str, Any]:
+def _modernized(schema: dict[str, Any]) -> dict[str, Any]:
     """A copy without the older spellings of a tuple and of an exclusive bound."""
     modern = dict(schema)
     if isinstance(modern.get("items"), list):
@@ -149,31 +133,34 @@ def _modern(schema: dict[str, Any]) -> dict[str, Any]:
     return modern
 
 
-def _tag(union: dict[str, Any]) -> str | None:
-    """The key by which Pydantic picks a member. It needs it even where the member has a default for it."""
+def _discriminator(union: dict[str, Any]) -> str | None:
+    """The key by which Pydantic picks a union's member. It requires the key even if the member has a default."""
     discriminator = union.get("discriminator")
     name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-    # A union with further demands is left as it is written, so that stored results keep their grammar.
-    is_bare = len(union["oneOf"]) > 1 and all(key == "oneOf" or key not in ENFORCED for key in union)
+    # A union with further keywords is left as it is written, so that stored results keep their grammar.
+    is_bare = len(union["oneOf"]) > 1 and all(key == "oneOf" or key not in keywords.ENFORCED for key in union)
     return name if isinstance(name, str) and is_bare else None
 
 
-def _asks_nothing(key: str, value: Any) -> bool:
+def _constrains_nothing(key: str, value: Any) -> bool:
     is_extension = key.startswith("x-") and key != "x-guidance"
-    return key in ANNOTATIONS or is_extension or (key in ("uniqueItems", "nullable") and value is False)
+    return key in keywords.ANNOTATIONS or is_extension or (key in ("uniqueItems", "nullable") and value is False)
 
 
 def _problem(key: str, value: Any) -> str | None:
+    """Why this value is not valid for this keyword, or None."""
     if key == "required" and isinstance(value, bool):
         return f"cannot be {value}. List the required keys on the object that has them"
-    if not isinstance(value, _KINDS[key]) or (key in BOUNDS + COUNTS and isinstance(value, bool)):
+    if not isinstance(value, _VALUE_TYPES[key]) or (
+        key in keywords.BOUNDS + keywords.COUNTS and isinstance(value, bool)
+    ):
         return f"cannot be {value!r:.40}"
-    if (key in COUNTS and (value < 0 or value % 1)) or (key == "multipleOf" and value <= 0):
+    if (key in keywords.COUNTS and (value < 0 or value % 1)) or (key == "multipleOf" and value <= 0):
         return f"cannot be {value}"
     if key in ("required", "type") and not all(isinstance(name, str) for name in value):
         return "must list names in quotes"
-    if key == "type" and (wrong := {*([value] if isinstance(value, str) else value)} - {*TYPES}):
-        return f"cannot be enforced. Invalid type: {min(wrong):.40}. The types are {', '.join(TYPES)}"
+    if key == "type" and (wrong := {*([value] if isinstance(value, str) else value)} - {*keywords.TYPES}):
+        return f"cannot be enforced. Invalid type: {min(wrong):.40}. The types are {', '.join(keywords.TYPES)}"
     if key in ("const", "enum") and any(abs(number) > LARGEST_EXACT for number in _numbers(value)):
         return "cannot be enforced exactly beyond 2**53"
     for pattern in [value] if key == "pattern" else value if key == "patternProperties" else ():
@@ -194,14 +181,15 @@ def _numbers(value: Any) -> Iterator[float]:
             yield value
 
 
-def _check_that_it_ends(definitions: dict[str, Schema], notes: Notes) -> None:
-    ending: set[str] = set()
+def _check_finite(definitions: dict[str, Schema], diagnostics: Diagnostics) -> None:
+    """Raise `Unenforceable` if the root requires a recursive `$ref`, so that no finite value fits it."""
+    finite: set[str] = set()
 
     def endless(schema: Schema) -> Schema | None:
         """The `$ref`, if any, by which this schema needs a definition that is not known to end."""
         if not schema:  # llguidance judges `false`
             return None
-        if "$ref" in schema and definition_name(schema) not in ending:
+        if "$ref" in schema and definition_name(schema) not in finite:
             return schema
         needed = list(schema.get("allOf", ()))
         if schema.get("type", "object") == "object":
@@ -214,10 +202,10 @@ def _check_that_it_ends(definitions: dict[str, Schema], notes: Notes) -> None:
                 causes.append(of_branches[0])
         return next(filter(None, causes), None)
 
-    while found := {name for name, schema in definitions.items() if name not in ending and not endless(schema)}:
-        ending |= found
+    while found := {name for name, schema in definitions.items() if name not in finite and not endless(schema)}:
+        finite |= found
     if cause := endless(definitions["0"]):
         raise Unenforceable(
-            f"has a $ref at {notes.where(cause)} that requires itself, so no answer could end. "
+            f"has a $ref at {diagnostics.where(cause)} that requires itself, so no answer could end. "
             "Make it optional or nullable"
         )

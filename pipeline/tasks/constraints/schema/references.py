@@ -1,4 +1,4 @@
-"""Resolves references within a schema, whichever draft's way they are written. Nothing is ever fetched."""
+"""Resolves the references within a schema, in the style of any draft. Nothing is ever fetched."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,9 @@ from urllib.parse import quote, unquote, urljoin
 
 from pipeline.tasks.constraints.schema.keywords import DEPENDENCIES, NAMED_SCHEMAS
 
-_BASE = "https://schema.invalid/root"  # of a schema that names none. `urljoin` needs a scheme that it knows
+_BASE = "https://schema.invalid/root"  # the base URI of a schema with no id. `urljoin` needs a scheme that it knows
 _DATA = ("const", "enum", "default", "example", "examples")
-_OF_NAMES = (*NAMED_SCHEMAS, *DEPENDENCIES, "$defs", "definitions")
+_KEYED_BY_NAME = (*NAMED_SCHEMAS, *DEPENDENCIES, "$defs", "definitions")
 
 
 def link(root: dict[str, Any]) -> None:
@@ -43,14 +43,14 @@ def link(root: dict[str, Any]) -> None:
 
 
 def find(root: dict[str, Any], pointer: str) -> Any:
-    """Raises `LookupError`."""
-    start, *steps = unquote(pointer).split("/")
+    """The value at a JSON pointer such as `#/$defs/Order`. Raises `LookupError`."""
+    start, *segments = unquote(pointer).split("/")
     if start != "#":
         raise LookupError(pointer)
     found: Any = root
     try:
-        for step in steps:
-            found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+        for segment in segments:
+            found = found[int(segment) if isinstance(found, list) else segment.replace("~1", "/").replace("~0", "~")]
     except (TypeError, ValueError):
         raise LookupError(pointer) from None
     return found
@@ -79,8 +79,8 @@ def _schemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:
             yield value, pointer, base
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(child, dict | list) and not (has_keywords and key in _DATA):
-                step = quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$")
-                pending.append((child, f"{pointer}/{step}", base, not (has_keywords and key in _OF_NAMES)))
+                segment = quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$")
+                pending.append((child, f"{pointer}/{segment}", base, not (has_keywords and key in _KEYED_BY_NAME)))
 
 
 def _id(schema: dict[str, Any]) -> str:

@@ -1,14 +1,13 @@
-"""Loosens a plain schema that llguidance rejects, until it compiles. The validator upholds what is taken out."""
+"""Loosens a normalised schema that llguidance rejects, until it compiles. The validator checks what is removed."""
 
 from collections.abc import Callable
 from typing import Any
 
 import regex
 
-from pipeline.tasks.constraints.schema.diagnostics import Notes
+from pipeline.tasks.constraints.schema import keywords
+from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.keywords import (
-    BOUNDS,
-    BRANCHES,
     Schema,
     define,
     definition_name,
@@ -18,8 +17,8 @@ from pipeline.tasks.constraints.schema.keywords import (
 )
 from pipeline.tasks.constraints.schema.source import Unenforceable
 
-Complaint = Callable[[dict[str, Any]], str | None]  # what llguidance says against a plain schema
-MOST_INLINED = 4  # references in a row
+CompileError = Callable[[dict[str, Any]], str | None]  # llguidance's error for a schema, if it has one
+MAX_INLINED = 4  # references that lead to one another
 
 # llguidance enforces these with some values, or beside some keywords, and not otherwise.
 _FRAGILE = ("minProperties", "maxProperties", "patternProperties", "multipleOf", "maxItems", "maxLength", "pattern")
@@ -27,35 +26,35 @@ _FRAGILE = ("minProperties", "maxProperties", "patternProperties", "multipleOf",
 _PIECE = regex.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*+\]|\((?:(?R)|[^()\[\\])*+\)")
 
 
-def relax(plain: dict[str, Any], notes: Notes, complaint: Complaint) -> None:
-    """Changes `plain` in place. Raises `Unenforceable`, with the place, if that does not help."""
-    definitions = plain["$defs"]
-    for schema in walk(plain):
-        # llguidance passes over an optional `false`, but not over a reference to one.
+def relax(normalized: dict[str, Any], diagnostics: Diagnostics, compile_error: CompileError) -> None:
+    """Edit the schema in place. Raises `Unenforceable`, which names the place, if no loosening helps."""
+    definitions = normalized["$defs"]
+    for schema in walk(normalized):
+        # llguidance skips an optional `false`, but not a reference to one.
         schema |= with_subschemas(schema, lambda part: False if _refers_to_false(part, definitions) else part)
-        _relax_alone(schema, notes, complaint)
-    if "circular references" in (complaint(plain) or ""):
-        _inline_intersections(plain, notes)
-    # What is left fails only in company, as in the branches of an `allOf`.
-    while cause := complaint(plain):
-        culprit = _culprit(plain, cause, complaint)
+        _relax_alone(schema, diagnostics, compile_error)
+    if "circular references" in (compile_error(normalized) or ""):
+        _inline_intersections(normalized, diagnostics)
+    # What is left fails only in combination, as in the branches of an `allOf`.
+    while cause := compile_error(normalized):
+        culprit = _culprit(normalized, cause, compile_error)
         beneath = list(walk(culprit | {"$defs": definitions}))[1:]
         holders = [(key, schema) for key in _FRAGILE for schema in (culprit, *beneath) if key in schema]
         if not holders or _is_unsatisfiable(cause):
-            raise Unenforceable(f"cannot be enforced at {notes.where(culprit)}: {cause}")
+            raise Unenforceable(f"cannot be enforced at {diagnostics.where(culprit)}: {cause}")
         for key, schema in holders:
             if key == holders[0][0] and key in schema:
-                notes.check_afterwards(key, notes.where(schema))
+                diagnostics.check_afterwards(key, diagnostics.where(schema))
                 _remove(schema, key)
 
 
-def _relax_alone(schema: dict[str, Any], notes: Notes, complaint: Complaint) -> None:
-    """Take out the keywords that fail in this schema, whatever is beneath it."""
-    untried = [key for key in schema if key in (*BOUNDS, *_FRAGILE)]
+def _relax_alone(schema: dict[str, Any], diagnostics: Diagnostics, compile_error: CompileError) -> None:
+    """Remove the keywords that fail to compile in this schema alone, whatever its subschemas are."""
+    untried = [key for key in schema if key in (*keywords.BOUNDS, *_FRAGILE)]
 
     def fails(without: list[str]) -> bool:
-        own = {key: value for key, value in schema.items() if key not in ("$ref", *BRANCHES, *without)}
-        cause = complaint(with_subschemas(own, lambda part: False if part is False else {}) | {"$defs": {}})
+        own = {key: value for key, value in schema.items() if key not in ("$ref", *keywords.BRANCHES, *without)}
+        cause = compile_error(with_subschemas(own, lambda part: False if part is False else {}) | {"$defs": {}})
         return cause is not None and not _is_unsatisfiable(cause)
 
     if not untried or not fails([]) or fails(untried):
@@ -63,7 +62,7 @@ def _relax_alone(schema: dict[str, Any], notes: Notes, complaint: Complaint) -> 
     while untried:
         key = untried.pop(0)
         if fails(untried):
-            notes.check_afterwards(key, notes.where(schema))
+            diagnostics.check_afterwards(key, diagnostics.where(schema))
             if key == "pattern":
                 schema[key] = _widened(schema[key])
             if fails(untried):
@@ -71,7 +70,7 @@ def _relax_alone(schema: dict[str, Any], notes: Notes, complaint: Complaint) -> 
 
 
 def _remove(schema: dict[str, Any], key: str) -> None:
-    """The keys that the keyword allowed, or asked for, stay possible."""
+    """Remove a keyword, and keep allowing the keys that it allowed or required."""
     value = schema.pop(key)
     if key == "patternProperties":
         schema["additionalProperties"] = {"anyOf": [*value.values(), schema.get("additionalProperties", False)]}
@@ -99,52 +98,52 @@ def _refers_to_false(schema: Schema, definitions: dict[str, Schema]) -> bool:
     return bool(schema) and "$ref" in schema and definitions[definition_name(schema)] is False
 
 
-def _inline_intersections(plain: dict[str, Any], notes: Notes) -> None:
+def _inline_intersections(normalized: dict[str, Any], diagnostics: Diagnostics) -> None:
     """llguidance cannot intersect a recursive `$ref` with other keywords, but it can intersect the target.
 
     Each such schema first becomes a definition, since the target may contain it.
     """
-    definitions, moved = plain["$defs"], []
-    for schema in list(walk(plain))[1:]:
+    definitions, moved = normalized["$defs"], []
+    for schema in list(walk(normalized))[1:]:
         if _has_reference(schema) and (len(schema) > 1 or len(schema.get("allOf", ())) > 1):
             if len(schema) == 2 and "type" in schema and "allOf" not in schema:  # it repeats the target's, as a rule
                 del schema["type"]
                 continue
             reference = define(dict(schema), definitions)
-            moved.append((definition_name(reference), notes.where(schema)))
+            moved.append((definition_name(reference), diagnostics.where(schema)))
             schema.clear()
             schema |= reference
-    inlined = {name: _inlined(definitions[name], definitions, MOST_INLINED) for name, _ in moved}
+    inlined = {name: _inlined(definitions[name], definitions, MAX_INLINED) for name, _ in moved}
     for name, at in moved:
         definitions[name] = inlined[name]
-        notes.place(inlined[name], at)
+        diagnostics.place(inlined[name], at)
 
 
 def _has_reference(schema: Schema) -> bool:
-    branches = [branch for key in BRANCHES for branch in (schema or {}).get(key, ())]
+    branches = [branch for key in keywords.BRANCHES for branch in (schema or {}).get(key, ())]
     return bool(schema) and ("$ref" in schema or any(map(_has_reference, branches)))
 
 
-def _inlined(schema: Schema, definitions: dict[str, Schema], most: int) -> Schema:
+def _inlined(schema: Schema, definitions: dict[str, Schema], depth_left: int) -> Schema:
     if not schema:
         return schema
     inlined = dict(schema)
-    for key in BRANCHES:
+    for key in keywords.BRANCHES:
         if key in schema:
-            inlined[key] = [_inlined(branch, definitions, most) for branch in schema[key]]
-    if "$ref" in schema and most:
+            inlined[key] = [_inlined(branch, definitions, depth_left) for branch in schema[key]]
+    if "$ref" in schema and depth_left:
         del inlined["$ref"]
-        target = _inlined(definitions[definition_name(schema)], definitions, most - 1)
+        target = _inlined(definitions[definition_name(schema)], definitions, depth_left - 1)
         inlined["allOf"] = [target, *inlined.get("allOf", ())]
     return inlined
 
 
-def _culprit(plain: dict[str, Any], cause: str, complaint: Complaint) -> dict[str, Any]:
+def _culprit(normalized: dict[str, Any], cause: str, compile_error: CompileError) -> dict[str, Any]:
     """A schema that fails while none directly beneath it does. Required properties are suspected first."""
-    definitions, culprit, seen = plain["$defs"], plain, set()
+    definitions, culprit, seen = normalized["$defs"], normalized, set()
 
     def fails_alike(schema: dict[str, Any]) -> bool:
-        own_cause = complaint(schema | {"$defs": definitions})
+        own_cause = compile_error(schema | {"$defs": definitions})
         return own_cause is not None and _is_unsatisfiable(own_cause) == _is_unsatisfiable(cause)
 
     while True:

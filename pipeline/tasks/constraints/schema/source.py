@@ -9,7 +9,7 @@ import yaml
 
 from pipeline.errors import first_line
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 
 
 class Unenforceable(Exception):
@@ -17,7 +17,7 @@ class Unenforceable(Exception):
 
 
 class _Yaml(yaml.SafeLoader):
-    """With JSON's scalars. Otherwise `[yes, no]` would be booleans, `1e3` text and `2024-01-01` a date."""
+    """Loads JSON's scalars only. Otherwise `[yes, no]` would be booleans, `1e3` text and `2024-01-01` a date."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
@@ -33,12 +33,12 @@ for _kind, _pattern in {
 
 
 def read_schema(option: str) -> str:
-    """From inline JSON or a file. Only the job's own option may come here, as it may name any path."""
+    """The text of inline JSON or of a file. Never pass it a cell, since it opens any path that it is given."""
     if option.lstrip().startswith("{"):
         return option
     try:
         with Path(option).expanduser().open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
         _check_size(len(data))
         if option.lower().endswith((".yaml", ".yml")):
             return schema_as_text(yaml.load(data, _Yaml))
@@ -71,5 +71,5 @@ def schema_as_text(schema: Any) -> str:
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise Unenforceable("is larger than 1 MiB")

@@ -1,4 +1,4 @@
-"""Takes out the keywords that llguidance lacks. Where others can say the same, or part of it, they take their place.
+"""Removes the keywords that llguidance lacks, and replaces them with supported ones as far as possible.
 
 Every answer is validated afterwards, so these changes need only make a valid answer likely and possible.
 """
@@ -7,12 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.tasks.constraints.schema.diagnostics import Notes
+from pipeline.tasks.constraints.schema import keywords
+from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.keywords import (
-    CHECKED,
-    DEPENDENCIES,
-    UNEVALUATED,
     Schema,
+    constants_of,
     define,
     definition_name,
     walk,
@@ -20,33 +19,33 @@ from pipeline.tasks.constraints.schema.keywords import (
 )
 
 _CONDITIONS = ("if", "then", "else")
-_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", *_CONDITIONS, *DEPENDENCIES}
-_OF_KEYS = {"properties", "patternProperties", "required"}
+_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", *_CONDITIONS, *keywords.DEPENDENCIES}
+_ABOUT_KEYS = {"properties", "patternProperties", "required"}
 _UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
 
-def narrow(plain: dict[str, Any], notes: Notes) -> None:
-    """Changes `plain` in place."""
-    definitions = plain["$defs"]
+def replace_unsupported(normalized: dict[str, Any], diagnostics: Diagnostics) -> None:
+    """Edit a normalised schema in place."""
+    definitions = normalized["$defs"]
     definitions |= {name: _false_if_never(schema) for name, schema in definitions.items()}
-    for schema in walk(plain):
+    for schema in walk(normalized):
         schema |= with_subschemas(schema, _false_if_never)
-        for keyword, same in UNEVALUATED.items():
+        for keyword, same in keywords.UNEVALUATED.items():
             if keyword in schema and _APPLICATORS.isdisjoint(schema):
                 schema.setdefault(same, schema.pop(keyword))
         _list_conditional_keys(schema, definitions)
-        if "propertyNames" in schema and _OF_KEYS.isdisjoint(schema):
+        if "propertyNames" in schema and _ABOUT_KEYS.isdisjoint(schema):
             _enforce_names(schema, definitions)
 
         # Left in, they would make this an intersection, which is neither closed nor a struct.
         if conditions := [branch for branch in schema.get("allOf", ()) if _is_only_checked(branch)]:
             for condition in conditions:
-                _note_checked(condition, notes)
+                _note_checked(condition, diagnostics)
             schema["allOf"] = [branch for branch in schema["allOf"] if not _is_only_checked(branch)]
             if not schema["allOf"]:
                 del schema["allOf"]
-        _note_checked(schema, notes)
-        for key in CHECKED:
+        _note_checked(schema, diagnostics)
+        for key in keywords.CHECKED:
             schema.pop(key, None)
 
 
@@ -56,17 +55,17 @@ def _false_if_never(schema: Schema) -> Schema:
 
 
 def _is_only_checked(schema: Schema) -> bool:
-    return bool(schema) and all(key in CHECKED for key in schema)
+    return bool(schema) and all(key in keywords.CHECKED for key in schema)
 
 
-def _note_checked(schema: dict[str, Any], notes: Notes) -> None:
+def _note_checked(schema: dict[str, Any], diagnostics: Diagnostics) -> None:
     for key in schema:
-        if key in CHECKED:
-            notes.check_afterwards(key, notes.where(schema))
+        if key in keywords.CHECKED:
+            diagnostics.check_afterwards(key, diagnostics.where(schema))
 
 
 def _list_conditional_keys(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
-    """An object gets only the keys that it lists, so list those that a condition may ask for."""
+    """Add the keys that a condition may ask for to `properties`, since a closed object can have no others."""
     if not schema.get("properties") or "additionalProperties" in schema or "patternProperties" in schema:
         return
     offers: dict[str, list[Schema]] = {}
@@ -83,7 +82,7 @@ def _list_conditional_keys(schema: dict[str, Any], definitions: dict[str, Schema
 def _conditional_parts(schema: dict[str, Any], definitions: dict[str, Schema]) -> Iterator[dict[str, Any]]:
     pending = [*_consequences(schema), *filter(_is_only_checked, schema.get("allOf", ()))]
     seen: set[int] = set()
-    for part in pending:  # which grows meanwhile
+    for part in pending:  # the list grows as the loop runs
         if part and id(part) not in seen:
             seen.add(id(part))
             yield part
@@ -93,16 +92,16 @@ def _conditional_parts(schema: dict[str, Any], definitions: dict[str, Schema]) -
 
 
 def _consequences(schema: dict[str, Any]) -> list[Schema]:
-    dependent = [need for key in DEPENDENCIES for need in schema.get(key, {}).values()]
+    dependent = [need for key in keywords.DEPENDENCIES for need in schema.get(key, {}).values()]
     return [schema.get("then"), schema.get("else"), *dependent]
 
 
 def _enforce_names(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
-    """As a pattern, and not as `properties`, which would fix the order of the keys."""
+    """Enforce `propertyNames` through `patternProperties`. Using `properties` would fix the order of the keys."""
     names = schema["propertyNames"] or {}
     if "$ref" in names:
         names = definitions[definition_name(names)] or {}
-    if constants := [names["const"]] if "const" in names else names.get("enum"):
+    if constants := constants_of(names):
         spelled = [re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", str(name)) for name in constants]
         pattern = f"^(?:{'|'.join(spelled)})$"
         schema.setdefault("maxProperties", len(constants))  # or a model may repeat them for ever

@@ -9,33 +9,25 @@ from functools import lru_cache, partial
 from typing import Any
 
 import regex
-from jsonschema import (
-    Draft4Validator,
-    Draft6Validator,
-    Draft7Validator,
-    Draft201909Validator,
-    Draft202012Validator,
-    FormatChecker,
-    ValidationError,
-    validators,
-)
+from jsonschema import FormatChecker, ValidationError, validators
 from jsonschema.exceptions import best_match
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 from referencing import Registry
 
 from pipeline.errors import RowError, first_line
 
-MOST_SECONDS = 1.0  # for one pattern on one string, as backtracking can take for ever
+MAX_SECONDS = 1.0  # for one pattern on one string, as backtracking can take for ever
 
 _DRAFTS: dict[str, Any] = {
-    "draft-04": Draft4Validator,
-    "draft-06": Draft6Validator,
-    "draft-07": Draft7Validator,
-    "2019-09": Draft201909Validator,
-    "2020-12": Draft202012Validator,
+    "draft-04": validators.Draft4Validator,
+    "draft-06": validators.Draft6Validator,
+    "draft-07": validators.Draft7Validator,
+    "2019-09": validators.Draft201909Validator,
+    "2020-12": validators.Draft202012Validator,
 }
-# Keywords that jsonschema reads as a part of another, and one that came with the same draft.
-_READ_BY = {"then": "if", "else": "if", "minContains": "dependentRequired", "maxContains": "dependentRequired"}
+_DRAFT_7: dict[str, Any] = validators.Draft7Validator.VALIDATORS
+# jsonschema has no entry for these keywords. Each maps to one that has an entry in just the same drafts.
+_SAME_DRAFTS_AS = {"then": "if", "else": "if", "minContains": "dependentRequired", "maxContains": "dependentRequired"}
 Errors = Iterator[ValidationError]
 
 
@@ -47,17 +39,17 @@ class Draft:
         self._stock = _DRAFTS[self.name or "2020-12"]
         self._keywords: dict[str, Any] = dict(self._stock.VALIDATORS)
         if not self.name:
-            self._keywords |= {key: Draft7Validator.VALIDATORS[key] for key in ("dependencies", "additionalItems")}
+            self._keywords |= {key: _DRAFT_7[key] for key in ("dependencies", "additionalItems")}
 
     def checks(self, keyword: str, schema: dict[str, Any]) -> bool:
         """Whether the validator reads this keyword of this schema."""
-        return _READ_BY.get(keyword, keyword) in self._keywords and not self._has_lone_reference(schema)
+        return _SAME_DRAFTS_AS.get(keyword, keyword) in self._keywords and not self._has_lone_reference(schema)
 
     def validator(self, linked: dict[str, Any]) -> Callable[[str], None]:
-        """A function that raises `RowError` unless its JSON text is valid. See `schema_links.link` for `linked`."""
-        own: dict[str, Any] = {key: check for key, check in _OWN_KEYWORDS.items() if key in self._keywords}
-        if self._stock is not Draft202012Validator:
-            own["items"] = Draft7Validator.VALIDATORS["items"]
+        """A function that raises `RowError` unless its JSON text is valid. `linked` has been through `link`."""
+        own: dict[str, Any] = {key: check for key, check in _OVERRIDES.items() if key in self._keywords}
+        if self._stock is not validators.Draft202012Validator:
+            own["items"] = _DRAFT_7["items"]
         # Without a metaschema, ids play no part. With an empty registry, nothing is fetched.
         kind = validators.create(
             {},
@@ -69,7 +61,7 @@ class Draft:
 
     def _has_lone_reference(self, schema: dict[str, Any]) -> bool:
         """Up to draft 7, the keywords beside a `$ref` do not count."""
-        return "$ref" in schema and self._stock in (Draft4Validator, Draft6Validator, Draft7Validator)
+        return "$ref" in schema and self.name in ("draft-04", "draft-06", "draft-07")
 
     def _applicable(self, schema: Any) -> Any:
         return [("$ref", schema["$ref"])] if self._has_lone_reference(schema) else schema.items()
@@ -79,7 +71,7 @@ class Draft:
 def searcher(pattern: str) -> Callable[[str], object]:
     """A function that searches a text for the pattern. Raises `ValueError` if it is no regex."""
     try:
-        return partial(regex.compile(pattern).search, timeout=MOST_SECONDS)
+        return partial(regex.compile(pattern).search, timeout=MAX_SECONDS)
     except (regex.error, RecursionError, OverflowError) as error:
         try:  # llguidance and Pydantic take Rust's syntax, such as \x{e9}
             return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
@@ -89,13 +81,17 @@ def searcher(pattern: str) -> Callable[[str], object]:
 
 def _validate(validator: Any, text: str) -> None:
     try:
-        breach = best_match(validator.iter_errors(json.loads(text)))
+        violation = best_match(validator.iter_errors(json.loads(text)))
     except Exception as error:  # jsonschema raises whatever an odd schema or value runs into
         raise RowError(f"the answer cannot be checked against the schema: {first_line(error):.200}") from None
-    if breach:
-        keyword = breach.validator or "false"
-        message = breach.message if len(breach.message) < 200 else f"{breach.message[:80]} ... {breach.message[-120:]}"
-        raise RowError(f"the answer breaks the schema's {keyword!r} at {breach.json_path}: {message}")
+    if violation:
+        keyword = violation.validator or "false"
+        message = (
+            violation.message
+            if len(violation.message) < 200
+            else f"{violation.message[:80]} ... {violation.message[-120:]}"
+        )
+        raise RowError(f"the answer breaks the schema's {keyword!r} at {violation.json_path}: {message}")
 
 
 def _matches(pattern: str, text: str) -> bool:
@@ -122,29 +118,29 @@ def _additional_properties(validator: Any, subschema: Any, value: Any, schema: d
         patterns = schema.get("patternProperties", ())
         rest = {name: value[name] for name in value if not any(_matches(pattern, name) for pattern in patterns)}
         listed = {"properties": schema.get("properties", {})}
-        yield from Draft7Validator.VALIDATORS["additionalProperties"](validator, subschema, rest, listed)
+        yield from _DRAFT_7["additionalProperties"](validator, subschema, rest, listed)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: dict[str, Any]) -> Errors:
-    """In decimal. In floats, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` in decimal. In floats, 19.99 is not a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
 def _items(validator: Any, items: Any, value: Any, schema: dict[str, Any]) -> Errors:
-    draft = Draft7Validator if isinstance(items, list) else Draft202012Validator
+    draft = validators.Draft7Validator if isinstance(items, list) else validators.Draft202012Validator
     yield from draft.VALIDATORS["items"](validator, items, value, schema)
 
 
 def _additional_items(validator: Any, subschema: Any, value: Any, schema: dict[str, Any]) -> Errors:
     if isinstance(schema.get("items"), list):
-        yield from Draft7Validator.VALIDATORS["additionalItems"](validator, subschema, value, schema)
+        yield from _DRAFT_7["additionalItems"](validator, subschema, value, schema)
 
 
 def _bound(keyword: str, flag: str, validator: Any, bound: Any, value: Any, schema: dict[str, Any]) -> Errors:
-    """Schemas of every draft write an exclusive bound both ways: as a number, and as draft 4's flag."""
+    """Check a bound. Schemas of every draft write an exclusive one both ways: as a number, and as draft 4's flag."""
     if not isinstance(bound, bool):
-        check = Draft7Validator.VALIDATORS[flag if schema.get(flag) is True else keyword]
+        check = _DRAFT_7[flag if schema.get(flag) is True else keyword]
         yield from check(validator, bound, value, schema)
 
 
@@ -153,7 +149,7 @@ _BOUNDS: dict[str, Any] = {
     for inclusive, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
     for keyword in (inclusive, flag)
 }
-_OWN_KEYWORDS = {
+_OVERRIDES = {
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
