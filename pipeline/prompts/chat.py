@@ -93,19 +93,15 @@ class Chat:
         return {option: content for option, content in contents.items() if content is not None}
 
     def for_labels(self) -> "Chat":
-        """A copy for a task that scores labels. Its prompts end where the answer begins, with no room to reason."""
+        """This chat for a task that scores labels: its prompts end where the answer begins, with no room to reason."""
+        can_reason = not self.is_raw and (self.template.mentions_reasoning or self.template.thinking_switch)
+        if can_reason and not self.behaviour.has(LABELS_AFTER_THOUGHT):
+            return self
         chat = copy(self)
-        chat.end_prompts_at_the_answer()
-        return chat
-
-    def end_prompts_at_the_answer(self) -> None:
-        """For a step that scores labels, which leaves the model no room to think."""
-        could_think = not self.is_raw and (self.template.mentions_reasoning or self.template.thinking_switch)
-        if could_think and not self.behaviour.has(LABELS_AFTER_THOUGHT):
-            return
-        self.scores_labels = True
+        chat.scores_labels = True
         if self.usual.thinking is None:
-            self.usual = replace(self.usual, thinking=False)
+            chat.usual = replace(self.usual, thinking=False)
+        return chat
 
     def settings(self, cells: Cells) -> ChatSettings:
         """The job's settings, overridden by the row's cells. Raises `RowError`."""

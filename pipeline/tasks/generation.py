@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from pipeline.core.options import PromptOptions, SamplingOptions
 from pipeline.engine.constraints import Constraints, Processor
-from pipeline.engine.request import Request, StopConditions
+from pipeline.engine.params import StopConditions
+from pipeline.engine.request import Request
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat, ChatSettings
@@ -50,17 +51,6 @@ class GenerationSpec(NamedTuple):
     @property
     def parser(self) -> OutputParser:
         return self.output.parser
-
-    @property
-    def ending(self) -> StopConditions:
-        return self.output.stop_conditions
-
-    @property
-    def reading(self) -> OutputParser:
-        return self.output.parser
-
-
-Plan = GenerationSpec
 
 
 class Generation:
@@ -136,8 +126,6 @@ class Generation:
         fits_column = output.grammar and sampling.json_schema and self._shape in (JSON, output.grammar.shape)
         return GenerationSpec(sampling, constraints, output, self._shape if fits_column else None, amended)
 
-    plan = spec_for
-
     def with_processor(self, spec: GenerationSpec, extra: Callable[[], Processor]) -> GenerationSpec:
         return spec._replace(
             constraints=spec.constraints._replace(processor=ProcessorChain((*self._processors, extra)))
@@ -152,8 +140,8 @@ class Generation:
             "generated_tokens": tokens,
             "finish_reason": request.finish_reason,
             "num_generated_tokens": len(tokens),
-            "logprobs": None if top is None else [choice.logprob for choice in request.choices],
-            "top_logprobs": [(choice.top or [])[:top] for choice in request.choices] if top else None,
+            "logprobs": None if top is None else [output.logprob for output in request.outputs],
+            "top_logprobs": [(output.top or [])[:top] for output in request.outputs] if top else None,
             "parsed": None,
             "reasoning": parts and parts.reasoning,
             "tool_calls": None,

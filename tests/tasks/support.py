@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from pipeline.core.options import ModelOptions, PromptOptions, SamplingOptions
-from pipeline.engine.request import Prompt, Request
+from pipeline.engine.params import Prompt
+from pipeline.engine.request import Request
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat
 from pipeline.tasks.generation import Generation

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.core.compatibility import LEADING_SPACE
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraint
-from pipeline.engine.request import StopConditions
+from pipeline.engine.params import StopConditions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat, ChatSettings
