@@ -50,8 +50,8 @@ class PromptBuilder:
         self._media = media
         self._truncates = options.overflow == "truncate"
         self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
-        trust: Callable[[str], str] = str if options.special_tokens else self._encoder.special.trust
-        self._escape: Callable[[str], str] = str if options.special_tokens else self._encoder.special.escape
+        trust: Edit = str if options.special_tokens else self._encoder.special.trust
+        self._escape: Edit = str if options.special_tokens else self._encoder.special.escape
 
         needed = media[0].needs if media else []
         constants = {name: value for name, value in (constants or {}).items() if name not in columns}
@@ -69,7 +69,8 @@ class PromptBuilder:
 
         self.settings_columns = [*self._chat.columns, *(self._prefill.columns if self._prefill else ())]
         rendered = {name for template in (self._template, self._system) if template for name in template.columns}
-        rendered |= {layout.column, *layout.others} if layout else set()
+        if layout:
+            rendered |= {layout.column, *layout.others}
         used = rendered.union(self.settings_columns)
         self.columns = [name for name in columns if name in used or name in needed]
         self.constants = {name: value for name, value in constants.items() if name in used}
@@ -123,7 +124,7 @@ class PromptBuilder:
             raise RowError(f"{error}, and a cell is nested too deeply to shorten") from None
 
     def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
-        """`answer` holds the prefill as an assistant message, or is empty."""
+        """Build without truncating. `answer` holds the prefill as an assistant message, or is empty."""
         media = RowMedia(self._family, *self._media, cells) if self._family and self._media else None
         messages = self._messages(cells, media)
         if self._chat.is_raw:
@@ -136,7 +137,7 @@ class PromptBuilder:
     def _chat_text(
         self, messages: list[Message], answer: list[Message], settings: ChatSettings, media: RowMedia | None
     ) -> str:
-        messages = messages + self._escape_nested(answer)
+        messages = messages + edit_strings(answer, self._escape)
         if media:
             messages = media.as_parts(messages)
         elif self._family:
@@ -172,14 +173,7 @@ class PromptBuilder:
 
     def _checked_and_escaped(self, value: Any) -> Any:
         self._encoder.check_length(text_size(value))  # first, because even searching a huge cell is slow
-        return self._escape_nested(value)
-
-    def _escape_nested(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._escape_nested(item) for item in value]
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape_nested(item) for key, item in value.items()}
-        return self._escape(value) if isinstance(value, str) else value
+        return edit_strings(value, self._escape, keys_too=True)
 
 
 def _refuse_part(part: dict[str, Any]) -> str:

@@ -80,7 +80,7 @@ class ChatTemplate:
         if format_in_template(self.source) is BRACKETED_THINK:
             candidates.append({True: {"reasoning_effort": "high"}, False: {"reasoning_effort": "none"}})
         for candidate in candidates:
-            on, off = (self.probe_prompt(variables) for variables in candidate.values())
+            on, off = (self.probe([], variables) for variables in candidate.values())
             if on and off and on != off:
                 return candidate
         return {}
@@ -110,7 +110,7 @@ class ChatTemplate:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return PROBE_TOOL in self._probe([], tools=_PROBE_TOOLS)
+        return PROBE_TOOL in self.probe([], tools=_PROBE_TOOLS)
 
     @cached_property
     def trims_prefill(self) -> bool:
@@ -128,31 +128,27 @@ class ChatTemplate:
                     return True
         return False
 
-    def probe_prompt(self, variables: Variables) -> str:
-        return self._probe([], variables)
-
     def before_answer(self, variables: Variables) -> str:
         """What the template writes between a prompt and the text of its answer."""
-        prompt = self.probe_prompt(variables)
-        before, shown, _ = self._probe([self.message("assistant", PROBE_REPLY)], variables).partition(PROBE_REPLY)
+        prompt = self.probe([], variables)
+        before, shown, _ = self.probe([self.message("assistant", PROBE_REPLY)], variables).partition(PROBE_REPLY)
         return before.removeprefix(prompt) if prompt and shown and before.startswith(prompt) else ""
 
     def probe_call(self, arguments: object) -> str:
         """Render a conversation whose reply calls `PROBE_TOOL`."""
         call = {"id": "call07319", "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
-        return self._probe([self.message("assistant", "") | {"tool_calls": [call]}], tools=_PROBE_TOOLS)
+        return self.probe([self.message("assistant", "") | {"tool_calls": [call]}], tools=_PROBE_TOOLS)
 
     @cached_property
     def _probe_reasoning(self) -> str:
         reasoning = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), PROBE_REASONING)
-        return self._probe([self.message("assistant", PROBE_REPLY) | reasoning], self.thinking_switch.get(True))
+        return self.probe([self.message("assistant", PROBE_REPLY) | reasoning], self.thinking_switch.get(True))
 
-    def _probe(self, reply: list[Message], variables: Variables | None = None, tools: list[Any] | None = None) -> str:
+    def probe(self, reply: list[Message], variables: Variables | None = None, tools: list[Any] | None = None) -> str:
         """Render a question and its `reply`, if there is one. Empty if the template rejects them."""
+        messages = [self.message("user", "?"), *reply]
         try:
-            return self._apply(
-                [self.message("user", "?"), *reply], variables, tools=tools, add_generation_prompt=not reply
-            )
+            return self._apply(messages, variables, tools=tools, add_generation_prompt=not reply)
         except Exception:  # the template may raise anything
             return ""
 
@@ -164,11 +160,18 @@ class ChatTemplate:
     def _compiled(self) -> Template:
         """The template, with the globals that transformers would give it."""
         source = self._tokenizer.get_chat_template(self.custom_source)
-        environment = _sandbox(source)
-        template = environment.from_string(source)
+        template = _sandbox(source).from_string(source)
         given = {"tools": None, "documents": None, "add_generation_prompt": True}
-        template.globals = {**environment.globals, **self._tokenizer.special_tokens_map, **given}
+        template.globals = {**template.environment.globals, **self._tokenizer.special_tokens_map, **given}
         return template
+
+
+def after_reply(conversation: str) -> str:
+    """The text that follows `PROBE_REPLY` in a rendered conversation. Raises `RowError`."""
+    _, shown, after = conversation.partition(PROBE_REPLY)
+    if not shown:
+        raise RowError("the model's chat template does not show earlier replies")
+    return after
 
 
 def _sandbox(source: str) -> Environment:

@@ -8,9 +8,8 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.chat import ChatSettings
-from pipeline.prompts.chat_template import PROBE_REPLY
+from pipeline.prompts.chat_template import PROBE_REPLY, after_reply
 from pipeline.prompts.messages import Message
-from pipeline.prompts.turns import after_reply
 
 HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `Built`
 

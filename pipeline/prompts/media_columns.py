@@ -1,7 +1,7 @@
 """Finds a dataset's media columns, and the images, audio and video that their cells refer to."""
 
 import mimetypes
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.source import COLUMN_KINDS, Source, source_of_part, sources_in
 from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.prompts.built import Cells
 from pipeline.prompts.messages import parse_messages, with_text
 
 FOLDER = "\0folder"  # the key, among a row's cells, of where its relative paths start if not at the dataset's folder
@@ -40,7 +41,7 @@ class MediaColumns:
         self.aliases = ["image", "audio", "video"] if self._of_files else []
         self.needs = [name for name in ("path", "page") if name in columns] if self._of_files else self.names
 
-    def folder_of(self, cells: Mapping[str, Any]) -> str:
+    def folder_of(self, cells: Cells) -> str:
         return str(cells.get(FOLDER, self._folder))
 
     def check(self, checkpoint: Checkpoint, paths: Iterable[str]) -> None:
@@ -62,7 +63,7 @@ class MediaColumns:
                 f"model={PRESET_FOR[kind]}, or read the cells as plain text with media.enabled=false."
             )
 
-    def every_source(self, cells: Mapping[str, Any], conversation: Callable[[], object]) -> list[Source]:
+    def every_source(self, cells: Cells, conversation: Callable[[], object]) -> list[Source]:
         """The sources in the row's media columns and in its conversation, as far as the row can be read."""
         found: list[Source] = []
 
@@ -76,7 +77,7 @@ class MediaColumns:
             with_text(parse_messages(conversation()), collect, "")
         return found
 
-    def sources(self, cells: Mapping[str, Any]) -> dict[str, list[Source]]:
+    def sources(self, cells: Cells) -> dict[str, list[Source]]:
         if self._of_files:
             return {"image": sources_in({"path": f"./{cells['path']}", "page": cells.get("page")}, None, self._folder)}
         found = {}

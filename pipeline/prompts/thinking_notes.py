@@ -16,11 +16,11 @@ def forecast(chat: Chat) -> str:
         return "The model will not think: it has no thinking mode."
     if chat.is_raw:
         return "The model will think only if the prompt leads it to, since prompt.chat=false."
-    prompt = template.probe_prompt(chat.variables(chat.usual))
+    prompt = template.probe([], chat.variables(chat.usual))
     is_open = format and (format.header or prompt.rstrip().endswith(format.opening.rstrip()))
     if not is_open and not template.thinking_switch:
         return "The model may think first, if it was trained to. prompt.thinking=false rules that out."
-    if not is_open and prompt == template.probe_prompt(chat.variables(replace(chat.usual, thinking=False))):
+    if not is_open and prompt == template.probe([], chat.variables(replace(chat.usual, thinking=False))):
         return "The model will not think: its template has thinking off. prompt.thinking=true turns it on."
     return "The model will think before it answers. prompt.thinking=false turns that off."
 

@@ -14,11 +14,12 @@ ZERO_WIDTH_JOINER = "\u200d"
 MAX_MARKS = 32  # combining marks on one letter. A longer run is not real writing, and may be cut anywhere
 
 
-def edit_strings(value: Any, edit: Edit) -> Any:
+def edit_strings(value: Any, edit: Edit, keys_too: bool = False) -> Any:
+    """A copy of a nested value, with `edit` applied to each string in it."""
     if isinstance(value, list):
-        return [edit_strings(item, edit) for item in value]
+        return [edit_strings(item, edit, keys_too) for item in value]
     if isinstance(value, dict):
-        return {key: edit_strings(item, edit) for key, item in value.items()}
+        return {edit(key) if keys_too else key: edit_strings(item, edit, keys_too) for key, item in value.items()}
     return edit(value) if isinstance(value, str) else value
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat import Chat
-from pipeline.prompts.chat_template import PROBE_REPLY
+from pipeline.prompts.chat_template import PROBE_REPLY, after_reply
 from pipeline.prompts.tokenizing.prompt_encoder import BOUNDARY_TOKENS, PromptEncoder, common_prefix_length
 
 REMEMBERED_ENDINGS = 16  # distinct ends of prompts. Under a chat template nearly all prompts end alike
@@ -69,11 +69,3 @@ class Turns:
         if checkpoint.tokenizer.eos_token_id is None:
             raise Refusal(f"{checkpoint.name} has no end-of-sequence token, with which a choice must end.")
         return [checkpoint.tokenizer.eos_token_id]
-
-
-def after_reply(conversation: str) -> str:
-    """The text that follows `PROBE_REPLY` in a rendered conversation. Raises `RowError`."""
-    _, shown, after = conversation.partition(PROBE_REPLY)
-    if not shown:
-        raise RowError("the model's chat template does not show earlier replies")
-    return after

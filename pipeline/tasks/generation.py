@@ -1,18 +1,19 @@
 """Decides how each row's text is generated, and turns the generated tokens into the result's columns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.core.options import PromptOptions, SamplingOptions
+from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraints, Processor
 from pipeline.engine.params import StopConditions
 from pipeline.engine.request import Request
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.prompts.built import Cells
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
 from pipeline.tasks.constraints.schema.source import Unenforceable, read_schema
@@ -56,22 +57,17 @@ class GenerationSpec(NamedTuple):
 class Generation:
     """The generation settings of one task, checked when the job is planned. Raises `Refusal`.
 
-    `columns` are the names that a row has. Unless it `parses_calls`, tool calls stay in the text.
+    `columns` are the names that a row has. Unless it `finds_calls`, tool calls stay in the text.
     """
 
     def __init__(
-        self,
-        sampling: SamplingOptions,
-        checkpoint: Checkpoint,
-        columns: Sequence[str],
-        chat: Chat | None = None,
-        parses_calls: bool = False,
+        self, sampling: SamplingOptions, checkpoint: Checkpoint, columns: Sequence[str], chat: Chat, finds_calls: bool
     ) -> None:
-        self._chat = chat = chat or Chat(PromptOptions(), checkpoint)
+        self._chat = chat
         self._is_speech = bool(checkpoint.transcription)
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
-        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, parses_calls)
+        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls)
         self._check_reasoning_budget(sampling)
         self._row_sampling = RowSampling(sampling, columns)
         self._processors = tuple(map(ProcessorFactory, sampling.processors or ()))
@@ -97,7 +93,7 @@ class Generation:
             TOP_LOGPROBS: sampling.logprobs,
             pa.field("parsed", arrow_type(self._shape or JSON)): self._shape,
             REASONING: self._outputs.reasoning_format,
-            TOOL_CALLS: parses_calls,
+            TOOL_CALLS: finds_calls,
         }
         self.fields = [*FIELDS, *(field for field, is_wanted in optional_fields.items() if is_wanted)]
         identity = {
@@ -108,7 +104,7 @@ class Generation:
 
     def spec_for(
         self,
-        cells: Mapping[str, Any],
+        cells: Cells,
         prompt: Sequence[int],
         sampling: SamplingOptions | None = None,
         settings: ChatSettings | None = None,
@@ -117,19 +113,16 @@ class Generation:
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
         sampling, settings = self._row_sampling.apply(sampling or self._sampling, cells), settings or self._chat.usual
-        untrimmed = self._chat.untrimmed(prompt, settings)
-        output = self._output_spec(sampling, settings, untrimmed, cells)
-        amended = (
-            None if untrimmed is prompt and not output.dropped else tuple(untrimmed[: len(untrimmed) - output.dropped])
-        )
+        whole = self._chat.untrimmed(prompt, settings)
+        output = self._output_spec(sampling, settings, whole, cells)
+        amended = None if whole is prompt and not output.dropped else tuple(whole[: len(whole) - output.dropped])
         constraints = Constraints(output.constraint, ProcessorChain(self._processors) if self._processors else None)
         fits_column = output.grammar and sampling.json_schema and self._shape in (JSON, output.grammar.shape)
         return GenerationSpec(sampling, constraints, output, self._shape if fits_column else None, amended)
 
     def with_processor(self, spec: GenerationSpec, extra: Callable[[], Processor]) -> GenerationSpec:
-        return spec._replace(
-            constraints=spec.constraints._replace(processor=ProcessorChain((*self._processors, extra)))
-        )
+        chain = ProcessorChain((*self._processors, extra))
+        return spec._replace(constraints=spec.constraints._replace(processor=chain))
 
     def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
         """The value of each of `fields`, and of `error`, for one finished request."""
@@ -149,14 +142,12 @@ class Generation:
         }
         if parts:
             try:
-                self._parse_structure(spec, request, parts, values)
+                self._add_parsed(spec, request, parts, values)
             except RowError as error:
                 values["error"] = f"decode: {error}"
         return values
 
-    def _parse_structure(
-        self, spec: GenerationSpec, request: Request, parts: ParsedOutput, values: dict[str, Any]
-    ) -> None:
+    def _add_parsed(self, spec: GenerationSpec, request: Request, parts: ParsedOutput, values: dict[str, Any]) -> None:
         """Add `parsed` or `tool_calls` to `values`. Raises `RowError` for an answer that is incomplete or invalid."""
         output, format = spec.output, spec.parser.call_format
         if parts.calls:  # keep the calls in the text, in case they cannot be parsed
@@ -171,7 +162,7 @@ class Generation:
             values["parsed"] = output.grammar.parse(output.json_start + parts.answer, spec.shape)
 
     def _output_spec(
-        self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Mapping[str, Any]
+        self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Cells
     ) -> OutputSpec:
         source_of = partial(self._row_sampling.source_of, cells=cells)
         is_job_default = sampling is self._sampling and settings is self._chat.usual

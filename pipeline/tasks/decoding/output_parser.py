@@ -1,14 +1,18 @@
 """Splits a sample's tokens into its reasoning, its tool calls and its answer, and finds where the answer stops."""
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from pipeline.prompts.tokenizing.detokenizer import Detokenizer
 from pipeline.tasks.constraints.vocabulary import Vocabulary
-from pipeline.tasks.decoding.output_bytes import OutputBytes, Span, without
-from pipeline.tasks.decoding.reasoning import ReasoningState, ReasoningTokens
+from pipeline.tasks.decoding.reasoning import Phase, ReasoningTokens
 from pipeline.tasks.tool_calls.formats import CallFormat
+
+Span = tuple[int, int]  # a range of bytes
 
 
 class ParsedOutput(NamedTuple):
@@ -26,7 +30,7 @@ class OutputParser:
     detokenizer: Detokenizer
     vocabulary: Vocabulary
     tags: ReasoningTokens | None  # None if the sample cannot reason
-    state: ReasoningState  # at the end of the prompt
+    phase: Phase  # at the end of the prompt
     is_constrained: bool
     lead: str = ""  # whitespace that may come before the answer, and is no part of it
     call_format: CallFormat | None = None
@@ -76,17 +80,16 @@ class OutputParser:
 
     def _parse_constrained(self, tokens: list[int]) -> ParsedOutput:
         """Under a constraint the tags are in known places, and the answer is exactly the bytes that the grammar saw."""
-        output, tags = OutputBytes(tokens, self.vocabulary), self.tags
+        output, tags = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skip_special_tokens), self.tags
         reasoning, start, in_reasoning = None, 0, False
-        if tags and (
-            self.state is ReasoningState.OPEN or (self.state is ReasoningState.UNOPENED and tags.opens(tokens))
-        ):
-            first = 0 if self.state is ReasoningState.OPEN else len(tags.format.opening.encode())
+        if tags and (self.phase is Phase.REASONING or (self.phase is Phase.START and tags.opens(tokens))):
+            first = 0 if self.phase is Phase.REASONING else len(tags.format.opening.encode())
             last = output.data.find(tags.closing, first)
-            in_reasoning, last = last < 0, len(output.data) if last < 0 else last
-            reasoning = self._text(output, [(first, last)]).strip()
+            if last < 0:
+                in_reasoning, last = True, len(output.data)
+            reasoning = output.text([(first, last)]).strip()
             start = last + len(tags.closing + tags.to_answer)
-        elif tags and self.state is ReasoningState.UNOPENED:
+        elif tags and self.phase is Phase.START:
             start = len(tags.format.header.encode())
         answer = output.data[start:].removeprefix(self.lead.encode())
         if (format := self.call_format) and answer:
@@ -97,23 +100,48 @@ class OutputParser:
     def _parse_unconstrained(self, tokens: list[int]) -> ParsedOutput | None:
         """Search the output for tags. None if it has none, and so is all answer."""
         tags, format = self.tags, self.call_format
-        opened = tags.format.opening.encode() if tags and self.state is ReasoningState.OPEN else b""
-        output = OutputBytes(tokens, self.vocabulary, opened)
+        opened = tags.format.opening.encode() if tags and self.phase is Phase.REASONING else b""
+        output = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skip_special_tokens, opened)
         whole = rest = [(0, len(output.data))]
         found = output.find(tags.pattern, rest) if tags else []
-        rest = without(rest, [match.span() for match in found])
+        rest = _without(rest, [match.span() for match in found])
         calls = output.find(format.pattern, rest) if format else []
-        rest = without(rest, [match.span() for match in calls])
+        rest = _without(rest, [match.span() for match in calls])
         if tags:
-            rest = without(rest, [match.span() for match in output.find(tags.headers, rest)])
+            rest = _without(rest, [match.span() for match in output.find(tags.headers, rest)])
         if rest == whole or not output.data:
             return None
-        reasoning = "\n\n".join(self._text(output, [match.span(1)]).strip() for match in found) if found else None
-        answer = self._text(output, rest).lstrip()
+        reasoning = "\n\n".join(output.text([match.span(1)]).strip() for match in found) if found else None
+        answer = output.text(rest).lstrip()
         blocks = tuple(call[1].decode(errors="replace") for call in calls)
-        return ParsedOutput(
-            reasoning, answer.rstrip() if calls else answer, blocks, bool(found) and not found[-1][2], True
-        )
+        is_unclosed = bool(found) and not found[-1][2]
+        return ParsedOutput(reasoning, answer.rstrip() if calls else answer, blocks, is_unclosed, has_markup=True)
 
-    def _text(self, output: OutputBytes, spans: list[Span]) -> str:
-        return output.text(spans, self.detokenizer.skip_special_tokens)
+
+class _OutputBytes:
+    """A sample's bytes, in which a tag is found whether it is one token or several. `prefix` is the prompt's end."""
+
+    def __init__(self, tokens: list[int], vocabulary: Vocabulary, skips_special: bool, prefix: bytes = b"") -> None:
+        pieces = list(map(vocabulary.piece, tokens))
+        self.data = prefix + b"".join(pieces)
+        spans = pairwise(accumulate(map(len, pieces), initial=len(prefix)))
+        skipped = vocabulary.control_tokens if skips_special else ()
+        self._skipped = [span for token, span in zip(tokens, spans, strict=True) if token in skipped]
+
+    def text(self, spans: Iterable[Span]) -> str:
+        return b"".join(self.data[start:end] for start, end in _without(spans, self._skipped)).decode(errors="replace")
+
+    def find(self, pattern: re.Pattern[bytes], spans: Iterable[Span]) -> list[re.Match[bytes]]:
+        return [match for start, end in spans for match in pattern.finditer(self.data, start, end)]
+
+
+def _without(spans: Iterable[Span], holes: list[Span]) -> list[Span]:
+    """What is left of `spans` once `holes` are removed. Both must be in order."""
+    left = []
+    for start, end in spans:
+        for hole_start, hole_end in holes:
+            if hole_start < end and hole_end > start:
+                left.append((start, hole_start))
+                start = hole_end
+        left.append((start, end))
+    return [(start, end) for start, end in left if start < end]

@@ -20,7 +20,7 @@ from pipeline.prompts.tools import Tools
 from pipeline.tasks.constraints.grammar_cache import CACHE_SIZE, GrammarCache
 from pipeline.tasks.constraints.vocabulary import Vocabulary
 from pipeline.tasks.decoding.output_parser import OutputParser
-from pipeline.tasks.decoding.reasoning import ReasoningBudget, ReasoningState, ReasoningTokens, ReasonThenAnswer
+from pipeline.tasks.decoding.reasoning import Phase, ReasoningBudget, ReasoningTokens, ReasonThenAnswer
 from pipeline.tasks.tool_calls import formats
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class _Key(NamedTuple):
     stops: tuple[str, ...]
     ignore_eos: bool
     skip_special_tokens: bool
-    state: ReasoningState
+    phase: Phase
     budget: int | None  # of reasoning tokens
     tools: Tools | None
     continues: bool  # the answer continues the prompt's text, and does not start a turn
@@ -59,8 +59,8 @@ class _Key(NamedTuple):
 class OutputSpecFactory:
     """Makes and caches the `OutputSpec` of each row of one task. Raises `Refusal` for an unsuitable tokenizer."""
 
-    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, parses_calls: bool) -> None:
-        self._checkpoint, self._chat, self._parses_calls = checkpoint, chat, parses_calls
+    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, finds_calls: bool) -> None:
+        self._checkpoint, self._chat, self._finds_calls = checkpoint, chat, finds_calls
         self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
         self.grammars = GrammarCache(checkpoint, self._vocabulary, sampling.json_whitespace or "natural")
         self._tags_of = cache(lambda format: ReasoningTokens(format, checkpoint, self._vocabulary))
@@ -72,12 +72,12 @@ class OutputSpecFactory:
             raise Refusal("Reasoning needs a byte-level or sentencepiece tokenizer. Set sampling.reasoning=false.")
 
     def spec_for(self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int]) -> OutputSpec:
-        """Raises `RowError`, `Unenforceable` for a schema or regex, or `Refusal` for a stop string."""
+        """One row's spec. Raises `RowError`, `Unenforceable` for a schema or regex, or `Refusal` for a stop string."""
         is_constrained = bool(sampling.json_schema or sampling.regex or (settings.tools and settings.tools.forced))
-        state, budget = self._reasoning_start(sampling, settings, prompt, is_constrained)
+        phase, budget = self._reasoning_start(sampling, settings, prompt, is_constrained)
         # A model writes a space as the start of the next word, so a lone space at the end of a prefill misleads it.
         has_lone_space = settings.prefill.endswith(" ") and self._vocabulary.piece(int(prompt[-1])) == b" "
-        heals = has_lone_space and state is ReasoningState.CLOSED and self._joins_spaces_to_words
+        heals = has_lone_space and phase is Phase.ANSWER and self._joins_spaces_to_words
         json_start, lead = "", " " if heals else self._lead(sampling, settings)
         if sampling.json_schema and settings.prefill.lstrip().startswith(("{", "[")):
             json_start, lead = settings.prefill.lstrip().removesuffix(" " if heals else ""), ""
@@ -87,7 +87,7 @@ class OutputSpecFactory:
             stops=sampling.stop or (),
             ignore_eos=sampling.ignore_eos,
             skip_special_tokens=sampling.skip_special_tokens,
-            state=state,
+            phase=phase,
             budget=budget,
             tools=settings.tools,
             continues=settings.is_raw or settings.continues,
@@ -99,52 +99,52 @@ class OutputSpecFactory:
 
     def _reasoning_start(
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], is_constrained: bool
-    ) -> tuple[ReasoningState, int | None]:
-        """The reasoning state in which the sample starts, and its budget of reasoning tokens."""
+    ) -> tuple[Phase, int | None]:
+        """The phase in which the sample starts, and its budget of reasoning tokens."""
         format, template = self.reasoning_format, self._chat.template
         if not format:
-            return ReasoningState.CLOSED, None
-        state = self._tags_of(format).state_after(prompt)
-        if state is ReasoningState.UNOPENED and settings.continues:
-            return ReasoningState.CLOSED, None
-        if state is ReasoningState.UNOPENED and settings.thinking is False:
+            return Phase.ANSWER, None
+        phase = self._tags_of(format).phase_after(prompt)
+        if phase is Phase.START and settings.continues:
+            return Phase.ANSWER, None
+        if phase is Phase.START and settings.thinking is False:
             # If the template cannot turn thinking off, a budget of 0 closes any reasoning that the model opens.
             may_open = (template.mentions_reasoning or sampling.reasoning) and not self._chat.has_working_switch
             if may_open or (is_constrained and format.header):
-                return state, 0
+                return phase, 0
             if is_constrained:
-                return ReasoningState.CLOSED, None
-        return state, sampling.max_reasoning_tokens
+                return Phase.ANSWER, None
+        return phase, sampling.max_reasoning_tokens
 
     def _lead(self, sampling: SamplingOptions, settings: ChatSettings) -> str:
         """The whitespace that a constraint must allow before the answer, since the model is used to writing it."""
         if not (sampling.regex or sampling.json_schema):
             return ""
-        own, lead = self._vocabulary.leading_space.decode(), self._chat.lead(settings)
+        default, lead = self._vocabulary.leading_space.decode(), self._chat.lead(settings)
         if settings.prefill and not settings.prefill[-1].isspace():
             return " "
-        return lead if lead not in ("", own) and self._chat.behaviour.has(LEADING_SPACE) else own
+        return lead if lead not in ("", default) and self._chat.behaviour.has(LEADING_SPACE) else default
 
     def _new_spec(self, key: _Key) -> OutputSpec:
         checkpoint, tools = self._checkpoint, key.tools
-        call_format = self._call_format if tools and self._parses_calls else None
+        call_format = self._call_format if tools and self._finds_calls else None
         grammar, lead = self._grammar(key)
-        tags = self._reasoning_tags(key.state, bool(tools and tools.forced))
+        tags = self._reasoning_tags(key.phase, bool(tools and tools.forced))
         end_tokens = frozenset() if key.ignore_eos else checkpoint.end_tokens
         detokenizer = Detokenizer(
             checkpoint.tokenizer.backend_tokenizer, key.stops, end_tokens, key.skip_special_tokens, key.continues
         )
-        parser = OutputParser(detokenizer, self._vocabulary, tags, key.state, grammar is not None, lead, call_format)
+        parser = OutputParser(detokenizer, self._vocabulary, tags, key.phase, grammar is not None, lead, call_format)
 
         constraint: Callable[[], Constraint] | None = grammar
         if grammar and key.json_start:
             constraint = grammar.after(self._vocabulary.encode(key.json_start))
-        if tags and key.state is not ReasoningState.CLOSED:
+        if tags and key.phase is not Phase.ANSWER:
             reached_stop = parser.reached_stop
             if constraint:
-                constraint = partial(ReasonThenAnswer, tags, key.state, key.budget, constraint)
+                constraint = partial(ReasonThenAnswer, tags, key.phase, key.budget, constraint)
             elif key.budget is not None:
-                constraint = partial(ReasoningBudget, tags, key.state, key.budget, bool(tools))
+                constraint = partial(ReasoningBudget, tags, key.phase, key.budget, bool(tools))
         else:
             end_tokens, reached_stop = detokenizer.end_tokens, detokenizer.reached_stop
             if key.heals:
@@ -166,10 +166,10 @@ class OutputSpecFactory:
                 return exact, ""
         return self.grammars.of_regex(key.regex, key.lead), key.lead
 
-    def _reasoning_tags(self, state: ReasoningState, forces_call: bool) -> ReasoningTokens | None:
+    def _reasoning_tags(self, phase: Phase, forces_call: bool) -> ReasoningTokens | None:
         """The tags that may mark the sample's reasoning. None if it cannot reason."""
         format = self.reasoning_format
-        if not format or (state is ReasoningState.CLOSED and not format.channel):
+        if not format or (phase is Phase.ANSWER and not format.channel):
             return None
         if forces_call and self._call_format is formats.RECIPIENT_CALL:
             format = replace(format, header=formats.RECIPIENT_CALL_HEADER)

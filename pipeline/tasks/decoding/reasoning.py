@@ -13,12 +13,12 @@ from pipeline.prompts.tokenizing.prompt_encoder import common_prefix_length
 from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 
-class ReasoningState(Enum):
-    """Whether the reasoning block of the current turn has been opened, and closed."""
+class Phase(Enum):
+    """Where a reply is, relative to its block of reasoning."""
 
-    UNOPENED = 0
-    OPEN = 1
-    CLOSED = 2
+    START = 0  # the block has not been opened, and may never be
+    REASONING = 1
+    ANSWER = 2
 
 
 class ReasoningTokens:
@@ -31,34 +31,26 @@ class ReasoningTokens:
         self.mask = cache(self._mask)
         self.closing, self.to_answer = format.closing.encode(), format.to_answer.encode()
         self._end_tokens = checkpoint.end_tokens
-        self._tag_tokens = {
-            tag for tag in vocabulary.split_tags(format.opening + format.closing) if isinstance(tag, int)
-        }
+        self._tag_parts = set(vocabulary.split_tags(format.opening + format.closing))
         # The tokens with which reasoning and a direct answer both begin.
         opening = self.encode(format.opening)
         self.common_start = opening[: common_prefix_length(opening, self.encode(format.header))]
         self.pattern = re.compile(format.pattern.encode(), re.DOTALL)
         self.headers = re.compile(format.headers.encode(), re.DOTALL)
 
-    def state_after(self, prompt: Sequence[int]) -> ReasoningState:
-        """The state at the end of a prompt. Only its last turn counts, since earlier ones may hold past reasoning."""
-        backwards, format = map(int, reversed(prompt)), self.format
-        turn = list(
-            takewhile(lambda token: token in self._tag_tokens or not self.vocabulary.is_marker(token), backwards)
-        )
-        text = self.vocabulary.spell(turn[::-1])
+    def phase_after(self, prompt: Sequence[int]) -> Phase:
+        """The phase at the end of a prompt. Only its last turn counts, since earlier ones may hold past reasoning."""
+        format, is_marker = self.format, self.vocabulary.is_marker
+        turn = takewhile(lambda token: token in self._tag_parts or not is_marker(token), map(int, reversed(prompt)))
+        text = self.vocabulary.spell(list(turn)[::-1])
         if format.header:  # then every message ends with the closing tag
             text = text.rpartition(self.closing)[2]
         opened = text.rfind(format.opening.rstrip().encode())
         closed = text.rfind(format.header.encode() or self.closing)
         if opened != closed:
-            return ReasoningState.OPEN if opened > closed else ReasoningState.CLOSED
+            return Phase.REASONING if opened > closed else Phase.ANSWER
         # A raw prompt may stop anywhere, and a header belongs only after the role.
-        return (
-            ReasoningState.CLOSED
-            if format.header and not text.rstrip().endswith(b"assistant")
-            else ReasoningState.UNOPENED
-        )
+        return Phase.ANSWER if format.header and not text.rstrip().endswith(b"assistant") else Phase.START
 
     def opens(self, tokens: list[int]) -> bool:
         """Whether a constrained sample chose to reason. Other tokens that spell the tag belong to the answer."""
@@ -83,9 +75,9 @@ class ReasoningTokens:
 class _ReasoningTracker:
     """Follows one sample through its reasoning, which may have at most `budget` tokens."""
 
-    def __init__(self, tags: ReasoningTokens, state: ReasoningState, budget: int | None) -> None:
+    def __init__(self, tags: ReasoningTokens, phase: Phase, budget: int | None) -> None:
         self._tags = tags
-        self._state = state
+        self._phase = phase
         self._budget_left = budget
         self._tail = b""  # the last bytes of the reasoning, where a closing tag may have begun
 
@@ -96,22 +88,22 @@ class _ReasoningTracker:
         self._budget_left = self._budget_left and self._budget_left - 1
         _, closed, after = self._tail.partition(closing)
         if closed:
-            self._state = ReasoningState.CLOSED
+            self._phase = Phase.ANSWER
         return after if closed else None
 
     def _close_if_spent(self, then: str) -> list[int]:
         """The tokens that close the reasoning, if its budget is spent."""
-        if self._state is not ReasoningState.OPEN or self._budget_left != 0:
+        if self._phase is not Phase.REASONING or self._budget_left != 0:
             return []
-        self._state = ReasoningState.CLOSED
+        self._phase = Phase.ANSWER
         return self._tags.forced_closing(self._tail, then)
 
 
 class ReasoningBudget(_ReasoningTracker):
     """A constraint that closes a sample's reasoning at its budget, and otherwise allows every token."""
 
-    def __init__(self, tags: ReasoningTokens, state: ReasoningState, budget: int, may_call_tools: bool) -> None:
-        super().__init__(tags, state, budget)
+    def __init__(self, tags: ReasoningTokens, phase: Phase, budget: int, may_call_tools: bool) -> None:
+        super().__init__(tags, phase, budget)
         self._then = tags.format.gap if may_call_tools else tags.format.to_answer  # a call has its own header
 
     def allowed(self) -> bytes:
@@ -121,38 +113,38 @@ class ReasoningBudget(_ReasoningTracker):
         return self._close_if_spent(self._then)
 
     def accept(self, token: int) -> None:
-        if self._state is ReasoningState.OPEN:
+        if self._phase is Phase.REASONING:
             self._accept_reasoning(token)
-        elif self._state is ReasoningState.UNOPENED:
+        elif self._phase is Phase.START:
             opening = self._tags.format.opening.encode()
             self._tail = (self._tail + self._tags.vocabulary.piece(token)).lstrip()
             if self._tail.startswith(opening):
-                self._state = ReasoningState.OPEN
+                self._phase = Phase.REASONING
             elif not opening.startswith(self._tail):
-                self._state = ReasoningState.CLOSED
+                self._phase = Phase.ANSWER
 
 
 class ReasonThenAnswer(_ReasoningTracker):
     """A constraint that lets a sample reason freely, and then hands it over to the answer's constraint."""
 
     def __init__(
-        self, tags: ReasoningTokens, state: ReasoningState, budget: int | None, answer: Callable[[], Constraint]
+        self, tags: ReasoningTokens, phase: Phase, budget: int | None, answer: Callable[[], Constraint]
     ) -> None:
-        super().__init__(tags, state, budget)
+        super().__init__(tags, phase, budget)
         self._answer = answer()
         self._opening = tags.encode(tags.format.opening)[len(tags.common_start) :]
         self._header = tags.encode(tags.format.header)[len(tags.common_start) :]
-        self._pending = tags.common_start.copy() if state is ReasoningState.UNOPENED else []
-        if state is ReasoningState.UNOPENED and budget == 0 and self._header:
-            self._state, self._pending = ReasoningState.CLOSED, self._pending + self._header
+        self._pending = tags.common_start.copy() if phase is Phase.START else []
+        if phase is Phase.START and budget == 0 and self._header:
+            self._phase, self._pending = Phase.ANSWER, self._pending + self._header
 
     def allowed(self) -> bytes:
         closing = self._tags.closing
-        if self._state is ReasoningState.OPEN:
+        if self._phase is Phase.REASONING:
             starts = (closing[:end] for end in range(len(closing)))
             begun = max(filter(self._tail.endswith, starts), key=len)
             return self._tags.mask(begun)
-        if self._state is ReasoningState.CLOSED:
+        if self._phase is Phase.ANSWER:
             return self._answer.allowed()
         mask = bytearray(self._tags.vocabulary_size if self._header else self._answer.allowed())
         for token in (self._opening[0], *self._header[:1]):
@@ -161,16 +153,16 @@ class ReasonThenAnswer(_ReasoningTracker):
 
     def forced(self) -> list[int]:
         pending, self._pending = self._pending + self._close_if_spent(self._tags.format.to_answer), []
-        return pending + self._answer.forced() if self._state is ReasoningState.CLOSED else pending
+        return pending + self._answer.forced() if self._phase is Phase.ANSWER else pending
 
     def accept(self, token: int) -> None:
-        if self._state is ReasoningState.OPEN:
+        if self._phase is Phase.REASONING:
             if (after := self._accept_reasoning(token)) is not None:
                 self._pending = self._tags.encode(self._tags.to_answer[len(after) :].decode())
-        elif self._state is ReasoningState.UNOPENED and token == self._opening[0]:
-            self._state, self._pending = ReasoningState.OPEN, self._opening[1:]
-        elif self._state is ReasoningState.UNOPENED and self._header:
-            self._state, self._pending = ReasoningState.CLOSED, self._header[1:]
+        elif self._phase is Phase.START and token == self._opening[0]:
+            self._phase, self._pending = Phase.REASONING, self._opening[1:]
+        elif self._phase is Phase.START and self._header:
+            self._phase, self._pending = Phase.ANSWER, self._header[1:]
         else:
-            self._state = ReasoningState.CLOSED
+            self._phase = Phase.ANSWER
             self._answer.accept(token)

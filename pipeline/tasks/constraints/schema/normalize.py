@@ -4,7 +4,6 @@ A normalised schema has no annotations and no booleans but `false`, and each `$r
 `$defs`. So llguidance never meets an unknown keyword, which it would skip silently, nor a reference to elsewhere.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from pipeline.tasks.constraints.schema import keywords
@@ -65,8 +64,7 @@ class _Normalizer:
             elif key in keywords.LISTED_SCHEMAS:
                 own_tag = _discriminator(schema) if key == "oneOf" else None
                 normalized[key] = [
-                    self._normalize(branch, f"{where}/{index}", level + 1, own_tag)
-                    for index, branch in enumerate(value)
+                    self._normalize(item, f"{where}/{index}", level + 1, own_tag) for index, item in enumerate(value)
                 ]
             elif key in keywords.NAMED_SCHEMAS:
                 normalized[key] = {name: self._normalize(value[name], f"{where}/{name}", level + 1) for name in value}
@@ -151,9 +149,8 @@ def _problem(key: str, value: Any) -> str | None:
     """Why this value is not valid for this keyword, or None."""
     if key == "required" and isinstance(value, bool):
         return f"cannot be {value}. List the required keys on the object that has them"
-    if not isinstance(value, _VALUE_TYPES[key]) or (
-        key in keywords.BOUNDS + keywords.COUNTS and isinstance(value, bool)
-    ):
+    is_numeric = key in keywords.BOUNDS + keywords.COUNTS
+    if not isinstance(value, _VALUE_TYPES[key]) or (is_numeric and isinstance(value, bool)):
         return f"cannot be {value!r:.40}"
     if (key in keywords.COUNTS and (value < 0 or value % 1)) or (key == "multipleOf" and value <= 0):
         return f"cannot be {value}"
@@ -161,7 +158,7 @@ def _problem(key: str, value: Any) -> str | None:
         return "must list names in quotes"
     if key == "type" and (wrong := {*([value] if isinstance(value, str) else value)} - {*keywords.TYPES}):
         return f"cannot be enforced. Invalid type: {min(wrong):.40}. The types are {', '.join(keywords.TYPES)}"
-    if key in ("const", "enum") and any(abs(number) > LARGEST_EXACT for number in _numbers(value)):
+    if key in ("const", "enum") and _largest_number(value) > LARGEST_EXACT:
         return "cannot be enforced exactly beyond 2**53"
     for pattern in [value] if key == "pattern" else value if key == "patternProperties" else ():
         try:
@@ -171,14 +168,13 @@ def _problem(key: str, value: Any) -> str | None:
     return None
 
 
-def _numbers(value: Any) -> Iterator[float]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int | float):
-            yield value
+def _largest_number(value: Any) -> float:
+    """The largest magnitude of a number in a JSON value. It does not recurse, as the value may be deeply nested."""
+    values = [value]
+    for item in values:
+        if isinstance(item, dict | list):
+            values += item.values() if isinstance(item, dict) else item
+    return max((abs(item) for item in values if isinstance(item, int | float)), default=0)
 
 
 def _check_finite(definitions: dict[str, Schema], diagnostics: Diagnostics) -> None:

@@ -85,12 +85,9 @@ def _validate(validator: Any, text: str) -> None:
     except Exception as error:  # jsonschema raises whatever an odd schema or value runs into
         raise RowError(f"the answer cannot be checked against the schema: {first_line(error):.200}") from None
     if violation:
-        keyword = violation.validator or "false"
-        message = (
-            violation.message
-            if len(violation.message) < 200
-            else f"{violation.message[:80]} ... {violation.message[-120:]}"
-        )
+        keyword, message = violation.validator or "false", violation.message
+        if len(message) >= 200:
+            message = f"{message[:80]} ... {message[-120:]}"
         raise RowError(f"the answer breaks the schema's {keyword!r} at {violation.json_path}: {message}")
 
 
@@ -149,7 +146,7 @@ _BOUNDS: dict[str, Any] = {
     for inclusive, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
     for keyword in (inclusive, flag)
 }
-_OVERRIDES = {
+_OVERRIDES = {  # for a timeout on patterns, exact decimals, and tuples written in the style of any draft
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,

@@ -9,7 +9,7 @@ from pipeline.errors import Refusal
 from tests.support.checkpoints import reference_model
 from tests.tasks.support import Asking
 
-HERE = "tests.tasks.test_processors"
+HERE = "tests.tasks.decoding.test_processors"
 
 
 def favour(input_ids, scores, tokens, by=30.0):

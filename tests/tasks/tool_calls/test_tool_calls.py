@@ -109,7 +109,7 @@ def test_a_forced_call_has_the_tokens_that_the_model_would_write(with_real_words
         forced.saying(reply.replace("3", "0"), prompt)
 
 
-def test_gpt_oss_calls_in_the_commentary_channel_after_its_thought(templated):
+def test_gpt_oss_calls_in_the_commentary_channel_after_its_reasoning(templated):
     thought = "<|channel|>analysis<|message|>Look.<|end|><|start|>assistant"
     call = "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}"
     for choice in ("auto", "clock"):

@@ -42,7 +42,7 @@ def test_bytes_cut_at_every_length(tokenizer):
 def test_a_stop_is_seen_as_soon_as_the_whole_text_has_it(text, stop, tokenizer):
     tokens = tokenizer.encode(text).ids
     if tokenizer is BYTES:  # tokens that decode to nothing
-        tokens = [each for token in tokens for each in (token, IMAGE, IMAGE)]
+        tokens = [spread for token in tokens for spread in (token, IMAGE, IMAGE)]
     first = next((n for n in range(len(tokens)) if stop in tokenizer.decode(tokens[:n])), len(tokens))
     assert until_stopped(Detokenizer(tokenizer, [stop], frozenset()), tokens) == tokens[:first]
 

@@ -1,4 +1,4 @@
-"""Thoughts and answers under real templates, through whole jobs. A scripted processor stands in for training."""
+"""Reasoning and answers under real templates, through whole jobs. A scripted processor stands in for training."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.support.templates import saying
 ROWS = [{"text": "Is it warm?"}]
 ROOM = "sampling.max_tokens=120"
 FINAL = "<|channel|>final<|message|>"
-# What each model writes before and after its thought, when it thinks.
+# What each model writes before and after its reasoning, when it thinks.
 AROUND = {
     "qwen3": ("<think>\n", "\n</think>\n\n"),
     "qwen3_5_think": ("", "\n</think>\n\n"),
@@ -24,7 +24,7 @@ AROUND = {
     "gemma4_v10": ("<|channel>thought\n", "<channel|>"),
     "gptoss": ("<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{FINAL}"),
 }
-# How the prompt ends where an answer is due with no thought.
+# How the prompt ends where an answer is due with no reasoning.
 AT_THE_ANSWER = {
     "qwen3": "assistant\n<think>\n\n</think>\n\n",
     "qwen3_5_think": "assistant\n<think>\n\n</think>\n\n",
@@ -57,14 +57,14 @@ def parts(row):
 
 
 @pytest.mark.parametrize("name", AROUND)
-def test_the_thought_and_the_answer_come_apart_with_no_tag_in_either(ask, name):
+def test_the_reasoning_and_the_answer_come_apart_with_no_tag_in_either(ask, name):
     before, after = AROUND[name]
     row = ask(name, f"{before}Oslo is north.{after}No, cold.", "prompt.thinking=true", "sampling.stop=[north,cold]")
     assert parts(row) == ("Oslo is north.", "No, ", None)
 
 
 @pytest.mark.parametrize("name", AROUND)
-def test_a_thought_cut_short_is_a_row_error_that_names_the_options(ask, name):
+def test_reasoning_cut_short_is_a_row_error_that_names_the_options(ask, name):
     row = ask(name, AROUND[name][0] + "x" * 200, "prompt.thinking=true")
     assert (set(row["reasoning"]), row["generated_text"], row["finish_reason"]) == ({"x"}, "", "length")
     assert all(option in row["error"] for option in ("max_tokens", "max_reasoning_tokens", "prompt.thinking=false"))
@@ -78,12 +78,12 @@ def test_so_is_a_turn_that_ends_before_its_answer_begins(ask):
 
 @pytest.mark.parametrize("name", AROUND)
 @pytest.mark.parametrize("constraint", [[], ["sampling.regex=[0-9]{3}"]])
-def test_at_its_budget_a_thought_is_closed_as_the_template_would_close_it(run, templated, name, constraint):
+def test_at_its_budget_reasoning_is_closed_as_the_template_would_close_it(run, templated, name, constraint):
     checkpoint, (before, after) = templated(name), AROUND[name]
     opening = checkpoint.tokenizer.encode(before.removesuffix("\n") if "think" in before else before)
     filler = checkpoint.tokenizer.encode("x")
     # Under a regex the rest of an opening is forced, and so the processor is asked less often.
-    script = f"sampling.processors=[{{_target_:tests.tasks.test_thought_formats.Rambler,tokens:{opening + filler}}}]"
+    script = f"sampling.processors=[{{_target_:{__name__}.Rambler,tokens:{opening + filler}}}]"
     budget = "sampling.max_reasoning_tokens=5", "prompt.thinking=true"
     (row,) = run(
         ROWS, f"model={checkpoint.folder}", "sampling.max_tokens=60", script, *budget, *constraint
@@ -108,14 +108,14 @@ class Rambler:
 
 
 @pytest.mark.parametrize("name", [name for name in AT_THE_ANSWER if name != "muse_spark"])
-def test_with_thinking_off_there_is_an_answer_and_no_thought(ask, name):
+def test_with_thinking_off_there_is_an_answer_and_no_reasoning(ask, name):
     row = ask(name, "No.", "prompt.thinking=false")
     assert (row.get("reasoning"), row["generated_text"], row["error"]) == (None, "No.", None)
     row = ask(name, None, "prompt.thinking=false", "sampling.regex=yes|no")
     assert (row.get("reasoning") or None, row["error"]) == (None, None) and row["generated_text"] in ("yes", "no")
 
 
-def test_with_no_switch_a_thought_that_the_model_opens_is_closed_at_once(ask):
+def test_with_no_switch_reasoning_that_the_model_opens_is_closed_at_once(ask):
     row = ask("deepseek_r1_distill_v2", "<think>" + "x" * 20, "prompt.thinking=false")
     assert row["written"].startswith("<think>\n</think>\n\nx")
     assert not row["reasoning"] and set(row["generated_text"]) == {"x"}
@@ -140,7 +140,7 @@ def test_labels_are_scored_where_the_answer_belongs(run, templated, name, ending
         assert score == pytest.approx(expected.item(), abs=0.02)
 
 
-def test_with_thinking_on_a_label_follows_an_empty_thought(run, templated):
+def test_with_thinking_on_a_label_follows_empty_reasoning(run, templated):
     settings = f"model={templated('gemma4').folder}", "prompt.thinking=true"
     label = run(ROWS, *settings, "dag=classify", "classify.choices=[yes,no]").table["num_input_tokens"][0].as_py()
     plain = run(ROWS, *settings).table["num_input_tokens"][0].as_py()

@@ -168,7 +168,7 @@ def test_a_required_call_needs_the_rows_tools_under_any_name_for_their_schema(ru
     assert "the row has no tools" in without["error"]
 
 
-def test_only_a_step_that_generates_can_be_made_to_call(run, templated):
+def test_only_a_task_that_generates_can_be_made_to_call(run, templated):
     with pytest.raises(Refusal, match=r"prompt\.tool_choice is set, and no step"):
         prompts(run, templated("qwen3"), [{"messages": QUESTION, "tools": TOOLS}], "prompt.tool_choice=required")
 

@@ -33,7 +33,7 @@ def test_reasoning_is_detected_unless_the_option_says(thinker, checkpoint):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"json_schema": SCHEMA}, {"regex": r'\{"a":\w+\}'}])
-def test_the_thought_is_free_whoever_opens_it(thinker, sampling):
+def test_the_reasoning_is_free_whoever_opens_it(thinker, sampling):
     asking, rest = Asking(thinker, **sampling), f"not JSON: é </thin\n</think>\n\n{ANSWER}"
     expected = ("not JSON: é </thin", ANSWER)
     assert parts(asking.saying(f"<think>\n{rest}", TURN)) == expected
@@ -70,7 +70,7 @@ def test_a_token_may_run_past_the_closing_tag_only_into_the_gap(tmp_path):
     assert [bool(constraint.allowed()[encode(asking.checkpoint, text)[0]]) for text in (">\n", ">y")] == [True, False]
 
 
-def test_a_thought_cut_short(thinker):
+def test_reasoning_cut_short(thinker):
     plain = Asking(thinker, max_tokens=12).saying("<think>" + "x" * 20, TURN)
     assert (set(plain["reasoning"]), plain["generated_text"]) == ({"x"}, "")
     bound = Asking(thinker, max_tokens=12, json_schema=SCHEMA).saying("<think>" + "x" * 20, TURN)
