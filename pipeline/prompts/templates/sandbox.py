@@ -46,7 +46,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         self.filters |= {**filters, "join": self._join, "_counted": self._counted}
         for name in ("center", "format", "indent", "replace", "tojson"):
             self._guard(name, _ADDED_CHARACTERS[name], _check_characters)
-        self._guard("batch", lambda _, linecount, fill_with=None: 0 if fill_with is None else linecount, self._use)
+        self._guard("batch", _batch_filling, self._use)
         self._guard("slice", lambda _, slices, fill_with=None: slices, self._use)
         self._guard("round", lambda _, precision=0, method=None: 3 * abs(precision), _check_bits)  # of 10**n
 
@@ -176,6 +176,10 @@ def _printf_widths(text: object, *arguments: Any, **_: object) -> int:
         if kind != "%":
             next(values, None)
     return total
+
+
+def _batch_filling(_items: object, linecount: int, fill_with: object = None) -> int:
+    return min(linecount, 0) if fill_with is None else linecount  # `min` rejects text, which `batch` would ignore
 
 
 def _indentation(text: object, width: object = 4, *_: object, **__: object) -> int:

@@ -40,6 +40,12 @@ def test_a_cell_cannot_make_a_template_run_away(checkpoint, template, limit):
         builder.build(ROW)
 
 
+def test_a_batch_size_that_is_text_is_a_row_error(checkpoint):
+    builder = PromptBuilder(PromptOptions(template="{{ [1, 2, 3] | batch(n) | list }}"), checkpoint, ["n"], [])
+    with pytest.raises(RowError, match="not supported"):
+        builder.build({"n": "2"})
+
+
 def test_each_row_has_the_whole_allowance(checkpoint):
     options = PromptOptions(template="{% for i in range(m) %}{% endfor %}x", chat=False)
     builder = PromptBuilder(options, checkpoint, ["m"], [])
