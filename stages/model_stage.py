@@ -20,7 +20,7 @@ from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
-from pipeline.tasks.task import InputKind, Sample, Task, TaskConfig, only_transcribes
+from pipeline.tasks.task import InputKind, Requests, Sample, Task, TaskConfig, only_transcribes
 from stages.prefill import Prefill
 from stages.prefix_match import PrefixMatch
 from stages.tokenize import Tokenize
@@ -133,14 +133,11 @@ class ModelStage(Stage):
 
     def _add_requests(self, batch: pa.RecordBatch) -> Finished:
         """Give the rows to the engine. Returns those that need no answer, since they have failed or are skipped."""
-        task, engine, passed = self._task, self._model.engine, []
-        prompts = self.job.plan.tasks[task.config.name].prompts
-        first = bool(task.config.follows)  # a follow-up goes to the front of the queue, while its history is cached
-        rows = task.config.rows(batch, task.cells(prompts))
-        columns = (batch[name].to_pylist() for name in ("row_index", "sample_index", "error"))
-        for at, (prompt, row_index, sample, error) in enumerate(
-            zip(task.config.prompts_in(batch), *columns, strict=True)
-        ):
+        task, config, passed = self._task, self._task.config, []
+        prompts = self.job.plan.tasks[config.name].prompts
+        rows = config.rows(batch, task.cells(prompts))
+        columns = [batch[name].to_pylist() for name in ("row_index", "sample_index", "error")]
+        for at, (prompt, row_index, sample, error) in enumerate(zip(config.prompts_in(batch), *columns, strict=True)):
             if prompt:
                 noise_key = f"{self.name}/{row_index}.{sample}" if sample else f"{self.name}/{row_index}"
                 try:
@@ -148,16 +145,16 @@ class ModelStage(Stage):
                 except RowError as fault:
                     error = f"{self.name}: {fault}"
                 else:
-                    id = (
-                        engine.add_requests(requests, first)
-                        if requests[1:]
-                        else engine.add_request(*requests[0], first)
-                    )
-                    self._waiting[id] = Waiting(batch.slice(at, 1), sample, state)
+                    self._waiting[self._submit(requests)] = Waiting(batch.slice(at, 1), sample, state)
                     continue
             values = {**task.failure, "error": error} if error else {}
             passed.append((batch.slice(at, 1), sample, [values] * task.spec.samples))
         return passed
+
+    def _submit(self, requests: Requests) -> int:
+        """A follow-up turn goes to the front of the queue, while its history is still cached."""
+        engine, first = self._model.engine, bool(self._task.config.follows)
+        return engine.add_request(*requests[0], first) if len(requests) == 1 else engine.add_requests(requests, first)
 
     def _advance(self) -> Batches:
         """Run one step, unless rows have already finished. The prompts' share of its time is the prefill node's."""

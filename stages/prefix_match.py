@@ -33,15 +33,10 @@ class PrefixMatch(Stage):
 
     def run(self, batches: Batches) -> Batches:
         config, windows = self.planned.upstream.task_config(self.name), Windows(self.planned.samples)
-        used = {
-            "input_ids": True,
-            "media": config.has_media,
-            "history_tokens": config.follows,
-            "adapter": config.adapters,
-        }
-        measured = [config.column(name) for name, is_used in used.items() if is_used]
+        measured = [config.column(name) for name in ("input_ids", "media", "history_tokens", "adapter")]
         for batch in batches:
-            for window in windows.add(batch, batch.schema.names if self._sort else measured):
+            kept = [name for name in batch.schema.names if self._sort or name in measured]
+            for window in windows.add(batch, kept):
                 ordered = self._ordered(window, config)
                 if self._sort:
                     yield ordered

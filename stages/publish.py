@@ -6,22 +6,18 @@ from types import MappingProxyType
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches
-from pipeline.engine.params import Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import BrokenRun, Refusal
-from pipeline.prompts.built import Cells
 from pipeline.tasks.embed import PREFILL_ONLY
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Sample, Task, TaskConfig, TaskSpec
 from stages.model_stage import ModelStage, require_rows
 
 HELD_SECONDS = 2.0  # between waits for the storage
 
 
 class _ComputePrompt(Task):
+    params = PREFILL_ONLY
     needs_logits = False
-
-    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, None]:
-        return [(prompt, PREFILL_ONLY)], None
 
     def read(self, output: RequestOutput, state: None) -> list[Sample]:
         return [{}]

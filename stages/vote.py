@@ -73,13 +73,10 @@ class Vote(Stage):
 
     def _with_votes(self, batch: pa.RecordBatch, column: AnswerColumn) -> pa.RecordBatch:
         """`batch` has all the samples of its rows. A sample with an error has no vote."""
-        batch, samples = (
-            batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")]),
-            self.planned.samples,
-        )
+        batch = batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
         pairs = zip(column.of(batch), batch["error"].is_valid().to_pylist(), strict=True)
         answers = [None if has_failed else self._answer(value) for value, has_failed in pairs]
-        votes, shares = [], []
+        votes, shares, samples = [], [], self.planned.samples
         for start in range(0, len(batch), samples):
             given = [answer for answer in answers[start : start + samples] if label(answer) is not None]
             winner, count = next(iter(Counter(map(label, given)).most_common(1)), (None, 0))

@@ -49,6 +49,7 @@ class Result:
 
 
 def run_job(options: Options, console: Console, started_at: float, kept: PooledModel | None = None) -> Result:
+    """Plan the job, and run whatever of it is left. `kept` is the model of an open engine."""
     with collected_warnings() as warnings:  # from the start, since planning gives many
         return _run(options, console, started_at, kept, warnings)
 
@@ -78,7 +79,7 @@ def _run(
         if metrics:
             console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
         else:
-            done = job.record.resume_state.rows_resumed
+            done = record.resume_state.rows_resumed
             console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
             opening = f"Started on {job.models.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
             with logged(opening, warnings, record.add_to_log):
@@ -98,7 +99,7 @@ def _plan(graph: Graph, options: Options, started_at: float, kept: PooledModel |
         return job, operators
 
     dataset = Dataset(options.dataset)
-    # A dry run has no identity, since that hashes the weights.
+    # A dry run looks for no folder, since the fingerprint hashes the weights.
     begun = [] if options.dry_run else candidate_folders(options.output, dataset.name)
     begun = [stored for stored in begun if stored.identity.facts.get("dataset content") == dataset.fingerprint]
     versions = {stored.behaviour_version for stored in begun}
@@ -169,7 +170,7 @@ def _execute(
 
 
 def _preview(job: Job, operators: list[Operator], console: Console) -> Result:
-    """A dry run: show the first task's prompts. A later task's may contain answers, which there are none of."""
+    """A dry run: show the first task's prompts. A later task's prompts may need answers that do not exist yet."""
     plan, tasks = job.plan, job.plan.tasks
     first = plan.stages[next(stage.name for stage, _, _ in operators if stage.runs_model or stage.writes_result)]
     before = {stage.name for stage in first.upstream.stages()}

@@ -63,7 +63,7 @@ class RemoteStage(Stage):
             try:
                 kind, content = self._events.get(timeout=POLL_SECONDS)
             except queue.Empty:
-                kind, content = "nothing", None
+                kind, content = "nothing", None  # an empty batch still lets the executor cancel
             if kind == "fault":
                 self._recover(*content)
             if kind == "shard":
@@ -126,9 +126,11 @@ class RemoteStage(Stage):
 
     def _windows(self, batches: Batches) -> Batches:
         windows = Windows(self._samples_in)
-        whole = (window for batch in batches for window in windows.add(batch, batch.schema.names))
-        for group in (lambda: whole, windows.unfinished):  # the second only if a stage has lost rows
-            yield from (pa.concat_batches(window.table().to_batches()) for window in group())
+        for batch in batches:
+            for window in windows.add(batch, batch.schema.names):
+                yield pa.concat_batches(window.table().to_batches())
+        for window in windows.unfinished():  # only if a stage has lost rows
+            yield pa.concat_batches(window.table().to_batches())
 
     def _shards(self, window: pa.RecordBatch) -> Batches:
         """Cut a window into shards of about equal work, the same number for each worker."""
@@ -139,7 +141,7 @@ class RemoteStage(Stage):
             for name in (first.column("num_input_tokens"), first.column("shared_tokens"))
         )
         answer = samples * sum(task.spec.answer_tokens for task in plan.tasks.values())
-        work = 1 + (lengths - shared + answer) * window["error"].is_null().to_numpy(zero_copy_only=False)
+        work = 1 + np.where(window["error"].is_null(), lengths - shared + answer, 0)
         rows = options.executor.parcel_rows or max(SHARD_BATCHES * options.scheduler.max_running // samples, 1)
         return (window[part] for part in cut(shared, work, -(-len(window) // (rows * workers)) * workers))
 

@@ -16,7 +16,7 @@ from pipeline.cluster.worker import WorkerConfig
 from pipeline.cluster.worker_pool import WorkerPool
 from pipeline.core import machine
 from pipeline.dag.executor import LocalExecutor
-from pipeline.dag.stage import Batches, Operator, Stage
+from pipeline.dag.stage import Batches, Operator
 from pipeline.errors import Refusal
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
@@ -33,7 +33,7 @@ class RayExecutor:
         if ":" in (options.hardware.device or ""):
             raise Refusal("Ray gives each worker its GPU. Leave hardware.device out, and set CUDA_VISIBLE_DEVICES.")
         for stage, _, _ in self._split.middle:
-            if type(stage).summary is not Stage.summary and not type(stage).__module__.startswith("stages."):
+            if not stage.summary.__module__.startswith(("pipeline.", "stages.")):
                 raise Refusal(f"The node {stage.name!r} would run on the workers, so its summary would see no row.")
         if options.executor.prefill_workers:
             self._check_prefill_pool()

@@ -46,11 +46,6 @@ class WorkerConfig:
     home: str | None  # the real home folder, if we started Ray with a temporary one
 
 
-class _WorkerJob(Job):
-    def begin(self) -> None:
-        """Do nothing, since only the driver writes to the result folder."""
-
-
 class _Edge(Stage):
     """Where the shard enters the middle of the DAG, or where its answers leave."""
 
@@ -73,16 +68,16 @@ class _Warnings(logging.Handler):
 
 
 class Worker:
+    """Ray calls it with each shard, and passes the reports that it yields to the driver."""
+
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._job = _WorkerJob(config.options, config.dataset, time.perf_counter())
-        self._entry = _Edge(self._job, "ray.entry")
         self._warnings = _Warnings()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         """Run one shard. Each report has the work so far, so the driver can replace that of a worker which died."""
-        operators, metrics, reports = self._operators, self._job.metrics, count()
-        self._entry.shard, sent = unpack(block)
+        (entry, operators), (shard, sent) = self._loaded, unpack(block)
+        entry.shard, metrics, reports = shard, entry.job.metrics, count()
         executor = LocalExecutor(operators, metrics.stage_seconds)
         before = metrics.totals()
         before.subtract(sent.get("work", {}))  # of the worker that prefilled it
@@ -90,52 +85,54 @@ class Worker:
         def report(rows: pa.RecordBatch | None, is_last: bool = False) -> pa.Table:
             totals = metrics.totals()
             totals.subtract(before)
-            about = {"device": self._job.models.backends[0].device, "memory": machine.peak_memory(), "work": totals}
+            about = {"device": entry.job.models.backends[0].device, "memory": machine.peak_memory(), "work": totals}
             warnings = sent.get("warnings", []) + self._warnings.lines[:MOST_WARNINGS]
             return pack(rows, number=sent["number"], report=next(reports), is_last=is_last, warnings=warnings, **about)
 
         yield report(None)
         with executor.running() as answers:
-            yield from map(report, in_pieces(self._entry.shard, operators[-1].samples, answers))
+            yield from map(report, in_pieces(shard, operators[-1].samples, answers))
         yield report(None, is_last=True)
 
     @cached_property
-    def _operators(self) -> list[Operator]:
-        """Plan and load with the first shard. Unlike a constructor's, its errors reach the driver and end retries."""
-        config, job = self._config, self._job
+    def _loaded(self) -> tuple[_Edge, list[Operator]]:
+        """Plan and load with the first shard, since Ray would retry a failing constructor and hide its error."""
+        config = self._config
         sys.setswitchinterval(machine.SWITCH_SECONDS)
         logging.getLogger("prefold").addHandler(self._warnings)
-        sys.path += [entry for entry in config.python_path if entry not in sys.path]
+        sys.path += [folder for folder in config.python_path if folder not in sys.path]
         os.environ.update({"HOME": config.home} if config.home else {})
         if Path(config.folder).is_dir():
             os.chdir(config.folder)
         graph = Graph({name: node for name, node in config.options.dag.items() if name in config.nodes})
+        job = Job(config.options, config.dataset, time.perf_counter())
         plan, operators = plan_job(graph, job, is_whole=False)
         job.adopt(plan)
-        drivers = config.identity.facts
-        if changed := [key for key, value in identity_of(plan).facts.items() if value != drivers.get(key)]:
+        ours, theirs = identity_of(plan).facts, config.identity.facts
+        if changed := [key for key, value in ours.items() if value != theirs.get(key)]:
             raise Refusal(f"The worker on {socket.gethostname()} and the driver differ in: {', '.join(changed)}.")
         job.load_models()
         gc.freeze()
 
-        last = plan.stages[config.entry]
+        last, entry = plan.stages[config.entry], _Edge(job, "ray.entry")
         on_driver = {last.name, *(stage.name for stage in last.upstream.stages())}
         middle = [
-            Operator(stage, tuple(self._entry.name if name == last.name else name for name in inputs), samples)
+            Operator(stage, tuple(entry.name if name == last.name else name for name in inputs), samples)
             for stage, inputs, samples in operators
             if stage.name not in on_driver
         ]
         leaving = Operator(_Edge(job, "ray.exit"), config.exits, max(plan.stages[end].samples for end in config.exits))
-        return [Operator(self._entry, (), last.samples), *middle, leaving]
+        return entry, [Operator(entry, (), last.samples), *middle, leaving]
 
 
 class PrefillWorker(Worker):
     """Computes a shard's prompts into `cache.storage`, and passes the shard on to a worker that decodes."""
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        stage, metrics, (shard, sent) = self._operators[1].stage, self._job.metrics, unpack(block)
+        (entry, operators), (shard, sent) = self._loaded, unpack(block)
+        stage, metrics = operators[1].stage, entry.job.metrics
         config = stage.planned.upstream.task_config(stage.name)
-        engine, before, start = self._job.models[config.model_key].engine, metrics.totals(), time.perf_counter()
+        engine, before, start = entry.job.models[config.model_key].engine, metrics.totals(), time.perf_counter()
         for prompt in filter(None, config.prompts_in(shard)):
             engine.add_request(prompt, PREFILL_ONLY)
         while engine.busy:

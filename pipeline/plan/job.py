@@ -56,4 +56,5 @@ class Job:
 
     def begin(self) -> None:
         """Start writing to the folder. This waits for the models, so that a refused one costs no earlier result."""
-        self.record.start()
+        if self.plan.output:  # a cluster's worker has none
+            self.record.start()

@@ -11,10 +11,13 @@ import pyarrow as pa
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 from pipeline.inputs.dataset import Dataset
+from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.responses import ResponseWriter
+from pipeline.prompts.builder import PromptBuilder
 from pipeline.prompts.chat import Chat
+from pipeline.prompts.speech import SpeechPrompts
 from pipeline.tables.columns import ResultLayout
-from pipeline.tasks.task import Prompts, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Task, TaskConfig, TaskSpec
 
 
 class Output(NamedTuple):
@@ -93,7 +96,7 @@ class PlannedTask:
     config: TaskConfig
     spec: TaskSpec
     chat: Chat
-    prompts: Prompts
+    prompts: PromptBuilder | SpeechPrompts | RequestPrompts
 
     def reads(self, option: str) -> bool:
         """Whether an option, or a group of options, has any effect on this task."""

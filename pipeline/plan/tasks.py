@@ -22,7 +22,7 @@ from pipeline.prompts.row_adapters import RowAdapters
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.prompts.template import Condition
 from pipeline.tasks.choices import read_choices
-from pipeline.tasks.task import InputKind, Prompts, Task, TaskConfig, TaskSpec, only_transcribes
+from pipeline.tasks.task import InputKind, Task, TaskConfig, TaskSpec, only_transcribes
 
 TURN_TOKENS = 32  # more than a chat template puts around a question
 
@@ -39,7 +39,7 @@ def configure_task(
     follows: Task | None,
 ) -> TaskConfig:
     """Settle everything about a task that does not depend on what it asks. `when` is its node's condition."""
-    checkpoint, family, names = model.checkpoint, model.checkpoint.media, dataset.schema.names
+    checkpoint, names = model.checkpoint, dataset.schema.names
     choices = read_choices(options.classify.choices)
     has_lines = is_request_file(dataset.schema, options.prompt) and not follows
     kind = InputKind.REQUEST_LINES if has_lines else InputKind.ROWS
@@ -53,18 +53,18 @@ def configure_task(
         adapters = RowAdapters(options.model, checkpoint, names, dataset.folder)
 
     # Hugging Face's folders of media list their files in a table of this name.
-    is_listing = bool(family) and all(file.name.startswith("metadata.") for file in dataset.files)
+    is_listing = bool(checkpoint.media) and all(file.name.startswith("metadata.") for file in dataset.files)
     media_columns = MediaColumns(options, names, dataset.folder, dataset.is_media, is_listing)
     media_columns.check(checkpoint, (file.path for file in dataset.files))
     layout = None
     if kind is InputKind.ROWS and options.prompt.template is None and options.prompt.file is None and not follows:
-        layout = _find_layout(options, dataset, columns, media_columns.needs if family else [])
+        layout = _find_layout(options, dataset, columns, media_columns.needs if checkpoint.media else [])
     has_conversations = bool(layout and layout.messages)
     chat_columns = () if has_lines else names
     chat = Chat(options.prompt, checkpoint, chat_columns, has_conversations, dataset.behaviour, bool(follows))
     has_messages = has_lines or has_conversations or find_column("messages", names)
     loads_media = kind is InputKind.SPEECH or media_columns.needs or (options.media.enabled and has_messages)
-    loader = model.media_loader(dataset.folder) if family and loads_media else None
+    loader = model.media_loader(dataset.folder) if checkpoint.media and loads_media else None
     return TaskConfig(
         name=name,
         prefix=prefix,
@@ -121,7 +121,7 @@ def media_of(config: TaskConfig, row: Cells) -> list[Source]:
     return config.media_columns.every_source(row, conversation)
 
 
-def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> Prompts:
+def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder | SpeechPrompts | RequestPrompts:
     """`room` is how many tokens of the context a truncated prompt leaves free."""
     options, checkpoint = config.options.prompt, config.checkpoint
     media = (config.media_columns, config.loader) if config.loader else None

@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.engine.params import EmbedParams, Prompt
+from pipeline.engine.params import EmbedParams
 from pipeline.engine.request_group import RequestOutput
-from pipeline.prompts.built import Cells
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Sample, Task, TaskConfig, TaskSpec
 
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: older pyarrow fails on its null rows
 # The cheapest request that computes a prompt's KV. It needs no logits, and fails if the numbers are not finite.
@@ -26,13 +25,10 @@ class Embed(Task):
             answer_column=EMBEDDING.name,
             option_groups=("embed",),
             answer_bytes=4 * config.checkpoint.architecture.hidden_size,
-            reads_every_position=self.params.pooling == "mean",
+            reads_every_position=config.options.embed.pooling == "mean",
             openai_body="embedding",
         )
         super().__init__(config, spec)
-
-    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, None]:
-        return [(prompt, self.params)], None
 
     def read(self, output: RequestOutput, state: None) -> list[Sample]:
         if output.samples[0].error or output.values is None:

@@ -4,10 +4,9 @@ import math
 
 import pyarrow as pa
 
-from pipeline.engine.params import Prompt, ScoreParams
+from pipeline.engine.params import ScoreParams
 from pipeline.engine.request_group import RequestOutput
-from pipeline.prompts.built import Cells
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Sample, Task, TaskConfig, TaskSpec
 
 FIELDS = (
     pa.field("perplexity", pa.float32()),
@@ -18,11 +17,10 @@ LARGEST_EXPONENT = 700  # of a Python float
 
 
 class Score(Task):
+    params = ScoreParams()
+
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config, TaskSpec(FIELDS, "perplexity", reads_every_position=True))
-
-    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, None]:
-        return [(prompt, ScoreParams())], None
 
     def read(self, output: RequestOutput, state: None) -> list[Sample]:
         prompt = output.samples[0].prompt

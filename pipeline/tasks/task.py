@@ -17,7 +17,7 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.media.item import from_cell
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Built, Cells
+from pipeline.prompts.built import Cells
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.prompts.layouts import Layout
 from pipeline.prompts.media_columns import MediaColumns
@@ -40,23 +40,11 @@ class InputKind(Enum):
 
 
 class Prompts(Protocol):
-    """Builds a task's prompt from each row. There is a builder for each kind of input."""
+    """What a task needs of its prompt builder: each row's chat settings, and the columns that those come from."""
 
-    columns: list[str]  # that `build` reads
-    settings_columns: list[str]  # that `settings` reads
-
-    @property
-    def source(self) -> str | None: ...  # the template's text
-
-    @property
-    def column(self) -> str | None: ...  # the column that is the prompt, if there is no template
-
-    @property
-    def constants(self) -> Cells: ...  # what the template uses besides cells
+    settings_columns: list[str]
 
     def settings(self, cells: Cells) -> ChatSettings: ...
-
-    def build(self, cells: Cells) -> Built: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +129,7 @@ class TaskSpec(NamedTuple):
 class Task(ABC):
     """What to ask the engine for a row, and how its output becomes columns. A constructor checks the options."""
 
+    params: Params  # of a task that asks the same of every row
     needs_logits = True
     failure: Mapping[str, Any] = MappingProxyType({})  # a failed row's values, where they are not null
 
@@ -151,9 +140,9 @@ class Task(ABC):
         """The cells of a row that `requests` and `history` read."""
         return ()
 
-    @abstractmethod
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, Any]:
         """What to give the engine for a row, and a state to keep for `read`. Raises `RowError`."""
+        return [(prompt, self.params)], None
 
     @abstractmethod
     def read(self, output: RequestOutput, state: Any) -> list[Sample]:

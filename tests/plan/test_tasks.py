@@ -1,4 +1,4 @@
-"""Several model steps in one DAG."""
+"""Several tasks in one DAG."""
 
 import pytest
 from transformers import AutoTokenizer

@@ -1,0 +1,3 @@
+from pipeline.plan.model_pool import PooledModel
+
+ModelHost = PooledModel
