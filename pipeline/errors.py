@@ -7,6 +7,8 @@ from pipeline.quoting import escaped
 
 
 class PipelineError(Exception):
+    """The base class of the errors that end a job."""
+
     exit_code = 1
 
     def __str__(self) -> str:

@@ -30,6 +30,8 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", '"': '"', "'": "'"}
 
 @dataclass(frozen=True)
 class Argument:
+    """One argument of the command line, such as `+sampling.n=4`."""
+
     sign: str  # "", "+", "++" or "~"
     key: str
     value: str | None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
-from pathlib import Path
+from posixpath import exists, expanduser
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -52,7 +52,11 @@ def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]
         except Refusal:
             preset = []
         for more, also in _combinations(preset):
-            jobs.append(SweepJob(arguments + more, swept | also, _resolve(arguments + more, config_dir)))
+            try:
+                options: Options | Refusal = Composition(arguments + more, config_dir).options()
+            except Refusal as refusal:
+                options = refusal
+            jobs.append(SweepJob(arguments + more, swept | also, options))
 
     settings_of: dict[str, dict[str, str]] = {}
     for job in jobs:
@@ -64,13 +68,6 @@ def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]
     if not settings_of and isinstance(jobs[0].options, Refusal):
         raise jobs[0].options
     return jobs
-
-
-def _resolve(arguments: list[Argument], config_dir: str | None) -> Options | Refusal:
-    try:
-        return Composition(arguments, config_dir).options()
-    except Refusal as refusal:
-        return refusal
 
 
 def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], dict[str, str]]]:
@@ -106,12 +103,5 @@ def _paths(pieces: list[str]) -> list[str]:
     if not pieces:
         return []
     lengths = range(len(pieces), 1, -1)
-    length = next((n for n in lengths if _exists(",".join(pieces[:n]))), 1)
+    length = next((n for n in lengths if exists(expanduser(",".join(pieces[:n])))), 1)
     return [",".join(pieces[:length]), *_paths(pieces[length:])]
-
-
-def _exists(path: str) -> bool:
-    try:
-        return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):  # too long to be one name
-        return False

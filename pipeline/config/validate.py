@@ -33,8 +33,9 @@ def validate(values: dict[str, Any]) -> Options:
 def _unknown(key: str, groups: Iterable[str] = ()) -> str:
     keys = [*option_keys(), *(group for group in groups if group != "hydra")]
     same_name = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
-    nearest = f" Did you mean {' or '.join(map(repr, same_name))}?" if len(same_name) in (1, 2) else ""
-    return f"{key} is not an option.{nearest or suggestion(key, keys) or ' See docs/options.md.'}"
+    if len(same_name) in (1, 2):
+        return f"{key} is not an option. Did you mean {' or '.join(map(repr, same_name))}?"
+    return f"{key} is not an option.{suggestion(key, keys) or ' See docs/options.md.'}"
 
 
 def _describe(problem: Any) -> str:

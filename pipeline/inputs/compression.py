@@ -5,19 +5,26 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import pyarrow as pa
-import zstandard
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip")
 FREE_BYTES = 2**30  # up to this decompressed size, any compression ratio is allowed
 HIGHEST_RATIO = 500
 READ_AHEAD_BYTES = 2**18  # a codec may have read this far past the input that it has used
-ZSTD_READ_BYTES = 2**10  # which expand to 32 MiB at most
+ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` needs
 
 
 class _LimitedReader(io.RawIOBase):
@@ -36,28 +43,8 @@ class _LimitedReader(io.RawIOBase):
         return count
 
 
-class _ZstdReader(io.RawIOBase):
-    """Reads zstd frames. Arrow's reader refuses `zstd --long`, and zstandard's and fsspec's accept a truncated file."""
-
-    def __init__(self, compressed: IO[bytes]) -> None:
-        self._compressed, self._unread = compressed, io.BytesIO()
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**zstandard.WINDOWLOG_MAX)
-        self._frame = self._decompressor.decompressobj()
-
-    def readinto(self, buffer: Any) -> int:
-        while not (count := self._unread.readinto(buffer)):
-            data = self._frame.unused_data or self._compressed.read(ZSTD_READ_BYTES)
-            if self._frame.eof:
-                if not data:
-                    break
-                self._frame = self._decompressor.decompressobj()
-            elif not data:
-                raise EOFError("Truncated compressed stream")
-            self._unread = io.BytesIO(self._frame.decompress(data))
-        return count
-
-
 def _only_member(stream: IO[bytes]) -> IO[bytes]:
+    """Open the one file in a zip archive."""
     archive = zipfile.ZipFile(stream)
     names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if "xl/workbook.xml" in names:
@@ -74,7 +61,7 @@ _CODECS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00|\]\x00\x00": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": _ZstdReader,
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": lambda stream: zstd.open(stream, options=_ZSTD_OPTIONS),
     rb'\x04"M\x18': lambda stream: pa.CompressedInputStream(stream, "lz4"),
     rb"PK\x03\x04": _only_member,
 }

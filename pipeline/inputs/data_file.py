@@ -2,28 +2,26 @@
 
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from lzma import LZMAError
 from pathlib import PurePosixPath
 from typing import IO, Any
-from zipfile import BadZipFile
 
 import pyarrow as pa
-from zstandard import ZstdError
 
 from pipeline.errors import first_line
 from pipeline.inputs import compression
 from pipeline.quoting import printable
 
-READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zlib.error, LZMAError, BadZipFile, ZstdError, pa.ArrowException)
+READ_ERRORS = (OSError, ValueError, KeyError, pa.ArrowException, *compression.ERRORS)
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """Where a file is, and the format that it is read as."""
+
     filesystem: Any  # fsspec's
     path: str
     format: str

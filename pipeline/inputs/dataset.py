@@ -168,6 +168,8 @@ class Dataset:
 
 
 class _Outline(Dataset):
+    """A dataset with no rows to read. See `Dataset.outline`."""
+
     def chunks(self) -> Iterator[Chunk]:
         return iter(())
 

@@ -8,13 +8,13 @@ import pyarrow as pa
 MEDIA_FEATURES = ("Image", "Audio", "Video", "Pdf")
 
 
-def features_of(schema: pa.Schema) -> dict[str, Any]:
-    """Each column's feature, from a Parquet or Arrow file's metadata. Raises `ValueError` if that is damaged."""
+def features_of(schema: pa.Schema) -> dict[str, Any] | None:
+    """Each column's feature, from a Parquet or Arrow file's metadata. None if that is damaged."""
     try:
         description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         return dict(description.get("info", {}).get("features") or {})
-    except (AttributeError, TypeError, RecursionError) as error:
-        raise ValueError(error) from None
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return None
 
 
 def is_media(feature: Any) -> bool:

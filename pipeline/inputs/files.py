@@ -70,7 +70,7 @@ def would_find(options: DatasetOptions, files: list[DataFile], result: str, name
     if filesystem.exists(path):
         return bool(path == result)
     top = _before_wildcards(path)
-    is_left_out = _is_below(result, top) and _outside_results(filesystem, [files[0].path], top)
+    is_left_out = result.startswith(posixpath.join(top, "")) and _outside_results(filesystem, [files[0].path], top)
     return not is_left_out and any(re.match(glob_translate(path), f"{result}/{name}") for name in names)
 
 
@@ -98,13 +98,10 @@ def _before_wildcards(pattern: str) -> str:
     return posixpath.dirname(re.split(r"[*?[]", pattern)[0])
 
 
-def _is_below(path: str, folder: str) -> bool:
-    return path.startswith(posixpath.join(folder, ""))
-
-
 def _outside_results(filesystem: Any, paths: list[str], folder: str) -> list[str]:
     """The paths that are not in a result folder below `folder`, where past jobs on it may have written."""
-    likely = {match[1] for match in map(RESULT_FILE.fullmatch, paths) if match and _is_below(match[1], folder)}
+    inside = posixpath.join(folder, "")
+    likely = {match[1] for match in map(RESULT_FILE.fullmatch, paths) if match and match[1].startswith(inside)}
     results = tuple(f"{path}/" for path in likely if is_result(filesystem, path) or is_sweep(filesystem, path))
     return [path for path in paths if not path.startswith(results)]
 

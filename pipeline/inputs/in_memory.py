@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import fsspec
@@ -18,12 +18,10 @@ from PIL import ExifTags, Image
 from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
 from pipeline.inputs import hugging_face
-from pipeline.inputs.formats.columnar import cast
+from pipeline.inputs.formats.columnar import WITHOUT_VIEWS, cast
 from pipeline.inputs.reader import CHUNK_ROWS
 
 STAGING = "memory:///prefold-staged/"  # also the placeholder for `dataset.path` until the data is staged
-
-_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 @contextmanager
@@ -44,7 +42,7 @@ def staged(data: object, limit: int | None = None) -> Iterator[str]:
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
     table = _as_table(hugging_face.columns_of(data, limit) if hugging_face.is_hugging_face(data) else data)
     # Each slice of a column of views would be written with the whole column's text.
-    columns = [cast(column, _WITHOUT_VIEWS.get(column.type, column.type)) for column in table.columns]
+    columns = [cast(column, WITHOUT_VIEWS.get(column.type, column.type)) for column in table.columns]
     table = pa.table(columns, table.schema.names)
     try:
         with filesystem.open(url, "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
@@ -62,7 +60,7 @@ def _as_table(data: Any) -> pa.Table:
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         if not data:
             raise Refusal("The dataset is an empty list.")
-        data = {name: [row.get(name) for row in data] for name in _keys(data)}
+        data = {name: [row.get(name) for row in data] for name in dict.fromkeys(chain(*data))}
     try:
         if isinstance(data, Mapping):
             columns = list(data.items())
@@ -124,7 +122,8 @@ def _unify(values: list[Any], key: str) -> list[Any]:
         return values
     structs = [_as_struct(value) for value in values]
     present = [cell for cell in structs if cell is not None]
-    fields = {name: iter(_unify([cell.get(name) for cell in present], name)) for name in _keys(present)}
+    names = dict.fromkeys(chain(*present))
+    fields = {name: iter(_unify([cell.get(name) for cell in present], name)) for name in names}
     return [None if cell is None else {name: next(cells) for name, cells in fields.items()} for cell in structs]
 
 
@@ -152,10 +151,6 @@ def _as_struct(value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, str | bytes):
         return {"bytes": None, "path": value} if isinstance(value, str) else {"bytes": value, "path": None}
     raise TypeError(f"it mixes {type(value).__name__} with structs or media")
-
-
-def _keys(structs: Any) -> list[Any]:
-    return list(dict.fromkeys(key for struct in structs for key in struct))
 
 
 def _encode_image(image: Image.Image) -> dict[str, Any]:

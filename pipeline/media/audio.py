@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def decode_audio(data: bytes, rate: int, options: MediaOptions, downmix: Downmix
         track, output, seconds = container.streams.audio[0], bytearray(), 0.0
         frames = frames_of(container, track, options)
         # Joined recordings change their format in the middle.
-        for (source_rate, *_), run in groupby(frames, _frame_format):
+        for (source_rate, *_), run in groupby(frames, attrgetter("sample_rate", "layout.name", "format.name")):
             if source_rate not in SAMPLE_RATES:
                 raise RowError(f"a sampling rate of {source_rate} Hz is not supported")
             resampler = AudioResampler("flt", "mono", rate)
@@ -69,10 +70,6 @@ def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:
         start, end = max(edges.reshape(-1, 2).tolist(), key=lambda run: run[1] - run[0])
         cuts.append(first + (start + end + width - 1) // 2)
     return list(zip(cuts, [*cuts[1:], len(samples)], strict=True))
-
-
-def _frame_format(frame: Any) -> tuple[int, str, str]:
-    return frame.sample_rate, frame.layout.name, frame.format.name
 
 
 def _float_frames(frames: Iterable[Any]) -> Iterator[Samples]:

@@ -34,6 +34,8 @@ class Senses(NamedTuple):
 
 
 class _Measurement(NamedTuple):
+    """What one source holds."""
+
     items: list[Item]  # without their source's bytes, which the cache must not hold
     clip: video.Clip | None = None
 

@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError, _imaging
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError, _imaging
 
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
@@ -33,15 +33,6 @@ _SIGNATURES = {
     "JPEG2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "PPM": rb"P[1-6f]\s",
     "PDF": rb"[\s\xef\xbb\xbf]{0,1024}%PDF-",
-}
-_TO_UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
 }
 _PDFIUM = threading.Lock()  # it is not thread-safe, even for separate documents
 
@@ -105,11 +96,13 @@ def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Imag
         else:
             image, orientation, size = _read_header(data, page, options)
             image.load()
-            rotation = None if image.format == "TIFF" else _TO_UPRIGHT.get(orientation)  # Pillow rotates a TIFF
-            image = as_rgb(image if rotation is None else image.transpose(rotation))
+            is_upright = image.format == "TIFF"  # Pillow rotates these as it loads them
+            image = as_rgb(image)
+            image.info = {}  # its EXIF data may be damaged, and a processor would apply the orientation again
+            image.getexif()[ExifTags.Base.Orientation] = 1 if is_upright else orientation
+            ImageOps.exif_transpose(image, in_place=True)
         if image.size != size:
             raise RowError("the picture's size is not the one in its header")
-        image.info = {}  # or a processor would apply the orientation again
         return image
 
 

@@ -19,6 +19,8 @@ from pipeline.media.pictures import as_rgb
 
 @dataclass(frozen=True)
 class Clip:
+    """A video's upright size and its timing."""
+
     width: int
     height: int
     times: tuple[float, ...]  # of each frame that decodes: rising, from 0

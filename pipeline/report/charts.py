@@ -3,12 +3,11 @@
 import io
 import re
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
@@ -18,6 +17,7 @@ from pipeline.report.summary import JobSummary
 
 COLOURS = ["#2a6f97", "#e09f3e", "#6a994e", "#9e2a2b", "#7b6d8d", "#8d99ae", "#3d3d3d", "#c98bb9"]
 LONGEST_LABEL = 44
+QUARTILES = (0, 0.25, 0.5, 0.75, 1)
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "prefold",
@@ -89,16 +89,11 @@ def reuse(jobs: Sequence[JobSummary]) -> str:
 def answer_lengths(jobs: Sequence[JobSummary]) -> str:
     def draw(axes: Axes) -> None:
         for row, job in enumerate(jobs):
-            least, low, median, high, most = _quartiles(job.answer_lengths)
+            lengths, counts = zip(*(job.answer_lengths or {0: 1}).items(), strict=True)
+            least, low, median, high, most = np.quantile(lengths, QUARTILES, weights=counts, method="inverted_cdf")
             axes.plot([least, most], [row, row], "|-", color=COLOURS[5], zorder=1)
             axes.barh(row, high - low, 0.5, left=low, color=COLOURS[0], zorder=2)
             axes.plot(median, row, "o", color=COLOURS[1], zorder=3)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
     return bar_chart([job.label for job in jobs], "generated tokens", draw)
-
-
-def _quartiles(counts: Counter[int]) -> list[int]:
-    lengths = sorted(counts)
-    ranked = list(zip(lengths, accumulate(counts[length] for length in lengths), strict=True))
-    return [next((n for n, rank in ranked if rank >= counts.total() * quarter / 4), 0) for quarter in range(5)]

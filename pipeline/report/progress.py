@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -47,13 +47,10 @@ def showing_progress(console: Console, metrics: Metrics, total_rows: int) -> Ite
                 console.print(describe(metrics, total_rows))
 
     thread = threading.Thread(target=keep_showing, name="progress", daemon=True)
-    if live:
-        bar.start()
-    thread.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
-        if live:
-            bar.stop()
+    with bar if live else nullcontext():
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,8 @@ from pipeline.results.folder import ResultFolder
 
 @dataclass(frozen=True)
 class JobSummary:
+    """One job as the report shows it."""
+
     name: str
     settings: dict[str, str]
     exit_code: int
@@ -39,12 +41,17 @@ def gather(folder: ResultFolder) -> list[JobSummary]:
     if sweep := folder.read_json("sweep.json"):
         if not sweep["jobs"]:
             raise Refusal(f"No job of the sweep in {folder.url} has finished yet.")
-        outdated = set(sweep.get("outdated", []))
-        return [_read_entry(folder, entry, outdated) for entry in sweep["jobs"]]
+        outdated = set(sweep.get("outdated", []))  # their folders hold an older sweep's results
+        jobs = [JobSummary(entry["folder"], entry["settings"], entry["exit_code"]) for entry in sweep["jobs"]]
+        return [
+            job if int(job.name) in outdated else _with_results(job, ResultFolder(f"{folder.url}/{job.name}"))
+            for job in jobs
+        ]
     metrics = folder.read_json("metrics.json")
     if metrics is None:
         raise Refusal(f"{folder.url} holds no sweep and no finished run: it has no sweep.json or metrics.json.")
-    return [_read_job(folder, escaped(folder.url.rpartition("/")[2]), {}, 3 if metrics["rows_failed"] else 0)]
+    job = JobSummary(escaped(folder.url.rpartition("/")[2]), {}, 3 if metrics["rows_failed"] else 0)
+    return [_with_results(job, folder)]
 
 
 def summary_table(jobs: list[JobSummary]) -> pa.Table:
@@ -58,19 +65,12 @@ def summary_table(jobs: list[JobSummary]) -> pa.Table:
     return pa.table(columns)
 
 
-def _read_entry(sweep: ResultFolder, entry: dict[str, Any], outdated: set[int]) -> JobSummary:
-    name, settings = entry["folder"], entry["settings"]
-    if int(name) in outdated:  # what its folder holds is another sweep's
-        return JobSummary(name, settings, entry["exit_code"])
-    return _read_job(ResultFolder(f"{sweep.url}/{name}"), name, settings, entry["exit_code"])
-
-
-def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_code: int) -> JobSummary:
+def _with_results(job: JobSummary, folder: ResultFolder) -> JobSummary:
     # A refused job's folder may hold the results of another.
-    metrics = folder.read_json("metrics.json") if exit_code in (0, 3) else None
+    metrics = folder.read_json("metrics.json") if job.exit_code in (0, 3) else None
     record = metrics and folder.read_json("job.json")
     if not metrics or not record:
-        return JobSummary(name, settings, exit_code)
+        return job
 
     del metrics["format_version"]
     seconds = max(metrics["run_seconds"], 1e-9)
@@ -83,7 +83,7 @@ def _read_job(folder: ResultFolder, name: str, settings: dict[str, str], exit_co
     first = next(folder.batches(format), None)
     for batch in folder.batches(format, [column]) if first and column in first.schema.names else ():
         lengths.update(batch[0].drop_null().to_pylist())
-    return JobSummary(name, settings, exit_code, metrics, lengths)
+    return replace(job, metrics=metrics, answer_lengths=lengths)
 
 
 def _flattened(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,8 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,8 +26,7 @@ LOG = "prefold.log"
 NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
 
 
-@dataclass(frozen=True)
-class Lineage:
+class Lineage(NamedTuple):
     """What job.json stores for a later job that reads this result as its dataset."""
 
     name: str  # of the dataset that the first job in the chain read
@@ -53,9 +51,8 @@ class ResultFolder:
         """Whether `path` is one of the files that a job here would replace."""
         if path == f"{self.path}/{LINES}":
             return self.has_own_lines()
-        return path in (f"{self.path}/job.json", f"{self.path}/metrics.json") or path.startswith(
-            tuple(f"{self.path}/data.{format}/" for format in FORMATS)
-        )
+        is_part = any(path.startswith(f"{self.path}/data.{format}/") for format in FORMATS)
+        return is_part or path in (f"{self.path}/job.json", f"{self.path}/metrics.json")
 
     def exists(self, name: str) -> bool:
         return self.size(name) is not None
@@ -165,7 +162,7 @@ class ResultFolder:
     def check_is_ours(self) -> None:
         """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
         ours = self.read_json("job.json") is not None
-        self.read_json("metrics.json")
+        self.read_json("metrics.json")  # refuses a foreign one
         foreign = [name for name in (MEDIA_HASHES, LOG) if not ours and self.exists(name)]
         for folder in NUMBERED:
             for name in self._listing(folder):

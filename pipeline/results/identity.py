@@ -54,6 +54,8 @@ def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) ->
 
 
 class StoredJob(NamedTuple):
+    """A result folder, and what its job.json says about its job."""
+
     url: str
     identity: Identity
     behaviour_version: int

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, Protocol
 
 import numpy as np
@@ -137,7 +136,7 @@ class JobRecord:
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
         data_bytes = sum(self._part_sizes.values())
-        self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=asdict(lineage))
+        self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=lineage._asdict())
 
     def add_to_log(self, lines: str) -> None:
         """Append to the folder's log. A failure is ignored, since a full disk or a lost lock has its own message."""

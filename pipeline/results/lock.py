@@ -63,10 +63,9 @@ class SystemLock:
         os.close(self._descriptor)
 
     def _is_in_place(self) -> bool:
-        try:
+        with suppress(OSError):
             return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
-        except OSError:
-            return False
+        return False
 
 
 class Lease:
@@ -128,10 +127,9 @@ class Lease:
                     return
 
     def _read(self) -> dict[str, Any]:
-        try:
+        with suppress(ValueError, TypeError):
             return dict(json.loads(self._folder.read(LEASE_FILE) or "{}"))
-        except (ValueError, TypeError):
-            return {}
+        return {}
 
     def _write(self) -> None:
         now = time.time()

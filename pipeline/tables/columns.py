@@ -32,7 +32,8 @@ def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapp
     schema = pa.schema([*batch.schema, *fields])
     if missing := [name for name in schema.names[batch.num_columns :] if name not in values]:
         raise BrokenRun(f"A stage gave no values for {missing[0]!r}, which it adds.")
-    columns = [pa.array(values[new.name], new.type) if new.name in values else batch[new.name] for new in schema]
+    types = zip(schema.names, schema.types, strict=True)
+    columns = [pa.array(values[name], kind) if name in values else batch[name] for name, kind in types]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

@@ -8,23 +8,16 @@ import pyarrow as pa
 BATCH_BYTES = 4 * 2**20
 
 
-def repeated(rows: pa.RecordBatch, times: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+def repeated(rows: pa.RecordBatch, times: int, offset: int = 0) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Repeat each row `times` times, in batches of bounded size. Yields each batch with its offset in the whole."""
-    start = 0
-    for batch in _batches(rows, times):
-        yield start, batch
-        start += len(batch)
-
-
-def _batches(rows: pa.RecordBatch, times: int) -> Iterator[pa.RecordBatch]:
     if times == 1:
-        yield rows
+        yield offset, rows
     elif rows.nbytes * times <= BATCH_BYTES:
-        yield rows.take(np.repeat(np.arange(len(rows)), times))
-    elif len(rows) > 1:
-        yield from _batches(rows[: len(rows) // 2], times)
-        yield from _batches(rows[len(rows) // 2 :], times)
+        yield offset, rows.take(np.repeat(np.arange(len(rows)), times))
+    elif half := len(rows) // 2:
+        yield from repeated(rows[:half], times, offset)
+        yield from repeated(rows[half:], times, offset + half * times)
     else:  # one large row, whose batches are slices of the same memory
         count = max(BATCH_BYTES // rows.nbytes, 1)
         block = rows.take(np.zeros(count, np.int64))
-        yield from (block.slice(0, times - done) for done in range(0, times, count))
+        yield from ((offset + done, block.slice(0, times - done)) for done in range(0, times, count))

@@ -16,10 +16,16 @@ from pipeline.inputs.features import can_hold_media, features_of, is_media, type
 from pipeline.inputs.reader import CHUNK_BYTES, CHUNK_ROWS, Chunk, Reader
 from pipeline.media.source import COLUMN_KINDS
 
+DAMAGED_METADATA = (
+    "Note: the Hugging Face metadata of {} is damaged, so it names no labels or media. Save the file again."
+)
+WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _JSON_TYPES = (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.string(), pa.large_string())
 
 
 class _ScannedFile(NamedTuple):
+    """What the first pass found in one file."""
+
     file: DataFile
     types: dict[str, pa.DataType]  # by the dataset's names: the file's own columns, then the partition's
     partition: dict[str, str | None]
@@ -41,7 +47,8 @@ class ColumnarReader(Reader):
             names.begin_file(file)
             stored = names.resolve(schema.names)
             types, partition = dict(zip(stored, map(_plain_type, schema.types), strict=True)), names.partition(stored)
-            described = self._features(file, schema)
+            if (described := features_of(schema)) is None:
+                described, self.note = {}, DAMAGED_METADATA.format(file.shown_path)
             features = {new: described[old] for old, new in zip(schema.names, stored, strict=True) if old in described}
             self._scanned.append(_ScannedFile(file, types | dict.fromkeys(partition, pa.string()), partition, features))
         self._apply_features()
@@ -50,7 +57,8 @@ class ColumnarReader(Reader):
         return schema, rows if limit is None else min(rows, limit)
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        keeps_originals = _widens_to_floats(schema, self._scanned) and all(map(_suits_json, _leaves(pa.struct(schema))))
+        suits_json = all(pa.types.is_integer(kind) or kind in _JSON_TYPES for kind in _leaves(pa.struct(schema)))
+        keeps_originals = _widens_to_floats(schema, self._scanned) and suits_json
         for scanned in self._scanned:
             if not rows:
                 return
@@ -66,16 +74,6 @@ class ColumnarReader(Reader):
                         yield Chunk(copied, [None] * len(copied), originals, scanned.file)
                 if not rows:
                     return
-
-    def _features(self, file: DataFile, schema: pa.Schema) -> dict[str, Any]:
-        try:
-            return features_of(schema)
-        except ValueError:
-            self.note = (
-                f"Note: the Hugging Face metadata of {file.shown_path} is damaged, so it names no labels or media. "
-                "Save the file again."
-            )
-            return {}
 
     def _apply_features(self) -> None:
         """Name class labels and find media columns. A file that lacks a column's feature takes the first file's."""
@@ -170,10 +168,6 @@ def _widens_to_floats(schema: pa.Schema, files: list[_ScannedFile]) -> bool:
     return any(file.types.get(name) not in (None, pa.null(), kind) for name, kind in floats.items() for file in files)
 
 
-def _suits_json(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or kind in _JSON_TYPES
-
-
 def _as_json(batch: pa.RecordBatch, schema: pa.Schema) -> list[str | None]:
     absent = dict.fromkeys(schema.names)
     return [json.dumps(absent | row, default=str) for row in batch.to_pylist()]
@@ -210,9 +204,7 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.list_(kind.value_field.with_type(_plain_type(kind.value_type)), kind.list_size)
     if pa.types.is_map(kind):
         return pa.map_(_plain_type(kind.key_type), _plain_type(kind.item_type))
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+    return next((plain for view, plain in WITHOUT_VIEWS.items() if kind == view), kind)
 
 
 def _column(batch: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:

@@ -46,10 +46,8 @@ class MediaReader(Reader):
 
     def fingerprint(self) -> str:
         """A hash of all the files' names, whatever the limit. Their content is checked row by row."""
-        digest = xxhash.xxh3_128()
-        for file in self.files:
-            digest.update(file.relative_path.encode(errors="surrogateescape") + b"\0")
-        return digest.hexdigest()
+        names = "".join(f"{file.relative_path}\0" for file in self.files)
+        return xxhash.xxh3_128_hexdigest(names.encode(errors="surrogateescape"))
 
 
 def _pages(file: DataFile) -> list[int | None]:

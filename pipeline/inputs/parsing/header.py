@@ -15,7 +15,7 @@ from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.parsing.headerless import is_identifier, recurs, resembles
 from pipeline.inputs.reader import is_unicode
 
-RawRow = tuple[int, list[str], str | None]  # the fields of `_Row`, as a plain tuple for speed
+RawRow = tuple[int, list[str], str | None]  # a row's number, cells and error: `_Row` as a plain tuple, for speed
 
 SAMPLE_ROWS = 100
 _NUMERIC = re.compile(r"\s*[-+$€£]?\d[\d.,:/ TZ+-]{0,40}(%|[eE][-+]?\d+)?\s*")  # a number, a date or a time
@@ -38,6 +38,8 @@ class Grid(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """One of the first rows, which are searched for the header."""
+
     number: int  # as an editor or a spreadsheet shows it
     cells: list[str]
     error: str | None
@@ -45,6 +47,10 @@ class _Row(NamedTuple):
     @property
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
+
+    @property
+    def common_names(self) -> int:
+        return sum(1 for cell in self.cells if _COMMON_NAME.fullmatch(strip_name(cell)))
 
     def __str__(self) -> str:
         return f"({', '.join(repr(cell[:24]) for cell in self.cells[:4])})"
@@ -78,11 +84,7 @@ def _looks_like_data(header: _Row, below: list[_Row]) -> bool:
     names = [strip_name(cell[:COMPARED_CHARACTERS]) for cell in header.cells]
     data = (cells for _, cells, _ in below if cells != header.cells)  # joined files repeat their header
     rows = [[cell[:COMPARED_CHARACTERS].strip() for cell in cells] for cells in data]
-    columns = [
-        (name, [cells[index] for cells in rows if index < len(cells) and cells[index]])
-        for index, name in enumerate(names)
-        if name
-    ]
+    columns = [(name, _filled_cells(rows, index)) for index, name in enumerate(names) if name]
     if any(recurs(name, cells) for name, cells in columns):
         return True
     words = (word for name in names if len(name.split()) <= 3 for word in name.split())
@@ -101,9 +103,8 @@ def _detect(file: DataFile, rows: list[_Row]) -> _Row:
 
     def is_title(row: _Row) -> bool:
         """Whether it is short or has one cell. Lacking the empty cells that end other rows does not make it short."""
-        return len(row.cells) < min(width, used_width) or (
-            row.filled == 1 < usual_filled and not _lacks_only_an_index(row, usual_filled)
-        )
+        has_one_cell = row.filled == 1 and usual_filled > 1 and not _lacks_only_an_index(row, usual_filled)
+        return has_one_cell or len(row.cells) < min(width, used_width)
 
     start = next(index for index, row in enumerate(rows) if not is_title(row))
     if start and rows[0].filled > 1 and not _could_be_names(rows[start]):
@@ -127,11 +128,9 @@ def _is_set_apart(titles: list[_Row], header: _Row, below: list[_Row]) -> bool:
     if _heads_numeric_column(header, below) or all(cells[0].startswith("#") for _, cells, _ in titles):
         return True
     if _follows_a_gap(titles[-1], header, below):
-        return _count_common_names(header) >= max(
-            _count_common_names(title) for title in titles
-        ) or not _could_be_names(titles[-1])
+        return header.common_names >= max(title.common_names for title in titles) or not _could_be_names(titles[-1])
     is_padded = all(len(cells) == len(header.cells) > 2 for _, cells, _ in titles)  # by a spreadsheet
-    return is_padded and (_count_common_names(header) > _count_common_names(titles[0]) or _is_caption(titles[0]))
+    return is_padded and (header.common_names > titles[0].common_names or _is_caption(titles[0]))
 
 
 def _other_candidate(header: _Row, below: list[_Row], width: int, usual_filled: int) -> _Row | None:
@@ -158,9 +157,9 @@ def _candidate_after_preamble(header: _Row, below: list[_Row]) -> _Row | None:
         above, row, rest = below[:at], below[at], below[at + 1 :]
         if at > PREAMBLE_ROWS or not rest or not _could_be_names(row) or row.cells == header.cells:
             continue
-        if _count_common_names(row) >= max(1, _count_common_names(header)):
+        if row.common_names >= max(1, header.common_names):
             return row
-        is_unproven = not _count_common_names(header) and not _heads_numeric_column(header, above)
+        is_unproven = not header.common_names and not _heads_numeric_column(header, above)
         if is_unproven and (_heads_numeric_column(row, rest) or (len(gaps) == 1 and row.filled > 1 and len(rest) > at)):
             return row
     return None
@@ -168,10 +167,6 @@ def _candidate_after_preamble(header: _Row, below: list[_Row]) -> _Row | None:
 
 def _lines_between(above: _Row, row: _Row) -> int:
     return row.number - above.number - 1 - sum(len(re.findall("\r\n?|\n", cell)) for cell in above.cells)
-
-
-def _count_common_names(row: _Row) -> int:
-    return sum(1 for cell in row.cells if _COMMON_NAME.fullmatch(strip_name(cell)))
 
 
 def _is_caption(row: _Row) -> bool:
@@ -191,11 +186,9 @@ def _could_be_names(row: _Row) -> bool:
 
 
 def _follows_a_gap(above: _Row, row: _Row, below: list[_Row]) -> bool:
-    """Whether blank lines part `row` from `above`, in a file that is not double-spaced throughout."""
-    numbers = [number for number, _, _ in (row, *below)]
-    return row.number - above.number > 1 and (
-        not below or any(second - first == 1 for first, second in pairwise(numbers))
-    )
+    """Whether blank lines separate `row` from `above`, in a file that is not double-spaced throughout."""
+    is_single_spaced = not below or any(second.number - first.number == 1 for first, second in pairwise([row, *below]))
+    return row.number - above.number > 1 and is_single_spaced
 
 
 def _heads_numeric_column(row: _Row, below: list[_Row]) -> bool:
@@ -205,9 +198,13 @@ def _heads_numeric_column(row: _Row, below: list[_Row]) -> bool:
 def _above_numeric_columns(row: _Row, below: list[_Row]) -> Iterator[str]:
     """The cells of `row` that have only numbers or dates under them."""
     for index, cell in enumerate(row.cells):
-        column = [cells[index] for _, cells, _ in below if index < len(cells) and cells[index].strip()]
+        column = _filled_cells([other.cells for other in below], index)
         if column and all(map(_NUMERIC.fullmatch, column)):
             yield cell
+
+
+def _filled_cells(rows: list[list[str]], index: int) -> list[str]:
+    return [cells[index] for cells in rows if index < len(cells) and cells[index].strip()]
 
 
 def _ambiguous(file: DataFile, first: _Row, second: _Row) -> Refusal:

@@ -30,17 +30,13 @@ def resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
         return "@" in cell or not most(lambda other: "@" in other)
     if re.search(r"\d", cell) and most(lambda other: _without_numbers(other) == _without_numbers(cell)):
         return True
-    words, usual_words = _count_words(cell), median(map(_count_words, below))
+    words, usual_words = len(_WORD.findall(cell)), median(len(_WORD.findall(other)) for other in below)
     if cell.endswith(("?", "\uff1f")):  # a survey names its columns by its questions
         return most(lambda other: other.endswith(cell[-1]))
     if usual_words < 2:
         return False
     is_sentence = words >= 4 or cell.endswith(("!", "\uff01", "\u3002")) or (words > 1 and cell.endswith("."))
     return is_sentence or (is_only_column and words > 1 and 3 * words >= usual_words)
-
-
-def _count_words(text: str) -> int:
-    return len(_WORD.findall(text))
 
 
 def _without_numbers(text: str) -> str:

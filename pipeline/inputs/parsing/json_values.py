@@ -1,6 +1,6 @@
-"""Streams the items of a JSON array, or a sequence of JSON values, holding one at a time.
+"""Streams the items of a JSON array, or a sequence of JSON values, through the standard decoder.
 
-Each goes through the standard decoder. ijson would refuse NaN, and end the file at the first damaged byte.
+ijson does not fit: it refuses NaN, alters lone surrogates, gives up at a damaged byte, and drops an item's own text.
 """
 
 import json
