@@ -12,14 +12,14 @@ from pipeline.app.runner import Result, run_job
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal
 from pipeline.inputs.in_memory import STAGING, staged_for
-from pipeline.plan.model_host import ModelHost
+from pipeline.plan.model_pool import PooledModel
 from pipeline.report.terminal import plain_console
 
 Folder = str | os.PathLike[str] | None
 
 
 def run_quietly(
-    dataset: object, arguments: list[str], config_dir: Folder, started_at: float, kept: ModelHost | None = None
+    dataset: object, arguments: list[str], config_dir: Folder, started_at: float, kept: PooledModel | None = None
 ) -> Result:
     path = dataset if isinstance(dataset, str | os.PathLike | None) else STAGING
     named = [] if path is None else [f"dataset={os.fspath(path)}"]

@@ -37,7 +37,10 @@ class _LimitedReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count: int = self._decompressed.readinto(buffer)
+        try:
+            count: int = self._decompressed.readinto(buffer)
+        except EOFError:
+            raise EOFError("Truncated compressed stream") from None  # as Arrow's lz4 reader words it
         self.size += count
         check_expansion(self._compressed.tell(), self.size)
         return count

@@ -80,6 +80,7 @@ class Dataset:
         return digest.hexdigest()
 
     def chunks(self) -> Iterator[Chunk]:
+        """Read the rows in order. It breaks off if a file has changed since the scan."""
         folders, row = [(0, self.folder)], 0
         with self._failing_as(BrokenRun):
             for chunk in self._versions.verified(self._reader.read(self.schema, self.rows)):

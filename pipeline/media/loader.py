@@ -93,6 +93,7 @@ class MediaLoader:
                 yield pictures.decode_picture(self._verified_bytes(item), item.source.page, self._options)
 
     def sound(self, item: Item) -> NDArray[np.float32]:
+        """The samples of one audio segment."""
         with _naming_in_errors(item.source):
             whole = self._audio.get(item.digest, lambda: self._decode_audio(self._verified_bytes(item)))
         return whole.samples[slice(*item.samples)]

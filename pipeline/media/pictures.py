@@ -101,6 +101,7 @@ def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Imag
             image.info = {}  # its EXIF data may be damaged, and a processor would apply the orientation again
             image.getexif()[ExifTags.Base.Orientation] = 1 if is_upright else orientation
             ImageOps.exif_transpose(image, in_place=True)
+            image.getexif().clear()
         if image.size != size:
             raise RowError("the picture's size is not the one in its header")
         return image

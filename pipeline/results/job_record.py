@@ -48,7 +48,7 @@ class JobRecord:
     ) -> None:
         """`media_hashes` has, for each row, a hash of the files that it names."""
         self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
-        self.resume_state = self.earlier = ResumeState(self.folder, layout)
+        self.resume_state = ResumeState(self.folder, layout)
         self.started = False
         self._options, self._identity, self._layout = options.output, identity, layout
         self._dataset, self._rows, self._media_hashes = dataset, dataset.rows, media_hashes

@@ -50,6 +50,7 @@ class ResumeState:
         return sum(span.end - span.first for span in self.spans if span.on_disk)
 
     def recover(self, frames: Iterable[pa.Table], retry_failed: bool) -> None:
+        """Read the parts and the journal's frames. With `retry_failed`, failed rows count as not finished."""
         self._retry = retry_failed
         self._read_parts()
         self._read_journal(frames)

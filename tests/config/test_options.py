@@ -70,7 +70,9 @@ def test_names_and_paths():
     assert load_options(["prompt.file=a.j2"]).prompt.template is None
 
 
-@pytest.mark.parametrize(("typed", "size"), [("512MiB", 2**29), ("1.5GB", 15 * 10**8), ("4096", 4096)])
+@pytest.mark.parametrize(
+    ("typed", "size"), [("512MiB", 2**29), ("1.5GB", 15 * 10**8), ("4096", 4096), ("2Gi", 2**31), ("3k", 3000)]
+)
 def test_sizes(typed, size):
     assert load_options([f"cache.device_size={typed}"]).cache.device_size == size
 
@@ -91,6 +93,8 @@ def test_sizes(typed, size):
         ("sampling.n={", "sampling.n"),
         ("model.precision=fp8", "'full', 'int16', 'int8' or 'int4'"),
         ("cache.device_size=lots", "such as 512MiB"),
+        ("cache.device_size='1,5GB'", "such as 512MiB"),
+        ("cache.device_size=1.5.2GB", "such as 512MiB"),
         ("hardware=tpu", "The choices are: auto, cpu, cuda, metal, mlx"),
         ("hydra.run.dir=x", "output.path"),
         ("reviews.csv", "key=value"),

@@ -84,7 +84,7 @@ def test_j6_a_doubt_about_the_header_names_the_option_that_settles_it(content, h
         ("id,text\n1,a\0\n", {"id": "1", "text": "a\0"}),
         ("text,\n" + "a,\n" * 200 + "b,late\n", {"text": "a", "column_1": ""}),
     ],
-    ids=lambda each: ascii(each)[:30],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_an_ordinary_header_is_not_doubted(content, first):
     rows, errors = read(stored("a.csv", content))
@@ -179,7 +179,7 @@ def test_workbook_cells_come_as_typed():
         "09:30:00": time(9, 30),
         "26:05:00": timedelta(hours=26, minutes=5),
     }
-    rows, _ = read(stored("a.xlsx", workbook(data=[["cell"], *([each] for each in cells.values())])))
+    rows, _ = read(stored("a.xlsx", workbook(data=[["cell"], *([cell] for cell in cells.values())])))
     assert [row["cell"] for row in rows] == list(cells)
 
 

@@ -101,7 +101,7 @@ def test_j4_a_column_null_at_first_and_a_key_first_seen_late():
         ("bad.csv", b'a,b\nx,1\n"1"2,3\ny,2\n', "not valid CSV"),
         ("bad.csv", b"a,b\nx,1\ncaf\xe9,3\ny,2\n", "dataset.encoding"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
     rows, errors = read(stored(name, content))
@@ -130,7 +130,7 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
         ("table.txt", "a\tb\n1\t2\n", "dataset.format=tsv"),
         ("a.doc", "a", "dataset.format"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused(name, content, message):
     with pytest.raises(Refusal, match=message):

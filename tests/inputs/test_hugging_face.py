@@ -23,7 +23,9 @@ def loaded(data, media=True, **given):
     """Its rows, and the columns that are media."""
     options = Options(dataset=DatasetOptions(STAGING, **given), media=MediaOptions(enabled=media))
     with staged_for(options, data) as staged:
-        return [row for each in Dataset(staged.dataset).chunks() for row in each.rows.to_pylist()], staged.dataset.media
+        return [
+            row for chunk in Dataset(staged.dataset).chunks() for row in chunk.rows.to_pylist()
+        ], staged.dataset.media
 
 
 def numbers():

@@ -51,7 +51,7 @@ def test_a_glob_and_a_single_file(tmp_path):
     ]:
         dataset = opened(tmp_path / path)
         assert (dataset.folder, dataset.name) == (str(tmp_path / folder), name)
-        assert rows(dataset) == [(each,) for each in expected]
+        assert rows(dataset) == [(path,) for path in expected]
 
 
 def test_each_page_is_a_row_and_so_is_an_unreadable_file(tmp_path):

@@ -109,7 +109,7 @@ def test_text_files_are_the_dataset_only_when_alone(tmp_path):
 def test_a_whole_number_beside_fractions_reaches_the_prompt_whole_whatever_the_limit(tmp_path):
     def seen(limit):
         dataset = Dataset(DatasetOptions(str(tmp_path), limit=limit))
-        cells = [row["x"] for each in dataset.chunks() for row in chunk_cells(each.rows, each.originals, ["x"])]
+        cells = [row["x"] for chunk in dataset.chunks() for row in chunk_cells(chunk.rows, chunk.originals, ["x"])]
         return dataset.schema.types, list(map(str, cells))
 
     columns(tmp_path, [7, 8], [2.0])

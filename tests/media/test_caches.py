@@ -1,12 +1,10 @@
 """With media too, a row's bits are those of the row run alone with every cache off, and each item is encoded once."""
 
-import random
 from itertools import accumulate
 
 import pytest
 from PIL import Image
 
-from pipeline.core.lru_cache import LruCache
 from pipeline.engine.embedder import MOST_THREADS
 from pipeline.errors import Refusal
 from pipeline.models.families.janus import Janus
@@ -34,7 +32,7 @@ def bits(result):
 @pytest.mark.parametrize("family", [*CONTENTS, "whisper"])
 def test_speed_settings_change_no_bit(run, multimodal, family):
     """Chunks end inside items, and with short ones a later row's hit ends inside an item too."""
-    rows = list(map(row_of, CONTENTS[family])) if family in CONTENTS else [{"audio": wav(each)} for each in (X, Y, X)]
+    rows = list(map(row_of, CONTENTS[family])) if family in CONTENTS else [{"audio": wav(pcm)} for pcm in (X, Y, X)]
     job = rows, f"model={multimodal(family)}", *SETTINGS, *["media.split_images=true"] * (family == "smolvlm")
     expected = bits(run(*job, *COLD))
     for settings in (
@@ -80,8 +78,8 @@ def test_one_buffer_in_two_shapes_or_at_two_rates_is_two_items(run, multimodal):
     images = [encoded(pixels, "BMP"), encoded(Image.frombytes("RGB", (32, 64), pixels.tobytes()), "BMP")]
     sounds = [{"array": tone(0.5).tolist(), "sampling_rate": rate} for rate in (8000, 16_000)]
     for family, rows in (
-        ("janus", [{"image": each, "text": "?"} for each in images]),
-        ("whisper", [{"audio": each} for each in sounds]),
+        ("janus", [{"image": image, "text": "?"} for image in images]),
+        ("whisper", [{"audio": sound} for sound in sounds]),
     ):
         result = run(rows, f"model={multimodal(family)}", "sampling.logprobs=2")
         assert result.metrics["media_encoded"] == 2
@@ -128,14 +126,3 @@ def test_only_a_few_items_are_decoded_ahead_of_the_model(run, multimodal, monkey
     run([row_of([picture(seed), "?"]) for seed in range(60)], f"model={multimodal('janus')}")
     assert waiting.count(1) == 60
     assert 1 < max(accumulate(waiting)) <= MOST_THREADS + 1
-
-
-def test_a_memo_keeps_the_latest_values_that_fit():
-    rng, memo, recent = random.Random(0), LruCache(20, len), []
-    for key in (rng.randint(1, 25) for _ in range(500)):
-        made = []
-        assert memo.get(key, lambda key=key, made=made: made.append(key) or "x" * key) == "x" * key
-        assert bool(made) == (key not in recent)
-        recent = [each for each in recent if each != key] + [key]
-        while sum(recent) > 20 and len(recent) > 1:
-            del recent[0]

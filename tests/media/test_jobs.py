@@ -116,7 +116,7 @@ def test_a_document_is_not_read_for_each_of_its_pages(look, tmp_path, monkeypatc
 
 def test_qwen_shrinks_a_picture_to_a_number_of_tokens(look):
     rows = [{"image": picture(size=(80, 80)), "text": "?"}]
-    default, small = (look(rows, *each, family="qwen2_5_vl")[0] for each in ([], ["media.max_image_tokens=9"]))
+    default, small = (look(rows, *settings, family="qwen2_5_vl")[0] for settings in ([], ["media.max_image_tokens=9"]))
     assert default["num_input_tokens"] - small["num_input_tokens"] == 25 - 9
 
 

@@ -61,7 +61,10 @@ def test_smolvlm2_on_frames(run):
 def test_whisper_detects_the_language_and_transcribes(run):
     sounds = [spoken("The weather is nice today."), spoken("Buenos días, ¿cómo está usted? Hace mucho calor.", "es")]
     settings = "model=whisper_tiny", *SETTINGS, "sampling.max_tokens=30"
-    rows, reference = run([{"audio": wav(each)} for each in sounds], *settings).table.to_pylist(), Reference(WHISPER)
+    rows, reference = (
+        run([{"audio": wav(samples)} for samples in sounds], *settings).table.to_pylist(),
+        Reference(WHISPER),
+    )
     for row, samples in zip(rows, sounds, strict=True):
         language, tokens, logprobs = reference.transcribe(samples, 30)
         assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)

@@ -88,4 +88,4 @@ def test_altered_bytes_in_a_finished_part_are_noticed(source, tmp_path, format):
         BareJob(tmp_path / "out", path=tmp_path / "next")
     job = BareJob(source, path=tmp_path / "out", format=format)
     with job.claimed() as metrics:
-        assert (metrics, job.record.earlier.rows_resumed) == (None, 600 - 256)
+        assert (metrics, job.record.resume_state.rows_resumed) == (None, 600 - 256)

@@ -42,8 +42,8 @@ def row_of(content):
 
 def error_of(row, path, content, frames=None, split=False):
     """The largest error in a logprob. `frames` has the count for each clip, by default all that it has."""
-    counts = iter(frames or [each.frames for each in content if isinstance(each, Clip)])
-    content = [each.sampled(next(counts)) if isinstance(each, Clip) else each for each in content]
+    counts = iter(frames or [part.frames for part in content if isinstance(part, Clip)])
+    content = [part.sampled(next(counts)) if isinstance(part, Clip) else part for part in content]
     assert row["error"] is None
     length, logprobs = reference_for(path).logprobs(content, row["generated_tokens"], split)
     assert row["num_input_tokens"] == length

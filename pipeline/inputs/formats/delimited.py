@@ -20,6 +20,7 @@ LONGEST_CELL = 64 * 2**20
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
 
 DELIMITERS = ",;\t|"
+# A quoted cell, before the delimiter is known.
 _QUOTED = re.compile(r'(?<![^,;\t|\r\n])( ?)"(?:[^"]++|"")*+"?')
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 

@@ -12,6 +12,8 @@ from pipeline.inputs.reader import Reader
 
 
 class Format(NamedTuple):
+    """How to recognise and read one value of `dataset.format`."""
+
     reader: type[Reader]
     suffixes: list[str]  # of file names, in lower case
     options: tuple[str, ...] = ()  # the `dataset.*` options that it takes and other formats refuse

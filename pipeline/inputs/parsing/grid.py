@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -38,15 +38,13 @@ class GridReader(Reader):
             if not header:  # an empty file, such as Spark leaves among its parts
                 continue
             # A column with neither a name nor a value is left out.
-            count, unused = (
-                0,
-                {i for i, cell in enumerate(header) if not strip_name(cell) and self.options.header_row != 0},
-            )
+            unnamed = {index for index, cell in enumerate(header) if not strip_name(cell)}
+            count, unused = 0, set() if self.options.header_row == 0 else unnamed
             for _, cells, _ in islice(rows, None if limit is None else limit - total):
                 count += 1
                 if unused:
                     unused = {index for index in unused if index >= len(cells) or not cells[index].strip()}
-            kept = {i: cell if strip_name(cell) else f"column_{i}" for i, cell in enumerate(header) if i not in unused}
+            kept = {i: f"column_{i}" if i in unnamed else cell for i, cell in enumerate(header) if i not in unused}
             names.begin_file(file)
             places = dict(zip(names.resolve(kept.values()), kept, strict=True))
             self._scanned.append(_ScannedFile(file, count, places, names.partition(places)))
@@ -70,13 +68,9 @@ class GridReader(Reader):
             for chunk in in_chunks(checked, lambda row: row[2]):
                 cells, errors, _ = zip(*chunk, strict=True)
                 stored = list(zip(*cells, strict=True))
-                columns = [
-                    stored[scanned.places[name]]
-                    if name in scanned.places
-                    else [scanned.partition.get(name)] * len(chunk)
-                    for name in schema.names
-                ]
-                arrays = [pa.array(column, pa.string()) for column in columns]
+                columns: dict[str, Any] = {name: [value] * len(chunk) for name, value in scanned.partition.items()}
+                columns |= {name: stored[index] for name, index in scanned.places.items()}
+                arrays = [pa.array(columns.get(name) or [None] * len(chunk), pa.string()) for name in schema.names]
                 yield Chunk(pa.StructArray.from_arrays(arrays, fields=list(schema)), list(errors), file=scanned.file)
 
 

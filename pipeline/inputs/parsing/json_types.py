@@ -23,6 +23,7 @@ class JsonType:
         self.fields: dict[str, JsonType] = {}
 
     def observe(self, value: Any) -> None:
+        """Widen the type so that it also holds this value."""
         kind = type(value)
         if value is None or self._has_json_text or kind is self._kind is str:
             return
