@@ -46,7 +46,7 @@ def small_pool(workload: Workload, arguments: argparse.Namespace, model: str) ->
     whole = workload.measure(model)
     checkpoint, backend = open_model(validate({"model": {"path": arguments.model}, "hardware": {"backend": "cpu"}}))
     trie = whole["prefill_tokens_optimal"]
-    size = trie * sum(map(backend.slot_bytes, checkpoint.architecture.layers))
+    size = trie * sum(backend.caches.slot_bytes(layer.cache) for layer in checkpoint.architecture.attentions)
     small = model, f"cache.device_size={max(size // 10, 2**20)}", "prefix_match.window_size=8KiB"
     print(
         f"\n| {workload.name}, a pool of a tenth | Seconds | `prefill_tokens` | Against the trie |\n|---|--:|--:|--:|"

@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import pipeline
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
-from pipeline.backends.cpu.backend import CpuBackend
-from pipeline.core.options import ModelOptions, Options, PromptOptions
-from pipeline.core.step import Step, TokenOutput
-from pipeline.models.decoder import Decoder
+from pipeline.backends.protocol import Activations
+from pipeline.backends.select import open_backend
+from pipeline.core.options import HardwareOptions, ModelOptions, Options, PromptOptions
+from pipeline.core.step import PendingOutputs, Step
+from pipeline.models.decoder import Decoder, DecoderInputs
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 
@@ -38,18 +39,22 @@ class Reference:
         return torch.log_softmax(output.logits[0], -1)
 
 
-class RecordingBackend(CpuBackend):
-    def choose(self, x: Any, head: Any, norm: Any, step: Step) -> list[TokenOutput]:
-        self.logprobs = torch.from_numpy(self.linear(x, head, norm)).log_softmax(-1)
-        return []
+class RecordingDecoder(Decoder):
+    """Keeps a step's logprobs, and samples nothing."""
+
+    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
+        assert x is not None
+        ops = self.backend.ops
+        self.logprobs = ops.to_torch(ops.linear(x, self.head, self.final_norm)).log_softmax(-1)
+        return list
 
 
 class Replayer:
     """Our whole distribution at each position of a given answer."""
 
     def __init__(self, checkpoint: Checkpoint, precision: Any) -> None:
-        self._backend = RecordingBackend(Options(model=ModelOptions(precision=precision)))
-        self._model = Decoder(checkpoint.architecture, checkpoint.weights, self._backend)
+        options = Options(model=ModelOptions(precision=precision), hardware=HardwareOptions(backend="cpu"))
+        self._model = RecordingDecoder(checkpoint.architecture, checkpoint.weights, open_backend(options, []))
         self._length = -(-checkpoint.architecture.context_length // 16) * 16
         self._model.allocate_cache(self._length)
 
@@ -60,7 +65,7 @@ class Replayer:
         self._model.run(
             Step(self._length, tokens, places, places, starts, one_page, logits_indexes=places[len(prompt) - 1 :])
         )
-        return self._backend.logprobs
+        return self._model.logprobs
 
 
 def answers(workload: Workload, checkpoint: Checkpoint) -> tuple[list[dict[str, Any]], dict[str, Any]]:

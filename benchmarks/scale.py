@@ -6,21 +6,16 @@ import random
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from benchmarks.random_model import random_llama
 from benchmarks.workloads import MODEL, SCRATCH, WORDS, Workload, count
 from pipeline.dag.stage import Batches, Stage
 
 FIXED = ("prefix_match.window_size=8MiB", "cache.device_size=8MiB", "prompt.template=Label this: {{ text }}")
 NO_MODEL = ("~dag.prefill", "dag.decode._target_=benchmarks.scale.NoAnswer", "dag.decode.inputs=[prefix_match]")
+UNSET_SAMPLING = "sampling.max_tokens=256"  # the default, since with no model a job may not set it
 
 
 class NoAnswer(Stage):
-    def plan(self, schema: pa.Schema) -> pa.Schema:
-        self.step.groups_used.add("sampling")  # the workload sets it
-        return schema
-
     def run(self, batches: Batches) -> Batches:
         return batches
 
@@ -48,7 +43,7 @@ def main() -> None:
     first: dict[str, Any] = {}
     for rows in arguments.rows:
         workload = Workload(short_rows(rows), tokens_to_generate=2)
-        job, plain = workload.measure(model, *FIXED), workload.measure(model, *FIXED, *NO_MODEL)
+        job, plain = workload.measure(model, *FIXED), workload.measure(model, *FIXED, *NO_MODEL, UNSET_SAMPLING)
         first = first or job
         seconds, memory = job["run_seconds"], job["peak_memory_bytes"]
         rate = rows / (plain["startup_seconds"] + plain["run_seconds"])  # the first pass is part of the start-up

@@ -1,1 +1,1 @@
-"""The operations that a model is written against, and their implementations."""
+"""The operations that models are written against, and their implementations for the CPU, torch and MLX."""

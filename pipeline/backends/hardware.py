@@ -1,4 +1,4 @@
-"""Which hardware is here. No tensor library is imported for hardware that plainly is not."""
+"""Detects this machine's GPU. It imports no tensor library for hardware that is plainly absent."""
 
 import ctypes
 import platform
@@ -11,6 +11,8 @@ INSTALL_MLX = "pip install 'mlx[cpu]'" if sys.platform == "linux" else "pip inst
 
 
 class Absence(NamedTuple):
+    """Why a kind of hardware cannot be used, and what the user can do about it."""
+
     cause: str
     mend: str
 

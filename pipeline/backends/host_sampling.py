@@ -1,4 +1,4 @@
-"""From logits and hidden states in the host's memory to choices. A GPU sends here only the rows with a processor."""
+"""Samples from logits in the host's memory, with the native kernel. A GPU sends here only rows with a processor."""
 
 from collections.abc import Sequence
 
@@ -15,59 +15,59 @@ LARGEST_SCORE = 1e37  # the kernel gives forbidden tokens a finite score, which 
 
 
 def sample(
-    kernels: native.Device, logits: Floats, draws: Sequence[SamplingMetadata], top: int | None
+    kernels: native.Device, logits: Floats, sampling: Sequence[SamplingMetadata], top: int | None
 ) -> list[TokenOutput]:
-    choices = _sample(kernels, logits, draws, top)
-    for row, (draw, choice) in enumerate(zip(draws, choices, strict=True)):
-        if draw.logprob_tokens and choice.token >= 0:
-            # The kernel's own arithmetic, since the choice is the peak: a token has one logprob, drawn or read.
-            values = logits[row].take(draw.logprob_tokens) - logits[row, choice.token] + np.float32(choice.logprob)
-            choices[row] = choice._replace(values=values.tolist())
-        elif draw.processor and choice.token >= 0:
-            choices[row] = process(kernels, logits[row], draw, top)
-    return choices
+    outputs = _sample(kernels, logits, sampling, top)
+    for row, (metadata, output) in enumerate(zip(sampling, outputs, strict=True)):
+        if metadata.logprob_tokens and output.token >= 0:
+            # The output is the argmax, so this is the kernel's own arithmetic: a token has one logprob, sampled or not.
+            values = logits[row].take(metadata.logprob_tokens) - logits[row, output.token] + np.float32(output.logprob)
+            outputs[row] = output._replace(values=values.tolist())
+        elif metadata.processor and output.token >= 0:
+            outputs[row] = process(kernels, logits[row], metadata, top)
+    return outputs
 
 
-def process(kernels: native.Device, logits: Floats, draw: SamplingMetadata, top: int | None) -> TokenOutput:
-    """Choose from one row of finite logits, by way of the draw's processor."""
+def process(kernels: native.Device, logits: Floats, metadata: SamplingMetadata, top: int | None) -> TokenOutput:
+    """Sample from one row of finite logits, after running its logit processor."""
     try:
-        scores, allowed = _processed(logits, draw)
+        scores, allowed = _processed(logits, metadata)
     except RowError as error:
         return TokenOutput(-1, error=str(error))
-    masked = draw._replace(repetition_penalty=1, penalised=[], allowed=allowed)
-    (choice,) = _sample(kernels, scores[None], [masked], top)
-    if top is None or draw.processed:
-        return choice
-    return sample(kernels, logits[None], [SamplingMetadata.for_logprobs([choice.token])], top)[0].as_forced(
-        choice.token
-    )
+    masked = metadata._replace(repetition_penalty=1, penalised=[], allowed=allowed)
+    (output,) = _sample(kernels, scores[None], [masked], top)
+    if top is None or metadata.processed:
+        return output
+    (raw,) = sample(kernels, logits[None], [SamplingMetadata.for_logprobs([output.token])], top)
+    return raw.as_forced(output.token)
 
 
 def of_states(states: Floats) -> list[TokenOutput]:
+    """An output for each hidden state. One that is not finite is a failure."""
     return [TokenOutput(0, values=state) if np.isfinite(state).all() else TokenOutput(-1) for state in states]
 
 
 def top_list(tokens: list[int], logprobs: list[float]) -> list[tuple[int, float]]:
-    """Without the tokens that have no mass."""
+    """The top tokens with their logprobs, leaving out those of probability zero."""
     pairs = list(zip(tokens, logprobs, strict=True))
     return pairs[: logprobs.index(-np.inf)] if pairs and logprobs[-1] == -np.inf else pairs
 
 
 def _sample(
-    kernels: native.Device, logits: Floats, draws: Sequence[SamplingMetadata], top: int | None
+    kernels: native.Device, logits: Floats, sampling: Sequence[SamplingMetadata], top: int | None
 ) -> list[TokenOutput]:
-    masks, processed = [draw.allowed for draw in draws], [draw.processed for draw in draws]
-    columns = kernels.sample(logits, [draw[:7] for draw in draws], min(top or 0, logits.shape[1]), masks, processed)
+    masks, processed = [row.allowed for row in sampling], [row.processed for row in sampling]
+    columns = kernels.sample(logits, [row[:7] for row in sampling], min(top or 0, logits.shape[1]), masks, processed)
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [TokenOutput(token, logprob, top_list(tokens, logprobs)) for token, logprob, tokens, logprobs in rows]
 
 
-def _processed(logits: Floats, draw: SamplingMetadata) -> tuple[Floats, bytes]:
-    """Finite scores and a mask, since the kernel takes an infinite logit for a failure."""
-    assert draw.processor
-    penalised, seen, penalty = logits.copy(), logits[draw.penalised], np.float32(draw.repetition_penalty)
-    penalised[draw.penalised] = np.where(seen < 0, seen * penalty, seen / penalty)
-    returned = draw.processor(penalised)
+def _processed(logits: Floats, metadata: SamplingMetadata) -> tuple[Floats, bytes]:
+    """The processor's result as finite scores and a mask, since the kernel takes an infinite logit for a failure."""
+    assert metadata.processor
+    penalised, seen, penalty = logits.copy(), logits[metadata.penalised], np.float32(metadata.repetition_penalty)
+    penalised[metadata.penalised] = np.where(seen < 0, seen * penalty, seen / penalty)
+    returned = metadata.processor(penalised)
     try:
         scores = np.asarray(returned, np.float32).reshape(logits.shape)
     except (TypeError, ValueError):
@@ -75,8 +75,9 @@ def _processed(logits: Floats, draw: SamplingMetadata) -> tuple[Floats, bytes]:
     if not (scores < np.inf).all():
         raise RowError("a logit processor returned NaN or +inf; only -inf, which forbids a token, is allowed")
     allowed = scores > -np.inf
-    if draw.allowed:
-        allowed &= np.frombuffer(draw.allowed, np.uint8) > 0
+    if metadata.allowed:
+        allowed &= np.frombuffer(metadata.allowed, np.uint8) > 0
     if not allowed.any():
-        raise RowError(f"the logit processors forbid every token{' that the constraint allows' * bool(draw.allowed)}")
+        which = " that the constraint allows" if metadata.allowed else ""
+        raise RowError(f"the logit processors forbid every token{which}")
     return scores.clip(-LARGEST_SCORE, LARGEST_SCORE), allowed.tobytes()

@@ -1,4 +1,4 @@
-"""The native write of a latent cache, for use by itself on torch tensors or NumPy arrays."""
+"""The native kernel that writes an MLA cache, for use by itself on torch tensors or NumPy arrays."""
 
 from typing import Any
 
@@ -21,4 +21,4 @@ class LatentWriter:
 
         `cache` is [blocks, block size, width]. A negative slot is skipped. If one is past the end, nothing is written.
         """
-        self._write(*[to_dlpack(each) if isinstance(each, Tensor) else each for each in (latent, rotary, cache, slots)])
+        self._write(*[to_dlpack(x) if isinstance(x, Tensor) else x for x in (latent, rotary, cache, slots)])

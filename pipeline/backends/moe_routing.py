@@ -1,57 +1,44 @@
-"""Which experts a token goes to, for every backend."""
+"""Picks each token's experts and their weights, the same way on every backend."""
 
 from math import inf
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pipeline.backends.protocol import MoeRouting
-
-Array = Any
+from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.specs import MoeRouting
 
 
-class RoutingArrays(Protocol):
-    """The part of `device.arrays.Arrays` that routing needs."""
+class Router:
+    """One layer's routing. Its constants are uploaded once, so that a forward pass uploads nothing."""
 
-    def upload(self, values: NDArray[Any]) -> Array: ...
+    def __init__(self, xp: Arrays, routing: MoeRouting, experts: int) -> None:
+        """`experts` counts the shared experts, which are numbered after the routed ones."""
+        self.routing, self._xp, routed = routing, xp, experts - routing.shared
+        self._bias = xp.upload(np.array(routing.bias, np.float32)) if routing.bias else None
+        self._group_of = xp.upload(np.arange(routed) // (routed // routing.groups))
+        self._shared = xp.upload(np.arange(routed, experts)) if routing.shared else None
+        self._one = xp.upload(np.ones(1, np.float32))
 
-    def concatenate(self, parts: list[Array], axis: int) -> Array: ...
+    def route(self, logits: Array) -> tuple[Array, Array]:
+        """From float32 logits, each row's experts and their weights."""
+        xp, routing = self._xp, self.routing
+        if routing.sigmoid:
+            scores = 1 / (1 + xp.exp(-logits))
+        else:
+            scores = xp.exp(logits - xp.max(logits))
+            scores = scores / scores.sum(1)[:, None]
+        merit = logits if self._bias is None else scores + self._bias
+        picked = xp.top(self._in_best_groups(merit) if routing.groups > 1 else merit, routing.per_token)
+        weights = xp.take(scores, picked)
+        weights = (weights / (weights.sum(1)[:, None] + 1e-20) if routing.normalised else weights) * routing.scale
+        if self._shared is None:
+            return picked, weights
+        shared, ones = (xp.broadcast_to(row, (logits.shape[0], routing.shared)) for row in (self._shared, self._one))
+        return xp.concatenate([picked, shared], 1), xp.concatenate([weights, ones], 1)
 
-    def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
-
-    def exp(self, x: Array) -> Array: ...
-
-    def max(self, x: Array) -> Array: ...
-
-    def top(self, x: Array, count: int) -> Array: ...
-
-    def take(self, x: Array, indexes: Array) -> Array: ...
-
-
-def route(xp: RoutingArrays, logits: Array, routing: MoeRouting) -> tuple[Array, Array]:
-    """From float32 logits, each row's experts and their weights. Shared experts are numbered after the routed ones."""
-    rows, experts = logits.shape
-    if routing.sigmoid:
-        scores = 1 / (1 + xp.exp(-logits))
-    else:
-        scores = xp.exp(logits - xp.max(logits))
-        scores = scores / scores.sum(1)[:, None]
-    merit = scores + xp.upload(np.array(routing.bias, np.float32)) if routing.bias else logits
-    chosen = xp.top(_in_best_groups(xp, merit, routing) if routing.groups > 1 else merit, routing.per_token)
-    weights = xp.take(scores, chosen)
-    weights = (weights / (weights.sum(1)[:, None] + 1e-20) if routing.normalised else weights) * routing.scale
-    if not routing.shared:
-        return chosen, weights
-    shared = np.tile(np.arange(experts, experts + routing.shared), (rows, 1))
-    ones = np.ones(shared.shape, np.float32)
-    return xp.concatenate([chosen, xp.upload(shared)], 1), xp.concatenate([weights, xp.upload(ones)], 1)
-
-
-def _in_best_groups(xp: RoutingArrays, merit: Array, routing: MoeRouting) -> Array:
-    rows, experts = merit.shape
-    members = merit.reshape(rows * routing.groups, -1)
-    of_groups = xp.take(members, xp.top(members, routing.group_leaders)).sum(1).reshape(rows, -1)
-    group_of = xp.upload(np.arange(experts) // members.shape[1])
-    is_kept = (xp.top(of_groups, routing.kept_groups)[:, :, None] == group_of).sum(1) > 0
-    return xp.where(is_kept, merit, -inf)
+    def _in_best_groups(self, merit: Array) -> Array:
+        xp, routing, rows = self._xp, self.routing, merit.shape[0]
+        members = merit.reshape(rows * routing.groups, -1)
+        group_scores = xp.take(members, xp.top(members, routing.group_leaders)).sum(1).reshape(rows, -1)
+        is_kept = (xp.top(group_scores, routing.kept_groups)[:, :, None] == self._group_of).sum(1) > 0
+        return xp.where(is_kept, merit, -inf)

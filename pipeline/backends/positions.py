@@ -1,3 +1,5 @@
+"""Per-token positions that every backend derives from a step."""
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -5,7 +7,7 @@ from pipeline.core.step import Step
 
 
 def positions_by_axis(step: Step) -> NDArray[np.int32]:
-    """[tokens, 3]"""
+    """Multimodal RoPE positions, as [tokens, 3]."""
     positions = np.array(step.positions, np.int32)[:, None].repeat(3, 1)
     for at, axes in step.mrope_positions:
         positions[at : at + len(axes)] = axes
@@ -13,7 +15,7 @@ def positions_by_axis(step: Step) -> NDArray[np.int32]:
 
 
 def last_keys(step: Step) -> NDArray[np.int32]:
-    """The last position that each token sees: its own, unless it lies in a span with two-way attention."""
+    """The last position that each token attends to: its own, unless it is in a span of bidirectional attention."""
     last = np.array(step.positions, np.int32)
     for at, count in step.bidirectional:
         last[at : at + count] = last[at + count - 1]

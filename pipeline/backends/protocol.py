@@ -1,168 +1,89 @@
-import math
+"""What a model needs of a backend, as five small protocols: weights, operations, attention, caches and sampling.
+
+A step has two phases. While a model prepares it, all planning and uploads happen. The forward pass then reads only what
+was prepared. Methods that belong to the first phase say "Prepare".
+"""
+
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, NewType, Protocol, Self
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.backends.specs import Activation, Attention, CacheSpec, MoeRouting, Rope, Weight
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
-# Each backend has its own types for these. A model hands them back, and may add activations and slice their rows.
-Activations = Any
-Batch = Any
-Chosen = Any
-Experts = Any
-HeadMatrices = Any
-LayerCache = Any
-Matrix = Any
-Norm = Any
-Table = Any
-
-Activation = Literal["silu", "gelu_tanh"]
-# gelu_tanh(x) is x * sigmoid(x * (a + b * x * x)).
-GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
-
-
-@dataclass(frozen=True)
-class Attention:
-    """What a layer keeps for each token, and how far back it looks."""
-
-    heads: int
-    key_heads: int
-    head_size: int
-    window: int | None = None
-    chunk: int | None = None  # a token sees only its own stretch of this many positions
-    latent: int = 0  # if set, a token keeps one row: every head's key, whose first `latent` are its value too
-    scale: float | None = None
-
-    @property
-    def softmax_scale(self) -> float:
-        return self.scale or float(self.head_size**-0.5)
-
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        return 1 if self.latent else 2 * self.key_heads, self.head_size
-
-    def first_keys(self, positions: NDArray[Any]) -> NDArray[Any]:
-        """The first position that each of these sees."""
-        if self.window:
-            return np.asarray(np.maximum(positions - self.window + 1, 0))
-        return positions // self.chunk * self.chunk if self.chunk else np.zeros_like(positions)
+# Handles. Each backend has its own type behind each of them, and a model only hands them back.
+Table = NewType("Table", object)
+Matrix = NewType("Matrix", object)
+HeadMatrices = NewType("HeadMatrices", object)
+Experts = NewType("Experts", object)
+Norm = NewType("Norm", object)
+Buffer = NewType("Buffer", object)  # a small array that was uploaded for a step
+Batch = NewType("Batch", object)  # a step's slots and page tables
+RopeTable = NewType("RopeTable", object)
+AttentionPlan = NewType("AttentionPlan", object)
+LayerCache = NewType("LayerCache", object)
+StagedRows = NewType("StagedRows", object)
+SamplingInputs = NewType("SamplingInputs", object)
+Samples = NewType("Samples", object)
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]
-    scale: float = 1.0
-    axes: tuple[int, ...] = ()  # for each frequency, the axis of the position that it turns by
+class Activations(Protocol):
+    """A backend's array, with a row for each token."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def __add__(self, other: Self) -> Self: ...
+    def __mul__(self, factor: float) -> Self: ...
+    def __getitem__(self, index: Buffer | slice | tuple[slice, slice]) -> Self: ...
+    def __setitem__(self, index: Buffer | slice, rows: Self) -> None: ...
 
 
-@dataclass(frozen=True)
-class MoeRouting:
-    """A token goes to the experts with the best scores, weighted by those: the softmax or the sigmoid of its logits."""
+class WeightLoader(Protocol):
+    """Puts a checkpoint's weights on the device, in the form that its kernels read."""
 
-    per_token: int
-    normalised: bool  # over the chosen experts
-    sigmoid: bool = False
-    bias: tuple[float, ...] = ()  # counts in the choice, and not in the weights
-    # Only the experts of the best groups may be chosen. A group's score is the sum of its leaders'.
-    groups: int = 1
-    kept_groups: int = 1
-    group_leaders: int = 1
-    scale: float = 1.0
-    shared: int = 0  # further experts that every token goes to, with a weight of one
-    weighs_inputs: bool = False  # and not outputs
-
-
-@dataclass(frozen=True)
-class Quantised:
-    """A matrix as MLX saves it."""
-
-    tensors: tuple[Tensor, ...]  # codes, scales and, in the affine mode, offsets
-    bits: int
-    group_size: int
-    mode: str
-
-
-Weight = Any  # a tensor, or `Quantised` for a backend that reads those
-
-
-class Backend(Protocol):
-    name: str
-    device: str
-    dtype: str
-    cache_dtype: str
-    arithmetic: str  # equal for backends whose keys and values may stand in for each other's
-    has_own_memory: bool  # apart from the host's
-    memory_bound_rows: int  # up to about this many, a decoding step takes as long as reading the weights
-    reads_quantised: bool
-    overlap_scheduling: bool  # whether it takes a step while the one before is running
-
-    def active(self) -> AbstractContextManager[None]:
-        """Weights are loaded and steps are run inside this. It raises `MemoryError` for a full device."""
-
-    def close(self) -> None: ...
+    formats: frozenset[str]  # the formats of `QuantisedBlocks` that it can run
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
-        """`tied_to` is a matrix of the same weight, whose memory the table may share."""
+        """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""
 
     def matrix(
         self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
-        """Stack `parts` by rows. A gated matrix has two, and its product is silu(first) * second.
-
-        An `exact` one is not rounded to `model.precision`.
-        """
+        """Stack `parts` by rows. A `gated` product is silu(first) * second. `exact` ignores `model.precision`."""
 
     def router(self, weight: Tensor) -> Matrix:
-        """One whose product is in float32, since a small error there sends a token to another expert."""
+        """An MoE router. Its product is in float32, since a small error there sends a token to another expert."""
 
-    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Experts:
-        """From each one's gate, up and down."""
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+        """An MoE layer's experts, from the gate, up and down matrices of each. The shared experts come last."""
 
     def head_matrices(self, weights: Tensor) -> HeadMatrices:
-        """From [heads, outputs, inputs]. They are not rounded."""
+        """A matrix for each head, from [heads, outputs, inputs]. They ignore `model.precision`."""
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
-        """An RMS norm; or with a bias, a layer norm."""
+        """An RMS norm, or a layer norm if it has a bias."""
 
-    def place(self, modules: nn.Module) -> tuple[torch.device, torch.dtype]:
-        """Ready transformers' modules to run here, and say where and as what they take their inputs."""
+    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
+        """Move transformers' modules here, and return where their inputs go. An encoder may be given our kernels."""
 
-    def speed_up(self, encoder: nn.Module) -> None:
-        """Put in its own kernels, if it has any for torch's modules."""
 
-    def rows(self, tensor: Tensor) -> Activations: ...
+class Operations(Protocol):
+    """The arithmetic that treats each token by itself."""
 
-    def tensor(self, x: Activations) -> Tensor:
-        """For transformers' modules. It may lie on another device than they do."""
+    def upload(self, values: NDArray[Any]) -> Buffer:
+        """Prepare indexes of rows, or factors for `scale_rows`."""
 
-    def slot_bytes(self, attention: Attention) -> int: ...
+    def from_torch(self, tensor: Tensor) -> Activations: ...
 
-    def cache_budget(self, run_profile: Callable[[], None]) -> int:
-        """The bytes that the cache may take, with the weights already loaded. `profile_run` runs the largest steps."""
+    def to_torch(self, x: Activations) -> Tensor:
+        """The result may be on another device than the modules that were given to `place`."""
 
-    def layer_cache(self, attention: Attention, slots: int) -> LayerCache: ...
-
-    def read_kv(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
-        """Copy slots out, as they are after the steps so far. The function waits for them, in any thread."""
-
-    def stage_kv(self, rows: KvRows) -> Any:
-        """In any thread: bring rows to the device, for `load_kv`."""
-
-    def load_kv(self, cache: LayerCache, batch: Batch, staged: Any) -> None:
-        """Into the step's `loaded` slots."""
-
-    def batch(self, step: Step, rotary: Rope) -> Batch: ...
-
-    def turned(self, batch: Batch, step: Step, rotary: Rope) -> Batch:
-        """For the `write_cache` of a layer with frequencies of its own."""
-
-    def embed(self, table: Table, batch: Batch) -> Activations: ...
+    def embed(self, table: Table, tokens: Buffer) -> Activations: ...
 
     def linear(
         self, x: Activations, matrix: Matrix, norm: Norm | None = None, add_to: Activations | None = None
@@ -172,46 +93,110 @@ class Backend(Protocol):
     def normalise(self, x: Activations, norm: Norm) -> Activations: ...
 
     def gate(self, x: Activations, activation: Activation) -> Activations:
-        """The activation of its first half, times its second."""
-
-    def multiply_heads(self, x: Activations, matrices: HeadMatrices) -> Activations:
-        """Each head's columns by its own matrix."""
-
-    def scale_rows(self, x: Activations, factors: NDArray[np.float32]) -> Activations: ...
-
-    def mix(self, x: Activations, logits: Activations, routing: MoeRouting, experts: Experts) -> Activations:
-        """For each row, the weighted sum of the experts that `logits` send it to."""
-
-    def indexes(self, rows: Sequence[int]) -> Any:
-        """For picking or setting these rows of activations."""
+        """The activation of each row's first half, times its second half."""
 
     def gelu(self, x: Activations) -> Activations: ...
 
-    def write_cache(
-        self, cache: LayerCache, qkv: Activations, batch: Batch, query_norm: Norm | None, key_norm: Norm | None
+    def multiply_heads(self, x: Activations, matrices: HeadMatrices) -> Activations:
+        """Multiply each head's columns by that head's matrix."""
+
+    def scale_rows(self, x: Activations, factors: Buffer) -> Activations: ...
+
+    def moe(self, x: Activations, logits: Activations, experts: Experts) -> Activations:
+        """For each row, the weighted sum of the experts that the router's `logits` send it to."""
+
+
+class PagedAttention(Protocol):
+    """Writes a step's tokens to a layer's cache, and attends over that cache."""
+
+    def prepare(self, step: Step) -> Batch:
+        """Prepare what every layer shares."""
+
+    def rope_table(self, batch: Batch, rope: Rope) -> RopeTable:
+        """Prepare the rotation of each token."""
+
+    def plan(self, batch: Batch, attention: Attention, only: Sequence[int] | None = None) -> AttentionPlan:
+        """Prepare for all layers with this attention. The queries are every token, or `only` those at these indexes."""
+
+    def write_kv(
+        self, cache: LayerCache, qkv: Activations, batch: Batch, rope: RopeTable, norms: tuple[Norm, Norm] | None = None
     ) -> Activations:
-        """Normalise and rotate queries and keys, store keys and values, make the step's copies. Returns queries."""
+        """Apply the QK `norms` and RoPE, store the keys and values, make the step's copies, and return the queries."""
 
     def write_latent(
         self,
         cache: LayerCache,
         latent: Activations,
-        key: Activations,
         absorbed: Activations,
-        turning: Activations,
+        rope_parts: tuple[Activations, Activations],
         batch: Batch,
+        rope: RopeTable,
     ) -> Activations:
-        """As `write_cache`. A row is `latent` and then `key`, turned; a head's query is `absorbed` and `turning`."""
+        """The same for MLA. `rope_parts` are the parts of the queries, and of the key, that RoPE rotates.
 
-    def attend(self, cache: LayerCache, queries: Activations, batch: Batch, attention: Attention) -> Activations: ...
+        A slot gets `latent` and then the key's part. Each head's query is its `absorbed` part and then its RoPE part.
+        """
 
-    def keep_outputs(self, batch: Batch, *activations: Activations) -> tuple[Batch, list[Activations]]:
-        """Narrow to one row for each of the step's outputs, and then each of its states."""
+    def attend(self, cache: LayerCache, queries: Activations, plan: AttentionPlan) -> Activations: ...
 
-    def choose(self, x: Activations, head: Matrix | None, norm: Norm | None, step: Step) -> Chosen:
-        """Without a head, `x` is the logits."""
 
-    def submit(self, batch: Batch, chosen: Chosen | None, states: Activations | None = None) -> PendingOutputs:
-        """End the step, without waiting for it. `chosen` and `states` are None if it asks for none."""
+class Caches(Protocol):
+    """Allocates each layer's cache by its spec, and transfers slots to and from the host."""
+
+    def slot_bytes(self, spec: CacheSpec) -> int: ...
+
+    def allocate(self, spec: CacheSpec, slots: int) -> LayerCache: ...
+
+    def read(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
+        """Start to copy slots out, as the steps so far leave them. Any thread may call the result to wait for them."""
+
+    def stage(self, rows: KvRows) -> StagedRows:
+        """Bring one layer's rows to the device, for `load`. Any thread may call this."""
+
+    def load(self, cache: LayerCache, batch: Batch, staged: StagedRows) -> None:
+        """Write staged rows to the step's `load_slots`."""
+
+
+class Sampler(Protocol):
+    """Turns the last hidden states into a step's outputs."""
+
+    def input_tokens(self, step: Step) -> Buffer:
+        """Prepare the step's tokens, with each output placeholder filled from the step before."""
+
+    def prepare(self, step: Step, vocabulary_size: int) -> SamplingInputs:
+        """Prepare the step's sampling metadata."""
+
+    def sample(self, x: Activations, head: Matrix | None, norm: Norm | None, inputs: SamplingInputs) -> Samples:
+        """Compute the logits of each row, and sample from them. Without a `head`, `x` is already the logits."""
+
+    def submit(self, batch: Batch, samples: Samples | None, states: Activations | None = None) -> PendingOutputs:
+        """End the step without waiting for it. `samples` and the hidden `states` are None if it wants none."""
+
+
+class Backend(Protocol):
+    """One device, and the parts that run a model on it."""
+
+    name: str
+    device: str  # a description, for the metrics
+    dtype: str
+    cache_dtype: str
+    arithmetic: str  # equal for backends whose KV caches may stand in for each other
+    has_own_memory: bool  # apart from the host's
+    memory_bound_rows: int  # up to about this many rows, a decode step takes as long as reading the weights
+    overlap_scheduling: bool  # whether it accepts a step while the one before is running
+
+    weights: WeightLoader
+    ops: Operations
+    attention: PagedAttention
+    caches: Caches
+    sampler: Sampler
+
+    def active(self) -> AbstractContextManager[None]:
+        """The context in which weights are loaded and steps are run. It raises `MemoryError` for a full device."""
+
+    def cache_budget(self, run_profile: Callable[[], None]) -> int:
+        """The bytes that the KV cache may take, once the weights are loaded. `run_profile` runs the largest steps."""
 
     def kernel_seconds(self) -> dict[str, float]: ...
+
+    def close(self) -> None: ...

@@ -1,9 +1,11 @@
 """Opens the backend that the options name. What it cannot honour is refused, and nothing takes its place."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from pipeline.backends import hardware
-from pipeline.backends.protocol import Attention, Backend
+from pipeline.backends.protocol import Backend
+from pipeline.backends.specs import Attention
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
@@ -28,7 +30,7 @@ def check_hardware(options: Options) -> str:
     """Refuse what cannot run here, and return the name of the hardware."""
     name, device = options.hardware.backend, options.hardware.device
     chosen = hardware.detect(device).name if name == "auto" else name
-    subject = f"hardware={chosen}" + " (chosen by hardware=auto)" * (name == "auto")
+    subject = f"hardware={chosen} (chosen by hardware=auto)" if name == "auto" else f"hardware={chosen}"
 
     absence = None
     if chosen == "cuda" and device != "cpu":
@@ -47,22 +49,24 @@ def check_hardware(options: Options) -> str:
             choices = ", ".join(filter(None, allowed))
             others = " or ".join(other for other, limits in LIMITS.items() if value in limits.get(key, [value]))
             mend = f"Its choices are: {choices}" if choices else "Leave it out"
-            raise Refusal(f"{subject} does not take {key}={value}. {mend}." + f" It works on {others}." * bool(others))
+            elsewhere = f" It works on {others}." if others else ""
+            raise Refusal(f"{subject} does not take {key}={value}. {mend}.{elsewhere}")
     return chosen
 
 
 def open_backend(options: Options, layers: Sequence[Attention]) -> Backend:
+    """Open a backend for a model with these attention layers. The casts hide its own types behind the handles."""
     name = check_hardware(options)
     if name == "cuda":
         from pipeline.backends.torch.backend import TorchBackend
 
-        return TorchBackend(options, layers)
+        return cast(Backend, TorchBackend(options, layers))
     if name in ("metal", "mlx"):
         from pipeline.backends.mlx.backend import MlxBackend
 
-        return MlxBackend(options)
+        return cast(Backend, MlxBackend(options))
     try:
         from pipeline.backends.cpu.backend import CpuBackend
     except ModuleNotFoundError as error:
         raise Refusal(f"The native kernels are not built ({error}). Run `make setup` or `pip install .`.") from None
-    return CpuBackend(options)
+    return cast(Backend, CpuBackend(options))

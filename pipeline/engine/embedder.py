@@ -1,4 +1,4 @@
-"""Gives the scheduler an item's embeddings: from its cache, or by encoding what other threads have decoded ahead."""
+"""Gives the scheduler a media item's embeddings: from a cache, or by encoding what other threads have decoded ahead."""
 
 import time
 from collections.abc import Iterable, Sequence

@@ -11,21 +11,21 @@ from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
 from pipeline.models.shard import divided
-from pipeline.models.speech_decoder import SpeechDecoder
 
 
 def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Backend]:
-    """Refuses what cannot run, before any weight is fetched."""
+    """Open the checkpoint and its backend. What cannot run is refused here, before any weight is fetched."""
     check_hardware(options)
     checkpoint = Checkpoint(options.model, options.media, option)
     backend = backend_for(checkpoint, options)
-    if checkpoint.architecture.quantised:
-        if not backend.reads_quantised:
-            raise Refusal(f"{checkpoint.name} is quantised by MLX. Use hardware=metal or mlx, or the original model.")
+    if quantisation := checkpoint.architecture.quantisation:
+        if not quantisation.formats <= backend.weights.formats:
+            mend = f"Use hardware={quantisation.hardware}, or the original model"
+            raise Refusal(f"{checkpoint.name} is quantised by {quantisation.maker}. {mend}.")
         if options.model.precision != "full":
             raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
-    if (sound := checkpoint.architecture.sound_positions) % options.cache.page_size:
-        raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {sound} positions of its sound.")
+    if (positions := checkpoint.architecture.encoder_positions) % options.cache.page_size:
+        raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {positions} positions of its audio.")
     check_tiers(options.cache, backend.has_own_memory)
     return checkpoint, backend
 
@@ -33,21 +33,24 @@ def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Bac
 def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
     architecture, count = checkpoint.architecture, options.hardware.tensor_parallel
     if count == 1:
-        return open_backend(options, architecture.layers)
+        return open_backend(options, architecture.attentions)
     ranks.check_ranks(options, architecture)
-    return open_backend(ranks.of_rank(options, 0), divided(architecture, count).layers)
+    return open_backend(ranks.rank_options(options, 0), divided(architecture, count).attentions)
 
 
 def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
     architecture, weights = checkpoint.architecture, checkpoint.weights
-    if architecture.is_general:  # these imports take seconds
+    if architecture.is_fallback:  # these imports take seconds
         from pipeline.models.fallback.modules import Modules
-        from pipeline.models.fallback.routes import open_general
+        from pipeline.models.fallback.routes import open_fallback
 
-        return open_general(architecture, Modules(checkpoint.config, weights, checkpoint.trusts_code), backend)
+        return open_fallback(architecture, Modules(checkpoint.config, weights, checkpoint.trusts_code), backend)
+    if weights.quantised and not architecture.quantisation:
+        raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
     if options.hardware.tensor_parallel > 1:
-        if options.model.is_adapted:  # by one step of the DAG
+        if options.model.is_adapted:  # perhaps by one task only, so `backend_for` has not seen it
             ranks.check_ranks(options, architecture)
         return ranks.Leader(architecture, weights, backend, options)
-    kind = SpeechDecoder if architecture.sound_positions else AdaptedDecoder if options.model.is_adapted else Decoder
-    return kind(architecture, weights, backend)
+    if checkpoint.media and (decoder := checkpoint.media.own_decoder(architecture, weights, backend)):
+        return decoder
+    return (AdaptedDecoder if options.model.is_adapted else Decoder)(architecture, weights, backend)

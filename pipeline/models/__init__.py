@@ -1,1 +1,1 @@
-"""Checkpoints, and architectures written once against the backend protocol."""
+"""Reads checkpoints, and runs their models through the backend protocols."""

@@ -1,41 +1,44 @@
-"""The decoder with LoRA adapters. They are never merged, so one step may hold rows of several and of none."""
+"""The decoder with LoRA adapters. They are never merged, so one step may hold rows of several adapters, and of none."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from operator import attrgetter
 
+import numpy as np
 import torch
 
-from pipeline.backends.protocol import Activations, Matrix, Norm
+from pipeline.backends.protocol import Activations, Backend, Matrix, Norm
 from pipeline.core.step import Step
+from pipeline.models.architecture import Architecture
 from pipeline.models.decoder import Decoder, Linear
-from pipeline.models.loading.adapter import Adapter, Factors, projections
+from pipeline.models.loading.adapter import Adapter, Factors, projection_shapes
+from pipeline.models.loading.weights import Weights
 
-# Each of the decoder's matrices, and the checkpoint's that are stacked in it.
+# Each matrix of a loaded layer, and the checkpoint's projections that are stacked in it.
 STACKS = {
-    "qkv": ("q_proj", "k_proj", "v_proj"),
+    "projections.matrix": ("q_proj", "k_proj", "v_proj"),
     "attention_output": ("o_proj",),
     "mlp.gate_up": ("gate_proj", "up_proj"),
     "mlp.down": ("down_proj",),
 }
 IDLE_ADAPTERS = 8  # kept on the device beside those in use
 
-Pairs = dict[int, tuple[Matrix, Matrix]]  # by the identity of the matrix that they are added to
+Pairs = dict[int, tuple[Matrix, Matrix]]  # an adapter's down and up matrices, by the `id` of the matrix they add to
 
 
 class AdaptedDecoder(Decoder):
     fuses_gate = False  # an adapter adds to the product before the gate
 
-    def _load_layers(self) -> None:
-        super()._load_layers()
+    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
+        super().__init__(architecture, weights, backend)
         self._loaded: OrderedDict[Adapter, Pairs] = OrderedDict()
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
-        ops, groups = self.backend, []
+        ops, groups = self.backend.ops, []
         for adapter, indexes in step.adapters.items():
             own = set(indexes)
             if rows := [row for row, token in enumerate(tokens) if token in own]:
-                groups.append((self._pairs(adapter), None if len(rows) == len(tokens) else ops.indexes(rows)))
+                groups.append((self._pairs(adapter), None if len(rows) == len(tokens) else ops.upload(np.array(rows))))
         while len(self._loaded) > len(step.adapters) + IDLE_ADAPTERS:
             self._loaded.popitem(last=False)
 
@@ -67,8 +70,8 @@ class AdaptedDecoder(Decoder):
         return self._loaded[adapter]
 
     def _stacked(self, factors: Factors, layer: int, names: Sequence[str]) -> tuple[Matrix, Matrix]:
-        shapes = projections(self.architecture, layer)
+        """One pair of matrices for several stacked projections. One that the adapter leaves alone has rank zero."""
+        shapes, matrix = projection_shapes(self.architecture, layer), self.backend.weights.matrix
         absent = {name: (torch.zeros(0, shapes[name][1]), torch.zeros(shapes[name][0], 0)) for name in names}
         downs, ups = zip(*(factors.get((layer, name), absent[name]) for name in names), strict=True)
-        down, up = (self.backend.matrix([each], exact=True) for each in (torch.cat(downs), torch.block_diag(*ups)))
-        return down, up
+        return matrix([torch.cat(downs)], exact=True), matrix([torch.block_diag(*ups)], exact=True)

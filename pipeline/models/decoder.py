@@ -1,123 +1,196 @@
-"""The decoder of the built-in families, which differ in biases, norms, masks, latent attention and experts."""
+"""The decoder that the built-in text families share. It is assembled from layer specs, and knows no family."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm
-from pipeline.core.step import PendingOutputs, Step
-from pipeline.errors import Refusal
-from pipeline.models.architecture import Architecture
+from pipeline.backends.protocol import (
+    Activations,
+    AttentionPlan,
+    Backend,
+    Batch,
+    Buffer,
+    Matrix,
+    Norm,
+    Operations,
+    RopeTable,
+    SamplingInputs,
+    StagedRows,
+    Table,
+    WeightLoader,
+)
+from pipeline.backends.specs import Attention, Rope
+from pipeline.core.step import InputEmbeddings, PendingOutputs, Step
+from pipeline.models.architecture import Architecture, AttentionTemperature, MlpSpec
 from pipeline.models.layers.decoder_layer import Layer, LayerLoader
-from pipeline.models.layers.moe import Mixed
+from pipeline.models.layers.moe import Moe
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
-Linear = Callable[..., Activations]  # as `Backend.linear`
+Linear = Callable[..., Activations]  # `Operations.linear`, or a version of it that adds LoRA adapters
+
+
+class OutputRows(NamedTuple):
+    """The tokens whose logits or hidden states are wanted. Only they go on past the last layer's KV write."""
+
+    indexes: Buffer | None  # None if they are all the tokens, in order
+    plan: AttentionPlan
+    linear: Linear
+
+
+@dataclass(frozen=True)
+class DecoderInputs:
+    """A prepared step: all that the forward pass reads."""
+
+    batch: Batch
+    tokens: Buffer
+    embeddings: list[InputEmbeddings]
+    wait_for_layer: Callable[[int], StagedRows] | None
+    ropes: dict[Rope, RopeTable]
+    temperatures: dict[AttentionTemperature | None, Buffer]
+    plans: dict[Attention, AttentionPlan]
+    linear: Linear
+    outputs: OutputRows | None
+    sampling: SamplingInputs
+    logits_count: int  # the first outputs are for logits
+    has_states: bool  # and any others for hidden states
+
+
+def load_vocabulary(architecture: Architecture, weights: Weights, loader: WeightLoader) -> tuple[Table, Matrix]:
+    """The embedding table and the language-model head."""
+    embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
+    if architecture.tied_head and "lm_head.weight" not in weights:
+        head = loader.matrix([shared := weights.matrix(embedding, *shape)])
+        return loader.table(shared, head), head
+    head = loader.matrix([weights.matrix("lm_head", *shape)])
+    return loader.table(weights.matrix(embedding, *shape)), head
+
+
+def embed(
+    ops: Operations, table: Table, tokens: Buffer, media: Sequence[InputEmbeddings], scale: float | None = None
+) -> Activations:
+    """The tokens' embeddings, with an encoder's in place of media placeholders."""
+    x = ops.embed(table, tokens)
+    x = x * scale if scale else x
+    for at, rows, first, end in media:
+        x[at : at + end - first] = rows[first:end]
+    return x
 
 
 class Decoder(PagedModel):
+    layers: Sequence[Layer]
+
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         super().__init__(architecture, backend)
-        self.fuses_gate = self.fuses_gate and architecture.activation == "silu"
-        self._weights = weights
-        if weights.quantised and not architecture.quantised:
-            raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
+        if any(isinstance(spec.mlp, MlpSpec) and spec.mlp.activation != "silu" for spec in architecture.layers):
+            self.fuses_gate = False
         with backend.active():
-            self._load_vocabulary()
-            self._load_layers()
+            self._load_vocabulary(weights)
+            loader = LayerLoader(architecture, weights, backend, self.fuses_gate)
+            self.final_norm = loader.norm("model.norm", architecture.hidden_size)
+            self.layers = [loader.layer(index) for index in range(len(architecture.layers))]
 
-    def _load_vocabulary(self) -> None:
-        architecture, weights = self.architecture, self._weights
-        embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
-        tied = architecture.tied_head and "lm_head.weight" not in weights
-        head = weights.matrix(embedding if tied else "lm_head", *shape)
-        self.head = self.backend.matrix([head])
-        if tied:
-            self.embedding = self.backend.table(head, self.head)
-        else:
-            del head  # before the next large tensor is read
-            self.embedding = self.backend.table(weights.matrix(embedding, *shape))
+    def prepare(self, step: Step) -> DecoderInputs:
+        attention, sampler, specs = self.backend.attention, self.backend.sampler, [layer.spec for layer in self.layers]
+        batch = attention.prepare(step)
+        plans = {kind: attention.plan(batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
+        return DecoderInputs(
+            batch=batch,
+            tokens=sampler.input_tokens(step),
+            embeddings=step.embeddings,
+            wait_for_layer=step.wait_for_layer,
+            ropes={rope: attention.rope_table(batch, rope) for rope in {spec.rope for spec in specs}},
+            temperatures={
+                temperature: self._query_factors(step, temperature)
+                for temperature in {spec.temperature for spec in specs}
+                if temperature and max(step.positions) + 1 >= temperature.period  # before that, every factor is one
+            },
+            plans=plans,
+            linear=self._linear(step, range(len(step.tokens))),
+            outputs=self._prepare_outputs(step, batch, plans),
+            sampling=sampler.prepare(step, self.architecture.vocabulary_size),
+            logits_count=len(step.logits_indexes),
+            has_states=bool(step.state_indexes),
+        )
 
-    def _load_layers(self) -> None:
-        loader = LayerLoader(self.architecture, self._weights, self.backend, self.fuses_gate)
-        self.final_norm = loader.norm("model.norm", self.architecture.hidden_size)
-        self.layers = [loader.layer(index) for index in range(len(self.architecture.layers))]
+    def forward(self, inputs: DecoderInputs) -> PendingOutputs:
+        x, linear, outputs = self._embed(inputs), inputs.linear, inputs.outputs
+        for layer, cache in self._loaded_layers(inputs.batch, inputs.wait_for_layer):
+            spec, projections = layer.spec, layer.projections
+            projected = linear(x, projections.matrix, layer.attention_norm)
+            queries = projections.write_cache(cache, projected, inputs.batch, inputs.ropes[spec.rope])
+            if spec.temperature in inputs.temperatures:
+                queries = self.backend.ops.scale_rows(queries, inputs.temperatures[spec.temperature])
+            if layer is not self.layers[-1]:
+                plan = inputs.plans[spec.attention]
+            elif outputs is None:
+                return self._submit(inputs, None)
+            else:
+                plan, linear = outputs.plan, outputs.linear
+                if outputs.indexes is not None:
+                    x, queries = x[outputs.indexes], queries[outputs.indexes]
+            attended = projections.values(self.backend.attention.attend(cache, queries, plan))
+            x = self._add_branch(x, linear, attended, layer.attention_output, layer.after_attention)
+            x = self._feed_forward(x, linear, layer)
+        return self._submit(inputs, x)
 
-    def _profiled_layers(self) -> Sequence[Any]:
+    def _load_vocabulary(self, weights: Weights) -> None:
+        self.embedding, self.head = load_vocabulary(self.architecture, weights, self.backend.weights)
+
+    def _profiled_layers(self) -> Sequence[Layer]:
         """Layers reuse their memory, so one of each kind will do."""
-        kinds = {(layer.attention, type(getattr(layer, "mlp", None))): layer for layer in self.layers[:-1]}
+        kinds = {(layer.attention, type(layer.mlp)): layer for layer in self.layers[:-1]}
         return [*kinds.values(), self.layers[-1]]
 
-    def _embed(self, step: Step, batch: Batch) -> Activations:
-        x = self.backend.embed(self.embedding, batch)
-        x = x * self.architecture.hidden_size**0.5 if self.architecture.is_gemma else x
-        for at, rows, first, end in step.embeddings:
-            x[at : at + end - first] = rows[first:end]
-        return x
+    def _query_factors(self, step: Step, temperature: AttentionTemperature) -> Buffer:
+        periods = (np.array(step.positions) + 1) // temperature.period
+        return self.backend.ops.upload((np.log1p(periods) * temperature.scale + 1).astype(np.float32))
+
+    def _prepare_outputs(self, step: Step, batch: Batch, plans: dict[Attention, AttentionPlan]) -> OutputRows | None:
+        indexes, attention, plan = step.output_indexes, self.layers[-1].attention, self.backend.attention.plan
+        if not indexes:
+            return None
+        linear = self._linear(step, indexes)
+        if len(indexes) == len(step.tokens) and indexes == array("i", range(len(indexes))):
+            return OutputRows(None, plans[attention] if attention in plans else plan(batch, attention), linear)
+        return OutputRows(self.backend.ops.upload(np.array(indexes, np.int64)), plan(batch, attention, indexes), linear)
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
-        """For activations that have a row for each of these indexes into the step's tokens."""
-        return self.backend.linear
+        """Prepare the product for activations that have a row for each of these indexes into the step's tokens."""
+        return self.backend.ops.linear
 
-    def _run(self, step: Step, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> PendingOutputs:
-        ops = self.backend
-        batch = ops.batch(step, self.architecture.rotary)
-        turned = {each: ops.turned(batch, step, each) for each in set(self.architecture.own_rotary.values())}
-        x, linear = self._embed(step, batch), self._linear(step, range(len(step.tokens)))
-        for layer, cache in self._arrived(step, batch, layers, caches):
-            qkv = linear(x, layer.qkv, layer.attention_norm)
-            if layer.latent:
-                queries = layer.latent.write_cache(cache, qkv, batch)
-            elif layer.own_rotary:
-                queries = ops.write_cache(cache, qkv, turned[layer.own_rotary], layer.query_norm, layer.key_norm)
-                queries = self._sharpened(queries, step)
-            else:
-                queries = ops.write_cache(cache, qkv, batch, layer.query_norm, layer.key_norm)
-            if layer is layers[-1]:  # no later layer reads the positions that need no output
-                if not step.output_indexes:
-                    return self._submit(step, batch, None)
-                batch, (x, queries) = ops.keep_outputs(batch, x, queries)
-                linear = self._linear(step, step.output_indexes)
-            attended = ops.attend(cache, queries, batch, layer.attention)
-            attended = layer.latent.values(attended) if layer.latent else attended
-            x = self._added(x, linear, attended, layer.attention_output, layer.after_attention)
-            x = self._feed_forward(x, linear, layer)
-        return self._submit(step, batch, x)
-
-    def _submit(self, step: Step, batch: Batch, x: Activations | None) -> PendingOutputs:
-        """`x` has a row for each of the step's `kept`."""
-        ops, outputs = self.backend, len(step.logits_indexes)
-        if x is None:
-            return ops.submit(batch, None)
-        if not step.state_indexes:
-            return ops.submit(batch, ops.choose(x, self.head, self.final_norm, step))
-        chosen = ops.choose(x[:outputs], self.head, self.final_norm, step) if outputs else None
-        return ops.submit(batch, chosen, ops.normalise(x[outputs:], self.final_norm))
-
-    def _sharpened(self, queries: Activations, step: Step) -> Activations:
-        llama4 = self.architecture.llama4
-        if not llama4 or max(step.positions) + 1 < llama4.sharpening_tokens:
-            return queries
-        stretches = (np.array(step.positions) + 1) // llama4.sharpening_tokens
-        return self.backend.scale_rows(queries, (np.log1p(stretches) * llama4.sharpening + 1).astype(np.float32))
+    def _embed(self, inputs: DecoderInputs) -> Activations:
+        scale = self.architecture.embedding_scale
+        return embed(self.backend.ops, self.embedding, inputs.tokens, inputs.embeddings, scale)
 
     def _feed_forward(self, x: Activations, linear: Linear, layer: Layer) -> Activations:
-        ops, mlp, norm = self.backend, layer.mlp, layer.mlp_norm
-        if isinstance(mlp, Mixed):
-            return x + self._mixed(ops.normalise(x, norm), mlp)
-        inner = linear(x, mlp.gate_up, norm)
-        inner = inner if self.fuses_gate else ops.gate(inner, self.architecture.activation)
-        return self._added(x, linear, inner, mlp.down, layer.after_mlp)
+        ops, mlp = self.backend.ops, layer.mlp
+        if isinstance(mlp, Moe):
+            y = self._moe(ops.normalise(x, layer.mlp_norm), mlp)
+            return x + (y if layer.after_mlp is None else ops.normalise(y, layer.after_mlp))
+        inner = linear(x, mlp.gate_up, layer.mlp_norm)
+        inner = inner if self.fuses_gate else ops.gate(inner, mlp.activation)
+        return self._add_branch(x, linear, inner, mlp.down, layer.after_mlp)
 
-    def _mixed(self, x: Activations, mlp: Mixed) -> Activations:
-        return self.backend.mix(x, self.backend.linear(x, mlp.router), mlp.routing, mlp.experts)
+    def _moe(self, x: Activations, moe: Moe) -> Activations:
+        return self.backend.ops.moe(x, self.backend.ops.linear(x, moe.router), moe.experts)
 
-    def _added(
+    def _add_branch(
         self, x: Activations, linear: Linear, inner: Activations, output: Matrix, norm: Norm | None
     ) -> Activations:
-        """`x` plus the output of one of a layer's branches."""
+        """Project the result of attention or of an MLP, and add it to the residual stream `x`."""
         if norm is None:
             return linear(inner, output, add_to=x)
-        return x + self.backend.normalise(linear(inner, output), norm)
+        return x + self.backend.ops.normalise(linear(inner, output), norm)
+
+    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
+        """End the step. `x` has a row for each of its outputs."""
+        sampler, count = self.backend.sampler, inputs.logits_count
+        if x is None:
+            return sampler.submit(inputs.batch, None)
+        samples = sampler.sample(x[:count], self.head, self.final_norm, inputs.sampling) if count else None
+        states = self.backend.ops.normalise(x[count:], self.final_norm) if inputs.has_states else None
+        return sampler.submit(inputs.batch, samples, states)

@@ -1,4 +1,4 @@
-"""A family's encoder, from transformers' modules, where the backend wants it."""
+"""Runs a family's media encoder, which is made of transformers' modules, on a backend's device."""
 
 from collections.abc import Sequence
 
@@ -20,15 +20,14 @@ class Encoder:
         shapes = {name: tensor.shape for name, tensor in self._modules.state_dict().items()}
         self._modules.load_state_dict({name: weights.get(name, *shape) for name, shape in shapes.items()}, assign=True)
         with backend.active():
-            backend.speed_up(self._modules)
-            self._device, self._dtype = backend.place(self._modules)
+            self._device, self._dtype = backend.weights.place(self._modules, is_encoder=True)
 
     def encode(self, calls: Sequence[Inputs]) -> Activations:
-        """One call at a time, so that an item's bits do not depend on what else there is to encode."""
+        """An item's embeddings. Calls are never batched, so that its bits do not depend on the other items."""
         with self._backend.active(), torch.inference_mode():
             parts = []
             for call in calls:
                 tensors = {name: torch.tensor(array, device=self._device) for name, array in call.items()}
                 cast = {name: x.to(self._dtype) if x.is_floating_point() else x for name, x in tensors.items()}
                 parts.append(self._family.encode(self._modules, cast))
-            return self._backend.rows(torch.cat(parts))
+            return self._backend.ops.from_torch(torch.cat(parts))

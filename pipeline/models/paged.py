@@ -1,69 +1,78 @@
-"""What the engine needs of a model whose keys and values lie in its pages."""
+"""The base of every model that the engine runs. It owns the layers' caches, which it makes from their specs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any
 
-from pipeline.backends.protocol import Backend, Batch, LayerCache
+from pipeline.backends.protocol import Backend, Batch, LayerCache, StagedRows
+from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import KvRows, PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 
 
 class PagedModel(ABC):
-    layers: Sequence[Any]  # each has an `attention`
-    fuses_gate = True
+    layers: Sequence[Any]  # of a subclass's own type, with an `attention`
+    fuses_gate = True  # whether an MLP's gate is fused into its product. This changes the bits of the KV cache
     takes_placeholders = True  # whether a step may hold output placeholders, as overlap scheduling needs
-    not_paged = ""  # the reason, for a model that keeps its own state
+    not_paged = ""  # for a model that keeps its own state and not our pages, the reason why
 
     def __init__(self, architecture: Architecture, backend: Backend) -> None:
         self.architecture = architecture
         self.backend = backend
         self._caches: list[LayerCache] = []
 
-    @property
-    def row_bytes(self) -> list[int]:
-        return [self.backend.slot_bytes(layer.attention) for layer in self.layers]
+    @abstractmethod
+    def prepare(self, step: Step) -> Any:
+        """Do all of a step's planning and uploads, and return the inputs of `forward`."""
 
-    def allocate_cache(self, slots: int) -> None:
-        self._caches = self._new_caches(self.layers, slots)
+    @abstractmethod
+    def forward(self, inputs: Any) -> PendingOutputs: ...
 
     def run(self, step: Step) -> PendingOutputs:
         with self.backend.active():
-            return self._run(step, self.layers, self._caches)
+            return self.forward(self.prepare(step))
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.attention.cache for layer in self.layers]
+
+    @property
+    def row_bytes(self) -> list[int]:
+        """The size of one token's slot in each layer's cache."""
+        return [self.backend.caches.slot_bytes(spec) for spec in self.cache_specs]
+
+    def allocate_cache(self, slots: int) -> None:
+        with self.backend.active():
+            self._caches = [self.backend.caches.allocate(spec, slots) for spec in self.cache_specs]
 
     def read_kv(self, slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         with self.backend.active():
-            return self.backend.read_kv(self._caches, slots)
+            return self.backend.caches.read(self._caches, slots)
 
-    def stage_kv(self, rows: KvRows) -> Any:
-        return self.backend.stage_kv(rows)
+    def stage_kv(self, rows: KvRows) -> StagedRows:
+        return self.backend.caches.stage(rows)
 
     def profile_run(self, steps: Iterable[Step], slots: int) -> None:
-        """Run steps for their memory alone."""
-        layers = self._profiled_layers()
-        caches = self._new_caches(layers, slots)
+        """Run steps only to measure their memory, on a few layers with caches of their own."""
+        model = copy(self)
+        model.layers = self._profiled_layers()
+        PagedModel.allocate_cache(model, slots)  # not an override, which may tell other ranks to allocate
         with self.backend.active():
             for step in steps:
-                self._run(step, layers, caches)
+                model.forward(model.prepare(step))
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what lives outside this process."""
-
-    @abstractmethod
-    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> PendingOutputs: ...
+        """Release what lives outside this process."""
 
     def _profiled_layers(self) -> Sequence[Any]:
         return self.layers
 
-    def _new_caches(self, layers: Sequence[Any], slots: int) -> list[LayerCache]:
-        with self.backend.active():
-            return [self.backend.layer_cache(layer.attention, slots) for layer in layers]
-
-    def _arrived(
-        self, step: Step, batch: Batch, layers: Sequence[Any], caches: Sequence[LayerCache]
+    def _loaded_layers(
+        self, batch: Batch, wait_for_layer: Callable[[int], StagedRows] | None
     ) -> Iterator[tuple[Any, LayerCache]]:
-        """Each layer and its cache, once that has what the step loads. Later layers load meanwhile."""
-        for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-            if step.wait_for_layer:
-                self.backend.load_kv(cache, batch, step.wait_for_layer(index))
+        """Each layer and its cache, once that has the slots that the step loads. Later layers load meanwhile."""
+        for index, (layer, cache) in enumerate(zip(self.layers, self._caches, strict=True)):
+            if wait_for_layer:
+                self.backend.caches.load(cache, batch, wait_for_layer(index))
             yield layer, cache

@@ -1,45 +1,46 @@
-"""One rank's part of a model: some of the heads, and some of the columns of every MLP and expert."""
+"""One rank's part of a tensor-parallel model: some of the heads, and some of the columns of every MLP and expert."""
 
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import Activations, Backend, Batch, Matrix, Norm
+from pipeline.backends.device.attention import Batch
+from pipeline.backends.protocol import Activations, Backend, Matrix, Norm
+from pipeline.backends.specs import KvCacheSpec
 from pipeline.backends.torch.group import Group
-from pipeline.core.step import PendingOutputs, Step
+from pipeline.core.step import PendingOutputs
 from pipeline.errors import Refusal
-from pipeline.models.architecture import Architecture
-from pipeline.models.decoder import Decoder, Linear
-from pipeline.models.layers.moe import Mixed
+from pipeline.models.architecture import Architecture, LayerSpec, MoeSpec
+from pipeline.models.decoder import Decoder, DecoderInputs, Linear
+from pipeline.models.layers.moe import Moe
 from pipeline.models.loading.weights import Weights
 
-SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")  # only one rank may add them
+SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")  # these come before an all-reduce, so only one rank may add them
 
 
 def divided(whole: Architecture, ranks: int) -> Architecture:
-    """With fewer key heads than ranks, several ranks hold the same one."""
+    """The architecture of one rank. With fewer KV heads than ranks, several ranks hold the same one."""
 
     def part(count: int, name: str) -> int:
         if count % ranks:
             raise Refusal(f"hardware.tensor_parallel={ranks} must divide the model's {count} {name}.")
         return count // ranks
 
-    layers = tuple(
-        replace(
-            each,
-            heads=part(each.heads, "heads"),
-            key_heads=part(each.key_heads, "key heads") if ranks % each.key_heads else 1,
-        )
-        for each in whole.layers
-    )
-    mixture = whole.mixture and replace(whole.mixture, size=part(whole.mixture.size, "columns of an expert"))
-    return replace(whole, layers=layers, mlp_size=part(whole.mlp_size, "columns of an MLP"), mixture=mixture)
+    def divide(layer: LayerSpec) -> LayerSpec:
+        heads, cache = part(layer.attention.heads, "heads"), layer.attention.cache
+        if isinstance(cache, KvCacheSpec):
+            cache = replace(cache, kv_heads=part(cache.kv_heads, "key heads") if ranks % cache.kv_heads else 1)
+        size = part(layer.mlp.size, "columns of an expert" if isinstance(layer.mlp, MoeSpec) else "columns of an MLP")
+        attention = replace(layer.attention, heads=heads, cache=cache)
+        return replace(layer, attention=attention, mlp=replace(layer.mlp, size=size))
+
+    return replace(whole, layers=tuple(map(divide, whole.layers)))
 
 
 class ShardWeights(Weights):
-    """A tensor that is larger than the shape asked for gives this rank's part."""
+    """Weights that give this rank's part of any tensor that is larger than the shape asked for."""
 
     def __init__(self, whole: Weights, rank: int, ranks: int) -> None:
         vars(self).update(vars(whole))
@@ -50,12 +51,13 @@ class ShardWeights(Weights):
             if whole > size and whole % size == 0 and self._ranks % (parts := whole // size) == 0:
                 tensor = tensor.narrow(axis, self._rank * parts // self._ranks * size, size)
                 break
-        is_anothers = self._rank and name.endswith(SUMMED_BIASES)
-        return super()._checked(name, torch.zeros_like(tensor) if is_anothers else tensor, shape)
+        if self._rank and name.endswith(SUMMED_BIASES):
+            tensor = torch.zeros_like(tensor)
+        return super()._checked(name, tensor, shape)
 
 
 class Shard(Decoder):
-    """Rank 0 alone has the embeddings and the head. Every rank has all of the residual stream."""
+    """A rank's decoder, on torch. Only rank 0 has the embeddings and the head. Every rank has the residual stream."""
 
     group: Group  # set once every rank has loaded
 
@@ -63,25 +65,28 @@ class Shard(Decoder):
         self._leads = rank == 0
         super().__init__(divided(whole, ranks), ShardWeights(weights, rank, ranks), backend)
 
-    def _load_vocabulary(self) -> None:
+    def _load_vocabulary(self, weights: Weights) -> None:
         if self._leads:
-            super()._load_vocabulary()
-        else:  # its steps' tokens are all 0
-            self.embedding = self.backend.table(torch.zeros(1, self.architecture.hidden_size))
+            super()._load_vocabulary(weights)
+        else:  # the tokens of its steps are all 0, so it adds zeros to the leader's embeddings
+            self.embedding = self.backend.weights.table(torch.zeros(1, self.architecture.hidden_size))
 
-    def _embed(self, step: Step, batch: Batch) -> Activations:
-        return self.group.sum(super()._embed(step, batch))
+    def _all_reduce(self, x: Activations) -> Activations:
+        return cast(Activations, self.group.sum(cast(Tensor, x)))
 
-    def _mixed(self, x: Activations, mlp: Mixed) -> Activations:
-        return self.group.sum(super()._mixed(x, mlp))
+    def _embed(self, inputs: DecoderInputs) -> Activations:
+        return self._all_reduce(super()._embed(inputs))
 
-    def _added(
+    def _moe(self, x: Activations, moe: Moe) -> Activations:
+        return self._all_reduce(super()._moe(x, moe))
+
+    def _add_branch(
         self, x: Activations, linear: Linear, inner: Activations, output: Matrix, norm: Norm | None
     ) -> Activations:
-        y = self.group.sum(linear(inner, output))
-        return x + (y if norm is None else self.backend.normalise(y, norm))
+        y = self._all_reduce(linear(inner, output))
+        return x + (y if norm is None else self.backend.ops.normalise(y, norm))
 
-    def _submit(self, step: Step, batch: Any, x: Activations | None) -> PendingOutputs:
-        # A row must fail if any rank's keys were not finite.
-        batch.finite[:] = [~self.group.any(~torch.cat(batch.finite, 1))]
-        return super()._submit(step, batch, x) if self._leads else list
+    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
+        batch = cast(Batch, inputs.batch)  # a row must fail if its KV was not finite on any rank
+        batch.finite = [~self.group.any(~torch.cat(batch.finite, 1))]
+        return super()._submit(inputs, x) if self._leads else list

@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.backends.device.queries import Queries
 from pipeline.core.options import SamplingOptions
-from pipeline.engine.request import StopConditions
-from tests.support.engines import random_tokens
+from pipeline.engine.params import GenerateParams, Prompt, StopConditions
+from tests.support.engines import generate, random_tokens
 from tests.support.hardware import DEVICES, MLX, TORCH, only
+from tests.support.parity import PROMPTS, save_named
 
 LAYERS = 3
 PREFIX = random_tokens(320, 0)
@@ -34,7 +35,7 @@ class TorchOperations(TorchDispatchMode):
 def engine_with(hardware, tiny, prompts, **sampling):
     engine = hardware.engine(tiny, "bfloat16", scheduler={"chunk_tokens": 4096})
     for prompt in prompts:
-        engine.generate(engine.submit(prompt), SamplingOptions(**sampling), StopConditions(1000))
+        engine.add_request(Prompt(prompt), GenerateParams(SamplingOptions(**sampling), StopConditions(1000)))
     return engine
 
 
@@ -101,7 +102,7 @@ def test_torch_reads_nothing_back_inside_a_step(hardware, tiny):
 @only("cuda", "cuda stock")
 def test_cuda_never_synchronises_inside_a_step(hardware, tiny):
     engine = decoding(hardware, tiny, 9, **SAMPLINGS[1])
-    engine.generate(engine.submit([*PREFIX[:301], 1, 2]), SamplingOptions(), StopConditions(1000))
+    engine.add_request(Prompt([*PREFIX[:301], 1, 2]), GenerateParams(SamplingOptions(), StopConditions(1000)))
     torch.cuda.set_sync_debug_mode("error")
     try:
         outcome = engine.model.run(engine.scheduler.schedule())
@@ -114,7 +115,7 @@ def test_cuda_never_synchronises_inside_a_step(hardware, tiny):
 @pytest.mark.parametrize("share", [True, False])
 def test_a_group_gathers_its_prefix_once(hardware, tiny, share, monkeypatch):
     engine, gathered, slots = decoding(hardware, tiny, 64), [], Queries.slots
-    engine.model.backend._share_attention = share
+    engine.model.backend.attention._share_prefixes = share
     monkeypatch.setattr(Queries, "slots", lambda *arguments: gathered.extend(found := slots(*arguments)) or found)
     engine.step()
     assert max(Counter(gathered).values()) == (1 if share else 64)
@@ -128,3 +129,20 @@ def test_long_rows_of_one_group_still_gather_its_prefix_few_times(hardware, tiny
     monkeypatch.setattr(Queries, "slots", lambda *arguments: gathered.extend(found := slots(*arguments)) or found)
     engine.step()
     assert max(Counter(gathered).values()) == (1 if "flash" in engine.model.backend.device else 4)
+
+
+@only("torch", "mlx")
+@pytest.mark.parametrize("name", ["llama4_text", "deepseek_v3", "gemma3_text"])
+def test_the_forward_pass_uploads_and_plans_nothing(hardware, name, tmp_path, monkeypatch):
+    """Between them these have two RoPEs, an attention temperature, MLA, and every kind of MoE routing."""
+    engine = hardware.engine(save_named(name, tmp_path))
+    forward, arrays = engine.model.forward, engine.model.backend.ops._xp
+
+    def strict_forward(inputs):
+        with monkeypatch.context() as patches:
+            patches.setattr(arrays, "upload", lambda values: pytest.fail("it uploaded"))
+            patches.setattr(Queries, "runs", lambda *arguments: pytest.fail("it planned"))
+            return forward(inputs)
+
+    engine.model.forward = strict_forward
+    assert all(len(sample.generated) == 3 for (sample,) in generate(engine, PROMPTS[:2], 3, **SAMPLINGS[1]))

@@ -18,7 +18,7 @@ from tests.support.parity import PROMPTS
 
 pytestmark = only(*MLX)
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_attention_heads": 4}
-# mlx-lm does not read this family's rotary base from where transformers saves it, and assumes this one.
+# mlx-lm does not read this family's RoPE base from where transformers saves it, and assumes this one.
 QWEN2 = {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 
 
@@ -115,7 +115,7 @@ def test_a_checkpoint_that_mlx_lm_quantised_gives_its_logprobs(hardware, tmp_pat
         embeddings = reference.model.embed_tokens(tokens).astype(mx.float32)  # the float modes give bfloat16
         logprobs = to_torch(reference(tokens, input_embeddings=embeddings)[0, len(prompt) - 1 :]).log_softmax(-1)
         assert sample.generated == logprobs.argmax(-1).tolist()
-        assert [choice.logprob for choice in sample.choices] == pytest.approx(logprobs.amax(-1).tolist(), abs=1e-3)
+        assert [output.logprob for output in sample.outputs] == pytest.approx(logprobs.amax(-1).tolist(), abs=1e-3)
 
 
 def test_a_quantised_checkpoint_is_refused_where_it_cannot_run_as_asked(hardware, run, tmp_path):

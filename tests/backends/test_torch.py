@@ -5,7 +5,8 @@ import torch
 import torch.nn.attention as registry
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.backends.protocol import Attention
+from pipeline.backends.device.sampler import DeviceSampler
+from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.backends.torch.detect import choose_attention
@@ -17,7 +18,7 @@ from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.engines import generate, open_engine, random_tokens, results
 from tests.support.hardware import only
 
-LAYERS = [Attention(6, 2, 24), Attention(6, 2, 24, window=4096)]
+LAYERS = [Attention(6, KvCacheSpec(2, 24)), Attention(6, KvCacheSpec(2, 24), window=4096)]
 ON_CPU = {"backend": "cuda", "device": "cpu"}
 
 
@@ -87,7 +88,7 @@ class LargestTensor(TorchDispatchMode):
 
 @only("torch", "torch flash")
 @pytest.mark.parametrize(("rows", "length"), [(2, 1020), (64, 3), (16, 400)])
-def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, length):
+def test_the_profile_run_needs_as_much_memory_as_any_step(hardware, tiny, rows, length):
     sampling = {"temperature": 1.0, "top_p": 0.9, "logprobs": 2, "n": 2}
     groups = {"scheduler": {"max_running": 16, "chunk_tokens": 300}, "sampling": sampling}
     engine = hardware.engine(tiny, **groups)
@@ -99,7 +100,7 @@ def test_the_rehearsal_needs_as_much_memory_as_any_step(hardware, tiny, rows, le
 
 
 @only("torch")
-def test_the_rehearsal_covers_the_logits_of_a_scoring_step(hardware, tmp_path):
+def test_the_profile_run_covers_the_logits_of_a_scoring_step(hardware, tmp_path):
     groups = {"scheduler": {"max_running": 2, "chunk_tokens": 60}}
     engine = hardware.engine(save_tiny(tmp_path, vocab_size=5000, max_position_embeddings=128), **groups)
     with LargestTensor() as profiled:
@@ -109,10 +110,10 @@ def test_the_rehearsal_covers_the_logits_of_a_scoring_step(hardware, tmp_path):
     assert 4 * 60 * 5000 <= real.largest <= profiled.largest
 
 
-def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monkeypatch):
-    free, budget, submit = [100 * 2**20], TorchBackend.cache_budget, TorchBackend.submit
+def test_the_pool_takes_its_share_of_what_is_free_after_the_profile_run(tiny, monkeypatch):
+    free, budget, submit = [100 * 2**20], TorchBackend.cache_budget, DeviceSampler.submit
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 2**40))
-    monkeypatch.setattr(TorchBackend, "submit", lambda *arguments: free.append(60 * 2**20) or submit(*arguments))
+    monkeypatch.setattr(DeviceSampler, "submit", lambda *arguments: free.append(60 * 2**20) or submit(*arguments))
 
     def as_on_a_gpu(backend, run_profile):
         def on_the_cpu():
@@ -124,15 +125,21 @@ def test_the_pool_takes_its_share_of_what_is_free_after_the_rehearsal(tiny, monk
 
     monkeypatch.setattr(TorchBackend, "cache_budget", as_on_a_gpu)
     engine = open_engine(tiny, hardware=ON_CPU | {"memory_share": 0.5}, scheduler={"max_running": 4})
-    assert engine.scheduler.pool.capacity_tokens == pytest.approx(30 * 2**20 / (3 * 2 * 2 * 24 * 2), abs=16)
+    assert engine.scheduler.cache.pool.capacity_tokens == pytest.approx(30 * 2**20 / (3 * 2 * 2 * 24 * 2), abs=16)
     assert generate(engine, [[1, 2, 3]], 2)[0][0].finish_reason == "length"
 
 
-@pytest.mark.parametrize(("method", "mend"), [("matrix", "model does not fit"), ("layer_cache", r"cache\.device_size")])
+@pytest.mark.parametrize(
+    ("method", "mend"),
+    [
+        ("weights.TorchWeightLoader.matrix", "model does not fit"),
+        ("caches.TorchCaches.allocate", r"cache\.device_size"),
+    ],
+)
 def test_a_full_device_is_a_refusal(tiny, monkeypatch, method, mend):
     def full(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(TorchBackend, method, full)
+    monkeypatch.setattr(f"pipeline.backends.torch.{method}", full)
     with pytest.raises(Refusal, match=mend):
         open_engine(tiny, hardware=ON_CPU)

@@ -86,7 +86,7 @@ def test_a_real_model_on_the_general_route(hardware):
     assert engine.prefill_tokens == 7
 
 
-def test_latent_attention_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
+def test_mla_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
     monkeypatch.setattr("pipeline.backends.device.mla.MOST_KEYS", 1)
     monkeypatch.setattr("pipeline.backends.device.mla.FEWEST_KEYS", 17)
     path = checkpoints["deepseek_v2"]

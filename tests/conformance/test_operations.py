@@ -10,8 +10,8 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks
-from pipeline.backends.protocol import Attention, MoeRouting, Rope
 from pipeline.backends.select import open_backend
+from pipeline.backends.specs import Attention, KvCacheSpec, MoeRouting, Rope
 from pipeline.backends.torch import flash
 from pipeline.config.validate import validate
 from pipeline.core.step import SamplingMetadata, Step
@@ -19,7 +19,7 @@ from tests.support.engines import merged
 from tests.support.hardware import DEVICES, MLX, TORCH, only
 
 
-def open_operations(hardware, layers=(), dtype="float32", **groups):
+def backend_on(hardware, layers=(), dtype="float32", **groups):
     return open_backend(validate(merged(hardware.groups(dtype), groups)), layers)
 
 
@@ -41,19 +41,21 @@ def distance(found, expected):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("rows", [1, 37])
 def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
-    ops = open_operations(hardware)
+    backend = backend_on(hardware)
     x, scale, residual = noise(rows, 72), noise(72), noise(rows, 50 if gated else 100, seed=1)
     parts, biases = [noise(50, 72, seed=seed) / 8 for seed in (1, 2)], [noise(50, seed=seed) for seed in (3, 4)]
     first, second = (rms_norm(x, [72], scale, 0.1) @ part.T + bias for part, bias in zip(parts, biases, strict=True))
     expected = residual + (silu(first) * second if gated else torch.cat([first, second], 1))
-    with ops.active():
-        matrix, norm = ops.matrix(parts, biases, gated), ops.norm(scale, 0.1)
-        assert distance(ops.linear(given(hardware, x), matrix, norm, given(hardware, residual)), expected) < 1e-4
+    with backend.active():
+        matrix, norm = backend.weights.matrix(parts, biases, gated), backend.weights.norm(scale, 0.1)
+        assert (
+            distance(backend.ops.linear(given(hardware, x), matrix, norm, given(hardware, residual)), expected) < 1e-4
+        )
 
 
 @only("cpu", *MLX)
 def test_rounded_experts(hardware):
-    ops, x, logits = open_operations(hardware, model={"precision": "int8"}), noise(9, 72), noise(9, 5)
+    backend, x, logits = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(9, 5)
     experts = [
         (noise(40, 72, seed=at) / 8, noise(40, 72, seed=at + 5) / 8, noise(72, 40, seed=at + 10) / 8) for at in range(5)
     ]
@@ -61,24 +63,33 @@ def test_rounded_experts(hardware):
     rows = rms_norm(x, [72], None, 0.1)
     outputs = torch.stack([(silu(rows @ gate.T) * (rows @ up.T)) @ down.T for gate, up, down in experts], 1)
     expected = (outputs[torch.arange(9)[:, None], chosen] * weights[:, :, None]).sum(1)
-    with ops.active():
+    with backend.active():
         inputs = given(hardware, rows), given(hardware, logits)
-        found = ops.mix(*inputs, MoeRouting(2, normalised=False), ops.experts(experts))
+        found = backend.ops.moe(*inputs, backend.weights.experts(experts, MoeRouting(2, normalised=False)))
         assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 
 @only(*DEVICES)
 def test_a_routers_logits_are_not_rounded(hardware):
-    ops, x, weight = open_operations(hardware, dtype="bfloat16"), noise(9, 72).bfloat16(), noise(5, 72)
-    with ops.active():
-        assert distance(ops.linear(given(hardware, x, "bfloat16"), ops.router(weight)), x.float() @ weight.T) < 1e-4
+    backend, x, weight = backend_on(hardware, dtype="bfloat16"), noise(9, 72).bfloat16(), noise(5, 72)
+    with backend.active():
+        assert (
+            distance(
+                backend.ops.linear(given(hardware, x, "bfloat16"), backend.weights.router(weight)), x.float() @ weight.T
+            )
+            < 1e-4
+        )
 
 
 def test_layer_norm_and_gelu(hardware):
-    ops = open_operations(hardware)
+    backend = backend_on(hardware)
     x, weight, scale, shift = noise(9, 72) + 3, noise(50, 72) / 4, noise(72), noise(72, seed=1)
-    with ops.active():
-        found = ops.gelu(ops.linear(given(hardware, x), ops.matrix([weight]), ops.norm(scale, 0.1, shift)))
+    with backend.active():
+        found = backend.ops.gelu(
+            backend.ops.linear(
+                given(hardware, x), backend.weights.matrix([weight]), backend.weights.norm(scale, 0.1, shift)
+            )
+        )
         assert distance(found, gelu(layer_norm(x, [72], scale, shift, 0.1) @ weight.T)) < 1e-4
 
 
@@ -86,10 +97,14 @@ def test_layer_norm_and_gelu(hardware):
 @pytest.mark.parametrize(("precision", "least", "most"), [("int8", 0.001, 0.06), ("int4", 0.06, 0.6)])
 @pytest.mark.parametrize("inputs", [128, 100])
 def test_rounded_products(hardware, precision, least, most, inputs):
-    ops = open_operations(hardware, model={"precision": precision})
+    backend = backend_on(hardware, model={"precision": precision})
     x, weight = noise(9, inputs), noise(70, inputs) / inputs**0.5
-    with ops.active():
-        assert least < distance(ops.linear(given(hardware, x), ops.matrix([weight])), x @ weight.T) < most
+    with backend.active():
+        assert (
+            least
+            < distance(backend.ops.linear(given(hardware, x), backend.weights.matrix([weight])), x @ weight.T)
+            < most
+        )
 
 
 def random_step(rng, page_size):
@@ -114,12 +129,12 @@ def random_step(rng, page_size):
     return step, {index: history[: at + 1] for _, history in rows for at, index in enumerate(history)}
 
 
-def expected_attention(qkv, step, histories, attention, rotary):
-    angles = torch.tensor(step.positions)[:, None, None] * torch.tensor(rotary.frequencies)
-    heads = qkv.unflatten(1, (-1, attention.head_size))
-    queries, keys, values = heads.split([attention.heads, attention.key_heads, attention.key_heads], 1)
-    turned = (torch.complex(*each.chunk(2, 2)) * rotary.scale * torch.exp(1j * angles) for each in (queries, keys))
-    queries, keys = (torch.cat([each.real, each.imag], 2) for each in turned)
+def expected_attention(qkv, step, histories, attention, rope):
+    angles = torch.tensor(step.positions)[:, None, None] * torch.tensor(rope.frequencies)
+    heads = qkv.unflatten(1, (-1, attention.cache.head_size))
+    queries, keys, values = heads.split([attention.heads, attention.cache.kv_heads, attention.cache.kv_heads], 1)
+    rotated = (torch.complex(*each.chunk(2, 2)) * rope.scale * torch.exp(1j * angles) for each in (queries, keys))
+    queries, keys = (torch.cat([each.real, each.imag], 2) for each in rotated)
     visible = torch.zeros(len(qkv), len(qkv), dtype=torch.bool)
     for index, history in histories.items():
         visible[index, history[-(attention.window or len(history)) :]] = True
@@ -131,24 +146,26 @@ def expected_attention(qkv, step, histories, attention, rotary):
 
 def check_attention(hardware, seed, dtype="float32", bound=1e-4):
     rng = random.Random(seed)
-    attention = Attention(*rng.choice([(4, 4), (6, 2), (4, 1)]), rng.choice([16, 64]), rng.choice([None, None, 20]))
-    rotary = Rope(tuple(50.0 ** (-2 * i / attention.head_size) for i in range(attention.head_size // 2)), 1.1)
+    heads, kv_heads = rng.choice([(4, 4), (6, 2), (4, 1)])
+    attention = Attention(heads, KvCacheSpec(kv_heads, rng.choice([16, 64])), rng.choice([None, None, 20]))
+    rope = Rope(tuple(50.0 ** (-2 * i / attention.cache.head_size) for i in range(attention.cache.head_size // 2)), 1.1)
     step, histories = random_step(rng, page_size=rng.choice([1, 4, 16]))
     step.logits_indexes = array("i", sorted(rng.choices(range(len(step.tokens)), k=20)))
-    qkv = noise(len(step.tokens), (attention.heads + 2 * attention.key_heads) * attention.head_size)
-    expected = expected_attention(qkv, step, histories, attention, rotary)
+    qkv = noise(len(step.tokens), (attention.heads + 2 * attention.cache.kv_heads) * attention.cache.head_size)
+    expected = expected_attention(qkv, step, histories, attention, rope)
 
-    ops = open_operations(hardware, [attention], dtype, scheduler={"share_attention": seed % 5 > 0})
-    with ops.active():
-        cache = ops.layer_cache(attention, 4000 * step.page_size)
+    backend = backend_on(hardware, [attention], dtype, scheduler={"share_attention": seed % 5 > 0})
+    with backend.active():
+        cache, paged = backend.caches.allocate(attention.cache, 4000 * step.page_size), backend.attention
         if hardware.name in TORCH:  # as unwritten memory may be
             cache.rows.fill_(torch.nan)
-        batch = ops.batch(step, rotary)
-        queries = ops.write_cache(cache, given(hardware, qkv, dtype), batch, None, None)
-        assert distance(ops.attend(cache, queries, batch, attention), expected) < bound
-        batch, (queries,) = ops.keep_outputs(batch, queries)
-        assert distance(ops.attend(cache, queries, batch, attention), expected[list(step.logits_indexes)]) < bound
-    ops.close()
+        batch = paged.prepare(step)
+        queries = paged.write_kv(cache, given(hardware, qkv, dtype), batch, paged.rope_table(batch, rope))
+        assert distance(paged.attend(cache, queries, paged.plan(batch, attention)), expected) < bound
+        only = list(step.logits_indexes)
+        queries, plan = queries[backend.ops.upload(np.array(only))], paged.plan(batch, attention, only)
+        assert distance(paged.attend(cache, queries, plan), expected[only]) < bound
+    backend.close()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -172,21 +189,23 @@ def test_attention_cut_into_calls_by_its_bounds_on_memory(hardware, seed, monkey
     check_attention(hardware, seed)
 
 
-def choices(hardware, logits, draws, top):
+def sampled(hardware, logits, draws, top):
     """An identity head, so that the rows of `logits` reach the sampler as they are."""
     rows, vocabulary = logits.shape
-    attention, places = Attention(1, 1, 16), array("i", range(rows))
+    attention, places = Attention(1, KvCacheSpec(1, 16)), array("i", range(rows))
     step = Step(rows, places, places, places, array("i", [0] * rows), array("i", [0]), logits_indexes=places)
     step.sampling, step.top_logprobs = draws, top
-    ops = open_operations(hardware, [attention])
-    with ops.active():
-        cache, head = ops.layer_cache(attention, rows), ops.matrix([torch.eye(vocabulary)])
-        batch = ops.batch(step, Rope((1.0,) * 8))
-        ops.write_cache(cache, given(hardware, torch.zeros(rows, 48)), batch, None, None)
-        return ops.submit(batch, ops.choose(given(hardware, logits), head, None, step))()
+    backend = backend_on(hardware, [attention])
+    with backend.active():
+        cache, head = backend.caches.allocate(attention.cache, rows), backend.weights.matrix([torch.eye(vocabulary)])
+        batch, sampler = backend.attention.prepare(step), backend.sampler
+        rope = backend.attention.rope_table(batch, Rope((1.0,) * 8))
+        backend.attention.write_kv(cache, given(hardware, torch.zeros(rows, 48)), batch, rope)
+        samples = sampler.sample(given(hardware, logits), head, None, sampler.prepare(step, vocabulary))
+        return sampler.submit(batch, samples)()
 
 
-def random_draw(rng):
+def random_metadata(rng):
     penalty = rng.choice([1, 1.7, 0.5])
     return SamplingMetadata(
         temperature=rng.choice([0, 1e-40, 0.6, 1, 5]),
@@ -204,11 +223,11 @@ def random_draw(rng):
 @only(*DEVICES)
 @pytest.mark.parametrize("top", [None, 0, 5, 1024])
 def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch):
-    monkeypatch.setattr("pipeline.backends.device.backend.LOGITS_BYTES", 4 * 90 * 70)
+    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", 4 * 90 * 70)
     rng, logits = random.Random(top or 0), 3 * noise(300, 90)
     logits[7, 3], logits[100, 0] = torch.nan, torch.inf
-    draws = [random_draw(rng) for _ in logits]
-    found, expected = (choices(each, logits, draws, top) for each in (hardware, type(hardware)("cpu")))
+    draws = [random_metadata(rng) for _ in logits]
+    found, expected = (sampled(each, logits, draws, top) for each in (hardware, type(hardware)("cpu")))
     assert [choice.token for choice in found] == [choice.token for choice in expected]
     assert found[7].token == found[100].token == -1
     assert all(
@@ -226,4 +245,4 @@ def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch)
 def test_ties_and_the_ends_of_the_noise(hardware, settings, tokens):
     logits = torch.tensor([[-500.0, 2, 2, -500, 2, -500]] * 2)
     draws = [SamplingMetadata(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
-    assert [choice.token for choice in choices(hardware, logits, draws, None)] == tokens
+    assert [choice.token for choice in sampled(hardware, logits, draws, None)] == tokens

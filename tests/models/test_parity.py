@@ -8,17 +8,14 @@ import torch
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.backends.protocol import Rope
+from pipeline.backends.specs import Rope
+from pipeline.models.architecture import MoeSpec
+from pipeline.models.families import built_in_architecture
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
 from tests.support.engines import open_engine
 from tests.support.parity import largest_error, save_named
 
 BOUND = 5e-4
-
-
-def open_tiny(name, folder):
-    save_named(name, folder)
-    return open_engine(folder, cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
 
 
 @pytest.mark.parametrize("instruction_set", prefold_native.instruction_sets())
@@ -28,67 +25,86 @@ def test_every_instruction_set(tiny, instruction_set):
     assert largest_error(engine, tiny) < BOUND
 
 
-def unscaled_rotary(model):
-    model.architecture = replace(model.architecture, rotary=Rope(tuple(500 ** (-i / 12) for i in range(12))))
+def unscaled_rope(layers):
+    return [replace(layer, rope=Rope(tuple(500 ** (-i / 12) for i in range(12)))) for layer in layers]
 
 
-def wider_windows(model):
-    model.layers = [
-        replace(layer, attention=replace(layer.attention, window=layer.attention.window and 20))
-        for layer in model.layers
+def wider_windows(layers):
+    return [
+        replace(layer, attention=replace(layer.attention, window=layer.attention.window and 20)) for layer in layers
     ]
 
 
-def no_head_norms(model):
-    model.layers = [replace(layer, key_norm=None) for layer in model.layers]
+def in_the_first_moe(change):
+    def damage(layers):
+        index, layer = next((index, layer) for index, layer in enumerate(layers) if isinstance(layer.mlp, MoeSpec))
+        return [*layers[:index], replace(layer, mlp=change(layer.mlp)), *layers[index + 1 :]]
+
+    return damage
 
 
 def rerouted(**routing):
-    def damage(model):
-        index, layer = next((at, each) for at, each in enumerate(model.layers) if hasattr(each.mlp, "routing"))
-        model.layers[index] = replace(layer, mlp=replace(layer.mlp, routing=replace(layer.mlp.routing, **routing)))
-
-    return damage
+    return in_the_first_moe(lambda moe: replace(moe, routing=replace(moe.routing, **routing)))
 
 
-def one_rotary(model):
-    model.layers = [replace(layer, own_rotary=None) for layer in model.layers]
+def one_rope(layers):
+    return [replace(layer, rope=layers[1].rope) for layer in layers]
 
 
 def attending(**changes):
-    def damage(model):
-        model.layers = [replace(layer, attention=replace(layer.attention, **changes)) for layer in model.layers]
-
-    return damage
+    return lambda layers: [replace(layer, attention=replace(layer.attention, **changes)) for layer in layers]
 
 
-def no_sharpening(model):
-    model.architecture = replace(model.architecture, llama4=None)
+def no_temperature(layers):
+    return [replace(layer, temperature=None) for layer in layers]
 
 
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        *((f"llama {kind}", unscaled_rotary) for kind in ("linear", "llama3", "yarn", "longrope")),
+        *((f"llama {kind}", unscaled_rope) for kind in ("linear", "llama3", "yarn", "longrope")),
         ("mistral", wider_windows),
         ("qwen2 windows", wider_windows),
-        ("qwen3", no_head_norms),
         ("qwen3_moe", rerouted(normalised=True)),
         ("mixtral", rerouted(per_token=3)),
-        ("gemma3_text", one_rotary),
+        ("gemma3_text", one_rope),
         ("gemma3_text", wider_windows),
         ("deepseek_v2", rerouted(groups=1)),
-        ("deepseek_v2", rerouted(shared=1)),
-        ("deepseek_v3", rerouted(bias=())),
+        ("deepseek_v3", in_the_first_moe(lambda moe: replace(moe, routing_bias=False))),
         ("deepseek_v3", rerouted(group_leaders=1)),
         ("deepseek_v3", attending(scale=28**-0.5)),
         ("llama4_text", rerouted(weighs_inputs=False)),
         ("llama4_text", attending(chunk=None)),
-        ("llama4_text", no_sharpening),
+        ("llama4_text", no_temperature),
     ],
 )
-def test_the_bound_catches_a_broken_feature(name, damage, tmp_path):
-    engine = open_tiny(name, tmp_path)
+def test_the_bound_catches_a_broken_feature(name, damage, tmp_path, monkeypatch):
+    def damaged(config):
+        architecture = built_in_architecture(config)
+        return replace(architecture, layers=tuple(damage(architecture.layers)))
+
+    monkeypatch.setattr("pipeline.models.loading.checkpoint.built_in_architecture", damaged)
+    engine = open_engine(save_named(name, tmp_path), cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
+    assert largest_error(engine, tmp_path) > 100 * BOUND
+
+
+def without_the_key_norm(model):
+    model.layers = [
+        replace(layer, projections=layer.projections._replace(qk_norms=(layer.projections.qk_norms[0], None)))
+        for layer in model.layers
+    ]
+
+
+def without_a_shared_expert(model):
+    router = model.layers[1].mlp.experts.router
+    router.routing, router._shared = replace(router.routing, shared=1), router._shared[:1]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"), [("qwen3", without_the_key_norm), ("deepseek_v2", without_a_shared_expert)]
+)
+def test_the_bound_catches_a_part_that_goes_missing_after_loading(name, damage, tmp_path):
+    engine = open_engine(save_named(name, tmp_path), cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
     damage(engine.model)
     assert largest_error(engine, tmp_path) > 100 * BOUND
 

@@ -83,9 +83,9 @@ def logprob_errors(engine, path, prompts=PROMPTS, tokens=12):
     for prompt, (sample,) in zip(prompts, generate(engine, prompts, tokens), strict=True):
         rows = reference_logprobs(reference, prompt, sample.generated)
         assert len(rows) == tokens
-        for choice, logprobs in zip(sample.choices, rows, strict=True):
-            errors += [logprobs.max() - logprobs[choice.token], abs(logprobs[choice.token] - choice.logprob)]
-            errors += [abs(logprobs[token] - logprob) for token, logprob in choice.top]
+        for output, logprobs in zip(sample.outputs, rows, strict=True):
+            errors += [logprobs.max() - logprobs[output.token], abs(logprobs[output.token] - output.logprob)]
+            errors += [abs(logprobs[token] - logprob) for token, logprob in output.top]
     return torch.stack(errors)
 
 

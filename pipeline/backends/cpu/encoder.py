@@ -25,7 +25,7 @@ class _Linear(nn.Module):
 
 
 class _Attention:
-    """The decoder's kernel, with every query at the position of the last key."""
+    """Bidirectional attention from the decoder's causal kernel, by putting every query at the last key's position."""
 
     def __init__(self, kernels: native.Device) -> None:
         self._kernels = kernels
@@ -38,10 +38,10 @@ class _Attention:
             self._shape = page_size, len(key), size
             self._cache = native.LayerCache(*self._shape, "float32")
 
-        qkv = torch.cat([each.transpose(0, 1) for each in (query, key, value)], 1).flatten(1).numpy()
-        unturned = np.repeat(np.array([[1, 0]], np.float32), size // 2, 1).repeat(tokens, 0)
+        qkv = torch.cat([part.transpose(0, 1) for part in (query, key, value)], 1).flatten(1).numpy()
+        no_rope = np.repeat(np.array([[1, 0]], np.float32), size // 2, 1).repeat(tokens, 0)
         slots, zeros = np.arange(tokens, dtype=np.int32), np.zeros(tokens, np.int32)
-        self._kernels.write_cache(self._cache, qkv, unturned, slots, NOTHING, NOTHING)
+        self._kernels.write_cache(self._cache, qkv, no_rope, slots, NOTHING, NOTHING)
         queries, positions = qkv[:, : heads * size], zeros + (seen - 1)
         result = self._kernels.attend(self._cache, queries, positions, zeros, zeros[:1], page_size, None, scale)
         return torch.from_numpy(result).reshape(tokens, heads, size)
@@ -65,7 +65,8 @@ def _attend(
 AttentionInterface.register(ATTENTION_NAME, _attend)
 
 
-def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[[nn.Linear], native.Matrix]) -> None:
+def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[..., native.Matrix]) -> None:
+    """`pack` takes a list of weights and a list of biases."""
     attention = _Attention(kernels)
     for module in list(encoder.modules()):
         module.native_attention = attention  # type: ignore[assignment]
@@ -73,4 +74,5 @@ def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[[nn.
             config._attn_implementation = ATTENTION_NAME
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
-                setattr(module, name, _Linear(kernels, pack(child)))
+                matrix = pack([child.weight], [] if child.bias is None else [child.bias])
+                setattr(module, name, _Linear(kernels, matrix))

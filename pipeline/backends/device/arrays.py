@@ -1,54 +1,52 @@
+"""A thin layer over torch and MLX, so that one implementation serves both."""
+
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
+from torch import Tensor
 
-Array = Any  # on the device. Both libraries spell arithmetic, indexing, `reshape`, `sum`, `cumsum` and `all` alike.
+Array = Any  # on the device. Both libraries spell arithmetic, indexing, `reshape`, `sum`, `cumsum` and `all` alike
 
 
 class Arrays(Protocol):
     """The operations that torch and MLX spell differently. Those without an axis work along the last."""
 
-    def upload(self, values: NDArray[Any]) -> Array:
-        """Never waits for the device."""
-
-    def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
-        """Returns at once, with a function that waits for the values."""
-
+    def from_torch(self, tensor: Tensor, dtype: str, /) -> Array: ...
+    def to_torch(self, x: Array, /) -> Tensor: ...
     def cast(self, x: Array, dtype: str) -> Array: ...
-
     def arange(self, count: int) -> Array: ...
-
     def concatenate(self, parts: Sequence[Array], axis: int) -> Array: ...
-
-    def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
-
-    def exp(self, x: Array) -> Array: ...
-
-    def silu(self, x: Array) -> Array: ...
-
+    def broadcast_to(self, x: Array, shape: tuple[int, ...], /) -> Array: ...
+    def where(self, condition: Array, yes: Array, no: Array, /) -> Array: ...
+    def take(self, x: Array, indexes: Array) -> Array: ...
+    def exp(self, x: Array, /) -> Array: ...
+    def silu(self, x: Array, /) -> Array: ...
+    def gelu(self, x: Array, /) -> Array: ...
     def rms_norm(self, x: Array, weight: Array, epsilon: float) -> Array: ...
-
     def layer_norm(self, x: Array, weight: Array, epsilon: float, bias: Array) -> Array: ...
-
-    def max(self, x: Array) -> Array:
-        """Keeps the axis, as do `argmax` and `logsumexp`."""
-
-    def argmax(self, x: Array) -> Array:
-        """A tie goes to the lower index."""
-
     def logsumexp(self, x: Array) -> Array: ...
 
+    def upload(self, values: NDArray[Any]) -> Array:
+        """Copy to the device, without waiting for it."""
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
+        """Start to copy to the host, and return a function that waits for the values."""
+
+    def max(self, x: Array) -> Array:
+        """The largest value. It keeps the axis, as `argmax` and `logsumexp` do."""
+
+    def argmax(self, x: Array) -> Array:
+        """The index of the largest value. A tie goes to the lower index."""
+
     def argsort(self, x: Array) -> Array:
-        """Largest first, and a tie goes to the lower index."""
+        """The indexes in descending order of value. A tie goes to the lower index."""
 
     def top(self, x: Array, count: int) -> Array:
-        """The indexes of the largest values, largest first."""
-
-    def take(self, x: Array, indexes: Array) -> Array: ...
-
-    def after(self, x: Array, earlier: Sequence[Array]) -> Array:
-        """`x`, for work that must not start until `earlier` is done and what made it is freed."""
+        """The indexes of the `count` largest values, largest first."""
 
     def put(self, x: Array, indexes: Array, values: Array) -> Array:
-        """Leaves `x` as it was."""
+        """A copy of `x`, with `values` at `indexes`."""
+
+    def after(self, x: Array, earlier: Sequence[Array]) -> Array:
+        """`x`, but a lazy library starts no work on it until `earlier` is computed. This bounds the peak memory."""

@@ -1,7 +1,7 @@
 """Plans attention for a kernel that takes a padded batch and a mask, and returns no log-sum-exp.
 
-Results over a prefix and a suffix cannot be merged then. So rows over one prefix form a block, whose keys are the
-prefix followed by every row's own, and the mask hides the rows from each other. Blocks are padded into calls.
+Without that, results over a prefix and a suffix cannot be merged. So rows that share a prefix form a block, whose keys
+are the prefix and then each row's own, and the mask hides the rows from each other. Blocks are padded into calls.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention
 
 # Costs are counted in products of one query with one key.
 READ_COST = 4  # of gathering a key
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 class Plan(NamedTuple):
     calls: list[Call]
-    places: Array  # of each query, among the calls' results
+    places: Array  # each query's index in the calls' concatenated results
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Block:
 
 def keys_within(size: int, attention: Attention) -> int:
     """How many keys, with their values, fit in `size` bytes at 16 bits."""
-    return max(1, size // (4 * attention.key_heads * attention.head_size))
+    return max(1, size // (4 * attention.cache.kv_heads * attention.cache.head_size))
 
 
 def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool) -> Plan:
@@ -62,15 +62,16 @@ def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool)
         at = xp.arange(keys.shape[1])
         shared, start, end = (xp.upload(bound[:, None, :, None]) for bound in (shared, start, end))
         mask = (at < shared) | ((at >= start) & (at < end))
-        calls.append(Call(xp.upload(indexes.clip(0)), xp.upload(keys), mask))
+        slots = xp.upload(keys) if queries.source_slots is None else queries.source_slots[xp.upload(keys)]
+        calls.append(Call(xp.upload(indexes.clip(0)), slots, mask))
     return Plan(calls, xp.upload(places))
 
 
 def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
-    """A block grows while the products that its mask discards cost less than gathering the prefix again."""
+    """Merge runs into blocks, while the products that the mask discards cost less than gathering the prefix again."""
     blocks: list[_Block] = []
     columns = (np.diff(runs.group, prepend=-1) == 0, runs.shared, runs.size, runs.end - runs.start)
-    for run, (same_group, shared, count, own) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
+    for run, (same_group, shared, count, own) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         if same_group:
             last = blocks[-1]
             discarded = last.queries * own + count * (last.keys - shared)
@@ -88,7 +89,7 @@ def _batches(blocks: list[_Block], most_keys: int) -> list[list[_Block]]:
 
 
 def _padded(blocks: list[_Block], allowance: float, most_keys: int) -> list[list[_Block]]:
-    """One batch, unless padding would pass the allowance or the bounds on memory."""
+    """Batch the blocks. A new batch starts when padding would pass the allowance, or memory its bounds."""
     batches: list[list[_Block]] = []
     queries = keys = work = 0
     for block in sorted(blocks, key=lambda block: (block.queries.bit_length(), block.keys), reverse=True):

@@ -1,40 +1,54 @@
-"""Attention over latent rows, from matrix products. Keys come a piece at a time, so memory ignores the context."""
+"""MLA's attention over latent rows, from matrix products. An online softmax keeps its memory bounded at any context."""
+
+from dataclasses import dataclass
 
 from pipeline.backends.device.arrays import Array, Arrays
-from pipeline.backends.device.blocks import Call, Plan
-from pipeline.backends.protocol import Attention
+from pipeline.backends.device.blocks import Call, Plan, plan_blocks
+from pipeline.backends.device.queries import Queries
+from pipeline.backends.specs import Attention
 
+# These bound the slice of keys that is scored at once.
 MOST_SCORES = 2**25
 FEWEST_KEYS, MOST_KEYS = 128, 4096
-HIDDEN = -1e30  # finite, so that a piece which is wholly hidden from a query makes no NaN
+MASKED = -1e30  # finite, so that a slice which is wholly masked for a query makes no NaN
 
 
-def attend_latent(xp: Arrays, pool: Array, queries: Array, plan: Plan, attention: Attention, dtype: str) -> Array:
-    results: list[Array] = []
-    for call in plan.calls:
-        results.append(_run(xp, pool, xp.after(queries, results[-1:]), call, attention, dtype))
-    return xp.concatenate(results, 0)[plan.places]
+@dataclass
+class MlaKernel:
+    xp: Arrays
+    dtype: str
+    rank: int
+    scale: float
+    name: str = "mla"
 
+    def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
+        return plan_blocks(self.xp, queries, attention, share)
 
-def _run(xp: Arrays, pool: Array, queries: Array, call: Call, attention: Attention, dtype: str) -> Array:
-    (blocks, count), heads = call.queries.shape, attention.heads
-    folded = queries[call.queries].reshape(blocks, count * heads, -1)  # every head reads the same rows
-    size = max(FEWEST_KEYS, min(MOST_SCORES // (blocks * count * heads), MOST_KEYS))
-    peak: Array = None
-    total = mixed = peak
-    for start in range(0, call.keys.shape[1], size):
-        slots = xp.after(call.keys[:, start : start + size], [] if mixed is None else [mixed])
-        rows = xp.cast(pool[slots][:, :, 0], dtype)
-        scores = xp.cast(folded @ rows.swapaxes(1, 2), "float32").reshape(blocks, count, heads, -1)
-        scores = xp.where(call.mask[:, 0, :, None, start : start + size], scores * attention.softmax_scale, HIDDEN)
-        scores = scores.reshape(blocks, count * heads, -1)
+    def attend(self, pool: Array, queries: Array, plan: Plan) -> Array:
+        results: list[Array] = []
+        for call in plan.calls:
+            results.append(self._run(pool, self.xp.after(queries, results[-1:]), call))
+        return self.xp.concatenate(results, 0)[plan.places]
 
-        earlier, peak = peak, xp.max(scores if peak is None else xp.concatenate([scores, peak], 2))
-        weights = xp.exp(scores - peak)
-        values = xp.cast(xp.cast(weights, dtype) @ rows[:, :, : attention.latent], "float32")
-        if earlier is None:
-            total, mixed = weights.sum(-1)[:, :, None], values
-        else:
-            fading = xp.exp(earlier - peak)
-            total, mixed = total * fading + weights.sum(-1)[:, :, None], mixed * fading + values
-    return xp.cast(mixed / total, dtype).reshape(blocks * count, heads, -1)
+    def _run(self, pool: Array, queries: Array, call: Call) -> Array:
+        xp, (blocks, count), heads = self.xp, call.queries.shape, queries.shape[1]
+        folded = queries[call.queries].reshape(blocks, count * heads, -1)  # every head reads the same rows
+        size = max(FEWEST_KEYS, min(MOST_SCORES // (blocks * count * heads), MOST_KEYS))
+        peak: Array = None
+        total = output = peak
+        for start in range(0, call.keys.shape[1], size):
+            slots = xp.after(call.keys[:, start : start + size], [] if output is None else [output])
+            rows = xp.cast(pool[slots][:, :, 0], self.dtype)
+            scores = xp.cast(folded @ rows.swapaxes(1, 2), "float32").reshape(blocks, count, heads, -1)
+            scores = xp.where(call.mask[:, 0, :, None, start : start + size], scores * self.scale, MASKED)
+            scores = scores.reshape(blocks, count * heads, -1)
+
+            old_peak, peak = peak, xp.max(scores if peak is None else xp.concatenate([scores, peak], 2))
+            weights = xp.exp(scores - peak)
+            values = xp.cast(xp.cast(weights, self.dtype) @ rows[:, :, : self.rank], "float32")
+            if old_peak is None:
+                total, output = weights.sum(-1)[:, :, None], values
+            else:
+                rescale = xp.exp(old_peak - peak)
+                total, output = total * rescale + weights.sum(-1)[:, :, None], output * rescale + values
+        return xp.cast(output / total, self.dtype).reshape(blocks * count, heads, -1)

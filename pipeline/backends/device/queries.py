@@ -1,4 +1,4 @@
-"""A step's queries, and the prefixes that they share."""
+"""A step's attention queries on the host, grouped by the prefixes that they share. Kernels plan from these."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,24 +7,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.backends.device.arrays import Array
 from pipeline.backends.positions import last_keys
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention
 from pipeline.core.step import Step
 
 Integers = NDArray[np.int64]
 
 
 def ranges(starts: Integers | int, counts: Integers) -> Integers:
-    """`range(start, start + count)` for each pair, joined."""
+    """`range(start, start + count)` for each pair, concatenated."""
     return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
 
 
 class Runs(NamedTuple):
-    """Stretches of neighbouring queries of one request. Neighbouring runs with one `group` share a prefix."""
+    """Runs of consecutive queries of one request, as columns. Adjacent runs with the same `group` share a prefix."""
 
     first: Integers  # the index of its first query
     size: Integers
-    table: Integers
+    table: Integers  # where its page table starts
     group: Integers
     shared: Integers  # every query of the group sees the keys before this position
     start: Integers  # the positions of the other keys that it needs
@@ -33,30 +34,33 @@ class Runs(NamedTuple):
 
 @dataclass(frozen=True)
 class Queries:
+    """Each query's position, page table and last visible key."""
+
     positions: Integers
     tables: Integers
     pages: Integers
     page_size: int
     last_keys: Integers
+    source_slots: Array | None = None  # where to read each slot, on a backend that has not yet made the step's copies
 
     @classmethod
     def of(cls, step: Step) -> "Queries":
         positions, tables, pages = (
-            np.array(each, np.int64) for each in (step.positions, step.table_starts, step.pages)
+            np.array(ints, np.int64) for ints in (step.positions, step.table_starts, step.pages)
         )
         return cls(positions, tables, pages, step.page_size, last_keys(step).astype(np.int64))
 
     def only(self, indexes: Integers) -> "Queries":
-        return replace(
-            self, positions=self.positions[indexes], tables=self.tables[indexes], last_keys=self.last_keys[indexes]
-        )
+        positions, tables, last = self.positions[indexes], self.tables[indexes], self.last_keys[indexes]
+        return replace(self, positions=positions, tables=tables, last_keys=last)
 
     def slots(self, tables: Integers, starts: Integers | int, ends: Integers) -> Integers:
-        """Where the keys of these spans lie, joined."""
+        """The slots of these spans of positions, concatenated."""
         places = ranges(tables * self.page_size + starts, ends - starts)
         return places + self._page_shifts[places // self.page_size]
 
     def runs(self, attention: Attention, share: bool, longest: int | None = None) -> Runs:
+        """Split the queries into runs of at most `longest`. With `share`, group the runs by their common prefixes."""
         indexes = np.arange(len(self.positions))
         begins = (np.diff(self.tables, prepend=-1) != 0) | (np.diff(self.positions, prepend=-2) != 1)
         if attention.chunk:
@@ -69,7 +73,7 @@ class Queries:
         first_keys, last = attention.first_keys(self.positions), first + count - 1
 
         sees_all = first_keys[last] == 0
-        group, shared = _group(self._common_prefixes(table, position * sees_all * share).tolist())
+        group, shared = _group(self._common_prefixes(table, np.where(sees_all & share, position, 0)).tolist())
         start, end = np.where(sees_all, shared, first_keys[first]), self.last_keys[last] + 1
         return Runs(first, count, table, group, shared, start, end)
 
@@ -87,7 +91,10 @@ class Queries:
 
 
 def _group(common: list[int]) -> tuple[Integers, Integers]:
-    """A run joins the group before it if that saves reads, unless it shares far more with the run after it."""
+    """Each run's group and that group's prefix, given how many keys each run shares with the next.
+
+    A run joins the group before it if that saves reads, unless it shares far more with the run after it.
+    """
     sizes, prefixes = [1], [0]
     for before, after in zip(common, [*common[1:], 0], strict=False):
         size, prefix = sizes[-1], prefixes[-1]

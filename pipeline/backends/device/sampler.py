@@ -1,115 +1,107 @@
-"""From logits to tokens on the device, by the native sampler's rules, so that a seed means the same everywhere."""
+"""Ends a step on torch or MLX: samples on the device, and reads the outputs back only when they are asked for."""
 
-from collections.abc import Callable, Sequence
-from math import inf
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
+import prefold_native as native
+from numpy.typing import NDArray
 
+from pipeline.backends import host_sampling
 from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.attention import Batch
+from pipeline.backends.device.non_finite_slots import NonFiniteSlots
+from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
 from pipeline.backends.device.queries import Integers
-from pipeline.core.step import SamplingMetadata
+from pipeline.backends.device.sampling import SamplingTensors
+from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
-BELOW_ONE = 1 - 2**-22
-LEAST_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
-SOFTMAX = SamplingMetadata(1, 0, 1, 0, 1, 0, [])  # what a greedy draw reports as its distribution
-
-
-def sample(
-    xp: Arrays,
-    logits: Array,
-    draws: Sequence[SamplingMetadata],
-    top: int | None,
-    upload_tokens: Callable[[Integers], Array],
-) -> dict[str, Array]:
-    """Named columns: some with a row for each draw, and the last two only for the draws that need them."""
-    columns = _choose(xp, logits, draws, top, upload_tokens)
-    if read := [token for draw in draws for token in draw.logprob_tokens]:
-        rows = xp.upload(np.repeat(np.arange(len(draws)), [len(draw.logprob_tokens) for draw in draws]))
-        columns["read"] = logits[rows, xp.upload(np.array(read))] - xp.logsumexp(logits).reshape(-1)[rows]
-    if for_host := [row for row, draw in enumerate(draws) if draw.processor]:
-        columns["logits"] = logits[xp.upload(np.array(for_host))]
-    return columns
+LOGITS_BYTES = 128 * 2**20  # the most logits held at once
 
 
-def _choose(
-    xp: Arrays,
-    logits: Array,
-    draws: Sequence[SamplingMetadata],
-    top: int | None,
-    upload_tokens: Callable[[Integers], Array],
-) -> dict[str, Array]:
-    finite = abs(logits.sum(-1)[:, None]) < inf
-    scores = logits
-    if width := max(len(draw.penalised) for draw in draws):
-        seen = np.zeros((len(draws), width), np.int64)
-        for row, draw in zip(seen, draws, strict=True):
-            row[:] = np.resize(draw.penalised, width)  # a repeat is written twice with one value
-        scores = _penalise(xp, logits, upload_tokens(seen), _column(xp, [draw.repetition_penalty for draw in draws]))
-
-    if any(draw.allowed for draw in draws):
-        scores = xp.where(_allowed(xp, [draw.allowed for draw in draws], logits.shape[1]), scores, -inf)
-
-    tokens, shown = xp.argmax(scores), logits
-    if any(draw.temperature or draw.processed for draw in draws):
-        scaled, weights, order = _weigh(xp, xp.where(finite, scores, 0.0), draws)
-        drawn = _draw(xp, weights, order, draws)
-        tokens = xp.where(_column(xp, [draw.temperature for draw in draws]) > 0, drawn, tokens)
-        if any(processed := [draw.processed for draw in draws]):
-            kept = (weights if order is None else xp.put(weights, order, weights)) > 0
-            shown = xp.where(xp.upload(np.array(processed)[:, None]), xp.where(kept, scaled, -inf), logits)
-    columns = {"tokens": tokens, "finite": finite}
-    if top is not None:
-        total = xp.logsumexp(shown)
-        best = xp.top(xp.where(finite, shown, 0.0), min(top, shown.shape[1])) if top else tokens[:, :0]
-        columns |= {
-            "logprobs": xp.take(shown, tokens) - total,
-            "top": best,
-            "top_logprobs": xp.take(shown, best) - total,
-        }
-    return columns
+class Inputs(NamedTuple):
+    slices: list[SamplingTensors]
+    top_logprobs: int | None
 
 
-def _column(xp: Arrays, values: list[float]) -> Array:
-    return xp.upload(np.array(values, np.float32)[:, None])
+class DeviceSampler:
+    def __init__(self, xp: Arrays, ops: DeviceOperations, active: Callable[[], AbstractContextManager[None]]) -> None:
+        self._xp, self._ops, self._active = xp, ops, active
+        self._non_finite_slots = NonFiniteSlots()
+        self._host_kernels = native.Device(1)
+        self.last_tokens: Array = None  # those that the last step sampled
+
+    def input_tokens(self, step: Step) -> Array:
+        return self._upload_tokens(np.array(step.tokens, np.int64))
+
+    def prepare(self, step: Step, vocabulary_size: int) -> Inputs:
+        size = max(1, LOGITS_BYTES // (4 * vocabulary_size))
+        parts = (step.sampling[start : start + size] for start in range(0, len(step.sampling), size))
+        slices = [SamplingTensors(self._xp, part, vocabulary_size, self._upload_tokens) for part in parts]
+        return Inputs(slices, step.top_logprobs)
+
+    def sample(self, x: Array, head: Matrix | None, norm: Norm | None, inputs: Inputs) -> dict[str, Array]:
+        xp, start = self._xp, 0
+        parts: dict[str, list[Array]] = {}
+        columns: dict[str, Array] = {}
+        for tensors in inputs.slices:
+            rows = xp.after(x[start : start + tensors.count], [*columns.values()])
+            start += tensors.count
+            logits = xp.cast(self._ops.linear(rows, head, norm) if head else rows, "float32")
+            columns = tensors.sample(logits, inputs.top_logprobs)
+            for name, column in columns.items():
+                parts.setdefault(name, []).append(column)
+        return {name: xp.concatenate(column, 0) for name, column in parts.items()}
+
+    def submit(self, batch: Batch, samples: dict[str, Array] | None, states: Array | None = None) -> PendingOutputs:
+        step, columns = batch.step, dict(samples or {})
+        if batch.finite:
+            columns["finite_kv"] = self._xp.concatenate(batch.finite, 1).all(-1)
+        if states is not None:
+            columns["states"] = self._xp.cast(states, "float32")
+        if samples:
+            self.last_tokens = samples["tokens"]
+        names, wait = list(columns), self._xp.download(list(columns.values()))
+
+        def outputs() -> list[TokenOutput]:
+            with self._active():
+                return self._outputs(step, dict(zip(names, wait(), strict=True)))
+
+        return outputs
+
+    def _upload_tokens(self, tokens: Integers) -> Array:
+        """Output placeholders are filled from the last step's samples, which never leave the device for this."""
+        xp, is_placeholder = self._xp, tokens < 0
+        if not is_placeholder.any():
+            return xp.upload(tokens)
+        sampled = self.last_tokens.reshape(-1)[xp.upload(np.where(is_placeholder, ~tokens, 0))]
+        return xp.where(xp.upload(is_placeholder), sampled, xp.upload(tokens))
+
+    def _outputs(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
+        outputs = _sampled(columns) if step.logits_indexes else []
+        if "states" in columns:
+            outputs += host_sampling.of_states(columns["states"])
+        if "finite_kv" in columns:
+            for index in self._non_finite_slots.failed_outputs(step, columns["finite_kv"]):
+                outputs[index] = TokenOutput(-1)
+        if "asked_logprobs" in columns:
+            logprobs = iter(columns["asked_logprobs"].tolist())
+            for index, metadata in enumerate(step.sampling):
+                if metadata.logprob_tokens:
+                    outputs[index] = outputs[index]._replace(values=[*islice(logprobs, len(metadata.logprob_tokens))])
+        if "logits" in columns:
+            with_processor = [(index, metadata) for index, metadata in enumerate(step.sampling) if metadata.processor]
+            for (index, metadata), logits in zip(with_processor, columns["logits"], strict=True):
+                if outputs[index].token >= 0:
+                    outputs[index] = host_sampling.process(self._host_kernels, logits, metadata, step.top_logprobs)
+        return outputs
 
 
-def _allowed(xp: Arrays, masks: list[bytes], vocabulary: int) -> Array:
-    distinct = {mask: index for index, mask in enumerate(dict.fromkeys(masks))}
-    table = np.stack([np.frombuffer(mask or b"\1" * vocabulary, np.uint8) for mask in distinct]) > 0
-    return xp.upload(table)[xp.upload(np.array([distinct[mask] for mask in masks]))]
-
-
-def _penalise(xp: Arrays, logits: Array, seen: Array, penalties: Array) -> Array:
-    values = xp.take(logits, seen)
-    return xp.put(logits, seen, xp.where(values < 0, values * penalties, values / penalties))
-
-
-def _weigh(xp: Arrays, scores: Array, draws: Sequence[SamplingMetadata]) -> tuple[Array, Array, Array | None]:
-    """The scaled scores, their weights, and the weights' order: likeliest first under top-k or top-p, else by token."""
-    vocabulary = scores.shape[1]
-    draws = [draw if draw.temperature else SOFTMAX for draw in draws]
-    temperatures = _column(xp, [max(draw.temperature, LEAST_TEMPERATURE) for draw in draws])
-    scaled = (scores - xp.max(scores)) / temperatures
-    weights = xp.exp(scaled)
-
-    order = None
-    if any(ranked := [0 < draw.top_k < vocabulary or draw.top_p < 1 for draw in draws]):
-        ranks = xp.arange(vocabulary)
-        order = xp.where(xp.upload(np.array(ranked)[:, None]), xp.argsort(scores), ranks)
-        top_k = xp.upload(np.array([[draw.top_k or vocabulary] for draw in draws]))
-        weights = xp.take(weights, order) * (ranks < top_k)
-        sums = weights.cumsum(-1)
-        top_p = _column(xp, [draw.top_p if draw.top_p < 1 else inf for draw in draws])
-        weights = weights * ((sums - weights < top_p * sums[:, -1:]) | (ranks == 0))
-    if any(draw.min_p for draw in draws):
-        weights = weights * (weights >= _column(xp, [draw.min_p for draw in draws]))
-    return scaled, weights, order
-
-
-def _draw(xp: Arrays, weights: Array, order: Array | None, draws: Sequence[SamplingMetadata]) -> Array:
-    """Invert the running sum of the weights."""
-    # A parallel sum may rise by a rounding where the weight is zero, and such a token must not be drawn.
-    sums = weights.cumsum(-1) * (weights > 0)
-    targets = _column(xp, [min(draw.uniform, BELOW_ONE) for draw in draws]) * xp.max(sums)
-    places = xp.argmax(xp.cast(sums > targets, "uint8"))
-    return places if order is None else xp.take(order, places)
+def _sampled(columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
+    tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
+    if "logprobs" not in columns:
+        return [TokenOutput(token) for token in tokens]
+    tops = map(host_sampling.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
+    return [*map(TokenOutput, tokens, columns["logprobs"].ravel().tolist(), tops)]

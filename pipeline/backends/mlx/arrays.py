@@ -1,16 +1,33 @@
+"""`Arrays` in MLX."""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.backends import bridge
 
 
 class MlxArrays:
+    where, broadcast_to, exp = staticmethod(mx.where), staticmethod(mx.broadcast_to), staticmethod(mx.exp)
+    to_torch = staticmethod(bridge.to_torch)
+
+    def __init__(self, launch: Callable[[Sequence[mx.array]], None]) -> None:
+        self._launch = launch  # MLX is lazy, so nothing runs until a download calls this
+
+    def from_torch(self, tensor: Tensor, dtype: str) -> mx.array:
+        array = self.cast(bridge.to_mlx(tensor), dtype)
+        mx.eval(array)
+        return array
+
     def upload(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values.astype(np.int32) if values.dtype == np.int64 else values)
 
     def download(self, arrays: Sequence[mx.array]) -> Callable[[], list[NDArray[Any]]]:
+        self._launch(arrays)
         return lambda: [np.array(array) for array in arrays]
 
     def cast(self, x: mx.array, dtype: str) -> mx.array:
@@ -22,14 +39,11 @@ class MlxArrays:
     def concatenate(self, parts: Sequence[mx.array], axis: int) -> mx.array:
         return mx.concatenate(list(parts), axis)
 
-    def where(self, condition: mx.array, yes: mx.array, no: mx.array) -> mx.array:
-        return mx.where(condition, yes, no)
-
-    def exp(self, x: mx.array) -> mx.array:
-        return mx.exp(x)
-
     def silu(self, x: mx.array) -> mx.array:
         return x * mx.sigmoid(x)
+
+    def gelu(self, x: mx.array) -> mx.array:
+        return x * (1 + mx.erf(x * 0.5**0.5)) / 2
 
     def rms_norm(self, x: mx.array, weight: mx.array, epsilon: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, epsilon)

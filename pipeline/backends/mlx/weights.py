@@ -1,37 +1,30 @@
-"""Matrices as MLX holds them: plain, or quantised in groups along each row."""
+"""Loads weights as MLX holds them: plain, or quantised in groups along each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import torch
+from torch import Tensor, nn
 
 from pipeline.backends.bridge import to_mlx
-from pipeline.backends.protocol import Quantised, Weight
+from pipeline.backends.device.arrays import Arrays
+from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
+from pipeline.backends.moe_routing import Router
+from pipeline.backends.specs import MoeRouting, QuantisedBlocks, Weight
 
+MODES = {"mlx_affine": "affine", "mlx_mxfp4": "mxfp4", "mlx_mxfp8": "mxfp8", "mlx_nvfp4": "nvfp4"}  # by format
 BITS_AND_GROUP_SIZES = {"int8": (8, 64), "int4": (4, 32)}
 
 
 @dataclass(frozen=True)
-class Weights:
+class MlxWeights:
     arrays: tuple[mx.array, ...]  # the matrix; or its codes, its scales and, in the affine mode, its offsets
     bits: int | None = None
     group_size: int | None = None
     mode: str = "affine"
     padding: int = 0  # zeros that fill a row's last group
-
-    @classmethod
-    def load(cls, weight: Weight, dtype: mx.Dtype, precision: str = "full") -> "Weights":
-        if isinstance(weight, Quantised):
-            arrays = (to_mlx(tensor) for tensor in weight.tensors)
-            cast = (each.astype(dtype) if mx.issubdtype(each.dtype, mx.floating) else each for each in arrays)
-            return cls(tuple(cast), weight.bits, weight.group_size, weight.mode)
-        matrix = to_mlx(weight).astype(dtype)
-        if precision == "full":
-            return cls((matrix,))
-        bits, group_size = BITS_AND_GROUP_SIZES[precision]
-        padding = -matrix.shape[1] % group_size
-        quantised = mx.quantize(mx.pad(matrix, [(0, 0), (0, padding)]), group_size, bits)
-        return cls(tuple(quantised), bits, group_size, padding=padding)
+    groups_in_float32: bool = False  # the only type in which MLX has a grouped product on a CPU
 
     def multiply(self, x: mx.array) -> mx.array:
         if self.bits is None:
@@ -41,32 +34,87 @@ class Weights:
         return mx.quantized_matmul(x, *_unpacked(self.arrays), True, self.group_size, self.bits, self.mode)
 
     def multiply_groups(self, x: mx.array, groups: mx.array) -> mx.array:
-        """Of `grouped` weights. `groups` names each row's matrix, and ascends."""
-        rows = mx.pad(x, [(0, 0), (0, self.padding)])[:, None]
+        rows = mx.pad(x.astype(mx.float32) if self.groups_in_float32 else x, [(0, 0), (0, self.padding)])[:, None]
         if self.bits is None:
-            return mx.gather_mm(rows, self.arrays[0].swapaxes(1, 2), rhs_indices=groups, sorted_indices=True)[:, 0]
-        format = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-        return mx.gather_qmm(rows, *_unpacked(self.arrays), rhs_indices=groups, sorted_indices=True, **format)[:, 0]  # type: ignore[arg-type]
+            y = mx.gather_mm(rows, self.arrays[0].swapaxes(1, 2), rhs_indices=groups, sorted_indices=True)
+        else:
+            format = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
+            y = mx.gather_qmm(rows, *_unpacked(self.arrays), rhs_indices=groups, sorted_indices=True, **format)  # type: ignore[arg-type]
+        return y[:, 0].astype(x.dtype)
 
     def rows(self, indexes: mx.array) -> mx.array:
         rows = [array[indexes] for array in self.arrays]
-        if self.bits is None:
-            return rows[0]
-        return mx.dequantize(*_unpacked(rows), self.group_size, self.bits, self.mode)
+        return rows[0] if self.bits is None else mx.dequantize(*_unpacked(rows), self.group_size, self.bits, self.mode)
 
 
 def _unpacked(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array | None]:
     return arrays[0], arrays[1], arrays[2] if len(arrays) > 2 else None
 
 
-def stacked(parts: Sequence[Weights]) -> list[Weights]:
-    """One matrix, unless a checkpoint has given its parts different formats."""
-    if len({replace(part, arrays=()) for part in parts}) > 1:
-        return list(parts)
-    columns = zip(*(part.arrays for part in parts), strict=True)
-    return [replace(parts[0], arrays=tuple(mx.concatenate(list(column)) for column in columns))]
+class MlxWeightLoader:
+    """Evaluates each weight as it loads, so that its source is freed and any thread may use it."""
 
+    formats = frozenset(MODES)
 
-def grouped(parts: Sequence[Weights]) -> Weights:
-    columns = zip(*(part.arrays for part in parts), strict=True)
-    return replace(parts[0], arrays=tuple(mx.stack(list(column)) for column in columns))
+    def __init__(self, xp: Arrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
+        self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal
+
+    def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:
+        return (tied_to if tied_to and self._precision == "full" else self.matrix([weight], exact=True)).parts[0]
+
+    def matrix(
+        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        bias = self._xp.from_torch(torch.cat(list(biases)), self._dtype) if biases else None
+        return Matrix(self._stacked(parts, "full" if exact else self._precision), bias, gated)
+
+    def router(self, weight: Tensor) -> Matrix:
+        return Matrix([MlxWeights((self._xp.from_torch(weight, "float32"),))], is_float32=True)
+
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+        precision = self._precision
+        pairs = [self._stacked([gate, up], precision) + self._stacked([down], precision) for gate, up, down in weights]
+        gate_up, down = (self._grouped(matrices) for matrices in zip(*pairs, strict=True))
+        return Experts(Router(self._xp, routing, len(pairs)), gate_up, down)
+
+    def head_matrices(self, weights: Tensor) -> mx.array:
+        matrices: mx.array = self._xp.from_torch(weights, self._dtype)
+        return matrices
+
+    def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
+        shift = None if bias is None else self._xp.from_torch(bias, self._dtype)
+        return Norm(self._xp.from_torch(weight, self._dtype), epsilon, shift)
+
+    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
+        """The modules stay in torch: on the same GPU if torch can reach it, and otherwise on the CPU."""
+        if self._on_metal and torch.backends.mps.is_available():
+            return move_modules(modules, torch.device("mps"), self._dtype)
+        return move_modules(modules, torch.device("cpu"), "float32")
+
+    def _load(self, weight: Weight, precision: str) -> MlxWeights:
+        dtype = getattr(mx, self._dtype)
+        if isinstance(weight, QuantisedBlocks):
+            arrays = to_mlx(weight.tensors)
+            cast = tuple(array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array for array in arrays)
+            return MlxWeights(cast, weight.bits, weight.block_size, MODES[weight.format])
+        matrix = to_mlx(weight).astype(dtype)
+        if precision == "full":
+            return MlxWeights((matrix,))
+        bits, group_size = BITS_AND_GROUP_SIZES[precision]
+        padding = -matrix.shape[1] % group_size
+        quantised = mx.quantize(mx.pad(matrix, [(0, 0), (0, padding)]), group_size, bits)
+        return MlxWeights(tuple(quantised), bits, group_size, padding=padding)
+
+    def _stacked(self, weights: Sequence[Weight], precision: str) -> list[MlxWeights]:
+        """Join matrices by rows into one, unless the checkpoint gave them different formats."""
+        parts = [self._load(weight, precision) for weight in weights]
+        if len({replace(part, arrays=()) for part in parts}) == 1:
+            columns = zip(*(part.arrays for part in parts), strict=True)
+            parts = [replace(parts[0], arrays=tuple(mx.concatenate(list(column)) for column in columns))]
+        mx.eval([part.arrays for part in parts])
+        return parts
+
+    def _grouped(self, experts: Sequence[MlxWeights]) -> MlxWeights:
+        arrays = tuple(mx.stack(list(column)) for column in zip(*(expert.arrays for expert in experts), strict=True))
+        mx.eval(arrays)
+        return replace(experts[0], arrays=arrays, groups_in_float32=not self._on_gpu)

@@ -1,3 +1,5 @@
+"""`Arrays` in torch."""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,9 @@ from torch import Tensor
 
 
 class TorchArrays:
+    broadcast_to, exp = staticmethod(torch.broadcast_to), staticmethod(torch.exp)
+    silu, gelu = staticmethod(torch.nn.functional.silu), staticmethod(torch.nn.functional.gelu)
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -29,6 +34,11 @@ class TorchArrays:
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))
 
+    from_torch = cast
+
+    def to_torch(self, x: Tensor) -> Tensor:
+        return x
+
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
@@ -37,12 +47,6 @@ class TorchArrays:
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         return torch.where(condition, yes, no)
-
-    def exp(self, x: Tensor) -> Tensor:
-        return x.exp()
-
-    def silu(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.silu(x)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, list(weight.shape), weight, epsilon)

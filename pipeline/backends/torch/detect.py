@@ -1,4 +1,4 @@
-"""Finds the best attention that is installed, suits the GPU, and gives stock PyTorch's answer."""
+"""Finds the best attention kernel that is installed, suits the GPU, and gives stock PyTorch's answer."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,9 @@ import numpy as np
 import torch
 import torch.nn.attention as registry
 
+from pipeline.backends.device.attention import AttentionKernel
 from pipeline.backends.device.queries import Queries
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention, LatentCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.flash import FlashAttention
 from pipeline.backends.torch.stock import StockAttention
@@ -16,11 +17,12 @@ from pipeline.errors import Refusal, first_line
 # Best first, with the major compute capabilities that each is written for. The last is built into torch.
 FLASH_GENERATIONS = {"flash3": range(9, 10), "flash4": range(9, 11), "flash2": range(8, 100)}
 TOLERANCE = 0.05
+TRIAL_WINDOW = 24
 
 
 def choose_attention(
     xp: TorchArrays, generation: int, dtype: torch.dtype, layers: Sequence[Attention], wanted: str
-) -> FlashAttention | StockAttention:
+) -> AttentionKernel:
     if wanted == "stock":
         return StockAttention(xp)
     for name, generations in FLASH_GENERATIONS.items():
@@ -35,18 +37,16 @@ def choose_attention(
     return StockAttention(xp)
 
 
-def shape_of(attention: Attention) -> tuple[int, int, int]:
-    return attention.heads, attention.key_heads, attention.head_size
-
-
 def _fault(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, layers: Sequence[Attention]) -> str:
+    """Why the kernel cannot serve these layers, or an empty string if it can."""
     if dtype == torch.float32:
         return "it needs a 16-bit hardware.dtype"
-    if not layers or any(layer.latent for layer in layers):
+    if not layers or any(isinstance(layer.cache, LatentCacheSpec) for layer in layers):
         return "the model's attention is not of a kind that it computes"
     try:
         _activate(kernel.name)
-        shapes = {Attention(*shape_of(layer), window) for layer in layers for window in (None, layer.window and 24)}
+        shapes = {Attention(layer.heads, layer.cache, TRIAL_WINDOW) for layer in layers if layer.window}
+        shapes |= {Attention(layer.heads, layer.cache) for layer in layers}
         if all(_agrees(kernel, xp, dtype, shape) for shape in shapes):
             return ""
         fault = "its answers differ from stock PyTorch's"
@@ -65,13 +65,13 @@ def _activate(name: str) -> None:
 
 
 def _agrees(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, attention: Attention) -> bool:
-    """On two decoding rows and a piece of a prompt, over one prefix."""
+    """Compare the kernel with stock attention, on two decode rows and a chunk of a prompt that share a prefix."""
     positions, tables = np.array([20, 40, *range(17, 45)]), np.array([0, 3, *[6] * 28])
     queries = Queries(positions, tables, np.array([0, 1, 2, 0, 3, 4, 0, 5, 6]), page_size=16, last_keys=positions)
     noise = torch.Generator().manual_seed(0)
     pool, heads = (
-        torch.randn(*shape, attention.head_size, generator=noise).to(xp.device, dtype)
-        for shape in ((7 * 16, 2 * attention.key_heads), (len(positions), attention.heads))
+        torch.randn(*shape, attention.cache.head_size, generator=noise).to(xp.device, dtype)
+        for shape in ((7 * 16, 2 * attention.cache.kv_heads), (len(positions), attention.heads))
     )
     stock = StockAttention(xp)
     expected = stock.attend(pool.float(), heads.float(), stock.plan(queries, attention, share=False))

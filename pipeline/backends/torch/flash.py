@@ -1,7 +1,7 @@
 """Attention through FlashAttention's variable-length kernel, which returns each query's log-sum-exp.
 
 So a group's prefix is one segment, read once for all its queries, and its result is merged with each row's own. Those
-segments and the decoding rows hide no key, and go in one call. Pieces of prompts go in a causal one.
+segments and the decode rows need no mask, and go in one call. Chunks of prompts go in a causal one.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.device.blocks import keys_within
 from pipeline.backends.device.queries import Integers, Queries, ranges
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention
 
 GATHERED_BYTES = 512 * 2**20
 # The kernel launches every segment with room for the most queries of any. Past this, prefixes get a call of their own.
@@ -47,13 +47,14 @@ class FlashAttention:
         runs, upload = queries.runs(attention, share), self._xp.upload
         leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
         counts, none = np.add.reduceat(runs.size, leaders), np.zeros_like(leaders)
+        # A segment is a column: its first query, its number of queries, its page table, and its span of keys.
         prefixes = np.stack([runs.first[leaders], counts, runs.table[leaders], none, runs.shared[leaders]])
         prefixes = prefixes[:, runs.shared[leaders] > 0]
         suffixes = np.stack([runs.first, runs.size, runs.table, runs.start, runs.end])
         whole = np.hstack([prefixes, suffixes[:, runs.size == 1]])
         causal = suffixes[:, runs.size > 1]
 
-        group = attention.heads // attention.key_heads
+        group = attention.heads // attention.cache.kv_heads
         most_keys = keys_within(GATHERED_BYTES, attention)
         lopsided = whole.shape[1] * whole[1].max(initial=0) * group > MOST_LAUNCHED_QUERIES
         parts = np.hsplit(whole, [prefixes.shape[1]]) if lopsided else [whole]
@@ -76,13 +77,13 @@ class FlashAttention:
         return results[plan.own].float().lerp(results[plan.shared].float(), prefix_share).to(queries.dtype)
 
     def _calls(self, queries: Queries, segments: Integers, most_keys: int, group: int, causal: bool) -> list[Call]:
-        """One call, unless the keys that it gathers would pass the bound on memory."""
+        """The calls for these segments: one, unless the keys that it gathers would pass the bound on memory."""
         upload, calls = self._xp.upload, []
         lengths = segments[4] - segments[3]
         cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // most_keys)) + 1
         for first, count, table, start, end in np.hsplit(segments, cuts) if segments.size else []:
             sizes = count * group, end - start
-            query_edges, key_edges = (upload(np.append(0, np.cumsum(each)).astype(np.int32)) for each in sizes)
+            query_edges, key_edges = (upload(np.append(0, np.cumsum(size)).astype(np.int32)) for size in sizes)
             indexes, slots = upload(ranges(first, count)), upload(queries.slots(table, start, end))
             calls.append(Call(indexes, slots, query_edges, key_edges, int(sizes[0].max()), int(sizes[1].max()), causal))
         return calls
@@ -90,10 +91,10 @@ class FlashAttention:
 
 def _run(pool: Tensor, all_queries: Tensor, call: Call, window: int | None) -> tuple[Tensor, Tensor]:
     keys, values = pool[call.keys].to(all_queries.dtype).chunk(2, 1)
-    queries, key_heads = all_queries[call.queries], keys.shape[1]
+    queries, kv_heads = all_queries[call.queries], keys.shape[1]
     tokens, heads, size = queries.shape
-    if not call.causal:  # a key head's query heads become more queries, so that the kernel reads it once
-        queries = queries.unflatten(1, (key_heads, -1)).transpose(1, 2).reshape(-1, key_heads, size)
+    if not call.causal:  # a KV head's query heads become more queries, so that the kernel reads it once
+        queries = queries.unflatten(1, (kv_heads, -1)).transpose(1, 2).reshape(-1, kv_heads, size)
     # The operator behind `varlen_attn`, whose arguments change less between releases. Causal is aligned at the end.
     result, log_sums, *_ = torch.ops.aten._flash_attention_forward(
         *(queries, keys, values, call.query_edges, call.key_edges, call.most_queries, call.most_keys),

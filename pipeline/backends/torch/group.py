@@ -1,4 +1,4 @@
-"""The ranks of one machine, joined through torch.distributed. It is not the process's default group."""
+"""Collectives between the tensor-parallel ranks of one machine. They do not use torch's default process group."""
 
 import socket
 from datetime import timedelta
@@ -10,20 +10,20 @@ from torch import Tensor
 
 distributed: Any = torch.distributed  # its classes are compiled, and absent from some builds
 LOOPBACK = "127.0.0.1"
-PATIENCE = timedelta(minutes=5)  # for a rank that lives and does not answer
+TIMEOUT = timedelta(minutes=5)  # for a rank that lives and does not answer
 
 
 def host_store() -> Any:
-    """On a free port. torch would listen on every interface, so it is given the socket."""
+    """Start the rendezvous store on a free port. torch would listen on every interface, so we open its socket."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return distributed.TCPStore(
-        LOOPBACK, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
 def join_store(port: int) -> Any:
-    return distributed.TCPStore(LOOPBACK, port, timeout=PATIENCE)
+    return distributed.TCPStore(LOOPBACK, port, timeout=TIMEOUT)
 
 
 class Group:
@@ -33,14 +33,13 @@ class Group:
         else:
             settings = distributed.ProcessGroupGloo._Options()
             settings._devices = [distributed.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
-        settings._timeout = PATIENCE
-        self._group = (distributed.ProcessGroupNCCL if on_gpu else distributed.ProcessGroupGloo)(
-            store, rank, size, settings
-        )
+        settings._timeout = TIMEOUT
+        group_type = distributed.ProcessGroupNCCL if on_gpu else distributed.ProcessGroupGloo
+        self._group = group_type(store, rank, size, settings)
         self._on_gpu = on_gpu
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the ranks, in place. On a GPU only the stream waits."""
+        """All-reduce, in place. On a GPU only the stream waits."""
         self._group.allreduce([x := x.contiguous()]).wait()
         return x
 
@@ -48,6 +47,6 @@ class Group:
         return self.sum(flags.to(torch.int32)) > 0
 
     def abort(self) -> None:
-        """From any thread. gloo notices a dead rank by itself, and NCCL would wait for it."""
+        """Stop a collective, from any thread. gloo notices a dead rank by itself, and NCCL would wait for it."""
         if self._on_gpu:
             self._group.abort()

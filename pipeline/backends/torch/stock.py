@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.device.blocks import Plan, plan_blocks
 from pipeline.backends.device.queries import Queries
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention
 
 # Not cuDNN's, which builds a plan for each new shape, and every step has one.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -23,12 +23,12 @@ class StockAttention:
         return plan_blocks(self._xp, queries, attention, share)
 
     def attend(self, pool: Tensor, queries: Tensor, plan: Plan) -> Tensor:
-        key_heads, results = pool.shape[1] // 2, []
-        group = queries.shape[1] // key_heads
+        kv_heads, results = pool.shape[1] // 2, []
+        group = queries.shape[1] // kv_heads
         for call in plan.calls:
             keys, values = pool[call.keys].to(queries.dtype).transpose(1, 2).chunk(2, 1)
-            # The kernel that takes a mask has no grouped heads, so a key head's query heads become more queries.
-            folded = queries[call.queries].transpose(1, 2).unflatten(1, (key_heads, group)).flatten(2, 3)
+            # The kernel that takes a mask has no grouped heads, so a KV head's query heads become more queries.
+            folded = queries[call.queries].transpose(1, 2).unflatten(1, (kv_heads, group)).flatten(2, 3)
             with sdpa_kernel(KERNELS):
                 result = scaled_dot_product_attention(folded, keys, values, call.mask.repeat(1, 1, group, 1))
             results.append(result.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1))

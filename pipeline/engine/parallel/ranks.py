@@ -25,20 +25,21 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.loading.weights import Weights
 from pipeline.models.shard import Shard, divided
 
-GRACE_SECONDS = 2  # for the news of a death to arrive after the error that it caused
+GRACE_SECONDS = 2  # for a rank's death to be reported, after the error that it caused
 INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 def check_ranks(options: Options, architecture: Architecture) -> None:
+    """Refuse a job that tensor parallelism cannot run."""
     ranks, cache = options.hardware.tensor_parallel, options.cache
     obstacles = {
-        "a model on the general route": architecture.is_general,
-        "Whisper": architecture.sound_positions,
+        "a model on the general route": architecture.is_fallback,
+        "an encoder-decoder model, such as Whisper": architecture.encoder_positions,
         "adapters": options.model.is_adapted,
         "cache.storage or cache.host_size": cache.storage or cache.host_size,
         "cache.write_policy": cache.write_policy != type(cache)().write_policy,
     }
-    for obstacle in filter(obstacles.get, obstacles):
+    if obstacle := next(filter(obstacles.get, obstacles), None):
         raise Refusal(f"hardware.tensor_parallel does not work with {obstacle}. Leave one out.")
     divided(architecture, ranks)
     if options.hardware.device != "cpu" and (found := torch.cuda.device_count() - _first_gpu(options)) < ranks:
@@ -47,7 +48,7 @@ def check_ranks(options: Options, architecture: Architecture) -> None:
         )
 
 
-def of_rank(options: Options, rank: int) -> Options:
+def rank_options(options: Options, rank: int) -> Options:
     hardware = options.hardware
     if hardware.device != "cpu":
         return replace(options, hardware=replace(hardware, device=f"cuda:{_first_gpu(options) + rank}"))
@@ -60,6 +61,8 @@ def _first_gpu(options: Options) -> int:
 
 
 class Leader(Shard):
+    """Rank 0. It starts the other ranks, and has them repeat each call that the engine makes."""
+
     def __init__(self, whole: Architecture, weights: Weights, backend: Backend, options: Options) -> None:
         ranks, self._store = options.hardware.tensor_parallel, host_store()
         self._sets_interface = INTERFACE not in os.environ
@@ -69,12 +72,12 @@ class Leader(Shard):
         self._death, self._has_died = "", threading.Event()
         try:
             for rank in range(1, ranks):
-                self._start().send((of_rank(options, rank), whole, weights, rank, self._store.port))
+                self._start().send((rank_options(options, rank), whole, weights, rank, self._store.port))
             super().__init__(whole, weights, backend, 0, ranks)
             for rank in range(1, ranks):
-                if fault := self._news(rank):
+                if fault := self._receive(rank):
                     raise Refusal(f"Rank {rank} cannot load its part of the model: {fault}")
-            self._tell("join")
+            self._broadcast("join")
             with backend.active():
                 self.group = Group(self._store, 0, ranks, backend.has_own_memory)
         except BaseException:
@@ -95,11 +98,11 @@ class Leader(Shard):
         with self._together("run", _for_followers(step)):
             result = super().run(step)
 
-        def outcome() -> list[TokenOutput]:
+        def outputs() -> list[TokenOutput]:
             with self._together():
                 return result()
 
-        return outcome
+        return outputs
 
     def close(self) -> None:
         if self._sets_interface:
@@ -118,30 +121,31 @@ class Leader(Shard):
         self._pipes.append(ours)
         return ours
 
-    def _news(self, rank: int) -> str:
+    def _receive(self, rank: int) -> str:
         try:
             return str(self._pipes[rank - 1].recv())
         except (EOFError, OSError):
             return f"its process ended with code {self.processes[rank - 1].wait()}"
 
     def _watch(self) -> None:
-        """After loading, a rank speaks only to say why it is dying."""
+        """Wait for a rank to die, and stop the others. After loading, a rank sends nothing but its last error."""
         ready: Any = wait(self._pipes)[0]
         rank = self._pipes.index(ready) + 1
-        self._death = f"Rank {rank} of hardware.tensor_parallel stopped: {self._news(rank)}."
+        self._death = f"Rank {rank} of hardware.tensor_parallel stopped: {self._receive(rank)}."
         self._has_died.set()
         self.close()
         self.group.abort()
 
-    def _tell(self, *order: object) -> None:
-        for pipe in self._pipes if order else ():
-            pipe.send(order)
+    def _broadcast(self, *call: object) -> None:
+        for pipe in self._pipes:
+            pipe.send(call)
 
     @contextmanager
-    def _together(self, *order: object) -> Iterator[None]:
-        """What an aborted step computed is never returned."""
+    def _together(self, *call: object) -> Iterator[None]:
+        """Send a method's name and arguments to the other ranks. If any dies, raise, so that no result is used."""
         try:
-            self._tell(*order)
+            if call:
+                self._broadcast(*call)
             yield
         except (RuntimeError, OSError) as error:
             if not self._has_died.wait(GRACE_SECONDS):
@@ -155,26 +159,27 @@ def _for_followers(step: Step) -> Step:
 
 
 def _follow(leader: Connection) -> None:
-    orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    """The main loop of every rank but the first."""
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
-        """In a thread, so that the leader's death ends this process even in the middle of a sum."""
+        """This runs in a thread, so that the leader's death ends this process even during an all-reduce."""
         with suppress(EOFError, OSError):
             while True:
-                orders.put(leader.recv())
+                calls.put(leader.recv())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    options, whole, weights, rank, port = orders.get()
+    options, whole, weights, rank, port = calls.get()
     ranks = options.hardware.tensor_parallel
-    backend = open_backend(options, divided(whole, ranks).layers)
+    backend = open_backend(options, divided(whole, ranks).attentions)
     shard = Shard(whole, weights, backend, rank, ranks)
     leader.send("")
-    orders.get()
+    calls.get()
     with backend.active():
         shard.group = Group(join_store(port), rank, ranks, backend.has_own_memory)
     while True:
-        method, *arguments = orders.get()
+        method, *arguments = calls.get()
         getattr(shard, method)(*arguments)
 
 

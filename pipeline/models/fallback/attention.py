@@ -1,4 +1,4 @@
-"""The attention function that transformers calls for us, and what it learns of each layer."""
+"""The attention function that we register with transformers, and how we tell what attention a layer asks for."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from pipeline.backends.protocol import Attention
+from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.models.fallback.modules import Modules, Pass
 
 NAME = "prefold"
@@ -20,14 +20,14 @@ UNDERSTOOD = {"position_ids", "cache_position", "scaling", "sliding_window", "is
 
 
 class Mask(NamedTuple):
-    """In place of a tensor: the rule that would have filled it."""
+    """What a layer gets in place of a mask tensor: the rule that would have filled it."""
 
     sees: Callable[..., Tensor]
     local_size: int | None
 
 
 class Call(NamedTuple):
-    """One layer's. Its tensors are [tokens, heads, size], padded to one even size."""
+    """One layer's call to attention. Its tensors are [tokens, heads, size], padded to one even size."""
 
     queries: Tensor
     keys: Tensor
@@ -43,7 +43,7 @@ _ATTEND: ContextVar[Attend] = ContextVar("attend")  # not every model passes key
 def run_packed(
     modules: Modules, attend: Attend, tokens: list[int], positions: list[int], outputs: list[int], states: list[int]
 ) -> Pass:
-    """The tokens of many rows as one sequence, with `attend` in each layer."""
+    """Run the tokens of many rows as one sequence, with `attend` as each layer's attention."""
     modules.model.config._attn_implementation = NAME
     token = _ATTEND.set(attend)
     ids, places = modules.integers([tokens]), modules.integers([positions])
@@ -57,19 +57,19 @@ def run_packed(
 
 
 def read_attention(call: Call, context_length: int) -> Attention:
-    """Raises `NotImplementedError` for attention that our kernels do not compute."""
+    """The attention that a call asks for. Raises `NotImplementedError` if our kernels do not compute it."""
     for name, value in call.arguments.items():
         if name not in UNDERSTOOD and (isinstance(value, Tensor) or value):
             raise NotImplementedError(f"its attention takes {name}")
     if not isinstance(call.mask, Mask) or call.arguments.get("is_causal") is False:
         raise NotImplementedError("it makes its own attention mask")
     _, heads, size = call.queries.shape
-    whole, local = Attention(heads, call.keys.shape[1], size, scale=call.arguments["scaling"]), call.mask.local_size
+    full = Attention(heads, KvCacheSpec(call.keys.shape[1], size), scale=call.arguments["scaling"])
 
     keys, at = torch.arange(context_length), np.array([[0], [1], [context_length // 2], [context_length - 1]])
     first = keys[:1]
     seen = call.mask.sees(first, first, torch.from_numpy(at), keys).numpy()
-    for attention in (whole, replace(whole, window=local), replace(whole, chunk=local)):
+    for attention in (full, replace(full, window=call.mask.local_size), replace(full, chunk=call.mask.local_size)):
         if np.array_equal(seen, (attention.first_keys(at) <= keys.numpy()) & (keys.numpy() <= at)):
             return attention
     raise NotImplementedError("its attention mask is not causal, sliding or chunked")
@@ -78,8 +78,7 @@ def read_attention(call: Call, context_length: int) -> Attention:
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any) -> Any:
     size = -(-max(key.shape[3], value.shape[3]) // 2) * 2
     arguments["scaling"] = float(arguments.get("scaling") or query.shape[3] ** -0.5)
-    padded = (pad(each[0].transpose(0, 1), (0, size - each.shape[3])) for each in (query, key, value))
-    queries, keys, values = padded
+    queries, keys, values = (pad(x[0].transpose(0, 1), (0, size - x.shape[3])) for x in (query, key, value))
     result = _ATTEND.get()(Call(queries, keys, values, attention_mask, arguments))
     return result.reshape(1, *queries.shape)[..., : value.shape[3]].to(query.device, query.dtype).contiguous(), None
 

@@ -1,3 +1,5 @@
+"""Loads a model as transformers' own modules, runs it, and swaps our kernels into its linear layers."""
+
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -23,7 +25,7 @@ class Pass(NamedTuple):
 
 
 class Modules:
-    """On the CPU in float32, exactly as transformers runs them, until `move_to` a backend."""
+    """A model's modules. Until `move_to` is called they run on the CPU in float32, exactly as in transformers."""
 
     def __init__(self, config: Any, weights: Weights, trusts_code: bool) -> None:
         self.device, self.dtype = torch.device("cpu"), torch.float32
@@ -49,7 +51,7 @@ class Modules:
 
     @torch.inference_mode()
     def run(self, outputs: Sequence[int], states: Sequence[int], **inputs: Any) -> Pass:
-        """Logits and final states are made only at these indexes into the flattened batch."""
+        """One forward pass, with logits and final states only at these indexes into the flattened batch."""
         found: list[Tensor] = []
 
         def narrow(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
@@ -65,10 +67,10 @@ class Modules:
         return torch.tensor(values, dtype=torch.long, device=self.device)
 
     def linears_called(self, tokens: list[int]) -> set[nn.Module]:
-        """A layer that is never called may still have its weight read, so it must stay as it is."""
+        """The linear layers that a pass calls. The model may read the weight of any other, so those must stay."""
         called: set[nn.Module] = set()
-        linears = (each for each in self.model.modules() if type(each) in (nn.Linear, Conv1D))
-        hooks = [each.register_forward_pre_hook(lambda module, _: called.add(module)) for each in linears]
+        linears = (module for module in self.model.modules() if type(module) in (nn.Linear, Conv1D))
+        hooks = [linear.register_forward_pre_hook(lambda module, _: called.add(module)) for linear in linears]
         self.run([0], [], input_ids=self.integers([tokens]), use_cache=False)
         for hook in hooks:
             hook.remove()
@@ -81,25 +83,28 @@ class Modules:
                     if child in linears:
                         setattr(module, name, _Linear(child, backend, exact=name in ROUTERS))
                         child.weight = None  # frees it now
-            self.device, self.dtype = backend.place(self.model)
+            self.device, self.dtype = backend.weights.place(self.model)
 
 
-def submit(ops: Backend, batch: Batch, step: Step, logits: Tensor, states: Tensor) -> PendingOutputs:
-    chosen = ops.choose(ops.rows(logits), None, None, step) if step.logits_indexes else None
-    return ops.submit(batch, chosen, ops.rows(states) if step.state_indexes else None)
+def submit(backend: Backend, batch: Batch, step: Step, logits: Tensor, states: Tensor) -> PendingOutputs:
+    """End a step. Sampling is prepared only now, since the logits may be wider than the config's vocabulary."""
+    sampler, from_torch, samples = backend.sampler, backend.ops.from_torch, None
+    if step.logits_indexes:
+        samples = sampler.sample(from_torch(logits), None, None, sampler.prepare(step, logits.shape[1]))
+    return sampler.submit(batch, samples, from_torch(states) if step.state_indexes else None)
 
 
 class _Linear(nn.Module):
-    def __init__(self, original: Any, ops: Backend, exact: bool) -> None:
+    def __init__(self, original: Any, backend: Backend, exact: bool) -> None:
         super().__init__()
         weight = original.weight.T.contiguous() if isinstance(original, Conv1D) else original.weight
         narrow = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
-        self._matrix = ops.matrix([next((each for each in narrow if torch.equal(each, weight)), weight)], exact=exact)
-        self._ops = ops
+        weight = next((copy for copy in narrow if torch.equal(copy, weight)), weight)  # 16 bits, if that loses nothing
+        self._matrix, self._ops = backend.weights.matrix([weight], exact=exact), backend.ops
         self.bias = original.bias  # some models change it between calls
         self.weight = nn.Parameter(torch.empty(0), requires_grad=False)  # some ask it for its type
 
     def forward(self, x: Tensor) -> Tensor:
         ops = self._ops
-        y = ops.tensor(ops.linear(ops.rows(x.reshape(-1, x.shape[-1])), self._matrix)).to(x.device, x.dtype)
+        y = ops.to_torch(ops.linear(ops.from_torch(x.reshape(-1, x.shape[-1])), self._matrix)).to(x.device, x.dtype)
         return torch.unflatten(y if self.bias is None else y + self.bias, 0, x.shape[:-1])

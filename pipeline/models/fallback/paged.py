@@ -1,46 +1,53 @@
+"""The paged route, for a model whose tokens interact only in attention. It gets our attention and our prefix cache."""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import Attention, Backend, LayerCache
+from pipeline.backends.protocol import AttentionPlan, Backend, Batch, RopeTable
+from pipeline.backends.specs import Attention
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback.attention import Call, run_packed
 from pipeline.models.fallback.modules import Modules, submit
-from pipeline.models.layers.rope import no_rotary
+from pipeline.models.layers.rope import no_rope
 from pipeline.models.paged import PagedModel
 
+Inputs = tuple[Step, Batch, dict[Attention, tuple[RopeTable, AttentionPlan]]]
 
-@dataclass(frozen=True)
-class GeneralLayer:
+
+class FallbackLayer(NamedTuple):
     attention: Attention
 
 
-class GeneralDecoder(PagedModel):
-    """For a model whose tokens meet only in attention. It has turned its queries and keys before we see them."""
-
-    takes_placeholders = False
+class PagedDecoder(PagedModel):
+    layers: Sequence[FallbackLayer]
+    takes_placeholders = False  # transformers' modules need real token ids
 
     def __init__(self, architecture: Architecture, modules: Modules, layers: list[Attention], backend: Backend) -> None:
         super().__init__(architecture, backend)
-        self.layers = list(map(GeneralLayer, layers))
+        self.layers = list(map(FallbackLayer, layers))
         self._modules = modules
 
-    def _run(self, step: Step, layers: Sequence[GeneralLayer], caches: Sequence[LayerCache]) -> PendingOutputs:
-        ops = self.backend
-        batch = ops.batch(step, self.architecture.rotary)
-        sizes = {layer.attention.head_size for layer in layers}
-        unturned = {size: ops.turned(batch, step, no_rotary(size)) for size in sizes}
-        arrived = self._arrived(step, batch, layers, caches)
+    def prepare(self, step: Step) -> Inputs:
+        """The model applies its own RoPE before we see its queries and keys, so our tables rotate nothing."""
+        attention, batch, by_kind = self.backend.attention, self.backend.attention.prepare(step), {}
+        for kind in {layer.attention for layer in self.layers}:
+            by_kind[kind] = attention.rope_table(batch, no_rope(kind.cache.head_size)), attention.plan(batch, kind)
+        return step, batch, by_kind
+
+    def forward(self, inputs: Inputs) -> PendingOutputs:
+        (step, batch, by_kind), ops, attention = inputs, self.backend.ops, self.backend.attention
+        layers = self._loaded_layers(batch, step.wait_for_layer)
 
         def attend(call: Call) -> Tensor:
-            layer, cache = next(arrived)
-            qkv = ops.rows(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
-            queries = ops.write_cache(cache, qkv, unturned[layer.attention.head_size], None, None)
-            return ops.tensor(ops.attend(cache, queries, batch, layer.attention))
+            layer, cache = next(layers)
+            rope, plan = by_kind[layer.attention]
+            qkv = ops.from_torch(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
+            return ops.to_torch(attention.attend(cache, attention.write_kv(cache, qkv, batch, rope), plan))
 
-        lists = (each.tolist() for each in (step.tokens, step.positions, step.logits_indexes, step.state_indexes))
+        lists = (ints.tolist() for ints in (step.tokens, step.positions, step.logits_indexes, step.state_indexes))
         result = run_packed(self._modules, attend, *lists)
-        return submit(ops, batch, step, result.logits, result.states)
+        return submit(self.backend, batch, step, result.logits, result.states)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import Backend, LayerCache
+from pipeline.backends.protocol import Backend
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback.modules import Modules, Pass, submit
@@ -18,6 +18,7 @@ from pipeline.models.paged import PagedModel
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 Tokens = tuple[int, ...]
+ByPlace = dict[tuple[int, int], Tensor]  # by where a token's page table starts, and its position
 
 
 class Wanted(NamedTuple):
@@ -41,41 +42,43 @@ Found = dict[int, tuple[Tensor, Tensor]]  # by the index of a `Wanted`
 
 
 class Batches:
-    def __init__(self, modules: Modules, context_length: int, remembers: bool) -> None:
-        """Unless it `remembers`, every step computes its rows from their start."""
-        self.remembers = remembers
+    """Runs rows in padded batches, and keeps each batch's cache from one step to the next."""
+
+    def __init__(self, modules: Modules, context_length: int, uses_cache: bool) -> None:
+        """Without `uses_cache`, every step computes its rows from their start."""
+        self.uses_cache = uses_cache
         self.computed = 0  # tokens of rows that were computed from their start
         self._modules, self._context_length = modules, context_length
         self._arguments = inspect.signature(modules.model.forward).parameters
-        self._has_attention = any("attention" in type(each).__name__.lower() for each in modules.model.modules())
+        self._has_attention = any("attention" in type(module).__name__.lower() for module in modules.model.modules())
         self._batches: list[_Batch] = []
 
     def run(self, rows: Sequence[Wanted]) -> list[tuple[Tensor, Tensor]]:
-        """Each row's logits and states. A row is known by its tokens, so whatever the scheduler does is sound."""
-        going_on = defaultdict(list)
+        """Each row's logits and states. A row is known by its tokens, so this is right under any schedule."""
+        continuing = defaultdict(list)
         for index, row in enumerate(rows):
             if len(row.tokens) > 1 and min(row.outputs + row.states) == len(row.tokens) - 1:
-                going_on[row.tokens[:-1]].append(index)
+                continuing[row.tokens[:-1]].append(index)
         found: Found = {}
         batches, self._batches = self._batches, []
-        for batch in (each for each in batches if each.mask.shape[1] < self._context_length):
-            members = [going_on[tokens].pop() if going_on[tokens] else None for tokens in batch.rows]
+        for batch in (batch for batch in batches if batch.mask.shape[1] < self._context_length):
+            members = [continuing[tokens].pop() if continuing[tokens] else None for tokens in batch.rows]
             if any(member is not None for member in members):
                 found |= self._extend(batch, members, rows)
-        for newcomers in _alike(rows, [index for index in range(len(rows)) if index not in found]):
+        for newcomers in _of_similar_length(rows, [index for index in range(len(rows)) if index not in found]):
             found |= self._begin(newcomers, rows)
         return [found[index] for index in range(len(rows))]
 
     def _begin(self, members: list[int], rows: Sequence[Wanted]) -> Found:
-        """Padding goes on the left only for the cache's sake. On the right, no causal model can notice it."""
+        """Start a batch. Only a cache needs padding on the left. On the right, no causal model can notice it."""
         texts = [rows[index].tokens for index in members]
         width = max(map(len, texts))
-        shifts = [(width - len(each)) * self.remembers for each in texts]
+        shifts = [width - len(text) if self.uses_cache else 0 for text in texts]
 
         def padded(values: Sequence[int], shift: int) -> list[int]:
             return [*[0] * shift, *values, *[0] * (width - shift - len(values))]
 
-        columns = (texts, [[1] * len(each) for each in texts], [range(len(each)) for each in texts])
+        columns = (texts, [[1] * len(text) for text in texts], [range(len(text)) for text in texts])
         ids, mask, positions = (self._modules.integers([*map(padded, column, shifts)]) for column in columns)
         self.computed += sum(map(len, texts))
         starts = {index: at * width + shifts[at] for at, index in enumerate(members)}
@@ -83,8 +86,8 @@ class Batches:
 
     def _extend(self, batch: _Batch, members: list[int | None], rows: Sequence[Wanted]) -> Found:
         batch.rows = [() if index is None else rows[index].tokens for index in members]
-        ids = self._modules.integers([each[-1:] or (0,) for each in batch.rows])
-        positions = self._modules.integers([[max(len(each) - 1, 0)] for each in batch.rows])
+        ids = self._modules.integers([row[-1:] or (0,) for row in batch.rows])
+        positions = self._modules.integers([[max(len(row) - 1, 0)] for row in batch.rows])
         batch.mask = torch.cat([batch.mask, torch.ones_like(ids)], 1)
         starts = {index: at - len(batch.rows[at]) + 1 for at, index in enumerate(members) if index is not None}
         return self._pass(batch, ids, positions, starts, rows)
@@ -92,15 +95,16 @@ class Batches:
     def _pass(
         self, batch: _Batch, ids: Tensor, positions: Tensor, starts: dict[int, int], rows: Sequence[Wanted]
     ) -> Found:
-        """`starts` has where each row's position 0 would lie in the flattened batch."""
-        inputs = {"input_ids": ids, "attention_mask": batch.mask, "use_cache": self.remembers, **batch.cache}
-        inputs |= {"position_ids": positions} if "position_ids" in self._arguments else {}
+        """Run one forward pass. `starts` says where each row's position 0 would lie in the flattened batch."""
+        inputs = {"input_ids": ids, "attention_mask": batch.mask, "use_cache": self.uses_cache, **batch.cache}
+        if "position_ids" in self._arguments:
+            inputs["position_ids"] = positions
         if batch.cache and not self._has_attention:
             del inputs["attention_mask"]  # a state-space model would multiply its one token by all of it
         outputs = [start + at for index, start in starts.items() for at in rows[index].outputs]
         states = [start + at for index, start in starts.items() for at in rows[index].states]
         result: Pass = self._modules.run(outputs, states, **inputs)
-        if self.remembers:
+        if self.uses_cache:
             name = next(name for name in CACHE_NAMES if name in result.output and name in self._arguments)
             batch.cache = {name: result.output[name]}
             self._batches.append(batch)
@@ -109,8 +113,8 @@ class Batches:
         return dict(zip(starts, zip(logits, hidden, strict=True), strict=True))
 
 
-def _alike(rows: Sequence[Wanted], indexes: list[int]) -> Iterator[list[int]]:
-    """In batches that padding at most doubles."""
+def _of_similar_length(rows: Sequence[Wanted], indexes: list[int]) -> Iterator[list[int]]:
+    """Group the rows into batches that padding at most doubles."""
     indexes = sorted(indexes, key=lambda index: len(rows[index].tokens))
     while indexes:
         width, batch, tokens = len(rows[indexes[-1]].tokens), list[int](), 0
@@ -121,46 +125,50 @@ def _alike(rows: Sequence[Wanted], indexes: list[int]) -> Iterator[list[int]]:
 
 
 class PlainDecoder(PagedModel):
-    """Its slots hold only token ids."""
+    """Gives `Batches` the engine's steps. No layer has a cache of ours, and a slot holds only a token id."""
 
     layers = ()
-    takes_placeholders = False
+    takes_placeholders = False  # transformers' modules need real token ids
 
     def __init__(self, architecture: Architecture, batches: Batches, reason: str, backend: Backend) -> None:
         super().__init__(architecture, backend)
         self.batches, self.not_paged = batches, reason
-        self._tokens: dict[int, int] = {}
+        self._tokens: dict[int, int] = {}  # by slot
 
     @property
     def row_bytes(self) -> list[int]:
         return [4]
 
     def profile_run(self, steps: Any, slots: int) -> None:
-        """Its memory is the model's own."""
+        """There is nothing to measure, since the model allocates its own cache."""
 
-    def _run(self, step: Step, layers: Sequence[Any], caches: Sequence[LayerCache]) -> PendingOutputs:
+    def prepare(self, step: Step) -> tuple[Step, dict[int, Wanted]]:
+        """Each row that wants an output, by where its page table starts."""
         self._tokens.update(zip(step.slots, step.tokens, strict=True))
-        outputs, states = set(step.logits_indexes), set(step.state_indexes)
-        rows, places = [], []
+        rows, size = {}, step.page_size
+        kinds = set(step.logits_indexes), set(step.state_indexes)
         for table, group in groupby(range(len(step.tokens)), step.table_starts.__getitem__):
-            indexes, size = list(group), step.page_size
-            wanted = [[at for at in indexes if at in each] for each in (outputs, states)]
-            if any(wanted):
+            indexes = list(group)
+            outputs, states = ([step.positions[at] for at in indexes if at in wanted] for wanted in kinds)
+            if outputs or states:
                 length = step.positions[indexes[-1]] + 1
                 tokens = tuple(self._tokens[step.pages[table + at // size] * size + at % size] for at in range(length))
-                rows.append(Wanted(tokens, *([step.positions[at] for at in each] for each in wanted)))
-                places.append(wanted)
-        before = self.batches.computed
-        found = self.batches.run(rows)
+                rows[table] = Wanted(tokens, outputs, states)
+        return step, rows
+
+    def forward(self, inputs: tuple[Step, dict[int, Wanted]]) -> PendingOutputs:
+        (step, rows), before = inputs, self.batches.computed
+        logits, states = ByPlace(), ByPlace()
+        for (table, row), (row_logits, row_states) in zip(
+            rows.items(), self.batches.run([*rows.values()]), strict=True
+        ):
+            logits |= {(table, position): found for position, found in zip(row.outputs, row_logits, strict=True)}
+            states |= {(table, position): found for position, found in zip(row.states, row_states, strict=True)}
         step.prompt_tokens = self.batches.computed - before
 
-        def in_order(kind: int, indexes: Sequence[int]) -> Tensor:
-            by_index = {
-                at: row
-                for each, got in zip(places, found, strict=True)
-                for at, row in zip(each[kind], got[kind], strict=True)
-            }
-            return torch.stack([by_index[at] for at in indexes]) if indexes else torch.empty(0)
+        def stacked(found: ByPlace, indexes: Sequence[int]) -> Tensor:
+            tensors = [found[step.table_starts[at], step.positions[at]] for at in indexes]
+            return torch.stack(tensors) if tensors else torch.empty(0)
 
-        batch = self.backend.batch(step, self.architecture.rotary)
-        return submit(self.backend, batch, step, in_order(0, step.logits_indexes), in_order(1, step.state_indexes))
+        results = stacked(logits, step.logits_indexes), stacked(states, step.state_indexes)
+        return submit(self.backend, self.backend.attention.prepare(step), step, *results)

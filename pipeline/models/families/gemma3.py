@@ -1,8 +1,8 @@
-"""Gemma 3. A picture is a fixed span, whose tokens all see each other."""
+"""Gemma 3's pictures. Each is a fixed number of tokens, with bidirectional attention among them."""
 
 from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
@@ -54,7 +54,3 @@ class Gemma3(MediaFamily):
         self.config.vision_config.vision_use_head = False  # its output is never read
         vision = SiglipVisionModel(self.config.vision_config)
         return {"vision": getattr(vision, "vision_model", vision), "projector": Gemma3MultiModalProjector(self.config)}
-
-    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
-        rows: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
-        return rows

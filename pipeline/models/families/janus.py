@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
 from transformers.models.janus.modeling_janus import JanusVisionAlignerMLP, JanusVisionModel
 from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
@@ -17,7 +17,7 @@ class Janus(MediaFamily):
     renames: ClassVar = {
         "model.language_model.": "model.",
         "model.vision_model.": "vision.",
-        "model.aligner.": "aligner.",
+        "model.aligner.": "projector.",
     }
     senses = Senses(("image",))
 
@@ -39,8 +39,4 @@ class Janus(MediaFamily):
 
     def modules(self) -> dict[str, nn.Module]:
         vision = self.config.vision_config
-        return {"vision": JanusVisionModel(vision), "aligner": JanusVisionAlignerMLP(vision)}
-
-    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
-        rows: Tensor = modules["aligner"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
-        return rows
+        return {"vision": JanusVisionModel(vision), "projector": JanusVisionAlignerMLP(vision)}

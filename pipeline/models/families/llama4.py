@@ -1,4 +1,4 @@
-"""Llama 4. A picture is one square tile, or a grid of them followed by the whole in one."""
+"""Llama 4's pictures. Each is one square tile, or a grid of tiles followed by the whole picture in one."""
 
 import json
 from typing import Any, ClassVar
@@ -41,19 +41,20 @@ class Llama4(MediaFamily):
         self._grids = [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
         vision = self.config.vision_config
         self._side: int = vision.image_size
-        self._tile_rows: int = round((vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2)
+        self._tile_tokens: int = round((vision.image_size // vision.patch_size * vision.pixel_shuffle_ratio) ** 2)
 
     def placeholder(self, kind: Kind) -> str:
         return "<|image|>"
 
     def count(self, item: Item) -> int:
         rows, columns = self._grid(item)
-        return (rows * columns + (rows * columns > 1)) * self._tile_rows
+        return (rows * columns + 1 if rows * columns > 1 else 1) * self._tile_tokens
 
     def lay_out(self, item: Item) -> str:
-        (rows, columns), tile = self._grid(item), super().placeholder("image") * self._tile_rows
+        (rows, columns), tile = self._grid(item), super().placeholder("image") * self._tile_tokens
         line = "<|tile_x_separator|>".join([tile] * columns) + "<|tile_y_separator|>"
-        return f"<|image_start|>{line * rows * (rows * columns > 1)}<|image|>{tile}<|image_end|>"
+        grid = line * rows if rows * columns > 1 else ""
+        return f"<|image_start|>{grid}<|image|>{tile}<|image_end|>"
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
         (picture,) = loader.pictures(item)
@@ -62,19 +63,16 @@ class Llama4(MediaFamily):
         height, width = self._fitted(item, rows * side, columns * side)
         canvas = pad(_resized(pixels, height, width), [0, columns * side - width, 0, rows * side - height])
         tiles = [tile for line in canvas.split(side, 2) for tile in line.split(side, 3)]
-        tiles += [_resized(pixels, side, side)] if tiles[1:] else []
+        if len(tiles) > 1:
+            tiles.append(_resized(pixels, side, side))
         return [{"pixels": self._normalised(tile).float().numpy()} for tile in tiles]
 
     def modules(self) -> dict[str, nn.Module]:
         vision = Llama4VisionModel(self.config.vision_config)
         return {"vision": vision, "projector": Llama4MultiModalProjector(self.config)}
 
-    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
-        rows: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
-        return rows
-
     def _grid(self, item: Item) -> tuple[int, int]:
-        """The smallest that holds the picture as it is, or else the one that shrinks it least."""
+        """The smallest grid of tiles that holds the picture as it is, or else the one that shrinks it least."""
 
         def rank(grid: tuple[int, int]) -> tuple[bool, float, int]:
             scale = min(grid[0] * self._side / item.height, grid[1] * self._side / item.width)
@@ -84,7 +82,7 @@ class Llama4(MediaFamily):
         return min(self._grids, key=rank)
 
     def _fitted(self, item: Item, height: int, width: int) -> tuple[int, int]:
-        """Its size on a canvas, in its own proportions. It is enlarged only up to one tile."""
+        """The picture's size on a canvas, in its own proportions. It is enlarged only up to one tile."""
         if not self._settings["resize_to_max_canvas"]:
             height, width = min(max(item.height, self._side), height), min(max(item.width, self._side), width)
         if width / item.width < height / item.height:
@@ -92,11 +90,9 @@ class Llama4(MediaFamily):
         return height, max(min(int(item.width * (height / item.height)), width), 1)
 
     def _normalised(self, tile: Tensor) -> Tensor:
-        """In bfloat16, as the model was trained."""
-        mean, spread = (
-            torch.tensor(self._settings[key]).bfloat16()[:, None, None] for key in ("image_mean", "image_std")
-        )
-        return (tile.bfloat16() * float(self._settings["rescale_factor"]) - mean) / spread
+        """Normalise the colours in bfloat16, as the model was trained."""
+        mean, std = (torch.tensor(self._settings[key]).bfloat16()[:, None, None] for key in ("image_mean", "image_std"))
+        return (tile.bfloat16() * float(self._settings["rescale_factor"]) - mean) / std
 
 
 def _resized(pixels: Tensor, height: int, width: int) -> Tensor:

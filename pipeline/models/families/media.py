@@ -9,11 +9,15 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.backends.protocol import Backend
 from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
+from pipeline.models.architecture import Architecture
+from pipeline.models.loading.weights import Weights
+from pipeline.models.paged import PagedModel
 
 Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
 
@@ -113,3 +117,7 @@ class MediaFamily(ABC):
         """Embeddings of shape [count, hidden size]. By default, a vision tower followed by a projector."""
         embeddings: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
         return embeddings
+
+    def own_decoder(self, architecture: Architecture, weights: Weights, backend: Backend) -> PagedModel | None:
+        """Load the family's own decoder, if the shared one cannot run it."""
+        return None

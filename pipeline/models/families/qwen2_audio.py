@@ -1,4 +1,4 @@
-"""Qwen2-Audio. A stretch of sound is a run of 25 rows a second."""
+"""Qwen2-Audio. A segment of audio becomes 25 tokens a second."""
 
 from typing import Any, ClassVar
 
@@ -28,8 +28,8 @@ class Qwen2Audio(MediaFamily):
     def __init__(self, files: Files, options: MediaOptions) -> None:
         super().__init__(files, options)
         processor: Any = Qwen2AudioProcessor.from_pretrained(files.folder, trust_remote_code=False)
-        self._spectrum, self.chat_template = processor.feature_extractor, processor.chat_template
-        self.senses = Senses(("audio",), self._spectrum.sampling_rate, self._spectrum.n_samples)
+        self._extractor, self.chat_template = processor.feature_extractor, processor.chat_template
+        self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.config.audio_token_id}
 
     def part(self, kind: Kind) -> dict[str, str]:
@@ -44,9 +44,9 @@ class Qwen2Audio(MediaFamily):
         return self._positions(item) // 2
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._spectrum(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
-        heard = np.arange(self.config.audio_config.max_source_positions) < self._positions(item)
-        return [{"features": features["input_features"], "heard": heard}]
+        features = self._extractor(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        mask = np.arange(self.config.audio_config.max_source_positions) < self._positions(item)
+        return [{"features": features["input_features"], "mask": mask}]
 
     def modules(self) -> dict[str, nn.Module]:
         return {
@@ -55,11 +55,11 @@ class Qwen2Audio(MediaFamily):
         }
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
-        states = modules["audio_tower"](inputs["features"], inputs["heard"][None, None, None]).last_hidden_state
-        rows: Tensor = modules["multi_modal_projector"](states[0, : int(inputs["heard"].sum()) // 2])
+        states = modules["audio_tower"](inputs["features"], inputs["mask"][None, None, None]).last_hidden_state
+        rows: Tensor = modules["multi_modal_projector"](states[0, : int(inputs["mask"].sum()) // 2])
         return rows
 
     def _positions(self, item: Item) -> int:
-        """In the encoder, which halves the frames of the spectrum, and at its end halves them again."""
+        """The item's length in the encoder, which is half the spectrogram's frames. The output halves it again."""
         start, end = item.samples
-        return int(-((start - end) // (2 * self._spectrum.hop_length)))
+        return int(-((start - end) // (2 * self._extractor.hop_length)))

@@ -1,10 +1,10 @@
-"""SmolVLM (Idefics3) and SmolVLM2. A picture is one square tile, or a grid of them followed by that one."""
+"""SmolVLM (Idefics3) and SmolVLM2. A picture is one square tile, which a grid of tiles may come before."""
 
 from datetime import timedelta
 from typing import ClassVar
 
 from num2words import num2words
-from torch import Tensor, nn
+from torch import nn
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
@@ -21,7 +21,7 @@ class SmolVLM(MediaFamily):
     renames: ClassVar = {
         "model.text_model.": "model.",
         "model.vision_model.": "vision.",
-        "model.connector.": "connector.",
+        "model.connector.": "projector.",
     }
     options = ("split_images",)
     senses = Senses(("image",))
@@ -33,16 +33,17 @@ class SmolVLM(MediaFamily):
             files.folder, do_image_splitting=options.split_images
         )
         vision = self.config.vision_config
-        self._tile_rows: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+        self._tile_tokens: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
 
     def count(self, item: Item) -> int:
         rows, columns = self._grid(item)
-        return (rows * columns + 1) * self._tile_rows
+        return (rows * columns + 1) * self._tile_tokens
 
     def lay_out(self, item: Item) -> str:
         rows, columns = self._grid(item)
         lines = [[self._tile(f"<row_{y + 1}_col_{x + 1}>") for x in range(columns)] for y in range(rows)]
-        return "".join("".join(line) + "\n" for line in lines) + "\n" * bool(rows) + self._whole()
+        grid = "".join("".join(line) + "\n" for line in lines)
+        return f"{grid}\n{self._whole()}" if rows else self._whole()
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
         (tiles,) = self._processor(list(loader.pictures(item)), return_tensors="np")["pixel_values"]
@@ -51,19 +52,15 @@ class SmolVLM(MediaFamily):
     def modules(self) -> dict[str, nn.Module]:
         return {
             "vision": Idefics3VisionTransformer(self.config.vision_config),
-            "connector": Idefics3Connector(self.config),
+            "projector": Idefics3Connector(self.config),
         }
-
-    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
-        rows: Tensor = modules["connector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
-        return rows
 
     def _grid(self, item: Item) -> tuple[int, int]:
         _, rows, columns = self._processor.get_number_of_image_patches(item.height, item.width, {})
         return rows, columns
 
     def _tile(self, label: str) -> str:
-        return EDGE + label + self.placeholder("image") * self._tile_rows
+        return EDGE + label + self.placeholder("image") * self._tile_tokens
 
     def _whole(self) -> str:
         return self._tile("<global-img>") + EDGE
@@ -79,7 +76,7 @@ class SmolVLM2(SmolVLM):
         return {"type": "text", "text": self.placeholder(kind)} if kind == "video" else super().part(kind)
 
     def count(self, item: Item) -> int:
-        return len(item.frames) * self._tile_rows if item.kind == "video" else super().count(item)
+        return len(item.frames) * self._tile_tokens if item.kind == "video" else super().count(item)
 
     def lay_out(self, item: Item) -> str:
         if item.kind != "video":

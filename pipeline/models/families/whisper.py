@@ -1,4 +1,4 @@
-"""Whisper. A stretch of sound comes before the tokens in the cache, as the keys and values of cross-attention."""
+"""Whisper, which only transcribes: its shape, its prompt and its encoder. `whisper_decoder.py` runs its decoder."""
 
 from typing import Any, ClassVar
 
@@ -7,14 +7,36 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from pipeline.backends.protocol import Backend
+from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.core.options import MediaOptions
-from pipeline.errors import Refusal, suggestion
+from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
-from pipeline.models.architecture import sound_positions
+from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import Files, Inputs, MediaFamily, Transcription
+from pipeline.models.families.text import TextFamily
+from pipeline.models.families.whisper_decoder import WhisperDecoder
+from pipeline.models.loading.weights import Weights
 
 MULTILINGUAL_VOCABULARY = 51865
+
+
+def audio_positions(config: Any) -> int:
+    """The encoder's positions, rounded up so that the tokens after them start a page of any usual size."""
+    return int(-(-config.max_source_positions // 64) * 64)
+
+
+class WhisperText(TextFamily):
+    def architecture(self) -> Architecture:
+        config, heads, audio = self.config, self.config.decoder_attention_heads, audio_positions(self.config)
+        if config.activation_function != "gelu":
+            raise NotBuiltIn(f"The model's activation is {config.activation_function}, and only gelu is supported.")
+        attention = Attention(heads, KvCacheSpec(heads, config.d_model // heads))
+        context = audio + config.max_target_positions
+        return Architecture(
+            config.vocab_size, config.d_model, context, own_attention=attention, encoder_positions=audio
+        )
 
 
 class Whisper(MediaFamily):
@@ -23,8 +45,8 @@ class Whisper(MediaFamily):
 
     def __init__(self, files: Files, options: MediaOptions) -> None:
         super().__init__(files, options)
-        self._spectrum = WhisperFeatureExtractor.from_pretrained(files.folder)
-        self.senses = Senses(("audio",), self._spectrum.sampling_rate, self._spectrum.n_samples)
+        self._extractor = WhisperFeatureExtractor.from_pretrained(files.folder)
+        self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.tokenizer.convert_tokens_to_ids("<|startofprev|>")}
 
         generation, start = files.generation, self.config.decoder_start_token_id
@@ -40,11 +62,13 @@ class Whisper(MediaFamily):
         if options.translate and not languages:
             raise Refusal("media.translate needs a multilingual model, and this one knows only English.")
 
-        task, plain = self.tokenizer.convert_tokens_to_ids(
+        task, no_timestamps = self.tokenizer.convert_tokens_to_ids(
             ["<|translate|>" if translates else "<|transcribe|>", "<|notimestamps|>"]
         )
         self.transcription = Transcription(
-            prompt=(start, languages.get(language or "", start), task, plain) if languages else (start, plain),
+            prompt=(start, languages.get(language or "", start), task, no_timestamps)
+            if languages
+            else (start, no_timestamps),
             language=language if languages else "en",
             languages={token: code for code, token in languages.items()},
             suppressed=tuple(generation.get("suppress_tokens") or ()),
@@ -52,10 +76,10 @@ class Whisper(MediaFamily):
         )
 
     def count(self, item: Item) -> int:
-        return sound_positions(self.config)
+        return audio_positions(self.config)
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._spectrum(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        features = self._extractor(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
         return [{"features": features["input_features"]}]
 
     def modules(self) -> dict[str, nn.Module]:
@@ -63,10 +87,13 @@ class Whisper(MediaFamily):
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         states = modules["encoder"](inputs["features"]).last_hidden_state[0]
-        return nn.functional.pad(states, (0, 0, 0, sound_positions(self.config) - len(states)))
+        return nn.functional.pad(states, (0, 0, 0, audio_positions(self.config) - len(states)))
+
+    def own_decoder(self, architecture: Architecture, weights: Weights, backend: Backend) -> WhisperDecoder:
+        return WhisperDecoder(architecture, weights, backend, self.config)
 
     def _languages(self, generation: dict[str, Any]) -> dict[str, int]:
-        """Empty for a model of English only. Older checkpoints list them only in the tokenizer."""
+        """Each language's token; none for an English model. Older checkpoints list them only in the tokenizer."""
         tokens = generation.get("lang_to_id")
         if not tokens and self.config.vocab_size >= MULTILINGUAL_VOCABULARY:
             added = self.tokenizer.get_added_vocab()

@@ -1,37 +1,55 @@
-"""One layer of the decoder, loaded from a checkpoint into a backend."""
+"""One layer of the shared decoder, loaded from a checkpoint according to its spec."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from pipeline.backends.protocol import Attention, Backend, Matrix, Norm, Rope, Weight
-from pipeline.models.architecture import Architecture
-from pipeline.models.layers.mla import Latent
-from pipeline.models.layers.moe import Mixed, load_mixed
-from pipeline.models.layers.rope import in_halves
+from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm, PagedAttention, RopeTable
+from pipeline.backends.specs import Activation, Attention, Weight
+from pipeline.models.architecture import Architecture, LayerSpec, MlaSpec, MlpSpec, MoeSpec, QkvSpec
+from pipeline.models.layers.mla import Mla
+from pipeline.models.layers.moe import Moe, load_moe
+from pipeline.models.layers.rope import deinterleave
 from pipeline.models.loading.weights import Weights
 
 
-@dataclass(frozen=True)
-class Mlp:
+class Qkv(NamedTuple):
+    """The usual projections of attention, stacked in one matrix. `Mla` has the same two methods."""
+
+    matrix: Matrix
+    qk_norms: tuple[Norm, Norm] | None
+    attention: PagedAttention
+
+    def write_cache(self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable) -> Activations:
+        """Store what `matrix` gave in the cache, and return the queries."""
+        return self.attention.write_kv(cache, projected, batch, rope, self.qk_norms)
+
+    def values(self, attended: Activations) -> Activations:
+        """The input of the output projection."""
+        return attended
+
+
+class Mlp(NamedTuple):
     gate_up: Matrix
     down: Matrix
+    activation: Activation
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
+    spec: LayerSpec
     attention_norm: Norm
-    qkv: Matrix
+    projections: Qkv | Mla
     attention_output: Matrix
     mlp_norm: Norm
-    mlp: Mlp | Mixed
-    own_rotary: Rope | None = None
-    latent: Latent | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    after_attention: Norm | None = None
-    after_mlp: Norm | None = None
+    mlp: Mlp | Moe
+    after_attention: Norm | None  # this and the next are the sandwich norms
+    after_mlp: Norm | None
+
+    @property
+    def attention(self) -> Attention:
+        return self.spec.attention
 
 
 @dataclass(frozen=True)
@@ -42,58 +60,57 @@ class LayerLoader:
     fuses_gate: bool
 
     def layer(self, index: int) -> Layer:
-        architecture, name = self.architecture, f"model.layers.{index}"
-        attention, hidden, module = architecture.layers[index], architecture.hidden_size, f"{name}.self_attn"
-        shape, own_rotary = architecture.latent, architecture.own_rotary.get(index)
-        latent = Latent(shape, attention, module, hidden, self.weights, self.backend) if shape else None
-        turns_pairs = bool(architecture.llama4) and not own_rotary
-        values = attention.heads * (shape.value_size if shape else attention.head_size)
-        mlp_norm = "pre_feedforward" if architecture.is_gemma else "post_attention"
-        layer = Layer(
-            attention=attention,
+        spec, hidden = self.architecture.layers[index], self.architecture.hidden_size
+        name, attention, module = f"model.layers.{index}", spec.attention, f"model.layers.{index}.self_attn"
+        if isinstance(spec.projections, MlaSpec):
+            projections: Qkv | Mla = Mla(spec.projections, attention, module, hidden, self.weights, self.backend)
+            values = attention.heads * spec.projections.value_size
+        else:
+            projections = self._qkv(spec.projections, attention, module)
+            values = attention.heads * attention.cache.head_size
+        return Layer(
+            spec=spec,
             attention_norm=self.norm(f"{name}.input_layernorm", hidden),
-            qkv=latent.down if latent else self._qkv(module, attention, turns_pairs),
-            attention_output=self._matrix(module, {"o_proj": hidden}, values),
-            mlp_norm=self.norm(f"{name}.{mlp_norm}_layernorm", hidden),
-            mlp=self._mlp(index, name),
-            own_rotary=own_rotary,
-            latent=latent,
+            projections=projections,
+            attention_output=self._matrix(module, {"o_proj": hidden}, values, spec.output_bias),
+            mlp_norm=self.norm(f"{name}.{self.architecture.names.mlp_norm}", hidden),
+            mlp=self._mlp(spec.mlp, name),
+            after_attention=self.norm(f"{name}.post_attention_layernorm", hidden) if spec.sandwich_norms else None,
+            after_mlp=self.norm(f"{name}.post_feedforward_layernorm", hidden) if spec.sandwich_norms else None,
         )
-        if architecture.head_norms:
-            query_norm, key_norm = (self.norm(f"{module}.{each}_norm", attention.head_size) for each in "qk")
-            layer = replace(layer, query_norm=query_norm, key_norm=key_norm)
-        if turns_pairs and architecture.llama4 and architecture.llama4.norms_heads:
-            norm = self.backend.norm(torch.ones(attention.head_size), architecture.norm_epsilon)
-            layer = replace(layer, query_norm=norm, key_norm=norm)
-        if architecture.is_gemma:
-            after = [self.norm(f"{name}.post_{each}_layernorm", hidden) for each in ("attention", "feedforward")]
-            layer = replace(layer, after_attention=after[0], after_mlp=after[1])
-        return layer
 
     def norm(self, module: str, size: int) -> Norm:
-        weight, architecture = self.weights.get(f"{module}.weight", size), self.architecture
-        return self.backend.norm(weight.float() + 1 if architecture.is_gemma else weight, architecture.norm_epsilon)
+        weight, offset = self.weights.get(f"{module}.weight", size), self.architecture.norm_offset
+        return self.backend.weights.norm(weight.float() + offset if offset else weight, self.architecture.norm_epsilon)
 
-    def _qkv(self, module: str, attention: Attention, turns_pairs: bool) -> Matrix:
-        queries, keys = attention.heads * attention.head_size, attention.key_heads * attention.head_size
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        parts, biases = self._parts(module, outputs, self.architecture.hidden_size)
-        for tensors in (parts, biases) if turns_pairs else ():
-            tensors[:2] = [in_halves(each, attention.head_size) for each in tensors[:2]]
-        return self.backend.matrix(parts, biases)
+    def _qkv(self, spec: QkvSpec, attention: Attention, module: str) -> Qkv:
+        size, loader, norms = attention.cache.head_size, self.backend.weights, None
+        keys = attention.cache.kv_heads * size
+        outputs = {"q_proj": attention.heads * size, "k_proj": keys, "v_proj": keys}
+        parts, biases = self._parts(module, outputs, self.architecture.hidden_size, spec.bias)
+        if spec.interleaved_rope:
+            parts[:2] = [deinterleave(part, size) for part in parts[:2]]
+            biases[:2] = [deinterleave(bias, size) for bias in biases[:2]]
+        if spec.qk_norm == "weighted":
+            norms = self.norm(f"{module}.q_norm", size), self.norm(f"{module}.k_norm", size)
+        elif spec.qk_norm == "unweighted":
+            norms = (norm := loader.norm(torch.ones(size), self.architecture.norm_epsilon)), norm
+        return Qkv(loader.matrix(parts, biases), norms, self.backend.attention)
 
-    def _mlp(self, index: int, layer: str) -> Mlp | Mixed:
-        hidden, size, mixture = self.architecture.hidden_size, self.architecture.mlp_size, self.architecture.mixture
-        if mixture and index in mixture.layers:
-            return load_mixed(mixture, layer, hidden, self.weights, self.backend)
-        module = f"{layer}.{'feed_forward' if self.architecture.llama4 else 'mlp'}"
-        gate_up = self._matrix(module, {"gate_proj": size, "up_proj": size}, hidden, gated=self.fuses_gate)
-        return Mlp(gate_up, self._matrix(module, {"down_proj": hidden}, size))
+    def _mlp(self, spec: MlpSpec | MoeSpec, layer: str) -> Mlp | Moe:
+        hidden, names = self.architecture.hidden_size, self.architecture.names
+        if isinstance(spec, MoeSpec):
+            return load_moe(spec, names, layer, hidden, self.weights, self.backend.weights)
+        module, inner = f"{layer}.{names.mlp}", {"gate_proj": spec.size, "up_proj": spec.size}
+        gate_up = self._matrix(module, inner, hidden, spec.bias, gated=self.fuses_gate)
+        return Mlp(gate_up, self._matrix(module, {"down_proj": hidden}, spec.size, spec.bias), spec.activation)
 
-    def _matrix(self, module: str, outputs: dict[str, int], inputs: int, gated: bool = False) -> Matrix:
-        return self.backend.matrix(*self._parts(module, outputs, inputs), gated)
+    def _matrix(self, module: str, outputs: dict[str, int], inputs: int, bias: bool, gated: bool = False) -> Matrix:
+        return self.backend.weights.matrix(*self._parts(module, outputs, inputs, bias), gated)
 
-    def _parts(self, module: str, outputs: dict[str, int], inputs: int) -> tuple[list[Weight], list[torch.Tensor]]:
-        weights, biased = self.weights, self.architecture.biased
-        parts = [weights.matrix(f"{module}.{name}", rows, inputs) for name, rows in outputs.items()]
-        return parts, [weights.get(f"{module}.{name}.bias", rows) for name, rows in outputs.items() if name in biased]
+    def _parts(
+        self, module: str, outputs: dict[str, int], inputs: int, bias: bool
+    ) -> tuple[list[Weight], list[torch.Tensor]]:
+        """The weights and biases of a module's projections. `outputs` has the name and the rows of each."""
+        parts = [self.weights.matrix(f"{module}.{name}", rows, inputs) for name, rows in outputs.items()]
+        return parts, [self.weights.get(f"{module}.{name}.bias", rows) for name, rows in outputs.items() if bias]

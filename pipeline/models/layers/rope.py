@@ -1,4 +1,4 @@
-"""A config's rotary positions, and the order of a head's dimensions that our kernels turn."""
+"""Reads RoPE (rotary position embedding) from a config, and reorders weights to the layout that our kernels rotate."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from pipeline.backends.protocol import Rope
+from pipeline.backends.specs import Rope, Weight
 from pipeline.errors import NotBuiltIn
 
 
-def read_rotary(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
+def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind == "default":
@@ -24,14 +24,15 @@ def read_rotary(config: Any, head_size: int, layer_type: str | None = None) -> R
     return Rope(tuple(frequencies.tolist()), float(scale))
 
 
-def no_rotary(head_size: int) -> Rope:
+def no_rope(head_size: int) -> Rope:
+    """A RoPE that rotates nothing."""
     return Rope((0.0,) * (head_size // 2))
 
 
 def usable_context(config: Any, stated: int) -> int:
-    """The longest context for which the frequencies hold."""
+    """The longest context for which a config's RoPE frequencies hold, given the length that it states."""
     given = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in given.values() if isinstance(each, dict)]
+    by_layer_type = [value for value in given.values() if isinstance(value, dict)]
     lengths = []
     for parameters in by_layer_type or [given]:
         kind, original = parameters.get("rope_type"), parameters.get("original_max_position_embeddings", stated)
@@ -40,11 +41,12 @@ def usable_context(config: Any, stated: int) -> int:
             return int(original if kind == "longrope" else stated)
         if kind == "yarn" and parameters.get("factor"):
             lengths.append(parameters["factor"] * original)
-        elif kind == "linear" and not by_layer_type:  # Gemma states the stretched length
+        elif kind == "linear" and not by_layer_type:  # a config by layer type states the scaled length
             lengths.append(parameters["factor"] * stated)
     return int(max([stated, *lengths]))
 
 
-def in_halves(weight: Tensor, head_size: int) -> Tensor:
-    """Some models turn neighbouring outputs together. Reordering queries and keys alike changes no score."""
+def deinterleave(weight: Weight, head_size: int) -> Tensor:
+    """Move RoPE's adjacent pairs of outputs into a head's two halves. Done to queries and keys, it changes no score."""
+    assert isinstance(weight, Tensor), "no family with interleaved RoPE loads quantised weights"
     return torch.unflatten(weight, 0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2).contiguous()

@@ -1,4 +1,4 @@
-"""A LoRA adapter, as PEFT saves it."""
+"""Reads a LoRA adapter as PEFT saves it, and checks that it fits the model."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.errors import BrokenRun, RowError, first_line
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import Architecture, MoeSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MOST_BYTES = 4 * 2**30
@@ -33,7 +33,7 @@ class Adapter:
 
     @classmethod
     def open(cls, folder: Path, architecture: Architecture) -> "Adapter":
-        """Raises `RowError` for one that cannot be applied to this model."""
+        """Check an adapter and hash it. Raises `RowError` if it cannot be applied to this model."""
         digest, _ = _read(folder, architecture)
         return cls(folder, digest)
 
@@ -47,21 +47,22 @@ class Adapter:
         return factors
 
     def mixed_into(self, key: int) -> int:
-        """The cache's key for a prompt's first position. Negative, so that it is no token."""
+        """Mix the adapter into the cache key of a prompt's first position. It is negative, so no token equals it."""
         return ~int.from_bytes(hashlib.sha256(f"{self.digest}/{key}".encode()).digest())
 
 
-def projections(architecture: Architecture, layer: int) -> dict[str, tuple[int, int]]:
+def projection_shapes(architecture: Architecture, layer: int) -> dict[str, tuple[int, int]]:
     """The outputs and inputs of each matrix that an adapter may change."""
-    hidden, mlp, attention = architecture.hidden_size, architecture.mlp_size, architecture.layers[layer]
-    queries, keys = attention.heads * attention.head_size, attention.key_heads * attention.head_size
+    hidden, spec = architecture.hidden_size, architecture.layers[layer]
+    mlp, cache = spec.mlp.size, spec.attention.cache
+    queries, keys = spec.attention.heads * cache.head_size, cache.kv_heads * cache.head_size
     shapes = {
         "q_proj": (queries, hidden),
         "k_proj": (keys, hidden),
         "v_proj": (keys, hidden),
         "o_proj": (hidden, queries),
     }
-    if architecture.mixture and layer in architecture.mixture.layers:
+    if isinstance(spec.mlp, MoeSpec):
         return shapes
     return shapes | {"gate_proj": (mlp, hidden), "up_proj": (mlp, hidden), "down_proj": (hidden, mlp)}
 
@@ -86,7 +87,7 @@ def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
 def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architecture: Architecture) -> Factors:
     if config.get("peft_type") != "LORA":
         raise ValueError(f"it is of the type {config.get('peft_type')}, and only LORA is supported")
-    for variant in filter(config.get, VARIANTS):
+    if variant := next(filter(config.get, VARIANTS), None):
         raise ValueError(f"{variant} is not supported; merge it into the model with PEFT")
     if str(config.get("init_lora_weights")).lower().startswith(REWRITES_BASE):
         raise ValueError("its initialisation changes the base model; convert it to a plain LoRA with PEFT")
@@ -100,13 +101,14 @@ def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architect
         if not _is_target(module, config.get("target_modules")):
             raise ValueError(f"it has weights for {module}, which its target_modules leave out")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{letter}.weight") for letter in "AB")
-        shapes = projections(architecture, layer) if layer < len(architecture.layers) else {}
+        shapes = projection_shapes(architecture, layer) if layer < len(architecture.layers) else {}
         outputs, inputs = shapes.get(projection, (0, 0))
         rank = len(down) if down is not None else 0
         if down is None or up is None or not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             raise ValueError(f"{module} does not fit this model")
         patterns = (config.get("alpha_pattern") or {}).items()
-        alpha = next((each for key, each in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config["lora_alpha"])
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha = next(alphas, config["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         factors[layer, projection] = down.float(), up.float() * scale
     if not factors:

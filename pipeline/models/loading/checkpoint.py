@@ -11,9 +11,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from pipeline.core.options import MediaOptions, ModelOptions
-from pipeline.errors import NotBuiltIn, Refusal, first_line
-from pipeline.models.architecture import MODEL_TYPES, Architecture, general_architecture, read_architecture
-from pipeline.models.families import FAMILIES, family_of
+from pipeline.errors import Refusal, first_line
+from pipeline.models.architecture import Architecture
+from pipeline.models.fallback import fallback_architecture
+from pipeline.models.families import MEDIA_FAMILIES, TEXT_FAMILIES, built_in_architecture, media_family
 from pipeline.models.families.media import Files, MediaFamily, Transcription
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
@@ -37,6 +38,8 @@ CODE_FILES = ["*.py"]
 
 
 class Checkpoint:
+    """A model's config, tokenizer and architecture, and its `media` family if it takes media."""
+
     def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA, option: str = "model") -> None:
         """`option` is the one that named the model, for messages."""
         if not options.path:
@@ -58,21 +61,17 @@ class Checkpoint:
         versions = FileVersions(descriptions)
         self._read_descriptions(descriptions)
         model_type = self._json("config.json").get("model_type")
-        is_built_in = model_type in (*MODEL_TYPES, *FAMILIES)
+        runs_own_config = self.trusts_code and model_type not in (*TEXT_FAMILIES, *MEDIA_FAMILIES)
         self._check_known(model_type)
         try:
-            self.config = AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=self.trusts_code and not is_built_in
-            )
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=runs_own_config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
-        self.architecture = self._read_architecture(model_type)
-        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
-            self.tokenizer.all_special_ids
-        ):
+        self.architecture, tokenizer = self._read_architecture(model_type), self.tokenizer
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
-        self.media = self._open_family(model_type, media) if model_type in FAMILIES else None
+        self.media = self._open_media(model_type, media) if model_type in MEDIA_FAMILIES else None
         self._check_media_options(media)
         versions.check(descriptions)
 
@@ -87,7 +86,7 @@ class Checkpoint:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """The three places that name an end of sequence often disagree, and each of them means it."""
+        """Every token that ends a sequence. The three files that name them often disagree, so all of them count."""
         sources = (
             self._json("config.json").get("eos_token_id"),
             self._json("generation_config.json").get("eos_token_id"),
@@ -129,7 +128,7 @@ class Checkpoint:
         vars(self).pop("fingerprint", None)
 
     def _read_descriptions(self, files: list[Path]) -> None:
-        """At once, so that the hash is of what was loaded, whatever becomes of the files."""
+        """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""
         self._descriptions_digest = xxhash.xxh3_128()
         self._descriptions: dict[str, bytes] = {}
         for file in files:
@@ -151,31 +150,21 @@ class Checkpoint:
             )
 
     def _read_architecture(self, model_type: Any) -> Architecture:
-        try:
-            if model_type in FAMILIES or self.config.get_text_config() is self.config or self._is_quantised():
-                return read_architecture(self.config)
-        except NotBuiltIn:
-            # transformers takes Llama 4's sharpening from a token's place in the batch, which no short trial shows.
-            if model_type in (*FAMILIES, "llama4_text") or self._is_quantised():
-                raise
+        if architecture := built_in_architecture(self.config):
+            return architecture
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
 
         has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING
         if not has_head or getattr(self.config, "is_encoder_decoder", False):
-            raise Refusal(
-                f"{self.name} is a {model_type} model: not a text decoder, and not one of {', '.join(FAMILIES)}."
-            )
-        return general_architecture(self.config)
+            others = ", ".join(MEDIA_FAMILIES)
+            raise Refusal(f"{self.name} is a {model_type} model: not a text decoder, and not one of {others}.")
+        return fallback_architecture(self.config)
 
-    def _is_quantised(self) -> bool:
-        return any(getattr(self.config, key, None) for key in ("quantization", "quantization_config"))
-
-    def _open_family(self, model_type: str, options: MediaOptions) -> MediaFamily:
+    def _open_media(self, model_type: str, options: MediaOptions) -> MediaFamily:
         processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
         try:
-            family = family_of(model_type)(
-                Files(self.folder, self.config, self.tokenizer, processor, generation), options
-            )
+            files = Files(self.folder, self.config, self.tokenizer, processor, generation)
+            family = media_family(model_type)(files, options)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
         # The processor's template is the one that knows media.
@@ -189,7 +178,7 @@ class Checkpoint:
             kinds = self.media.senses.kinds
             applying |= {"allow_remote", "max_size", "cache_size", *self.media.options}
             applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
-        for name in (each.name for each in fields(options) if each.name not in applying):
+        for name in (field.name for field in fields(options) if field.name not in applying):
             if getattr(options, name) != getattr(DEFAULT_MEDIA, name):
                 raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
 

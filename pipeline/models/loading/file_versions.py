@@ -11,7 +11,7 @@ class FileVersions:
         self._versions = {file: _version(file) for file in files}
 
     def check(self, files: Iterable[Path]) -> None:
-        """Call it after reading. If it passes, what was read is of the first version."""
+        """Refuse files that have changed. Call it after reading, to be sure that the first version was read."""
         for file in files:
             if _version(file) != self._versions[file]:
                 raise Refusal(
@@ -21,7 +21,7 @@ class FileVersions:
 
 
 def _version(file: Path) -> tuple[int, int, int] | None:
-    """`cp -p` and `rsync` can keep the size and the modification time, but not the change time."""
+    """A file's size and times. `cp -p` and `rsync` can keep its modification time, but not its change time."""
     try:
         status = file.stat()
     except OSError:

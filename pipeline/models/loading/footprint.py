@@ -15,13 +15,13 @@ EMBEDDING = "model.embed_tokens.weight"
 
 
 def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> None:
-    if backend.has_own_memory and not checkpoint.architecture.is_general:
+    if backend.has_own_memory and not checkpoint.architecture.is_fallback:
         return  # a full GPU raises an error of its own
     needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.room()
     if needed > room.size:
         mend = "Use a smaller model, or allow the job more memory."
-        is_roundable = backend.name != "torch" and not checkpoint.architecture.quantised
-        if is_roundable and not checkpoint.architecture.is_general and precision != "int4":
+        is_roundable = backend.name != "torch" and not checkpoint.architecture.quantisation
+        if is_roundable and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
             size = machine.in_units(loaded_bytes(checkpoint, backend, lower, with_encoder))
             mend += f" With model.precision={lower} it needs about {size}."
@@ -31,7 +31,7 @@ def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_en
 def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> int:
     """What the weights take once loaded. It errs low, so that a model which fits is not refused."""
     architecture, tensors = checkpoint.architecture, checkpoint.weights.tensors
-    if architecture.is_general:  # its trial runs in float32
+    if architecture.is_fallback:  # its trial runs in float32
         return sum(4 * math.prod(tensor.shape) for tensor in tensors.values())
 
     total = 0.0
@@ -39,7 +39,7 @@ def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_
         if not (with_encoder or name.startswith(DECODER)):
             continue
         count, width = math.prod(tensor.shape), tensor.item_bytes
-        if backend.name != "cpu" and not architecture.quantised:
+        if backend.name != "cpu" and not architecture.quantisation:
             width = getattr(torch, backend.dtype).itemsize
         matrix_bytes = count * ROUNDED_BYTES.get(precision, width)
         if name != EMBEDDING:

@@ -25,14 +25,14 @@ def fault_in_config(name: str, config: Any) -> str | None:
 
 
 def fault_in_weights(name: str, config: Any, architecture: Architecture, weights: Weights) -> str | None:
-    """The same, if the names of the weights show it. Warns of a backbone that can run."""
+    """Why the model has no next-token logits, if its weights' names show that. Warns of a backbone that can run."""
     if any(weight.endswith(HEAD_WEIGHTS) for weight in weights.shapes):
         return None
     if head := next((weight for weight in weights.shapes if weight.startswith(TASK_WEIGHTS)), None):
         return f"{name} ends in {head}, which gives labels or scores, so it is not a language model. {MEND}"
     if backbone := _backbone_class(config):
         subject = f"{name} is a {backbone}, which has no language-model head"
-        if architecture.is_general:
+        if architecture.is_fallback:
             has_tied_head = getattr(config, "tie_word_embeddings", False)
         else:
             has_tied_head = architecture.tied_head and "model.embed_tokens.weight" in weights

@@ -12,7 +12,7 @@ WITHHELD = (401, 403, 404)
 
 
 def download(name: str, patterns: list[str], revision: str | None, option: str) -> Path:
-    """The folder of the snapshot. `option` is the one that gave the name."""
+    """Fetch the files that match, and return the snapshot's folder. `option` named the model, and is for messages."""
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except RevisionNotFoundError:
@@ -28,7 +28,7 @@ def download(name: str, patterns: list[str], revision: str | None, option: str) 
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The client reports some of the hub's answers as the cause of a missing local file."""
+    """The HTTP status behind an error. The client reports some only as the cause of a missing local file."""
     while error:
         if isinstance(error, HfHubHTTPError):
             return error.response.status_code

@@ -1,3 +1,5 @@
+"""Reads a checkpoint's weights from safetensors files, as tensors or as quantised blocks."""
+
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,15 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from pipeline.backends.protocol import Quantised
+from pipeline.backends.specs import QuantisedBlocks, Weight
 from pipeline.core import machine
 from pipeline.errors import Refusal
 from pipeline.models.loading.file_versions import FileVersions
+from pipeline.models.loading.quantisation import mlx_format
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-# MLX's modes, by bits and group size.
-AFFINE_FORMATS = {(bits, size): "affine" for bits in (2, 3, 4, 5, 6, 8) for size in (32, 64, 128)}
-FLOAT_FORMATS = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
 
 
 class StoredTensor(NamedTuple):
@@ -31,7 +31,7 @@ class Weights:
     """
 
     def __init__(self, files: list[Path], renames: Mapping[str, str]) -> None:
-        """A name takes the first of `renames` that it starts with. Of two files that have it, the later counts."""
+        """`renames` replaces the first prefix that a name has. If two files have the same name, the later one wins."""
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}  # by the names on disk
         self.tensors: dict[str, StoredTensor] = {}
@@ -66,21 +66,18 @@ class Weights:
         return self._checked(name, self._read(name), shape)
 
     def halves(self, name: str, *shape: int) -> list[torch.Tensor]:
-        """Of one that has two tensors of this shape side by side."""
+        """The two tensors of this shape that are stored side by side under one name."""
         return [self._checked(name, half, shape) for half in self._read(name).chunk(2, -1)]
 
-    def matrix(self, module: str, rows: int, inputs: int) -> torch.Tensor | Quantised:
+    def matrix(self, module: str, rows: int, inputs: int) -> Weight:
         if f"{module}.scales" not in self:
             return self.get(f"{module}.weight", rows, inputs)
-        # Formats may differ from one matrix to the next, and the shapes tell which it is.
         codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
-        affine = scales.dtype in FLOAT_TYPES
-        for (bits, group_size), mode in (AFFINE_FORMATS if affine else FLOAT_FORMATS).items():
-            shapes = (rows, inputs * bits / 32), (rows, inputs / group_size)
-            if (codes.shape, scales.shape) == shapes and codes.dtype == torch.uint32:
-                offsets = [self.get(f"{module}.biases", *scales.shape)] if affine else []
-                return Quantised((codes, scales, *offsets), bits, group_size, mode)
-        raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
+        has_offsets = scales.dtype in FLOAT_TYPES
+        if not (format := mlx_format(codes, scales, rows, inputs, has_offsets)):
+            raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
+        offsets = [self.get(f"{module}.biases", *scales.shape)] if has_offsets else []
+        return QuantisedBlocks(*format, (codes, scales, *offsets))
 
     def in_float32(self) -> dict[str, torch.Tensor]:
         """Every tensor, by its name on disk. Each is widened as it is read, so that none is held twice."""
@@ -122,6 +119,6 @@ def _unreadable(file: Path, error: Exception) -> Refusal:
 
 
 def _item_bytes(dtype: str) -> int:
-    """From the name of a type in safetensors, such as BF16, F8_E4M3 or BOOL."""
+    """The size of a number, from the name of its type in safetensors, such as BF16 or BOOL."""
     bits = re.search("[0-9]+", dtype)
     return int(bits[0]) // 8 if bits else 1

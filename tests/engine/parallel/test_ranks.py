@@ -39,10 +39,8 @@ def test_two_ranks_match_one_and_a_dead_one_ends_the_job(hardware, tmp_path, nam
         one = hardware.engine(path, **groups)
         for ours, theirs in zip(*(results(each, "score", PROMPTS[:2]) for each in (engine, one)), strict=True):
             assert ours == pytest.approx(theirs, abs=1e-3)
-        assert (
-            engine.model.layers[0].attention_output.weights.numel() * 2
-            == one.model.layers[0].attention_output.weights.numel()
-        )
+        half, whole = (model.layers[0].attention_output.parts[0].tensor for model in (engine.model, one.model))
+        assert half.numel() * 2 == whole.numel()
 
         os.kill(engine.model.processes[0].pid, signal.SIGKILL)
         with pytest.raises(BrokenRun, match=r"Rank 1 .* stopped: its process ended with code -9"):

@@ -25,7 +25,7 @@ def test_a_model_that_pages_cannot_serve_runs_in_plain_batches(name, tmp_path, c
     assert logprob_errors(engine, path, tokens=4).max() < 5e-4
     assert engine.steps == 2 * 4
     # RWKV ignores the mask, so padding would reach its state.
-    assert engine.model.batches.remembers == (name != "rwkv") == (engine.prefill_tokens == sum(map(len, PROMPTS)))
+    assert engine.model.batches.uses_cache == (name != "rwkv") == (engine.prefill_tokens == sum(map(len, PROMPTS)))
 
 
 @only("mlx", "torch", "metal", "cuda")

@@ -58,7 +58,7 @@ def address_space(room):
 @pytest.mark.parametrize("membership", CGROUP_FILES)
 def test_a_model_past_the_containers_limit_is_refused_before_loading(run, model, container, membership, monkeypatch):
     container(20 * MIB, membership)
-    monkeypatch.setattr(Decoder, "_load_vocabulary", lambda _: pytest.fail("it began to load"))
+    monkeypatch.setattr(Decoder, "_load_vocabulary", lambda *_: pytest.fail("it began to load"))
     with pytest.raises(Refusal, match=rf"{SIZES}.*model\.precision=int8"):
         run(ROWS, f"model={model}")
 

@@ -1,0 +1,128 @@
+"""The CPU's paged caches, and attention over them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import prefold_native as native
+from numpy.typing import NDArray
+
+from pipeline.backends.host_sampling import Floats
+from pipeline.backends.positions import last_keys, positions_by_axis
+from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
+from pipeline.core.step import KvRows, Step
+
+Integers = NDArray[np.int32]
+
+
+class Cache(NamedTuple):
+    spec: CacheSpec
+    memory: native.LayerCache
+    latent_rows: NDArray[Any] | None = None  # for MLA, the array that `memory` is a view of
+
+
+class Batch(NamedTuple):
+    step: Step
+    last_keys: Integers
+    # The step's arrays of the same names.
+    positions: Integers
+    slots: Integers
+    table_starts: Integers
+    pages: Integers
+    copy_from: Integers
+    copy_to: Integers
+    load_slots: Integers
+
+
+# The attention kernel's arguments: each query's last key and page table, the pages, their size, each query's first key,
+# and the scale of the scores.
+Plan = tuple[Integers, Integers, Integers, int, Integers | None, float]
+
+
+class CpuCaches:
+    def __init__(self, kernels: native.Device, dtype: str) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self.kv_caches: list[native.LayerCache] = []
+
+    def slot_bytes(self, spec: CacheSpec) -> int:
+        if isinstance(spec, LatentCacheSpec):
+            return spec.head_size * np.dtype(self._dtype).itemsize
+        return native.LayerCache.slot_bytes(spec.kv_heads, spec.head_size, self._dtype)
+
+    def allocate(self, spec: CacheSpec, slots: int) -> Cache:
+        if isinstance(spec, LatentCacheSpec):
+            rows = np.empty((slots, spec.head_size), self._dtype)
+            return Cache(spec, native.LayerCache(rows, spec.rank), rows)
+        self.kv_caches.append(native.LayerCache(slots, spec.kv_heads, spec.head_size, self._dtype))
+        return Cache(spec, self.kv_caches[-1])
+
+    def read(self, caches: Sequence[Cache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
+        index, layers, sources, targets = np.array(slots, np.int32), list[KvRows](), [], []
+        for cache in caches:
+            if cache.latent_rows is None:
+                layers.append(np.empty((len(slots), self.slot_bytes(cache.spec)), np.uint8))
+                sources.append(cache.memory)
+                targets.append(layers[-1])
+            else:
+                layers.append(cache.latent_rows[index].view(np.uint8))
+        if sources:  # one call, which shares the layers among the threads
+            self._kernels.take_rows(sources, index, targets)
+        return lambda: layers
+
+    def stage(self, rows: KvRows) -> KvRows:
+        return rows
+
+    def load(self, cache: Cache, batch: Batch, staged: KvRows) -> None:
+        if cache.latent_rows is None:
+            self._kernels.put_rows([cache.memory], batch.load_slots, [staged])
+        else:
+            cache.latent_rows.view(np.uint8)[batch.load_slots] = staged
+
+
+class CpuAttention:
+    """A RoPE table here has a row for each token: its cosines, and then its sines."""
+
+    def __init__(self, kernels: native.Device, caches: CpuCaches, share_prefixes: bool) -> None:
+        self._kernels, self._caches, self._share_prefixes = kernels, caches, share_prefixes
+
+    def prepare(self, step: Step) -> Batch:
+        self._kernels.touch(self._caches.kv_caches, max(step.slots) + 1)
+        return Batch(step, last_keys(step), *(np.array(getattr(step, name), np.int32) for name in Batch._fields[2:]))
+
+    def rope_table(self, batch: Batch, rope: Rope) -> Floats:
+        frequencies = np.array(rope.frequencies, np.float32)
+        if not batch.step.mrope_positions:
+            return self._kernels.angles(batch.positions, frequencies, rope.scale)
+        tables = [
+            self._kernels.angles(axis.copy(), frequencies, rope.scale) for axis in positions_by_axis(batch.step).T
+        ]
+        return np.asarray(np.choose(rope.axes * 2, tables))
+
+    def plan(self, batch: Batch, attention: Attention, only: Sequence[int] | None = None) -> Plan:
+        rows = slice(None) if only is None else np.array(only)
+        first_keys = attention.first_keys(batch.positions[rows]) if attention.window or attention.chunk else None
+        tables = batch.table_starts[rows], batch.pages, batch.step.page_size
+        return batch.last_keys[rows], *tables, first_keys, attention.softmax_scale
+
+    def write_kv(
+        self, cache: Cache, qkv: Floats, batch: Batch, rope: Floats, norms: Sequence[native.Norm] | None = None
+    ) -> Floats:
+        self._kernels.write_cache(cache.memory, qkv, rope, batch.slots, batch.copy_from, batch.copy_to, *norms or ())
+        return qkv[:, : -2 * cache.spec.kv_heads * cache.spec.head_size]
+
+    def write_latent(
+        self, cache: Cache, latent: Floats, absorbed: Floats, rope_parts: Sequence[Floats], batch: Batch, rope: Floats
+    ) -> Floats:
+        rows, tokens = cache.latent_rows, len(latent)
+        assert rows is not None
+        first, second = np.split(np.hstack(rope_parts).reshape(tokens, -1, rope.shape[1]), 2, 2)
+        cosines, sines = np.split(rope[:, None], 2, 2)
+        with np.errstate(all="ignore"):  # a row that is not finite fails later, by itself
+            rotated = np.concatenate([first * cosines - second * sines, second * cosines + first * sines], 2)
+            sources = latent.astype(rows.dtype, copy=False), rotated[:, -1].astype(rows.dtype, copy=False)
+        self._kernels.write_latent(*sources, rows[None], batch.slots)
+        rows[batch.copy_to] = rows[batch.copy_from]
+        return np.concatenate([absorbed.reshape(tokens, -1, latent.shape[1]), rotated[:, :-1]], 2).reshape(tokens, -1)
+
+    def attend(self, cache: Cache, queries: Floats, plan: Plan) -> Floats:
+        return self._kernels.attend(cache.memory, queries, *plan, self._share_prefixes)

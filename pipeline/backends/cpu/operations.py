@@ -1,0 +1,119 @@
+"""The CPU's arithmetic on each token, up to sampling. A row's bits never depend on the other rows of its step."""
+
+import numpy as np
+import prefold_native as native
+import torch
+from numpy.typing import NDArray
+
+from pipeline.backends import host_sampling
+from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
+from pipeline.backends.host_sampling import Floats
+from pipeline.backends.specs import GELU_TANH, Activation
+from pipeline.core.step import PendingOutputs, Step, TokenOutput
+
+LOGITS_BYTES = 64 * 2**20  # the most logits held at once
+
+
+def _apply_layer_norm(x: Floats, norm: Norm | None) -> tuple[Floats, native.Norm | None]:
+    """Apply a layer norm here, or return an RMS norm for a kernel to fuse."""
+    if not isinstance(norm, LayerNorm):
+        return x, norm
+    centred = x - x.mean(1, keepdims=True)
+    deviation = np.sqrt(np.square(centred).mean(1, keepdims=True) + np.float32(norm.epsilon))
+    return centred / deviation * norm.weight + norm.bias, None
+
+
+class CpuOperations:
+    def __init__(self, kernels: native.Device) -> None:
+        self._kernels = kernels
+
+    def upload(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
+        return values
+
+    def from_torch(self, tensor: torch.Tensor) -> Floats:
+        return tensor.contiguous().numpy()
+
+    def to_torch(self, x: Floats) -> torch.Tensor:
+        return torch.from_numpy(x)
+
+    def embed(self, table: Table, tokens: NDArray[np.int32]) -> Floats:
+        return table.floats(tokens)
+
+    def linear(
+        self, x: Floats, matrix: native.Matrix, norm: Norm | None = None, add_to: Floats | None = None
+    ) -> Floats:
+        x, rms_norm = _apply_layer_norm(x, norm)
+        return self._kernels.linear(x, matrix, rms_norm, add_to)
+
+    def normalise(self, x: Floats, norm: Norm) -> Floats:
+        x, rms_norm = _apply_layer_norm(x, norm)
+        if rms_norm is None:
+            return x
+        with np.errstate(all="ignore"):  # a row that is not finite fails later, by itself
+            root_mean_square = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms_norm.epsilon))
+            return np.asarray(x / root_mean_square * rms_norm.weight)
+
+    def gate(self, x: Floats, activation: Activation) -> Floats:
+        first, second = np.hsplit(x, 2)
+        with np.errstate(all="ignore"):
+            inner = first if activation == "silu" else first * (GELU_TANH[0] + GELU_TANH[1] * first * first)
+            return np.asarray(first / (1 + np.exp(-inner)) * second)
+
+    def gelu(self, x: Floats) -> Floats:
+        self._kernels.gelu(x)
+        return x
+
+    def multiply_heads(self, x: Floats, matrices: list[native.Matrix]) -> Floats:
+        inputs = x.reshape(len(x), len(matrices), -1)
+        outputs = np.zeros((len(x), len(matrices), matrices[0].outputs), np.float32)
+        for head, matrix in enumerate(matrices):
+            self._kernels.linear(inputs[:, head], matrix, None, outputs[:, head])
+        return outputs.reshape(len(x), -1)
+
+    def scale_rows(self, x: Floats, factors: Floats) -> Floats:
+        return x * factors[:, None]
+
+    def moe(self, x: Floats, logits: Floats, experts: Experts) -> Floats:
+        """Each expert multiplies all its rows at once. A row adds up its experts in the order of their numbers."""
+        total, weighs_inputs = np.zeros_like(x), experts.router.routing.weighs_inputs
+        with np.errstate(all="ignore"):
+            picked, weights = experts.router.route(logits)
+            order = np.argsort(picked, None, kind="stable")
+            used, starts = np.unique(picked.ravel()[order], return_index=True)
+            for expert, pairs in zip(used.tolist(), np.split(order, starts[1:]), strict=True):
+                rows, weight = pairs // picked.shape[1], weights.ravel()[pairs, None]
+                gate_up, down = experts.matrices[expert]
+                y = self.linear(self.linear(x[rows] * weight if weighs_inputs else x[rows], gate_up), down)
+                total[rows] += y if weighs_inputs else y * weight
+        return total
+
+
+class CpuSampler:
+    """Steps are never overlapped here, so there are no placeholders to fill and nothing to wait for."""
+
+    def __init__(self, kernels: native.Device) -> None:
+        self._kernels = kernels
+
+    def input_tokens(self, step: Step) -> NDArray[np.int32]:
+        return np.array(step.tokens, np.int32)
+
+    def prepare(self, step: Step, vocabulary_size: int) -> Step:
+        return step
+
+    def sample(self, x: Floats, head: native.Matrix | None, norm: Norm | None, inputs: Step) -> list[TokenOutput]:
+        kernels, sampling, top = self._kernels, inputs.sampling, inputs.top_logprobs
+        if head is None:
+            return host_sampling.sample(kernels, x, sampling, top)
+        x, rms_norm = _apply_layer_norm(x, norm)
+        if top is None and all(metadata.is_argmax for metadata in sampling):
+            return [TokenOutput(token) for token in kernels.linear_argmax(x, head, rms_norm).tolist()]
+
+        outputs, rows = [], max(1, LOGITS_BYTES // (4 * head.outputs))
+        for start in range(0, len(x), rows):
+            logits = kernels.linear(x[start : start + rows], head, rms_norm)
+            outputs += host_sampling.sample(kernels, logits, sampling[start : start + rows], top)
+        return outputs
+
+    def submit(self, batch: object, samples: list[TokenOutput] | None, states: Floats | None = None) -> PendingOutputs:
+        outputs = (samples or []) + ([] if states is None else host_sampling.of_states(states))
+        return lambda: outputs

@@ -1,0 +1,111 @@
+"""Packs a checkpoint's weights for the native kernels."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import prefold_native as native
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pipeline.backends.device.arrays import Arrays
+from pipeline.backends.host_sampling import Floats
+from pipeline.backends.moe_routing import Router
+from pipeline.backends.specs import MoeRouting
+
+
+class Table(NamedTuple):
+    """Numbers in the checkpoint's own type. NumPy has no bfloat16, so 16-bit ones are held as their bits."""
+
+    raw: NDArray[Any]
+    dtype: str
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Table":
+        bits = weight if weight.dtype == torch.float32 else weight.view(torch.uint16)
+        return cls(bits.numpy(), str(weight.dtype).removeprefix("torch."))
+
+    def floats(self, rows: NDArray[Any] | slice = slice(None)) -> Floats:
+        """Widen rows to float32. Not with torch, whose idle threads would spin against ours."""
+        if self.dtype == "bfloat16":
+            return (self.raw[rows].astype(np.uint32) << 16).view(np.float32)
+        return self.raw[rows].view(self.dtype).astype(np.float32)
+
+
+class LayerNorm(NamedTuple):
+    weight: Floats
+    epsilon: float
+    bias: Floats
+
+
+class Experts(NamedTuple):
+    router: Router
+    matrices: list[tuple[native.Matrix, native.Matrix]]  # each expert's gate and up, and its down
+
+
+Norm = native.Norm | LayerNorm
+
+
+class _RoutingArrays:
+    """The part of `Arrays` that `Router` uses, in NumPy."""
+
+    upload, concatenate, where = staticmethod(np.asarray), staticmethod(np.concatenate), staticmethod(np.where)
+    exp, broadcast_to = staticmethod(np.exp), staticmethod(np.broadcast_to)
+
+    def max(self, x: Floats) -> Floats:
+        return np.asarray(x.max(1, keepdims=True))
+
+    def top(self, x: Floats, count: int) -> NDArray[np.intp]:
+        return np.argsort(-x, 1, kind="stable")[:, :count]
+
+    def take(self, x: Floats, indexes: NDArray[np.intp]) -> Floats:
+        return np.take_along_axis(x, indexes, 1)
+
+
+class CpuWeightLoader:
+    formats: frozenset[str] = frozenset()
+
+    def __init__(self, kernels: native.Device, precision: str) -> None:
+        self._kernels, self._precision = kernels, precision
+        self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
+
+    def table(self, weight: Tensor, tied_to: native.Matrix | None = None) -> Table:
+        return Table.of(weight)
+
+    def matrix(
+        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+    ) -> native.Matrix:
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.float() for part in parts]
+        raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)
+        bias = np.concatenate([Table.of(bias).floats() for bias in biases]) if biases else None
+        packed_as = dtype if exact or self._precision == "full" else self._precision
+        return self._kernels.pack(list(raw), dtype, packed_as, bias, gated)
+
+    def router(self, weight: Tensor) -> native.Matrix:
+        return self.matrix([weight], exact=True)
+
+    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+        matrices = [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
+        return Experts(Router(cast(Arrays, _RoutingArrays()), routing, len(matrices)), matrices)
+
+    def head_matrices(self, weights: Tensor) -> list[native.Matrix]:
+        return [self.matrix([head], exact=True) for head in weights]
+
+    def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
+        scales = Table.of(weight).floats()
+        return native.Norm(scales, epsilon) if bias is None else LayerNorm(scales, epsilon, Table.of(bias).floats())
+
+    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
+        if is_encoder:
+            from pipeline.backends.cpu.encoder import swap_kernels  # slow to import, and only media needs it
+
+            precision = "int8" if self._precision == "int4" else self._precision
+            swap_kernels(modules, self._kernels, CpuWeightLoader(self._kernels, precision).matrix)
+        # torch's idle threads would spin against ours, and their number would change the bits.
+        self.torch_threads.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        modules.float()
+        return torch.device("cpu"), torch.float32

@@ -1,0 +1,109 @@
+"""The arithmetic on each token, for torch and MLX, and the forms in which they hold weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.moe_routing import Router
+from pipeline.backends.specs import GELU_TANH, Activation
+
+
+class DeviceWeights(Protocol):
+    """A matrix on the device, plain or quantised; or a stack of them, one for each expert."""
+
+    def multiply(self, x: Array) -> Array: ...
+
+    def multiply_groups(self, x: Array, groups: Array) -> Array:
+        """Multiply each row by the matrix of the stack that `groups` names. `groups` must ascend."""
+
+    def rows(self, indexes: Array) -> Array: ...
+
+
+class Matrix(NamedTuple):
+    parts: Sequence[DeviceWeights]  # several only if the checkpoint quantised them differently
+    bias: Array | None = None
+    gated: bool = False
+    is_float32: bool = False  # whatever the type of the activations
+
+
+class Norm(NamedTuple):
+    weight: Array
+    epsilon: float
+    bias: Array | None
+
+
+class Experts(NamedTuple):
+    router: Router
+    gate_up: DeviceWeights
+    down: DeviceWeights
+
+
+def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
+    """Move transformers' modules, and cast their parameters. Buffers keep their type, for the RoPE frequencies."""
+    kept_in_float32 = getattr(modules, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in modules.named_parameters():
+        kind = "float32" if any(part in name for part in kept_in_float32) else dtype
+        parameter.data = parameter.data.to(device, getattr(torch, kind), copy=True)
+    modules.to(device)
+    return device, getattr(torch, dtype)
+
+
+class DeviceOperations:
+    def __init__(self, xp: Arrays, dtype: str) -> None:
+        self._xp, self._dtype = xp, dtype
+
+    def upload(self, values: Array) -> Array:
+        return self._xp.upload(values)
+
+    def from_torch(self, tensor: Tensor) -> Array:
+        return self._xp.from_torch(tensor, self._dtype)
+
+    def to_torch(self, x: Array) -> Tensor:
+        return self._xp.to_torch(x)
+
+    def gelu(self, x: Array) -> Array:
+        return self._xp.gelu(x)
+
+    def embed(self, table: DeviceWeights, tokens: Array) -> Array:
+        return self._xp.cast(table.rows(tokens), self._dtype)
+
+    def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
+        x = self.normalise(x, norm) if norm else x
+        x = self._xp.cast(x, "float32") if matrix.is_float32 else x
+        y = self._xp.concatenate([part.multiply(x) for part in matrix.parts], 1)
+        if matrix.bias is not None:
+            y = y + matrix.bias
+        y = self.gate(y, "silu") if matrix.gated else y
+        return y if add_to is None else add_to + y
+
+    def normalise(self, x: Array, norm: Norm) -> Array:
+        return self._xp.rms_norm(x, norm.weight, norm.epsilon) if norm.bias is None else self._xp.layer_norm(x, *norm)
+
+    def gate(self, x: Array, activation: Activation) -> Array:
+        xp, first, second = self._xp, x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+        if activation == "silu":
+            return xp.silu(first) * second
+        wide = xp.cast(first, "float32")
+        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self._dtype) * second
+
+    def multiply_heads(self, x: Array, matrices: Array) -> Array:
+        by_head = x.reshape(x.shape[0], matrices.shape[0], -1).swapaxes(0, 1)
+        return (by_head @ matrices.swapaxes(1, 2)).swapaxes(0, 1).reshape(x.shape[0], -1)
+
+    def scale_rows(self, x: Array, factors: Array) -> Array:
+        return self._xp.cast(x * factors.reshape(-1, *[1] * (x.ndim - 1)), self._dtype)
+
+    def moe(self, x: Array, logits: Array, experts: Experts) -> Array:
+        """The pairs of a row and an expert are sorted by expert, so that each projection is one grouped product."""
+        xp, weighs_inputs = self._xp, experts.router.routing.weighs_inputs
+        picked, weights = experts.router.route(xp.cast(logits, "float32"))
+        order = xp.argsort(-picked.reshape(1, -1))
+        groups, rows = picked.reshape(-1)[order[0]], x[order[0] // picked.shape[1]]
+        weights = xp.cast(weights, self._dtype).reshape(-1, 1)[order[0]]
+        inner = experts.gate_up.multiply_groups(rows * weights if weighs_inputs else rows, groups)
+        y = experts.down.multiply_groups(self.gate(inner, "silu"), groups)
+        y = y if weighs_inputs else y * weights
+        return y[xp.argsort(-order)[0]].reshape(*picked.shape, -1).sum(1)

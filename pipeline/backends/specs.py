@@ -1,0 +1,101 @@
+"""Plain data that tells a backend what a layer computes: its cache, attention, RoPE, MoE routing and weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+# The a and b of gelu_tanh(x) = x * sigmoid(x * (a + b * x * x)).
+GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
+
+
+@dataclass(frozen=True)
+class KvCacheSpec:
+    """A paged KV cache. A slot holds a key and a value for each KV head."""
+
+    kv_heads: int
+    head_size: int
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        return 2 * self.kv_heads, self.head_size
+
+
+@dataclass(frozen=True)
+class LatentCacheSpec:
+    """A paged MLA cache. A slot holds one row, which is every head's key. Its first `rank` numbers are the value."""
+
+    rank: int
+    head_size: int  # the rank, plus the size of the RoPE key that follows it
+    kv_heads = 1
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        return 1, self.head_size
+
+
+CacheSpec = KvCacheSpec | LatentCacheSpec
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A layer's attention: its query heads, the cache that they read, and how far back a token looks."""
+
+    heads: int
+    cache: CacheSpec
+    window: int | None = None  # sliding-window attention
+    chunk: int | None = None  # chunked attention: a token sees only its own block of this many positions
+    scale: float | None = None  # of the scores, if it is not one over the root of the head size
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or float(self.cache.head_size**-0.5)
+
+    def first_keys(self, positions: NDArray[Any]) -> NDArray[Any]:
+        """The first position that a query at each of these positions attends to."""
+        if self.window:
+            return np.asarray(np.maximum(positions - self.window + 1, 0))
+        return positions // self.chunk * self.chunk if self.chunk else np.zeros_like(positions)
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embedding, which rotates the first half of a head against the second."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+    axes: tuple[int, ...] = ()  # multimodal RoPE: the axis of the position that each frequency uses
+
+
+@dataclass(frozen=True)
+class MoeRouting:
+    """How an MoE layer picks a token's experts and weighs them, by the softmax or sigmoid of the router's logits."""
+
+    per_token: int
+    normalised: bool  # the picked experts' weights sum to one
+    sigmoid: bool = False
+    bias: tuple[float, ...] = ()  # added to the scores to pick the experts, but not to weigh them
+    # Group-limited routing: experts come only from the best groups, and a group scores the sum of its best experts.
+    groups: int = 1
+    kept_groups: int = 1
+    group_leaders: int = 1
+    scale: float = 1.0
+    shared: int = 0  # further experts that every token goes to, with a weight of one
+    weighs_inputs: bool = False  # a weight scales the expert's input, not its output
+
+
+@dataclass(frozen=True)
+class QuantisedBlocks:
+    """A matrix that its checkpoint stores as codes, with a scale for each block of a row."""
+
+    format: str  # such as "mlx_affine". A backend lists those that it runs in `WeightLoader.formats`
+    bits: int
+    block_size: int
+    tensors: tuple[Tensor, ...]  # the codes, the scales, and any offsets
+
+
+Weight = Tensor | QuantisedBlocks

@@ -1,0 +1,74 @@
+"""The layers' caches as torch tensors. Transfers to and from the host use pinned memory, and streams of their own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.backends.device.attention import Batch, Copies, slot_bytes
+from pipeline.backends.specs import CacheSpec
+from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.core.step import KvRows
+
+
+@dataclass
+class TorchPool:
+    spec: CacheSpec
+    rows: Tensor
+
+    def store(self, slots: Tensor, rows: Tensor, copies: Copies) -> None:
+        self.rows.index_copy_(0, slots, rows)
+        if copies:
+            self.rows.index_copy_(0, copies[1], self.rows[copies[0]])
+
+
+class Staged(NamedTuple):
+    rows: Tensor
+    arrived: torch.Event
+
+
+class TorchCaches:
+    def __init__(self, xp: TorchArrays, dtype: str, active: Callable[[], AbstractContextManager[None]]) -> None:
+        self._xp, self._dtype, self._active = xp, dtype, active
+        self._module = torch.get_device_module(xp.device)
+        self._downloads, self._uploads = self._module.Stream(), self._module.Stream()
+
+    def slot_bytes(self, spec: CacheSpec) -> int:
+        return slot_bytes(spec, self._dtype)
+
+    def allocate(self, spec: CacheSpec, slots: int) -> TorchPool:
+        # Not zeroed: attention reads only slots that were written, for its padding too.
+        rows = torch.empty((slots, *spec.slot_shape), dtype=getattr(torch, self._dtype), device=self._xp.device)
+        return TorchPool(spec, rows)
+
+    def read(self, caches: Sequence[TorchPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
+        index = self._xp.upload(np.array(slots, np.int64))
+        layers = [cache.rows[index] for cache in caches]
+        self._downloads.wait_stream(self._module.current_stream())
+        with self._module.stream(self._downloads):
+            copies = [layer.to("cpu", non_blocking=True) for layer in layers]  # torch pins these
+            (copied := self._module.Event()).record()
+
+        def wait() -> list[KvRows]:
+            copied.synchronize()
+            layers.clear()  # only now may the model's stream reuse their memory
+            return [copy.flatten(1).view(torch.uint8).numpy() for copy in copies]
+
+        return wait
+
+    def stage(self, rows: KvRows) -> Staged:
+        with self._active(), self._module.stream(self._uploads):
+            staged = self._xp.upload(rows)
+            (arrived := self._module.Event()).record()
+        return Staged(staged, arrived)
+
+    def load(self, cache: TorchPool, batch: Batch, staged: Staged) -> None:
+        staged.arrived.wait(stream := self._module.current_stream())  # the model's stream waits, and the host does not
+        if staged.rows.is_cuda:
+            staged.rows.record_stream(stream)
+        assert batch.load_slots is not None
+        cache.store(batch.load_slots, staged.rows.view(cache.rows.dtype).view(-1, *cache.spec.slot_shape), None)

@@ -1,0 +1,33 @@
+"""Qwen3, which has QK norm, and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from pipeline.backends.specs import MoeRouting
+from pipeline.models.architecture import LayerSpec, MlpSpec, MoeSpec, QkvSpec
+from pipeline.models.families.text import TextFamily
+
+
+class Qwen3(TextFamily):
+    loads_quantised = True
+    window = TextFamily.window_by_layer_type
+
+    def layer(self, index: int) -> LayerSpec:
+        return replace(super().layer(index), projections=QkvSpec(self.attention_bias, qk_norm="weighted"))
+
+
+class Qwen3Moe(Qwen3):
+    loads_quantised = False
+
+    def window(self, index: int) -> int | None:
+        return self.config.sliding_window or None
+
+    def mlp(self, index: int) -> MlpSpec | MoeSpec:
+        config = self.config
+        if (
+            not config.num_experts
+            or (index + 1) % config.decoder_sparse_step
+            or index in (config.mlp_only_layers or ())
+        ):
+            return super().mlp(index)
+        routing = MoeRouting(config.num_experts_per_tok, config.norm_topk_prob)
+        return self.moe(config.num_experts, config.moe_intermediate_size, routing)

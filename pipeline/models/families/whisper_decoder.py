@@ -1,0 +1,183 @@
+"""Whisper's decoder, on the same scheduler and pages as any other model.
+
+A request's first positions stand for its audio. Their slots hold the KV of cross-attention, so samples, repeated rows
+and language detection share them as they would any prefix. The text tokens follow, from the start of a page.
+"""
+
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pipeline.backends.protocol import (
+    AttentionPlan,
+    Backend,
+    Batch,
+    Buffer,
+    Matrix,
+    Norm,
+    RopeTable,
+    SamplingInputs,
+    StagedRows,
+)
+from pipeline.backends.specs import Attention
+from pipeline.core.step import InputEmbeddings, PendingOutputs, Step
+from pipeline.models.architecture import Architecture
+from pipeline.models.decoder import embed, load_vocabulary
+from pipeline.models.layers.rope import no_rope
+from pipeline.models.loading.weights import Weights
+from pipeline.models.paged import PagedModel
+
+
+@dataclass(frozen=True)
+class WhisperLayer:
+    attention: Attention
+    attention_norm: Norm
+    qkv: Matrix
+    attention_output: Matrix
+    cross_norm: Norm
+    cross_query: Matrix
+    audio_qkv: Matrix  # `write_kv` takes queries too, which go unused
+    cross_output: Matrix
+    mlp_norm: Norm
+    up: Matrix
+    down: Matrix
+
+
+class Tokens(NamedTuple):
+    """The audio positions of a step, or its text tokens, prepared."""
+
+    batch: Batch
+    ids: Buffer
+    embeddings: list[InputEmbeddings]
+    rope: RopeTable  # rotates nothing, since Whisper adds learnt positions to its input
+    wait_for_layer: Callable[[int], StagedRows] | None
+
+
+class Text(NamedTuple):
+    tokens: Tokens
+    positions: Buffer  # counted from the end of the audio
+    self_attention: AttentionPlan
+    cross_attention: AttentionPlan
+    logits_indexes: Buffer | None
+    sampling: SamplingInputs
+
+
+class WhisperDecoder(PagedModel):
+    layers: Sequence[WhisperLayer]
+
+    def __init__(self, architecture: Architecture, weights: Weights, backend: Backend, config: Any) -> None:
+        super().__init__(architecture, backend)
+        self._weights, self._config, (self._attention,) = weights, config, architecture.attentions
+        with backend.active():
+            self._embedding, self._head = load_vocabulary(architecture, weights, backend.weights)
+            positions = weights.get("model.embed_positions.weight", config.max_target_positions, config.d_model)
+            self._positions = backend.weights.table(positions)
+            self._final_norm = self._layer_norm("model.layer_norm")
+            self.layers = [self._layer(f"model.layers.{index}") for index in range(config.decoder_layers)]
+
+    def prepare(self, step: Step) -> tuple[Tokens | None, Text | None]:
+        """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""
+        first_text = self.architecture.encoder_positions
+        audio = _only(step, [at for at, position in enumerate(step.positions) if position < first_text])
+        text = _only(step, [at for at, position in enumerate(step.positions) if position >= first_text])
+        if audio.tokens and text.tokens:
+            audio, text = replace(audio, copy_from=array("i"), copy_to=array("i")), replace(text, wait_for_layer=None)
+        return self._prepare_tokens(audio) if audio.tokens else None, self._prepare_text(text) if text.tokens else None
+
+    def forward(self, inputs: tuple[Tokens | None, Text | None]) -> PendingOutputs:
+        audio, text = inputs
+        pending = [self._store_audio(audio)] if audio else []
+        if text:
+            pending.append(self._decode(text))
+        return lambda: [output for wait in pending for output in wait()]
+
+    def _prepare_tokens(self, step: Step) -> Tokens:
+        batch = self.backend.attention.prepare(step)
+        rope = self.backend.attention.rope_table(batch, no_rope(self._attention.cache.head_size))
+        return Tokens(batch, self.backend.sampler.input_tokens(step), step.embeddings, rope, step.wait_for_layer)
+
+    def _prepare_text(self, step: Step) -> Text:
+        backend, first_text = self.backend, self.architecture.encoder_positions
+        positions = _integers(position - first_text for position in step.positions)
+        text_tables = _integers(start + first_text // step.page_size for start in step.table_starts)
+        last_audio = _integers([self._config.max_source_positions - 1] * len(positions))
+        # Self-attention skips the audio's pages. Cross-attention puts every query at the audio's last position.
+        views = replace(step, positions=positions, table_starts=text_tables), replace(step, positions=last_audio)
+        own, cross = (backend.attention.plan(backend.attention.prepare(view), self._attention) for view in views)
+        wanted = backend.ops.upload(np.array(step.logits_indexes, np.int64)) if step.logits_indexes else None
+        sampling = backend.sampler.prepare(step, self.architecture.vocabulary_size)
+        return Text(self._prepare_tokens(step), backend.ops.upload(np.array(positions)), own, cross, wanted, sampling)
+
+    def _store_audio(self, audio: Tokens) -> PendingOutputs:
+        ops = self.backend.ops
+        states = embed(ops, self._embedding, audio.ids, audio.embeddings)
+        for layer, cache in self._loaded_layers(audio.batch, audio.wait_for_layer):
+            self.backend.attention.write_kv(cache, ops.linear(states, layer.audio_qkv), audio.batch, audio.rope)
+        return self.backend.sampler.submit(audio.batch, None)
+
+    def _decode(self, text: Text) -> PendingOutputs:
+        ops, attention, sampler, tokens = self.backend.ops, self.backend.attention, self.backend.sampler, text.tokens
+        x = ops.embed(self._embedding, tokens.ids) + ops.embed(self._positions, text.positions)
+        for layer, cache in self._loaded_layers(tokens.batch, tokens.wait_for_layer):
+            qkv = ops.linear(x, layer.qkv, layer.attention_norm)
+            queries = attention.write_kv(cache, qkv, tokens.batch, tokens.rope)
+            x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
+            queries = ops.linear(x, layer.cross_query, layer.cross_norm)
+            x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
+            x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
+        if text.logits_indexes is None:
+            return sampler.submit(tokens.batch, None)
+        samples = sampler.sample(x[text.logits_indexes], self._head, self._final_norm, text.sampling)
+        return sampler.submit(tokens.batch, samples)
+
+    def _profiled_layers(self) -> Sequence[WhisperLayer]:
+        return self.layers[-2:]
+
+    def _layer(self, name: str) -> WhisperLayer:
+        width, mlp = self._config.d_model, self._config.decoder_ffn_dim
+        own, cross = f"{name}.self_attn", f"{name}.encoder_attn"
+        return WhisperLayer(
+            attention=self._attention,
+            attention_norm=self._layer_norm(f"{own}_layer_norm"),
+            qkv=self._matrix([f"{own}.{letter}_proj" for letter in "qkv"], width, width),
+            attention_output=self._matrix([f"{own}.out_proj"], width, width),
+            cross_norm=self._layer_norm(f"{cross}_layer_norm"),
+            cross_query=self._matrix([f"{cross}.q_proj"], width, width),
+            audio_qkv=self._matrix([f"{cross}.{letter}_proj" for letter in "qkv"], width, width),
+            cross_output=self._matrix([f"{cross}.out_proj"], width, width),
+            mlp_norm=self._layer_norm(f"{name}.final_layer_norm"),
+            up=self._matrix([f"{name}.fc1"], mlp, width),
+            down=self._matrix([f"{name}.fc2"], width, mlp),
+        )
+
+    def _matrix(self, modules: list[str], rows: int, inputs: int) -> Matrix:
+        get = self._weights.get
+        biases = [torch.zeros(rows) if name.endswith("k_proj") else get(f"{name}.bias", rows) for name in modules]
+        return self.backend.weights.matrix([get(f"{name}.weight", rows, inputs) for name in modules], biases)
+
+    def _layer_norm(self, module: str) -> Norm:
+        weight, bias = (self._weights.get(f"{module}.{name}", self._config.d_model) for name in ("weight", "bias"))
+        return self.backend.weights.norm(weight, self.architecture.norm_epsilon, bias)
+
+
+def _integers(values: Iterable[int]) -> "array[int]":
+    return array("i", values)
+
+
+def _only(step: Step, indexes: list[int]) -> Step:
+    """The part of a step that concerns these of its tokens."""
+    moved = {old: new for new, old in enumerate(indexes)}
+    return replace(
+        step,
+        tokens=_integers(step.tokens[at] for at in indexes),
+        positions=_integers(step.positions[at] for at in indexes),
+        slots=_integers(step.slots[at] for at in indexes),
+        table_starts=_integers(step.table_starts[at] for at in indexes),
+        logits_indexes=_integers(moved[at] for at in step.logits_indexes if at in moved),
+        sampling=[metadata for at, metadata in zip(step.logits_indexes, step.sampling, strict=True) if at in moved],
+        embeddings=[span._replace(at=moved[span.at]) for span in step.embeddings if span.at in moved],
+    )
