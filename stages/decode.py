@@ -2,7 +2,7 @@
 
 from pipeline.openai.task import AnswerLines
 from pipeline.tasks.generate import Generate
-from pipeline.tasks.task import InputKind, Task, TaskConfig
+from pipeline.tasks.task import Task, TaskConfig
 from pipeline.tasks.transcribe import Transcribe
 from stages.model_stage import ModelStage
 
@@ -12,9 +12,9 @@ class Decode(ModelStage):
 
     def make_task(self, config: TaskConfig) -> Task:
         match config.input_kind:
-            case InputKind.ROWS:
+            case "rows":
                 return Generate(config)
-            case InputKind.SPEECH:
+            case "speech":
                 return Transcribe(config)
-            case InputKind.REQUEST_LINES:
+            case "request lines":
                 return AnswerLines(config, self.name)

@@ -20,7 +20,7 @@ from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
-from pipeline.tasks.task import InputKind, Requests, Sample, Task, TaskConfig, only_transcribes
+from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, only_transcribes
 from stages.prefill import Prefill
 from stages.prefix_match import PrefixMatch
 from stages.tokenize import Tokenize
@@ -205,7 +205,7 @@ class ModelStage(Stage):
 
 def require_rows(config: TaskConfig, verb: str) -> None:
     """Refuse speech and request lines, which only a decode node takes."""
-    if config.input_kind is InputKind.SPEECH:
+    if config.input_kind == "speech":
         raise only_transcribes(config.checkpoint, verb)
-    if config.input_kind is InputKind.REQUEST_LINES:
+    if config.input_kind == "request lines":
         raise Refusal(LINES_IGNORED)

@@ -22,7 +22,7 @@ from pipeline.prompts.built import Built, Cells
 from pipeline.prompts.follow_up import HISTORY
 from pipeline.prompts.media_columns import FOLDER
 from pipeline.tables.columns import cell_names, scratch, with_columns
-from pipeline.tasks.task import InputKind, Task, TaskConfig, only_transcribes
+from pipeline.tasks.task import Task, TaskConfig, only_transcribes
 
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
 TASK_KEYS = (*GROUPS, "prefix", "when", "follows")
@@ -42,9 +42,9 @@ class Tokenize(Stage):
 
     def plan(self, upstream: Upstream) -> StagePlan:
         config = self._configure(upstream)
-        if config.input_kind is InputKind.REQUEST_LINES:
+        if config.input_kind == "request lines":
             earlier = {task.config.input_kind for task in upstream.tasks().values()}
-            if "prompt" in self._settings or InputKind.ROWS in earlier:
+            if "prompt" in self._settings or "rows" in earlier:
                 raise Refusal(LINES_IGNORED)
         has_system = config.options.prompt.system is not None
         note = config.layout.note(config.dataset.schema.names, has_system) if config.layout else None
@@ -64,18 +64,18 @@ class Tokenize(Stage):
         job, settings = self.job, self._settings
         groups = {name: settings[name] for name in GROUPS if name in settings}
         options, follows = step_options(job.options, self._node, groups), self._followed(upstream)
-        key = follows.config.model_key if follows else job.models.open(options)
+        model = job.models[follows.config.model_key] if follows else job.models.open(options)
         if follows:
             earlier, own = follows.config.options, settings["prompt"]
             kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}
             options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
         # A later question about an answer should not be refused for the pictures that its model cannot see.
-        if follows or ("prompt" in groups and not job.models[key].checkpoint.media):
+        if follows or ("prompt" in groups and not model.checkpoint.media):
             options = replace(options, media=replace(options.media, enabled=False))
         if job.options.media.enabled and not options.media.enabled:
             options = replace(options, dataset=replace(options.dataset, media=None))
         columns, prefix, when = cell_names(upstream.schema), str(settings.get("prefix", "")), settings.get("when")
-        return configure_task(self._node, options, job.dataset, key, job.models[key], columns, prefix, when, follows)
+        return configure_task(self._node, options, job.dataset, model, columns, prefix, when, follows)
 
     def _followed(self, upstream: Upstream) -> Task | None:
         """The task that the node's `follows` names."""
@@ -84,9 +84,9 @@ class Tokenize(Stage):
             return None
         tasks = upstream.tasks()
         task = tasks.get(str(name))
-        if task and task.config.input_kind is InputKind.SPEECH:
+        if task and task.config.input_kind == "speech":
             raise only_transcribes(task.config.checkpoint, "take a follow-up turn")
-        if task and task.config.input_kind is InputKind.REQUEST_LINES:
+        if task and task.config.input_kind == "request lines":
             raise cannot_follow_lines(self._node)
         if not task or not task.spec.reply_column:
             names = ", ".join(sorted(name for name in tasks if tasks[name].spec.reply_column)) or "there is none"

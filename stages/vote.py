@@ -14,7 +14,6 @@ from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import AnswerColumn, with_columns
 from pipeline.tables.repeats import repeated
 from pipeline.tasks.gold import label
-from pipeline.tasks.task import InputKind
 
 
 class Vote(Stage):
@@ -33,7 +32,7 @@ class Vote(Stage):
             raise Refusal(f"dag.{name}.pattern is not a regex: {error}.") from None
 
     def plan(self, upstream: Upstream) -> StagePlan:
-        if any(task.config.input_kind is InputKind.REQUEST_LINES for task in upstream.tasks().values()):
+        if any(task.config.input_kind == "request lines" for task in upstream.tasks().values()):
             raise cannot_follow_lines(self.name)
         if upstream.samples == 1:
             raise Refusal(f"The node {self.name!r} needs several samples to count. Set sampling.n.")

@@ -24,7 +24,7 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import PooledModel
-from pipeline.prompts.thinking_notes import forecast
+from pipeline.prompts.thinking_notes import forecast, surprises
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
@@ -125,9 +125,11 @@ def _introduce(job: Job, console: Console) -> None:
     console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.models.backends[0].device}")
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
-    for note in dict.fromkeys([*plan.notes, *job.dataset.behaviour.notes()]):
+    notes = [note for stage in plan.stages.values() for note in stage.plan.notes]
+    notes += [note for task in reversed(list(plan.tasks.values())) for note in surprises(task.chat)]
+    for note in dict.fromkeys([*notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")
-    for warning in dict.fromkeys(plan.warnings):
+    for warning in dict.fromkeys(warning for stage in plan.stages.values() for warning in stage.plan.warnings):
         logging.getLogger("prefold").warning(f"Warning: {warning}")
 
 

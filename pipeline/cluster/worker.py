@@ -38,7 +38,7 @@ class WorkerConfig:
     options: Options
     dataset: Dataset
     identity: Identity
-    nodes: set[str]  # the part of the DAG to plan: all before the driver's last stages
+    nodes: list[str]  # the part of the DAG to plan: all before the driver's last stages
     entry: str  # the stage whose rows arrive as shards
     exits: tuple[str, ...]  # the stages whose rows go back
     folder: str  # the driver's working directory

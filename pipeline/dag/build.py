@@ -11,16 +11,17 @@ from pipeline.dag.function import FunctionStage
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Operator, Stage, Target
 from pipeline.errors import Refusal
-from pipeline.plan.checks import check_all_is_used
+from pipeline.plan.fingerprint import non_default_options
 from pipeline.plan.job import Job
-from pipeline.plan.plan import Plan, PlannedStage, Upstream
+from pipeline.plan.plan import Plan, PlannedStage, Upstream, with_ancestors
 from pipeline.plan.tasks import plan_tasks
-from pipeline.prompts.thinking_notes import surprises
-from pipeline.tasks.processors import source_hash
+from pipeline.prompts.media_columns import MediaColumns
+
+TASK_GROUPS = ("prompt", "media", "sampling", "classify", "embed", "speculation")  # that a task may have no use for
 
 
 def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[Operator]]:
-    """The plan, and the stages that carry it out. A cluster's worker has a graph that lacks its end."""
+    """The plan, and the stages that carry it out. A cluster worker's graph is not whole: it lacks the write node."""
     nodes: list[Node] = []
     for node in graph.nodes.values():
         nodes += node.target.expand(node, graph, job) if is_a(node, Target) else [node]
@@ -34,8 +35,20 @@ def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[
         arriving = _joined_origins(node, origins)
         planned[node.name] = _plan_stage(stages[node.name], _upstream(node, planned))
         origins[node.name] = arriving | {field.name: node.name for field in planned[node.name].plan.adds}
-    plan = _gather(graph, job, planned)
-    check_all_is_used(plan)
+    parts = [stage.plan for stage in planned.values()]
+    tasks, backend = plan_tasks(parts), job.models.backends[0]
+    plan = Plan(
+        options=job.options,
+        dataset=job.dataset,
+        stages=MappingProxyType(planned),
+        tasks=MappingProxyType(tasks),
+        output=next((part.output for part in parts if part.output), None),
+        backend=backend.name,
+        dtype=backend.dtype,
+        cache_dtype=backend.cache_dtype,
+        targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),
+    )
+    _check_all_is_used(plan)
     return plan, [Operator(stages[node.name], node.inputs, planned[node.name].samples) for node in nodes]
 
 
@@ -64,10 +77,8 @@ def _check_ending(nodes: list[Node], stages: dict[str, Stage]) -> None:
     writers = [name for name, stage in stages.items() if stage.writes_result]
     if len(writers) != 1:
         raise Refusal("The DAG must end in its only write node, or its answers would be lost.")
-    reaching = set(writers)
-    for node in reversed(nodes):
-        if node.name in reaching:
-            reaching.update(node.inputs)
+    inputs = {node.name: node.inputs for node in nodes}
+    reaching = set(with_ancestors(writers, lambda name: inputs[name]))
     if lost := [name for name in stages if name not in reaching]:
         raise Refusal(
             f"Nothing leads from {lost[0]!r} to {writers[0]!r}, so its answers would be lost. "
@@ -115,27 +126,30 @@ def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:
     return PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
 
 
-def _gather(graph: Graph, job: Job, planned: dict[str, PlannedStage]) -> Plan:
-    parts = [stage.plan for stage in planned.values()]
-    tasks, backend = plan_tasks(parts), job.models.backends[0]
-    identity: dict[str, Any] = {}
-    for node in graph.nodes.values():  # a user's code shapes the table as a template does
-        if node.target.__module__.partition(".")[0] != "stages" and (digest := source_hash(node.target)):
-            identity[f"the code of dag.{node.name}"] = digest
-    for part in parts:
-        identity |= part.identity
-    notes = [note for part in parts for note in part.notes]
-    notes += [note for task in reversed(tasks.values()) for note in surprises(task.chat)]
-    return Plan(
-        options=job.options,
-        dataset=job.dataset,
-        stages=MappingProxyType(planned),
-        tasks=MappingProxyType(tasks),
-        output=next((part.output for part in parts if part.output), None),
-        backend=backend.name,
-        dtype=backend.dtype,
-        cache_dtype=backend.cache_dtype,
-        identity=MappingProxyType(identity),
-        notes=tuple(notes),
-        warnings=tuple(warning for part in parts for warning in part.warnings),
-    )
+def _check_all_is_used(plan: Plan) -> None:
+    """Refuse options and media that no task would use, so that none is silently ignored."""
+    options, dataset, configs = plan.options, plan.dataset, [task.config for task in plan.tasks.values()]
+    if not any(config.options.media.enabled for config in configs):
+        media = MediaColumns(options, dataset.schema.names, dataset.folder, dataset.is_media)
+        media.check(configs[0].checkpoint, (file.path for file in dataset.files))
+    for key in ("adapter", "adapter_column"):
+        value = getattr(options.model, key)
+        if value and all(getattr(config.options.model, key) != value for config in configs):
+            raise Refusal(f"model.{key} is set, and no step of this DAG uses it. Leave it out.")
+    if unread := _unread_options(plan):
+        key = unread[0]
+        raise Refusal(f"{key} is set, and no step of this DAG reads it. Leave it out, or undo a preset with ~{key}.")
+
+
+def _unread_options(plan: Plan) -> list[str]:
+    """The job's options that no task reads, and then each node's own that its task does not read."""
+    of_job = non_default_options(plan.options, TASK_GROUPS)
+    read, unread_of_nodes = set(), []
+    for name, task in plan.tasks.items():
+        for key, value in non_default_options(task.config.options, TASK_GROUPS).items():
+            is_inherited = of_job.get(key) == value
+            if is_inherited and task.reads(key):
+                read.add(key)
+            elif not is_inherited and not task.reads(key):
+                unread_of_nodes.append(f"dag.{name}.{key}")
+    return [key for key in of_job if key not in read] + unread_of_nodes

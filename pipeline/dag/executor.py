@@ -94,7 +94,7 @@ class LocalExecutor:
     def _timed(self, stage: Stage, inputs: Batches) -> Generator[pa.RecordBatch, None, None]:
         """Run the stage, and count the time that it works but not the time that it waits."""
 
-        def clocked(batches: Batches, sign: int) -> Batches:
+        def clocked(batches: Batches, sign: int) -> Batches:  # the wait for an input is subtracted
             while not self._cancelled.is_set():
                 start = time.perf_counter()
                 batch = next(batches, None)

@@ -1,13 +1,13 @@
 """A DAG's nodes as its config gives them: checked, imported, and sorted in topological order."""
 
 import pkgutil
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from pipeline.errors import Refusal, first_line, suggestion
+from pipeline.plan.plan import with_ancestors
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,7 @@ class Graph:
 
     def before(self, node: Node) -> Iterator[Node]:
         """Every node upstream, nearest first, so that a search can stop early."""
-        waiting, seen = deque(node.inputs), set()
-        while waiting:
-            name = waiting.popleft()
-            if name not in seen:
-                seen.add(name)
-                waiting += self.nodes[name].inputs
-                yield self.nodes[name]
+        return (self.nodes[name] for name in with_ancestors(node.inputs, lambda name: self.nodes[name].inputs))
 
 
 def is_a(node: Node, kind: type) -> bool:

@@ -64,7 +64,8 @@ class AnswerLines(Task):
             return [(part, self._embed.params) for part in parts], (line, [])
         specs = self._specs(line, parts)
         # Noise never depends on a line's position. With a seed, it is that of the first row of an ordinary job.
-        keys = (f"{self._node}/{0 if 'seed' in line.body else f'{line.custom_id}/{at}'}" for at in range(len(parts)))
+        suffixes = ("0" if "seed" in line.body else f"{line.custom_id}/{at}" for at in range(len(parts)))
+        keys = (f"{self._node}/{suffix}" for suffix in suffixes)
         return list(map(generation_request, parts, specs, keys)), (line, specs)
 
     def read(self, output: RequestOutput, state: State) -> list[Sample]:

@@ -17,6 +17,7 @@ from pipeline.plan.tasks import media_of
 from pipeline.prompts.media_columns import FOLDER
 from pipeline.results.identity import MAX_TOKENS, Identity
 from pipeline.tables.columns import chunk_cells
+from pipeline.tasks.processors import source_hash
 
 FINGERPRINTED_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
 # Options that are fingerprinted by what they resolve to, or that only decide where and whether a row is answered.
@@ -55,7 +56,12 @@ def identity_of(plan: Plan) -> Identity:
         if config.choices:
             content["classify.choices"] = config.choices
         entries |= config.identity(content)
-    return Identity({**entries, **plan.identity})
+    for name, target in plan.targets.items():  # a user's code shapes the table as a template does
+        if target.__module__.partition(".")[0] != "stages" and (digest := source_hash(target)):
+            entries[f"the code of dag.{name}"] = digest
+    for stage in plan.stages.values():
+        entries |= stage.plan.identity
+    return Identity(entries)
 
 
 def row_file_hashes(plan: Plan) -> NDArray[np.uint64] | None:

@@ -32,6 +32,7 @@ class PooledModel:
         """A model that `is_kept` stays loaded from one job to the next, for `pipeline.open_engine`."""
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
+        self.key = model_key(options)
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -121,16 +122,16 @@ class ModelPool(dict[Hashable, PooledModel]):
     def backends(self) -> list[Backend]:
         return [model.backend for model in self.values()]
 
-    def open(self, options: Options) -> Hashable:
-        """Open the model that the options name, unless it is open, and return its key."""
+    def open(self, options: Options) -> PooledModel:
+        """The model that the options name. It is opened on first use."""
         key, kept = model_key(options), self._kept
         if key not in self:
-            if kept and key[0].path == model_key(kept.options)[0].path:
+            if kept and key[0].path == kept.key[0].path:
                 kept.begin_job(options)
                 self[key] = kept
             else:
                 self[key] = PooledModel(options)
-        return key
+        return self[key]
 
     def load(self, tasks: Collection[PlannedTask]) -> list[Engine]:
         return [

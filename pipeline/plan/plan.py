@@ -1,10 +1,11 @@
 """A job's plan: what each stage and task will do. Planning builds it from return values, and nothing changes it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -18,6 +19,9 @@ from pipeline.prompts.chat import Chat
 from pipeline.prompts.speech import SpeechPrompts
 from pipeline.tables.columns import ResultLayout
 from pipeline.tasks.task import Task, TaskConfig, TaskSpec
+
+T = TypeVar("T")
+_inputs_of = attrgetter("upstream.inputs")
 
 
 class Output(NamedTuple):
@@ -59,7 +63,7 @@ class Upstream:
     samples: int  # for each input row
 
     def stages(self) -> Iterator[PlannedStage]:
-        return _with_ancestors(self.inputs)
+        return with_ancestors(self.inputs, _inputs_of)
 
     def tasks(self) -> dict[str, Task]:
         """The tasks that have run, by the name of the node that runs each."""
@@ -77,7 +81,7 @@ class Upstream:
     def last_answers(self) -> list[StagePlan]:
         """The plans of the stages that have an answer which no later answer supersedes, sorted by stage name."""
         answering = {stage for stage in self.stages() if stage.plan.answer}
-        superseded = _with_ancestors(source for stage in answering for source in stage.upstream.inputs)
+        superseded = with_ancestors((source for stage in answering for source in stage.upstream.inputs), _inputs_of)
         return [stage.plan for stage in sorted(answering.difference(superseded), key=lambda stage: stage.name)]
 
     def default_answer(self, option: str) -> str:
@@ -117,21 +121,19 @@ class Plan:
     backend: str  # the first model's, as are the two number types
     dtype: str
     cache_dtype: str
-    identity: Mapping[str, Any]  # what the stages add to the fingerprint
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
+    targets: Mapping[str, Any]  # the class or function of each node of the DAG
 
     @property
     def first_task(self) -> PlannedTask:
         return next(iter(self.tasks.values()))
 
 
-def _with_ancestors(stages: Iterable[PlannedStage]) -> Iterator[PlannedStage]:
-    """These stages and all that lead to them, once each and nearest first."""
-    waiting, seen = deque(stages), set()
+def with_ancestors(start: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """These vertices of a graph and all that lead to them, once each and nearest first."""
+    waiting, seen = deque(start), set()
     while waiting:
-        stage = waiting.popleft()
-        if stage not in seen:
-            seen.add(stage)
-            waiting += stage.upstream.inputs
-            yield stage
+        vertex = waiting.popleft()
+        if vertex not in seen:
+            seen.add(vertex)
+            waiting += inputs_of(vertex)
+            yield vertex

@@ -1,7 +1,7 @@
 """Works out where each task's prompts come from, and makes the builders that turn rows into prompts."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
@@ -31,7 +31,6 @@ def configure_task(
     name: str,
     options: Options,
     dataset: Dataset,
-    model_key: Hashable,
     model: PooledModel,
     columns: Sequence[str],
     prefix: str,
@@ -42,11 +41,11 @@ def configure_task(
     checkpoint, names = model.checkpoint, dataset.schema.names
     choices = read_choices(options.classify.choices)
     has_lines = is_request_file(dataset.schema, options.prompt) and not follows
-    kind = InputKind.REQUEST_LINES if has_lines else InputKind.ROWS
+    kind: InputKind = "request lines" if has_lines else "rows"
     if checkpoint.transcription:
         if has_lines:
             raise only_transcribes(checkpoint, "answer request lines")
-        kind = InputKind.SPEECH
+        kind = "speech"
 
     adapters = follows.config.adapters if follows else None
     if options.model.is_adapted and not follows:
@@ -57,13 +56,13 @@ def configure_task(
     media_columns = MediaColumns(options, names, dataset.folder, dataset.is_media, is_listing)
     media_columns.check(checkpoint, (file.path for file in dataset.files))
     layout = None
-    if kind is InputKind.ROWS and options.prompt.template is None and options.prompt.file is None and not follows:
+    if kind == "rows" and options.prompt.template is None and options.prompt.file is None and not follows:
         layout = _find_layout(options, dataset, columns, media_columns.needs if checkpoint.media else [])
     has_conversations = bool(layout and layout.messages)
     chat_columns = () if has_lines else names
     chat = Chat(options.prompt, checkpoint, chat_columns, has_conversations, dataset.behaviour, bool(follows))
     has_messages = has_lines or has_conversations or find_column("messages", names)
-    loads_media = kind is InputKind.SPEECH or media_columns.needs or (options.media.enabled and has_messages)
+    loads_media = kind == "speech" or media_columns.needs or (options.media.enabled and has_messages)
     loader = model.media_loader(dataset.folder) if checkpoint.media and loads_media else None
     return TaskConfig(
         name=name,
@@ -72,7 +71,7 @@ def configure_task(
         dataset=dataset,
         input_kind=kind,
         columns=tuple(columns),
-        model_key=model_key,
+        model_key=model.key,
         checkpoint=checkpoint,
         chat=chat,
         layout=layout,
@@ -96,7 +95,7 @@ def plan_tasks(stages: Sequence[StagePlan]) -> dict[str, PlannedTask]:
     planned, later_tokens = {}, defaultdict[TaskConfig, int](int)
     for config in reversed(configs):
         task = tasks.get(config)  # None if no model stage reads the tokenize node
-        if not task and config.input_kind is InputKind.REQUEST_LINES:
+        if not task and config.input_kind == "request lines":
             raise Refusal(LINES_IGNORED)
         spec, chat = (task.spec, task.chat) if task else (TaskSpec(), config.chat)
         room = spec.answer_tokens + later_tokens[config]
@@ -112,7 +111,7 @@ def media_of(config: TaskConfig, row: Cells) -> list[Source]:
     """The media that a row names, in its columns and in its conversation."""
 
     def conversation() -> object:
-        if config.input_kind is InputKind.REQUEST_LINES:
+        if config.input_kind == "request lines":
             return read_line(row).body.get("messages")
         if config.layout and config.layout.messages:
             return config.layout.messages(row)
@@ -125,10 +124,10 @@ def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder 
     """`room` is how many tokens of the context a truncated prompt leaves free."""
     options, checkpoint = config.options.prompt, config.checkpoint
     media = (config.media_columns, config.loader) if config.loader else None
-    if config.input_kind is InputKind.SPEECH:
+    if config.input_kind == "speech":
         assert checkpoint.media and media
         return SpeechPrompts(options, checkpoint.media, *media)
-    if config.input_kind is InputKind.REQUEST_LINES:
+    if config.input_kind == "request lines":
         return RequestPrompts(options, checkpoint, chat, media, room)
     constants = {"choices": config.choices} if config.choices else {}
     builder, text_columns = FollowUpBuilder if config.follows else PromptBuilder, config.dataset.text_columns

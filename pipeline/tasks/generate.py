@@ -17,7 +17,7 @@ from pipeline.prompts.built import Cells
 from pipeline.prompts.chat import CHAT_OPTIONS
 from pipeline.prompts.thought_formats import THINK
 from pipeline.tasks.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
-from pipeline.tasks.task import InputKind, Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
 BYTES_PER_TOKEN = 8
@@ -30,7 +30,7 @@ class Generate(Task):
     def __init__(self, config: TaskConfig) -> None:
         options, checkpoint, notes = config.options, config.checkpoint, list[str]()
         check_speculation(options, checkpoint)
-        has_lines = config.input_kind is InputKind.REQUEST_LINES
+        has_lines = config.input_kind == "request lines"
         reads_calls = has_lines or (config.chat.may_call and _is_name_free(TOOL_CALLS, config, notes))
         sampling = replace(options.sampling, json_whitespace=_json_whitespace(config))
         self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls)
@@ -82,7 +82,7 @@ def generation_request(prompt: Prompt, spec: GenerationSpec, noise_key: str) -> 
 
 def _json_whitespace(config: TaskConfig) -> Literal["natural", "compact"] | None:
     """`sampling.json_whitespace`, whose default depends on the release that began the folder."""
-    sampling, has_lines = config.options.sampling, config.input_kind is InputKind.REQUEST_LINES
+    sampling, has_lines = config.options.sampling, config.input_kind == "request lines"
     if sampling.json_schema or sampling.json_schema_column or has_lines or config.chat.may_call:
         return sampling.json_whitespace or ("natural" if config.dataset.behaviour.has(JSON_WHITESPACE) else "compact")
     if sampling.json_whitespace:
@@ -95,7 +95,7 @@ def _is_stored(field: pa.Field, config: TaskConfig, notes: list[str]) -> bool:
     format = config.chat.template.thought_format if field == REASONING else None
     if format and format.tag != THINK.tag and config.options.sampling.reasoning is None:
         return _is_name_free(field, config, notes)
-    if field == TOOL_CALLS and config.input_kind is InputKind.REQUEST_LINES:
+    if field == TOOL_CALLS and config.input_kind == "request lines":
         return config.dataset.behaviour.has(CALLS_COLUMN) and _is_name_free(field, config, notes)
     return True
 

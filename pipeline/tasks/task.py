@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -29,14 +28,9 @@ from pipeline.tasks.choices import Choices
 
 Sample = dict[str, Any]  # one sample's values, by column name without the task's prefix
 Requests = list[tuple[Prompt, Params]]
-
-
-class InputKind(Enum):
-    """What a task's prompts are made from. Planning chooses it once, from the model and the dataset."""
-
-    ROWS = auto()
-    SPEECH = auto()  # recordings, for a model that only transcribes
-    REQUEST_LINES = auto()  # of an OpenAI batch file
+# What a task's prompts are made from: rows, the recordings of a model that only transcribes, or the lines of an OpenAI
+# batch file. Planning chooses it once, from the model and the dataset.
+InputKind = Literal["rows", "speech", "request lines"]
 
 
 class Prompts(Protocol):
@@ -87,7 +81,7 @@ class TaskConfig:
     def rows(self, batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each row's named cells. Arrow gives a struct the keys of all its column's, so a chat's nulls are dropped."""
         rows = cells(batch, names)
-        chats = ["body"] if self.input_kind is InputKind.REQUEST_LINES else list(self.chat.columns)
+        chats = ["body"] if self.input_kind == "request lines" else list(self.chat.columns)
         if self.layout and self.layout.messages:
             chats.append(self.layout.column)
         chats = [name for name in chats if name in names]
