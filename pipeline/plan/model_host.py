@@ -1,3 +1,0 @@
-from pipeline.plan.model_pool import PooledModel
-
-ModelHost = PooledModel
