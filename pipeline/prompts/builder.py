@@ -1,6 +1,6 @@
 """Builds a row's prompt: the same token ids that transformers would give the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import Built, Cells, TooLong, is_null
 from pipeline.prompts.chat import Chat, ChatSettings
+from pipeline.prompts.chat_template import PROBE_REPLY, after_reply
 from pipeline.prompts.layouts import Layout, named_layout
 from pipeline.prompts.media.placeholders import RowMedia
 from pipeline.prompts.media_columns import MediaColumns
@@ -20,10 +21,11 @@ from pipeline.prompts.messages import Message, edit_contents, with_text
 from pipeline.prompts.template import Template
 from pipeline.prompts.templates.sandbox import text_size
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
-from pipeline.prompts.truncation import Edit, edit_strings, truncate
+from pipeline.prompts.truncation import Build, Edit, edit_strings, truncate
 
 __all__ = ["Built", "Cells", "PromptBuilder"]
 
+HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `Built`
 _CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
 
 
@@ -111,7 +113,7 @@ class PromptBuilder:
     def _render_prefill(self, cells: Cells) -> str:
         return self._prefill.render({**cells, **self.constants}) if self._prefill else ""
 
-    def _truncated(self, cells: Cells, build: Callable[[Cells], Built], error: TooLong) -> Built:
+    def _truncated(self, cells: Cells, build: Build, error: TooLong) -> Built:
         texts = {name: cells.get(name) for name in self._truncatable}
 
         def edited(edit: Edit) -> Cells:
@@ -164,8 +166,7 @@ class PromptBuilder:
         return messages
 
     def _cell_text(self, cells: Cells) -> str:
-        cell = cells.get(str(self.column))
-        if is_null(cell):
+        if is_null(cell := cells.get(str(self.column))):
             raise RowError(f"{self.column!r} is null")
         if isinstance(cell, list | dict | bytes):
             raise RowError(f"{self.column!r} is not text; say how to show it with prompt.template")
@@ -174,6 +175,26 @@ class PromptBuilder:
     def _checked_and_escaped(self, value: Any) -> Any:
         self._encoder.check_length(text_size(value))  # first, because even searching a huge cell is slow
         return edit_strings(value, self._escape, keys_too=True)
+
+
+class FollowUpBuilder(PromptBuilder):
+    """Builds the prompt of a follow-up task: one more turn after an earlier task's prompt and answer.
+
+    It appends to the history's own token ids, since tokenising the history again could miss the prefix cache.
+    """
+
+    def __init__(self, options: PromptOptions, checkpoint: Checkpoint, *arguments: Any) -> None:
+        if options.system is not None or (options.template is None and options.file is None):
+            raise Refusal("A step that follows another needs a prompt.template or prompt.file, and no prompt.system.")
+        super().__init__(options, checkpoint, *arguments)
+
+    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
+        history, (message,) = cells[HISTORY], self._messages(cells, None)
+        text = message["content"]
+        if not self._chat.is_raw:
+            earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE_REPLY}]
+            text = after_reply(self._chat_text([*earlier, message], answer, settings, None))
+        return Built(self._encoder.encode(text, history.ids), history.media)
 
 
 def _refuse_part(part: dict[str, Any]) -> str:

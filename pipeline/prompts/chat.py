@@ -109,7 +109,8 @@ class Chat:
         if column := self._variables_column:
             settings = self.with_variables(settings, _unless_empty(cells.get(column)) or {}, repr(column))
         if column := self._tools_column:
-            settings = replace(settings, tools=self.chosen(self._tools_of(_unless_empty(cells.get(column)), column)))
+            tools = self._tools_of(_unless_empty(cells.get(column)), column)
+            settings = replace(settings, tools=self.chosen(tools))
         return settings
 
     def chosen(self, tools: Tools | None) -> Tools | None:

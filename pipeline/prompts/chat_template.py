@@ -14,7 +14,7 @@ from transformers.utils import chat_template_utils
 from pipeline.errors import Refusal, RowError, first_line
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.messages import Message
-from pipeline.prompts.thought_formats import BRACKETED_THINK, ReasoningFormat, format_in_template, format_in_vocabulary
+from pipeline.prompts.thought_formats import BRACKETED_THINK, ReasoningFormat, template_format, vocabulary_format
 
 Variables = Mapping[str, Any]
 
@@ -77,7 +77,7 @@ class ChatTemplate:
             for name in ("enable_thinking", "thinking")
             if name in self.source
         ]
-        if format_in_template(self.source) is BRACKETED_THINK:
+        if template_format(self.source) is BRACKETED_THINK:
             candidates.append({True: {"reasoning_effort": "high"}, False: {"reasoning_effort": "none"}})
         for candidate in candidates:
             on, off = (self.probe([], variables) for variables in candidate.values())
@@ -87,12 +87,12 @@ class ChatTemplate:
 
     @cached_property
     def mentions_reasoning(self) -> bool:
-        return format_in_template(self.source) is not None
+        return template_format(self.source) is not None
 
     @cached_property
     def thought_format(self) -> ReasoningFormat | None:
         """The tags that mark reasoning, with the template's own whitespace around them if a probe shows it."""
-        known = format_in_template(self.source) or format_in_vocabulary(self._tokenizer.backend_tokenizer)
+        known = template_format(self.source) or vocabulary_format(self._tokenizer.backend_tokenizer)
         if not known or known.channel:
             return known
         reasoning, closed, gap = self._probe_reasoning.partition(PROBE_REPLY)[0].rpartition(known.closing)

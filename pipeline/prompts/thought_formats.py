@@ -54,12 +54,12 @@ ANALYSIS_CHANNEL = ReasoningFormat(  # the Harmony format of gpt-oss
 )
 
 
-def format_in_template(source: str) -> ReasoningFormat | None:
+def template_format(source: str) -> ReasoningFormat | None:
     formats = (ANALYSIS_CHANNEL, THOUGHT_CHANNEL, THINK, BRACKETED_THINK)
     return next((format for format in formats if format.tag in source or format.opening in source), None)
 
 
-def format_in_vocabulary(tokenizer: Tokenizer) -> ReasoningFormat | None:
+def vocabulary_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
     """The format whose tags are tokens. That is weak evidence: a model may have the tokens and never reason."""
     for format in (THINK, ANALYSIS_CHANNEL, THOUGHT_CHANNEL):
         if None not in (tokenizer.token_to_id(format.tag), tokenizer.token_to_id(format.closing)):

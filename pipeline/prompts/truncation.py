@@ -8,6 +8,7 @@ from pipeline.errors import RowError
 from pipeline.prompts.built import Built, Cells, TooLong
 
 Edit = Callable[[str], str]
+Build = Callable[[Cells], Built]
 
 CHARACTERS_PER_TOKEN = 5  # a generous first guess
 ZERO_WIDTH_JOINER = "\u200d"
@@ -23,7 +24,7 @@ def edit_strings(value: Any, edit: Edit, keys_too: bool = False) -> Any:
     return edit(value) if isinstance(value, str) else value
 
 
-def truncate(edited: Callable[[Edit], Cells], build: Callable[[Cells], Built], room: int, whole: TooLong) -> Built:
+def truncate(edited: Callable[[Edit], Cells], build: Build, room: int, whole: TooLong) -> Built:
     """Build the prompt from as much text as fits in `room` tokens. `whole` is the error that the uncut text gave.
 
     `edited` returns the row with an edit applied to each text, always in the same order. Every try costs a

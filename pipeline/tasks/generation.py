@@ -17,10 +17,9 @@ from pipeline.prompts.built import Cells
 from pipeline.prompts.chat import Chat, ChatSettings
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
 from pipeline.tasks.constraints.schema.source import Unenforceable, read_schema
-from pipeline.tasks.decoding.option_conflicts import chat_conflict, conflict
 from pipeline.tasks.decoding.output_parser import OutputParser, ParsedOutput
 from pipeline.tasks.decoding.output_spec import OutputSpec, OutputSpecFactory
-from pipeline.tasks.decoding.row_sampling import RowSampling
+from pipeline.tasks.decoding.sampling_options import RowSampling, chat_conflict, conflict
 from pipeline.tasks.processors import ProcessorChain, ProcessorFactory, source_hash
 from pipeline.tasks.tool_calls.parser import parse_calls
 
@@ -112,7 +111,8 @@ class Generation:
         """One row's spec. `sampling` replaces the job's, except for its processors and reasoning. Raises `RowError`."""
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
-        sampling, settings = self._row_sampling.apply(sampling or self._sampling, cells), settings or self._chat.usual
+        sampling = self._row_sampling.apply(sampling or self._sampling, cells)
+        settings = settings or self._chat.usual
         whole = self._chat.untrimmed(prompt, settings)
         output = self._output_spec(sampling, settings, whole, cells)
         amended = None if whole is prompt and not output.dropped else tuple(whole[: len(whole) - output.dropped])
@@ -127,7 +127,7 @@ class Generation:
     def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
         """The value of each of `fields`, and of `error`, for one finished request."""
         tokens, top = request.generated, request.sampling.logprobs
-        parts = None if request.error else spec.parser.parts(tokens)
+        parts = None if request.error else spec.output.parser.parts(tokens)
         values: dict[str, Any] = {
             "generated_text": parts and parts.answer,
             "generated_tokens": tokens,
@@ -149,7 +149,7 @@ class Generation:
 
     def _add_parsed(self, spec: GenerationSpec, request: Request, parts: ParsedOutput, values: dict[str, Any]) -> None:
         """Add `parsed` or `tool_calls` to `values`. Raises `RowError` for an answer that is incomplete or invalid."""
-        output, format = spec.output, spec.parser.call_format
+        output, format = spec.output, spec.output.parser.call_format
         if parts.calls:  # keep the calls in the text, in case they cannot be parsed
             values["generated_text"] = "\n".join(filter(None, (parts.answer, *parts.calls)))
         _check_complete(request, parts, output)
@@ -165,8 +165,8 @@ class Generation:
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Cells
     ) -> OutputSpec:
         source_of = partial(self._row_sampling.source_of, cells=cells)
-        is_job_default = sampling is self._sampling and settings is self._chat.usual
-        if not is_job_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
+        is_default = sampling is self._sampling and settings is self._chat.usual
+        if not is_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
             raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
         try:
             return self._outputs.spec_for(sampling, settings, prompt)

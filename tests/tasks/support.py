@@ -74,7 +74,7 @@ class Asking:
         """`choose` takes the tokens so far and the allowed ones. The values are returned as Arrow holds them."""
         spec = self.generation.spec_for(cells or {}, encode(self.checkpoint, prompt))
         constraint = spec.constraints.constraint and spec.constraints.constraint()
-        stop, size = spec.stop_conditions, self.checkpoint.architecture.vocabulary_size
+        stop, size = spec.output.stop_conditions, self.checkpoint.architecture.vocabulary_size
         request = Request(Prompt(()), spec.sampling, stop)
         tokens, due = request.tokens, []
         while not request.finish_reason:

@@ -1,18 +1,22 @@
 """Tokenises the text of a prompt, and checks that it fits the model."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
+
+from tokenizers import Tokenizer
 
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.built import TooLong
 from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
-from pipeline.prompts.tokenizing.turn_encoder import TurnEncoder
 
 # Characters for each token of the context, where prose has about four.
 SUSPECT_LENGTH = 8  # past this, tokenise only the start first, in case that alone is too long
 MAX_LENGTH = 64  # past this, reject the prompt without tokenising it
 CUT_TOKENS = 256  # more tokens than a cut through a word or a special token can add
 BOUNDARY_TOKENS = 4  # how many tokens at the end of a text may change when more text follows
+CACHED_TURNS = 256
 
 
 class PromptEncoder:
@@ -86,6 +90,37 @@ class PromptEncoder:
         except (TypeError, UnicodeError):
             raise RowError("the prompt is not valid Unicode") from None
         return ids[1:] if add_special_tokens and ids[:2] == [self._bos] * 2 else ids
+
+
+class TurnEncoder:
+    """Tokenises a chat turn by turn, so that the turns which rows share are tokenised once.
+
+    A tokenizer first splits text at special tokens, so cutting the text just before one changes no id.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder().values()
+        # Never cut before a token that depends on the text to its left, or could continue a word or a token there.
+        openers = set("<[{") - {character for token in added for character in token.content[1:]}
+        spellings = [
+            re.escape(token.content)
+            for token in added
+            if token.special and token.content[0] in openers
+            if not (token.lstrip or token.single_word or token.normalized)
+        ]
+        self._cuts = re.compile(f"(?={'|'.join(spellings) or '(?!)'})")
+        self._encode_turn = lru_cache(CACHED_TURNS)(self._encode)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for turn in filter(None, self._cuts.split(text)):
+            ids += self._encode_turn(turn)
+        return ids
+
+    def _encode(self, text: str) -> list[int]:
+        # The batch call skips offsets and releases the GIL. A chat template adds its own special tokens.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def common_prefix_length(*sequences: Sequence[int]) -> int:

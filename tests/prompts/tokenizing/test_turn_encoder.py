@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from pipeline.prompts.tokenizing.turn_encoder import TurnEncoder
+from pipeline.prompts.tokenizing.prompt_encoder import TurnEncoder
 
 PIECES = ["a", " ", "\n", "<s>", "[left]", "{right}", "(word)", "#norm", "&in", "a&in"]
 

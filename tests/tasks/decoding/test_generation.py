@@ -84,15 +84,15 @@ def test_a_row_never_names_a_file_or_code(by_row, tmp_path):
 def test_a_reply_keeps_the_very_tokens_that_the_model_chose(tmp_path):
     checkpoint = describe(tmp_path, byte_level(["ca", "tdog", "td"]))
     c, a, t, tdog, end = (encode(checkpoint, text)[0] for text in ("c", "a", "t", "tdog", "<|im_end|>"))
-    assert Asking(checkpoint).generation.spec_for({}, []).parser.reply([c, a, end]) == [c, a]
-    assert Asking(checkpoint, stop="do").generation.spec_for({}, []).parser.reply([c, a, tdog]) == [c, a, t]
-    assert Asking(checkpoint, stop="atd").generation.spec_for({}, []).parser.reply([c, a, tdog]) == [c]
+    assert Asking(checkpoint).generation.spec_for({}, []).output.parser.reply([c, a, end]) == [c, a]
+    assert Asking(checkpoint, stop="do").generation.spec_for({}, []).output.parser.reply([c, a, tdog]) == [c, a, t]
+    assert Asking(checkpoint, stop="atd").generation.spec_for({}, []).output.parser.reply([c, a, tdog]) == [c]
     spec = Asking(checkpoint, ["s"], stop_column="s").generation.spec_for({"s": "o"}, [])
-    assert spec.parser.reply([c, a, tdog]) == [c, a, *encode(checkpoint, "td")]
+    assert spec.output.parser.reply([c, a, tdog]) == [c, a, *encode(checkpoint, "td")]
 
 
 def test_the_rest_of_a_reply_gains_no_space(tmp_path):
     checkpoint = describe(tmp_path, sentencepiece(["▁a", "bc"]))
     tokens = encode(checkpoint, "a猫bc")
-    reply = Asking(checkpoint, stop="c").generation.spec_for({}, []).parser.reply(tokens)
+    reply = Asking(checkpoint, stop="c").generation.spec_for({}, []).output.parser.reply(tokens)
     assert (reply[:-1], checkpoint.tokenizer.decode(reply)) == (tokens[:-1], "a猫b")

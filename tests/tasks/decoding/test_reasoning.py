@@ -90,5 +90,5 @@ def test_stops_apply_only_to_the_answer(thinker, stop):
     values = asking.saying(f"{kept}{stop}more", TURN)
     assert parts(values) == (f"a{stop}b".replace("<image>", ""), "yes")
     assert values["generated_tokens"][:-1] == encode(thinker, kept)
-    reading = asking.generation.spec_for({}, encode(thinker, TURN)).parser
+    reading = asking.generation.spec_for({}, encode(thinker, TURN)).output.parser
     assert reading.reply(values["generated_tokens"]) == encode(thinker, kept)

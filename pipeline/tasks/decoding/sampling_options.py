@@ -1,7 +1,7 @@
-"""Sampling options that each row takes from its own cells. A cell is only data, and never names a file or code."""
+"""Checks that sampling options can be used together, and reads those that a row takes from its own cells."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -9,13 +9,53 @@ from typing import Any
 
 from pipeline.core.options import SamplingOptions
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.prompts.built import is_null
+from pipeline.prompts.built import Cells, is_null
+from pipeline.prompts.chat import ChatSettings
 from pipeline.prompts.column_names import find_column
 from pipeline.tables.nulls import without_nulls
 from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
 
+_CONSTRAINTS = ("json_schema", "json_schema_column", "regex")
+_REASONS = {
+    "regex": "an answer can follow only one of them. A schema's strings can have a pattern",
+    "ignore_eos": "the answer ends when it is complete",
+    "stop": "a stop could cut the answer short",
+    "stop_column": "a stop could cut the answer short",
+}
+
+
+def conflict(sampling: SamplingOptions, is_speech: bool) -> str | None:
+    """Why these options cannot be used together, or None if they can."""
+    if sampling.logprobs_mode != "raw" and sampling.logprobs is None:
+        return "sampling.logprobs_mode needs sampling.logprobs"
+    for name in (*_CONSTRAINTS, "processors", "reasoning", "max_reasoning_tokens"):
+        if is_speech and getattr(sampling, name):
+            return f"sampling.{name} does not apply to a speech model, which transcribes a recording piece by piece"
+    for name in (name for name in _CONSTRAINTS if getattr(sampling, name)):
+        for other, reason in _REASONS.items():
+            # With two columns, some rows may have a schema and others a stop.
+            if other != name and getattr(sampling, other) and (name, other) != ("json_schema_column", "stop_column"):
+                return f"sampling.{name} cannot be combined with sampling.{other}: {reason}"
+    return None
+
+
+def chat_conflict(sampling: SamplingOptions, settings: ChatSettings) -> str | None:
+    if not settings.tools:
+        return None
+    for name in ("json_schema", "regex"):
+        if getattr(sampling, name):
+            return f"sampling.{name} cannot be combined with tools, since an answer that follows it is never a call"
+    if settings.tools.forced and settings.continues:
+        return "a forced tool call cannot go on from a prefill"
+    for name in ("stop", "ignore_eos"):
+        if settings.tools.forced and getattr(sampling, name):
+            return f"a forced tool call cannot be combined with sampling.{name}: {_REASONS[name]}"
+    return None
+
 
 class RowSampling:
+    """Overrides the job's options with a row's cells. A cell is only data, and never names a file or code."""
+
     def __init__(self, sampling: SamplingOptions, columns: Sequence[str]) -> None:
         self.columns: dict[str, str] = {}  # the column of each setting
         for setting in _READERS:
@@ -25,7 +65,7 @@ class RowSampling:
                     raise Refusal(f"sampling.{setting}_column names {name!r}, which is not a column.{hint}")
                 self.columns[setting] = column
 
-    def apply(self, sampling: SamplingOptions, cells: Mapping[str, Any]) -> SamplingOptions:
+    def apply(self, sampling: SamplingOptions, cells: Cells) -> SamplingOptions:
         for setting, column in self.columns.items():
             cell = cells.get(column)
             if is_null(cell) or cell == "":
@@ -38,7 +78,7 @@ class RowSampling:
                 raise RowError(f"{column!r} should be {expected}, but is {cell!r:.60}") from None
         return sampling
 
-    def source_of(self, setting: str, cells: Mapping[str, Any]) -> str:
+    def source_of(self, setting: str, cells: Cells) -> str:
         """The column or the option that gave this row's setting, for an error message."""
         column = self.columns.get(setting)
         return repr(column) if column and cells.get(column) else f"sampling.{setting}"
