@@ -18,9 +18,8 @@ from pipeline.core.compatibility import LATEST_VERSION, Behaviour
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.inputs.data_file import READ_ERRORS, DataFile
-from pipeline.inputs.file_notes import file_notes
 from pipeline.inputs.file_versions import FileVersions
-from pipeline.inputs.files import find_files, would_find
+from pipeline.inputs.files import file_notes, find_files, would_find
 from pipeline.inputs.formats.job_result import ResultReader, find_result
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.registry import FORMATS
@@ -33,6 +32,7 @@ class Dataset:
     """A scanned dataset. It may be another job's result folder, which makes this job the next in a chain."""
 
     lineage: Lineage | None  # set when it is a result folder
+    _is_outline = False
 
     def __init__(self, options: DatasetOptions, behaviour_version: int = LATEST_VERSION) -> None:
         self._options, self._path = options, options.path
@@ -81,6 +81,8 @@ class Dataset:
 
     def chunks(self) -> Iterator[Chunk]:
         """Read the rows in order. It breaks off if a file has changed since the scan."""
+        if self._is_outline:
+            return
         folders, row = [(0, self.folder)], 0
         with self._failing_as(BrokenRun):
             for chunk in self._versions.verified(self._reader.read(self.schema, self.rows)):
@@ -105,10 +107,10 @@ class Dataset:
 
     def outline(self) -> "Dataset":
         """A copy without rows or file systems, for a worker that plans the same job and cannot reach the files."""
-        outline = _Outline.__new__(_Outline)
-        kept = {key: value for key, value in vars(self).items() if key not in ("_reader", "_versions")}
-        files = [replace(file, filesystem=None) for file in self.files[: 1 if self.is_media else None]]
-        vars(outline).update(kept, fingerprint=self.fingerprint, files=files)
+        outline = copy(self)
+        outline.fingerprint, outline._is_outline = self.fingerprint, True
+        outline.files = [replace(file, filesystem=None) for file in self.files[: 1 if self.is_media else None]]
+        del outline._reader, outline._versions
         return outline
 
     def folder_of(self, chunk: Chunk) -> str:
@@ -166,13 +168,6 @@ class Dataset:
             yield
         except READ_ERRORS as error:
             raise failure(f"Cannot read dataset={self._path}: {first_line(error)}") from None
-
-
-class _Outline(Dataset):
-    """A dataset with no rows to read. See `Dataset.outline`."""
-
-    def chunks(self) -> Iterator[Chunk]:
-        return iter(())
 
 
 def _folder_of(file: DataFile, url: str) -> str:

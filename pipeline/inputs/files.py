@@ -1,4 +1,4 @@
-"""Finds a dataset's files from its path, which is a file, a folder or a glob. docs/datasets.md gives the rules."""
+"""Finds a dataset's files from a path, folder or glob, and notes those left out. docs/datasets.md gives the rules."""
 
 import glob
 import posixpath
@@ -16,6 +16,8 @@ from pipeline.inputs import compression
 from pipeline.inputs.data_file import DataFile, escape_bad_bytes, shown_name
 from pipeline.inputs.formats.media_folder import is_media
 from pipeline.inputs.formats.registry import FORMATS
+from pipeline.inputs.reader import is_unicode
+from pipeline.media.source import COLUMN_KINDS
 from pipeline.results.folder import is_result, is_sweep
 
 FORMAT_OF_SUFFIX = {f".{suffix}": name for name, format in FORMATS.items() for suffix in format.suffixes}
@@ -23,6 +25,9 @@ UNSUPPORTED_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
 DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")
+MOST_NAMED = 10  # files in one note
+# Columns that may hold paths: the media columns, and those of a Hugging Face listing, a chat and an OpenAI request.
+_MAY_NAME_FILES = {*COLUMN_KINDS, "file_name", "messages", "body"}
 
 
 def find_files(options: DatasetOptions) -> tuple[list[DataFile], list[str]]:
@@ -72,6 +77,33 @@ def would_find(options: DatasetOptions, files: list[DataFile], result: str, name
     top = _before_wildcards(path)
     is_left_out = result.startswith(posixpath.join(top, "")) and _outside_results(filesystem, [files[0].path], top)
     return not is_left_out and any(re.match(glob_translate(path), f"{result}/{name}") for name in names)
+
+
+def file_notes(options: DatasetOptions, files: list[DataFile], left_out: list[str], columns: list[str]) -> list[str]:
+    """Notes on the files that are left out, and on partition folders whose names are not UTF-8."""
+    notes = []
+    if options.media or not _MAY_NAME_FILES.isdisjoint(map(str.lower, columns)):
+        left_out = [path for path in left_out if not is_media(path)]  # the table's cells may name them
+    if left_out:
+        names = ", ".join(f"'{shown_name(path)}'" for path in left_out[:MOST_NAMED])
+        if len(left_out) > MOST_NAMED:
+            names += f" and {len(left_out) - MOST_NAMED:,} more"
+        read = "1 file" if len(files) == 1 else f"{len(files):,} files"
+        notes.append(
+            f"Note: the job reads {read} as {files[0].format}, and leaves out {len(left_out):,}: {names}. "
+            "To choose the files yourself, give a glob, and dataset.format if their names do not show it."
+        )
+    if undecoded := next(filter(_has_undecoded_partition, files), None):
+        notes.append(
+            f"Note: a folder's name in {undecoded.shown_path} is not UTF-8, so its column does not have the letters "
+            "that were meant. Rename the folder in UTF-8."
+        )
+    return notes
+
+
+def _has_undecoded_partition(file: DataFile) -> bool:
+    partitions = (name for name in file.path.split("/")[:-1] if "=" in name)
+    return bool(file.partition) and not all(is_unicode(unquote(name, errors="surrogateescape")) for name in partitions)
 
 
 def _check_one_format(files: list[DataFile], dataset: str, location: str) -> None:

@@ -40,7 +40,7 @@ def staged_for(options: Options, data: object) -> Iterator[Options]:
 def staged(data: object, limit: int | None = None) -> Iterator[str]:
     """Write `data` to an in-memory file, and yield its URL. The file is removed when the block ends."""
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
-    table = _as_table(hugging_face.columns_of(data, limit) if hugging_face.is_hugging_face(data) else data)
+    table = _as_table(hugging_face.columns_of(data, limit))
     # Each slice of a column of views would be written with the whole column's text.
     columns = [cast(column, WITHOUT_VIEWS.get(column.type, column.type)) for column in table.columns]
     table = pa.table(columns, table.schema.names)

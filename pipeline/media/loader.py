@@ -14,8 +14,7 @@ from pipeline.core.lru_cache import LruCache
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media import pictures, video
-from pipeline.media.audio import cut_at_pauses, decode_audio
-from pipeline.media.downmix import Downmix
+from pipeline.media.audio import Downmix, cut_at_pauses, decode_audio
 from pipeline.media.item import Item
 from pipeline.media.silence import is_silent
 from pipeline.media.source import Kind, Source, read, sniff
@@ -34,8 +33,6 @@ class Senses(NamedTuple):
 
 
 class _Measurement(NamedTuple):
-    """What one source holds."""
-
     items: list[Item]  # without their source's bytes, which the cache must not hold
     clip: video.Clip | None = None
 

@@ -17,7 +17,6 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.containers import HEIC, check_pixels, failing_as
-from pipeline.media.pdf_forms import draw_fields, has_fields
 
 PDF_DPI = 150
 
@@ -83,15 +82,15 @@ def is_form(data: bytes, page: int | None, options: MediaOptions) -> bool:
     if picture_format(data) != "PDF":
         return False
     with failing_as("cannot read the picture"), _pdf_page(data, page, options) as (pdf_page, _, _):
-        return has_fields(pdf_page)
+        return _has_form_fields(pdf_page)
 
 
 def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Image.Image:
     with failing_as("cannot decode the picture"):
         if picture_format(data) == "PDF":
             with _pdf_page(data, page, options) as (pdf_page, scale, size), closing(pdf_page.render(scale)) as bitmap:
-                if has_fields(pdf_page):
-                    draw_fields(pdf_page, bitmap)
+                if _has_form_fields(pdf_page):
+                    _draw_form_fields(pdf_page, bitmap)
                 image: Image.Image = bitmap.to_pil().convert("RGB")
         else:
             image, orientation, size = _read_header(data, page, options)
@@ -187,3 +186,32 @@ def _pdf_page(data: bytes, page: int | None, options: MediaOptions) -> Iterator[
         while math.ceil(width * scale) * math.ceil(height * scale) > options.max_pixels:
             scale *= 0.999
         yield pdf_page, scale, (math.ceil(width * scale), math.ceil(height * scale))
+
+
+def _has_form_fields(page: Any) -> bool:
+    from pypdfium2 import raw
+
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        subtype = raw.FPDFAnnot_GetSubtype(annotation)
+        raw.FPDFPage_CloseAnnot(annotation)
+        if subtype == raw.FPDF_ANNOT_WIDGET:
+            return True
+    return False
+
+
+def _draw_form_fields(page: Any, bitmap: Any) -> None:
+    """Draw a form's fields over the rendered page, which PDFium does only when asked. No script of the form is run.
+
+    pypdfium2's `init_forms` would skip a document that kept its fields and lost its form, as merged ones often have.
+    """
+    from pypdfium2 import raw
+
+    callbacks = raw.FPDF_FORMFILLINFO(version=2)
+    form = raw.FPDFDOC_InitFormFillEnvironment(page.pdf, callbacks)
+    try:
+        raw.FORM_OnAfterLoadPage(page, form)
+        raw.FPDF_FFLDraw(form, bitmap, page, 0, 0, bitmap.width, bitmap.height, 0, raw.FPDF_ANNOT)
+    finally:
+        raw.FORM_OnBeforeClosePage(page, form)
+        raw.FPDFDOC_ExitFormFillEnvironment(form)

@@ -21,8 +21,8 @@ import numpy as np
 
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
+from pipeline.media.audio import Downmix
 from pipeline.media.containers import failing_as, open_container, video_track
-from pipeline.media.downmix import Downmix
 from pipeline.media.pictures import is_animated_gif, picture_format
 
 Kind = Literal["image", "audio", "video"]

@@ -17,8 +17,6 @@ from pipeline.results.folder import ResultFolder
 
 @dataclass(frozen=True)
 class JobSummary:
-    """One job as the report shows it."""
-
     name: str
     settings: dict[str, str]
     exit_code: int

@@ -132,7 +132,11 @@ class JobRecord:
         if changed := self.folder.numbered(self._data).items() ^ self._part_sizes.items():
             raise self.folder.damaged_part(min(changed)[0], self._layout.format)
         if lines is not None:
-            self._write_lines(lines)
+            with self.folder.writing(LINES) as stream:
+                stream.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
+                self._ready_to_write()
+                self._check_room_for_lines()
+                self._save(lines_bytes=stream.tell())
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
         data_bytes = sum(self._part_sizes.values())
@@ -157,13 +161,6 @@ class JobRecord:
                 f"{self.folder.url}/{LINES} was not written by Prefold, or has been changed. "
                 "Move it, or choose another output.path."
             )
-
-    def _write_lines(self, lines: Iterable[bytes]) -> None:
-        with self.folder.writing(LINES) as stream:
-            stream.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
-            self._ready_to_write()
-            self._check_room_for_lines()
-            self._save(lines_bytes=stream.tell())
 
     def _resumable_job(self) -> dict[str, Any] | None:
         """The stored job.json if this job resumes it, or None if it starts afresh. Refuses another job's rows."""

@@ -12,7 +12,7 @@ from pipeline.core.compatibility import HUGGING_FACE_FEATURES
 from pipeline.errors import Refusal
 from pipeline.inputs.column_names import ColumnNames
 from pipeline.inputs.data_file import DataFile
-from pipeline.inputs.features import can_hold_media, features_of, is_media, type_with_names, with_names
+from pipeline.inputs.hugging_face import can_hold_media, features_of, is_media, type_with_names, with_names
 from pipeline.inputs.reader import CHUNK_BYTES, CHUNK_ROWS, Chunk, Reader
 from pipeline.media.source import COLUMN_KINDS
 
@@ -24,8 +24,6 @@ _JSON_TYPES = (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.string(), p
 
 
 class _ScannedFile(NamedTuple):
-    """What the first pass found in one file."""
-
     file: DataFile
     types: dict[str, pa.DataType]  # by the dataset's names: the file's own columns, then the partition's
     partition: dict[str, str | None]

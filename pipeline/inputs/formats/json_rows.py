@@ -1,19 +1,20 @@
 """Reads JSON Lines, and JSON files that hold an array of objects or a sequence of them."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
 from pipeline.errors import Refusal
 from pipeline.inputs.column_names import ColumnNames
 from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.parsing import text_file
 from pipeline.inputs.parsing.json_types import JsonType
-from pipeline.inputs.parsing.json_values import JsonValues
 from pipeline.inputs.parsing.text_file import TOO_LONG, open_text, read_lines, read_start
 from pipeline.inputs.reader import Chunk, Reader, in_chunks, is_unicode
 
@@ -22,6 +23,9 @@ TOO_DEEP = f"is nested more than {DEEPEST_VALUE} deep"
 NOT_TEXT = "is not valid Unicode; check dataset.encoding"
 
 _Record = tuple[dict[str, Any], str | None, str | None]  # the cells, their JSON text and the error
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_LOOKAHEAD = 16  # a token this near the end of the buffer, such as a number, may continue in the next block
+_decode = json.JSONDecoder().raw_decode
 
 
 class JsonReader(Reader):
@@ -84,7 +88,7 @@ class JsonReader(Reader):
         number = 0
         with open_text(file, self.options.encoding, newline="") as stream:
             try:
-                for number, (cells, text) in enumerate(JsonValues(stream), 1):
+                for number, (cells, text) in enumerate(_JsonValues(stream), 1):
                     problem = _problem(cells, text)
                     yield (
                         ({}, None, f"item {number} of {file.shown_path} {problem}") if problem else (cells, text, None)
@@ -142,3 +146,58 @@ def _is_too_deep(value: Any) -> bool:
         inner = chain.from_iterable(item.values() if isinstance(item, dict) else item for item in level)
         level = [item for item in inner if isinstance(item, list | dict)]
     return bool(level)
+
+
+class _JsonValues:
+    """Streams the items of an array, or a sequence of values, each with its text. Broken JSON raises `ValueError`.
+
+    ijson does not fit: it refuses NaN, alters lone surrogates, gives up at a damaged byte, and drops an item's text.
+    """
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._buffer, self._at = text, "", 0
+
+    def __iter__(self) -> Iterator[tuple[Any, str]]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+                continue
+            while not self._take("]"):
+                yield self._value()
+                if not self._take(",") and self._peek() != "]":
+                    raise ValueError("Expecting ',' or ']'")
+
+    def _value(self) -> tuple[Any, str]:
+        self._peek()
+        while True:
+            try:
+                value, end = _decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos + _LOOKAHEAD > len(self._buffer)
+                if not (is_cut and self._read_more()):
+                    raise ValueError(error.msg) from None
+                continue
+            if end + _LOOKAHEAD < len(self._buffer) or not self._read_more():
+                start, self._at = self._at, end
+                return value, self._buffer[start:end]
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        if found:
+            self._at += 1
+        return found
+
+    def _peek(self) -> str:
+        """Skip whitespace, and return the next character. It is empty at the end of the file."""
+        while True:
+            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > text_file.LONGEST_LINE:
+            raise ValueError(f"the next item {TOO_LONG}")
+        if more := self._text.read(min(max(held, 2**16), text_file.LONGEST_LINE + 1 - held)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

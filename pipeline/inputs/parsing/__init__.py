@@ -1,1 +1,1 @@
-"""The parsing that file formats build on: decoding text, finding a header, and streaming and typing JSON."""
+"""The parsing that file formats build on: decoding text, finding a header, and typing JSON values."""

@@ -15,8 +15,6 @@ from pipeline.inputs.reader import Chunk, Reader, in_chunks, is_unicode, replace
 
 
 class _ScannedFile(NamedTuple):
-    """What the first pass found in one file."""
-
     file: DataFile
     rows: int
     places: dict[str, int]  # each column's index in a row

@@ -4,15 +4,14 @@ When two rows may be the header it refuses the file, since a wrong guess would l
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice, pairwise
-from statistics import median_low
+from statistics import median, median_low
 from typing import NamedTuple
 
 from pipeline.errors import Refusal
 from pipeline.inputs.column_names import strip_name
 from pipeline.inputs.data_file import DataFile
-from pipeline.inputs.parsing.headerless import is_identifier, recurs, resembles
 from pipeline.inputs.reader import is_unicode
 
 RawRow = tuple[int, list[str], str | None]  # a row's number, cells and error: `_Row` as a plain tuple, for speed
@@ -27,6 +26,8 @@ _COMMON_NAME = re.compile(
 )
 PREAMBLE_ROWS = 20  # at most, above the header
 COMPARED_CHARACTERS = 500  # of a cell, to tell whether the header is like it
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")  # Chinese and Japanese have no spaces
+_ADDRESS = re.compile(r"\w+://\S+|\S+@\S+|\S+\.[A-Za-z]\w{1,3}")  # a URL, an email address or a file's name
 
 
 class Grid(NamedTuple):
@@ -85,14 +86,40 @@ def _looks_like_data(header: _Row, below: list[_Row]) -> bool:
     data = (cells for _, cells, _ in below if cells != header.cells)  # joined files repeat their header
     rows = [[cell[:COMPARED_CHARACTERS].strip() for cell in cells] for cells in data]
     columns = [(name, _filled_cells(rows, index)) for index, name in enumerate(names) if name]
-    if any(recurs(name, cells) for name, cells in columns):
+    # A label recurs below. Numbers do not count, since pandas names columns by them.
+    if any(name in cells and not name.isdecimal() for name, cells in columns):
         return True
     words = (word for name in names if len(name.split()) <= 3 for word in name.split())
     if any(map(_COMMON_NAME.fullmatch, words)) or _heads_numeric_column(header, below):
         return False
-    if any(is_identifier(name, cells) for name, cells in columns):
+    if any("_" in name and name.isidentifier() and "_" not in "".join(cells) for name, cells in columns):
+        return False  # a name such as `order_date`
+    return any(_resembles(name, cells, len(columns) == 1) for name, cells in columns)
+
+
+def _resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
+    """Whether the cell is more like the non-empty cells below it than like a name for them."""
+    if not below:
         return False
-    return any(resembles(name, cells, len(columns) == 1) for name, cells in columns)
+
+    def most(matches: Callable[[str], object]) -> bool:
+        return 2 * sum(1 for other in below if matches(other)) > len(below)
+
+    if _ADDRESS.fullmatch(cell) and most(_ADDRESS.fullmatch):
+        return "@" in cell or not most(lambda other: "@" in other)
+    if re.search(r"\d", cell) and most(lambda other: _without_numbers(other) == _without_numbers(cell)):
+        return True
+    words, usual_words = len(_WORD.findall(cell)), median(len(_WORD.findall(other)) for other in below)
+    if cell.endswith(("?", "\uff1f")):  # a survey names its columns by its questions
+        return most(lambda other: other.endswith(cell[-1]))
+    if usual_words < 2:
+        return False
+    is_sentence = words >= 4 or cell.endswith(("!", "\uff01", "\u3002")) or (words > 1 and cell.endswith("."))
+    return is_sentence or (is_only_column and words > 1 and 3 * words >= usual_words)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d+", "0", text)
 
 
 def _detect(file: DataFile, rows: list[_Row]) -> _Row:
