@@ -1,1 +1,1 @@
-"""Which keys and values lie where: on the device, on the host or in storage."""
+"""The KV cache: which tokens' KV lies where, on the device, on the host or in storage. Start at `manager`."""

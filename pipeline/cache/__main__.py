@@ -1,4 +1,4 @@
-"""Shows the size of a cache.storage, and prunes it."""
+"""Shows the size of the KV cache in a cache.storage folder, and prunes it."""
 
 import sys
 
@@ -14,6 +14,7 @@ def size(text: str) -> int:
 
 
 def tend(url: str, limit: int | None) -> None:
+    """Print the size of a store, after pruning it to `limit` bytes if that is given."""
     folder = StoreFolder(url)
     try:
         if not folder.exists():

@@ -1,44 +1,40 @@
-from collections.abc import Iterable
+"""The allocator of KV cache pages. A page holds `page_size` tokens, and a slot is one token's place in the pool."""
+
+from collections.abc import Iterable, Sequence
 
 
 class PagePool:
-    """Counts the holders of each page.
-
-    Freed pages are reused before fresh ones, so memory that a job never needs is never touched.
-    """
+    """Reference-counted pages. Freed ones are reused first, so memory that a job never needs is never touched."""
 
     def __init__(self, pages: int, page_size: int) -> None:
-        self.pages = pages
-        self.page_size = page_size
-        self.holders: list[int] = []
+        self.pages, self.page_size, self.capacity_tokens = pages, page_size, pages * page_size
+        self.ref_counts: list[int] = []
         self._freed: list[int] = []
 
     @property
-    def capacity_tokens(self) -> int:
-        return self.pages * self.page_size
-
-    @property
     def free_pages(self) -> int:
-        return self.pages - len(self.holders) + len(self._freed)
+        return self.pages - len(self.ref_counts) + len(self._freed)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def slots(self, page_table: Sequence[int], start: int, end: int) -> list[int]:
+        """The slots of the positions from `start` up to `end`."""
+        size = self.page_size
+        return [page_table[at // size] * size + at % size for at in range(start, end)]
 
     def take(self) -> int:
         assert self.free_pages, "the caller makes room first"
         if self._freed:
             page = self._freed.pop()
-            self.holders[page] = 1
+            self.ref_counts[page] = 1
             return page
-        self.holders.append(1)
-        return len(self.holders) - 1
+        self.ref_counts.append(1)
+        return len(self.ref_counts) - 1
 
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.holders[page] += 1
+            self.ref_counts[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.holders[page] -= 1
-            if not self.holders[page]:
+            self.ref_counts[page] -= 1
+            if not self.ref_counts[page]:
                 self._freed.append(page)

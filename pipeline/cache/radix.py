@@ -1,48 +1,38 @@
-"""A radix tree from token keys to the slots that hold their keys and values.
+"""The prefix cache: a radix tree from cache keys to the slots that hold their KV, on the device or the host.
 
-The page that holds a token also holds every earlier token of that page's span, on the same path. So a match
-shares its whole pages, and copies only the head of the last one.
+A cache key is a token id, or a negative hash for a position of a media item or the first position under an adapter.
+Prefixes match to the token. The page that holds a token also holds every earlier token of that page's span, on the
+same path. So a match shares its whole pages, and copies only the start of the last one.
 """
 
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from pipeline.cache.plan import EvictionOrder, Plan
+from pipeline.cache.eviction import EvictionOrder, WaitingPrompts
 from pipeline.cache.pool import PagePool
-from pipeline.core.step import KvRows, Step
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of their common prefix."""
     shortest = min(len(first), len(second))
     if first[:shortest] == second[:shortest]:
         return shortest
     return next((at for at in range(shortest) if first[at] != second[at]), shortest)
 
 
-class Below(NamedTuple):
-    """What the lower tiers have beyond a match on the device: the host's part, and then storage's."""
-
-    host_slots: "array[int]" = array("i")
-    stored: Sequence[list[KvRows]] = ()
-
-    @property
-    def stored_tokens(self) -> int:
-        return sum(len(layers[0]) for layers in self.stored)
-
-
 @dataclass(eq=False, slots=True)
 class Node:
+    """A run of tokens. The nodes on the device are the top of the tree, and those only on the host hang below."""
+
     keys: list[int]
-    slots: "array[int]"  # none if it has left the device
+    slots: "array[int]"  # empty if it has left the device
     parent: "Node | None"
     end: int  # tokens from the root to the end of this node
     children: dict[int, "Node"] = field(default_factory=dict)
     locks: int = 0
-    host: "array[int]" = field(default_factory=lambda: array("i"))  # its slots there
-    lasting: bool = False  # part of a sound prompt that the lower tiers should have
+    host_slots: "array[int]" = field(default_factory=lambda: array("i"))
+    should_save: bool = False  # the lower tiers should have it
 
     def lineage(self) -> Iterator["Node"]:
         """This node and its ancestors, without the root."""
@@ -57,117 +47,55 @@ class Node:
             nodes += node.children.values()
         return nodes
 
-    def path(self) -> list[int]:
+    def path_keys(self) -> list[int]:
+        """The keys from the root to the end of this node."""
         keys: list[int] = []
         for ancestor in reversed(list(self.lineage())):
             keys += ancestor.keys
         return keys
 
-    def opening(self) -> list[int]:
-        """The keys that a row must start with to read any of this node."""
-        return [*self.parent.path(), self.keys[0]] if self.parent else []
+    def path_slots(self) -> "array[int]":
+        slots = array("i")
+        for ancestor in reversed(list(self.lineage())):
+            slots += ancestor.slots
+        return slots
 
 
-class RadixCache:
-    """On the device alone. `TieredCache` fills in the methods that do nothing here."""
-
-    reuses = True
-    has_tiers = False
-    most_loaded = 1  # a step admits no further row once it loads this many tokens
+class RadixTree:
+    """A node on the device holds a reference to its pages. A locked node and its ancestors are never evicted."""
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.root = Node([], array("i"), None, 0)
-        self.plan = Plan()
-        self.hits: Counter[str] = Counter()  # tokens, by lower tier
-        # A child always comes before its parent, so what is evicted has no child on the device.
-        self._unlocked: EvictionOrder[Node] = EvictionOrder(
-            lambda node: any(child.slots for child in node.children.values()) or self.plan.needs(node.opening())
+        self.waiting = WaitingPrompts()
+        # The unlocked nodes. A child always comes before its parent, so what is evicted has no child on the device.
+        self.device_order: EvictionOrder[Node] = EvictionOrder(
+            lambda node: any(child.slots for child in node.children.values()) or self._is_wanted(node)
         )
+        self.host_order: EvictionOrder[Node] = EvictionOrder(self._is_wanted)
 
     def match(self, keys: list[int], limit: int) -> Node:
-        """Lock and return the node that ends the longest cached prefix of `keys[:limit]`."""
-        return self._lock(self._descend(self.root, keys, limit))
-
-    def slots(self, node: Node) -> "array[int]":
-        slots = array("i")
-        for ancestor in reversed(list(node.lineage())):
-            slots += ancestor.slots
-        return slots
+        """Lock and return the node that ends the longest prefix of `keys[:limit]` on the device."""
+        return self._lock(self.descend(self.root, keys, limit))
 
     def insert(self, locked: Node, keys: list[int], length: int, pages: Sequence[int]) -> Node:
-        """Offer `keys[:length]`, which lie in `pages`, and move the caller's lock from `locked` to their end."""
-        node = self._descend(locked, keys, length)
-        size = self.pool.page_size
+        """Add `keys[:length]`, which lie in `pages`, and move the caller's lock from `locked` to their end."""
+        node = self.descend(locked, keys, length)
         while node.end < length:
             if child := node.children.get(keys[node.end]):  # it is on the host, and now returns
                 shared = shared_length(child.keys, keys[node.end : min(child.end, length)])
                 child = child if shared == len(child.keys) else self._split(child, shared)
             else:
                 child = node.children[keys[node.end]] = Node(keys[node.end : length], array("i"), node, length)
-            child.slots = array("i", [pages[at // size] * size + at % size for at in range(node.end, child.end)])
+            child.slots = array("i", self.pool.slots(pages, node.end, child.end))
             self.pool.retain(self.pages_of(child))
             node = child
         self._lock(node)
         self.unlock(locked)
         return node
 
-    def unlock(self, node: Node) -> None:
-        for ancestor in node.lineage():
-            ancestor.locks -= 1
-            if not ancestor.locks:
-                self._unlocked.add(ancestor)
-
-    def make_room(self, pages: int) -> bool:
-        """Evict until `pages` are free, and say whether they are."""
-        while self.pool.free_pages < pages and (leaf := self._unlocked.pop()):
-            self._evict(leaf)
-        return self.pool.free_pages >= pages
-
-    def evict_all(self) -> None:
-        self.make_room(self.pool.pages)
-
-    def pages_of(self, node: Node) -> set[int]:
-        return {slot // self.pool.page_size for slot in node.slots}
-
-    def begin_step(self) -> None:
-        """The step before has been handed to the model."""
-
-    def below(self, node: Node, keys: list[int], limit: int) -> Below:
-        """How `keys[:limit]` goes on from its match. It holds until the tree next changes."""
-        return Below()
-
-    def load(self, below: Below, slots: Iterable[int], step: Step) -> None:
-        """Have the step fill these slots with it."""
-
-    def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None:
-        """The step is planned. `upcoming` has the keys of the rows that wait, in order."""
-
-    def keep(self, keys: list[int], length: int, reused: int) -> None:
-        """`keys[:length]` is a prompt that has been computed and is sound. Its first `reused` were found cached."""
-
-    def flush(self) -> None:
-        """Wait until storage has all that it should."""
-
-    def finish(self) -> None:
-        """No more rows are coming."""
-
-    def close(self) -> None:
-        """Stop copying, finished or not."""
-
-    def _evict(self, node: Node) -> None:
-        assert node.parent is not None
-        del node.parent.children[node.keys[0]]
-        self.pool.release(self.pages_of(node))
-
-    def _lock(self, node: Node) -> Node:
-        for ancestor in node.lineage():
-            ancestor.locks += 1
-            self._unlocked.discard(ancestor)
-        return node
-
-    def _descend(self, node: Node, keys: list[int], limit: int, on_device: bool = True) -> Node:
-        """The caller must lock the result: a node made by a split is not yet in the eviction order."""
+    def descend(self, node: Node, keys: list[int], limit: int, on_device: bool = True) -> Node:
+        """Follow the keys down from `node`. Lock a result on the device: after a split it is in no eviction order."""
         while node.end < limit and (child := node.children.get(keys[node.end])):
             if on_device and not child.slots:
                 break
@@ -177,21 +105,53 @@ class RadixCache:
             node = child
         return node
 
+    def match_length(self, keys: list[int]) -> int:
+        """How far the keys match on the device or the host. It does not change the tree."""
+        node = self.root
+        while node.end < len(keys) and (child := node.children.get(keys[node.end])):
+            if (shared := shared_length(child.keys, keys[node.end : child.end])) < len(child.keys):
+                return node.end + shared
+            node = child
+        return node.end
+
+    def unlock(self, node: Node) -> None:
+        for ancestor in node.lineage():
+            ancestor.locks -= 1
+            if not ancestor.locks:
+                self.device_order.add(ancestor)
+
+    def evict(self, node: Node) -> None:
+        """Release its pages on the device. It stays in the tree only if the host has a copy."""
+        self.pool.release(self.pages_of(node))
+        node.slots = array("i")
+        if node.parent and not node.host_slots:
+            del node.parent.children[node.keys[0]]
+
+    def pages_of(self, node: Node) -> set[int]:
+        return {slot // self.pool.page_size for slot in node.slots}
+
+    def _is_wanted(self, node: Node) -> bool:
+        """Whether a waiting request will read any of this node."""
+        assert node.parent is not None
+        return self.waiting.any_starts_with([*node.parent.path_keys(), node.keys[0]])
+
+    def _lock(self, node: Node) -> Node:
+        for ancestor in node.lineage():
+            ancestor.locks += 1
+            self.device_order.discard(ancestor)
+        return node
+
     def _split(self, node: Node, length: int) -> Node:
+        """Move its first `length` tokens into a new parent, and return that."""
         assert node.parent is not None
         head = Node(node.keys[:length], node.slots[:length], node.parent, node.parent.end + length, locks=node.locks)
         node.parent.children[head.keys[0]] = head
         node.keys, node.slots, node.parent = node.keys[length:], node.slots[length:], head
         head.children[node.keys[0]] = node
+        head.should_save = node.should_save
         if head.slots and head.slots[-1] // self.pool.page_size == node.slots[0] // self.pool.page_size:
             self.pool.retain([node.slots[0] // self.pool.page_size])
+        if node.host_slots:
+            head.host_slots, node.host_slots = node.host_slots[:length], node.host_slots[length:]
+            self.host_order.add(head)
         return head
-
-
-class NoReuseCache(RadixCache):
-    """Keeps nothing, so nothing matches."""
-
-    reuses = False
-
-    def insert(self, locked: Node, keys: list[int], length: int, pages: Sequence[int]) -> Node:
-        return locked

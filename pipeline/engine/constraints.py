@@ -1,28 +1,28 @@
-"""How a caller shapes what a sample generates. A `RowError` from any of these fails that sample alone."""
+"""The interfaces of constrained decoding and logit processors. A `RowError` from one fails that sample alone."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 
 class Constraint(Protocol):
-    """One for each sample. Only the scheduler's thread drives it."""
+    """The state of a grammar for one sample. Only the scheduler's thread calls it."""
 
     def allowed(self) -> bytes:
-        """A byte for each token of the vocabulary, where zero forbids it. Empty allows them all."""
+        """The mask for the next token: a byte for each in the vocabulary, where zero forbids it. Empty allows all."""
 
     def forced(self) -> list[int]:
-        """Consume and return the tokens that must come next. Asked before the first choice and after each `accept`."""
+        """Consume and return the tokens that must come next. Called at the start and after each `accept`."""
 
     def accept(self, token: int) -> None:
-        """Consume a chosen token."""
+        """Consume a sampled token."""
 
 
-# From the prompt's and the generated tokens, and a float32 NumPy row of logits, to logits. -inf forbids a token.
+# Takes all tokens so far and a float32 NumPy row of logits, and returns new logits. -inf forbids a token.
 Processor = Callable[[list[int], Any], Any]
 
 
 class Constraints(NamedTuple):
-    """Makers of each sample's own constraint and processor. Duplicates merge only if these are equal."""
+    """Factories of each sample's own constraint and processor. Identical rows merge only if these are equal."""
 
     constraint: Callable[[], Constraint] | None = None
     processor: Callable[[], Processor] | None = None

@@ -1,347 +1,227 @@
-"""The engine loop, with one door for prompts and one for each question about them."""
+"""The engine: takes rows with `add_request`, and runs the model one `step` at a time until each has its output."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from pipeline.cache.tiers.tiered_radix import TieredCache
-from pipeline.core.options import SamplingOptions
-from pipeline.core.step import MediaPlaceholder, PendingOutputs, Step
-from pipeline.engine.choices import Branch, Choices, Choosing, Trie, Walk
-from pipeline.engine.choices import trie_tokens as trie_tokens
-from pipeline.engine.constrained_request import ConstrainedRequest
-from pipeline.engine.constraints import UNCONSTRAINED, Constraints
-from pipeline.engine.params import (
-    ChooseParams,
-    EmbedParams,
-    GenerateParams,
-    Params,
-    ScoreParams,
-    TokenMasks,
-    WalkParams,
-)
-from pipeline.engine.readings import LastState, MeanState, Scoring, Trail
-from pipeline.engine.request import Prompt, Request, StopConditions
-from pipeline.engine.request_group import RequestOutput
+from pipeline.cache.manager import CacheManager, StorageStatus
+from pipeline.core.options import SchedulerOptions
+from pipeline.core.step import PendingOutputs, Step
+from pipeline.engine.choices import ChoiceGroup, Trie, WalkRequest
+from pipeline.engine.media_inputs import encode_media, upcoming_items
+from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, Params, Prompt, ScoreParams, WalkParams
+from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
+from pipeline.engine.request import Request
+from pipeline.engine.request_group import MultiPromptGroup, RequestGroup, RequestOutput, SampleGroup, SingleRequestGroup
 from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.speculative.speculator import Speculator
+
+if TYPE_CHECKING:  # it imports torch
+    from pipeline.engine.embedder import MediaEmbedder
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
-MOST_BORROWERS = 2**14
-KEPT_TRIES = 16
-# Each sample has a copy of its prompt. Past this many tokens in such copies, further samples are made later.
+MAX_DUPLICATES = 2**14
+CACHED_TRIES = 16
+# Each request has a copy of its prompt. Past this many tokens in such copies, further samples are made later.
 MOST_COPIED_TOKENS = 2**22
 
 
 class Model(Protocol):
     def run(self, step: Step) -> PendingOutputs: ...
-
     def close(self) -> None: ...
 
 
-Answer = RequestOutput
-
-
-@dataclass
-class _Question:
-    handles: list[int]
-    identity: Hashable | None
-    samples: list[Request] = field(default_factory=list)
-    unfinished: int = 1
-
-
 class Engine:
-    def __init__(self, model: Model, scheduler: Scheduler, overlap_scheduling: bool = False) -> None:
-        """With `overlap_scheduling`, each step is planned and handed over while the one before it is running."""
-        self.model = model
-        self.scheduler = scheduler
-        self.steps = 0
-        self.prefill_tokens = 0
-        self.prefill_seconds = 0.0  # a mixed step's time is divided by tokens
-        self.chosen_tokens = 0
-        self._overlap_scheduling = overlap_scheduling
+    """With `overlap_scheduling`, each step is scheduled and handed to the model while the one before it is running."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: CacheManager,
+        options: SchedulerOptions,
+        overlap_scheduling: bool = False,
+        embedder: "MediaEmbedder | None" = None,
+        speculator: Speculator | None = None,
+        scheduler_class: type[Scheduler] = Scheduler,
+        generate_group: Callable[[Prompt, GenerateParams], RequestGroup] = SampleGroup,
+    ) -> None:
+        self.model, self.cache, self.embedder, self.speculator = model, cache, embedder, speculator
+        self.scheduler = scheduler_class(cache, options, partial(encode_media, embedder), speculator)
+        self.steps = self.prefill_tokens = self.sampled_tokens = 0
+        self._options, self._overlap_scheduling, self._generate_group = options, overlap_scheduling, generate_group
+        self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self._in_flight: deque[PendingOutputs] = deque()
-        self._handles = count()
-        self._borrowers = 0
-        self._copied_tokens = 0
-        self._deferred: deque[Callable[[], None]] = deque()  # each starts a group of one row's samples
-        self._prompts: dict[int, Prompt] = {}
-        self._questions: dict[Request, _Question] = {}
-        self._parts: dict[int, tuple[int, dict[int, RequestOutput | None]]] = {}
-        self._mergeable: dict[Hashable, _Question] = {}
-        self._trie = lru_cache(KEPT_TRIES)(Trie)
-        self._trails = {Scoring: Trail(), MeanState: Trail()}
+        self._ids = count()
+        self._num_rows = self._num_duplicates = self._copied_tokens = 0
+        self._copies: dict[Request, int] = {}  # the prompt length of each unfinished request that was queued here
+        self._deferred: deque[RequestGroup] = deque()
+        self._mergeable: dict[Hashable, RequestGroup] = {}
+        self._trie = lru_cache(CACHED_TRIES)(Trie)
+        self._previous = {ScoreRequest: PreviousPrompt(), MeanPoolingRequest: PreviousPrompt()}
 
     @property
     def busy(self) -> bool:
-        return bool(self._questions or self._deferred or self._in_flight)
+        return bool(self._num_rows or self._in_flight)
 
     @property
     def wants_rows(self) -> bool:
         """Whether the next step could run short of work, and there is room for more rows."""
-        has_room = not self._deferred and self._borrowers < MOST_BORROWERS
-        return has_room and self.scheduler.backlog < self.scheduler.options.max_running
-
-    def counts(self) -> dict[str, int]:
-        scheduler = self.scheduler
-        embedder, speculator = scheduler.embedder, scheduler.speculator
-        return {
-            "steps": self.steps,
-            "prefill_tokens": self.prefill_tokens,
-            "chosen_tokens": self.chosen_tokens,
-            "preemptions": scheduler.preemptions,
-            "cached_tokens_host": scheduler.cache.hits["host"],
-            "cached_tokens_storage": scheduler.cache.hits["storage"],
-            "media_encoded": embedder.encoded if embedder else 0,
-            "draft_tokens": speculator.guessed if speculator else 0,
-            "draft_tokens_accepted": speculator.accepted if speculator else 0,
-        }
+        has_room = not self._deferred and self._num_duplicates < MAX_DUPLICATES
+        return has_room and self.scheduler.backlog < self._options.max_running
 
     @property
     def prompt_seconds(self) -> float:
         """The time spent on prompts: prefill, and encoding their media."""
-        return self.prefill_seconds + (self.scheduler.embedder.seconds if self.scheduler.embedder else 0)
+        return self._prefill_seconds + (self.embedder.seconds if self.embedder else 0)
+
+    def counts(self) -> dict[str, int]:
+        """Its counters, under their names in metrics.json."""
+        return {
+            "steps": self.steps,
+            "prefill_tokens": self.prefill_tokens,
+            "chosen_tokens": self.sampled_tokens,
+            "preemptions": self.scheduler.preemptions,
+            "cached_tokens_host": self.cache.hits["host"],
+            "cached_tokens_storage": self.cache.hits["storage"],
+            "media_encoded": self.embedder.encoded if self.embedder else 0,
+            "draft_tokens": self.speculator.num_drafted if self.speculator else 0,
+            "draft_tokens_accepted": self.speculator.num_accepted if self.speculator else 0,
+        }
 
     def add_request(self, prompt: Prompt, params: Params, first: bool = False) -> int:
         """Queue a row, at the front if `first`. Returns the id of the output that a later `step` gives for it."""
-        if not prompt.tokens:
-            raise ValueError("a prompt needs at least one token")
-        self._prompts[handle := next(self._handles)] = prompt
-        match params:
-            case GenerateParams():
-                self.generate(handle, params.sampling, params.stop, params.noise_key, params.constraints, first)
-            case ChooseParams():
-                self.choose(handle, params.choices, first)
-            case WalkParams():
-                self.walk(handle, params.choices, first)
-            case ScoreParams():
-                self.score(handle, first)
-            case EmbedParams():
-                self.embed(handle, params.pooling, first)
-        return handle
+        return self._add_row(self._make_group(prompt, params), first)
 
     def add_requests(self, requests: Sequence[tuple[Prompt, Params]], first: bool = False) -> int:
-        """Queue a row that has several prompts. Its one output has theirs as `parts`."""
-        handle = next(self._handles)
-        parts: dict[int, RequestOutput | None] = {self.add_request(*request, first): None for request in requests}
-        self._parts |= dict.fromkeys(parts, (handle, parts))
-        return handle
-
-    def flush_storage(self) -> Literal["stored", "unwritable", "overflowed"]:
-        """Wait until the prompts computed so far are in `cache.storage`, and say whether they all are."""
-        cache = self.scheduler.cache
-        cache.flush()
-        store = cache.store if isinstance(cache, TieredCache) else None
-        if store and store.unwritten:
-            return "unwritable"
-        return "overflowed" if store and store.folder.overflowed else "stored"
-
-    def finish(self) -> None:
-        """No more rows are coming: finish writing the cache's lower tiers."""
-        self.scheduler.cache.finish()
-
-    def submit(self, tokens: Sequence[int], media: Sequence[MediaPlaceholder] = (), adapter: object = None) -> int:
-        """Take a prompt, and return its handle. It is computed once something is asked of it."""
-        if not tokens:
-            raise ValueError("a prompt needs at least one token")
-        handle = next(self._handles)
-        self._prompts[handle] = Prompt(tokens, media, adapter)
-        return handle
-
-    def generate(
-        self,
-        handle: int,
-        sampling: SamplingOptions,
-        ending: StopConditions,
-        noise_key: str = "",
-        constraints: Constraints = UNCONSTRAINED,
-        first: bool = False,
-    ) -> None:
-        """Ask for `sampling.n` continuations. A later `step` returns them together.
-
-        With `first`, this and the other questions go to the front of the queue.
-        """
-        self._generate(handle, self._prompts.pop(handle), sampling, ending, noise_key, TokenMasks(), constraints, first)
-
-    def choose(self, handle: int, choices: Choices, first: bool = False) -> None:
-        """Ask for the summed logprobs of each choice, in the order given."""
-        prompt, trie = self._prompts.pop(handle), self._trie(choices)
-        if question := self._open(handle, prompt, (Choosing, trie)):
-            row = Choosing(prompt, trie)
-            self._expect(question, [row])
-            self.scheduler.add(Branch(row), first)
-
-    def walk(self, handle: int, choices: Choices, first: bool = False) -> None:
-        """Ask for the choice that the likeliest token at each fork leads to."""
-        prompt, trie = self._prompts.pop(handle), self._trie(choices)
-        if question := self._open(handle, prompt, (Walk, trie)):
-            self._expect(question, [request := Walk(prompt, trie)])
-            self.scheduler.add(request, first)
-
-    def score(self, handle: int, first: bool = False) -> None:
-        """Ask for the logprob of each token of the prompt after the first."""
-        self._read(handle, Scoring, first)
-
-    def embed(self, handle: int, pooling: Literal["last", "mean"], first: bool = False) -> None:
-        """Ask for the hidden state after the final norm."""
-        self._read(handle, MeanState if pooling == "mean" else LastState, first)
-
-    def adapter_of(self, handle: int) -> object:
-        return self._prompts[handle].adapter
-
-    def amend(self, handle: int, tokens: Sequence[int]) -> None:
-        """Give a prompt other text at its end, before anything is asked of it. `tokens` are the whole prompt's."""
-        self._prompts[handle] = Prompt(tokens, self._prompts[handle].media, self._prompts[handle].adapter)
-
-    def drop(self, handle: int) -> None:
-        """Forget a prompt of which nothing will be asked."""
-        del self._prompts[handle]
-
-    def close(self) -> None:
-        self.stop()
-        self.scheduler.cache.close()
-        self.model.close()
-
-    def stop(self) -> None:
-        """Leaves its model and its cache for another engine."""
-        if self.scheduler.embedder:
-            self.scheduler.embedder.close()
-        if self.scheduler.speculator:
-            self.scheduler.speculator.drafter.close()
+        """Queue a row that has several prompts. Its output is the first prompt's, with all of theirs as `parts`."""
+        return self._add_row(MultiPromptGroup([self._make_group(*request) for request in requests]), first)
 
     def step(self) -> list[RequestOutput]:
-        outputs = []
-        for output in self._step():
-            if output.request_id not in self._parts:
-                outputs.append(output)
-                continue
-            handle, parts = self._parts.pop(output.request_id)
-            parts[output.request_id] = output
-            if len(done := [part for part in parts.values() if part]) == len(parts):
-                outputs.append(done[0]._replace(request_id=handle, parts=done))
-        return outputs
-
-    def _step(self) -> list[Answer]:
-        self._start_deferred()
+        """Schedule and run one forward pass, and return the outputs of the rows that have finished."""
+        self._queue_deferred()
         step = self.scheduler.schedule()
+        if self.embedder:
+            self.embedder.expect(upcoming_items(self.scheduler.waiting))
         start = time.perf_counter()
         if step.tokens:
             self._in_flight.append(self.model.run(step))
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
         if len(self._in_flight) > (1 if self._overlap_scheduling and step.tokens else 0):
-            self.chosen_tokens += self.scheduler.update(self._in_flight.popleft()())
-        self.prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
+            self.sampled_tokens += self.scheduler.update(self._in_flight.popleft()())
+        self._prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
+        return self._collect(self.scheduler.take_finished())
 
-        answers = []
-        for finished in self.scheduler.take_finished():
-            if request := finished.conclude():
-                question = self._questions.pop(request)
-                self._copied_tokens -= request.prompt_length
-                if request.sampling.n * request.prompt_length > MOST_COPIED_TOKENS:  # it must wait for the others
-                    request.drop_prompt_copy()
-                question.unfinished -= 1
-                if not question.unfinished:
-                    answers += self._close(question)
-        return answers
+    def flush_storage(self) -> StorageStatus:
+        """Wait until the prompts computed so far are in `cache.storage`, and say whether they all are."""
+        return self.cache.flush()
 
-    def _generate(
-        self,
-        handle: int,
-        prompt: Prompt,
-        sampling: SamplingOptions,
-        ending: StopConditions,
-        noise_key: str,
-        masks: TokenMasks,
-        constraints: Constraints,
-        first: bool,
-    ) -> None:
-        question = self._open(handle, prompt, None if sampling.temperature else (sampling, ending, masks, constraints))
-        if not question:
-            return
-        kind = Request if constraints == UNCONSTRAINED else ConstrainedRequest
-        queued_at, question.unfinished = time.perf_counter(), sampling.n
+    def finish(self) -> None:
+        """No more rows are coming: finish writing the cache's lower tiers."""
+        self.cache.flush(is_last=True)
 
-        def start(indexes: range) -> None:
-            keys = (f"{noise_key}/{index}" for index in indexes)
-            samples = [kind(prompt, sampling, ending, key, masks, queued_at=queued_at) for key in keys]
-            self._start_samples(question, samples, constraints, first)
+    def stop(self) -> None:
+        """Close everything but the model and the cache, which may serve another engine."""
+        if self.embedder:
+            self.embedder.close()
+        if self.speculator:
+            self.speculator.drafter.close()
 
-        if sampling.n == 1:
-            start(range(1))
-            return
-        size = max(MOST_COPIED_TOKENS // len(prompt.tokens), self.scheduler.options.max_running)
-        groups = [partial(start, range(at, min(at + size, sampling.n))) for at in range(0, sampling.n, size)]
-        if first:
-            self._deferred.extendleft(reversed(groups))
+    def close(self) -> None:
+        self.stop()
+        self.cache.close()
+        self.model.close()
+
+    def _make_group(self, prompt: Prompt, params: Params) -> RequestGroup:
+        if not prompt.tokens:
+            raise ValueError("a prompt needs at least one token")
+        match params:
+            case GenerateParams():
+                return self._generate_group(prompt, params)
+            case ChooseParams(choices):
+                return ChoiceGroup(prompt, self._trie(choices))
+            case WalkParams(choices):
+                trie = self._trie(choices)
+                return SingleRequestGroup(prompt, (WalkRequest, trie), partial(WalkRequest, prompt, trie))
+            case EmbedParams("last"):
+                return SingleRequestGroup(prompt, params, partial(LastPoolingRequest, prompt))
+        kind = ScoreRequest if isinstance(params, ScoreParams) else MeanPoolingRequest
+        previous = self._previous[kind] if self.cache.reuse else PreviousPrompt()
+        return SingleRequestGroup(prompt, params, partial(kind, prompt, previous))
+
+    def _add_row(self, group: RequestGroup, first: bool) -> int:
+        group.request_id = next(self._ids)
+        self._num_rows += 1
+        self._start(group, first)
+        return group.request_id
+
+    def _start(self, group: RequestGroup, first: bool) -> None:
+        """Queue a group's first members, unless an identical group is in flight."""
+        group.first = first
+        if group.merge_key is not None and self._options.merge_duplicates:
+            key = group.prompt.identity(), group.merge_key
+            if (original := self._mergeable.setdefault(key, group)) is not group:
+                original.duplicates.append(group)
+                self._num_duplicates += 1
+                return
+            group.merge_key = key
+        if group.has_deferred:
+            (self._deferred.appendleft if first else self._deferred.append)(group)
+            self._queue_deferred()
         else:
-            self._deferred.extend(groups)
-        self._start_deferred()
+            self._queue_members(group)
 
-    def _start_deferred(self) -> None:
-        """Whatever their prompts take, there must be enough samples to keep the steps full."""
-        enough = 2 * self.scheduler.options.max_running
-        while self._deferred and (self._copied_tokens < MOST_COPIED_TOKENS or len(self._questions) < enough):
-            self._deferred.popleft()()
+    def _queue_deferred(self) -> None:
+        """Make deferred members while memory allows. However long their prompts, enough must exist to fill a step."""
+        enough = 2 * self._options.max_running
+        while self._deferred and (self._copied_tokens < MOST_COPIED_TOKENS or len(self._copies) < enough):
+            self._queue_members(self._deferred[0])
+            if not self._deferred[0].has_deferred:
+                self._deferred.popleft()
 
-    def _start_samples(
-        self, question: _Question, samples: list[Request], constraints: Constraints, first: bool
-    ) -> None:
-        self._expect(question, samples)
-        leaders: dict[Hashable, Request] = {}
-        for sample in samples:
-            if isinstance(sample, ConstrainedRequest):
-                sample.start(constraints)
-            leader = leaders.setdefault(sample if sample.finish_reason else tuple(sample.generated), sample)
-            if leader is sample:
-                self.scheduler.add(sample, first)
-            else:
-                leader.forks.append(sample)
+    def _queue_members(self, group: RequestGroup) -> None:
+        members = group.next_members(max(MOST_COPIED_TOKENS // len(group.prompt.tokens), self._options.max_running))
+        for member in reversed(members) if group.first else members:
+            if isinstance(member, RequestGroup):
+                group.adopt(member)
+                self._start(member, group.first)
+                continue
+            for request in (member, *member.forks):
+                group.adopt(request)
+                self._copies[request] = request.prompt_length
+                self._copied_tokens += request.prompt_length
+            self.scheduler.add(member, group.first)
 
-    def _read(self, handle: int, kind: type[Scoring | MeanState | LastState], first: bool) -> None:
-        prompt = self._prompts.pop(handle)
-        if question := self._open(handle, prompt, (kind,)):
-            if issubclass(kind, LastState):
-                request: Request = kind(prompt)
-            else:
-                request = kind(prompt, self._trails[kind] if self.scheduler.cache.reuses else Trail())
-            self._expect(question, [request])
-            self.scheduler.add(request, first)
+    def _collect(self, requests: list[Request]) -> list[RequestOutput]:
+        """Count finished requests off their groups, and finished groups off theirs, up to the rows."""
+        for request in requests:
+            self._copied_tokens -= self._copies.pop(request, 0)
+            if request.sampling.n * request.prompt_length > MOST_COPIED_TOKENS:  # it must wait for the other samples
+                request.drop_prompt_copy()
+        finished, outputs = deque[Request | RequestGroup](requests), []
+        while finished:
+            member = finished.popleft()
+            group, member.group = member.group, None  # no cycle is left for the garbage collector
+            if group:
+                group.num_unfinished -= 1
+                if not group.num_unfinished and not group.has_deferred:
+                    finished += self._continue(group)
+            elif isinstance(member, RequestGroup):
+                outputs.append(member.output)
+        self._num_rows -= len(outputs)
+        return outputs
 
-    def _open(self, handle: int, prompt: Prompt, asked: tuple[object, ...] | None) -> _Question | None:
-        """None if the row joins an identical one in flight. `asked` is None for a question with no one answer."""
-        if asked is None or not self.scheduler.options.merge_duplicates:
-            return _Question([handle], None)
-        identity = (
-            prompt.tokens.tobytes(),
-            tuple((item.key, runs) for item, runs in prompt.media),
-            prompt.adapter,
-            asked,
-        )
-        question = self._mergeable.setdefault(identity, _Question([], identity))
-        question.handles.append(handle)
-        if len(question.handles) == 1:
-            return question
-        self._borrowers += 1
-        return None
-
-    def _expect(self, question: _Question, samples: list[Request]) -> None:
-        embedder, prompt = self.scheduler.embedder, samples[0].prompt
-        axes = embedder.mrope_positions(len(prompt.tokens), prompt.media) if embedder and prompt.media else None
-        question.samples += samples
-        self._copied_tokens += sum(sample.prompt_length for sample in samples)
-        for sample in samples:
-            sample.axes = axes
-            self._questions[sample] = question
-
-    def _close(self, question: _Question) -> list[Answer]:
-        self._mergeable.pop(question.identity, None)
-        self._borrowers -= len(question.handles) - 1
-        samples = question.samples
-        return [
-            Answer(handle, samples, index > 0, values=samples[0].values, picked=samples[0].picked)
-            for index, handle in enumerate(question.handles)
-        ]
+    def _continue(self, group: RequestGroup) -> list[RequestGroup]:
+        """All its members have finished. Queue further ones, or else return it and its duplicates as finished."""
+        self._queue_members(group)
+        if group.num_unfinished:
+            return []
+        self._mergeable.pop(group.merge_key, None)
+        self._num_duplicates -= len(group.duplicates)
+        group.output = group.result()
+        for duplicate in group.duplicates:
+            duplicate.output = group.output._replace(request_id=duplicate.request_id, is_duplicate=True)
+        return [group, *group.duplicates]

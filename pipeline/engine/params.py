@@ -1,7 +1,7 @@
 """What a caller gives `Engine.add_request`: a prompt, and a frozen description of what to compute for it."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,8 +19,11 @@ class Prompt:
         """A NumPy array of int32 is copied as bytes, with no Python object for each token."""
         is_int32 = getattr(tokens, "dtype", None) == "int32"
         self.tokens = array("i", memoryview(tokens).tobytes() if is_int32 else tokens)  # type: ignore[arg-type]
-        self.media = tuple(media)
-        self.adapter = adapter
+        self.media, self.adapter = tuple(media), adapter
+
+    def identity(self) -> Hashable:
+        """A value that is equal for prompts which give the same outputs."""
+        return self.tokens.tobytes(), tuple((item.key, runs) for item, runs in self.media), self.adapter
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Steps that need as much memory as any that the scheduler can make, for a backend that measures it."""
+"""The steps of the profile run, which measures peak activation memory so that the KV cache can have the rest."""
 
 from array import array
 from dataclasses import replace
@@ -6,21 +6,22 @@ from dataclasses import replace
 from pipeline.core.options import Options
 from pipeline.core.step import SamplingMetadata, Step
 
-# Backends bound the keys that they gather at once, and this is well past their bounds.
+# Backends bound the KV entries that they gather at once, and this is well past their bounds.
 AMPLE_KEYS = 2**21
-LEAST_LENGTH = 2**11  # past the sound of a speech model, where no token can be chosen
+MIN_LENGTH = 2**11  # past a speech model's audio positions, at which no token can be sampled
 PAGES = 2
 
 
 def largest_steps(options: Options, context_length: int, vocabulary_size: int) -> list[Step]:
-    """One long piece of a prompt at the end of the context, and then as many rows as may run, sharing nothing.
+    """Steps that need as much memory as any that the scheduler can make.
 
-    Then short rows that want every token's logits, and every token's state.
+    They are: a full prefill chunk at the end of the context; as many rows as may run, sharing nothing; short rows that
+    want every token's logits; and the same rows wanting every token's hidden state.
     """
     tokens, sampling = options.scheduler.chunk_tokens, options.sampling
     rows = min(options.scheduler.max_running, tokens)
     constrained = sampling.json_schema or sampling.json_schema_column or sampling.regex
-    draw = SamplingMetadata(
+    metadata = SamplingMetadata(
         1.0 if sampling.temperature_column else sampling.temperature,
         sampling.top_k or 0,
         sampling.top_p,
@@ -34,33 +35,30 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int) -
     )
     steps = []
     for count in (-(-tokens // context_length), rows):
-        each = min(-(-tokens // count), context_length)
-        length = max(each, min(context_length, max(AMPLE_KEYS // count, LEAST_LENGTH)))
-        step = _step(options, count, range(length - each, length))
+        chunk = min(-(-tokens // count), context_length)
+        length = max(chunk, min(context_length, max(AMPLE_KEYS // count, MIN_LENGTH)))
+        step = _step(options, count, range(length - chunk, length))
         outputs = max(count, min(count * sampling.n, tokens))
-        step.logits_indexes.extend((at % count + 1) * each - 1 for at in range(outputs))
-        step.sampling = [draw] * outputs
+        step.logits_indexes.extend((at % count + 1) * chunk - 1 for at in range(outputs))
+        step.sampling = [metadata] * outputs
         steps.append(step)
 
-    short = _step(options, rows, range(each))
+    short = _step(options, rows, range(chunk))
     every = array("i", range(len(short.tokens)))
-    # One draw among the reads makes the sampler do all its work on their slice.
-    reads = [draw] + [SamplingMetadata.for_logprobs([0])] * (len(every) - 1)
-    return [*steps, replace(short, logits_indexes=every, sampling=reads), replace(short, state_indexes=every)]
+    # One sample among the logprobs makes the sampler do all its work on that slice of logits.
+    mixed = [metadata] + [SamplingMetadata.for_logprobs([0])] * (len(every) - 1)
+    return [*steps, replace(short, logits_indexes=every, sampling=mixed), replace(short, state_indexes=every)]
 
 
 def _step(options: Options, rows: int, positions: range) -> Step:
-    step = Step(options.cache.page_size, top_logprobs=options.sampling.logprobs)
+    """Every page of a row is the same one, since the outputs are thrown away."""
+    size = options.cache.page_size
+    step = Step(size, top_logprobs=options.sampling.logprobs)
     for row in range(rows):
-        _add_row(step, positions, page=row % PAGES)
+        page = row % PAGES
+        step.tokens.extend([0] * len(positions))
+        step.positions.extend(positions)
+        step.slots.extend(page * size + at % size for at in positions)
+        step.table_starts.extend([len(step.pages)] * len(positions))
+        step.pages += array("i", [page]) * -(-positions.stop // size)
     return step
-
-
-def _add_row(step: Step, positions: range, page: int) -> None:
-    """Every page of the row is the same one: the answers are thrown away."""
-    size = step.page_size
-    step.tokens.extend([0] * len(positions))
-    step.positions.extend(positions)
-    step.slots.extend(page * size + at % size for at in positions)
-    step.table_starts.extend([len(step.pages)] * len(positions))
-    step.pages += array("i", [page]) * -(-positions.stop // size)

@@ -1,58 +1,54 @@
+"""A request: one sequence of tokens that the scheduler runs, with its progress and its outputs."""
+
 import hashlib
 import time
-from array import array
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pipeline.cache.radix import Node
+from pipeline.cache.manager import CachedSequence
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MRopePosition, SamplingMetadata, TokenOutput
 from pipeline.engine.params import Prompt as Prompt
 from pipeline.engine.params import StopConditions as StopConditions
 from pipeline.engine.params import TokenMasks
-from pipeline.engine.repetition import LoopWatch
+from pipeline.engine.repetition import LoopDetector
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
-
-
-_GREEDY, _NO_ENDING = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
+_GREEDY, _NEVER_STOP = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
 
 
 @dataclass(eq=False)
-class Request:
-    """One sample of one row. A step closes the gap between its known `tokens` and the `computed` ones.
+class Request(CachedSequence):
+    """One sample of one row. There is no prefill or decode phase: each step brings `num_computed` closer to `length`.
 
-    Subclasses ask other things of the same positions, and the scheduler treats them all alike.
+    Subclasses want other outputs from the same positions, and the scheduler treats them all alike.
     """
 
-    generates: ClassVar[bool] = True  # the output at its last known token gives it another
-    wants_states: ClassVar[bool] = False  # and not logits
-    looks_back: ClassVar[bool] = False  # its next step depends on the token that it awaits
+    generates: ClassVar[bool] = True  # the output at its last known token is its next token
+    wants_states: ClassVar[bool] = False  # its outputs are hidden states, not logits
+    can_overlap: ClassVar[bool] = True  # its next step can be scheduled before its last token is known
 
     prompt: Prompt
     sampling: SamplingOptions = _GREEDY
-    ending: StopConditions = _NO_ENDING
+    stop: StopConditions = _NEVER_STOP
     noise_key: str = ""
     masks: TokenMasks = field(default_factory=TokenMasks)
-    axes: list[MRopePosition] | None = None  # of the prompt's tokens
-    # Further samples with the same tokens. Up to their first choice, they read this request's logits.
+    group: Any = None  # its `RequestGroup`, until it finishes
+    # Further samples with the same tokens. They take their first token from this request's logits, then run alone.
     forks: list["Request"] = field(default_factory=list)
 
-    computed: int = 0
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    lock: Node | None = None
-    # A placeholder for each token that a running step is choosing: ~i for that step's i-th output. Or else a guess at
-    # it, on which the outputs after it rest.
-    awaited: list[int] = field(default_factory=list)
-    guesses: int = 0  # in that step
-    void: int = 0  # outputs of that step that rest on a wrong guess
+    # One for each token that a step in flight is sampling: ~i for that step's i-th output, or a draft token.
+    output_placeholders: list[int] = field(default_factory=list)
+    num_draft_tokens: int = 0  # in that step
+    num_stale_outputs: int = 0  # outputs of that step which follow a rejected draft token
 
-    embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the items that it has yet to compute
+    embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the media items still to be prefilled
+    bidirectional: bool = False  # the tokens of a run of media placeholders all attend to each other
+    mrope_positions: list[MRopePosition] | None = None  # of the prompt's tokens
 
-    choices: list[TokenOutput] = field(default_factory=list)
-    values: list[float] | None = None
+    outputs: list[TokenOutput] = field(default_factory=list)  # one for each generated token
+    values: list[float] | None = None  # as in `RequestOutput`
     picked: int | None = None
-    cached_tokens: int | None = None
     finish_reason: str | None = None
     error: str | None = None
 
@@ -62,17 +58,14 @@ class Request:
     finished_at: float | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = self.prompt.tokens.tolist()
-        self.prompt_length = len(self.tokens)
-        self._first_generated = self.prompt_length  # in `tokens`
-        self.wanted = self.prompt_length - 1  # the first position whose output no step has been asked for
-        self.lasting = self.prompt_length  # positions that the lower tiers have yet to be told of
+        self.tokens = self.prompt.tokens.tolist()  # not an array: they double as cache keys, which may have 256 bits
+        self.prompt_length = self.num_unchecked = self._first_generated = len(self.tokens)
+        self.next_output = self.prompt_length - 1  # the first position whose output is wanted and not yet scheduled
         sampling = self.sampling
-        self._limit = min(self.prompt_length + sampling.max_tokens, self.ending.context_length)
-        self._loop_watch = LoopWatch() if sampling.stop_repetition else None
-        self._draw_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
-        self._draw: SamplingMetadata | None = None
-        # What the cache knows each position by: its token, or its item.
+        self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
+        self._loop_detector = LoopDetector() if sampling.stop_repetition else None
+        self._metadata_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
+        self._metadata: SamplingMetadata | None = None
         self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
             for start, length in runs:
@@ -81,8 +74,8 @@ class Request:
             self.keys[0] = self.prompt.adapter.mixed_into(self.keys[0])
 
     @property
-    def outputs(self) -> list[TokenOutput]:
-        return self.choices
+    def choices(self) -> list[TokenOutput]:
+        return self.outputs
 
     @property
     def generated(self) -> list[int]:
@@ -90,70 +83,69 @@ class Request:
 
     @property
     def length(self) -> int:
-        """The positions to compute."""
-        return len(self.tokens) + len(self.awaited)
+        """The number of positions to compute."""
+        return len(self.tokens) + len(self.output_placeholders)
 
     @property
-    def room(self) -> int:
-        """The tokens that it may still generate."""
-        return self._limit - len(self.tokens)
+    def tokens_left(self) -> int:
+        """How many tokens it may still generate."""
+        return self._max_length - len(self.tokens)
 
     @property
-    def spent(self) -> bool:
+    def is_fully_scheduled(self) -> bool:
         """Whether the steps in flight are the last that it needs."""
-        return self.length >= self._limit if self.awaited else self.wanted == self.length
+        return self.length >= self._max_length if self.output_placeholders else self.next_output == self.length
 
-    def reusable(self) -> int:
-        """How many positions may come from the cache. Asked at each admission."""
-        return self.wanted
+    def max_cached_tokens(self) -> int:
+        """How many positions may come from the cache, which holds no outputs. Called at each admission."""
+        return self.next_output
 
-    def scheduled(self) -> "Request | None":
-        """Told when steps have been planned for all its known tokens. Returns a request to admit next."""
+    def on_scheduled(self) -> "Request | None":
+        """Called when all its known tokens have been scheduled. Returns a request to admit next, if it has one."""
         return None
 
-    def conclude(self) -> "Request | None":
-        """Told once it has finished. Returns the request that the caller knows, if that has finished too."""
-        return self
-
-    def mrope_positions_of(self, start: int, end: int) -> list[MRopePosition]:
-        """Later tokens go on from the prompt's largest position."""
-        assert self.axes
-        shift = max(self.axes[-1]) + 1 - len(self.axes)
-        return self.axes[start:end] + [(at + shift,) * 3 for at in range(max(start, len(self.axes)), end)]
-
-    def draw(self, position: int) -> SamplingMetadata:
-        if self._draw and not self._draw_varies:
-            return self._draw
+    def sampling_metadata(self, position: int) -> SamplingMetadata:
+        """What the sampler should do with the logits at this position."""
+        if self._metadata and not self._metadata_varies:
+            return self._metadata
         sampling = self.sampling
-        self._draw = SamplingMetadata(
+        self._metadata = SamplingMetadata(
             sampling.temperature,
             sampling.top_k or 0,
             sampling.top_p,
             sampling.min_p,
             sampling.repetition_penalty,
             self._uniform() if sampling.temperature else 0.0,
-            [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.awaited],
+            [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.output_placeholders],
             self.masks[position >= self.prompt_length],
             sampling.logprobs is not None and sampling.logprobs_mode == "processed",
         )
-        return self._draw
+        return self._metadata
 
-    def accept(self, choice: TokenOutput) -> None:
-        """Take the result of its oldest output in flight."""
-        del self.awaited[0]
+    def add_output(self, output: TokenOutput) -> None:
+        """Take the oldest of its outputs in flight."""
+        del self.output_placeholders[0]
         self.first_token_at = self.first_token_at or time.perf_counter()
-        if choice.token < 0:
-            self.fail(choice.error or NOT_FINITE)
-        elif reason := self._append(choice):
+        if output.token < 0:
+            self.fail(output.error or NOT_FINITE)
+        elif reason := self._append(output):
             self._finish(reason)
 
-    def discard_guesses(self) -> None:
-        """Its last token was not the one guessed, so that position and those after it are computed again."""
-        self.void, self.awaited, self.wanted = len(self.awaited), [], len(self.tokens) - 1
-        self.computed = min(self.computed, self.wanted)
+    def reject_drafts(self) -> None:
+        """Its last token differs from the draft, so that position and those after it must be computed again."""
+        self.num_stale_outputs, self.output_placeholders = len(self.output_placeholders), []
+        self.next_output = len(self.tokens) - 1
+        self.num_computed = min(self.num_computed, self.next_output)
+
+    def detach_forks(self) -> list["Request"]:
+        """Let go of its forks, for which its whole prompt counts as a cache hit."""
+        forks, self.forks = self.forks, []
+        for fork in forks:
+            fork.cached_tokens, fork.admitted_at, fork.num_unchecked = self.prompt_length, self.admitted_at, 0
+        return forks
 
     def drop_prompt_copy(self) -> None:
-        """Once it has finished. `tokens` then has only the generated ones."""
+        """Save memory once it has finished. `tokens` then has only the generated ones."""
         self.tokens = self.keys = self.generated
         self._first_generated = 0
 
@@ -166,28 +158,28 @@ class Request:
         admitted, first_token = self.admitted_at or finished, self.first_token_at or finished
         return admitted - self.queued_at, first_token - admitted, finished - first_token
 
-    def _extend(self, token: int) -> None:
+    def _append_token(self, token: int) -> None:
         self.tokens.append(token)
         if self.keys is not self.tokens:
             self.keys.append(token)
 
-    def _append(self, choice: TokenOutput) -> str | None:
-        """Returns the reason to finish, if this token gives one."""
-        token, ending = choice.token, self.ending
-        self._extend(token)
-        self.choices.append(choice)
-        if token in ending.end_tokens or (ending.reached_stop and ending.reached_stop(self.generated)):
+    def _append(self, output: TokenOutput) -> str | None:
+        """Add a generated token. Returns the finish reason, if it ends the sample."""
+        token, stop = output.token, self.stop
+        self._append_token(token)
+        self.outputs.append(output)
+        if token in stop.end_tokens or (stop.reached_stop and stop.reached_stop(self.generated)):
             return "stop"
-        if self._loop_watch and self._loop_watch.caught(token):
+        if self._loop_detector and self._loop_detector.add(token):
             return "repetition"
-        return "length" if len(self.tokens) >= self._limit else None
+        return "length" if len(self.tokens) >= self._max_length else None
 
-    def _finish(self, reason: str, fault: str | None = None) -> None:
-        self.finish_reason, self.finished_at = "error" if fault is not None else reason, time.perf_counter()
-        if fault is not None:
-            self.error = f"{'decode' if self.choices else 'prefill'}: {fault}"
+    def _finish(self, reason: str, error: str | None = None) -> None:
+        self.finish_reason, self.finished_at = "error" if error is not None else reason, time.perf_counter()
+        if error is not None:
+            self.error = f"{'decode' if self.outputs else 'prefill'}: {error}"
 
     def _uniform(self) -> float:
-        """A hash, not a generator's stream, so that no other row and no order of work can change it."""
+        """The random number for its next token. It is a hash, so that no other row or order of work can change it."""
         message = f"{self.sampling.seed}/{self.noise_key}/{self.length}".encode()
         return (int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11) / 2**53

@@ -1,95 +1,105 @@
-"""Lays the tokens that the scheduler has chosen into one step."""
+"""Packs the tokens that the scheduler picks into a `Step`, and records which request gets each of its outputs."""
 
-from collections.abc import Iterator
-from itertools import chain
-
+from pipeline.cache.pool import PagePool
 from pipeline.core.step import InputEmbeddings, Step
 from pipeline.engine.request import Request
 
 
 class StepBuilder:
-    def __init__(self, page_size: int) -> None:
-        self.step = Step(page_size)
-        self._for_outputs: list[Request] = []
+    def __init__(self, pool: PagePool) -> None:
+        self.step, self._pool = Step(pool.page_size), pool
+        self._for_logits: list[Request] = []
         self._for_states: list[Request] = []
 
-    def askers(self) -> Iterator[Request]:
-        """The request behind each of the step's results."""
-        return chain(self._for_outputs, self._for_states)
-
-    def add_embeddings(self, request: Request, end: int, bidirectional: bool) -> int:
-        """Before the tokens that they replace. Returns `end`, or a later one that splits no span of two-way attention.
-
-        A match may end inside such a span: the cached part was computed with all of it in sight.
-        """
-        step, start = self.step, request.computed
-        for item, runs in request.prompt.media:
-            row = 0
-            for first, length in runs:
-                if bidirectional and first < end < first + length:
-                    end = min(first + length, request.length)
-                low, high = max(first, start), min(first + length, end)
-                if low < high:
-                    at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
-                    step.embeddings.append(InputEmbeddings(at, rows, row + low - first, row + high - first))
-                    step.bidirectional += [(at, high - low)] if bidirectional else []
-                row += length
-        return end
+    def output_requests(self) -> list[Request]:
+        """The request behind each of the step's outputs."""
+        return self._for_logits + self._for_states
 
     def add_tokens(self, request: Request, end: int) -> None:
-        """From the first that is not computed."""
-        step, start, size, pages = self.step, request.computed, self.step.page_size, request.pages
-        self._begin(request, end)
+        """Add its tokens from the first that is not computed up to `end`, or further to finish a bidirectional run."""
+        step, start, size, pages = self.step, request.num_computed, self.step.page_size, request.pages
+        if request.embeddings:
+            end = self._add_embeddings(request, end)
+        self._begin_span(request, end)
         if end - start == 1:  # decoding, which most calls are
-            step.tokens.append(request.awaited[0] if request.awaited else request.tokens[start])
+            step.tokens.append(request.output_placeholders[0] if request.output_placeholders else request.tokens[start])
             step.positions.append(start)
             step.slots.append(pages[start // size] * size + start % size)
             step.table_starts.append(len(step.pages))
         else:
             step.tokens.extend(request.tokens[start:end])
             step.positions.extend(range(start, end))
-            step.slots.extend([pages[at // size] * size + at % size for at in range(start, end)])
+            step.slots.extend(self._pool.slots(pages, start, end))
             step.table_starts.extend([len(step.pages)] * (end - start))
         step.pages += pages
-        for position in range(request.wanted, end):
+        if start < request.prompt_length:
+            step.prompt_tokens += min(end, request.prompt_length) - start
+        for position in range(request.next_output, end):
             at = len(step.tokens) - end + position
-            self._ask(request, position, at)
+            self._add_output(request, position, at)
             for fork in request.forks:
-                self._ask(fork, position, at)
+                self._add_output(fork, position, at)
 
-    def add_guesses(self, request: Request, guesses: list[int]) -> None:
-        """Right after its last known token. It may have been given more pages since."""
-        step, start, size, pages = self.step, request.computed, self.step.page_size, request.pages
-        self._begin(request, start + len(guesses))
-        table = step.table_starts[-1]
-        step.pages += pages[len(step.pages) - table :]
-        for position, token in enumerate(guesses, start):
-            request.awaited[-1] = token
+    def add_drafts(self, request: Request, tokens: list[int]) -> None:
+        """Add draft tokens straight after `add_tokens`. The request may have been given more pages for them."""
+        if not tokens:
+            return
+        step, start, table = self.step, request.num_computed, self.step.table_starts[-1]
+        self._begin_span(request, start + len(tokens))
+        request.num_draft_tokens = len(tokens)
+        step.pages += request.pages[len(step.pages) - table :]
+        step.slots.extend(self._pool.slots(request.pages, start, start + len(tokens)))
+        for position, token in enumerate(tokens, start):
+            request.output_placeholders[-1] = token
             step.tokens.append(token)
             step.positions.append(position)
-            step.slots.append(pages[position // size] * size + position % size)
             step.table_starts.append(table)
-            self._ask(request, position, len(step.tokens) - 1)
+            self._add_output(request, position, len(step.tokens) - 1)
 
-    def _begin(self, request: Request, end: int) -> None:
-        step, start, at = self.step, request.computed, len(self.step.tokens)
-        if request.axes:
-            step.mrope_positions.append((at, request.mrope_positions_of(start, end)))
+    def _add_embeddings(self, request: Request, end: int) -> int:
+        """Add the media embeddings of the tokens to come. Returns `end`, moved on if it splits a bidirectional run.
+
+        A cache hit may end inside such a run, since the cached part was computed with the whole run in sight.
+        """
+        step, start = self.step, request.num_computed
+        for item, runs in request.prompt.media:
+            row = 0
+            for first, length in runs:
+                if request.bidirectional and first < end < first + length:
+                    end = min(first + length, request.length)
+                low, high = max(first, start), min(first + length, end)
+                if low < high:
+                    at, rows = len(step.tokens) + low - start, request.embeddings[item.key]
+                    step.embeddings.append(InputEmbeddings(at, rows, row + low - first, row + high - first))
+                    if request.bidirectional:
+                        step.bidirectional.append((at, high - low))
+                row += length
+        if end >= request.prompt_length:
+            request.embeddings = {}
+        return end
+
+    def _begin_span(self, request: Request, end: int) -> None:
+        """Record the RoPE positions and the adapter of the tokens to come, and count those as computed."""
+        step, start, at = self.step, request.num_computed, len(self.step.tokens)
+        if known := request.mrope_positions:
+            shift = max(known[-1]) + 1 - len(known)  # later tokens go on from the prompt's largest position
+            later = [(position + shift,) * 3 for position in range(max(start, len(known)), end)]
+            step.mrope_positions.append((at, known[start:end] + later))
         if request.prompt.adapter:
             step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
-        request.computed = end
+        request.num_computed = end
 
-    def _ask(self, request: Request, position: int, at: int) -> None:
-        """For the result at a position, which is token `at` of the step."""
-        step, request.wanted = self.step, position + 1
+    def _add_output(self, request: Request, position: int, at: int) -> None:
+        """Ask for the output at one of the request's positions, which is token `at` of the step."""
+        step, request.next_output = self.step, position + 1
         if request.wants_states:
             self._for_states.append(request)
             step.state_indexes.append(at)
             return
-        self._for_outputs.append(request)
-        step.sampling.append(request.draw(position))
+        self._for_logits.append(request)
+        step.sampling.append(request.sampling_metadata(position))
         if request.generates and position + 1 >= len(request.tokens):
-            request.awaited.append(~len(step.logits_indexes))
+            request.output_placeholders.append(~len(step.logits_indexes))
         step.logits_indexes.append(at)
         if request.sampling.logprobs is not None:
             step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)

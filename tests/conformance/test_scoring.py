@@ -1,4 +1,4 @@
-"""Choices, prompt logprobs, embeddings and steered samples on each backend are those of transformers in float32."""
+"""Choices, prompt logprobs, embeddings and constrained samples on each backend are those of transformers in float32."""
 
 from functools import partial
 
@@ -12,16 +12,17 @@ from safetensors.torch import load_file, save_file
 from pipeline.backends import host_sampling
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraints
+from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, ScoreParams, WalkParams
 from pipeline.engine.request import NOT_FINITE
 from pipeline.errors import RowError
 from tests.support.checkpoints import IM_END, VOCABULARY, reference_logprobs, reference_model, save_tiny
 from tests.support.engines import (
     NO_ENDING,
     Script,
-    answers,
     branching_prompts,
     generate,
     held_pages,
+    outputs,
     random_tokens,
     results,
 )
@@ -83,8 +84,8 @@ def test_every_position_is_scored_though_the_cache_holds_it(hardware, tiny, refe
 def test_embeddings(hardware, tiny, reference):
     engine = hardware.engine(tiny, **PRESSURE)
     states = [reference.model(torch.tensor([prompt])).last_hidden_state[0] for prompt in PROMPTS]
-    check(results(engine, "embed", PROMPTS, "last"), [each[-1] for each in states])
-    check(results(engine, "embed", PROMPTS, "mean"), [each.mean(0) for each in states])
+    check(results(engine, "embed", PROMPTS, "last"), [rows[-1] for rows in states])
+    check(results(engine, "embed", PROMPTS, "mean"), [rows.mean(0) for rows in states])
     assert not {"sample", "linear_argmax"} & set(engine.model.backend.kernel_seconds())
 
 
@@ -100,18 +101,19 @@ def poisoned(tmp_path_factory):
 def test_numbers_that_are_not_finite_fail_only_their_rows_of_a_mixed_step(hardware, poisoned, tiny):
     constraints = Constraints(partial(Script, [[4, 5], EVEN], VOCABULARY), lambda: lambda tokens, logits: -logits)
     questions = [
-        ("embed", "mean"),
-        ("score",),
-        ("generate", SamplingOptions(max_tokens=4), NO_ENDING),
-        ("embed", "last"),
-        ("generate", SamplingOptions(max_tokens=4, logprobs=1), NO_ENDING, "", constraints),
-        ("choose", CHOICES),
-        ("walk", CHOICES),
+        EmbedParams("mean"),
+        ScoreParams(),
+        GenerateParams(SamplingOptions(max_tokens=4), NO_ENDING),
+        EmbedParams("last"),
+        GenerateParams(SamplingOptions(max_tokens=4, logprobs=1), NO_ENDING, "", constraints),
+        ChooseParams(CHOICES),
+        WalkParams(CHOICES),
     ]
 
     def ask(engine, prompts, asked):
-        rows = answers(engine, prompts, lambda handle, at: getattr(engine, asked[at][0])(handle, *asked[at][1:]))
-        return [each.samples[0].error or each.values or each.samples[0].generated for each in rows]
+        return [
+            row.samples[0].error or row.values or row.samples[0].generated for row in outputs(engine, prompts, asked)
+        ]
 
     thrice = [question for question in questions for _ in range(3)]
     found = ask(hardware.engine(poisoned), [[1, 2, 9, 3], [1, 2, 9, 3, 4], [1, 2, 3]] * 7, thrice)
@@ -128,7 +130,7 @@ def favour_low_tokens(tokens, logits):
 
 
 @pytest.mark.parametrize("processor", [None, favour_low_tokens], ids=["device", "host"])
-def test_steered_samples_and_both_kinds_of_logprob(hardware, tiny, reference, processor):
+def test_constrained_samples_and_both_kinds_of_logprob(hardware, tiny, reference, processor):
     entries, prompt = [[4, 5], EVEN, [6, 7, 8], EVEN, EVEN, [10, 11]], PROMPTS[0]
     constraints = Constraints(partial(Script, entries, VOCABULARY), processor and (lambda: processor))
     shaped = {"temperature": 0.7, "top_k": 12, "top_p": 0.9, "min_p": 0.1}
@@ -139,17 +141,15 @@ def test_steered_samples_and_both_kinds_of_logprob(hardware, tiny, reference, pr
         transformers.MinPLogitsWarper(0.1),
     ]
     common = {"max_tokens": 9, "repetition_penalty": 1.5, "logprobs": 20, "n": 2}
-    asked = [SamplingOptions(**common, **each, logprobs_mode=mode) for each in (shaped, {}) for mode in MODES]
+    asked = [SamplingOptions(**common, **cuts, logprobs_mode=mode) for cuts in (shaped, {}) for mode in MODES]
     engine = hardware.engine(tiny)
-    rows = answers(
-        engine, [prompt] * 4, lambda handle, at: engine.generate(handle, asked[at], NO_ENDING, "", constraints)
-    )
+    rows = outputs(engine, [prompt] * 4, [GenerateParams(sampling, NO_ENDING, "", constraints) for sampling in asked])
     assert rows[0].samples[1].generated == rows[1].samples[1].generated
 
     for sample in (sample for row in rows for sample in row.samples):
         assert [sample.generated[at] for at in (0, 1, 3, 4, 5, 8)] == [4, 5, 6, 7, 8, 10]
         all_logits = reference(torch.tensor([sample.tokens[:-1]])).logits[0, len(prompt) - 1 :]
-        for at, (choice, logits) in enumerate(zip(sample.choices, all_logits, strict=True)):
+        for at, (choice, logits) in enumerate(zip(sample.outputs, all_logits, strict=True)):
             seen, allowed = sample.tokens[: len(prompt) + at], EVEN if at in (2, 6, 7) else {choice.token}
             scores = transformers.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([seen]), logits[None])
             if processor and allowed is EVEN:
@@ -170,7 +170,7 @@ def refuse(tokens, logits):
 
 
 def test_a_sample_with_no_token_left_fails_alone(hardware, tiny):
-    def steer(processor=None, allowed=None):
+    def constrain(processor=None, allowed=None):
         return Constraints(
             None if allowed is None else partial(Script, [allowed], VOCABULARY), processor and (lambda: processor)
         )
@@ -179,19 +179,17 @@ def test_a_sample_with_no_token_left_fails_alone(hardware, tiny):
         return np.where(np.arange(VOCABULARY) == 1, 0, others)
 
     cases = [
-        (steer(refuse), "prefill: not today"),
-        (steer(lambda _, logits: logits - np.inf), "forbid every token"),
-        (steer(only_token_1, EVEN), "forbid every token that the constraint allows"),
-        (steer(allowed=set()), "the constraint forbids every token"),
-        (steer(lambda _, logits: logits * np.nan), "NaN"),
-        (steer(lambda _, logits: None), f"{VOCABULARY} numbers"),
-        (steer(only_token_1), "[1]"),
-        (steer(partial(only_token_1, others=np.finfo(np.float32).min), {4}), "[4]"),
+        (constrain(refuse), "prefill: not today"),
+        (constrain(lambda _, logits: logits - np.inf), "forbid every token"),
+        (constrain(only_token_1, EVEN), "forbid every token that the constraint allows"),
+        (constrain(allowed=set()), "the constraint forbids every token"),
+        (constrain(lambda _, logits: logits * np.nan), "NaN"),
+        (constrain(lambda _, logits: None), f"{VOCABULARY} numbers"),
+        (constrain(only_token_1), "[1]"),
+        (constrain(partial(only_token_1, others=np.finfo(np.float32).min), {4}), "[4]"),
     ]
     engine, sampling = hardware.engine(tiny), SamplingOptions(max_tokens=1, temperature=1.0, top_p=0.9)
-    rows = answers(
-        engine, [[1, 2]] * 8, lambda handle, at: engine.generate(handle, sampling, NO_ENDING, "", cases[at][0])
-    )
+    rows = outputs(engine, [[1, 2]] * 8, [GenerateParams(sampling, NO_ENDING, "", case) for case, _ in cases])
     for row, (_, words) in zip(rows, cases, strict=True):
         assert words in (row.samples[0].error or str(row.samples[0].generated))
 
@@ -217,7 +215,7 @@ def test_scoring_a_long_text_over_a_large_vocabulary_in_bounded_memory(hardware,
 
 @only("mlx", "metal")
 def test_mlx_holds_few_slices_of_logits_at_once(hardware, wide, monkeypatch):
-    monkeypatch.setattr("pipeline.backends.device.backend.LOGITS_BYTES", slice_bytes := 4 * 150_000 * 2)
+    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", slice_bytes := 4 * 150_000 * 2)
     engine = hardware.engine(wide)
     mx.reset_peak_memory()
     before = mx.get_active_memory()

@@ -30,8 +30,8 @@ def each_tier(open_with, policy, page_size, folder):
     for tier, lower in [("host", {"host_size": "4MiB"}), *[("storage", {"storage": str(folder)})] * 2]:
         with closing(open_with(**tiers(policy, page_size, **lower))) as engine:
             yield engine
-            engine.scheduler.cache.finish()
-            assert engine.scheduler.cache.hits[tier] >= 70
+            engine.finish()
+            assert engine.cache.hits[tier] >= 70
     assert engine.prefill_tokens <= 3 + 3 * 5
 
 
@@ -74,17 +74,17 @@ def test_sixteen_bits_come_back_as_they_left(hardware, tiny):
     with closing(hardware.engine(tiny, "bfloat16", cache={"host_size": "1MiB"})) as engine:
         generate(engine, PROMPTS[:1])
         from_device = bits(generate(engine, PROMPTS[:1]))
-        engine.scheduler.cache.evict_all()
+        engine.cache.evict_all()
         assert bits(generate(engine, PROMPTS[:1])) == from_device
-        assert engine.scheduler.cache.hits["host"] == len(PROMPTS[0]) - 1
+        assert engine.cache.hits["host"] == len(PROMPTS[0]) - 1
 
 
 def test_layer_0_computes_while_a_later_layer_is_still_loading(hardware, tiny):
     with closing(hardware.engine(tiny, cache={"host_size": "1MiB"})) as engine:
         (expected,) = generate(engine, PROMPTS[:1], 1)
-        engine.scheduler.cache.evict_all()
+        engine.cache.evict_all()
         backend, events, attended = engine.model.backend, [], threading.Event()
-        stage, attend = backend.stage_kv, backend.attend
+        stage, attend = backend.caches.stage, backend.attention.attend
 
         def held_back(rows):
             if "loaded" in events:
@@ -98,10 +98,10 @@ def test_layer_0_computes_while_a_later_layer_is_still_loading(hardware, tiny):
             attended.set()
             return result
 
-        backend.stage_kv, backend.attend = held_back, noted
+        backend.caches.stage, backend.attention.attend = held_back, noted
         (found,) = generate(engine, PROMPTS[:1], 1)
     assert events[:3] == ["loaded", "attended", "loaded"]
-    assert found[0].choices[0].logprob == pytest.approx(expected[0].choices[0].logprob, abs=1e-4)
+    assert found[0].outputs[0].logprob == pytest.approx(expected[0].outputs[0].logprob, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "whisper"])
@@ -116,5 +116,5 @@ def test_a_stored_item_is_not_encoded_again(run, hardware, multimodal, tmp_path,
     assert (warm.metrics["media_encoded"], warm.metrics["rows_failed"]) == (0, 0)
     if hardware.name == "cpu":
         assert steady(warm.table) == steady(cold.table)
-    logprobs = [[each for row in result.table["logprobs"].to_pylist() for each in row] for result in (warm, cold)]
+    logprobs = [[value for row in result.table["logprobs"].to_pylist() for value in row] for result in (warm, cold)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)

@@ -6,14 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.core.options import SamplingOptions
+from pipeline.core.options import SamplingOptions, SchedulerOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.constraints import Constraints
-from pipeline.engine.repetition import LEAST_REPEATS, LEAST_TOKENS, LONGEST_BLOCK, LoopWatch
-from pipeline.engine.request import StopConditions
-from pipeline.engine.transcriber import Transcriber
+from pipeline.engine.engine import Engine
+from pipeline.engine.params import GenerateParams, StopConditions
+from pipeline.engine.repetition import LONGEST_BLOCK, MIN_REPEATS, MIN_TOKENS, LoopDetector
+from pipeline.engine.transcription import TranscriptionGroup
 from pipeline.errors import RowError
-from tests.support.engines import Script, answers, generate, held_pages
+from tests.support.engines import Script, add_generate, generate, held_pages, outputs
 from tests.support.fake_engine import checked_step, fake_engine
 
 END = 3
@@ -36,22 +37,26 @@ def test_a_forced_run_takes_no_step_of_its_own(n, sampling, steps):
     (samples,) = generate(
         engine, [[0, 1]], 50, constraints=constraints, ending=ENDING, n=n, temperature=1.0, **sampling
     )
-    assert {(len(each.choices), each.finish_reason) for each in samples} == {(16, "stop")}
+    assert {(len(sample.outputs), sample.finish_reason) for sample in samples} == {(16, "stop")}
     assert (engine.steps, engine.prefill_tokens) == (steps, 2)
 
 
 def test_rows_with_other_constraints_do_not_merge():
     engine, (zero, one) = fake_engine(100, 4), (scripted({token}) for token in (0, 1))
     asked, sampling = [zero, one, zero], SamplingOptions(max_tokens=1)
-    rows = answers(engine, [[1]] * 3, lambda handle, at: engine.generate(handle, sampling, ENDING, "", asked[at]))
-    assert [(each.samples[0].generated, each.borrowed) for each in rows] == [([0], False), ([1], False), ([0], True)]
+    rows = outputs(engine, [[1]] * 3, [GenerateParams(sampling, ENDING, "", constraints) for constraints in asked])
+    assert [(row.samples[0].generated, row.is_duplicate) for row in rows] == [
+        ([0], False),
+        ([1], False),
+        ([0], True),
+    ]
 
 
 def test_a_constrained_row_does_not_hold_back_one_that_runs_ahead():
-    engine, sampling = fake_engine(100, 4, ahead=True), SamplingOptions(max_tokens=10)
-    engine.generate(engine.submit([0]), sampling, ENDING, constraints=scripted(*[ANY] * 10))
-    engine.generate(free := engine.submit([1]), sampling, ENDING)
-    assert [answer.handle for _ in range(11) for answer in checked_step(engine)] == [free]
+    engine, sampling = fake_engine(100, 4, overlap=True), SamplingOptions(max_tokens=10)
+    add_generate(engine, [0], sampling, ENDING, constraints=scripted(*[ANY] * 10))
+    free = add_generate(engine, [1], sampling, ENDING)
+    assert [answer.request_id for _ in range(11) for answer in checked_step(engine)] == [free]
 
 
 class Broken(Script):
@@ -65,24 +70,31 @@ class Broken(Script):
         raise RowError("no way on")
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("method", ["start", "forced", "allowed", "accept"])
-def test_a_constraint_fails_its_own_sample(method, ahead):
+def test_a_constraint_fails_its_own_sample(method, overlap):
     makers = iter([partial(Broken, method), *[scripted([1], ANY).constraint] * 2])
-    engine = fake_engine(100, 4, ahead=ahead)
+    engine = fake_engine(100, 4, overlap=overlap)
     (samples,) = generate(engine, [[0, 1]], 5, constraints=Constraints(lambda: next(makers)()), n=3)
     assert samples[0].error.endswith(": no way on")
-    assert [len(each.generated) for each in samples[1:]] == [5, 5]
+    assert [len(sample.generated) for sample in samples[1:]] == [5, 5]
     assert held_pages(engine) == 0
 
 
-def test_speech_is_processed_and_goes_on_to_the_next_stretch_after_a_loop():
+def test_speech_is_processed_and_goes_on_to_the_next_segment_after_a_loop():
     fake = fake_engine(200, 4)
-    speech = SimpleNamespace(never=(2,), never_first=(), languages={}, language="en", prompt=(1,))
-    engine, run, draws = Transcriber(fake.model, fake.scheduler, False, speech, 3), fake.model.run, []
+    speech = SimpleNamespace(suppressed=(2,), suppressed_first=(), languages={}, language="en", prompt=(1,))
+    engine = Engine(
+        fake.model,
+        fake.cache,
+        SchedulerOptions(),
+        embedder=fake.embedder,
+        generate_group=partial(TranscriptionGroup, speech, 3),
+    )
+    run, sampled = fake.model.run, []
 
     def repeating(step):
-        draws.extend(step.sampling)
+        sampled.extend(step.sampling)
         choices = [choice._replace(token=0) for choice in run(step)()]
         return lambda: choices
 
@@ -91,21 +103,21 @@ def test_speech_is_processed_and_goes_on_to_the_next_stretch_after_a_loop():
         MediaPlaceholder(SimpleNamespace(key=-2 - index, is_silent=False), ((7 * index, 7),)) for index in range(2)
     ]
     constraints = Constraints(processor=lambda: lambda tokens, logits: logits)
-    engine.generate(engine.submit([2] * 14, media), SamplingOptions(stop_repetition=True), ENDING, "", constraints)
+    add_generate(engine, [2] * 14, SamplingOptions(stop_repetition=True), ENDING, "", constraints, media=media)
     while not (finished := engine.step()):
         pass
     assert (len(finished[0].samples[0].generated), finished[0].samples[0].finish_reason) == (256, "repetition")
-    assert all(draw.processor and draw.allowed == b"\1\1\0" for draw in draws)
+    assert all(metadata.processor and metadata.allowed == b"\1\1\0" for metadata in sampled)
 
 
 def ends_in_a_loop(tokens):
-    spans = ((block, max(LEAST_TOKENS, LEAST_REPEATS * block)) for block in range(1, LONGEST_BLOCK + 1))
+    spans = ((block, max(MIN_TOKENS, MIN_REPEATS * block)) for block in range(1, LONGEST_BLOCK + 1))
     return any(span <= len(tokens) and tokens[-span:-block] == tokens[block - span :] for block, span in spans)
 
 
 def caught_at(tokens):
-    watch = LoopWatch()
-    return next((count for count, token in enumerate(tokens, 1) if watch.caught(token)), None)
+    watch = LoopDetector()
+    return next((count for count, token in enumerate(tokens, 1) if watch.add(token)), None)
 
 
 @pytest.mark.parametrize(("size", "length"), [(1, 128), (3, 128), (16, 128), (17, 136), (256, 2048), (257, None)])

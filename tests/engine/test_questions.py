@@ -1,5 +1,7 @@
 """Every kind of request through the scheduler together, against answers worked out without it."""
 
+from collections import Counter
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,15 +11,28 @@ from hypothesis import strategies as st
 
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
+from pipeline.engine.choices import trie_tokens
 from pipeline.engine.constraints import Constraints
-from pipeline.engine.engine import trie_tokens
-from pipeline.engine.request import NOT_FINITE, Prompt, Request, StopConditions
-from tests.support.engines import Script, answers, distinct_tokens, held_pages, results
-from tests.support.fake_engine import POISON, checked_step, fake_engine, logprob, next_token, state
+from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, Prompt, ScoreParams, StopConditions
+from pipeline.engine.request import NOT_FINITE, Request
+from tests.support.engines import PARAMS, Script, distinct_tokens, held_pages, outputs, results
+from tests.support.fake_engine import (
+    POISON,
+    Oracle,
+    check_host,
+    checked_step,
+    fake_engine,
+    forget_stores,
+    logprob,
+    new_store,
+    next_token,
+    state,
+    tiered,
+)
 
 END = 3
 TOKENS = st.integers(0, 2)
-CHOICES = st.lists(st.lists(TOKENS, max_size=5).map(lambda each: (*each, END)), min_size=1, max_size=8).map(tuple)
+CHOICES = st.lists(st.lists(TOKENS, max_size=5).map(lambda tokens: (*tokens, END)), min_size=1, max_size=8).map(tuple)
 SCRIPTS = st.lists(st.lists(TOKENS, min_size=1, max_size=6) | st.sets(TOKENS, min_size=1), max_size=5)
 SAMPLINGS = st.builds(
     SamplingOptions,
@@ -50,7 +65,7 @@ def generated(prompt, sampling, entries, key):
     while True:
         if not (run := script.forced()):
             history = [*prompt, *tokens]
-            uniform = Request(Prompt(history), sampling, ENDING, key).draw(0).uniform
+            uniform = Request(Prompt(history), sampling, ENDING, key).sampling_metadata(0).uniform
             run = [next_token(history, uniform, script.allowed())]
             script.accept(run[0])
         for token in run:
@@ -83,11 +98,11 @@ def expected(prompt, key, kind, *arguments):
 def found(answer, kind, *arguments):
     if kind == "generate":
         wanted = arguments[0].logprobs is not None
-        return [(each.generated, wanted and [choice.logprob for choice in each.choices]) for each in answer.samples]
+        return [(sample.generated, wanted and [token.logprob for token in sample.outputs]) for sample in answer.samples]
     return answer.picked if kind == "walk" else answer.values
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
 @settings(max_examples=80)
 @given(
     rows=st.lists(st.tuples(PROMPTS, QUESTIONS, st.booleans(), st.integers(0, 2)), min_size=6, max_size=16),
@@ -96,28 +111,82 @@ def found(answer, kind, *arguments):
     sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(1, 40), "max_running": st.integers(1, 12)}),
     reuse=st.integers(0, 4),
 )
-def test_a_mix_of_questions_neither_leaks_nor_stalls(ahead, rows, capacity, page_size, sizes, reuse):
-    engine, finished = fake_engine(capacity // page_size, page_size, reuse, ahead, **sizes), []
-    for prompt, (kind, *arguments), first, pause in rows:
-        handle = engine.submit(prompt)
+def test_a_mix_of_questions_neither_leaks_nor_stalls(overlap, rows, capacity, page_size, sizes, reuse):
+    check_mix(fake_engine(capacity // page_size, page_size, reuse, overlap, **sizes), rows)
+
+
+def check_mix(engine, rows, longest_answer=12):
+    """Run the rows, checking the cache's books after every step, and then every answer."""
+    finished = []
+    for index, (prompt, (kind, *arguments), first, pause) in enumerate(rows):
         if kind == "generate":
             sampling, entries = arguments
-            arguments = sampling, ENDING, str(handle), Constraints((entries and partial(Script, entries, 3)) or None)
-        getattr(engine, kind)(handle, *arguments, first=first)
+            constraints = Constraints((entries and partial(Script, entries, 3)) or None)
+            params = GenerateParams(sampling, ENDING, str(index), constraints)
+        else:
+            params = PARAMS[kind](*arguments)
+        engine.add_request(Prompt(prompt), params, first)
         for _ in range(pause):
             finished += checked_step(engine)
     while engine.busy:
         finished += checked_step(engine)
 
-    assert sorted(answer.handle for answer in finished) == list(range(len(rows)))
+    assert sorted(answer.request_id for answer in finished) == list(range(len(rows)))
+    assert not engine.scheduler.waiting
     assert held_pages(engine) == 0
     for answer in finished:
-        prompt, question, _, _ = rows[answer.handle]
-        if error := next((each.error for each in answer.samples if each.error), None):
-            too_large = "cache.device_size" in error and len(prompt) + 11 > engine.scheduler.pool.capacity_tokens
+        prompt, question, _, _ = rows[answer.request_id]
+        if error := next((sample.error for sample in answer.samples if sample.error), None):
+            too_large = "cache.device_size" in error and len(prompt) + longest_answer - 1 > engine.cache.capacity_tokens
             assert too_large or (NOT_FINITE in error and POISON in prompt)
         else:
-            assert found(answer, *question) == expected(prompt, answer.handle, *question)
+            assert found(answer, *question) == expected(prompt, answer.request_id, *question)
+
+
+LONG_ANSWERS = st.builds(
+    lambda max_tokens, n: ("generate", SamplingOptions(max_tokens, n=n), None), st.integers(8, 20), st.integers(1, 3)
+)
+
+
+def test_speculation_and_tiers_together():
+    """With preemption, forks and every kind of request. The second engine finds the first one's store."""
+    seen = Counter()
+
+    @settings(max_examples=100)
+    @given(
+        rows=st.lists(
+            st.tuples(
+                PROMPTS,
+                st.booleans().flatmap(lambda long: LONG_ANSWERS if long else QUESTIONS),
+                st.booleans(),
+                st.integers(0, 4),
+            ),
+            min_size=5,
+            max_size=10,
+        ),
+        capacity=st.integers(32, 64),
+        page_size=st.sampled_from([1, 3, 8]),
+        host=st.sampled_from([0, 20, 200]),
+        policy=st.sampled_from(["write_through", "write_back", "write_through_selective"]),
+        overlap=st.sampled_from([True, False]),
+        wrong=st.sampled_from([0.3, 0, 1]),
+        sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(3, 40), "max_running": st.integers(2, 5)}),
+    )
+    def run(rows, capacity, page_size, host, policy, overlap, wrong, sizes):
+        lower = host, new_store(), policy
+        for _ in range(2):
+            engine = tiered(capacity // page_size, page_size, *lower, overlap=overlap, drafter=Oracle(wrong), **sizes)
+            with closing(engine):
+                check_mix(engine, rows, longest_answer=20)
+                check_host(engine.cache)
+                engine.finish()
+            counts = engine.counts()
+            if counts["preemptions"] and 0 < counts["draft_tokens_accepted"] < counts["draft_tokens"]:
+                seen.update((overlap, tier) for tier in ("host", "storage") if counts[f"cached_tokens_{tier}"])
+        forget_stores()
+
+    run()
+    assert len(seen) == 4, "some mix of features never met in one engine"
 
 
 @settings(max_examples=40)
@@ -126,9 +195,9 @@ def test_a_mix_of_questions_neither_leaks_nor_stalls(ahead, rows, capacity, page
     choices=CHOICES,
     chunk_tokens=st.integers(1, 30),
     pages=st.sampled_from([24, 1000]),
-    ahead=st.booleans(),
+    overlap=st.booleans(),
 )
-def test_sorted_rows_compute_each_distinct_token_once(tails, choices, chunk_tokens, pages, ahead):
+def test_sorted_rows_compute_each_distinct_token_once(tails, choices, chunk_tokens, pages, overlap):
     prompts = sorted([0] * 11 + tail + [7] for tail in tails)
     distinct = sorted(set(map(tuple, prompts)))
     assert trie_tokens(choices) == distinct_tokens([choice[:-1] for choice in choices])
@@ -138,7 +207,7 @@ def test_sorted_rows_compute_each_distinct_token_once(tails, choices, chunk_toke
         ("embed", ["last"], 0),
         ("embed", ["mean"], 0),
     ):
-        engine = fake_engine(pages, 4, ahead=ahead, chunk_tokens=chunk_tokens)
+        engine = fake_engine(pages, 4, overlap=overlap, chunk_tokens=chunk_tokens)
         results(engine, question, prompts, *arguments)
         assert engine.prefill_tokens == distinct_tokens(prompts) + surplus
 
@@ -146,7 +215,7 @@ def test_sorted_rows_compute_each_distinct_token_once(tails, choices, chunk_toke
 def test_five_thousand_choices_pass_through_a_small_pool():
     choices = tuple((10 + index // 100, 10 + index % 100, END) for index in range(5000))
     engine, prompt = fake_engine(40, 2), [1, 2, 0]
-    engine.choose(engine.submit(prompt), choices)
+    engine.add_request(Prompt(prompt), ChooseParams(choices))
     while not (finished := engine.step()):
         assert len(engine.scheduler.waiting) <= 1
     assert finished[0].values == expected(prompt, "", "choose", choices)
@@ -154,30 +223,30 @@ def test_five_thousand_choices_pass_through_a_small_pool():
 
 
 @pytest.mark.parametrize("reuse", [True, False])
-def test_choices_after_an_item_see_its_embeddings_and_go_on_from_its_axes(reuse):
+def test_choices_after_an_item_see_its_embeddings_and_go_on_from_its_rope_positions(reuse):
     engine, choices, turns = fake_engine(100, 4, reuse, chunk_tokens=5), ((0, 1, END), (0, 2, END), (1, END)), set()
-    embedder, run = engine.scheduler.embedder, engine.model.run
+    embedder, run = engine.embedder, engine.model.run
     embedder.mrope_positions = lambda length, media: [(0, 0, at // 2) for at in range(length)]
 
     def recorded(step):
-        turns.update((step.positions[at + i], each) for at, axes in step.mrope_positions for i, each in enumerate(axes))
+        turns.update((step.positions[at + i], rope) for at, span in step.mrope_positions for i, rope in enumerate(span))
         return run(step)
 
     engine.model.run = recorded
     item, corrupt = SimpleNamespace(key=-5), SimpleNamespace(key=-1)
-    for each in (item, corrupt):
-        engine.choose(engine.submit([2] * 7 + [1], [MediaPlaceholder(each, ((0, 7),))]), choices)
+    for media in (item, corrupt):
+        engine.add_request(Prompt([2] * 7 + [1], [MediaPlaceholder(media, ((0, 7),))]), ChooseParams(choices))
     finished = {}
     while engine.busy:
-        finished |= {each.handle: each.samples[0].error or each.values for each in checked_step(engine)}
+        finished |= {row.request_id: row.samples[0].error or row.values for row in checked_step(engine)}
     assert finished == {0: expected([*embedder.rows(item), 1], "", "choose", choices), 1: "prefill: corrupt"}
     assert sorted(turns)[7:] == [(7, (0, 0, 3)), (8, (4, 4, 4)), (9, (5, 5, 5))]
 
 
 def test_a_row_of_choices_reports_as_a_whole():
     engine, choices = fake_engine(100, 4), ((0, 1, END), (1, 1, END), (2, END))
-    rows = answers(engine, [[1, 2, 0], [1, 2, 1], [1, 2, 1]], lambda handle, _: engine.choose(handle, choices))
-    facts = [(each.samples[0].prompt_length, each.samples[0].cached_tokens, each.borrowed) for each in rows]
+    rows = outputs(engine, [[1, 2, 0], [1, 2, 1], [1, 2, 1]], ChooseParams(choices))
+    facts = [(row.samples[0].prompt_length, row.samples[0].cached_tokens, row.is_duplicate) for row in rows]
     assert facts == [(3, 0, False), (3, 2, False), (3, 2, True)]
     assert min(rows[0].samples[0].seconds()) >= 0
 
@@ -196,21 +265,26 @@ def test_a_walk_takes_a_step_for_each_fork(choices, steps):
     assert (engine.steps, engine.prefill_tokens) == (steps, 2 if steps else 0)
 
 
-def test_a_question_can_go_first_and_a_prompt_can_be_dropped():
+def test_a_question_can_go_first():
     engine = fake_engine(100, 4, max_running=1)
-    handles = [engine.submit([token, 1]) for token in range(3)]
-    engine.score(handles[0])
-    engine.drop(handles[1])
-    engine.embed(handles[2], "last", first=True)
-    assert [answer.handle for _ in range(2) for answer in engine.step()] == [handles[2], handles[0]]
-    with pytest.raises(KeyError):
-        engine.score(handles[1])
+    last = engine.add_request(Prompt([0, 1]), ScoreParams())
+    first = engine.add_request(Prompt([2, 1]), EmbedParams("last"), first=True)
+    assert [answer.request_id for _ in range(2) for answer in engine.step()] == [first, last]
+
+
+def test_a_row_of_several_prompts_has_one_output():
+    engine, prompts = fake_engine(100, 4, max_running=1), [[0, 1, 2], [1], [0, 1, 2]]
+    request_id = engine.add_requests([(Prompt(prompt), ScoreParams()) for prompt in prompts])
+    (output,) = engine.step()
+    assert (output.request_id, engine.busy) == (request_id, False)
+    assert [part.values for part in output.parts] == [expected(prompt, "", "score") for prompt in prompts]
+    assert [part.is_duplicate for part in output.parts] == [False, False, True]
 
 
 def test_rows_that_need_no_step_cannot_pile_up():
     engine = fake_engine(100, 4, max_running=3)
     for token in range(3):
-        engine.score(engine.submit([token]))
+        engine.add_request(Prompt([token]), ScoreParams())
     assert not engine.wants_rows
     assert [answer.values for answer in engine.step()] == [[]] * 3
     assert (engine.steps, engine.wants_rows) == (0, True)

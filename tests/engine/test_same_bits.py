@@ -60,7 +60,7 @@ def test_a_row_larger_than_the_pool_fails_alone(tiny):
     prompts = [random_tokens(190, seed) for seed in range(32)]
     prompts.insert(9, random_tokens(290, 99))
     engine = open_engine(tiny, cache={"device_size": 256 * TOKEN_BYTES})
-    assert engine.scheduler.pool.capacity_tokens == 256
+    assert engine.cache.pool.capacity_tokens == 256
     rows = bits(generate(engine, prompts, 10))
     assert "cache.device_size" in rows.pop(9)[0]
     assert rows == cold(tiny, prompts[:9] + prompts[10:], 10)
@@ -138,7 +138,7 @@ def other_answers(engine, order):
 
 
 @pytest.mark.parametrize("precision", ["full", "int8"])
-def test_choices_scores_embeddings_and_steered_samples(tiny, precision):
+def test_choices_scores_embeddings_and_constrained_samples(tiny, precision):
     order, model = sorted(range(8), key=PROMPTS.__getitem__), {"precision": precision}
     alone = other_answers(open_engine(tiny, model=model, **COLD), range(8))
     roomy = open_engine(tiny, model=model, hardware={"threads": 1})
@@ -165,7 +165,7 @@ def test_identical_greedy_rows_are_answered_once(tiny):
     engine = open_engine(tiny)
     prompts = [PROMPTS[0], PROMPTS[1]] * 5
     assert bits(generate(engine, prompts)) == cold(tiny, prompts)
-    assert engine.chosen_tokens == 2 * 8
+    assert engine.sampled_tokens == 2 * 8
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text"])

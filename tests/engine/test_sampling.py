@@ -22,7 +22,7 @@ ROWS = [{"text": "Hello there"}]
         ({"min_p": 0.3}, [transformers.MinPLogitsWarper(0.3)]),
         ({"top_k": 9, "top_p": 0.6}, [transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.6)]),
     ],
-    ids=lambda each: str(each) if isinstance(each, dict) else "",
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_samples_follow_the_distribution_of_transformers(tiny, settings, processors):
     logprobs = reference_logprobs(reference_model(tiny), PROMPT, [0])
@@ -34,7 +34,7 @@ def test_samples_follow_the_distribution_of_transformers(tiny, settings, process
     assert all(expected[token] > 0 for token in counts)
     assert max(abs(counts[token] / 4096 - share) for token, share in enumerate(expected.tolist())) < 0.025
     # The model's own logprobs, before temperature and masks.
-    assert samples[0].choices[0].logprob == pytest.approx(logprobs[0, samples[0].generated[0]].item(), abs=0.03)
+    assert samples[0].outputs[0].logprob == pytest.approx(logprobs[0, samples[0].generated[0]].item(), abs=0.03)
 
 
 @pytest.mark.parametrize("penalty", [1.8, 0.6])

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
-from pipeline.engine.engine import MOST_BORROWERS
-from pipeline.engine.request import StopConditions
-from tests.support.engines import distinct_tokens, generate, held_pages
+from pipeline.engine.engine import MAX_DUPLICATES
+from pipeline.engine.params import StopConditions
+from tests.support.engines import add_generate, distinct_tokens, generate, held_pages
 from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token
 
 ROWS = st.lists(
@@ -32,13 +32,13 @@ ENDINGS = [StopConditions(1000), StopConditions(1000, frozenset({0})), StopCondi
 
 def alone(prompt, sampling, ending, key):
     engine = fake_engine(100, 1, reuse=False)
-    engine.generate(engine.submit(prompt), sampling, ending, key)
+    add_generate(engine, prompt, sampling, ending, key)
     while not (answers := engine.step()):
         pass
     return answers[0].samples
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
 @settings(max_examples=400)
 @given(
     rows=ROWS,
@@ -48,25 +48,24 @@ def alone(prompt, sampling, ending, key):
     reuse=st.integers(0, 4),
     ending=st.sampled_from(ENDINGS),
 )
-def test_no_page_leaks_or_has_two_writers(ahead, rows, capacity, page_size, sizes, reuse, ending):
-    engine = fake_engine(capacity // page_size, page_size, reuse, ahead, **sizes)
+def test_no_page_leaks_or_has_two_writers(overlap, rows, capacity, page_size, sizes, reuse, ending):
+    engine = fake_engine(capacity // page_size, page_size, reuse, overlap, **sizes)
     asked, answers = {}, []
 
     for index, (shared, tail, max_tokens, n, temperature, pause) in enumerate(rows):
         prompt = [at % 3 for at in range(shared)] + tail
-        handle = engine.submit(prompt)
         sampling = SamplingOptions(max_tokens, temperature, n=n, repetition_penalty=1.0 + index % 2)
-        asked[handle] = prompt, sampling, ending, str(index)
-        engine.generate(handle, *asked[handle][1:])
+        row = prompt, sampling, ending, str(index)
+        asked[add_generate(engine, *row)] = row
         for _ in range(pause):
             answers += checked_step(engine)
     while engine.busy:
         answers += checked_step(engine)
 
-    assert sorted(answer.handle for answer in answers) == list(asked)
+    assert sorted(answer.request_id for answer in answers) == list(asked)
     for answer in answers:
-        for sample, cold in zip(answer.samples, alone(*asked[answer.handle]), strict=True):
-            if len(cold.tokens) - 1 <= engine.scheduler.pool.capacity_tokens:
+        for sample, cold in zip(answer.samples, alone(*asked[answer.request_id]), strict=True):
+            if len(cold.tokens) - 1 <= engine.cache.pool.capacity_tokens:
                 assert (sample.tokens, sample.finish_reason) == (cold.tokens, cold.finish_reason)
             else:
                 assert "cache.device_size" in sample.error
@@ -74,9 +73,9 @@ def test_no_page_leaks_or_has_two_writers(ahead, rows, capacity, page_size, size
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=9), min_size=1, max_size=30), st.integers(1, 20), st.booleans())
-def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, ahead):
+def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, overlap):
     prompts = sorted([0] * 11 + tail + [7] for tail in tails)
-    engine = fake_engine(1000, 4, ahead=ahead, chunk_tokens=chunk_tokens)
+    engine = fake_engine(1000, 4, overlap=overlap, chunk_tokens=chunk_tokens)
     generate(engine, prompts, 2)
     assert engine.prefill_tokens == distinct_tokens(prompts)
 
@@ -87,11 +86,11 @@ def test_sorted_rows_compute_each_distinct_token_once(tails, chunk_tokens, ahead
     capacity=st.integers(48, 120),
     page_size=st.sampled_from([1, 2, 8]),
     chunk_tokens=st.integers(1, 20),
-    ahead=st.booleans(),
+    overlap=st.booleans(),
 )
-def test_items_are_scattered_by_position_and_never_mistaken(rows, capacity, page_size, chunk_tokens, ahead):
+def test_items_are_scattered_by_position_and_never_mistaken(rows, capacity, page_size, chunk_tokens, overlap):
     """A negative entry is an item, as two runs of one placeholder. The others are tokens."""
-    engine, expected = fake_engine(capacity // page_size, page_size, ahead=ahead, chunk_tokens=chunk_tokens), {}
+    engine, expected = fake_engine(capacity // page_size, page_size, overlap=overlap, chunk_tokens=chunk_tokens), {}
     for row in rows:
         tokens, history, media = [], [], []
         for entry in row:
@@ -102,18 +101,18 @@ def test_items_are_scattered_by_position_and_never_mistaken(rows, capacity, page
             history += [entry] if entry >= 0 else [*embeddings[:3], 0, *embeddings[3:]]
         for _ in range(9):
             history.append(next_token(history, 0.0))
-        engine.generate(handle := engine.submit(tokens, media), SamplingOptions(max_tokens=9), StopConditions(1000))
-        expected[handle] = "prefill: corrupt" if -1 in row else history[-9:]
+        request_id = add_generate(engine, tokens, SamplingOptions(max_tokens=9), StopConditions(1000), media=media)
+        expected[request_id] = "prefill: corrupt" if -1 in row else history[-9:]
     found = {}
     while engine.busy:
-        found |= {each.handle: each.samples[0].error or each.samples[0].generated for each in engine.step()}
+        found |= {row.request_id: row.samples[0].error or row.samples[0].generated for row in engine.step()}
         check_books(engine.scheduler)
     assert found == expected
     assert held_pages(engine) == 0
 
 
-def test_running_ahead_hands_over_a_step_before_it_waits_for_the_last():
-    engine, events = fake_engine(100, 4, ahead=True), []
+def test_overlap_scheduling_hands_over_a_step_before_it_waits_for_the_last():
+    engine, events = fake_engine(100, 4, overlap=True), []
     run = engine.model.run
 
     def recorded(step):
@@ -129,7 +128,7 @@ def test_running_ahead_hands_over_a_step_before_it_waits_for_the_last():
 def test_a_step_mixes_decoding_with_prefill():
     engine = fake_engine(100, 4, chunk_tokens=8)
     for prompt in ([1, 2], [2] * 30):
-        engine.generate(engine.submit(prompt), SamplingOptions(max_tokens=9), StopConditions(100))
+        add_generate(engine, prompt, SamplingOptions(max_tokens=9), StopConditions(100))
     engine.step()
     assert list(engine.scheduler.schedule().positions) == [2, *range(6, 13)]
 
@@ -145,12 +144,12 @@ def test_eviction_takes_the_prefix_used_longest_ago():
 def test_freed_pages_are_used_before_fresh_ones():
     engine = fake_engine(1000, 4, reuse=False, max_running=1)
     generate(engine, [[index] * 7 for index in range(50)], 2)
-    assert len(engine.scheduler.pool.holders) == 2
+    assert len(engine.cache.pool.ref_counts) == 2
 
 
 def test_duplicates_cannot_pile_up_without_bound():
     engine = fake_engine(10, 4)
-    for _ in range(MOST_BORROWERS + 1):
-        engine.generate(engine.submit([1]), SamplingOptions(max_tokens=1), StopConditions(100))
+    for _ in range(MAX_DUPLICATES + 1):
+        add_generate(engine, [1], SamplingOptions(max_tokens=1), StopConditions(100))
     assert not engine.wants_rows
-    assert (len(engine.step()), engine.wants_rows) == (MOST_BORROWERS + 1, True)
+    assert (len(engine.step()), engine.wants_rows) == (MAX_DUPLICATES + 1, True)

@@ -41,14 +41,9 @@ def outputs(engine, prompts, params):
     return [found[request_id] for request_id in ids]
 
 
-def answers(engine, prompts, ask):
-    handles = [engine.submit(list(prompt)) for prompt in prompts]
-    for index, handle in enumerate(handles):
-        ask(handle, index)
-    found = {}
-    while engine.busy:
-        found |= {answer.handle: answer for answer in engine.step()}
-    return [found[handle] for handle in handles]
+def add_generate(engine, tokens, *params, media=(), **named):
+    """Queue a row to generate from, with the fields of `GenerateParams`. Returns its request id."""
+    return engine.add_request(Prompt(tokens, media), GenerateParams(*params, **named))
 
 
 def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED, ending=NO_ENDING, **sampling):
@@ -89,11 +84,11 @@ class Script:
 
 
 def distinct_tokens(prompts):
-    return len({tuple(each[: end + 1]) for each in prompts for end in range(len(each))})
+    return len({tuple(prompt[: end + 1]) for prompt in prompts for end in range(len(prompt))})
 
 
 def bits(rows):
-    return [[sample.error or sample.choices for sample in samples] for samples in rows]
+    return [[sample.error or sample.outputs for sample in samples] for samples in rows]
 
 
 def random_tokens(count, seed):
@@ -111,5 +106,5 @@ def branching_prompts(count, seed):
 
 
 def held_pages(engine):
-    engine.scheduler.cache.evict_all()
-    return engine.scheduler.pool.pages - engine.scheduler.pool.free_pages
+    engine.cache.evict_all()
+    return engine.cache.pool.pages - engine.cache.pool.free_pages

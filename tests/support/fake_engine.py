@@ -1,17 +1,27 @@
 """An engine over a fake model of three tokens, whose slots remember the whole prefix that made them."""
 
+import itertools
+import random
+import uuid
 from collections import Counter
 
+import fsspec
 import numpy as np
 
+from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
-from pipeline.cache.radix import NoReuseCache, RadixCache
+from pipeline.cache.radix import RadixTree
+from pipeline.cache.tiers.controller import Controller, HostPool
+from pipeline.cache.tiers.lower_tiers import LowerTiers
+from pipeline.cache.tiers.store import Store
+from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import TokenOutput
 from pipeline.engine.engine import Engine
-from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.speculative.speculator import Speculator
 from pipeline.errors import RowError
 
+RECORDS, NUMBERS = {}, itertools.count(1)
 POISON = 9  # after this token, no number is finite
 
 
@@ -29,26 +39,28 @@ def state(history):
     return np.array([logprob(history, -1), len(history)])
 
 
-def _choice(history, draw):
+def _output(history, metadata):
     if POISON in history:
         return TokenOutput(-1)
-    if draw is None:
+    if metadata is None:
         return TokenOutput(0, values=state(history))
-    token = next_token(history, draw.uniform, draw.allowed)
-    return TokenOutput(token, logprob(history, token), values=[logprob(history, each) for each in draw.logprob_tokens])
+    token = next_token(history, metadata.uniform, metadata.allowed)
+    return TokenOutput(
+        token, logprob(history, token), values=[logprob(history, wanted) for wanted in metadata.logprob_tokens]
+    )
 
 
 class FakeModel:
     def __init__(self):
         self.slots = {}
-        self.chosen = []
+        self.sampled = []
 
     def close(self):
         pass
 
     def run(self, step):
         size = step.page_size
-        tokens = [token if token >= 0 else self.chosen[~token] for token in step.tokens]
+        tokens = [token if token >= 0 else self.sampled[~token] for token in step.tokens]
         for at, rows, first, end in step.embeddings:
             tokens[at : at + end - first] = rows[first:end]
         writers = {}
@@ -68,19 +80,78 @@ class FakeModel:
             self.slots[slot][2] = history
             assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
             histories.append(history)
-        for i, draw in zip(step.logits_indexes, step.sampling, strict=True):
-            penalised = {token if token >= 0 else self.chosen[~token] for token in draw.penalised}
-            assert penalised == (set(histories[i]) if draw.repetition_penalty != 1 else set())
-        draws = step.sampling + [None] * len(step.state_indexes)
-        choices = [_choice(histories[i], draw) for i, draw in zip(step.output_indexes, draws, strict=True)]
-        self.chosen = [max(choice.token, 0) for choice in choices[: len(step.logits_indexes)]]
-        return lambda: choices
+        for i, metadata in zip(step.logits_indexes, step.sampling, strict=True):
+            penalised = {token if token >= 0 else self.sampled[~token] for token in metadata.penalised}
+            assert penalised == (set(histories[i]) if metadata.repetition_penalty != 1 else set())
+        sampling = step.sampling + [None] * len(step.state_indexes)
+        outputs = [_output(histories[i], metadata) for i, metadata in zip(step.output_indexes, sampling, strict=True)]
+        self.sampled = [max(output.token, 0) for output in outputs[: len(step.logits_indexes)]]
+        return lambda: outputs
+
+
+class Movable(FakeModel):
+    """A row of bytes is the number of a slot's record. So one that is read before it has arrived names nothing."""
+
+    row_bytes = (8, 8)
+
+    def __init__(self, hazard):
+        super().__init__()
+        self.hazard = hazard
+
+    def read_kv(self, slots):
+        numbers = [next(NUMBERS) for _ in slots]
+        RECORDS.update({number: list(self.slots[slot]) for number, slot in zip(numbers, slots, strict=True)})
+        assert all(POISON not in RECORDS[number][2] for number in numbers), "a non-finite slot leaves the device"
+        rows = np.array(numbers)[:, None]
+        return lambda: self.hazard("device") or [rows.view(np.uint8), (-rows).view(np.uint8)]
+
+    def stage_kv(self, rows):
+        return self.hazard("device") or rows.view(np.int64).ravel().tolist()
+
+    def run(self, step):
+        if step.wait_for_layer:
+            first, second = step.wait_for_layer(0), step.wait_for_layer(1)
+            assert first == [-number for number in second]
+            assert len({*step.load_slots, *step.slots, *step.copy_to}) == len(
+                step.load_slots + step.slots + step.copy_to
+            )
+            self.slots.update(
+                {slot: list(RECORDS[number]) for slot, number in zip(step.load_slots, first, strict=True)}
+            )
+        return super().run(step)
+
+
+class Unsteady(StoreFolder):
+    def read(self, *arguments):
+        return self.hazard("storage") or super().read(*arguments)
+
+    def write(self, *arguments, **settings):
+        return self.hazard("storage") or super().write(*arguments, **settings)
+
+
+class Oracle:
+    """Knows the fake model's greedy tokens, and is wrong about a share of them."""
+
+    def __init__(self, wrong, seed=0):
+        self._wrong, self._rng = wrong, random.Random(seed)
+
+    def draft(self, requests, counts):
+        drafts = []
+        for request, count in zip(requests, counts, strict=True):
+            history = list(request.tokens)
+            for _ in range(count):
+                history.append((next_token(history, 0.0) + (self._rng.random() < self._wrong)) % 3)
+            drafts.append(history[len(request.tokens) :])
+        return drafts
+
+    def close(self):
+        pass
 
 
 class FakeEmbedder:
     """An item's rows name it and their place in it. The item -1 cannot be encoded."""
 
-    bidirectional = False
+    bidirectional, encoded = False, 0
 
     def mrope_positions(self, length, media):
         return None
@@ -97,23 +168,65 @@ class FakeEmbedder:
         return [hash((item.key, row)) for row in range(7)]
 
 
-def fake_engine(pages, page_size, reuse=True, ahead=False, **options):
-    cache = (RadixCache if reuse else NoReuseCache)(PagePool(pages, page_size))
-    return Engine(FakeModel(), Scheduler(cache, SchedulerOptions(**options), FakeEmbedder()), ahead)
+def _engine(model, cache, overlap, drafter, options):
+    speculator = drafter and Speculator(drafter, max_tokens=8, max_rows=4)
+    return Engine(model, cache, SchedulerOptions(**options), overlap, FakeEmbedder(), speculator)
+
+
+def fake_engine(pages, page_size, reuse=True, overlap=False, drafter=None, **options):
+    cache = CacheManager(RadixTree(PagePool(pages, page_size)), reuse=reuse)
+    return _engine(FakeModel(), cache, overlap, drafter, options)
+
+
+def tiered(
+    pages, page_size, host, url, policy, hazard=lambda _: None, overlap=False, drafter=None, memory=400, **options
+):
+    """A fake engine with `host` tokens of host memory and a store at `url`. `hazard` is called before each copy."""
+    model, store, tree = Movable(hazard), None, RadixTree(PagePool(pages, page_size))
+    pool = HostPool(host, model.row_bytes) if host else None
+    for layer in pool.layers if pool else ():
+        layer[:] = 0
+    if url:
+        folder = Unsteady(url)
+        folder.hazard = hazard
+        store = Store(folder, "fake", model.row_bytes, memory)
+    cache = CacheManager(tree, LowerTiers(tree, Controller(model, pool), store, policy))
+    return _engine(model, cache, overlap, drafter, options)
+
+
+def new_store():
+    return f"memory://{uuid.uuid4().hex}"
+
+
+def forget_stores():
+    RECORDS.clear()
+    fsspec.filesystem("memory").store.clear()
+
+
+def check_host(cache):
+    nodes = cache.tree.root.descendants()
+    assert all(node.slots or node.host_slots for node in nodes), "a node is in no tier"
+    assert all(node.parent.slots for node in nodes if node.slots and node.parent.parent), "a gap on the device"
+    slots = [slot for node in nodes for slot in node.host_slots]
+    assert len(set(slots)) == len(slots) == cache.tiers._host_tokens
 
 
 def check_books(scheduler):
-    cache, pool = scheduler.cache, scheduler.pool
-    nodes = cache.root.descendants()
-    holders = Counter(page for node in nodes for page in cache.pages_of(node))
+    tree, pool = scheduler.cache.tree, scheduler.cache.pool
+    nodes = tree.root.descendants()
+    holders = Counter(page for node in nodes for page in tree.pages_of(node))
     holders.update(page for request in scheduler.running for page in request.pages)
-    assert {page: count for page, count in enumerate(pool.holders) if count} == holders
+    assert {page: count for page, count in enumerate(pool.ref_counts) if count} == holders
     assert pool.free_pages == pool.pages - len(holders)
 
-    locks = Counter(node for request in scheduler.running for node in request.lock.lineage())
+    locks = Counter(node for request in scheduler.running for node in request.node.lineage())
     assert {node: node.locks for node in nodes if node.locks} == locks
-    open_pages = [page for each in scheduler.running for page in each.pages[each.computed // pool.page_size :]]
-    whole_pages = {page for each in scheduler.running for page in each.pages[: each.computed // pool.page_size]}
+    open_pages = [
+        page for request in scheduler.running for page in request.pages[request.num_computed // pool.page_size :]
+    ]
+    whole_pages = {
+        page for request in scheduler.running for page in request.pages[: request.num_computed // pool.page_size]
+    }
     assert len(set(open_pages) - whole_pages) == len(open_pages), "a page is open to two requests"
 
 

@@ -1,4 +1,4 @@
-"""One stored run of tokens, with its keys and values in every layer. docs/cache.md gives the format."""
+"""The file format of the storage tier. An entry is a run of tokens with their KV. docs/cache.md gives the layout."""
 
 import json
 import struct
@@ -12,13 +12,13 @@ import xxhash
 from pipeline.core.step import KvRows
 
 MAGIC = b"PREFOLDK"
-VERSION = 1  # it must also rise when a kernel changes the bits of keys and values
+VERSION = 1  # it must also rise when a kernel changes the bits of the KV
 HEADER = struct.Struct("<8sIIQ")  # magic, version, the length of the keys, a checksum of the rest
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 
 
 class Damaged(Exception):
-    pass
+    """The file is cut short, altered, or of another version."""
 
 
 class Entry(NamedTuple):
@@ -53,7 +53,7 @@ def decode(name: str, content: bytes, row_bytes: Sequence[int]) -> Entry:
 
 
 def _checksum(name: str, parts: Sequence[bytes | memoryview]) -> int:
-    """Of the name too, so that a file under another's name does not pass."""
+    """It covers the name too, so that a file under another entry's name counts as damaged."""
     digest = xxhash.xxh3_64(name.encode())
     for part in parts:
         digest.update(part)

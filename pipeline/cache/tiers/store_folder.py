@@ -1,4 +1,4 @@
-"""A store's files: each appears whole or not at all, and together they keep within a size."""
+"""The files of the storage tier, local or remote. Writes are atomic, and old files are pruned to bound the size."""
 
 import os
 import re
@@ -20,23 +20,23 @@ from pipeline.cache.tiers.entry import VERSION
 from pipeline.core.file_systems import open_location
 from pipeline.errors import Refusal, first_line
 
-LINK = 16  # the digits of its parent's hash in an entry's name
+LINK_DIGITS = 16  # the digits of its parent's hash in an entry's name
 PATIENCE_SECONDS = 2  # computing a prefix again is better than waiting long for it
 CALL_SECONDS, LISTING_SECONDS = 20, 300
-REMOTE_SIZE = 100 * 2**30
+REMOTE_SIZE = 100 * 2**30  # the default bound at a URL
 SLACK = 0.1  # of the size: what a pruning frees, and what a job may write before it looks at the others' files
-ABANDONED_SECONDS = 3600
-_OURS = re.compile(rf"[0-9a-f]{{2}}/([0-9a-f]{{32}}-[0-9a-f]{{{LINK}}})\.kv(\.[0-9a-f]{{32}}\.tmp)?")
+ABANDONED_SECONDS = 3600  # a temporary file this old was left by a job that died
+_FILE_NAME = re.compile(rf"[0-9a-f]{{2}}/([0-9a-f]{{32}}-[0-9a-f]{{{LINK_DIGITS}}})\.kv(\.[0-9a-f]{{32}}\.tmp)?")
 
 
 class File(NamedTuple):
     path: str
-    name: str | None  # None for a draft
+    name: str | None  # None for a temporary file
     size: int
     used_at: float
 
 
-class _Impatient:
+class _WithTimeouts:
     """A remote filesystem whose calls fail when it has gone silent. A daemon thread is left to wait for them."""
 
     def __init__(self, filesystem: Any) -> None:
@@ -64,15 +64,15 @@ class _Impatient:
 class StoreFolder:
     def __init__(self, url: str, size: int | None = None) -> None:
         self.url, self.size = url, size
-        self.pruned = 0
+        self.pruned = 0  # entries removed so far
         self.overflowed = False  # it has had to remove what was written or used since it was opened
         self._filesystem, root = open_location(url, "cache.storage", PATIENCE_SECONDS)
         self._path = f"{root.rstrip('/')}/kv-{VERSION}"
         self._is_local = isinstance(self._filesystem, LocalFileSystem)
-        self._filesystem = self._filesystem if self._is_local else _Impatient(self._filesystem)
+        self._filesystem = self._filesystem if self._is_local else _WithTimeouts(self._filesystem)
         self._opened_at = time.time()
         self._used: int | None = None
-        self._unlisted = 0
+        self._unlisted = 0  # bytes written since the last listing
         self._counting = threading.Lock()
         try:
             if self._filesystem.isfile(root):
@@ -84,7 +84,7 @@ class StoreFolder:
         return bool(self._filesystem.exists(self._path))
 
     def read(self, name: str) -> bytes | None:
-        """It counts as a use, where the store can note that."""
+        """An entry's bytes, or None. On a local disk, reading also marks the file as recently used."""
         path = self._file(name)
         try:
             content = bytes(self._filesystem.cat_file(path))
@@ -96,7 +96,7 @@ class StoreFolder:
         return content
 
     def write(self, name: str, parts: Sequence[bytes | memoryview], replace: bool = False) -> list[str]:
-        """Returns the names that were removed to make room. Raises `FileExistsError` unless it may `replace`."""
+        """Write an entry, and return the names pruned to make room. Without `replace`, raises `FileExistsError`."""
         path = self._file(name)
         if not replace and self._filesystem.exists(path):
             raise FileExistsError(path)
@@ -106,20 +106,20 @@ class StoreFolder:
                 self._filesystem.mkdirs(path.rpartition("/")[0], exist_ok=True)
             self._filesystem.pipe_file(path, b"".join(parts), mode="overwrite" if replace else "create")
             return removed
-        draft = Path(f"{path}.{uuid.uuid4().hex}.tmp")
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        temporary = Path(f"{path}.{uuid.uuid4().hex}.tmp")
+        temporary.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as stream:  # not synced: the checksum tells what a power cut has spoilt
+            with temporary.open("wb") as stream:  # not synced: the checksum catches what a power cut damages
                 stream.writelines(parts)
-            _publish(draft, path, replace)
+            _publish(temporary, path, replace)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         return removed
 
     def files(self) -> list[File]:
         found = []
         for path, info in self._listing().items():
-            if match := _OURS.fullmatch(path.removeprefix(f"{self._path}/")):
+            if match := _FILE_NAME.fullmatch(path.removeprefix(f"{self._path}/")):
                 found.append(File(path, None if match[2] else match[1], info["size"], _seconds(info)))
         return found
 
@@ -134,32 +134,33 @@ class StoreFolder:
                 removed.append(file)
         return removed
 
-    def keep_bound(self) -> list[str]:
-        """Other jobs, and writes side by side, may have taken the store past its size."""
+    def enforce_size(self) -> list[str]:
+        """Prune to the size, which other jobs and concurrent writes may have passed. Returns the names removed."""
         with self._counting:
-            return self._count(0) if self.size else []
+            return self._recount(0) if self.size else []
 
     def _reserve(self, size: int) -> list[str]:
         with self._counting:
             is_known = self.size and self._used is not None and self._unlisted < self.size * SLACK
-            removed = [] if is_known and (self._used or 0) + size <= (self.size or 0) else self._count(size)
+            removed = [] if is_known and (self._used or 0) + size <= (self.size or 0) else self._recount(size)
             self._used, self._unlisted = (self._used or 0) + size, self._unlisted + size
             return removed
 
-    def _count(self, coming: int) -> list[str]:
+    def _recount(self, incoming: int) -> list[str]:
+        """List the files, and prune until `incoming` more bytes fit. Returns the names removed."""
         files = self.files()
         used = sum(file.size for file in files)
-        self.size = self.size or self._usual_size(used)
-        if coming > self.size:
-            raise OSError(f"an entry of {coming:,} bytes is larger than cache.storage_size")
-        removed = self.prune(files, used if used + coming <= self.size else int(self.size * (1 - SLACK)) - coming)
+        self.size = self.size or self._default_size(used)
+        if incoming > self.size:
+            raise OSError(f"an entry of {incoming:,} bytes is larger than cache.storage_size")
+        removed = self.prune(files, used if used + incoming <= self.size else int(self.size * (1 - SLACK)) - incoming)
         self._used, self._unlisted = used - sum(file.size for file in removed), 0
         names = [file.name for file in removed if file.name]
         self.pruned += len(names)
         self.overflowed |= any(file.used_at >= self._opened_at for file in removed)
         return names
 
-    def _usual_size(self, used: int) -> int:
+    def _default_size(self, used: int) -> int:
         if not self._is_local:
             return REMOTE_SIZE
         Path(self._path).mkdir(parents=True, exist_ok=True)
@@ -179,25 +180,23 @@ class StoreFolder:
         return f"{self._path}/{name[:2]}/{name}.kv"
 
 
-def _publish(draft: Path, path: str, replace: bool) -> None:
-    if not replace:
-        try:
-            return os.link(draft, path)
-        except FileExistsError:
-            raise
-        except OSError:  # the disk has no hard links
-            pass
-    draft.replace(path)
-    return None
+def _publish(temporary: Path, path: str, replace: bool) -> None:
+    """Give a finished file its name. A hard link, unlike a rename, fails if another job was first."""
+    try:
+        (os.replace if replace else os.link)(temporary, path)
+    except FileExistsError:
+        raise
+    except OSError:  # the disk has no hard links
+        temporary.replace(path)
 
 
 def _least_useful_first(files: list[File]) -> list[File]:
-    """An entry is found only by way of its parent, so a parent counts as used just after its latest descendant."""
-    by_link = {file.name[:LINK]: file for file in files if file.name}
+    """The order of pruning. An entry is found through its parent, which so counts as used after its descendants."""
+    by_link = {file.name[:LINK_DIGITS]: file for file in files if file.name}
     ranks = {file: (file.used_at, 0) for file in files}
-    for file in sorted(by_link.values(), key=lambda each: -each.used_at):
-        for _ in by_link:  # a bound, in case foreign names make a ring
-            parent, (used_at, height) = by_link.get(str(file.name)[-LINK:]), ranks[file]
+    for file in sorted(by_link.values(), key=lambda entry: -entry.used_at):
+        for _ in by_link:  # a bound, in case foreign names make a cycle
+            parent, (used_at, height) = by_link.get(str(file.name)[-LINK_DIGITS:]), ranks[file]
             if not parent or ranks[parent] > ranks[file]:
                 break
             ranks[parent], file = (used_at, height + 1), parent
@@ -205,6 +204,6 @@ def _least_useful_first(files: list[File]) -> list[File]:
 
 
 def _seconds(info: dict[str, Any]) -> float:
-    """Each kind of store has its own name and type for a file's time."""
+    """A file's modification time, for which each kind of store has its own name and type."""
     found = next((info[key] for key in ("mtime", "LastModified", "last_modified", "created") if info.get(key)), 0)
     return found.timestamp() if isinstance(found, datetime) else float(found) if isinstance(found, int | float) else 0

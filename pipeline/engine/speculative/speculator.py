@@ -1,6 +1,6 @@
-"""Guesses a row's next tokens, so that one step can check several.
+"""Decides which requests get draft tokens and how many, and verifies them. A `Drafter` supplies the tokens.
 
-A guess is kept only if it is the very token that the row then draws, so no answer changes.
+A draft token is accepted only if it is the very token that the request then samples, so no answer changes.
 """
 
 from collections.abc import Sequence
@@ -11,78 +11,71 @@ from weakref import WeakKeyDictionary
 from pipeline.core.step import TokenOutput
 from pipeline.engine.request import Request
 
-FIRST_GUESSES = 2
-LONGEST_REST = 32
-NGRAM_LENGTHS = (8, 4, 2)
+FIRST_DRAFT_LENGTH = 2
+LONGEST_PAUSE = 32  # tokens
 
 
 class Drafter(Protocol):
-    def guess(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        """At most that many tokens for each."""
+    def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        """Predict the next tokens of each request, up to its count."""
 
     def close(self) -> None: ...
 
 
-class NgramDrafter:
-    """What followed the last time that the row's final tokens appeared in it."""
-
-    def guess(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        return [_continuation(request.tokens, count) for request, count in zip(requests, counts, strict=True)]
-
-    def close(self) -> None:
-        pass
-
-
-def _continuation(tokens: list[int], count: int) -> list[int]:
-    text = "".join(map(chr, tokens))  # text is searched in C
-    for length in NGRAM_LENGTHS:
-        if (at := text.rfind(text[-length:], 0, -1)) >= 0:
-            return tokens[at + length : at + length + count]
-    return []
-
-
 @dataclass
-class _Luck:
-    guesses: int = FIRST_GUESSES
-    failures: int = 0  # in a row
-    rests_until: int = 0  # a length of the row
+class _History:
+    """How a request's drafts have fared."""
+
+    draft_length: int = FIRST_DRAFT_LENGTH
+    failures: int = 0  # consecutive drafts with no token accepted
+    paused_until: int = 0  # it gets no draft before it has this many tokens
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, most_guesses: int, most_rows: int) -> None:
-        """With more than `most_rows` running, a step is bound by arithmetic, and a wrong guess costs a whole token."""
-        self.drafter = drafter
-        self.guessed = 0
-        self.accepted = 0
-        self._most_guesses, self._most_rows = most_guesses, most_rows
-        self._luck: WeakKeyDictionary[Request, _Luck] = WeakKeyDictionary()
+    """With more than `max_rows` running, a step is compute-bound and a wrong draft is costly, so none is made."""
 
-    def candidates(self, running: Sequence[Request]) -> list[Request]:
-        """The plain rows that are decoding, unless the step is full without guesses."""
-        if len(running) > self._most_rows or not all(request.choices for request in running):
-            return []
-        plain = (request for request in running if type(request) is Request and request.room > 1)
-        return [each for each in plain if len(each.tokens) >= self._luck.setdefault(each, _Luck()).rests_until]
+    def __init__(self, drafter: Drafter, max_tokens: int, max_rows: int) -> None:
+        self.drafter, self._max_tokens, self._max_rows = drafter, max_tokens, max_rows
+        self.num_drafted = self.num_accepted = 0
+        self._history: WeakKeyDictionary[Request, _History] = WeakKeyDictionary()
 
-    def guess(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
-        counts = [min(self._luck[each].guesses, self._most_guesses, each.room - 1) for each in requests]
-        return dict(zip(requests, self.drafter.guess(requests, counts), strict=True)) if requests else {}
+    def propose(self, running: Sequence[Request]) -> dict[Request, list[int]]:
+        """The draft tokens of the requests that should have some. Those whose last token is in flight get none yet."""
+        if len(running) > self._max_rows or not all(request.outputs for request in running):
+            return {}
+        drafts: dict[Request, list[int]] = {request: [] for request in running if self._is_eligible(request)}
+        if ready := [request for request in drafts if not request.output_placeholders]:
+            counts = [
+                min(self._history[request].draft_length, self._max_tokens, request.tokens_left - 1) for request in ready
+            ]
+            drafts.update(zip(ready, self.drafter.draft(ready, counts), strict=True))
+        return drafts
 
-    def accept(self, request: Request, choice: TokenOutput) -> None:
-        """In place of the request's own, while it has guesses in flight."""
-        guess, left = request.awaited[0], len(request.awaited) - 1
-        request.accept(choice)
-        is_right = bool(left) and guess == choice.token
-        if left and not is_right:
-            request.discard_guesses()
-        if not is_right or request.finish_reason:
-            self._learn(request, request.guesses, request.guesses - left + is_right)
-            request.guesses = 0
+    def verify(self, request: Request, output: TokenOutput) -> None:
+        """Give a request its next output, and check that against its draft token, if it has one."""
+        if request.num_stale_outputs:
+            request.num_stale_outputs -= 1
+            return
+        drafts = request.output_placeholders[:-1] if request.num_draft_tokens else []
+        request.add_output(output)
+        is_accepted = bool(drafts) and drafts[0] == output.token
+        if drafts and not is_accepted:
+            request.reject_drafts()
+        if request.num_draft_tokens and (not is_accepted or request.finish_reason):
+            self._adapt(request, request.num_draft_tokens, request.num_draft_tokens - len(drafts) + is_accepted)
+            request.num_draft_tokens = 0
 
-    def _learn(self, request: Request, guessed: int, accepted: int) -> None:
-        self.guessed += guessed
-        self.accepted += accepted
-        luck = self._luck[request]
-        luck.guesses = min(2 * luck.guesses, self._most_guesses) if accepted == guessed else accepted + 1
-        luck.failures = 0 if accepted else luck.failures + 1
-        luck.rests_until = len(request.tokens) + min(2**luck.failures // 4, LONGEST_REST)
+    def _is_eligible(self, request: Request) -> bool:
+        """Only plain generation is drafted for: the sampling metadata of a subclass may depend on the last token."""
+        if type(request) is not Request or request.tokens_left <= 1:
+            return False
+        return len(request.tokens) >= self._history.setdefault(request, _History()).paused_until
+
+    def _adapt(self, request: Request, drafted: int, accepted: int) -> None:
+        """Double the draft length after a full success, and pause for ever longer after failures."""
+        self.num_drafted += drafted
+        self.num_accepted += accepted
+        history = self._history[request]
+        history.draft_length = min(2 * history.draft_length, self._max_tokens) if accepted == drafted else accepted + 1
+        history.failures = 0 if accepted else history.failures + 1
+        history.paused_until = len(request.tokens) + min(2**history.failures // 4, LONGEST_PAUSE)

@@ -1,75 +1,32 @@
 """The three tiers under a fake model, with copies that are late or fail."""
 
-import itertools
 import random
 import threading
 import time
-import uuid
 from contextlib import closing
 
-import fsspec
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.cache.pool import PagePool
 from pipeline.cache.tiers import controller
-from pipeline.cache.tiers.controller import Controller, HostPool
-from pipeline.cache.tiers.store import Store
-from pipeline.cache.tiers.store_folder import StoreFolder
-from pipeline.cache.tiers.tiered_radix import TieredCache
-from pipeline.core.options import SamplingOptions, SchedulerOptions
+from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraints
-from pipeline.engine.engine import Engine
-from pipeline.engine.request import StopConditions
-from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.params import Prompt, ScoreParams, StopConditions
 from pipeline.errors import BrokenRun
-from tests.support.engines import Script, distinct_tokens, generate, random_tokens, results
-from tests.support.fake_engine import POISON, FakeEmbedder, FakeModel, checked_step, fake_engine, next_token
+from tests.support.engines import Script, add_generate, distinct_tokens, generate, random_tokens, results
+from tests.support.fake_engine import (
+    POISON,
+    check_host,
+    checked_step,
+    fake_engine,
+    forget_stores,
+    new_store,
+    next_token,
+    tiered,
+)
 
 POLICIES = ["write_through_selective", "write_through", "write_back"]
-RECORDS, NUMBERS = {}, itertools.count(1)
-
-
-class Movable(FakeModel):
-    """A row of bytes is the number of a slot's record. So one that is read before it has arrived names nothing."""
-
-    row_bytes = (8, 8)
-
-    def __init__(self, hazard):
-        super().__init__()
-        self.hazard = hazard
-
-    def read_kv(self, slots):
-        numbers = [next(NUMBERS) for _ in slots]
-        RECORDS.update({number: list(self.slots[slot]) for number, slot in zip(numbers, slots, strict=True)})
-        assert all(POISON not in RECORDS[number][2] for number in numbers), "a spoilt slot leaves the device"
-        rows = np.array(numbers)[:, None]
-        return lambda: self.hazard("device") or [rows.view(np.uint8), (-rows).view(np.uint8)]
-
-    def stage_kv(self, rows):
-        return self.hazard("device") or rows.view(np.int64).ravel().tolist()
-
-    def run(self, step):
-        if step.wait_for_layer:
-            first, second = step.wait_for_layer(0), step.wait_for_layer(1)
-            assert first == [-number for number in second]
-            assert len({*step.load_slots, *step.slots, *step.copy_to}) == len(
-                step.load_slots + step.slots + step.copy_to
-            )
-            self.slots.update(
-                {slot: list(RECORDS[number]) for slot, number in zip(step.load_slots, first, strict=True)}
-            )
-        return super().run(step)
-
-
-class Unsteady(StoreFolder):
-    def read(self, *arguments):
-        return self.hazard("storage") or super().read(*arguments)
-
-    def write(self, *arguments, **settings):
-        return self.hazard("storage") or super().write(*arguments, **settings)
 
 
 def hazards(seed, failing=None):
@@ -84,28 +41,10 @@ def hazards(seed, failing=None):
     return hazard
 
 
-def tiered(pages, page_size, host, url, policy, hazard=lambda _: None, ahead=False, **options):
-    model, store = Movable(hazard), None
-    pool = HostPool(host, model.row_bytes) if host else None
-    for layer in pool.layers if pool else ():
-        layer[:] = 0
-    if url:
-        folder = Unsteady(url)
-        folder.hazard = hazard
-        store = Store(folder, "fake", model.row_bytes, memory=400)
-    cache = TieredCache(PagePool(pages, page_size), Controller(model, pool), pool, store, policy)
-    return Engine(model, Scheduler(cache, SchedulerOptions(**options), FakeEmbedder()), ahead)
-
-
 @pytest.fixture(autouse=True)
 def forgetting():
     yield
-    RECORDS.clear()
-    fsspec.filesystem("memory").store.clear()
-
-
-def new_store():
-    return f"memory://{uuid.uuid4().hex}"
+    forget_stores()
 
 
 def continuation(prompt, tokens):
@@ -113,14 +52,6 @@ def continuation(prompt, tokens):
     for _ in range(tokens):
         history.append(next_token(history, 0.0))
     return history[len(prompt) :]
-
-
-def check_host(cache):
-    nodes = cache.root.descendants()
-    assert all(node.slots or node.host for node in nodes), "a node is in no tier"
-    assert all(node.parent.slots for node in nodes if node.slots and node.parent.parent), "a gap on the device"
-    slots = [slot for node in nodes for slot in node.host]
-    assert len(set(slots)) == len(slots) == cache._host_tokens
 
 
 STEMS = [random.Random(seed).choices(range(3), k=45) for seed in range(4)]
@@ -141,48 +72,50 @@ ROWS = st.tuples(
     stores=st.booleans(),
     policy=st.sampled_from(POLICIES),
     failing=st.sampled_from([None, None, "storage", "device"]),
-    ahead=st.booleans(),
+    overlap=st.booleans(),
     sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(5, 60), "max_running": st.integers(1, 6)}),
     transfer=st.sampled_from([64, 2**20]),
     seed=st.integers(0, 99),
 )
 def test_no_leak_stall_or_read_of_a_page_in_flight(
-    rows, capacity, page_size, host, stores, policy, failing, ahead, sizes, transfer, seed
+    rows, capacity, page_size, host, stores, policy, failing, overlap, sizes, transfer, seed
 ):
     threads, url = threading.active_count(), new_store() if stores or not host else None
     for _ in range(2):  # the second engine finds the first one's store
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(controller, "TRANSFER_BYTES", transfer)
-            engine = tiered(capacity // page_size, page_size, host, url, policy, hazards(seed, failing), ahead, **sizes)
-        cache, expected, answers = engine.scheduler.cache, {}, []
+            engine = tiered(
+                capacity // page_size, page_size, host, url, policy, hazards(seed, failing), overlap, **sizes
+            )
+        cache, expected, answers = engine.cache, {}, []
         with closing(engine):
             try:
                 for stem, length, tail, pause in rows:
-                    handle = engine.submit(prompt := stem[:length] + tail)
-                    expected[handle] = [] if POISON in tail else continuation(prompt, 4)
-                    engine.generate(handle, SamplingOptions(max_tokens=4), StopConditions(1000))
+                    prompt = stem[:length] + tail
+                    request_id = add_generate(engine, prompt, SamplingOptions(max_tokens=4), StopConditions(1000))
+                    expected[request_id] = [] if POISON in tail else continuation(prompt, 4)
                     answers += [answer for _ in range(pause) for answer in checked_step(engine)]
                     check_host(cache)
                 while engine.busy:
                     answers += checked_step(engine)
-                assert {answer.handle: answer.samples[0].generated for answer in answers} == expected
-                cache.finish()
+                assert {answer.request_id: answer.samples[0].generated for answer in answers} == expected
+                engine.finish()
                 empty(cache)
-                assert not cache.root.children
-                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.host) if pool)
+                assert not cache.tree.root.children
+                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.tiers.host) if pool)
             except BrokenRun as error:
                 assert (failing, "out of order" in str(error)) == ("device", True)
     assert threading.active_count() == threads
 
 
 def empty(cache):
-    cache.controller.settle()
+    cache.tiers.controller.wait_for_writes()
     cache.begin_step()
-    for node in cache.root.descendants():
-        node.lasting = False
+    for node in cache.tree.root.descendants():
+        node.should_save = False
     cache.evict_all()
-    for node in list(cache.root.children.values()):
-        cache._drop(node)
+    for node in list(cache.tree.root.children.values()):
+        cache.tiers._evict_from_host(node)
 
 
 DOCUMENTS = [[index, *random_tokens(99, index)] for index in range(10, 30)]
@@ -197,7 +130,7 @@ def test_a_pool_of_a_tenth_computes_each_distinct_token_once(policy, tier):
     with closing(tiered(230, 1, *lower, policy, max_running=2)) as engine:
         generate(engine, QUESTIONS, 2)
         assert engine.prefill_tokens == distinct_tokens(QUESTIONS)
-        assert engine.scheduler.cache.hits[tier] > 35 * 99
+        assert engine.cache.hits[tier] > 35 * 99
 
 
 @pytest.mark.parametrize(
@@ -207,15 +140,15 @@ def test_what_each_policy_writes_and_when(policy, before, after):
     first, second = QUESTIONS[0], QUESTIONS[len(DOCUMENTS)]
 
     def stored():
-        cache.controller.settle()
-        lengths = [sum(len(rows[0]) for rows in cache.store.read(keys, 0, len(keys))) for keys in (first, second)]
+        cache.tiers.controller.wait_for_writes()
+        lengths = [sum(len(rows[0]) for rows in cache.tiers.store.read(keys, 0, len(keys))) for keys in (first, second)]
         return sum(lengths) - min(*lengths, 100)
 
     with closing(tiered(1000, 4, 0, new_store(), policy)) as engine:
-        cache = engine.scheduler.cache
+        cache = engine.cache
         generate(engine, [first, second], 9)
         assert stored() == before
-        cache.finish()
+        engine.finish()
         assert stored() == after
 
 
@@ -231,14 +164,13 @@ def test_the_next_rows_are_read_ahead_by_other_threads():
     url = new_store()
     with closing(tiered(1000, 4, 0, url, "write_through")) as engine:
         generate(engine, QUESTIONS[:8], 1)
-        engine.scheduler.cache.finish()
-    with closing(tiered(1000, 4, 0, url, "write_through", max_running=1)) as engine:
-        store = engine.scheduler.cache.store
-        store._read._budget = 2**20
+        engine.finish()
+    with closing(tiered(1000, 4, 0, url, "write_through", memory=2**20, max_running=1)) as engine:
+        store = engine.cache.tiers.store
         for prompt in QUESTIONS[:8]:
-            engine.generate(engine.submit(prompt), SamplingOptions(max_tokens=9), StopConditions(1000))
+            add_generate(engine, prompt, SamplingOptions(max_tokens=9), StopConditions(1000))
         engine.step()
-        engine.scheduler.cache.controller._fetchers.shutdown()
+        engine.cache.tiers.controller._fetchers.shutdown()
         store.folder.read = None  # so that any further read fails
         while engine.busy:
             engine.step()
@@ -264,27 +196,27 @@ def test_two_jobs_that_race_for_one_name_both_keep_their_prompts(tmp_path, local
         generate(engine, long_prompts(system), 1)
     for engine in (first, second):
         with closing(engine):
-            engine.scheduler.cache.finish()
+            engine.finish()
     with closing(tiered(2000, 4, 0, url, "write_back")) as engine:
         generate(engine, long_prompts(11) + long_prompts(12), 1)
         assert engine.prefill_tokens == 6
 
 
-def test_running_ahead_in_a_small_pool_loses_no_prompt():
+def test_overlap_scheduling_in_a_small_pool_loses_no_prompt():
     url = new_store()
     for computed in (distinct_tokens(QUESTIONS[:8]), 8):
-        with closing(tiered(140, 1, 0, url, "write_through", ahead=True)) as engine:
+        with closing(tiered(140, 1, 0, url, "write_through", overlap=True)) as engine:
             results(engine, "embed", QUESTIONS[:8], "last")
-            engine.scheduler.cache.finish()
+            engine.finish()
             assert engine.prefill_tokens == computed
 
 
-def test_no_kind_of_request_lets_a_spoilt_slot_leave_the_device():
+def test_no_kind_of_request_lets_a_non_finite_slot_leave_the_device():
     """The model refuses to hand one over."""
-    spoilt = [0] * 40 + [POISON, 1]
+    non_finite = [0] * 40 + [POISON, 1]
     with closing(tiered(500, 4, 500, None, "write_through")) as engine:
-        generate(engine, [spoilt], 4, constraints=Constraints(lambda: Script([[1, 2]], 3)))
-        engine.score(engine.submit(spoilt[:-1]))
-        generate(engine, [spoilt], 4)
-        engine.scheduler.cache.finish()
-        assert engine.scheduler.cache._host_tokens == 40
+        generate(engine, [non_finite], 4, constraints=Constraints(lambda: Script([[1, 2]], 3)))
+        engine.add_request(Prompt(non_finite[:-1]), ScoreParams())
+        generate(engine, [non_finite], 4)
+        engine.finish()
+        assert engine.cache.tiers._host_tokens == 40

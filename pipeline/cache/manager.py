@@ -1,0 +1,170 @@
+"""The KV cache manager. The scheduler asks it for room in tokens, and it handles pages, slots, locks and tiers."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from pipeline.cache.radix import Node, RadixTree
+from pipeline.core.step import KvRows, Step
+
+StorageStatus = Literal["stored", "unwritable", "overflowed"]
+
+
+@dataclass(eq=False, kw_only=True)
+class CachedSequence:
+    """The part of a request that the cache manager works on."""
+
+    keys: list[int] = field(init=False)  # the cache key of each known token
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # its page table
+    node: Node | None = None  # the end of its locked prefix. None while it has no place in the cache
+    num_computed: int = 0  # positions whose KV is in its pages, or will be after the steps scheduled so far
+    cached_tokens: int | None = None  # its cache hit when it was first admitted
+    num_unchecked: int = 0  # the length of its prompt, until an output shows whether that KV is finite
+
+
+class PrefixHit(NamedTuple):
+    """A cached prefix in three consecutive parts: on the device, on the host, and in pieces from storage."""
+
+    device_slots: "array[int]"
+    host_slots: "array[int]" = array("i")
+    stored: Sequence[list[KvRows]] = ()
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.device_slots) + len(self.host_slots) + sum(len(layers[0]) for layers in self.stored)
+
+
+class Tiers(Protocol):
+    """The tiers below the device. `tiers.lower_tiers` implements and documents this, and needs NumPy."""
+
+    max_load_tokens: int
+
+    def begin_step(self) -> None: ...
+    def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None: ...
+    def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit: ...
+    def load(self, hit: PrefixHit) -> None: ...
+    def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None: ...
+    def before_eviction(self, node: Node) -> None: ...
+    def flush(self, is_last: bool) -> StorageStatus: ...
+    def close(self) -> None: ...
+
+
+class CacheManager:
+    """Without `reuse`, nothing is added to the prefix cache, so nothing matches."""
+
+    def __init__(self, tree: RadixTree, tiers: Tiers | None = None, reuse: bool = True) -> None:
+        self.tree, self.pool, self.tiers, self.reuse = tree, tree.pool, tiers, reuse
+        self.capacity_tokens = self.pool.capacity_tokens
+        self.hits: Counter[str] = Counter()  # tokens, by lower tier
+
+    def begin_step(self) -> None:
+        if self.tiers:
+            self.tiers.begin_step()
+
+    def end_step(self, step: Step, upcoming: Iterable[CachedSequence]) -> None:
+        """Start the copies that the scheduled step needs, and prefetch for the requests that come next."""
+        if self.tiers:
+            self.tiers.end_step(step, (sequence.keys for sequence in upcoming))
+
+    def add_waiting(self, sequence: CachedSequence) -> None:
+        """Evict its prefix last, until `remove_waiting`."""
+        self.tree.waiting.add(sequence.keys)
+
+    def remove_waiting(self, sequence: CachedSequence) -> None:
+        self.tree.waiting.discard(sequence.keys)
+
+    def can_admit(self, step: Step) -> bool:
+        """False once the step loads as much from the lower tiers as one step may."""
+        return not self.tiers or len(step.load_slots) < self.tiers.max_load_tokens
+
+    def reserve(self, sequence: CachedSequence, length: int, max_cached: int, num_running: int) -> PrefixHit | None:
+        """Lock its cached prefix and allocate pages up to `length`. None if it must wait for running requests.
+
+        Follow it with `commit` or `free`, before anything else changes the cache.
+        """
+        size, node = self.pool.page_size, self.tree.match(sequence.keys, max_cached)
+        slots = node.path_slots()
+        sequence.node, sequence.pages = node, array("i", [slot // size for slot in slots[size - 1 :: size]])
+        self.pool.retain(sequence.pages)
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        if self.allocate(sequence, length, spare_pages=num_running):
+            return self.tiers.match(node, sequence.keys, max_cached) if self.tiers else PrefixHit(slots)
+        self.free(sequence)
+        if num_running:
+            return None
+        self.evict_all()  # its match pins more pages than it saves, and nothing else will ever free any
+        return self.reserve(sequence, length, max_cached, num_running)
+
+    def commit(self, sequence: CachedSequence, hit: PrefixHit, step: Step) -> None:
+        """Have the step copy the parts of the hit that are not in shared pages into the sequence's own."""
+        on_device, sequence.num_computed = len(hit.device_slots), hit.num_tokens
+        in_shared_pages = on_device - on_device % self.pool.page_size
+        step.copy_from += hit.device_slots[in_shared_pages:]
+        step.copy_to.extend(self.pool.slots(sequence.pages, in_shared_pages, on_device))
+        if self.tiers and sequence.num_computed > on_device:
+            self.tiers.load(hit)
+            step.load_slots.extend(self.pool.slots(sequence.pages, on_device, sequence.num_computed))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.num_computed
+            self.hits["host"] += len(hit.host_slots)
+            self.hits["storage"] += sequence.num_computed - on_device - len(hit.host_slots)
+
+    def allocate(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
+        """Give it pages for `length` tokens, evicting as needed. False, with none given, if there is no room."""
+        missing = -(-length // self.pool.page_size) - len(sequence.pages)
+        if missing and not self._make_room(missing + spare_pages):
+            return False
+        for _ in range(missing):
+            sequence.pages.append(self.pool.take())
+        return True
+
+    def allocate_if_free(self, sequence: CachedSequence, count: int) -> int:
+        """Make room for up to `count` tokens after the computed ones, without evicting. Returns how many fit."""
+        size, start = self.pool.page_size, sequence.num_computed
+        count = min(count, (len(sequence.pages) + self.pool.free_pages) * size - start)
+        self.allocate(sequence, start + count)
+        return count
+
+    def share(self, sequence: CachedSequence) -> None:
+        """Add its computed tokens to the prefix cache, where other requests can match them."""
+        if self.reuse and sequence.node:
+            length = min(sequence.num_computed, len(sequence.keys))
+            sequence.node = self.tree.insert(sequence.node, sequence.keys, length, sequence.pages)
+
+    def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
+        """Only a prompt whose outputs have proved finite is copied to the host or storage."""
+        length, sequence.num_unchecked = sequence.num_unchecked, 0
+        if self.tiers and is_finite:
+            self.tiers.save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
+
+    def can_free_early(self, sequence: CachedSequence) -> bool:
+        """Whether it may go before its last step returns. An unchecked prompt could be evicted before it is saved."""
+        return not (self.tiers and sequence.num_unchecked)
+
+    def free(self, sequence: CachedSequence) -> None:
+        """Take back its pages. What it computed stays in the prefix cache until it is evicted."""
+        self.share(sequence)
+        if sequence.node:
+            self.tree.unlock(sequence.node)
+            self.pool.release(sequence.pages)
+            sequence.node, sequence.pages, sequence.num_computed = None, array("i"), 0
+
+    def evict_all(self) -> None:
+        self._make_room(self.pool.pages)
+
+    def flush(self, is_last: bool = False) -> StorageStatus:
+        return self.tiers.flush(is_last) if self.tiers else "stored"
+
+    def close(self) -> None:
+        """Stop all copies, finished or not."""
+        if self.tiers:
+            self.tiers.close()
+
+    def _make_room(self, pages: int) -> bool:
+        while self.pool.free_pages < pages and (node := self.tree.device_order.pop()):
+            if self.tiers:
+                self.tiers.before_eviction(node)
+            self.tree.evict(node)
+        return self.pool.free_pages >= pages
