@@ -37,9 +37,9 @@ def new_questions(arguments: argparse.Namespace, model: str) -> None:
             runs["Cold"].append(workload.measure(model))
             runs["From storage"].append(workload.measure(model, f"cache.storage={store}"))
     print("\n| New questions | Seconds | Times as fast | Share of prompt tokens computed |\n|---|--:|--:|--:|")
-    for name, each in runs.items():
-        share = max(run["prefill_tokens"] / run["input_tokens"] for run in each)
-        print(f"| {name} | {seconds(each):.2f} | {seconds(runs['Cold']) / seconds(each):.1f} | {share:.1%} |")
+    for name, repeats in runs.items():
+        share = max(run["prefill_tokens"] / run["input_tokens"] for run in repeats)
+        print(f"| {name} | {seconds(repeats):.2f} | {seconds(runs['Cold']) / seconds(repeats):.1f} | {share:.1%} |")
 
 
 def small_pool(workload: Workload, arguments: argparse.Namespace, model: str) -> None:
@@ -64,14 +64,13 @@ def writing_through(workload: Workload, arguments: argparse.Namespace, model: st
         with tempfile.TemporaryDirectory(dir=SCRATCH.parent) as store:
             through = "cache.write_policy=write_through"
             tiers = (), (f"cache.storage={store}", through), ("cache.host_size=4GiB", through)
-            for each, tier in zip(runs.values(), tiers, strict=True):
-                each.append(workload.measure(model, *tier))
+            for repeats, tier in zip(runs.values(), tiers, strict=True):
+                repeats.append(workload.measure(model, *tier))
     print(f"\n| {workload.name}, cold, writing through | Seconds | Cost | Each round |\n|---|--:|--:|--:|")
-    for name, each in runs.items():
-        rounds = ", ".join(f"{run['run_seconds']:.2f}" for run in each)
-        print(
-            f"| {name} | {seconds(each):.2f} | {seconds(each) / seconds(runs['No lower tier']) - 1:+.1%} | {rounds} |"
-        )
+    for name, repeats in runs.items():
+        rounds = ", ".join(f"{run['run_seconds']:.2f}" for run in repeats)
+        extra = seconds(repeats) / seconds(runs["No lower tier"]) - 1
+        print(f"| {name} | {seconds(repeats):.2f} | {extra:+.1%} | {rounds} |")
 
 
 def seconds(runs: list[Metrics]) -> float:

@@ -21,11 +21,13 @@ def main() -> None:
     classify = "dag=classify", f"classify.choices={arguments.choices.resolve()}", *PLAIN
     ways = {"Generate 8 tokens": (), "greedy": (*classify, "classify.method=greedy")}
     rounds = [{name: workload.measure(model, *way) for name, way in ways.items()} for _ in range(arguments.rounds)]
-    runs = {name: [each[name] for each in rounds] for name in ways} | {"exact": [workload.measure(model, *classify)]}
+    runs = {name: [by_way[name] for by_way in rounds] for name in ways} | {
+        "exact": [workload.measure(model, *classify)]
+    }
 
     print("| | Seconds | `prefill_tokens` | `prefill_tokens_optimal` |\n|---|--:|--:|--:|")
     for name, (first, *rest) in runs.items():
-        seconds = median(each["run_seconds"] for each in (first, *rest))
+        seconds = median(run["run_seconds"] for run in (first, *rest))
         print(f"| {name} | {seconds:.1f} | {first['prefill_tokens']:,} | {first['prefill_tokens_optimal']:,} |")
 
 

@@ -84,7 +84,7 @@ class Peer:
         work = f"{workload.path} {len(job['prompts'])}x{job['tokens']}"
         key = f"{self.name}:{job['variant']} {job['hardware']} {job['model']} {work}"
         if key not in known:
-            times = [seconds(each) for each in candidates]
+            times = [seconds(candidate) for candidate in candidates]
             if min(times) == math.inf:
                 raise PeerFailed(f"{self.name} failed with every setting.")
             known[key] = candidates[times.index(min(times))]

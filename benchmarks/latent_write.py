@@ -26,7 +26,7 @@ def microseconds(tokens: int, dtype: torch.dtype, rounds: int) -> dict[str, floa
     }
     calls = max(100, 20_000 // tokens)
     timed = [{name: timeit(way, number=calls) / calls * 1e6 for name, way in ways.items()} for _ in range(rounds)]
-    return {name: median(each[name] for each in timed) for name in ways}
+    return {name: median(times[name] for times in timed) for name in ways}
 
 
 def main() -> None:

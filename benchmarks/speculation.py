@@ -20,7 +20,7 @@ def main() -> None:
             {method: workload.measure(f"model={arguments.model}", f"speculation={method}") for method in methods}
             for _ in range(arguments.rounds)
         ]
-        seconds = {method: median(each[method]["run_seconds"] for each in rounds) for method in methods}
+        seconds = {method: median(runs[method]["run_seconds"] for runs in rounds) for method in methods}
         for method, run in rounds[0].items():
             print(
                 f"| {workload.name} | {method} | {seconds[method]:.2f} | {seconds['none'] / seconds[method]:.2f} "

@@ -97,7 +97,7 @@ def _model(name: str) -> str:
 
 def chosen_workloads(arguments: argparse.Namespace) -> list[Workload]:
     workloads = []
-    for name, _, tokens in (each.partition(":") for each in arguments.only):
+    for name, _, tokens in (entry.partition(":") for entry in arguments.only):
         if name not in SHAPES and not (tokens and arguments.workloads):
             sys.exit(f"{name} is not one of {', '.join(SHAPES)}, so it needs --workloads and the form {name}:TOKENS.")
         path = (arguments.workloads / f"{name}.jsonl").resolve() if arguments.workloads else _generate(name)

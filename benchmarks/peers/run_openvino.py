@@ -35,7 +35,9 @@ def generate(engine: Any, prompts: list[list[int]], tokens: int, rows_in_flight:
     for number, prompt in enumerate(prompts):
         while handles and (paced or number == 1) and not handles[-1].can_read():
             engine.step()
-        while sum(each.get_status() == openvino_genai.GenerationStatus.RUNNING for each in handles) >= rows_in_flight:
+        while (
+            sum(handle.get_status() == openvino_genai.GenerationStatus.RUNNING for handle in handles) >= rows_in_flight
+        ):
             engine.step()
         handles.append(engine.add_request(number, openvino.Tensor(np.array([prompt], np.int64)), config))
     while engine.has_non_finished_requests():

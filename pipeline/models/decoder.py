@@ -2,8 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +14,9 @@ from pipeline.backends.protocol import (
     Buffer,
     Matrix,
     Norm,
-    Operations,
     RopeTable,
     SamplingInputs,
-    StagedRows,
     Table,
-    WeightLoader,
 )
 from pipeline.backends.specs import Attention, Rope
 from pipeline.core.step import InputEmbeddings, PendingOutputs, Step
@@ -33,6 +29,28 @@ from pipeline.models.paged import PagedModel
 Linear = Callable[..., Activations]  # `Operations.linear`, or a version of it that adds LoRA adapters
 
 
+class Tokens(NamedTuple):
+    """A step's tokens and their slots, prepared."""
+
+    batch: Batch
+    ids: Buffer
+    media: list[InputEmbeddings]
+    wait_for_layer: Callable[[int], Any] | None
+
+    @classmethod
+    def prepare(cls, backend: Backend, step: Step) -> "Tokens":
+        batch = backend.attention.prepare(step)
+        return cls(batch, backend.sampler.input_tokens(step), step.embeddings, step.wait_for_layer)
+
+    def embed(self, backend: Backend, table: Table, scale: float | None = None) -> Activations:
+        """Their embeddings, with an encoder's in place of media placeholders."""
+        x = backend.ops.embed(table, self.ids)
+        x = x * scale if scale else x
+        for at, rows, first, end in self.media:
+            x[at : at + end - first] = rows[first:end]
+        return x
+
+
 class OutputRows(NamedTuple):
     """The tokens whose logits or hidden states are wanted. Only they go on past the last layer's KV write."""
 
@@ -41,14 +59,10 @@ class OutputRows(NamedTuple):
     linear: Linear
 
 
-@dataclass(frozen=True)
-class DecoderInputs:
+class DecoderInputs(NamedTuple):
     """A prepared step: all that the forward pass reads."""
 
-    batch: Batch
-    tokens: Buffer
-    embeddings: list[InputEmbeddings]
-    wait_for_layer: Callable[[int], StagedRows] | None
+    tokens: Tokens
     ropes: dict[Rope, RopeTable]
     temperatures: dict[AttentionTemperature | None, Buffer]
     plans: dict[Attention, AttentionPlan]
@@ -59,25 +73,15 @@ class DecoderInputs:
     has_states: bool  # and any others for hidden states
 
 
-def load_vocabulary(architecture: Architecture, weights: Weights, loader: WeightLoader) -> tuple[Table, Matrix]:
+def load_vocabulary(architecture: Architecture, weights: Weights, backend: Backend) -> tuple[Table, Matrix]:
     """The embedding table and the language-model head."""
+    loader = backend.weights
     embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
     if architecture.tied_head and "lm_head.weight" not in weights:
         head = loader.matrix([shared := weights.matrix(embedding, *shape)])
         return loader.table(shared, head), head
     head = loader.matrix([weights.matrix("lm_head", *shape)])
     return loader.table(weights.matrix(embedding, *shape)), head
-
-
-def embed(
-    ops: Operations, table: Table, tokens: Buffer, media: Sequence[InputEmbeddings], scale: float | None = None
-) -> Activations:
-    """The tokens' embeddings, with an encoder's in place of media placeholders."""
-    x = ops.embed(table, tokens)
-    x = x * scale if scale else x
-    for at, rows, first, end in media:
-        x[at : at + end - first] = rows[first:end]
-    return x
 
 
 class Decoder(PagedModel):
@@ -95,14 +99,11 @@ class Decoder(PagedModel):
 
     def prepare(self, step: Step) -> DecoderInputs:
         attention, sampler, specs = self.backend.attention, self.backend.sampler, [layer.spec for layer in self.layers]
-        batch = attention.prepare(step)
-        plans = {kind: attention.plan(batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
+        tokens = Tokens.prepare(self.backend, step)
+        plans = {kind: attention.plan(tokens.batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
         return DecoderInputs(
-            batch=batch,
-            tokens=sampler.input_tokens(step),
-            embeddings=step.embeddings,
-            wait_for_layer=step.wait_for_layer,
-            ropes={rope: attention.rope_table(batch, rope) for rope in {spec.rope for spec in specs}},
+            tokens=tokens,
+            ropes={rope: attention.rope_table(tokens.batch, rope) for rope in {spec.rope for spec in specs}},
             temperatures={
                 temperature: self._query_factors(step, temperature)
                 for temperature in {spec.temperature for spec in specs}
@@ -110,7 +111,7 @@ class Decoder(PagedModel):
             },
             plans=plans,
             linear=self._linear(step, range(len(step.tokens))),
-            outputs=self._prepare_outputs(step, batch, plans),
+            outputs=self._prepare_outputs(step, tokens.batch, plans),
             sampling=sampler.prepare(step, self.architecture.vocabulary_size),
             logits_count=len(step.logits_indexes),
             has_states=bool(step.state_indexes),
@@ -118,10 +119,10 @@ class Decoder(PagedModel):
 
     def forward(self, inputs: DecoderInputs) -> PendingOutputs:
         x, linear, outputs = self._embed(inputs), inputs.linear, inputs.outputs
-        for layer, cache in self._loaded_layers(inputs.batch, inputs.wait_for_layer):
+        for layer, cache in self._loaded_layers(inputs.tokens.batch, inputs.tokens.wait_for_layer):
             spec, projections = layer.spec, layer.projections
             projected = linear(x, projections.matrix, layer.attention_norm)
-            queries = projections.write_cache(cache, projected, inputs.batch, inputs.ropes[spec.rope])
+            queries = projections.write_cache(cache, projected, inputs.tokens.batch, inputs.ropes[spec.rope])
             if spec.temperature in inputs.temperatures:
                 queries = self.backend.ops.scale_rows(queries, inputs.temperatures[spec.temperature])
             if layer is not self.layers[-1]:
@@ -138,11 +139,11 @@ class Decoder(PagedModel):
         return self._submit(inputs, x)
 
     def _load_vocabulary(self, weights: Weights) -> None:
-        self.embedding, self.head = load_vocabulary(self.architecture, weights, self.backend.weights)
+        self.embedding, self.head = load_vocabulary(self.architecture, weights, self.backend)
 
     def _profiled_layers(self) -> Sequence[Layer]:
         """Layers reuse their memory, so one of each kind will do."""
-        kinds = {(layer.attention, type(layer.mlp)): layer for layer in self.layers[:-1]}
+        kinds = {(layer.spec.attention, type(layer.mlp)): layer for layer in self.layers[:-1]}
         return [*kinds.values(), self.layers[-1]]
 
     def _query_factors(self, step: Step, temperature: AttentionTemperature) -> Buffer:
@@ -150,7 +151,7 @@ class Decoder(PagedModel):
         return self.backend.ops.upload((np.log1p(periods) * temperature.scale + 1).astype(np.float32))
 
     def _prepare_outputs(self, step: Step, batch: Batch, plans: dict[Attention, AttentionPlan]) -> OutputRows | None:
-        indexes, attention, plan = step.output_indexes, self.layers[-1].attention, self.backend.attention.plan
+        indexes, attention, plan = step.output_indexes, self.layers[-1].spec.attention, self.backend.attention.plan
         if not indexes:
             return None
         linear = self._linear(step, indexes)
@@ -163,8 +164,7 @@ class Decoder(PagedModel):
         return self.backend.ops.linear
 
     def _embed(self, inputs: DecoderInputs) -> Activations:
-        scale = self.architecture.embedding_scale
-        return embed(self.backend.ops, self.embedding, inputs.tokens, inputs.embeddings, scale)
+        return inputs.tokens.embed(self.backend, self.embedding, self.architecture.embedding_scale)
 
     def _feed_forward(self, x: Activations, linear: Linear, layer: Layer) -> Activations:
         ops, mlp = self.backend.ops, layer.mlp
@@ -190,7 +190,7 @@ class Decoder(PagedModel):
         """End the step. `x` has a row for each of its outputs."""
         sampler, count = self.backend.sampler, inputs.logits_count
         if x is None:
-            return sampler.submit(inputs.batch, None)
+            return sampler.submit(inputs.tokens.batch, None)
         samples = sampler.sample(x[:count], self.head, self.final_norm, inputs.sampling) if count else None
         states = self.backend.ops.normalise(x[count:], self.final_norm) if inputs.has_states else None
-        return sampler.submit(inputs.batch, samples, states)
+        return sampler.submit(inputs.tokens.batch, samples, states)

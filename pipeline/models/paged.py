@@ -6,13 +6,12 @@ from copy import copy
 from typing import Any
 
 from pipeline.backends.protocol import Backend, Batch, LayerCache, StagedRows
-from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import KvRows, PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 
 
 class PagedModel(ABC):
-    layers: Sequence[Any]  # of a subclass's own type, with an `attention`
+    layers: Sequence[Any]  # of a subclass's own type, with the `CacheSpec` that it needs as its `cache`
     fuses_gate = True  # whether an MLP's gate is fused into its product. This changes the bits of the KV cache
     takes_placeholders = True  # whether a step may hold output placeholders, as overlap scheduling needs
     not_paged = ""  # for a model that keeps its own state and not our pages, the reason why
@@ -34,17 +33,13 @@ class PagedModel(ABC):
             return self.forward(self.prepare(step))
 
     @property
-    def cache_specs(self) -> list[CacheSpec]:
-        return [layer.attention.cache for layer in self.layers]
-
-    @property
     def row_bytes(self) -> list[int]:
         """The size of one token's slot in each layer's cache."""
-        return [self.backend.caches.slot_bytes(spec) for spec in self.cache_specs]
+        return [self.backend.caches.slot_bytes(layer.cache) for layer in self.layers]
 
     def allocate_cache(self, slots: int) -> None:
         with self.backend.active():
-            self._caches = [self.backend.caches.allocate(spec, slots) for spec in self.cache_specs]
+            self._caches = [self.backend.caches.allocate(layer.cache, slots) for layer in self.layers]
 
     def read_kv(self, slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         with self.backend.active():

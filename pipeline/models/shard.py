@@ -87,6 +87,6 @@ class Shard(Decoder):
         return x + (y if norm is None else self.backend.ops.normalise(y, norm))
 
     def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
-        batch = cast(Batch, inputs.batch)  # a row must fail if its KV was not finite on any rank
+        batch = cast(Batch, inputs.tokens.batch)  # a row must fail if its KV was not finite on any rank
         batch.finite = [~self.group.any(~torch.cat(batch.finite, 1))]
         return super()._submit(inputs, x) if self._leads else list

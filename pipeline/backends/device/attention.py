@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import inf, prod
+from math import inf
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -55,10 +55,6 @@ class Plan(NamedTuple):
     attention: Attention
     kernel: AttentionKernel
     kernel_plan: Any
-
-
-def slot_bytes(spec: CacheSpec, cache_dtype: str) -> int:
-    return prod(spec.slot_shape) * (4 if cache_dtype == "float32" else 2)
 
 
 class DeviceAttention(ABC):

@@ -7,11 +7,12 @@ step starts only when the one before it has ended. Otherwise each write would co
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from math import prod
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.backends.device.attention import Batch, Copies, slot_bytes
+from pipeline.backends.device.attention import Batch, Copies
 from pipeline.backends.specs import CacheSpec
 from pipeline.core import machine
 from pipeline.core.step import KvRows
@@ -52,7 +53,7 @@ class MlxCaches:
         self._limits = ExitStack()
 
     def slot_bytes(self, spec: CacheSpec) -> int:
-        return slot_bytes(spec, self.dtype)
+        return prod(spec.slot_shape) * int(getattr(mx, self.dtype).size)
 
     def allocate(self, spec: CacheSpec, slots: int) -> MlxPool:
         if not self.pools:

@@ -40,7 +40,7 @@ class TorchBackend:
 
         xp, share_prefixes = TorchArrays(self._device), options.scheduler.share_attention
         with self.active():
-            self.caches = TorchCaches(xp, self.cache_dtype, self.active)
+            self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
             kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
         self.weights = TorchWeightLoader(xp, self.dtype)
         self.ops = DeviceOperations(xp, self.dtype)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.backends.device.attention import Batch, Copies, slot_bytes
+from pipeline.backends.device.attention import Batch, Copies
 from pipeline.backends.specs import CacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.core.step import KvRows
@@ -32,17 +33,17 @@ class Staged(NamedTuple):
 
 
 class TorchCaches:
-    def __init__(self, xp: TorchArrays, dtype: str, active: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, xp: TorchArrays, dtype: torch.dtype, active: Callable[[], AbstractContextManager[None]]) -> None:
         self._xp, self._dtype, self._active = xp, dtype, active
         self._module = torch.get_device_module(xp.device)
         self._downloads, self._uploads = self._module.Stream(), self._module.Stream()
 
     def slot_bytes(self, spec: CacheSpec) -> int:
-        return slot_bytes(spec, self._dtype)
+        return prod(spec.slot_shape) * self._dtype.itemsize
 
     def allocate(self, spec: CacheSpec, slots: int) -> TorchPool:
         # Not zeroed: attention reads only slots that were written, for its padding too.
-        rows = torch.empty((slots, *spec.slot_shape), dtype=getattr(torch, self._dtype), device=self._xp.device)
+        rows = torch.empty((slots, *spec.slot_shape), dtype=self._dtype, device=self._xp.device)
         return TorchPool(spec, rows)
 
     def read(self, caches: Sequence[TorchPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:

@@ -10,8 +10,8 @@ from pipeline.backends.device.attention import AttentionKernel
 from pipeline.backends.device.queries import Queries
 from pipeline.backends.specs import Attention, LatentCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.backends.torch.attention import StockAttention
 from pipeline.backends.torch.flash import FlashAttention
-from pipeline.backends.torch.stock import StockAttention
 from pipeline.errors import Refusal, first_line
 
 # Best first, with the major compute capabilities that each is written for. The last is built into torch.

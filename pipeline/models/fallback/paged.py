@@ -1,8 +1,5 @@
 """The paged route, for a model whose tokens interact only in attention. It gets our attention and our prefix cache."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -18,23 +15,17 @@ from pipeline.models.paged import PagedModel
 Inputs = tuple[Step, Batch, dict[Attention, tuple[RopeTable, AttentionPlan]]]
 
 
-class FallbackLayer(NamedTuple):
-    attention: Attention
-
-
 class PagedDecoder(PagedModel):
-    layers: Sequence[FallbackLayer]
     takes_placeholders = False  # transformers' modules need real token ids
 
     def __init__(self, architecture: Architecture, modules: Modules, layers: list[Attention], backend: Backend) -> None:
         super().__init__(architecture, backend)
-        self.layers = list(map(FallbackLayer, layers))
-        self._modules = modules
+        self.layers, self._modules = layers, modules
 
     def prepare(self, step: Step) -> Inputs:
         """The model applies its own RoPE before we see its queries and keys, so our tables rotate nothing."""
         attention, batch, by_kind = self.backend.attention, self.backend.attention.prepare(step), {}
-        for kind in {layer.attention for layer in self.layers}:
+        for kind in set(self.layers):
             by_kind[kind] = attention.rope_table(batch, no_rope(kind.cache.head_size)), attention.plan(batch, kind)
         return step, batch, by_kind
 
@@ -44,7 +35,7 @@ class PagedDecoder(PagedModel):
 
         def attend(call: Call) -> Tensor:
             layer, cache = next(layers)
-            rope, plan = by_kind[layer.attention]
+            rope, plan = by_kind[layer]
             qkv = ops.from_torch(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
             return ops.to_torch(attention.attend(cache, attention.write_kv(cache, qkv, batch, rope), plan))
 

@@ -13,9 +13,9 @@ from pipeline.models.loading.quantisation import is_quantised, known_quantisatio
 TEXT_FAMILIES = {
     "llama": "llama:Llama",
     "mistral": "mistral:Mistral",
-    "qwen2": "qwen2:Qwen2",
-    "qwen3": "qwen3:Qwen3",
-    "qwen3_moe": "qwen3:Qwen3Moe",
+    "qwen2": "qwen:Qwen2",
+    "qwen3": "qwen:Qwen3",
+    "qwen3_moe": "qwen:Qwen3Moe",
     "mixtral": "mistral:Mixtral",
     "gemma3_text": "gemma3_text:Gemma3Text",
     "deepseek_v2": "deepseek:DeepSeekV2",

@@ -7,11 +7,10 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
-from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Files, Inputs, MediaFamily
+from pipeline.models.families.media import Inputs, MediaFamily
 
 
 class Gemma3(MediaFamily):
@@ -28,13 +27,12 @@ class Gemma3(MediaFamily):
     senses = Senses(("image",))
     bidirectional = True
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
+    def __post_init__(self) -> None:
         config = self.config
         if config.image_token_id >= config.text_config.vocab_size:
             raise ValueError("its image token lies outside its vocabulary")
         self.placeholders = {"image": config.image_token_id}
-        self._processor = Gemma3ImageProcessorPil.from_pretrained(files.folder, do_pan_and_scan=False)
+        self._processor = Gemma3ImageProcessorPil.from_pretrained(self.folder, do_pan_and_scan=False)
         ids = [config.boi_token_id, config.image_token_id, config.eoi_token_id]
         self._start, self._patch, self._end = map(str, self.tokenizer.convert_ids_to_tokens(ids))
 

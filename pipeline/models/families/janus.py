@@ -7,10 +7,9 @@ from transformers.models.janus.image_processing_pil_janus import JanusImageProce
 from transformers.models.janus.modeling_janus import JanusVisionAlignerMLP, JanusVisionModel
 from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
 
-from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
-from pipeline.models.families.media import Files, Inputs, MediaFamily
+from pipeline.models.families.media import Inputs, MediaFamily
 
 
 class Janus(MediaFamily):
@@ -21,11 +20,10 @@ class Janus(MediaFamily):
     }
     senses = Senses(("image",))
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
+    def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id}
-        self.preamble = DEFAULT_SYSTEM_PROMPT if files.processor.get("use_default_system_prompt") else ""
-        self._processor = JanusImageProcessorPil.from_pretrained(files.folder)
+        self.preamble = DEFAULT_SYSTEM_PROMPT if self.processor_config.get("use_default_system_prompt") else ""
+        self._processor = JanusImageProcessorPil.from_pretrained(self.folder)
         self._start, self._end = str(self.tokenizer.boi_token), str(self.tokenizer.eoi_token)
 
     def count(self, item: Item) -> int:

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
-from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Files, Inputs, MediaFamily
+from pipeline.models.families.media import Inputs, MediaFamily
 
 DEFAULTS: dict[str, Any] = {
     "max_patches": 16,
@@ -28,16 +27,15 @@ class Llama4(MediaFamily):
     """transformers' image processor needs torchvision, so the tiling is ours."""
 
     renames: ClassVar = {"language_model.": "", "vision_model.": "vision.", "multi_modal_projector.": "projector."}
-    options = ("split_images",)
+    extra_options = ("split_images",)
     senses = Senses(("image",))
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
+    def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id}
-        own_file = files.folder / "preprocessor_config.json"
-        given = files.processor.get("image_processor") or json.loads(own_file.read_bytes())
+        own_file = self.folder / "preprocessor_config.json"
+        given = self.processor_config.get("image_processor") or json.loads(own_file.read_bytes())
         self._settings: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
-        most = int(self._settings["max_patches"]) if options.split_images else 1
+        most = int(self._settings["max_patches"]) if self.options.split_images else 1
         self._grids = [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
         vision = self.config.vision_config
         self._side: int = vision.image_size

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,17 +20,6 @@ from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
 Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
-
-
-@dataclass(frozen=True)
-class Files:
-    """A checkpoint's descriptive files, already parsed."""
-
-    folder: Path
-    config: Any
-    tokenizer: Any
-    processor: dict[str, Any]  # processor_config.json
-    generation: dict[str, Any]  # generation_config.json
 
 
 @dataclass(frozen=True)
@@ -60,27 +49,35 @@ class Transcription:
         return self.suppressed_first
 
 
+@dataclass(eq=False)
 class MediaFamily(ABC):
     """Turns a media item into placeholder tokens, and into the embeddings that replace them."""
 
+    folder: Path
+    config: Any
+    tokenizer: Any
+    processor_config: dict[str, Any]
+    generation_config: dict[str, Any]
+    options: MediaOptions
+
+    # A family sets these in its class, or in `__post_init__` if they depend on the checkpoint.
+    senses: Senses = field(init=False)
+    placeholders: Mapping[Kind, int] = field(init=False)  # the token that a chat template writes once for each item
     # Prefixes of weight names on disk, and what they become: `model.`, `lm_head.`, or a key of `modules`.
     renames: ClassVar[Mapping[str, str]]
-    options: ClassVar[Sequence[str]] = ()  # the `media` options that it takes, of those that not every family does
+    extra_options: ClassVar[Sequence[str]] = ()  # the `media` options that it takes and other families may not
     preamble = ""  # text that goes before the chat
-    chat_template: str | None = None  # for a checkpoint whose processor has none
-    transcription: Transcription | None = None
+    chat_template: str | None = field(init=False, default=None)  # for a checkpoint whose processor has none
+    transcription: Transcription | None = field(init=False, default=None)
     bidirectional = False  # the tokens of a run of placeholders all attend to each other
-
-    senses: Senses
-    placeholders: Mapping[Kind, int]  # the token that a chat template writes once for each item
-
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        self.config = files.config
-        self.tokenizer = files.tokenizer
 
     @property
     def speech(self) -> Transcription | None:
         return self.transcription
+
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Load the processor."""
 
     def placeholder(self, kind: Kind) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(self.placeholders[kind]))

@@ -13,14 +13,13 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from pipeline.backends.specs import Rope
-from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Files, Inputs, MediaFamily
-from pipeline.models.families.qwen2 import Qwen2
+from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.qwen import Qwen2
 
 MOST_FRAME_TOKENS = 768
 
@@ -36,14 +35,13 @@ class Qwen25VLText(Qwen2):
 
 class Qwen25VL(MediaFamily):
     renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
-    options = ("max_image_tokens",)
+    extra_options = ("max_image_tokens",)
     senses = Senses(("image", "video"))
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
+    def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id, "video": self.config.video_token_id}
-        self._processor = Qwen2VLImageProcessorPil.from_pretrained(files.folder)
-        self._most_tokens = options.max_image_tokens
+        self._processor = Qwen2VLImageProcessorPil.from_pretrained(self.folder)
+        self._most_tokens = self.options.max_image_tokens
         self._vision = self.config.vision_config
         self._cell: int = self._vision.patch_size * self._vision.spatial_merge_size  # the side of one token, in pixels
 

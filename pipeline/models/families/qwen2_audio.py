@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from transformers import Qwen2AudioProcessor
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder, Qwen2AudioMultiModalProjector
 
-from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Files, Inputs, MediaFamily
+from pipeline.models.families.media import Inputs, MediaFamily
 
 
 class Qwen2Audio(MediaFamily):
@@ -25,9 +24,8 @@ class Qwen2Audio(MediaFamily):
         "model.multi_modal_projector.": "multi_modal_projector.",
     }
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
-        processor: Any = Qwen2AudioProcessor.from_pretrained(files.folder, trust_remote_code=False)
+    def __post_init__(self) -> None:
+        processor: Any = Qwen2AudioProcessor.from_pretrained(self.folder, trust_remote_code=False)
         self._extractor, self.chat_template = processor.feature_extractor, processor.chat_template
         self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.config.audio_token_id}

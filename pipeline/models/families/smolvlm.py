@@ -8,11 +8,10 @@ from torch import nn
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from pipeline.core.options import MediaOptions
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Files, Inputs, MediaFamily
+from pipeline.models.families.media import Inputs, MediaFamily
 
 EDGE = "<fake_token_around_image>"
 
@@ -23,16 +22,13 @@ class SmolVLM(MediaFamily):
         "model.vision_model.": "vision.",
         "model.connector.": "projector.",
     }
-    options = ("split_images",)
+    extra_options = ("split_images",)
     senses = Senses(("image",))
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
+    def __post_init__(self) -> None:
         self.placeholders = dict.fromkeys(self.senses.kinds, self.config.image_token_id)
-        self._processor = Idefics3ImageProcessorPil.from_pretrained(
-            files.folder, do_image_splitting=options.split_images
-        )
-        vision = self.config.vision_config
+        vision, splits = self.config.vision_config, self.options.split_images
+        self._processor = Idefics3ImageProcessorPil.from_pretrained(self.folder, do_image_splitting=splits)
         self._tile_tokens: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
 
     def count(self, item: Item) -> int:

@@ -9,12 +9,11 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from pipeline.backends.protocol import Backend
 from pipeline.backends.specs import Attention, KvCacheSpec
-from pipeline.core.options import MediaOptions
 from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader, Senses
 from pipeline.models.architecture import Architecture
-from pipeline.models.families.media import Files, Inputs, MediaFamily, Transcription
+from pipeline.models.families.media import Inputs, MediaFamily, Transcription
 from pipeline.models.families.text import TextFamily
 from pipeline.models.families.whisper_decoder import WhisperDecoder
 from pipeline.models.loading.weights import Weights
@@ -41,25 +40,24 @@ class WhisperText(TextFamily):
 
 class Whisper(MediaFamily):
     renames: ClassVar = {"model.encoder.": "encoder.", "model.decoder.": "model.", "proj_out.": "lm_head."}
-    options = ("language", "translate")
+    extra_options = ("language", "translate")
 
-    def __init__(self, files: Files, options: MediaOptions) -> None:
-        super().__init__(files, options)
-        self._extractor = WhisperFeatureExtractor.from_pretrained(files.folder)
+    def __post_init__(self) -> None:
+        self._extractor = WhisperFeatureExtractor.from_pretrained(self.folder)
         self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.tokenizer.convert_tokens_to_ids("<|startofprev|>")}
 
-        generation, start = files.generation, self.config.decoder_start_token_id
+        generation, start = self.generation_config, self.config.decoder_start_token_id
         languages = self._languages(generation)
         # A fine-tuned checkpoint may be pinned to a language and a task.
-        wanted = (options.language or generation.get("language") or "").strip("<|>").lower()
+        wanted = (self.options.language or generation.get("language") or "").strip("<|>").lower()
         language = TO_LANGUAGE_CODE.get(wanted, wanted) or None
-        translates = options.translate or generation.get("task") == "translate"
+        translates = self.options.translate or generation.get("task") == "translate"
         if language and language not in (languages or ["en"]):
             known = [*languages, *TO_LANGUAGE_CODE] if languages else []
             mend = "Give a code such as de, or a name such as German." if languages else "It knows only English."
             raise Refusal(f"The model does not know media.language={wanted}.{suggestion(language, known)} {mend}")
-        if options.translate and not languages:
+        if self.options.translate and not languages:
             raise Refusal("media.translate needs a multilingual model, and this one knows only English.")
 
         task, no_timestamps = self.tokenizer.convert_tokens_to_ids(

@@ -5,8 +5,8 @@ and language detection share them as they would any prefix. The text tokens foll
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,26 +15,23 @@ import torch
 from pipeline.backends.protocol import (
     AttentionPlan,
     Backend,
-    Batch,
     Buffer,
     Matrix,
     Norm,
     RopeTable,
     SamplingInputs,
-    StagedRows,
 )
-from pipeline.backends.specs import Attention
-from pipeline.core.step import InputEmbeddings, PendingOutputs, Step
+from pipeline.backends.specs import CacheSpec
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
-from pipeline.models.decoder import embed, load_vocabulary
+from pipeline.models.decoder import Tokens, load_vocabulary
 from pipeline.models.layers.rope import no_rope
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
 
-@dataclass(frozen=True)
-class WhisperLayer:
-    attention: Attention
+class WhisperLayer(NamedTuple):
+    cache: CacheSpec
     attention_norm: Norm
     qkv: Matrix
     attention_output: Matrix
@@ -47,23 +44,19 @@ class WhisperLayer:
     down: Matrix
 
 
-class Tokens(NamedTuple):
-    """The audio positions of a step, or its text tokens, prepared."""
-
-    batch: Batch
-    ids: Buffer
-    embeddings: list[InputEmbeddings]
-    rope: RopeTable  # rotates nothing, since Whisper adds learnt positions to its input
-    wait_for_layer: Callable[[int], StagedRows] | None
-
-
 class Text(NamedTuple):
+    """The text tokens of a step, prepared."""
+
     tokens: Tokens
+    rope: RopeTable
     positions: Buffer  # counted from the end of the audio
     self_attention: AttentionPlan
     cross_attention: AttentionPlan
     logits_indexes: Buffer | None
     sampling: SamplingInputs
+
+
+Inputs = tuple[tuple[Tokens, RopeTable] | None, Text | None]  # a step's audio positions, and its text
 
 
 class WhisperDecoder(PagedModel):
@@ -73,13 +66,13 @@ class WhisperDecoder(PagedModel):
         super().__init__(architecture, backend)
         self._weights, self._config, (self._attention,) = weights, config, architecture.attentions
         with backend.active():
-            self._embedding, self._head = load_vocabulary(architecture, weights, backend.weights)
+            self._embedding, self._head = load_vocabulary(architecture, weights, backend)
             positions = weights.get("model.embed_positions.weight", config.max_target_positions, config.d_model)
             self._positions = backend.weights.table(positions)
             self._final_norm = self._layer_norm("model.layer_norm")
             self.layers = [self._layer(f"model.layers.{index}") for index in range(config.decoder_layers)]
 
-    def prepare(self, step: Step) -> tuple[Tokens | None, Text | None]:
+    def prepare(self, step: Step) -> Inputs:
         """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""
         first_text = self.architecture.encoder_positions
         audio = _only(step, [at for at, position in enumerate(step.positions) if position < first_text])
@@ -88,17 +81,17 @@ class WhisperDecoder(PagedModel):
             audio, text = replace(audio, copy_from=array("i"), copy_to=array("i")), replace(text, wait_for_layer=None)
         return self._prepare_tokens(audio) if audio.tokens else None, self._prepare_text(text) if text.tokens else None
 
-    def forward(self, inputs: tuple[Tokens | None, Text | None]) -> PendingOutputs:
+    def forward(self, inputs: Inputs) -> PendingOutputs:
         audio, text = inputs
-        pending = [self._store_audio(audio)] if audio else []
+        pending = [self._store_audio(*audio)] if audio else []
         if text:
             pending.append(self._decode(text))
         return lambda: [output for wait in pending for output in wait()]
 
-    def _prepare_tokens(self, step: Step) -> Tokens:
-        batch = self.backend.attention.prepare(step)
-        rope = self.backend.attention.rope_table(batch, no_rope(self._attention.cache.head_size))
-        return Tokens(batch, self.backend.sampler.input_tokens(step), step.embeddings, rope, step.wait_for_layer)
+    def _prepare_tokens(self, step: Step) -> tuple[Tokens, RopeTable]:
+        """The table rotates nothing, since Whisper adds learnt positions to its input."""
+        tokens = Tokens.prepare(self.backend, step)
+        return tokens, self.backend.attention.rope_table(tokens.batch, no_rope(self._attention.cache.head_size))
 
     def _prepare_text(self, step: Step) -> Text:
         backend, first_text = self.backend, self.architecture.encoder_positions
@@ -110,13 +103,12 @@ class WhisperDecoder(PagedModel):
         own, cross = (backend.attention.plan(backend.attention.prepare(view), self._attention) for view in views)
         wanted = backend.ops.upload(np.array(step.logits_indexes, np.int64)) if step.logits_indexes else None
         sampling = backend.sampler.prepare(step, self.architecture.vocabulary_size)
-        return Text(self._prepare_tokens(step), backend.ops.upload(np.array(positions)), own, cross, wanted, sampling)
+        return Text(*self._prepare_tokens(step), backend.ops.upload(np.array(positions)), own, cross, wanted, sampling)
 
-    def _store_audio(self, audio: Tokens) -> PendingOutputs:
-        ops = self.backend.ops
-        states = embed(ops, self._embedding, audio.ids, audio.embeddings)
+    def _store_audio(self, audio: Tokens, rope: RopeTable) -> PendingOutputs:
+        states = audio.embed(self.backend, self._embedding)
         for layer, cache in self._loaded_layers(audio.batch, audio.wait_for_layer):
-            self.backend.attention.write_kv(cache, ops.linear(states, layer.audio_qkv), audio.batch, audio.rope)
+            self.backend.attention.write_kv(cache, self.backend.ops.linear(states, layer.audio_qkv), audio.batch, rope)
         return self.backend.sampler.submit(audio.batch, None)
 
     def _decode(self, text: Text) -> PendingOutputs:
@@ -124,7 +116,7 @@ class WhisperDecoder(PagedModel):
         x = ops.embed(self._embedding, tokens.ids) + ops.embed(self._positions, text.positions)
         for layer, cache in self._loaded_layers(tokens.batch, tokens.wait_for_layer):
             qkv = ops.linear(x, layer.qkv, layer.attention_norm)
-            queries = attention.write_kv(cache, qkv, tokens.batch, tokens.rope)
+            queries = attention.write_kv(cache, qkv, tokens.batch, text.rope)
             x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
             queries = ops.linear(x, layer.cross_query, layer.cross_norm)
             x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
@@ -141,7 +133,7 @@ class WhisperDecoder(PagedModel):
         width, mlp = self._config.d_model, self._config.decoder_ffn_dim
         own, cross = f"{name}.self_attn", f"{name}.encoder_attn"
         return WhisperLayer(
-            attention=self._attention,
+            cache=self._attention.cache,
             attention_norm=self._layer_norm(f"{own}_layer_norm"),
             qkv=self._matrix([f"{own}.{letter}_proj" for letter in "qkv"], width, width),
             attention_output=self._matrix([f"{own}.out_proj"], width, width),

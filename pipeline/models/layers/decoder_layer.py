@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm, PagedAttention, RopeTable
-from pipeline.backends.specs import Activation, Attention, Weight
+from pipeline.backends.specs import Activation, Attention, CacheSpec, Weight
 from pipeline.models.architecture import Architecture, LayerSpec, MlaSpec, MlpSpec, MoeSpec, QkvSpec
 from pipeline.models.layers.mla import Mla
 from pipeline.models.layers.moe import Moe, load_moe
@@ -48,8 +48,8 @@ class Layer:
     after_mlp: Norm | None
 
     @property
-    def attention(self) -> Attention:
-        return self.spec.attention
+    def cache(self) -> CacheSpec:
+        return self.spec.attention.cache
 
 
 @dataclass(frozen=True)

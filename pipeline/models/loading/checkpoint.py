@@ -15,7 +15,7 @@ from pipeline.errors import Refusal, first_line
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback import fallback_architecture
 from pipeline.models.families import MEDIA_FAMILIES, TEXT_FAMILIES, built_in_architecture, media_family
-from pipeline.models.families.media import Files, MediaFamily, Transcription
+from pipeline.models.families.media import MediaFamily, Transcription
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.weights import Weights
@@ -163,8 +163,7 @@ class Checkpoint:
     def _open_media(self, model_type: str, options: MediaOptions) -> MediaFamily:
         processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
         try:
-            files = Files(self.folder, self.config, self.tokenizer, processor, generation)
-            family = media_family(model_type)(files, options)
+            family = media_family(model_type)(self.folder, self.config, self.tokenizer, processor, generation, options)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
         # The processor's template is the one that knows media.
@@ -176,7 +175,7 @@ class Checkpoint:
         applying = {"enabled"}
         if self.media:
             kinds = self.media.senses.kinds
-            applying |= {"allow_remote", "max_size", "cache_size", *self.media.options}
+            applying |= {"allow_remote", "max_size", "cache_size", *self.media.extra_options}
             applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
         for name in (field.name for field in fields(options) if field.name not in applying):
             if getattr(options, name) != getattr(DEFAULT_MEDIA, name):

@@ -1,10 +1,19 @@
-"""Qwen3, which has QK norm, and Qwen3-MoE."""
+"""Qwen2, whose queries, keys and values have biases; Qwen3, which has QK norm; and Qwen3-MoE."""
 
 from dataclasses import replace
 
 from pipeline.backends.specs import MoeRouting
 from pipeline.models.architecture import LayerSpec, MlpSpec, MoeSpec, QkvSpec
 from pipeline.models.families.text import TextFamily
+
+
+class Qwen2(TextFamily):
+    attention_bias = True
+    loads_quantised = True
+    window = TextFamily.window_by_layer_type
+
+    def layer(self, index: int) -> LayerSpec:
+        return replace(super().layer(index), output_bias=False)
 
 
 class Qwen3(TextFamily):
