@@ -104,7 +104,7 @@ def six_bit_values(path, module):
         ("llama", {"q_mode": "mxfp8"}),
         ("llama", {"q_mode": "nvfp4"}),
     ],
-    ids=lambda each: each if isinstance(each, str) else next(map(str, each.values())),
+    ids=lambda value: value if isinstance(value, str) else next(map(str, value.values())),
 )
 def test_a_checkpoint_that_mlx_lm_quantised_gives_its_logprobs(hardware, tmp_path, family, settings):
     original = save_tiny(tmp_path / "original", family, **WIDE, **QWEN2 if family == "qwen2" else {})

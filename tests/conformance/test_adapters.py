@@ -55,7 +55,7 @@ def test_rows_of_different_adapters_share_steps_and_match_peft(run, hardware, ti
         expected = reference_logprobs(saved[1][row["lora"]], chat["input_ids"], row["generated_tokens"]).max(-1)
         assert row["generated_tokens"] == expected.indices.tolist()
         assert row["logprobs"] == pytest.approx(expected.values.tolist(), abs=1e-3)
-    assert len({round(each[0], 2) for each in result.table["logprobs"].to_pylist()[:3]}) == 3
+    assert len({round(logprobs[0], 2) for logprobs in result.table["logprobs"].to_pylist()[:3]}) == 3
     assert result.metrics["prefill_tokens"] == result.metrics["prefill_tokens_optimal"] < result.metrics["input_tokens"]
     assert result.metrics["steps"] <= 7
 

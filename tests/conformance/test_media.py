@@ -15,7 +15,7 @@ WIDE, TALL, OTHER = picture(1), picture(2, (24, 56)), picture(3)
 PICTURES = [[WIDE, "What is it?"], [OTHER, "What is it?"], [WIDE, "Where?"], ["Is ", TALL, WIDE, " like ", OTHER]]
 SHORT, LONG = Clip(3, seed=1), Clip(6, seed=2)
 CLIPS = [[SHORT, "What is it?"], [Clip(3, seed=3), "What is it?"], ["A ", WIDE, LONG, " and ", SHORT, TALL, "?"]]
-SOUNDS = [[noise(1, 0), "Who?"], [noise(1, 1), "Who?"], ["A ", noise(0.315, 2), noise(2, 3), "?"], ["Only text"]]
+AUDIO = [[noise(1, 0), "Who?"], [noise(1, 1), "Who?"], ["A ", noise(0.315, 2), noise(2, 3), "?"], ["Only text"]]
 CASES = {
     "idefics3": ("idefics3", [*PICTURES, ["Only text"]]),
     "idefics3 tiles": ("idefics3", PICTURES),
@@ -25,13 +25,13 @@ CASES = {
     "qwen2_5_vl clips": ("qwen2_5_vl", CLIPS),
     "gemma3": ("gemma3", [*PICTURES, ["Only text"]]),
     "llama4 tiles": ("llama4", [*PICTURES, [picture(4, (20, 9)), picture(5, (300, 70)), "?"]]),
-    "qwen2_audio": ("qwen2_audio", SOUNDS),
+    "qwen2_audio": ("qwen2_audio", AUDIO),
 }
 
 
 def answers(run, hardware, path, name, dtype="float32"):
     contents, split = CASES[name][1], "tiles" in name
-    settings = f"model={path}", *SETTINGS, *hardware.overrides(dtype), *["media.split_images=true"] * split
+    settings = f"model={path}", *SETTINGS, *hardware.overrides(dtype), *(["media.split_images=true"] if split else [])
     result = run(list(map(row_of, contents)), *settings)
     rows = result.table.to_pylist()
     assert differ(rows[0], rows[1])
@@ -78,18 +78,18 @@ def test_no_chunk_or_match_inside_a_picture_changes_a_bit(run, hardware, multimo
     ids=["detected", "given"],
 )
 def test_whisper(run, hardware, multimodal, tmp_path, options, settings):
-    path, sounds = multimodal("whisper"), [noise(1 + seed / 5, seed) for seed in range(5)]
-    for index, samples in enumerate(sounds):
+    path, recordings = multimodal("whisper"), [noise(1 + seed / 5, seed) for seed in range(5)]
+    for index, samples in enumerate(recordings):
         (tmp_path / f"{index}.wav").write_bytes(wav(samples))
     table = run(tmp_path, f"model={path}", *SETTINGS, *hardware.overrides(), *options).table.to_pylist()
-    for row, samples in zip(table, sounds, strict=True):
+    for row, samples in zip(table, recordings, strict=True):
         language, tokens, logprobs = reference_for(path).transcribe(samples, 6, **settings)
         assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)
         assert distance(row, logprobs) < BOUND
     assert differ(table[0], table[1])
 
 
-def test_whisper_joins_the_stretches_of_a_long_sound(run, hardware, multimodal, tmp_path):
+def test_whisper_joins_the_segments_of_a_long_recording(run, hardware, multimodal, tmp_path):
     path, samples = multimodal("whisper"), noise(5, 0)
     (tmp_path / "long.wav").write_bytes(wav(samples))
     result = run(tmp_path, f"model={path}", *SETTINGS, *hardware.overrides())

@@ -133,12 +133,12 @@ def expected_attention(qkv, step, histories, attention, rope):
     angles = torch.tensor(step.positions)[:, None, None] * torch.tensor(rope.frequencies)
     heads = qkv.unflatten(1, (-1, attention.cache.head_size))
     queries, keys, values = heads.split([attention.heads, attention.cache.kv_heads, attention.cache.kv_heads], 1)
-    rotated = (torch.complex(*each.chunk(2, 2)) * rope.scale * torch.exp(1j * angles) for each in (queries, keys))
-    queries, keys = (torch.cat([each.real, each.imag], 2) for each in rotated)
+    rotated = (torch.complex(*x.chunk(2, 2)) * rope.scale * torch.exp(1j * angles) for x in (queries, keys))
+    queries, keys = (torch.cat([x.real, x.imag], 2) for x in rotated)
     visible = torch.zeros(len(qkv), len(qkv), dtype=torch.bool)
     for index, history in histories.items():
         visible[index, history[-(attention.window or len(history)) :]] = True
-    by_head = (each.transpose(0, 1) for each in (queries, keys, values))
+    by_head = (x.transpose(0, 1) for x in (queries, keys, values))
     return (
         torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1).flatten(1)
     )
@@ -189,12 +189,12 @@ def test_attention_cut_into_calls_by_its_bounds_on_memory(hardware, seed, monkey
     check_attention(hardware, seed)
 
 
-def sampled(hardware, logits, draws, top):
+def sampled(hardware, logits, sampling, top):
     """An identity head, so that the rows of `logits` reach the sampler as they are."""
     rows, vocabulary = logits.shape
     attention, places = Attention(1, KvCacheSpec(1, 16)), array("i", range(rows))
     step = Step(rows, places, places, places, array("i", [0] * rows), array("i", [0]), logits_indexes=places)
-    step.sampling, step.top_logprobs = draws, top
+    step.sampling, step.top_logprobs = sampling, top
     backend = backend_on(hardware, [attention])
     with backend.active():
         cache, head = backend.caches.allocate(attention.cache, rows), backend.weights.matrix([torch.eye(vocabulary)])
@@ -222,16 +222,18 @@ def random_metadata(rng):
 
 @only(*DEVICES)
 @pytest.mark.parametrize("top", [None, 0, 5, 1024])
-def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch):
+def test_the_sampler_samples_what_the_native_one_does(hardware, top, monkeypatch):
     monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", 4 * 90 * 70)
     rng, logits = random.Random(top or 0), 3 * noise(300, 90)
     logits[7, 3], logits[100, 0] = torch.nan, torch.inf
-    draws = [random_metadata(rng) for _ in logits]
-    found, expected = (sampled(each, logits, draws, top) for each in (hardware, type(hardware)("cpu")))
-    assert [choice.token for choice in found] == [choice.token for choice in expected]
+    sampling = [random_metadata(rng) for _ in logits]
+    found, expected = (sampled(where, logits, sampling, top) for where in (hardware, type(hardware)("cpu")))
+    assert [output.token for output in found] == [output.token for output in expected]
     assert found[7].token == found[100].token == -1
     assert all(
-        draw.allowed[each.token] for draw, each in zip(draws, found, strict=True) if draw.allowed and each.token >= 0
+        metadata.allowed[output.token]
+        for metadata, output in zip(sampling, found, strict=True)
+        if metadata.allowed and output.token >= 0
     )
     for ours, native in zip(found, expected, strict=True):
         if top is not None and native.token >= 0:
@@ -244,5 +246,5 @@ def test_the_sampler_draws_what_the_native_one_draws(hardware, top, monkeypatch)
 )
 def test_ties_and_the_ends_of_the_noise(hardware, settings, tokens):
     logits = torch.tensor([[-500.0, 2, 2, -500, 2, -500]] * 2)
-    draws = [SamplingMetadata(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
-    assert [choice.token for choice in sampled(hardware, logits, draws, None)] == tokens
+    sampling = [SamplingMetadata(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
+    assert [output.token for output in sampled(hardware, logits, sampling, None)] == tokens

@@ -33,13 +33,13 @@ def test_each_row_is_the_latent_and_then_the_rotary_key(tokens, slot_type, dtype
     assert torch.equal(given["cache"], want)
 
 
-@pytest.mark.parametrize("convert", [lambda each: each, torch.Tensor.numpy], ids=["torch", "numpy"])
+@pytest.mark.parametrize("convert", [lambda tensor: tensor, torch.Tensor.numpy], ids=["torch", "numpy"])
 def test_strides_come_from_the_arrays(convert):
     joined, whole = torch.randn(10, 80).half(), torch.zeros(90, 2, 9, 70).half()
     given = {"latent": joined[::2, 3:54], "rotary": joined[1::2, None, 60:73], "cache": whole[:, 1, :7, 2:66]}
     given["slots"] = torch.tensor([629, 0, 8, 0, -7, 0, 100, 0, 6])[::2]
     want = expected(**given)
-    write(**{name: convert(each) for name, each in given.items()})
+    write(**{name: convert(tensor) for name, tensor in given.items()})
     assert torch.equal(given["cache"], want)
     assert whole.count_nonzero() == want.count_nonzero()
 

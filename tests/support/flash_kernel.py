@@ -9,12 +9,12 @@ import torch
 def reference(queries, keys, values, query_edges, key_edges, most_queries, most_keys, dropout, causal, debug, **window):
     assert query_edges.dtype == key_edges.dtype == torch.int32
     assert queries.dtype == keys.dtype == values.dtype
-    assert all(each.dim() == 3 and each.stride(2) == 1 for each in (queries, keys, values))
+    assert all(x.dim() == 3 and x.stride(2) == 1 for x in (queries, keys, values))
     assert (query_edges[-1], key_edges[-1]) == (len(queries), len(keys))
     assert (query_edges.diff().max(), key_edges.diff().max()) == (most_queries, most_keys)
     assert not dropout
 
-    keys, values = (each.float().repeat_interleave(queries.shape[1] // keys.shape[1], 1) for each in (keys, values))
+    keys, values = (x.float().repeat_interleave(queries.shape[1] // keys.shape[1], 1) for x in (keys, values))
     results, log_sums = [], []
     for (first, last), (start, end) in zip(pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True):
         scores = torch.einsum("qhd,khd->hqk", queries[first:last].float(), keys[start:end]) / queries.shape[2] ** 0.5

@@ -20,7 +20,7 @@ class _Backend:
         return torch.nn.functional.interpolate(images, shape, mode="bilinear", antialias=True)
 
     def normalize(self, images, mean, std):
-        mean, std = (torch.tensor(each, dtype=images.dtype)[:, None, None] for each in (mean, std))
+        mean, std = (torch.tensor(values, dtype=images.dtype)[:, None, None] for values in (mean, std))
         return (images - mean) / std
 
 
@@ -41,6 +41,6 @@ def _processor():
 
 
 def tiles_of(pictures, side, most, to_canvas=False):
-    images = [torch.from_numpy(np.array(each)).permute(2, 0, 1).contiguous() for each in pictures]
+    images = [torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() for picture in pictures]
     size, half = SizeDict(height=side, width=side), [0.5] * 3
     return _processor()._preprocess(images, True, size, 2, True, 1 / 255, True, half, half, most, to_canvas, True, "pt")

@@ -35,10 +35,10 @@ class Reference:
         """The length of the prompt, and the distribution at each generated position."""
         kinds = {str: "text", tuple: "video", np.ndarray: "audio"}
         parts = [
-            {"type": kinds.get(type(each), "image")} | ({"text": each} if type(each) is str else {}) for each in content
+            {"type": kinds.get(type(item), "image")} | ({"text": item} if type(item) is str else {}) for item in content
         ]
         media = {
-            kind: [each for each, part in zip(content, parts, strict=True) if part["type"] == kind]
+            kind: [item for item, part in zip(content, parts, strict=True) if part["type"] == kind]
             for kind in ("image", "video", "audio")
         }
         inputs = dict(
@@ -92,17 +92,17 @@ class Reference:
         names = SimpleNamespace(**vars(processor), global_image_token="<global-img>")
         text = text.replace("<image>", SmolVLMProcessor.replace_image_token(names, {"rows": [[0]], "cols": [[0]]}, 0))
         pixels = []
-        for each in content:
-            if type(each) is tuple:
-                frames, times, seconds = each
+        for entry in content:
+            if type(entry) is tuple:
+                frames, times, seconds = entry
                 metadata = SimpleNamespace(fps=1, timestamps=times, duration=seconds)
                 text = text.replace(
                     "<video>", SmolVLMProcessor.replace_video_token(names, {"video_metadata": [metadata]}, 0), 1
                 )
                 pictures = processor.image_processor
                 pixels.append(pictures(frames, size=pictures.max_image_size, return_tensors="pt")["pixel_values"])
-            elif type(each) is not str:
-                pixels.append(processor.image_processor(each, return_tensors="pt")["pixel_values"])
+            elif type(entry) is not str:
+                pixels.append(processor.image_processor(entry, return_tensors="pt")["pixel_values"])
         return {
             "input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"],
             "pixel_values": torch.cat(pixels, 1),

@@ -32,11 +32,8 @@ class Qwen3Moe(Qwen3):
 
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         config = self.config
-        if (
-            not config.num_experts
-            or (index + 1) % config.decoder_sparse_step
-            or index in (config.mlp_only_layers or ())
-        ):
+        is_sparse = (index + 1) % config.decoder_sparse_step == 0 and index not in (config.mlp_only_layers or ())
+        if not (config.num_experts and is_sparse):
             return super().mlp(index)
         routing = MoeRouting(config.num_experts_per_tok, config.norm_topk_prob)
         return self.moe(config.num_experts, config.moe_intermediate_size, routing)

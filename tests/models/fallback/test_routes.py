@@ -41,7 +41,7 @@ def test_rows_that_leave_a_plain_batch_do_not_disturb_the_others(tmp_path):
         generate(open_engine(path, scheduler={"max_running": rows}), PROMPTS, limits, n=2, temperature=1.0)
         for rows in (1, 16)
     ]
-    tokens = [[[choice.token for choice in sample] for row in bits(each) for sample in row] for each in found]
+    tokens = [[[choice.token for choice in sample] for row in bits(rows) for sample in row] for rows in found]
     assert tokens[0] == tokens[1]
 
 
