@@ -96,10 +96,6 @@ class Architecture:
     encoder_positions: int = 0  # positions before a request's tokens, whose slots hold the KV of cross-attention
 
     @property
-    def is_general(self) -> bool:
-        return self.is_fallback
-
-    @property
     def attentions(self) -> list[Attention]:
         return [self.own_attention] if self.own_attention else [layer.attention for layer in self.layers]
 

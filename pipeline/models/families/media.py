@@ -40,14 +40,6 @@ class Transcription:
     def prompt_in(self, language_token: int) -> tuple[int, ...]:
         return self.prompt[0], language_token, *self.prompt[2:]
 
-    @property
-    def never(self) -> tuple[int, ...]:
-        return self.suppressed
-
-    @property
-    def never_first(self) -> tuple[int, ...]:
-        return self.suppressed_first
-
 
 @dataclass(eq=False)
 class MediaFamily(ABC):
@@ -70,10 +62,6 @@ class MediaFamily(ABC):
     chat_template: str | None = field(init=False, default=None)  # for a checkpoint whose processor has none
     transcription: Transcription | None = field(init=False, default=None)
     bidirectional = False  # the tokens of a run of placeholders all attend to each other
-
-    @property
-    def speech(self) -> Transcription | None:
-        return self.transcription
 
     @abstractmethod
     def __post_init__(self) -> None:

@@ -76,10 +76,6 @@ class Checkpoint:
         versions.check(descriptions)
 
     @property
-    def family(self) -> MediaFamily | None:
-        return self.media
-
-    @property
     def transcription(self) -> Transcription | None:
         """How to prompt the model, if it only transcribes audio."""
         return self.media.transcription if self.media else None
