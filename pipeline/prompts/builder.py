@@ -185,7 +185,7 @@ class FollowUpBuilder(PromptBuilder):
 
     def __init__(self, options: PromptOptions, checkpoint: Checkpoint, *arguments: Any) -> None:
         if options.system is not None or (options.template is None and options.file is None):
-            raise Refusal("A step that follows another needs a prompt.template or prompt.file, and no prompt.system.")
+            raise Refusal("A task that follows another needs a prompt.template or prompt.file, and no prompt.system.")
         super().__init__(options, checkpoint, *arguments)
 
     def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:

@@ -64,7 +64,7 @@ def find_layout(
     is_chat: bool,
     behaviour: Behaviour,
 ) -> Layout:
-    """Recognise the dataset's layout. `settings` are columns that options name, and so no prompt. Raises `Refusal`."""
+    """Recognise the dataset's layout. `settings` are columns that options use for other things. Raises `Refusal`."""
     fields = [field for field in schema if field.name not in media]
     strings = [field.name for field in fields if _is_string(field.type)]
     chats = [field.name for field in fields if _holds_messages(field.type)]

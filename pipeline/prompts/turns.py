@@ -53,6 +53,7 @@ class Turns:
         return Replies(len(ending) - kept, tokens, max(map(len, tokens)))
 
     def _end_of_turn(self, checkpoint: Checkpoint, chat: Chat) -> list[int]:
+        """The tokens with which the model ends a reply. A choice is scored with them."""
         after: list[int] = []
         if not chat.is_raw:
             turns = [("user", "?"), ("assistant", PROBE_REPLY), ("user", "?")]
@@ -65,7 +66,7 @@ class Turns:
             if token in checkpoint.end_tokens:
                 # Some models close the reply with a token of its own, and then the turn.
                 added = checkpoint.tokenizer.added_tokens_decoder
-                return [*(before for before in after[:at] if before in added), token]
+                return [*(closer for closer in after[:at] if closer in added), token]
         if checkpoint.tokenizer.eos_token_id is None:
             raise Refusal(f"{checkpoint.name} has no end-of-sequence token, with which a choice must end.")
         return [checkpoint.tokenizer.eos_token_id]

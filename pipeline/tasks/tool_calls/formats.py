@@ -71,7 +71,7 @@ def _fullwidth(text: str) -> str:
 
 JSON_IN_TAGS = CallFormat("object", "<tool_call>\n", '{"name": "NAME", "arguments": ARGUMENTS}', "\n</tool_call>")
 BARE_JSON = CallFormat("object", "", '{"name": "NAME", "arguments": ARGUMENTS}')
-RECIPIENT_CALL = CallFormat("json", " to=functions.", "NAME <|constrain|>json<|message|>ARGUMENTS")
+RECIPIENT_CALL = CallFormat("json", " to=functions.", "NAME <|constrain|>json<|message|>ARGUMENTS")  # as in gpt-oss
 RECIPIENT_CALL_HEADER = "<|channel|>commentary"
 
 _FORMATS = (

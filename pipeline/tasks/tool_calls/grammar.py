@@ -45,6 +45,7 @@ class CallGrammar:
         return self._rule(" | ".join(options))
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        """A rule for one argument. A string is bare text if the format allows that, and any other value is JSON."""
         branches = alternatives(schema, root) or [{}]
         texts = [branch for branch in branches if "string" in (types_of(branch) or {"string"})]
         if not self._format.text_argument or not texts or any(map(needs_quotes, texts)):

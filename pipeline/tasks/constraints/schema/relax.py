@@ -7,14 +7,7 @@ import regex
 
 from pipeline.tasks.constraints.schema import keywords
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
-from pipeline.tasks.constraints.schema.keywords import (
-    Schema,
-    define,
-    definition_name,
-    subschemas,
-    walk,
-    with_subschemas,
-)
+from pipeline.tasks.constraints.schema.keywords import Schema, definition_name, subschemas, walk, with_subschemas
 from pipeline.tasks.constraints.schema.source import Unenforceable
 
 CompileError = Callable[[dict[str, Any]], str | None]  # llguidance's error for a schema, if it has one
@@ -99,17 +92,17 @@ def _refers_to_false(schema: Schema, definitions: dict[str, Schema]) -> bool:
 
 
 def _inline_intersections(normalized: dict[str, Any], diagnostics: Diagnostics) -> None:
-    """llguidance cannot intersect a recursive `$ref` with other keywords, but it can intersect the target.
+    """Inline each `$ref` that has other keywords beside it: llguidance cannot intersect those with a recursive one.
 
     Each such schema first becomes a definition, since the target may contain it.
     """
     definitions, moved = normalized["$defs"], []
     for schema in list(walk(normalized))[1:]:
         if _has_reference(schema) and (len(schema) > 1 or len(schema.get("allOf", ())) > 1):
-            if len(schema) == 2 and "type" in schema and "allOf" not in schema:  # it repeats the target's, as a rule
+            if len(schema) == 2 and "type" in schema and "allOf" not in schema:  # it usually repeats the target's
                 del schema["type"]
                 continue
-            reference = define(dict(schema), definitions)
+            reference = keywords.define(dict(schema), definitions)
             moved.append((definition_name(reference), diagnostics.where(schema)))
             schema.clear()
             schema |= reference
