@@ -136,14 +136,9 @@ class WalkRequest(Request):
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata.for_logprobs([*self._fork.children])
 
-    def add_output(self, output: TokenOutput) -> None:
-        del self.output_placeholders[0]
-        self.first_token_at = self.first_token_at or time.perf_counter()
-        if output.token < 0:
-            self.fail(NOT_FINITE)
-        else:
-            token = [*self._fork.children][output.values.index(max(output.values))]
-            self._descend(self._fork.children[token], [token])
+    def _append(self, output: TokenOutput) -> None:
+        token = [*self._fork.children][output.values.index(max(output.values))]
+        self._descend(self._fork.children[token], [token])
 
     def _descend(self, node: _Node, tokens: list[int]) -> None:
         """Append `tokens`, and all that follow from `node` up to the next fork or the end of a choice."""

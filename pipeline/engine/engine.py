@@ -2,16 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import count
-from typing import TYPE_CHECKING, Protocol
+from itertools import chain, count, islice
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cache.manager import CacheManager, StorageStatus
 from pipeline.core.options import SchedulerOptions
-from pipeline.core.step import PendingOutputs, Step
+from pipeline.core.step import PendingOutputs
 from pipeline.engine.choices import ChoiceGroup, Trie, WalkRequest
-from pipeline.engine.media_inputs import encode_media, upcoming_items
 from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, Params, Prompt, ScoreParams, WalkParams
 from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
 from pipeline.engine.request import Request
@@ -19,8 +18,9 @@ from pipeline.engine.request_group import MultiPromptGroup, RequestGroup, Reques
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.speculator import Speculator
 
-if TYPE_CHECKING:  # it imports torch
+if TYPE_CHECKING:  # these import torch
     from pipeline.engine.embedder import MediaEmbedder
+    from pipeline.models.paged import PagedModel
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
 MAX_DUPLICATES = 2**14
@@ -29,17 +29,12 @@ CACHED_TRIES = 16
 MOST_COPIED_TOKENS = 2**22
 
 
-class Model(Protocol):
-    def run(self, step: Step) -> PendingOutputs: ...
-    def close(self) -> None: ...
-
-
 class Engine:
     """With `overlap_scheduling`, each step is scheduled and handed to the model while the one before it is running."""
 
     def __init__(
         self,
-        model: Model,
+        model: "PagedModel",
         cache: CacheManager,
         options: SchedulerOptions,
         overlap_scheduling: bool = False,
@@ -49,7 +44,7 @@ class Engine:
         generate_group: Callable[[Prompt, GenerateParams], RequestGroup] = SampleGroup,
     ) -> None:
         self.model, self.cache, self.embedder, self.speculator = model, cache, embedder, speculator
-        self.scheduler = scheduler_class(cache, options, partial(encode_media, embedder), speculator)
+        self.scheduler = scheduler_class(cache, options, partial(_encode_media, embedder), speculator)
         self.steps = self.prefill_tokens = self.sampled_tokens = 0
         self._options, self._overlap_scheduling, self._generate_group = options, overlap_scheduling, generate_group
         self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
@@ -104,7 +99,7 @@ class Engine:
         self._queue_deferred()
         step = self.scheduler.schedule()
         if self.embedder:
-            self.embedder.expect(upcoming_items(self.scheduler.waiting))
+            self.embedder.expect(_upcoming_items(self.scheduler.waiting))
         start = time.perf_counter()
         if step.tokens:
             self._in_flight.append(self.model.run(step))
@@ -225,3 +220,25 @@ class Engine:
         for duplicate in group.duplicates:
             duplicate.output = group.output._replace(request_id=duplicate.request_id, is_duplicate=True)
         return [group, *group.duplicates]
+
+
+def _encode_media(embedder: "MediaEmbedder | None", waiting: Sequence[Request], num_cached: int) -> None:
+    """Encode the items of the first waiting request that its cache hit does not cover. May raise `RowError`."""
+    request, prompt = waiting[0], waiting[0].prompt
+    if not (embedder and prompt.media):
+        return
+    if request.admitted_at is None:
+        # For the row's prompt, without the tokens that a request for a choice adds to it.
+        positions = embedder.mrope_positions(len(request.group.prompt.tokens), prompt.media)
+        for sample in (request, *request.forks):
+            sample.mrope_positions = positions
+    request.bidirectional = embedder.bidirectional
+    items = [item for item, runs in prompt.media if sum(runs[-1]) > num_cached]
+    for index, item in enumerate(items):
+        embedder.expect(chain(items[index:], _upcoming_items(islice(waiting, 1, None))))
+        request.embeddings[item.key] = embedder.rows(item)
+
+
+def _upcoming_items(waiting: Iterable[Request]) -> Iterator[Any]:
+    """The items of the requests that have never run. Those of the others are likely to be in the KV cache."""
+    return (item for request in waiting if request.admitted_at is None for item, _ in request.prompt.media)

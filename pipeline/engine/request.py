@@ -8,9 +8,7 @@ from typing import Any, ClassVar
 from pipeline.cache.manager import CachedSequence
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MRopePosition, SamplingMetadata, TokenOutput
-from pipeline.engine.params import Prompt as Prompt
-from pipeline.engine.params import StopConditions as StopConditions
-from pipeline.engine.params import TokenMasks
+from pipeline.engine.params import Prompt, StopConditions, TokenMasks
 from pipeline.engine.repetition import LoopDetector
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
@@ -72,10 +70,6 @@ class Request(CachedSequence):
                 self.keys[start : start + length] = [item.key] * length
         if self.prompt.adapter:
             self.keys[0] = self.prompt.adapter.mixed_into(self.keys[0])
-
-    @property
-    def choices(self) -> list[TokenOutput]:
-        return self.outputs
 
     @property
     def generated(self) -> list[int]:

@@ -176,7 +176,8 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self._free(request)
-        if not request.output_placeholders:  # or else `update` queues it, once its token is known
+        # Otherwise the step in flight decides: `update` finishes it, or queues it once its token is known.
+        if not request.output_placeholders and not request.is_fully_scheduled:
             self.waiting.appendleft(request)
         self.preemptions += 1
 

@@ -69,21 +69,21 @@ def open_cache(pool: PagePool, model: PagedModel, checkpoint: Checkpoint, option
     if cache.storage:
         folder = StoreFolder(cache.storage, cache.storage_size)
         store = Store(folder, _identity(model, checkpoint, options), model.row_bytes, 2 * MAX_LOAD_BYTES)
-    tiers = LowerTiers(tree, Controller(model, host), store, cache.write_policy) if host or store else None
+    tiers = LowerTiers(tree, Controller(model, host), store, cache.write_policy) if host.pages or store else None
     return CacheManager(tree, tiers)
 
 
-def _open_host(pool: PagePool, model: PagedModel, options: Options) -> HostPool | None:
+def _open_host(pool: PagePool, model: PagedModel, options: Options) -> HostPool:
     size, token_bytes = options.cache.host_size, sum(model.row_bytes)
     if options.hardware.tensor_parallel > 1:  # each rank holds a part of every row
-        return None
-    if size is None:
+        size = 0
+    elif size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)
         size = min(spare, HOST_TO_DEVICE * pool.capacity_tokens * token_bytes) if model.backend.has_own_memory else 0
     elif 0 < size < token_bytes:
         raise Refusal(f"cache.host_size has no room for one token of {token_bytes:,} bytes. Raise it, or set it to 0.")
     try:
-        return HostPool(min(size // token_bytes, MAX_POOL_TOKENS), model.row_bytes) if size >= token_bytes else None
+        return HostPool(min(size // token_bytes, MAX_POOL_TOKENS), model.row_bytes)
     except MemoryError:
         raise Refusal("The host's cache does not fit in memory. Lower cache.host_size.") from None
 

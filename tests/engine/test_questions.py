@@ -189,6 +189,15 @@ def test_speculation_and_tiers_together():
     assert len(seen) == 4, "some mix of features never met in one engine"
 
 
+@pytest.mark.parametrize("question", [("embed", "last"), ("score",), ("choose", ((0, 1, END), (1, END), (2, 2, END)))])
+def test_a_request_preempted_during_its_last_step_is_not_queued_again(question):
+    """With tiers it stays running until its outputs arrive, and meanwhile the first row runs out of pages."""
+    rows = [([0, 1, 0, 1], ("generate", SamplingOptions(10), None), False, 2), ([1] * 8, question, False, 0)]
+    for pages in range(14, 19):
+        with closing(tiered(pages, 1, 200, None, "write_through", overlap=True, chunk_tokens=5)) as engine:
+            check_mix(engine, rows)
+
+
 @settings(max_examples=40)
 @given(
     tails=st.lists(st.lists(TOKENS, max_size=6), min_size=1, max_size=8),

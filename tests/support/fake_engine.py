@@ -183,8 +183,8 @@ def tiered(
 ):
     """A fake engine with `host` tokens of host memory and a store at `url`. `hazard` is called before each copy."""
     model, store, tree = Movable(hazard), None, RadixTree(PagePool(pages, page_size))
-    pool = HostPool(host, model.row_bytes) if host else None
-    for layer in pool.layers if pool else ():
+    pool = HostPool(host, model.row_bytes)
+    for layer in pool.layers:
         layer[:] = 0
     if url:
         folder = Unsteady(url)

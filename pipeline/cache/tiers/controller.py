@@ -43,7 +43,7 @@ class Device(Protocol):
 
 
 class HostPool(PagePool):
-    """The memory of the host tier. A page holds one token, so a prefix of any length wastes nothing."""
+    """The memory of the host tier, empty if that is off. A page holds one token, so no prefix wastes any."""
 
     def __init__(self, tokens: int, row_bytes: Sequence[int]) -> None:
         super().__init__(tokens, 1)
@@ -61,7 +61,7 @@ class _Transfer:
 
 
 class Controller:
-    def __init__(self, device: Device, host: HostPool | None) -> None:
+    def __init__(self, device: Device, host: HostPool) -> None:
         self.token_bytes = sum(device.row_bytes)
         self._device, self.host = device, host
         self._transfer_tokens = max(1, TRANSFER_BYTES // self.token_bytes)
@@ -76,7 +76,6 @@ class Controller:
 
     def to_host(self, slots: Sequence[int], host_slots: Sequence[int]) -> None:
         """Order a copy to the host. It holds `host_slots` until it is acknowledged, so nothing reuses them early."""
-        assert self.host
         self.host.retain(host_slots)
         for start in range(0, len(slots), self._transfer_tokens):
             part = slice(start, start + self._transfer_tokens)
@@ -107,8 +106,8 @@ class Controller:
         def stage(layer: int) -> Any:
             for write in writes:
                 write.result()
-            host = self.host.layers[layer] if self.host else None
-            rows = [part[layer] if isinstance(part, list) else np.take(host, part, 0) for part in parts]  # type: ignore[arg-type]
+            host = self.host.layers[layer]
+            rows = [part[layer] if isinstance(part, list) else np.take(host, part, 0) for part in parts]
             return self._device.stage_kv(np.concatenate(rows))
 
         def wait_for_layer(layer: int) -> Any:
@@ -121,13 +120,11 @@ class Controller:
 
     def hold(self, host_slots: Sequence[int]) -> None:
         """Keep these slots for a load, until the next step is scheduled."""
-        if self.host:
-            self.host.retain(host_slots)
-            self._loading += host_slots
+        self.host.retain(host_slots)
+        self._loading += host_slots
 
     def begin_step(self) -> None:
-        if self.host:
-            self.host.release(self._loading)
+        self.host.release(self._loading)
         self._loading = []
         self._acknowledge(MAX_BYTES_IN_FLIGHT)
 
@@ -167,7 +164,7 @@ class Controller:
             return
         try:
             layers = wait()
-            if self.host and transfer.host_indexes:
+            if transfer.host_indexes:
                 slots, indexes = np.array(transfer.host_slots), np.array(transfer.host_indexes)
                 for pool, rows in zip(self.host.layers, layers, strict=True):
                     pool[slots] = rows if len(indexes) == len(rows) else rows[indexes]
@@ -182,8 +179,7 @@ class Controller:
             wait_for_copy(self._transfers[0].rows.result)
             transfer = self._transfers.popleft()
             tokens -= len(transfer.slots)
-            if self.host:
-                self.host.release(transfer.host_slots)
+            self.host.release(transfer.host_slots)
         # The last of these may wait for a transfer that is still pending.
         tokens = sum(count for _, count in self._stores) - len(self._pending.slots)
         while storage and self._stores and (self._stores[0][0].done() or tokens * self.token_bytes > max_bytes):

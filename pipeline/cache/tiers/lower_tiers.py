@@ -23,6 +23,8 @@ PREFETCH_ROWS = 64
 
 
 class LowerTiers:
+    """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying."""
+
     def __init__(self, tree: RadixTree, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
         self.controller, self.host, self.store = controller, controller.host, store
         self.max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
@@ -107,7 +109,7 @@ class LowerTiers:
 
     def _save_on_host(self, node: Node) -> None:
         host, tokens = self.host, len(node.keys)
-        if not host or node.host_slots or tokens > host.pages:
+        if node.host_slots or tokens > host.pages:
             return
         while self._host_tokens + tokens > host.pages and (oldest := self._tree.host_order.pop()):
             self._evict_from_host(oldest)
@@ -131,8 +133,7 @@ class LowerTiers:
 
     def _free_host(self, nodes: list[Node]) -> None:
         for node in nodes:
-            if self.host:
-                self.host.release(node.host_slots)
+            self.host.release(node.host_slots)
             self._host_tokens -= len(node.host_slots)
             self._tree.host_order.discard(node)
             node.host_slots = array("i")

@@ -102,7 +102,7 @@ def test_no_leak_stall_or_read_of_a_page_in_flight(
                 engine.finish()
                 empty(cache)
                 assert not cache.tree.root.children
-                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.tiers.host) if pool)
+                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.tiers.host))
             except BrokenRun as error:
                 assert (failing, "out of order" in str(error)) == ("device", True)
     assert threading.active_count() == threads
