@@ -14,7 +14,7 @@ from pipeline.core.machine import usable_cores
 MODELS = {"135M": (576, 1536, 960), "1B": (2048, 8192, 3072), "8B": (4096, 14336, 6144)}
 FORMATS = {"full": "bfloat16", "int16": "int16", "int8": "int8", "int4": "int4"}
 # Layers are repeated up to this many weights, so that they come from memory as a model's do.
-FEWEST_WEIGHTS = 200e6
+MIN_WEIGHTS = 200e6
 # Rows, tokens of a shared prefix, tokens of each row's own, and how many of those are queries.
 ATTENTION = {
     "prefill, shared prefix": (8, 1024, 64, 64),
@@ -58,7 +58,7 @@ def multiplying(device: native.Device, format: str) -> Work:
 def matrix_shares(device: native.Device, read: Work, format: str, hidden: int, mlp: int, qkv: int) -> Iterator[str]:
     shapes = [(qkv, hidden, 1), (hidden, hidden, 1), (mlp, hidden, 2), (hidden, mlp, 1)]
     weights = sum(outputs * inputs * parts for outputs, inputs, parts in shapes)
-    layers, matrices = int(-(-FEWEST_WEIGHTS // weights)), []
+    layers, matrices = int(-(-MIN_WEIGHTS // weights)), []
     for outputs, inputs, parts in shapes:
         bits = (RNG.standard_normal((outputs, inputs), np.float32).view(np.uint32) >> 16).astype(np.uint16)
         matrices += [(inputs, device.pack([bits] * parts, "bfloat16", format, None, parts == 2)) for _ in range(layers)]

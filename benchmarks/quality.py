@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import pipeline
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
-from pipeline.backends.protocol import Activations
+from pipeline.backends.protocols import Activations
 from pipeline.backends.select import open_backend
 from pipeline.core.options import HardwareOptions, ModelOptions, Options, PromptOptions
 from pipeline.core.step import PendingOutputs, Step

@@ -21,9 +21,9 @@ def run(
     a Hugging Face dataset. Its cells may hold PIL images. `config_dir` has your own config groups and stages.
     """
     started_at = time.perf_counter()
-    from pipeline.app.python_api import listed, run_quietly
+    from pipeline.app.python_api import checked_overrides, run_quietly
 
-    return run_quietly(dataset, listed(overrides), config_dir, started_at)
+    return run_quietly(dataset, checked_overrides(overrides), config_dir, started_at)
 
 
 def open_engine(overrides: Iterable[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> "KeptEngine":

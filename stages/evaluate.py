@@ -9,9 +9,9 @@ import pyarrow as pa
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, suggestion
 from pipeline.plan.plan import StagePlan, Upstream
-from pipeline.prompts.column_names import find_column
+from pipeline.prompts.columns.names import find_column
 from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
-from pipeline.tasks.gold import is_correct, label, scores
+from pipeline.tasks.evaluation import is_correct, label, scores
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 

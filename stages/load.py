@@ -9,7 +9,7 @@ import pyarrow as pa
 from pipeline.dag.stage import Batches, Stage
 from pipeline.plan.job import Job
 from pipeline.results.resume_state import Span
-from pipeline.tables.columns import row_field, scratch
+from pipeline.tables.columns import row_field, scratch_field
 
 ROW_OVERHEAD_BYTES = 256
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.
@@ -26,11 +26,11 @@ class Load(Stage):
         pa.array([0])  # pyarrow imports pandas on first use, which should not count as this stage's work
         self.adds = [
             row_field(job.dataset.schema),
-            scratch("row_json", pa.large_string()),
-            scratch("folder", pa.binary()),  # where relative media paths start; a name need not be UTF-8
-            scratch("window", pa.int32()),
-            scratch("window_rows", pa.int64()),  # null but on a window's last row
-            scratch("resumed", pa.bool_()),
+            scratch_field("row_json", pa.large_string()),
+            scratch_field("folder", pa.binary()),  # where relative media paths start; a name need not be UTF-8
+            scratch_field("window", pa.int32()),
+            scratch_field("window_rows", pa.int64()),  # null but on a window's last row
+            scratch_field("resumed", pa.bool_()),
             pa.field("row_index", pa.int64()),
             pa.field("sample_index", pa.int32()),
             pa.field("error", pa.string()),

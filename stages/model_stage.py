@@ -32,7 +32,7 @@ FIELDS = (
 )
 ROWS_AT_ONCE = 256
 MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
-LEAST_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
+MIN_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
 
 Finished = list[tuple[pa.RecordBatch, int, list[Sample]]]  # rows, each with its sample index and its new samples
 
@@ -122,7 +122,7 @@ class ModelStage(Stage):
         """Whether to run the engine before taking more rows. Waiting rows are taken to be the size of this batch's."""
         waiting, max_running = len(self._waiting), self.job.options.scheduler.max_running
         window_bytes = self.job.options.prefix_match.window_size
-        if waiting * batch.nbytes > max(window_bytes, LEAST_WAITING_BYTES) * len(batch):
+        if waiting * batch.nbytes > max(window_bytes, MIN_WAITING_BYTES) * len(batch):
             return True
         if self._shares_engine:
             # An earlier task drives this engine. Its answers must come here at once, while their prefixes are cached.

@@ -9,11 +9,11 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.media.item import from_cell
 from pipeline.plan.job import Job
 from pipeline.plan.plan import StagePlan, Upstream
-from pipeline.tables.columns import scratch, with_columns
+from pipeline.tables.columns import scratch_field, with_columns
 from pipeline.tables.reorder import Window, Windows
 from pipeline.tasks.task import TaskConfig
 
-SHARED = scratch("shared_tokens", pa.int64())  # with the row before
+SHARED = scratch_field("shared_tokens", pa.int64())  # with the row before
 
 
 class PrefixMatch(Stage):

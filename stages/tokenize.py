@@ -9,19 +9,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.config.steps import CHAT_CONTROLS, GROUPS, step_options
+from pipeline.config.task_options import CHAT_CONTROLS, GROUPS, task_options
 from pipeline.core import machine
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.media.item import PLACED_TYPE, from_cell, to_cell
+from pipeline.media.item import MEDIA_CELL_TYPE, from_cell, to_cell
 from pipeline.openai.requests import LINES_IGNORED, cannot_follow_lines
 from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedTask, StagePlan, Upstream
 from pipeline.plan.tasks import configure_task
-from pipeline.prompts.built import Built, Cells
-from pipeline.prompts.follow_up import HISTORY
-from pipeline.prompts.media_columns import FOLDER
-from pipeline.tables.columns import cell_names, scratch, with_columns
+from pipeline.prompts.builder import HISTORY
+from pipeline.prompts.media.columns import FOLDER
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
+from pipeline.tables.columns import cell_names, scratch_field, with_columns
 from pipeline.tasks.task import Task, TaskConfig, only_transcribes
 
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
@@ -63,7 +63,7 @@ class Tokenize(Stage):
     def _configure(self, upstream: Upstream) -> TaskConfig:
         job, settings = self.job, self._settings
         groups = {name: settings[name] for name in GROUPS if name in settings}
-        options, follows = step_options(job.options, self._node, groups), self._followed(upstream)
+        options, follows = task_options(job.options, self._node, groups), self._followed(upstream)
         model = job.models[follows.config.model_key] if follows else job.models.open(options)
         if follows:
             earlier, own = follows.config.options, settings["prompt"]
@@ -115,7 +115,7 @@ class Tokenize(Stage):
             rows = [row | {HISTORY: history} for row, history in zip(rows, histories, strict=True)]
         return rows
 
-    def _histories(self, batch: pa.RecordBatch, earlier: Task) -> list[Built | None]:
+    def _histories(self, batch: pa.RecordBatch, earlier: Task) -> list[TokenizedPrompt | None]:
         """Each row's earlier prompt with its reply, or None if the earlier task did not answer it."""
         config, prompts = earlier.config, self.job.plan.tasks[earlier.config.name].prompts
         names = config.column("input_ids"), config.column(str(earlier.spec.reply_column)), "error"
@@ -124,22 +124,22 @@ class Tokenize(Stage):
         return [
             None
             if reply is None or error
-            else Built(earlier.history(ids, reply, row, prompts), tuple(from_cell(items)))
+            else TokenizedPrompt(earlier.history(ids, reply, row, prompts), tuple(from_cell(items)))
             for row, items, ids, reply, error in zip(
                 rows, media, *(batch[name].to_pylist() for name in names), strict=True
             )
         ]
 
-    def _build(self, row: Cells, error: str | None) -> tuple[Built | None, str | None]:
+    def _build(self, row: Cells, error: str | None) -> tuple[TokenizedPrompt | None, str | None]:
         """The row's prompt and its error. The prompt is empty if the row has failed, and None if it is skipped."""
         task = self._task
         try:
             if error or row.get(HISTORY, True) is None or not task.config.condition.holds(row):
-                return Built([]) if error else None, error
+                return TokenizedPrompt([]) if error else None, error
             prompt, adapters = task.prompts.build(row), task.config.adapters
             return prompt._replace(adapter=adapters.of(row)) if adapters else prompt, None
         except RowError as fault:
-            return Built([]), f"{self.name}: {fault}"
+            return TokenizedPrompt([]), f"{self.name}: {fault}"
 
     def _with_prompts(self, batch: pa.RecordBatch, map_rows: Callable[..., Any]) -> pa.RecordBatch:
         config, rows = self._task.config, self._rows(batch)
@@ -162,11 +162,11 @@ class Tokenize(Stage):
 def _fields(config: TaskConfig) -> list[pa.Field]:
     family = config.checkpoint.media if config.loader else None
     optional = {
-        scratch("media", PLACED_TYPE): config.has_media,
-        scratch("history_tokens", pa.int32()): config.follows,
-        scratch("adapter", pa.string()): config.adapters,
-        pa.field("num_frames", pa.int32()): family and "video" in family.senses.kinds,
+        scratch_field("media", MEDIA_CELL_TYPE): config.has_media,
+        scratch_field("history_tokens", pa.int32()): config.follows,
+        scratch_field("adapter", pa.string()): config.adapters,
+        pa.field("num_frames", pa.int32()): family and "video" in family.accepted_media.kinds,
         pa.field("prompt_truncated", pa.bool_()): config.options.prompt.overflow == "truncate",
     }
-    always = scratch("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32())
+    always = scratch_field("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32())
     return [*always, *(field for field, is_added in optional.items() if is_added)]

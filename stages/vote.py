@@ -13,7 +13,7 @@ from pipeline.plan.job import Job
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import AnswerColumn, with_columns
 from pipeline.tables.repeats import repeated
-from pipeline.tasks.gold import label
+from pipeline.tasks.evaluation import label
 
 
 class Vote(Stage):

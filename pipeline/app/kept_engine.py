@@ -14,7 +14,7 @@ from typing import Any, Self
 import safetensors.torch
 import torch
 
-from pipeline.app.python_api import Folder, importable, listed, run_quietly
+from pipeline.app.python_api import Folder, checked_overrides, importable, run_quietly
 from pipeline.app.runner import Result
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
@@ -36,7 +36,7 @@ NOT_ARCHITECTURE = {
 
 class KeptEngine:
     def __init__(self, overrides: Iterable[str], config_dir: Folder) -> None:
-        self._arguments, self._config_dir = listed(overrides), config_dir
+        self._arguments, self._config_dir = checked_overrides(overrides), config_dir
         with importable(config_dir) as folder:
             self._model = PooledModel(load_options(self._arguments, folder), is_kept=True)
         self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
@@ -51,7 +51,7 @@ class KeptEngine:
     def run(self, dataset: object = None, overrides: Iterable[str] = ()) -> Result:
         """Run a job, as `pipeline.run` does. `overrides` come after the engine's own."""
         with self._locked():
-            arguments = [*self._arguments, *listed(overrides)]
+            arguments = [*self._arguments, *checked_overrides(overrides)]
             return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._model)
 
     def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:

@@ -34,7 +34,7 @@ def run_quietly(
     return replace(result, path=str(Path(result.path).expanduser().absolute()))
 
 
-def listed(overrides: Iterable[str]) -> list[str]:
+def checked_overrides(overrides: Iterable[str]) -> list[str]:
     example = "as in overrides=['dataset.limit=10', 'sampling.max_tokens=32']"
     if isinstance(overrides, str | Mapping) or not isinstance(overrides, Iterable):
         raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.")

@@ -24,7 +24,7 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import PooledModel
-from pipeline.prompts.thinking_notes import forecast, surprises
+from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
@@ -126,7 +126,7 @@ def _introduce(job: Job, console: Console) -> None:
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     notes = [note for stage in plan.stages.values() for note in stage.plan.notes]
-    notes += [note for task in reversed(list(plan.tasks.values())) for note in surprises(task.chat)]
+    notes += [note for task in reversed(list(plan.tasks.values())) for note in reasoning_warnings(task.chat)]
     for note in dict.fromkeys([*notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")
     for warning in dict.fromkeys(warning for stage in plan.stages.values() for warning in stage.plan.warnings):
@@ -181,7 +181,7 @@ def _preview(job: Job, operators: list[Operator], console: Console) -> Result:
         console.print(f"These are the prompts of the first of {len(tasks)} model steps.")
     for name, task in tasks.items():
         if task.spec.reply_column:  # it writes or chooses a reply, so it might think first
-            console.print((f"In {name}: " if len(tasks) > 1 else "") + forecast(task.chat))
+            console.print((f"In {name}: " if len(tasks) > 1 else "") + reasoning_forecast(task.chat))
     executor = LocalExecutor([operator for operator in operators if operator.name in before], job.metrics.stage_seconds)
     with executor.running() as batches:
         show_preview(console, batches, config.prefix, config.checkpoint.tokenizer.backend_tokenizer, job.metrics)

@@ -110,7 +110,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
         for number in record.claim(output.overwrite):
             commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
         try:
-            with closing(_launched(commands, at_once, announce)) as endings:
+            with closing(_run_commands(commands, at_once, announce)) as endings:
                 for number, code in endings:
                     record.add(number, code if code in EXIT_CODES_BEST_FIRST else 1)
         except Interrupted as interruption:
@@ -143,7 +143,7 @@ def _resource_share(job: SweepJob, at_once: int) -> list[str]:
     return shares
 
 
-def _launched(
+def _run_commands(
     commands: list[list[str]], at_once: int, announce: Callable[[int], None]
 ) -> Generator[tuple[int, int], None, None]:
     """Run the commands, and yield each one's number and exit code. Parallel jobs' output is shown when they end."""

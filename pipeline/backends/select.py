@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from pipeline.backends import hardware
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.specs import Attention
 from pipeline.core.options import Options
 from pipeline.errors import Refusal

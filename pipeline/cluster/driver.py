@@ -23,7 +23,7 @@ from pipeline.tables.reorder import Windows
 SHARD_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each shard
 SHARDS_PER_WORKER = 2  # one at work, and one waiting
 # A lost machine uses up a shard's retries before Ray knows that it is lost. A shard that kills workers must still end.
-MOST_FAILURES = 2
+MAX_FAILURES = 2
 CHECK_SECONDS = 2
 STOP_SECONDS = 10
 
@@ -86,7 +86,7 @@ class RemoteStage(Stage):
         for shard in self._in_flight.values():
             shard.failures += 1
         failures = max((shard.failures for shard in self._in_flight.values()), default=0)
-        if not isinstance(error, WorkersLost) or failures > MOST_FAILURES:
+        if not isinstance(error, WorkersLost) or failures > MAX_FAILURES:
             raise BrokenRun(str(error)) if isinstance(error, Refusal) and self.job.record.started else error
         self._renew(has_failed=True)
 

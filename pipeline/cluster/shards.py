@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.dag.stage import Batches
 
-MOST_PIECES = 16
+MAX_PIECES = 16
 
 
 def cut(shared: NDArray[np.int64], work: NDArray[np.int64], count: int) -> list[slice]:
@@ -36,7 +36,7 @@ def in_pieces(shard: pa.RecordBatch, samples: int, answers: Batches) -> Iterator
     Ray retries a dead worker's task and skips as many outputs as it has already had. So this loses and doubles no row.
     """
     rows = np.unique(indexes := shard["row_index"].to_numpy(), return_index=True)[1]
-    size = -(-len(rows) // MOST_PIECES)
+    size = -(-len(rows) // MAX_PIECES)
     piece_of = {row: at // size for at, row in enumerate(indexes[np.sort(rows)].tolist())}
     missing = (np.bincount(list(piece_of.values())) * samples).tolist()
     found: dict[int, list[pa.RecordBatch]] = defaultdict(list)

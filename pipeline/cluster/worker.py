@@ -28,7 +28,7 @@ from pipeline.plan.job import Job
 from pipeline.results.identity import Identity
 from pipeline.tasks.embed import PREFILL_ONLY
 
-MOST_WARNINGS = 20
+MAX_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Worker:
             totals = metrics.totals()
             totals.subtract(before)
             about = {"device": entry.job.models.backends[0].device, "memory": machine.peak_memory(), "work": totals}
-            warnings = sent.get("warnings", []) + self._warnings.lines[:MOST_WARNINGS]
+            warnings = sent.get("warnings", []) + self._warnings.lines[:MAX_WARNINGS]
             return pack(rows, number=sent["number"], report=next(reports), is_last=is_last, warnings=warnings, **about)
 
         yield report(None)
@@ -143,4 +143,4 @@ class PrefillWorker(Worker):
             key: totals[key] - before[key] for key in totals if not key.startswith(("cached_", "stage_"))
         }
         work[f"stage_seconds.{stage.node_names[0]}"] = time.perf_counter() - start
-        yield pack(shard, **sent, work=work, warnings=self._warnings.lines[:MOST_WARNINGS])
+        yield pack(shard, **sent, work=work, warnings=self._warnings.lines[:MAX_WARNINGS])

@@ -10,7 +10,7 @@ from pipeline.cluster.worker import PrefillWorker, Worker, WorkerConfig
 from pipeline.errors import BrokenRun
 
 # Ray Data keeps about 700 bytes on the driver for each block, until its dataset ends.
-MOST_BLOCKS = 2**19
+MAX_BLOCKS = 2**19
 
 
 class WorkerPool:
@@ -26,7 +26,7 @@ class WorkerPool:
     def renew(self, has_failed: bool) -> bool:
         """Open a new stream if one is needed, and say so. Ray itself would wait for ever for a lost machine's room."""
         workers = min(self._resources.room(self._cluster.nodes()) - self._prefilling, self._resources.workers)
-        if workers >= self.workers and self.stream.blocks < MOST_BLOCKS and not has_failed:
+        if workers >= self.workers and self.stream.blocks < MAX_BLOCKS and not has_failed:
             return False
         if workers < 1:
             raise BrokenRun("The cluster has lost the machines that this job needs. Add some, and run it again.")

@@ -15,7 +15,7 @@ from pipeline.core import machine
 from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
 
-MOST_JOBS = 10_000
+MAX_JOBS = 10_000
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def expand_sweep(texts: Sequence[str], config_dir: str | None) -> list[SweepJob]
 def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], dict[str, str]]]:
     axes = [[replace(argument, value=value) for value in _values(argument)] or [argument] for argument in arguments]
     for number, chosen in enumerate(product(*axes)):
-        if number == MOST_JOBS:
-            raise Refusal(f"A sweep may have at most {MOST_JOBS:,} jobs.")
+        if number == MAX_JOBS:
+            raise Refusal(f"A sweep may have at most {MAX_JOBS:,} jobs.")
         swept = {given.key: str(given.value) for given, axis in zip(chosen, axes, strict=True) if len(axis) > 1}
         yield list(chosen), swept
 
@@ -93,7 +93,7 @@ def _values(argument: Argument) -> list[str]:
     try:
         override = OverridesParser.create().parse_override(str(argument))
         sweep = override.sweep_string_iterator() if override.is_sweep_override() else iter(())
-        return [text.lower() if text in ("True", "False") else text for text in islice(sweep, MOST_JOBS + 1)]
+        return [text.lower() if text in ("True", "False") else text for text in islice(sweep, MAX_JOBS + 1)]
     except HydraException as error:
         raise Refusal(f"Cannot read {argument}: {first_line(error)}") from None
 

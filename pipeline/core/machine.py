@@ -36,17 +36,17 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (CGROUPS / controllers / folder for folder in (inner, *inner.parents))
 
 
-class Room(NamedTuple):
+class Headroom(NamedTuple):
     """The bytes that one limit leaves to this process."""
 
     size: int
     limit: str
 
     def __str__(self) -> str:
-        return f"{self.limit} leaves {in_units(max(self.size, 0))}"
+        return f"{self.limit} leaves {format_bytes(max(self.size, 0))}"
 
 
-def in_units(size: int) -> str:
+def format_bytes(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
@@ -56,14 +56,14 @@ def free_memory() -> int:
     return max(min([available, *(room.size for room in _limits())]), 0)
 
 
-def room() -> Room:
+def headroom() -> Headroom:
     """The most that can be allocated, if other programs are swapped out. macOS adds swap as it needs it."""
     memory = psutil.virtual_memory()
     most = memory.total if sys.platform == "darwin" else memory.available + psutil.swap_memory().free
-    return min([Room(most, "this machine's memory"), *_limits()])
+    return min([Headroom(most, "this machine's memory"), *_limits()])
 
 
-def _limits() -> Iterator[Room]:
+def _limits() -> Iterator[Headroom]:
     for group in _control_groups("memory"):
         limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
         used = _read_words(group / "memory.current") or _read_words(group / "memory.usage_in_bytes")
@@ -73,13 +73,13 @@ def _limits() -> Iterator[Room]:
             # The page cache counts as used, but the kernel frees it on demand.
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             size = int(limit[0])
-            yield Room(size - int(used[0]) + files, f"the container's limit of {in_units(size)}")
+            yield Headroom(size - int(used[0]) + files, f"the container's limit of {format_bytes(size)}")
     status = _read_words(Path("/proc/self/status"))
     for flag, kind, counter in (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:")):
         size = resource.getrlimit(kind)[0]
         if size != resource.RLIM_INFINITY and counter in status:
             taken = int(status[status.index(counter) + 1]) * 1024
-            yield Room(size - taken, f"the limit of {in_units(size)} from ulimit {flag}")
+            yield Headroom(size - taken, f"the limit of {format_bytes(size)} from ulimit {flag}")
 
 
 def usable_cores() -> int:

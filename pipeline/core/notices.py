@@ -2,7 +2,7 @@
 
 import logging
 
-MOST_WARNINGS = 20
+MAX_WARNINGS = 20
 
 
 class Notices:
@@ -13,8 +13,8 @@ class Notices:
         self._shown: set[str] = set()
 
     def warn(self, warning: str) -> None:
-        if warning not in self._shown and len(self._shown) < MOST_WARNINGS:
+        if warning not in self._shown and len(self._shown) < MAX_WARNINGS:
             self._shown.add(warning)
-            is_last = len(self._shown) == MOST_WARNINGS
+            is_last = len(self._shown) == MAX_WARNINGS
             ending = f" Further warnings about {self._subject} are not shown." if is_last else ""
             logging.getLogger("prefold").warning(f"Warning: {warning}{ending}")

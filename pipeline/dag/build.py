@@ -15,7 +15,7 @@ from pipeline.plan.fingerprint import non_default_options
 from pipeline.plan.job import Job
 from pipeline.plan.plan import Plan, PlannedStage, Upstream, with_ancestors
 from pipeline.plan.tasks import plan_tasks
-from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.media.columns import MediaColumns
 
 TASK_GROUPS = ("prompt", "media", "sampling", "classify", "embed", "speculation")  # that a task may have no use for
 

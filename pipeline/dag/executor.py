@@ -15,7 +15,7 @@ from pipeline.dag.stage import Batches, Operator, Stage
 
 POLL_SECONDS = 0.05
 # A stage pulls from the one before it through up to eight frames, and Python's stack holds a thousand.
-MOST_STAGES_ON_A_STACK = 64
+MAX_STAGES_ON_A_STACK = 64
 
 
 class Cancelled(Exception):
@@ -77,7 +77,7 @@ class LocalExecutor:
             depth = 1 + max((depths[source] for source in sources), default=0)
             if stage.name in threaded:
                 stream, depth = self._in_thread(timed, stage), 0
-            elif depth == MOST_STAGES_ON_A_STACK:
+            elif depth == MAX_STAGES_ON_A_STACK:
                 stream, depth = self._on_new_stack(timed, stage), 0
             outlets[stage.name], depths[stage.name] = fork(stream, readers[stage.name]), depth
         try:

@@ -11,8 +11,8 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, first_line, suggestion
 from pipeline.plan.job import Job
 from pipeline.plan.plan import StagePlan, Upstream
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.template import Condition
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.templates.row_template import Condition
 from pipeline.tables.columns import cell_names, cells, with_columns
 
 SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}

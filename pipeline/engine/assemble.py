@@ -4,10 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
 from pipeline.core import machine
 from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
+from pipeline.engine.cache_setup import open_cache, size_pool
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import load_model, open_model
@@ -16,7 +17,6 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter, Speculator
 from pipeline.engine.static_scheduler import StaticScheduler
-from pipeline.engine.tiering import open_cache, size_pool
 from pipeline.engine.transcription import TranscriptionGroup
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
@@ -62,7 +62,7 @@ def assemble_engine(
         speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
     if not loaded.model:
         footprint.check_fits(checkpoint, backend, options.model.precision, bool(loader))
-    size = machine.in_units(footprint.loaded_bytes(checkpoint, backend, options.model.precision, bool(loader)))
+    size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, bool(loader)))
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model = loaded.model or load_model(checkpoint, backend, options)

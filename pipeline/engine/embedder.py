@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from pipeline.backends.protocol import Activations
+from pipeline.backends.protocols import Activations
 from pipeline.core import machine
 from pipeline.core.lru_cache import LruCache
 from pipeline.core.step import MediaPlaceholder, MRopePosition
@@ -15,7 +15,7 @@ from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
 from pipeline.models.families.media import Inputs, MediaFamily
 
-MOST_THREADS = 8
+MAX_THREADS = 8
 
 
 class MediaEmbedder:
@@ -27,7 +27,7 @@ class MediaEmbedder:
         self._encoder = encoder
         self._prepare = partial(family.prepare, loader=loader)
         self._cache: LruCache[Activations] = LruCache(cache_size, lambda rows: rows.nbytes)
-        self._thread_count = min(machine.usable_cores(), MOST_THREADS)
+        self._thread_count = min(machine.usable_cores(), MAX_THREADS)
         self._threads = ThreadPoolExecutor(self._thread_count, "media")
         self._ahead: dict[int, Future[list[Inputs]]] = {}
 

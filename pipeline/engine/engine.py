@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # these import torch
 MAX_DUPLICATES = 2**14
 CACHED_TRIES = 16
 # Each request has a copy of its prompt. Past this many tokens in such copies, further samples are made later.
-MOST_COPIED_TOKENS = 2**22
+MAX_COPIED_TOKENS = 2**22
 
 
 class Engine:
@@ -172,13 +172,13 @@ class Engine:
     def _queue_deferred(self) -> None:
         """Make deferred members while memory allows. However long their prompts, enough must exist to fill a step."""
         enough = 2 * self._options.max_running
-        while self._deferred and (self._copied_tokens < MOST_COPIED_TOKENS or len(self._copies) < enough):
+        while self._deferred and (self._copied_tokens < MAX_COPIED_TOKENS or len(self._copies) < enough):
             self._queue_members(self._deferred[0])
             if not self._deferred[0].has_deferred:
                 self._deferred.popleft()
 
     def _queue_members(self, group: RequestGroup) -> None:
-        members = group.next_members(max(MOST_COPIED_TOKENS // len(group.prompt.tokens), self._options.max_running))
+        members = group.next_members(max(MAX_COPIED_TOKENS // len(group.prompt.tokens), self._options.max_running))
         for member in reversed(members) if group.first else members:
             if isinstance(member, RequestGroup):
                 group.adopt(member)
@@ -194,7 +194,7 @@ class Engine:
         """Count finished requests off their groups, and finished groups off theirs, up to the rows."""
         for request in requests:
             self._copied_tokens -= self._copies.pop(request, 0)
-            if request.sampling.n * request.prompt_length > MOST_COPIED_TOKENS:  # it must wait for the other samples
+            if request.sampling.n * request.prompt_length > MAX_COPIED_TOKENS:  # it must wait for the other samples
                 request.drop_prompt_copy()
         finished, outputs = deque[Request | RequestGroup](requests), []
         while finished:

@@ -1,10 +1,10 @@
 """Opens a checkpoint and its backend, and loads the model that suits them."""
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.select import check_hardware, open_backend
 from pipeline.core.options import Options
+from pipeline.engine.cache_setup import check_tiers
 from pipeline.engine.parallel import ranks
-from pipeline.engine.tiering import check_tiers
 from pipeline.errors import Refusal
 from pipeline.models.adapted_decoder import AdaptedDecoder
 from pipeline.models.decoder import Decoder

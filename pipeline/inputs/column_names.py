@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pipeline.errors import Refusal
 from pipeline.inputs.data_file import DataFile
 
-MOST_COLUMNS = 20_000
+MAX_COLUMNS = 20_000
 _PADDING = re.compile(r"\A[\s\ufeff\u200b\u200e\u200f\u2060]*")
 
 
@@ -38,8 +38,8 @@ class ColumnNames:
             counts = Counter(changed)
             names = [new if counts[new] == 1 else old for old, new in zip(names, changed, strict=True)]
         self._known.update(dict.fromkeys(names))
-        if len(self._known) > MOST_COLUMNS:
-            raise Refusal(f"{self._file.shown_path} takes the dataset past {MOST_COLUMNS:,} columns.")
+        if len(self._known) > MAX_COLUMNS:
+            raise Refusal(f"{self._file.shown_path} takes the dataset past {MAX_COLUMNS:,} columns.")
         return names
 
     def partition(self, stored: Collection[str]) -> dict[str, str | None]:

@@ -25,7 +25,7 @@ UNSUPPORTED_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
 DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")
-MOST_NAMED = 10  # files in one note
+MAX_NAMED = 10  # files in one note
 # Columns that may hold paths: the media columns, and those of a Hugging Face listing, a chat and an OpenAI request.
 _MAY_NAME_FILES = {*COLUMN_KINDS, "file_name", "messages", "body"}
 
@@ -85,9 +85,9 @@ def file_notes(options: DatasetOptions, files: list[DataFile], left_out: list[st
     if options.media or not _MAY_NAME_FILES.isdisjoint(map(str.lower, columns)):
         left_out = [path for path in left_out if not is_media(path)]  # the table's cells may name them
     if left_out:
-        names = ", ".join(f"'{shown_name(path)}'" for path in left_out[:MOST_NAMED])
-        if len(left_out) > MOST_NAMED:
-            names += f" and {len(left_out) - MOST_NAMED:,} more"
+        names = ", ".join(f"'{shown_name(path)}'" for path in left_out[:MAX_NAMED])
+        if len(left_out) > MAX_NAMED:
+            names += f" and {len(left_out) - MAX_NAMED:,} more"
         read = "1 file" if len(files) == 1 else f"{len(files):,} files"
         notes.append(
             f"Note: the job reads {read} as {files[0].format}, and leaves out {len(left_out):,}: {names}. "

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pipeline.core.step import MediaPlaceholder
 from pipeline.media.source import Kind, Source
 
-PLACED_TYPE = pa.list_(pa.struct({"facts": pa.string(), "data": pa.large_binary()}))
+MEDIA_CELL_TYPE = pa.list_(pa.struct({"facts": pa.string(), "data": pa.large_binary()}))
 
 
 @dataclass(frozen=True)

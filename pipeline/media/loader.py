@@ -24,12 +24,12 @@ MEASUREMENT_BYTES = 32 * 2**20
 AUDIO_BYTES = DOCUMENT_BYTES = 64 * 2**20
 
 
-class Senses(NamedTuple):
+class AcceptedMedia(NamedTuple):
     """The kinds of media that a model takes, and the form in which it takes audio."""
 
     kinds: tuple[Kind, ...]
     sample_rate: int = 0
-    longest_sound: int = 0  # in samples
+    max_audio_samples: int = 0  # in samples
 
 
 class _Measurement(NamedTuple):
@@ -48,10 +48,10 @@ class _Audio(NamedTuple):
 class MediaLoader:
     """Turns sources into items, and items into pixels or samples. It is thread-safe, and failures are row errors."""
 
-    def __init__(self, options: MediaOptions, folder: str, senses: Senses) -> None:
+    def __init__(self, options: MediaOptions, folder: str, accepted_media: AcceptedMedia) -> None:
         self.folder = folder
         self._options = options
-        self._accepted = senses
+        self._accepted = accepted_media
         self._measurements: LruCache[_Measurement] = LruCache(MEASUREMENT_BYTES, _Measurement.size)
         self._digests: LruCache[str] = LruCache(MEASUREMENT_BYTES, lambda digest: 1024)
         self._audio: LruCache[_Audio] = LruCache(AUDIO_BYTES, lambda audio: audio.samples.nbytes)
@@ -89,7 +89,7 @@ class MediaLoader:
             else:
                 yield pictures.decode_picture(self._verified_bytes(item), item.source.page, self._options)
 
-    def sound(self, item: Item) -> NDArray[np.float32]:
+    def audio(self, item: Item) -> NDArray[np.float32]:
         """The samples of one audio segment."""
         with _naming_in_errors(item.source):
             whole = self._audio.get(item.digest, lambda: self._decode_audio(self._verified_bytes(item)))
@@ -125,7 +125,7 @@ class MediaLoader:
         return _Measurement(items)
 
     def _audio_segments(self, item: Item, audio: _Audio) -> Iterator[Item]:
-        for start, end in cut_at_pauses(audio.samples, self._accepted.longest_sound):
+        for start, end in cut_at_pauses(audio.samples, self._accepted.max_audio_samples):
             samples = audio.samples[start:end]
             yield replace(
                 item,

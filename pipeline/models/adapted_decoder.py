@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from pipeline.backends.protocol import Activations, Backend, Matrix, Norm
+from pipeline.backends.protocols import Activations, Backend, Matrix, Norm
 from pipeline.core.step import Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.decoder import Decoder, Linear

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.backends.protocol import (
+from pipeline.backends.protocols import (
     Activations,
     AttentionPlan,
     Backend,

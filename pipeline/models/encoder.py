@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.initialization import no_init_weights
 
-from pipeline.backends.protocol import Activations, Backend
+from pipeline.backends.protocols import Activations, Backend
 from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.loading.weights import Weights
 

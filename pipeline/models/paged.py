@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
-from pipeline.backends.protocol import Backend, Batch, LayerCache, StagedRows
+from pipeline.backends.protocols import Backend, Batch, LayerCache, StagedRows
 from pipeline.core.step import KvRows, PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.device.attention import Batch
-from pipeline.backends.protocol import Activations, Backend, Matrix, Norm
+from pipeline.backends.protocols import Activations, Backend, Matrix, Norm
 from pipeline.backends.specs import KvCacheSpec
 from pipeline.backends.torch.group import Group
 from pipeline.core.step import PendingOutputs

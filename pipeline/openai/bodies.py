@@ -12,8 +12,8 @@ import xxhash
 
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.line import Line
-from pipeline.prompts.tools import read_tools
-from pipeline.tasks.constraints.vocabulary import Vocabulary
+from pipeline.prompts.chat.tools import read_tools
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.embed import normalized
 
 Sample = Mapping[str, Any]  # the columns of a generated answer, with each top logprob as a pair
@@ -147,7 +147,7 @@ class Bodies:
     def _offsets(self, ids: list[int]) -> list[int]:
         """Where each token starts in the text, in characters."""
         vocabulary, decode = self._vocabulary, codecs.getincrementaldecoder("utf-8")("replace").decode
-        pieces = [b"" if token in vocabulary.control_tokens else vocabulary.piece(token) for token in ids]
+        pieces = [b"" if token in vocabulary.special_tokens else vocabulary.piece(token) for token in ids]
         return list(accumulate((len(decode(piece)) for piece in pieces), initial=0))[:-1]
 
 

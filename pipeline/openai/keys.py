@@ -9,8 +9,8 @@ from pipeline.errors import RowError, suggestion
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 RESPONSES = "/v1/responses"
-MOST_ANSWERS = 2048  # inputs, or prompts times n, in one line
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MAX_ANSWERS = 2048  # inputs, or prompts times n, in one line
+MAX_STOPS, LONGEST_STOP = 64, 1024
 
 
 class Rule(NamedTuple):
@@ -61,7 +61,7 @@ def _unsupported(*defaults: Any) -> Rule:
 
 def _are_stops(value: Any) -> bool:
     stops = value if isinstance(value, list) else [value]
-    return len(stops) <= MOST_STOPS and all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
+    return len(stops) <= MAX_STOPS and all(isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops)
 
 
 def _are_ids(value: Any) -> bool:
@@ -71,7 +71,7 @@ def _are_ids(value: Any) -> bool:
 def _are_prompts(value: Any) -> bool:
     if isinstance(value, str) or _are_ids(value):
         return True
-    is_list = isinstance(value, list) and 0 < len(value) <= MOST_ANSWERS
+    is_list = isinstance(value, list) and 0 < len(value) <= MAX_ANSWERS
     return is_list and all(isinstance(prompt, str) or _are_ids(prompt) for prompt in value)
 
 
@@ -92,7 +92,7 @@ _TOOL_CHOICE = Rule(
     lambda value: isinstance(value, dict) or value in ("none", "auto", "required"),
 )
 _TOKENS = _whole(1, 2**31 - 1)
-_PROMPTS = Rule(f"a string, a list of token ids, or a list of 1 to {MOST_ANSWERS} of either", _are_prompts)
+_PROMPTS = Rule(f"a string, a list of token ids, or a list of 1 to {MAX_ANSWERS} of either", _are_prompts)
 
 _LABELS = dict.fromkeys(
     ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"), _ANY
@@ -110,7 +110,7 @@ _SAMPLING = {
     "logit_bias": Rule("an object from token ids to numbers from -100 to 100", _are_biases),
     "seed": _whole(-(2**63), 2**63 - 1),
     "n": _whole(1, 128),
-    "stop": Rule(f"a string of 1 to {LONGEST_STOP} characters, or a list of up to {MOST_STOPS}", _are_stops),
+    "stop": Rule(f"a string of 1 to {LONGEST_STOP} characters, or a list of up to {MAX_STOPS}", _are_stops),
     "ignore_eos": _FLAG,
     "response_format": _OBJECT,
     "stream": _unsupported(False),

@@ -9,8 +9,8 @@ from pipeline.errors import RowError, first_line
 from pipeline.openai import keys
 from pipeline.openai.keys import CHAT, PROMPT_KEY, RESPONSES, check, shown
 from pipeline.openai.responses_api import KEY_NAMES, as_chat_body
-from pipeline.prompts.built import Cells
-from pipeline.prompts.messages import Message
+from pipeline.prompts.chat.messages import Message
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tables.nulls import without_nulls
 
 COLUMNS = ("custom_id", "method", "url", "body")

@@ -12,11 +12,12 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.settings import chat_settings_of
-from pipeline.prompts.builder import Built, Cells, PromptBuilder
-from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 
-MOST_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
+MAX_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
 AS_ROWS = "Use dag=generate, or give a prompt.template to read the lines as ordinary rows."
 LINES_IGNORED = f"The dataset is request lines, and this DAG would ignore what they ask. {AS_ROWS}"
 
@@ -64,7 +65,7 @@ class RequestPrompts:
     def settings(self, cells: Cells) -> ChatSettings:
         return chat_settings_of(read_line(cells), self._chat)
 
-    def build(self, cells: Cells) -> Built:
+    def build(self, cells: Cells) -> TokenizedPrompt:
         """The line's first prompt. Raises `RowError`."""
         line = read_line(cells)
         if not line.is_chat:
@@ -80,11 +81,11 @@ class RequestPrompts:
                 ids = self._plain(line.url, prompt).ids
             except RowError as error:
                 raise RowError(f"body.{PROMPT_KEY[line.url]}[{index}]: {error}") from None
-            if (tokens := tokens + len(ids)) > MOST_TOKENS:
-                raise RowError(f"body.{PROMPT_KEY[line.url]} has over {MOST_TOKENS:,} tokens; split the line")
+            if (tokens := tokens + len(ids)) > MAX_TOKENS:
+                raise RowError(f"body.{PROMPT_KEY[line.url]} has over {MAX_TOKENS:,} tokens; split the line")
             yield ids
 
-    def _plain(self, url: str, prompt: Any) -> Built:
+    def _plain(self, url: str, prompt: Any) -> TokenizedPrompt:
         if isinstance(prompt, str):
             return (self._input if url == EMBEDDINGS else self._prompt).build({"text": prompt})
         model = self._checkpoint.architecture
@@ -93,4 +94,4 @@ class RequestPrompts:
         for token in prompt:
             if not 0 <= token < model.vocabulary_size:
                 raise RowError(f"body.{PROMPT_KEY[url]} has the token {token!s:.20}, which the model does not have")
-        return Built(prompt)
+        return TokenizedPrompt(prompt)

@@ -8,11 +8,11 @@ from typing import Any
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Processor
 from pipeline.errors import RowError
-from pipeline.openai.keys import MOST_ANSWERS
+from pipeline.openai.keys import MAX_ANSWERS
 from pipeline.openai.line import Line
-from pipeline.prompts.chat import NO_TOOLS, UNSEEN_TOOL, Chat, ChatSettings
-from pipeline.prompts.tools import Tools, read_tools
-from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
+from pipeline.prompts.chat.formatter import NO_TOOLS, UNSEEN_TOOL, Chat, ChatSettings
+from pipeline.prompts.chat.tools import Tools, read_tools
+from pipeline.tasks.constraints.schema.loading import Unenforceable, schema_as_text
 
 _SMALLEST_TOP_P = 1e-9  # keeps one token
 # The keys that have a sampling option of the same name, and how each value is converted.
@@ -43,8 +43,8 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
         given |= {"json_schema": _schema(line), "regex": None}
     top = _top_logprobs(line, job.logprobs)
     given |= {"logprobs": top, "logprobs_mode": "raw" if top is None else job.logprobs_mode}
-    if (answers := given.get("n", job.n) * len(line.prompts)) > max(MOST_ANSWERS, job.n):
-        raise RowError(f"body.prompt and n ask for {answers} choices, and a line may have {MOST_ANSWERS}; split it")
+    if (answers := given.get("n", job.n) * len(line.prompts)) > max(MAX_ANSWERS, job.n):
+        raise RowError(f"body.prompt and n ask for {answers} choices, and a line may have {MAX_ANSWERS}; split it")
     try:
         return replace(job, **given)
     except ValueError:  # the keys' ranges lie within the options', so only this is left
@@ -53,7 +53,7 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
 
 def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
     """The job's chat controls, and over them the body's. Raises `RowError`."""
-    body, settings = line.body, chat.usual
+    body, settings = line.body, chat.defaults
     if not line.is_chat:
         return ChatSettings(is_raw=True)
     if (effort := body.get("reasoning_effort")) == "none":
@@ -80,7 +80,7 @@ def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
 def _tools(line: Line, chat: Chat) -> Tools | None:
     tools = read_tools(line.body["tools"], "body.tools") if "tools" in line.body else chat.tools
     if (choice := line.body.get("tool_choice")) is None:
-        tools = tools and chat.chosen(tools)
+        tools = tools and chat.offered_tools(tools)
     elif choice in ("auto", "none"):
         tools = tools if choice == "auto" else None
     elif not tools:

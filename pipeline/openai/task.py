@@ -16,10 +16,10 @@ from pipeline.openai.keys import EMBEDDINGS, RESPONSES
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.settings import chat_settings_of, in_terms_of, logit_adjustment_of, sampling_of
-from pipeline.prompts.built import Cells
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tasks.decoding.generation import GenerationSpec
 from pipeline.tasks.embed import EMBEDDING, Embed, normalized
 from pipeline.tasks.generate import Generate, generation_request
-from pipeline.tasks.generation import GenerationSpec
 from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig
 
 RESPONSE = pa.field("response", pa.large_string())
@@ -82,7 +82,7 @@ class AnswerLines(Task):
         if line.body.get("parallel_tool_calls") is False:
             choices = [choice | {"tool_calls": choice["tool_calls"] and choice["tool_calls"][:1]} for choice in choices]
         if line.url == RESPONSES:
-            thought_tokens = specs[0].parser.count_thought(choices[0]["generated_tokens"])
+            thought_tokens = specs[0].output.parser.count_reasoning_tokens(choices[0]["generated_tokens"])
             response = self._bodies.response(line, choices[0], prompt_tokens, thought_tokens)
         else:
             response = self._bodies.completion(line.custom_id, choices, prompt_tokens, line.is_chat)

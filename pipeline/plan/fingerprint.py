@@ -14,10 +14,10 @@ from pipeline.core.options import Options
 from pipeline.inputs.reader import Chunk
 from pipeline.plan.plan import Plan
 from pipeline.plan.tasks import media_of
-from pipeline.prompts.media_columns import FOLDER
+from pipeline.prompts.media.columns import FOLDER
 from pipeline.results.identity import MAX_TOKENS, Identity
 from pipeline.tables.columns import chunk_cells
-from pipeline.tasks.processors import source_hash
+from pipeline.tasks.decoding.logit_processors import source_hash
 
 FINGERPRINTED_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
 # Options that are fingerprinted by what they resolve to, or that only decide where and whether a row is answered.
@@ -51,8 +51,8 @@ def identity_of(plan: Plan) -> Identity:
             "prompt.template": task.prompts.source,
             "prompt column": task.prompts.column,
         }
-        if config.adapters and config.adapters.usual:
-            content["model.adapter"] = config.adapters.usual.digest
+        if config.adapters and config.adapters.default:
+            content["model.adapter"] = config.adapters.default.digest
         if config.choices:
             content["classify.choices"] = config.choices
         entries |= config.identity(content)

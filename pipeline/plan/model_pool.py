@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Hashable
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
@@ -60,7 +60,7 @@ class PooledModel:
     def media_loader(self, folder: str) -> MediaLoader:
         """The loader that its tasks share. The media encoder is loaded only if a task has asked for this."""
         assert self.checkpoint.media
-        self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.media.senses)
+        self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.media.accepted_media)
         return self._loader
 
     def load(self, tasks: list[PlannedTask], pool_size: int) -> Engine:

@@ -15,8 +15,8 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.responses import ResponseWriter
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.chat import Chat
-from pipeline.prompts.speech import SpeechPrompts
+from pipeline.prompts.chat.formatter import Chat
+from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.tables.columns import ResultLayout
 from pipeline.tasks.task import Task, TaskConfig, TaskSpec
 

@@ -11,16 +11,15 @@ from pipeline.openai.line import read_line
 from pipeline.openai.requests import LINES_IGNORED, RequestPrompts, is_request_file
 from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import PlannedTask, StagePlan
-from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.built import Cells
-from pipeline.prompts.chat import Chat
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.follow_up import FollowUpBuilder
-from pipeline.prompts.layouts import Layout, find_layout
-from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.row_adapters import RowAdapters
-from pipeline.prompts.speech import SpeechPrompts
-from pipeline.prompts.template import Condition
+from pipeline.prompts.builder import FollowUpBuilder, PromptBuilder
+from pipeline.prompts.chat.formatter import Chat
+from pipeline.prompts.columns.adapters import RowAdapters
+from pipeline.prompts.columns.layouts import Layout, find_layout
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.media.speech import SpeechPrompts
+from pipeline.prompts.templates.row_template import Condition
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.choices import read_choices
 from pipeline.tasks.task import InputKind, Task, TaskConfig, TaskSpec, only_transcribes
 
@@ -117,7 +116,7 @@ def media_of(config: TaskConfig, row: Cells) -> list[Source]:
             return config.layout.messages(row)
         return row.get(find_column("messages", config.dataset.schema.names) or "")
 
-    return config.media_columns.every_source(row, conversation)
+    return config.media_columns.all_sources(row, conversation)
 
 
 def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder | SpeechPrompts | RequestPrompts:

@@ -11,21 +11,19 @@ from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Built, Cells, TooLong, is_null
-from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.chat_template import PROBE_REPLY, after_reply
-from pipeline.prompts.layouts import Layout, named_layout
+from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.chat.messages import Message, edit_contents, with_text
+from pipeline.prompts.chat.template import PROBE_REPLY, after_reply
+from pipeline.prompts.columns.layouts import Layout, named_layout
+from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.media.placeholders import RowMedia
-from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.messages import Message, edit_contents, with_text
-from pipeline.prompts.template import Template
+from pipeline.prompts.templates.row_template import Template
 from pipeline.prompts.templates.sandbox import text_size
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong, is_null
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.truncation import Build, Edit, edit_strings, truncate
 
-__all__ = ["Built", "Cells", "PromptBuilder"]
-
-HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `Built`
+HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `TokenizedPrompt`
 _CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
 
 
@@ -95,7 +93,7 @@ class PromptBuilder:
         prefill = self._encoder.special.unmarked(self._render_prefill(cells))
         return replace(settings, continues=True, prefill=prefill) if prefill else settings
 
-    def build(self, cells: Cells, settings: ChatSettings | None = None) -> Built:
+    def build(self, cells: Cells, settings: ChatSettings | None = None) -> TokenizedPrompt:
         """The row's prompt, truncated if the options allow that and it is too long. Thread-safe. Raises `RowError`."""
         settings, answer = settings or self._chat.settings(cells), []
         if prefill := self._render_prefill(cells):  # never truncated
@@ -113,7 +111,7 @@ class PromptBuilder:
     def _render_prefill(self, cells: Cells) -> str:
         return self._prefill.render({**cells, **self.constants}) if self._prefill else ""
 
-    def _truncated(self, cells: Cells, build: Build, error: TooLong) -> Built:
+    def _truncated(self, cells: Cells, build: Build, error: TooLong) -> TokenizedPrompt:
         texts = {name: cells.get(name) for name in self._truncatable}
 
         def edited(edit: Edit) -> Cells:
@@ -125,7 +123,7 @@ class PromptBuilder:
         except RecursionError:
             raise RowError(f"{error}, and a cell is nested too deeply to shorten") from None
 
-    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
+    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> TokenizedPrompt:
         """Build without truncating. `answer` holds the prefill as an assistant message, or is empty."""
         media = RowMedia(self._family, *self._media, cells) if self._family and self._media else None
         messages = self._messages(cells, media)
@@ -134,7 +132,7 @@ class PromptBuilder:
         else:
             text = (self._family.preamble if self._family else "") + self._chat_text(messages, answer, settings, media)
         ids = self._encoder.encode(media.expand(text) if media else text)
-        return Built(ids, media.locate(ids) if media else ())
+        return TokenizedPrompt(ids, media.locate(ids) if media else ())
 
     def _chat_text(
         self, messages: list[Message], answer: list[Message], settings: ChatSettings, media: RowMedia | None
@@ -188,13 +186,13 @@ class FollowUpBuilder(PromptBuilder):
             raise Refusal("A task that follows another needs a prompt.template or prompt.file, and no prompt.system.")
         super().__init__(options, checkpoint, *arguments)
 
-    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> Built:
+    def _build(self, cells: Cells, settings: ChatSettings, answer: list[Message]) -> TokenizedPrompt:
         history, (message,) = cells[HISTORY], self._messages(cells, None)
         text = message["content"]
         if not self._chat.is_raw:
             earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE_REPLY}]
             text = after_reply(self._chat_text([*earlier, message], answer, settings, None))
-        return Built(self._encoder.encode(text, history.ids), history.media)
+        return TokenizedPrompt(self._encoder.encode(text, history.ids), history.media)
 
 
 def _refuse_part(part: dict[str, Any]) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import RowError
-from pipeline.prompts.built import Built, Cells, TooLong
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong
 
 Edit = Callable[[str], str]
-Build = Callable[[Cells], Built]
+Build = Callable[[Cells], TokenizedPrompt]
 
 CHARACTERS_PER_TOKEN = 5  # a generous first guess
 ZERO_WIDTH_JOINER = "\u200d"
@@ -24,7 +24,7 @@ def edit_strings(value: Any, edit: Edit, keys_too: bool = False) -> Any:
     return edit(value) if isinstance(value, str) else value
 
 
-def truncate(edited: Callable[[Edit], Cells], build: Build, room: int, whole: TooLong) -> Built:
+def truncate(edited: Callable[[Edit], Cells], build: Build, room: int, whole: TooLong) -> TokenizedPrompt:
     """Build the prompt from as much text as fits in `room` tokens. `whole` is the error that the uncut text gave.
 
     `edited` returns the row with an edit applied to each text, always in the same order. Every try costs a

@@ -8,7 +8,7 @@ from datetime import datetime
 from pipeline.errors import Interrupted, first_line
 from pipeline.quoting import escaped
 
-MOST_WARNINGS = 100
+MAX_WARNINGS = 100
 
 
 def _escape(record: logging.LogRecord) -> bool:
@@ -27,7 +27,7 @@ def collected_warnings() -> Iterator[list[str]]:
     logger = logging.getLogger("prefold")
 
     def note(record: logging.LogRecord) -> bool:
-        if len(lines) < MOST_WARNINGS:
+        if len(lines) < MAX_WARNINGS:
             lines.append(_timestamped(record.getMessage()))
         return True
 

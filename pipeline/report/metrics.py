@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.core import machine
 from pipeline.engine.engine import Engine
 

@@ -17,14 +17,14 @@ _LEADING = {"row_index": 0, "sample_index": 1, "generated_text": 2, "choice": 2,
 _BOOKKEEPING = ("row_index", "sample_index", "error")
 
 
-def scratch(name: str, kind: pa.DataType) -> pa.Field:
+def scratch_field(name: str, kind: pa.DataType) -> pa.Field:
     """A column for later stages that is left out of the result."""
     return pa.field(name, kind, metadata=_SCRATCH)
 
 
 def row_field(dataset: pa.Schema) -> pa.Field:
     """The struct column that carries the dataset's own columns, so that their names never clash with ours."""
-    return scratch("row", pa.struct(dataset))
+    return scratch_field("row", pa.struct(dataset))
 
 
 def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:

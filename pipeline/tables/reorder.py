@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from pipeline.errors import BrokenRun
 
-MOST_LOOSE_BATCHES = 64
+MAX_LOOSE_BATCHES = 64
 
 
 class BatchBuffer:
@@ -24,7 +24,7 @@ class BatchBuffer:
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._loose.append(batch)
-        if len(self._loose) == MOST_LOOSE_BATCHES:
+        if len(self._loose) == MAX_LOOSE_BATCHES:
             self._merged, self._loose = [*self._merged, pa.concat_batches(self._loose)], []
 
     def table(self) -> pa.Table:

@@ -10,8 +10,8 @@ from pipeline.engine.choices import trie_tokens
 from pipeline.engine.params import ChooseParams, Prompt, WalkParams
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal, RowError
-from pipeline.prompts.built import Cells
-from pipeline.prompts.turns import REMEMBERED_ENDINGS, Replies, Turns
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.prompts.tokenizing.choice_encoder import CACHED_ENDINGS, ChoiceEncoder, ChoiceTokens
 from pipeline.tasks.choices import check_are_labels
 from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
 
@@ -23,8 +23,8 @@ class Classify(Task):
     def __init__(self, config: TaskConfig) -> None:
         check_are_labels(config.choices, config.options.classify.choices, config.columns)
         chat = config.chat.for_labels()
-        self._turns = Turns(config.checkpoint, chat, config.choices)
-        usual = self._turns.replies(self._turns.usual_prompt, chat.lead(chat.usual)).tokens
+        self._turns = ChoiceEncoder(config.checkpoint, chat, config.choices)
+        usual = self._turns.encode(self._turns.example_prompt, chat.leading_space(chat.defaults)).tokens
         spellings: dict[tuple[int, ...], str] = {}
         for choice, tokens in zip(config.choices, usual, strict=True):
             if (other := spellings.setdefault(tokens, choice)) != choice:
@@ -32,7 +32,7 @@ class Classify(Task):
                     f"classify.choices has {other!r} and {choice!r}, which are the same tokens to this model."
                 )
         self._is_exact = config.options.classify.method == "exact"
-        self._trie_tokens = lru_cache(REMEMBERED_ENDINGS)(lambda replies: trie_tokens(replies.tokens))
+        self._trie_tokens = lru_cache(CACHED_ENDINGS)(lambda replies: trie_tokens(replies.tokens))
         spec = TaskSpec(
             fields=(CHOICE, CHOICE_LOGPROBS) if self._is_exact else (CHOICE,),
             answer_column=CHOICE.name,
@@ -46,10 +46,10 @@ class Classify(Task):
     def cells(self, prompts: Prompts) -> Sequence[str]:
         return prompts.settings_columns
 
-    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, Replies]:
+    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, ChoiceTokens]:
         chat, settings = self.chat, prompts.settings(row)
         whole = chat.untrimmed(prompt.tokens, settings)
-        replies = self._turns.replies(whole, chat.lead(settings))
+        replies = self._turns.encode(whole, chat.leading_space(settings))
         if re.fullmatch(r"[\w:.]\w", settings.prefill[-1:] + self.config.choices[0][0]):
             chat.notices.warn("the labels follow prompt.prefill with no space between. End it with one.")
         kept = len(whole) - replies.dropped
@@ -63,14 +63,14 @@ class Classify(Task):
             prompt = Prompt(whole[:kept], prompt.media, prompt.adapter)
         return [(prompt, ChooseParams(replies.tokens) if self._is_exact else WalkParams(replies.tokens))], replies
 
-    def read(self, output: RequestOutput, state: Replies) -> list[Sample]:
+    def read(self, output: RequestOutput, state: ChoiceTokens) -> list[Sample]:
         if output.samples[0].error:
             return [{}]
         picked = output.values.index(max(output.values)) if output.values else output.picked
         assert picked is not None
         return [{"choice": self.config.choices[picked], "choice_logprobs": output.values}]
 
-    def usage(self, output: RequestOutput, state: Replies) -> dict[str, int]:
+    def usage(self, output: RequestOutput, state: ChoiceTokens) -> dict[str, int]:
         usage = super().usage(output, state)
         if self._is_exact and not output.is_duplicate and not output.samples[0].error:
             usage["prefill_tokens_optimal"] = self._trie_tokens(state) - state.dropped  # the labels are computed too
@@ -78,4 +78,6 @@ class Classify(Task):
 
     def history(self, prompt: list[int], reply: str, row: Cells, prompts: Prompts) -> list[int]:
         settings = prompts.settings(row)
-        return self._turns.with_reply(list(self.chat.untrimmed(prompt, settings)), reply, self.chat.lead(settings))
+        return self._turns.with_reply(
+            list(self.chat.untrimmed(prompt, settings)), reply, self.chat.leading_space(settings)
+        )

@@ -13,10 +13,10 @@ from pipeline.engine.assemble import check_speculation
 from pipeline.engine.params import GenerateParams, Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
-from pipeline.prompts.built import Cells
-from pipeline.prompts.chat import CHAT_OPTIONS
-from pipeline.prompts.thought_formats import THINK
-from pipeline.tasks.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
+from pipeline.prompts.chat.formatter import CHAT_OPTIONS
+from pipeline.prompts.chat.reasoning_formats import THINK
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tasks.decoding.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
 from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
@@ -71,13 +71,13 @@ class Generate(Task):
 
     def history(self, prompt: list[int], reply: list[int], row: Cells, prompts: Prompts) -> list[int]:
         spec = self.generation.spec_for(row, prompt, settings=prompts.settings(row))
-        return [*(spec.amended_prompt or prompt), *spec.parser.reply(reply)]
+        return [*(spec.amended_prompt or prompt), *spec.output.parser.reply(reply)]
 
 
 def generation_request(prompt: Prompt, spec: GenerationSpec, noise_key: str) -> tuple[Prompt, Params]:
     if spec.amended_prompt:
         prompt = Prompt(spec.amended_prompt, prompt.media, prompt.adapter)
-    return prompt, GenerateParams(spec.sampling, spec.stop_conditions, noise_key, spec.constraints)
+    return prompt, GenerateParams(spec.sampling, spec.output.stop_conditions, noise_key, spec.constraints)
 
 
 def _json_whitespace(config: TaskConfig) -> Literal["natural", "compact"] | None:
@@ -92,7 +92,7 @@ def _json_whitespace(config: TaskConfig) -> Literal["natural", "compact"] | None
 
 def _is_stored(field: pa.Field, config: TaskConfig, notes: list[str]) -> bool:
     """False for a column that the first release did not add to this job, if adding it would break the job."""
-    format = config.chat.template.thought_format if field == REASONING else None
+    format = config.chat.template.reasoning_format if field == REASONING else None
     if format and format.tag != THINK.tag and config.options.sampling.reasoning is None:
         return _is_name_free(field, config, notes)
     if field == TOOL_CALLS and config.input_kind == "request lines":

@@ -16,12 +16,12 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.media.item import from_cell
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells
-from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.layouts import Layout
-from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.row_adapters import RowAdapters
-from pipeline.prompts.template import Condition
+from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.columns.adapters import RowAdapters
+from pipeline.prompts.columns.layouts import Layout
+from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.templates.row_template import Condition
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tables.columns import cells
 from pipeline.tables.nulls import without_nulls
 from pipeline.tasks.choices import Choices

@@ -3,8 +3,8 @@
 import pyarrow as pa
 
 from pipeline.engine.request_group import RequestOutput
+from pipeline.tasks.decoding.generation import GenerationSpec
 from pipeline.tasks.generate import Generate
-from pipeline.tasks.generation import GenerationSpec
 from pipeline.tasks.task import Sample, TaskConfig
 
 

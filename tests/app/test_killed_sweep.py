@@ -44,7 +44,7 @@ def sweep(tiny, write_rows, tmp_path, monkeypatch):
                     raise Killed
                 yield number, code
 
-        monkeypatch.setattr("pipeline.app.sweep._launched", launch)
+        monkeypatch.setattr("pipeline.app.sweep._run_commands", launch)
         with suppress(Killed):
             run_sweep([*usual, *arguments], None, plain_console(quiet=True))
 
@@ -95,10 +95,10 @@ def test_a_job_that_fails_to_overwrite_is_still_outdated(sweep, tmp_path, code):
 
 def test_a_running_sweep_cannot_be_overwritten(tmp_path, monkeypatch):
     def launch(*_):
-        monkeypatch.setattr("pipeline.app.sweep._launched", lambda *_: pytest.fail("the second sweep began"))
+        monkeypatch.setattr("pipeline.app.sweep._run_commands", lambda *_: pytest.fail("the second sweep began"))
         run_sweep([NEW, f"output.path={tmp_path}", "output.overwrite=true"], None, plain_console(quiet=True))
 
-    monkeypatch.setattr("pipeline.app.sweep._launched", launch)
+    monkeypatch.setattr("pipeline.app.sweep._run_commands", launch)
     with pytest.raises(Refusal, match="Another job is writing"):
         run_sweep([OLD, f"output.path={tmp_path}"], None, plain_console(quiet=True))
 

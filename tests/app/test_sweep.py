@@ -157,7 +157,7 @@ def test_an_interrupted_sweep_that_overwrites_resumes_with_what_it_had_not_repla
         if len(launched) == 1:
             raise Interrupted(2)
 
-    monkeypatch.setattr("pipeline.app.sweep._launched", launch)
+    monkeypatch.setattr("pipeline.app.sweep._run_commands", launch)
     arguments = ["sampling.seed=1,2,3", f"output.path={tmp_path}"]
     with pytest.raises(Interrupted) as stop:
         run_sweep([*arguments, "output.overwrite=true"], None, console)

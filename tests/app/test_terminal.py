@@ -91,7 +91,7 @@ def test_a_sweeps_command_for_its_report_can_be_pasted(tmp_path, monkeypatch, ca
             announce(number)
             yield number, 2
 
-    monkeypatch.setattr("pipeline.app.sweep._launched", launch)
+    monkeypatch.setattr("pipeline.app.sweep._run_commands", launch)
     run_sweep([f"dataset={ESCAPES}.csv,b.csv", f"output.path={tmp_path}/{name}"], None, plain_console())
     printed = capsys.readouterr().out
     assert is_text(printed)

@@ -3,7 +3,7 @@
 import inspect
 from typing import get_type_hints
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.select import open_backend
 from pipeline.config.validate import validate
 

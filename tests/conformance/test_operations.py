@@ -183,9 +183,9 @@ def test_attention_in_16_bits(hardware, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_attention_cut_into_calls_by_its_bounds_on_memory(hardware, seed, monkeypatch):
     monkeypatch.setattr(blocks, "GATHERED_BYTES", 50_000)
-    monkeypatch.setattr(blocks, "MOST_PRODUCTS", 1000)
+    monkeypatch.setattr(blocks, "MAX_PRODUCTS", 1000)
     monkeypatch.setattr(flash, "GATHERED_BYTES", 25_000)
-    monkeypatch.setattr(flash, "MOST_LAUNCHED_QUERIES", 10)
+    monkeypatch.setattr(flash, "MAX_LAUNCHED_QUERIES", 10)
     check_attention(hardware, seed)
 
 

@@ -17,7 +17,7 @@ from pipeline.engine.request import NOT_FINITE
 from pipeline.errors import RowError
 from tests.support.checkpoints import IM_END, VOCABULARY, reference_logprobs, reference_model, save_tiny
 from tests.support.engines import (
-    NO_ENDING,
+    NO_STOP,
     Script,
     branching_prompts,
     generate,
@@ -103,9 +103,9 @@ def test_numbers_that_are_not_finite_fail_only_their_rows_of_a_mixed_step(hardwa
     questions = [
         EmbedParams("mean"),
         ScoreParams(),
-        GenerateParams(SamplingOptions(max_tokens=4), NO_ENDING),
+        GenerateParams(SamplingOptions(max_tokens=4), NO_STOP),
         EmbedParams("last"),
-        GenerateParams(SamplingOptions(max_tokens=4, logprobs=1), NO_ENDING, "", constraints),
+        GenerateParams(SamplingOptions(max_tokens=4, logprobs=1), NO_STOP, "", constraints),
         ChooseParams(CHOICES),
         WalkParams(CHOICES),
     ]
@@ -143,7 +143,7 @@ def test_constrained_samples_and_both_kinds_of_logprob(hardware, tiny, reference
     common = {"max_tokens": 9, "repetition_penalty": 1.5, "logprobs": 20, "n": 2}
     asked = [SamplingOptions(**common, **cuts, logprobs_mode=mode) for cuts in (shaped, {}) for mode in MODES]
     engine = hardware.engine(tiny)
-    rows = outputs(engine, [prompt] * 4, [GenerateParams(sampling, NO_ENDING, "", constraints) for sampling in asked])
+    rows = outputs(engine, [prompt] * 4, [GenerateParams(sampling, NO_STOP, "", constraints) for sampling in asked])
     assert rows[0].samples[1].generated == rows[1].samples[1].generated
 
     for sample in (sample for row in rows for sample in row.samples):
@@ -189,7 +189,7 @@ def test_a_sample_with_no_token_left_fails_alone(hardware, tiny):
         (constrain(partial(only_token_1, others=np.finfo(np.float32).min), {4}), "[4]"),
     ]
     engine, sampling = hardware.engine(tiny), SamplingOptions(max_tokens=1, temperature=1.0, top_p=0.9)
-    rows = outputs(engine, [[1, 2]] * 8, [GenerateParams(sampling, NO_ENDING, "", case) for case, _ in cases])
+    rows = outputs(engine, [[1, 2]] * 8, [GenerateParams(sampling, NO_STOP, "", case) for case, _ in cases])
     for row, (_, words) in zip(rows, cases, strict=True):
         assert words in (row.samples[0].error or str(row.samples[0].generated))
 

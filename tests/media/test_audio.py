@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media.audio import cut_at_pauses, decode_audio
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Source, sources_in
 from tests.support.media import damaged, picture, sound, tone, video, wav
 
@@ -57,7 +57,7 @@ def test_unrelated_channels_keep_their_signs():
 
 
 def test_only_audio_with_an_inverted_channel_leaves_its_stored_kv_behind():
-    loader = MediaLoader(MediaOptions(), "/", Senses(("audio",), 16_000, 480_000))
+    loader = MediaLoader(MediaOptions(), "/", AcceptedMedia(("audio",), 16_000, 480_000))
     (plain,), (inverted,) = loader.measure([Source("audio", data=wav([tone(), gain * tone()])) for gain in (1, -1)])
     assert (plain.revision, inverted.revision) == (0, 1)
 

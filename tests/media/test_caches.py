@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 from PIL import Image
 
-from pipeline.engine.embedder import MOST_THREADS
+from pipeline.engine.embedder import MAX_THREADS
 from pipeline.errors import Refusal
 from pipeline.models.families.janus import Janus
 from tests.support.media import encoded, picture, tone, wav
@@ -125,4 +125,4 @@ def test_only_a_few_items_are_decoded_ahead_of_the_model(run, multimodal, monkey
     monkeypatch.setattr(Janus, "encode", lambda *given: waiting.append(-1) or encode(*given))
     run([row_of([picture(seed), "?"]) for seed in range(60)], f"model={multimodal('janus')}")
     assert waiting.count(1) == 60
-    assert 1 < max(accumulate(waiting)) <= MOST_THREADS + 1
+    assert 1 < max(accumulate(waiting)) <= MAX_THREADS + 1

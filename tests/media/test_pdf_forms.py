@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.pictures import decode_picture
 from pipeline.media.source import Source
 from tests.support.media import damaged
@@ -84,7 +84,7 @@ def test_a_damaged_form_is_a_picture_or_a_row_error():
 
 
 def test_only_a_page_with_fields_leaves_its_stored_kv_behind():
-    loader = MediaLoader(MediaOptions(), "/", Senses(("image",)))
+    loader = MediaLoader(MediaOptions(), "/", AcceptedMedia(("image",)))
     (form,), (stamped,) = loader.measure([Source("image", data=pdf(*ANNOTATIONS[kind])) for kind in ("text", "stamp")])
     assert form.key != replace(form, revision=0).key
     assert stamped.revision == 0

@@ -10,7 +10,7 @@ from pipeline.errors import RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 
 
@@ -85,7 +85,7 @@ def test_media_stay_whole_under_a_header_in_another_case(multimodal, tmp_path):
     checkpoint = Checkpoint(ModelOptions(str(multimodal("idefics3"))))
     Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
     row = {"Image": "./" * 900 + "a.png", "text": "x" * 9000}
-    loader = MediaLoader(MediaOptions(), str(tmp_path), checkpoint.media.senses)
+    loader = MediaLoader(MediaOptions(), str(tmp_path), checkpoint.media.accepted_media)
     options = SimpleNamespace(media=MediaOptions(), dataset=SimpleNamespace(media=None))
     media = MediaColumns(options, list(row), str(tmp_path), False), loader
     built = build(checkpoint, row, media=media, template="{{ text }}{{ image }}")

@@ -108,7 +108,7 @@ def test_only_a_few_samples_hold_a_copy_of_their_prompt(tiny, monkeypatch, rows,
 
     monkeypatch.setattr(Request, "__post_init__", lambda request: unanswered.add(request) or create(request))
     monkeypatch.setattr(Engine, "step", counted)
-    monkeypatch.setattr("pipeline.engine.engine.MOST_COPIED_TOKENS", 500)
+    monkeypatch.setattr("pipeline.engine.engine.MAX_COPIED_TOKENS", 500)
     found = generate(open_engine(tiny, scheduler={"max_running": 4}), prompts, **settings)
     assert max(copies) <= 16
     assert bits(found) == bits(expected)

@@ -15,7 +15,7 @@ from pipeline.engine.params import (
     WalkParams,
 )
 
-NO_ENDING = StopConditions(10_000)
+NO_STOP = StopConditions(10_000)
 PARAMS = {"choose": ChooseParams, "walk": WalkParams, "score": ScoreParams, "embed": EmbedParams}
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
@@ -46,7 +46,7 @@ def add_generate(engine, tokens, *params, media=(), **named):
     return engine.add_request(Prompt(tokens, media), GenerateParams(*params, **named))
 
 
-def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED, ending=NO_ENDING, **sampling):
+def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED, ending=NO_STOP, **sampling):
     """Each prompt's samples. `max_tokens` may be a list, and `keys` names the rows for the sampling noise."""
     params = []
     for index in range(len(prompts)):

@@ -12,8 +12,8 @@ from pipeline.core.options import ModelOptions, PromptOptions, SamplingOptions
 from pipeline.engine.params import Prompt
 from pipeline.engine.request import Request
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.chat import Chat
-from pipeline.tasks.generation import Generation
+from pipeline.prompts.chat.formatter import Chat
+from pipeline.tasks.decoding.generation import Generation
 from tests.support.checkpoints import CHAT_TEMPLATE, CONTROL_TOKENS
 
 TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}

@@ -4,8 +4,8 @@ from transformers import AutoTokenizer
 from pipeline.core.options import ModelOptions, PromptOptions
 from pipeline.errors import Refusal
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.chat import Chat
-from pipeline.prompts.turns import Turns
+from pipeline.prompts.chat.formatter import Chat
+from pipeline.prompts.tokenizing.choice_encoder import ChoiceEncoder
 from pipeline.tasks.choices import read_choices
 from tests.support.checkpoints import IM_END, REAL_MODEL, reference_logprobs, reference_model
 
@@ -48,7 +48,7 @@ def test_replies_are_the_tokens_that_the_chat_template_gives():
     chat, texts = [{"role": "user", "content": "Hello"}], ("card_arrival", "Rückgabe 猫", "1.10")
     prompt = checkpoint.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     *replies, spelled = (
-        Turns(checkpoint, Chat(PromptOptions(), checkpoint), (*texts, "<|im_end|>")).replies(prompt).tokens
+        ChoiceEncoder(checkpoint, Chat(PromptOptions(), checkpoint), (*texts, "<|im_end|>")).encode(prompt).tokens
     )
     for text, tokens in zip(texts, replies, strict=True):
         whole = checkpoint.tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": text}])["input_ids"]

@@ -8,7 +8,7 @@ from pipeline.errors import BrokenRun, Refusal
 from pipeline.report.page import overview, render_page
 from pipeline.report.summary import gather, summary_table
 from pipeline.results.folder import ResultFolder
-from pipeline.tasks.gold import is_correct
+from pipeline.tasks.evaluation import is_correct
 from tests.support.graphs import ask, node
 from tests.support.jobs import break_after
 

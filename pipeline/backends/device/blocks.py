@@ -21,8 +21,8 @@ PADDING_OF_DECODING, PADDING_OF_PROMPTS = 2, 1.2
 
 # These bound a call's memory. Cutting a prompt into pieces also skips most of what causality hides.
 GATHERED_BYTES = 256 * 2**20
-MOST_PRODUCTS = 2**23
-MOST_QUERIES = 256
+MAX_PRODUCTS = 2**23
+MAX_QUERIES = 256
 
 
 class Call(NamedTuple):
@@ -50,7 +50,7 @@ def keys_within(size: int, attention: Attention) -> int:
 
 
 def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool) -> Plan:
-    most_queries = int(np.clip(MOST_PRODUCTS // (queries.positions.max() + 1), 1, MOST_QUERIES))
+    most_queries = int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
     runs = queries.runs(attention, share, most_queries)
     calls, places, results = [], np.empty_like(queries.positions), 0
     for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
@@ -97,7 +97,7 @@ def _padded(blocks: list[_Block], allowance: float, most_keys: int) -> list[list
         queries, keys, work = max(queries, block.queries), max(keys, block.keys), work + own_work
         if batches:
             gathered = (len(batches[-1]) + 1) * keys
-            fits = gathered <= most_keys and gathered * queries <= MOST_PRODUCTS
+            fits = gathered <= most_keys and gathered * queries <= MAX_PRODUCTS
             if fits and gathered * (queries + READ_COST) <= allowance * work + CALL_COST:
                 batches[-1].append(block)
                 continue

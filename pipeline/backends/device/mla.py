@@ -8,8 +8,8 @@ from pipeline.backends.device.queries import Queries
 from pipeline.backends.specs import Attention
 
 # These bound the slice of keys that is scored at once.
-MOST_SCORES = 2**25
-FEWEST_KEYS, MOST_KEYS = 128, 4096
+MAX_SCORES = 2**25
+MIN_KEYS, MAX_KEYS = 128, 4096
 MASKED = -1e30  # finite, so that a slice which is wholly masked for a query makes no NaN
 
 
@@ -33,7 +33,7 @@ class MlaKernel:
     def _run(self, pool: Array, queries: Array, call: Call) -> Array:
         xp, (blocks, count), heads = self.xp, call.queries.shape, queries.shape[1]
         folded = queries[call.queries].reshape(blocks, count * heads, -1)  # every head reads the same rows
-        size = max(FEWEST_KEYS, min(MOST_SCORES // (blocks * count * heads), MOST_KEYS))
+        size = max(MIN_KEYS, min(MAX_SCORES // (blocks * count * heads), MAX_KEYS))
         peak: Array = None
         total = output = peak
         for start in range(0, call.keys.shape[1], size):

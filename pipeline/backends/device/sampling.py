@@ -10,7 +10,7 @@ from pipeline.backends.device.queries import Integers
 from pipeline.core.step import SamplingMetadata
 
 BELOW_ONE = 1 - 2**-22
-LEAST_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
+MIN_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
 SOFTMAX = SamplingMetadata(1, 0, 1, 0, 1, 0, [])  # the distribution that a greedy row reports as its processed one
 
 
@@ -37,7 +37,7 @@ class SamplingTensors:
         if any(row.temperature or row.processed for row in rows):
             shaping = [row if row.temperature else SOFTMAX for row in rows]
             ranked = [0 < row.top_k < vocabulary or row.top_p < 1 for row in shaping]
-            self._temperatures = column([max(row.temperature, LEAST_TEMPERATURE) for row in shaping])
+            self._temperatures = column([max(row.temperature, MIN_TEMPERATURE) for row in shaping])
             self._is_ranked = column(ranked, bool, any(ranked))
             self._top_k = column([row.top_k or vocabulary for row in shaping], np.int64, any(ranked))
             self._top_p = column([row.top_p if row.top_p < 1 else inf for row in shaping], needed=any(ranked))

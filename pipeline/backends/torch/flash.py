@@ -17,7 +17,7 @@ from pipeline.backends.specs import Attention
 
 GATHERED_BYTES = 512 * 2**20
 # The kernel launches every segment with room for the most queries of any. Past this, prefixes get a call of their own.
-MOST_LAUNCHED_QUERIES = 2**19
+MAX_LAUNCHED_QUERIES = 2**19
 
 
 class Call(NamedTuple):
@@ -56,7 +56,7 @@ class FlashAttention:
 
         group = attention.heads // attention.cache.kv_heads
         most_keys = keys_within(GATHERED_BYTES, attention)
-        lopsided = whole.shape[1] * whole[1].max(initial=0) * group > MOST_LAUNCHED_QUERIES
+        lopsided = whole.shape[1] * whole[1].max(initial=0) * group > MAX_LAUNCHED_QUERIES
         parts = np.hsplit(whole, [prefixes.shape[1]]) if lopsided else [whole]
         calls = [call for part in parts for call in self._calls(queries, part, most_keys, group, causal=False)]
         calls += self._calls(queries, causal, most_keys, 1, causal=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.select import open_backend
 from pipeline.backends.torch.group import Group, host_store, join_store
 from pipeline.core import machine

@@ -16,7 +16,7 @@ from pipeline.inputs.data_file import DataFile
 from pipeline.inputs.parsing.grid import GridReader
 from pipeline.inputs.parsing.header import SAMPLE_ROWS, Grid, RawRow, split_header
 
-MOST_ROWS = 2**20  # as in Excel
+MAX_ROWS = 2**20  # as in Excel
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # the parts of a number format that are not placeholders
 
@@ -70,8 +70,8 @@ def _choose_sheet(file: DataFile, sheets: list[Any], name: str | None) -> Any:
 def _rows_of(sheet: Any) -> Iterator[RawRow]:
     sheet.reset_dimensions()  # some programs understate the dimensions, which would cut rows off
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if number > MOST_ROWS:
-            raise OSError(f"it has more than {MOST_ROWS:,} rows.")
+        if number > MAX_ROWS:
+            raise OSError(f"it has more than {MAX_ROWS:,} rows.")
         cells = list(map(_cell_text, row))
         while cells and not cells[-1]:
             cells.pop()

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 DEEPEST_TYPE = 24
-MOST_FIELDS = 1000  # an object with more keys is taken for a map, and is kept as JSON text
+MAX_FIELDS = 1000  # an object with more keys is taken for a map, and is kept as JSON text
 
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
@@ -32,7 +32,7 @@ class JsonType:
             kind = int if -(2**63) <= value < 2**63 else str
         if self._kind not in (None, kind):
             kind = float if {kind, self._kind} == {int, float} else str
-        is_map = max(len(self.fields), len(value) if kind is dict else 0) > MOST_FIELDS
+        is_map = max(len(self.fields), len(value) if kind is dict else 0) > MAX_FIELDS
         if self._depth > DEEPEST_TYPE or is_map or (kind is float and self._inexact_as_float):
             kind = str
         self._has_json_text = kind is str and (type(value) is not str or self._kind is not None)

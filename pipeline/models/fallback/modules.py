@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import disable_progress_bar
 
-from pipeline.backends.protocol import Backend, Batch
+from pipeline.backends.protocols import Backend, Batch
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.errors import Refusal, first_line
 from pipeline.models.loading.weights import Weights

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import AttentionPlan, Backend, Batch, RopeTable
+from pipeline.backends.protocols import AttentionPlan, Backend, Batch, RopeTable
 from pipeline.backends.specs import Attention
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture

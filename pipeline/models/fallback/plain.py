@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback.modules import Modules, Pass, submit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.specs import Attention
 from pipeline.errors import Refusal, first_line
 from pipeline.models.architecture import Architecture

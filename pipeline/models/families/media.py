@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.architecture import Architecture
 from pipeline.models.loading.weights import Weights
@@ -53,7 +53,7 @@ class MediaFamily(ABC):
     options: MediaOptions
 
     # A family sets these in its class, or in `__post_init__` if they depend on the checkpoint.
-    senses: Senses = field(init=False)
+    accepted_media: AcceptedMedia = field(init=False)
     placeholders: Mapping[Kind, int] = field(init=False)  # the token that a chat template writes once for each item
     # Prefixes of weight names on disk, and what they become: `model.`, `lm_head.`, or a key of `modules`.
     renames: ClassVar[Mapping[str, str]]

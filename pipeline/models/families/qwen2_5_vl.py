@@ -16,12 +16,12 @@ from pipeline.backends.specs import Rope
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.families.qwen import Qwen2
 
-MOST_FRAME_TOKENS = 768
+MAX_FRAME_TOKENS = 768
 
 
 class Qwen25VLText(Qwen2):
@@ -36,7 +36,7 @@ class Qwen25VLText(Qwen2):
 class Qwen25VL(MediaFamily):
     renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
     extra_options = ("max_image_tokens",)
-    senses = Senses(("image", "video"))
+    accepted_media = AcceptedMedia(("image", "video"))
 
     def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id, "video": self.config.video_token_id}
@@ -93,7 +93,7 @@ class Qwen25VL(MediaFamily):
             most = self._most_tokens * self._cell**2
             least = min(least, most)
         if item.kind == "video":
-            most = min(most, MOST_FRAME_TOKENS * self._cell**2)
+            most = min(most, MAX_FRAME_TOKENS * self._cell**2)
         try:
             height, width = smart_resize(item.height, item.width, self._cell, least, most)
         except ValueError as error:

@@ -9,7 +9,7 @@ from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncod
 
 from pipeline.errors import RowError
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
 
@@ -27,7 +27,7 @@ class Qwen2Audio(MediaFamily):
     def __post_init__(self) -> None:
         processor: Any = Qwen2AudioProcessor.from_pretrained(self.folder, trust_remote_code=False)
         self._extractor, self.chat_template = processor.feature_extractor, processor.chat_template
-        self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
+        self.accepted_media = AcceptedMedia(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.config.audio_token_id}
 
     def part(self, kind: Kind) -> dict[str, str]:
@@ -42,7 +42,9 @@ class Qwen2Audio(MediaFamily):
         return self._positions(item) // 2
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._extractor(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        features = self._extractor(
+            loader.audio(item), sampling_rate=self.accepted_media.sample_rate, return_tensors="np"
+        )
         mask = np.arange(self.config.audio_config.max_source_positions) < self._positions(item)
         return [{"features": features["input_features"], "mask": mask}]
 

@@ -9,7 +9,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
 
@@ -23,10 +23,10 @@ class SmolVLM(MediaFamily):
         "model.connector.": "projector.",
     }
     extra_options = ("split_images",)
-    senses = Senses(("image",))
+    accepted_media = AcceptedMedia(("image",))
 
     def __post_init__(self) -> None:
-        self.placeholders = dict.fromkeys(self.senses.kinds, self.config.image_token_id)
+        self.placeholders = dict.fromkeys(self.accepted_media.kinds, self.config.image_token_id)
         vision, splits = self.config.vision_config, self.options.split_images
         self._processor = Idefics3ImageProcessorPil.from_pretrained(self.folder, do_image_splitting=splits)
         self._tile_tokens: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
@@ -65,7 +65,7 @@ class SmolVLM(MediaFamily):
 class SmolVLM2(SmolVLM):
     """Adds clips, as one tile for each frame, in the words that the model was trained with."""
 
-    senses = Senses(("image", "video"))
+    accepted_media = AcceptedMedia(("image", "video"))
 
     def part(self, kind: Kind) -> dict[str, str]:
         # The checkpoint's chat template drops a part of type video.

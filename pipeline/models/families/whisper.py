@@ -7,11 +7,11 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader, Senses
+from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import Inputs, MediaFamily, Transcription
 from pipeline.models.families.text import TextFamily
@@ -44,7 +44,7 @@ class Whisper(MediaFamily):
 
     def __post_init__(self) -> None:
         self._extractor = WhisperFeatureExtractor.from_pretrained(self.folder)
-        self.senses = Senses(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
+        self.accepted_media = AcceptedMedia(("audio",), self._extractor.sampling_rate, self._extractor.n_samples)
         self.placeholders = {"audio": self.tokenizer.convert_tokens_to_ids("<|startofprev|>")}
 
         generation, start = self.generation_config, self.config.decoder_start_token_id
@@ -77,7 +77,9 @@ class Whisper(MediaFamily):
         return audio_positions(self.config)
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._extractor(loader.sound(item), sampling_rate=self.senses.sample_rate, return_tensors="np")
+        features = self._extractor(
+            loader.audio(item), sampling_rate=self.accepted_media.sample_rate, return_tensors="np"
+        )
         return [{"features": features["input_features"]}]
 
     def modules(self) -> dict[str, nn.Module]:

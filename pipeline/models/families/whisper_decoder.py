@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pipeline.backends.protocol import (
+from pipeline.backends.protocols import (
     AttentionPlan,
     Backend,
     Buffer,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm, PagedAttention, RopeTable
+from pipeline.backends.protocols import Activations, Backend, Batch, LayerCache, Matrix, Norm, PagedAttention, RopeTable
 from pipeline.backends.specs import Activation, Attention, CacheSpec, Weight
 from pipeline.models.architecture import Architecture, LayerSpec, MlaSpec, MlpSpec, MoeSpec, QkvSpec
 from pipeline.models.layers.mla import Mla

@@ -7,7 +7,7 @@ and to attention's result.
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocol import Activations, Backend, Batch, LayerCache, Matrix, Norm, RopeTable
+from pipeline.backends.protocols import Activations, Backend, Batch, LayerCache, Matrix, Norm, RopeTable
 from pipeline.backends.specs import Attention, LatentCacheSpec
 from pipeline.models.architecture import MlaSpec
 from pipeline.models.layers.rope import deinterleave

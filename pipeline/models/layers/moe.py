@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pipeline.backends.protocol import Experts, Matrix, WeightLoader
+from pipeline.backends.protocols import Experts, Matrix, WeightLoader
 from pipeline.errors import Refusal
 from pipeline.models.architecture import MoeSpec, WeightNames
 from pipeline.models.loading.weights import Weights

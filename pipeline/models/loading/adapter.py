@@ -17,7 +17,7 @@ from pipeline.errors import BrokenRun, RowError, first_line
 from pipeline.models.architecture import Architecture, MoeSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MOST_BYTES = 4 * 2**30
+MAX_BYTES = 4 * 2**30
 # PEFT's variants that are more than two matrices beside an unchanged base.
 VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config", "fan_in_fan_out")
 REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -75,8 +75,8 @@ def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
         for name in (CONFIG, WEIGHTS):
             if not (folder / name).is_file():
                 raise ValueError(f"it has no {name}")
-            if (folder / name).stat().st_size > MOST_BYTES:
-                raise ValueError(f"{name} is past the limit of {MOST_BYTES // 2**30} GiB")
+            if (folder / name).stat().st_size > MAX_BYTES:
+                raise ValueError(f"{name} is past the limit of {MAX_BYTES // 2**30} GiB")
         text, content = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
         factors = _factors(dict(json.loads(text)), safetensors.torch.load(content), architecture)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, re.error, SafetensorError) as error:

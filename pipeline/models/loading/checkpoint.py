@@ -170,7 +170,7 @@ class Checkpoint:
     def _check_media_options(self, options: MediaOptions) -> None:
         applying = {"enabled"}
         if self.media:
-            kinds = self.media.senses.kinds
+            kinds = self.media.accepted_media.kinds
             applying |= {"allow_remote", "max_size", "cache_size", *self.media.extra_options}
             applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
         for name in (field.name for field in fields(options) if field.name not in applying):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pipeline.backends.protocol import Backend
+from pipeline.backends.protocols import Backend
 from pipeline.core import machine
 from pipeline.errors import Refusal
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -17,15 +17,17 @@ EMBEDDING = "model.embed_tokens.weight"
 def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> None:
     if backend.has_own_memory and not checkpoint.architecture.is_fallback:
         return  # a full GPU raises an error of its own
-    needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.room()
+    needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.headroom()
     if needed > room.size:
         mend = "Use a smaller model, or allow the job more memory."
         is_roundable = backend.name != "torch" and not checkpoint.architecture.quantisation
         if is_roundable and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
-            size = machine.in_units(loaded_bytes(checkpoint, backend, lower, with_encoder))
+            size = machine.format_bytes(loaded_bytes(checkpoint, backend, lower, with_encoder))
             mend += f" With model.precision={lower} it needs about {size}."
-        raise Refusal(f"{checkpoint.name} needs about {machine.in_units(needed)} for its weights, and {room}. {mend}")
+        raise Refusal(
+            f"{checkpoint.name} needs about {machine.format_bytes(needed)} for its weights, and {room}. {mend}"
+        )
 
 
 def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> int:

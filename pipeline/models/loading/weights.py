@@ -110,8 +110,8 @@ def _open(file: Path) -> Any:
     except (SafetensorError, OSError) as error:
         raise _unreadable(file, error) from None
     except MemoryError:  # safetensors maps the whole file while it reads the header
-        size = machine.in_units(file.stat().st_size)
-        raise Refusal(f"Opening {file} takes {size}, and {machine.room()}. Allow the job more memory.") from None
+        size = machine.format_bytes(file.stat().st_size)
+        raise Refusal(f"Opening {file} takes {size}, and {machine.headroom()}. Allow the job more memory.") from None
 
 
 def _unreadable(file: Path, error: Exception) -> Refusal:

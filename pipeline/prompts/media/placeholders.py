@@ -16,9 +16,9 @@ from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind, Source, source_of_part
 from pipeline.models.families.media import MediaFamily
-from pipeline.prompts.built import Cells
-from pipeline.prompts.media_columns import MediaColumns
-from pipeline.prompts.messages import Message
+from pipeline.prompts.chat.messages import Message
+from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.prompts.tokenizing.special_tokens import new_marker
 
 

@@ -16,7 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 
 from pipeline.errors import RowError
-from pipeline.prompts.built import TooLong
+from pipeline.prompts.tokenized_prompt import TooLong
 
 MAX_CHARACTERS = 2**24
 MAX_OPERATIONS = 250_000  # loop iterations and calls

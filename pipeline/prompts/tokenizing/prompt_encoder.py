@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import TooLong
+from pipeline.prompts.tokenized_prompt import TooLong
 from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
 
 # Characters for each token of the context, where prose has about four.

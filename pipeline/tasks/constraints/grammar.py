@@ -13,16 +13,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from pipeline.errors import RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.tokenizing.prompt_encoder import common_prefix_length
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.json_grammar import Whitespace, json_value
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, parse, shape_of
 from pipeline.tasks.constraints.schema.close_objects import closed_schema
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
+from pipeline.tasks.constraints.schema.loading import Unenforceable, parse_schema
 from pipeline.tasks.constraints.schema.normalize import normalize
 from pipeline.tasks.constraints.schema.references import link
 from pipeline.tasks.constraints.schema.relax import relax
-from pipeline.tasks.constraints.schema.source import Unenforceable, parse_schema
 from pipeline.tasks.constraints.schema.validation import Draft
-from pipeline.tasks.constraints.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that is never text
@@ -220,7 +220,7 @@ class _Tokens:
         self._vocabulary = vocabulary
         self.eos_token_id = ends[0]
         self.special_token_ids: list[int] = []
-        hidden = vocabulary.control_tokens.union(ends)
+        hidden = vocabulary.special_tokens.union(ends)
         self.tokens = [
             piece if (piece := vocabulary.piece(token)) and token not in hidden else _SPECIAL + b"<%d>" % token
             for token in range(size)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from pipeline.core.notices import Notices
 from pipeline.errors import RowError, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.tools import Tools
+from pipeline.prompts.chat.tools import Tools
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.json_grammar import Whitespace
-from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
-from pipeline.tasks.constraints.vocabulary import Vocabulary
+from pipeline.tasks.constraints.schema.loading import Unenforceable, schema_as_text
 from pipeline.tasks.tool_calls.formats import CallFormat
 from pipeline.tasks.tool_calls.grammar import CallGrammar
 

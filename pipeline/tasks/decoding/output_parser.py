@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from pipeline.prompts.tokenizing.detokenizer import Detokenizer
-from pipeline.tasks.constraints.vocabulary import Vocabulary
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.decoding.reasoning import Phase, ReasoningTokens
 from pipeline.tasks.tool_calls.formats import CallFormat
 
@@ -48,7 +48,7 @@ class OutputParser:
         answer = self._parse(tokens).answer
         return self.detokenizer.cut(answer) != answer
 
-    def count_thought(self, tokens: list[int]) -> int:
+    def count_reasoning_tokens(self, tokens: list[int]) -> int:
         """How many tokens come before the answer, or 0 if the sample did not reason."""
         if self.parts(tokens).reasoning is None:
             return 0
@@ -125,7 +125,7 @@ class _OutputBytes:
         pieces = list(map(vocabulary.piece, tokens))
         self.data = prefix + b"".join(pieces)
         spans = pairwise(accumulate(map(len, pieces), initial=len(prefix)))
-        skipped = vocabulary.control_tokens if skips_special else ()
+        skipped = vocabulary.special_tokens if skips_special else ()
         self._skipped = [span for token, span in zip(tokens, spans, strict=True) if token in skipped]
 
     def text(self, spans: Iterable[Span]) -> str:

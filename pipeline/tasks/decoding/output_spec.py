@@ -13,12 +13,12 @@ from pipeline.engine.constraints import Constraint
 from pipeline.engine.params import StopConditions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.chat import Chat, ChatSettings
-from pipeline.prompts.thought_formats import THINK, ReasoningFormat
+from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.chat.reasoning_formats import THINK, ReasoningFormat
+from pipeline.prompts.chat.tools import Tools
 from pipeline.prompts.tokenizing.detokenizer import Detokenizer
-from pipeline.prompts.tools import Tools
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.grammar_cache import CACHE_SIZE, GrammarCache
-from pipeline.tasks.constraints.vocabulary import Vocabulary
 from pipeline.tasks.decoding.output_parser import OutputParser
 from pipeline.tasks.decoding.reasoning import Phase, ReasoningBudget, ReasoningTokens, ReasonThenAnswer
 from pipeline.tasks.tool_calls import formats
@@ -67,7 +67,7 @@ class OutputSpecFactory:
         self._cached = lru_cache(CACHE_SIZE)(self._new_spec)
         self.reasoning_format: ReasoningFormat | None = None
         if sampling.reasoning is not False:
-            self.reasoning_format = chat.thought_format or (THINK if sampling.reasoning else None)
+            self.reasoning_format = chat.reasoning_format or (THINK if sampling.reasoning else None)
         if self.reasoning_format and not self._vocabulary.is_known_kind:
             raise Refusal("Reasoning needs a byte-level or sentencepiece tokenizer. Set sampling.reasoning=false.")
 
@@ -120,7 +120,7 @@ class OutputSpecFactory:
         """The whitespace that a constraint must allow before the answer, since the model is used to writing it."""
         if not (sampling.regex or sampling.json_schema):
             return ""
-        default, lead = self._vocabulary.leading_space.decode(), self._chat.lead(settings)
+        default, lead = self._vocabulary.leading_space.decode(), self._chat.leading_space(settings)
         if settings.prefill and not settings.prefill[-1].isspace():
             return " "
         return lead if lead not in ("", default) and self._chat.behaviour.has(LEADING_SPACE) else default

@@ -8,9 +8,9 @@ from itertools import takewhile
 
 from pipeline.engine.constraints import Constraint
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.thought_formats import ReasoningFormat
+from pipeline.prompts.chat.reasoning_formats import ReasoningFormat
 from pipeline.prompts.tokenizing.prompt_encoder import common_prefix_length
-from pipeline.tasks.constraints.vocabulary import Vocabulary
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 
 
 class Phase(Enum):

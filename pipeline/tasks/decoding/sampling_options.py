@@ -9,11 +9,11 @@ from typing import Any
 
 from pipeline.core.options import SamplingOptions
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.prompts.built import Cells, is_null
-from pipeline.prompts.chat import ChatSettings
-from pipeline.prompts.column_names import find_column
+from pipeline.prompts.chat.formatter import ChatSettings
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.tokenized_prompt import Cells, is_null
 from pipeline.tables.nulls import without_nulls
-from pipeline.tasks.constraints.schema.source import Unenforceable, schema_as_text
+from pipeline.tasks.constraints.schema.loading import Unenforceable, schema_as_text
 
 _CONSTRAINTS = ("json_schema", "json_schema_column", "regex")
 _REASONS = {

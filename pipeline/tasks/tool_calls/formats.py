@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from pipeline.prompts.chat_template import PROBE_ARGUMENTS, PROBE_TOOL, ChatTemplate
-from pipeline.prompts.thought_formats import ANALYSIS_CHANNEL
-from pipeline.prompts.tools import TOOL_NAME
+from pipeline.prompts.chat.reasoning_formats import ANALYSIS_CHANNEL
+from pipeline.prompts.chat.template import PROBE_ARGUMENTS, PROBE_TOOL, ChatTemplate
+from pipeline.prompts.chat.tools import TOOL_NAME
 
 _PLACEHOLDER = re.compile("(NAME|ARGUMENTS|KEY|VALUE)")
 
@@ -113,7 +113,7 @@ _FORMATS = (
 
 def call_format_of(template: ChatTemplate) -> CallFormat | None:
     """The format in which the template renders a probe call, or None if it is not a known one."""
-    if template.thought_format is ANALYSIS_CHANNEL:  # its template and its models order a call's header differently
+    if template.reasoning_format is ANALYSIS_CHANNEL:  # its template and its models order a call's header differently
         return RECIPIENT_CALL
     written = template.probe_call(PROBE_ARGUMENTS) or template.probe_call(json.dumps(PROBE_ARGUMENTS))
     return next((format for format in _FORMATS if _probe_start(format) in written.replace("'", '"')), None)

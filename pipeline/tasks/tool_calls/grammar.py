@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.json_grammar import Whitespace, json_value
 from pipeline.tasks.constraints.schema.keywords import constants_of
-from pipeline.tasks.constraints.vocabulary import Vocabulary
 from pipeline.tasks.tool_calls.formats import CallFormat, fill, pieces
 from pipeline.tasks.tool_calls.parser import alternatives, needs_quotes, types_of
 

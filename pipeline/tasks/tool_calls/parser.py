@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from pipeline.errors import RowError, first_line
-from pipeline.prompts.tools import TOOL_NAME
+from pipeline.prompts.chat.tools import TOOL_NAME
 from pipeline.tasks.constraints.schema.keywords import constants_of
 from pipeline.tasks.tool_calls.formats import RECIPIENT_CALL, CallFormat, layout_pattern, pieces
 

@@ -82,7 +82,7 @@ def test_a_call_as_the_template_writes_it_is_read_back(templated, name):
 def test_a_forced_call_obeys_its_schema_whatever_the_model_wants(templated, name, choice):
     checkpoint = templated(name)
     forced, seen = asking(checkpoint, choice), set()
-    prompt = forced.chat.prompt(QUESTION, forced.chat.usual, lambda value: value)
+    prompt = forced.chat.prompt(QUESTION, forced.chat.defaults, lambda value: value)
     for seed in range(10):
         ((tool, arguments),) = calls_of(forced.at_random(seed, prompt))
         jsonschema.validate(arguments, PARAMETERS if tool == "get-weather" else {"maxProperties": 0})

@@ -9,8 +9,8 @@ from typing import Any
 from pipeline.tasks.constraints.schema import keywords
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.keywords import Schema, definition_name
+from pipeline.tasks.constraints.schema.loading import Unenforceable
 from pipeline.tasks.constraints.schema.references import find
-from pipeline.tasks.constraints.schema.source import Unenforceable
 from pipeline.tasks.constraints.schema.unsupported_keywords import replace_unsupported
 from pipeline.tasks.constraints.schema.validation import Draft, searcher
 

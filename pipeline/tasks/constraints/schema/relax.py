@@ -8,7 +8,7 @@ import regex
 from pipeline.tasks.constraints.schema import keywords
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.keywords import Schema, definition_name, subschemas, walk, with_subschemas
-from pipeline.tasks.constraints.schema.source import Unenforceable
+from pipeline.tasks.constraints.schema.loading import Unenforceable
 
 CompileError = Callable[[dict[str, Any]], str | None]  # llguidance's error for a schema, if it has one
 MAX_INLINED = 4  # references that lead to one another

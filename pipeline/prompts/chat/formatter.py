@@ -13,13 +13,13 @@ from pipeline.core.notices import Notices
 from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError, first_line, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells, is_null
-from pipeline.prompts.chat_template import PROBE_ARGUMENTS, ChatTemplate, Variables
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.messages import Message, with_arguments
-from pipeline.prompts.thought_formats import THINK, ReasoningFormat
+from pipeline.prompts.chat.messages import Message, with_arguments
+from pipeline.prompts.chat.reasoning_formats import THINK, ReasoningFormat
+from pipeline.prompts.chat.template import PROBE_ARGUMENTS, ChatTemplate, Variables
+from pipeline.prompts.chat.tools import Tools, read_tools, read_tools_option
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.tokenized_prompt import Cells, is_null
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
-from pipeline.prompts.tools import Tools, read_tools, read_tools_option
 
 CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
@@ -72,12 +72,12 @@ class Chat:
         self.columns = [column for column in (self._tools_column, self._variables_column) if column]
         self.tools = read_tools_option(options.tools) if options.tools else None
         self.may_call = bool(self.tools or self._tools_column) and options.tool_choice != "none"
-        self.usual = self._read_job_settings()
+        self.defaults = self._read_job_settings()
 
     @cached_property
-    def thought_format(self) -> ReasoningFormat | None:
+    def reasoning_format(self) -> ReasoningFormat | None:
         """The template's reasoning format. A folder that the first release began knows only `<think>` tags."""
-        found = self.template.thought_format
+        found = self.template.reasoning_format
         return found if found is None or found.tag == THINK.tag or self.behaviour.has(CHANNELS) else None
 
     @property
@@ -99,21 +99,21 @@ class Chat:
             return self
         chat = copy(self)
         chat.scores_labels = True
-        if self.usual.thinking is None:
-            chat.usual = replace(self.usual, thinking=False)
+        if self.defaults.thinking is None:
+            chat.defaults = replace(self.defaults, thinking=False)
         return chat
 
     def settings(self, cells: Cells) -> ChatSettings:
         """The job's settings, overridden by the row's cells. Raises `RowError`."""
-        settings = self.usual
+        settings = self.defaults
         if column := self._variables_column:
             settings = self.with_variables(settings, _unless_empty(cells.get(column)) or {}, repr(column))
         if column := self._tools_column:
             tools = self._tools_of(_unless_empty(cells.get(column)), column)
-            settings = replace(settings, tools=self.chosen(tools))
+            settings = replace(settings, tools=self.offered_tools(tools))
         return settings
 
-    def chosen(self, tools: Tools | None) -> Tools | None:
+    def offered_tools(self, tools: Tools | None) -> Tools | None:
         """Apply the job's `prompt.tool_choice` to these tools. Raises `RowError`."""
         choice = self._options.tool_choice
         if choice in ("auto", "none"):
@@ -171,7 +171,7 @@ class Chat:
             return prompt
         return self._encoder.join(list(map(int, prompt)), spaces)
 
-    def lead(self, settings: ChatSettings) -> str:
+    def leading_space(self, settings: ChatSettings) -> str:
         """The whitespace that the template puts before an answer, and that the model has therefore learnt to write."""
         if settings.is_raw or settings.continues:
             return ""
@@ -194,7 +194,7 @@ class Chat:
         options = self._options
         settings = ChatSettings(None if options.thinking == "auto" else options.thinking, is_raw=self.is_raw)
         try:
-            settings = replace(settings, tools=self.tools and self.chosen(self.tools))
+            settings = replace(settings, tools=self.tools and self.offered_tools(self.tools))
             if options.chat_template_kwargs:
                 settings = self.with_variables(settings, options.chat_template_kwargs, "prompt.chat_template_kwargs")
         except RowError as error:
@@ -238,7 +238,7 @@ class Chat:
 
     def _text_to_skip_reasoning(self, prompt: str, settings: ChatSettings) -> str:
         """The text to append to `prompt`, so that the model writes its answer next and not its reasoning."""
-        format, template = self.thought_format, self.template
+        format, template = self.reasoning_format, self.template
         if format and prompt.rstrip().endswith(opening := format.opening.rstrip()):
             written, rest = prompt.rpartition(opening)[2], format.empty.removeprefix(opening)
             return rest.removeprefix(written) if rest.startswith(written) else format.closing + format.to_answer

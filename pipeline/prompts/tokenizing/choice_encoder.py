@@ -6,15 +6,15 @@ from functools import lru_cache
 
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.chat import Chat
-from pipeline.prompts.chat_template import PROBE_REPLY, after_reply
+from pipeline.prompts.chat.formatter import Chat
+from pipeline.prompts.chat.template import PROBE_REPLY, after_reply
 from pipeline.prompts.tokenizing.prompt_encoder import BOUNDARY_TOKENS, PromptEncoder, common_prefix_length
 
-REMEMBERED_ENDINGS = 16  # distinct ends of prompts. Under a chat template nearly all prompts end alike
+CACHED_ENDINGS = 16  # distinct ends of prompts. Under a chat template nearly all prompts end alike
 
 
 @dataclass(frozen=True, eq=False)
-class Replies:
+class ChoiceTokens:
     """The token ids of every choice after one prompt."""
 
     dropped: int  # tokens at the end of the prompt that merge with a choice. Their text starts each of `tokens`
@@ -22,35 +22,35 @@ class Replies:
     longest: int
 
 
-class Turns:
+class ChoiceEncoder:
     """Tokenises choices in context, since the first characters of one may merge with the prompt's last tokens."""
 
     def __init__(self, checkpoint: Checkpoint, chat: Chat, texts: tuple[str, ...]) -> None:
         self._encoder = PromptEncoder(checkpoint, not chat.is_raw, 0)
         self._texts = {text: self._encoder.special.escape(text) for text in texts}
         self._end = self._end_of_turn(checkpoint, chat)
-        self._cached = lru_cache(REMEMBERED_ENDINGS)(self._encode_after)
+        self._cached = lru_cache(CACHED_ENDINGS)(self._encode_after)
         question = [chat.template.message("user", "?")]
         try:
-            text = "?" if chat.is_raw else chat.prompt(question, chat.usual, lambda value: value)
-            self.usual_prompt = self._encoder.bare(text)
+            text = "?" if chat.is_raw else chat.prompt(question, chat.defaults, lambda value: value)
+            self.example_prompt = self._encoder.bare(text)
         except RowError as error:
             raise Refusal(f"Cannot lay out a prompt: {error}") from None
 
-    def replies(self, prompt: Sequence[int], lead: str = "") -> Replies:
+    def encode(self, prompt: Sequence[int], lead: str = "") -> ChoiceTokens:
         """Each choice as tokenised after `prompt` and the whitespace `lead`, plus the tokens that end the turn."""
         return self._cached(tuple(map(int, prompt[-BOUNDARY_TOKENS - 1 :])), lead)
 
     def with_reply(self, prompt: list[int], text: str, lead: str = "") -> list[int]:
         return self._encoder.join(prompt, lead + self._texts[text])
 
-    def _encode_after(self, ending: tuple[int, ...], lead: str) -> Replies:
+    def _encode_after(self, ending: tuple[int, ...], lead: str) -> ChoiceTokens:
         joined = [tuple(self.with_reply(list(ending), text, lead)) for text in self._texts]
         kept = common_prefix_length(ending, *joined)
         if not kept:  # the prompt must keep at least one token
             kept, joined = len(ending), [(*ending, *self._encoder.apart(lead + text)) for text in self._texts.values()]
         tokens = tuple((*reply[kept:], *self._end) for reply in joined)
-        return Replies(len(ending) - kept, tokens, max(map(len, tokens)))
+        return ChoiceTokens(len(ending) - kept, tokens, max(map(len, tokens)))
 
     def _end_of_turn(self, checkpoint: Checkpoint, chat: Chat) -> list[int]:
         """The tokens with which the model ends a reply. A choice is scored with them."""

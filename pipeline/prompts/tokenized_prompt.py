@@ -10,7 +10,7 @@ from pipeline.models.loading.adapter import Adapter
 Cells = Mapping[str, Any]
 
 
-class Built(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     """A row's prompt, ready for the engine."""
 
     ids: list[int]

@@ -9,18 +9,17 @@ import pyarrow as pa
 
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraints, Processor
-from pipeline.engine.params import StopConditions
 from pipeline.engine.request import Request
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells
-from pipeline.prompts.chat import Chat, ChatSettings
+from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
-from pipeline.tasks.constraints.schema.source import Unenforceable, read_schema
-from pipeline.tasks.decoding.output_parser import OutputParser, ParsedOutput
+from pipeline.tasks.constraints.schema.loading import Unenforceable, read_schema
+from pipeline.tasks.decoding.logit_processors import ProcessorChain, ProcessorFactory, source_hash
+from pipeline.tasks.decoding.output_parser import ParsedOutput
 from pipeline.tasks.decoding.output_spec import OutputSpec, OutputSpecFactory
 from pipeline.tasks.decoding.sampling_options import RowSampling, chat_conflict, conflict
-from pipeline.tasks.processors import ProcessorChain, ProcessorFactory, source_hash
 from pipeline.tasks.tool_calls.parser import parse_calls
 
 FIELDS = (
@@ -44,14 +43,6 @@ class GenerationSpec(NamedTuple):
     shape: Shape | None  # the type of `parsed`, if the row has that column
     amended_prompt: tuple[int, ...] | None  # replaces the row's prompt, after token healing or restored whitespace
 
-    @property
-    def stop_conditions(self) -> StopConditions:
-        return self.output.stop_conditions
-
-    @property
-    def parser(self) -> OutputParser:
-        return self.output.parser
-
 
 class Generation:
     """The generation settings of one task, checked when the job is planned. Raises `Refusal`.
@@ -74,9 +65,9 @@ class Generation:
         self._schema_option = sampling.json_schema
         try:
             self._sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
-            if problem := chat_conflict(sampling, chat.usual):
+            if problem := chat_conflict(sampling, chat.defaults):
                 raise Refusal(f"{problem}.")
-            grammar = self._outputs.spec_for(self._sampling, chat.usual, []).grammar
+            grammar = self._outputs.spec_for(self._sampling, chat.defaults, []).grammar
             if sampling.json_schema_column:
                 _ = self._outputs.grammars.compiler  # refuse an unsuitable tokenizer now, and not row by row
         except Unenforceable as error:
@@ -112,7 +103,7 @@ class Generation:
         if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
         sampling = self._row_sampling.apply(sampling or self._sampling, cells)
-        settings = settings or self._chat.usual
+        settings = settings or self._chat.defaults
         whole = self._chat.untrimmed(prompt, settings)
         output = self._output_spec(sampling, settings, whole, cells)
         amended = None if whole is prompt and not output.dropped else tuple(whole[: len(whole) - output.dropped])
@@ -165,7 +156,7 @@ class Generation:
         self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Cells
     ) -> OutputSpec:
         source_of = partial(self._row_sampling.source_of, cells=cells)
-        is_default = sampling is self._sampling and settings is self._chat.usual
+        is_default = sampling is self._sampling and settings is self._chat.defaults
         if not is_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
             raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
         try:

@@ -13,7 +13,7 @@ GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
 CHAT_CONTROLS = ("thinking", "chat_template", "chat_template_kwargs")
 
 
-def step_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
+def task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
     values = asdict(replace(job, dag={}))  # copying the DAG for each task would take quadratic time
     for name, group in groups.items():
         if not isinstance(group, dict):

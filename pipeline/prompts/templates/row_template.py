@@ -9,9 +9,9 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.runtime import TemplateReference
 
 from pipeline.errors import Refusal, RowError, first_line, suggestion
-from pipeline.prompts.built import TooLong
-from pipeline.prompts.column_names import find_column
+from pipeline.prompts.columns.names import find_column
 from pipeline.prompts.templates.sandbox import BoundedEnvironment
+from pipeline.prompts.tokenized_prompt import TooLong
 
 
 class _Environment(BoundedEnvironment):

@@ -10,8 +10,8 @@ from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.source import COLUMN_KINDS, Source, source_of_part, sources_in
 from pipeline.models.families import PRESET_FOR
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells
-from pipeline.prompts.messages import parse_messages, with_text
+from pipeline.prompts.chat.messages import parse_messages, with_text
+from pipeline.prompts.tokenized_prompt import Cells
 
 FOLDER = "\0folder"  # the key, among a row's cells, of where its relative paths start if not at the dataset's folder
 
@@ -46,7 +46,7 @@ class MediaColumns:
 
     def check(self, checkpoint: Checkpoint, paths: Iterable[str]) -> None:
         """Refuse media that the model cannot take, and name a model that can."""
-        takes = set(checkpoint.media.senses.kinds if checkpoint.media else ())
+        takes = set(checkpoint.media.accepted_media.kinds if checkpoint.media else ())
         if takes == {"audio"}:
             takes.add("video")  # for its audio track
         if self._of_files:
@@ -63,7 +63,7 @@ class MediaColumns:
                 f"model={PRESET_FOR[kind]}, or read the cells as plain text with media.enabled=false."
             )
 
-    def every_source(self, cells: Cells, conversation: Callable[[], object]) -> list[Source]:
+    def all_sources(self, cells: Cells, conversation: Callable[[], object]) -> list[Source]:
         """The sources in the row's media columns and in its conversation, as far as the row can be read."""
         found: list[Source] = []
 

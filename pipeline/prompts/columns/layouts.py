@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from pipeline.core.compatibility import LAYOUTS, Behaviour
 from pipeline.errors import Refusal, RowError
-from pipeline.prompts.built import Cells, is_null
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.messages import SPEAKER_KEYS, TEXT_KEYS, parse_messages
+from pipeline.prompts.chat.messages import SPEAKER_KEYS, TEXT_KEYS, parse_messages
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.tokenized_prompt import Cells, is_null
 
 _PROMPT_NAMES = ("messages", "prompt", "text")
 _CONVERSATION_NAMES = ("conversations", "conversation", "chat", "dialog", "dialogue")

@@ -5,9 +5,9 @@ from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.families.media import MediaFamily
-from pipeline.prompts.built import Built, Cells
-from pipeline.prompts.chat import ChatSettings
-from pipeline.prompts.media_columns import MediaColumns
+from pipeline.prompts.chat.formatter import ChatSettings
+from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 
 
 class SpeechPrompts:
@@ -26,7 +26,7 @@ class SpeechPrompts:
     def settings(self, cells: Cells) -> ChatSettings:
         return ChatSettings()
 
-    def build(self, cells: Cells) -> Built:
+    def build(self, cells: Cells) -> TokenizedPrompt:
         """One prompt for each chunk of the row's audio, concatenated. Each becomes a request of its own.
 
         Speech models invent words for silence, so silent chunks are left out. A wholly silent row keeps its first.
@@ -41,4 +41,4 @@ class SpeechPrompts:
         for item in [item for item in chunks if not item.is_silent] or chunks[:1]:
             media.append(MediaPlaceholder(item, ((len(ids), family.count(item)),)))
             ids += [family.placeholders["audio"]] * family.count(item) + list(family.transcription.prompt)
-        return Built(ids, tuple(media))
+        return TokenizedPrompt(ids, tuple(media))

@@ -9,9 +9,9 @@ from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.models.loading.adapter import Adapter
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.built import Cells, is_null
-from pipeline.prompts.column_names import find_column
-from pipeline.prompts.media_columns import FOLDER
+from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.media.columns import FOLDER
+from pipeline.prompts.tokenized_prompt import Cells, is_null
 
 
 class RowAdapters:
@@ -30,7 +30,7 @@ class RowAdapters:
                 raise Refusal(f"model.adapter_column={name} is not an input column.{suggestion(name, columns)}")
             self.columns = [column]
         try:
-            self.usual = self.open(options.adapter) if options.adapter else None
+            self.default = self.open(options.adapter) if options.adapter else None
         except RowError as error:
             raise Refusal(f"model.adapter: {error}.") from None
 
@@ -38,7 +38,7 @@ class RowAdapters:
         """The row's adapter, or the job's if its cell is empty. Raises `RowError`."""
         cell = cells.get(self.columns[0]) if self.columns else None
         if is_null(cell) or not str(cell).strip():
-            return self.usual
+            return self.default
         return self.open(str(cell).strip(), cells.get(FOLDER) or self._folder)
 
     def digest_of(self, cells: Cells) -> str:

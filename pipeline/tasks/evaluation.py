@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal, DecimalException
 
-from pipeline.prompts.built import is_null
+from pipeline.prompts.tokenized_prompt import is_null
 
 MAX_DIGITS = 28  # Decimal's precision
 

@@ -13,8 +13,8 @@ from transformers.utils import chat_template_utils
 
 from pipeline.errors import Refusal, RowError, first_line
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.messages import Message
-from pipeline.prompts.thought_formats import BRACKETED_THINK, ReasoningFormat, template_format, vocabulary_format
+from pipeline.prompts.chat.messages import Message
+from pipeline.prompts.chat.reasoning_formats import BRACKETED_THINK, ReasoningFormat, template_format, vocabulary_format
 
 Variables = Mapping[str, Any]
 
@@ -90,7 +90,7 @@ class ChatTemplate:
         return template_format(self.source) is not None
 
     @cached_property
-    def thought_format(self) -> ReasoningFormat | None:
+    def reasoning_format(self) -> ReasoningFormat | None:
         """The tags that mark reasoning, with the template's own whitespace around them if a probe shows it."""
         known = template_format(self.source) or vocabulary_format(self._tokenizer.backend_tokenizer)
         if not known or known.channel:

@@ -19,7 +19,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self.control_tokens = frozenset(id for id, token in self._added.items() if token.special)
+        self.special_tokens = frozenset(id for id, token in self._added.items() if token.special)
         self._tags = {token.content: id for id, token in self._added.items() if token.content.startswith(("<", "["))}
         self.piece = cache(self._piece)
 
@@ -34,13 +34,13 @@ class Vocabulary:
 
     def is_marker(self, token: int) -> bool:
         """Whether the token may start a turn. Some models add such tokens without declaring them special."""
-        return token in self.control_tokens or (token in self._added and self.piece(token).startswith(b"<"))
+        return token in self.special_tokens or (token in self._added and self.piece(token).startswith(b"<"))
 
     def encode(self, text: str) -> list[int]:
         """Tokenise as in the middle of a text: no added space, no normalisation, and no special tokens."""
         data = text.encode()
         tokens: list[int] = self._bare_tokenizer.encode(text if self._is_byte_level else text.replace(" ", "▁")).ids
-        if self.spell(tokens) == data and self.control_tokens.isdisjoint(tokens):
+        if self.spell(tokens) == data and self.special_tokens.isdisjoint(tokens):
             return tokens
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
@@ -64,7 +64,7 @@ class Vocabulary:
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        ordinary = (token for token in range(self._tokenizer.get_vocab_size()) if token not in self.control_tokens)
+        ordinary = (token for token in range(self._tokenizer.get_vocab_size()) if token not in self.special_tokens)
         return {self.piece(token)[0]: token for token in ordinary if len(self.piece(token)) == 1}
 
     @cached_property

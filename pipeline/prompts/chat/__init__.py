@@ -1,0 +1,1 @@
+"""Chat prompts: messages, tools, the model's chat template, and how it marks reasoning."""

@@ -1,3 +1,0 @@
-from pipeline.prompts.builder import HISTORY, FollowUpBuilder
-
-__all__ = ["HISTORY", "FollowUpBuilder"]
