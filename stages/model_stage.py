@@ -69,21 +69,17 @@ class ModelStage(Stage):
         prefill = Node(f"{node.name}.prefill", Prefill, (match.name,), {})
         return [tokenize, match, replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
 
-    @property
-    def node_names(self) -> tuple[str, ...]:
-        return self._prefill.name, self.name
-
     @abstractmethod
     def make_task(self, config: TaskConfig) -> Task: ...
 
     def plan(self, upstream: Upstream) -> StagePlan:
-        self._prefill.plan(upstream)
         config = upstream.task_config(self._prefill.name)
         task, checkpoint = self.make_task(config), config.checkpoint
         if task.needs_logits and (fault := fault_in_config(checkpoint.name, checkpoint.config)):
             raise Refusal(f"{fault}.")
         adds, answer = config.fields([*task.spec.fields, *FIELDS]), config.column(task.spec.answer_column)
-        return StagePlan(adds, answer, task=task, identity=task.spec.identity, notes=task.spec.notes)
+        fused = (self._prefill.name,)
+        return StagePlan(adds, answer, task=task, fused=fused, identity=task.spec.identity, notes=task.spec.notes)
 
     def summary(self) -> dict[str, Any]:
         return self._prefill.summary()

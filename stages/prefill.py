@@ -15,6 +15,11 @@ class Prefill(Target):
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
         """Nothing, since its reader takes it over. If no model stage reads it, it scores its prompts."""
+        if hasattr(cls, "run"):
+            raise Refusal(
+                f"dag.{node.name}: {cls.__name__} defines `run`, which would never be called, since a prefill node "
+                "runs inside the model stage that reads it. Put that code in a stage of its own, before this node."
+            )
         readers = graph.readers(node)
         if not any(getattr(reader.target, "runs_model", False) for reader in readers):
             score, prefill = pkgutil.resolve_name("stages.score.Score"), replace(node, name=f"{node.name}.submit")

@@ -5,21 +5,21 @@ from typing import Any
 
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.errors import Refusal
-from pipeline.plan.plan import StagePlan, Upstream
+from pipeline.plan.job import Job
 from stages.prefill import Prefill
 
 
 class Restore(Prefill):
     """Checks that `cache.storage` is there. A prompt that it lacks is still computed, with a warning."""
 
-    def plan(self, upstream: Upstream) -> StagePlan:
-        storage = self.job.options.cache.storage
+    def __init__(self, job: Job, name: str) -> None:
+        super().__init__(job, name)
+        storage = job.options.cache.storage
         if not storage or not StoreFolder(storage).exists():
             raise Refusal(
-                f"The node {self.name!r} needs a cache.storage that dag=prefill has written to. "
+                f"The node {name!r} needs a cache.storage that dag=prefill has written to. "
                 "If that job is complete and its store is gone, run it with output.overwrite=true."
             )
-        return super().plan(upstream)
 
     def summary(self) -> dict[str, Any]:
         metrics = self.job.metrics

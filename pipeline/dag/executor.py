@@ -55,7 +55,7 @@ class LocalExecutor:
     def __init__(self, operators: Sequence[Operator], stage_seconds: dict[str, float]) -> None:
         self._operators = operators
         self._seconds = stage_seconds
-        self._seconds.update({name: 0.0 for operator in operators for name in operator.stage.node_names})
+        self._seconds.update({operator.name: 0.0 for operator in operators})
         self._cancelled = threading.Event()
         self._failures: list[BaseException] = []
         self._threads: list[threading.Thread] = []

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -25,10 +26,6 @@ class Target:
         """The nodes that this one stands for. The last keeps its name."""
         return [node]
 
-    def plan(self, upstream: Upstream) -> StagePlan:
-        """Check what will arrive, before anything runs, and describe what this node contributes. It changes nothing."""
-        return StagePlan()
-
     def summary(self) -> dict[str, Any]:
         """What the node adds to `metrics.json`, once the table is whole."""
         return {}
@@ -48,17 +45,17 @@ class Stage(Target, ABC):
     writes_result = False
 
     def plan(self, upstream: Upstream) -> StagePlan:
+        """Check what will arrive, before anything runs, and describe what this node contributes. It changes nothing."""
         return StagePlan(tuple(self.adds))
 
-    @property
+    @cached_property  # and not `property`, which would stop a user's subclass from having an attribute of this name
     def planned(self) -> PlannedStage:
         """This stage's entry in the finished plan."""
         return self.job.plan.stages[self.name]
 
-    @property
+    @cached_property
     def node_names(self) -> tuple[str, ...]:
-        """The nodes whose work it does, which are several if it is fused. Each has an entry in `stage_seconds`."""
-        return (self.name,)
+        return self.planned.node_names
 
     @abstractmethod
     def run(self, batches: Batches) -> Batches: ...

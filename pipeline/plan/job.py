@@ -28,6 +28,7 @@ class Job:
     def adopt(self, plan: Plan) -> None:
         assert self._plan is None, "a job is planned once"
         self._plan = plan
+        self.metrics.stage_seconds |= {name: 0.0 for stage in plan.stages.values() for name in stage.node_names}
 
     @property
     def plan(self) -> Plan:

@@ -39,6 +39,7 @@ class StagePlan(NamedTuple):
     answer: str | None = None  # the added column that a vote or an evaluation uses by default
     config: TaskConfig | None = None  # of the task whose prompts the stage builds
     task: Task | None = None  # that the stage runs
+    fused: tuple[str, ...] = ()  # the earlier nodes whose work it does too
     output: Output | None = None
     identity: Mapping[str, Any] = MappingProxyType({})  # whatever shapes the table, beyond the options
     notes: tuple[str, ...] = ()
@@ -52,6 +53,10 @@ class PlannedStage:
     plan: StagePlan
     schema: pa.Schema  # of the batches that leave it
     samples: int  # that leave it for each input row
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        return *self.plan.fused, self.name
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,11 @@ from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.stage import Operator, Stage
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.tables.columns import with_columns
+from stages.prefill import Prefill
 
 ROWS = [{"text": "a"}, {"text": "b"}]
+# Of the names that `Stage` has, those that it had in the first release. Any other may be a user's own.
+RESERVED = {"needs", "adds", "buffer", "runs_model", "writes_result", "expand", "plan", "run", "summary"}
 
 
 class Repeat(Stage):
@@ -31,6 +34,19 @@ class LoseFirstRow(Stage):
         return (batch.filter(pc.greater(batch["row_index"], 0)) for batch in batches)
 
 
+class NosyPrefill(Prefill):
+    def run(self, batches):
+        return batches
+
+
+class WithOwnNames(Repeat):
+    def __init__(self, job, name):
+        super().__init__(job, name, 1)
+        for attribute in {"planned", "node_names", *dir(Stage)} - RESERVED:
+            if not attribute.startswith("_"):
+                setattr(self, attribute, 0)
+
+
 def before_write(stage, settings=""):
     return f"+dag.mine={{_target_:{__name__}.{stage},inputs:[decode]{settings}}}", "dag.write.inputs=[mine]"
 
@@ -38,6 +54,11 @@ def before_write(stage, settings=""):
 def test_a_users_own_stage(run):
     table = run(ROWS, *before_write("Repeat", ",times:2")).table
     assert table["repeated"].to_pylist() == [text * 2 for text in table["generated_text"].to_pylist()]
+
+
+def test_a_users_stage_may_use_any_name_that_the_first_release_left_free(run):
+    seconds = run(ROWS, *before_write("WithOwnNames")).metrics["stage_seconds"]
+    assert list(seconds) == ["load", "tokenize", "prefix_match", "prefill", "decode", "mine", "write"]
 
 
 def test_a_stage_that_loses_rows_is_caught(run):
@@ -62,6 +83,7 @@ def test_a_stage_that_loses_rows_is_caught(run):
             [f"+dag.mine={{_target_:{__name__}.Repeat,inputs:[load],times:1}}", "dag.tokenize.inputs=[mine]"],
             "needs the",
         ),
+        ([f"dag.prefill._target_={__name__}.NosyPrefill"], "NosyPrefill defines `run`, which would never be called"),
         (["~dag.write"], "must end in its only write node"),
         (["dag.load._target_=stages.absent.Load"], "cannot import"),
         (["dag.load._target_=builtins.print"], "subclass"),
