@@ -14,12 +14,12 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat.formatter import Chat, ChatSettings
 from pipeline.prompts.chat.messages import Message, edit_contents, with_text
 from pipeline.prompts.chat.template import PROBE_REPLY, after_reply
-from pipeline.prompts.columns.layouts import Layout, named_layout
+from pipeline.prompts.columns.layouts import Layout, cell_text, named_layout
 from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.media.placeholders import RowMedia
 from pipeline.prompts.templates.row_template import Template
 from pipeline.prompts.templates.sandbox import text_size
-from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong, is_null
+from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.truncation import Build, Edit, edit_strings, truncate
 
@@ -151,7 +151,8 @@ class PromptBuilder:
             messages = with_text(cells[_CONVERSATION], media.mark_part if media else _refuse_part, separator)
             messages = self._checked_and_escaped(messages)
         else:
-            text = self._template.render(variables) if self._template else self._cell_text(cells)
+            column = str(self.column)
+            text = self._template.render(variables) if self._template else cell_text(cells.get(column), column)
             messages = [{"role": "user", "content": self._checked_and_escaped(text)}]
         if self._system:
             system = self._checked_and_escaped(self._system.render(variables))
@@ -162,13 +163,6 @@ class PromptBuilder:
             first = next((message for message in messages if message["role"] == "user"), messages[-1])
             first["content"] = media.unplaced([message["content"] for message in messages]) + first["content"]
         return messages
-
-    def _cell_text(self, cells: Cells) -> str:
-        if is_null(cell := cells.get(str(self.column))):
-            raise RowError(f"{self.column!r} is null")
-        if isinstance(cell, list | dict | bytes):
-            raise RowError(f"{self.column!r} is not text; say how to show it with prompt.template")
-        return str(cell)
 
     def _checked_and_escaped(self, value: Any) -> Any:
         self._encoder.check_length(text_size(value))  # first, because even searching a huge cell is slow

@@ -41,9 +41,7 @@ def is_correct(answer: object, gold: object, failed: bool) -> bool | None:
 
 def scores(samples: Iterable[tuple[object, object, bool | None, bool]]) -> dict[str, float | None]:
     """Accuracy and macro F1, from each sample's answer, gold answer, whether it is correct, and whether it failed."""
-    predicted: Counter[str | None] = Counter()
-    expected: Counter[str | None] = Counter()
-    hits: Counter[str | None] = Counter()
+    predicted, expected, hits = (Counter[str | None]() for _ in range(3))  # by label
     for answer, gold, correct, failed in samples:
         if correct is not None:
             predicted[None if failed else label(answer)] += 1

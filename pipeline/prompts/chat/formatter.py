@@ -54,7 +54,7 @@ class Chat:
         behaviour: Behaviour | None = None,
         is_follow_up: bool = False,
     ) -> None:
-        self._options, self._checkpoint, self._is_follow_up = options, checkpoint, is_follow_up
+        self._options, self._checkpoint, self.is_follow_up = options, checkpoint, is_follow_up
         self.behaviour = behaviour or Behaviour()
         self.is_raw = not options.chat
         self.template = ChatTemplate(checkpoint, options.chat_template)
@@ -81,11 +81,6 @@ class Chat:
         return found if found is None or found.tag == THINK.tag or self.behaviour.has(CHANNELS) else None
 
     @property
-    def has_working_switch(self) -> bool:
-        """Whether the template can turn thinking off. A follow-up cannot use that, as it may act on the system turn."""
-        return bool(self.template.thinking_switch) and not self._is_follow_up
-
-    @property
     def facts(self) -> dict[str, object]:
         """The contents of the files that the options name, for the job's fingerprint."""
         tools = self.tools.text if self.tools else self._options.tools and "[]"
@@ -94,7 +89,7 @@ class Chat:
 
     def for_labels(self) -> "Chat":
         """This chat for a task that scores labels: its prompts end where the answer begins, with no room to reason."""
-        can_reason = not self.is_raw and (self.template.mentions_reasoning or self.template.thinking_switch)
+        can_reason = not self.is_raw and (self.template.mentioned_format or self.template.thinking_switch)
         if can_reason and not self.behaviour.has(LABELS_AFTER_THOUGHT):
             return self
         chat = copy(self)
@@ -251,7 +246,7 @@ class Chat:
         if template.thinking_switch:
             return format.empty if settings.thinking else ""
         # Some templates leave it to the model to open its reasoning, and mention the tags only to strip earlier turns.
-        return format.empty if template.mentions_reasoning and not template.renders_reasoning else ""
+        return format.empty if template.mentioned_format and not template.renders_reasoning else ""
 
     @cached_property
     def _arguments_type(self) -> type | None:

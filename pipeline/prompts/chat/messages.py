@@ -21,7 +21,22 @@ _ROLES = {
 
 def with_text(messages: list[Any], render_part: Callable[[dict[str, Any]], str], separator: str) -> list[Message]:
     """Flatten each message's content to one string. `render_part` gives the text for a part such as an image."""
-    return [_read_message(message, render_part, separator) for message in messages]
+    flattened = []
+    for message in messages:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise RowError("a message has no role")
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(isinstance(part, dict) for part in content):
+                raise RowError("a message has a part that is not an object with a type")
+            content = separator.join(part["text"] if _is_text(part) else render_part(part) for part in content)
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if not isinstance(content, str):
+            raise RowError("a message has no text content")
+        # Drop nulls: Arrow gives every message the keys of all the others, and templates test whether a key is present.
+        flattened.append({key: value for key, value in message.items() if value is not None} | {"content": content})
+    return flattened
 
 
 def parse_messages(cell: object, column: str = "messages") -> list[Any]:
@@ -92,22 +107,6 @@ def _in_openai_form(message: Any) -> Any:
         raise RowError(f"a message is from {speaker!r:.40}, who is not the user, the assistant, the system or a tool")
     rest = {key: value for key, value in message.items() if key not in SPEAKER_KEYS + TEXT_KEYS}
     return {"role": _ROLES.get(str(speaker).casefold()), "content": text, **rest}
-
-
-def _read_message(message: object, render_part: Callable[[dict[str, Any]], str], separator: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise RowError("a message has no role")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) for part in content):
-            raise RowError("a message has a part that is not an object with a type")
-        content = separator.join(part["text"] if _is_text(part) else render_part(part) for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise RowError("a message has no text content")
-    # Drop nulls: Arrow gives every message the keys of all the others, and templates test whether a key is present.
-    return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 
 def _is_text(part: dict[str, Any]) -> bool:

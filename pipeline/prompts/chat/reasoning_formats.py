@@ -1,6 +1,5 @@
 """The markups with which models set their reasoning apart from their answer, and how to tell which one is in use."""
 
-import re
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
@@ -20,12 +19,6 @@ class ReasoningFormat:
     # With channels, any part of a reply may be reasoning. These regexes match its opening, and all other headers.
     channel: str = ""
     headers: str = "(?!)"
-
-    @property
-    def pattern(self) -> str:
-        """A regex for the reasoning in a reply. Its groups are the text, and the closing tag if there is one."""
-        opening = self.channel or rf"\A\s*{re.escape(self.opening)}"
-        return rf"{opening}(.*?)({re.escape(self.closing)}|\Z)"
 
     @property
     def to_answer(self) -> str:

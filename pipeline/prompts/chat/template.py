@@ -33,6 +33,7 @@ class ChatTemplate:
         self._takes_parts = bool(checkpoint.media)
         self.custom_source = _read(file) if file else None
         self.source = str(self.custom_source or self._tokenizer.chat_template or "")
+        self.mentioned_format = template_format(self.source)  # the reasoning format whose tags are in the source
         self.renders_role = lru_cache(64)(self._renders_role)
 
     def render(
@@ -77,7 +78,7 @@ class ChatTemplate:
             for name in ("enable_thinking", "thinking")
             if name in self.source
         ]
-        if template_format(self.source) is BRACKETED_THINK:
+        if self.mentioned_format is BRACKETED_THINK:
             candidates.append({True: {"reasoning_effort": "high"}, False: {"reasoning_effort": "none"}})
         for candidate in candidates:
             on, off = (self.probe([], variables) for variables in candidate.values())
@@ -86,13 +87,9 @@ class ChatTemplate:
         return {}
 
     @cached_property
-    def mentions_reasoning(self) -> bool:
-        return template_format(self.source) is not None
-
-    @cached_property
     def reasoning_format(self) -> ReasoningFormat | None:
         """The tags that mark reasoning, with the template's own whitespace around them if a probe shows it."""
-        known = template_format(self.source) or vocabulary_format(self._tokenizer.backend_tokenizer)
+        known = self.mentioned_format or vocabulary_format(self._tokenizer.backend_tokenizer)
         if not known or known.channel:
             return known
         reasoning, closed, gap = self._probe_reasoning.partition(PROBE_REPLY)[0].rpartition(known.closing)

@@ -91,6 +91,14 @@ def find_layout(
     return named_layout(columns, strings, media)
 
 
+def cell_text(cell: object, column: str | None) -> str:
+    if is_null(cell):
+        raise RowError(f"{column!r} is null")
+    if isinstance(cell, list | dict | bytes):
+        raise RowError(f"{column!r} is not text; say how to show it with prompt.template")
+    return str(cell)
+
+
 def _which_column(columns: Sequence[str], strings: Sequence[str]) -> Refusal:
     example = next(iter(strings or columns), "column")
     example = example if example.isidentifier() else f'row["{example}"]'
@@ -105,13 +113,10 @@ def _conversation(column: str, system: str | None, has_media: bool, may_be_plain
 
     def messages(cells: Cells) -> list[Any]:
         cell = cells.get(column)
-        if isinstance(cell, str) and not re.match(r"\s*\[\s*\{", cell):
-            if not may_be_plain:
-                raise RowError(
-                    f"{column!r} is not a list of messages; choose the prompt's columns with prompt.template"
-                )
-            cell = [{"role": "user", "content": cell}]
-        turns = parse_messages(cell, column)
+        is_plain = isinstance(cell, str) and not re.match(r"\s*\[\s*\{", cell)
+        if is_plain and not may_be_plain:
+            raise RowError(f"{column!r} is not a list of messages; choose the prompt's columns with prompt.template")
+        turns = [{"role": "user", "content": cell}] if is_plain else parse_messages(cell, column)
         turns = list(map(_with_image_parts, turns)) if has_media else turns
         has_system = isinstance(turns[0], dict) and turns[0].get("role") == "system"
         return turns if has_system else [*_turn("system", cells, system), *turns]
@@ -149,9 +154,7 @@ def _turn(role: str, cells: Cells, column: str | None) -> list[dict[str, str]]:
     cell = cells.get(column) if column else None
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         cell = "\n\n".join(cell)
-    if isinstance(cell, list | dict | bytes):
-        raise RowError(f"{column!r} is not text; say how to show it with prompt.template")
-    return [] if is_null(cell) or cell == "" else [{"role": role, "content": str(cell)}]
+    return [] if is_null(cell) or cell == "" else [{"role": role, "content": cell_text(cell, column)}]
 
 
 def _history(cells: Cells, column: str | None) -> list[Any]:

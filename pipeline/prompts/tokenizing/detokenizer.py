@@ -23,7 +23,12 @@ class Detokenizer:
         self._prefix: list[int] = tokenizer.encode("a", add_special_tokens=False).ids if continues else []
         self._prefix_length = len(tokenizer.decode(self._prefix, skip_special_tokens))
         self._stops = stops
-        self.end_tokens = end_tokens | _special_stops(stops, tokenizer)
+        # A special token may be skipped in the text, so a stop that is one is matched by its id.
+        special = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        for stop in stops:
+            if stop not in special and any(spelling in stop for spelling in special):
+                raise Refusal(f"sampling.stop has {stop!r}. A control token must be a stop of its own.")
+        self.end_tokens = end_tokens | {special[stop] for stop in stops if stop in special}
         # Enough tokens to hold any stop, at a byte each. The margin covers decoders that trim the start of a text.
         self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
@@ -45,12 +50,3 @@ class Detokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(self._prefix + tokens, self.skip_special_tokens))[self._prefix_length :]
-
-
-def _special_stops(stops: Sequence[str], tokenizer: Tokenizer) -> set[int]:
-    """The ids of the stops that are special tokens. Those may be skipped in the text, so they are matched by id."""
-    special = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-    for stop in stops:
-        if stop not in special and any(spelling in stop for spelling in special):
-            raise Refusal(f"sampling.stop has {stop!r}. A control token must be a stop of its own.")
-    return {special[stop] for stop in stops if stop in special}

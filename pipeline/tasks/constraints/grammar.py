@@ -19,7 +19,7 @@ from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, parse, sha
 from pipeline.tasks.constraints.schema.close_objects import closed_schema
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.loading import Unenforceable, parse_schema
-from pipeline.tasks.constraints.schema.normalize import normalize
+from pipeline.tasks.constraints.schema.normalize import Normalizer
 from pipeline.tasks.constraints.schema.references import link
 from pipeline.tasks.constraints.schema.relax import relax
 from pipeline.tasks.constraints.schema.validation import Draft
@@ -119,7 +119,6 @@ class Grammar:
     end_token: int
     jump_forward: JumpForward | None  # with None, every token that llguidance offers is forced
     shape: Shape
-    warnings: tuple[str, ...] = ()
     validate: Callable[[str], None] | None = None
     closed_schema: dict[str, Any] = field(default_factory=dict)  # what it was compiled from
 
@@ -159,14 +158,14 @@ class Compiler:
         self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
         self._jump_forward = JumpForward(vocabulary, tokens.tokens)
 
-    def schema(self, text: str, whitespace: Whitespace, lead: str) -> Grammar:
+    def schema(self, text: str, whitespace: Whitespace, lead: str, warn: Callable[[str], None]) -> Grammar:
         """Normalise a JSON schema, loosen it if llguidance rejects it, and compile it with a validator."""
         schema, diagnostics = parse_schema(text), Diagnostics()
         if not isinstance(schema, dict):
             raise Unenforceable('must be a JSON object, such as {"type": "string"}')
         draft = Draft(schema)
         link(schema)
-        normalized = normalize(schema, draft, diagnostics)
+        normalized = Normalizer(schema, draft, diagnostics).normalized()
         before = f"{json.dumps(lead)}? " if lead else ""
 
         def start_of(normalized: dict[str, Any]) -> tuple[LLMatcher, str | None]:
@@ -178,8 +177,9 @@ class Compiler:
             start, _ = start_of(normalized)
         closed = closed_schema(normalized)
         jump_forward = self._jump_forward if whitespace == "natural" else None  # compact keeps released tokens
-        warnings, validate = diagnostics.warnings(), draft.validator(schema)
-        return Grammar(start, self._end_token, jump_forward, shape_of(closed), warnings, validate, closed)
+        for warning in diagnostics.warnings():
+            warn(warning)
+        return Grammar(start, self._end_token, jump_forward, shape_of(closed), draft.validator(schema), closed)
 
     def regex(self, pattern: str, lead: str) -> Grammar:
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it

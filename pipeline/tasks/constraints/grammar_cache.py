@@ -24,8 +24,8 @@ class GrammarCache:
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, whitespace: Whitespace) -> None:
         self._checkpoint, self._vocabulary, self._whitespace = checkpoint, vocabulary, whitespace
-        self._notices = Notices("schemas")
-        self.of_schema = lru_cache(CACHE_SIZE)(self._of_schema)
+        self._warn = warn = Notices("schemas").warn
+        self.of_schema = lru_cache(CACHE_SIZE)(lambda text, lead: self.compiler.schema(text, whitespace, lead, warn))
         self.of_regex = lru_cache(CACHE_SIZE)(lambda pattern, lead: self.compiler.regex(pattern, lead))
         self.of_call = lru_cache(CACHE_SIZE)(self._of_call)
 
@@ -44,18 +44,12 @@ class GrammarCache:
         try:
             grammar = self._of_tool(name, tools)
         except RowError as error:  # the fault is not the model's
-            self._notices.warn(f"{error}. Its calls are not checked.")
+            self._warn(f"{error}. Its calls are not checked.")
             return
         try:
             grammar.parse(call["arguments"], None)
         except RowError as error:
             raise RowError(f"in the call of {name}, {error}") from None
-
-    def _of_schema(self, schema: str, lead: str) -> "Grammar":
-        grammar = self.compiler.schema(schema, self._whitespace, lead)
-        for warning in grammar.warnings:
-            self._notices.warn(warning)
-        return grammar
 
     def _of_call(self, tools: Tools, format: CallFormat) -> "Grammar":
         """The grammar of a forced tool call. Raises `RowError`."""

@@ -45,10 +45,7 @@ class GenerationSpec(NamedTuple):
 
 
 class Generation:
-    """The generation settings of one task, checked when the job is planned. Raises `Refusal`.
-
-    `columns` are the names that a row has. Unless it `finds_calls`, tool calls stay in the text.
-    """
+    """One task's generation settings. Unless it `finds_calls`, tool calls stay in the text. Raises `Refusal`."""
 
     def __init__(
         self, sampling: SamplingOptions, checkpoint: Checkpoint, columns: Sequence[str], chat: Chat, finds_calls: bool
@@ -58,7 +55,17 @@ class Generation:
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
         self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls)
-        self._check_reasoning_budget(sampling)
+        budget = sampling.max_reasoning_tokens
+        if budget is not None and not self._outputs.reasoning_format:
+            raise Refusal(
+                "sampling.max_reasoning_tokens is set, and no thought is looked for in this model's answers. "
+                "Leave it out, or if the model thinks in <think> tags, set sampling.reasoning=true."
+            )
+        if budget is not None and budget >= sampling.max_tokens and not sampling.max_tokens_column:
+            raise Refusal(
+                f"sampling.max_reasoning_tokens leaves no room for an answer, since sampling.max_tokens is "
+                f"{sampling.max_tokens} and counts the thought too. Raise that."
+            )
         self._row_sampling = RowSampling(sampling, columns)
         self._processors = tuple(map(ProcessorFactory, sampling.processors or ()))
 
@@ -104,8 +111,18 @@ class Generation:
             sampling = replace(sampling, json_schema=self._sampling.json_schema)
         sampling = self._row_sampling.apply(sampling or self._sampling, cells)
         settings = settings or self._chat.defaults
+        source_of = partial(self._row_sampling.source_of, cells=cells)
+        is_default = sampling is self._sampling and settings is self._chat.defaults
+        if not is_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
+            raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
+
         whole = self._chat.untrimmed(prompt, settings)
-        output = self._output_spec(sampling, settings, whole, cells)
+        try:
+            output = self._outputs.spec_for(sampling, settings, whole)
+        except Unenforceable as error:
+            raise RowError(f"{source_of('regex' if sampling.regex else 'json_schema')} {error}") from None
+        except Refusal as error:  # raised for an unusable stop string
+            raise RowError(str(error).replace("sampling.stop", source_of("stop"), 1)) from None
         amended = None if whole is prompt and not output.dropped else tuple(whole[: len(whole) - output.dropped])
         constraints = Constraints(output.constraint, ProcessorChain(self._processors) if self._processors else None)
         fits_column = output.grammar and sampling.json_schema and self._shape in (JSON, output.grammar.shape)
@@ -118,77 +135,46 @@ class Generation:
     def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
         """The value of each of `fields`, and of `error`, for one finished request."""
         tokens, top = request.generated, request.sampling.logprobs
-        parts = None if request.error else spec.output.parser.parts(tokens)
+        output = spec.output
+        parts = None if request.error else output.parser.parts(tokens)
         values: dict[str, Any] = {
             "generated_text": parts and parts.answer,
             "generated_tokens": tokens,
             "finish_reason": request.finish_reason,
             "num_generated_tokens": len(tokens),
-            "logprobs": None if top is None else [output.logprob for output in request.outputs],
-            "top_logprobs": [(output.top or [])[:top] for output in request.outputs] if top else None,
+            "logprobs": None if top is None else [sampled.logprob for sampled in request.outputs],
+            "top_logprobs": [(sampled.top or [])[:top] for sampled in request.outputs] if top else None,
             "parsed": None,
             "reasoning": parts and parts.reasoning,
             "tool_calls": None,
             "error": request.error,
         }
-        if parts:
-            try:
-                self._add_parsed(spec, request, parts, values)
-            except RowError as error:
-                values["error"] = f"decode: {error}"
-        return values
-
-    def _add_parsed(self, spec: GenerationSpec, request: Request, parts: ParsedOutput, values: dict[str, Any]) -> None:
-        """Add `parsed` or `tool_calls` to `values`. Raises `RowError` for an answer that is incomplete or invalid."""
-        output, format = spec.output, spec.output.parser.call_format
+        if not parts:
+            return values
         if parts.calls:  # keep the calls in the text, in case they cannot be parsed
             values["generated_text"] = "\n".join(filter(None, (parts.answer, *parts.calls)))
-        _check_complete(request, parts, output)
-        if output.tools and format:
-            calls = [call for block in parts.calls for call in parse_calls(format, block, output.tools.parameters)]
-            values |= {"generated_text": parts.answer, "tool_calls": calls}
-            for call in calls:
-                self._outputs.grammars.check_call(call, output.tools)
-        elif output.grammar:
-            values["parsed"] = output.grammar.parse(output.json_start + parts.answer, spec.shape)
-
-    def _output_spec(
-        self, sampling: SamplingOptions, settings: ChatSettings, prompt: Sequence[int], cells: Cells
-    ) -> OutputSpec:
-        source_of = partial(self._row_sampling.source_of, cells=cells)
-        is_default = sampling is self._sampling and settings is self._chat.defaults
-        if not is_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
-            raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
         try:
-            return self._outputs.spec_for(sampling, settings, prompt)
-        except Unenforceable as error:
-            raise RowError(f"{source_of('regex' if sampling.regex else 'json_schema')} {error}") from None
-        except Refusal as error:  # raised for an unusable stop string
-            raise RowError(str(error).replace("sampling.stop", source_of("stop"), 1)) from None
-
-    def _check_reasoning_budget(self, sampling: SamplingOptions) -> None:
-        if sampling.max_reasoning_tokens is None:
-            return
-        if not self._outputs.reasoning_format:
-            raise Refusal(
-                "sampling.max_reasoning_tokens is set, and no thought is looked for in this model's answers. "
-                "Leave it out, or if the model thinks in <think> tags, set sampling.reasoning=true."
-            )
-        if sampling.max_reasoning_tokens >= sampling.max_tokens and not sampling.max_tokens_column:
-            raise Refusal(
-                f"sampling.max_reasoning_tokens leaves no room for an answer, since sampling.max_tokens is "
-                f"{sampling.max_tokens} and counts the thought too. Raise that."
-            )
+            _check_complete(request, parts, output)
+            if output.tools and (format := output.parser.call_format):
+                calls = [call for block in parts.calls for call in parse_calls(format, block, output.tools.parameters)]
+                values |= {"generated_text": parts.answer, "tool_calls": calls}
+                for call in calls:
+                    self._outputs.grammars.check_call(call, output.tools)
+            elif output.grammar:
+                values["parsed"] = output.grammar.parse(output.json_start + parts.answer, spec.shape)
+        except RowError as error:
+            values["error"] = f"decode: {error}"
+        return values
 
 
 def _check_complete(request: Request, parts: ParsedOutput, output: OutputSpec) -> None:
     """Raise `RowError` if the sample ended inside its reasoning, or before the end of its JSON, match or call."""
-    is_reasoning = parts.in_reasoning or (parts.has_markup and not (parts.answer or parts.calls))
+    has_answer = parts.answer or parts.calls
     if request.finish_reason == "stop":
-        if parts.in_reasoning and not (parts.answer or parts.calls):
+        if parts.in_reasoning and not has_answer:
             raise RowError("the model ended its turn inside its thought, with no answer; try prompt.thinking=false")
         return
-    if is_reasoning:
+    if parts.in_reasoning or (parts.has_markup and not has_answer):
         part = "thought" if parts.reasoning is not None else "answer"
     elif parts.calls or (output.tools and output.tools.forced):
         part = "tool call"

@@ -61,14 +61,13 @@ class OutputParser:
 
     def reply(self, tokens: list[int]) -> list[int]:
         """The tokens up to the answer's stop string, as the history for a follow-up turn."""
-        detokenizer = self.detokenizer
-        tokens = detokenizer.without_end(tokens)
+        tokens = self.detokenizer.without_end(tokens)
         answer = self._parse(tokens).answer
-        if not (excess := len(answer) - len(detokenizer.cut(answer))):
+        if not (excess := len(answer) - len(self.detokenizer.cut(answer))):
             return tokens
-        kept = detokenizer.decode(tokens)[:-excess]
+        kept = self.detokenizer.decode(tokens)[:-excess]
         length = len(tokens)
-        while not kept.startswith(head := detokenizer.decode(tokens[:length])):
+        while not kept.startswith(head := self.detokenizer.decode(tokens[:length])):
             length -= 1
         return tokens[:length] + self.vocabulary.encode(kept[len(head) :])
 

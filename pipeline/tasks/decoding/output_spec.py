@@ -109,7 +109,9 @@ class OutputSpecFactory:
             return Phase.ANSWER, None
         if phase is Phase.START and settings.thinking is False:
             # If the template cannot turn thinking off, a budget of 0 closes any reasoning that the model opens.
-            may_open = (template.mentions_reasoning or sampling.reasoning) and not self._chat.has_working_switch
+            # A follow-up cannot use the template's switch, as that may act on the system turn.
+            has_switch = template.thinking_switch and not self._chat.is_follow_up
+            may_open = (template.mentioned_format or sampling.reasoning) and not has_switch
             if may_open or (is_constrained and format.header):
                 return phase, 0
             if is_constrained:
@@ -129,7 +131,10 @@ class OutputSpecFactory:
         checkpoint, tools = self._checkpoint, key.tools
         call_format = self._call_format if tools and self._finds_calls else None
         grammar, lead = self._grammar(key)
-        tags = self._reasoning_tags(key.phase, bool(tools and tools.forced))
+        format = self.reasoning_format
+        if format and tools and tools.forced and self._call_format is formats.RECIPIENT_CALL:
+            format = replace(format, header=formats.RECIPIENT_CALL_HEADER)
+        tags = self._tags_of(format) if format and (key.phase is not Phase.ANSWER or format.channel) else None
         end_tokens = frozenset() if key.ignore_eos else checkpoint.end_tokens
         detokenizer = Detokenizer(
             checkpoint.tokenizer.backend_tokenizer, key.stops, end_tokens, key.skip_special_tokens, key.continues
@@ -165,15 +170,6 @@ class OutputSpecFactory:
             if any(map(min, exact().allowed(), self._space_mask)):  # the regex itself allows a leading space
                 return exact, ""
         return self.grammars.of_regex(key.regex, key.lead), key.lead
-
-    def _reasoning_tags(self, phase: Phase, forces_call: bool) -> ReasoningTokens | None:
-        """The tags that may mark the sample's reasoning. None if it cannot reason."""
-        format = self.reasoning_format
-        if not format or (phase is Phase.ANSWER and not format.channel):
-            return None
-        if forces_call and self._call_format is formats.RECIPIENT_CALL:
-            format = replace(format, header=formats.RECIPIENT_CALL_HEADER)
-        return self._tags_of(format)
 
     @cached_property
     def _call_format(self) -> formats.CallFormat:

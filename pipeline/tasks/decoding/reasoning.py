@@ -35,7 +35,9 @@ class ReasoningTokens:
         # The tokens with which reasoning and a direct answer both begin.
         opening = self.encode(format.opening)
         self.common_start = opening[: common_prefix_length(opening, self.encode(format.header))]
-        self.pattern = re.compile(format.pattern.encode(), re.DOTALL)
+        # Matches the reasoning in a reply. Its groups are the text, and the closing tag if there is one.
+        start = format.channel or rf"\A\s*{re.escape(format.opening)}"
+        self.pattern = re.compile(rf"{start}(.*?)({re.escape(format.closing)}|\Z)".encode(), re.DOTALL)
         self.headers = re.compile(format.headers.encode(), re.DOTALL)
 
     def phase_after(self, prompt: Sequence[int]) -> Phase:
@@ -57,19 +59,12 @@ class ReasoningTokens:
         length = len(self.common_start) + 1
         return tokens[:length] == self.encode(self.format.opening)[:length]
 
-    def forced_closing(self, tail: bytes, then: str) -> list[int]:
-        """The tokens that close reasoning whose last bytes are `tail`, followed by those of `then`."""
-        after = "" if tail.endswith(self.format.after.encode()) else self.format.after
-        return self.encode(after + self.format.closing + then).copy()
-
     def _mask(self, begun: bytes) -> bytes:
         """The mask inside reasoning that ends with `begun` of the closing tag: no end of turn, and no answer yet."""
-        mask = bytearray([1]) * self.vocabulary_size
-        for token in range(self.vocabulary_size):
-            after = (begun + self.vocabulary.piece(token)).partition(self.closing)[2]
-            if token in self._end_tokens or not self.to_answer.startswith(after):
-                mask[token] = 0
-        return bytes(mask)
+        pieces = map(self.vocabulary.piece, range(self.vocabulary_size))
+        past_tag = ((begun + piece).partition(self.closing)[2] for piece in pieces)
+        ends = self._end_tokens
+        return bytes(token not in ends and self.to_answer.startswith(rest) for token, rest in enumerate(past_tag))
 
 
 class _ReasoningTracker:
@@ -92,11 +87,13 @@ class _ReasoningTracker:
         return after if closed else None
 
     def _close_if_spent(self, then: str) -> list[int]:
-        """The tokens that close the reasoning, if its budget is spent."""
+        """The tokens that close the reasoning if its budget is spent, followed by those of `then`."""
         if self._phase is not Phase.REASONING or self._budget_left != 0:
             return []
         self._phase = Phase.ANSWER
-        return self._tags.forced_closing(self._tail, then)
+        format = self._tags.format
+        after = "" if self._tail.endswith(format.after.encode()) else format.after
+        return self._tags.encode(after + format.closing + then).copy()
 
 
 class ReasoningBudget(_ReasoningTracker):

@@ -10,7 +10,7 @@ from pipeline.prompts.chat.reasoning_formats import ANALYSIS_CHANNEL
 from pipeline.prompts.chat.template import PROBE_ARGUMENTS, PROBE_TOOL, ChatTemplate
 from pipeline.prompts.chat.tools import TOOL_NAME
 
-_PLACEHOLDER = re.compile("(NAME|ARGUMENTS|KEY|VALUE)")
+_PLACEHOLDER = re.compile("(NAME|ARGUMENTS|KEY|VALUE)")  # `split` gives literal text and placeholders in turn
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,6 @@ class CallFormat:
         return re.compile(rf"{opening}(.*?)(?:{closing or f'(?={opening})'}|\Z)".encode(), re.DOTALL)
 
 
-def pieces(layout: str) -> list[str]:
-    """Split a layout into literal text and placeholders, which alternate."""
-    return _PLACEHOLDER.split(layout)
-
-
 def fill(layout: str, **contents: str) -> str:
     return _PLACEHOLDER.sub(lambda placeholder: contents[placeholder[0]], layout)
 
@@ -51,12 +46,13 @@ def fill(layout: str, **contents: str) -> str:
 def layout_pattern(layout: str) -> str:
     """A regex for a layout, with a group for each placeholder. It is lenient about whitespace, as models vary it."""
     groups = {"NAME": rf"\s*({TOOL_NAME})\s*", "KEY": r"([^<>\n]*?)", "ARGUMENTS": "(.*?)", "VALUE": "(.*?)"}
-    parts = enumerate(pieces(layout))
+    parts = enumerate(_PLACEHOLDER.split(layout))
     return "".join(groups[part] if at % 2 else r"\s*".join(map(re.escape, part.split())) for at, part in parts)
 
 
-def _tagged(opening: str, call: str, closing: str, argument: str, text_argument: str = "") -> CallFormat:
-    return CallFormat("tags", opening, call, closing, argument, text_argument or argument)
+def _tagged(call: str, argument: str, gap: str = "") -> CallFormat:
+    """A call in `<tool_call>` tags, whose arguments are tagged alike whatever their type."""
+    return CallFormat("tags", f"<tool_call>{gap}", call, f"{gap}</tool_call>", argument, argument)
 
 
 def _fullwidth_json(call: str) -> CallFormat:
@@ -76,21 +72,10 @@ RECIPIENT_CALL_HEADER = "<|channel|>commentary"
 
 _FORMATS = (
     JSON_IN_TAGS,  # Qwen2.5, Qwen3, SmolLM3, Granite 4
-    _tagged(  # Qwen3.5, Qwen3-Coder, Nemotron
-        "<tool_call>\n",
-        "<function=NAME>\nARGUMENTS</function>",
-        "\n</tool_call>",
-        "<parameter=KEY>\nVALUE\n</parameter>\n",
-    ),
-    *(  # GLM
-        _tagged(
-            "<tool_call>",
-            f"NAME{gap}ARGUMENTS",
-            "</tool_call>",
-            f"<arg_key>KEY</arg_key>{gap}<arg_value>VALUE</arg_value>{gap}",
-        )
-        for gap in ("", "\n")
-    ),
+    # Qwen3.5, Qwen3-Coder, Nemotron
+    _tagged("<function=NAME>\nARGUMENTS</function>", "<parameter=KEY>\nVALUE\n</parameter>\n", gap="\n"),
+    _tagged("NAMEARGUMENTS", "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"),  # GLM
+    _tagged("NAME\nARGUMENTS", "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n"),
     CallFormat(  # Gemma 4
         "bare_keys", "<|tool_call>", "call:NAME{ARGUMENTS}", "<tool_call|>", "KEY:VALUE", 'KEY:<|"|>VALUE<|"|>', ","
     ),
@@ -100,7 +85,8 @@ _FORMATS = (
     CallFormat("python", "<function_calls>", "NAME(ARGUMENTS)", "</function_calls>", "KEY=VALUE", separator=", "),
     _fullwidth_json("function|NAME\n```json\nARGUMENTS\n```"),  # DeepSeek V3
     _fullwidth_json("NAME|ARGUMENTS"),
-    _tagged(  # DeepSeek V4
+    CallFormat(  # DeepSeek V4
+        "tags",
         _fullwidth("<|DSML| calls>\n"),
         _fullwidth('<|DSML| invoke name="NAME">\nARGUMENTS</|DSML| invoke>'),
         _fullwidth("\n</|DSML| calls>"),

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.json_grammar import Whitespace, json_value
 from pipeline.tasks.constraints.schema.keywords import constants_of
-from pipeline.tasks.tool_calls.formats import CallFormat, fill, pieces
+from pipeline.tasks.tool_calls.formats import CallFormat, fill
 from pipeline.tasks.tool_calls.parser import alternatives, needs_quotes, types_of
 
 Schema = dict[str, Any]
@@ -24,7 +24,7 @@ class CallGrammar:
         before, _, after = format.call.partition("ARGUMENTS")
         for name, schema in schemas.items():
             head, tail = format.opening + fill(before, NAME=name), after + format.closing
-            arguments = self._arguments(schema) if format.argument else self._json_rule(schema)
+            arguments = self._arguments(schema) if format.argument else self._rule(json_value(schema, self._whitespace))
             calls.append(f"{self._literal(head)} {arguments} {self._literal(tail)}")
         return "\n".join([f"start: {' | '.join(calls)}", *self._rules])
 
@@ -49,36 +49,31 @@ class CallGrammar:
         branches = alternatives(schema, root) or [{}]
         texts = [branch for branch in branches if "string" in (types_of(branch) or {"string"})]
         if not self._format.text_argument or not texts or any(map(needs_quotes, texts)):
-            before, after = self._around_value(self._format.argument, key)
-            value = self._json_rule(schema | {"$defs": root["$defs"]})
+            before, after = self._format.argument.split("VALUE")
+            value = self._rule(json_value(schema | {"$defs": root["$defs"]}, self._whitespace))
             is_boolean = any(branch.get("type") == "boolean" and constants_of(branch) is None for branch in branches)
             if is_boolean and self._format.syntax != "bare_keys":  # many templates print a boolean as Python does
                 value = self._rule(f'{value} | "True" | "False"')
-            return self._rule(f"{self._literal(before)} {value} {self._literal(after)}")
+            return self._rule(f"{self._literal(fill(before, KEY=key))} {value} {self._literal(after)}")
         options = [self._text_argument(key, texts)]
         if any("null" in types_of(branch) for branch in branches):
             options.append(self._literal(fill(self._format.argument, KEY=key, VALUE="null")))
         return self._rule(" | ".join(options))
 
     def _text_argument(self, key: str, branches: list[Schema]) -> str:
-        before, after = self._around_value(self._format.text_argument, key)
+        before, after = self._format.text_argument.split("VALUE")
         free_of_tag = f"~(/(?s:.*)/ {json.dumps(after.strip())} /(?s:.*)/)"
         text = " | ".join(_text_terminal(branch, free_of_tag) for branch in branches)
         # The lexer never backs up, so the text that follows the value is part of its terminal.
         following = self._vocabulary.split_tags(after)
         suffix = json.dumps(following.pop(0)) if following and isinstance(following[0], str) else ""
-        self._rules.append(f"{(terminal := f'TEXT{len(self._rules)}')}: ({text}) {suffix}")
-        return f"{self._literal(before)} {terminal} {self._sequence(following)}"
+        terminal = self._rule(f"({text}) {suffix}", prefix="TEXT")
+        return f"{self._literal(fill(before, KEY=key))} {terminal} {self._sequence(following)}"
 
-    def _around_value(self, layout: str, key: str) -> tuple[str, str]:
-        *before, _, after = pieces(layout)
-        return fill("".join(before), KEY=key), after
-
-    def _json_rule(self, schema: Schema) -> str:
-        return self._rule(json_value(schema, self._whitespace))
-
-    def _rule(self, expression: str) -> str:
-        self._rules.append(f"{(name := f'rule{len(self._rules)}')}: {expression}")
+    def _rule(self, expression: str, prefix: str = "rule") -> str:
+        """Add a rule and return its name. To Lark, one whose name is in capitals is a terminal."""
+        name = f"{prefix}{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
         return name
 
     def _literal(self, text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.errors import RowError, first_line
 from pipeline.prompts.chat.tools import TOOL_NAME
 from pipeline.tasks.constraints.schema.keywords import constants_of
-from pipeline.tasks.tool_calls.formats import RECIPIENT_CALL, CallFormat, layout_pattern, pieces
+from pipeline.tasks.tool_calls.formats import RECIPIENT_CALL, CallFormat, layout_pattern
 
 Schemas = Mapping[str, dict[str, Any]]  # the schema of each tool's arguments, by the tool's name
 Calls = Iterator[tuple[Any, Any]]  # a name and arguments, as the model wrote them
@@ -99,8 +99,8 @@ def _bare_keys(format: CallFormat, block: str, schemas: Schemas) -> Calls:
 
 
 def _tags(format: CallFormat, block: str, schemas: Schemas) -> Calls:
-    is_closed = bool(pieces(format.call)[-1])
-    for call in re.finditer(layout_pattern(format.call) + ("" if is_closed else r"\Z"), block, re.DOTALL):
+    end = r"\Z" if format.call.endswith("ARGUMENTS") else ""
+    for call in re.finditer(layout_pattern(format.call) + end, block, re.DOTALL):
         name, rest, arguments = call[1], call[2].strip(), {}
         while rest:
             as_text = re.match(layout_pattern(format.text_argument), rest, re.DOTALL)

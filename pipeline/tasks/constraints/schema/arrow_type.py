@@ -3,8 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
+from functools import partial
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -25,7 +27,29 @@ _STRING_OR_GAP = re.compile(r'("(?:[^"\\]|\\.)*+")|[ \t\r\n]+')
 
 
 def shape_of(normalized: dict[str, Any]) -> Shape:
-    return _Shaper(normalized["$defs"]).shape(normalized, (), 0)
+    parts = count(1)
+
+    def shape(schema: Schema, inside: tuple[str, ...], level: int) -> Shape:
+        """`inside` names the definitions being visited, so that recursion ends as JSON text."""
+        if schema is False:
+            return "null"
+        if next(parts) > MAX_PARTS or level > MAX_LEVELS:
+            return JSON
+        # A value satisfies all of a schema's keywords, so the first one that gives it a type will do.
+        return next((found for found in by_keyword(schema, inside, level + 1) if found != JSON), JSON)
+
+    def by_keyword(schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Iterator[Shape]:
+        nested = partial(shape, inside=inside, level=level)
+        if kinds := schema.get("type"):
+            yield _union(_of_type(kind, schema, nested) for kind in ([kinds] if isinstance(kinds, str) else kinds))
+        if constants := constants_of(schema):
+            yield _union(_OF_CONSTANTS.get(type(constant), JSON) for constant in constants)
+        if "$ref" in schema and (name := definition_name(schema)) not in inside:
+            yield shape(normalized["$defs"][name], (*inside, name), level)
+        yield from (_union(map(nested, schema[key])) for key in ("anyOf", "oneOf") if key in schema)
+        yield from map(nested, schema.get("allOf", ()))
+
+    return shape(normalized, (), 0)
 
 
 def arrow_type(shape: Shape) -> pa.DataType:
@@ -42,58 +66,26 @@ def depth(shape: Shape) -> float:
 
 
 def parse(text: str, shape: Shape) -> Any:
-    """Parse JSON that the grammar allowed, and that therefore has this shape. Raises `RowError`.
-
-    What stays JSON text loses the whitespace between its tokens, so that equal values group together.
-    """
-    try:
+    """Parse JSON that the grammar allowed, and that therefore has this shape. Raises `RowError`."""
+    try:  # what stays JSON text loses the whitespace between its tokens, so that equal values group together
         return _read(_STRING_OR_GAP.sub(r"\1", text), 0, shape)[0]
     except RecursionError:
         raise RowError("the JSON is nested too deeply to parse") from None
 
 
-class _Shaper:
-    """Finds a schema's shape. `inside` names the definitions being visited, so that recursion ends as JSON text."""
-
-    def __init__(self, definitions: dict[str, Schema]) -> None:
-        self._definitions = definitions
-        self._parts = 0
-
-    def shape(self, schema: Schema, inside: tuple[str, ...], level: int) -> Shape:
-        if schema is False:
-            return "null"
-        self._parts += 1
-        if level > MAX_LEVELS or self._parts > MAX_PARTS:
-            return JSON
-        # A value satisfies all of a schema's keywords, so the first one that gives it a type will do.
-        return next((shape for shape in self._shapes_by_keyword(schema, inside, level + 1) if shape != JSON), JSON)
-
-    def _shapes_by_keyword(self, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Iterator[Shape]:
-        if kinds := schema.get("type"):
-            kinds = [kinds] if isinstance(kinds, str) else kinds
-            yield _union(self._of_type(kind, schema, inside, level) for kind in kinds)
-        if constants := constants_of(schema):
-            yield _union(_OF_CONSTANTS.get(type(constant), JSON) for constant in constants)
-        if "$ref" in schema and (name := definition_name(schema)) not in inside:
-            yield self.shape(self._definitions[name], (*inside, name), level)
-        for key in ("anyOf", "oneOf"):
-            if key in schema:
-                yield _union(self.shape(branch, inside, level) for branch in schema[key])
-        yield from (self.shape(branch, inside, level) for branch in schema.get("allOf", ()))
-
-    def _of_type(self, kind: str, schema: dict[str, Any], inside: tuple[str, ...], level: int) -> Shape:
-        if kind == "array":
-            items = [*schema.get("prefixItems", ()), schema.get("items", {})][: schema.get("maxItems")]
-            return [_union(self.shape(item, inside, level) for item in items)]
-        if kind != "object":
-            return kind
-        fields = schema.get("properties")
-        if not fields or schema.get("additionalProperties") is not False or "patternProperties" in schema:
-            return JSON
-        # DuckDB ignores case, and takes a struct with an empty name for a tuple.
-        if len({name.casefold() for name in fields if name and "\0" not in name}) < len(fields):
-            return JSON
-        return {name: self.shape(field, inside, level) for name, field in fields.items()}
+def _of_type(kind: str, schema: dict[str, Any], nested: Callable[[Schema], Shape]) -> Shape:
+    if kind == "array":
+        items = [*schema.get("prefixItems", ()), schema.get("items", {})][: schema.get("maxItems")]
+        return [_union(map(nested, items))]
+    if kind != "object":
+        return kind
+    fields = schema.get("properties")
+    if not fields or schema.get("additionalProperties") is not False or "patternProperties" in schema:
+        return JSON
+    # DuckDB ignores case, and takes a struct with an empty name for a tuple.
+    if len({name.casefold() for name in fields if name and "\0" not in name}) < len(fields):
+        return JSON
+    return {name: nested(field) for name, field in fields.items()}
 
 
 def _union(shapes: Iterable[Shape]) -> Shape:

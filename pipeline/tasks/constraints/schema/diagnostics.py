@@ -1,9 +1,7 @@
 """Warnings about a schema: what is ignored, what is only checked after generating, and where each part is."""
 
-from typing import Any
-
 from pipeline.errors import suggestion
-from pipeline.tasks.constraints.schema.keywords import ANNOTATIONS, CHECKED, ENFORCED, FORMATS, Schema
+from pipeline.tasks.constraints.schema.keywords import ANNOTATIONS, CHECKED, ENFORCED, Schema
 
 MAX_NAMES = 12  # in one warning
 
@@ -28,22 +26,18 @@ class Diagnostics:
         """The JSON pointer, in the user's schema, of a part of the normalised one."""
         return self._places[id(normalized)][1] if id(normalized) in self._places else "#"
 
-    def ignore_keyword(self, keyword: str, at: str) -> None:
-        if repr(keyword) not in self._ignored:
+    def ignore(self, name: str, at: str, hint: str) -> None:
+        self._ignored.setdefault(name, (at, hint))
+
+    def ignore_unknown(self, keyword: str, at: str) -> None:
+        if repr(keyword) not in self._ignored:  # finding a suggestion is slow
             known = () if keyword == "id" else (*ENFORCED, *CHECKED, *sorted(ANNOTATIONS), "additionalItems")
-            self._ignored[repr(keyword)] = at, _HINTS.get(keyword) or suggestion(keyword, known)
-
-    def ignore_in_draft(self, keyword: str, at: str, draft: str | None) -> None:
-        hint = f" The schema declares {draft}, which does not read it there. Change or remove `$schema`."
-        self._ignored.setdefault(repr(keyword), (at, hint))
-
-    def ignore_format(self, name: Any, at: str) -> None:
-        self._ignored.setdefault(f"the format {name!r:.40}", (at, suggestion(str(name), FORMATS)))
+            self.ignore(repr(keyword), at, _HINTS.get(keyword) or suggestion(keyword, known))
 
     def check_afterwards(self, keyword: str, at: str) -> None:
         self._checked.setdefault(repr(keyword), at)
 
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> list[str]:
         """Sentences for the log. A likely mistake gets one of its own."""
         warnings: list[str] = []
         others: dict[str, str] = {}
@@ -59,7 +53,7 @@ class Diagnostics:
                 "these parts of the schema are checked after generating, and a breach fails its row: "
                 f"{_listed(self._checked)}."
             )
-        return tuple(warnings)
+        return warnings
 
 
 def _listed(places: dict[str, str]) -> str:

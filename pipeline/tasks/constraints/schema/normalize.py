@@ -6,6 +6,7 @@ A normalised schema has no annotations and no booleans but `false`, and each `$r
 
 from typing import Any
 
+from pipeline.errors import suggestion
 from pipeline.tasks.constraints.schema import keywords
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
 from pipeline.tasks.constraints.schema.keywords import Schema, definition_name
@@ -22,15 +23,9 @@ LARGEST_EXACT = 2**53  # llguidance holds numbers as float64
 _VALUE_TYPES = keywords.ENFORCED | keywords.CHECKED
 
 
-def normalize(linked: dict[str, Any], draft: Draft, diagnostics: Diagnostics) -> dict[str, Any]:
-    """Normalise a schema whose references `references.link` has rewritten. Raises `Unenforceable`."""
-    normalized = _Normalizer(linked, draft, diagnostics).normalized()
-    replace_unsupported(normalized, diagnostics)
-    _check_finite(normalized["$defs"], diagnostics)
-    return normalized
+class Normalizer:
+    """Normalises a schema whose references `references.link` has rewritten. Raises `Unenforceable`."""
 
-
-class _Normalizer:
     def __init__(self, root: dict[str, Any], draft: Draft, diagnostics: Diagnostics) -> None:
         self._root, self._draft, self._diagnostics = root, draft, diagnostics
         # Each `$ref`'s target, with its union's discriminator. Its index here is its name in `$defs`.
@@ -47,7 +42,10 @@ class _Normalizer:
             levels += self._reference_level
             if levels > MAX_LEVELS_THROUGH_REFERENCES:
                 raise Unenforceable(f"has too many definitions that use $ref in turn, such as {pointer}")
-        return {"$ref": f"{keywords.DEFS_PREFIX}0", "$defs": definitions}
+        normalized = {"$ref": f"{keywords.DEFS_PREFIX}0", "$defs": definitions}
+        replace_unsupported(normalized, self._diagnostics)
+        _check_finite(definitions, self._diagnostics)
+        return normalized
 
     def _normalize(self, schema: Any, at: str, level: int, tag: str | None = None) -> Schema:
         if isinstance(schema, bool):
@@ -96,11 +94,12 @@ class _Normalizer:
             if _constrains_nothing(key, value):
                 continue
             if key not in _VALUE_TYPES:
-                self._diagnostics.ignore_keyword(key, at)
+                self._diagnostics.ignore_unknown(key, at)
             elif key in keywords.CHECKED and not self._draft.checks(key, schema):
-                self._diagnostics.ignore_in_draft(key, at, self._draft.name)
+                hint = f" The schema declares {self._draft.name}, which does not read it there."
+                self._diagnostics.ignore(repr(key), at, f"{hint} Change or remove `$schema`.")
             elif key == "format" and value not in (*keywords.FORMATS, *keywords.UUID_PATTERNS):
-                self._diagnostics.ignore_format(value, at)
+                self._diagnostics.ignore(f"the format {value!r:.40}", at, suggestion(str(value), keywords.FORMATS))
             elif problem := _problem(key, value):
                 raise Unenforceable(f"has {key!r} at {at}, which {problem}")
             elif key in keywords.BOUNDS and abs(value) > LARGEST_EXACT:

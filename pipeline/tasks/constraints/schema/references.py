@@ -1,4 +1,7 @@
-"""Resolves the references within a schema, in the style of any draft. Nothing is ever fetched."""
+"""Resolves the references within a schema, in the style of any draft. Nothing is ever fetched.
+
+The `referencing` package reads ids by the rules of one draft, so it fails on schemas that mix drafts, as many do.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -22,9 +22,10 @@ _PIECE = regex.compile(r"(?s)\\.|\[(?:\\.|[^\]\\])*+\]|\((?:(?R)|[^()\[\\])*+\)"
 def relax(normalized: dict[str, Any], diagnostics: Diagnostics, compile_error: CompileError) -> None:
     """Edit the schema in place. Raises `Unenforceable`, which names the place, if no loosening helps."""
     definitions = normalized["$defs"]
+    to_false = [keywords.DEFS_PREFIX + name for name, definition in definitions.items() if definition is False]
     for schema in walk(normalized):
         # llguidance skips an optional `false`, but not a reference to one.
-        schema |= with_subschemas(schema, lambda part: False if _refers_to_false(part, definitions) else part)
+        schema |= with_subschemas(schema, lambda part: False if part and part.get("$ref") in to_false else part)
         _relax_alone(schema, diagnostics, compile_error)
     if "circular references" in (compile_error(normalized) or ""):
         _inline_intersections(normalized, diagnostics)
@@ -85,10 +86,6 @@ def _widened(pattern: str) -> str:
         return f"({_widened(piece[1:-1])})" if piece.startswith("(") else piece
 
     return str(_PIECE.sub(widen, pattern))
-
-
-def _refers_to_false(schema: Schema, definitions: dict[str, Schema]) -> bool:
-    return bool(schema) and "$ref" in schema and definitions[definition_name(schema)] is False
 
 
 def _inline_intersections(normalized: dict[str, Any], diagnostics: Diagnostics) -> None:

@@ -9,17 +9,9 @@ from typing import Any
 
 from pipeline.tasks.constraints.schema import keywords
 from pipeline.tasks.constraints.schema.diagnostics import Diagnostics
-from pipeline.tasks.constraints.schema.keywords import (
-    Schema,
-    constants_of,
-    define,
-    definition_name,
-    walk,
-    with_subschemas,
-)
+from pipeline.tasks.constraints.schema.keywords import Schema, constants_of, definition_name, with_subschemas
 
-_CONDITIONS = ("if", "then", "else")
-_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", *_CONDITIONS, *keywords.DEPENDENCIES}
+_APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "contains", "if", "then", "else", *keywords.DEPENDENCIES}
 _ABOUT_KEYS = {"properties", "patternProperties", "required"}
 _UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
@@ -28,7 +20,7 @@ def replace_unsupported(normalized: dict[str, Any], diagnostics: Diagnostics) ->
     """Edit a normalised schema in place."""
     definitions = normalized["$defs"]
     definitions |= {name: _false_if_never(schema) for name, schema in definitions.items()}
-    for schema in walk(normalized):
+    for schema in keywords.walk(normalized):
         schema |= with_subschemas(schema, _false_if_never)
         for keyword, same in keywords.UNEVALUATED.items():
             if keyword in schema and _APPLICATORS.isdisjoint(schema):
@@ -37,16 +29,16 @@ def replace_unsupported(normalized: dict[str, Any], diagnostics: Diagnostics) ->
         if "propertyNames" in schema and _ABOUT_KEYS.isdisjoint(schema):
             _enforce_names(schema, definitions)
 
-        # Left in, they would make this an intersection, which is neither closed nor a struct.
-        if conditions := [branch for branch in schema.get("allOf", ()) if _is_only_checked(branch)]:
-            for condition in conditions:
-                _note_checked(condition, diagnostics)
+        conditions = list(filter(_is_only_checked, schema.get("allOf", ())))
+        for part in (*conditions, schema):
+            for key in (key for key in part if key in keywords.CHECKED):
+                diagnostics.check_afterwards(key, diagnostics.where(part))
+        for key in keywords.CHECKED:
+            schema.pop(key, None)
+        if conditions:  # left in, they would make this an intersection, which is neither closed nor a struct
             schema["allOf"] = [branch for branch in schema["allOf"] if not _is_only_checked(branch)]
             if not schema["allOf"]:
                 del schema["allOf"]
-        _note_checked(schema, diagnostics)
-        for key in keywords.CHECKED:
-            schema.pop(key, None)
 
 
 def _false_if_never(schema: Schema) -> Schema:
@@ -56,12 +48,6 @@ def _false_if_never(schema: Schema) -> Schema:
 
 def _is_only_checked(schema: Schema) -> bool:
     return bool(schema) and all(key in keywords.CHECKED for key in schema)
-
-
-def _note_checked(schema: dict[str, Any], diagnostics: Diagnostics) -> None:
-    for key in schema:
-        if key in keywords.CHECKED:
-            diagnostics.check_afterwards(key, diagnostics.where(schema))
 
 
 def _list_conditional_keys(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
@@ -76,7 +62,7 @@ def _list_conditional_keys(schema: dict[str, Any], definitions: dict[str, Schema
         if name not in schema["properties"]:
             typed = [subschema for subschema in offered if subschema]
             # By reference, as an offer may contain this very schema.
-            schema["properties"][name] = define({"anyOf": typed}, definitions) if typed else {}
+            schema["properties"][name] = keywords.define({"anyOf": typed}, definitions) if typed else {}
 
 
 def _conditional_parts(schema: dict[str, Any], definitions: dict[str, Schema]) -> Iterator[dict[str, Any]]:

@@ -40,31 +40,26 @@ class Draft:
         self._keywords: dict[str, Any] = dict(self._stock.VALIDATORS)
         if not self.name:
             self._keywords |= {key: _DRAFT_7[key] for key in ("dependencies", "additionalItems")}
+        self._keywords |= {key: check for key, check in _OVERRIDES.items() if key in self._keywords} | _BOUNDS
+        if self._stock is not validators.Draft202012Validator:
+            self._keywords["items"] = _DRAFT_7["items"]
 
     def checks(self, keyword: str, schema: dict[str, Any]) -> bool:
         """Whether the validator reads this keyword of this schema."""
-        return _SAME_DRAFTS_AS.get(keyword, keyword) in self._keywords and not self._has_lone_reference(schema)
+        return _SAME_DRAFTS_AS.get(keyword, keyword) in self._keywords and keyword in dict(self._applicable(schema))
 
     def validator(self, linked: dict[str, Any]) -> Callable[[str], None]:
         """A function that raises `RowError` unless its JSON text is valid. `linked` has been through `link`."""
-        own: dict[str, Any] = {key: check for key, check in _OVERRIDES.items() if key in self._keywords}
-        if self._stock is not validators.Draft202012Validator:
-            own["items"] = _DRAFT_7["items"]
         # Without a metaschema, ids play no part. With an empty registry, nothing is fetched.
         kind = validators.create(
-            {},
-            self._keywords | own | _BOUNDS,
-            type_checker=self._stock.TYPE_CHECKER,
-            applicable_validators=self._applicable,
+            {}, self._keywords, type_checker=self._stock.TYPE_CHECKER, applicable_validators=self._applicable
         )
         return partial(_validate, kind(linked, registry=Registry(), format_checker=_DATES))
 
-    def _has_lone_reference(self, schema: dict[str, Any]) -> bool:
-        """Up to draft 7, the keywords beside a `$ref` do not count."""
-        return "$ref" in schema and self.name in ("draft-04", "draft-06", "draft-07")
-
     def _applicable(self, schema: Any) -> Any:
-        return [("$ref", schema["$ref"])] if self._has_lone_reference(schema) else schema.items()
+        """The keywords that count, with their values. Up to draft 7, those beside a `$ref` do not."""
+        is_alone = "$ref" in schema and self.name in ("draft-04", "draft-06", "draft-07")
+        return [("$ref", schema["$ref"])] if is_alone else schema.items()
 
 
 @lru_cache(1024)
