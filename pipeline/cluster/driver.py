@@ -58,7 +58,8 @@ class RemoteStage(Stage):
         sent, is_all_sent, checked_at = 0, False, time.monotonic()
         while self._in_flight or not is_all_sent:
             if time.monotonic() - checked_at > CHECK_SECONDS:
-                self._renew(has_failed=False)
+                if self._pool.renew(has_failed=False):
+                    self._listen()
                 checked_at = time.monotonic()
             try:
                 kind, content = self._events.get(timeout=POLL_SECONDS)
@@ -88,11 +89,8 @@ class RemoteStage(Stage):
         failures = max((shard.failures for shard in self._in_flight.values()), default=0)
         if not isinstance(error, WorkersLost) or failures > MAX_FAILURES:
             raise BrokenRun(str(error)) if isinstance(error, Refusal) and self.job.record.started else error
-        self._renew(has_failed=True)
-
-    def _renew(self, has_failed: bool) -> None:
-        if self._pool.renew(has_failed):
-            self._listen()
+        self._pool.renew(has_failed=True)
+        self._listen()
 
     def _listen(self) -> None:
         """Start reading a new stream, and send it every shard that is in flight."""

@@ -18,9 +18,6 @@ class ResourcePlan(NamedTuple):
     gpus: int
     options: Options  # the job's, with a worker's threads and share of memory
 
-    def room(self, nodes: Nodes) -> int:
-        return _room(nodes, self.cores, self.gpus)
-
 
 def plan_resources(options: Options, nodes: Nodes) -> ResourcePlan:
     """By default there is a worker for each GPU; or the fewest of one size that keep nearly every core busy."""
@@ -30,11 +27,11 @@ def plan_resources(options: Options, nodes: Nodes) -> ResourcePlan:
     fewest = (executor.workers or 1) + executor.prefill_workers
 
     def suits(cores: int) -> bool:
-        room = _room(nodes, cores)
-        return room >= fewest and bool(executor.workers or room * cores >= BUSY_SHARE * _room(nodes, 1))
+        room = workers_that_fit(nodes, cores)
+        return room >= fewest and bool(executor.workers or room * cores >= BUSY_SHARE * workers_that_fit(nodes, 1))
 
     cores = 1 if gpus else hardware.threads or next(filter(suits, sizes), 1)
-    if (room := _room(nodes, cores, gpus)) < fewest:
+    if (room := workers_that_fit(nodes, cores, gpus)) < fewest:
         size = f"{gpus or cores} {'GPU' if gpus else 'core'}{'s' if (gpus or cores) > 1 else ''}"
         raise Refusal(
             f"The job needs {fewest} workers of {size} each, and the cluster has room for {room}. "
@@ -48,7 +45,6 @@ def plan_resources(options: Options, nodes: Nodes) -> ResourcePlan:
     return ResourcePlan(workers, cores, gpus, replace(options, hardware=hardware))
 
 
-def _room(nodes: Nodes, cores: int, gpus: int = 0) -> int:
-    """How many workers of this size fit."""
+def workers_that_fit(nodes: Nodes, cores: int, gpus: int = 0) -> int:
     needs = {"CPU": cores} | ({"GPU": gpus} if gpus else {})
     return sum(min(int(node.get(name, 0)) // count for name, count in needs.items()) for node in nodes)

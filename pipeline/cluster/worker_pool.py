@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.cluster.connection import Cluster
-from pipeline.cluster.resource_plan import ResourcePlan
+from pipeline.cluster.resource_plan import ResourcePlan, workers_that_fit
 from pipeline.cluster.worker import PrefillWorker, Worker, WorkerConfig
 from pipeline.errors import BrokenRun
 
@@ -25,7 +25,8 @@ class WorkerPool:
 
     def renew(self, has_failed: bool) -> bool:
         """Open a new stream if one is needed, and say so. Ray itself would wait for ever for a lost machine's room."""
-        workers = min(self._resources.room(self._cluster.nodes()) - self._prefilling, self._resources.workers)
+        room = workers_that_fit(self._cluster.nodes(), self._resources.cores, self._resources.gpus)
+        workers = min(room - self._prefilling, self._resources.workers)
         if workers >= self.workers and self.stream.blocks < MAX_BLOCKS and not has_failed:
             return False
         if workers < 1:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 
 from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
@@ -12,12 +11,10 @@ from pipeline.engine.cache_setup import open_cache, size_pool
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import load_model, open_model
-from pipeline.engine.request_group import SampleGroup
-from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter, Speculator
-from pipeline.engine.static_scheduler import StaticScheduler
-from pipeline.engine.transcription import TranscriptionGroup
+from pipeline.engine.transcription import Transcriber
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
@@ -78,7 +75,7 @@ def assemble_engine(
             loaded.cache = open_cache(pool, model, checkpoint, options)
     except MemoryError:
         raise Refusal(advice) from None
-    rules, vocabulary_size = checkpoint.transcription, checkpoint.architecture.vocabulary_size
+    rules = checkpoint.transcription
     return Engine(
         model,
         loaded.cache,
@@ -87,7 +84,7 @@ def assemble_engine(
         embedder,
         speculator,
         StaticScheduler if model.not_paged else Scheduler,
-        partial(TranscriptionGroup, rules, vocabulary_size) if rules else SampleGroup,
+        Transcriber(rules, checkpoint.architecture.vocabulary_size) if rules else None,
     )
 
 

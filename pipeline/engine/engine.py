@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cache.manager import CacheManager, StorageStatus
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import PendingOutputs
-from pipeline.engine.choices import ChoiceGroup, Trie, WalkRequest
+from pipeline.engine.choices import Trie, WalkRequest, score_choices
 from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, Params, Prompt, ScoreParams, WalkParams
 from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
 from pipeline.engine.request import Request
-from pipeline.engine.request_group import MultiPromptGroup, RequestGroup, RequestOutput, SampleGroup, SingleRequestGroup
+from pipeline.engine.request_group import RequestGroup, RequestOutput, sample_group, several_prompts, single_request
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.speculator import Speculator
 
 if TYPE_CHECKING:  # these import torch
     from pipeline.engine.embedder import MediaEmbedder
+    from pipeline.engine.transcription import Transcriber
     from pipeline.models.paged import PagedModel
 
 # Duplicates never join the queue, so a dataset of them would otherwise be read to its end before any step.
@@ -41,25 +42,26 @@ class Engine:
         embedder: "MediaEmbedder | None" = None,
         speculator: Speculator | None = None,
         scheduler_class: type[Scheduler] = Scheduler,
-        generate_group: Callable[[Prompt, GenerateParams], RequestGroup] = SampleGroup,
+        transcriber: "Transcriber | None" = None,
     ) -> None:
         self.model, self.cache, self.embedder, self.speculator = model, cache, embedder, speculator
         self.scheduler = scheduler_class(cache, options, partial(_encode_media, embedder), speculator)
         self.steps = self.prefill_tokens = self.sampled_tokens = 0
-        self._options, self._overlap_scheduling, self._generate_group = options, overlap_scheduling, generate_group
+        self._options, self._overlap_scheduling, self._transcriber = options, overlap_scheduling, transcriber
         self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self._in_flight: deque[PendingOutputs] = deque()
         self._ids = count()
-        self._num_rows = self._num_duplicates = self._copied_tokens = 0
+        self._rows: dict[RequestGroup, int] = {}  # the id of each unfinished row
+        self._num_duplicates = self._copied_tokens = 0
         self._copies: dict[Request, int] = {}  # the prompt length of each unfinished request that was queued here
-        self._deferred: deque[RequestGroup] = deque()
+        self._deferred: deque[tuple[RequestGroup, bool]] = deque()  # and whether it goes to the front of the queue
         self._mergeable: dict[Hashable, RequestGroup] = {}
         self._trie = lru_cache(CACHED_TRIES)(Trie)
         self._previous = {ScoreRequest: PreviousPrompt(), MeanPoolingRequest: PreviousPrompt()}
 
     @property
     def busy(self) -> bool:
-        return bool(self._num_rows or self._in_flight)
+        return bool(self._rows or self._in_flight)
 
     @property
     def wants_rows(self) -> bool:
@@ -92,11 +94,11 @@ class Engine:
 
     def add_requests(self, requests: Sequence[tuple[Prompt, Params]], first: bool = False) -> int:
         """Queue a row that has several prompts. Its output is the first prompt's, with all of theirs as `parts`."""
-        return self._add_row(MultiPromptGroup([self._make_group(*request) for request in requests]), first)
+        return self._add_row(RequestGroup(several_prompts([self._make_group(*request) for request in requests])), first)
 
     def step(self) -> list[RequestOutput]:
         """Schedule and run one forward pass, and return the outputs of the rows that have finished."""
-        self._queue_deferred()
+        self._start_deferred()
         step = self.scheduler.schedule()
         if self.embedder:
             self.embedder.expect(_upcoming_items(self.scheduler.waiting))
@@ -133,62 +135,64 @@ class Engine:
     def _make_group(self, prompt: Prompt, params: Params) -> RequestGroup:
         if not prompt.tokens:
             raise ValueError("a prompt needs at least one token")
+        key: Hashable = params
         match params:
+            case GenerateParams() if self._transcriber:
+                return RequestGroup(self._transcriber.transcribe(prompt, params, self._sample_group))
             case GenerateParams():
-                return self._generate_group(prompt, params)
-            case ChooseParams(choices):
-                return ChoiceGroup(prompt, self._trie(choices))
-            case WalkParams(choices):
-                trie = self._trie(choices)
-                return SingleRequestGroup(prompt, (WalkRequest, trie), partial(WalkRequest, prompt, trie))
+                return self._sample_group(prompt, params)
+            case ChooseParams(choices) | WalkParams(choices):
+                trie, is_walk = self._trie(choices), isinstance(params, WalkParams)
+                key = trie, is_walk  # a long list of choices is slow to hash
+                rounds = single_request(WalkRequest, prompt, trie) if is_walk else score_choices(prompt, trie)
             case EmbedParams("last"):
-                return SingleRequestGroup(prompt, params, partial(LastPoolingRequest, prompt))
-        kind = ScoreRequest if isinstance(params, ScoreParams) else MeanPoolingRequest
-        previous = self._previous[kind] if self.cache.reuse else PreviousPrompt()
-        return SingleRequestGroup(prompt, params, partial(kind, prompt, previous))
+                rounds = single_request(LastPoolingRequest, prompt)
+            case _:
+                kind = ScoreRequest if isinstance(params, ScoreParams) else MeanPoolingRequest
+                rounds = single_request(kind, prompt, self._previous[kind] if self.cache.reuse else PreviousPrompt())
+        return RequestGroup(rounds, (prompt.identity(), key))
+
+    def _sample_group(self, prompt: Prompt, params: GenerateParams) -> RequestGroup:
+        return sample_group(prompt, params, max(MAX_COPIED_TOKENS // len(prompt.tokens), self._options.max_running))
 
     def _add_row(self, group: RequestGroup, first: bool) -> int:
-        group.request_id = next(self._ids)
-        self._num_rows += 1
+        self._rows[group] = next(self._ids)
         self._start(group, first)
-        return group.request_id
+        return self._rows[group]
 
     def _start(self, group: RequestGroup, first: bool) -> None:
-        """Queue a group's first members, unless an identical group is in flight."""
-        group.first = first
-        if group.merge_key is not None and self._options.merge_duplicates:
-            key = group.prompt.identity(), group.merge_key
-            if (original := self._mergeable.setdefault(key, group)) is not group:
-                original.duplicates.append(group)
-                self._num_duplicates += 1
-                return
-            group.merge_key = key
-        if group.has_deferred:
-            (self._deferred.appendleft if first else self._deferred.append)(group)
-            self._queue_deferred()
+        """Queue a group's first round, unless an identical group is in flight."""
+        may_merge = group.merge_key is not None and self._options.merge_duplicates
+        original = self._mergeable.setdefault(group.merge_key, group) if may_merge else group
+        if original is group:
+            self._queue_round(group, next(group.rounds), first)
         else:
-            self._queue_members(group)
+            original.duplicates.append(group)
+            self._num_duplicates += 1
+            del group.rounds, group.merge_key  # they hold its prompt, and thousands of duplicates may be waiting
 
-    def _queue_deferred(self) -> None:
-        """Make deferred members while memory allows. However long their prompts, enough must exist to fill a step."""
+    def _queue_round(self, group: RequestGroup, members: Sequence[Request | RequestGroup], first: bool) -> None:
+        for member in reversed(members) if first else members:
+            if isinstance(member, Request):
+                for request in (member, *member.forks):
+                    group.adopt(request)
+                    self._copies[request] = request.prompt_length
+                    self._copied_tokens += request.prompt_length
+                self.scheduler.add(member, first)
+                continue
+            group.adopt(member)
+            if group.defers_members:
+                (self._deferred.appendleft if first else self._deferred.append)((member, first))
+            else:
+                self._start(member, first)
+        if group.defers_members:
+            self._start_deferred()
+
+    def _start_deferred(self) -> None:
+        """Start deferred groups while memory allows. However long their prompts, enough must exist to fill a step."""
         enough = 2 * self._options.max_running
         while self._deferred and (self._copied_tokens < MAX_COPIED_TOKENS or len(self._copies) < enough):
-            self._queue_members(self._deferred[0])
-            if not self._deferred[0].has_deferred:
-                self._deferred.popleft()
-
-    def _queue_members(self, group: RequestGroup) -> None:
-        members = group.next_members(max(MAX_COPIED_TOKENS // len(group.prompt.tokens), self._options.max_running))
-        for member in reversed(members) if group.first else members:
-            if isinstance(member, RequestGroup):
-                group.adopt(member)
-                self._start(member, group.first)
-                continue
-            for request in (member, *member.forks):
-                group.adopt(request)
-                self._copies[request] = request.prompt_length
-                self._copied_tokens += request.prompt_length
-            self.scheduler.add(member, group.first)
+            self._start(*self._deferred.popleft())
 
     def _collect(self, requests: list[Request]) -> list[RequestOutput]:
         """Count finished requests off their groups, and finished groups off theirs, up to the rows."""
@@ -202,23 +206,25 @@ class Engine:
             group, member.group = member.group, None  # no cycle is left for the garbage collector
             if group:
                 group.num_unfinished -= 1
-                if not group.num_unfinished and not group.has_deferred:
-                    finished += self._continue(group)
+                if not group.num_unfinished:
+                    finished += self._resume(group)
             elif isinstance(member, RequestGroup):
-                outputs.append(member.output)
-        self._num_rows -= len(outputs)
+                outputs.append(member.output._replace(request_id=self._rows.pop(member)))
         return outputs
 
-    def _continue(self, group: RequestGroup) -> list[RequestGroup]:
-        """All its members have finished. Queue further ones, or else return it and its duplicates as finished."""
-        self._queue_members(group)
-        if group.num_unfinished:
+    def _resume(self, group: RequestGroup) -> list[RequestGroup]:
+        """Its round has finished. Queue the next one, or else return it and its duplicates as finished."""
+        try:
+            members = next(group.rounds)
+        except StopIteration as end:
+            group.output = end.value
+        else:
+            self._queue_round(group, members, first=True)  # while the last round's prefix is still cached
             return []
         self._mergeable.pop(group.merge_key, None)
         self._num_duplicates -= len(group.duplicates)
-        group.output = group.result()
         for duplicate in group.duplicates:
-            duplicate.output = group.output._replace(request_id=duplicate.request_id, is_duplicate=True)
+            duplicate.output = group.output._replace(is_duplicate=True)
         return [group, *group.duplicates]
 
 
@@ -228,8 +234,7 @@ def _encode_media(embedder: "MediaEmbedder | None", waiting: Sequence[Request], 
     if not (embedder and prompt.media):
         return
     if request.admitted_at is None:
-        # For the row's prompt, without the tokens that a request for a choice adds to it.
-        positions = embedder.mrope_positions(len(request.group.prompt.tokens), prompt.media)
+        positions = embedder.mrope_positions(len(prompt.tokens), prompt.media)
         for sample in (request, *request.forks):
             sample.mrope_positions = positions
     request.bidirectional = embedder.bidirectional

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from pipeline.core.options import SamplingOptions
@@ -20,6 +21,11 @@ class Prompt:
         is_int32 = getattr(tokens, "dtype", None) == "int32"
         self.tokens = array("i", memoryview(tokens).tobytes() if is_int32 else tokens)  # type: ignore[arg-type]
         self.media, self.adapter = tuple(media), adapter
+
+    @cached_property
+    def token_list(self) -> list[int]:
+        """Its requests all copy this list, and so share its ints, which take four times the memory of a copy."""
+        return self.tokens.tolist()
 
     def identity(self) -> Hashable:
         """A value that is equal for prompts which give the same outputs."""

@@ -56,7 +56,7 @@ class Request(CachedSequence):
     finished_at: float | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = self.prompt.tokens.tolist()  # not an array: they double as cache keys, which may have 256 bits
+        self.tokens = self.prompt.token_list.copy()  # not an array: they double as cache keys, of up to 256 bits
         self.prompt_length = self.num_unchecked = self._first_generated = len(self.tokens)
         self.next_output = self.prompt_length - 1  # the first position whose output is wanted and not yet scheduled
         sampling = self.sampling

@@ -186,3 +186,13 @@ class Scheduler:
         for sample in (request, *request.detach_forks()):
             sample.fail(cause)
             self._finished.append(sample)
+
+
+class StaticScheduler(Scheduler):
+    """Static batching, for a model that keeps its own cache: a batch starts together, and prompts are not chunked."""
+
+    def _may_admit(self, has_preempted: bool) -> bool:
+        return not self.running
+
+    def _chunk_end(self, start: int, length: int, step: Step) -> int:
+        return length

@@ -12,7 +12,7 @@ from pipeline.engine.constraints import Constraints
 from pipeline.engine.engine import Engine
 from pipeline.engine.params import GenerateParams, StopConditions
 from pipeline.engine.repetition import LONGEST_BLOCK, MIN_REPEATS, MIN_TOKENS, LoopDetector
-from pipeline.engine.transcription import TranscriptionGroup
+from pipeline.engine.transcription import Transcriber
 from pipeline.errors import RowError
 from tests.support.engines import Script, add_generate, generate, held_pages, outputs
 from tests.support.fake_engine import checked_step, fake_engine
@@ -89,7 +89,7 @@ def test_speech_is_processed_and_goes_on_to_the_next_segment_after_a_loop():
         fake.cache,
         SchedulerOptions(),
         embedder=fake.embedder,
-        generate_group=partial(TranscriptionGroup, speech, 3),
+        transcriber=Transcriber(speech, 3),
     )
     run, sampled = fake.model.run, []
 

@@ -67,12 +67,11 @@ class Controller:
         self._transfer_tokens = max(1, TRANSFER_BYTES // self.token_bytes)
         self._writer, self._loader = ThreadPoolExecutor(1, "cache-write"), ThreadPoolExecutor(1, "cache-load")
         self._storers = ThreadPoolExecutor(STORAGE_THREADS, "cache-store")
-        self._fetchers = ThreadPoolExecutor(STORAGE_THREADS, "cache-fetch")
+        self.fetchers = ThreadPoolExecutor(STORAGE_THREADS, "cache-fetch")
         self._pending = _Transfer()  # still gathering slots
         # The copies that have started and are not yet acknowledged, oldest first.
         self._transfers: deque[_Transfer] = deque()
         self._stores: deque[tuple[Future[None], int]] = deque()
-        self._loading: list[int] = []
 
     def to_host(self, slots: Sequence[int], host_slots: Sequence[int]) -> None:
         """Order a copy to the host. It holds `host_slots` until it is acknowledged, so nothing reuses them early."""
@@ -92,15 +91,9 @@ class Controller:
 
         self._stores.append((self._storers.submit(claim(rows)), len(slots)))
 
-    def prefetch(self, fetch: Callable[[], object]) -> None:
-        """Run a read in the background. Its result or error is dropped, since the request reads again when admitted."""
-        self._fetchers.submit(fetch)
-
-    def load(self, parts: Sequence["array[int] | list[KvRows]"]) -> Callable[[int], Any]:
+    def load(self, parts: Sequence["array[int] | list[KvRows]"], host_slots: set[int]) -> Callable[[int], Any]:
         """Start to load host slots and stored rows. Returns `Step.wait_for_layer`, which takes the layers in order."""
-        host_slots = [slot for part in parts if isinstance(part, array) for slot in part]
-        wanted = set(host_slots)
-        writes = [transfer.rows for transfer in self._transfers if not wanted.isdisjoint(transfer.host_slots)]
+        writes = [transfer.rows for transfer in self._transfers if not host_slots.isdisjoint(transfer.host_slots)]
         layers, staged = len(self._device.row_bytes), dict[int, Future[Any]]()
 
         def stage(layer: int) -> Any:
@@ -118,16 +111,6 @@ class Controller:
         staged |= {layer: self._loader.submit(stage, layer) for layer in range(min(LAYERS_AHEAD, layers))}
         return wait_for_layer
 
-    def hold(self, host_slots: Sequence[int]) -> None:
-        """Keep these slots for a load, until the next step is scheduled."""
-        self.host.retain(host_slots)
-        self._loading += host_slots
-
-    def begin_step(self) -> None:
-        self.host.release(self._loading)
-        self._loading = []
-        self._acknowledge(MAX_BYTES_IN_FLIGHT)
-
     def dispatch(self) -> None:
         """Start the pending transfer. Call it before the next step runs, which may overwrite its slots."""
         transfer, self._pending = self._pending, _Transfer()
@@ -138,18 +121,33 @@ class Controller:
             except BaseException as error:
                 transfer.rows.set_exception(error)
                 raise
-            self._acknowledge(MAX_BYTES_IN_FLIGHT)
+            self.acknowledge()
+
+    def acknowledge(self, max_bytes: int = MAX_BYTES_IN_FLIGHT, storage: bool = True) -> None:
+        """Retire the copies that are done, and wait for more until at most `max_bytes` are in flight."""
+        tokens = sum(len(transfer.slots) for transfer in self._transfers)
+        while self._transfers and (self._transfers[0].rows.done() or tokens * self.token_bytes > max_bytes):
+            wait_for_copy(self._transfers[0].rows.result)
+            transfer = self._transfers.popleft()
+            tokens -= len(transfer.slots)
+            self.host.release(transfer.host_slots)
+        # The last of these may wait for a transfer that is still pending.
+        tokens = sum(count for _, count in self._stores) - len(self._pending.slots)
+        while storage and self._stores and (self._stores[0][0].done() or tokens * self.token_bytes > max_bytes):
+            written, count = self._stores.popleft()
+            wait_for_copy(written.result)
+            tokens -= count
 
     def wait_for_writes(self, storage: bool = True) -> None:
         self.dispatch()
-        self._acknowledge(0, storage)
+        self.acknowledge(0, storage)
 
     def close(self) -> None:
         """Cancel the copies that have not begun, and wait for the others."""
         for transfer in (self._pending, *self._transfers):
             transfer.rows.cancel()
         for wait in (False, True):  # cancel in every pool before waiting for any
-            for threads in (self._loader, self._writer, self._storers, self._fetchers):
+            for threads in (self._loader, self._writer, self._storers, self.fetchers):
                 threads.shutdown(wait, cancel_futures=True)
 
     def _gather(self, slots: Sequence[int]) -> tuple[_Transfer, range]:
@@ -171,21 +169,6 @@ class Controller:
             transfer.rows.set_result(layers)
         except BaseException as error:
             transfer.rows.set_exception(error)
-
-    def _acknowledge(self, max_bytes: int, storage: bool = True) -> None:
-        """Retire the copies that are done, and wait for more until at most `max_bytes` are in flight."""
-        tokens = sum(len(transfer.slots) for transfer in self._transfers)
-        while self._transfers and (self._transfers[0].rows.done() or tokens * self.token_bytes > max_bytes):
-            wait_for_copy(self._transfers[0].rows.result)
-            transfer = self._transfers.popleft()
-            tokens -= len(transfer.slots)
-            self.host.release(transfer.host_slots)
-        # The last of these may wait for a transfer that is still pending.
-        tokens = sum(count for _, count in self._stores) - len(self._pending.slots)
-        while storage and self._stores and (self._stores[0][0].done() or tokens * self.token_bytes > max_bytes):
-            written, count = self._stores.popleft()
-            wait_for_copy(written.result)
-            tokens -= count
 
 
 def wait_for_copy(wait: Callable[[], T]) -> T:

@@ -34,22 +34,18 @@ def encode(name: str, entry: Entry) -> list[bytes | memoryview]:
 
 
 def decode(name: str, content: bytes, row_bytes: Sequence[int]) -> Entry:
-    if len(content) < HEADER.size:
-        raise Damaged
-    magic, version, length, checksum = HEADER.unpack_from(content)
-    if (magic, version, checksum) != (MAGIC, VERSION, _checksum(name, [memoryview(content)[HEADER.size :]])):
-        raise Damaged
     try:
+        magic, version, length, checksum = HEADER.unpack_from(content)
+        if (magic, version, checksum) != (MAGIC, VERSION, _checksum(name, [memoryview(content)[HEADER.size :]])):
+            raise Damaged
         keys = list(json.loads(content[HEADER.size : HEADER.size + length]))
-    except (ValueError, TypeError):
+    except (struct.error, ValueError, TypeError):
         raise Damaged from None
     *starts, end = accumulate((len(keys) * width for width in row_bytes), initial=HEADER.size + length)
     if len(content) != end:
         raise Damaged
-    layers = zip(row_bytes, starts, strict=True)
-    return Entry(
-        keys, [np.frombuffer(content, np.uint8, len(keys) * width, at).reshape(-1, width) for width, at in layers]
-    )
+    flat = np.split(np.frombuffer(content, np.uint8), starts)[1:]
+    return Entry(keys, [layer.reshape(-1, width) for layer, width in zip(flat, row_bytes, strict=True)])
 
 
 def _checksum(name: str, parts: Sequence[bytes | memoryview]) -> int:

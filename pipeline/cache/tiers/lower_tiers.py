@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 
-from pipeline.cache.manager import PrefixHit, StorageStatus
-from pipeline.cache.radix import Node, RadixTree, shared_length
+from pipeline.cache.manager import CachedSequence, CacheManager, PrefixHit, StorageStatus
+from pipeline.cache.pool import PagePool
+from pipeline.cache.radix import Node, shared_length
 from pipeline.cache.tiers.controller import Controller, wait_for_copy
 from pipeline.cache.tiers.store import Store
 from pipeline.core.options import WritePolicy
@@ -22,74 +23,58 @@ MAX_LOAD_BYTES = 128 * 2**20  # in one step, and prefetched
 PREFETCH_ROWS = 64
 
 
-class LowerTiers:
-    """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying."""
+class TieredCacheManager(CacheManager):
+    """A cache manager with host and storage tiers. It decides what to copy, and the controller does the copying."""
 
-    def __init__(self, tree: RadixTree, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
-        self.controller, self.host, self.store = controller, controller.host, store
-        self.max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
-        self._tree, self._policy = tree, policy
+    def __init__(self, pool: PagePool, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
+        super().__init__(pool)
+        self.controller, self.host, self.store, self._policy = controller, controller.host, store, policy
+        self._max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
         self._host_tokens = 0  # in nodes. Copies in flight may hold more
         self._to_load: list[array[int] | list[KvRows]] = []
+        self._held_slots: list[int] = []  # the host's, that the last step loads from
         self._prefetched: dict[int, tuple[list[int], int]] = {}  # by `id`: a prompt's keys, and how many it lacked
 
     def begin_step(self) -> None:
-        self.controller.begin_step()
+        self.host.release(self._held_slots)
+        self._held_slots = []
+        self.controller.acknowledge()
 
-    def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit:
-        """Continue a match of `keys[:limit]` that ends at `node` on the device. It holds until the tree changes."""
-        last = self._tree.descend(node, keys, limit, on_device=False)
-        self._touch(last)
-        host_slots = array("i")
-        for ancestor in reversed(list(last.lineage())):
-            if not ancestor.slots:
-                host_slots += ancestor.host_slots
-        if not self.store or last.end == limit:
-            return PrefixHit(node.path_slots(), host_slots)
-        self.controller.dispatch()  # an entry that is still being written is read from memory
-        return PrefixHit(node.path_slots(), host_slots, wait_for_copy(partial(self.store.read, keys, last.end, limit)))
+    def end_step(self, step: Step, upcoming: Iterable[CachedSequence]) -> None:
+        self.controller.dispatch()
+        if self._to_load:
+            step.wait_for_layer, self._to_load = self.controller.load(self._to_load, set(self._held_slots)), []
+        if self.store:
+            self._prefetch(self.store, (sequence.keys for sequence in upcoming))
 
-    def load(self, hit: PrefixHit) -> None:
-        """Add a match to what the step being scheduled will load."""
-        if hit.host_slots:
-            self.controller.hold(hit.host_slots)
+    def can_admit(self, step: Step) -> bool:
+        return len(step.load_slots) < self._max_load_tokens
+
+    def commit(self, sequence: CachedSequence, hit: PrefixHit, step: Step) -> None:
+        on_device, on_host = len(hit.device_slots), len(hit.host_slots)
+        if sequence.cached_tokens is None:
+            self.hits.update(host=on_host, storage=hit.num_tokens - on_device - on_host)
+        super().commit(sequence, hit, step)
+        step.load_slots.extend(self.pool.slots(sequence.pages, on_device, sequence.num_computed))
+        if on_host:
+            self.host.retain(hit.host_slots)
+            self._held_slots += hit.host_slots
             self._to_load.append(hit.host_slots)
         self._to_load += hit.stored
 
-    def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None:
-        self.controller.dispatch()
-        if self._to_load:
-            step.wait_for_layer, self._to_load = self.controller.load(self._to_load), []
-        if self.store:
-            self._prefetch(self.store, upcoming)
+    def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
+        """Only a prompt whose outputs have proved finite is copied to the host or storage."""
+        if is_finite:
+            length = sequence.num_unchecked
+            self._save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
+        super().prompt_checked(sequence, is_finite)
 
-    def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None:
-        """Apply the write policy to the prompt `keys[:length]`, whose first `num_cached` tokens were a cache hit."""
-        has_media = min(keys[max(num_cached, 1) : length], default=0) < 0  # the first key may be an adapter's
-        is_short = length - num_cached < WORTH_SAVING and not has_media
-        node = self._tree.match(keys, num_cached if is_short and self._policy == "write_through_selective" else length)
-        for ancestor in reversed(list(node.lineage())):
-            ancestor.should_save = True
-            if self._policy != "write_back":
-                self._save_on_host(ancestor)
-        if self._policy != "write_back":
-            self._save_in_storage(node)
-        self._touch(node)
-        self._tree.unlock(node)
+    def can_free_early(self, sequence: CachedSequence) -> bool:
+        return not sequence.num_unchecked  # or its prompt could be evicted before it is saved
 
-    def before_eviction(self, node: Node) -> None:
-        """Save a node that is about to leave the device. If the host does not take it, its descendants are lost too."""
-        if node.should_save:
-            self._save_on_host(node)
-            if self._policy == "write_back":
-                self._save_in_storage(node)
-        if not node.host_slots:
-            self._free_host(node.descendants())
-
-    def flush(self, is_last: bool) -> StorageStatus:
-        """Wait for every write that is due, and say whether storage took them all. The last flush also prunes it."""
+    def flush(self, is_last: bool = False) -> StorageStatus:
         if self._policy == "write_back":
-            for node in self._tree.root.descendants():
+            for node in self.tree.root.descendants():
                 if _is_due(node) and not any(map(_is_due, node.children.values())):
                     self._save_in_storage(node)
         self.controller.wait_for_writes()
@@ -102,23 +87,59 @@ class LowerTiers:
     def close(self) -> None:
         self.controller.close()
 
+    def _match_lower_tiers(self, node: Node, slots: "array[int]", keys: list[int], limit: int) -> PrefixHit:
+        last = self.tree.descend(node, keys, limit, on_device=False)
+        self._touch(last)
+        host_slots = array("i")
+        for ancestor in reversed(list(last.lineage())):
+            if not ancestor.slots:
+                host_slots += ancestor.host_slots
+        if not self.store or last.end == limit:
+            return PrefixHit(slots, host_slots)
+        self.controller.dispatch()  # an entry that is still being written is read from memory
+        return PrefixHit(slots, host_slots, wait_for_copy(partial(self.store.read, keys, last.end, limit)))
+
+    def _save_prompt(self, keys: list[int], length: int, num_cached: int) -> None:
+        """Apply the write policy to the prompt `keys[:length]`, whose first `num_cached` tokens were a cache hit."""
+        has_media = min(keys[max(num_cached, 1) : length], default=0) < 0  # the first key may be an adapter's
+        is_short = length - num_cached < WORTH_SAVING and not has_media
+        node = self.tree.match(keys, num_cached if is_short and self._policy == "write_through_selective" else length)
+        for ancestor in reversed(list(node.lineage())):
+            ancestor.should_save = True
+            if self._policy != "write_back":
+                self._save_on_host(ancestor)
+        if self._policy != "write_back":
+            self._save_in_storage(node)
+        self._touch(node)
+        self.tree.unlock(node)
+
+    def _evict(self, node: Node) -> None:
+        """Save a node that is about to leave the device. If the host does not take it, its descendants are lost too."""
+        if node.should_save:
+            self._save_on_host(node)
+            if self._policy == "write_back":
+                self._save_in_storage(node)
+        if not node.host_slots:
+            self._free_host(node.descendants())
+        super()._evict(node)
+
     def _touch(self, node: Node) -> None:
         for ancestor in node.lineage():
             if ancestor.host_slots:
-                self._tree.host_order.add(ancestor)
+                self.tree.host_order.add(ancestor)
 
     def _save_on_host(self, node: Node) -> None:
         host, tokens = self.host, len(node.keys)
         if node.host_slots or tokens > host.pages:
             return
-        while self._host_tokens + tokens > host.pages and (oldest := self._tree.host_order.pop()):
+        while self._host_tokens + tokens > host.pages and (oldest := self.tree.host_order.pop()):
             self._evict_from_host(oldest)
         if host.free_pages < tokens:
             self.controller.wait_for_writes(storage=False)
         if host.free_pages >= tokens:  # or else the step being scheduled loads from them
             node.host_slots = array("i", [host.take() for _ in range(tokens)])
             self._host_tokens += tokens
-            self._tree.host_order.add(node)
+            self.tree.host_order.add(node)
             self.controller.to_host(node.slots, node.host_slots)
 
     def _save_in_storage(self, node: Node) -> None:
@@ -129,27 +150,27 @@ class LowerTiers:
         self._free_host([node])
         if not node.slots:  # it is in no tier now, so nothing below it can be reached
             self._free_host(node.descendants())
-            self._tree.evict(node)
+            self.tree.evict(node)
 
     def _free_host(self, nodes: list[Node]) -> None:
         for node in nodes:
             self.host.release(node.host_slots)
             self._host_tokens -= len(node.host_slots)
-            self._tree.host_order.discard(node)
+            self.tree.host_order.discard(node)
             node.host_slots = array("i")
 
     def _prefetch(self, store: Store, upcoming: Iterable[list[int]]) -> None:
-        """Have other threads read the stored parts of the next prompts, up to one step's load."""
+        """Read the next prompts in other threads, up to one step's load. Errors are dropped: admission reads again."""
         prefetched, tokens = {}, 0
         previous: Sequence[int] = ()
         for keys in islice(upcoming, PREFETCH_ROWS):
             if not (prompt := self._prefetched.get(id(keys))):
-                have = max(self._tree.match_length(keys), shared_length(keys, previous))
+                have = max(self.tree.match_length(keys), shared_length(keys, previous))
                 prompt = keys, len(keys) - have
-                limit = min(len(keys) - 1, have + self.max_load_tokens)  # more would push its own start out of memory
-                self.controller.prefetch(partial(store.read, keys.copy(), have, limit))
+                limit = min(len(keys) - 1, have + self._max_load_tokens)  # more would push its own start out of memory
+                self.controller.fetchers.submit(store.read, keys.copy(), have, limit)
             prefetched[id(keys)], previous, tokens = prompt, keys, tokens + prompt[1]
-            if tokens >= self.max_load_tokens:
+            if tokens >= self._max_load_tokens:
                 break
         self._prefetched = prefetched
 

@@ -66,10 +66,10 @@ class StoreFolder:
         self.url, self.size = url, size
         self.pruned = 0  # entries removed so far
         self.overflowed = False  # it has had to remove what was written or used since it was opened
-        self._filesystem, root = open_location(url, "cache.storage", PATIENCE_SECONDS)
+        filesystem, root = open_location(url, "cache.storage", PATIENCE_SECONDS)
         self._path = f"{root.rstrip('/')}/kv-{VERSION}"
-        self._is_local = isinstance(self._filesystem, LocalFileSystem)
-        self._filesystem = self._filesystem if self._is_local else _WithTimeouts(self._filesystem)
+        self._is_local = isinstance(filesystem, LocalFileSystem)
+        self._filesystem = filesystem if self._is_local else _WithTimeouts(filesystem)
         self._opened_at = time.time()
         self._used: int | None = None
         self._unlisted = 0  # bytes written since the last listing
