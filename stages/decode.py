@@ -11,10 +11,6 @@ class Decode(ModelStage):
     """Continues each prompt, transcribes each recording, or answers each request line."""
 
     def make_task(self, config: TaskConfig) -> Task:
-        match config.input_kind:
-            case "rows":
-                return Generate(config)
-            case "speech":
-                return Transcribe(config)
-            case "request lines":
-                return AnswerLines(config, self.name)
+        if config.input_kind == "request lines":
+            return AnswerLines(config, self.name)
+        return Transcribe(config) if config.input_kind == "speech" else Generate(config)

@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -34,15 +34,8 @@ ROWS_AT_ONCE = 256
 MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
 MIN_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
 
+Waiting = tuple[pa.RecordBatch, int, Any]  # a row in the engine, its sample index, and the state from `Task.requests`
 Finished = list[tuple[pa.RecordBatch, int, list[Sample]]]  # rows, each with its sample index and its new samples
-
-
-class Waiting(NamedTuple):
-    """A row that the engine is working on."""
-
-    row: pa.RecordBatch
-    sample_index: int
-    state: Any  # from `Task.requests`
 
 
 class ModelStage(Stage):
@@ -58,7 +51,7 @@ class ModelStage(Stage):
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
         """Take over the prefill node that it reads. Without one it is a whole task, and its keys are that task's."""
-        if prefill := next((source for source in graph.inputs(node) if is_a(source, Prefill)), None):
+        if prefill := next((graph.nodes[name] for name in node.inputs if is_a(graph.nodes[name], Prefill)), None):
             if node.settings:
                 raise Refusal(f"dag.{node.name}.{min(node.settings)} belongs on the tokenize node that opens its step.")
             return [replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
@@ -141,7 +134,7 @@ class ModelStage(Stage):
                 except RowError as fault:
                     error = f"{self.name}: {fault}"
                 else:
-                    self._waiting[self._submit(requests)] = Waiting(batch.slice(at, 1), sample, state)
+                    self._waiting[self._submit(requests)] = batch.slice(at, 1), sample, state
                     continue
             values = {**task.failure, "error": error} if error else {}
             passed.append((batch.slice(at, 1), sample, [values] * task.spec.samples))

@@ -20,7 +20,7 @@ class Prefill(Target):
                 f"dag.{node.name}: {cls.__name__} defines `run`, which would never be called, since a prefill node "
                 "runs inside the model stage that reads it. Put that code in a stage of its own, before this node."
             )
-        readers = graph.readers(node)
+        readers = [reader for reader in graph.nodes.values() if node.name in reader.inputs]
         if not any(getattr(reader.target, "runs_model", False) for reader in readers):
             score, prefill = pkgutil.resolve_name("stages.score.Score"), replace(node, name=f"{node.name}.submit")
             return [Node(node.name, score, node.inputs, {"prefill": prefill})]

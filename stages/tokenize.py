@@ -1,7 +1,7 @@
 """The node that opens a task: it reads the task's keys, and turns each row into its prompt's token ids."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from pipeline.config.task_options import CHAT_CONTROLS, GROUPS, task_options
 from pipeline.core import machine
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
-from pipeline.media.item import MEDIA_CELL_TYPE, from_cell, to_cell
+from pipeline.media.item import MEDIA_CELL_TYPE, to_cell
 from pipeline.openai.requests import LINES_IGNORED, cannot_follow_lines
 from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedTask, StagePlan, Upstream
@@ -115,20 +115,16 @@ class Tokenize(Stage):
             rows = [row | {HISTORY: history} for row, history in zip(rows, histories, strict=True)]
         return rows
 
-    def _histories(self, batch: pa.RecordBatch, earlier: Task) -> list[TokenizedPrompt | None]:
+    def _histories(self, batch: pa.RecordBatch, earlier: Task) -> Iterator[TokenizedPrompt | None]:
         """Each row's earlier prompt with its reply, or None if the earlier task did not answer it."""
         config, prompts = earlier.config, self.job.plan.tasks[earlier.config.name].prompts
-        names = config.column("input_ids"), config.column(str(earlier.spec.reply_column)), "error"
-        media = batch[config.column("media")].to_pylist() if config.has_media else [[]] * len(batch)
+        replies = batch[config.column(str(earlier.spec.reply_column))].to_pylist()
         rows = config.rows(batch, earlier.cells(prompts))
-        return [
-            None
-            if reply is None or error
-            else TokenizedPrompt(earlier.history(ids, reply, row, prompts), tuple(from_cell(items)))
-            for row, items, ids, reply, error in zip(
-                rows, media, *(batch[name].to_pylist() for name in names), strict=True
-            )
-        ]
+        for prompt, reply, row in zip(config.prompts_in(batch), replies, rows, strict=True):
+            if prompt is None or reply is None:
+                yield None
+            else:
+                yield TokenizedPrompt(earlier.history(prompt.tokens.tolist(), reply, row, prompts), prompt.media)
 
     def _build(self, row: Cells, error: str | None) -> tuple[TokenizedPrompt | None, str | None]:
         """The row's prompt and its error. The prompt is empty if the row has failed, and None if it is skipped."""

@@ -6,10 +6,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -34,16 +34,13 @@ NOT_ARCHITECTURE = {
 }
 
 
-class KeptEngine:
+class KeptEngine(AbstractContextManager["KeptEngine"]):
     def __init__(self, overrides: Iterable[str], config_dir: Folder) -> None:
         self._arguments, self._config_dir = checked_overrides(overrides), config_dir
         with importable(config_dir) as folder:
             self._model = PooledModel(load_options(self._arguments, folder), is_kept=True)
         self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
         self._lock, self._is_closed = threading.Lock(), False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

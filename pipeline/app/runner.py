@@ -32,6 +32,8 @@ from pipeline.report.terminal import show_result
 from pipeline.results.folder import ResultFolder
 from pipeline.results.identity import candidate_folders, folder_for
 
+MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
+
 
 @dataclass(frozen=True)
 class Result:
@@ -50,40 +52,34 @@ class Result:
 
 def run_job(options: Options, console: Console, started_at: float, kept: PooledModel | None = None) -> Result:
     """Plan the job, and run whatever of it is left. `kept` is the model of an open engine."""
-    with collected_warnings() as warnings:  # from the start, since planning gives many
-        return _run(options, console, started_at, kept, warnings)
-
-
-def _run(
-    options: Options, console: Console, started_at: float, kept: PooledModel | None, warnings: list[str]
-) -> Result:
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     if kept:
         kept.check_serves(options)
         if options.executor.backend == "ray":
             raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
-    graph = Graph(options.dag)
-    job, operators = _plan(graph, options, started_at, kept)
-    models = {task.config.options.model.path for task in job.plan.tasks.values() if not task.config.follows}
-    if options.model.path not in models and options.model.path != default_model():
-        raise Refusal("model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME.")
-    executor = _executor(job, operators)
-    _introduce(job, console)
-    if options.dry_run:
-        show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
-        return _preview(job, operators, console)
+    with collected_warnings() as warnings:  # planning gives many of them
+        graph = Graph(options.dag)
+        job, operators = _plan(graph, options, started_at, kept)
+        models = {task.config.options.model.path for task in job.plan.tasks.values() if not task.config.follows}
+        if options.model.path not in models and options.model.path != default_model():
+            raise Refusal(MODEL_UNUSED)
+        executor = _executor(job, operators)
+        _introduce(job, console)
+        if options.dry_run:
+            show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
+            return _preview(job, operators, console)
 
-    with closing(job.record) as record:
-        metrics, url = record.claim(), record.folder.url
-        if metrics:
-            console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
-        else:
-            done = record.resume_state.rows_resumed
-            console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
-            opening = f"Started on {job.models.backends[0].device}, with {done:,} of {job.dataset.rows:,} rows done."
-            with logged(opening, warnings, record.add_to_log):
-                metrics = _execute(job, operators, executor, console)
+        with closing(job.record) as record:
+            metrics, url = record.claim(), record.folder.url
+            if metrics:
+                console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
+            else:
+                done, device = record.resume_state.rows_resumed, job.models.backends[0].device
+                console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
+                opening = f"Started on {device}, with {done:,} of {job.dataset.rows:,} rows done."
+                with logged(opening, warnings, record.add_to_log):
+                    metrics = _execute(job, operators, executor, console)
     prompt_columns = job.plan.first_task.prompts.columns
     show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)
     return Result(url, metrics, options.output.table_format)

@@ -30,11 +30,8 @@ def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[
         _check_ending(nodes, stages)
 
     planned: dict[str, PlannedStage] = {}
-    origins: dict[str, dict[str, str]] = {}  # for each stage, the stage that added each column which leaves it
     for node in nodes:
-        arriving = _joined_origins(node, origins)
         planned[node.name] = _plan_stage(stages[node.name], _upstream(node, planned))
-        origins[node.name] = arriving | {field.name: node.name for field in planned[node.name].plan.adds}
     parts = [stage.plan for stage in planned.values()]
     tasks, backend = plan_tasks(parts), job.models.backends[0]
     plan = Plan(
@@ -86,29 +83,25 @@ def _check_ending(nodes: list[Node], stages: dict[str, Stage]) -> None:
         )
 
 
-def _joined_origins(node: Node, origins: dict[str, dict[str, str]]) -> dict[str, str]:
-    """The stage that added each column which arrives at this node. Two branches may not add the same one."""
-    if len(node.inputs) == 1:
-        return origins[node.inputs[0]]
-    joined: dict[str, str] = {}
-    for source in node.inputs:
-        for column, origin in origins[source].items():
-            if (other := joined.setdefault(column, origin)) != origin:
-                raise Refusal(
-                    f"The nodes {other!r} and {origin!r} both add the column {column!r}, and their "
-                    f"branches meet at {node.name!r}. A model step takes a `prefix` for its columns."
-                )
-    return joined
-
-
 def _upstream(node: Node, planned: dict[str, PlannedStage]) -> Upstream:
+    """What arrives at a node. Branches that meet there must pair their samples, and may not add the same column."""
     inputs = tuple(planned[name] for name in node.inputs)
     if len(inputs) == 1:
         return Upstream(inputs, inputs[0].schema, inputs[0].samples)
-    if len(counts := {source.samples for source in inputs} - {1}) > 1:
-        raise Refusal(f"The inputs of {node.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
+    counts = {source.samples for source in inputs} - {1}
     fields = {field.name: field for source in inputs for field in source.schema}
-    return Upstream(inputs, pa.schema(fields.values()), max(counts, default=1))
+    upstream = Upstream(inputs, pa.schema(fields.values()), max(counts, default=1))
+    added_by: dict[str, str] = {}
+    for stage in upstream.stages():
+        for field in stage.plan.adds:
+            if (other := added_by.setdefault(field.name, stage.name)) != stage.name:
+                raise Refusal(
+                    f"The nodes {other!r} and {stage.name!r} both add the column {field.name!r}, and their "
+                    f"branches meet at {node.name!r}. A model step takes a `prefix` for its columns."
+                )
+    if len(counts) > 1:
+        raise Refusal(f"The inputs of {node.name!r} have {min(counts)} and {max(counts)} samples, which do not pair.")
+    return upstream
 
 
 def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:

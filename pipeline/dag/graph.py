@@ -34,12 +34,6 @@ class Graph:
                 f"Only the node that loads may have no inputs, and {' and '.join(map(repr, starts))} have none."
             )
 
-    def inputs(self, node: Node) -> list[Node]:
-        return [self.nodes[name] for name in node.inputs]
-
-    def readers(self, node: Node) -> list[Node]:
-        return [reader for reader in self.nodes.values() if node.name in reader.inputs]
-
     def before(self, node: Node) -> Iterator[Node]:
         """Every node upstream, nearest first, so that a search can stop early."""
         return (self.nodes[name] for name in with_ancestors(node.inputs, lambda name: self.nodes[name].inputs))

@@ -3,32 +3,26 @@
 import base64
 import codecs
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
 
 import xxhash
 
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.openai.keys import Json
 from pipeline.openai.line import Line
 from pipeline.prompts.chat.tools import read_tools
 from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.embed import normalized
+from pipeline.tasks.task import Sample
 
-Sample = Mapping[str, Any]  # the columns of a generated answer, with each top logprob as a pair
-Json = dict[str, Any]
-
-_FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length"}
-
-
-class _Token(NamedTuple):
-    id: int
-    logprob: float
-    top: Sequence[tuple[int, float]]
+Token = tuple[int, float, Sequence[tuple[int, float]]]  # its id, its logprob, and the top ids with their logprobs
 
 
 class Bodies:
+    """Writes each endpoint's body from the columns of its samples, in which a top logprob is a pair."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model, self._end_tokens = checkpoint.name, checkpoint.end_tokens
         self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
@@ -112,30 +106,29 @@ class Bodies:
         if (tokens := self._tokens(sample)) is None:
             return None
         return [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
-            for token in tokens
+            self._entry(id, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top]}
+            for id, logprob, top in tokens
         ]
 
     def _text_choice(self, sample: Sample) -> Json:
         choice = {"text": sample["generated_text"], **_reasoning(sample)}
         if (tokens := self._tokens(sample)) is None:
             return choice | {"logprobs": None}
+        candidates = ((*top, (id, logprob)) for id, logprob, top in tokens)
         logprobs = {
-            "tokens": [self._text(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {self._text(id): logprob for id, logprob in (*token.top, (token.id, token.logprob))} for token in tokens
-            ],
-            "text_offset": self._offsets([token.id for token in tokens]),
+            "tokens": [self._text(id) for id, _, _ in tokens],
+            "token_logprobs": [logprob for _, logprob, _ in tokens],
+            "top_logprobs": [{self._text(id): logprob for id, logprob in pairs} for pairs in candidates],
+            "text_offset": self._offsets([id for id, _, _ in tokens]),
         }
         return choice | {"logprobs": logprobs}
 
-    def _tokens(self, sample: Sample) -> list[_Token] | None:
+    def _tokens(self, sample: Sample) -> list[Token] | None:
         """The sample's tokens with their logprobs, if it has any. As at OpenAI, the end token is left out."""
         if sample.get("logprobs") is None:
             return None
         ids = sample["generated_tokens"]
-        tokens = list(map(_Token, ids, sample["logprobs"], sample.get("top_logprobs") or [()] * len(ids)))
+        tokens = list(zip(ids, sample["logprobs"], sample.get("top_logprobs") or [()] * len(ids), strict=False))
         return tokens[:-1] if sample["finish_reason"] == "stop" and ids[-1] in self._end_tokens else tokens
 
     def _entry(self, token: int, logprob: float) -> Json:
@@ -170,5 +163,6 @@ def _calls(custom_id: str | None, sample: Sample) -> dict[str, Json]:
 
 
 def _finish_reason(sample: Sample) -> str:
-    reason = _FINISH_REASONS[sample["finish_reason"]]
-    return "tool_calls" if reason == "stop" and sample.get("tool_calls") else reason
+    if sample["finish_reason"] != "stop":
+        return "length"  # OpenAI has no word for an answer that was cut for repeating itself
+    return "tool_calls" if sample.get("tool_calls") else "stop"

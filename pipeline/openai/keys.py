@@ -12,25 +12,35 @@ RESPONSES = "/v1/responses"
 MAX_ANSWERS = 2048  # inputs, or prompts times n, in one line
 MAX_STOPS, LONGEST_STOP = 64, 1024
 
+Json = dict[str, Any]
+
 
 class Rule(NamedTuple):
+    """What a value may be. Rules nest as the values do."""
+
     expected: str
     accepts: Callable[[Any], bool]
+    keys: Mapping[str, "Rule"] | None = None  # if the value is an object: all that it may have
+    needs: tuple[str, ...] = ()  # the keys that it must have
+    item: "Rule | None" = None  # if the value is a list
 
 
-def check(name: str, value: Any, rules: Mapping[str, Rule], needs: tuple[str, ...] = ()) -> None:
-    """Raises `RowError` for the first key of the object `value` that is wrong, unknown or missing."""
-    if not isinstance(value, dict):
-        raise RowError(f"{name} should be an object, but is {shown(value)}")
-    for key, item in value.items():
-        if key not in rules:
-            key = ascii(str(key)[:60]).strip("'")
-            raise RowError(f"{name}.{key} is not supported.{suggestion(key, rules)}".removesuffix("."))
-        if not rules[key].accepts(item):
-            raise RowError(f"{name}.{key} should be {rules[key].expected}, but is {shown(item)}")
-    for key in needs:
-        if key not in value:
-            raise RowError(f"{name}.{key} is missing")
+def check(name: str, value: Any, rule: Rule) -> None:
+    """Raises `RowError` for the first thing in `value` that is wrong, unknown or missing."""
+    if not rule.accepts(value):
+        raise RowError(f"{name} should be {rule.expected}, but is {shown(value)}")
+    if rule.item and isinstance(value, list):
+        for index, item in enumerate(value):
+            check(f"{name}[{index}]", item, rule.item)
+    if rule.keys and isinstance(value, dict):
+        for key, item in value.items():
+            if key not in rule.keys:
+                key = ascii(str(key)[:60]).strip("'")
+                raise RowError(f"{name}.{key} is not supported.{suggestion(key, rule.keys)}".removesuffix("."))
+            check(f"{name}.{key}", item, rule.keys[key])
+        for key in rule.needs:
+            if key not in value:
+                raise RowError(f"{name}.{key} is missing")
 
 
 def shown(value: Any) -> str:
@@ -38,10 +48,13 @@ def shown(value: Any) -> str:
     return "missing" if value is None else reprlib.repr(value)[:100]
 
 
+def _object(keys: Mapping[str, Rule], *needs: str) -> Rule:
+    return _OBJECT._replace(keys=keys, needs=needs)
+
+
 def _number(low: float, high: float) -> Rule:
-    return Rule(
-        f"a number from {low:g} to {high:g}", lambda value: type(value) in (int, float) and low <= value <= high
-    )
+    expected = f"a number from {low:g} to {high:g}"
+    return Rule(expected, lambda value: type(value) in (int, float) and low <= value <= high)
 
 
 def _whole(low: int, high: int) -> Rule:
@@ -94,6 +107,25 @@ _TOOL_CHOICE = Rule(
 _TOKENS = _whole(1, 2**31 - 1)
 _PROMPTS = Rule(f"a string, a list of token ids, or a list of 1 to {MAX_ANSWERS} of either", _are_prompts)
 
+_FUNCTION = {"name": _TEXT, "arguments": Rule("a string or an object", lambda value: isinstance(value, str | dict))}
+_TOOL_CALL = {"id": _TEXT, "type": _one_of("function"), "function": _object(_FUNCTION, "name"), "index": _ANY}
+_FORCED_TOOL = {"type": _one_of("function"), "function": _object({"name": _TEXT}, "name")}
+_DETAIL = _one_of("auto", reason="the job's media options set the detail")
+_IMAGE_URL = _ANY._replace(keys={"url": _ANY, "detail": _DETAIL}, needs=("url",))
+# The values of the media keys are checked by the media loader.
+_PART = dict.fromkeys(("audio_url", "video_url", "input_audio", "image", "audio", "video", "url", "path"), _ANY)
+_PART |= {"type": _TEXT, "text": _TEXT, "image_url": _IMAGE_URL}
+_MESSAGE = {
+    "role": _one_of("system", "developer", "user", "assistant", "tool"),
+    "content": _CONTENT._replace(item=_object(_PART, "type")),
+    "tool_calls": _LIST._replace(item=_object(_TOOL_CALL, "function")),
+    "annotations": _unsupported([]),
+    **dict.fromkeys(("name", "tool_call_id", "reasoning", "reasoning_content"), _TEXT),
+}
+_MESSAGES = Rule("a list of at least one message", lambda value: isinstance(value, list) and bool(value))
+_FORMAT = {"type": _one_of("text", "json_object", "json_schema")}
+_JSON_SCHEMA = {"name": _TEXT, "description": _TEXT, "strict": _FLAG, "schema": _OBJECT}
+
 _LABELS = dict.fromkeys(
     ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"), _ANY
 )
@@ -112,7 +144,7 @@ _SAMPLING = {
     "n": _whole(1, 128),
     "stop": Rule(f"a string of 1 to {LONGEST_STOP} characters, or a list of up to {MAX_STOPS}", _are_stops),
     "ignore_eos": _FLAG,
-    "response_format": _OBJECT,
+    "response_format": _object(_FORMAT | {"json_schema": _object(_JSON_SCHEMA, "schema")}, "type"),
     "stream": _unsupported(False),
     "echo": _unsupported(False),
     "best_of": _unsupported(1),
@@ -123,11 +155,11 @@ _SAMPLING = {
     "skip_special_tokens": _FLAG,
 }
 _CHAT = {
-    "messages": Rule("a list of at least one message", lambda value: isinstance(value, list) and bool(value)),
+    "messages": _MESSAGES._replace(item=_object(_MESSAGE, "role")),
     "logprobs": _FLAG,
     "top_logprobs": _whole(0, 20),
     "tools": _LIST,
-    "tool_choice": _TOOL_CHOICE,
+    "tool_choice": _TOOL_CHOICE._replace(keys=_FORCED_TOOL, needs=("function",)),
     "parallel_tool_calls": _FLAG,
     "functions": _unsupported([]),
     "function_call": _unsupported("none", "auto"),
@@ -143,58 +175,35 @@ _RESPONSES = {
     ),
     "instructions": _TEXT,
     "max_output_tokens": _TOKENS,
-    "reasoning": _OBJECT,
-    "text": _OBJECT,
+    "reasoning": _object({"effort": _TEXT, "summary": _one_of("auto", reason="the whole thought is returned")}),
+    "text": _object({"format": _OBJECT, "verbosity": _unsupported("medium")}),
+    "tool_choice": _TOOL_CHOICE._replace(keys={"type": _one_of("function"), "name": _TEXT}, needs=("type", "name")),
     "include": _one_of([], ["message.output_text.logprobs"]),
     "truncation": _one_of("disabled", reason="the job's prompt.overflow decides"),
     "background": _unsupported(False),
-    **{
-        key: _CHAT[key]
-        for key in ("tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs")
-    },
+    **{key: _CHAT[key] for key in ("tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs")},
     **{key: _SAMPLING[key] for key in ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stream")},
 }
+_COMPLETIONS = {"prompt": _PROMPTS, "logprobs": _whole(0, 20), "suffix": _unsupported("")}
+_EMBEDDINGS = {"input": _PROMPTS, "encoding_format": _one_of("float", "base64"), "dimensions": _TOKENS}
 BODY = {
-    CHAT: _LABELS | _SAMPLING | _CHAT,
-    COMPLETIONS: _LABELS | _SAMPLING | {"prompt": _PROMPTS, "logprobs": _whole(0, 20), "suffix": _unsupported("")},
-    EMBEDDINGS: _LABELS | {"input": _PROMPTS, "encoding_format": _one_of("float", "base64"), "dimensions": _TOKENS},
-    RESPONSES: _LABELS | _RESPONSES,
+    CHAT: _object(_LABELS | _SAMPLING | _CHAT, "messages"),
+    COMPLETIONS: _object(_LABELS | _SAMPLING | _COMPLETIONS, "prompt"),
+    EMBEDDINGS: _object(_LABELS | _EMBEDDINGS, "input"),
+    RESPONSES: _object(_LABELS | _RESPONSES, "input"),
 }
-PROMPT_KEY = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input", RESPONSES: "input"}
+PROMPT_KEY = {url: body.needs[0] for url, body in BODY.items()}
 
-MESSAGE = {
-    "role": _one_of("system", "developer", "user", "assistant", "tool"),
-    "content": _CONTENT,
-    "tool_calls": _LIST,
-    "annotations": _unsupported([]),
-    **dict.fromkeys(("name", "tool_call_id", "reasoning", "reasoning_content"), _TEXT),
-}
-TOOL_CALL = {"id": _TEXT, "type": _one_of("function"), "function": _OBJECT, "index": _ANY}
-FUNCTION = {"name": _TEXT, "arguments": Rule("a string or an object", lambda value: isinstance(value, str | dict))}
-TOOL_CHOICE = {"type": _one_of("function"), "function": _OBJECT}
-# The values of the media keys are checked by the media loader.
-PART = {"type": _TEXT, "text": _TEXT} | dict.fromkeys(
-    ("image_url", "audio_url", "video_url", "input_audio", "image", "audio", "video", "url", "path"), _ANY
-)
-IMAGE_URL = {"url": _ANY, "detail": _one_of("auto", reason="the job's media options set the detail")}
-RESPONSE_FORMAT = {"type": _one_of("text", "json_object", "json_schema"), "json_schema": _OBJECT}
-JSON_SCHEMA = {"name": _TEXT, "description": _TEXT, "strict": _FLAG, "schema": _OBJECT}
-
-# Objects that only /v1/responses has.
-FLAT_TOOL_CHOICE = {"type": _one_of("function"), "name": _TEXT}
-REASONING = {"effort": _TEXT, "summary": _one_of("auto", reason="the whole thought is returned")}
-TEXT = {"format": _OBJECT, "verbosity": _unsupported("medium")}
-INPUT_TEXT = {"type": _one_of("input_text", "output_text", "reasoning_text", "summary_text"), "text": _TEXT}
-INPUT_TEXT |= {"annotations": _unsupported([]), "logprobs": _ANY}
-INPUT_IMAGE = {"type": _TEXT, "image_url": _TEXT, "detail": IMAGE_URL["detail"]}
+# The objects of /v1/responses whose rule depends on their `type`.
+PLAIN_FORMAT, SCHEMA_FORMAT = _object(_FORMAT, "type"), _object(_FORMAT | _JSON_SCHEMA, "schema")
+_TEXT_PART = {"type": _one_of("input_text", "output_text", "reasoning_text", "summary_text"), "text": _TEXT}
+INPUT_TEXT = _object(_TEXT_PART | {"annotations": _unsupported([]), "logprobs": _ANY}, "type", "text")
+INPUT_IMAGE = _object({"type": _TEXT, "image_url": _TEXT, "detail": _DETAIL}, "image_url")
 _ITEM = {"type": _TEXT, "id": _TEXT, "status": _TEXT, "phase": _TEXT}
-# For each type of input item: its keys, and those of them that are required.
+_ROLE = _one_of("system", "developer", "user", "assistant")
 ITEMS = {
-    "message": (
-        _ITEM | {"role": _one_of("system", "developer", "user", "assistant"), "content": _CONTENT},
-        ("role", "content"),
-    ),
-    "function_call": (_ITEM | FUNCTION | {"call_id": _TEXT}, ("call_id", "name", "arguments")),
-    "function_call_output": (_ITEM | {"call_id": _TEXT, "output": _CONTENT}, ("call_id", "output")),
-    "reasoning": (_ITEM | {"summary": _LIST, "content": _LIST}, ()),
+    "message": _object(_ITEM | {"role": _ROLE, "content": _CONTENT}, "role", "content"),
+    "function_call": _object(_ITEM | _FUNCTION | {"call_id": _TEXT}, "call_id", "name", "arguments"),
+    "function_call_output": _object(_ITEM | {"call_id": _TEXT, "output": _CONTENT}, "call_id", "output"),
+    "reasoning": _object(_ITEM | {"summary": _LIST, "content": _LIST}),
 }

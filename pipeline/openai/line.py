@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import RowError, first_line
-from pipeline.openai import keys
-from pipeline.openai.keys import CHAT, PROMPT_KEY, RESPONSES, check, shown
+from pipeline.openai.keys import BODY, CHAT, PROMPT_KEY, RESPONSES, check, shown
 from pipeline.openai.responses_api import KEY_NAMES, as_chat_body
 from pipeline.prompts.chat.messages import Message
 from pipeline.prompts.tokenized_prompt import Cells
@@ -50,50 +49,30 @@ def read_line(cells: Cells) -> Line:
         raise RowError(f"method should be POST, but is {shown(method)}")
     # Azure's URLs have no /v1, and may name a deployment and a version.
     url = re.sub(r"^(/?openai(/deployments/[^/]+)?)?(/?v1)?/?|/?(\?.*)?$", "", str(given_url))
-    if (url := f"/v1/{url}") not in keys.BODY:
-        raise RowError(f"url should be one of {', '.join(keys.BODY)}, but is {shown(given_url)}")
-    body = _read_body(cell)
-    check("body", body, keys.BODY[url], needs=(PROMPT_KEY[url],))
-    if url == RESPONSES:
-        return Line(custom_id, url, as_chat_body(body))
-    for index, message in enumerate(body.get("messages", ())):
-        _check_message(f"body.messages[{index}]", message)
-    if "response_format" in body:
-        _check_format("body.response_format", body["response_format"])
-    if isinstance(choice := body.get("tool_choice"), dict):
-        check("body.tool_choice", choice, keys.TOOL_CHOICE, needs=("function",))
-        check("body.tool_choice.function", choice["function"], {"name": keys.FUNCTION["name"]}, needs=("name",))
-    return Line(custom_id, url, body)
-
-
-def _read_body(cell: Any) -> Any:
+    if (url := f"/v1/{url}") not in BODY:
+        raise RowError(f"url should be one of {', '.join(BODY)}, but is {shown(given_url)}")
     try:
-        return without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell, _VERBATIM)
+        body = without_nulls(json.loads(cell) if isinstance(cell, str | bytes) else cell, _VERBATIM)
     except ValueError as error:
         raise RowError(f"body is not valid JSON: {first_line(error)}") from None
     except RecursionError:
         raise RowError("body is nested too deeply") from None
+    check("body", body, BODY[url])
+    _check_dependent_keys(body)
+    return Line(custom_id, url, as_chat_body(body) if url == RESPONSES else body)
 
 
-def _check_message(name: str, message: Any) -> None:
-    has_calls = isinstance(message, dict) and message.get("tool_calls")
-    check(name, message, keys.MESSAGE, needs=("role",) if has_calls else ("role", "content"))
-    for index, part in enumerate(message["content"] if isinstance(message.get("content"), list) else ()):
-        check(f"{name}.content[{index}]", part, keys.PART, needs=("type",))
-        if isinstance(part.get("image_url"), dict):
-            check(f"{name}.content[{index}].image_url", part["image_url"], keys.IMAGE_URL, needs=("url",))
-    for index, call in enumerate(message.get("tool_calls", ())):
-        check(f"{name}.tool_calls[{index}]", call, keys.TOOL_CALL, needs=("function",))
-        check(f"{name}.tool_calls[{index}].function", call["function"], keys.FUNCTION, needs=("name",))
-
-
-def _check_format(name: str, given: dict[str, Any]) -> None:
-    has_schema = given.get("type") == "json_schema"
-    check(name, given, keys.RESPONSE_FORMAT, needs=("type", "json_schema") if has_schema else ("type",))
-    if has_schema:
-        check(f"{name}.json_schema", given["json_schema"], keys.JSON_SCHEMA, needs=("schema",))
-    elif "json_schema" in given:
-        raise RowError(f"{name}.json_schema needs the type json_schema, and the type is {given['type']}")
+def _check_dependent_keys(body: dict[str, Any]) -> None:
+    """Check the keys that are required or forbidden by the value of another."""
+    for index, message in enumerate(body.get("messages", ())):
+        if "content" not in message and not message.get("tool_calls"):
+            raise RowError(f"body.messages[{index}].content is missing")
+    if given := body.get("response_format"):
+        name = "body.response_format.json_schema"
+        if given["type"] == "json_schema" and "json_schema" not in given:
+            raise RowError(f"{name} is missing")
+        if given["type"] != "json_schema" and "json_schema" in given:
+            raise RowError(f"{name} needs the type json_schema, and the type is {given['type']}")
 
 
 def _for_template(message: Message) -> Message:

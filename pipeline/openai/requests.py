@@ -7,15 +7,13 @@ import pyarrow as pa
 
 from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
-from pipeline.media.loader import MediaLoader
-from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.settings import chat_settings_of
 from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.chat.formatter import Chat, ChatSettings
-from pipeline.prompts.media.columns import MediaColumns
+from pipeline.prompts.chat.formatter import ChatSettings
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
+from pipeline.tasks.task import TaskConfig
 
 MAX_TOKENS = 300_000  # in all the prompts of one line, as at OpenAI
 AS_ROWS = "Use dag=generate, or give a prompt.template to read the lines as ordinary rows."
@@ -36,14 +34,9 @@ class RequestPrompts:
 
     source, column = None, "body"
 
-    def __init__(
-        self,
-        options: PromptOptions,
-        checkpoint: Checkpoint,
-        chat: Chat,
-        media: tuple[MediaColumns, MediaLoader] | None,
-        answer_tokens: int,
-    ) -> None:
+    def __init__(self, config: TaskConfig, answer_tokens: int) -> None:
+        options, checkpoint, chat = config.options.prompt, config.checkpoint, config.chat
+        media = (config.media_columns, config.loader) if config.loader else None
         if not options.chat:
             raise Refusal("prompt.chat=false does not apply to request lines, whose url decides. Leave it out.")
         if options.system is not None:

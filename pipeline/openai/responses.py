@@ -4,16 +4,13 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import pyarrow as pa
 
 from pipeline.inputs.dataset import Dataset
 from pipeline.openai.bodies import Bodies, as_json, digest
 from pipeline.tables.columns import ResultLayout, chunk_cells
-from pipeline.tasks.task import Task
-
-Row = dict[str, Any]
+from pipeline.tasks.task import Sample, Task
 
 _OPTIONAL = ("logprobs", "top_logprobs", "reasoning", "tool_calls")
 _GENERATED = ("generated_text", "generated_tokens", "finish_reason", *_OPTIONAL)
@@ -37,13 +34,13 @@ class ResponseWriter:
         for (index, samples), custom_id in zip(rows, _custom_ids(dataset), strict=True):
             yield self._line(index, custom_id, list(samples)).encode()
 
-    def _rows(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+    def _rows(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Sample]:
         for stored in batches:
             batch = stored.rename_columns([self._names[name] for name in stored.schema.names])
             for start in range(0, len(batch), ROWS_AT_ONCE):
                 yield from batch.slice(start, ROWS_AT_ONCE).to_pylist()
 
-    def _line(self, index: int, custom_id: str | None, samples: list[Row]) -> str:
+    def _line(self, index: int, custom_id: str | None, samples: list[Sample]) -> str:
         """One row's line. A row whose JSON was cut short has both an error and an answer, and the answer wins."""
         failed = next((sample for sample in samples if sample[_COLUMNS[self._kind][0]] is None), None)
         body = None if failed else self._body(custom_id, samples)
@@ -54,7 +51,7 @@ class ResponseWriter:
         opening = f'"id":"batch_req_{key}","custom_id":{as_json(custom_id)}'
         return _on_one_line(f'{{{opening},"response":{response},"error":{as_json(error)}}}')
 
-    def _body(self, custom_id: str | None, samples: list[Row]) -> str:
+    def _body(self, custom_id: str | None, samples: list[Sample]) -> str:
         first = samples[0]
         if self._kind == "response":
             return str(first["response"])
@@ -66,7 +63,7 @@ class ResponseWriter:
         return self._bodies.completion(custom_id, samples, first["num_input_tokens"], self._kind == "chat")
 
 
-def _error(sample: Row) -> dict[str, str]:
+def _error(sample: Sample) -> dict[str, str]:
     if not sample["error"]:
         return {"code": "skipped", "message": "the step's condition does not hold for this row"}
     was_asked = sample["queue_seconds"] is not None

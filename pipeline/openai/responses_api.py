@@ -1,12 +1,10 @@
-"""A body for /v1/responses, checked and restated as one for chat completions."""
+"""Restates a body for /v1/responses as one for chat completions, and checks its input items on the way."""
 
 from typing import Any
 
 from pipeline.errors import RowError
 from pipeline.openai import keys
-from pipeline.openai.keys import check, shown
-
-Json = dict[str, Any]
+from pipeline.openai.keys import Json, check, shown
 
 # What a body for /v1/responses calls the keys of a chat body.
 KEY_NAMES = {
@@ -15,12 +13,11 @@ KEY_NAMES = {
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
-LOGPROBS = "message.output_text.logprobs"
 
 
 def as_chat_body(body: Json) -> Json:
     """The chat body that asks for the same. Raises `RowError`."""
-    chat = {key: value for key, value in body.items() if key in keys.BODY[keys.CHAT]}
+    chat = {key: value for key, value in body.items() if key in (keys.BODY[keys.CHAT].keys or ())}
     chat["messages"] = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
     for index, item in enumerate(items):
@@ -28,33 +25,24 @@ def as_chat_body(body: Json) -> Json:
     chat["messages"] = [{"content": ""} | message for message in chat["messages"]]  # a reply may have no text
     if "max_output_tokens" in body:
         chat["max_tokens"] = body["max_output_tokens"]
-    if LOGPROBS in body.get("include", ()) or body.get("top_logprobs"):
+    if body.get("include") or body.get("top_logprobs"):  # logprobs are all that can be included
         chat["logprobs"] = True
-    check("body.reasoning", reasoning := body.get("reasoning", {}), keys.REASONING)
-    if "effort" in reasoning:
-        chat["reasoning_effort"] = reasoning["effort"]
-    check("body.text", text := body.get("text", {}), keys.TEXT)
-    if "format" in text:
-        chat["response_format"] = _response_format(text["format"])
+    if "effort" in body.get("reasoning", {}):
+        chat["reasoning_effort"] = body["reasoning"]["effort"]
+    if (given := body.get("text", {}).get("format")) is not None:
+        has_schema = given.get("type") == "json_schema"
+        check("body.text.format", given, keys.SCHEMA_FORMAT if has_schema else keys.PLAIN_FORMAT)
+        chat["response_format"] = {"type": "json_schema", "json_schema": given} if has_schema else given
     if isinstance(choice := body.get("tool_choice"), dict):
-        check("body.tool_choice", choice, keys.FLAT_TOOL_CHOICE, needs=("type", "name"))
         chat["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}
     return chat
-
-
-def _response_format(given: Json) -> Json:
-    has_schema = given.get("type") == "json_schema"
-    rules = {"type": keys.RESPONSE_FORMAT["type"]} | (keys.JSON_SCHEMA if has_schema else {})
-    check("body.text.format", given, rules, needs=("type", "schema") if has_schema else ("type",))
-    return {"type": "json_schema", "json_schema": {"schema": given["schema"]}} if has_schema else given
 
 
 def _add_item(name: str, item: Any, messages: list[Json]) -> None:
     kind = item.get("type", "message") if isinstance(item, dict) else "message"
     if not isinstance(kind, str) or kind not in keys.ITEMS:
         raise RowError(f"{name}.type should be one of {', '.join(keys.ITEMS)}, but is {shown(kind)}")
-    rules, needs = keys.ITEMS[kind]
-    check(name, item, rules, needs)
+    check(name, item, keys.ITEMS[kind])
     if kind == "function_call_output":
         content = _content(f"{name}.output", item["output"])
         messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content})
@@ -82,14 +70,12 @@ def _add_to_reply(name: str, kind: str, item: Json, messages: list[Json]) -> Non
 def _content(name: str, content: Any) -> Any:
     if isinstance(content, str):
         return content
-    parts = []
+    parts: list[Json] = []
     for index, part in enumerate(content):
-        is_image = isinstance(part, dict) and part.get("type") == "input_image"
-        rules, needs = (keys.INPUT_IMAGE, "image_url") if is_image else (keys.INPUT_TEXT, "text")
-        check(f"{name}[{index}]", part, rules, needs=("type", needs))
-        parts.append(
-            {"type": "image_url", "image_url": {"url": part["image_url"]}}
-            if is_image
-            else {"type": "text", "text": part["text"]}
-        )
+        if isinstance(part, dict) and part.get("type") == "input_image":
+            check(f"{name}[{index}]", part, keys.INPUT_IMAGE)
+            parts.append({"type": "image_url", "image_url": {"url": part["image_url"]}})
+        else:
+            check(f"{name}[{index}]", part, keys.INPUT_TEXT)
+            parts.append({"type": "text", "text": part["text"]})
     return parts

@@ -38,7 +38,7 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
     limits = {int(body[key]) for key in _KEYS_OF_OPTIONS["max_tokens"] if key in body}
     if len(limits) > 1:
         raise RowError("body.max_tokens and body.max_completion_tokens differ; give one")
-    given |= {"max_tokens": min(limits, default=job.max_tokens)}
+    given["max_tokens"] = min(limits, default=job.max_tokens)
     if "response_format" in body:
         given |= {"json_schema": _schema(line), "regex": None}
     top = _top_logprobs(line, job.logprobs)

@@ -51,7 +51,7 @@ class Job:
     def load_models(self) -> None:
         """Load the weights and begin the run, unless another stage already has."""
         if self.metrics.ready_at is None:
-            engines = self.models.load(self.plan.tasks.values())
+            engines = [model.load(self.plan, len(self.models)) for model in self.models.values()]
             self.begin()
             self.metrics.mark_ready(engines, self.models.backends)
 

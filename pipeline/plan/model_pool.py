@@ -1,6 +1,6 @@
 """The models of a run. Tasks that name the same model share its weights, its KV cache and its engine."""
 
-from collections.abc import Collection, Container, Hashable
+from collections.abc import Container, Hashable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from pipeline.engine.model_loader import backend_for, open_model
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
-from pipeline.plan.plan import PlannedTask
+from pipeline.plan.plan import Plan
 
 FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
 
@@ -63,8 +63,9 @@ class PooledModel:
         self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.media.accepted_media)
         return self._loader
 
-    def load(self, tasks: list[PlannedTask], pool_size: int) -> Engine:
-        """Build an engine with room for these tasks' largest step. The pool's models divide the memory equally."""
+    def load(self, plan: Plan, pool_size: int) -> Engine:
+        """Build an engine with room for its tasks' largest step. The pool's models divide the memory equally."""
+        tasks = [task for task in plan.tasks.values() if task.config.model_key == self.key]
         asked = [task.config.options for task in tasks]
         sampling = max(
             (options.sampling for options in asked),
@@ -132,12 +133,6 @@ class ModelPool(dict[Hashable, PooledModel]):
             else:
                 self[key] = PooledModel(options)
         return self[key]
-
-    def load(self, tasks: Collection[PlannedTask]) -> list[Engine]:
-        return [
-            model.load([task for task in tasks if task.config.model_key == key], len(self))
-            for key, model in self.items()
-        ]
 
     def close(self) -> None:
         for model in reversed(self.values()):

@@ -127,7 +127,7 @@ def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder 
         assert checkpoint.media and media
         return SpeechPrompts(options, checkpoint.media, *media)
     if config.input_kind == "request lines":
-        return RequestPrompts(options, checkpoint, chat, media, room)
+        return RequestPrompts(config, room)
     constants = {"choices": config.choices} if config.choices else {}
     builder, text_columns = FollowUpBuilder if config.follows else PromptBuilder, config.dataset.text_columns
     return builder(options, checkpoint, config.columns, text_columns, media, room, constants, chat, config.layout)

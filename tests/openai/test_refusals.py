@@ -56,6 +56,8 @@ BAD = {
     "body.max_tokens is not supported": embedding(max_tokens=3),
     "body.messages is missing": chat(messages=None),
     "body.messages[1].role should be": chat(messages=[*HELLO, {"role": "function", "content": "1"}]),
+    "body.messages[0].content is missing": chat(messages=[{"role": "user"}]),
+    "needs the type json_schema": chat(response_format={"type": "text", "json_schema": {"schema": {}}}),
     "body.messages[0] should be an object": chat(messages=["Hello"]),
     "image_url.detail should be": saying({"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}}),
     "a part that is not text": saying({"type": "image_url", "image_url": {"url": "a.png"}}),

@@ -7,7 +7,7 @@ def test_few_large_rows_wait_for_the_model_at_once(run, write_rows, monkeypatch)
     held, advance = [], ModelStage._advance
 
     def counting(stage):
-        held.append(sum(waiting.row.nbytes for waiting in stage._waiting.values()))
+        held.append(sum(row.nbytes for row, _, _ in stage._waiting.values()))
         return advance(stage)
 
     monkeypatch.setattr(ModelStage, "_advance", counting)
