@@ -61,9 +61,8 @@ def main(argv: list[str]) -> int:
         return 0
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if (
-            signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP
-        ):  # under nohup, SIGHUP stays ignored
+        # Under nohup, SIGHUP stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:
         if flags.in_sweep:

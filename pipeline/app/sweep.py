@@ -15,7 +15,7 @@ from rich.console import Console
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
 from pipeline.core import machine
-from pipeline.core.child_processes import ParentPipe
+from pipeline.core.child_processes import start_child
 from pipeline.core.options import Options
 from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.quoting import python_command
@@ -54,7 +54,8 @@ class SweepRecord:
                 advice = "Choose another output.path, or add output.overwrite=true."
                 raise Refusal(f"{self._folder.url} holds another sweep. {advice}")
             self._outdated = set(stored.get("outdated", []))
-            return [number for number in sorted(self._outdated) if self._is_complete(number)]
+            records = {number: self._folder.read_json(f"{number}/job.json") or {} for number in sorted(self._outdated)}
+            return [number for number, record in records.items() if record.get("status") == "complete"]
         except BrokenRun as error:
             raise Refusal(str(error)) from None
 
@@ -69,9 +70,6 @@ class SweepRecord:
     def close(self) -> None:
         if self._lock:
             self._lock.release()
-
-    def _is_complete(self, number: int) -> bool:
-        return (self._folder.read_json(f"{number}/job.json") or {}).get("status") == "complete"
 
     def _save(self) -> None:
         entries = [
@@ -148,7 +146,7 @@ def _run_commands(
 ) -> Generator[tuple[int, int], None, None]:
     """Run the commands, and yield each one's number and exit code. Parallel jobs' output is shown when they end."""
     running: dict[int, tuple[subprocess.Popen[bytes], list[IO[bytes]]]] = {}
-    waiting, pipe = deque(enumerate(commands)), ParentPipe()
+    waiting = deque(enumerate(commands))
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
@@ -157,7 +155,7 @@ def _run_commands(
                 if at_once == 1:
                     announce(number)
                 # In its own session, the job gets Ctrl-C once, from us, and not from the terminal too.
-                process = pipe.start(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
+                process = start_child(command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
                 running[number] = process, [out, err] if out and err else []
             time.sleep(POLL_SECONDS)
             for number in [number for number, (process, _) in running.items() if process.poll() is not None]:
@@ -174,4 +172,3 @@ def _run_commands(
             process.terminate()
         for process, _ in running.values():
             process.wait()
-        pipe.close()

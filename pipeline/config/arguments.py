@@ -58,8 +58,8 @@ class Argument:
         return re.sub(r"^dag\.[^.]+\.", "", self.key)
 
     @property
-    def kind(self) -> str | None:
-        """How its value is read: as text, a name, a path or a list. None leaves it to Hydra."""
+    def literal_kind(self) -> str | None:
+        """How its value is taken literally: as text, a name, a path or a list. None leaves it to Hydra."""
         if self.sign == "~" or self.key in NODE_ONLY_KEYS:
             return None
         if self.option in INLINE_KEYS:
@@ -72,19 +72,15 @@ class Argument:
         kinds = {"text": TEXT_KEYS, "name": NAME_KEYS, "path": PATH_KEYS, "list": LIST_KEYS}
         return next((kind for kind, keys in kinds.items() if self.option in keys), None)
 
-    @property
-    def is_literal(self) -> bool:
-        return self.kind is not None
-
     def literal(self) -> str | list[str] | None:
         value = self.value or ""
         if self.key == "dataset.delimiter":
             return _unescape(value)
-        if self.kind == "text":
+        if self.literal_kind == "text":
             return value
         if value == "null":
             return None
-        if self.kind != "list":
+        if self.literal_kind != "list":
             return value
         if value.startswith("[") and value.endswith("]"):
             items = _items(value[1:-1])

@@ -54,7 +54,10 @@ class _ConfigFiles:
                 raise Refusal(f"--config-dir {config_dir} is not a folder.")
             search_path.prepend("command-line", f"file://{Path(config_dir).resolve()}")
         self.loader = ConfigLoaderImpl(search_path)
-        cast(Any, self.loader.repository.get_schema_source()).store = _own_store()
+        # A store with only our entries. Hydra would merge a calling app's stored `config` into our file.
+        store, names = copy(ConfigStore.instance()), ("hydra", "_dummy_empty_config_.yaml", "prefold_defaults.yaml")
+        store.repo = {name: node for name, node in store.repo.items() if name in names}
+        cast(Any, self.loader.repository.get_schema_source()).store = store
         self.groups = self.loader.list_groups("")
         self.choices = cache(self.loader.repository.get_group_options)
         self._composed = cache(lambda groups: self.loader.load_configuration("config", list(groups), RunMode.RUN))
@@ -162,9 +165,9 @@ class Composition:
             options = self._files.choices(argument.key.partition("@")[0])
             if argument.sign == "~":
                 overrides.append(str(argument))
-            elif options and (argument.value in options or not argument.is_literal):
+            elif options and (argument.value in options or not argument.literal_kind):
                 overrides.append(self._group_choice(argument, options))
-            elif argument.is_literal:
+            elif argument.literal_kind:
                 self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
             else:
                 check_key(argument.key, self._files.groups)
@@ -188,13 +191,6 @@ class Composition:
         defaults = (primary.defaults_list or []) if primary else []
         has_default = any(getattr(default, "group", None) == argument.key for default in defaults)
         return f"{'' if has_default else '+'}{argument.key}={argument.value}"
-
-
-def _own_store() -> ConfigStore:
-    """A ConfigStore with only our entries. Hydra would merge a calling app's stored `config` into our file."""
-    store, names = copy(ConfigStore.instance()), ("hydra", "_dummy_empty_config_.yaml", "prefold_defaults.yaml")
-    store.repo = {name: node for name, node in store.repo.items() if name in names}
-    return store
 
 
 def _is_built_in_stage(node: Any) -> bool:

@@ -82,13 +82,13 @@ def _combinations(arguments: list[Argument]) -> Iterator[tuple[list[Argument], d
 def _values(argument: Argument) -> list[str]:
     """The values that an argument sweeps, or none."""
     value = argument.value or ""
-    if argument.kind == "path":
+    if argument.literal_kind == "path":
         return _paths(value.split(","))
-    if argument.kind == "list" and value.startswith("["):
+    if argument.literal_kind == "list" and value.startswith("["):
         return re.split(r"(?<=\]),(?=\[|null$)", value)
-    if argument.kind == "name" and argument.key != "output.path":
+    if argument.literal_kind == "name" and argument.key != "output.path":
         return value.split(",")
-    if argument.is_literal:
+    if argument.literal_kind:
         return []
     try:
         override = OverridesParser.create().parse_override(str(argument))

@@ -8,24 +8,18 @@ import signal
 import subprocess
 import threading
 import time
+from functools import cache
 from typing import Any
 
 PIPE_VARIABLE = "PREFOLD_PARENT_PIPE"
 GRACE_SECONDS = 5
+_pipe = cache(os.pipe)  # one for all the children, open for as long as this process lives
 
 
-class ParentPipe:
-    def __init__(self) -> None:
-        self._reading, self._writing = os.pipe()
-
-    def start(self, command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
-        """Start a child that inherits the pipe. The command must call `end_with_parent`."""
-        environment = os.environ | {PIPE_VARIABLE: str(self._reading)}
-        return subprocess.Popen(command, pass_fds=[self._reading], env=environment, **settings)
-
-    def close(self) -> None:
-        os.close(self._reading)
-        os.close(self._writing)
+def start_child(command: list[str], **settings: Any) -> "subprocess.Popen[bytes]":
+    """Start a child that inherits the pipe. The command must call `end_with_parent`."""
+    reading, _ = _pipe()
+    return subprocess.Popen(command, pass_fds=[reading], env=os.environ | {PIPE_VARIABLE: str(reading)}, **settings)
 
 
 def end_with_parent() -> None:

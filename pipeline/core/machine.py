@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,9 +85,8 @@ def _limits() -> Iterator[Headroom]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
-        quota = _read_words(group / "cpu.max") or _read_words(group / "cpu.cfs_quota_us") + _read_words(
-            group / "cpu.cfs_period_us"
-        )
+        version_1 = _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
+        quota = _read_words(group / "cpu.max") or version_1
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
@@ -112,11 +111,8 @@ def process_age() -> float:
 @contextmanager
 def kept_awake() -> Iterator[None]:
     """Keep a Mac from sleeping during the block. `caffeinate` also ends if this process is killed."""
-    if sys.platform != "darwin" or not shutil.which("caffeinate"):
+    with ExitStack() as stack:
+        if sys.platform == "darwin" and shutil.which("caffeinate"):
+            caffeinate = stack.enter_context(subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())]))
+            stack.callback(caffeinate.terminate)
         yield
-        return
-    with subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())]) as caffeinate:
-        try:
-            yield
-        finally:
-            caffeinate.terminate()

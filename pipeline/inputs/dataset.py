@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.inputs.data_file import READ_ERRORS, DataFile
 from pipeline.inputs.file_versions import FileVersions
 from pipeline.inputs.files import file_notes, find_files, would_find
-from pipeline.inputs.formats.job_result import ResultReader, find_result
+from pipeline.inputs.formats.job_result import find_result, with_lineage
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.registry import FORMATS
 from pipeline.inputs.in_memory import STAGING
@@ -35,14 +35,14 @@ class Dataset:
     _is_outline = False
 
     def __init__(self, options: DatasetOptions, behaviour_version: int = LATEST_VERSION) -> None:
-        self._options, self._path = options, options.path
+        self._options, self._path = options, options.path or ""
         self.behaviour = Behaviour(behaviour_version)  # of the job that reads it
         self._folders: list[tuple[int, str]] | None = None  # each `folder_of`, with its first row
         with self._failing_as(Refusal):
             self.lineage, parts = find_result(options) or (None, [])
             self.files, left_out = (parts, []) if self.lineage else find_files(options)
             self.is_media = self.files[0].format == "media"
-            self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], options.path or "")
+            self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], self._path)
             _check_options(options, self.files[0])
         self._scan()
         notes = file_notes(self.with_media_columns(options), self.files, left_out, self.schema.names)
@@ -50,16 +50,12 @@ class Dataset:
             logging.getLogger("prefold").warning(note)
         if self.is_media:
             self.files = self.files[: max(self.rows, 1)]
-
-    @property
-    def prefix(self) -> str | None:
-        """The default `output.prefix`, which keeps the new columns apart from those of earlier jobs in the chain."""
-        return f"step{self._job_number}_" if self.lineage else None
-
-    @property
-    def name(self) -> str:
-        """The start of the default result folder's name."""
-        return f"{self._first_name}-step{self._job_number}" if self.lineage else self._first_name
+        self._job_number = self.lineage.step + 1 if self.lineage else 1  # this job's place in its chain
+        self._first_name = self.lineage.name if self.lineage else _name_of(self.files, self._path)
+        # The start of the default result folder's name.
+        self.name = f"{self._first_name}-step{self._job_number}" if self.lineage else self._first_name
+        # The default `output.prefix`, which keeps the new columns apart from those of earlier jobs in the chain.
+        self.prefix = f"step{self._job_number}_" if self.lineage else None
 
     @property
     def text_columns(self) -> list[str]:
@@ -85,7 +81,8 @@ class Dataset:
             return
         folders, row = [(0, self.folder)], 0
         with self._failing_as(BrokenRun):
-            for chunk in self._versions.verified(self._reader.read(self.schema, self.rows)):
+            chunks = self._reader.read(self.schema, self.rows)
+            for chunk in self._versions.verified(with_lineage(chunks, self.lineage) if self.lineage else chunks):
                 if (folder := self.folder_of(chunk)) != folders[-1][1]:
                     folders.append((row, folder))
                 row += len(chunk.rows)
@@ -115,9 +112,9 @@ class Dataset:
 
     def folder_of(self, chunk: Chunk) -> str:
         """The folder that a chunk's relative media paths start from. By default it is that of the chunk's file."""
-        if chunk.folder or chunk.file is None or str(self._path).startswith(STAGING):
+        if chunk.folder or chunk.file is None or self._path.startswith(STAGING):
             return chunk.folder or self.folder
-        return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path or "")
+        return _folder_of(replace(chunk.file, folder=chunk.file.path.rpartition("/")[0] or "/"), self._path)
 
     def result_lineage(self, format: str, prefix: str) -> Lineage:
         """The lineage to store with this job's result."""
@@ -136,25 +133,8 @@ class Dataset:
                     f"A result in {result.url} would become part of the dataset, so the job could not resume. {advice}"
                 )
 
-    @property
-    def _job_number(self) -> int:
-        """This job's place in its chain, from 1."""
-        return self.lineage.step + 1 if self.lineage else 1
-
-    @property
-    def _first_name(self) -> str:
-        """The name of the chain's first dataset, made safe for a folder name: DuckDB reads `a=b` there as a column."""
-        if self.lineage:
-            return self.lineage.name
-        path = PurePosixPath(self.files[0].path)
-        stem = path.name.partition(".")[0] if len(self.files) == 1 else path.parent.name
-        if self.is_media and not str(self._path).endswith(path.name):
-            stem = PurePosixPath(self.files[0].folder).name
-        return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
-
     def _scan(self) -> None:
-        reader = partial(ResultReader, self.lineage) if self.lineage else FORMATS[self.files[0].format].reader
-        self._reader = reader(self.files, self._options, self.behaviour)
+        self._reader = FORMATS[self.files[0].format].reader(self.files, self._options, self.behaviour)
         with self._failing_as(Refusal):
             self._versions = FileVersions([] if self.is_media else self.files)  # a media file fails only its own row
             self.schema, self.rows = self._reader.scan(self._options.limit)
@@ -168,6 +148,15 @@ class Dataset:
             yield
         except READ_ERRORS as error:
             raise failure(f"Cannot read dataset={self._path}: {first_line(error)}") from None
+
+
+def _name_of(files: list[DataFile], url: str) -> str:
+    """The dataset's name, made safe for a folder name: DuckDB reads `a=b` there as a column."""
+    path = PurePosixPath(files[0].path)
+    stem = path.name.partition(".")[0] if len(files) == 1 else path.parent.name
+    if files[0].format == "media" and not url.endswith(path.name):
+        stem = PurePosixPath(files[0].folder).name
+    return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
 
 
 def _folder_of(file: DataFile, url: str) -> str:

@@ -22,8 +22,7 @@ INVERTED = -0.5  # a correlation below this means the same signal with opposite 
 class Downmix:
     """The mean of a recording's channels. An inverted channel would cancel its partner, so it is flipped first."""
 
-    def __init__(self) -> None:
-        self.has_flipped = False
+    has_flipped = False
 
     def mix(self, frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.float32]]:
         """Yield mono samples from frames that have a row for each channel. Polarity is checked once a second."""
@@ -58,10 +57,11 @@ def _is_inverted(channel: NDArray[np.floating], others: NDArray[np.floating]) ->
     return bool(correlations[np.abs(correlations).argmax()] < INVERTED)
 
 
-def decode_audio(data: bytes, rate: int, options: MediaOptions, downmix: Downmix | None = None) -> Samples:
+def decode_audio(data: bytes, rate: int, options: MediaOptions) -> tuple[Samples, bool]:
+    """The mono samples at this rate, and whether an inverted channel was flipped."""
     from av import AudioResampler
 
-    downmix = downmix or Downmix()
+    downmix = Downmix()
     with failing_as("cannot decode the sound"), open_container(data) as container, np.errstate(all="ignore"):
         if not container.streams.audio:
             raise RowError("it has no audio track")
@@ -89,7 +89,7 @@ def decode_audio(data: bytes, rate: int, options: MediaOptions, downmix: Downmix
         raise RowError("the sound is empty")
     if not np.isfinite(samples).all():
         raise RowError("the sound has samples that are not finite")
-    return samples
+    return samples, downmix.has_flipped
 
 
 def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:

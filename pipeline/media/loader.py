@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 
 from pipeline.core.lru_cache import LruCache
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
 from pipeline.media import pictures, video
-from pipeline.media.audio import Downmix, cut_at_pauses, decode_audio
+from pipeline.media.audio import Samples, cut_at_pauses, decode_audio
 from pipeline.media.item import Item
 from pipeline.media.silence import is_silent
 from pipeline.media.source import Kind, Source, read, sniff
@@ -29,7 +28,7 @@ class AcceptedMedia(NamedTuple):
 
     kinds: tuple[Kind, ...]
     sample_rate: int = 0
-    max_audio_samples: int = 0  # in samples
+    max_audio_samples: int = 0  # in one segment
 
 
 class _Measurement(NamedTuple):
@@ -38,11 +37,6 @@ class _Measurement(NamedTuple):
 
     def size(self) -> int:
         return 1024 * len(self.items) + 32 * len(self.clip.times if self.clip else ())
-
-
-class _Audio(NamedTuple):
-    samples: NDArray[np.float32]
-    had_inverted_channel: bool
 
 
 class MediaLoader:
@@ -54,7 +48,7 @@ class MediaLoader:
         self._accepted = accepted_media
         self._measurements: LruCache[_Measurement] = LruCache(MEASUREMENT_BYTES, _Measurement.size)
         self._digests: LruCache[str] = LruCache(MEASUREMENT_BYTES, lambda digest: 1024)
-        self._audio: LruCache[_Audio] = LruCache(AUDIO_BYTES, lambda audio: audio.samples.nbytes)
+        self._audio: LruCache[tuple[Samples, bool]] = LruCache(AUDIO_BYTES, lambda audio: audio[0].nbytes)
         self._documents: LruCache[tuple[bytes, str]] = LruCache(DOCUMENT_BYTES, lambda content: len(content[0]))
 
     def measure(self, sources: Sequence[Source]) -> list[list[Item]]:
@@ -89,11 +83,12 @@ class MediaLoader:
             else:
                 yield pictures.decode_picture(self._verified_bytes(item), item.source.page, self._options)
 
-    def audio(self, item: Item) -> NDArray[np.float32]:
+    def audio(self, item: Item) -> Samples:
         """The samples of one audio segment."""
+        rate, options = self._accepted.sample_rate, self._options
         with _naming_in_errors(item.source):
-            whole = self._audio.get(item.digest, lambda: self._decode_audio(self._verified_bytes(item)))
-        return whole.samples[slice(*item.samples)]
+            whole, _ = self._audio.get(item.digest, lambda: decode_audio(self._verified_bytes(item), rate, options))
+        return whole[slice(*item.samples)]
 
     def _cached_measurement(self, source: Source) -> _Measurement:
         name = source.location if source.data is None else _digest(source.data)
@@ -113,37 +108,31 @@ class MediaLoader:
             clip = video.measure_clip(data, options)
             return _Measurement([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
         if kind == "audio":
-            return _Measurement(
-                list(self._audio_segments(item, self._audio.get(digest, lambda: self._decode_audio(data))))
-            )
+            return _Measurement(list(self._audio_segments(item, data)))
 
         items = []
         for page in [source.page] if source.page else self._pages(data):
-            width, height = pictures.measure_picture(data, page, options)
-            source, revision = replace(item.source, page=page), int(pictures.is_form(data, page, options))
-            items.append(replace(item, source=source, width=width, height=height, revision=revision))
+            (width, height), is_form = pictures.measure_picture(data, page, options)
+            source = replace(item.source, page=page)
+            items.append(replace(item, source=source, width=width, height=height, revision=int(is_form)))
         return _Measurement(items)
 
-    def _audio_segments(self, item: Item, audio: _Audio) -> Iterator[Item]:
-        for start, end in cut_at_pauses(audio.samples, self._accepted.max_audio_samples):
-            samples = audio.samples[start:end]
+    def _audio_segments(self, item: Item, data: bytes) -> Iterator[Item]:
+        rate = self._accepted.sample_rate
+        whole, had_inverted_channel = self._audio.get(item.digest, lambda: decode_audio(data, rate, self._options))
+        for start, end in cut_at_pauses(whole, self._accepted.max_audio_samples):
             yield replace(
                 item,
                 samples=(int(start), int(end)),
-                loudness=float(np.abs(samples).mean()),
-                is_silent=is_silent(samples, self._accepted.sample_rate),
-                revision=int(audio.had_inverted_channel),
+                loudness=float(np.abs(whole[start:end]).mean()),
+                is_silent=is_silent(whole[start:end], rate),
+                revision=int(had_inverted_channel),
             )
 
     def _pages(self, data: bytes) -> Sequence[int | None]:
         if (pages := pictures.count_pages(data)) > self._options.max_frames:
             raise RowError(f"it has {pages} pages, and media.max_frames is {self._options.max_frames}")
         return range(1, pages + 1) if pages > 1 else [None]
-
-    def _decode_audio(self, data: bytes) -> _Audio:
-        downmix = Downmix()
-        samples = decode_audio(data, self._accepted.sample_rate, self._options, downmix)
-        return _Audio(samples, downmix.has_flipped)
 
     def _verified_bytes(self, item: Item) -> bytes:
         data, digest = (item.source.data, item.digest) if item.source.data else self._content(item.source)

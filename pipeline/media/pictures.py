@@ -68,21 +68,13 @@ def count_pages(data: bytes) -> int:
             pages += 1
 
 
-def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tuple[int, int]:
-    """The width and height that `decode_picture` will give, from the header alone."""
+def measure_picture(data: bytes, page: int | None, options: MediaOptions) -> tuple[tuple[int, int], bool]:
+    """The size that `decode_picture` will give, from the header alone, and whether it is a PDF page with a form."""
     with failing_as("cannot read the picture"):
         if picture_format(data) == "PDF":
-            with _pdf_page(data, page, options) as (_, _, size):
-                return size
-        return _read_header(data, page, options)[2]
-
-
-def is_form(data: bytes, page: int | None, options: MediaOptions) -> bool:
-    """Whether it is a page of a PDF with fields to fill in."""
-    if picture_format(data) != "PDF":
-        return False
-    with failing_as("cannot read the picture"), _pdf_page(data, page, options) as (pdf_page, _, _):
-        return _has_form_fields(pdf_page)
+            with _pdf_page(data, page, options) as (pdf_page, _, size):
+                return size, _has_form_fields(pdf_page)
+        return _read_header(data, page, options)[2], False
 
 
 def decode_picture(data: bytes, page: int | None, options: MediaOptions) -> Image.Image:

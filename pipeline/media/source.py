@@ -95,7 +95,11 @@ def read(source: Source, options: MediaOptions, folder: str) -> bytes:
     location = source.location or ""
     with failing_as("cannot read the file"):
         if "://" not in location:
-            return _read_local(location, options)
+            status = Path(location).stat()
+            if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+                raise RowError("it is not a regular file")
+            with Path(location).open("rb") as stream:
+                return _read_all(stream.read, status.st_size, options)
         if not (options.allow_remote or _is_under(location, folder)):
             raise RowError("a URL in a cell is fetched only with media.allow_remote=true")
         if re.match("https?://", location, re.IGNORECASE):
@@ -202,14 +206,6 @@ def _is_under(url: str, folder: str) -> bool:
     (inner, _, outer), (own_inner, _, own_outer) = url.partition("::"), folder.partition("::")
     inside = inner.startswith(posixpath.join(own_inner, "")) and ".." not in re.split(r"[/\\]", unquote(inner))
     return "://" in folder and inside and outer == own_outer
-
-
-def _read_local(path: str, options: MediaOptions) -> bytes:
-    status = Path(path).stat()
-    if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
-        raise RowError("it is not a regular file")
-    with Path(path).open("rb") as stream:
-        return _read_all(stream.read, status.st_size, options)
 
 
 def _download(url: str, options: MediaOptions) -> bytes:

@@ -38,19 +38,17 @@ def measure_clip(data: bytes, options: MediaOptions) -> Clip:
             timestamp = frame.pts * track.time_base if has_timestamps and frame.pts is not None else None
             if not times:
                 origin = timestamp or 0
-                width, height = (
-                    (frame.height, frame.width) if _quarter_turns(frame) % 2 else (frame.width, frame.height)
-                )
+                size = (frame.height, frame.width) if _quarter_turns(frame) % 2 else (frame.width, frame.height)
             # Raw streams have no timestamps, and those of joined recordings start again.
-            start = (
-                timestamp - origin if times and timestamp is not None and float(timestamp - origin) > times[-1] else end
-            )
+            start = end
+            if times and timestamp is not None and float(timestamp - origin) > times[-1]:
+                start = timestamp - origin
             check_seconds(float(start), options)
             times.append(float(start))
             end = start + (max(frame.duration or 0, 0) * track.time_base or 1 / Fraction(track.guessed_rate or 25))
     if not times:
         raise RowError("no frame of the video decodes")
-    return Clip(width, height, tuple(times), float(end))
+    return Clip(*size, tuple(times), float(end))
 
 
 def share_frames(clips: Sequence[Clip], budget: int) -> list[int]:

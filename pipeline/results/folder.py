@@ -126,13 +126,9 @@ class ResultFolder:
     def write_part(self, number: int, table: pa.Table, format: str) -> None:
         self.write(file_name(f"data.{format}", number), parts.encode(table, format))
 
-    def read_part(self, number: int, format: str) -> pa.Table | None:
-        """The part's table, or None if it is missing or damaged."""
-        return parts.decode(self.read(file_name(f"data.{format}", number)) or b"", format)
-
-    def read_columns(self, number: int, format: str, names: list[str]) -> tuple[pa.Schema, pa.Table] | None:
-        """A part's schema and some of its columns, without holding the others. None if it is missing or damaged."""
-        return parts.decode_columns(self.read(file_name(f"data.{format}", number)) or b"", format, names)
+    def read_part(self, number: int, format: str, names: list[str] | None) -> tuple[pa.Schema, pa.Table] | None:
+        """A part's schema and the named columns (None is all), without holding others. None if missing or damaged."""
+        return parts.decode(self.read(file_name(f"data.{format}", number)) or b"", format, names)
 
     def damaged_part(self, number: int, format: str) -> BrokenRun:
         url = f"{self.url}/{file_name(f'data.{format}', number)}"
@@ -154,9 +150,9 @@ class ResultFolder:
     def read_table(self, format: str) -> pa.Table:
         tables = []
         for number in self.numbered(f"data.{format}"):
-            if (table := self.read_part(number, format)) is None:
+            if not (part := self.read_part(number, format, None)):
                 raise self.damaged_part(number, format)
-            tables.append(table)
+            tables.append(part[1])
         return pa.concat_tables(tables)
 
     def check_is_ours(self) -> None:

@@ -25,11 +25,10 @@ ADVICE = "Choose another output.path, or replace it with output.overwrite=true."
 class JobDataset(Protocol):
     """What a record needs of `inputs.dataset.Dataset`. That package imports this one, to read results as datasets."""
 
+    name: str
     rows: int
     behaviour: Behaviour
 
-    @property
-    def name(self) -> str: ...
     def check_apart_from(self, result: ResultFolder, names: list[str]) -> None: ...
     def result_lineage(self, format: str, prefix: str) -> Lineage: ...
 

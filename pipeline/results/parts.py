@@ -1,6 +1,6 @@
 """Encodes and decodes one part of a result table, as Parquet or Arrow, with checksums that reveal damage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,39 +30,32 @@ def encode(table: pa.Table, format: str) -> pa.Buffer:
     return pa.py_buffer(content)
 
 
-def decode(content: bytes, format: str) -> pa.Table | None:
-    """The part's table, or None if it is damaged."""
+def decode(content: bytes, format: str, names: Sequence[str] | None = None) -> tuple[pa.Schema, pa.Table] | None:
+    """The part's schema and its table, or only those of `names` that it has. None if any column is damaged."""
     try:
         if format == "parquet":
-            return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(use_threads=False)
-        place, checksum = _checksum(content)
-        return pa.ipc.open_file(content).read_all() if content[place] == checksum else None
-    except (pa.ArrowException, OSError, ValueError):
-        return None
-
-
-def decode_columns(content: bytes, format: str, names: Sequence[str]) -> tuple[pa.Schema, pa.Table] | None:
-    """The part's schema, and those of the named columns that it has. None if any column is damaged."""
-
-    def select(table: pa.Table) -> pa.Table:
-        return table.select([name for name in names if name in table.schema.names])
-
-    if format != "parquet":
-        table = decode(content, format)
-        return None if table is None else (table.schema, select(table))
-    try:
-        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-        groups = (file.read_row_group(group, use_threads=False) for group in range(file.num_row_groups))
-        return file.schema_arrow, pa.concat_tables(map(select, groups))
+            file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            schema = file.schema_arrow
+            pieces: Iterable[pa.Table] = (
+                file.read_row_group(group, use_threads=False) for group in range(file.num_row_groups)
+            )
+        else:
+            place, checksum = _checksum(content)
+            if content[place] != checksum:
+                return None
+            table = pa.ipc.open_file(content).read_all()
+            schema, pieces = table.schema, [table]
+        kept = schema.names if names is None else [name for name in names if name in schema.names]
+        return schema, pa.concat_tables(piece.select(kept) for piece in pieces)
     except (pa.ArrowException, OSError, ValueError):
         return None
 
 
 def as_stored(schema: pa.Schema, format: str) -> pa.Schema:
     """The schema as it reads back from a part. Parquet changes a few types."""
-    table = decode(bytes(encode(schema.empty_table(), format)), format)
-    assert table is not None
-    return table.schema
+    part = decode(bytes(encode(schema.empty_table(), format)), format)
+    assert part
+    return part[0]
 
 
 def _checksum(content: bytes | bytearray) -> tuple[slice, bytes]:

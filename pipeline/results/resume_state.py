@@ -75,9 +75,10 @@ class ResumeState:
         tables = [_select_rows(self._journal, rows)]
         if (stored := np.setdiff1d(rows, self._journal_rows)).size:
             layout = self._layout
-            if not (part := self._folder.read_columns(number, layout.format, layout.answer_names)):
+            if not (part := self._folder.read_part(number, layout.format, layout.answer_names)):
                 raise self._folder.damaged_part(number, layout.format)
-            tables.append(_select_rows(layout.answers_in_part(part[1]), stored))
+            answers = part[1].rename_columns([name.removeprefix(layout.prefix) for name in part[1].schema.names])
+            tables.append(_select_rows(layout.conformed(answers), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
 
     def _read_parts(self) -> None:
@@ -86,7 +87,7 @@ class ResumeState:
         schema = as_stored(layout.schema, layout.format)
         columns = [layout.prefix + name for name in ("row_index", "error")]
         for number in self._folder.numbered(f"data.{layout.format}"):
-            stored_schema, table = self._folder.read_columns(number, layout.format, columns) or (None, None)
+            stored_schema, table = self._folder.read_part(number, layout.format, columns) or (None, None)
             if not table or table.schema.names != columns:
                 continue
             table = table.rename_columns(["row_index", "error"])

@@ -140,9 +140,6 @@ class ResultLayout:
         inputs = pa.Table.from_struct_array(rows).select(self._kept)
         return pa.Table.from_arrays([*inputs.columns, *answers.columns], schema=self.schema)
 
-    def answers_in_part(self, part: pa.Table) -> pa.Table:
-        return self.conformed(part.rename_columns([name.removeprefix(self.prefix) for name in part.schema.names]))
-
     def conformed(self, answers: pa.Table) -> pa.Table:
         """An earlier run's answers in this job's columns. A column that they lack is null."""
         columns = [

@@ -16,7 +16,7 @@ CODECS = [("flac", "flac"), ("mp3", "libmp3lame"), ("ogg", "libopus"), ("ipod", 
 
 
 def decoded(data, options=OPTIONS):
-    return decode_audio(data, 16_000, options)
+    return decode_audio(data, 16_000, options)[0]
 
 
 def distance(samples, expected):

@@ -33,7 +33,7 @@ PAGES = [Image.new("RGB", (72, 72 * number), colour) for number, colour in enume
 
 def pixels(data, page=None, options=OPTIONS):
     image = decode_picture(data, page, options)
-    assert (image.mode, image.size, dict(image.getexif())) == ("RGB", measure_picture(data, page, options), {})
+    assert (image.mode, image.size, dict(image.getexif())) == ("RGB", measure_picture(data, page, options)[0], {})
     return np.asarray(image).astype(int)
 
 
@@ -125,7 +125,7 @@ def test_threads_draw_the_same_pages():
 def test_measuring_and_the_limit_decode_nothing(format, monkeypatch):
     data = encoded(picture(size=(48, 32)), format)
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
-    assert measure_picture(data, None, MediaOptions(max_pixels=48 * 32)) == (48, 32)
+    assert measure_picture(data, None, MediaOptions(max_pixels=48 * 32)) == ((48, 32), False)
     with pytest.raises(RowError, match=r"media\.max_pixels"):
         decode_picture(data, None, MediaOptions(max_pixels=48 * 32 - 1))
 
@@ -134,8 +134,8 @@ def test_the_option_and_not_pillow_sets_the_limit_and_nothing_is_printed():
     script = """
 from pipeline.media.pictures import measure_picture
 from pipeline.core.options import MediaOptions
-print(measure_picture(b"P4 10000 10000 ", None, MediaOptions()))
-print(measure_picture(b"P4 20000 20000 ", None, MediaOptions(max_pixels=2**30)))
+print(measure_picture(b"P4 10000 10000 ", None, MediaOptions())[0])
+print(measure_picture(b"P4 20000 20000 ", None, MediaOptions(max_pixels=2**30))[0])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("(10000, 10000)\n(20000, 20000)\n", "")

@@ -32,7 +32,8 @@ def test_steady_faint_audio_is_silent(name):
 
 @pytest.mark.parametrize(("format", "codec"), [("mp3", "libmp3lame"), ("ogg", "libopus"), ("wav", "pcm_mulaw")])
 def test_hiss_is_silent_after_a_lossy_codec(format, codec):
-    assert is_silent(decode_audio(sound(hiss(10, 0.003), format=format, codec=codec), 16_000, MediaOptions()), 16_000)
+    samples, _ = decode_audio(sound(hiss(10, 0.003), format=format, codec=codec), 16_000, MediaOptions())
+    assert is_silent(samples, 16_000)
 
 
 @pytest.mark.parametrize("voice", ["en-us", "en+whisper"])

@@ -144,7 +144,7 @@ def test_content_parts_with_the_keys_of_all():
 def test_an_array_keeps_its_samples_and_its_rate():
     def samples(array, rate=16_000):
         (data,) = contents({"array": array, "sampling_rate": rate, "path": "gone.wav"}, "/")
-        return decode_audio(data, 16_000, OPTIONS)
+        return decode_audio(data, 16_000, OPTIONS)[0]
 
     assert np.array_equal(samples(tone().tolist()), tone())
     assert len(samples(tone().tolist(), 8_000)) == 32_000

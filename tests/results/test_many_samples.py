@@ -80,7 +80,13 @@ def test_a_large_part_is_read_back_in_pieces(run, monkeypatch, tmp_path):
     assert max(sizes) < MIB
     assert sum(sizes) > 100 * 100_000
 
-    monkeypatch.setattr(ResultFolder, "read_part", lambda *_: pytest.fail("resuming read a whole part"))
+    read_part = ResultFolder.read_part
+
+    def some_columns(folder, number, format, names):
+        assert names is not None, "resuming read a whole part"
+        return read_part(folder, number, format, names)
+
+    monkeypatch.setattr(ResultFolder, "read_part", some_columns)
     assert run(rows, *options).metrics["rows"] == 1
 
 

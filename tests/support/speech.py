@@ -14,7 +14,8 @@ def spoken(text, voice="en-us"):
     speech = subprocess.run(
         [tool("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True
     )
-    return decode_audio(wav(decode_audio(speech.stdout, 16_000, MediaOptions())), 16_000, MediaOptions())
+    samples, _ = decode_audio(speech.stdout, 16_000, MediaOptions())
+    return decode_audio(wav(samples), 16_000, MediaOptions())[0]
 
 
 def hiss(seconds, level):

@@ -55,7 +55,8 @@ class ColumnarReader(Reader):
         return schema, rows if limit is None else min(rows, limit)
 
     def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        suits_json = all(pa.types.is_integer(kind) or kind in _JSON_TYPES for kind in _leaves(pa.struct(schema)))
+        leaves = (kind for kind in _types_in(pa.struct(schema)) if not kind.num_fields or pa.types.is_map(kind))
+        suits_json = all(pa.types.is_integer(kind) or kind in _JSON_TYPES for kind in leaves)
         keeps_originals = _widens_to_floats(schema, self._scanned) and suits_json
         for scanned in self._scanned:
             if not rows:
@@ -162,7 +163,7 @@ def _fits(scanned: _ScannedFile, name: str, kind: pa.DataType) -> bool:
 
 def _widens_to_floats(schema: pa.Schema, files: list[_ScannedFile]) -> bool:
     """Whether some file's 7 may become 7.0, which a prompt should not show."""
-    floats = {field.name: field.type for field in schema if any(map(pa.types.is_floating, _leaves(field.type)))}
+    floats = {field.name: field.type for field in schema if any(map(pa.types.is_floating, _types_in(field.type)))}
     return any(file.types.get(name) not in (None, pa.null(), kind) for name, kind in floats.items() for file in files)
 
 
@@ -171,22 +172,16 @@ def _as_json(batch: pa.RecordBatch, schema: pa.Schema) -> list[str | None]:
     return [json.dumps(absent | row, default=str) for row in batch.to_pylist()]
 
 
-def _leaves(kind: pa.DataType) -> list[pa.DataType]:
-    if not kind.num_fields or pa.types.is_map(kind):
-        return [kind]
-    return [leaf for index in range(kind.num_fields) for leaf in _leaves(kind.field(index).type)]
+def _types_in(kind: pa.DataType) -> list[pa.DataType]:
+    """The type itself, and those of its fields or items at every depth."""
+    return [kind, *(inner for index in range(kind.num_fields) for inner in _types_in(kind.field(index).type))]
 
 
 def cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     """Cast a column. Arrow's own cast corrupts a nested field of the null type, such as a `path` that no image has."""
     if values.type == kind:
         return values
-    return pa.array(values.to_pylist(), kind) if _has_null_field(kind) else values.cast(kind)
-
-
-def _has_null_field(kind: pa.DataType) -> bool:
-    children = (kind.field(index).type for index in range(kind.num_fields))
-    return any(pa.types.is_null(child) or _has_null_field(child) for child in children)
+    return pa.array(values.to_pylist(), kind) if pa.null() in _types_in(kind)[1:] else values.cast(kind)
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:

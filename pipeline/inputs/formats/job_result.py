@@ -6,14 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-import pyarrow as pa
-
-from pipeline.core.compatibility import Behaviour
 from pipeline.core.file_systems import open_location
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
 from pipeline.inputs.data_file import DataFile
-from pipeline.inputs.formats.columnar import ColumnarReader
 from pipeline.inputs.reader import Chunk
 from pipeline.results.folder import Lineage, ResultFolder, file_name, is_result
 
@@ -34,27 +30,20 @@ def find_result(options: DatasetOptions) -> tuple[Lineage, list[DataFile]] | Non
         raise Refusal(f"dataset={options.path} is a result folder, in {lineage.format}. Leave out dataset.format.")
     data = f"data.{lineage.format}"
     parts = folder.numbered(data)
-    damaged = (number for number in parts if folder.read_part(number, lineage.format) is None)
-    if sum(parts.values()) != job["data_bytes"] or list(damaged):
+    is_whole = sum(parts.values()) == job["data_bytes"]
+    if not is_whole or not all(folder.read_part(number, lineage.format, names=[]) for number in parts):
         raise Refusal(f"dataset={options.path} is a result with a part that is missing or changed. {advice}")
     paths = (posixpath.join(path, file_name(data, number)) for number in parts)
     return lineage, [DataFile(filesystem, part_path, lineage.format, {}, path) for part_path in paths]
 
 
-class ResultReader(ColumnarReader):
-    """Reads a result's parts. A failed row stays failed, and relative media paths start where they first did."""
-
-    def __init__(self, lineage: Lineage, files: list[DataFile], options: DatasetOptions, behaviour: Behaviour) -> None:
-        super().__init__(files, options, behaviour)
-        self._lineage = lineage
-
-    def read(self, schema: pa.Schema, rows: int) -> Iterator[Chunk]:
-        lineage = self._lineage
-        first_rows, folders = zip(*lineage.folders, strict=True)
-        for chunk in super().read(schema, rows):
-            indices, errors = (chunk.rows.field(lineage.prefix + name).to_pylist() for name in ("row_index", "error"))
-            errors = [None if error is None else f"failed in step {lineage.step}: {error}" for error in errors]
-            end = 0
-            for folder, run in groupby(folders[bisect_right(first_rows, index) - 1] for index in indices):
-                start, end = end, end + len(list(run))
-                yield replace(chunk, rows=chunk.rows[start:end], errors=errors[start:end], folder=folder)
+def with_lineage(chunks: Iterator[Chunk], lineage: Lineage) -> Iterator[Chunk]:
+    """A result's chunks. A failed row stays failed, and relative media paths start where they first did."""
+    first_rows, folders = zip(*lineage.folders, strict=True)
+    for chunk in chunks:
+        indices, errors = (chunk.rows.field(lineage.prefix + name).to_pylist() for name in ("row_index", "error"))
+        errors = [None if error is None else f"failed in step {lineage.step}: {error}" for error in errors]
+        end = 0
+        for folder, run in groupby(folders[bisect_right(first_rows, index) - 1] for index in indices):
+            start, end = end, end + len(list(run))
+            yield replace(chunk, rows=chunk.rows[start:end], errors=errors[start:end], folder=folder)

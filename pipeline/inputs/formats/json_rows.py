@@ -89,10 +89,10 @@ class JsonReader(Reader):
         with open_text(file, self.options.encoding, newline="") as stream:
             try:
                 for number, (cells, text) in enumerate(_JsonValues(stream), 1):
-                    problem = _problem(cells, text)
-                    yield (
-                        ({}, None, f"item {number} of {file.shown_path} {problem}") if problem else (cells, text, None)
-                    )
+                    if problem := _problem(cells, text):
+                        yield {}, None, f"item {number} of {file.shown_path} {problem}"
+                    else:
+                        yield cells, text, None
             except (ValueError, RecursionError) as error:
                 cause = f"the next item {TOO_DEEP}" if isinstance(error, RecursionError) else error
                 raise Refusal(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 import pyarrow as pa
 import xxhash
@@ -27,12 +28,7 @@ def is_media(path: str) -> bool:
 
 class MediaReader(Reader):
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
-        self._rows: list[tuple[DataFile, int | None]] = []
-        for file in self.files:
-            if limit is not None and len(self._rows) >= limit:
-                break
-            self._rows += [(file, page) for page in _pages(file)]
-        self._rows = self._rows[:limit]
+        self._rows = list(islice(((file, page) for file in self.files for page in _pages(file)), limit))
         # From all the names, so that a trial with a limit has the columns of the whole job.
         paged = any(file.path.lower().endswith(PAGED) for file in self.files)
         return pa.schema({"path": pa.string()} | ({"page": pa.int32()} if paged else {})), len(self._rows)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal, first_line
@@ -33,24 +33,21 @@ class WorkbookReader(GridReader):
 
 
 def _rows(file: DataFile, options: DatasetOptions) -> Iterator[RawRow]:
+    import openpyxl  # its import takes a fifth of a second
+
     with file.open_seekable() as stream:
         try:
-            sheet = _choose_sheet(file, _load(stream).worksheets, options.sheet)
+            if not stream.read(1):
+                raise OSError("it is empty.")
+            members = zipfile.ZipFile(stream).infolist()
+            check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
+            workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+            sheet = _choose_sheet(file, workbook.worksheets, options.sheet)
             yield from (row for row in _rows_of(sheet) if row[0] >= (options.header_row or 0))
         except (Refusal, OSError):
             raise
         except Exception as error:  # openpyxl lets damage surface as any exception
             raise OSError(f"it is damaged, has a password or is no xlsx workbook ({first_line(error)})") from None
-
-
-def _load(stream: IO[bytes]) -> Any:
-    import openpyxl  # its import takes a fifth of a second
-
-    if not stream.read(1):
-        raise OSError("it is empty.")
-    members = zipfile.ZipFile(stream).infolist()
-    check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
-    return openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
 
 
 def _choose_sheet(file: DataFile, sheets: list[Any], name: str | None) -> Any:

@@ -1,1 +1,1 @@
-"""The parsing that file formats build on: decoding text, finding a header, and typing JSON values."""
+"""The parsing that file formats build on: decoding text, finding a header, and typing JSON."""

@@ -26,6 +26,7 @@ _COMMON_NAME = re.compile(
 )
 PREAMBLE_ROWS = 20  # at most, above the header
 COMPARED_CHARACTERS = 500  # of a cell, to tell whether the header is like it
+_DIGITS = re.compile(r"\d+")
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")  # Chinese and Japanese have no spaces
 _ADDRESS = re.compile(r"\w+://\S+|\S+@\S+|\S+\.[A-Za-z]\w{1,3}")  # a URL, an email address or a file's name
 
@@ -107,7 +108,7 @@ def _resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
 
     if _ADDRESS.fullmatch(cell) and most(_ADDRESS.fullmatch):
         return "@" in cell or not most(lambda other: "@" in other)
-    if re.search(r"\d", cell) and most(lambda other: _without_numbers(other) == _without_numbers(cell)):
+    if _DIGITS.search(cell) and most(lambda other: _DIGITS.sub("0", other) == _DIGITS.sub("0", cell)):
         return True
     words, usual_words = len(_WORD.findall(cell)), median(len(_WORD.findall(other)) for other in below)
     if cell.endswith(("?", "\uff1f")):  # a survey names its columns by its questions
@@ -116,10 +117,6 @@ def _resembles(cell: str, below: list[str], is_only_column: bool) -> bool:
         return False
     is_sentence = words >= 4 or cell.endswith(("!", "\uff01", "\u3002")) or (words > 1 and cell.endswith("."))
     return is_sentence or (is_only_column and words > 1 and 3 * words >= usual_words)
-
-
-def _without_numbers(text: str) -> str:
-    return re.sub(r"\d+", "0", text)
 
 
 def _detect(file: DataFile, rows: list[_Row]) -> _Row:
