@@ -62,7 +62,7 @@ class Node:
 
 
 class RadixTree:
-    """A node on the device holds a reference to its pages. A locked node and its ancestors are never evicted."""
+    """The cached prefixes. A node on the device retains its pages. Locked nodes and their ancestors stay there."""
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool

@@ -42,12 +42,11 @@ class RayExecutor:
         job, options, head, tail = self._job, self._job.options, self._head, self._tail
         all_workers = (options.executor.workers or 1) + options.executor.prefill_workers
         cores = max(machine.usable_cores(), all_workers * (options.hardware.threads or 1))
-        nodes = [name for stage, _, _ in (*head, *self._middle) for name in stage.node_names]
+        nodes = [name for operator in (*head, *self._middle) for name in job.plan.stages[operator.name].node_names]
         with connected(options.executor.address, cores) as cluster:
             pool, samples = self._start_workers(cluster, nodes), job.plan.stages[tail[0].name].upstream.samples
             remote, seconds = RemoteStage(job, pool, head[-1].samples, samples), job.metrics.stage_seconds
             job.metrics.cluster["workers"] = pool.size
-            seconds.update(dict.fromkeys(nodes, 0.0))
             local = [*head, Operator(remote, (head[-1].name,), samples), tail[0]._replace(inputs=(remote.name,))]
             with closing(remote), LocalExecutor([*local, *tail[1:]], seconds).running() as batches:
                 yield batches

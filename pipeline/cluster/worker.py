@@ -137,10 +137,10 @@ class PrefillWorker(Worker):
             engine.add_request(prompt, PREFILL_ONLY)
         while engine.busy:
             engine.step()  # a row that fails here fails again on the worker that decodes, which reports it
-        engine.finish()
+        engine.cache.flush(is_last=True)
         totals = metrics.totals()
         work: dict[str, float] = {
             key: totals[key] - before[key] for key in totals if not key.startswith(("cached_", "stage_"))
         }
-        work[f"stage_seconds.{stage.node_names[0]}"] = time.perf_counter() - start
+        work[f"stage_seconds.{stage.planned.node_names[0]}"] = time.perf_counter() - start
         yield pack(shard, **sent, work=work, warnings=self._warnings.lines[:MAX_WARNINGS])

@@ -31,7 +31,7 @@ MAX_COPIED_TOKENS = 2**22
 
 
 class Engine:
-    """With `overlap_scheduling`, each step is scheduled and handed to the model while the one before it is running."""
+    """Runs one model. With `overlap_scheduling`, each step is handed to it while the step before is still running."""
 
     def __init__(
         self,
@@ -207,7 +207,7 @@ class Engine:
             if group:
                 group.num_unfinished -= 1
                 if not group.num_unfinished:
-                    finished += self._resume(group)
+                    finished.extendleft(reversed(self._resume(group)))  # rows end in the order of their last requests
             elif isinstance(member, RequestGroup):
                 outputs.append(member.output._replace(request_id=self._rows.pop(member)))
         return outputs

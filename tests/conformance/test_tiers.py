@@ -30,7 +30,7 @@ def each_tier(open_with, policy, page_size, folder):
     for tier, lower in [("host", {"host_size": "4MiB"}), *[("storage", {"storage": str(folder)})] * 2]:
         with closing(open_with(**tiers(policy, page_size, **lower))) as engine:
             yield engine
-            engine.finish()
+            engine.cache.flush(is_last=True)
             assert engine.cache.hits[tier] >= 70
     assert engine.prefill_tokens <= 3 + 3 * 5
 

@@ -179,7 +179,7 @@ def test_speculation_and_tiers_together():
             with closing(engine):
                 check_mix(engine, rows, longest_answer=20)
                 check_host(engine.cache)
-                engine.finish()
+                engine.cache.flush(is_last=True)
             counts = engine.counts()
             if counts["preemptions"] and 0 < counts["draft_tokens_accepted"] < counts["draft_tokens"]:
                 seen.update((overlap, tier) for tier in ("host", "storage") if counts[f"cached_tokens_{tier}"])

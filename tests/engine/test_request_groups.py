@@ -73,3 +73,9 @@ def test_a_duplicate_finishes_with_its_original_and_does_not_keep_its_prompt(par
 def test_samples_share_the_ints_of_their_prompt():
     ((first, second),) = generate(fake_engine(100, 4), [[1000, 1001]], 1, n=2)
     assert first.tokens[0] is second.tokens[0]
+
+
+def test_rows_that_end_in_one_step_keep_their_order():
+    engine, params = fake_engine(100, 4), GenerateParams(SamplingOptions(1), STOP)
+    ids = [engine.add_requests([(Prompt([1, 2]), params)]), engine.add_request(Prompt([2, 1]), params)]
+    assert [output.request_id for output in engine.step()] == ids

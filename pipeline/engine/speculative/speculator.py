@@ -32,7 +32,7 @@ class _History:
 
 
 class Speculator:
-    """With more than `max_rows` running, a step is compute-bound and a wrong draft is costly, so none is made."""
+    """Proposes drafts while at most `max_rows` run. With more, a step is compute-bound and a wrong draft is costly."""
 
     def __init__(self, drafter: Drafter, max_tokens: int, max_rows: int) -> None:
         self.drafter, self._max_tokens, self._max_rows = drafter, max_tokens, max_rows

@@ -99,7 +99,7 @@ def test_no_leak_stall_or_read_of_a_page_in_flight(
                 while engine.busy:
                     answers += checked_step(engine)
                 assert {answer.request_id: answer.samples[0].generated for answer in answers} == expected
-                engine.finish()
+                engine.cache.flush(is_last=True)
                 empty(cache)
                 assert not cache.tree.root.children
                 assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.host))
@@ -148,7 +148,7 @@ def test_what_each_policy_writes_and_when(policy, before, after):
         cache = engine.cache
         generate(engine, [first, second], 9)
         assert stored() == before
-        engine.finish()
+        engine.cache.flush(is_last=True)
         assert stored() == after
 
 
@@ -164,7 +164,7 @@ def test_the_next_rows_are_read_ahead_by_other_threads():
     url = new_store()
     with closing(tiered(1000, 4, 0, url, "write_through")) as engine:
         generate(engine, QUESTIONS[:8], 1)
-        engine.finish()
+        engine.cache.flush(is_last=True)
     with closing(tiered(1000, 4, 0, url, "write_through", memory=2**20, max_running=1)) as engine:
         store = engine.cache.store
         for prompt in QUESTIONS[:8]:
@@ -196,7 +196,7 @@ def test_two_jobs_that_race_for_one_name_both_keep_their_prompts(tmp_path, local
         generate(engine, long_prompts(system), 1)
     for engine in (first, second):
         with closing(engine):
-            engine.finish()
+            engine.cache.flush(is_last=True)
     with closing(tiered(2000, 4, 0, url, "write_back")) as engine:
         generate(engine, long_prompts(11) + long_prompts(12), 1)
         assert engine.prefill_tokens == 6
@@ -207,7 +207,7 @@ def test_overlap_scheduling_in_a_small_pool_loses_no_prompt():
     for computed in (distinct_tokens(QUESTIONS[:8]), 8):
         with closing(tiered(140, 1, 0, url, "write_through", overlap=True)) as engine:
             results(engine, "embed", QUESTIONS[:8], "last")
-            engine.finish()
+            engine.cache.flush(is_last=True)
             assert engine.prefill_tokens == computed
 
 
@@ -218,5 +218,5 @@ def test_no_kind_of_request_lets_a_non_finite_slot_leave_the_device():
         generate(engine, [non_finite], 4, constraints=Constraints(lambda: Script([[1, 2]], 3)))
         engine.add_request(Prompt(non_finite[:-1]), ScoreParams())
         generate(engine, [non_finite], 4)
-        engine.finish()
+        engine.cache.flush(is_last=True)
         assert engine.cache._host_tokens == 40
