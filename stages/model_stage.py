@@ -91,7 +91,7 @@ class ModelStage(Stage):
                 yield from self._advance()
         while self._waiting:
             yield from self._advance()
-        self._model.engine.finish()
+        self._model.engine.cache.flush(is_last=True)
 
     @cached_property
     def _task(self) -> Task:

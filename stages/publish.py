@@ -51,7 +51,7 @@ class Publish(ModelStage):
         yield from self._once_stored(held)
 
     def _once_stored(self, batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-        outcome = self._model.engine.flush_storage()
+        outcome = self._model.engine.cache.flush()
         if outcome == "unwritable":
             storage = self.job.options.cache.storage
             raise BrokenRun(f"Cannot publish to cache.storage={storage}. Make room there, and run again.")

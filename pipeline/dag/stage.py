@@ -53,10 +53,6 @@ class Stage(Target, ABC):
         """This stage's entry in the finished plan."""
         return self.job.plan.stages[self.name]
 
-    @cached_property
-    def node_names(self) -> tuple[str, ...]:
-        return self.planned.node_names
-
     @abstractmethod
     def run(self, batches: Batches) -> Batches: ...
 
