@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import pipeline
 from benchmarks.workloads import Workload, argument_parser, chosen_workloads
-from pipeline.backends.protocols import Activations
+from pipeline.backends.protocols import Activations, Batch
 from pipeline.backends.select import open_backend
 from pipeline.core.options import HardwareOptions, ModelOptions, Options, PromptOptions
 from pipeline.core.step import PendingOutputs, Step
-from pipeline.models.decoder import Decoder, DecoderInputs
+from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
 
@@ -42,7 +42,7 @@ class Reference:
 class RecordingDecoder(Decoder):
     """Keeps a step's logprobs, and samples nothing."""
 
-    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
+    def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
         assert x is not None
         ops = self.backend.ops
         self.logprobs = ops.to_torch(ops.linear(x, self.head, self.final_norm)).log_softmax(-1)

@@ -1,7 +1,7 @@
 """What a model needs of a backend, as five small protocols: weights, operations, attention, caches and sampling.
 
-A step has two phases. While a model prepares it, all planning and uploads happen. The forward pass then reads only what
-was prepared. Methods that belong to the first phase say "Prepare".
+A step has three phases. While a model prepares it, all planning and uploads happen: such methods say "Prepare". The
+forward pass then reads only what was prepared. Last, the sampler turns its result into the step's outputs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pipeline.backends.specs import Activation, Attention, CacheSpec, MoeRouting, Rope, Weight
+from pipeline.backends.specs import Activation, Attention, CacheSpec, Expert, MoeRouting, Rope, Weight
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
 # Handles. Each backend has its own type behind each of them, and a model only hands them back.
@@ -22,13 +22,18 @@ HeadMatrices = NewType("HeadMatrices", object)
 Experts = NewType("Experts", object)
 Norm = NewType("Norm", object)
 Buffer = NewType("Buffer", object)  # a small array that was uploaded for a step
-Batch = NewType("Batch", object)  # a step's slots and page tables
 RopeTable = NewType("RopeTable", object)
 AttentionPlan = NewType("AttentionPlan", object)
 LayerCache = NewType("LayerCache", object)
 StagedRows = NewType("StagedRows", object)
-SamplingInputs = NewType("SamplingInputs", object)
-Samples = NewType("Samples", object)
+
+Head = tuple[Matrix, Norm]  # the language-model head, and the norm before it
+
+
+class Batch(Protocol):
+    """A step, with its slots and page tables prepared."""
+
+    step: Step
 
 
 class Activations(Protocol):
@@ -56,11 +61,11 @@ class WeightLoader(Protocol):
     ) -> Matrix:
         """Stack `parts` by rows. A `gated` product is silu(first) * second. `exact` ignores `model.precision`."""
 
-    def router(self, weight: Tensor) -> Matrix:
-        """An MoE router. Its product is in float32, since a small error there sends a token to another expert."""
+    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
+        """An MoE layer. The shared experts come last in `weights`.
 
-    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
-        """An MoE layer's experts, from the gate, up and down matrices of each. The shared experts come last."""
+        The router's product is in float32, since a small error there sends a token to another expert.
+        """
 
     def head_matrices(self, weights: Tensor) -> HeadMatrices:
         """A matrix for each head, from [heads, outputs, inputs]. They ignore `model.precision`."""
@@ -102,8 +107,8 @@ class Operations(Protocol):
 
     def scale_rows(self, x: Activations, factors: Buffer) -> Activations: ...
 
-    def moe(self, x: Activations, logits: Activations, experts: Experts) -> Activations:
-        """For each row, the weighted sum of the experts that the router's `logits` send it to."""
+    def moe(self, x: Activations, experts: Experts) -> Activations:
+        """For each row, the weighted sum of the experts that the router sends it to."""
 
 
 class PagedAttention(Protocol):
@@ -163,14 +168,13 @@ class Sampler(Protocol):
     def input_tokens(self, step: Step) -> Buffer:
         """Prepare the step's tokens, with each output placeholder filled from the step before."""
 
-    def prepare(self, step: Step, vocabulary_size: int) -> SamplingInputs:
-        """Prepare the step's sampling metadata."""
+    def submit(
+        self, batch: Batch, x: Activations | None, head: Head | None, states: Activations | None
+    ) -> PendingOutputs:
+        """End the step without waiting for it: sample from the logits of `x`, and return the hidden `states`.
 
-    def sample(self, x: Activations, head: Matrix | None, norm: Norm | None, inputs: SamplingInputs) -> Samples:
-        """Compute the logits of each row, and sample from them. Without a `head`, `x` is already the logits."""
-
-    def submit(self, batch: Batch, samples: Samples | None, states: Activations | None = None) -> PendingOutputs:
-        """End the step without waiting for it. `samples` and the hidden `states` are None if it wants none."""
+        Either is None if the step wants no such outputs. Without a `head`, `x` is already the logits.
+        """
 
 
 class Backend(Protocol):

@@ -99,3 +99,4 @@ class QuantisedBlocks:
 
 
 Weight = Tensor | QuantisedBlocks
+Expert = tuple[Tensor, Tensor, Tensor]  # its gate, up and down matrices

@@ -1,14 +1,13 @@
 """Gives the scheduler a media item's embeddings: from a cache, or by encoding what other threads have decoded ahead."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from pipeline.backends.protocols import Activations
 from pipeline.core import machine
 from pipeline.core.lru_cache import LruCache
-from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
@@ -23,6 +22,7 @@ class MediaEmbedder:
         self.encoded = 0
         self.seconds = 0.0
         self.bidirectional = family.bidirectional
+        self.mrope_positions = family.mrope_positions
         self._family = family
         self._encoder = encoder
         self._prepare = partial(family.prepare, loader=loader)
@@ -30,9 +30,6 @@ class MediaEmbedder:
         self._thread_count = min(machine.usable_cores(), MAX_THREADS)
         self._threads = ThreadPoolExecutor(self._thread_count, "media")
         self._ahead: dict[int, Future[list[Inputs]]] = {}
-
-    def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition] | None:
-        return self._family.mrope_positions(length, media)
 
     def expect(self, items: Iterable[Item]) -> None:
         """Decode the first few of the items that come next. Any other that was decoded is forgotten."""

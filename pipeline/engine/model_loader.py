@@ -51,6 +51,6 @@ def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> Pa
         if options.model.is_adapted:  # perhaps by one task only, so `backend_for` has not seen it
             ranks.check_ranks(options, architecture)
         return ranks.Leader(architecture, weights, backend, options)
-    if checkpoint.media and (decoder := checkpoint.media.own_decoder(architecture, weights, backend)):
-        return decoder
+    if checkpoint.media and checkpoint.media.own_decoder:
+        return checkpoint.media.own_decoder(architecture, weights, backend, checkpoint.config)
     return (AdaptedDecoder if options.model.is_adapted else Decoder)(architecture, weights, backend)

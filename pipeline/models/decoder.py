@@ -2,53 +2,19 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.protocols import (
-    Activations,
-    AttentionPlan,
-    Backend,
-    Batch,
-    Buffer,
-    Matrix,
-    Norm,
-    RopeTable,
-    SamplingInputs,
-    Table,
-)
+from pipeline.backends.protocols import Activations, AttentionPlan, Backend, Batch, Buffer, Matrix, Norm, RopeTable
 from pipeline.backends.specs import Attention, Rope
-from pipeline.core.step import InputEmbeddings, PendingOutputs, Step
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture, AttentionTemperature, MlpSpec
-from pipeline.models.layers.decoder_layer import Layer, LayerLoader
-from pipeline.models.layers.moe import Moe
+from pipeline.models.layers.decoder_layer import Layer, LayerLoader, Mlp
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
 Linear = Callable[..., Activations]  # `Operations.linear`, or a version of it that adds LoRA adapters
-
-
-class Tokens(NamedTuple):
-    """A step's tokens and their slots, prepared."""
-
-    batch: Batch
-    ids: Buffer
-    media: list[InputEmbeddings]
-    wait_for_layer: Callable[[int], Any] | None
-
-    @classmethod
-    def prepare(cls, backend: Backend, step: Step) -> "Tokens":
-        batch = backend.attention.prepare(step)
-        return cls(batch, backend.sampler.input_tokens(step), step.embeddings, step.wait_for_layer)
-
-    def embed(self, backend: Backend, table: Table, scale: float | None = None) -> Activations:
-        """Their embeddings, with an encoder's in place of media placeholders."""
-        x = backend.ops.embed(table, self.ids)
-        x = x * scale if scale else x
-        for at, rows, first, end in self.media:
-            x[at : at + end - first] = rows[first:end]
-        return x
 
 
 class OutputRows(NamedTuple):
@@ -62,30 +28,18 @@ class OutputRows(NamedTuple):
 class DecoderInputs(NamedTuple):
     """A prepared step: all that the forward pass reads."""
 
-    tokens: Tokens
+    batch: Batch
+    tokens: Buffer
     ropes: dict[Rope, RopeTable]
     temperatures: dict[AttentionTemperature | None, Buffer]
     plans: dict[Attention, AttentionPlan]
     linear: Linear
     outputs: OutputRows | None
-    sampling: SamplingInputs
-    logits_count: int  # the first outputs are for logits
-    has_states: bool  # and any others for hidden states
-
-
-def load_vocabulary(architecture: Architecture, weights: Weights, backend: Backend) -> tuple[Table, Matrix]:
-    """The embedding table and the language-model head."""
-    loader = backend.weights
-    embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
-    if architecture.tied_head and "lm_head.weight" not in weights:
-        head = loader.matrix([shared := weights.matrix(embedding, *shape)])
-        return loader.table(shared, head), head
-    head = loader.matrix([weights.matrix("lm_head", *shape)])
-    return loader.table(weights.matrix(embedding, *shape)), head
 
 
 class Decoder(PagedModel):
     layers: Sequence[Layer]
+    fuses_residual = True  # whether an output projection may add itself to the residual stream
 
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         super().__init__(architecture, backend)
@@ -98,12 +52,14 @@ class Decoder(PagedModel):
             self.layers = [loader.layer(index) for index in range(len(architecture.layers))]
 
     def prepare(self, step: Step) -> DecoderInputs:
-        attention, sampler, specs = self.backend.attention, self.backend.sampler, [layer.spec for layer in self.layers]
-        tokens = Tokens.prepare(self.backend, step)
-        plans = {kind: attention.plan(tokens.batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
+        """Do all the planning and uploads that `forward` needs."""
+        attention, specs = self.backend.attention, [layer.spec for layer in self.layers]
+        batch = attention.prepare(step)
+        plans = {kind: attention.plan(batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
         return DecoderInputs(
-            tokens=tokens,
-            ropes={rope: attention.rope_table(tokens.batch, rope) for rope in {spec.rope for spec in specs}},
+            batch=batch,
+            tokens=self.backend.sampler.input_tokens(step),
+            ropes={rope: attention.rope_table(batch, rope) for rope in {spec.rope for spec in specs}},
             temperatures={
                 temperature: self._query_factors(step, temperature)
                 for temperature in {spec.temperature for spec in specs}
@@ -111,24 +67,22 @@ class Decoder(PagedModel):
             },
             plans=plans,
             linear=self._linear(step, range(len(step.tokens))),
-            outputs=self._prepare_outputs(step, tokens.batch, plans),
-            sampling=sampler.prepare(step, self.architecture.vocabulary_size),
-            logits_count=len(step.logits_indexes),
-            has_states=bool(step.state_indexes),
+            outputs=self._prepare_outputs(step, batch, plans),
         )
 
-    def forward(self, inputs: DecoderInputs) -> PendingOutputs:
-        x, linear, outputs = self._embed(inputs), inputs.linear, inputs.outputs
-        for layer, cache in self._loaded_layers(inputs.tokens.batch, inputs.tokens.wait_for_layer):
+    def forward(self, inputs: DecoderInputs) -> Activations | None:
+        """The last layer's result at each of the step's `output_indexes`, or None if it has none."""
+        x, linear, outputs = self._embed(inputs.batch, inputs.tokens), inputs.linear, inputs.outputs
+        for layer, cache in self._loaded_layers(inputs.batch):
             spec, projections = layer.spec, layer.projections
             projected = linear(x, projections.matrix, layer.attention_norm)
-            queries = projections.write_cache(cache, projected, inputs.tokens.batch, inputs.ropes[spec.rope])
+            queries = projections.write_cache(cache, projected, inputs.batch, inputs.ropes[spec.rope])
             if spec.temperature in inputs.temperatures:
                 queries = self.backend.ops.scale_rows(queries, inputs.temperatures[spec.temperature])
             if layer is not self.layers[-1]:
                 plan = inputs.plans[spec.attention]
             elif outputs is None:
-                return self._submit(inputs, None)
+                return None
             else:
                 plan, linear = outputs.plan, outputs.linear
                 if outputs.indexes is not None:
@@ -136,10 +90,11 @@ class Decoder(PagedModel):
             attended = projections.values(self.backend.attention.attend(cache, queries, plan))
             x = self._add_branch(x, linear, attended, layer.attention_output, layer.after_attention)
             x = self._feed_forward(x, linear, layer)
-        return self._submit(inputs, x)
+        return x
 
-    def _load_vocabulary(self, weights: Weights) -> None:
-        self.embedding, self.head = load_vocabulary(self.architecture, weights, self.backend)
+    def _execute(self, step: Step) -> PendingOutputs:
+        inputs = self.prepare(step)
+        return self._submit(inputs.batch, self.forward(inputs))
 
     def _profiled_layers(self) -> Sequence[Layer]:
         """Layers reuse their memory, so one of each kind will do."""
@@ -163,34 +118,29 @@ class Decoder(PagedModel):
         """Prepare the product for activations that have a row for each of these indexes into the step's tokens."""
         return self.backend.ops.linear
 
-    def _embed(self, inputs: DecoderInputs) -> Activations:
-        return inputs.tokens.embed(self.backend, self.embedding, self.architecture.embedding_scale)
-
     def _feed_forward(self, x: Activations, linear: Linear, layer: Layer) -> Activations:
         ops, mlp = self.backend.ops, layer.mlp
-        if isinstance(mlp, Moe):
-            y = self._moe(ops.normalise(x, layer.mlp_norm), mlp)
-            return x + (y if layer.after_mlp is None else ops.normalise(y, layer.after_mlp))
+        if not isinstance(mlp, Mlp):
+            return self._add_residual(x, ops.moe(ops.normalise(x, layer.mlp_norm), mlp), layer.after_mlp)
         inner = linear(x, mlp.gate_up, layer.mlp_norm)
         inner = inner if self.fuses_gate else ops.gate(inner, mlp.activation)
         return self._add_branch(x, linear, inner, mlp.down, layer.after_mlp)
-
-    def _moe(self, x: Activations, moe: Moe) -> Activations:
-        return self.backend.ops.moe(x, self.backend.ops.linear(x, moe.router), moe.experts)
 
     def _add_branch(
         self, x: Activations, linear: Linear, inner: Activations, output: Matrix, norm: Norm | None
     ) -> Activations:
         """Project the result of attention or of an MLP, and add it to the residual stream `x`."""
-        if norm is None:
+        if norm is None and self.fuses_residual:
             return linear(inner, output, add_to=x)
-        return x + self.backend.ops.normalise(linear(inner, output), norm)
+        return self._add_residual(x, linear(inner, output), norm)
 
-    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
-        """End the step. `x` has a row for each of its outputs."""
-        sampler, count = self.backend.sampler, inputs.logits_count
-        if x is None:
-            return sampler.submit(inputs.tokens.batch, None)
-        samples = sampler.sample(x[:count], self.head, self.final_norm, inputs.sampling) if count else None
-        states = self.backend.ops.normalise(x[count:], self.final_norm) if inputs.has_states else None
-        return sampler.submit(inputs.tokens.batch, samples, states)
+    def _add_residual(self, x: Activations, y: Activations, norm: Norm | None) -> Activations:
+        return x + (y if norm is None else self.backend.ops.normalise(y, norm))
+
+    def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
+        """End the step. The rows of `x` that want logits come first, and then those that want hidden states."""
+        count, states = len(batch.step.logits_indexes), None
+        if x is not None and batch.step.state_indexes:
+            states = self.backend.ops.normalise(x[count:], self.final_norm)
+            x = x[:count] if count else None
+        return self.backend.sampler.submit(batch, x, (self.head, self.final_norm), states)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import Any
 
-from pipeline.backends.protocols import Backend, Batch, LayerCache, StagedRows
+from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
 from pipeline.core.step import KvRows, PendingOutputs, Step
 from pipeline.models.architecture import Architecture
+from pipeline.models.loading.weights import Weights
 
 
 class PagedModel(ABC):
@@ -21,16 +22,9 @@ class PagedModel(ABC):
         self.backend = backend
         self._caches: list[LayerCache] = []
 
-    @abstractmethod
-    def prepare(self, step: Step) -> Any:
-        """Do all of a step's planning and uploads, and return the inputs of `forward`."""
-
-    @abstractmethod
-    def forward(self, inputs: Any) -> PendingOutputs: ...
-
     def run(self, step: Step) -> PendingOutputs:
         with self.backend.active():
-            return self.forward(self.prepare(step))
+            return self._execute(step)
 
     @property
     def row_bytes(self) -> list[int]:
@@ -55,19 +49,39 @@ class PagedModel(ABC):
         PagedModel.allocate_cache(model, slots)  # not an override, which may tell other ranks to allocate
         with self.backend.active():
             for step in steps:
-                model.forward(model.prepare(step))
+                model._execute(step)
 
     def close(self) -> None:  # noqa: B027
         """Release what lives outside this process."""
 
+    @abstractmethod
+    def _execute(self, step: Step) -> PendingOutputs: ...
+
+    def _load_vocabulary(self, weights: Weights) -> None:
+        """Load the embedding table and the language-model head, unless transformers' modules hold them."""
+        loader, architecture = self.backend.weights, self.architecture
+        embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
+        if architecture.tied_head and "lm_head.weight" not in weights:
+            self.head = loader.matrix([shared := weights.matrix(embedding, *shape)])
+            self.embedding = loader.table(shared, self.head)
+        else:
+            self.head = loader.matrix([weights.matrix("lm_head", *shape)])
+            self.embedding = loader.table(weights.matrix(embedding, *shape))
+
+    def _embed(self, batch: Batch, tokens: Buffer) -> Activations:
+        """The tokens' embeddings, with an encoder's in place of media placeholders."""
+        x, scale = self.backend.ops.embed(self.embedding, tokens), self.architecture.embedding_scale
+        x = x * scale if scale else x
+        for at, rows, first, end in batch.step.embeddings:
+            x[at : at + end - first] = rows[first:end]
+        return x
+
     def _profiled_layers(self) -> Sequence[Any]:
         return self.layers
 
-    def _loaded_layers(
-        self, batch: Batch, wait_for_layer: Callable[[int], StagedRows] | None
-    ) -> Iterator[tuple[Any, LayerCache]]:
+    def _loaded_layers(self, batch: Batch) -> Iterator[tuple[Any, LayerCache]]:
         """Each layer and its cache, once that has the slots that the step loads. Later layers load meanwhile."""
         for index, (layer, cache) in enumerate(zip(self.layers, self._caches, strict=True)):
-            if wait_for_layer:
-                self.backend.caches.load(cache, batch, wait_for_layer(index))
+            if batch.step.wait_for_layer:
+                self.backend.caches.load(cache, batch, batch.step.wait_for_layer(index))
             yield layer, cache

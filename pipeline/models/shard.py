@@ -6,15 +6,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pipeline.backends.device.attention import Batch
-from pipeline.backends.protocols import Activations, Backend, Matrix, Norm
+from pipeline.backends.device.attention import Batch as DeviceBatch
+from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Norm
 from pipeline.backends.specs import KvCacheSpec
 from pipeline.backends.torch.group import Group
 from pipeline.core.step import PendingOutputs
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture, LayerSpec, MoeSpec
-from pipeline.models.decoder import Decoder, DecoderInputs, Linear
-from pipeline.models.layers.moe import Moe
+from pipeline.models.decoder import Decoder
 from pipeline.models.loading.weights import Weights
 
 SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")  # these come before an all-reduce, so only one rank may add them
@@ -60,6 +59,7 @@ class Shard(Decoder):
     """A rank's decoder, on torch. Only rank 0 has the embeddings and the head. Every rank has the residual stream."""
 
     group: Group  # set once every rank has loaded
+    fuses_residual = False  # the all-reduce comes between
 
     def __init__(self, whole: Architecture, weights: Weights, backend: Backend, rank: int, ranks: int) -> None:
         self._leads = rank == 0
@@ -74,19 +74,13 @@ class Shard(Decoder):
     def _all_reduce(self, x: Activations) -> Activations:
         return cast(Activations, self.group.sum(cast(Tensor, x)))
 
-    def _embed(self, inputs: DecoderInputs) -> Activations:
-        return self._all_reduce(super()._embed(inputs))
+    def _embed(self, batch: Batch, tokens: Buffer) -> Activations:
+        return self._all_reduce(super()._embed(batch, tokens))
 
-    def _moe(self, x: Activations, moe: Moe) -> Activations:
-        return self._all_reduce(super()._moe(x, moe))
+    def _add_residual(self, x: Activations, y: Activations, norm: Norm | None) -> Activations:
+        return super()._add_residual(x, self._all_reduce(y), norm)
 
-    def _add_branch(
-        self, x: Activations, linear: Linear, inner: Activations, output: Matrix, norm: Norm | None
-    ) -> Activations:
-        y = self._all_reduce(linear(inner, output))
-        return x + (y if norm is None else self.backend.ops.normalise(y, norm))
-
-    def _submit(self, inputs: DecoderInputs, x: Activations | None) -> PendingOutputs:
-        batch = cast(Batch, inputs.tokens.batch)  # a row must fail if its KV was not finite on any rank
-        batch.finite = [~self.group.any(~torch.cat(batch.finite, 1))]
-        return super()._submit(inputs, x) if self._leads else list
+    def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
+        finite = cast(DeviceBatch, batch).finite  # a row must fail if its KV was not finite on any rank
+        finite[:] = [~self.group.any(~torch.cat(finite, 1))]
+        return super()._submit(batch, x) if self._leads else list

@@ -136,7 +136,7 @@ def test_long_rows_of_one_group_still_gather_its_prefix_few_times(hardware, tiny
 def test_the_forward_pass_uploads_and_plans_nothing(hardware, name, tmp_path, monkeypatch):
     """Between them these have two RoPEs, an attention temperature, MLA, and every kind of MoE routing."""
     engine = hardware.engine(save_named(name, tmp_path))
-    forward, arrays = engine.model.forward, engine.model.backend.ops._xp
+    forward, arrays = engine.model.forward, engine.model.backend.ops.xp
 
     def strict_forward(inputs):
         with monkeypatch.context() as patches:

@@ -1,5 +1,8 @@
 """The choice of attention, and the size of the pool."""
 
+import weakref
+from array import array
+
 import pytest
 import torch
 import torch.nn.attention as registry
@@ -11,6 +14,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.config.validate import validate
+from pipeline.core.step import SamplingMetadata, Step
 from pipeline.engine import profile_run
 from pipeline.errors import Refusal
 from tests.support import flash_kernel
@@ -108,6 +112,37 @@ def test_the_profile_run_covers_the_logits_of_a_scoring_step(hardware, tmp_path)
     with LargestTensor() as real:
         results(engine, "score", [random_tokens(100, 0)])
     assert 4 * 60 * 5000 <= real.largest <= profiled.largest
+
+
+@only("torch")
+def test_the_profile_run_may_ask_whisper_for_outputs_that_it_does_not_give(hardware, multimodal):
+    """Its steps want logits at the audio's positions, and hidden states."""
+    groups = {"scheduler": {"max_running": 1, "chunk_tokens": 140}}
+    model = hardware.engine(multimodal("whisper"), **groups).model
+    sizes = model.architecture.context_length, model.architecture.vocabulary_size
+    model.profile_run(profile_run.largest_steps(validate(groups), *sizes), profile_run.PAGES * 16)
+
+
+@only("torch")
+def test_masks_and_penalties_are_on_the_device_one_slice_at_a_time(hardware, tiny, monkeypatch):
+    """A step's masks together can take as much as its logits, and the profile run has only one distinct mask."""
+    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", 4 * VOCABULARY * (slice_rows := 4))
+    model, upload, uploads, held = hardware.engine(tiny).model, TorchArrays.upload, [], []
+
+    def watched(xp, values):
+        tensor = upload(xp, values)
+        if values.shape[1:] == (VOCABULARY,):
+            uploads.append(weakref.ref(tensor))
+            held.append(sum(len(alive) for reference in uploads if (alive := reference()) is not None))
+        return tensor
+
+    monkeypatch.setattr(TorchArrays, "upload", watched)
+    places = array("i", range(16))
+    step = Step(16, places, places, places, array("i", [0] * 16), array("i", [0]), logits_indexes=places)
+    masks = [bytes(token == row for token in range(VOCABULARY)) for row in places]
+    step.sampling = [SamplingMetadata(0, 0, 1, 0, 1.2, 0, list(range(VOCABULARY)), mask) for mask in masks]
+    assert [output.token for output in model.run(step)()] == list(places)
+    assert max(held) == 2 * slice_rows  # a slice's masks, and its penalised tokens
 
 
 def test_the_pool_takes_its_share_of_what_is_free_after_the_profile_run(tiny, monkeypatch):

@@ -10,6 +10,7 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks
+from pipeline.backends.moe_routing import Router
 from pipeline.backends.select import open_backend
 from pipeline.backends.specs import Attention, KvCacheSpec, MoeRouting, Rope
 from pipeline.backends.torch import flash
@@ -55,30 +56,29 @@ def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
 
 @only("cpu", *MLX)
 def test_rounded_experts(hardware):
-    backend, x, logits = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(9, 5)
+    backend, x, router = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(5, 72) / 8
     experts = [
         (noise(40, 72, seed=at) / 8, noise(40, 72, seed=at + 5) / 8, noise(72, 40, seed=at + 10) / 8) for at in range(5)
     ]
-    weights, chosen = logits.softmax(1).topk(2)
     rows = rms_norm(x, [72], None, 0.1)
+    weights, chosen = (rows @ router.T).softmax(1).topk(2)
     outputs = torch.stack([(silu(rows @ gate.T) * (rows @ up.T)) @ down.T for gate, up, down in experts], 1)
     expected = (outputs[torch.arange(9)[:, None], chosen] * weights[:, :, None]).sum(1)
     with backend.active():
-        inputs = given(hardware, rows), given(hardware, logits)
-        found = backend.ops.moe(*inputs, backend.weights.experts(experts, MoeRouting(2, normalised=False)))
+        loaded = backend.weights.experts(router, experts, MoeRouting(2, normalised=False))
+        found = backend.ops.moe(given(hardware, rows), loaded)
         assert 1e-4 < distance(found, expected) < 0.03 * expected.abs().max()
 
 
 @only(*DEVICES)
-def test_a_routers_logits_are_not_rounded(hardware):
+def test_a_routers_logits_are_not_rounded(hardware, monkeypatch):
     backend, x, weight = backend_on(hardware, dtype="bfloat16"), noise(9, 72).bfloat16(), noise(5, 72)
+    experts, logits, route = [(noise(8, 72), noise(8, 72), noise(72, 8))] * 5, [], Router.route
+    monkeypatch.setattr(Router, "route", lambda router, found: logits.append(found) or route(router, found))
     with backend.active():
-        assert (
-            distance(
-                backend.ops.linear(given(hardware, x, "bfloat16"), backend.weights.router(weight)), x.float() @ weight.T
-            )
-            < 1e-4
-        )
+        loaded = backend.weights.experts(weight, experts, MoeRouting(2, normalised=False))
+        backend.ops.moe(given(hardware, x, "bfloat16"), loaded)
+        assert distance(logits[0], x.float() @ weight.T) < 1e-4
 
 
 def test_layer_norm_and_gelu(hardware):
@@ -201,8 +201,7 @@ def sampled(hardware, logits, sampling, top):
         batch, sampler = backend.attention.prepare(step), backend.sampler
         rope = backend.attention.rope_table(batch, Rope((1.0,) * 8))
         backend.attention.write_kv(cache, given(hardware, torch.zeros(rows, 48)), batch, rope)
-        samples = sampler.sample(given(hardware, logits), head, None, sampler.prepare(step, vocabulary))
-        return sampler.submit(batch, samples)()
+        return sampler.submit(batch, given(hardware, logits), (head, None), None)()
 
 
 def random_metadata(rng):

@@ -96,7 +96,7 @@ def without_the_key_norm(model):
 
 
 def without_a_shared_expert(model):
-    router = model.layers[1].mlp.experts.router
+    router = model.layers[1].mlp.router
     router.routing, router._shared = replace(router.routing, shared=1), router._shared[:1]
 
 

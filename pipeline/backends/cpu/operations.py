@@ -6,12 +6,15 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.backends import host_sampling
+from pipeline.backends.cpu.attention import Batch
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.specs import GELU_TANH, Activation
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 64 * 2**20  # the most logits held at once
+
+Head = tuple[native.Matrix, Norm | None]
 
 
 def _apply_layer_norm(x: Floats, norm: Norm | None) -> tuple[Floats, native.Norm | None]:
@@ -73,11 +76,11 @@ class CpuOperations:
     def scale_rows(self, x: Floats, factors: Floats) -> Floats:
         return x * factors[:, None]
 
-    def moe(self, x: Floats, logits: Floats, experts: Experts) -> Floats:
+    def moe(self, x: Floats, experts: Experts) -> Floats:
         """Each expert multiplies all its rows at once. A row adds up its experts in the order of their numbers."""
         total, weighs_inputs = np.zeros_like(x), experts.router.routing.weighs_inputs
         with np.errstate(all="ignore"):
-            picked, weights = experts.router.route(logits)
+            picked, weights = experts.router.route(self.linear(x, experts.router_matrix))
             order = np.argsort(picked, None, kind="stable")
             used, starts = np.unique(picked.ravel()[order], return_index=True)
             for expert, pairs in zip(used.tolist(), np.split(order, starts[1:]), strict=True):
@@ -97,23 +100,23 @@ class CpuSampler:
     def input_tokens(self, step: Step) -> NDArray[np.int32]:
         return np.array(step.tokens, np.int32)
 
-    def prepare(self, step: Step, vocabulary_size: int) -> Step:
-        return step
+    def submit(self, batch: Batch, x: Floats | None, head: Head | None, states: Floats | None) -> PendingOutputs:
+        outputs = [] if x is None else self._sample(x, head, batch.step)
+        if states is not None:
+            outputs += host_sampling.of_states(states)
+        return lambda: outputs
 
-    def sample(self, x: Floats, head: native.Matrix | None, norm: Norm | None, inputs: Step) -> list[TokenOutput]:
-        kernels, sampling, top = self._kernels, inputs.sampling, inputs.top_logprobs
+    def _sample(self, x: Floats, head: Head | None, step: Step) -> list[TokenOutput]:
+        kernels, sampling, top = self._kernels, step.sampling, step.top_logprobs
         if head is None:
             return host_sampling.sample(kernels, x, sampling, top)
+        matrix, norm = head
         x, rms_norm = _apply_layer_norm(x, norm)
         if top is None and all(metadata.is_argmax for metadata in sampling):
-            return [TokenOutput(token) for token in kernels.linear_argmax(x, head, rms_norm).tolist()]
+            return [TokenOutput(token) for token in kernels.linear_argmax(x, matrix, rms_norm).tolist()]
 
-        outputs, rows = [], max(1, LOGITS_BYTES // (4 * head.outputs))
+        outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):
-            logits = kernels.linear(x[start : start + rows], head, rms_norm)
+            logits = kernels.linear(x[start : start + rows], matrix, rms_norm)
             outputs += host_sampling.sample(kernels, logits, sampling[start : start + rows], top)
         return outputs
-
-    def submit(self, batch: object, samples: list[TokenOutput] | None, states: Floats | None = None) -> PendingOutputs:
-        outputs = (samples or []) + ([] if states is None else host_sampling.of_states(states))
-        return lambda: outputs

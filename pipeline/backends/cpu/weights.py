@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import MoeRouting
+from pipeline.backends.specs import Expert, MoeRouting
 
 
 class Table(NamedTuple):
@@ -41,6 +41,7 @@ class LayerNorm(NamedTuple):
 
 
 class Experts(NamedTuple):
+    router_matrix: native.Matrix
     router: Router
     matrices: list[tuple[native.Matrix, native.Matrix]]  # each expert's gate and up, and its down
 
@@ -84,12 +85,10 @@ class CpuWeightLoader:
         packed_as = dtype if exact or self._precision == "full" else self._precision
         return self._kernels.pack(list(raw), dtype, packed_as, bias, gated)
 
-    def router(self, weight: Tensor) -> native.Matrix:
-        return self.matrix([weight], exact=True)
-
-    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
         matrices = [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
-        return Experts(Router(cast(Arrays, _RoutingArrays()), routing, len(matrices)), matrices)
+        xp = cast(Arrays, _RoutingArrays())
+        return Experts(self.matrix([router], exact=True), Router(xp, routing, len(matrices)), matrices)
 
     def head_matrices(self, weights: Tensor) -> list[native.Matrix]:
         return [self.matrix([head], exact=True) for head in weights]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.mla import MlaKernel
 from pipeline.backends.device.operations import DeviceOperations, Norm
 from pipeline.backends.device.queries import Queries
@@ -23,8 +23,6 @@ Copies = tuple[Array, Array] | None  # the step's `copy_from` and `copy_to`
 class AttentionKernel(Protocol):
     """One way to compute attention over a paged KV cache. A new kernel implements these two methods."""
 
-    name: str
-
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Any:
         """Plan on the host and upload, once for all layers alike. With `share`, read a common prefix only once."""
 
@@ -35,8 +33,7 @@ class AttentionKernel(Protocol):
 class Pool(Protocol):
     """One layer's cache."""
 
-    spec: CacheSpec
-    rows: Array  # [slots, *spec.slot_shape]. A KV slot has all its keys, and then all its values
+    rows: Array  # [slots, *CacheSpec.slot_shape]. A KV slot has all its keys, and then all its values
 
     def store(self, slots: Array, rows: Array, copies: Copies) -> None: ...
 
@@ -46,7 +43,7 @@ class Batch:
     step: Step
     queries: Queries
     slots: Array
-    load_slots: Array | None
+    load_slots: Array  # None if the step loads nothing
     copies: Copies
     finite: list[Array] = field(default_factory=list)  # for each layer, whether each token's KV was finite
 
@@ -58,9 +55,12 @@ class Plan(NamedTuple):
 
 
 class DeviceAttention(ABC):
-    def __init__(self, xp: Arrays, dtype: str, cache_dtype: str, share_prefixes: bool) -> None:
-        self._xp, self._dtype, self._cache_dtype, self._share_prefixes = xp, dtype, cache_dtype, share_prefixes
-        self._normalise = DeviceOperations(xp, dtype).normalise
+    def __init__(self, ops: DeviceOperations, cache_dtype: str, share_prefixes: bool, kernel: AttentionKernel) -> None:
+        """`kernel` serves any step for which there is no faster one."""
+        self._ops, self._xp, self._kernel = ops, ops.xp, kernel
+        self._cache_dtype, self._share_prefixes = cache_dtype, share_prefixes
+        # Causal only, by the query heads and the cache that each was tested on.
+        self.fast_kernels: dict[tuple[int, CacheSpec], AttentionKernel] = {}
 
     def prepare(self, step: Step) -> Batch:
         def upload(slots: Sequence[int]) -> Array:
@@ -77,19 +77,20 @@ class DeviceAttention(ABC):
 
     def plan(self, batch: Batch, attention: Attention, only: Sequence[int] | None = None) -> Plan:
         queries = batch.queries if only is None else batch.queries.only(np.array(only, np.int64))
+        kernel = self._kernel
         if isinstance(attention.cache, LatentCacheSpec):
-            kernel: AttentionKernel = MlaKernel(self._xp, self._dtype, attention.cache.rank, attention.softmax_scale)
-        else:
-            kernel = self._kernel(batch.step, attention)
+            kernel = MlaKernel(self._xp, self._ops.dtype, attention.cache.rank, attention.softmax_scale)
+        elif not batch.step.bidirectional:
+            kernel = self.fast_kernels.get((attention.heads, attention.cache), kernel)
         return Plan(attention, kernel, kernel.plan(queries, attention, self._share_prefixes))
 
     def write_kv(
         self, cache: Pool, qkv: Array, batch: Batch, rope: Rotate, norms: tuple[Norm, Norm] | None = None
     ) -> Array:
-        qkv, kv_heads = qkv.reshape(qkv.shape[0], -1, cache.spec.head_size), cache.spec.kv_heads
+        qkv, kv_heads = qkv.reshape(qkv.shape[0], -1, cache.rows.shape[2]), cache.rows.shape[1] // 2
         heads, qk, values = qkv.shape[1] - 2 * kv_heads, qkv[:, :-kv_heads], qkv[:, -kv_heads:]
         if norms:
-            qk = self._xp.concatenate([*map(self._normalise, (qk[:, :heads], qk[:, heads:]), norms)], 1)
+            qk = self._xp.concatenate([*map(self._ops.normalise, (qk[:, :heads], qk[:, heads:]), norms)], 1)
         qk = rope(qk)
         self._store(cache, self._xp.concatenate([qk[:, heads:], values], 1), batch)
         return qk[:, :heads]
@@ -98,12 +99,12 @@ class DeviceAttention(ABC):
         self, cache: Pool, latent: Array, absorbed: Array, rope_parts: Sequence[Array], batch: Batch, rope: Rotate
     ) -> Array:
         xp, (tokens, rank) = self._xp, latent.shape
-        rotated = rope(xp.concatenate(rope_parts, 1).reshape(tokens, -1, cache.spec.head_size - rank))
+        rotated = rope(xp.concatenate([*rope_parts], 1).reshape(tokens, -1, cache.rows.shape[2] - rank))
         self._store(cache, xp.concatenate([latent[:, None], rotated[:, -1:]], 2), batch)
         return xp.concatenate([absorbed.reshape(tokens, -1, rank), rotated[:, :-1]], 2)
 
     def attend(self, cache: Pool, queries: Array, plan: Plan) -> Array:
-        attention, size = plan.attention, cache.spec.head_size
+        attention, size = plan.attention, plan.attention.cache.head_size
         queries = queries.reshape(queries.shape[0], attention.heads, size)
         if attention.scale and not isinstance(plan.kernel, MlaKernel):  # which applies the scale itself, in float32
             queries = queries * (attention.scale * size**0.5)
@@ -119,6 +120,3 @@ class DeviceAttention(ABC):
     @abstractmethod
     def _rotation(self, positions: Array, rope: Rope) -> Rotate:
         """`positions` has one column, or for multimodal RoPE a column for each frequency."""
-
-    @abstractmethod
-    def _kernel(self, step: Step, attention: Attention) -> AttentionKernel: ...

@@ -4,6 +4,7 @@ Without that, results over a prefix and a suffix cannot be merged. So rows that 
 are the prefix and then each row's own, and the mask hides the rows from each other. Blocks are padded into calls.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,22 +50,35 @@ def keys_within(size: int, attention: Attention) -> int:
     return max(1, size // (4 * attention.cache.kv_heads * attention.cache.head_size))
 
 
-def plan_blocks(xp: Arrays, queries: Queries, attention: Attention, share: bool) -> Plan:
-    most_queries = int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
-    runs = queries.runs(attention, share, most_queries)
-    calls, places, results = [], np.empty_like(queries.positions), 0
-    for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
-        indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, attention)
-        real = np.flatnonzero(indexes >= 0)
-        places[indexes.ravel()[real]] = results + real
-        results += indexes.size
+@dataclass
+class BlockKernel(ABC):
+    """An `AttentionKernel` that runs such calls."""
 
-        at = xp.arange(keys.shape[1])
-        shared, start, end = (xp.upload(bound[:, None, :, None]) for bound in (shared, start, end))
-        mask = (at < shared) | ((at >= start) & (at < end))
-        slots = xp.upload(keys) if queries.source_slots is None else queries.source_slots[xp.upload(keys)]
-        calls.append(Call(xp.upload(indexes.clip(0)), slots, mask))
-    return Plan(calls, xp.upload(places))
+    xp: Arrays
+
+    def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
+        most_queries = int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
+        xp, runs = self.xp, queries.runs(attention, share, most_queries)
+        calls, places, results = [], np.empty_like(queries.positions), 0
+        for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
+            indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, attention)
+            real = np.flatnonzero(indexes >= 0)
+            places[indexes.ravel()[real]] = results + real
+            results += indexes.size
+
+            at = xp.arange(keys.shape[1])
+            shared, start, end = (xp.upload(bound[:, None, :, None]) for bound in (shared, start, end))
+            mask = (at < shared) | ((at >= start) & (at < end))
+            slots = xp.upload(keys) if queries.source_slots is None else queries.source_slots[xp.upload(keys)]
+            calls.append(Call(xp.upload(indexes.clip(0)), slots, mask))
+        return Plan(calls, xp.upload(places))
+
+    def attend(self, pool: Array, queries: Array, plan: Plan) -> Array:
+        return self.xp.concatenate([self._run(pool, queries, call) for call in plan.calls], 0)[plan.places]
+
+    @abstractmethod
+    def _run(self, pool: Array, queries: Array, call: Call) -> Array:
+        """One call's results, as [blocks * queries, heads, size]."""
 
 
 def _blocks(runs: Runs, most_queries: int) -> list[_Block]:

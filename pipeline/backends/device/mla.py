@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from pipeline.backends.device.arrays import Array, Arrays
-from pipeline.backends.device.blocks import Call, Plan, plan_blocks
-from pipeline.backends.device.queries import Queries
-from pipeline.backends.specs import Attention
+from pipeline.backends.device.arrays import Array
+from pipeline.backends.device.blocks import BlockKernel, Call, Plan
 
 # These bound the slice of keys that is scored at once.
 MAX_SCORES = 2**25
@@ -14,15 +12,10 @@ MASKED = -1e30  # finite, so that a slice which is wholly masked for a query mak
 
 
 @dataclass
-class MlaKernel:
-    xp: Arrays
+class MlaKernel(BlockKernel):
     dtype: str
     rank: int
     scale: float
-    name: str = "mla"
-
-    def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
-        return plan_blocks(self.xp, queries, attention, share)
 
     def attend(self, pool: Array, queries: Array, plan: Plan) -> Array:
         results: list[Array] = []

@@ -1,6 +1,7 @@
 """The arithmetic on each token, for torch and MLX, and the forms in which they hold weights."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -24,9 +25,9 @@ class DeviceWeights(Protocol):
 
 class Matrix(NamedTuple):
     parts: Sequence[DeviceWeights]  # several only if the checkpoint quantised them differently
-    bias: Array | None = None
-    gated: bool = False
-    is_float32: bool = False  # whatever the type of the activations
+    outputs: int
+    bias: Array | None
+    gated: bool
 
 
 class Norm(NamedTuple):
@@ -36,6 +37,7 @@ class Norm(NamedTuple):
 
 
 class Experts(NamedTuple):
+    router_matrix: DeviceWeights  # in float32
     router: Router
     gate_up: DeviceWeights
     down: DeviceWeights
@@ -51,58 +53,60 @@ def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[
     return device, getattr(torch, dtype)
 
 
+@dataclass
 class DeviceOperations:
-    def __init__(self, xp: Arrays, dtype: str) -> None:
-        self._xp, self._dtype = xp, dtype
+    xp: Arrays
+    dtype: str  # of the activations
 
     def upload(self, values: Array) -> Array:
-        return self._xp.upload(values)
+        return self.xp.upload(values)
 
     def from_torch(self, tensor: Tensor) -> Array:
-        return self._xp.from_torch(tensor, self._dtype)
+        return self.xp.from_torch(tensor, self.dtype)
 
     def to_torch(self, x: Array) -> Tensor:
-        return self._xp.to_torch(x)
+        return self.xp.to_torch(x)
 
     def gelu(self, x: Array) -> Array:
-        return self._xp.gelu(x)
+        return self.xp.gelu(x)
 
     def embed(self, table: DeviceWeights, tokens: Array) -> Array:
-        return self._xp.cast(table.rows(tokens), self._dtype)
+        return self.xp.cast(table.rows(tokens), self.dtype)
 
     def linear(self, x: Array, matrix: Matrix, norm: Norm | None = None, add_to: Array | None = None) -> Array:
         x = self.normalise(x, norm) if norm else x
-        x = self._xp.cast(x, "float32") if matrix.is_float32 else x
-        y = self._xp.concatenate([part.multiply(x) for part in matrix.parts], 1)
+        y = self.xp.concatenate([part.multiply(x) for part in matrix.parts], 1)
         if matrix.bias is not None:
             y = y + matrix.bias
         y = self.gate(y, "silu") if matrix.gated else y
         return y if add_to is None else add_to + y
 
     def normalise(self, x: Array, norm: Norm) -> Array:
-        return self._xp.rms_norm(x, norm.weight, norm.epsilon) if norm.bias is None else self._xp.layer_norm(x, *norm)
+        if norm.bias is None:
+            return self.xp.rms_norm(x, norm.weight, norm.epsilon)
+        return self.xp.layer_norm(x, norm.weight, norm.bias, norm.epsilon)
 
     def gate(self, x: Array, activation: Activation) -> Array:
-        xp, first, second = self._xp, x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+        xp, first, second = self.xp, x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
         if activation == "silu":
             return xp.silu(first) * second
         wide = xp.cast(first, "float32")
-        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self._dtype) * second
+        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * second
 
     def multiply_heads(self, x: Array, matrices: Array) -> Array:
         by_head = x.reshape(x.shape[0], matrices.shape[0], -1).swapaxes(0, 1)
         return (by_head @ matrices.swapaxes(1, 2)).swapaxes(0, 1).reshape(x.shape[0], -1)
 
     def scale_rows(self, x: Array, factors: Array) -> Array:
-        return self._xp.cast(x * factors.reshape(-1, *[1] * (x.ndim - 1)), self._dtype)
+        return self.xp.cast(x * factors.reshape(-1, *[1] * (x.ndim - 1)), self.dtype)
 
-    def moe(self, x: Array, logits: Array, experts: Experts) -> Array:
+    def moe(self, x: Array, experts: Experts) -> Array:
         """The pairs of a row and an expert are sorted by expert, so that each projection is one grouped product."""
-        xp, weighs_inputs = self._xp, experts.router.routing.weighs_inputs
-        picked, weights = experts.router.route(xp.cast(logits, "float32"))
+        xp, weighs_inputs = self.xp, experts.router.routing.weighs_inputs
+        picked, weights = experts.router.route(experts.router_matrix.multiply(xp.cast(x, "float32")))
         order = xp.argsort(-picked.reshape(1, -1))
         groups, rows = picked.reshape(-1)[order[0]], x[order[0] // picked.shape[1]]
-        weights = xp.cast(weights, self._dtype).reshape(-1, 1)[order[0]]
+        weights = xp.cast(weights, self.dtype).reshape(-1, 1)[order[0]]
         inner = experts.gate_up.multiply_groups(rows * weights if weighs_inputs else rows, groups)
         y = experts.down.multiply_groups(self.gate(inner, "silu"), groups)
         y = y if weighs_inputs else y * weights

@@ -3,26 +3,23 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import prefold_native as native
 from numpy.typing import NDArray
 
 from pipeline.backends import host_sampling
-from pipeline.backends.device.arrays import Array, Arrays
+from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.attention import Batch
 from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
 from pipeline.backends.device.queries import Integers, Queries
-from pipeline.backends.device.sampling import SamplingTensors
+from pipeline.backends.device.sampling import sample
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 128 * 2**20  # the most logits held at once
 
-
-class Inputs(NamedTuple):
-    slices: list[SamplingTensors]
-    top_logprobs: int | None
+Head = tuple[Matrix, Norm | None]
 
 
 class NonFiniteSlots:
@@ -55,8 +52,8 @@ class NonFiniteSlots:
 
 
 class DeviceSampler:
-    def __init__(self, xp: Arrays, ops: DeviceOperations, active: Callable[[], AbstractContextManager[None]]) -> None:
-        self._xp, self._ops, self._active = xp, ops, active
+    def __init__(self, ops: DeviceOperations, active: Callable[[], AbstractContextManager[None]]) -> None:
+        self._xp, self._ops, self._active = ops.xp, ops, active
         self._non_finite_slots = NonFiniteSlots()
         self._host_kernels = native.Device(1)
         self.last_tokens: Array = None  # those that the last step sampled
@@ -64,33 +61,15 @@ class DeviceSampler:
     def input_tokens(self, step: Step) -> Array:
         return self._upload_tokens(np.array(step.tokens, np.int64))
 
-    def prepare(self, step: Step, vocabulary_size: int) -> Inputs:
-        size = max(1, LOGITS_BYTES // (4 * vocabulary_size))
-        parts = (step.sampling[start : start + size] for start in range(0, len(step.sampling), size))
-        slices = [SamplingTensors(self._xp, part, vocabulary_size, self._upload_tokens) for part in parts]
-        return Inputs(slices, step.top_logprobs)
-
-    def sample(self, x: Array, head: Matrix | None, norm: Norm | None, inputs: Inputs) -> dict[str, Array]:
-        xp, start = self._xp, 0
-        parts: dict[str, list[Array]] = {}
-        columns: dict[str, Array] = {}
-        for tensors in inputs.slices:
-            rows = xp.after(x[start : start + tensors.count], [*columns.values()])
-            start += tensors.count
-            logits = xp.cast(self._ops.linear(rows, head, norm) if head else rows, "float32")
-            columns = tensors.sample(logits, inputs.top_logprobs)
-            for name, column in columns.items():
-                parts.setdefault(name, []).append(column)
-        return {name: xp.concatenate(column, 0) for name, column in parts.items()}
-
-    def submit(self, batch: Batch, samples: dict[str, Array] | None, states: Array | None = None) -> PendingOutputs:
-        step, columns = batch.step, dict(samples or {})
+    def submit(self, batch: Batch, x: Array | None, head: Head | None, states: Array | None) -> PendingOutputs:
+        step, columns = batch.step, {}
+        if x is not None:
+            columns = self._sample(x, head, step)
+            self.last_tokens = columns["tokens"]
         if batch.finite:
             columns["finite_kv"] = self._xp.concatenate(batch.finite, 1).all(-1)
         if states is not None:
             columns["states"] = self._xp.cast(states, "float32")
-        if samples:
-            self.last_tokens = samples["tokens"]
         names, wait = list(columns), self._xp.download(list(columns.values()))
 
         def outputs() -> list[TokenOutput]:
@@ -98,6 +77,19 @@ class DeviceSampler:
                 return self._outputs(step, dict(zip(names, wait(), strict=True)))
 
         return outputs
+
+    def _sample(self, x: Array, head: Head | None, step: Step) -> dict[str, Array]:
+        """Sample a slice of rows at a time. Masks are as wide as the logits, so they too are uploaded by the slice."""
+        xp, size = self._xp, max(1, LOGITS_BYTES // (4 * (head[0].outputs if head else x.shape[1])))
+        parts: dict[str, list[Array]] = {}
+        columns: dict[str, Array] = {}
+        for start in range(0, x.shape[0], size):
+            rows = xp.after(x[start : start + size], [*columns.values()])
+            logits = xp.cast(self._ops.linear(rows, *head) if head else rows, "float32")
+            columns = sample(xp, logits, step.sampling[start : start + size], step.top_logprobs, self._upload_tokens)
+            for name, column in columns.items():
+                parts.setdefault(name, []).append(column)
+        return {name: xp.concatenate(column, 0) for name, column in parts.items()}
 
     def _upload_tokens(self, tokens: Integers) -> Array:
         """Output placeholders are filled from the last step's samples, which never leave the device for this."""

@@ -13,6 +13,8 @@ from pipeline.backends import bridge
 
 class MlxArrays:
     where, broadcast_to, exp = staticmethod(mx.where), staticmethod(mx.broadcast_to), staticmethod(mx.exp)
+    concatenate = staticmethod(mx.concatenate)
+    rms_norm, layer_norm = staticmethod(mx.fast.rms_norm), staticmethod(mx.fast.layer_norm)
     to_torch = staticmethod(bridge.to_torch)
 
     def __init__(self, launch: Callable[[Sequence[mx.array]], None]) -> None:
@@ -36,29 +38,17 @@ class MlxArrays:
     def arange(self, count: int) -> mx.array:
         return mx.arange(count)
 
-    def concatenate(self, parts: Sequence[mx.array], axis: int) -> mx.array:
-        return mx.concatenate(list(parts), axis)
-
     def silu(self, x: mx.array) -> mx.array:
         return x * mx.sigmoid(x)
 
     def gelu(self, x: mx.array) -> mx.array:
         return x * (1 + mx.erf(x * 0.5**0.5)) / 2
 
-    def rms_norm(self, x: mx.array, weight: mx.array, epsilon: float) -> mx.array:
-        return mx.fast.rms_norm(x, weight, epsilon)
-
-    def layer_norm(self, x: mx.array, weight: mx.array, epsilon: float, bias: mx.array) -> mx.array:
-        return mx.fast.layer_norm(x, weight, bias, epsilon)
-
     def max(self, x: mx.array) -> mx.array:
         return x.max(-1, keepdims=True)
 
     def argmax(self, x: mx.array) -> mx.array:
         return x.argmax(-1, keepdims=True).astype(mx.int32)
-
-    def logsumexp(self, x: mx.array) -> mx.array:
-        return x.logsumexp(-1, keepdims=True)
 
     def argsort(self, x: mx.array) -> mx.array:
         return mx.argsort(-x, axis=-1).astype(mx.int32)

@@ -5,41 +5,33 @@ from functools import partial
 
 import mlx.core as mx
 
-from pipeline.backends.device.arrays import Arrays
-from pipeline.backends.device.attention import AttentionKernel, Batch, DeviceAttention, Rotate
-from pipeline.backends.device.blocks import Plan, plan_blocks
+from pipeline.backends.device.attention import Batch, DeviceAttention, Rotate
+from pipeline.backends.device.blocks import BlockKernel, Call, Plan
+from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.queries import Queries
 from pipeline.backends.mlx.caches import MlxCaches
 from pipeline.backends.specs import Attention, Rope
 from pipeline.core.step import Step
 
 
-class MlxKernel:
-    name = "mlx"
-
-    def __init__(self, xp: Arrays) -> None:
-        self._xp = xp
-
+class MlxKernel(BlockKernel):
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
         """Each call's slots become indexes of heads, [2, blocks, heads, keys], so the gather needs no transpose."""
-        plan, kv_heads = plan_blocks(self._xp, queries, attention, share), attention.cache.kv_heads
+        plan, kv_heads = super().plan(queries, attention, share), attention.cache.kv_heads
         offsets = mx.arange(2 * kv_heads).reshape(2, 1, kv_heads, 1)
         calls = [call._replace(keys=call.keys[:, None, :] * (2 * kv_heads) + offsets) for call in plan.calls]
         return Plan(calls, plan.places)
 
-    def attend(self, pool: mx.array, queries: mx.array, plan: Plan) -> mx.array:
-        results, size = [], queries.shape[2]
-        for call in plan.calls:
-            keys, values = mx.take(pool.reshape(-1, size), call.keys, axis=0).astype(queries.dtype)
-            by_head = queries[call.queries].swapaxes(1, 2)
-            result = mx.fast.scaled_dot_product_attention(by_head, keys, values, scale=size**-0.5, mask=call.mask)
-            results.append(result.swapaxes(1, 2).flatten(0, 1))
-        return mx.concatenate(results)[plan.places]
+    def _run(self, pool: mx.array, queries: mx.array, call: Call) -> mx.array:
+        size, by_head = queries.shape[2], queries[call.queries].swapaxes(1, 2)
+        keys, values = mx.take(pool.reshape(-1, size), call.keys, axis=0).astype(queries.dtype)
+        result = mx.fast.scaled_dot_product_attention(by_head, keys, values, scale=size**-0.5, mask=call.mask)
+        return result.swapaxes(1, 2).flatten(0, 1)
 
 
 class MlxAttention(DeviceAttention):
-    def __init__(self, xp: Arrays, dtype: str, caches: MlxCaches, share_prefixes: bool) -> None:
-        super().__init__(xp, dtype, caches.dtype, share_prefixes)
+    def __init__(self, ops: DeviceOperations, caches: MlxCaches, share_prefixes: bool) -> None:
+        super().__init__(ops, caches.dtype, share_prefixes, MlxKernel(ops.xp))
         self._caches = caches
 
     def prepare(self, step: Step) -> Batch:
@@ -57,7 +49,7 @@ class MlxAttention(DeviceAttention):
         frequencies = mx.array(list(rope.frequencies))
         if positions.shape[1] > 1:  # multimodal RoPE, which the built-in operation lacks
             angles = positions[:, None] * frequencies
-            cosines, sines = (self._xp.cast(wave(angles) * rope.scale, self._dtype) for wave in (mx.cos, mx.sin))
+            cosines, sines = (self._xp.cast(wave(angles) * rope.scale, self._ops.dtype) for wave in (mx.cos, mx.sin))
 
             def by_axis(heads: mx.array) -> mx.array:
                 first, second = mx.split(heads, 2, axis=2)
@@ -74,6 +66,3 @@ class MlxAttention(DeviceAttention):
             return rotated if rope.scale == 1 else rotated * rope.scale
 
         return built_in if any(rope.frequencies) else lambda heads: heads
-
-    def _kernel(self, step: Step, attention: Attention) -> AttentionKernel:
-        return MlxKernel(self._xp)

@@ -39,8 +39,8 @@ class MlxBackend:
         xp = MlxArrays(self.caches.launch)
         self.weights = MlxWeightLoader(xp, self.dtype, options.model.precision, on_gpu, bool(self._working_set))
         self.ops = DeviceOperations(xp, self.dtype)
-        self.attention = MlxAttention(xp, self.dtype, self.caches, options.scheduler.share_attention)
-        self.sampler = DeviceSampler(xp, self.ops, self.active)
+        self.attention = MlxAttention(self.ops, self.caches, options.scheduler.share_attention)
+        self.sampler = DeviceSampler(self.ops, self.active)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -24,7 +24,6 @@ SPARE_BUFFERS_SHARE = 0.1
 
 @dataclass
 class MlxPool:
-    spec: CacheSpec
     rows: mx.array
     capacity: int
     # A copy is a read and then a write, so its write waits for the next step: these are the slots, and their rows.
@@ -60,7 +59,7 @@ class MlxCaches:
             self._limit_memory()
         empty = mx.zeros((0, *spec.slot_shape), getattr(mx, self.dtype))
         mx.eval(empty)  # a lazy array belongs to the thread that made it
-        self.pools.append(MlxPool(spec, empty, slots))
+        self.pools.append(MlxPool(empty, slots))
         return self.pools[-1]
 
     def read(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
@@ -75,8 +74,7 @@ class MlxCaches:
         return rows  # MLX's streams belong to threads, and the device reads the host's memory
 
     def load(self, cache: MlxPool, batch: Batch, staged: KvRows) -> None:
-        assert batch.load_slots is not None
-        cache.store(batch.load_slots, mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.spec.slot_shape), None)
+        cache.store(batch.load_slots, mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.rows.shape[1:]), None)
 
     def launch(self, results: Sequence[mx.array]) -> None:
         """Start to compute a step's results and its writes to the pools, once the step before has ended."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.backends.bridge import to_mlx
-from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
+from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import MoeRouting, QuantisedBlocks, Weight
+from pipeline.backends.specs import Expert, MoeRouting, QuantisedBlocks, Weight
 
 MODES = {"mlx_affine": "affine", "mlx_mxfp4": "mxfp4", "mlx_mxfp8": "mxfp8", "mlx_nvfp4": "nvfp4"}  # by format
 BITS_AND_GROUP_SIZES = {"int8": (8, 64), "int4": (4, 32)}
@@ -56,7 +56,7 @@ class MlxWeightLoader:
 
     formats = frozenset(MODES)
 
-    def __init__(self, xp: Arrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
+    def __init__(self, xp: MlxArrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
         self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:
@@ -66,20 +66,18 @@ class MlxWeightLoader:
         self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
         bias = self._xp.from_torch(torch.cat(list(biases)), self._dtype) if biases else None
-        return Matrix(self._stacked(parts, "full" if exact else self._precision), bias, gated)
+        stacked = self._stacked(parts, "full" if exact else self._precision)
+        return Matrix(stacked, sum(part.arrays[0].shape[0] for part in stacked), bias, gated)
 
-    def router(self, weight: Tensor) -> Matrix:
-        return Matrix([MlxWeights((self._xp.from_torch(weight, "float32"),))], is_float32=True)
-
-    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
         precision = self._precision
         pairs = [self._stacked([gate, up], precision) + self._stacked([down], precision) for gate, up, down in weights]
         gate_up, down = (self._grouped(matrices) for matrices in zip(*pairs, strict=True))
-        return Experts(Router(self._xp, routing, len(pairs)), gate_up, down)
+        router_matrix = MlxWeights((self._xp.from_torch(router, "float32"),))
+        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down)
 
     def head_matrices(self, weights: Tensor) -> mx.array:
-        matrices: mx.array = self._xp.from_torch(weights, self._dtype)
-        return matrices
+        return self._xp.from_torch(weights, self._dtype)
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         shift = None if bias is None else self._xp.from_torch(bias, self._dtype)

@@ -42,8 +42,8 @@ class TorchArrays:
     def arange(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
-    def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(list(parts), axis) if len(parts) > 1 else parts[0]
+    def concatenate(self, parts: list[Tensor], axis: int) -> Tensor:
+        return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         return torch.where(condition, yes, no)
@@ -51,7 +51,7 @@ class TorchArrays:
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, list(weight.shape), weight, epsilon)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, epsilon)
 
     def max(self, x: Tensor) -> Tensor:
@@ -59,9 +59,6 @@ class TorchArrays:
 
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(-1, keepdim=True)
-
-    def logsumexp(self, x: Tensor) -> Tensor:
-        return x.logsumexp(-1, keepdim=True)
 
     def argsort(self, x: Tensor) -> Tensor:
         return x.argsort(dim=-1, descending=True, stable=True)

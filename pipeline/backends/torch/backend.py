@@ -10,7 +10,7 @@ from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.backends.torch.attention import TorchAttention
+from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.caches import TorchCaches
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.backends.torch.weights import TorchWeightLoader
@@ -44,9 +44,9 @@ class TorchBackend:
             kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
         self.weights = TorchWeightLoader(xp, self.dtype)
         self.ops = DeviceOperations(xp, self.dtype)
-        self.attention = TorchAttention(xp, self.dtype, self.cache_dtype, share_prefixes)
-        self.attention.kernels = {(layer.heads, layer.cache): kernel for layer in layers}
-        self.sampler = DeviceSampler(xp, self.ops, self.active)
+        self.attention = TorchAttention(self.ops, self.cache_dtype, share_prefixes, StockAttention(xp))
+        self.attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
+        self.sampler = DeviceSampler(self.ops, self.active)
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
         self.device = f"{self._device} ({model}, {self.dtype}, {kernel.name} attention)"
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,21 +14,17 @@ from pipeline.backends.specs import CacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.core.step import KvRows
 
+Staged = tuple[Tensor, torch.Event]  # rows on the device, and the event of their arrival
+
 
 @dataclass
 class TorchPool:
-    spec: CacheSpec
     rows: Tensor
 
     def store(self, slots: Tensor, rows: Tensor, copies: Copies) -> None:
         self.rows.index_copy_(0, slots, rows)
         if copies:
             self.rows.index_copy_(0, copies[1], self.rows[copies[0]])
-
-
-class Staged(NamedTuple):
-    rows: Tensor
-    arrived: torch.Event
 
 
 class TorchCaches:
@@ -43,8 +38,7 @@ class TorchCaches:
 
     def allocate(self, spec: CacheSpec, slots: int) -> TorchPool:
         # Not zeroed: attention reads only slots that were written, for its padding too.
-        rows = torch.empty((slots, *spec.slot_shape), dtype=self._dtype, device=self._xp.device)
-        return TorchPool(spec, rows)
+        return TorchPool(torch.empty((slots, *spec.slot_shape), dtype=self._dtype, device=self._xp.device))
 
     def read(self, caches: Sequence[TorchPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         index = self._xp.upload(np.array(slots, np.int64))
@@ -65,11 +59,11 @@ class TorchCaches:
         with self._active(), self._module.stream(self._uploads):
             staged = self._xp.upload(rows)
             (arrived := self._module.Event()).record()
-        return Staged(staged, arrived)
+        return staged, arrived
 
     def load(self, cache: TorchPool, batch: Batch, staged: Staged) -> None:
-        staged.arrived.wait(stream := self._module.current_stream())  # the model's stream waits, and the host does not
-        if staged.rows.is_cuda:
-            staged.rows.record_stream(stream)
-        assert batch.load_slots is not None
-        cache.store(batch.load_slots, staged.rows.view(cache.rows.dtype).view(-1, *cache.spec.slot_shape), None)
+        rows, arrived = staged
+        arrived.wait(stream := self._module.current_stream())  # the model's stream waits, and the host does not
+        if rows.is_cuda:
+            rows.record_stream(stream)
+        cache.store(batch.load_slots, rows.view(self._dtype).view(-1, *cache.rows.shape[1:]), None)

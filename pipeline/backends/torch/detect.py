@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import torch.nn.attention as registry
 
-from pipeline.backends.device.attention import AttentionKernel
 from pipeline.backends.device.queries import Queries
 from pipeline.backends.specs import Attention, LatentCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
@@ -22,7 +21,7 @@ TRIAL_WINDOW = 24
 
 def choose_attention(
     xp: TorchArrays, generation: int, dtype: torch.dtype, layers: Sequence[Attention], wanted: str
-) -> AttentionKernel:
+) -> FlashAttention | StockAttention:
     if wanted == "stock":
         return StockAttention(xp)
     for name, generations in FLASH_GENERATIONS.items():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import MoeRouting
+from pipeline.backends.specs import Expert, MoeRouting
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.errors import Refusal, first_line
 
@@ -39,12 +39,10 @@ class TorchWeightLoader:
     def matrix(
         self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
-        return Matrix([DenseWeights(self._stacked(parts))], self._stacked(biases) if biases else None, gated)
+        weights = self._stacked(parts)
+        return Matrix([DenseWeights(weights)], len(weights), self._stacked(biases) if biases else None, gated)
 
-    def router(self, weight: Tensor) -> Matrix:
-        return Matrix([DenseWeights(weight.to(self._xp.device, torch.float32, copy=True))], is_float32=True)
-
-    def experts(self, weights: Iterable[tuple[Tensor, Tensor, Tensor]], routing: MoeRouting) -> Experts:
+    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
         pairs = [(self._stacked([gate, up]), self._stacked([down])) for gate, up, down in weights]
         gate_up, down = (DenseWeights(torch.stack(matrices)) for matrices in zip(*pairs, strict=True))
         if any(size % 8 for size in down.tensor.shape[1:]):
@@ -56,7 +54,8 @@ class TorchWeightLoader:
                 raise
             mend = "Try a newer torch, or hardware.dtype=bfloat16"
             raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
-        return Experts(Router(self._xp, routing, len(pairs)), gate_up, down)
+        router_matrix = DenseWeights(router.to(self._xp.device, torch.float32, copy=True))
+        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return self._stacked([weights])

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import disable_progress_bar
 
 from pipeline.backends.protocols import Backend, Batch
-from pipeline.core.step import PendingOutputs, Step
+from pipeline.core.step import PendingOutputs
 from pipeline.errors import Refusal, first_line
 from pipeline.models.loading.weights import Weights
 
@@ -86,12 +86,10 @@ class Modules:
             self.device, self.dtype = backend.weights.place(self.model)
 
 
-def submit(backend: Backend, batch: Batch, step: Step, logits: Tensor, states: Tensor) -> PendingOutputs:
-    """End a step. Sampling is prepared only now, since the logits may be wider than the config's vocabulary."""
-    sampler, from_torch, samples = backend.sampler, backend.ops.from_torch, None
-    if step.logits_indexes:
-        samples = sampler.sample(from_torch(logits), None, None, sampler.prepare(step, logits.shape[1]))
-    return sampler.submit(batch, samples, from_torch(states) if step.state_indexes else None)
+def submit(backend: Backend, batch: Batch, logits: Tensor, states: Tensor) -> PendingOutputs:
+    """End a step with what transformers' modules gave. Either tensor is empty if the step wants none."""
+    x, hidden = (backend.ops.from_torch(rows) if len(rows) else None for rows in (logits, states))
+    return backend.sampler.submit(batch, x, None, hidden)
 
 
 class _Linear(nn.Module):

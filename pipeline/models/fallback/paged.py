@@ -1,18 +1,51 @@
-"""The paged route, for a model whose tokens interact only in attention. It gets our attention and our prefix cache."""
+"""The paged route, for a model whose tokens interact only in attention. It gets our attention and our prefix cache.
 
+We register an attention function with transformers, and tell from its arguments what attention each layer asks for.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from pipeline.backends.protocols import AttentionPlan, Backend, Batch, RopeTable
-from pipeline.backends.specs import Attention
+from pipeline.backends.protocols import Backend
+from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
-from pipeline.models.fallback.attention import Call, run_packed
-from pipeline.models.fallback.modules import Modules, submit
+from pipeline.models.fallback.modules import Modules, Pass, submit
 from pipeline.models.layers.rope import no_rope
 from pipeline.models.paged import PagedModel
 
-Inputs = tuple[Step, Batch, dict[Attention, tuple[RopeTable, AttentionPlan]]]
+NAME = "prefold"
+# Arguments that leave the result as we compute it. Any other must be None or false.
+UNDERSTOOD = {"position_ids", "cache_position", "scaling", "sliding_window", "is_causal", "return_dict"}
+
+
+class Mask(NamedTuple):
+    """What a layer gets in place of a mask tensor: the rule that would have filled it."""
+
+    sees: Callable[..., Tensor]
+    local_size: int | None
+
+
+class Call(NamedTuple):
+    """One layer's call to attention. Its tensors are [tokens, heads, size], padded to one even size."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Any
+    arguments: dict[str, Any]
+
+
+Attend = Callable[[Call], Tensor]
+_ATTEND: ContextVar[Attend] = ContextVar("attend")  # not every model passes keywords on to its layers
 
 
 class PagedDecoder(PagedModel):
@@ -22,23 +55,72 @@ class PagedDecoder(PagedModel):
         super().__init__(architecture, backend)
         self.layers, self._modules = layers, modules
 
-    def prepare(self, step: Step) -> Inputs:
-        """The model applies its own RoPE before we see its queries and keys, so our tables rotate nothing."""
-        attention, batch, by_kind = self.backend.attention, self.backend.attention.prepare(step), {}
-        for kind in set(self.layers):
-            by_kind[kind] = attention.rope_table(batch, no_rope(kind.cache.head_size)), attention.plan(batch, kind)
-        return step, batch, by_kind
-
-    def forward(self, inputs: Inputs) -> PendingOutputs:
-        (step, batch, by_kind), ops, attention = inputs, self.backend.ops, self.backend.attention
-        layers = self._loaded_layers(batch, step.wait_for_layer)
+    def _execute(self, step: Step) -> PendingOutputs:
+        ops, attention = self.backend.ops, self.backend.attention
+        batch = attention.prepare(step)
+        # The model applies its own RoPE before we see its queries and keys, so our tables rotate nothing.
+        ropes = {kind: attention.rope_table(batch, no_rope(kind.cache.head_size)) for kind in set(self.layers)}
+        plans = {kind: attention.plan(batch, kind) for kind in ropes}
+        layers = self._loaded_layers(batch)
 
         def attend(call: Call) -> Tensor:
-            layer, cache = next(layers)
-            rope, plan = by_kind[layer]
+            kind, cache = next(layers)
             qkv = ops.from_torch(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
-            return ops.to_torch(attention.attend(cache, attention.write_kv(cache, qkv, batch, rope), plan))
+            return ops.to_torch(
+                attention.attend(cache, attention.write_kv(cache, qkv, batch, ropes[kind]), plans[kind])
+            )
 
         lists = (ints.tolist() for ints in (step.tokens, step.positions, step.logits_indexes, step.state_indexes))
         result = run_packed(self._modules, attend, *lists)
-        return submit(self.backend, batch, step, result.logits, result.states)
+        return submit(self.backend, batch, result.logits, result.states)
+
+
+def run_packed(
+    modules: Modules, attend: Attend, tokens: list[int], positions: list[int], outputs: list[int], states: list[int]
+) -> Pass:
+    """Run the tokens of many rows as one sequence, with `attend` as each layer's attention."""
+    modules.model.config._attn_implementation = NAME
+    token = _ATTEND.set(attend)
+    ids, places = modules.integers([tokens]), modules.integers([positions])
+    # With a mask of ones, transformers does not look for the rows' edges itself.
+    inputs = {"input_ids": ids, "position_ids": places, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    try:
+        return modules.run(outputs, states, **inputs)
+    finally:
+        modules.model.config._attn_implementation = "eager"
+        _ATTEND.reset(token)
+
+
+def read_attention(call: Call, context_length: int) -> Attention:
+    """The attention that a call asks for. Raises `NotImplementedError` if our kernels do not compute it."""
+    for name, value in call.arguments.items():
+        if name not in UNDERSTOOD and (isinstance(value, Tensor) or value):
+            raise NotImplementedError(f"its attention takes {name}")
+    if not isinstance(call.mask, Mask) or call.arguments.get("is_causal") is False:
+        raise NotImplementedError("it makes its own attention mask")
+    _, heads, size = call.queries.shape
+    full = Attention(heads, KvCacheSpec(call.keys.shape[1], size), scale=call.arguments["scaling"])
+
+    keys, at = torch.arange(context_length), np.array([[0], [1], [context_length // 2], [context_length - 1]])
+    first = keys[:1]
+    seen = call.mask.sees(first, first, torch.from_numpy(at), keys).numpy()
+    for attention in (full, replace(full, window=call.mask.local_size), replace(full, chunk=call.mask.local_size)):
+        if np.array_equal(seen, (attention.first_keys(at) <= keys.numpy()) & (keys.numpy() <= at)):
+            return attention
+    raise NotImplementedError("its attention mask is not causal, sliding or chunked")
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any) -> Any:
+    size = -(-max(key.shape[3], value.shape[3]) // 2) * 2
+    arguments["scaling"] = float(arguments.get("scaling") or query.shape[3] ** -0.5)
+    queries, keys, values = (pad(x[0].transpose(0, 1), (0, size - x.shape[3])) for x in (query, key, value))
+    result = _ATTEND.get()(Call(queries, keys, values, attention_mask, arguments))
+    return result.reshape(1, *queries.shape)[..., : value.shape[3]].to(query.device, query.dtype).contiguous(), None
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
+    return Mask(mask_function, local_size)
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _mask)

@@ -142,7 +142,7 @@ class PlainDecoder(PagedModel):
     def profile_run(self, steps: Any, slots: int) -> None:
         """There is nothing to measure, since the model allocates its own cache."""
 
-    def prepare(self, step: Step) -> tuple[Step, dict[int, Wanted]]:
+    def _wanted(self, step: Step) -> dict[int, Wanted]:
         """Each row that wants an output, by where its page table starts."""
         self._tokens.update(zip(step.slots, step.tokens, strict=True))
         rows, size = {}, step.page_size
@@ -154,14 +154,12 @@ class PlainDecoder(PagedModel):
                 length = step.positions[indexes[-1]] + 1
                 tokens = tuple(self._tokens[step.pages[table + at // size] * size + at % size] for at in range(length))
                 rows[table] = Wanted(tokens, outputs, states)
-        return step, rows
+        return rows
 
-    def forward(self, inputs: tuple[Step, dict[int, Wanted]]) -> PendingOutputs:
-        (step, rows), before = inputs, self.batches.computed
-        logits, states = ByPlace(), ByPlace()
-        for (table, row), (row_logits, row_states) in zip(
-            rows.items(), self.batches.run([*rows.values()]), strict=True
-        ):
+    def _execute(self, step: Step) -> PendingOutputs:
+        rows, before = self._wanted(step), self.batches.computed
+        results, logits, states = self.batches.run([*rows.values()]), ByPlace(), ByPlace()
+        for (table, row), (row_logits, row_states) in zip(rows.items(), results, strict=True):
             logits |= {(table, position): found for position, found in zip(row.outputs, row_logits, strict=True)}
             states |= {(table, position): found for position, found in zip(row.states, row_states, strict=True)}
         step.prompt_tokens = self.batches.computed - before
@@ -170,5 +168,5 @@ class PlainDecoder(PagedModel):
             tensors = [found[step.table_starts[at], step.positions[at]] for at in indexes]
             return torch.stack(tensors) if tensors else torch.empty(0)
 
-        results = stacked(logits, step.logits_indexes), stacked(states, step.state_indexes)
-        return submit(self.backend, self.backend.attention.prepare(step), step, *results)
+        batch = self.backend.attention.prepare(step)
+        return submit(self.backend, batch, stacked(logits, step.logits_indexes), stacked(states, step.state_indexes))

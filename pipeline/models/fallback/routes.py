@@ -13,9 +13,8 @@ from pipeline.backends.protocols import Backend
 from pipeline.backends.specs import Attention
 from pipeline.errors import Refusal, first_line
 from pipeline.models.architecture import Architecture
-from pipeline.models.fallback.attention import Call, read_attention, run_packed
 from pipeline.models.fallback.modules import Modules
-from pipeline.models.fallback.paged import PagedDecoder
+from pipeline.models.fallback.paged import Call, PagedDecoder, read_attention, run_packed
 from pipeline.models.fallback.plain import Batches, PlainDecoder, Wanted
 
 LENGTHS = (12, 8, 2)  # of the trial's rows

@@ -18,9 +18,8 @@ class DeepSeekV3(TextFamily):
         cache = LatentCacheSpec(config.kv_lora_rank, config.kv_lora_rank + config.qk_rope_head_dim)
         interleaved = bool(getattr(config, "rope_interleave", True))
         mla = MlaSpec(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim, bias, interleaved)
-        return LayerSpec(
-            Attention(config.num_attention_heads, cache, scale=scale), self.rope, mla, self.mlp(index), bias
-        )
+        attention = Attention(config.num_attention_heads, cache, scale=scale)
+        return LayerSpec(attention, self.rope, mla, self.mlp(index), bias)
 
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         config = self.config

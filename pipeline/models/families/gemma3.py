@@ -8,7 +8,7 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
 from pipeline.media.item import Item
-from pipeline.media.loader import AcceptedMedia, MediaLoader
+from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
 
@@ -24,7 +24,6 @@ class Gemma3(MediaFamily):
         "vision_tower.": "vision.",
         "multi_modal_projector.": "projector.",
     }
-    accepted_media = AcceptedMedia(("image",))
     bidirectional = True
 
     def __post_init__(self) -> None:

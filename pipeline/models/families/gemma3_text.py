@@ -1,9 +1,7 @@
 """Gemma 3's decoder: QK norm, sandwich norms, scaled embeddings, and a second RoPE for its sliding-window layers."""
 
 from dataclasses import replace
-from functools import cached_property
 
-from pipeline.backends.specs import Rope
 from pipeline.models.architecture import Architecture, LayerSpec, QkvSpec, WeightNames
 from pipeline.models.families.text import TextFamily, full_attention
 from pipeline.models.layers.rope import read_rope
@@ -19,11 +17,5 @@ class Gemma3Text(TextFamily):
     def layer(self, index: int) -> LayerSpec:
         window, bias = self.window_by_layer_type(index), self.attention_bias
         attention = replace(full_attention(self.config), window=window, scale=self.config.query_pre_attn_scalar**-0.5)
-        rope = self.ropes["sliding_attention" if window else "full_attention"]
+        rope = read_rope(self.config, self.config.head_dim, "sliding_attention" if window else "full_attention")
         return LayerSpec(attention, rope, QkvSpec(bias, "weighted"), self.mlp(index), bias, sandwich_norms=True)
-
-    @cached_property
-    def ropes(self) -> dict[str, Rope]:
-        return {
-            kind: read_rope(self.config, self.config.head_dim, kind) for kind in ("full_attention", "sliding_attention")
-        }

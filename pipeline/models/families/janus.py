@@ -8,7 +8,7 @@ from transformers.models.janus.modeling_janus import JanusVisionAlignerMLP, Janu
 from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
 
 from pipeline.media.item import Item
-from pipeline.media.loader import AcceptedMedia, MediaLoader
+from pipeline.media.loader import MediaLoader
 from pipeline.models.families.media import Inputs, MediaFamily
 
 
@@ -18,7 +18,6 @@ class Janus(MediaFamily):
         "model.vision_model.": "vision.",
         "model.aligner.": "projector.",
     }
-    accepted_media = AcceptedMedia(("image",))
 
     def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id}

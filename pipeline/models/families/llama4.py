@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate, pad
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
 from pipeline.media.item import Item
-from pipeline.media.loader import AcceptedMedia, MediaLoader
+from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
 
@@ -28,7 +28,6 @@ class Llama4(MediaFamily):
 
     renames: ClassVar = {"language_model.": "", "vision_model.": "vision.", "multi_modal_projector.": "projector."}
     extra_options = ("split_images",)
-    accepted_media = AcceptedMedia(("image",))
 
     def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id}

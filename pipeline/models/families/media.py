@@ -1,7 +1,7 @@
 """The media side of a family: how it lays pictures, clips and audio out in a prompt, and encodes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,14 +9,11 @@ from typing import Any, ClassVar
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pipeline.backends.protocols import Backend
 from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
-from pipeline.models.architecture import Architecture
-from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
 Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
@@ -53,7 +50,7 @@ class MediaFamily(ABC):
     options: MediaOptions
 
     # A family sets these in its class, or in `__post_init__` if they depend on the checkpoint.
-    accepted_media: AcceptedMedia = field(init=False)
+    accepted_media = AcceptedMedia(("image",))
     placeholders: Mapping[Kind, int] = field(init=False)  # the token that a chat template writes once for each item
     # Prefixes of weight names on disk, and what they become: `model.`, `lm_head.`, or a key of `modules`.
     renames: ClassVar[Mapping[str, str]]
@@ -62,6 +59,8 @@ class MediaFamily(ABC):
     chat_template: str | None = field(init=False, default=None)  # for a checkpoint whose processor has none
     transcription: Transcription | None = field(init=False, default=None)
     bidirectional = False  # the tokens of a run of placeholders all attend to each other
+    # If the shared decoder cannot run it. It takes that one's arguments, and then the config.
+    own_decoder: ClassVar[Callable[..., PagedModel] | None] = None
 
     @abstractmethod
     def __post_init__(self) -> None:
@@ -102,7 +101,3 @@ class MediaFamily(ABC):
         """Embeddings of shape [count, hidden size]. By default, a vision tower followed by a projector."""
         embeddings: Tensor = modules["projector"](modules["vision"](inputs["pixels"]).last_hidden_state)[0]
         return embeddings
-
-    def own_decoder(self, architecture: Architecture, weights: Weights, backend: Backend) -> PagedModel | None:
-        """Load the family's own decoder, if the shared one cannot run it."""
-        return None

@@ -42,9 +42,7 @@ class Qwen2Audio(MediaFamily):
         return self._positions(item) // 2
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._extractor(
-            loader.audio(item), sampling_rate=self.accepted_media.sample_rate, return_tensors="np"
-        )
+        features = self._extractor(loader.audio(item), sampling_rate=self._extractor.sampling_rate, return_tensors="np")
         mask = np.arange(self.config.audio_config.max_source_positions) < self._positions(item)
         return [{"features": features["input_features"], "mask": mask}]
 

@@ -23,7 +23,6 @@ class SmolVLM(MediaFamily):
         "model.connector.": "projector.",
     }
     extra_options = ("split_images",)
-    accepted_media = AcceptedMedia(("image",))
 
     def __post_init__(self) -> None:
         self.placeholders = dict.fromkeys(self.accepted_media.kinds, self.config.image_token_id)
@@ -46,10 +45,8 @@ class SmolVLM(MediaFamily):
         return [{"pixels": tile[None]} for tile in tiles]
 
     def modules(self) -> dict[str, nn.Module]:
-        return {
-            "vision": Idefics3VisionTransformer(self.config.vision_config),
-            "projector": Idefics3Connector(self.config),
-        }
+        vision = Idefics3VisionTransformer(self.config.vision_config)
+        return {"vision": vision, "projector": Idefics3Connector(self.config)}
 
     def _grid(self, item: Item) -> tuple[int, int]:
         _, rows, columns = self._processor.get_number_of_image_patches(item.height, item.width, {})

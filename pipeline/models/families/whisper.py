@@ -7,7 +7,6 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from pipeline.backends.protocols import Backend
 from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
@@ -16,7 +15,6 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import Inputs, MediaFamily, Transcription
 from pipeline.models.families.text import TextFamily
 from pipeline.models.families.whisper_decoder import WhisperDecoder
-from pipeline.models.loading.weights import Weights
 
 MULTILINGUAL_VOCABULARY = 51865
 
@@ -41,6 +39,7 @@ class WhisperText(TextFamily):
 class Whisper(MediaFamily):
     renames: ClassVar = {"model.encoder.": "encoder.", "model.decoder.": "model.", "proj_out.": "lm_head."}
     extra_options = ("language", "translate")
+    own_decoder = WhisperDecoder
 
     def __post_init__(self) -> None:
         self._extractor = WhisperFeatureExtractor.from_pretrained(self.folder)
@@ -60,13 +59,11 @@ class Whisper(MediaFamily):
         if self.options.translate and not languages:
             raise Refusal("media.translate needs a multilingual model, and this one knows only English.")
 
-        task, no_timestamps = self.tokenizer.convert_tokens_to_ids(
-            ["<|translate|>" if translates else "<|transcribe|>", "<|notimestamps|>"]
-        )
+        task = "<|translate|>" if translates else "<|transcribe|>"
+        task_token, no_timestamps = self.tokenizer.convert_tokens_to_ids([task, "<|notimestamps|>"])
+        language_and_task = (languages.get(language or "", start), task_token) if languages else ()
         self.transcription = Transcription(
-            prompt=(start, languages.get(language or "", start), task, no_timestamps)
-            if languages
-            else (start, no_timestamps),
+            prompt=(start, *language_and_task, no_timestamps),
             language=language if languages else "en",
             languages={token: code for code, token in languages.items()},
             suppressed=tuple(generation.get("suppress_tokens") or ()),
@@ -77,9 +74,7 @@ class Whisper(MediaFamily):
         return audio_positions(self.config)
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        features = self._extractor(
-            loader.audio(item), sampling_rate=self.accepted_media.sample_rate, return_tensors="np"
-        )
+        features = self._extractor(loader.audio(item), sampling_rate=self._extractor.sampling_rate, return_tensors="np")
         return [{"features": features["input_features"]}]
 
     def modules(self) -> dict[str, nn.Module]:
@@ -88,9 +83,6 @@ class Whisper(MediaFamily):
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         states = modules["encoder"](inputs["features"]).last_hidden_state[0]
         return nn.functional.pad(states, (0, 0, 0, audio_positions(self.config) - len(states)))
-
-    def own_decoder(self, architecture: Architecture, weights: Weights, backend: Backend) -> WhisperDecoder:
-        return WhisperDecoder(architecture, weights, backend, self.config)
 
     def _languages(self, generation: dict[str, Any]) -> dict[str, int]:
         """Each language's token; none for an English model. Older checkpoints list them only in the tokenizer."""

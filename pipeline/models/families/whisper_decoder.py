@@ -12,19 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pipeline.backends.protocols import (
-    AttentionPlan,
-    Backend,
-    Buffer,
-    Matrix,
-    Norm,
-    RopeTable,
-    SamplingInputs,
-)
+from pipeline.backends.protocols import Activations, AttentionPlan, Backend, Batch, Buffer, Matrix, Norm, RopeTable
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
-from pipeline.models.decoder import Tokens, load_vocabulary
 from pipeline.models.layers.rope import no_rope
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
@@ -44,19 +35,16 @@ class WhisperLayer(NamedTuple):
     down: Matrix
 
 
-class Text(NamedTuple):
-    """The text tokens of a step, prepared."""
+class TextInputs(NamedTuple):
+    """The text tokens of a step, prepared: all that the forward pass reads."""
 
-    tokens: Tokens
+    batch: Batch
+    tokens: Buffer
     rope: RopeTable
     positions: Buffer  # counted from the end of the audio
     self_attention: AttentionPlan
     cross_attention: AttentionPlan
     logits_indexes: Buffer | None
-    sampling: SamplingInputs
-
-
-Inputs = tuple[tuple[Tokens, RopeTable] | None, Text | None]  # a step's audio positions, and its text
 
 
 class WhisperDecoder(PagedModel):
@@ -65,66 +53,61 @@ class WhisperDecoder(PagedModel):
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend, config: Any) -> None:
         super().__init__(architecture, backend)
         self._weights, self._config, (self._attention,) = weights, config, architecture.attentions
+        self._rope = no_rope(self._attention.cache.head_size)  # Whisper adds learnt positions to its input
         with backend.active():
-            self._embedding, self._head = load_vocabulary(architecture, weights, backend)
+            self._load_vocabulary(weights)
             positions = weights.get("model.embed_positions.weight", config.max_target_positions, config.d_model)
             self._positions = backend.weights.table(positions)
             self._final_norm = self._layer_norm("model.layer_norm")
             self.layers = [self._layer(f"model.layers.{index}") for index in range(config.decoder_layers)]
 
-    def prepare(self, step: Step) -> Inputs:
+    def prepare(self, step: Step) -> TextInputs:
+        attention, upload, first_text = (
+            self.backend.attention,
+            self.backend.ops.upload,
+            self.architecture.encoder_positions,
+        )
+        positions = _integers(position - first_text for position in step.positions)
+        text_tables = _integers(start + first_text // step.page_size for start in step.table_starts)
+        last_audio = _integers([self._config.max_source_positions - 1] * len(positions))
+        # Self-attention skips the audio's pages. Cross-attention puts every query at the audio's last position.
+        views = replace(step, positions=positions, table_starts=text_tables), replace(step, positions=last_audio)
+        own, cross = (attention.plan(attention.prepare(view), self._attention) for view in views)
+        batch, tokens = attention.prepare(step), self.backend.sampler.input_tokens(step)
+        rope = attention.rope_table(batch, self._rope)
+        wanted = upload(np.array(step.logits_indexes, np.int64)) if step.logits_indexes else None
+        return TextInputs(batch, tokens, rope, upload(np.array(positions)), own, cross, wanted)
+
+    def forward(self, text: TextInputs) -> Activations | None:
+        ops, attention = self.backend.ops, self.backend.attention
+        x = ops.embed(self.embedding, text.tokens) + ops.embed(self._positions, text.positions)
+        for layer, cache in self._loaded_layers(text.batch):
+            queries = attention.write_kv(cache, ops.linear(x, layer.qkv, layer.attention_norm), text.batch, text.rope)
+            x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
+            queries = ops.linear(x, layer.cross_query, layer.cross_norm)
+            x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
+            x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
+        return None if text.logits_indexes is None else x[text.logits_indexes]
+
+    def _execute(self, step: Step) -> PendingOutputs:
         """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""
         first_text = self.architecture.encoder_positions
         audio = _only(step, [at for at, position in enumerate(step.positions) if position < first_text])
         text = _only(step, [at for at, position in enumerate(step.positions) if position >= first_text])
         if audio.tokens and text.tokens:
             audio, text = replace(audio, copy_from=array("i"), copy_to=array("i")), replace(text, wait_for_layer=None)
-        return self._prepare_tokens(audio) if audio.tokens else None, self._prepare_text(text) if text.tokens else None
-
-    def forward(self, inputs: Inputs) -> PendingOutputs:
-        audio, text = inputs
-        pending = [self._store_audio(*audio)] if audio else []
-        if text:
-            pending.append(self._decode(text))
+        pending = [self._store_audio(audio)] if audio.tokens else []
+        if text.tokens:
+            inputs, head = self.prepare(text), (self.head, self._final_norm)
+            pending.append(self.backend.sampler.submit(inputs.batch, self.forward(inputs), head, None))
         return lambda: [output for wait in pending for output in wait()]
 
-    def _prepare_tokens(self, step: Step) -> tuple[Tokens, RopeTable]:
-        """The table rotates nothing, since Whisper adds learnt positions to its input."""
-        tokens = Tokens.prepare(self.backend, step)
-        return tokens, self.backend.attention.rope_table(tokens.batch, no_rope(self._attention.cache.head_size))
-
-    def _prepare_text(self, step: Step) -> Text:
-        backend, first_text = self.backend, self.architecture.encoder_positions
-        positions = _integers(position - first_text for position in step.positions)
-        text_tables = _integers(start + first_text // step.page_size for start in step.table_starts)
-        last_audio = _integers([self._config.max_source_positions - 1] * len(positions))
-        # Self-attention skips the audio's pages. Cross-attention puts every query at the audio's last position.
-        views = replace(step, positions=positions, table_starts=text_tables), replace(step, positions=last_audio)
-        own, cross = (backend.attention.plan(backend.attention.prepare(view), self._attention) for view in views)
-        wanted = backend.ops.upload(np.array(step.logits_indexes, np.int64)) if step.logits_indexes else None
-        sampling = backend.sampler.prepare(step, self.architecture.vocabulary_size)
-        return Text(*self._prepare_tokens(step), backend.ops.upload(np.array(positions)), own, cross, wanted, sampling)
-
-    def _store_audio(self, audio: Tokens, rope: RopeTable) -> PendingOutputs:
-        states = audio.embed(self.backend, self._embedding)
-        for layer, cache in self._loaded_layers(audio.batch, audio.wait_for_layer):
-            self.backend.attention.write_kv(cache, self.backend.ops.linear(states, layer.audio_qkv), audio.batch, rope)
-        return self.backend.sampler.submit(audio.batch, None)
-
-    def _decode(self, text: Text) -> PendingOutputs:
-        ops, attention, sampler, tokens = self.backend.ops, self.backend.attention, self.backend.sampler, text.tokens
-        x = ops.embed(self._embedding, tokens.ids) + ops.embed(self._positions, text.positions)
-        for layer, cache in self._loaded_layers(tokens.batch, tokens.wait_for_layer):
-            qkv = ops.linear(x, layer.qkv, layer.attention_norm)
-            queries = attention.write_kv(cache, qkv, tokens.batch, text.rope)
-            x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
-            queries = ops.linear(x, layer.cross_query, layer.cross_norm)
-            x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
-            x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
-        if text.logits_indexes is None:
-            return sampler.submit(tokens.batch, None)
-        samples = sampler.sample(x[text.logits_indexes], self._head, self._final_norm, text.sampling)
-        return sampler.submit(tokens.batch, samples)
+    def _store_audio(self, step: Step) -> PendingOutputs:
+        attention, sampler, batch = self.backend.attention, self.backend.sampler, self.backend.attention.prepare(step)
+        states, rope = self._embed(batch, sampler.input_tokens(step)), attention.rope_table(batch, self._rope)
+        for layer, cache in self._loaded_layers(batch):
+            attention.write_kv(cache, self.backend.ops.linear(states, layer.audio_qkv), batch, rope)
+        return sampler.submit(batch, None, None, None)
 
     def _profiled_layers(self) -> Sequence[WhisperLayer]:
         return self.layers[-2:]

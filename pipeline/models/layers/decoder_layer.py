@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.backends.protocols import Activations, Backend, Batch, LayerCache, Matrix, Norm, PagedAttention, RopeTable
+from pipeline.backends.protocols import Activations, Backend, Batch, Experts, LayerCache, Matrix, Norm, RopeTable
 from pipeline.backends.specs import Activation, Attention, CacheSpec, Weight
 from pipeline.models.architecture import Architecture, LayerSpec, MlaSpec, MlpSpec, MoeSpec, QkvSpec
 from pipeline.models.layers.mla import Mla
-from pipeline.models.layers.moe import Moe, load_moe
+from pipeline.models.layers.moe import load_moe
 from pipeline.models.layers.rope import deinterleave
 from pipeline.models.loading.weights import Weights
 
@@ -19,11 +19,11 @@ class Qkv(NamedTuple):
 
     matrix: Matrix
     qk_norms: tuple[Norm, Norm] | None
-    attention: PagedAttention
+    backend: Backend
 
     def write_cache(self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable) -> Activations:
         """Store what `matrix` gave in the cache, and return the queries."""
-        return self.attention.write_kv(cache, projected, batch, rope, self.qk_norms)
+        return self.backend.attention.write_kv(cache, projected, batch, rope, self.qk_norms)
 
     def values(self, attended: Activations) -> Activations:
         """The input of the output projection."""
@@ -39,17 +39,14 @@ class Mlp(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     spec: LayerSpec
+    cache: CacheSpec
     attention_norm: Norm
     projections: Qkv | Mla
     attention_output: Matrix
     mlp_norm: Norm
-    mlp: Mlp | Moe
+    mlp: Mlp | Experts
     after_attention: Norm | None  # this and the next are the sandwich norms
     after_mlp: Norm | None
-
-    @property
-    def cache(self) -> CacheSpec:
-        return self.spec.attention.cache
 
 
 @dataclass(frozen=True)
@@ -70,6 +67,7 @@ class LayerLoader:
             values = attention.heads * attention.cache.head_size
         return Layer(
             spec=spec,
+            cache=attention.cache,
             attention_norm=self.norm(f"{name}.input_layernorm", hidden),
             projections=projections,
             attention_output=self._matrix(module, {"o_proj": hidden}, values, spec.output_bias),
@@ -95,9 +93,9 @@ class LayerLoader:
             norms = self.norm(f"{module}.q_norm", size), self.norm(f"{module}.k_norm", size)
         elif spec.qk_norm == "unweighted":
             norms = (norm := loader.norm(torch.ones(size), self.architecture.norm_epsilon)), norm
-        return Qkv(loader.matrix(parts, biases), norms, self.backend.attention)
+        return Qkv(loader.matrix(parts, biases), norms, self.backend)
 
-    def _mlp(self, spec: MlpSpec | MoeSpec, layer: str) -> Mlp | Moe:
+    def _mlp(self, spec: MlpSpec | MoeSpec, layer: str) -> Mlp | Experts:
         hidden, names = self.architecture.hidden_size, self.architecture.names
         if isinstance(spec, MoeSpec):
             return load_moe(spec, names, layer, hidden, self.weights, self.backend.weights)

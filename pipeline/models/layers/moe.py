@@ -2,32 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor
 
-from pipeline.backends.protocols import Experts, Matrix, WeightLoader
+from pipeline.backends.protocols import Experts, WeightLoader
+from pipeline.backends.specs import Expert
 from pipeline.errors import Refusal
 from pipeline.models.architecture import MoeSpec, WeightNames
 from pipeline.models.loading.weights import Weights
 
-Expert = tuple[Tensor, Tensor, Tensor]  # gate, up and down
 
-
-class Moe(NamedTuple):
-    router: Matrix
-    experts: Experts
-
-
-def load_moe(spec: MoeSpec, names: WeightNames, layer: str, hidden: int, weights: Weights, loader: WeightLoader) -> Moe:
+def load_moe(
+    spec: MoeSpec, names: WeightNames, layer: str, hidden: int, weights: Weights, loader: WeightLoader
+) -> Experts:
     module, routing = f"{layer}.{names.moe}", spec.routing
     if f"{layer}.mlp.experts.gate_up_proj" in weights:
         raise Refusal("The checkpoint's experts are fused. Save it again with save_original_format=True.")
     if spec.routing_bias:
         bias = weights.get(f"{module}.{names.router}.e_score_correction_bias", spec.experts)
         routing = replace(routing, bias=tuple(bias.tolist()))
-    router = loader.router(weights.get(f"{module}.{names.router}.weight", spec.experts, hidden))
-    return Moe(router, loader.experts(_experts(spec, names, module, hidden, weights), routing))
+    router = weights.get(f"{module}.{names.router}.weight", spec.experts, hidden)
+    return loader.experts(router, _experts(spec, names, module, hidden, weights), routing)
 
 
 def _experts(spec: MoeSpec, names: WeightNames, module: str, hidden: int, weights: Weights) -> Iterator[Expert]:

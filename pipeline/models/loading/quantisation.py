@@ -32,10 +32,7 @@ def known_quantisation(config: Any) -> Quantisation | None:
 def mlx_format(codes: Tensor, scales: Tensor, rows: int, inputs: int, has_offsets: bool) -> tuple[str, int, int] | None:
     """A matrix's format, bits and block size. They may differ within a checkpoint, and the shapes tell which it is."""
     for (bits, size), name in (MLX_AFFINE if has_offsets else MLX_FLOAT).items():
-        if (codes.dtype, codes.shape, scales.shape) == (
-            torch.uint32,
-            (rows, inputs * bits / 32),
-            (rows, inputs / size),
-        ):
+        shapes = (rows, inputs * bits / 32), (rows, inputs / size)
+        if codes.dtype == torch.uint32 and (codes.shape, scales.shape) == shapes:
             return name, bits, size
     return None
