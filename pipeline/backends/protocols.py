@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.backends.recurrence import Recurrence
 from pipeline.backends.specs import Activation, Attention, CacheSpec, Expert, MoeRouting, Rope, Weight
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
@@ -193,6 +194,7 @@ class Backend(Protocol):
     ops: Operations
     attention: PagedAttention
     caches: Caches
+    recurrence: Recurrence
     sampler: Sampler
 
     def active(self) -> AbstractContextManager[None]:

@@ -65,6 +65,22 @@ class InputEmbeddings(NamedTuple):
     end: int
 
 
+NO_STATE = -1
+
+
+class RecurrentSpan(NamedTuple):
+    """The step's tokens from `first` up to `end`, which take a recurrent layer from one state slot to another.
+
+    A `source` of `NO_STATE` is the state before any token, and such a `target` keeps nothing. The two may be one slot.
+    """
+
+    first: int
+    end: int
+    source: int
+    target: int
+
+
+StateRows = Sequence[Any]  # one recurrent state, as a flat NumPy array of bytes for each recurrent layer
 KvRows = Any  # one layer's KV cache entries as a NumPy array of bytes, with a row for each token
 MRopePosition = tuple[int, int, int]  # a multimodal RoPE position: time, height and width
 PendingOutputs = Callable[[], list[TokenOutput]]  # waits for a step, and returns one for each of its `output_indexes`
@@ -90,6 +106,12 @@ class Step:
     mrope_positions: list[tuple[int, list[MRopePosition]]] = field(default_factory=list)
     bidirectional: list[tuple[int, int]] = field(default_factory=list)  # index and count of tokens that see each other
     adapters: dict[Any, list[int]] = field(default_factory=dict)  # each LoRA adapter's indexes into `tokens`
+    long_context: list[tuple[int, int]] = field(default_factory=list)  # index and count of tokens with long RoPE
+
+    # For a model with recurrent layers, spans that cover the tokens in order. They must act as if run one by one: a
+    # span may read a slot that an earlier one wrote, or write a slot that an earlier one read or wrote.
+    recurrent_spans: list[RecurrentSpan] = field(default_factory=list)
+    state_loads: list[tuple[int, StateRows]] = field(default_factory=list)  # slots to fill before any span runs
 
     # Slots to fill from the host or storage, before a layer writes. `wait_for_layer` returns that layer's rows.
     load_slots: "array[int]" = field(default_factory=_integers)

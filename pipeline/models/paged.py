@@ -6,13 +6,15 @@ from copy import copy
 from typing import Any
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
-from pipeline.core.step import KvRows, PendingOutputs, Step
+from pipeline.backends.recurrence import StatePool, StateSpec
+from pipeline.backends.specs import CacheSpec
+from pipeline.core.step import KvRows, PendingOutputs, StateRows, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.loading.weights import Weights
 
 
 class PagedModel(ABC):
-    layers: Sequence[Any]  # of a subclass's own type, with the `CacheSpec` that it needs as its `cache`
+    layers: Sequence[Any]  # of a subclass's own type. Its `cache` is a `CacheSpec`, a `StateSpec` or None
     fuses_gate = True  # whether an MLP's gate is fused into its product. This changes the bits of the KV cache
     takes_placeholders = True  # whether a step may hold output placeholders, as overlap scheduling needs
     not_paged = ""  # for a model that keeps its own state and not our pages, the reason why
@@ -21,19 +23,33 @@ class PagedModel(ABC):
         self.architecture = architecture
         self.backend = backend
         self._caches: list[LayerCache] = []
+        self._states: list[StatePool] = []
 
     def run(self, step: Step) -> PendingOutputs:
         with self.backend.active():
+            for slot, rows in step.state_loads:
+                self.backend.recurrence.write(self._states, slot, rows)
             return self._execute(step)
 
     @property
     def row_bytes(self) -> list[int]:
-        """The size of one token's slot in each layer's cache."""
-        return [self.backend.caches.slot_bytes(layer.cache) for layer in self.layers]
+        """The size of one token's slot in each paged cache."""
+        return [self.backend.caches.slot_bytes(spec) for spec in self._specs() if isinstance(spec, CacheSpec)]
 
-    def allocate_cache(self, slots: int) -> None:
+    @property
+    def state_bytes(self) -> list[int]:
+        """The size of one sequence's state in each recurrent layer."""
+        return [spec.slot_bytes for spec in self._specs() if isinstance(spec, StateSpec)]
+
+    def allocate_cache(self, slots: int, states: int = 0) -> None:
+        backend, specs = self.backend, self._specs()
+        with backend.active():
+            self._caches = [backend.caches.allocate(spec, slots) for spec in specs if isinstance(spec, CacheSpec)]
+            self._states = [backend.recurrence.allocate(spec, states) for spec in specs if isinstance(spec, StateSpec)]
+
+    def read_state(self, slot: int) -> Callable[[], StateRows]:
         with self.backend.active():
-            self._caches = [self.backend.caches.allocate(layer.cache, slots) for layer in self.layers]
+            return self.backend.recurrence.read(self._states, slot)
 
     def read_kv(self, slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         with self.backend.active():
@@ -42,11 +58,11 @@ class PagedModel(ABC):
     def stage_kv(self, rows: KvRows) -> StagedRows:
         return self.backend.caches.stage(rows)
 
-    def profile_run(self, steps: Iterable[Step], slots: int) -> None:
+    def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         """Run steps only to measure their memory, on a few layers with caches of their own."""
         model = copy(self)
         model.layers = self._profiled_layers()
-        PagedModel.allocate_cache(model, slots)  # not an override, which may tell other ranks to allocate
+        PagedModel.allocate_cache(model, slots, states)  # not an override, which may tell other ranks to allocate
         with self.backend.active():
             for step in steps:
                 model._execute(step)
@@ -79,9 +95,17 @@ class PagedModel(ABC):
     def _profiled_layers(self) -> Sequence[Any]:
         return self.layers
 
-    def _loaded_layers(self, batch: Batch) -> Iterator[tuple[Any, LayerCache]]:
-        """Each layer and its cache, once that has the slots that the step loads. Later layers load meanwhile."""
-        for index, (layer, cache) in enumerate(zip(self.layers, self._caches, strict=True)):
+    def _specs(self) -> list[CacheSpec | StateSpec | None]:
+        return [layer.cache for layer in self.layers]
+
+    def _loaded_layers(self, batch: Batch) -> Iterator[tuple[Any, Any]]:
+        """Each layer and its own cache, if any, once that has the slots that the step loads. Others load meanwhile."""
+        caches, states = enumerate(self._caches), iter(self._states)
+        for layer in self.layers:
+            if not isinstance(layer.cache, CacheSpec):
+                yield layer, next(states) if layer.cache else None
+                continue
+            index, cache = next(caches)
             if batch.step.wait_for_layer:
                 self.backend.caches.load(cache, batch, batch.step.wait_for_layer(index))
             yield layer, cache

@@ -85,14 +85,14 @@ class Leader(Shard):
             raise
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
-    def allocate_cache(self, slots: int) -> None:
-        with self._together("allocate_cache", slots):
-            super().allocate_cache(slots)
+    def allocate_cache(self, slots: int, states: int = 0) -> None:
+        with self._together("allocate_cache", slots, states):
+            super().allocate_cache(slots, states)
 
-    def profile_run(self, steps: Iterable[Step], slots: int) -> None:
+    def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         steps = list(steps)
-        with self._together("profile_run", list(map(_for_followers, steps)), slots):
-            super().profile_run(steps, slots)
+        with self._together("profile_run", list(map(_for_followers, steps)), slots, states):
+            super().profile_run(steps, slots, states)
 
     def run(self, step: Step) -> PendingOutputs:
         with self._together("run", _for_followers(step)):

@@ -139,7 +139,7 @@ class PlainDecoder(PagedModel):
     def row_bytes(self) -> list[int]:
         return [4]
 
-    def profile_run(self, steps: Any, slots: int) -> None:
+    def profile_run(self, steps: Any, slots: int, states: int = 0) -> None:
         """There is nothing to measure, since the model allocates its own cache."""
 
     def _wanted(self, step: Step) -> dict[int, Wanted]:
