@@ -11,27 +11,27 @@ from pipeline.models.families.text import TextFamily
 from pipeline.models.loading.quantisation import is_quantised, known_quantisation
 
 TEXT_FAMILIES = {
-    "llama": "llama:Llama",
-    "mistral": "mistral:Mistral",
-    "qwen2": "qwen:Qwen2",
-    "qwen3": "qwen:Qwen3",
-    "qwen3_moe": "qwen:Qwen3Moe",
-    "mixtral": "mistral:Mixtral",
-    "gemma3_text": "gemma3_text:Gemma3Text",
     "deepseek_v2": "deepseek:DeepSeekV2",
     "deepseek_v3": "deepseek:DeepSeekV3",
+    "gemma3_text": "gemma3_text:Gemma3Text",
+    "llama": "llama:Llama",
     "llama4_text": "llama4_text:Llama4Text",
+    "mistral": "mistral:Mistral",
+    "mixtral": "mistral:Mixtral",
+    "qwen2": "qwen:Qwen2",
     "qwen2_5_vl_text": "qwen2_5_vl:Qwen25VLText",
+    "qwen3": "qwen:Qwen3",
+    "qwen3_moe": "qwen:Qwen3Moe",
     "whisper": "whisper:WhisperText",
 }
 MEDIA_FAMILIES = {
+    "gemma3": "gemma3:Gemma3",
     "idefics3": "smolvlm:SmolVLM",
-    "smolvlm": "smolvlm:SmolVLM2",
+    "janus": "janus:Janus",
+    "llama4": "llama4:Llama4",
     "qwen2_5_vl": "qwen2_5_vl:Qwen25VL",
     "qwen2_audio": "qwen2_audio:Qwen2Audio",
-    "janus": "janus:Janus",
-    "gemma3": "gemma3:Gemma3",
-    "llama4": "llama4:Llama4",
+    "smolvlm": "smolvlm:SmolVLM2",
     "whisper": "whisper:Whisper",
 }
 PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisper_base"}
