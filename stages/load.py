@@ -9,7 +9,7 @@ import pyarrow as pa
 from pipeline.dag.stage import Batches, Stage
 from pipeline.plan.job import Job
 from pipeline.results.resume_state import Span
-from pipeline.tables.columns import row_field, scratch_field
+from pipeline.tables.columns import scratch_field
 
 ROW_OVERHEAD_BYTES = 256
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.
@@ -25,7 +25,7 @@ class Load(Stage):
         super().__init__(job, name)
         pa.array([0])  # pyarrow imports pandas on first use, which should not count as this stage's work
         self.adds = [
-            row_field(job.dataset.schema),
+            scratch_field("row", pa.struct(job.dataset.schema)),  # one struct, so that its names never clash with ours
             scratch_field("row_json", pa.large_string()),
             scratch_field("folder", pa.binary()),  # where relative media paths start; a name need not be UTF-8
             scratch_field("window", pa.int32()),

@@ -54,7 +54,7 @@ class Write(Stage):
         job, record, layout = self.job, self.job.record, self.job.output.layout
         has_failed = np.zeros(job.dataset.rows, bool)  # a row's samples may come in several batches
         early_failures = 0
-        with closing(ResultWriter(record, layout, layout.samples)) as writer:
+        with closing(ResultWriter(record, layout)) as writer:
             for batch in batches:
                 new = batch.filter(pc.invert(batch["resumed"]))
                 self._count(new, has_failed)

@@ -30,7 +30,7 @@ from pipeline.report.preview import show_graph, show_preview
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.results.folder import ResultFolder
-from pipeline.results.identity import candidate_folders, folder_for
+from pipeline.results.identity import folder_for, stored_jobs
 
 MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
 
@@ -96,8 +96,8 @@ def _plan(graph: Graph, options: Options, started_at: float, kept: PooledModel |
 
     dataset = Dataset(options.dataset)
     # A dry run looks for no folder, since the fingerprint hashes the weights.
-    begun = [] if options.dry_run else candidate_folders(options.output, dataset.name)
-    begun = [stored for stored in begun if stored.identity.facts.get("dataset content") == dataset.fingerprint]
+    found = () if options.dry_run or options.output.overwrite else stored_jobs(options.output.path, dataset.name)
+    begun = [stored for stored in found if stored.identity.facts.get("dataset content") == dataset.fingerprint]
     versions = {stored.behaviour_version for stored in begun}
     for version in sorted(versions, reverse=True) if versions != {LATEST_VERSION} else ():
         with suppress(Refusal):  # another version may not refuse it

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
@@ -82,6 +82,10 @@ class DatasetOptions:
     header_row: Whole | None = None
     sheet: Text | None = None
     media: Texts | None = None
+
+    def with_media(self, columns: list[str]) -> "DatasetOptions":
+        """These options, as if `media` also named the columns that the data itself declares to be media."""
+        return replace(self, media=tuple(dict.fromkeys([*(self.media or ()), *columns]))) if columns else self
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

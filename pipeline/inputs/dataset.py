@@ -45,7 +45,7 @@ class Dataset:
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], self._path)
             _check_options(options, self.files[0])
         self._scan()
-        notes = file_notes(self.with_media_columns(options), self.files, left_out, self.schema.names)
+        notes = file_notes(options.with_media(self.media_columns), self.files, left_out, self.schema.names)
         for note in filter(None, [*notes, self._reader.note]):
             logging.getLogger("prefold").warning(note)
         if self.is_media:
@@ -56,10 +56,6 @@ class Dataset:
         self.name = f"{self._first_name}-step{self._job_number}" if self.lineage else self._first_name
         # The default `output.prefix`, which keeps the new columns apart from those of earlier jobs in the chain.
         self.prefix = f"step{self._job_number}_" if self.lineage else None
-
-    @property
-    def text_columns(self) -> list[str]:
-        return [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -97,11 +93,6 @@ class Dataset:
             dataset._scan()
         return dataset
 
-    def with_media_columns(self, options: DatasetOptions) -> DatasetOptions:
-        """The options, as if they named the columns that the files declare to be media."""
-        media = tuple(dict.fromkeys([*(options.media or ()), *self.media_columns]))
-        return replace(options, media=media) if self.media_columns else options
-
     def outline(self) -> "Dataset":
         """A copy without rows or file systems, for a worker that plans the same job and cannot reach the files."""
         outline = copy(self)
@@ -138,6 +129,7 @@ class Dataset:
         with self._failing_as(Refusal):
             self._versions = FileVersions([] if self.is_media else self.files)  # a media file fails only its own row
             self.schema, self.rows = self._reader.scan(self._options.limit)
+        self.text_columns = [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
         self.media_columns = self._reader.media_columns
         if not self.schema.names:
             raise Refusal(f"dataset={self._path} is empty: it has no columns.")

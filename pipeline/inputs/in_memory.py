@@ -26,21 +26,11 @@ STAGING = "memory:///prefold-staged/"  # also the placeholder for `dataset.path`
 
 @contextmanager
 def staged_for(options: Options, data: object) -> Iterator[Options]:
-    """Stage `data`, and yield the options with its URL as their dataset."""
-    given = options.dataset
-    if given.path != STAGING:
+    """Write `data` to an in-memory file that lasts for the block, and yield the options with it as their dataset."""
+    if options.dataset.path != STAGING:
         raise Refusal("A dataset is passed, and the overrides name another. Give one.")
-    with staged(data, given.limit) as url:
-        found = hugging_face.media_columns(data) if options.media.enabled else []
-        media = tuple(dict.fromkeys([*(given.media or ()), *found])) if found else given.media
-        yield replace(options, dataset=replace(given, path=url, media=media))
-
-
-@contextmanager
-def staged(data: object, limit: int | None = None) -> Iterator[str]:
-    """Write `data` to an in-memory file, and yield its URL. The file is removed when the block ends."""
     filesystem, url = fsspec.filesystem("memory"), f"{STAGING}{uuid.uuid4().hex}/table.arrow"
-    table = _as_table(hugging_face.columns_of(data, limit))
+    table = _as_table(hugging_face.columns_of(data, options.dataset.limit))
     # Each slice of a column of views would be written with the whole column's text.
     columns = [cast(column, WITHOUT_VIEWS.get(column.type, column.type)) for column in table.columns]
     table = pa.table(columns, table.schema.names)
@@ -51,7 +41,8 @@ def staged(data: object, limit: int | None = None) -> Iterator[str]:
                 columns = [pa.concat_arrays(column.chunks) for column in table.slice(start, CHUNK_ROWS).columns]
                 writer.write_batch(pa.record_batch(columns, schema=table.schema))
         del table, columns
-        yield url
+        media = hugging_face.media_columns(data) if options.media.enabled else []
+        yield replace(options, dataset=replace(options.dataset.with_media(media), path=url))
     finally:
         filesystem.rm_file(url)
 

@@ -67,8 +67,6 @@ def share_frames(clips: Sequence[Clip], budget: int) -> list[int]:
 def pick_frames(clip: Clip, count: int) -> list[int]:
     """`count` distinct frames, as evenly spaced in time as the clip allows."""
     times, total = np.array(clip.times), len(clip.times)
-    if not 1 <= count <= total:
-        raise ValueError(f"cannot pick {count} of {total} frames")
     # Containers round their timestamps, which must not move the choice in a clip of constant rate.
     if np.abs(times - np.linspace(0, times[-1], total)).max() <= times[-1] / total / 4:
         places = np.linspace(0, total - 1, count)

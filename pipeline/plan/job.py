@@ -19,7 +19,7 @@ class Job:
         prefix = dataset.prefix if options.output.prefix is None else options.output.prefix or None
         self.options = replace(options, output=replace(options.output, prefix=prefix))
         if options.media.enabled:
-            self.options = replace(self.options, dataset=dataset.with_media_columns(options.dataset))
+            self.options = replace(self.options, dataset=options.dataset.with_media(dataset.media_columns))
         self.dataset = dataset
         self.metrics = Metrics(started_at)
         self.models = ModelPool(kept)

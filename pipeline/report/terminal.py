@@ -67,9 +67,9 @@ def show_result(
         console.print(f"{metrics['rows_failed']:,} failed; see the {prefix}error column. The first: {example}")
     if metrics.get("accuracy") is not None:
         console.print(f"Accuracy {metrics['accuracy']:.1%}, macro F1 {metrics['macro_f1'] or 0:.3f}.")
-    console.print(f"Table: {folder.data_url(output.table_format)}")
+    console.print(f"Table: {folder.url}/data.{output.table_format}")
     if output.format == "openai":
-        console.print(f"Responses: {folder.data_url('jsonl')}")
+        console.print(f"Responses: {folder.url}/data.jsonl")
 
 
 def _cell(row: Any, name: str) -> object:

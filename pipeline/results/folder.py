@@ -44,9 +44,6 @@ class ResultFolder:
         self._filesystem, self.path = open_location(self.url, "output.path")
         self.local_path = Path(self.path) if isinstance(self._filesystem, LocalFileSystem) else None
 
-    def data_url(self, format: str) -> str:
-        return f"{self.url}/data.{format}"
-
     def contains(self, path: str) -> bool:
         """Whether `path` is one of the files that a job here would replace."""
         if path == f"{self.path}/{LINES}":

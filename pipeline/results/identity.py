@@ -47,7 +47,7 @@ def folder_for(identity: Identity, options: OutputOptions, dataset_name: str) ->
         return str(own)
     with_fewer_tokens = (
         (sum(value for key, value in job.identity.facts.items() if key.endswith(MAX_TOKENS)), job.url)
-        for job in _stored_jobs(None, dataset_name)
+        for job in stored_jobs(None, dataset_name)
         if identity.only_allows_more_tokens(job.identity)
     )
     return max(with_fewer_tokens, default=(0, str(own)))[1]
@@ -61,12 +61,8 @@ class StoredJob(NamedTuple):
     behaviour_version: int
 
 
-def candidate_folders(options: OutputOptions, dataset_name: str) -> list[StoredJob]:
-    """The result folders that a job on this dataset might resume."""
-    return [] if options.overwrite else list(_stored_jobs(options.path, dataset_name))
-
-
-def _stored_jobs(path: str | None, dataset_name: str) -> Iterator[StoredJob]:
+def stored_jobs(path: str | None, dataset_name: str) -> Iterator[StoredJob]:
+    """The result folders that a job on this dataset might resume. `path` is its `output.path`."""
     for url in [path] if path else sorted(map(str, OUTPUTS.glob(f"{dataset_name}-*"))):
         with suppress(PipelineError, KeyError):  # claiming the folder reports what is wrong with it
             record = ResultFolder(url).read_json("job.json") or {}

@@ -34,7 +34,6 @@ class ResumeState:
         self.rows_failed = 0  # among the resumed rows
         self._folder = folder
         self._layout = layout
-        self._samples = layout.samples
         self._retry = False
         self._journal = layout.answer_schema.empty_table()
         self._journal_rows: Rows = np.empty(0, np.int64)
@@ -92,7 +91,7 @@ class ResumeState:
                 continue
             table = table.rename_columns(["row_index", "error"])
             first, end = table["row_index"][0].as_py(), table["row_index"][-1].as_py() + 1
-            if len(table) == (end - first) * self._samples and self._add_missing_spans(number, first):
+            if len(table) == (end - first) * layout.samples and self._add_missing_spans(number, first):
                 self.spans.append(Span(number, first, end, on_disk=True, stays=stored_schema == schema))
                 failed.append(_failed_rows(table))
         self._failed = np.concatenate(failed)
@@ -116,12 +115,12 @@ class ResumeState:
         table = pa.concat_tables(tables)
 
         # The last answer for each sample counts, and a row counts only with all its samples.
-        places = table["row_index"].to_numpy() * self._samples + table["sample_index"].to_numpy()
+        places = table["row_index"].to_numpy() * self._layout.samples + table["sample_index"].to_numpy()
         table = table.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
         rows, counts = np.unique(table["row_index"].to_numpy(), return_counts=True)
         failed = _failed_rows(table)
         unwanted = failed if self._retry else np.intersect1d(failed, self._failed)
-        self._journal_rows = np.setdiff1d(rows[counts == self._samples], unwanted)
+        self._journal_rows = np.setdiff1d(rows[counts == self._layout.samples], unwanted)
         self._journal = _select_rows(table, self._journal_rows)
 
     def _in_parts(self, rows: Rows) -> NDArray[np.bool_]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pipeline.errors import BrokenRun
 from pipeline.results.job_record import JobRecord
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.reorder import BatchBuffer, Window
+from pipeline.tables.reorder import BatchBuffer, Window, Windows
 from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
@@ -19,11 +19,10 @@ FLUSH_SECONDS = 2.0
 class ResultWriter:
     """A thread saves new answers to the journal every few seconds. A window with all its rows becomes a part."""
 
-    def __init__(self, record: JobRecord, layout: ResultLayout, samples: int) -> None:
+    def __init__(self, record: JobRecord, layout: ResultLayout) -> None:
         self._record = record
         self._layout = layout
-        self._samples = samples
-        self._windows: dict[int, Window] = defaultdict(lambda: Window(samples))
+        self._windows = Windows(layout.samples)
         self._inputs: dict[int, BatchBuffer] = defaultdict(BatchBuffer)  # each window's input cells, once for a row
         self._written = {span.number for span in record.resume_state.spans if span.stays}
         # The end row of each written part, by its first row.
@@ -46,17 +45,14 @@ class ResultWriter:
             with self._adding:
                 self._unsaved.add(answers)
                 self._new_samples += len(answers)
-        columns = ["resumed", *answers.schema.names]
         for number in pc.unique(batch["window"]).to_pylist():
             if number in self._written:
                 raise BrokenRun("A row came through after its window was written. A stage doubled it.")
-            window = self._windows[number]
-            is_inside = pc.equal(batch["window"], number)
-            window.add(batch.select([*columns, "window_rows"]).filter(is_inside), columns)
-            is_first = pc.and_(is_inside, pc.equal(batch["sample_index"], 0))
+            is_first = pc.and_(pc.equal(batch["window"], number), pc.equal(batch["sample_index"], 0))
             self._inputs[number].add(batch.select(["row_index", "row"]).filter(is_first))
-            if window.is_complete:
-                self._write(number, self._windows.pop(number))
+        columns = ["resumed", *answers.schema.names]
+        for window in self._windows.add(batch.select([*columns, "window", "window_rows"]), columns):
+            self._write(window)
 
     def close(self) -> None:
         self._closed.set()
@@ -65,10 +61,13 @@ class ResultWriter:
             raise self._failure
         self._flush()
 
-    def _write(self, number: int, window: Window) -> None:
+    def _write(self, window: Window) -> None:
         """Write a complete window as a part, with the stored answers of its resumed rows."""
-        assert window.rows
-        table = window.in_input_order()
+        number, table = window.number, window.table()
+        places = table["row_index"].to_numpy() * self._layout.samples + table["sample_index"].to_numpy()
+        if len(np.unique(places)) < len(places):
+            raise BrokenRun("A row came through twice. A stage doubled it.")
+        table = table.take(np.argsort(places))
         answers, resumed = table.select(self._layout.answer_schema.names), table["resumed"].to_numpy()
         if resumed.any():
             stored = self._record.resume_state.answers(number, np.unique(table["row_index"].to_numpy()[resumed]))
@@ -76,7 +75,7 @@ class ResultWriter:
             answers = pa.concat_tables([answers, stored]).take(order)
         self._part_ends[window.rows.start] = window.rows.stop
         inputs = self._inputs.pop(number).table().sort_by("row_index")
-        rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._samples)]
+        rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._layout.samples)]
         rows_in_parts = self._first_unwritten_row(self.rows_in_parts)
         self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), rows_in_parts)
         self._written.add(number)
@@ -97,8 +96,8 @@ class ResultWriter:
     def _flush(self) -> None:
         with self._adding:
             unsaved, self._unsaved = self._unsaved, BatchBuffer()
-            rows_done = self._record.resume_state.rows_resumed + self._new_samples // self._samples
-        if unsaved:
+            rows_done = self._record.resume_state.rows_resumed + self._new_samples // self._layout.samples
+        if unsaved.size:
             answers = unsaved.table()
             answers = answers.filter(pc.greater_equal(answers["row_index"], self.rows_in_parts))
             self._record.add_answers(answers, rows_done)

@@ -22,11 +22,6 @@ def scratch_field(name: str, kind: pa.DataType) -> pa.Field:
     return pa.field(name, kind, metadata=_SCRATCH)
 
 
-def row_field(dataset: pa.Schema) -> pa.Field:
-    """The struct column that carries the dataset's own columns, so that their names never clash with ours."""
-    return scratch_field("row", pa.struct(dataset))
-
-
 def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:
     """Append `fields`. Any other entry of `values` replaces the column of its name."""
     schema = pa.schema([*batch.schema, *fields])

@@ -11,10 +11,10 @@ import pytest
 from PIL import ExifTags, Image
 
 import pipeline
-from pipeline.core.options import DatasetOptions, MediaOptions
+from pipeline.core.options import DatasetOptions, MediaOptions, Options
 from pipeline.errors import Refusal, RowError
 from pipeline.inputs.dataset import Dataset
-from pipeline.inputs.in_memory import STAGING, staged
+from pipeline.inputs.in_memory import STAGING, staged_for
 from pipeline.media.pictures import decode_picture
 from pipeline.media.source import read, source_of_part, sources_in
 from tests.support.media import encoded, picture
@@ -25,8 +25,8 @@ TABLE = pa.Table.from_pylist(ROWS)
 
 
 def loaded(data):
-    with staged(data) as url:
-        dataset = Dataset(DatasetOptions(url))
+    with staged_for(Options(dataset=DatasetOptions(STAGING)), data) as options:
+        dataset = Dataset(options.dataset)
         return dataset, [row for chunk in dataset.chunks() for row in chunk.rows.to_pylist()]
 
 
@@ -63,8 +63,8 @@ def test_a_key_first_seen_late_is_a_column():
 
 def test_the_fingerprint_follows_the_data_and_not_its_chunks():
     def fingerprint(data):
-        with staged(data) as url:
-            return Dataset(DatasetOptions(url)).fingerprint
+        with staged_for(Options(dataset=DatasetOptions(STAGING)), data) as options:
+            return Dataset(options.dataset).fingerprint
 
     assert fingerprint(ROWS) == fingerprint(pa.concat_tables([TABLE[:7], TABLE[7:]])) != fingerprint(ROWS[::-1])
 

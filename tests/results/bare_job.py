@@ -8,7 +8,7 @@ from pipeline.core.options import DatasetOptions, Options, OutputOptions
 from pipeline.inputs.dataset import Dataset
 from pipeline.results.identity import Identity
 from pipeline.results.job_record import JobRecord
-from pipeline.tables.columns import ResultLayout, row_field
+from pipeline.tables.columns import ResultLayout, scratch_field
 
 ANSWERS = pa.schema({"row_index": pa.int64(), "sample_index": pa.int32(), "error": pa.string()})
 
@@ -17,7 +17,8 @@ class BareJob:
     def __init__(self, source, limit=None, samples=1, **output):
         self.dataset = Dataset(DatasetOptions(path=str(source), limit=limit))
         output = OutputOptions(**{"prefix": self.dataset.prefix} | output | {"path": str(output["path"])})
-        self.layout = ResultLayout(pa.schema([row_field(self.dataset.schema), *ANSWERS]), output, samples)
+        row = scratch_field("row", pa.struct(self.dataset.schema))
+        self.layout = ResultLayout(pa.schema([row, *ANSWERS]), output, samples)
         identity = Identity({"dataset content": self.dataset.fingerprint})
         self.record = JobRecord(Options(output=output), {}, identity, self.dataset, self.layout, None)
 
