@@ -50,17 +50,8 @@ class Load(Stage):
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
             folders = pa.repeat(os.fsencode(job.dataset.folder_of(chunk) if has_paths else ""), len(indices))
-            columns = [
-                chunk.rows,
-                chunk.originals or [None] * len(indices),
-                folders,
-                numbers,
-                sizes,
-                resumed,
-                indices,
-                np.zeros(len(indices), np.int32),
-                errors,
-            ]
+            originals, sample_indices = chunk.originals or [None] * len(indices), np.zeros(len(indices), np.int32)
+            columns = [chunk.rows, originals, folders, numbers, sizes, resumed, indices, sample_indices, errors]
             batch = pa.record_batch(columns, schema=pa.schema(self.adds))
             yield batch.filter(batch["window"].is_valid()) if None in numbers else batch
 

@@ -22,8 +22,8 @@ class Restore(Prefill):
             )
 
     def summary(self) -> dict[str, Any]:
-        metrics = self.job.metrics
-        if (missed := metrics.input_tokens - metrics.cached_tokens - metrics.rows) > 0:
+        counts = self.job.metrics.counts
+        if (missed := counts["input_tokens"] - counts["cached_tokens"] - counts["rows"]) > 0:
             logging.getLogger("prefold").warning(
                 f"Warning: cache.storage lacked {missed:,} prompt tokens, which were computed. "
                 "dag=prefill must have the same model, prompt, hardware and number types."

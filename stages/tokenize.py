@@ -1,16 +1,17 @@
 """The node that opens a task: it reads the task's keys, and turns each row into its prompt's token ids."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
-from pipeline.config.task_options import CHAT_CONTROLS, GROUPS, task_options
+from pipeline.config.validate import validate
 from pipeline.core import machine
+from pipeline.core.options import Options
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.item import MEDIA_CELL_TYPE, to_cell
@@ -25,6 +26,9 @@ from pipeline.tables.columns import cell_names, scratch_field, with_columns
 from pipeline.tasks.task import Task, TaskConfig, only_transcribes
 
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
+GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
+# The prompt options that set the chat format and not the question, so a task with its own prompt inherits them.
+CHAT_CONTROLS = ("thinking", "chat_template", "chat_template_kwargs")
 TASK_KEYS = (*GROUPS, "prefix", "when", "follows")
 
 
@@ -63,7 +67,7 @@ class Tokenize(Stage):
     def _configure(self, upstream: Upstream) -> TaskConfig:
         job, settings = self.job, self._settings
         groups = {name: settings[name] for name in GROUPS if name in settings}
-        options, follows = task_options(job.options, self._node, groups), self._followed(upstream)
+        options, follows = _task_options(job.options, self._node, groups), self._followed(upstream)
         model = job.models[follows.config.model_key] if follows else job.models.open(options)
         if follows:
             earlier, own = follows.config.options, settings["prompt"]
@@ -153,6 +157,25 @@ class Tokenize(Stage):
             "error": errors,
         }
         return with_columns(batch, self.planned.plan.adds, config.values(values))
+
+
+def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
+    """The options of one task: the job's, overridden by the groups that its node gives."""
+    values = asdict(replace(job, dag={}))  # copying the DAG for each task would take quadratic time
+    for name, group in groups.items():
+        if not isinstance(group, dict):
+            raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")
+    if "prompt" in groups:  # another question, for which the job's stops, schema and samples were not meant
+        kept = ("thinking",) if "path" in groups.get("model", {}) else CHAT_CONTROLS
+        is_chat = groups["prompt"].get("chat", True)
+        prompt = {key: values["prompt"][key] for key in kept} if is_chat else {}
+        values |= {"prompt": prompt, "sampling": {"seed": job.sampling.seed}}
+    if "path" in groups.get("model", {}):
+        values |= {"model": {"precision": job.model.precision}, "media": {"enabled": job.media.enabled}}
+    try:
+        return validate(values | {name: values[name] | group for name, group in groups.items()})
+    except Refusal as refusal:
+        raise Refusal(f"In dag.{node}: {refusal}") from None
 
 
 def _fields(config: TaskConfig) -> list[pa.Field]:

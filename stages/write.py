@@ -53,7 +53,7 @@ class Write(Stage):
     def run(self, batches: Batches) -> Batches:
         job, record, layout = self.job, self.job.record, self.job.output.layout
         has_failed = np.zeros(job.dataset.rows, bool)  # a row's samples may come in several batches
-        early_failures = 0
+        counts, early_failures = job.metrics.counts, 0
         with closing(ResultWriter(record, layout)) as writer:
             for batch in batches:
                 new = batch.filter(pc.invert(batch["resumed"]))
@@ -62,11 +62,11 @@ class Write(Stage):
                 errors = new["error"].filter(pc.less(new["row_index"], FIRST_ROWS)).drop_null()
                 early_failures += len(errors)
                 if early_failures == FIRST_ROWS * layout.samples and job.dataset.rows > FIRST_ROWS:
-                    record.give_up(all_failed=job.metrics.rows == job.metrics.rows_failed)
+                    record.give_up(all_failed=counts["rows"] == counts["rows_failed"])
                     raise BrokenRun(f"The first {FIRST_ROWS} rows all failed. One of them says: {errors[0]}")
                 yield batch
         if writer.rows_in_parts != job.dataset.rows:
-            raise BrokenRun(f"{job.metrics.rows} of {job.dataset.rows} rows came through whole. A stage lost some.")
+            raise BrokenRun(f"{counts['rows']} of {job.dataset.rows} rows came through whole. A stage lost some.")
         if not job.dataset.rows:
             record.add_part(0, layout.schema.empty_table(), 0)
 

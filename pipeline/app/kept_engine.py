@@ -23,15 +23,9 @@ from pipeline.models.loading.weights import FLOAT_TYPES, Weights
 from pipeline.plan.model_pool import PooledModel
 
 HEAD = "lm_head.weight"
-# Keys of a config that training and saving change, and that say nothing of the architecture.
-NOT_ARCHITECTURE = {
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "transformers_version",
-    "use_cache",
-    "output_router_logits",
-}
+# Keys of a config that saving and training change, and that say nothing of the architecture.
+SAVING_KEYS = {"_name_or_path", "architectures", "dtype", "transformers_version"}
+TRAINING_KEY_ENDINGS = ("use_cache", "output_router_logits", "_token_id", "dropout", "_pdrop")
 
 
 class KeptEngine(AbstractContextManager["KeptEngine"]):
@@ -105,9 +99,9 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
     def _save_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
         weights = self._model.checkpoint.weights
         # A state dict repeats a tied head, which a checkpoint leaves out.
-        tensors = dict(given)
-        others = (tensor for name, tensor in given.items() if name != HEAD)
-        if HEAD not in weights.shapes and any(_are_same(tensor, given.get(HEAD)) for tensor in others):
+        tensors, head = dict(given), None if HEAD in weights.shapes else given.get(HEAD)
+        others = (tensor for name, tensor in given.items() if name != HEAD and isinstance(tensor, torch.Tensor))
+        if isinstance(head, torch.Tensor) and any(torch.equal(tensor, head) for tensor in others):
             del tensors[HEAD]
         for name, tensor in tensors.items():
             if name not in weights.shapes:
@@ -126,13 +120,9 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
 
 def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     found = []
-    for key in sorted((mine.keys() & theirs.keys()) - NOT_ARCHITECTURE, key=str):
+    for key in sorted((mine.keys() & theirs.keys()) - SAVING_KEYS, key=str):
         if isinstance(mine[key], dict) and isinstance(theirs[key], dict):
             found += _differences(mine[key], theirs[key])
-        elif mine[key] != theirs[key] and not str(key).endswith(("_token_id", "dropout", "_pdrop")):
+        elif mine[key] != theirs[key] and not str(key).endswith(TRAINING_KEY_ENDINGS):
             found.append(key)
     return found
-
-
-def _are_same(first: object, second: object) -> bool:
-    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first, second)

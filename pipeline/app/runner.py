@@ -143,8 +143,8 @@ def _execute(
 ) -> dict[str, Any]:
     """Run the stages, finish the folder, and return the metrics."""
     record, (layout, _, responses) = job.record, job.output
-    job.metrics.rows = job.metrics.rows_resumed = record.resume_state.rows_resumed
-    job.metrics.rows_failed = record.resume_state.rows_failed
+    resumed, failed = record.resume_state.rows_resumed, record.resume_state.rows_failed
+    job.metrics.add(rows=resumed, rows_resumed=resumed, rows_failed=failed)
     try:
         with (
             closing(job.models),

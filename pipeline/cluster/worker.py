@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pyarrow as pa
@@ -56,23 +57,12 @@ class _Edge(Stage):
         return batches if self.shard is None else iter([self.shard])
 
 
-class _Warnings(logging.Handler):
-    """Collects warnings for the driver to show."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append(record.getMessage())
-
-
 class Worker:
     """Ray calls it with each shard, and passes the reports that it yields to the driver."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._warnings = _Warnings()
+        self._log = BufferingHandler(capacity=sys.maxsize)  # keeps warnings for the driver to show
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         """Run one shard. Each report has the work so far, so the driver can replace that of a worker which died."""
@@ -86,7 +76,7 @@ class Worker:
             totals = metrics.totals()
             totals.subtract(before)
             about = {"device": entry.job.models.backends[0].device, "memory": machine.peak_memory(), "work": totals}
-            warnings = sent.get("warnings", []) + self._warnings.lines[:MAX_WARNINGS]
+            warnings = sent.get("warnings", []) + self._warnings()
             return pack(rows, number=sent["number"], report=next(reports), is_last=is_last, warnings=warnings, **about)
 
         yield report(None)
@@ -94,12 +84,15 @@ class Worker:
             yield from map(report, in_pieces(shard, operators[-1].samples, answers))
         yield report(None, is_last=True)
 
+    def _warnings(self) -> list[str]:
+        return [record.getMessage() for record in self._log.buffer[:MAX_WARNINGS]]
+
     @cached_property
     def _loaded(self) -> tuple[_Edge, list[Operator]]:
         """Plan and load with the first shard, since Ray would retry a failing constructor and hide its error."""
         config = self._config
         sys.setswitchinterval(machine.SWITCH_SECONDS)
-        logging.getLogger("prefold").addHandler(self._warnings)
+        logging.getLogger("prefold").addHandler(self._log)
         sys.path += [folder for folder in config.python_path if folder not in sys.path]
         os.environ.update({"HOME": config.home} if config.home else {})
         if Path(config.folder).is_dir():
@@ -143,4 +136,4 @@ class PrefillWorker(Worker):
             key: totals[key] - before[key] for key in totals if not key.startswith(("cached_", "stage_"))
         }
         work[f"stage_seconds.{stage.planned.node_names[0]}"] = time.perf_counter() - start
-        yield pack(shard, **sent, work=work, warnings=self._warnings.lines[:MAX_WARNINGS])
+        yield pack(shard, **sent, work=work, warnings=self._warnings())

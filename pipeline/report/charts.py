@@ -58,15 +58,10 @@ def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence
     return bar_chart(labels, unit, draw, len(series))
 
 
-def accuracy(jobs: Sequence[JobSummary]) -> str:
-    keys = {"accuracy": "accuracy", "macro F1": "macro_f1"}
+def metric_bars(jobs: Sequence[JobSummary], unit: str, keys: Mapping[str, str], number: str = "{:,.0f}") -> str:
+    """`keys` has the metric that each series shows."""
     series = {name: [job.metrics.get(key) or 0 for job in jobs] for name, key in keys.items()}
-    return grouped_bars([job.label for job in jobs], "from 0 to 1", series, "{:.3f}")
-
-
-def throughput(jobs: Sequence[JobSummary]) -> str:
-    rates = [job.metrics["tokens_per_second"] for job in jobs]
-    return grouped_bars([job.label for job in jobs], "prompt and generated tokens a second", {"_": rates}, "{:,.0f}")
+    return grouped_bars([job.label for job in jobs], unit, series, number)
 
 
 def time_by_stage(jobs: Sequence[JobSummary]) -> str:
@@ -78,12 +73,6 @@ def time_by_stage(jobs: Sequence[JobSummary]) -> str:
             ends = [end + more for end, more in zip(ends, seconds, strict=True)]
 
     return bar_chart([job.label for job in jobs], "seconds", draw)
-
-
-def reuse(jobs: Sequence[JobSummary]) -> str:
-    keys = {"in the prompts": "input_tokens", "computed": "prefill_tokens", "fewest possible": "prefill_tokens_optimal"}
-    series = {name: [job.metrics[key] for job in jobs] for name, key in keys.items()}
-    return grouped_bars([job.label for job in jobs], "prompt tokens", series, "{:,.0f}")
 
 
 def answer_lengths(jobs: Sequence[JobSummary]) -> str:

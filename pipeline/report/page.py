@@ -1,6 +1,6 @@
 """Builds a sweep's overview table, and the self-contained HTML report with its charts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import Any
 
@@ -22,13 +22,6 @@ SCORES: dict[str, Callable[[dict[str, Any]], str]] = {
     "accuracy": lambda metrics: "" if metrics.get("accuracy") is None else f"{metrics['accuracy']:.1%}",
     "macro F1": lambda metrics: "" if metrics.get("macro_f1") is None else f"{metrics['macro_f1']:.3f}",
 }
-CHARTS = (
-    ("Throughput", "Reused prompt tokens count, since they are work that the job had to get done.", charts.throughput),
-    ("Time by stage", "Stages overlap, so a bar can be longer than its run.", charts.time_by_stage),
-    ("Reuse", "The fewest possible is each distinct prompt token of a window, computed once.", charts.reuse),
-)
-ACCURACY = ("Accuracy", "Against evaluate.gold. A failed row counts as wrong.", charts.accuracy)
-LENGTHS = ("Answer lengths", "The range, the middle half and the median.", charts.answer_lengths)
 
 
 def overview(jobs: list[JobSummary]) -> tuple[list[str], list[list[str]]]:
@@ -44,11 +37,6 @@ def overview(jobs: list[JobSummary]) -> tuple[list[str], list[list[str]]]:
 def render_page(title: str, jobs: list[JobSummary]) -> str:
     header, rows = overview(jobs)
     finished = [job for job in jobs if job.metrics]
-    shown = list(CHARTS)
-    if any("accuracy" in job.metrics for job in finished):
-        shown.insert(0, ACCURACY)
-    if any(job.answer_lengths for job in finished):
-        shown.append(LENGTHS)
     template = Environment(autoescape=True).from_string(files(__package__).joinpath("page.html.j2").read_text("utf-8"))
     return template.render(
         title=title,
@@ -56,5 +44,20 @@ def render_page(title: str, jobs: list[JobSummary]) -> str:
         header=header,
         rows=rows,
         text_columns=header.index("exit"),
-        charts=[(heading, note, draw(finished)) for heading, note, draw in shown if finished],
+        charts=_charts(finished) if finished else (),
     )
+
+
+def _charts(jobs: list[JobSummary]) -> Iterator[tuple[str, str, str]]:
+    """Each chart's heading, note and SVG."""
+    if any("accuracy" in job.metrics for job in jobs):
+        svg = charts.metric_bars(jobs, "from 0 to 1", {"accuracy": "accuracy", "macro F1": "macro_f1"}, "{:.3f}")
+        yield "Accuracy", "Against evaluate.gold. A failed row counts as wrong.", svg
+    svg = charts.metric_bars(jobs, "prompt and generated tokens a second", {"_": "tokens_per_second"})
+    yield "Throughput", "Reused prompt tokens count, since they are work that the job had to get done.", svg
+    yield "Time by stage", "Stages overlap, so a bar can be longer than its run.", charts.time_by_stage(jobs)
+    keys = {"in the prompts": "input_tokens", "computed": "prefill_tokens", "fewest possible": "prefill_tokens_optimal"}
+    svg = charts.metric_bars(jobs, "prompt tokens", keys)
+    yield "Reuse", "The fewest possible is each distinct prompt token of a window, computed once.", svg
+    if any(job.answer_lengths for job in jobs):
+        yield "Answer lengths", "The range, the middle half and the median.", charts.answer_lengths(jobs)

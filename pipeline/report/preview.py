@@ -32,14 +32,13 @@ def show_preview(
     """Print the first prompts and the totals of the task whose columns have this prefix."""
     longest, first_error = 0, None
     for batch in batches:
-        metrics.rows += len(batch)
         errors = batch["error"].drop_null()
-        metrics.rows_failed += len(errors)
+        metrics.add(rows=len(batch), rows_failed=len(errors))
         first_error = first_error or (errors[0].as_py() if len(errors) else None)
         if prefix + "input_ids" not in batch.schema.names:
             continue
         ids = batch[prefix + "input_ids"]
-        metrics.input_tokens += pc.sum(ids.value_lengths()).as_py() or 0
+        metrics.add(input_tokens=pc.sum(ids.value_lengths()).as_py() or 0)
         longest = max(longest, pc.max(ids.value_lengths()).as_py() or 0)
         shown = pa.record_batch({"row_index": batch["row_index"], "input_ids": ids, "error": batch["error"]})
         first = shown.filter(pc.and_(pc.less(shown["row_index"], SHOWN_PROMPTS), ids.is_valid()))
@@ -47,12 +46,12 @@ def show_preview(
             console.print(f"\nRow {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
             console.print(_shortened(row["error"] or _decode(row["input_ids"], tokenizer)))
 
-    console.print(f"\n{metrics.rows:,} rows, {metrics.input_tokens:,} prompt tokens; the longest has {longest:,}.")
-    if metrics.prefill_tokens_optimal:
-        shared = 1 - metrics.prefill_tokens_optimal / metrics.input_tokens
-        console.print(f"{shared:.0%} are shared, which leaves {metrics.prefill_tokens_optimal:,} to compute.")
+    rows, tokens = metrics.counts["rows"], metrics.counts["input_tokens"]
+    console.print(f"\n{rows:,} rows, {tokens:,} prompt tokens; the longest has {longest:,}.")
+    if distinct := metrics.counts["prefill_tokens_optimal"]:
+        console.print(f"{1 - distinct / tokens:.0%} are shared, which leaves {distinct:,} to compute.")
     if first_error:
-        console.print(f"{metrics.rows_failed:,} rows would fail. One says: {excerpt(first_error)}")
+        console.print(f"{metrics.counts['rows_failed']:,} rows would fail. One says: {excerpt(first_error)}")
     console.print("Dry run: no weights were loaded and nothing was written.")
 
 

@@ -21,14 +21,14 @@ def describe(metrics: Metrics, total_rows: int) -> str:
     elapsed = max(time.perf_counter() - metrics.ready_at, 1e-6)
     totals = metrics.totals()
     rate = (totals["prefill_tokens"] + totals["chosen_tokens"]) / elapsed
-    parts = [f"{metrics.rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
-    if metrics.input_tokens:
-        parts.append(f"{metrics.cached_tokens / metrics.input_tokens:.0%} reused")
-    if metrics.rows > metrics.rows_resumed:
-        left = elapsed * (total_rows - metrics.rows) / (metrics.rows - metrics.rows_resumed)
-        parts.append(f"{timedelta(seconds=round(left))} left")
-    if metrics.rows_failed:
-        parts.append(f"{metrics.rows_failed:,} failed")
+    rows, new_rows = totals["rows"], totals["rows"] - totals["rows_resumed"]
+    parts = [f"{rows:,}/{total_rows:,} rows", f"{rate:,.0f} tokens/s"]
+    if totals["input_tokens"]:
+        parts.append(f"{totals['cached_tokens'] / totals['input_tokens']:.0%} reused")
+    if new_rows > 0:
+        parts.append(f"{timedelta(seconds=round(elapsed * (total_rows - rows) / new_rows))} left")
+    if totals["rows_failed"]:
+        parts.append(f"{totals['rows_failed']:,} failed")
     return ", ".join(parts)
 
 
@@ -41,10 +41,11 @@ def showing_progress(console: Console, metrics: Metrics, total_rows: int) -> Ite
 
     def keep_showing() -> None:
         while not finished.wait(BAR_SECONDS if live else LINE_SECONDS):
+            line = describe(metrics, total_rows)
             if live:
-                bar.update(task, completed=metrics.rows, description=describe(metrics, total_rows), refresh=True)
+                bar.update(task, completed=metrics.counts["rows"], description=line, refresh=True)
             else:
-                console.print(describe(metrics, total_rows))
+                console.print(line)
 
     thread = threading.Thread(target=keep_showing, name="progress", daemon=True)
     with bar if live else nullcontext():

@@ -150,7 +150,7 @@ def test_a_workers_warning_is_shown_once(run, monkeypatch, tmp_path, caplog):
 def warned(init):
     def wrapper(worker, config):
         init(worker, config)
-        worker._warnings.lines.append("Look out")
+        worker._log.handle(logging.makeLogRecord({"msg": "Look out"}))
 
     return wrapper
 

@@ -112,7 +112,7 @@ class Dawdle(Stage):
         for batch in batches:
             time.sleep(0.03)
             passed += len(batch)
-            LEADS.append(self.job.metrics.generated_tokens - passed)
+            LEADS.append(self.job.metrics.counts["generated_tokens"] - passed)
             yield batch
 
 
