@@ -77,7 +77,7 @@ def answers(workload: Workload, checkpoint: Checkpoint) -> tuple[list[dict[str, 
 
 def print_parity(workload: Workload, checkpoint: Checkpoint, model: Any) -> None:
     prompts, (rows, metrics) = workload.prompts(checkpoint.tokenizer), answers(workload, checkpoint)
-    builder = PromptBuilder(PromptOptions(), checkpoint, ["messages"], [])
+    builder = PromptBuilder(PromptOptions(), checkpoint, ["messages"])
     same_ids = [builder.build(row).ids for row in rows] == prompts
     reference, errors, gaps = Reference(model, prompts), [], []
     for prompt, row in zip(prompts, rows, strict=True):

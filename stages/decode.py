@@ -3,7 +3,6 @@
 from pipeline.openai.task import AnswerLines
 from pipeline.tasks.generate import Generate
 from pipeline.tasks.task import Task, TaskConfig
-from pipeline.tasks.transcribe import Transcribe
 from stages.model_stage import ModelStage
 
 
@@ -13,4 +12,4 @@ class Decode(ModelStage):
     def make_task(self, config: TaskConfig) -> Task:
         if config.input_kind == "request lines":
             return AnswerLines(config, self.name)
-        return Transcribe(config) if config.input_kind == "speech" else Generate(config)
+        return Generate(config)

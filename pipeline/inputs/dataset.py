@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-import pyarrow as pa
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
@@ -129,7 +128,6 @@ class Dataset:
         with self._failing_as(Refusal):
             self._versions = FileVersions([] if self.is_media else self.files)  # a media file fails only its own row
             self.schema, self.rows = self._reader.scan(self._options.limit)
-        self.text_columns = [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
         self.media_columns = self._reader.media_columns
         if not self.schema.names:
             raise Refusal(f"dataset={self._path} is empty: it has no columns.")

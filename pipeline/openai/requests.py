@@ -10,8 +10,7 @@ from pipeline.errors import Refusal, RowError
 from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.settings import chat_settings_of
-from pipeline.prompts.builder import PromptBuilder
-from pipeline.prompts.chat.formatter import ChatSettings
+from pipeline.prompts.builder import PromptBuilder, Prompts
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 from pipeline.tasks.task import TaskConfig
 
@@ -29,10 +28,10 @@ def is_request_file(schema: pa.Schema, prompt: PromptOptions) -> bool:
     return set(COLUMNS) <= set(schema.names) and prompt.template is None and prompt.file is None
 
 
-class RequestPrompts:
+class RequestPrompts(Prompts):
     """Builds the prompts of request lines: a conversation, raw text or token ids, as each line's body has them."""
 
-    source, column = None, "body"
+    column = "body"
 
     def __init__(self, config: TaskConfig, answer_tokens: int) -> None:
         options, checkpoint, chat = config.options.prompt, config.checkpoint, config.chat
@@ -45,18 +44,13 @@ class RequestPrompts:
             raise Refusal("prompt.prefill does not apply to request lines. Use continue_final_message in their bodies.")
         if media and (name := next(iter(media[0].needs), None)):
             raise Refusal(f"Request lines take media as parts of their messages, not from the column {name!r}.")
-        self.columns = list(COLUMNS)
-        self.settings_columns: list[str] = []
-        self.constants: Cells = {}
+        self.columns = self.settings_columns = list(COLUMNS)
         self._checkpoint, self._chat, self._messages = checkpoint, chat, None
         if chat.template.source:
-            self._messages = PromptBuilder(options, checkpoint, ["messages"], [], media, answer_tokens, chat=chat)
+            self._messages = PromptBuilder(options, checkpoint, ["messages"], media, answer_tokens, chat=chat)
         raw = PromptOptions(chat=False, special_tokens=options.special_tokens, overflow=options.overflow)
-        self._prompt = PromptBuilder(raw, checkpoint, ["text"], [], None, answer_tokens)
-        self._input = PromptBuilder(raw, checkpoint, ["text"], [])
-
-    def settings(self, cells: Cells) -> ChatSettings:
-        return chat_settings_of(read_line(cells), self._chat)
+        self._prompt = PromptBuilder(raw, checkpoint, ["text"], None, answer_tokens)
+        self._input = PromptBuilder(raw, checkpoint, ["text"])
 
     def build(self, cells: Cells) -> TokenizedPrompt:
         """The line's first prompt. Raises `RowError`."""

@@ -86,10 +86,7 @@ def _tools(line: Line, chat: Chat) -> Tools | None:
     elif not tools:
         raise RowError("body.tool_choice needs body.tools")
     else:
-        try:
-            tools = tools.forcing(None if choice == "required" else choice["function"]["name"])
-        except RowError as error:
-            raise RowError(f"body.tool_choice: {error}") from None
+        tools = tools.forcing(None if choice == "required" else choice["function"]["name"], "body.tool_choice")
     if tools and not chat.template.shows_tools:
         if not tools.forced:
             raise RowError(f"body.tools is set, and {NO_TOOLS}; use another model, or force a call with tool_choice")

@@ -3,7 +3,6 @@
 A line is one row, however many prompts or choices it has.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -13,14 +12,15 @@ from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal, RowError
 from pipeline.openai.bodies import Bodies
 from pipeline.openai.keys import EMBEDDINGS, RESPONSES
-from pipeline.openai.line import COLUMNS, Line, read_line
+from pipeline.openai.line import Line, read_line
 from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.settings import chat_settings_of, in_terms_of, logit_adjustment_of, sampling_of
+from pipeline.prompts.builder import Prompts
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.decoding.generation import GenerationSpec
 from pipeline.tasks.embed import EMBEDDING, Embed, normalized
 from pipeline.tasks.generate import Generate, generation_request
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig
+from pipeline.tasks.task import Requests, Sample, Task, TaskConfig
 
 RESPONSE = pa.field("response", pa.large_string())
 BYTES_PER_NUMBER = 26  # of an embedding, in its column and as JSON
@@ -50,9 +50,6 @@ class AnswerLines(Task):
             openai_body="response",
         )
         super().__init__(config, spec)
-
-    def cells(self, prompts: Prompts) -> Sequence[str]:
-        return COLUMNS
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, State]:
         assert isinstance(prompts, RequestPrompts)
@@ -97,12 +94,12 @@ class AnswerLines(Task):
         """How to continue each prompt, under the settings of the line's body."""
         if fault := self.config.checkpoint.head_fault:
             raise RowError(fault)
-        sampling, settings = sampling_of(line, self.config.options.sampling), chat_settings_of(line, self.chat)
-        adjustment, generation = logit_adjustment_of(line, self._model.vocabulary_size), self._generate.generation
-        specs = []
+        generation, specs = self._generate.generation, []
+        sampling, settings = sampling_of(line, generation.sampling), chat_settings_of(line, self.chat)
+        adjustment = logit_adjustment_of(line, self._model.vocabulary_size)
         for part in parts:
             try:
-                spec = generation.spec_for({}, part.tokens, sampling, settings)
+                spec = generation.spec_for({}, part.tokens, settings, sampling)
             except RowError as error:
                 raise RowError(in_terms_of(line, str(error))) from None
             if adjustment:

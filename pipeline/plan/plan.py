@@ -12,11 +12,9 @@ import pyarrow as pa
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 from pipeline.inputs.dataset import Dataset
-from pipeline.openai.requests import RequestPrompts
 from pipeline.openai.responses import ResponseWriter
-from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.builder import Prompts
 from pipeline.prompts.chat.formatter import Chat
-from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.tables.columns import ResultLayout
 from pipeline.tasks.task import Task, TaskConfig, TaskSpec
 
@@ -105,7 +103,7 @@ class PlannedTask:
     config: TaskConfig
     spec: TaskSpec
     chat: Chat
-    prompts: PromptBuilder | SpeechPrompts | RequestPrompts
+    prompts: Prompts
 
     def reads(self, option: str) -> bool:
         """Whether an option, or a group of options, has any effect on this task."""

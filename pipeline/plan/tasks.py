@@ -11,7 +11,7 @@ from pipeline.openai.line import read_line
 from pipeline.openai.requests import LINES_IGNORED, RequestPrompts, is_request_file
 from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import PlannedTask, StagePlan
-from pipeline.prompts.builder import FollowUpBuilder, PromptBuilder
+from pipeline.prompts.builder import FollowUpBuilder, PromptBuilder, Prompts
 from pipeline.prompts.chat.formatter import Chat
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout, find_layout
@@ -119,7 +119,7 @@ def media_of(config: TaskConfig, row: Cells) -> list[Source]:
     return config.media_columns.all_sources(row, conversation)
 
 
-def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder | SpeechPrompts | RequestPrompts:
+def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> Prompts:
     """`room` is how many tokens of the context a truncated prompt leaves free."""
     options, checkpoint = config.options.prompt, config.checkpoint
     media = (config.media_columns, config.loader) if config.loader else None
@@ -129,8 +129,8 @@ def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> PromptBuilder 
     if config.input_kind == "request lines":
         return RequestPrompts(config, room)
     constants = {"choices": config.choices} if config.choices else {}
-    builder, text_columns = FollowUpBuilder if config.follows else PromptBuilder, config.dataset.text_columns
-    return builder(options, checkpoint, config.columns, text_columns, media, room, constants, chat, config.layout)
+    builder = FollowUpBuilder if config.follows else PromptBuilder
+    return builder(options, checkpoint, config.columns, media, room, constants, chat, config.layout)
 
 
 def _find_layout(options: Options, dataset: Dataset, columns: Sequence[str], media: list[str]) -> Layout | None:

@@ -1,9 +1,11 @@
 """Builds a row's prompt: the same token ids that transformers would give the model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from pipeline.core.options import PromptOptions
@@ -27,7 +29,23 @@ HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and
 _CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
 
 
-class PromptBuilder:
+class Prompts(ABC):
+    """Makes one task's prompts from its rows."""
+
+    columns: list[str]  # that `build` reads
+    settings_columns: Sequence[str] = ()  # that a row's own settings come from
+    source: str | None = None  # of the template, if there is one
+    column: str | None = None  # that holds the prompt, if there is no template
+    constants: Cells = MappingProxyType({})  # the variables besides cells that the templates use
+
+    @abstractmethod
+    def build(self, cells: Cells) -> TokenizedPrompt: ...
+
+    def settings(self, cells: Cells) -> ChatSettings:
+        return ChatSettings()
+
+
+class PromptBuilder(Prompts):
     """Renders a row's cells as messages, applies the chat template, lays out the media and tokenises the result.
 
     `constants` are template variables besides the cells, such as `choices`. A column of the same name wins.
@@ -38,7 +56,6 @@ class PromptBuilder:
         options: PromptOptions,
         checkpoint: Checkpoint,
         columns: Sequence[str],
-        text_columns: Sequence[str],
         media: tuple[MediaColumns, MediaLoader] | None = None,
         answer_tokens: int = 0,
         constants: Cells | None = None,
@@ -59,7 +76,7 @@ class PromptBuilder:
         self.source = _template_source(options)
         self._template = None
         if self.source is None:
-            layout = layout or named_layout(columns, text_columns, needed)
+            layout = layout or named_layout(columns, (), needed)
         else:
             self._template = Template(self.source, "prompt.file" if options.file else "prompt.template", names, trust)
         self.column = layout.column if layout else None

@@ -11,8 +11,6 @@ Cells = Mapping[str, Any]
 
 
 class TokenizedPrompt(NamedTuple):
-    """A row's prompt, ready for the engine."""
-
     ids: list[int]
     media: tuple[MediaPlaceholder, ...] = ()
     truncated: bool = False

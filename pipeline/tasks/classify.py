@@ -1,7 +1,6 @@
 """The task that picks one of `classify.choices` as the model's whole reply."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 import pyarrow as pa
@@ -10,10 +9,11 @@ from pipeline.engine.choices import trie_tokens
 from pipeline.engine.params import ChooseParams, Prompt, WalkParams
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal, RowError
+from pipeline.prompts.builder import Prompts
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.prompts.tokenizing.choice_encoder import CACHED_ENDINGS, ChoiceEncoder, ChoiceTokens
 from pipeline.tasks.choices import check_are_labels
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
 CHOICE = pa.field("choice", pa.string())
 CHOICE_LOGPROBS = pa.field("choice_logprobs", pa.list_(pa.float32()))
@@ -42,9 +42,6 @@ class Classify(Task):
             answer_bytes=4 * len(config.choices) if self._is_exact else 0,
         )
         super().__init__(config, spec, chat)
-
-    def cells(self, prompts: Prompts) -> Sequence[str]:
-        return prompts.settings_columns
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, ChoiceTokens]:
         chat, settings = self.chat, prompts.settings(row)

@@ -1,4 +1,4 @@
-"""The task that continues each prompt."""
+"""The task that continues each prompt, or with a speech model, transcribes each recording."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,24 +13,25 @@ from pipeline.engine.assemble import check_speculation
 from pipeline.engine.params import GenerateParams, Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
+from pipeline.prompts.builder import Prompts
 from pipeline.prompts.chat.formatter import CHAT_OPTIONS
 from pipeline.prompts.chat.reasoning_formats import THINK
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.decoding.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
-from pipeline.tasks.task import Prompts, Requests, Sample, Task, TaskConfig, TaskSpec
+from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
+SPOKEN_LANGUAGE = pa.field("spoken_language", pa.string())
 BYTES_PER_TOKEN = 8
 
 
 class Generate(Task):
     failure = MappingProxyType({"finish_reason": "error", "num_generated_tokens": 0})
-    extra_fields: tuple[pa.Field, ...] = ()
 
     def __init__(self, config: TaskConfig) -> None:
         options, checkpoint, notes = config.options, config.checkpoint, list[str]()
         check_speculation(options, checkpoint)
-        has_lines = config.input_kind == "request lines"
+        has_lines, is_speech = config.input_kind == "request lines", config.input_kind == "speech"
         reads_calls = has_lines or (config.chat.may_call and _is_name_free(TOOL_CALLS, config, notes))
         sampling = replace(options.sampling, json_whitespace=_json_whitespace(config))
         self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls)
@@ -41,9 +42,9 @@ class Generate(Task):
         forces_tokens = options.prompt.tool_choice not in ("auto", "none") or sampling.max_reasoning_tokens is not None
         longest = min(sampling.max_tokens, checkpoint.architecture.context_length)
         spec = TaskSpec(
-            fields=(*fields, *self.extra_fields, DECODE_SECONDS),
+            fields=(*fields, SPOKEN_LANGUAGE, DECODE_SECONDS) if is_speech else (*fields, DECODE_SECONDS),
             answer_column="parsed" if sampling.json_schema else "generated_text",
-            reply_column="generated_tokens",
+            reply_column=None if is_speech else "generated_tokens",  # a transcript is no turn of a conversation
             # Rows under a constraint get no draft tokens.
             option_groups=("sampling",) if is_constrained or forces_tokens else ("sampling", "speculation"),
             samples=sampling.n,
@@ -59,18 +60,19 @@ class Generate(Task):
         return [*self.generation.columns, *prompts.settings_columns]
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, GenerationSpec]:
-        spec = self.generation.spec_for(row, prompt.tokens, settings=prompts.settings(row))
+        spec = self.generation.spec_for(row, prompt.tokens, prompts.settings(row))
         return [generation_request(prompt, spec, noise_key)], spec
 
     def read(self, output: RequestOutput, state: GenerationSpec) -> list[Sample]:
-        return [self.generation.values(state, request) for request in output.samples]
+        language = {SPOKEN_LANGUAGE.name: output.language}
+        return [self.generation.values(state, request) | language for request in output.samples]
 
     def usage(self, output: RequestOutput, state: object) -> dict[str, int]:
         generated = sum(len(request.generated) for request in output.samples)
         return super().usage(output, state) | {"generated_tokens": generated}
 
     def history(self, prompt: list[int], reply: list[int], row: Cells, prompts: Prompts) -> list[int]:
-        spec = self.generation.spec_for(row, prompt, settings=prompts.settings(row))
+        spec = self.generation.spec_for(row, prompt, prompts.settings(row))
         return [*(spec.amended_prompt or prompt), *spec.output.parser.reply(reply)]
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -16,7 +16,8 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.media.item import from_cell
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.prompts.chat.formatter import Chat, ChatSettings
+from pipeline.prompts.builder import Prompts
+from pipeline.prompts.chat.formatter import Chat
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout
 from pipeline.prompts.media.columns import MediaColumns
@@ -31,14 +32,6 @@ Requests = list[tuple[Prompt, Params]]
 # What a task's prompts are made from: rows, the recordings of a model that only transcribes, or the lines of an OpenAI
 # batch file. Planning chooses it once, from the model and the dataset.
 InputKind = Literal["rows", "speech", "request lines"]
-
-
-class Prompts(Protocol):
-    """What a task needs of its prompt builder: each row's chat settings, and the columns that those come from."""
-
-    settings_columns: list[str]
-
-    def settings(self, cells: Cells) -> ChatSettings: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +125,7 @@ class Task(ABC):
 
     def cells(self, prompts: Prompts) -> Sequence[str]:
         """The cells of a row that `requests` and `history` read."""
-        return ()
+        return prompts.settings_columns
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, Any]:
         """What to give the engine for a row, and a state to keep for `read`. Raises `RowError`."""

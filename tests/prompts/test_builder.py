@@ -5,6 +5,7 @@ from pipeline.core.options import ModelOptions, PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import PromptBuilder
+from pipeline.prompts.columns.layouts import named_layout
 from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
 from tests.support.checkpoints import BOS, CHAT_TEMPLATE, IM_END, REAL_MODEL, byte_tokenizer, save_tiny
 
@@ -13,8 +14,10 @@ USER = {"role": "user", "content": "Hi"}
 
 def build(checkpoint, row, **options):
     text_columns = [name for name, cell in row.items() if isinstance(cell, str)]
+    has_template = options.get("template") is not None or "file" in options
+    layout = None if has_template else named_layout(list(row), text_columns, [])
     try:
-        return PromptBuilder(PromptOptions(**options), checkpoint, list(row), text_columns).build(row).ids
+        return PromptBuilder(PromptOptions(**options), checkpoint, list(row), layout=layout).build(row).ids
     except RowError as error:
         return error
 
@@ -182,7 +185,7 @@ def test_the_prompt_column_in_another_case(checkpoint):
     assert text(checkpoint, {"other": "o", "text": "t", "PROMPT": "p"}) == "p"
     assert text(checkpoint, {"Text": "T", "text": "t"}) == "t"
     assert build(checkpoint, {"text": "t", "Messages": [USER]}) == reference(checkpoint, [USER])
-    assert PromptBuilder(PromptOptions(), checkpoint, ["a", "Text"], ["a", "Text"]).column == "Text"
+    assert PromptBuilder(PromptOptions(), checkpoint, ["a", "Text"]).column == "Text"
 
 
 @pytest.mark.parametrize("template", [None, "{{ text }}", '{{ row["text"] }}'])

@@ -16,7 +16,7 @@ from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 
 def build(checkpoint, row, answer_tokens=24, media=None, **options):
     options = PromptOptions(**{"overflow": "truncate"} | options)
-    return PromptBuilder(options, checkpoint, list(row), [], media, answer_tokens).build(row)
+    return PromptBuilder(options, checkpoint, list(row), media, answer_tokens).build(row)
 
 
 def text(checkpoint, row, **options):

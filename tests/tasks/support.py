@@ -70,9 +70,12 @@ class Asking:
         self.generation = Generation(SamplingOptions(**sampling), checkpoint, columns, self.chat, self.chat.may_call)
         self.types = {field.name: field.type for field in self.generation.fields}
 
+    def spec_for(self, cells, prompt, sampling=None):
+        return self.generation.spec_for(cells, prompt, self.chat.defaults, sampling)
+
     def answer(self, choose, prompt="", cells=None):
         """`choose` takes the tokens so far and the allowed ones. The values are returned as Arrow holds them."""
-        spec = self.generation.spec_for(cells or {}, encode(self.checkpoint, prompt))
+        spec = self.spec_for(cells or {}, encode(self.checkpoint, prompt))
         constraint = spec.constraints.constraint and spec.constraints.constraint()
         stop, size = spec.output.stop_conditions, self.checkpoint.architecture.vocabulary_size
         request = Request(Prompt(()), spec.sampling, stop)

@@ -115,10 +115,7 @@ class Chat:
             return tools if choice == "auto" else None
         if not tools:
             raise RowError(f"prompt.tool_choice is {choice}, and the row has no tools")
-        try:
-            return tools.forcing(None if choice == "required" else choice)
-        except RowError as error:
-            raise RowError(f"prompt.tool_choice: {error}") from None
+        return tools.forcing(None if choice == "required" else choice, "prompt.tool_choice")
 
     def with_variables(self, settings: ChatSettings, given: Any, source: str) -> ChatSettings:
         """Add template variables from a mapping or its JSON. They may turn thinking on or off. Raises `RowError`."""

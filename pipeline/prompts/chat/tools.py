@@ -34,11 +34,11 @@ class Tools:
                 schema.setdefault("additionalProperties", False)
         return schemas
 
-    def forcing(self, name: str | None) -> "Tools":
+    def forcing(self, name: str | None, source: str) -> "Tools":
         """A copy that requires a call of the named tool, or with None, of any tool. Raises `RowError`."""
         names = tuple(self.parameters)
         if name is not None and name not in names:
-            raise RowError(f"there is no tool named {name!r}.{suggestion(name, names)}".removesuffix("."))
+            raise RowError(f"{source}: there is no tool named {name!r}.{suggestion(name, names)}".removesuffix("."))
         return Tools(self.text, names if name is None else (name,))
 
 

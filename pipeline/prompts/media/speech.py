@@ -5,26 +5,19 @@ from pipeline.core.step import MediaPlaceholder
 from pipeline.errors import Refusal, RowError
 from pipeline.media.loader import MediaLoader
 from pipeline.models.families.media import MediaFamily
-from pipeline.prompts.chat.formatter import ChatSettings
+from pipeline.prompts.builder import Prompts
 from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 
 
-class SpeechPrompts:
-    source = column = None
-
+class SpeechPrompts(Prompts):
     def __init__(self, options: PromptOptions, family: MediaFamily, columns: MediaColumns, loader: MediaLoader) -> None:
         if options != PromptOptions():
             raise Refusal("This model only transcribes, and takes no prompt options. See media.language.")
         if not columns.needs:
             raise Refusal("This model needs sound: a column named audio or video, dataset.media, or a folder of files.")
         self.columns = columns.needs
-        self.settings_columns: list[str] = []
-        self.constants: Cells = {}
         self._family, self._columns, self._loader = family, columns, loader
-
-    def settings(self, cells: Cells) -> ChatSettings:
-        return ChatSettings()
 
     def build(self, cells: Cells) -> TokenizedPrompt:
         """One prompt for each chunk of the row's audio, concatenated. Each becomes a request of its own.

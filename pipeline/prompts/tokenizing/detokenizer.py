@@ -11,24 +11,19 @@ class Detokenizer:
     """Decodes a sample. If its text `continues` the prompt's, it keeps a first space, which some decoders drop."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
-        end_tokens: frozenset[int],
-        skip_special_tokens: bool = True,
-        continues: bool = False,
+        self, tokenizer: Tokenizer, stops: Sequence[str], ends: frozenset[int], skips_special: bool, continues: bool
     ) -> None:
         self._tokenizer = tokenizer
-        self.skip_special_tokens = skip_special_tokens
+        self.skips_special = skips_special
         self._prefix: list[int] = tokenizer.encode("a", add_special_tokens=False).ids if continues else []
-        self._prefix_length = len(tokenizer.decode(self._prefix, skip_special_tokens))
+        self._prefix_length = len(tokenizer.decode(self._prefix, skips_special))
         self._stops = stops
         # A special token may be skipped in the text, so a stop that is one is matched by its id.
         special = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
         for stop in stops:
             if stop not in special and any(spelling in stop for spelling in special):
                 raise Refusal(f"sampling.stop has {stop!r}. A control token must be a stop of its own.")
-        self.end_tokens = end_tokens | {special[stop] for stop in stops if stop in special}
+        self.end_tokens = ends | {special[stop] for stop in stops if stop in special}
         # Enough tokens to hold any stop, at a byte each. The margin covers decoders that trim the start of a text.
         self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
@@ -49,4 +44,4 @@ class Detokenizer:
         return any(stop in text for stop in self._stops)
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(self._prefix + tokens, self.skip_special_tokens))[self._prefix_length :]
+        return str(self._tokenizer.decode(self._prefix + tokens, self.skips_special))[self._prefix_length :]

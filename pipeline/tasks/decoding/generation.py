@@ -69,12 +69,11 @@ class Generation:
         self._row_sampling = RowSampling(sampling, columns)
         self._processors = tuple(map(ProcessorFactory, sampling.processors or ()))
 
-        self._schema_option = sampling.json_schema
         try:
-            self._sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
+            self.sampling = replace(sampling, json_schema=sampling.json_schema and read_schema(sampling.json_schema))
             if problem := chat_conflict(sampling, chat.defaults):
                 raise Refusal(f"{problem}.")
-            grammar = self._outputs.spec_for(self._sampling, chat.defaults, []).grammar
+            grammar = self._outputs.spec_for(self.sampling, chat.defaults, []).grammar
             if sampling.json_schema_column:
                 _ = self._outputs.grammars.compiler  # refuse an unsuitable tokenizer now, and not row by row
         except Unenforceable as error:
@@ -94,25 +93,18 @@ class Generation:
         }
         self.fields = [*FIELDS, *(field for field, is_wanted in optional_fields.items() if is_wanted)]
         identity = {
-            "sampling.json_schema": self._sampling.json_schema,
+            "sampling.json_schema": self.sampling.json_schema,
             "sampling.processors": [source_hash(factory.target) for factory in self._processors],
         }
         self.identity: dict[str, Any] = {name: content for name, content in identity.items() if content}
 
     def spec_for(
-        self,
-        cells: Cells,
-        prompt: Sequence[int],
-        sampling: SamplingOptions | None = None,
-        settings: ChatSettings | None = None,
+        self, cells: Cells, prompt: Sequence[int], settings: ChatSettings, sampling: SamplingOptions | None = None
     ) -> GenerationSpec:
         """One row's spec. `sampling` replaces the job's, except for its processors and reasoning. Raises `RowError`."""
-        if sampling and sampling.json_schema and sampling.json_schema == self._schema_option:
-            sampling = replace(sampling, json_schema=self._sampling.json_schema)
-        sampling = self._row_sampling.apply(sampling or self._sampling, cells)
-        settings = settings or self._chat.defaults
+        sampling = self._row_sampling.apply(sampling or self.sampling, cells)
         source_of = partial(self._row_sampling.source_of, cells=cells)
-        is_default = sampling is self._sampling and settings is self._chat.defaults
+        is_default = sampling is self.sampling and settings is self._chat.defaults
         if not is_default and (problem := conflict(sampling, self._is_speech) or chat_conflict(sampling, settings)):
             raise RowError(problem.replace("sampling.stop:", f"{source_of('stop')}:"))
 

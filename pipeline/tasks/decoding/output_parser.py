@@ -79,7 +79,7 @@ class OutputParser:
 
     def _parse_constrained(self, tokens: list[int]) -> ParsedOutput:
         """Under a constraint the tags are in known places, and the answer is exactly the bytes that the grammar saw."""
-        output, tags = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skip_special_tokens), self.tags
+        output, tags = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skips_special), self.tags
         reasoning, start, in_reasoning = None, 0, False
         if tags and (self.phase is Phase.REASONING or (self.phase is Phase.START and tags.opens(tokens))):
             first = 0 if self.phase is Phase.REASONING else len(tags.format.opening.encode())
@@ -100,7 +100,7 @@ class OutputParser:
         """Search the output for tags. None if it has none, and so is all answer."""
         tags, format = self.tags, self.call_format
         opened = tags.format.opening.encode() if tags and self.phase is Phase.REASONING else b""
-        output = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skip_special_tokens, opened)
+        output = _OutputBytes(tokens, self.vocabulary, self.detokenizer.skips_special, opened)
         whole = rest = [(0, len(output.data))]
         found = output.find(tags.pattern, rest) if tags else []
         rest = _without(rest, [match.span() for match in found])

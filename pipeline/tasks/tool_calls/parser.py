@@ -137,15 +137,14 @@ def _admits(branch: dict[str, Any], value: Any) -> bool:
 
 
 def _python(format: CallFormat, block: str, schemas: Schemas) -> Calls:
-    rest = block
-    while call := re.match(rf"[\s,\[]*({TOOL_NAME})\(", rest):
-        arguments, rest = {}, rest[call.end() :]
+    while call := re.match(rf"[\s,\[]*({TOOL_NAME})\(", block):
+        arguments, rest = {}, block[call.end() :]
         while key := re.match(r"[\s,]*([^=(),]+?)\s*=\s*", rest):
             arguments[key[1]], rest = _leading_literal(rest[key.end() :])
         if not (end := re.match(r"[\s,]*\)", rest)):
             raise ValueError(f"{rest!r:.60} is not a named argument")
         yield call[1], arguments
-        rest = rest[end.end() :]
+        block = rest[end.end() :]
 
 
 def _leading_literal(text: str) -> tuple[Any, str]:

@@ -44,7 +44,7 @@ ALWAYS_THINKING = {
 
 def build(checkpoint, messages=QUESTION, **options):
     row = {"messages": messages, "name": "Oslo"}
-    return PromptBuilder(PromptOptions(**options), checkpoint, list(row), []).build(row).ids
+    return PromptBuilder(PromptOptions(**options), checkpoint, list(row)).build(row).ids
 
 
 def reference(checkpoint, messages=QUESTION, **given):
@@ -197,7 +197,7 @@ def test_a_null_that_json_spells_is_kept(run, templated):
 
 
 def test_a_prefill_may_type_a_control_token_and_its_cells_may_not(checkpoint):
-    builder = PromptBuilder(PromptOptions(template="Hi", prefill="<image>{{ a }}"), checkpoint, ["a"], [])
+    builder = PromptBuilder(PromptOptions(template="Hi", prefill="<image>{{ a }}"), checkpoint, ["a"])
     assert builder.build({"a": "<image>"}).ids.count(checkpoint.tokenizer.convert_tokens_to_ids("<image>")) == 1
     with pytest.raises(RowError, match="'a' is null"):
         builder.build({"a": None})

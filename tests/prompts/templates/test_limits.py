@@ -35,20 +35,20 @@ DOUBLING = "{% set s = namespace(x=2, t='x') %}{% for i in range(m) %}{% set STE
     ],
 )
 def test_a_cell_cannot_make_a_template_run_away(checkpoint, template, limit):
-    builder = PromptBuilder(PromptOptions(template=template), checkpoint, list(ROW), [])
+    builder = PromptBuilder(PromptOptions(template=template), checkpoint, list(ROW))
     with pytest.raises(RowError, match=limit):
         builder.build(ROW)
 
 
 def test_a_batch_size_that_is_text_is_a_row_error(checkpoint):
-    builder = PromptBuilder(PromptOptions(template="{{ [1, 2, 3] | batch(n) | list }}"), checkpoint, ["n"], [])
+    builder = PromptBuilder(PromptOptions(template="{{ [1, 2, 3] | batch(n) | list }}"), checkpoint, ["n"])
     with pytest.raises(RowError, match="not supported"):
         builder.build({"n": "2"})
 
 
 def test_each_row_has_the_whole_allowance(checkpoint):
     options = PromptOptions(template="{% for i in range(m) %}{% endfor %}x", chat=False)
-    builder = PromptBuilder(options, checkpoint, ["m"], [])
+    builder = PromptBuilder(options, checkpoint, ["m"])
     assert [len(builder.build(ROW).ids) for _ in range(3)] == [1, 1, 1]
 
 
@@ -60,4 +60,4 @@ def test_deeply_nested_messages(checkpoint, depth):
     as_json = '[{"role": "user", "content": "Hi", "x": ' + "[" * depth + "]" * depth + "}]"
     for cell in ([{"role": "user", "content": "Hi", "x": nested}], as_json):
         with pytest.raises(RowError, match="limit of 64 levels"):
-            PromptBuilder(PromptOptions(), checkpoint, ["messages"], []).build({"messages": cell})
+            PromptBuilder(PromptOptions(), checkpoint, ["messages"]).build({"messages": cell})

@@ -16,6 +16,10 @@ def text_of(detokenizer, tokens):
     return detokenizer.cut(detokenizer.decode(tokens))
 
 
+def stopping_at(tokenizer, stops, ends):
+    return Detokenizer(tokenizer, stops, ends, skips_special=True, continues=False)
+
+
 def until_stopped(detokenizer, tokens):
     return next((tokens[:n] for n in range(1, len(tokens) + 1) if detokenizer.reached_stop(tokens[:n])), tokens)
 
@@ -24,7 +28,7 @@ def until_stopped(detokenizer, tokens):
 def test_the_earliest_stop_wins_across_and_inside_tokens(stops, expected):
     tokenizer = Tokenizer(models.WordLevel({"ca": 0, "tdog": 1, "fish": 2}))
     tokenizer.decoder = decoders.Fuse()
-    detokenizer = Detokenizer(tokenizer, stops, frozenset())
+    detokenizer = stopping_at(tokenizer, stops, frozenset())
     assert until_stopped(detokenizer, [0, 1, 2]) == [0, 1]
     assert text_of(detokenizer, [0, 1]) == expected
 
@@ -32,7 +36,7 @@ def test_the_earliest_stop_wins_across_and_inside_tokens(stops, expected):
 @pytest.mark.parametrize("tokenizer", [BYTES, FALLBACK])
 def test_bytes_cut_at_every_length(tokenizer):
     tokens = tokenizer.encode("naïve 猫 🦊").ids
-    detokenizer = Detokenizer(tokenizer, ["zz"], frozenset())
+    detokenizer = stopping_at(tokenizer, ["zz"], frozenset())
     for length in range(len(tokens) + 1):
         assert text_of(detokenizer, tokens[:length]).encode() == tokenizer.decode(tokens[:length]).encode()
     assert text_of(detokenizer, tokens) == "naïve 猫 🦊"
@@ -44,10 +48,10 @@ def test_a_stop_is_seen_as_soon_as_the_whole_text_has_it(text, stop, tokenizer):
     if tokenizer is BYTES:  # tokens that decode to nothing
         tokens = [spread for token in tokens for spread in (token, IMAGE, IMAGE)]
     first = next((n for n in range(len(tokens)) if stop in tokenizer.decode(tokens[:n])), len(tokens))
-    assert until_stopped(Detokenizer(tokenizer, [stop], frozenset()), tokens) == tokens[:first]
+    assert until_stopped(stopping_at(tokenizer, [stop], frozenset()), tokens) == tokens[:first]
 
 
 def test_a_control_token_stops_by_its_id():
-    assert Detokenizer(BYTES, ["<image>", "a"], frozenset({1})).end_tokens == {1, IMAGE}
+    assert stopping_at(BYTES, ["<image>", "a"], frozenset({1})).end_tokens == {1, IMAGE}
     with pytest.raises(Refusal, match="a stop of its own"):
-        Detokenizer(BYTES, ["<image>\n"], frozenset())
+        stopping_at(BYTES, ["<image>\n"], frozenset())

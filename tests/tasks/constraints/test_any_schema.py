@@ -100,7 +100,7 @@ def test_what_constrains_nothing_is_ignored_and_named(checkpoint, caplog):
 def test_warnings_about_the_schemas_of_rows_are_distinct_and_bounded(checkpoint, caplog):
     asking = Asking(checkpoint, ["schema"], json_schema_column="schema")
     for index in range(100):
-        asking.generation.spec_for({"schema": json.dumps({"title": str(index), f"vendor{index // 2}": 1})}, [])
+        asking.spec_for({"schema": json.dumps({"title": str(index), f"vendor{index // 2}": 1})}, [])
     assert len(set(caplog.messages)) == len(caplog.messages) == notices.MAX_WARNINGS
     assert caplog.messages[-1].endswith("Further warnings about schemas are not shown.")
 

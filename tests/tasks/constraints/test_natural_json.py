@@ -65,9 +65,7 @@ def test_forced_line_breaks_are_split_as_they_are_before_a_word(tmp_path):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     checkpoint = describe(tmp_path, tokenizer)
     asking = Asking(checkpoint, regex=r"Verdict\n\n(yes|no|)")
-    assert asking.generation.spec_for({}, []).constraints.constraint().forced() == checkpoint.tokenizer.encode(
-        "Verdict"
-    )
+    assert asking.spec_for({}, []).constraints.constraint().forced() == checkpoint.tokenizer.encode("Verdict")
     assert asking.saying("Verdict\n\nyes")["num_generated_tokens"] == len("Verdict\n\nyes") + 1
     assert asking.saying("Verdict\n\n")["num_generated_tokens"] == len("Verdict") + 2
     assert all(re.fullmatch(r"Verdict\n\n(yes|no|)", asking.at_random(seed)["generated_text"]) for seed in range(9))

@@ -192,7 +192,7 @@ def test_a_sentencepiece_model_may_start_with_its_usual_space(tmp_path):
 
 
 def test_each_end_token_may_end_an_answer_and_no_other_control_token_is_allowed(checkpoint):
-    constraint = Asking(checkpoint, regex="(?s).+").generation.spec_for({}, []).constraints.constraint()
+    constraint = Asking(checkpoint, regex="(?s).+").spec_for({}, []).constraints.constraint()
     assert not any(constraint.allowed()[256:])
     constraint.accept(*encode(checkpoint, "a"))
     allowed = {token for token, byte in enumerate(constraint.allowed()) if byte and token >= 256}

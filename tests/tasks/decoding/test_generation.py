@@ -37,7 +37,7 @@ def test_a_missing_column_is_refused_with_the_nearest(checkpoint):
 )
 def test_cells_of_any_format(by_row, setting, cells, expected):
     assert by_row.generation.columns == [name.upper() for name in SETTINGS]
-    specs = [by_row.generation.spec_for({setting.upper(): cell}, []) for cell in cells]
+    specs = [by_row.spec_for({setting.upper(): cell}, []) for cell in cells]
     assert getattr(specs[0].sampling, setting) == expected
     assert len({spec[:3] for spec in specs}) == 1  # so that duplicates merge
 
@@ -54,13 +54,13 @@ def test_cells_of_any_format(by_row, setting, cells, expected):
 def test_a_bad_cell_names_its_column(by_row, column, cells):
     for cell in cells:
         with pytest.raises(RowError, match=f"^'{column}' ") as error:
-            by_row.generation.spec_for({column: cell}, [])
+            by_row.spec_for({column: cell}, [])
         pa.array([str(error.value)])
 
 
 def test_a_row_cannot_have_both_a_schema_and_a_stop(by_row):
     with pytest.raises(RowError, match="cannot be combined with 'STOP'"):
-        by_row.generation.spec_for({"STOP": "}", "JSON_SCHEMA": "{}"}, [])
+        by_row.spec_for({"STOP": "}", "JSON_SCHEMA": "{}"}, [])
 
 
 def test_each_row_follows_its_own_schema(by_row):
@@ -75,24 +75,24 @@ def test_each_row_follows_its_own_schema(by_row):
 def test_a_row_never_names_a_file_or_code(by_row, tmp_path):
     (path := tmp_path / "schema.json").write_text(json.dumps(TEXT))
     with pytest.raises(RowError, match="is not JSON"):
-        by_row.generation.spec_for({"JSON_SCHEMA": str(path)}, [])
+        by_row.spec_for({"JSON_SCHEMA": str(path)}, [])
     with pytest.raises(RowError, match="is not JSON"):
-        by_row.generation.spec_for({}, [], SamplingOptions(json_schema=str(path)))
-    assert by_row.generation.spec_for({}, [], SamplingOptions(processors="json.dumps")).constraints.processor is None
+        by_row.spec_for({}, [], SamplingOptions(json_schema=str(path)))
+    assert by_row.spec_for({}, [], SamplingOptions(processors="json.dumps")).constraints.processor is None
 
 
 def test_a_reply_keeps_the_very_tokens_that_the_model_chose(tmp_path):
     checkpoint = describe(tmp_path, byte_level(["ca", "tdog", "td"]))
     c, a, t, tdog, end = (encode(checkpoint, text)[0] for text in ("c", "a", "t", "tdog", "<|im_end|>"))
-    assert Asking(checkpoint).generation.spec_for({}, []).output.parser.reply([c, a, end]) == [c, a]
-    assert Asking(checkpoint, stop="do").generation.spec_for({}, []).output.parser.reply([c, a, tdog]) == [c, a, t]
-    assert Asking(checkpoint, stop="atd").generation.spec_for({}, []).output.parser.reply([c, a, tdog]) == [c]
-    spec = Asking(checkpoint, ["s"], stop_column="s").generation.spec_for({"s": "o"}, [])
+    assert Asking(checkpoint).spec_for({}, []).output.parser.reply([c, a, end]) == [c, a]
+    assert Asking(checkpoint, stop="do").spec_for({}, []).output.parser.reply([c, a, tdog]) == [c, a, t]
+    assert Asking(checkpoint, stop="atd").spec_for({}, []).output.parser.reply([c, a, tdog]) == [c]
+    spec = Asking(checkpoint, ["s"], stop_column="s").spec_for({"s": "o"}, [])
     assert spec.output.parser.reply([c, a, tdog]) == [c, a, *encode(checkpoint, "td")]
 
 
 def test_the_rest_of_a_reply_gains_no_space(tmp_path):
     checkpoint = describe(tmp_path, sentencepiece(["▁a", "bc"]))
     tokens = encode(checkpoint, "a猫bc")
-    reply = Asking(checkpoint, stop="c").generation.spec_for({}, []).output.parser.reply(tokens)
+    reply = Asking(checkpoint, stop="c").spec_for({}, []).output.parser.reply(tokens)
     assert (reply[:-1], checkpoint.tokenizer.decode(reply)) == (tokens[:-1], "a猫b")

@@ -58,13 +58,13 @@ def test_only_the_last_turn_of_the_prompt_counts(thinker):
     with pytest.raises(Forbidden):
         asking.saying(thinking, closed)
     prompt = encode(thinker, closed)
-    assert asking.generation.spec_for({}, np.array(prompt, np.int32)) == asking.generation.spec_for({}, prompt)
+    assert asking.spec_for({}, np.array(prompt, np.int32)) == asking.spec_for({}, prompt)
 
 
 def test_a_token_may_run_past_the_closing_tag_only_into_the_gap(tmp_path):
     asking = Asking(describe(tmp_path, byte_level([">Ċ", ">y"]), MENTIONS_TAGS), json_schema=SCHEMA)
     assert parts(asking.saying(f"x>y</think>\n\n{ANSWER}", "<think>")) == ("x>y", ANSWER)
-    constraint = asking.generation.spec_for({}, encode(asking.checkpoint, "<think>")).constraints.constraint()
+    constraint = asking.spec_for({}, encode(asking.checkpoint, "<think>")).constraints.constraint()
     for token in encode(asking.checkpoint, "</think"):
         constraint.accept(token)
     assert [bool(constraint.allowed()[encode(asking.checkpoint, text)[0]]) for text in (">\n", ">y")] == [True, False]
@@ -90,5 +90,5 @@ def test_stops_apply_only_to_the_answer(thinker, stop):
     values = asking.saying(f"{kept}{stop}more", TURN)
     assert parts(values) == (f"a{stop}b".replace("<image>", ""), "yes")
     assert values["generated_tokens"][:-1] == encode(thinker, kept)
-    reading = asking.generation.spec_for({}, encode(thinker, TURN)).output.parser
+    reading = asking.spec_for({}, encode(thinker, TURN)).output.parser
     assert reading.reply(values["generated_tokens"]) == encode(thinker, kept)
