@@ -220,7 +220,7 @@ def _template_source(options: PromptOptions) -> str | None:
     try:
         # Editors end a file with a newline that nobody meant for the model.
         source = Path(options.file).expanduser().read_text(encoding="utf-8-sig").removesuffix("\n")
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, RuntimeError) as error:  # the last is for an unknown ~user
         raise Refusal(f"Cannot read prompt.file={options.file}: {error}") from None
     if not source.strip():
         raise Refusal(f"prompt.file={options.file} is empty.")

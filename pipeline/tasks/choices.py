@@ -58,6 +58,6 @@ def _read_file(name: str) -> list[str]:
             raise ValueError("it is not a JSON list of strings")
         "".join(listed).encode()  # raises for a lone surrogate
         return listed
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RuntimeError) as error:  # the last is for deep nesting, or an unknown ~user
         hint = f" Write a list as [{name}]." if isinstance(error, FileNotFoundError) else ""
         raise Refusal(f"Cannot read classify.choices={name}: {first_line(error)}.{hint}") from None

@@ -183,7 +183,7 @@ def _read(file: str) -> str:
         _sandbox(source)
     except TemplateSyntaxError as error:
         raise Refusal(f"prompt.chat_template={file}, line {error.lineno}: {error.message}") from None
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, RuntimeError) as error:  # the last is for an unknown ~user
         raise Refusal(f"Cannot read prompt.chat_template={file:.200}, a Jinja file: {error!s:.200}") from None
     if "messages" not in source:
         raise Refusal(f"prompt.chat_template={file} never reads `messages`. For a row's own text, use prompt.file.")

@@ -69,7 +69,7 @@ def read_tools_option(option: str) -> Tools | None:
         if len(content) > MAX_BYTES:
             raise Refusal(f"prompt.tools={option} is larger than 1 MiB.")
         return read_tools(content, f"prompt.tools={option}")
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the last is for an unknown ~user
         raise Refusal(f"Cannot read prompt.tools={option}: {error}") from None
     except RowError as error:
         raise Refusal(f"{error}.") from None

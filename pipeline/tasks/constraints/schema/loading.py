@@ -43,7 +43,7 @@ def read_schema(option: str) -> str:
         if option.lower().endswith((".yaml", ".yml")):
             return schema_as_text(yaml.load(data, _Yaml))
         return schema_as_text(json.loads(data))
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError, RuntimeError) as error:  # the last: deep nesting, or an unknown ~user
         raise Unenforceable(f"cannot be read from {option}: {' '.join(str(error).split())}") from None
 
 
