@@ -4,9 +4,8 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import Node, RadixTree
 from pipeline.core.step import KvRows, Step
 
@@ -37,20 +36,37 @@ class PrefixHit(NamedTuple):
         return len(self.device_slots) + len(self.host_slots) + sum(len(layers[0]) for layers in self.stored)
 
 
-class CacheManager:
-    """Manages the device's tier. `TieredCacheManager` adds the host and storage, in the methods that are empty here."""
+class Tiers(Protocol):
+    """The tiers below the device. `tiers.lower_tiers` implements and documents this, and needs NumPy."""
 
-    def __init__(self, pool: PagePool, reuse: bool = True) -> None:
-        """Without `reuse`, nothing is added to the prefix cache, so nothing matches."""
-        self.pool, self.tree, self.reuse = pool, RadixTree(pool), reuse
-        self.capacity_tokens = pool.capacity_tokens
+    max_load_tokens: int
+
+    def begin_step(self) -> None: ...
+    def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None: ...
+    def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit: ...
+    def load(self, hit: PrefixHit) -> None: ...
+    def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None: ...
+    def before_eviction(self, node: Node) -> None: ...
+    def flush(self, is_last: bool) -> StorageStatus: ...
+    def close(self) -> None: ...
+
+
+class CacheManager:
+    """Without `reuse`, nothing is added to the prefix cache, so nothing matches."""
+
+    def __init__(self, tree: RadixTree, tiers: Tiers | None = None, reuse: bool = True) -> None:
+        self.tree, self.pool, self.tiers, self.reuse = tree, tree.pool, tiers, reuse
+        self.capacity_tokens = self.pool.capacity_tokens
         self.hits: Counter[str] = Counter()  # tokens, by lower tier
 
     def begin_step(self) -> None:
-        """Retire the copies that are done, before a step is scheduled."""
+        if self.tiers:
+            self.tiers.begin_step()
 
     def end_step(self, step: Step, upcoming: Iterable[CachedSequence]) -> None:
         """Start the copies that the scheduled step needs, and prefetch for the requests that come next."""
+        if self.tiers:
+            self.tiers.end_step(step, (sequence.keys for sequence in upcoming))
 
     def add_waiting(self, sequence: CachedSequence) -> None:
         """Evict its prefix last, until `remove_waiting`."""
@@ -61,7 +77,7 @@ class CacheManager:
 
     def can_admit(self, step: Step) -> bool:
         """False once the step loads as much from the lower tiers as one step may."""
-        return True
+        return not self.tiers or len(step.load_slots) < self.tiers.max_load_tokens
 
     def reserve(self, sequence: CachedSequence, length: int, max_cached: int, num_running: int) -> PrefixHit | None:
         """Lock its cached prefix and allocate pages up to `length`. None if it must wait for running requests.
@@ -74,7 +90,7 @@ class CacheManager:
         self.pool.retain(sequence.pages)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         if self.allocate(sequence, length, spare_pages=num_running):
-            return self._match_lower_tiers(node, slots, sequence.keys, max_cached)
+            return self.tiers.match(node, sequence.keys, max_cached) if self.tiers else PrefixHit(slots)
         self.free(sequence)
         if num_running:
             return None
@@ -87,8 +103,12 @@ class CacheManager:
         in_shared_pages = on_device - on_device % self.pool.page_size
         step.copy_from += hit.device_slots[in_shared_pages:]
         step.copy_to.extend(self.pool.slots(sequence.pages, in_shared_pages, on_device))
+        if self.tiers and sequence.num_computed > on_device:
+            self.tiers.load(hit)
+            step.load_slots.extend(self.pool.slots(sequence.pages, on_device, sequence.num_computed))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed
+            self.hits.update(host=len(hit.host_slots), storage=hit.num_tokens - on_device - len(hit.host_slots))
 
     def allocate(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
         """Give it pages for `length` tokens, evicting as needed. False, with none given, if there is no room."""
@@ -113,12 +133,14 @@ class CacheManager:
             sequence.node = self.tree.insert(sequence.node, sequence.keys, length, sequence.pages)
 
     def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
-        """An output has shown whether its prompt's KV is finite."""
-        sequence.num_unchecked = 0
+        """Only a prompt whose outputs have proved finite is copied to the host or storage."""
+        length, sequence.num_unchecked = sequence.num_unchecked, 0
+        if self.tiers and is_finite:
+            self.tiers.save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
 
     def can_free_early(self, sequence: CachedSequence) -> bool:
-        """Whether it may go before its last step returns."""
-        return True
+        """Whether it may go before its last step returns. An unchecked prompt could be evicted before it is saved."""
+        return not (self.tiers and sequence.num_unchecked)
 
     def free(self, sequence: CachedSequence) -> None:
         """Take back its pages. What it computed stays in the prefix cache until it is evicted."""
@@ -133,19 +155,16 @@ class CacheManager:
 
     def flush(self, is_last: bool = False) -> StorageStatus:
         """Wait for every write that is due, and say whether storage took them all. The last flush also prunes it."""
-        return "stored"
+        return self.tiers.flush(is_last) if self.tiers else "stored"
 
     def close(self) -> None:
         """Stop all copies, finished or not."""
-
-    def _match_lower_tiers(self, node: Node, slots: "array[int]", keys: list[int], limit: int) -> PrefixHit:
-        """Continue a match of `keys[:limit]` that has these slots on the device, and ends there at `node`."""
-        return PrefixHit(slots)
-
-    def _evict(self, node: Node) -> None:
-        self.tree.evict(node)
+        if self.tiers:
+            self.tiers.close()
 
     def _make_room(self, pages: int) -> bool:
         while self.pool.free_pages < pages and (node := self.tree.device_order.pop()):
-            self._evict(node)
+            if self.tiers:
+                self.tiers.before_eviction(node)
+            self.tree.evict(node)
         return self.pool.free_pages >= pages

@@ -4,8 +4,9 @@ import json
 
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
+from pipeline.cache.radix import RadixTree
 from pipeline.cache.tiers.controller import Controller, HostPool
-from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, TieredCacheManager
+from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, LowerTiers
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.core import machine
@@ -61,16 +62,15 @@ def size_pool(model: PagedModel, options: Options, models: int) -> PagePool:
 
 
 def open_cache(pool: PagePool, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
-    cache = options.cache
+    cache, tree = options.cache, RadixTree(pool)
     if not cache.enabled:
-        return CacheManager(pool, reuse=False)
+        return CacheManager(tree, reuse=False)
     host, store = _open_host(pool, model, options), None
     if cache.storage:
         folder = StoreFolder(cache.storage, cache.storage_size)
         store = Store(folder, _identity(model, checkpoint, options), model.row_bytes, 2 * MAX_LOAD_BYTES)
-    if host.pages or store:
-        return TieredCacheManager(pool, Controller(model, host), store, cache.write_policy)
-    return CacheManager(pool)
+    tiers = LowerTiers(tree, Controller(model, host), store, cache.write_policy) if host.pages or store else None
+    return CacheManager(tree, tiers)
 
 
 def _open_host(pool: PagePool, model: PagedModel, options: Options) -> HostPool:

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
 
-from pipeline.cache.manager import CacheManager, StorageStatus
+from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import PendingOutputs
 from pipeline.engine.choices import Trie, WalkRequest, score_choices
@@ -111,14 +111,6 @@ class Engine:
             self.sampled_tokens += self.scheduler.update(self._in_flight.popleft()())
         self._prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
         return self._collect(self.scheduler.take_finished())
-
-    def flush_storage(self) -> StorageStatus:
-        """Wait until the prompts computed so far are in `cache.storage`, and say whether they all are."""
-        return self.cache.flush()
-
-    def finish(self) -> None:
-        """No more rows are coming: finish writing the cache's lower tiers."""
-        self.cache.flush(is_last=True)
 
     def stop(self) -> None:
         """Close everything but the model and the cache, which may serve another engine."""

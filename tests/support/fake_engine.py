@@ -10,8 +10,9 @@ import numpy as np
 
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
+from pipeline.cache.radix import RadixTree
 from pipeline.cache.tiers.controller import Controller, HostPool
-from pipeline.cache.tiers.lower_tiers import TieredCacheManager
+from pipeline.cache.tiers.lower_tiers import LowerTiers
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.core.options import SchedulerOptions
@@ -173,7 +174,7 @@ def _engine(model, cache, overlap, drafter, options):
 
 
 def fake_engine(pages, page_size, reuse=True, overlap=False, drafter=None, **options):
-    cache = CacheManager(PagePool(pages, page_size), reuse=reuse)
+    cache = CacheManager(RadixTree(PagePool(pages, page_size)), reuse=reuse)
     return _engine(FakeModel(), cache, overlap, drafter, options)
 
 
@@ -181,7 +182,7 @@ def tiered(
     pages, page_size, host, url, policy, hazard=lambda _: None, overlap=False, drafter=None, memory=400, **options
 ):
     """A fake engine with `host` tokens of host memory and a store at `url`. `hazard` is called before each copy."""
-    model, store = Movable(hazard), None
+    model, store, tree = Movable(hazard), None, RadixTree(PagePool(pages, page_size))
     pool = HostPool(host, model.row_bytes)
     for layer in pool.layers:
         layer[:] = 0
@@ -189,7 +190,7 @@ def tiered(
         folder = Unsteady(url)
         folder.hazard = hazard
         store = Store(folder, "fake", model.row_bytes, memory)
-    cache = TieredCacheManager(PagePool(pages, page_size), Controller(model, pool), store, policy)
+    cache = CacheManager(tree, LowerTiers(tree, Controller(model, pool), store, policy))
     return _engine(model, cache, overlap, drafter, options)
 
 
@@ -207,7 +208,7 @@ def check_host(cache):
     assert all(node.slots or node.host_slots for node in nodes), "a node is in no tier"
     assert all(node.parent.slots for node in nodes if node.slots and node.parent.parent), "a gap on the device"
     slots = [slot for node in nodes for slot in node.host_slots]
-    assert len(set(slots)) == len(slots) == cache._host_tokens
+    assert len(set(slots)) == len(slots) == cache.tiers._host_tokens
 
 
 def check_books(scheduler):

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 
-from pipeline.cache.manager import CachedSequence, CacheManager, PrefixHit, StorageStatus
-from pipeline.cache.pool import PagePool
-from pipeline.cache.radix import Node, shared_length
+from pipeline.cache.manager import PrefixHit, StorageStatus
+from pipeline.cache.radix import Node, RadixTree, shared_length
 from pipeline.cache.tiers.controller import Controller, wait_for_copy
 from pipeline.cache.tiers.store import Store
 from pipeline.core.options import WritePolicy
@@ -23,56 +22,40 @@ MAX_LOAD_BYTES = 128 * 2**20  # in one step, and prefetched
 PREFETCH_ROWS = 64
 
 
-class TieredCacheManager(CacheManager):
-    """A cache manager with host and storage tiers. It decides what to copy, and the controller does the copying."""
+class LowerTiers:
+    """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying."""
 
-    def __init__(self, pool: PagePool, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
-        super().__init__(pool)
-        self.controller, self.host, self.store, self._policy = controller, controller.host, store, policy
-        self._max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
+    def __init__(self, tree: RadixTree, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
+        self.tree, self.controller, self.host, self.store = tree, controller, controller.host, store
+        self.max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
+        self._policy = policy
         self._host_tokens = 0  # in nodes. Copies in flight may hold more
         self._to_load: list[array[int] | list[KvRows]] = []
         self._held_slots: list[int] = []  # the host's, that the last step loads from
         self._prefetched: dict[int, tuple[list[int], int]] = {}  # by `id`: a prompt's keys, and how many it lacked
 
     def begin_step(self) -> None:
+        """Retire the copies that are done."""
         self.host.release(self._held_slots)
         self._held_slots = []
         self.controller.acknowledge()
 
-    def end_step(self, step: Step, upcoming: Iterable[CachedSequence]) -> None:
+    def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None:
         self.controller.dispatch()
         if self._to_load:
             step.wait_for_layer, self._to_load = self.controller.load(self._to_load, set(self._held_slots)), []
         if self.store:
-            self._prefetch(self.store, (sequence.keys for sequence in upcoming))
+            self._prefetch(self.store, upcoming)
 
-    def can_admit(self, step: Step) -> bool:
-        return len(step.load_slots) < self._max_load_tokens
-
-    def commit(self, sequence: CachedSequence, hit: PrefixHit, step: Step) -> None:
-        on_device, on_host = len(hit.device_slots), len(hit.host_slots)
-        if sequence.cached_tokens is None:
-            self.hits.update(host=on_host, storage=hit.num_tokens - on_device - on_host)
-        super().commit(sequence, hit, step)
-        step.load_slots.extend(self.pool.slots(sequence.pages, on_device, sequence.num_computed))
-        if on_host:
+    def load(self, hit: PrefixHit) -> None:
+        """Add a match to what the step being scheduled will load."""
+        if hit.host_slots:
             self.host.retain(hit.host_slots)
             self._held_slots += hit.host_slots
             self._to_load.append(hit.host_slots)
         self._to_load += hit.stored
 
-    def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
-        """Only a prompt whose outputs have proved finite is copied to the host or storage."""
-        if is_finite:
-            length = sequence.num_unchecked
-            self._save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
-        super().prompt_checked(sequence, is_finite)
-
-    def can_free_early(self, sequence: CachedSequence) -> bool:
-        return not sequence.num_unchecked  # or its prompt could be evicted before it is saved
-
-    def flush(self, is_last: bool = False) -> StorageStatus:
+    def flush(self, is_last: bool) -> StorageStatus:
         if self._policy == "write_back":
             for node in self.tree.root.descendants():
                 if _is_due(node) and not any(map(_is_due, node.children.values())):
@@ -87,8 +70,9 @@ class TieredCacheManager(CacheManager):
     def close(self) -> None:
         self.controller.close()
 
-    def _match_lower_tiers(self, node: Node, slots: "array[int]", keys: list[int], limit: int) -> PrefixHit:
-        last = self.tree.descend(node, keys, limit, on_device=False)
+    def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit:
+        """Continue a match of `keys[:limit]` that ends at `node` on the device. It holds until the tree changes."""
+        slots, last = node.path_slots(), self.tree.descend(node, keys, limit, on_device=False)
         self._touch(last)
         host_slots = array("i")
         for ancestor in reversed(list(last.lineage())):
@@ -99,7 +83,7 @@ class TieredCacheManager(CacheManager):
         self.controller.dispatch()  # an entry that is still being written is read from memory
         return PrefixHit(slots, host_slots, wait_for_copy(partial(self.store.read, keys, last.end, limit)))
 
-    def _save_prompt(self, keys: list[int], length: int, num_cached: int) -> None:
+    def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None:
         """Apply the write policy to the prompt `keys[:length]`, whose first `num_cached` tokens were a cache hit."""
         has_media = min(keys[max(num_cached, 1) : length], default=0) < 0  # the first key may be an adapter's
         is_short = length - num_cached < WORTH_SAVING and not has_media
@@ -113,7 +97,7 @@ class TieredCacheManager(CacheManager):
         self._touch(node)
         self.tree.unlock(node)
 
-    def _evict(self, node: Node) -> None:
+    def before_eviction(self, node: Node) -> None:
         """Save a node that is about to leave the device. If the host does not take it, its descendants are lost too."""
         if node.should_save:
             self._save_on_host(node)
@@ -121,7 +105,6 @@ class TieredCacheManager(CacheManager):
                 self._save_in_storage(node)
         if not node.host_slots:
             self._free_host(node.descendants())
-        super()._evict(node)
 
     def _touch(self, node: Node) -> None:
         for ancestor in node.lineage():
@@ -167,10 +150,10 @@ class TieredCacheManager(CacheManager):
             if not (prompt := self._prefetched.get(id(keys))):
                 have = max(self.tree.match_length(keys), shared_length(keys, previous))
                 prompt = keys, len(keys) - have
-                limit = min(len(keys) - 1, have + self._max_load_tokens)  # more would push its own start out of memory
+                limit = min(len(keys) - 1, have + self.max_load_tokens)  # more would push its own start out of memory
                 self.controller.fetchers.submit(store.read, keys.copy(), have, limit)
             prefetched[id(keys)], previous, tokens = prompt, keys, tokens + prompt[1]
-            if tokens >= self._max_load_tokens:
+            if tokens >= self.max_load_tokens:
                 break
         self._prefetched = prefetched
 

@@ -66,9 +66,8 @@ class PagedDecoder(PagedModel):
         def attend(call: Call) -> Tensor:
             kind, cache = next(layers)
             qkv = ops.from_torch(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
-            return ops.to_torch(
-                attention.attend(cache, attention.write_kv(cache, qkv, batch, ropes[kind]), plans[kind])
-            )
+            queries = attention.write_kv(cache, qkv, batch, ropes[kind])
+            return ops.to_torch(attention.attend(cache, queries, plans[kind]))
 
         lists = (ints.tolist() for ints in (step.tokens, step.positions, step.logits_indexes, step.state_indexes))
         result = run_packed(self._modules, attend, *lists)

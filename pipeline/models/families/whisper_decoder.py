@@ -62,11 +62,8 @@ class WhisperDecoder(PagedModel):
             self.layers = [self._layer(f"model.layers.{index}") for index in range(config.decoder_layers)]
 
     def prepare(self, step: Step) -> TextInputs:
-        attention, upload, first_text = (
-            self.backend.attention,
-            self.backend.ops.upload,
-            self.architecture.encoder_positions,
-        )
+        attention, upload = self.backend.attention, self.backend.ops.upload
+        first_text = self.architecture.encoder_positions
         positions = _integers(position - first_text for position in step.positions)
         text_tables = _integers(start + first_text // step.page_size for start in step.table_starts)
         last_audio = _integers([self._config.max_source_positions - 1] * len(positions))

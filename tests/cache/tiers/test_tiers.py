@@ -102,20 +102,20 @@ def test_no_leak_stall_or_read_of_a_page_in_flight(
                 engine.cache.flush(is_last=True)
                 empty(cache)
                 assert not cache.tree.root.children
-                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.host))
+                assert all(pool.free_pages == pool.pages for pool in (cache.pool, cache.tiers.host))
             except BrokenRun as error:
                 assert (failing, "out of order" in str(error)) == ("device", True)
     assert threading.active_count() == threads
 
 
 def empty(cache):
-    cache.controller.wait_for_writes()
+    cache.tiers.controller.wait_for_writes()
     cache.begin_step()
     for node in cache.tree.root.descendants():
         node.should_save = False
     cache.evict_all()
     for node in list(cache.tree.root.children.values()):
-        cache._evict_from_host(node)
+        cache.tiers._evict_from_host(node)
 
 
 DOCUMENTS = [[index, *random_tokens(99, index)] for index in range(10, 30)]
@@ -140,8 +140,8 @@ def test_what_each_policy_writes_and_when(policy, before, after):
     first, second = QUESTIONS[0], QUESTIONS[len(DOCUMENTS)]
 
     def stored():
-        cache.controller.wait_for_writes()
-        lengths = [sum(len(rows[0]) for rows in cache.store.read(keys, 0, len(keys))) for keys in (first, second)]
+        cache.tiers.controller.wait_for_writes()
+        lengths = [sum(len(rows[0]) for rows in cache.tiers.store.read(keys, 0, len(keys))) for keys in (first, second)]
         return sum(lengths) - min(*lengths, 100)
 
     with closing(tiered(1000, 4, 0, new_store(), policy)) as engine:
@@ -166,11 +166,11 @@ def test_the_next_rows_are_read_ahead_by_other_threads():
         generate(engine, QUESTIONS[:8], 1)
         engine.cache.flush(is_last=True)
     with closing(tiered(1000, 4, 0, url, "write_through", memory=2**20, max_running=1)) as engine:
-        store = engine.cache.store
+        store = engine.cache.tiers.store
         for prompt in QUESTIONS[:8]:
             add_generate(engine, prompt, SamplingOptions(max_tokens=9), StopConditions(1000))
         engine.step()
-        engine.cache.controller.fetchers.shutdown()
+        engine.cache.tiers.controller.fetchers.shutdown()
         store.folder.read = None  # so that any further read fails
         while engine.busy:
             engine.step()
@@ -219,4 +219,4 @@ def test_no_kind_of_request_lets_a_non_finite_slot_leave_the_device():
         engine.add_request(Prompt(non_finite[:-1]), ScoreParams())
         generate(engine, [non_finite], 4)
         engine.cache.flush(is_last=True)
-        assert engine.cache._host_tokens == 40
+        assert engine.cache.tiers._host_tokens == 40
