@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-import pyarrow as pa
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
@@ -45,7 +44,7 @@ class Dataset:
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], self._path)
             _check_options(options, self.files[0])
         self._scan()
-        notes = file_notes(self.with_media_columns(options), self.files, left_out, self.schema.names)
+        notes = file_notes(options.with_media(self.media_columns), self.files, left_out, self.schema.names)
         for note in filter(None, [*notes, self._reader.note]):
             logging.getLogger("prefold").warning(note)
         if self.is_media:
@@ -56,10 +55,6 @@ class Dataset:
         self.name = f"{self._first_name}-step{self._job_number}" if self.lineage else self._first_name
         # The default `output.prefix`, which keeps the new columns apart from those of earlier jobs in the chain.
         self.prefix = f"step{self._job_number}_" if self.lineage else None
-
-    @property
-    def text_columns(self) -> list[str]:
-        return [field.name for field in self.schema if field.type in (pa.string(), pa.large_string())]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -96,11 +91,6 @@ class Dataset:
         if self.behaviour.relevant:
             dataset._scan()
         return dataset
-
-    def with_media_columns(self, options: DatasetOptions) -> DatasetOptions:
-        """The options, as if they named the columns that the files declare to be media."""
-        media = tuple(dict.fromkeys([*(options.media or ()), *self.media_columns]))
-        return replace(options, media=media) if self.media_columns else options
 
     def outline(self) -> "Dataset":
         """A copy without rows or file systems, for a worker that plans the same job and cannot reach the files."""
