@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import NewType, Protocol
+from math import inf, prod
+from typing import Any, NamedTuple, NewType, Protocol
 
 from pipeline.core.step import StateRows
 
 StatePool = NewType("StatePool", object)
+RecurrencePlan = NewType("RecurrencePlan", object)
+Constants = Any  # a few of a layer's weights, in float32 on the device
+Columns = Any  # some columns of the `Activations` of a step, which an operation may overwrite
+
+L2_EPSILON = 1e-6  # of Gated DeltaNet's queries and keys, whatever the config gives its other norms
 
 
 @dataclass(frozen=True)
 class StateSpec:
-    """The cache of a recurrent layer. A slot holds one sequence's state: float32 arrays of these shapes."""
+    """The cache of a recurrent layer. A slot holds one sequence's state: float32 arrays of these shapes.
+
+    The first is the convolution's last inputs, [taps - 1, channels]. A layer with a scan has a second, [heads, value
+    size, key size]. A backend may order the numbers of each as it likes.
+    """
 
     shapes: tuple[tuple[int, ...], ...]
 
@@ -21,7 +30,32 @@ class StateSpec:
         return 4 * sum(map(prod, self.shapes))
 
 
+class Convolution(NamedTuple):
+    """A causal convolution of each channel by itself."""
+
+    taps: Constants  # [taps, channels], the oldest input's first
+    bias: Constants
+
+
+class Scan(NamedTuple):
+    """A recurrence whose state is a matrix for each head.
+
+    At each token the matrix decays, gains the outer product of a value and a key, and is multiplied by a query.
+    Neighbouring heads may share their queries and keys. The decay is exp(rate * step), where the step is the softplus
+    of a token's `steps` plus the bias, kept within the limits.
+    """
+
+    key_heads: int
+    rates: Constants  # one for each head, and negative
+    step_bias: Constants
+    norm_weight: Constants  # one for each column of the result
+    norm_epsilon: float
+    step_limits: tuple[float, float] = (0.0, inf)
+
+
 class Recurrence(Protocol):
+    """Each operation takes a row for every token of the step, and advances the pool along `Step.recurrent_spans`."""
+
     def allocate(self, spec: StateSpec, slots: int) -> StatePool:
         """One layer's pool. On the host, a slot takes no memory until it is written."""
 

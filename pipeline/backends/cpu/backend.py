@@ -7,6 +7,7 @@ import prefold_native as native
 
 from pipeline.backends.cpu.attention import CpuAttention, CpuCaches
 from pipeline.backends.cpu.operations import CpuOperations, CpuSampler
+from pipeline.backends.cpu.recurrence import CpuRecurrence
 from pipeline.backends.cpu.weights import CpuWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -35,6 +36,7 @@ class CpuBackend:
         self.ops = CpuOperations(kernels)
         self.caches = CpuCaches(kernels, self.cache_dtype)
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)
+        self.recurrence = CpuRecurrence(kernels)
         self.sampler = CpuSampler(kernels)
 
     def active(self) -> nullcontext[None]:
@@ -48,4 +50,5 @@ class CpuBackend:
 
     def close(self) -> None:
         self.caches.kv_caches.clear()
+        self.recurrence.pools.clear()
         self.weights.torch_threads.close()

@@ -1,6 +1,6 @@
 """The MLX backend, for Metal. It also runs on a CPU, for the tests."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import mlx.core as mx
@@ -10,6 +10,7 @@ from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.attention import MlxAttention
 from pipeline.backends.mlx.caches import MlxCaches
+from pipeline.backends.mlx.recurrence import MlxRecurrence
 from pipeline.backends.mlx.weights import MlxWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -36,10 +37,11 @@ class MlxBackend:
         self.device = f"{kind} ({info.get('device_name', 'unknown')}, MLX, {self.dtype})"
 
         self.caches = MlxCaches(self.cache_dtype, self._working_set)
-        xp = MlxArrays(self.caches.launch)
+        xp = MlxArrays(self._launch)
         self.weights = MlxWeightLoader(xp, self.dtype, options.model.precision, on_gpu, bool(self._working_set))
         self.ops = DeviceOperations(xp, self.dtype)
         self.attention = MlxAttention(self.ops, self.caches, options.scheduler.share_attention)
+        self.recurrence = MlxRecurrence(xp, self.dtype)
         self.sampler = DeviceSampler(self.ops, self.active)
 
     @contextmanager
@@ -64,5 +66,10 @@ class MlxBackend:
         return {}  # timing a kernel would mean waiting for it
 
     def close(self) -> None:
+        self.recurrence.pools.clear()
         with suppress(RuntimeError):  # the step's own outputs report a failure
             self.caches.close()
+
+    def _launch(self, results: Sequence[mx.array]) -> None:
+        self.caches.launch(results)
+        self.recurrence.launch()

@@ -13,6 +13,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.caches import TorchCaches
 from pipeline.backends.torch.detect import choose_attention
+from pipeline.backends.torch.recurrence import TorchRecurrence
 from pipeline.backends.torch.weights import TorchWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -41,6 +42,7 @@ class TorchBackend:
         xp, share_prefixes = TorchArrays(self._device), options.scheduler.share_attention
         with self.active():
             self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
+            self.recurrence = TorchRecurrence(xp, self.dtype)
             kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
         self.weights = TorchWeightLoader(xp, self.dtype)
         self.ops = DeviceOperations(xp, self.dtype)
