@@ -74,10 +74,11 @@ struct LayerCache {
 
 struct CacheWrite {
   Rows<float> qkv;           // queries, keys and values side by side; rotated in place
-  Rows<const float> angles;  // for each token its cosines, then its sines
+  Rows<const float> angles;  // for each token its cosines, then its sines. That much of a head rotates
   Norm query_norm, key_norm;
   const int32_t* slots;  // a negative slot is padding
   std::span<const int32_t> copy_from, copy_to;
+  Norm value_norm = {};
 };
 
 struct Attention {
@@ -89,6 +90,8 @@ struct Attention {
   int page_size;
   float scale;
   bool share_prefixes;
+  float soft_cap = 0;            // a scaled score becomes soft_cap * tanh(score / soft_cap). 0 is off
+  const float* sinks = nullptr;  // for each query head, a score that joins the softmax and has no value
 };
 
 struct Draw {
@@ -124,6 +127,9 @@ class Kernels {
                              int32_t* out) const = 0;
   // Applies QK norm and RoPE, writes the KV cache, then copies slots.
   virtual void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const = 0;
+  // Applies the norm and RoPE to each head in place, as `write_cache` does to its queries.
+  virtual void rotate(ThreadPool& pool, Rows<float> heads, int head_size, Norm norm,
+                      Rows<const float> angles) const = 0;
   virtual void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
                       Rows<float> out) const = 0;
   virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,

@@ -96,11 +96,7 @@ class BandAttention {
       for (int d = 0; d < size; ++d) queries_[row * width_ + d] = query[d] * factor;
     }
     for_each_tile(Part::keys, [&](const Tile& tile) { score(tile); });
-    for (int row = 0; row < rows_; ++row) {
-      const KeyRange keys = visible_keys(attention_, token_of(row));
-      totals_[row] = exponentiate(scores_ + row * band_.stride(), keys.first - band_.keys.first,
-                                  keys.end - band_.keys.first);
-    }
+    for (int row = 0; row < rows_; ++row) totals_[row] = weigh(row);
     for_each_tile(Part::values, [&](const Tile& tile) { mix(tile); });
     for (int row = 0; row < rows_; ++row) {
       float* target = out[token_of(row)] + query_head(row) * value_size;
@@ -261,6 +257,16 @@ class BandAttention {
         });
       });
     }
+  }
+
+  // Turns a row's scores into weights, and returns the denominator of its softmax.
+  float weigh(int row) const {
+    const KeyRange keys = visible_keys(attention_, token_of(row));
+    const int first = keys.first - band_.keys.first, end = keys.end - band_.keys.first;
+    float* row_scores = scores_ + row * band_.stride();
+    if (attention_.soft_cap > 0) cap_scores(row_scores, first, end, attention_.soft_cap * kLog2E);
+    const float sink = attention_.sinks ? attention_.sinks[query_head(row)] * kLog2E : -kInfinity;
+    return exponentiate(row_scores, first, end, sink);
   }
 
   void mix_keys(const Tile& tile, int first_row, int count, int first, int end) const {

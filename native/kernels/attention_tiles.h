@@ -87,14 +87,24 @@ void mix_tile(const float* weights, ptrdiff_t stride, const Chunk<T>& chunk, con
   }
 }
 
-// Turns base-2 scores [first, end) into unnormalised weights and returns their sum. A key's lane is fixed by
-// its position.
-inline float exponentiate(float* scores, int first, int end) {
+// Applies a soft cap to the whole vectors that hold scores [first, end). An infinite score comes of a key
+// that overflowed the cache, so it becomes NaN and fails its row.
+inline void cap_scores(float* scores, int first, int end, float cap) {
+  const float inverse = 1 / cap;
+  for (int i = first / kLanes * kLanes; i < end; i += kLanes) {
+    const Floats x = load(scores + i);
+    store(scores + i, cap * tanh(x * inverse) + (x - x));
+  }
+}
+
+// Turns base-2 scores [first, end) into unnormalised weights, and returns their sum with the sink's. A sink
+// of minus infinity adds nothing. A key's lane is fixed by its position.
+inline float exponentiate(float* scores, int first, int end, float sink) {
   const int start = first / kLanes * kLanes, stop = round_up(end, kLanes);
   std::fill(scores + start, scores + first, -kInfinity);
   std::fill(scores + end, scores + stop, -kInfinity);
   // From both ends at once, which halves the chain of comparisons.
-  Floats peaks = splat(-kInfinity), total{};
+  Floats peaks = splat(sink), total{};
   for (int i = start, j = stop - kLanes; i <= j; i += kLanes, j -= kLanes)
     peaks = max(peaks, max(load(scores + i), load(scores + j)));
   const float peak = max_of(peaks);
@@ -104,7 +114,7 @@ inline float exponentiate(float* scores, int first, int end) {
     store(scores + i, weights);
     total += weights;
   }
-  return sum_of(total);
+  return sum_of(total) + exp2(splat(sink - peak))[0];
 }
 
 }  // namespace prefold::PREFOLD_ISA

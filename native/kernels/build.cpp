@@ -35,6 +35,11 @@ class Build final : public Kernels {
     cache.half ? isa::write_cache<Half>(pool, write, cache) : isa::write_cache<float>(pool, write, cache);
   }
 
+  void rotate(ThreadPool& pool, Rows<float> heads, int head_size, Norm norm,
+              Rows<const float> angles) const override {
+    isa::rotate(pool, heads, head_size, norm, angles);
+  }
+
   void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
               Rows<float> out) const override {
     cache.half ? isa::attend<Half>(pool, attention, cache, out)

@@ -22,18 +22,31 @@ struct Slot {
   }
 };
 
-inline void rotate_head(float* head, int size, Norm norm, const float* angles) {
-  if (norm.weight) {
-    const float scale = inverse_rms(head, size, norm.epsilon);
-    for (int d = 0; d < size; ++d) head[d] = head[d] * scale * norm.weight[d];
-  }
-  const int half = size / 2;
+inline void normalise_head(float* head, int size, Norm norm) {
+  if (!norm.weight) return;
+  const float scale = inverse_rms(head, size, norm.epsilon);
+  for (int d = 0; d < size; ++d) head[d] = head[d] * scale * norm.weight[d];
+}
+
+// The norm covers the whole head, and RoPE its first `rotated` dimensions.
+inline void rotate_head(float* head, int size, Norm norm, const float* angles, int rotated) {
+  normalise_head(head, size, norm);
+  const int half = rotated / 2;
   for (int d = 0; d < half; d += kLanes) {
     const auto part = [&](const float* from) { return load_some(from + d, half - d, 0); };
     const Floats a = part(head), b = part(head + half), cosine = part(angles), sine = part(angles + half);
     store_some(head + d, half - d, a * cosine - b * sine);
     store_some(head + half + d, half - d, b * cosine + a * sine);
   }
+}
+
+inline void rotate(ThreadPool& pool, Rows<float> heads, int size, Norm norm, Rows<const float> angles) {
+  pool.run(ceil_div(heads.count, kBlockSlots), [&](int task, int) {
+    for (int token = task * kBlockSlots; token < std::min((task + 1) * kBlockSlots, heads.count); ++token) {
+      for (int first = 0; first < heads.width; first += size)
+        rotate_head(heads[token] + first, size, norm, angles[token], angles.width);
+    }
+  });
 }
 
 template <class T>
@@ -54,13 +67,14 @@ void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& ca
          ++token) {
       float* queries = write.qkv[token];
       for (int head = 0; head < query_heads; ++head) {
-        rotate_head(queries + head * size, size, write.query_norm, write.angles[token]);
+        rotate_head(queries + head * size, size, write.query_norm, write.angles[token], write.angles.width);
       }
       for (int head = 0; head < cache.heads; ++head) {
-        float* key = queries + (query_heads + head) * size;
-        rotate_head(key, size, write.key_norm, write.angles[token]);
+        float *key = queries + (query_heads + head) * size, *value = key + cache.heads * size;
+        rotate_head(key, size, write.key_norm, write.angles[token], write.angles.width);
+        normalise_head(value, size, write.value_norm);
         if (write.slots[token] < 0) continue;
-        store_head(key, key + cache.heads * size, size, Slot<T>(cache, write.slots[token], head));
+        store_head(key, value, size, Slot<T>(cache, write.slots[token], head));
       }
     }
   });

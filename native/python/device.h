@@ -30,6 +30,13 @@ inline int latent_head_groups(int heads) {
   return groups;
 }
 
+inline Rows<const float> angles_for(const py::array& angles, int tokens, int head_size) {
+  const auto rows = rows_of<const float>(angles, "angles");
+  require(rows.count == tokens && rows.width <= head_size && rows.width % 2 == 0, "angles",
+          "must be [tokens, an even number up to the head size]");
+  return rows;
+}
+
 inline const Kernels& kernels_named(const std::optional<std::string>& name) {
   for (const Kernels* kernels : available_kernels()) {
     if (!name || kernels->name() == *name) return *kernels;
@@ -162,26 +169,34 @@ class Device {
 
   void write_cache(OwnedCache& cache, const py::array& qkv, const py::array& angles, const py::array& slots,
                    const py::array& copy_from, const py::array& copy_to, const OwnedNorm* query_norm,
-                   const OwnedNorm* key_norm) {
+                   const OwnedNorm* key_norm, const OwnedNorm* value_norm) {
     require_blocks(&cache);
     const auto targets = span_of<int32_t>(slots, "slots");
-    const CacheWrite write{rows_of<float>(qkv, "qkv"),
-                           rows_of<const float>(angles, "angles"),
+    const auto rows = rows_of<float>(qkv, "qkv");
+    const CacheWrite write{rows,
+                           angles_for(angles, rows.count, cache.head_size),
                            view(query_norm, cache.head_size),
                            view(key_norm, cache.head_size),
                            targets.data(),
                            span_of<int32_t>(copy_from, "copy_from"),
-                           span_of<int32_t>(copy_to, "copy_to")};
+                           span_of<int32_t>(copy_to, "copy_to"),
+                           view(value_norm, cache.head_size)};
     require(write.qkv.width % cache.head_size == 0 && write.qkv.width / cache.head_size > 2 * cache.heads,
             "qkv", "must hold whole heads of queries, keys and values");
-    require(write.angles.count == write.qkv.count && write.angles.width == cache.head_size, "angles",
-            "must be [tokens, head size]");
     require(std::ssize(targets) == write.qkv.count, "slots", "must have one entry for each token");
     require(write.copy_from.size() == write.copy_to.size(), "copy_from", "must be as long as copy_to");
     require_within(targets, INT_MIN, cache.slots, "slots");
     require_within(write.copy_from, 0, cache.slots, "copy_from");
     require_within(write.copy_to, 0, cache.slots, "copy_to");
     run("write_cache", [&] { kernels_.write_cache(pool_, write, cache); });
+  }
+
+  void rotate(const py::array& heads, int head_size, const py::array& angles, const OwnedNorm* norm) {
+    const auto rows = rows_of<float>(heads, "heads");
+    require(head_size > 0 && rows.width % head_size == 0, "heads", "must hold whole heads");
+    const auto table = angles_for(angles, rows.count, head_size);
+    const Norm scale = view(norm, head_size);
+    run("write_cache", [&] { kernels_.rotate(pool_, rows, head_size, scale, table); });
   }
 
   void write_latent(py::handle latent, py::handle rotary, py::handle cache, py::handle slots) {
@@ -192,7 +207,8 @@ class Device {
 
   py::array attend(const OwnedCache& cache, const py::array& queries, const py::array& positions,
                    const py::array& table_starts, const py::array& pages, int page_size,
-                   const std::optional<py::array>& first_keys, float scale, bool share_prefixes) {
+                   const std::optional<py::array>& first_keys, float scale, bool share_prefixes,
+                   float soft_cap, const std::optional<py::array>& sinks) {
     const auto rows = rows_of<const float>(queries, "queries");
     const auto at = span_of<int32_t>(positions, "positions"),
                starts = span_of<int32_t>(table_starts, "table_starts");
@@ -213,10 +229,13 @@ class Device {
               "must lie from 0 to positions");
     }
     const int heads = rows.width / cache.head_size;
+    const auto sink_scores = sinks ? span_of<float>(*sinks, "sinks") : std::span<const float>();
+    require(!sinks || std::ssize(sink_scores) == heads, "sinks", "must have one entry for each query head");
+    require(soft_cap >= 0 && std::isfinite(soft_cap), "soft_cap", "must be finite and not negative");
     const py::array result = activations(rows.count, heads * cache.value_size());
     const auto out = rows_of<float>(result, "out");
-    const Attention attention{rows,          at.data(), firsts.data(), starts.data(),
-                              tables.data(), page_size, scale,         share_prefixes};
+    const Attention attention{rows,      at.data(), firsts.data(),  starts.data(), tables.data(),
+                              page_size, scale,     share_prefixes, soft_cap,      sink_scores.data()};
     LayerCache shape = cache;
     if (cache.latent) shape.heads = latent_head_groups(heads);
     run("attend", [&] { kernels_.attend(pool_, attention, shape, out); });

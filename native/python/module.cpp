@@ -50,10 +50,12 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("take_rows", &Device::copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)
       .def("put_rows", &Device::copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)
       .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
-           "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none())
+           "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none(), "value_norm"_a = py::none())
+      .def("rotate", &Device::rotate, "heads"_a, "head_size"_a, "angles"_a, "norm"_a = py::none())
       .def("write_latent", &Device::write_latent, "latent"_a, "rotary"_a, "cache"_a, "slots"_a)
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
-           "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true)
+           "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true, "soft_cap"_a = 0.f,
+           "sinks"_a = py::none())
       .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
            "processed"_a = std::vector<bool>())
       .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)

@@ -87,8 +87,15 @@ class Device:
         copy_to: _Ints,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        value_norm: Norm | None = None,
     ) -> None:
-        """Applies QK norm and RoPE in place, stores the tokens whose slot is not negative, then copies slots."""
+        """Applies the norms and RoPE in place, stores the tokens whose slot is not negative, then copies slots.
+
+        A norm covers a whole head. RoPE rotates as many of its first dimensions as `angles` has columns.
+        """
+
+    def rotate(self, heads: _Floats, head_size: int, angles: _Floats, norm: Norm | None = None) -> None:
+        """Applies the norm and RoPE to each head in place, as `write_cache` does to its queries."""
 
     def write_latent(self, latent: object, rotary: object, cache: object, slots: object) -> None:
         """See `pipeline.backends.latent_writer`. Each is a NumPy array or a DLPack capsule."""
@@ -104,8 +111,14 @@ class Device:
         first_keys: _Ints | None,
         scale: float,
         share_prefixes: bool = True,
+        soft_cap: float = 0.0,
+        sinks: _Floats | None = None,
     ) -> _Floats:
-        """A query sees from its first key, or 0, to its position. Its page table begins at its start in `pages`."""
+        """A query sees from its first key, or 0, to its position. Its page table begins at its start in `pages`.
+
+        A scaled score becomes soft_cap * tanh(score / soft_cap), unless the cap is 0. A head's sink is one more score
+        in its softmax, which has no value and is neither scaled nor capped.
+        """
 
     def sample(
         self,

@@ -86,6 +86,13 @@ PREFOLD_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
 PREFOLD_INLINE Floats silu(Floats x) { return x / (1.f + exp2(min(splat(127.f), x * -kLog2E))); }
 
+// Near zero the form with exp would cancel, so the Taylor series takes over. NaN stays NaN.
+PREFOLD_INLINE Floats tanh(Floats x) {
+  Floats series = splat(62.f / 2835);
+  for (const float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = fma(series, x * x, splat(term));
+  return abs(x) < 0.3f ? x * series : 1.f - 2.f / (1.f + exp2(min(splat(127.f), x * (2 * kLog2E))));
+}
+
 // What RMS norm multiplies a row by, before its weights.
 inline float inverse_rms(const float* row, int width, float epsilon) {
   Floats squares{};

@@ -32,6 +32,8 @@ struct Batch {
   std::vector<Table> tokens;  // in the layout that `OwnedCache::store` takes
   std::vector<Query> places;
   Table queries{0, 0};
+  float soft_cap = 0;
+  std::vector<float> sinks;
 
   Batch(Random& random, Heads shape, bool half_cache, const std::vector<Sequence>& all, float spread = 1)
       : heads(shape), half(half_cache), sequences(all) {
@@ -50,6 +52,10 @@ struct Batch {
   }
 
   float scale() const { return 1 / std::sqrt(static_cast<float>(heads.size)); }
+
+  void add_sinks(Random& random) {
+    for (int head = 0; head < heads.keys * heads.group; ++head) sinks.push_back(random.between(-2, 6));
+  }
 };
 
 // A batch on shuffled pages of a cache whose other slots hold NaN.
@@ -99,7 +105,9 @@ class Paged {
                               pages_.data(),
                               page_size_,
                               batch_.scale(),
-                              share};
+                              share,
+                              batch_.soft_cap,
+                              batch_.sinks.empty() ? nullptr : batch_.sinks.data()};
     kernels_.attend(pool, attention, cache_.view, out.out());
     return out;
   }
@@ -128,8 +136,10 @@ std::vector<double> reference(const Batch& batch, int row, int head, int window)
   for (int p = first; p <= position; ++p) {
     double score = 0;
     for (int d = 0; d < size; ++d) score += double{query[d]} * tokens[p][keys + d];
-    scores.push_back(score * batch.scale());
+    score *= batch.scale();
+    scores.push_back(batch.soft_cap ? batch.soft_cap * std::tanh(score / batch.soft_cap) : score);
   }
+  if (!batch.sinks.empty()) scores.push_back(batch.sinks[head]);
   const double peak = *std::max_element(scores.begin(), scores.end());
   double total = 0;
   for (double& score : scores) total += score = std::exp(score - peak);
@@ -163,6 +173,49 @@ PREFOLD_TEST(attend_matches_reference) {
         test.gaps_untouched(out);
       }
     }
+  }
+}
+
+PREFOLD_TEST(attend_handles_wide_heads) {
+  for (const Heads heads : {Heads{2, 4, 256}, {1, 8, 512}}) {
+    test.describe("head size", heads.size);
+    const Batch batch(test.random, heads, true, {{70, 0, 13}, {67, 64, 1}});
+    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+    for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+  }
+}
+
+// The smallest cap saturates, and the largest must leave the scores as precise as they were.
+PREFOLD_TEST(attend_applies_soft_caps_and_sinks) {
+  for (const float cap : {0.f, 0.01f, 1.5f, 50.f, 1e5f}) {
+    for (const bool sinks : {false, true}) {
+      Batch batch(test.random, {2, 3, 24}, sinks, kMixed);
+      batch.soft_cap = cap;
+      if (sinks) batch.add_sinks(test.random);
+      for (const int window : {0, 21}) {
+        test.describe("cap", cap, "sinks", sinks, "window", window);
+        const Table out = Paged(test, batch, 16).attend(test.pool, window);
+        for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window);
+      }
+    }
+  }
+}
+
+PREFOLD_TEST(attend_handles_sinks_far_from_the_scores) {
+  Batch batch(test.random, {1, 3, 16}, false, kMixed);
+  batch.sinks = {500, -500, -kInfinity};
+  const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+  for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+}
+
+PREFOLD_TEST(attend_hides_no_spoiled_key_under_a_soft_cap) {
+  for (const float spoiled : {kNaN, kInfinity}) {
+    Batch batch(test.random, {1, 2, 8}, true, {{40, 0, 40}});
+    batch.soft_cap = 2;
+    batch.tokens[0][21][8] = spoiled;
+    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+    for (int row = 0; row < out.count; ++row)
+      row >= 21 ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, 0);
   }
 }
 
@@ -227,8 +280,12 @@ PREFOLD_TEST(attend_spreads_nan_only_to_queries_that_see_it) {
 
 PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
   ThreadPool one(1), five(5);
-  for (const bool half : {false, true}) {
-    const Batch batch(test.random, {2, half ? 3 : 1, half ? 12 : 40}, half, kMixed);
+  for (const auto& [half, capped] : {std::pair{false, false}, {true, false}, {true, true}}) {
+    Batch batch(test.random, {2, half ? 3 : 1, half ? 12 : 40}, half, kMixed);
+    if (capped) {
+      batch.soft_cap = 2;
+      batch.add_sinks(test.random);
+    }
     for (const int window : {0, 70}) {
       const Paged first(test, batch, 16);
       std::vector<Table> alone;
@@ -240,8 +297,8 @@ PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
         const Paged paged(test, batch, page_size);
         for (const bool share : {false, true}) {
           for (ThreadPool* pool : {&one, &five}) {
-            test.describe("half", half, "window", window, "page", page_size, "share", share, "threads",
-                          pool->size());
+            test.describe("half", half, "capped", capped, "window", window, "page", page_size, "share", share,
+                          "threads", pool->size());
             const Table out = paged.attend(*pool, window, share);
             for (int row = 0; row < out.count; ++row)
               test.same_bits("output", out[row], alone[row][0], out.width);

@@ -7,9 +7,11 @@ namespace {
 constexpr int kQueryHeads = 4, kKeyHeads = 2, kSlots = 77, kTokens = 37;
 
 void check_rotation(Test& test, const float* actual, const float* before, int size, Norm norm,
-                    const float* angles) {
+                    const float* angles, int rotated) {
   const auto x = normed(before, size, norm);
-  for (int d = 0, half = size / 2; d < half; ++d) {
+  for (int d = rotated; d < size; ++d)
+    test.near("not rotated", actual[d], x[d], norm.weight ? 8 * kRoundoff * std::abs(x[d]) : 0);
+  for (int d = 0, half = rotated / 2; d < half; ++d) {
     const double a = x[d], b = x[half + d], cosine = angles[d], sine = angles[half + d];
     const double bound = 8 * kRoundoff * (std::abs(a) + std::abs(b));
     test.near("first half", actual[d], a * cosine - b * sine, bound);
@@ -17,13 +19,14 @@ void check_rotation(Test& test, const float* actual, const float* before, int si
   }
 }
 
-void check_write(Test& test, int size, bool half, bool norms) {
-  test.describe("head size", size, "half", half, "norms", norms);
+void check_write(Test& test, int size, int rotated, bool half, bool norms, bool norms_values = false) {
+  test.describe("head size", size, "rotated", rotated, "half", half, "norms", norms, norms_values);
   const Table before(kTokens, (kQueryHeads + 2 * kKeyHeads) * size, test.random),
-      scales(2, size, test.random);
+      scales(3, size, test.random);
   const Norm query_norm = norms ? Norm{scales[0], 0.01f} : Norm{},
-             key_norm = norms ? Norm{scales[1], 0.1f} : Norm{};
-  Table qkv = before, angles(kTokens, size);
+             key_norm = norms ? Norm{scales[1], 0.1f} : Norm{},
+             value_norm = norms_values ? Norm{scales[2], 0.3f} : Norm{};
+  Table qkv = before, angles(kTokens, rotated);
   angles.fill([&](int, int) { return test.random.between(-1, 1); });
   auto slots = test.random.permutation(kSlots);
   slots[3] = -1;
@@ -32,17 +35,23 @@ void check_write(Test& test, int size, bool half, bool norms) {
   const std::vector<int32_t> from = {slots[0], slots[0], slots[36], slots[50]};
   const std::vector<int32_t> to = {slots[40], slots[41], slots[42], slots[1]};
   const OwnedCache cache(kSlots, kKeyHeads, size, half);
-  test.kernels.write_cache(test.pool, {qkv.out(), angles.in(), query_norm, key_norm, slots.data(), from, to},
+  test.kernels.write_cache(test.pool,
+                           {qkv.out(), angles.in(), query_norm, key_norm, slots.data(), from, to, value_norm},
                            cache.view);
 
   std::vector<int> token_in(kSlots, -1);
   for (int token = 0; token < kTokens; ++token) {
     for (int head = 0; head < kQueryHeads + kKeyHeads; ++head) {
       check_rotation(test, qkv[token] + head * size, before[token] + head * size, size,
-                     head < kQueryHeads ? query_norm : key_norm, angles[token]);
+                     head < kQueryHeads ? query_norm : key_norm, angles[token], rotated);
     }
     const int values = (kQueryHeads + kKeyHeads) * size;
-    test.same_bits("values", qkv[token] + values, before[token] + values, kKeyHeads * size);
+    if (norms_values) {
+      for (int first = values; first < qkv.width; first += size)
+        check_rotation(test, qkv[token] + first, before[token] + first, size, value_norm, nullptr, 0);
+    } else {
+      test.same_bits("values", qkv[token] + values, before[token] + values, kKeyHeads * size);
+    }
     if (slots[token] >= 0) token_in[slots[token]] = token;
   }
   test.gaps_untouched(qkv);
@@ -65,8 +74,39 @@ void check_write(Test& test, int size, bool half, bool norms) {
 PREFOLD_TEST(write_cache_matches_reference) {
   for (const int size : {2, 6, 24, 64, 130}) {
     for (const bool half : {false, true}) {
-      for (const bool norms : {false, true}) check_write(test, size, half, norms);
+      for (const bool norms : {false, true}) check_write(test, size, size, half, norms);
     }
+  }
+}
+
+PREFOLD_TEST(write_cache_rotates_part_of_a_head) {
+  for (const auto& [size, rotated] : {std::pair{6, 0}, {6, 2}, {24, 18}, {256, 64}}) {
+    for (const bool norms : {false, true}) check_write(test, size, rotated, true, norms);
+  }
+}
+
+PREFOLD_TEST(write_cache_normalises_values) {
+  for (const int size : {6, 512}) {
+    for (const bool half : {false, true}) check_write(test, size, size, half, true, true);
+  }
+}
+
+PREFOLD_TEST(rotate_gives_the_bits_of_write_cache) {
+  constexpr int kSize = 40;
+  const Table angles(kTokens, 22, test.random), scales(1, kSize, test.random);
+  const Table before(kTokens, (kQueryHeads + 2) * kSize, test.random);
+  Table written = before, rotated = before;
+  const auto slots = test.random.permutation(kTokens);
+  const Norm norm{scales[0], 1e-6f};
+  const OwnedCache cache(kTokens, 1, kSize, false);
+  test.kernels.write_cache(test.pool, {written.out(), angles.in(), norm, norm, slots.data(), {}, {}},
+                           cache.view);
+  Rows<float> queries = rotated.out();
+  queries.width = kQueryHeads * kSize;
+  test.kernels.rotate(test.pool, queries, kSize, norm, angles.in());
+  for (int token = 0; token < kTokens; ++token) {
+    test.same_bits("queries", rotated[token], written[token], queries.width);
+    test.same_bits("past them", rotated[token] + queries.width, before[token] + queries.width, 2 * kSize);
   }
 }
 

@@ -14,7 +14,10 @@ class Router:
     def __init__(self, xp: Arrays, routing: MoeRouting, experts: int) -> None:
         """`experts` counts the shared experts, which are numbered after the routed ones."""
         self.routing, self._xp, routed = routing, xp, experts - routing.shared
-        self._bias = xp.upload(np.array(routing.bias, np.float32)) if routing.bias else None
+        self._bias, self._logit_bias, self._expert_scales = (
+            xp.upload(np.array(values, np.float32)) if values else None
+            for values in (routing.bias, routing.logit_bias, routing.expert_scales)
+        )
         self._group_of = xp.upload(np.arange(routed) // (routed // routing.groups))
         self._shared = xp.upload(np.arange(routed, experts)) if routing.shared else None
         self._one = xp.upload(np.ones(1, np.float32))
@@ -22,6 +25,8 @@ class Router:
     def route(self, logits: Array) -> tuple[Array, Array]:
         """From float32 logits, each row's experts and their weights."""
         xp, routing = self._xp, self.routing
+        if self._logit_bias is not None:
+            logits = logits + self._logit_bias
         if routing.sigmoid:
             scores = 1 / (1 + xp.exp(-logits))
         else:
@@ -31,6 +36,8 @@ class Router:
         picked = xp.top(self._in_best_groups(merit) if routing.groups > 1 else merit, routing.per_token)
         weights = xp.take(scores, picked)
         weights = (weights / (weights.sum(1)[:, None] + 1e-20) if routing.normalised else weights) * routing.scale
+        if self._expert_scales is not None:
+            weights = weights * self._expert_scales[picked]
         if self._shared is None:
             return picked, weights
         shared, ones = (xp.broadcast_to(row, (logits.shape[0], routing.shared)) for row in (self._shared, self._one))

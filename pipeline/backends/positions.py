@@ -1,9 +1,18 @@
 """Per-token positions that every backend derives from a step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.step import Step
+
+Selection = slice | NDArray[np.int64]
+
+
+def selection(only: Sequence[int] | None) -> Selection:
+    """The index that picks these tokens from an array with a row for each, or picks them all."""
+    return slice(None) if only is None else np.array(only, np.int64)
 
 
 def positions_by_axis(step: Step) -> NDArray[np.int32]:
@@ -12,6 +21,14 @@ def positions_by_axis(step: Step) -> NDArray[np.int32]:
     for at, axes in step.mrope_positions:
         positions[at : at + len(axes)] = axes
     return positions
+
+
+def in_long_context(step: Step) -> NDArray[np.bool_]:
+    """Whether each token takes the long frequencies of long RoPE."""
+    is_long = np.zeros(len(step.positions), np.bool_)
+    for at, count in step.long_context:
+        is_long[at : at + count] = True
+    return is_long
 
 
 def last_keys(step: Step) -> NDArray[np.int32]:

@@ -13,7 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from pipeline.backends.recurrence import Recurrence
-from pipeline.backends.specs import Activation, Attention, CacheSpec, Expert, MoeRouting, Rope, Weight
+from pipeline.backends.specs import (
+    Activation,
+    Attention,
+    CacheSpec,
+    Expert,
+    ExpertBiases,
+    LogitTransform,
+    MoeRouting,
+    Rope,
+    Weight,
+)
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
 # Handles. Each backend has its own type behind each of them, and a model only hands them back.
@@ -22,6 +32,7 @@ Matrix = NewType("Matrix", object)
 HeadMatrices = NewType("HeadMatrices", object)
 Experts = NewType("Experts", object)
 Norm = NewType("Norm", object)
+Sinks = NewType("Sinks", object)
 Buffer = NewType("Buffer", object)  # a small array that was uploaded for a step
 RopeTable = NewType("RopeTable", object)
 AttentionPlan = NewType("AttentionPlan", object)
@@ -62,7 +73,14 @@ class WeightLoader(Protocol):
     ) -> Matrix:
         """Stack `parts` by rows. A `gated` product is silu(first) * second. `exact` ignores `model.precision`."""
 
-    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
+    def experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
         """An MoE layer. The shared experts come last in `weights`.
 
         The router's product is in float32, since a small error there sends a token to another expert.
@@ -73,6 +91,9 @@ class WeightLoader(Protocol):
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         """An RMS norm, or a layer norm if it has a bias."""
+
+    def sinks(self, scores: Tensor) -> Sinks:
+        """A layer's attention sinks: for each query head, a score that joins its softmax and has no value."""
 
     def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
         """Move transformers' modules here, and return where their inputs go. An encoder may be given our kernels."""
@@ -98,8 +119,8 @@ class Operations(Protocol):
 
     def normalise(self, x: Activations, norm: Norm) -> Activations: ...
 
-    def gate(self, x: Activations, activation: Activation) -> Activations:
-        """The activation of each row's first half, times its second half."""
+    def gate(self, x: Activations, activation: Activation, values: Activations | None = None) -> Activations:
+        """The activation of `x`, which may be one column, times `values`. By default they are the halves of `x`."""
 
     def gelu(self, x: Activations) -> Activations: ...
 
@@ -108,8 +129,8 @@ class Operations(Protocol):
 
     def scale_rows(self, x: Activations, factors: Buffer) -> Activations: ...
 
-    def moe(self, x: Activations, experts: Experts) -> Activations:
-        """For each row, the weighted sum of the experts that the router sends it to."""
+    def moe(self, x: Activations, experts: Experts, router_input: Activations | None = None) -> Activations:
+        """For each row, the weighted sum of the experts that the router picks, from `router_input` or else from `x`."""
 
 
 class PagedAttention(Protocol):
@@ -118,16 +139,30 @@ class PagedAttention(Protocol):
     def prepare(self, step: Step) -> Batch:
         """Prepare what every layer shares."""
 
-    def rope_table(self, batch: Batch, rope: Rope) -> RopeTable:
-        """Prepare the rotation of each token."""
+    def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> RopeTable:
+        """Prepare the rotation of every token, or `only` of those at these indexes."""
 
     def plan(self, batch: Batch, attention: Attention, only: Sequence[int] | None = None) -> AttentionPlan:
         """Prepare for all layers with this attention. The queries are every token, or `only` those at these indexes."""
 
     def write_kv(
-        self, cache: LayerCache, qkv: Activations, batch: Batch, rope: RopeTable, norms: tuple[Norm, Norm] | None = None
+        self,
+        cache: LayerCache,
+        qkv: Activations,
+        batch: Batch,
+        rope: RopeTable,
+        norms: tuple[Norm, Norm] | None = None,
+        value_norm: Norm | None = None,
     ) -> Activations:
-        """Apply the QK `norms` and RoPE, store the keys and values, make the step's copies, and return the queries."""
+        """Apply the QK `norms` and RoPE, store the keys and values, make the step's copies, and return the queries.
+
+        A norm covers one whole head. `qkv` may be overwritten.
+        """
+
+    def rotate_queries(
+        self, cache: LayerCache, queries: Activations, rope: RopeTable, norm: Norm | None = None
+    ) -> Activations:
+        """What `write_kv` does to its queries, for a layer that reads another's `cache`. They may be overwritten."""
 
     def write_latent(
         self,
@@ -143,7 +178,9 @@ class PagedAttention(Protocol):
         A slot gets `latent` and then the key's part. Each head's query is its `absorbed` part and then its RoPE part.
         """
 
-    def attend(self, cache: LayerCache, queries: Activations, plan: AttentionPlan) -> Activations: ...
+    def attend(
+        self, cache: LayerCache, queries: Activations, plan: AttentionPlan, sinks: Sinks | None = None
+    ) -> Activations: ...
 
 
 class Caches(Protocol):
@@ -170,11 +207,17 @@ class Sampler(Protocol):
         """Prepare the step's tokens, with each output placeholder filled from the step before."""
 
     def submit(
-        self, batch: Batch, x: Activations | None, head: Head | None, states: Activations | None
+        self,
+        batch: Batch,
+        x: Activations | None,
+        head: Head | None,
+        states: Activations | None,
+        transform: LogitTransform | None = None,
     ) -> PendingOutputs:
         """End the step without waiting for it: sample from the logits of `x`, and return the hidden `states`.
 
         Either is None if the step wants no such outputs. Without a `head`, `x` is already the logits.
+        `transform` changes the logits before anything reads them.
         """
 
 

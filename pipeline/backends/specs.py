@@ -2,13 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-Activation = Literal["silu", "gelu_tanh"]
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """The gate x * sigmoid(alpha * x) * (value + 1), with x at most `limit`, and the value within it on both sides."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
 # The a and b of gelu_tanh(x) = x * sigmoid(x * (a + b * x * x)).
 GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 
@@ -50,6 +59,8 @@ class Attention:
     window: int | None = None  # sliding-window attention
     chunk: int | None = None  # chunked attention: a token sees only its own block of this many positions
     scale: float | None = None  # of the scores, if it is not one over the root of the head size
+    soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
+    causal: bool = False  # even within a span of `Step.bidirectional`, a token sees none after it
 
     @property
     def softmax_scale(self) -> float:
@@ -64,16 +75,23 @@ class Attention:
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position embedding, which rotates the first half of a head against the second."""
+    """Rotary position embedding. It covers a head's first dimensions, two for each frequency, and leaves the rest.
+
+    Of those that it covers, the first half rotates against the second.
+    """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
     axes: tuple[int, ...] = ()  # multimodal RoPE: the axis of the position that each frequency uses
+    long_frequencies: tuple[float, ...] = ()  # long RoPE: the frequencies of the tokens in `Step.long_context`
 
 
 @dataclass(frozen=True)
 class MoeRouting:
-    """How an MoE layer picks a token's experts and weighs them, by the softmax or sigmoid of the router's logits."""
+    """How an MoE layer picks a token's experts and weighs them, by the softmax or sigmoid of the router's logits.
+
+    A softmax over only the picked experts' logits is the same as `normalised`.
+    """
 
     per_token: int
     normalised: bool  # the picked experts' weights sum to one
@@ -86,6 +104,29 @@ class MoeRouting:
     scale: float = 1.0
     shared: int = 0  # further experts that every token goes to, with a weight of one
     weighs_inputs: bool = False  # a weight scales the expert's input, not its output
+    logit_bias: tuple[float, ...] = ()  # added to the router's logits
+    expert_scales: tuple[float, ...] = ()  # for each routed expert, a factor of its final weight
+
+
+class ExpertBiases(NamedTuple):
+    """The biases of an MoE layer's projections, with a row for each expert."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What follows the language-model head: a scale, and then soft_cap * tanh(logit / soft_cap)."""
+
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    @property
+    def keeps_argmax(self) -> bool:
+        """Whether it is free of rounding, which can turn the two largest logits into a tie."""
+        return not self.soft_cap and math.frexp(self.scale)[0] == 0.5  # a power of two
 
 
 @dataclass(frozen=True)

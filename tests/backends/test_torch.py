@@ -51,6 +51,16 @@ def test_attention_is_both_installed_and_suited(generation, installed, best, mon
         assert chosen(generation, torch.float32) == chosen(generation, wanted="stock") == "stock"
 
 
+@pytest.mark.parametrize("beyond", [Attention(6, KvCacheSpec(1, 512)), Attention(6, KvCacheSpec(2, 24), soft_cap=50)])
+def test_flash_attention_is_chosen_only_for_the_layers_that_it_computes(beyond):
+    xp = TorchArrays(torch.device("cpu"))
+    with flash_kernel.flash_kernel_on_cpu():
+        assert choose_attention(xp, 8, torch.bfloat16, [*LAYERS, beyond], "auto").name == "flash2"
+        assert choose_attention(xp, 8, torch.bfloat16, [beyond], "auto").name == "stock"
+        with pytest.raises(Refusal, match="not of a kind that it computes"):
+            choose_attention(xp, 8, torch.bfloat16, [beyond], "flash2")
+
+
 def without_window(*arguments, **window):
     return flash_kernel.reference(*arguments)
 

@@ -87,8 +87,8 @@ def test_a_real_model_on_the_general_route(hardware):
 
 
 def test_mla_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
-    monkeypatch.setattr("pipeline.backends.device.mla.MAX_KEYS", 1)
-    monkeypatch.setattr("pipeline.backends.device.mla.MIN_KEYS", 17)
+    monkeypatch.setattr("pipeline.backends.device.online_softmax.MAX_KEYS", 1)
+    monkeypatch.setattr("pipeline.backends.device.online_softmax.MIN_KEYS", 17)
     path = checkpoints["deepseek_v2"]
     assert logprob_errors(hardware.engine(path), path, PROMPTS, 3).max() < BOUNDS["float32"][0]
 

@@ -13,6 +13,7 @@ def reference(queries, keys, values, query_edges, key_edges, most_queries, most_
     assert (query_edges[-1], key_edges[-1]) == (len(queries), len(keys))
     assert (query_edges.diff().max(), key_edges.diff().max()) == (most_queries, most_keys)
     assert not dropout
+    assert queries.shape[2] <= 256
 
     keys, values = (x.float().repeat_interleave(queries.shape[1] // keys.shape[1], 1) for x in (keys, values))
     results, log_sums = [], []

@@ -8,7 +8,7 @@ import prefold_native as native
 from numpy.typing import NDArray
 
 from pipeline.backends.host_sampling import Floats
-from pipeline.backends.positions import last_keys, positions_by_axis
+from pipeline.backends.positions import in_long_context, last_keys, positions_by_axis, selection
 from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
 from pipeline.core.step import KvRows, Step
 
@@ -34,9 +34,17 @@ class Batch(NamedTuple):
     load_slots: Integers
 
 
-# The attention kernel's arguments: each query's last key and page table, the pages, their size, each query's first key,
-# and the scale of the scores.
-Plan = tuple[Integers, Integers, Integers, int, Integers | None, float]
+class Plan(NamedTuple):
+    """The attention kernel's arguments, in its order."""
+
+    last_keys: Integers
+    table_starts: Integers
+    pages: Integers
+    page_size: int
+    first_keys: Integers | None
+    scale: float
+    share_prefixes: bool
+    soft_cap: float
 
 
 class CpuCaches:
@@ -89,26 +97,37 @@ class CpuAttention:
         self._kernels.touch(self._caches.kv_caches, max(step.slots) + 1)
         return Batch(step, last_keys(step), *(np.array(getattr(step, name), np.int32) for name in Batch._fields[2:]))
 
-    def rope_table(self, batch: Batch, rope: Rope) -> Floats:
-        frequencies = np.array(rope.frequencies, np.float32)
-        if not batch.step.mrope_positions:
-            return self._kernels.angles(batch.positions, frequencies, rope.scale)
-        tables = [
-            self._kernels.angles(axis.copy(), frequencies, rope.scale) for axis in positions_by_axis(batch.step).T
-        ]
-        return np.asarray(np.choose(rope.axes * 2, tables))
+    def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> Floats:
+        table = self._angles(batch, rope, rope.frequencies)
+        if rope.long_frequencies and batch.step.long_context:
+            is_long = in_long_context(batch.step)
+            table[is_long] = self._angles(batch, rope, rope.long_frequencies)[is_long]
+        return table[selection(only)]
 
     def plan(self, batch: Batch, attention: Attention, only: Sequence[int] | None = None) -> Plan:
-        rows = slice(None) if only is None else np.array(only)
+        rows, last = selection(only), batch.positions if attention.causal else batch.last_keys
         first_keys = attention.first_keys(batch.positions[rows]) if attention.window or attention.chunk else None
         tables = batch.table_starts[rows], batch.pages, batch.step.page_size
-        return batch.last_keys[rows], *tables, first_keys, attention.softmax_scale
+        scale, soft_cap = attention.softmax_scale, attention.soft_cap or 0.0
+        return Plan(last[rows], *tables, first_keys, scale, self._share_prefixes, soft_cap)
 
     def write_kv(
-        self, cache: Cache, qkv: Floats, batch: Batch, rope: Floats, norms: Sequence[native.Norm] | None = None
+        self,
+        cache: Cache,
+        qkv: Floats,
+        batch: Batch,
+        rope: Floats,
+        norms: Sequence[native.Norm] | None = None,
+        value_norm: native.Norm | None = None,
     ) -> Floats:
-        self._kernels.write_cache(cache.memory, qkv, rope, batch.slots, batch.copy_from, batch.copy_to, *norms or ())
+        query_norm, key_norm = norms or (None, None)
+        slots = batch.slots, batch.copy_from, batch.copy_to
+        self._kernels.write_cache(cache.memory, qkv, rope, *slots, query_norm, key_norm, value_norm)
         return qkv[:, : -2 * cache.spec.kv_heads * cache.spec.head_size]
+
+    def rotate_queries(self, cache: Cache, queries: Floats, rope: Floats, norm: native.Norm | None = None) -> Floats:
+        self._kernels.rotate(queries, cache.spec.head_size, rope, norm)
+        return queries
 
     def write_latent(
         self, cache: Cache, latent: Floats, absorbed: Floats, rope_parts: Sequence[Floats], batch: Batch, rope: Floats
@@ -124,5 +143,12 @@ class CpuAttention:
         rows[batch.copy_to] = rows[batch.copy_from]
         return np.concatenate([absorbed.reshape(tokens, -1, latent.shape[1]), rotated[:, :-1]], 2).reshape(tokens, -1)
 
-    def attend(self, cache: Cache, queries: Floats, plan: Plan) -> Floats:
-        return self._kernels.attend(cache.memory, queries, *plan, self._share_prefixes)
+    def attend(self, cache: Cache, queries: Floats, plan: Plan, sinks: Floats | None = None) -> Floats:
+        return self._kernels.attend(cache.memory, queries, *plan, sinks)
+
+    def _angles(self, batch: Batch, rope: Rope, frequencies: Sequence[float]) -> Floats:
+        rates = np.array(frequencies, np.float32)
+        if not (batch.step.mrope_positions and any(frequencies)):
+            return self._kernels.angles(batch.positions, rates, rope.scale)
+        tables = [self._kernels.angles(axis.copy(), rates, rope.scale) for axis in positions_by_axis(batch.step).T]
+        return np.asarray(np.choose(rope.axes * 2, tables))

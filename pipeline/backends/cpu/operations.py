@@ -6,10 +6,11 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.backends import host_sampling
+from pipeline.backends.cpu import gates
 from pipeline.backends.cpu.attention import Batch
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
 from pipeline.backends.host_sampling import Floats
-from pipeline.backends.specs import GELU_TANH, Activation
+from pipeline.backends.specs import Activation, LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 64 * 2**20  # the most logits held at once
@@ -24,6 +25,16 @@ def _apply_layer_norm(x: Floats, norm: Norm | None) -> tuple[Floats, native.Norm
     centred = x - x.mean(1, keepdims=True)
     deviation = np.sqrt(np.square(centred).mean(1, keepdims=True) + np.float32(norm.epsilon))
     return centred / deviation * norm.weight + norm.bias, None
+
+
+def _transformed(logits: Floats, transform: LogitTransform | None) -> Floats:
+    if transform is None:
+        return logits
+    result = logits * np.float32(transform.scale / (transform.soft_cap or 1))
+    if transform.soft_cap:
+        np.tanh(result, out=result)
+        result *= transform.soft_cap
+    return result
 
 
 class CpuOperations:
@@ -53,14 +64,15 @@ class CpuOperations:
         if rms_norm is None:
             return x
         with np.errstate(all="ignore"):  # a row that is not finite fails later, by itself
-            root_mean_square = np.sqrt(np.square(x).mean(1, keepdims=True) + np.float32(rms_norm.epsilon))
-            return np.asarray(x / root_mean_square * rms_norm.weight)
+            result: Floats = np.square(x)
+            np.divide(x, np.sqrt(result.mean(1, keepdims=True) + np.float32(rms_norm.epsilon)), out=result)
+            result *= rms_norm.weight
+        return result
 
-    def gate(self, x: Floats, activation: Activation) -> Floats:
-        first, second = np.hsplit(x, 2)
-        with np.errstate(all="ignore"):
-            inner = first if activation == "silu" else first * (GELU_TANH[0] + GELU_TANH[1] * first * first)
-            return np.asarray(first / (1 + np.exp(-inner)) * second)
+    def gate(self, x: Floats, activation: Activation, values: Floats | None = None) -> Floats:
+        if values is None:
+            x, values = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+        return gates.gate(x, activation, values)
 
     def gelu(self, x: Floats) -> Floats:
         self._kernels.gelu(x)
@@ -76,17 +88,19 @@ class CpuOperations:
     def scale_rows(self, x: Floats, factors: Floats) -> Floats:
         return x * factors[:, None]
 
-    def moe(self, x: Floats, experts: Experts) -> Floats:
+    def moe(self, x: Floats, experts: Experts, router_input: Floats | None = None) -> Floats:
         """Each expert multiplies all its rows at once. A row adds up its experts in the order of their numbers."""
         total, weighs_inputs = np.zeros_like(x), experts.router.routing.weighs_inputs
         with np.errstate(all="ignore"):
-            picked, weights = experts.router.route(self.linear(x, experts.router_matrix))
+            logits = self.linear(x if router_input is None else router_input, experts.router_matrix)
+            picked, weights = experts.router.route(logits)
             order = np.argsort(picked, None, kind="stable")
             used, starts = np.unique(picked.ravel()[order], return_index=True)
             for expert, pairs in zip(used.tolist(), np.split(order, starts[1:]), strict=True):
                 rows, weight = pairs // picked.shape[1], weights.ravel()[pairs, None]
                 gate_up, down = experts.matrices[expert]
-                y = self.linear(self.linear(x[rows] * weight if weighs_inputs else x[rows], gate_up), down)
+                inner = self.linear(x[rows] * weight if weighs_inputs else x[rows], gate_up)
+                y = self.linear(self.gate(inner, experts.activation) if experts.activation else inner, down)
                 total[rows] += y if weighs_inputs else y * weight
         return total
 
@@ -100,23 +114,31 @@ class CpuSampler:
     def input_tokens(self, step: Step) -> NDArray[np.int32]:
         return np.array(step.tokens, np.int32)
 
-    def submit(self, batch: Batch, x: Floats | None, head: Head | None, states: Floats | None) -> PendingOutputs:
-        outputs = [] if x is None else self._sample(x, head, batch.step)
+    def submit(
+        self,
+        batch: Batch,
+        x: Floats | None,
+        head: Head | None,
+        states: Floats | None,
+        transform: LogitTransform | None = None,
+    ) -> PendingOutputs:
+        outputs = [] if x is None else self._sample(x, head, transform, batch.step)
         if states is not None:
             outputs += host_sampling.of_states(states)
         return lambda: outputs
 
-    def _sample(self, x: Floats, head: Head | None, step: Step) -> list[TokenOutput]:
+    def _sample(self, x: Floats, head: Head | None, transform: LogitTransform | None, step: Step) -> list[TokenOutput]:
         kernels, sampling, top = self._kernels, step.sampling, step.top_logprobs
         if head is None:
-            return host_sampling.sample(kernels, x, sampling, top)
+            return host_sampling.sample(kernels, _transformed(x, transform), sampling, top)
         matrix, norm = head
         x, rms_norm = _apply_layer_norm(x, norm)
-        if top is None and all(metadata.is_argmax for metadata in sampling):
+        keeps_argmax = transform is None or transform.keeps_argmax
+        if top is None and keeps_argmax and all(metadata.is_argmax for metadata in sampling):
             return [TokenOutput(token) for token in kernels.linear_argmax(x, matrix, rms_norm).tolist()]
 
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):
-            logits = kernels.linear(x[start : start + rows], matrix, rms_norm)
+            logits = _transformed(kernels.linear(x[start : start + rows], matrix, rms_norm), transform)
             outputs += host_sampling.sample(kernels, logits, sampling[start : start + rows], top)
         return outputs

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import Expert, MoeRouting
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
 
 class Table(NamedTuple):
@@ -44,6 +44,7 @@ class Experts(NamedTuple):
     router_matrix: native.Matrix
     router: Router
     matrices: list[tuple[native.Matrix, native.Matrix]]  # each expert's gate and up, and its down
+    activation: Activation | None  # None if it is fused into the first product
 
 
 Norm = native.Norm | LayerNorm
@@ -85,10 +86,20 @@ class CpuWeightLoader:
         packed_as = dtype if exact or self._precision == "full" else self._precision
         return self._kernels.pack(list(raw), dtype, packed_as, bias, gated)
 
-    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
-        matrices = [(self.matrix([gate, up], gated=True), self.matrix([down])) for gate, up, down in weights]
-        xp = cast(Arrays, _RoutingArrays())
-        return Experts(self.matrix([router], exact=True), Router(xp, routing, len(matrices)), matrices)
+    def experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
+        fused, matrices = activation == "silu", []
+        for number, (gate, up, down) in enumerate(weights):
+            own = [bias[number] for bias in biases or ()]
+            matrices.append((self.matrix([gate, up], own[:2], gated=fused), self.matrix([down], own[2:])))
+        routes = Router(cast(Arrays, _RoutingArrays()), routing, len(matrices))
+        return Experts(self.matrix([router], exact=True), routes, matrices, None if fused else activation)
 
     def head_matrices(self, weights: Tensor) -> list[native.Matrix]:
         return [self.matrix([head], exact=True) for head in weights]
@@ -96,6 +107,9 @@ class CpuWeightLoader:
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         scales = Table.of(weight).floats()
         return native.Norm(scales, epsilon) if bias is None else LayerNorm(scales, epsilon, Table.of(bias).floats())
+
+    def sinks(self, scores: Tensor) -> Floats:
+        return Table.of(scores).floats()
 
     def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
         if is_encoder:

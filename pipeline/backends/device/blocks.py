@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
-from pipeline.backends.specs import Attention
+from pipeline.backends.specs import Attention, KvCacheSpec
 
 # Costs are counted in products of one query with one key.
 READ_COST = 4  # of gathering a key
@@ -56,6 +56,9 @@ class BlockKernel(ABC):
 
     xp: Arrays
 
+    def computes(self, attention: Attention) -> bool:
+        return isinstance(attention.cache, KvCacheSpec) and not attention.soft_cap
+
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
         most_queries = int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
         xp, runs = self.xp, queries.runs(attention, share, most_queries)
@@ -73,11 +76,11 @@ class BlockKernel(ABC):
             calls.append(Call(xp.upload(indexes.clip(0)), slots, mask))
         return Plan(calls, xp.upload(places))
 
-    def attend(self, pool: Array, queries: Array, plan: Plan) -> Array:
-        return self.xp.concatenate([self._run(pool, queries, call) for call in plan.calls], 0)[plan.places]
+    def attend(self, pool: Array, queries: Array, plan: Plan, sinks: Array | None = None) -> Array:
+        return self.xp.concatenate([self._run(pool, queries, call, sinks) for call in plan.calls], 0)[plan.places]
 
     @abstractmethod
-    def _run(self, pool: Array, queries: Array, call: Call) -> Array:
+    def _run(self, pool: Array, queries: Array, call: Call, sinks: Array | None) -> Array:
         """One call's results, as [blocks * queries, heads, size]."""
 
 

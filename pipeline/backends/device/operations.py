@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import GELU_TANH, Activation
+from pipeline.backends.specs import GELU_TANH, Activation, ClampedSwiglu
 
 
 class DeviceWeights(Protocol):
@@ -41,6 +41,8 @@ class Experts(NamedTuple):
     router: Router
     gate_up: DeviceWeights
     down: DeviceWeights
+    activation: Activation
+    biases: tuple[Array, Array] | None  # of `gate_up` and of `down`, with a row for each expert
 
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
@@ -86,12 +88,19 @@ class DeviceOperations:
             return self.xp.rms_norm(x, norm.weight, norm.epsilon)
         return self.xp.layer_norm(x, norm.weight, norm.bias, norm.epsilon)
 
-    def gate(self, x: Array, activation: Activation) -> Array:
-        xp, first, second = self.xp, x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+    def gate(self, x: Array, activation: Activation, values: Array | None = None) -> Array:
+        xp = self.xp
+        if values is None:
+            x, values = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+        if isinstance(activation, ClampedSwiglu):
+            x, values = xp.clip(x, None, activation.limit), xp.clip(values, -activation.limit, activation.limit)
+            return x * xp.sigmoid(x * activation.alpha) * (values + 1)
         if activation == "silu":
-            return xp.silu(first) * second
-        wide = xp.cast(first, "float32")
-        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * second
+            return xp.silu(x) * values
+        if activation == "sigmoid":
+            return xp.sigmoid(x) * values
+        wide = xp.cast(x, "float32")
+        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * values
 
     def multiply_heads(self, x: Array, matrices: Array) -> Array:
         by_head = x.reshape(x.shape[0], matrices.shape[0], -1).swapaxes(0, 1)
@@ -100,14 +109,17 @@ class DeviceOperations:
     def scale_rows(self, x: Array, factors: Array) -> Array:
         return self.xp.cast(x * factors.reshape(-1, *[1] * (x.ndim - 1)), self.dtype)
 
-    def moe(self, x: Array, experts: Experts) -> Array:
+    def moe(self, x: Array, experts: Experts, router_input: Array | None = None) -> Array:
         """The pairs of a row and an expert are sorted by expert, so that each projection is one grouped product."""
         xp, weighs_inputs = self.xp, experts.router.routing.weighs_inputs
-        picked, weights = experts.router.route(experts.router_matrix.multiply(xp.cast(x, "float32")))
+        logits = experts.router_matrix.multiply(xp.cast(x if router_input is None else router_input, "float32"))
+        picked, weights = experts.router.route(logits)
         order = xp.argsort(-picked.reshape(1, -1))
         groups, rows = picked.reshape(-1)[order[0]], x[order[0] // picked.shape[1]]
         weights = xp.cast(weights, self.dtype).reshape(-1, 1)[order[0]]
         inner = experts.gate_up.multiply_groups(rows * weights if weighs_inputs else rows, groups)
-        y = experts.down.multiply_groups(self.gate(inner, "silu"), groups)
+        inner = inner + experts.biases[0][groups] if experts.biases else inner
+        y = experts.down.multiply_groups(self.gate(inner, experts.activation), groups)
+        y = y + experts.biases[1][groups] if experts.biases else y
         y = y if weighs_inputs else y * weights
         return y[xp.argsort(-order)[0]].reshape(*picked.shape, -1).sum(1)

@@ -15,6 +15,7 @@ from pipeline.backends.device.attention import Batch
 from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
 from pipeline.backends.device.queries import Integers, Queries
 from pipeline.backends.device.sampling import sample
+from pipeline.backends.specs import LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 128 * 2**20  # the most logits held at once
@@ -61,10 +62,17 @@ class DeviceSampler:
     def input_tokens(self, step: Step) -> Array:
         return self._upload_tokens(np.array(step.tokens, np.int64))
 
-    def submit(self, batch: Batch, x: Array | None, head: Head | None, states: Array | None) -> PendingOutputs:
+    def submit(
+        self,
+        batch: Batch,
+        x: Array | None,
+        head: Head | None,
+        states: Array | None,
+        transform: LogitTransform | None = None,
+    ) -> PendingOutputs:
         step, columns = batch.step, {}
         if x is not None:
-            columns = self._sample(x, head, step)
+            columns = self._sample(x, head, transform, step)
             self.last_tokens = columns["tokens"]
         if batch.finite:
             columns["finite_kv"] = self._xp.concatenate(batch.finite, 1).all(-1)
@@ -78,7 +86,7 @@ class DeviceSampler:
 
         return outputs
 
-    def _sample(self, x: Array, head: Head | None, step: Step) -> dict[str, Array]:
+    def _sample(self, x: Array, head: Head | None, transform: LogitTransform | None, step: Step) -> dict[str, Array]:
         """Sample a slice of rows at a time. Masks are as wide as the logits, so they too are uploaded by the slice."""
         xp, size = self._xp, max(1, LOGITS_BYTES // (4 * (head[0].outputs if head else x.shape[1])))
         parts: dict[str, list[Array]] = {}
@@ -86,10 +94,16 @@ class DeviceSampler:
         for start in range(0, x.shape[0], size):
             rows = xp.after(x[start : start + size], [*columns.values()])
             logits = xp.cast(self._ops.linear(rows, *head) if head else rows, "float32")
+            logits = self._transformed(logits, transform) if transform else logits
             columns = sample(xp, logits, step.sampling[start : start + size], step.top_logprobs, self._upload_tokens)
             for name, column in columns.items():
                 parts.setdefault(name, []).append(column)
         return {name: xp.concatenate(column, 0) for name, column in parts.items()}
+
+    def _transformed(self, logits: Array, transform: LogitTransform) -> Array:
+        if transform.soft_cap:
+            return self._xp.tanh(logits * (transform.scale / transform.soft_cap)) * transform.soft_cap
+        return logits * transform.scale
 
     def _upload_tokens(self, tokens: Integers) -> Array:
         """Output placeholders are filled from the last step's samples, which never leave the device for this."""

@@ -13,6 +13,7 @@ from pipeline.backends import bridge
 
 class MlxArrays:
     where, broadcast_to, exp = staticmethod(mx.where), staticmethod(mx.broadcast_to), staticmethod(mx.exp)
+    tanh, sigmoid, clip = staticmethod(mx.tanh), staticmethod(mx.sigmoid), staticmethod(mx.clip)
     concatenate = staticmethod(mx.concatenate)
     rms_norm, layer_norm = staticmethod(mx.fast.rms_norm), staticmethod(mx.fast.layer_norm)
     to_torch = staticmethod(bridge.to_torch)

@@ -22,10 +22,12 @@ class MlxKernel(BlockKernel):
         calls = [call._replace(keys=call.keys[:, None, :] * (2 * kv_heads) + offsets) for call in plan.calls]
         return Plan(calls, plan.places)
 
-    def _run(self, pool: mx.array, queries: mx.array, call: Call) -> mx.array:
+    def _run(self, pool: mx.array, queries: mx.array, call: Call, sinks: mx.array | None) -> mx.array:
         size, by_head = queries.shape[2], queries[call.queries].swapaxes(1, 2)
         keys, values = mx.take(pool.reshape(-1, size), call.keys, axis=0).astype(queries.dtype)
-        result = mx.fast.scaled_dot_product_attention(by_head, keys, values, scale=size**-0.5, mask=call.mask)
+        result = mx.fast.scaled_dot_product_attention(
+            by_head, keys, values, scale=size**-0.5, mask=call.mask, sinks=sinks
+        )
         return result.swapaxes(1, 2).flatten(0, 1)
 
 

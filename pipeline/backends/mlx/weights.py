@@ -11,7 +11,7 @@ from pipeline.backends.bridge import to_mlx
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import Expert, MoeRouting, QuantisedBlocks, Weight
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting, QuantisedBlocks, Weight
 
 MODES = {"mlx_affine": "affine", "mlx_mxfp4": "mxfp4", "mlx_mxfp8": "mxfp8", "mlx_nvfp4": "nvfp4"}  # by format
 BITS_AND_GROUP_SIZES = {"int8": (8, 64), "int4": (4, 32)}
@@ -69,12 +69,20 @@ class MlxWeightLoader:
         stacked = self._stacked(parts, "full" if exact else self._precision)
         return Matrix(stacked, sum(part.arrays[0].shape[0] for part in stacked), bias, gated)
 
-    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
-        precision = self._precision
+    def experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
+        precision, load = self._precision, self._xp.from_torch
         pairs = [self._stacked([gate, up], precision) + self._stacked([down], precision) for gate, up, down in weights]
         gate_up, down = (self._grouped(matrices) for matrices in zip(*pairs, strict=True))
-        router_matrix = MlxWeights((self._xp.from_torch(router, "float32"),))
-        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down)
+        router_matrix = MlxWeights((load(router, "float32"),))
+        loaded = (load(torch.cat(biases[:2], 1), self._dtype), load(biases.down, self._dtype)) if biases else None
+        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down, activation, loaded)
 
     def head_matrices(self, weights: Tensor) -> mx.array:
         return self._xp.from_torch(weights, self._dtype)
@@ -82,6 +90,9 @@ class MlxWeightLoader:
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         shift = None if bias is None else self._xp.from_torch(bias, self._dtype)
         return Norm(self._xp.from_torch(weight, self._dtype), epsilon, shift)
+
+    def sinks(self, scores: Tensor) -> mx.array:
+        return self._xp.from_torch(scores, self._dtype)
 
     def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
         """The modules stay in torch: on the same GPU if torch can reach it, and otherwise on the CPU."""

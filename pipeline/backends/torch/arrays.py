@@ -10,6 +10,7 @@ from torch import Tensor
 
 class TorchArrays:
     broadcast_to, exp = staticmethod(torch.broadcast_to), staticmethod(torch.exp)
+    tanh, sigmoid, clip = staticmethod(torch.tanh), staticmethod(torch.sigmoid), staticmethod(torch.clip)
     silu, gelu = staticmethod(torch.nn.functional.silu), staticmethod(torch.nn.functional.gelu)
 
     def __init__(self, device: torch.device) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from pipeline.backends.device.attention import DeviceAttention, Rotate
 from pipeline.backends.device.blocks import BlockKernel, Call
@@ -12,6 +12,7 @@ from pipeline.backends.specs import Rope
 
 # Not cuDNN's, which builds a plan for each new shape, and every step has one.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SINK_DIMENSIONS = 8  # one would do, but the fused kernels want a head size that is a multiple of 8
 
 
 class StockAttention(BlockKernel):
@@ -19,14 +20,30 @@ class StockAttention(BlockKernel):
 
     name = "stock"
 
-    def _run(self, pool: Tensor, queries: Tensor, call: Call) -> Tensor:
-        keys, values = pool[call.keys].to(queries.dtype).transpose(1, 2).chunk(2, 1)
+    def _run(self, pool: Tensor, queries: Tensor, call: Call, sinks: Tensor | None) -> Tensor:
+        rows, chosen, mask, size = pool[call.keys].to(queries.dtype), queries[call.queries], call.mask, pool.shape[2]
+        if sinks is not None:
+            rows, chosen, mask = _with_sink_key(rows, chosen, mask, sinks * size**0.5)
+        keys, values = rows.transpose(1, 2).chunk(2, 1)
         group = queries.shape[1] // keys.shape[1]
         # The kernel that takes a mask has no grouped heads, so a KV head's query heads become more queries.
-        folded = queries[call.queries].transpose(1, 2).unflatten(1, (-1, group)).flatten(2, 3)
+        folded = chosen.transpose(1, 2).unflatten(1, (-1, group)).flatten(2, 3)
         with sdpa_kernel(KERNELS):
-            result = scaled_dot_product_attention(folded, keys, values, call.mask.repeat(1, 1, group, 1))
-        return torch.unflatten(result, 2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
+            result = scaled_dot_product_attention(folded, keys, values, mask.repeat(1, 1, group, 1), scale=size**-0.5)
+        return torch.unflatten(result[..., :size], 2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
+
+
+def _with_sink_key(rows: Tensor, queries: Tensor, mask: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a key that every query sees, whose value is zero and whose product with each head's query is given.
+
+    torch's attention has no sinks, and a mask that held them would need a copy for each head. So heads get a new
+    dimension, in which the queries hold the products, the new key holds 1, and the other keys hold 0.
+    """
+    size = queries.shape[3]
+    rows, queries = pad(rows, (0, SINK_DIMENSIONS, 0, 0, 0, 1)), pad(queries, (0, SINK_DIMENSIONS))
+    rows[:, -1, :, size].fill_(1)
+    queries[..., size] = products
+    return rows, queries, pad(mask, (0, 1), value=True)
 
 
 class TorchAttention(DeviceAttention):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.attention as registry
 
 from pipeline.backends.device.queries import Queries
-from pipeline.backends.specs import Attention, LatentCacheSpec
+from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention import StockAttention
 from pipeline.backends.torch.flash import FlashAttention
@@ -37,10 +37,11 @@ def choose_attention(
 
 
 def _fault(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, layers: Sequence[Attention]) -> str:
-    """Why the kernel cannot serve these layers, or an empty string if it can."""
+    """Why the kernel cannot serve those of the layers whose attention it computes, or an empty string if it can."""
     if dtype == torch.float32:
         return "it needs a 16-bit hardware.dtype"
-    if not layers or any(isinstance(layer.cache, LatentCacheSpec) for layer in layers):
+    layers = [layer for layer in layers if kernel.computes(layer)]
+    if not layers:
         return "the model's attention is not of a kind that it computes"
     try:
         _activate(kernel.name)

@@ -13,8 +13,9 @@ from torch import Tensor
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.device.blocks import keys_within
 from pipeline.backends.device.queries import Integers, Queries, ranges
-from pipeline.backends.specs import Attention
+from pipeline.backends.specs import Attention, KvCacheSpec
 
+MAX_HEAD_SIZE = 256
 GATHERED_BYTES = 512 * 2**20
 # The kernel launches every segment with room for the most queries of any. Past this, prefixes get a call of their own.
 MAX_LAUNCHED_QUERIES = 2**19
@@ -43,6 +44,11 @@ class FlashAttention:
         self._xp = xp
         self.name = name
 
+    def computes(self, attention: Attention) -> bool:
+        """torch's operator has no argument for a soft cap."""
+        cache = attention.cache
+        return isinstance(cache, KvCacheSpec) and cache.head_size <= MAX_HEAD_SIZE and not attention.soft_cap
+
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
         runs, upload = queries.runs(attention, share), self._xp.upload
         leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
@@ -67,14 +73,19 @@ class FlashAttention:
         shared[answered[:merged]] = np.arange(merged)
         return Plan(calls, attention.window, upload(own), upload(shared) if merged else None)
 
-    def attend(self, pool: Tensor, queries: Tensor, plan: Plan) -> Tensor:
+    def attend(self, pool: Tensor, queries: Tensor, plan: Plan, sinks: Tensor | None = None) -> Tensor:
         parts = [_run(pool, queries, call, plan.window) for call in plan.calls]
         results: Tensor = self._xp.concatenate([result for result, _ in parts], 0)
-        if plan.shared is None:
+        if plan.shared is None and sinks is None:
             return results[plan.own]
-        sums = self._xp.concatenate([log_sum for _, log_sum in parts], 0)
-        prefix_share = torch.sigmoid(sums[plan.shared] - sums[plan.own]).unsqueeze(2)
-        return results[plan.own].float().lerp(results[plan.shared].float(), prefix_share).to(queries.dtype)
+        sums: Tensor = self._xp.concatenate([log_sum for _, log_sum in parts], 0)
+        result = results[plan.own].float()
+        if plan.shared is not None:
+            prefix_share = torch.sigmoid(sums[plan.shared] - sums[plan.own]).unsqueeze(2)
+            result = result.lerp(results[plan.shared].float(), prefix_share)
+        if sinks is not None:  # a sink has no value, so it only takes its share of the softmax from the keys
+            result = result * torch.sigmoid(_whole_log_sums(sums, plan) - sinks).unsqueeze(2)
+        return result.to(queries.dtype)
 
     def _calls(self, queries: Queries, segments: Integers, most_keys: int, group: int, causal: bool) -> list[Call]:
         """The calls for these segments: one, unless the keys that it gathers would pass the bound on memory."""
@@ -87,6 +98,15 @@ class FlashAttention:
             indexes, slots = upload(ranges(first, count)), upload(queries.slots(table, start, end))
             calls.append(Call(indexes, slots, query_edges, key_edges, int(sizes[0].max()), int(sizes[1].max()), causal))
         return calls
+
+
+def _whole_log_sums(sums: Tensor, plan: Plan) -> Tensor:
+    """Each query's log-sum-exp over its prefix and its own keys together."""
+    own = sums[plan.own]
+    if plan.shared is None:
+        return own
+    has_prefix = (plan.shared != plan.own).unsqueeze(1)
+    return torch.where(has_prefix, own.logaddexp(sums[plan.shared]), own)
 
 
 def _run(pool: Tensor, all_queries: Tensor, call: Call, window: int | None) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import Expert, MoeRouting
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.errors import Refusal, first_line
 
@@ -42,7 +42,14 @@ class TorchWeightLoader:
         weights = self._stacked(parts)
         return Matrix([DenseWeights(weights)], len(weights), self._stacked(biases) if biases else None, gated)
 
-    def experts(self, router: Tensor, weights: Iterable[Expert], routing: MoeRouting) -> Experts:
+    def experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation = "silu",
+        biases: ExpertBiases | None = None,
+    ) -> Experts:
         pairs = [(self._stacked([gate, up]), self._stacked([down])) for gate, up, down in weights]
         gate_up, down = (DenseWeights(torch.stack(matrices)) for matrices in zip(*pairs, strict=True))
         if any(size % 8 for size in down.tensor.shape[1:]):
@@ -55,13 +62,17 @@ class TorchWeightLoader:
             mend = "Try a newer torch, or hardware.dtype=bfloat16"
             raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
         router_matrix = DenseWeights(router.to(self._xp.device, torch.float32, copy=True))
-        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down)
+        loaded = (self._stacked([torch.cat(biases[:2], 1)]), self._stacked([biases.down])) if biases else None
+        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down, activation, loaded)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return self._stacked([weights])
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
         return Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
+
+    def sinks(self, scores: Tensor) -> Tensor:
+        return self._stacked([scores])
 
     def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
         return move_modules(modules, self._xp.device, self._dtype)
