@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -10,17 +9,12 @@ import torch
 from pipeline.backends.protocols import Activations, Backend, Matrix, Norm
 from pipeline.core.step import Step
 from pipeline.models.architecture import Architecture
-from pipeline.models.decoder import Decoder, Linear
-from pipeline.models.loading.adapter import Adapter, Factors, projection_shapes
+from pipeline.models.decoder import Decoder
+from pipeline.models.layers.loader import Stack
+from pipeline.models.layers.parts import Linear
+from pipeline.models.loading.adapter import Adapter, Factors
 from pipeline.models.loading.weights import Weights
 
-# Each matrix of a loaded layer, and the checkpoint's projections that are stacked in it.
-STACKS = {
-    "projections.matrix": ("q_proj", "k_proj", "v_proj"),
-    "attention_output": ("o_proj",),
-    "mlp.gate_up": ("gate_proj", "up_proj"),
-    "mlp.down": ("down_proj",),
-}
 IDLE_ADAPTERS = 8  # kept on the device beside those in use
 
 Pairs = dict[int, tuple[Matrix, Matrix]]  # an adapter's down and up matrices, by the `id` of the matrix they add to
@@ -61,17 +55,18 @@ class AdaptedDecoder(Decoder):
         if adapter not in self._loaded:
             factors = adapter.factors(self.architecture)
             self._loaded[adapter] = {
-                id(attrgetter(matrix)(layer)): self._stacked(factors, index, names)
-                for index, layer in enumerate(self.layers)
-                for matrix, names in STACKS.items()
-                if any((index, name) in factors for name in names)
+                id(matrix): self._stacked(factors, stack)
+                for matrix, stack in self._matrices
+                if any(module in factors for module in stack.projections)
             }
         self._loaded.move_to_end(adapter)
         return self._loaded[adapter]
 
-    def _stacked(self, factors: Factors, layer: int, names: Sequence[str]) -> tuple[Matrix, Matrix]:
+    def _stacked(self, factors: Factors, stack: Stack) -> tuple[Matrix, Matrix]:
         """One pair of matrices for several stacked projections. One that the adapter leaves alone has rank zero."""
-        shapes, matrix = projection_shapes(self.architecture, layer), self.backend.weights.matrix
-        absent = {name: (torch.zeros(0, shapes[name][1]), torch.zeros(shapes[name][0], 0)) for name in names}
-        downs, ups = zip(*(factors.get((layer, name), absent[name]) for name in names), strict=True)
-        return matrix([torch.cat(downs)], exact=True), matrix([torch.block_diag(*ups)], exact=True)
+        pairs = [
+            factors.get(module, (torch.zeros(0, inputs), torch.zeros(outputs, 0)))
+            for module, (outputs, inputs) in stack.shapes.items()
+        ]
+        (downs, ups), matrix = zip(*pairs, strict=True), self.backend.weights.matrix
+        return matrix([torch.cat(downs)], exact=True), matrix([stack.ordered(torch.block_diag(*ups))], exact=True)

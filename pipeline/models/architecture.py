@@ -1,78 +1,24 @@
 """Describes a model by its features. A family's file makes these specs, and the shared decoder is built from them."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
 
-from pipeline.backends.specs import Activation, Attention, MoeRouting, Rope
+from pipeline.backends.specs import Attention, LogitTransform
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.loader import Stack
+from pipeline.models.layers.mla import MlaSpec
+from pipeline.models.layers.names import WeightNames
+from pipeline.models.layers.parts import FeedForwardSpec, MixerSpec
+from pipeline.models.layers.per_layer_embeddings import PerLayerEmbeddingSpec
 from pipeline.models.loading.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
-class QkvSpec:
-    """The usual projections to queries, keys and values."""
-
-    bias: bool = False
-    qk_norm: Literal["weighted", "unweighted"] | None = None  # an RMS norm of each head's query and key
-    interleaved_rope: bool = False  # RoPE rotates adjacent pairs of dimensions, not the two halves
-
-
-@dataclass(frozen=True)
-class MlaSpec:
-    """The projections of multi-head latent attention."""
-
-    query_rank: int | None  # None if the queries are not compressed
-    nope_size: int  # of the part of a head's query that RoPE leaves alone
-    value_size: int
-    bias: bool
-    interleaved_rope: bool
-
-
-@dataclass(frozen=True)
-class MlpSpec:
-    size: int
-    activation: Activation
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class MoeSpec:
-    """A mixture of experts, each a gated MLP with SiLU."""
-
-    experts: int  # not counting the shared ones
-    size: int
-    routing: MoeRouting
-    routing_bias: bool = False  # the checkpoint has the values of `MoeRouting.bias`
-
-
-class AttentionTemperature(NamedTuple):
-    """Multiplies a query by 1 + scale * log(1 + (position + 1) // period)."""
-
-    scale: float
-    period: int
-
-
-@dataclass(frozen=True)
 class LayerSpec:
-    attention: Attention
-    rope: Rope
-    projections: QkvSpec | MlaSpec
-    mlp: MlpSpec | MoeSpec
-    output_bias: bool = False  # of the attention's output projection
-    temperature: AttentionTemperature | None = None
-    sandwich_norms: bool = False  # the outputs of attention and of the MLP are normalised too
-
-
-@dataclass(frozen=True)
-class WeightNames:
-    """The names of a layer's modules in a checkpoint, where families differ."""
-
-    mlp_norm: str = "post_attention_layernorm"
-    mlp: str = "mlp"
-    moe: str = "mlp"
-    router: str = "gate"
-    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    shared_expert: str = "shared_experts"
-    stacks_experts: bool = False  # the routed experts are two transposed tensors, and not a module each
+    mixer: MixerSpec
+    mlp: FeedForwardSpec
+    sandwich_norms: bool = False  # the outputs of the mixer and of the MLP are normalised too
+    cache_of: int | None = None  # the earlier layer whose cache the mixer reads, if it has none of its own
+    scaled: bool = False  # the layer's result is multiplied by a learnt number
 
 
 @dataclass(frozen=True)
@@ -82,13 +28,19 @@ class Architecture:
     context_length: int
     tied_head: bool = False
     quantisation: Quantisation | None = None
+    long_rope_after: int | None = None  # every token of a longer sequence has RoPE's `long_frequencies`
+    kv_revision: int = 0  # raised when the bits of a family's KV change, so that what was stored before is missed
 
     # For the shared decoder.
     layers: tuple[LayerSpec, ...] = ()
-    names: WeightNames = WeightNames()
+    names: WeightNames = field(default_factory=WeightNames)
     norm_epsilon: float = 1e-5
     norm_offset: int = 0  # added to each norm's stored weight
     embedding_scale: float | None = None
+    residual_scale: float | None = None  # of what each mixer and MLP adds to the residual stream
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    per_layer_embeddings: PerLayerEmbeddingSpec | None = None
 
     # For a model that runs on other code, and so has no `layers`.
     own_attention: Attention | None = None  # on the fallback, only a guess from the config
@@ -97,12 +49,31 @@ class Architecture:
 
     @property
     def attentions(self) -> list[Attention]:
-        return [self.own_attention] if self.own_attention else [layer.attention for layer in self.layers]
+        """The attention of each layer that has a paged cache."""
+        if self.own_attention:
+            return [self.own_attention]
+        return [mixer.attention for mixer in self._attention_specs() if mixer.cache]
+
+    @property
+    def logit_transform(self) -> LogitTransform | None:
+        transform = LogitTransform(self.logit_scale, self.logit_soft_cap)
+        return None if transform == LogitTransform() else transform
 
     @property
     def takes_adapters(self) -> bool:
-        """Whether a LoRA adapter's matrices line up with ours, which MLA and interleaved RoPE rearrange."""
-        projections = [layer.projections for layer in self.layers]
-        return bool(projections) and all(
-            isinstance(spec, QkvSpec) and not spec.interleaved_rope for spec in projections
-        )
+        """Whether a LoRA adapter's matrices line up with ours. MLA absorbs some of its own into others."""
+        return bool(self.layers) and not any(isinstance(spec.projections, MlaSpec) for spec in self._attention_specs())
+
+    @property
+    def projection_shapes(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each projection that an adapter may change, by its name in the checkpoint."""
+        hidden, embeddings = self.hidden_size, self.per_layer_embeddings
+        stacks: list[Stack] = [embeddings.stack(hidden)] if embeddings else []
+        for index, layer in enumerate(self.layers):
+            own = [*layer.mixer.stacks(hidden, self.names), *layer.mlp.stacks(hidden, self.names)]
+            own += embeddings.layer_stacks(hidden) if embeddings else []
+            stacks += [stack.within(f"layers.{index}") for stack in own]
+        return {module: shape for stack in stacks for module, shape in stack.within("model").shapes.items()}
+
+    def _attention_specs(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]

@@ -2,27 +2,50 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.backends.protocols import Activations, AttentionPlan, Backend, Batch, Buffer, Matrix, Norm, RopeTable
-from pipeline.backends.specs import Attention, Rope
+from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Norm
+from pipeline.backends.recurrence import StateSpec
+from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step
-from pipeline.models.architecture import Architecture, AttentionTemperature, MlpSpec
-from pipeline.models.layers.decoder_layer import Layer, LayerLoader, Mlp
+from pipeline.models.architecture import Architecture, LayerSpec
+from pipeline.models.layers.loader import LayerLoader
+from pipeline.models.layers.mlp import MlpSpec
+from pipeline.models.layers.parts import FeedForward, Linear, Mixer, MixerSpec
+from pipeline.models.layers.per_layer_embeddings import PerLayerEmbeddings
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
-Linear = Callable[..., Activations]  # `Operations.linear`, or a version of it that adds LoRA adapters
+Branch = Callable[..., Activations]  # computes what a mixer or an MLP adds to the residual stream. It takes `add_to`
 
 
-class OutputRows(NamedTuple):
-    """The tokens whose logits or hidden states are wanted. Only they go on past the last layer's KV write."""
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    spec: LayerSpec
+    kind: int  # equal for layers that share a plan
+    cache: CacheSpec | StateSpec | None
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_norm: Norm
+    mlp: FeedForward
+    after_mixer: Norm | None  # this and the next are the sandwich norms
+    after_mlp: Norm | None
+    scale: float | None
 
-    indexes: Buffer | None  # None if they are all the tokens, in order
-    plan: AttentionPlan
+
+class Rows(NamedTuple):
+    """The tokens that activations have a row for."""
+
+    indexes: Buffer | None  # None if they are all the step's tokens, in order
     linear: Linear
+
+    def of(self, x: Activations) -> Activations:
+        return x if self.indexes is None else x[self.indexes]
 
 
 class DecoderInputs(NamedTuple):
@@ -30,11 +53,9 @@ class DecoderInputs(NamedTuple):
 
     batch: Batch
     tokens: Buffer
-    ropes: dict[Rope, RopeTable]
-    temperatures: dict[AttentionTemperature | None, Buffer]
-    plans: dict[Attention, AttentionPlan]
-    linear: Linear
-    outputs: OutputRows | None
+    plans: dict[int, Any]  # by `Layer.kind`
+    every: Rows
+    outputs: Rows | None  # the tokens whose logits or hidden states are wanted. Only they go on past the last write
 
 
 class Decoder(PagedModel):
@@ -43,99 +64,120 @@ class Decoder(PagedModel):
 
     def __init__(self, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         super().__init__(architecture, backend)
-        if any(isinstance(spec.mlp, MlpSpec) and spec.mlp.activation != "silu" for spec in architecture.layers):
+        specs, names, hidden = architecture.layers, architecture.names, architecture.hidden_size
+        if any(isinstance(spec.mlp, MlpSpec) and spec.mlp.activation != "silu" for spec in specs):
             self.fuses_gate = False
+        self._last_writer = max(index for index, spec in enumerate(specs) if spec.mixer.cache)
+        self._kinds: list[tuple[MixerSpec, bool]] = []  # each with whether only the output rows read its cache
+        epsilon, offset = architecture.norm_epsilon, architecture.norm_offset
+        loader = LayerLoader(weights, backend, hidden, names, epsilon, offset, self.fuses_gate)
         with backend.active():
             self._load_vocabulary(weights)
-            loader = LayerLoader(architecture, weights, backend, self.fuses_gate)
-            self.final_norm = loader.norm("model.norm", architecture.hidden_size)
-            self.layers = [loader.layer(index) for index in range(len(architecture.layers))]
+            self.final_norm = loader.norm(names.final_norm, hidden)
+            self.layers = [self._layer(index, loader.within(f"layers.{index}")) for index in range(len(specs))]
+            embeddings = architecture.per_layer_embeddings
+            self._per_layer = PerLayerEmbeddings(embeddings, loader) if embeddings else None
+        self._matrices = loader.loaded
 
     def prepare(self, step: Step) -> DecoderInputs:
         """Do all the planning and uploads that `forward` needs."""
-        attention, specs = self.backend.attention, [layer.spec for layer in self.layers]
-        batch = attention.prepare(step)
-        plans = {kind: attention.plan(batch, kind) for kind in {spec.attention for spec in specs[:-1]}}
-        return DecoderInputs(
-            batch=batch,
-            tokens=self.backend.sampler.input_tokens(step),
-            ropes={rope: attention.rope_table(batch, rope) for rope in {spec.rope for spec in specs}},
-            temperatures={
-                temperature: self._query_factors(step, temperature)
-                for temperature in {spec.temperature for spec in specs}
-                if temperature and max(step.positions) + 1 >= temperature.period  # before that, every factor is one
-            },
-            plans=plans,
-            linear=self._linear(step, range(len(step.tokens))),
-            outputs=self._prepare_outputs(step, batch, plans),
-        )
+        backend, wanted, embeddings = self.backend, step.output_indexes, self.architecture.per_layer_embeddings
+        batch = backend.attention.prepare(step)
+        tokens = backend.sampler.input_tokens(embeddings.without_placeholders(step) if embeddings else step)
+        every = Rows(None, self._linear(step, range(len(step.tokens))))
+        if len(wanted) == len(step.tokens) and wanted == array("i", range(len(wanted))):
+            return DecoderInputs(batch, tokens, self._plans(batch, None), every, every)
+        outputs = Rows(backend.ops.upload(np.array(wanted, np.int64)), self._linear(step, wanted)) if wanted else None
+        return DecoderInputs(batch, tokens, self._plans(batch, wanted), every, outputs)
 
     def forward(self, inputs: DecoderInputs) -> Activations | None:
         """The last layer's result at each of the step's `output_indexes`, or None if it has none."""
-        x, linear, outputs = self._embed(inputs.batch, inputs.tokens), inputs.linear, inputs.outputs
-        for layer, cache in self._loaded_layers(inputs.batch):
-            spec, projections = layer.spec, layer.projections
-            projected = linear(x, projections.matrix, layer.attention_norm)
-            queries = projections.write_cache(cache, projected, inputs.batch, inputs.ropes[spec.rope])
-            if spec.temperature in inputs.temperatures:
-                queries = self.backend.ops.scale_rows(queries, inputs.temperatures[spec.temperature])
-            if layer is not self.layers[-1]:
-                plan = inputs.plans[spec.attention]
-            elif outputs is None:
-                return None
-            else:
-                plan, linear = outputs.plan, outputs.linear
-                if outputs.indexes is not None:
-                    x, queries = x[outputs.indexes], queries[outputs.indexes]
-            attended = projections.values(self.backend.attention.attend(cache, queries, plan))
-            x = self._add_branch(x, linear, attended, layer.attention_output, layer.after_attention)
-            x = self._feed_forward(x, linear, layer)
+        x, rows, caches = self._embed(inputs.batch, inputs.tokens), inputs.every, dict[int, Any]()
+        per_layer = self._per_layer.embed(inputs.tokens, x, rows.linear) if self._per_layer else []
+        deepstack = self._deepstack(inputs.batch.step, x)
+        for layer, own_cache in self._loaded_layers(inputs.batch):
+            index, mixer, plan = layer.index, layer.mixer, inputs.plans[layer.kind]
+            cache = caches[index] = own_cache if layer.spec.cache_of is None else caches[layer.spec.cache_of]
+            written = mixer.write(partial(rows.linear, x, norm=layer.mixer_norm), cache, plan)
+            if index == self._last_writer:
+                if inputs.outputs is None:
+                    return None
+                rows = inputs.outputs
+                x, written = rows.of(x), [rows.of(part) for part in written]
+            mixed = partial(rows.linear, mixer.read(written, cache, plan), mixer.output)
+            x = self._add_branch(x, mixed, layer.after_mixer)
+            x = self._feed_forward(x, layer, rows.linear, rows.of(deepstack[index]) if index < len(deepstack) else None)
+            if self._per_layer:
+                x = self._per_layer.add(index, x, rows.of(per_layer[index]), rows.linear)
+            x = x if layer.scale is None else x * layer.scale
         return x
 
     def _execute(self, step: Step) -> PendingOutputs:
         inputs = self.prepare(step)
         return self._submit(inputs.batch, self.forward(inputs))
 
+    def _layer(self, index: int, loader: LayerLoader) -> Layer:
+        spec, names, hidden = self.architecture.layers[index], loader.names, loader.hidden_size
+        if (kind := (spec.mixer, index >= self._last_writer)) not in self._kinds:
+            self._kinds.append(kind)
+        return Layer(
+            index=index,
+            spec=spec,
+            kind=self._kinds.index(kind),
+            cache=spec.mixer.cache,
+            mixer=spec.mixer.load(loader),
+            mixer_norm=loader.norm(names.mixer_norm, hidden),
+            mlp=spec.mlp.load(loader),
+            mlp_norm=loader.norm(names.mlp_norm, hidden),
+            after_mixer=loader.norm("post_attention_layernorm", hidden) if spec.sandwich_norms else None,
+            after_mlp=loader.norm("post_feedforward_layernorm", hidden) if spec.sandwich_norms else None,
+            scale=loader.tensor("layer_scalar", 1).item() if spec.scaled else None,
+        )
+
     def _profiled_layers(self) -> Sequence[Layer]:
-        """Layers reuse their memory, so one of each kind will do."""
-        kinds = {(layer.spec.attention, type(layer.mlp)): layer for layer in self.layers[:-1]}
-        return [*kinds.values(), self.layers[-1]]
+        """Layers reuse their memory, so one of each kind will do, with those whose caches others read."""
+        kinds = {(layer.kind, layer.spec.mlp): layer.index for layer in self.layers}
+        needed = {*kinds.values(), *(layer.spec.cache_of for layer in self.layers)}
+        return [layer for layer in self.layers if layer.index in needed]
 
-    def _query_factors(self, step: Step, temperature: AttentionTemperature) -> Buffer:
-        periods = (np.array(step.positions) + 1) // temperature.period
-        return self.backend.ops.upload((np.log1p(periods) * temperature.scale + 1).astype(np.float32))
-
-    def _prepare_outputs(self, step: Step, batch: Batch, plans: dict[Attention, AttentionPlan]) -> OutputRows | None:
-        indexes, attention, plan = step.output_indexes, self.layers[-1].spec.attention, self.backend.attention.plan
-        if not indexes:
-            return None
-        linear = self._linear(step, indexes)
-        if len(indexes) == len(step.tokens) and indexes == array("i", range(len(indexes))):
-            return OutputRows(None, plans[attention] if attention in plans else plan(batch, attention), linear)
-        return OutputRows(self.backend.ops.upload(np.array(indexes, np.int64)), plan(batch, attention, indexes), linear)
+    def _plans(self, batch: Batch, outputs: Sequence[int] | None) -> dict[int, Any]:
+        """`outputs` is None if every token has one. The last layers then share the plans of those before."""
+        plans, shared = {}, dict[MixerSpec, Any]()
+        for kind, (spec, is_narrowed) in enumerate(self._kinds):
+            if outputs is None or not is_narrowed:
+                if spec not in shared:
+                    shared[spec] = spec.prepare(self.backend, batch, None)
+                plans[kind] = shared[spec]
+            elif outputs or spec.cache:
+                plans[kind] = spec.prepare(self.backend, batch, outputs)
+        return plans
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
         """Prepare the product for activations that have a row for each of these indexes into the step's tokens."""
         return self.backend.ops.linear
 
-    def _feed_forward(self, x: Activations, linear: Linear, layer: Layer) -> Activations:
-        ops, mlp = self.backend.ops, layer.mlp
-        if not isinstance(mlp, Mlp):
-            return self._add_residual(x, ops.moe(ops.normalise(x, layer.mlp_norm), mlp), layer.after_mlp)
-        inner = linear(x, mlp.gate_up, layer.mlp_norm)
-        inner = inner if self.fuses_gate else ops.gate(inner, mlp.activation)
-        return self._add_branch(x, linear, inner, mlp.down, layer.after_mlp)
+    def _deepstack(self, step: Step, x: Activations) -> list[Activations]:
+        """What to add after each of the first layers: the columns of an encoder's rows that are past the embedding."""
+        hidden, additions = self.architecture.hidden_size, list[Activations]()
+        for at, rows, first, end in step.embeddings:
+            for layer, start in enumerate(range(hidden, rows.shape[1], hidden)):
+                if layer == len(additions):
+                    additions.append(x * 0.0)
+                additions[layer][at : at + end - first] = rows[first:end, start : start + hidden]
+        return additions
 
-    def _add_branch(
-        self, x: Activations, linear: Linear, inner: Activations, output: Matrix, norm: Norm | None
-    ) -> Activations:
-        """Project the result of attention or of an MLP, and add it to the residual stream `x`."""
-        if norm is None and self.fuses_residual:
-            return linear(inner, output, add_to=x)
-        return self._add_residual(x, linear(inner, output), norm)
+    def _feed_forward(self, x: Activations, layer: Layer, linear: Linear, deepstack: Activations | None) -> Activations:
+        x = self._add_branch(x, partial(layer.mlp.forward, x, layer.mlp_norm, linear), layer.after_mlp)
+        return x if deepstack is None else x + deepstack
+
+    def _add_branch(self, x: Activations, branch: Branch, norm: Norm | None) -> Activations:
+        if norm is None and self.fuses_residual and not self.architecture.residual_scale:
+            return branch(add_to=x)
+        return self._add_residual(x, branch(add_to=None), norm)
 
     def _add_residual(self, x: Activations, y: Activations, norm: Norm | None) -> Activations:
-        return x + (y if norm is None else self.backend.ops.normalise(y, norm))
+        y, scale = y if norm is None else self.backend.ops.normalise(y, norm), self.architecture.residual_scale
+        return x + (y * scale if scale else y)
 
     def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
         """End the step. The rows of `x` that want logits come first, and then those that want hidden states."""
@@ -143,4 +185,5 @@ class Decoder(PagedModel):
         if x is not None and batch.step.state_indexes:
             states = self.backend.ops.normalise(x[count:], self.final_norm)
             x = x[:count] if count else None
-        return self.backend.sampler.submit(batch, x, (self.head, self.final_norm), states)
+        head = self.head, self.final_norm
+        return self.backend.sampler.submit(batch, x, head, states, self.architecture.logit_transform)

@@ -89,7 +89,7 @@ class PagedModel(ABC):
         x, scale = self.backend.ops.embed(self.embedding, tokens), self.architecture.embedding_scale
         x = x * scale if scale else x
         for at, rows, first, end in batch.step.embeddings:
-            x[at : at + end - first] = rows[first:end]
+            x[at : at + end - first] = rows[first:end, : x.shape[1]]  # any further columns are for later layers
         return x
 
     def _profiled_layers(self) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """One rank's part of a tensor-parallel model: some of the heads, and some of the columns of every MLP and expert."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -12,11 +13,16 @@ from pipeline.backends.specs import KvCacheSpec
 from pipeline.backends.torch.group import Group
 from pipeline.core.step import PendingOutputs
 from pipeline.errors import Refusal
-from pipeline.models.architecture import Architecture, LayerSpec, MoeSpec
-from pipeline.models.decoder import Decoder
+from pipeline.models.architecture import Architecture
+from pipeline.models.decoder import Decoder, Layer
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.mlp import MlpSpec
+from pipeline.models.layers.moe import MoeSpec
+from pipeline.models.layers.parts import FeedForwardSpec, Linear, MixerSpec
 from pipeline.models.loading.weights import Weights
 
-SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")  # these come before an all-reduce, so only one rank may add them
+# These come before an all-reduce, so only one rank may add them.
+SUMMED_BIASES = ("o_proj.bias", "down_proj.bias", "down_proj_bias")
 
 
 def divided(whole: Architecture, ranks: int) -> Architecture:
@@ -27,15 +33,34 @@ def divided(whole: Architecture, ranks: int) -> Architecture:
             raise Refusal(f"hardware.tensor_parallel={ranks} must divide the model's {count} {name}.")
         return count // ranks
 
-    def divide(layer: LayerSpec) -> LayerSpec:
-        heads, cache = part(layer.attention.heads, "heads"), layer.attention.cache
+    def divide_mixer(spec: MixerSpec) -> AttentionSpec:
+        if not isinstance(spec, AttentionSpec):
+            raise _unsupported("recurrent layers")
+        heads, cache = part(spec.attention.heads, "heads"), spec.attention.cache
         if isinstance(cache, KvCacheSpec):
-            cache = replace(cache, kv_heads=part(cache.kv_heads, "key heads") if ranks % cache.kv_heads else 1)
-        size = part(layer.mlp.size, "columns of an expert" if isinstance(layer.mlp, MoeSpec) else "columns of an MLP")
-        attention = replace(layer.attention, heads=heads, cache=cache)
-        return replace(layer, attention=attention, mlp=replace(layer.mlp, size=size))
+            may_repeat = ranks % cache.kv_heads == 0 and len(whole.names.qkv) > 1  # a fused matrix is cut evenly
+            cache = replace(cache, kv_heads=1 if may_repeat else part(cache.kv_heads, "key heads"))
+        return replace(spec, attention=replace(spec.attention, heads=heads, cache=cache))
 
-    return replace(whole, layers=tuple(map(divide, whole.layers)))
+    def divide_mlp(spec: MlpSpec) -> MlpSpec:
+        return replace(spec, size=part(spec.size, "columns of an MLP"))
+
+    def divide_feed_forward(spec: FeedForwardSpec) -> FeedForwardSpec:
+        if isinstance(spec, MlpSpec):
+            return divide_mlp(spec)
+        if not isinstance(spec, MoeSpec):
+            raise _unsupported("an MLP and experts that are normalised apart")
+        shared = replace(spec.shared, mlp=divide_mlp(spec.shared.mlp)) if spec.shared else None
+        return replace(spec, size=part(spec.size, "columns of an expert"), shared=shared)
+
+    if whole.per_layer_embeddings:
+        raise _unsupported("per-layer embeddings")
+    layers = (replace(spec, mixer=divide_mixer(spec.mixer), mlp=divide_feed_forward(spec.mlp)) for spec in whole.layers)
+    return replace(whole, layers=tuple(layers))
+
+
+def _unsupported(feature: str) -> Refusal:
+    return Refusal(f"hardware.tensor_parallel does not work with a model that has {feature}. Leave it out.")
 
 
 class ShardWeights(Weights):
@@ -44,6 +69,13 @@ class ShardWeights(Weights):
     def __init__(self, whole: Weights, rank: int, ranks: int) -> None:
         vars(self).update(vars(whole))
         self._rank, self._ranks = rank, ranks
+
+    def pieces(self, name: str, rows: Sequence[int], *shape: int) -> list[Tensor]:
+        if len(rows) == 1:
+            return super().pieces(name, rows, *shape)
+        wholes = [count * self._ranks for count in rows]
+        pieces = torch.split(super()._checked(name, self._read(name), (sum(wholes), *shape)), wholes)
+        return [self._checked(name, piece, (count, *shape)) for piece, count in zip(pieces, rows, strict=True)]
 
     def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         for axis, (whole, size) in enumerate(zip(tensor.shape, shape, strict=False)):
@@ -76,6 +108,11 @@ class Shard(Decoder):
 
     def _embed(self, batch: Batch, tokens: Buffer) -> Activations:
         return self._all_reduce(super()._embed(batch, tokens))
+
+    def _feed_forward(self, x: Activations, layer: Layer, linear: Linear, deepstack: Activations | None) -> Activations:
+        """Only the leader has an encoder's rows, so they join its share of the sum."""
+        assert deepstack is None or not (layer.after_mlp or self.architecture.residual_scale)
+        return self._add_residual(x, layer.mlp.forward(x, layer.mlp_norm, linear, deepstack), layer.after_mlp)
 
     def _add_residual(self, x: Activations, y: Activations, norm: Norm | None) -> Activations:
         return super()._add_residual(x, self._all_reduce(y), norm)

@@ -1,5 +1,7 @@
 """Tokens and logprobs on each backend are those of transformers in float32."""
 
+from functools import cache
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -16,7 +18,7 @@ BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    return {name: save_named(name, tmp_path_factory.mktemp("model")) for name in MODELS | GENERAL}
+    return cache(lambda name: save_named(name, tmp_path_factory.mktemp("model")))
 
 
 def check_under_pressure(hardware, path, dtype):
@@ -35,14 +37,14 @@ def check_under_pressure(hardware, path, dtype):
 
 @pytest.mark.parametrize("name", MODELS | GENERAL)
 def test_float32(hardware, checkpoints, name):
-    check_under_pressure(hardware, checkpoints[name], "float32")
+    check_under_pressure(hardware, checkpoints(name), "float32")
 
 
 @only(*DEVICES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_16_bits(hardware, checkpoints, name, dtype):
-    check_under_pressure(hardware, checkpoints[name], dtype)
+    check_under_pressure(hardware, checkpoints(name), dtype)
 
 
 @only(*DEVICES)
@@ -89,7 +91,7 @@ def test_a_real_model_on_the_general_route(hardware):
 def test_mla_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
     monkeypatch.setattr("pipeline.backends.device.online_softmax.MAX_KEYS", 1)
     monkeypatch.setattr("pipeline.backends.device.online_softmax.MIN_KEYS", 17)
-    path = checkpoints["deepseek_v2"]
+    path = checkpoints("deepseek_v2")
     assert logprob_errors(hardware.engine(path), path, PROMPTS, 3).max() < BOUNDS["float32"][0]
 
 
@@ -99,8 +101,8 @@ def test_a_real_model_in_bfloat16(hardware):
 
 
 @only(*DEVICES)
-@pytest.mark.parametrize("name", ["deepseek_v3", "llama4_text", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "llama4_text", "gemma3_text", "starcoder2"])
 def test_other_families_in_bfloat16(hardware, checkpoints, name):
     """Rounding now and then picks another expert, so only the median is bounded."""
-    errors = logprob_errors(hardware.engine(checkpoints[name], "bfloat16"), checkpoints[name], tokens=3)
+    errors = logprob_errors(hardware.engine(checkpoints(name), "bfloat16"), checkpoints(name), tokens=3)
     assert errors.median() < BOUNDS["bfloat16"][1]

@@ -1,6 +1,7 @@
 """The native kernels against transformers in float32. tests/conformance holds every backend to it."""
 
 from dataclasses import replace
+from functools import cache
 
 import prefold_native
 import pytest
@@ -8,9 +9,9 @@ import torch
 from transformers import AutoTokenizer
 
 import pipeline
-from pipeline.backends.specs import Rope
-from pipeline.models.architecture import MoeSpec
+from pipeline.backends.specs import ClampedSwiglu, Rope
 from pipeline.models.families import built_in_architecture
+from pipeline.models.layers.moe import MoeSpec
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
 from tests.support.engines import open_engine
 from tests.support.parity import largest_error, save_named
@@ -25,78 +26,128 @@ def test_every_instruction_set(tiny, instruction_set):
     assert largest_error(engine, tiny) < BOUND
 
 
-def unscaled_rope(layers):
-    return [replace(layer, rope=Rope(tuple(500 ** (-i / 12) for i in range(12)))) for layer in layers]
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return cache(lambda name: save_named(name, tmp_path_factory.mktemp("model")))
 
 
-def wider_windows(layers):
-    return [
-        replace(layer, attention=replace(layer.attention, window=layer.attention.window and 20)) for layer in layers
-    ]
+def in_the_model(**changes):
+    return lambda architecture: replace(architecture, **changes)
+
+
+def in_each_layer(change):
+    return lambda architecture: replace(architecture, layers=tuple(map(change, architecture.layers)))
+
+
+def in_each_mixer(change):
+    return in_each_layer(lambda layer: replace(layer, mixer=change(layer.mixer)))
+
+
+def mixing(**changes):
+    return in_each_mixer(lambda mixer: replace(mixer, **changes))
+
+
+def attending(**changes):
+    return in_each_mixer(lambda mixer: replace(mixer, attention=replace(mixer.attention, **changes)))
+
+
+def projecting(**changes):
+    return in_each_mixer(lambda mixer: replace(mixer, projections=replace(mixer.projections, **changes)))
 
 
 def in_the_first_moe(change):
-    def damage(layers):
-        index, layer = next((index, layer) for index, layer in enumerate(layers) if isinstance(layer.mlp, MoeSpec))
-        return [*layers[:index], replace(layer, mlp=change(layer.mlp)), *layers[index + 1 :]]
+    def damage(architecture):
+        layers = list(architecture.layers)
+        index = next(index for index, layer in enumerate(layers) if isinstance(layer.mlp, MoeSpec))
+        layers[index] = replace(layers[index], mlp=change(layers[index].mlp))
+        return replace(architecture, layers=tuple(layers))
 
     return damage
+
+
+def with_experts(**changes):
+    return in_the_first_moe(lambda moe: replace(moe, **changes))
 
 
 def rerouted(**routing):
     return in_the_first_moe(lambda moe: replace(moe, routing=replace(moe.routing, **routing)))
 
 
-def one_rope(layers):
-    return [replace(layer, rope=layers[1].rope) for layer in layers]
+def rope_of_layer(index):
+    return lambda architecture: mixing(rope=architecture.layers[index].mixer.rope)(architecture)
 
 
-def attending(**changes):
-    return lambda layers: [replace(layer, attention=replace(layer.attention, **changes)) for layer in layers]
+def wider_window(mixer):
+    return replace(mixer, attention=replace(mixer.attention, window=mixer.attention.window and 20))
 
 
-def no_temperature(layers):
-    return [replace(layer, temperature=None) for layer in layers]
+def whole_head_rope(mixer):
+    return replace(mixer, rope=Rope((*mixer.rope.frequencies, 0.0, 0.0), mixer.rope.scale))
+
+
+def earlier_cache(layer):
+    return replace(layer, cache_of=0) if layer.cache_of == 1 else layer
+
+
+def one_expert(layer):
+    moe = layer.mlp.moe
+    return replace(layer, mlp=replace(layer.mlp, moe=replace(moe, routing=replace(moe.routing, per_token=1))))
+
+
+UNSCALED_ROPE = mixing(rope=Rope(tuple(500 ** (-i / 12) for i in range(12))))
 
 
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        *((f"llama {kind}", unscaled_rope) for kind in ("linear", "llama3", "yarn", "longrope")),
-        ("mistral", wider_windows),
-        ("qwen2 windows", wider_windows),
+        *((f"llama {kind}", UNSCALED_ROPE) for kind in ("linear", "llama3", "yarn", "longrope")),
+        ("mistral", in_each_mixer(wider_window)),
+        ("qwen2 windows", in_each_mixer(wider_window)),
         ("qwen3_moe", rerouted(normalised=True)),
         ("mixtral", rerouted(per_token=3)),
-        ("gemma3_text", one_rope),
-        ("gemma3_text", wider_windows),
+        ("gemma3_text", rope_of_layer(1)),
+        ("gemma3_text", in_each_mixer(wider_window)),
         ("deepseek_v2", rerouted(groups=1)),
-        ("deepseek_v3", in_the_first_moe(lambda moe: replace(moe, routing_bias=False))),
+        ("deepseek_v3", with_experts(routing_bias=None)),
         ("deepseek_v3", rerouted(group_leaders=1)),
         ("deepseek_v3", attending(scale=28**-0.5)),
         ("llama4_text", rerouted(weighs_inputs=False)),
         ("llama4_text", attending(chunk=None)),
-        ("llama4_text", no_temperature),
+        ("llama4_text", mixing(temperature=None)),
+        ("gemma2", attending(soft_cap=None)),
+        ("gemma2", in_the_model(logit_soft_cap=None)),
+        ("gemma4_text small", in_the_model(per_layer_embeddings=None)),
+        ("gemma4_text small", in_each_layer(earlier_cache)),
+        ("gemma4_text dense", in_each_layer(lambda layer: replace(layer, scaled=False))),
+        ("gemma4_text dense", projecting(value_norm=False)),
+        ("gemma4_text experts", in_each_layer(one_expert)),
+        ("gpt_oss", mixing(sinks=False)),
+        ("gpt_oss", with_experts(bias=False)),
+        ("gpt_oss", with_experts(activation=ClampedSwiglu(1.702, 100.0))),
+        ("granite", in_the_model(residual_scale=None)),
+        ("granite", in_the_model(logit_scale=1.0)),
+        ("ministral", attending(window=19)),
+        ("ministral3", in_each_mixer(lambda mixer: replace(mixer, temperature=mixer.temperature._replace(offset=1)))),
+        ("phi3 longrope", in_each_mixer(whole_head_rope)),
+        ("smollm3", rope_of_layer(0)),
     ],
 )
-def test_the_bound_catches_a_broken_feature(name, damage, tmp_path, monkeypatch):
+def test_the_bound_catches_a_broken_feature(name, damage, checkpoints, monkeypatch):
     def damaged(config):
-        architecture = built_in_architecture(config)
-        return replace(architecture, layers=tuple(damage(architecture.layers)))
+        return damage(built_in_architecture(config))
 
     monkeypatch.setattr("pipeline.models.loading.checkpoint.built_in_architecture", damaged)
-    engine = open_engine(save_named(name, tmp_path), cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
-    assert largest_error(engine, tmp_path) > 100 * BOUND
+    engine = open_engine(checkpoints(name), cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
+    assert largest_error(engine, checkpoints(name)) > 100 * BOUND
 
 
 def without_the_key_norm(model):
-    model.layers = [
-        replace(layer, projections=layer.projections._replace(qk_norms=(layer.projections.qk_norms[0], None)))
-        for layer in model.layers
-    ]
+    for layer in model.layers:
+        layer.mixer.projections.norms[1] = None
 
 
 def without_a_shared_expert(model):
-    router = model.layers[1].mlp.router
+    router = model.layers[1].mlp.experts.router
     router.routing, router._shared = replace(router.routing, shared=1), router._shared[:1]
 
 

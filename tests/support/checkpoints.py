@@ -46,6 +46,9 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, tokenizer=None, s
     routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if "score_correction" in name]
     for name, parameter in [*model.named_parameters(), *routing_biases]:
         torch.nn.init.normal_(parameter, mean=float("norm" in name or "ln_" in name), std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            torch.nn.init.uniform_(buffer, 0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder

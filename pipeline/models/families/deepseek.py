@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from pipeline.backends.specs import Attention, LatentCacheSpec, MoeRouting
 from pipeline.errors import NotBuiltIn
-from pipeline.models.architecture import LayerSpec, MlaSpec, MlpSpec, MoeSpec
 from pipeline.models.families.text import TextFamily
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.mla import MlaSpec
+from pipeline.models.layers.mlp import MlpSpec
+from pipeline.models.layers.moe import MoeSpec
 
 
 class DeepSeekV3(TextFamily):
-    def layer(self, index: int) -> LayerSpec:
+    def attention(self, index: int) -> AttentionSpec:
         config, rope, bias = self.config, self.config.rope_parameters, self.attention_bias
         scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
         if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
@@ -19,12 +22,12 @@ class DeepSeekV3(TextFamily):
         interleaved = bool(getattr(config, "rope_interleave", True))
         mla = MlaSpec(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim, bias, interleaved)
         attention = Attention(config.num_attention_heads, cache, scale=scale)
-        return LayerSpec(attention, self.rope, mla, self.mlp(index), bias)
+        return AttentionSpec(attention, self.rope, mla, bias)
 
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         config = self.config
         if index < config.first_k_dense_replace:
-            return super().mlp(index)
+            return self.dense(config.intermediate_size)
         routing = MoeRouting(
             config.num_experts_per_tok,
             normalised=bool(getattr(config, "norm_topk_prob", False)),
@@ -35,7 +38,7 @@ class DeepSeekV3(TextFamily):
             scale=config.routed_scaling_factor,
             shared=config.n_shared_experts or 0,
         )
-        return self.moe(config.n_routed_experts, config.moe_intermediate_size, routing, routing_bias=True)
+        return self.moe(config.n_routed_experts, config.moe_intermediate_size, routing, "gate.e_score_correction_bias")
 
 
 class DeepSeekV2(DeepSeekV3):
@@ -49,4 +52,4 @@ class DeepSeekV2(DeepSeekV3):
             raise NotBuiltIn("The model's experts have biases, or a topk_method that is not supported.")
         groups = 1 if config.topk_method == "greedy" else spec.routing.groups
         routing = replace(spec.routing, normalised=False, sigmoid=False, groups=groups, group_leaders=1)
-        return replace(spec, routing=routing, routing_bias=False)
+        return replace(spec, routing=routing, routing_bias=None)

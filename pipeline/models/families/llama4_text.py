@@ -3,24 +3,25 @@
 from dataclasses import replace
 
 from pipeline.backends.specs import MoeRouting
-from pipeline.models.architecture import AttentionTemperature, LayerSpec, MlpSpec, MoeSpec, QkvSpec, WeightNames
 from pipeline.models.families.text import TextFamily
+from pipeline.models.layers.attention import AttentionSpec, AttentionTemperature
+from pipeline.models.layers.names import WeightNames
+from pipeline.models.layers.parts import FeedForwardSpec
+from pipeline.models.layers.qkv import QkvSpec
 from pipeline.models.layers.rope import no_rope
 
 
 class Llama4Text(TextFamily):
-    names = WeightNames(
-        mlp="feed_forward", moe="feed_forward", router="router", shared_expert="shared_expert", stacks_experts=True
-    )
+    names = WeightNames(mlp="feed_forward", moe="feed_forward", router="router", shared_expert="shared_expert")
     # transformers takes the temperature from a token's index in the batch, which the fallback's short trial would miss.
     has_fallback = False
 
-    def layer(self, index: int) -> LayerSpec:
-        config, layer = self.config, super().layer(index)
+    def attention(self, index: int) -> AttentionSpec:
+        config, layer = self.config, super().attention(index)
         if config.layer_types[index] == "chunked_attention":
             layer = replace(layer, attention=replace(layer.attention, chunk=config.attention_chunk_size))
         if not config.no_rope_layers[index]:  # despite its name, this is true for the layers that have RoPE
-            temperature = AttentionTemperature(config.attn_scale, config.floor_scale)
+            temperature = AttentionTemperature(config.attn_scale, config.floor_scale, offset=1)
             layer = replace(layer, rope=no_rope(config.head_dim))
             return replace(layer, temperature=temperature) if config.attn_temperature_tuning else layer
         projections = QkvSpec(self.attention_bias, "unweighted" if config.use_qk_norm else None, interleaved_rope=True)
@@ -28,7 +29,7 @@ class Llama4Text(TextFamily):
         rope = replace(self.rope, scale=1.0) if config.use_qk_norm else self.rope
         return replace(layer, projections=projections, rope=rope)
 
-    def mlp(self, index: int) -> MlpSpec | MoeSpec:
+    def mlp(self, index: int) -> FeedForwardSpec:
         config = self.config
         if index not in config.moe_layers:
             return self.dense(config.intermediate_size_mlp)

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from pipeline.backends.specs import MoeRouting
-from pipeline.models.architecture import LayerSpec, MlpSpec, MoeSpec, QkvSpec
 from pipeline.models.families.text import TextFamily
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.parts import FeedForwardSpec
+from pipeline.models.layers.qkv import QkvSpec
 
 
 class Qwen2(TextFamily):
@@ -12,16 +14,16 @@ class Qwen2(TextFamily):
     loads_quantised = True
     window = TextFamily.window_by_layer_type
 
-    def layer(self, index: int) -> LayerSpec:
-        return replace(super().layer(index), output_bias=False)
+    def attention(self, index: int) -> AttentionSpec:
+        return replace(super().attention(index), output_bias=False)
 
 
 class Qwen3(TextFamily):
     loads_quantised = True
     window = TextFamily.window_by_layer_type
 
-    def layer(self, index: int) -> LayerSpec:
-        return replace(super().layer(index), projections=QkvSpec(self.attention_bias, qk_norm="weighted"))
+    def attention(self, index: int) -> AttentionSpec:
+        return replace(super().attention(index), projections=QkvSpec(self.attention_bias, qk_norm="weighted"))
 
 
 class Qwen3Moe(Qwen3):
@@ -30,7 +32,7 @@ class Qwen3Moe(Qwen3):
     def window(self, index: int) -> int | None:
         return self.config.sliding_window or None
 
-    def mlp(self, index: int) -> MlpSpec | MoeSpec:
+    def mlp(self, index: int) -> FeedForwardSpec:
         config = self.config
         is_sparse = (index + 1) % config.decoder_sparse_step == 0 and index not in (config.mlp_only_layers or ())
         if not (config.num_experts and is_sparse):

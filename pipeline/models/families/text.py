@@ -6,11 +6,16 @@ from typing import Any
 
 from pipeline.backends.specs import Activation, Attention, KvCacheSpec, MoeRouting, Rope
 from pipeline.errors import NotBuiltIn
-from pipeline.models.architecture import Architecture, LayerSpec, MlpSpec, MoeSpec, QkvSpec, WeightNames
-from pipeline.models.layers.rope import read_rope, usable_context
+from pipeline.models.architecture import Architecture, LayerSpec
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.mlp import MlpSpec
+from pipeline.models.layers.moe import MoeSpec
+from pipeline.models.layers.names import WeightNames
+from pipeline.models.layers.parts import FeedForwardSpec, MixerSpec
+from pipeline.models.layers.qkv import QkvSpec
+from pipeline.models.layers.rope import long_rope_after, read_rope, usable_context
 
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-UNSUPPORTED_SETTINGS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 def full_attention(config: Any) -> Attention:
@@ -23,7 +28,16 @@ class TextFamily:
     """Reads a config with the usual keys. A family overrides what differs, and raises `NotBuiltIn` for what we lack."""
 
     names = WeightNames()
-    activation_key = "hidden_act"
+    activation_key: str | None = "hidden_act"  # None if it is always SiLU
+    norm_epsilon_key = "rms_norm_eps"
+    unsupported_settings: tuple[str, ...] = (
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "use_bidirectional_attention",
+    )
+    partial_rope = False  # whether the model reads `partial_rotary_factor`
+    sandwich_norms = False
+    kv_revision = 0  # 1 for a family whose KV a release stored from the general route
     loads_quantised = False  # whether its quantised checkpoints are accepted
     has_fallback = True  # whether transformers' modules may run a config that is not built in
 
@@ -32,20 +46,31 @@ class TextFamily:
 
     def architecture(self) -> Architecture:
         config = self.config
-        if unsupported := [key for key in UNSUPPORTED_SETTINGS if getattr(config, key, None)]:
+        if unsupported := [key for key in self.unsupported_settings if getattr(config, key, None)]:
             raise NotBuiltIn(f"The model sets {unsupported[0]}, which is not supported.")
+        if getattr(config, "is_causal", None) is False:
+            raise NotBuiltIn("The model's attention is bidirectional, which is not supported.")
+        stated, long_after = config.max_position_embeddings, long_rope_after(config)
         return Architecture(
             vocabulary_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            context_length=usable_context(config, config.max_position_embeddings),
+            context_length=stated if long_after else usable_context(config, stated),
+            long_rope_after=long_after,
+            kv_revision=self.kv_revision,
             layers=tuple(map(self.layer, range(config.num_hidden_layers))),
             names=self.names,
-            norm_epsilon=config.rms_norm_eps,
+            norm_epsilon=getattr(config, self.norm_epsilon_key),
         )
 
     def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.mixer(index), self.mlp(index), self.sandwich_norms)
+
+    def mixer(self, index: int) -> MixerSpec:
+        return self.attention(index)
+
+    def attention(self, index: int) -> AttentionSpec:
         attention, bias = replace(full_attention(self.config), window=self.window(index)), self.attention_bias
-        return LayerSpec(attention, self.rope, QkvSpec(bias), self.mlp(index), output_bias=bias)
+        return AttentionSpec(attention, self.rope, QkvSpec(bias), output_bias=bias)
 
     @property
     def attention_bias(self) -> bool:
@@ -53,25 +78,26 @@ class TextFamily:
 
     @cached_property
     def rope(self) -> Rope:
-        return read_rope(self.config, full_attention(self.config).cache.head_size)
+        return read_rope(self.config, full_attention(self.config).cache.head_size, partial=self.partial_rope)
 
     def window(self, index: int) -> int | None:
         return None
 
-    def mlp(self, index: int) -> MlpSpec | MoeSpec:
+    def mlp(self, index: int) -> FeedForwardSpec:
         return self.dense(self.config.intermediate_size)
 
     def dense(self, size: int, bias: bool = False) -> MlpSpec:
-        return MlpSpec(size, self._activation("silu", "gelu_tanh"), bias)
+        return MlpSpec(size, self.activation, bias)
 
-    def moe(self, experts: int, size: int, routing: MoeRouting, routing_bias: bool = False) -> MoeSpec:
-        self._activation("silu")
-        return MoeSpec(experts, size, routing, routing_bias)
+    def moe(self, experts: int, size: int, routing: MoeRouting, routing_bias: str | None = None) -> MoeSpec:
+        return MoeSpec(experts, size, routing, routing_bias, self.activation)
 
     def window_by_layer_type(self, index: int) -> int | None:
         return self.config.sliding_window if self.config.layer_types[index] == "sliding_attention" else None
 
-    def _activation(self, *supported: Activation) -> Activation:
-        if ACTIVATIONS.get(name := getattr(self.config, self.activation_key)) not in supported:
+    @property
+    def activation(self) -> Activation:
+        name = getattr(self.config, self.activation_key) if self.activation_key else "silu"
+        if name not in ACTIVATIONS:
             raise NotBuiltIn(f"The model's activation is {name}, which is not supported.")
         return ACTIVATIONS[name]

@@ -1,1 +1,1 @@
-"""The parts that the shared decoder is made of: a layer, RoPE, MLA and MoE."""
+"""The parts that the shared decoder is made of. `parts` says what it needs of them."""

@@ -4,30 +4,39 @@ Keys and values are never expanded from the cached latent. The matrices that wou
 and to attention's result.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from pipeline.backends.protocols import Activations, Backend, Batch, LayerCache, Matrix, Norm, RopeTable
+from pipeline.backends.protocols import Activations, Batch, LayerCache, Matrix, Norm, RopeTable
 from pipeline.backends.specs import Attention, LatentCacheSpec
-from pipeline.models.architecture import MlaSpec
+from pipeline.models.layers.loader import LayerLoader
 from pipeline.models.layers.rope import deinterleave
-from pipeline.models.loading.weights import Weights
 
 EPSILON = 1e-6  # of the two inner norms, whatever the config gives the others
+
+
+@dataclass(frozen=True)
+class MlaSpec:
+    query_rank: int | None  # None if the queries are not compressed
+    nope_size: int  # of the part of a head's query that RoPE leaves alone
+    value_size: int
+    bias: bool
+    interleaved_rope: bool
+
+    def load(self, attention: Attention, loader: LayerLoader) -> "Mla":
+        return Mla(self, attention, loader)
 
 
 class Mla:
     """One layer's projections. `matrix` gives a token's latent, its RoPE key, and its queries or their own latent."""
 
-    def __init__(
-        self, spec: MlaSpec, attention: Attention, module: str, hidden: int, weights: Weights, backend: Backend
-    ) -> None:
+    def __init__(self, spec: MlaSpec, attention: Attention, module: LayerLoader) -> None:
         assert isinstance(attention.cache, LatentCacheSpec)
+        backend, hidden, get = module.backend, module.hidden_size, module.tensor
         self._backend, self._spec, self._heads, self._cache = backend, spec, attention.heads, attention.cache
         loader, heads, rank, width = backend.weights, attention.heads, attention.cache.rank, attention.cache.head_size
-
-        def get(name: str, *sizes: int) -> Tensor:
-            return weights.get(f"{module}.{name}", *sizes)
 
         query_rows = heads * (spec.nope_size + width - rank)
         self._query_up: tuple[Matrix, Norm] | None = None
@@ -48,13 +57,15 @@ class Mla:
         self._into_latent = loader.head_matrices(up[:, : spec.nope_size].transpose(1, 2).contiguous())
         self._out_of_latent = loader.head_matrices(up[:, spec.nope_size :].contiguous())
 
-    def write_cache(self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable) -> Activations:
+    def write_cache(
+        self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable
+    ) -> list[Activations]:
         ops, rank, width = self._backend.ops, self._cache.rank, self._cache.head_size
         latent, key, queries = projected[:, :rank], projected[:, rank:width], projected[:, width:]
         queries = ops.linear(queries, *self._query_up) if self._query_up else queries
         nope = self._heads * self._spec.nope_size
         absorbed, latent = ops.multiply_heads(queries[:, :nope], self._into_latent), ops.normalise(latent, self._norm)
-        return self._backend.attention.write_latent(cache, latent, absorbed, (queries[:, nope:], key), batch, rope)
+        return [self._backend.attention.write_latent(cache, latent, absorbed, (queries[:, nope:], key), batch, rope)]
 
     def values(self, attended: Activations) -> Activations:
         return self._backend.ops.multiply_heads(attended, self._out_of_latent)

@@ -1,45 +1,127 @@
-"""Loads a mixture-of-experts (MoE) layer from a checkpoint."""
+"""A mixture of experts (MoE), and the MLP that some models run beside it for every token."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
-from pipeline.backends.protocols import Experts, WeightLoader
-from pipeline.backends.specs import Expert
+from pipeline.backends.protocols import Activations, Experts, Matrix, Norm, Operations
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.errors import Refusal
-from pipeline.models.architecture import MoeSpec, WeightNames
-from pipeline.models.loading.weights import Weights
+from pipeline.models.layers.loader import LayerLoader, Stack
+from pipeline.models.layers.mlp import Mlp, MlpSpec
+from pipeline.models.layers.names import WeightNames
+from pipeline.models.layers.parts import Linear
 
 
-def load_moe(
-    spec: MoeSpec, names: WeightNames, layer: str, hidden: int, weights: Weights, loader: WeightLoader
-) -> Experts:
-    module, routing = f"{layer}.{names.moe}", spec.routing
-    if f"{layer}.mlp.experts.gate_up_proj" in weights:
-        raise Refusal("The checkpoint's experts are fused. Save it again with save_original_format=True.")
-    if spec.routing_bias:
-        bias = weights.get(f"{module}.{names.router}.e_score_correction_bias", spec.experts)
-        routing = replace(routing, bias=tuple(bias.tolist()))
-    router = weights.get(f"{module}.{names.router}.weight", spec.experts, hidden)
-    return loader.experts(router, _experts(spec, names, module, hidden, weights), routing)
+@dataclass(frozen=True)
+class SharedMlpSpec:
+    """A shared expert of any size, run as a plain MLP. Its modules are named within the layer."""
+
+    mlp: MlpSpec
+    module: str
+    gate: str | None = None  # a projection to one number, whose sigmoid multiplies the MLP's result
+
+    def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
+        gate = [Stack({self.gate: 1}, hidden)] if self.gate else []
+        return [*self.mlp.stacks(hidden, replace(names, mlp=self.module)), *gate]
+
+    def load(self, loader: LayerLoader) -> "SharedMlp":
+        mlp = self.mlp.load(replace(loader, names=replace(loader.names, mlp=self.module)))
+        gate = loader.matrix(Stack({self.gate: 1}, loader.hidden_size), exact=True) if self.gate else None
+        return SharedMlp(mlp, gate)
 
 
-def _experts(spec: MoeSpec, names: WeightNames, module: str, hidden: int, weights: Weights) -> Iterator[Expert]:
-    """The routed experts, and then the shared MLP cut into experts of the same size, to join their grouped product."""
+class SharedMlp(NamedTuple):
+    mlp: Mlp
+    gate: Matrix | None
 
-    def mlp(name: str, size: int) -> Expert:
-        gate, up, down = (f"{module}.{name}.{projection}.weight" for projection in names.expert)
-        return weights.get(gate, size, hidden), weights.get(up, size, hidden), weights.get(down, hidden, size)
+    def forward(self, x: Activations, norm: Norm, linear: Linear, add_to: Activations) -> Activations:
+        if self.gate is None:
+            return self.mlp.forward(x, norm, linear, add_to)
+        return add_to + self.mlp.ops.gate(
+            linear(x, self.gate, norm), "sigmoid", self.mlp.forward(x, norm, linear, None)
+        )
 
-    size = spec.size
-    if names.stacks_experts:
-        gates, ups = weights.halves(f"{module}.experts.gate_up_proj", spec.experts, hidden, size)
-        downs = weights.get(f"{module}.experts.down_proj", spec.experts, size, hidden)
-        for gate, up, down in zip(gates, ups, downs, strict=True):
-            yield gate.T.contiguous(), up.T.contiguous(), down.T.contiguous()
-    else:
-        yield from (mlp(f"experts.{number}", size) for number in range(spec.experts))
-    if spec.routing.shared:
-        gate, up, down = mlp(names.shared_expert, spec.routing.shared * size)
-        yield from zip(gate.split(size), up.split(size), map(Tensor.contiguous, down.split(size, 1)), strict=True)
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """Experts that are each a gated MLP."""
+
+    experts: int  # not counting the shared ones
+    size: int
+    routing: MoeRouting
+    routing_bias: str | None = None  # the weight in the MoE's module that has the values of `MoeRouting.bias`
+    activation: Activation = "silu"
+    bias: bool = False  # in the router and in the experts, which must be fused
+    interleaved_gate: bool = False  # the outputs of a fused expert alternate between gate and up
+    shared: SharedMlpSpec | None = None
+
+    def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
+        return self.shared.stacks(hidden, names) if self.shared else []
+
+    def load(self, loader: LayerLoader) -> "Moe":
+        return Moe(self.load_experts(loader), self.shared.load(loader) if self.shared else None, loader.backend.ops)
+
+    def load_experts(self, loader: LayerLoader) -> Experts:
+        if loader.names.moe != "mlp" and "mlp.experts.gate_up_proj" in loader:
+            raise Refusal("The checkpoint's experts are fused. Save it again with save_original_format=True.")
+        loader, router, routing, biases = loader.within(loader.names.moe), loader.names.router, self.routing, None
+        if self.routing_bias:
+            routing = replace(routing, bias=tuple(loader.tensor(self.routing_bias, self.experts).tolist()))
+        if self.bias:
+            routing = replace(routing, logit_bias=tuple(loader.tensor(f"{router}.bias", self.experts).tolist()))
+            gate_up, down = (f"{name}_bias" for name in loader.names.fused_experts)
+            gates, ups = self._gates_and_ups(loader, gate_up, 1, self.experts, self.size)
+            downs = loader.tensor(down, self.experts, loader.hidden_size)
+            biases = ExpertBiases(gates.contiguous(), ups.contiguous(), downs)
+        matrix = loader.tensor(f"{router}.weight", self.experts, loader.hidden_size)
+        return loader.backend.weights.experts(matrix, self._experts(loader), routing, self.activation, biases)
+
+    def _experts(self, loader: LayerLoader) -> Iterator[Expert]:
+        """The routed experts, and then `routing.shared` of the same size, cut from one MLP to join their product."""
+        if loader.names.fused_experts[0] in loader:
+            yield from self._fused_experts(loader)
+        else:
+            yield from (_expert(loader.within(f"experts.{number}"), self.size) for number in range(self.experts))
+        if self.routing.shared:
+            gate, up, down = _expert(loader.within(loader.names.shared_expert), self.routing.shared * self.size)
+            downs = map(Tensor.contiguous, down.split(self.size, 1))
+            yield from zip(gate.split(self.size), up.split(self.size), downs, strict=True)
+
+    def _fused_experts(self, loader: LayerLoader) -> Iterator[Expert]:
+        (gate_up, down), count, hidden = loader.names.fused_experts, self.experts, loader.hidden_size
+        if _is_transposed(loader):
+            gates, ups = self._gates_and_ups(loader, gate_up, 2, count, hidden, self.size)
+            tensors = gates.mT, ups.mT, loader.tensor(down, count, self.size, hidden).mT
+        else:
+            gates, ups = self._gates_and_ups(loader, gate_up, 1, count, self.size, hidden)
+            tensors = gates, ups, loader.tensor(down, count, hidden, self.size)
+        for one_gate, one_up, one_down in zip(*tensors, strict=True):
+            yield one_gate.contiguous(), one_up.contiguous(), one_down.contiguous()
+
+    def _gates_and_ups(self, loader: LayerLoader, name: str, axis: int, *shape: int) -> list[Tensor]:
+        return loader.weights.halves(f"{loader.module}.{name}", shape, axis, self.interleaved_gate)
+
+
+class Moe(NamedTuple):
+    experts: Experts
+    shared: SharedMlp | None
+    ops: Operations
+
+    def forward(self, x: Activations, norm: Norm, linear: Linear, add_to: Activations | None) -> Activations:
+        y = self.ops.moe(self.ops.normalise(x, norm), self.experts)
+        y = self.shared.forward(x, norm, linear, y) if self.shared else y
+        return y if add_to is None else add_to + y
+
+
+def _expert(loader: LayerLoader, size: int) -> Expert:
+    gate, up = (loader.tensor(f"{name}.weight", size, loader.hidden_size) for name in loader.names.gate_up)
+    return gate, up, loader.tensor(f"{loader.names.down}.weight", loader.hidden_size, size)
+
+
+def _is_transposed(loader: LayerLoader) -> bool:
+    """Whether fused experts are [experts, inputs, outputs]. A family may be published one way and saved the other."""
+    gate_up, down = (loader.weights.shape(f"{loader.module}.{name}") for name in loader.names.fused_experts)
+    return gate_up[1:2] == down[2:] == (loader.hidden_size,)  # at most one of the two is square, so both are needed

@@ -14,16 +14,18 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from pipeline.errors import BrokenRun, RowError, first_line
-from pipeline.models.architecture import Architecture, MoeSpec
+from pipeline.models.architecture import Architecture
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_BYTES = 4 * 2**30
 # PEFT's variants that are more than two matrices beside an unchanged base.
 VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config", "fan_in_fan_out")
 REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_NAME = re.compile(r"base_model\.model\.((?:\w+\.)*?layers\.(\d+)\.(?:self_attn|mlp)\.(\w+))\.lora_([AB])\.weight")
+# Its groups are the module, and the part of that within the decoder, wherever the model keeps its decoder.
+_NAME = re.compile(r"base_model\.model\.((?:\w+\.)*?(layers\.\d+\.[\w.]+|\w+))\.lora_[AB]\.weight")
+_LAYER = re.compile(r"layers\.\d+")
 
-Factors = dict[tuple[int, str], tuple[Tensor, Tensor]]  # by layer and projection: down, and up with its scale
+Factors = dict[str, tuple[Tensor, Tensor]]  # by the projection's name: down, and up with its scale
 
 
 @dataclass(frozen=True)
@@ -51,22 +53,6 @@ class Adapter:
         return ~int.from_bytes(hashlib.sha256(f"{self.digest}/{key}".encode()).digest())
 
 
-def projection_shapes(architecture: Architecture, layer: int) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each matrix that an adapter may change."""
-    hidden, spec = architecture.hidden_size, architecture.layers[layer]
-    mlp, cache = spec.mlp.size, spec.attention.cache
-    queries, keys = spec.attention.heads * cache.head_size, cache.kv_heads * cache.head_size
-    shapes = {
-        "q_proj": (queries, hidden),
-        "k_proj": (keys, hidden),
-        "v_proj": (keys, hidden),
-        "o_proj": (hidden, queries),
-    }
-    if isinstance(spec.mlp, MoeSpec):
-        return shapes
-    return shapes | {"gate_proj": (mlp, hidden), "up_proj": (mlp, hidden), "down_proj": (hidden, mlp)}
-
-
 def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
     try:
         if not folder.exists():
@@ -92,16 +78,17 @@ def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architect
     if str(config.get("init_lora_weights")).lower().startswith(REWRITES_BASE):
         raise ValueError("its initialisation changes the base model; convert it to a plain LoRA with PEFT")
 
-    factors = {}
+    factors, shapes = {}, architecture.projection_shapes
+    in_any_layer = {_LAYER.sub("", projection) for projection in shapes}
     for name in tensors:
         match = _NAME.fullmatch(name)
-        if not match or re.search("vision|visual|audio|encoder", name):
-            raise ValueError(f"it changes {name}, and only the decoder's attention and MLP may be changed")
-        module, layer, projection = match[1], int(match[2]), match[3]
+        module, projection = (match[1], f"model.{match[2]}") if match else ("", "")
+        if _LAYER.sub("", projection) not in in_any_layer or re.search("vision|visual|audio|encoder", name):
+            allowed = "this decoder's attention, recurrent layers and plain MLPs"
+            raise ValueError(f"it changes {name}, and only the projections of {allowed} may be changed")
         if not _is_target(module, config.get("target_modules")):
             raise ValueError(f"it has weights for {module}, which its target_modules leave out")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{letter}.weight") for letter in "AB")
-        shapes = projection_shapes(architecture, layer) if layer < len(architecture.layers) else {}
         outputs, inputs = shapes.get(projection, (0, 0))
         rank = len(down) if down is not None else 0
         if down is None or up is None or not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
@@ -110,7 +97,7 @@ def _factors(config: Mapping[str, Any], tensors: Mapping[str, Tensor], architect
         alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(alphas, config["lora_alpha"])
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        factors[layer, projection] = down.float(), up.float() * scale
+        factors[projection] = down.float(), up.float() * scale
     if not factors:
         raise ValueError("it has no weights")
     return factors

@@ -1,7 +1,7 @@
 """Reads a checkpoint's weights from safetensors files, as tensors or as quantised blocks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,9 +65,21 @@ class Weights:
     def get(self, name: str, *shape: int) -> torch.Tensor:
         return self._checked(name, self._read(name), shape)
 
-    def halves(self, name: str, *shape: int) -> list[torch.Tensor]:
-        """The two tensors of this shape that are stored side by side under one name."""
-        return [self._checked(name, half, shape) for half in self._read(name).chunk(2, -1)]
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape on disk, which is empty if there is no such tensor."""
+        return self.tensors[name].shape if name in self else ()
+
+    def halves(self, name: str, shape: tuple[int, ...], axis: int, interleaved: bool) -> list[torch.Tensor]:
+        """The two tensors of this shape that are stored under one name: side by side on `axis`, or in turns."""
+        whole = self._read(name)
+        if whole.dim() != len(shape) or whole.shape[axis] % 2:
+            raise Refusal(f"The weight {name} has shape {tuple(whole.shape)}, but config.json implies two of {shape}.")
+        halves = torch.unflatten(whole, axis, (-1, 2)).unbind(axis + 1) if interleaved else whole.chunk(2, axis)
+        return [self._checked(name, half, shape) for half in halves]
+
+    def pieces(self, name: str, rows: Sequence[int], *shape: int) -> list[torch.Tensor]:
+        """The tensors with these numbers of rows that are stacked under one name. `shape` is that of a row."""
+        return list(torch.split(self.get(name, sum(rows), *shape), list(rows)))
 
     def matrix(self, module: str, rows: int, inputs: int) -> Weight:
         if f"{module}.scales" not in self:

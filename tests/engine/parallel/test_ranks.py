@@ -39,7 +39,7 @@ def test_two_ranks_match_one_and_a_dead_one_ends_the_job(hardware, tmp_path, nam
         one = hardware.engine(path, **groups)
         for ours, theirs in zip(*(results(run, "score", PROMPTS[:2]) for run in (engine, one)), strict=True):
             assert ours == pytest.approx(theirs, abs=1e-3)
-        half, whole = (model.layers[0].attention_output.parts[0].tensor for model in (engine.model, one.model))
+        half, whole = (model.layers[0].mixer.output.parts[0].tensor for model in (engine.model, one.model))
         assert half.numel() * 2 == whole.numel()
 
         os.kill(engine.model.processes[0].pid, signal.SIGKILL)

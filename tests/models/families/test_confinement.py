@@ -10,7 +10,8 @@ from pipeline.models import families
 
 ROOT = Path(families.__file__).parents[3]
 MODEL_TYPES = {*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES}
-NAMES = {re.match("[a-z]+", model_type)[0] for model_type in MODEL_TYPES}
+# "gpt" by itself is also a role in ShareGPT's chats.
+NAMES = {re.match("gpt_oss|[a-z]+", model_type)[0].replace("_", ".?") for model_type in MODEL_TYPES}
 ANY_NAME = re.compile("|".join(NAMES), re.IGNORECASE)
 
 

@@ -11,7 +11,7 @@ import pipeline
 from pipeline.core.options import ModelOptions
 from pipeline.engine.engine import Engine
 from pipeline.errors import Refusal
-from pipeline.models.layers.decoder_layer import LayerLoader
+from pipeline.models.layers.loader import LayerLoader
 from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import save_tiny
 from tests.support.hardware import only
@@ -94,7 +94,7 @@ def test_an_encoder_ignores_the_file(run, multimodal, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("change", [rewrite, replace, truncate, os.remove])
 def test_a_change_during_loading_stops_the_job(run, copy, monkeypatch, change):
-    before_first_call(monkeypatch, LayerLoader, "layer", lambda: change(copy / "model.safetensors"))
+    before_first_call(monkeypatch, LayerLoader, "matrix", lambda: change(copy / "model.safetensors"))
     with pytest.raises(Refusal, match=CHANGED):
         run(ROWS, f"model={copy}")
 

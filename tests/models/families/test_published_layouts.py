@@ -1,0 +1,75 @@
+"""Published checkpoints, where they differ from what transformers saves today."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pipeline.errors import Refusal
+from tests.support.checkpoints import reference_model
+from tests.support.engines import bits, generate, open_engine
+from tests.support.parity import PHI4_ROPE, PROMPTS, save_named
+
+
+def answers(path):
+    return bits(generate(open_engine(path), PROMPTS[:2], 3))
+
+
+def edit_config(path, without=(), **changes):
+    config = json.loads((path / "config.json").read_text())
+    for key in without:
+        del config[key]
+    (path / "config.json").write_text(json.dumps(config | changes))
+
+
+def edit_weights(path, change):
+    file = path / "model.safetensors"
+    save_file({name: tensor.contiguous() for name, tensor in change(load_file(file)).items()}, file, {"format": "pt"})
+
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "truncate": False, "original_max_position_embeddings": 128}
+PHI4_MINI = {"rope_scaling": PHI4_ROPE, "partial_rotary_factor": 0.75, "sliding_window": 2048}
+PHI4_MINI |= {"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "published"),
+    [
+        ("gemma4_text small", ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": None}),
+        ("gemma4_text experts", ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("gpt_oss", ["rope_parameters", "swiglu_alpha"], {"rope_theta": 500.0, "rope_scaling": YARN}),
+        ("phi3 longrope", ["rope_parameters"], PHI4_MINI),
+        ("ministral", [], {"model_type": "mistral"}),
+    ],
+)
+def test_config_keys(name, saved, published, tmp_path):
+    expected = answers(save_named(name, tmp_path))
+    edit_config(tmp_path, saved, **published)
+    assert answers(tmp_path) == expected
+
+
+def test_layers_that_share_kv_ignore_their_own_projections(tmp_path):
+    expected = answers(save_named("gemma4_text small", tmp_path))
+    unused = {f"model.layers.3.self_attn.{name}.weight": torch.ones(48, 72) for name in ("k_proj", "v_proj")}
+    edit_weights(tmp_path, lambda tensors: tensors | unused)
+    assert answers(tmp_path) == expected
+
+
+@pytest.mark.parametrize("size", [36, 72])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_fused_either_way_round_when_one_tensor_is_square(size, transposed, tmp_path):
+    expected = answers(save_named("qwen3_moe", tmp_path, moe_intermediate_size=size))
+    fused = reference_model(tmp_path).state_dict()
+    assert "model.layers.0.mlp.experts.gate_up_proj" in fused
+    fused = {
+        name: (tensor.mT if transposed and tensor.dim() == 3 else tensor).clone() for name, tensor in fused.items()
+    }
+    edit_weights(tmp_path, lambda _: fused)
+    assert answers(tmp_path) == expected
+
+
+def test_mxfp4_is_refused_by_name(tmp_path):
+    edit_config(save_named("gpt_oss", tmp_path), quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(Refusal, match=r"already quantised \(mxfp4\).*unquantised copy"):
+        open_engine(tmp_path)
