@@ -10,7 +10,7 @@ from torch import Tensor
 
 class TorchArrays:
     broadcast_to, exp = staticmethod(torch.broadcast_to), staticmethod(torch.exp)
-    tanh, sigmoid, clip = staticmethod(torch.tanh), staticmethod(torch.sigmoid), staticmethod(torch.clip)
+    tanh, sigmoid = staticmethod(torch.tanh), staticmethod(torch.sigmoid)
     silu, gelu = staticmethod(torch.nn.functional.silu), staticmethod(torch.nn.functional.gelu)
 
     def __init__(self, device: torch.device) -> None:
@@ -48,6 +48,9 @@ class TorchArrays:
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         return torch.where(condition, yes, no)
+
+    def clip(self, x: Tensor, low: float | None, high: float) -> Tensor:
+        return x.clip(low, high)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, list(weight.shape), weight, epsilon)
