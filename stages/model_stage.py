@@ -107,6 +107,10 @@ class ModelStage(Stage):
         key = self._task.config.model_key
         return any(earlier.config.model_key == key for earlier in self.planned.upstream.tasks().values())
 
+    @cached_property
+    def _is_followed(self) -> bool:
+        return any(task.config.follows is self._task for task in self.job.plan.tasks.values())
+
     def _is_full(self, batch: pa.RecordBatch) -> bool:
         """Whether to run the engine before taking more rows. Waiting rows are taken to be the size of this batch's."""
         waiting, max_running = len(self._waiting), self.job.options.scheduler.max_running
@@ -143,6 +147,8 @@ class ModelStage(Stage):
     def _submit(self, requests: Requests) -> int:
         """A follow-up turn goes to the front of the queue, while its history is still cached."""
         engine, first = self._model.engine, bool(self._task.config.follows)
+        for prompt, _ in requests:
+            prompt.is_continued = self._is_followed
         return engine.add_request(*requests[0], first) if len(requests) == 1 else engine.add_requests(requests, first)
 
     def _advance(self) -> Batches:

@@ -1,35 +1,10 @@
 """The eviction policy: least recently used first, but last of all a prefix that a waiting request will read."""
 
-from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-class WaitingPrompts:
-    """The cache keys of the requests that have not started, sorted. A list must not change while it is here."""
-
-    def __init__(self) -> None:
-        self._sorted: list[list[int]] = []
-        self._ids: set[int] = set()
-
-    def add(self, keys: list[int]) -> None:
-        self._ids.add(id(keys))
-        insort(self._sorted, keys)
-
-    def discard(self, keys: list[int]) -> None:
-        if id(keys) in self._ids:
-            self._ids.remove(id(keys))
-            at = bisect_left(self._sorted, keys)
-            while self._sorted[at] is not keys:
-                at += 1
-            del self._sorted[at]
-
-    def any_starts_with(self, prefix: list[int]) -> bool:
-        at = bisect_left(self._sorted, prefix)
-        return at < len(self._sorted) and self._sorted[at][: len(prefix)] == prefix
 
 
 class EvictionOrder(Generic[T]):

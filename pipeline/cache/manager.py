@@ -3,25 +3,17 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple, Protocol
 
 from pipeline.cache.radix import Node, RadixTree
+from pipeline.cache.sequence import CachedSequence
+from pipeline.cache.states import StateCache
 from pipeline.core.step import KvRows, Step
 
 StorageStatus = Literal["stored", "unwritable", "overflowed"]
-
-
-@dataclass(eq=False, kw_only=True)
-class CachedSequence:
-    """The part of a request that the cache manager works on."""
-
-    keys: list[int] = field(init=False)  # the cache key of each known token
-    pages: "array[int]" = field(default_factory=lambda: array("i"))  # its page table
-    node: Node | None = None  # the end of its locked prefix. None while it has no place in the cache
-    num_computed: int = 0  # positions whose KV is in its pages, or will be after the steps scheduled so far
-    cached_tokens: int | None = None  # its cache hit when it was first admitted
-    num_unchecked: int = 0  # the length of its prompt, until an output shows whether that KV is finite
+MAX_STATE_LOADS = 8  # in one step
+ROWS_TO_FORESEE = 256  # with recurrent layers, the queue should be this long to show where rows will branch
 
 
 class PrefixHit(NamedTuple):
@@ -33,7 +25,13 @@ class PrefixHit(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        return len(self.device_slots) + len(self.host_slots) + sum(len(layers[0]) for layers in self.stored)
+        return self.piece_ends[-1]
+
+    @property
+    def piece_ends(self) -> list[int]:
+        """Where its part in memory ends, and then each piece from storage."""
+        in_memory = len(self.device_slots) + len(self.host_slots)
+        return list(accumulate((len(layers[0]) for layers in self.stored), initial=in_memory))
 
 
 class Tiers(Protocol):
@@ -52,10 +50,13 @@ class Tiers(Protocol):
 
 
 class CacheManager:
-    """Without `reuse`, nothing is added to the prefix cache, so nothing matches."""
+    """`states` is for a model with recurrent layers. Without `reuse`, nothing is added to the prefix cache."""
 
-    def __init__(self, tree: RadixTree, tiers: Tiers | None = None, reuse: bool = True) -> None:
-        self.tree, self.pool, self.tiers, self.reuse = tree, tree.pool, tiers, reuse
+    def __init__(
+        self, tree: RadixTree, tiers: Tiers | None = None, reuse: bool = True, states: StateCache | None = None
+    ) -> None:
+        self.tree, self.pool, self.tiers, self.reuse, self.states = tree, tree.pool, tiers, reuse, states
+        self.rows_to_foresee = ROWS_TO_FORESEE if states and reuse else 0
         self.capacity_tokens = self.pool.capacity_tokens
         self.hits: Counter[str] = Counter()  # tokens, by lower tier
 
@@ -77,25 +78,29 @@ class CacheManager:
 
     def can_admit(self, step: Step) -> bool:
         """False once the step loads as much from the lower tiers as one step may."""
-        return not self.tiers or len(step.load_slots) < self.tiers.max_load_tokens
+        has_tokens_left = not self.tiers or len(step.load_slots) < self.tiers.max_load_tokens
+        return has_tokens_left and len(step.state_loads) < MAX_STATE_LOADS
 
-    def reserve(self, sequence: CachedSequence, length: int, max_cached: int, num_running: int) -> PrefixHit | None:
+    def reserve(
+        self, sequence: CachedSequence, length: int, max_cached: int, step: Step, num_running: int
+    ) -> PrefixHit | None:
         """Lock its cached prefix and allocate pages up to `length`. None if it must wait for running requests.
 
         Follow it with `commit` or `free`, before anything else changes the cache.
         """
-        size, node = self.pool.page_size, self.tree.match(sequence.keys, max_cached)
-        slots = node.path_slots()
-        sequence.node, sequence.pages = node, array("i", [slot // size for slot in slots[size - 1 :: size]])
-        self.pool.retain(sequence.pages)
-        # A spare page for each running request keeps the newcomer from being preempted at once.
-        if self.allocate(sequence, length, spare_pages=num_running):
-            return self.tiers.match(node, sequence.keys, max_cached) if self.tiers else PrefixHit(slots)
-        self.free(sequence)
-        if num_running:
-            return None
-        self.evict_all()  # its match pins more pages than it saves, and nothing else will ever free any
-        return self.reserve(sequence, length, max_cached, num_running)
+        hit = self._reserve_pages(sequence, length, max_cached, num_running)
+        if not (hit and self.states):
+            return hit
+        matched = hit.num_tokens
+        while hit and sequence.node:
+            state = self.states.match(sequence.node, sequence.keys, hit.piece_ends)
+            is_at_end = state.position == hit.num_tokens
+            if is_at_end and self.states.reserve(sequence, state, matched, step, may_wait=num_running > 0):
+                return hit
+            self.free(sequence)
+            # The hit is of use only up to its last state.
+            hit = None if is_at_end else self._reserve_pages(sequence, length, state.position, num_running)
+        return None
 
     def commit(self, sequence: CachedSequence, hit: PrefixHit, step: Step) -> None:
         """Have the step copy the parts of the hit that are not in shared pages into the sequence's own."""
@@ -123,8 +128,21 @@ class CacheManager:
         """Make room for up to `count` tokens after the computed ones, without evicting. Returns how many fit."""
         size, start = self.pool.page_size, sequence.num_computed
         count = min(count, (len(sequence.pages) + self.pool.free_pages) * size - start)
+        count = self.states.room_for_drafts(count) if self.states else count
         self.allocate(sequence, start + count)
         return count
+
+    def advance(self, sequence: CachedSequence, start: int, step: Step, is_last: bool) -> None:
+        """The step has been given its tokens from `start`. If `is_last`, it needs no further step."""
+        if self.states:
+            if self.states.has_saves(sequence):
+                self.share(sequence)
+            self.states.advance(sequence, start, step, is_last)
+
+    def advance_tentatively(self, sequence: CachedSequence, start: int, step: Step) -> None:
+        """The same for tokens that `allocate_if_free` made room for. It may later go back to any of them."""
+        if self.states:
+            self.states.advance_drafts(sequence, start, step)
 
     def share(self, sequence: CachedSequence) -> None:
         """Add its computed tokens to the prefix cache, where other requests can match them."""
@@ -137,14 +155,18 @@ class CacheManager:
         length, sequence.num_unchecked = sequence.num_unchecked, 0
         if self.tiers and is_finite:
             self.tiers.save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
+        if self.states:
+            self.states.prompt_checked(sequence)
 
     def can_free_early(self, sequence: CachedSequence) -> bool:
-        """Whether it may go before its last step returns. An unchecked prompt could be evicted before it is saved."""
-        return not (self.tiers and sequence.num_unchecked)
+        """Whether it may go before its last step returns. What a tier or the next turn needs could then be evicted."""
+        return not (self.tiers and sequence.num_unchecked) and not (self.states and sequence.continued_length)
 
     def free(self, sequence: CachedSequence) -> None:
         """Take back its pages. What it computed stays in the prefix cache until it is evicted."""
         self.share(sequence)
+        if self.states:
+            self.states.free(sequence)
         if sequence.node:
             self.tree.unlock(sequence.node)
             self.pool.release(sequence.pages)
@@ -162,9 +184,27 @@ class CacheManager:
         if self.tiers:
             self.tiers.close()
 
+    def _reserve_pages(
+        self, sequence: CachedSequence, length: int, max_cached: int, num_running: int
+    ) -> PrefixHit | None:
+        size, node = self.pool.page_size, self.tree.match(sequence.keys, max_cached)
+        slots = node.path_slots()
+        sequence.node, sequence.pages = node, array("i", [slot // size for slot in slots[size - 1 :: size]])
+        self.pool.retain(sequence.pages)
+        # A spare page for each running request keeps the newcomer from being preempted at once.
+        if self.allocate(sequence, length, spare_pages=num_running):
+            return self.tiers.match(node, sequence.keys, max_cached) if self.tiers else PrefixHit(slots)
+        self.free(sequence)
+        if num_running:
+            return None
+        self.evict_all()  # its match pins more pages than it saves, and nothing else will ever free any
+        return self._reserve_pages(sequence, length, max_cached, num_running)
+
     def _make_room(self, pages: int) -> bool:
         while self.pool.free_pages < pages and (node := self.tree.device_order.pop()):
             if self.tiers:
                 self.tiers.before_eviction(node)
+            if self.states:
+                self.states.evict(node)
             self.tree.evict(node)
         return self.pool.free_pages >= pages

@@ -15,6 +15,10 @@ class PagePool:
     def free_pages(self) -> int:
         return self.pages - len(self.ref_counts) + len(self._freed)
 
+    def would_grow(self, pages: int) -> bool:
+        """Whether taking this many would touch a page that has never been used."""
+        return len(self._freed) < min(pages, self.free_pages)
+
     def slots(self, page_table: Sequence[int], start: int, end: int) -> list[int]:
         """The slots of the positions from `start` up to `end`."""
         size = self.page_size

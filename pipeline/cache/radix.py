@@ -9,16 +9,10 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pipeline.cache.eviction import EvictionOrder, WaitingPrompts
+from pipeline.cache.eviction import EvictionOrder
 from pipeline.cache.pool import PagePool
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of their common prefix."""
-    shortest = min(len(first), len(second))
-    if first[:shortest] == second[:shortest]:
-        return shortest
-    return next((at for at in range(shortest) if first[at] != second[at]), shortest)
+from pipeline.cache.prefixes import WaitingPrompts, shared_length
+from pipeline.core.step import NO_STATE
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +27,8 @@ class Node:
     locks: int = 0
     host_slots: "array[int]" = field(default_factory=lambda: array("i"))
     should_save: bool = False  # the lower tiers should have it
+    state: int = NO_STATE  # the slot of the recurrent state at its end, if that is saved
+    is_state_stored: bool = False  # that state has been given to storage
 
     def lineage(self) -> Iterator["Node"]:
         """This node and its ancestors, without the root."""

@@ -7,7 +7,7 @@ from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
 from pipeline.core import machine
 from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
-from pipeline.engine.cache_setup import open_cache, size_pool
+from pipeline.engine.cache_setup import open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import load_model, open_model
@@ -69,10 +69,10 @@ def assemble_engine(
             embedder = MediaEmbedder(media, loaded.encoder, loader, options.media.cache_size)
         if not loaded.cache:
             advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-            pool = size_pool(model, options, models)
+            sizes = size_cache(model, options, models)
             advice = "The cache does not fit in memory. Lower cache.device_size."
-            model.allocate_cache(pool.capacity_tokens)
-            loaded.cache = open_cache(pool, model, checkpoint, options)
+            model.allocate_cache(sizes.pool.capacity_tokens, sizes.states)
+            loaded.cache = open_cache(sizes, model, checkpoint, options)
     except MemoryError:
         raise Refusal(advice) from None
     rules = checkpoint.transcription

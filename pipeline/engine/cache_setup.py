@@ -1,12 +1,15 @@
 """Checks the cache options, and builds the KV cache that they ask for: the device's pool and the lower tiers."""
 
 import json
+from typing import NamedTuple
 
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
+from pipeline.cache.states import IDLE_STATES, MIN_SLOTS, StateCache
 from pipeline.cache.tiers.controller import Controller, HostPool
 from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, LowerTiers
+from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.core import machine
@@ -19,6 +22,8 @@ from pipeline.models.paged import PagedModel
 # Sorted rows seldom return to an old prefix, so a larger pool would only fill with pages that nobody reads.
 AMPLE_POOL_TOKENS = 2**18
 AMPLE_ROW_TOKENS = 2**10
+AMPLE_ROW_STATES = 2  # its own, and one that is saved for its forks or its next turn
+STATE_SHARE = 0.5  # the most of a tier that goes to recurrent states
 MAX_POOL_TOKENS = 2**30  # slots are 32-bit
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
 HOST_TO_DEVICE = 4  # the host's pool is by default at most this many times the device's
@@ -39,53 +44,81 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
         StoreFolder(options.storage)
 
 
-def size_pool(model: PagedModel, options: Options, models: int) -> PagePool:
-    """The device's pool: `cache.device_size`, or else one of `models` shares of the memory left by a profile run."""
-    architecture, page_size, token_bytes = model.architecture, options.cache.page_size, sum(model.row_bytes)
+class CacheSizes(NamedTuple):
+    pool: PagePool
+    states: int  # slots for the states of recurrent layers
+
+
+def size_cache(model: PagedModel, options: Options, models: int) -> CacheSizes:
+    """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
+    architecture, page_size, rows = model.architecture, options.cache.page_size, options.scheduler.max_running
+    token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes)
 
     def run_profile() -> None:
         steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
-        model.profile_run(steps, profile_run.PAGES * page_size)
+        model.profile_run(steps, profile_run.PAGES * page_size, max(len(step.recurrent_spans) for step in steps))
 
     if options.cache.device_size:
-        tokens = options.cache.device_size // token_bytes
+        size, ample_tokens = options.cache.device_size, MAX_POOL_TOKENS
     else:
-        ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * options.scheduler.max_running, architecture.context_length)
+        ample_tokens = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * rows, architecture.context_length)
         with model.backend.active():
-            tokens = min(model.backend.cache_budget(run_profile) // models // token_bytes, ample)
+            size = model.backend.cache_budget(run_profile) // models
+    states = 0
+    if state_bytes:
+        states = max(min(int(size * STATE_SHARE) // state_bytes, AMPLE_ROW_STATES * rows + IDLE_STATES), MIN_SLOTS)
+    tokens = min((size - states * state_bytes) // token_bytes, ample_tokens, MAX_POOL_TOKENS)
     if tokens < page_size:
+        also = f" and {states} recurrent states of {state_bytes:,} bytes" if states else ""
         raise Refusal(
-            f"The cache has no room for one page of {page_size * token_bytes} bytes. "
+            f"The cache has no room for one page of {page_size * token_bytes} bytes{also}. "
             "Raise cache.device_size or hardware.memory_share, or free some memory."
         )
-    return PagePool(min(tokens, MAX_POOL_TOKENS) // page_size, page_size)
+    return CacheSizes(PagePool(tokens // page_size, page_size), states)
 
 
-def open_cache(pool: PagePool, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
-    cache, tree = options.cache, RadixTree(pool)
-    if not cache.enabled:
-        return CacheManager(tree, reuse=False)
-    host, store = _open_host(pool, model, options), None
+def open_cache(sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
+    tree, reuse = RadixTree(sizes.pool), options.cache.enabled
+    tiers = _open_tiers(tree, sizes, model, checkpoint, options) if reuse else None
+    states = StateCache(tree, sizes.states, tiers.states if tiers else None, reuse) if sizes.states else None
+    return CacheManager(tree, tiers, reuse, states)
+
+
+def _open_tiers(
+    tree: RadixTree, sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options
+) -> LowerTiers | None:
+    cache, (host_tokens, host_states) = options.cache, _size_host(sizes, model, options)
+    if not (host_tokens or cache.storage):
+        return None
+    try:
+        controller = Controller(model, HostPool(host_tokens, model.row_bytes))
+    except MemoryError:
+        raise Refusal("The host's cache does not fit in memory. Lower cache.host_size.") from None
+    store = state_store = None
     if cache.storage:
-        folder = StoreFolder(cache.storage, cache.storage_size)
-        store = Store(folder, _identity(model, checkpoint, options), model.row_bytes, 2 * MAX_LOAD_BYTES)
-    tiers = LowerTiers(tree, Controller(model, host), store, cache.write_policy) if host.pages or store else None
-    return CacheManager(tree, tiers)
+        folder, identity = StoreFolder(cache.storage, cache.storage_size), _identity(model, checkpoint, options)
+        store = Store(folder, identity, model.row_bytes, 2 * MAX_LOAD_BYTES)
+        state_store = StateStore(store, folder, identity, model.state_bytes, MAX_LOAD_BYTES)
+    states = LowerStates(tree, controller, host_states, state_store, cache.write_policy) if sizes.states else None
+    return LowerTiers(tree, controller, store, cache.write_policy, states)
 
 
-def _open_host(pool: PagePool, model: PagedModel, options: Options) -> HostPool:
-    size, token_bytes = options.cache.host_size, sum(model.row_bytes)
+def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[int, int]:
+    """How many tokens and how many recurrent states the host holds."""
+    size, token_bytes, state_bytes = options.cache.host_size, sum(model.row_bytes), sum(model.state_bytes)
     if options.hardware.tensor_parallel > 1:  # each rank holds a part of every row
         size = 0
     elif size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)
-        size = min(spare, HOST_TO_DEVICE * pool.capacity_tokens * token_bytes) if model.backend.has_own_memory else 0
-    elif 0 < size < token_bytes:
-        raise Refusal(f"cache.host_size has no room for one token of {token_bytes:,} bytes. Raise it, or set it to 0.")
-    try:
-        return HostPool(min(size // token_bytes, MAX_POOL_TOKENS), model.row_bytes)
-    except MemoryError:
-        raise Refusal("The host's cache does not fit in memory. Lower cache.host_size.") from None
+        on_device = sizes.pool.capacity_tokens * token_bytes + sizes.states * state_bytes
+        size = min(spare, HOST_TO_DEVICE * on_device) if model.backend.has_own_memory else 0
+    elif 0 < size < token_bytes + state_bytes:
+        also = f" and one recurrent state of {state_bytes:,} bytes" if state_bytes else ""
+        raise Refusal(
+            f"cache.host_size has no room for one token of {token_bytes:,} bytes{also}. Raise it, or set it to 0."
+        )
+    states = max(int(size * STATE_SHARE) // state_bytes, 1) if 0 < state_bytes < size else 0
+    return min((size - states * state_bytes) // token_bytes, MAX_POOL_TOKENS), states
 
 
 def _identity(model: PagedModel, checkpoint: Checkpoint, options: Options) -> str:

@@ -13,6 +13,7 @@ from pipeline.engine.request_group import RequestOutput, Rounds
 class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
     choice: int | None = None  # the first that ends here
+    branch: int = 0  # the one that computes it, if it has children
 
 
 class Trie:
@@ -25,6 +26,7 @@ class Trie:
         # A branch is the tokens of a path from the root, and the nodes at its end that no earlier branch has.
         # They are in depth-first order, so each finds its prefix cached by the one before.
         self.branches: list[tuple[tuple[int, ...], list[_Node]]] = []
+        self.fork_depths: list[set[int]] = []  # for each branch, the depths at which later ones leave its own nodes
         self.paths: list[list[_Node]] = [[] for _ in choices]  # each choice's nodes
         for index in sorted(range(len(choices)), key=choices.__getitem__):
             self._add(index, choices[index])
@@ -34,12 +36,16 @@ class Trie:
         for token in tokens:
             if not node.children:
                 new_nodes.append(node)
+                node.branch = len(self.branches)
             node = node.children.setdefault(token, _Node())
             self.paths[index].append(node)
         if node.choice is None:
             node.choice = index
         if new_nodes:
+            if (depth := len(tokens) - len(new_nodes) - 1) >= 0:  # of the last node that an earlier branch computes
+                self.fork_depths[[self.root, *self.paths[index]][depth].branch].add(depth)
             self.branches.append((tokens[:-1], new_nodes))
+            self.fork_depths.append(set())
 
 
 def trie_tokens(choices: Choices) -> int:
@@ -76,6 +82,9 @@ class BranchRequest(Request):
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata.for_logprobs([*self._nodes[position - self.prompt_length].children])
+
+    def fork_points(self) -> list[int]:
+        return [self._row.prompt_length + depth for depth in self._trie.fork_depths[self._index]]
 
     def on_scheduled(self) -> Request | None:
         if self._index + 1 == len(self._trie.branches) or self._row.error:

@@ -11,7 +11,16 @@ from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import PendingOutputs
 from pipeline.engine.choices import Trie, WalkRequest, score_choices
-from pipeline.engine.params import ChooseParams, EmbedParams, GenerateParams, Params, Prompt, ScoreParams, WalkParams
+from pipeline.engine.params import (
+    NO_LIMIT,
+    ChooseParams,
+    EmbedParams,
+    GenerateParams,
+    Params,
+    Prompt,
+    ScoreParams,
+    WalkParams,
+)
 from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
 from pipeline.engine.request import Request
 from pipeline.engine.request_group import RequestGroup, RequestOutput, sample_group, several_prompts, single_request
@@ -43,11 +52,13 @@ class Engine:
         speculator: Speculator | None = None,
         scheduler_class: type[Scheduler] = Scheduler,
         transcriber: "Transcriber | None" = None,
+        long_rope_after: int | None = None,
     ) -> None:
         self.model, self.cache, self.embedder, self.speculator = model, cache, embedder, speculator
         self.scheduler = scheduler_class(cache, options, partial(_encode_media, embedder), speculator)
         self.steps = self.prefill_tokens = self.sampled_tokens = 0
         self._options, self._overlap_scheduling, self._transcriber = options, overlap_scheduling, transcriber
+        self._long_rope_after = long_rope_after or NO_LIMIT
         self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self._in_flight: deque[PendingOutputs] = deque()
         self._ids = count()
@@ -67,7 +78,7 @@ class Engine:
     def wants_rows(self) -> bool:
         """Whether the next step could run short of work, and there is room for more rows."""
         has_room = not self._deferred and self._num_duplicates < MAX_DUPLICATES
-        return has_room and self.scheduler.backlog < self._options.max_running
+        return has_room and self.scheduler.backlog < max(self._options.max_running, self.cache.rows_to_foresee)
 
     @property
     def prompt_seconds(self) -> float:
@@ -127,6 +138,7 @@ class Engine:
     def _make_group(self, prompt: Prompt, params: Params) -> RequestGroup:
         if not prompt.tokens:
             raise ValueError("a prompt needs at least one token")
+        prompt.long_rope_after = self._long_rope_after
         key: Hashable = params
         match params:
             case GenerateParams() if self._transcriber:

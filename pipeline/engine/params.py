@@ -11,10 +11,14 @@ from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.constraints import UNCONSTRAINED, Constraints
 
 Choices = tuple[tuple[int, ...], ...]  # the token ids of each choice
+NO_LIMIT = 2**31
 
 
 class Prompt:
     """Token ids, with the media that their placeholders stand for, and the LoRA adapter to run them with."""
+
+    is_continued = False  # a later turn will go on from it, or from its reply
+    long_rope_after = NO_LIMIT  # set by the engine: a longer sequence has the model's long RoPE
 
     def __init__(self, tokens: Iterable[Any], media: Iterable[MediaPlaceholder] = (), adapter: Any = None) -> None:
         """A NumPy array of int32 is copied as bytes, with no Python object for each token."""

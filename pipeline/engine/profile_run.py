@@ -4,7 +4,7 @@ from array import array
 from dataclasses import replace
 
 from pipeline.core.options import Options
-from pipeline.core.step import SamplingMetadata, Step
+from pipeline.core.step import RecurrentSpan, SamplingMetadata, Step
 
 # Backends bound the KV entries that they gather at once, and this is well past their bounds.
 AMPLE_KEYS = 2**21
@@ -56,6 +56,7 @@ def _step(options: Options, rows: int, positions: range) -> Step:
     step = Step(size, top_logprobs=options.sampling.logprobs)
     for row in range(rows):
         page = row % PAGES
+        step.recurrent_spans.append(RecurrentSpan(len(step.tokens), len(step.tokens) + len(positions), row, row))
         step.tokens.extend([0] * len(positions))
         step.positions.extend(positions)
         step.slots.extend(page * size + at % size for at in positions)

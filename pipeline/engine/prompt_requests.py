@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.cache.radix import shared_length
+from pipeline.cache.prefixes import shared_length
 from pipeline.core.step import SamplingMetadata, TokenOutput
 from pipeline.engine.params import Prompt
 from pipeline.engine.request import NOT_FINITE, Request
@@ -26,7 +26,6 @@ class EveryPositionRequest(Request, ABC):
     """A request with a result at every position of its prompt."""
 
     generates = False
-    lookahead = 0  # how many of the following tokens a position's result depends on
 
     def __init__(self, prompt: Prompt, previous: PreviousPrompt) -> None:
         super().__init__(prompt)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pipeline.cache.manager import CachedSequence
+from pipeline.cache.sequence import CachedSequence
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MRopePosition, SamplingMetadata, TokenOutput
 from pipeline.engine.params import Prompt, StopConditions, TokenMasks
@@ -22,7 +22,6 @@ class Request(CachedSequence):
     Subclasses want other outputs from the same positions, and the scheduler treats them all alike.
     """
 
-    generates: ClassVar[bool] = True  # the output at its last known token is its next token
     wants_states: ClassVar[bool] = False  # its outputs are hidden states, not logits
     can_overlap: ClassVar[bool] = True  # its next step can be scheduled before its last token is known
 
@@ -43,6 +42,7 @@ class Request(CachedSequence):
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the media items still to be prefilled
     bidirectional: bool = False  # the tokens of a run of media placeholders all attend to each other
     mrope_positions: list[MRopePosition] | None = None  # of the prompt's tokens
+    has_long_rope: bool = False  # its keys and its KV are those of a sequence longer than `Prompt.long_rope_after`
 
     outputs: list[TokenOutput] = field(default_factory=list)  # one for each generated token
     values: list[float] | None = None  # as in `RequestOutput`
@@ -59,6 +59,7 @@ class Request(CachedSequence):
         self.tokens = self.prompt.token_list.copy()  # not an array: they double as cache keys, of up to 256 bits
         self.prompt_length = self.num_unchecked = self._first_generated = len(self.tokens)
         self.next_output = self.prompt_length - 1  # the first position whose output is wanted and not yet scheduled
+        self.continued_length = self.prompt_length if self.prompt.is_continued else 0
         sampling = self.sampling
         self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
         self._loop_detector = LoopDetector() if sampling.stop_repetition else None
@@ -89,6 +90,19 @@ class Request(CachedSequence):
     def is_fully_scheduled(self) -> bool:
         """Whether the steps in flight are the last that it needs."""
         return self.length >= self._max_length if self.output_placeholders else self.next_output == self.length
+
+    @property
+    def outgrew_rope(self) -> bool:
+        return len(self.tokens) + len(self.output_placeholders) > self.prompt.long_rope_after and not self.has_long_rope
+
+    def update_rope(self) -> None:
+        """A long sequence has other RoPE frequencies at every position, so it must share no KV with a short one."""
+        if self.outgrew_rope:
+            first = ~int.from_bytes(hashlib.sha256(f"long RoPE/{self.keys[0]}".encode()).digest())
+            self.keys, self.has_long_rope = [first, *self.keys[1:]], True
+
+    def fork_points(self) -> list[int]:
+        return [len(self.tokens)] if self.forks and self.tokens_left > 1 else []
 
     def max_cached_tokens(self) -> int:
         """How many positions may come from the cache, which holds no outputs. Called at each admission."""

@@ -37,6 +37,7 @@ class Scheduler:
         if request.finish_reason:  # its answer needs no model
             self._finished.append(request)
         else:
+            request.update_rope()
             (self.waiting.appendleft if first else self.waiting.append)(request)
             self.cache.add_waiting(request)
 
@@ -75,7 +76,8 @@ class Scheduler:
                 self._finished.append(request)
             elif has_grown and request.node is None and not request.output_placeholders:
                 to_requeue.append(request)  # a new fork, or a request that was preempted during the step
-        self.waiting.extendleft(reversed(to_requeue))
+        for request in reversed(to_requeue):
+            self.add(request, first=True)
         self.running = [request for request in self.running if not request.finish_reason]
         return num_sampled
 
@@ -97,11 +99,14 @@ class Scheduler:
         while index < len(self.running) and self._budget(builder.step):
             request = self.running[index]
             if request.output_placeholders and (
-                not request.can_overlap or request.num_draft_tokens or request in drafts
+                not request.can_overlap or request.num_draft_tokens or request in drafts or request.outgrew_rope
             ):
                 index += 1  # it must see the outputs of the step in flight
             elif request.num_unchecked and request.is_fully_scheduled:
                 index += 1  # it is here only to keep its prompt cached
+            elif request.outgrew_rope:  # none of its KV holds any longer
+                self._free(self.running.pop(index))
+                self.add(request, first=True)
             elif self.cache.allocate(request, request.length):
                 self._schedule_tokens(request, builder)
                 if drafts and drafts.get(request):
@@ -129,7 +134,7 @@ class Scheduler:
                 self._schedule_tokens(request, builder)
 
     def _admit(self, request: Request, step: Step) -> bool:
-        hit = self.cache.reserve(request, request.length, request.max_cached_tokens(), len(self.running))
+        hit = self.cache.reserve(request, request.length, request.max_cached_tokens(), step, len(self.running))
         if hit is None:
             return False
         self._prepare(self.waiting, hit.num_tokens)  # it may fail, so nothing has been put in the step yet
@@ -142,17 +147,19 @@ class Scheduler:
         builder.add_tokens(request, self._chunk_end(start, length, builder.step))
         if start < request.prompt_length or request.forks:
             self.cache.share(request)  # before it is computed, so that later rows of this very step can read it
+        self.cache.advance(request, start, builder.step, request.is_fully_scheduled)
         if request.num_computed == length:
             if request.forks:
                 request.detach_forks()
             if following := request.on_scheduled():
-                self.waiting.appendleft(following)
+                self.add(following, first=True)
 
     def _schedule_drafts(self, request: Request, tokens: list[int], builder: StepBuilder) -> None:
         """Add as many draft tokens as fit without an eviction, if the step has reached the request's last token."""
         if request.output_placeholders:
             count = self.cache.allocate_if_free(request, min(len(tokens), self._budget(builder.step)))
             builder.add_drafts(request, tokens[:count])
+            self.cache.advance_tentatively(request, request.num_computed - count, builder.step)
 
     def _may_admit(self, has_preempted: bool) -> bool:
         return not (has_preempted and self.running)
@@ -178,7 +185,7 @@ class Scheduler:
         self._free(request)
         # Otherwise the step in flight decides: `update` finishes it, or queues it once its token is known.
         if not request.output_placeholders and not request.is_fully_scheduled:
-            self.waiting.appendleft(request)
+            self.add(request, first=True)
         self.preemptions += 1
 
     def _fail(self, request: Request, cause: str) -> None:

@@ -85,6 +85,8 @@ class StepBuilder:
             shift = max(known[-1]) + 1 - len(known)  # later tokens go on from the prompt's largest position
             later = [(position + shift,) * 3 for position in range(max(start, len(known)), end)]
             step.mrope_positions.append((at, known[start:end] + later))
+        if request.has_long_rope:
+            step.long_context.append((at, end - start))
         if request.prompt.adapter:
             step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
         request.num_computed = end

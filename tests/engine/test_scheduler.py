@@ -47,9 +47,10 @@ def alone(prompt, sampling, ending, key):
     sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(1, 40), "max_running": st.integers(1, 12)}),
     reuse=st.integers(0, 4),
     ending=st.sampled_from(ENDINGS),
+    states=st.sampled_from([0, 0, 0, 2, 3, 6]),
 )
-def test_no_page_leaks_or_has_two_writers(overlap, rows, capacity, page_size, sizes, reuse, ending):
-    engine = fake_engine(capacity // page_size, page_size, reuse, overlap, **sizes)
+def test_no_page_leaks_or_has_two_writers(overlap, rows, capacity, page_size, sizes, reuse, ending, states):
+    engine = fake_engine(capacity // page_size, page_size, reuse, overlap, states=states, **sizes)
     asked, answers = {}, []
 
     for index, (shared, tail, max_tokens, n, temperature, pause) in enumerate(rows):

@@ -106,5 +106,7 @@ def branching_prompts(count, seed):
 
 
 def held_pages(engine):
-    engine.cache.evict_all()
-    return engine.cache.pool.pages - engine.cache.pool.free_pages
+    """The pages and state slots that are still held once everything is evicted."""
+    cache = engine.cache
+    cache.evict_all()
+    return sum(pool.pages - pool.free_pages for pool in (cache.pool, *([cache.states.pool] if cache.states else [])))

@@ -11,18 +11,21 @@ import numpy as np
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
+from pipeline.cache.states import StateCache
 from pipeline.cache.tiers.controller import Controller, HostPool
 from pipeline.cache.tiers.lower_tiers import LowerTiers
+from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.core.options import SchedulerOptions
-from pipeline.core.step import TokenOutput
+from pipeline.core.step import NO_STATE, TokenOutput
 from pipeline.engine.engine import Engine
 from pipeline.engine.speculative.speculator import Speculator
 from pipeline.errors import RowError
 
 RECORDS, NUMBERS = {}, itertools.count(1)
 POISON = 9  # after this token, no number is finite
+LONG = 100  # added to a token that is computed with long RoPE
 
 
 def next_token(history, uniform, allowed=b""):
@@ -51,8 +54,10 @@ def _output(history, metadata):
 
 
 class FakeModel:
-    def __init__(self):
-        self.slots = {}
+    """With `is_recurrent`, a slot of its state pool remembers the prefix that made it too."""
+
+    def __init__(self, is_recurrent=False):
+        self.slots, self.states, self.is_recurrent = {}, {}, is_recurrent
         self.sampled = []
 
     def close(self):
@@ -63,6 +68,8 @@ class FakeModel:
         tokens = [token if token >= 0 else self.sampled[~token] for token in step.tokens]
         for at, rows, first, end in step.embeddings:
             tokens[at : at + end - first] = rows[first:end]
+        for at, count in step.long_context:
+            tokens[at : at + count] = [token + LONG for token in tokens[at : at + count]]
         writers = {}
         for slot, table in zip(step.slots, step.table_starts, strict=True):
             assert writers.setdefault(slot // size, table) == table, "a page has two writers"
@@ -80,6 +87,8 @@ class FakeModel:
             self.slots[slot][2] = history
             assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
             histories.append(history)
+        if self.is_recurrent:
+            self._run_spans(step, histories)
         for i, metadata in zip(step.logits_indexes, step.sampling, strict=True):
             penalised = {token if token >= 0 else self.sampled[~token] for token in metadata.penalised}
             assert penalised == (set(histories[i]) if metadata.repetition_penalty != 1 else set())
@@ -88,15 +97,31 @@ class FakeModel:
         self.sampled = [max(output.token, 0) for output in outputs[: len(step.logits_indexes)]]
         return lambda: outputs
 
+    def _run_spans(self, step, histories):
+        for slot, rows in step.state_loads:
+            self.states[slot] = RECORDS[int(rows[0].view(np.int64)[0])]
+        spans = step.recurrent_spans
+        assert [at for span in spans for at in range(span.first, span.end)] == list(range(len(step.tokens)))
+        for first, end, source, target in spans:
+            assert first < end
+            assert step.table_starts[first] == step.table_starts[end - 1]
+            assert (() if source == NO_STATE else self.states[source]) == histories[first][:-1], "a wrong state"
+            self.states[target] = histories[end - 1]
+
 
 class Movable(FakeModel):
     """A row of bytes is the number of a slot's record. So one that is read before it has arrived names nothing."""
 
-    row_bytes = (8, 8)
+    row_bytes, state_bytes = (8, 8), (8,)
 
-    def __init__(self, hazard):
-        super().__init__()
+    def __init__(self, hazard, is_recurrent):
+        super().__init__(is_recurrent)
         self.hazard = hazard
+
+    def read_state(self, slot):
+        RECORDS[number := next(NUMBERS)] = self.states[slot]
+        assert POISON not in self.states[slot], "a non-finite state leaves the device"
+        return lambda: self.hazard("device") or [np.array([number]).view(np.uint8)]
 
     def read_kv(self, slots):
         numbers = [next(NUMBERS) for _ in slots]
@@ -168,29 +193,47 @@ class FakeEmbedder:
         return [hash((item.key, row)) for row in range(7)]
 
 
-def _engine(model, cache, overlap, drafter, options):
+def _engine(model, cache, overlap, drafter, options, long_rope_after=None):
     speculator = drafter and Speculator(drafter, max_tokens=8, max_rows=4)
-    return Engine(model, cache, SchedulerOptions(**options), overlap, FakeEmbedder(), speculator)
+    return Engine(
+        model, cache, SchedulerOptions(**options), overlap, FakeEmbedder(), speculator, long_rope_after=long_rope_after
+    )
 
 
-def fake_engine(pages, page_size, reuse=True, overlap=False, drafter=None, **options):
-    cache = CacheManager(RadixTree(PagePool(pages, page_size)), reuse=reuse)
-    return _engine(FakeModel(), cache, overlap, drafter, options)
+def fake_engine(pages, page_size, reuse=True, overlap=False, drafter=None, states=0, long_rope_after=None, **options):
+    """With `states`, the model is recurrent and has a pool of that many."""
+    tree = RadixTree(PagePool(pages, page_size))
+    cache = CacheManager(tree, reuse=reuse, states=StateCache(tree, states, reuse=reuse) if states else None)
+    return _engine(FakeModel(bool(states)), cache, overlap, drafter, options, long_rope_after)
 
 
 def tiered(
-    pages, page_size, host, url, policy, hazard=lambda _: None, overlap=False, drafter=None, memory=400, **options
+    pages,
+    page_size,
+    host,
+    url,
+    policy,
+    hazard=lambda _: None,
+    overlap=False,
+    drafter=None,
+    memory=400,
+    states=0,
+    **options,
 ):
     """A fake engine with `host` tokens of host memory and a store at `url`. `hazard` is called before each copy."""
-    model, store, tree = Movable(hazard), None, RadixTree(PagePool(pages, page_size))
-    pool = HostPool(host, model.row_bytes)
+    model, tree = Movable(hazard, bool(states)), RadixTree(PagePool(pages, page_size))
+    pool, store, state_store = HostPool(host, model.row_bytes), None, None
     for layer in pool.layers:
         layer[:] = 0
     if url:
         folder = Unsteady(url)
         folder.hazard = hazard
         store = Store(folder, "fake", model.row_bytes, memory)
-    cache = CacheManager(tree, LowerTiers(tree, Controller(model, pool), store, policy))
+        state_store = StateStore(store, folder, "fake", model.state_bytes, memory)
+    controller = Controller(model, pool)
+    lower_states = LowerStates(tree, controller, host // 10, state_store, policy) if states else None
+    tiers = LowerTiers(tree, controller, store, policy, lower_states)
+    cache = CacheManager(tree, tiers, states=StateCache(tree, states, lower_states) if states else None)
     return _engine(model, cache, overlap, drafter, options)
 
 
@@ -228,6 +271,19 @@ def check_books(scheduler):
         page for request in scheduler.running for page in request.pages[: request.num_computed // pool.page_size]
     }
     assert len(set(open_pages) - whole_pages) == len(open_pages), "a page is open to two requests"
+    if states := scheduler.cache.states:
+        check_states(states, nodes, scheduler.running)
+
+
+def check_states(states, nodes, running):
+    assert set(states._sequences) == set(running)
+    assert set(states._saved) == {node for node in nodes if node.state != NO_STATE}
+    assert all(node.slots for node in states._saved), "a state outlives its KV"
+    holders = Counter(node.state for node in nodes)
+    for slots in states._sequences.values():
+        holders.update([slots.own, *slots.by_position.values(), *slots.unchecked, slots.continued])
+    del holders[NO_STATE]
+    assert {slot: count for slot, count in enumerate(states.pool.ref_counts) if count} == holders
 
 
 def checked_step(engine):

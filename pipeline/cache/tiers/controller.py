@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pipeline.cache.pool import PagePool
-from pipeline.core.step import KvRows
+from pipeline.core.step import KvRows, StateRows
 from pipeline.errors import BrokenRun, first_line
 
 T = TypeVar("T")
@@ -34,6 +34,13 @@ class Device(Protocol):
     @property
     def row_bytes(self) -> list[int]:
         """The size of one token's KV in each layer."""
+
+    @property
+    def state_bytes(self) -> list[int]:
+        """The size of one state in each recurrent layer."""
+
+    def read_state(self, slot: int) -> Callable[[], StateRows]:
+        """The same as `read_kv`, for a slot of the state pool."""
 
     def read_kv(self, slots: Sequence[int]) -> PendingRows:
         """Start to copy these slots as the steps so far leave them. Any thread may wait with the function returned."""
@@ -90,6 +97,14 @@ class Controller:
             return [layer[indexes.start : indexes.stop] for layer in transfer.rows.result()]
 
         self._stores.append((self._storers.submit(claim(rows)), len(slots)))
+
+    def read_state(self, slot: int) -> Future[StateRows]:
+        """Start to copy a state off the device."""
+        return self._writer.submit(wait_for_copy(partial(self._device.read_state, slot)))
+
+    def store_state(self, write: Callable[[], None]) -> None:
+        self._stores.append((self._storers.submit(write), -(-sum(self._device.state_bytes) // self.token_bytes)))
+        self.acknowledge()
 
     def load(self, parts: Sequence["array[int] | list[KvRows]"], host_slots: set[int]) -> Callable[[int], Any]:
         """Start to load host slots and stored rows. Returns `Step.wait_for_layer`, which takes the layers in order."""

@@ -10,8 +10,10 @@ from functools import partial
 from itertools import islice
 
 from pipeline.cache.manager import PrefixHit, StorageStatus
-from pipeline.cache.radix import Node, RadixTree, shared_length
+from pipeline.cache.prefixes import shared_length
+from pipeline.cache.radix import Node, RadixTree
 from pipeline.cache.tiers.controller import Controller, wait_for_copy
+from pipeline.cache.tiers.states import LowerStates
 from pipeline.cache.tiers.store import Store
 from pipeline.core.options import WritePolicy
 from pipeline.core.step import KvRows, Step
@@ -25,10 +27,17 @@ PREFETCH_ROWS = 64
 class LowerTiers:
     """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying."""
 
-    def __init__(self, tree: RadixTree, controller: Controller, store: Store | None, policy: WritePolicy) -> None:
+    def __init__(
+        self,
+        tree: RadixTree,
+        controller: Controller,
+        store: Store | None,
+        policy: WritePolicy,
+        states: LowerStates | None = None,
+    ) -> None:
         self.tree, self.controller, self.host, self.store = tree, controller, controller.host, store
         self.max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
-        self._policy = policy
+        self.states, self._policy = states, policy
         self._host_tokens = 0  # in nodes. Copies in flight may hold more
         self._to_load: list[array[int] | list[KvRows]] = []
         self._held_slots: list[int] = []  # the host's, that the last step loads from
@@ -56,7 +65,7 @@ class LowerTiers:
         self._to_load += hit.stored
 
     def flush(self, is_last: bool) -> StorageStatus:
-        if self._policy == "write_back":
+        if self.store and self._policy == "write_back":
             for node in self.tree.root.descendants():
                 if _is_due(node) and not any(map(_is_due, node.children.values())):
                     self._save_in_storage(node)
@@ -65,7 +74,8 @@ class LowerTiers:
             return "stored"
         if is_last:
             self.store.enforce_size()
-        return "unwritable" if self.store.unwritten else "overflowed" if self.store.folder.overflowed else "stored"
+        is_unwritable = self.store.unwritten or (self.states and self.states.unwritten)
+        return "unwritable" if is_unwritable else "overflowed" if self.store.folder.overflowed else "stored"
 
     def close(self) -> None:
         self.controller.close()
@@ -88,6 +98,8 @@ class LowerTiers:
         has_media = min(keys[max(num_cached, 1) : length], default=0) < 0  # the first key may be an adapter's
         is_short = length - num_cached < WORTH_SAVING and not has_media
         node = self.tree.match(keys, num_cached if is_short and self._policy == "write_through_selective" else length)
+        if self.states:
+            self.states.mark_path(node, WORTH_SAVING)
         for ancestor in reversed(list(node.lineage())):
             ancestor.should_save = True
             if self._policy != "write_back":
@@ -126,6 +138,8 @@ class LowerTiers:
             self.controller.to_host(node.slots, node.host_slots)
 
     def _save_in_storage(self, node: Node) -> None:
+        if self.states:  # first, so that entries end where states are
+            self.states.write_path(node)
         if self.store:
             self.store.extend(node.path_keys(), node.path_slots(), self.controller)
 

@@ -16,7 +16,7 @@ from functools import partial
 
 import cachetools
 
-from pipeline.cache.radix import shared_length
+from pipeline.cache.prefixes import shared_length
 from pipeline.cache.tiers import entry as entries
 from pipeline.cache.tiers.controller import Controller, PendingRows
 from pipeline.cache.tiers.entry import MAX_TOKENS, Damaged, Entry

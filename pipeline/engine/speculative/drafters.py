@@ -42,7 +42,9 @@ class ModelDrafter:
             fits = len(request.tokens) < self._stop.context_length and max(request.tokens) < self._vocabulary_size
             if fits and not request.prompt.media:
                 params = GenerateParams(SamplingOptions(max_tokens=count), self._stop)
-                indexes[engine.add_request(Prompt(request.tokens), params)] = index
+                prompt = Prompt(request.tokens)
+                prompt.is_continued = True
+                indexes[engine.add_request(prompt, params)] = index
         drafts: list[list[int]] = [[] for _ in requests]
         while engine.busy:
             for output in engine.step():

@@ -45,9 +45,7 @@ class Speculator:
             return {}
         drafts: dict[Request, list[int]] = {request: [] for request in running if self._is_eligible(request)}
         if ready := [request for request in drafts if not request.output_placeholders]:
-            counts = [
-                min(self._history[request].draft_length, self._max_tokens, request.tokens_left - 1) for request in ready
-            ]
+            counts = [min(self._history[request].draft_length, self._max_tokens, _room(request)) for request in ready]
             drafts.update(zip(ready, self.drafter.draft(ready, counts), strict=True))
         return drafts
 
@@ -67,7 +65,7 @@ class Speculator:
 
     def _is_eligible(self, request: Request) -> bool:
         """Only plain generation is drafted for: the sampling metadata of a subclass may depend on the last token."""
-        if type(request) is not Request or request.tokens_left <= 1:
+        if type(request) is not Request or _room(request) < 1:
             return False
         return len(request.tokens) >= self._history.setdefault(request, _History()).paused_until
 
@@ -79,3 +77,10 @@ class Speculator:
         history.draft_length = min(2 * history.draft_length, self._max_tokens) if accepted == drafted else accepted + 1
         history.failures = 0 if accepted else history.failures + 1
         history.paused_until = len(request.tokens) + min(2**history.failures // 4, LONGEST_PAUSE)
+
+
+def _room(request: Request) -> int:
+    """How many draft tokens fit before its last token, and before its RoPE changes."""
+    if request.has_long_rope:
+        return request.tokens_left - 1
+    return min(request.tokens_left - 1, request.prompt.long_rope_after - len(request.tokens))

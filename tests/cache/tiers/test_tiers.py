@@ -160,7 +160,8 @@ def test_small_pages_go_in_one_transfer():
         assert sizes == [distinct_tokens(QUESTIONS)]
 
 
-def test_the_next_rows_are_read_ahead_by_other_threads():
+def test_the_next_rows_are_read_ahead_by_other_threads(monkeypatch):
+    monkeypatch.setattr("pipeline.cache.tiers.store.TRUSTED_SECONDS", 10**9)  # or what was read could expire meanwhile
     url = new_store()
     with closing(tiered(1000, 4, 0, url, "write_through")) as engine:
         generate(engine, QUESTIONS[:8], 1)
