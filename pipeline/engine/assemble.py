@@ -85,6 +85,7 @@ def assemble_engine(
         speculator,
         StaticScheduler if model.not_paged else Scheduler,
         Transcriber(rules, checkpoint.architecture.vocabulary_size) if rules else None,
+        checkpoint.architecture.long_rope_after,
     )
 
 
