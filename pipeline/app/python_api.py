@@ -50,7 +50,10 @@ def importable(folder: Folder) -> Iterator[str | None]:
     if folder is None:
         yield None
         return
-    entry = str(Path(folder).expanduser().absolute())
+    try:
+        entry = str(Path(folder).expanduser().absolute())
+    except RuntimeError:
+        raise Refusal(f"The config folder {folder} is in the home of an unknown user.") from None
     sys.path.append(entry)
     importlib.invalidate_caches()  # a notebook may have written the module a moment ago
     try:

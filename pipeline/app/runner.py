@@ -26,7 +26,7 @@ from pipeline.plan.job import Job
 from pipeline.plan.model_pool import PooledModel
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
 from pipeline.report.log import collected_warnings, logged
-from pipeline.report.preview import show_graph, show_preview
+from pipeline.report.preview import show_graph, show_preview, show_route
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.results.folder import ResultFolder
@@ -154,7 +154,7 @@ def _execute(
         ):
             for _ in finished:
                 pass
-        metrics = job.metrics.summary(job.models.backends[0])
+        metrics = job.summary()
         for operator in operators:
             metrics |= operator.stage.summary()
         lines = None
@@ -173,6 +173,9 @@ def _preview(job: Job, operators: list[Operator], console: Console) -> Result:
     first = plan.stages[next(stage.name for stage, _, _ in operators if stage.runs_model or stage.writes_result)]
     before = {stage.name for stage in first.upstream.stages()}
     config = (first.plan.task or plan.first_task).config
+    for model in job.models.values():
+        model.check_route(plan)
+        show_route(console, model.checkpoint.name, model.route)
     if len(tasks) > 1:
         console.print(f"These are the prompts of the first of {len(tasks)} model steps.")
     for name, task in tasks.items():
@@ -181,4 +184,4 @@ def _preview(job: Job, operators: list[Operator], console: Console) -> Result:
     executor = LocalExecutor([operator for operator in operators if operator.name in before], job.metrics.stage_seconds)
     with executor.running() as batches:
         show_preview(console, batches, config.prefix, config.checkpoint.tokenizer.backend_tokenizer, job.metrics)
-    return Result(None, job.metrics.summary(job.models.backends[0]), job.options.output.table_format)
+    return Result(None, job.summary(), job.options.output.table_format)

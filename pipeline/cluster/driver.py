@@ -157,7 +157,7 @@ class RemoteStage(Stage):
         metrics.absorb(change)
         shard.reports, shard.failures, shard.work = shard.reports + 1, 0, Counter(report["work"])
         memory = max(report["memory"], metrics.cluster.get("worker_peak_memory_bytes", 0))
-        metrics.cluster |= {"device": report["device"], "worker_peak_memory_bytes": memory}
+        metrics.cluster |= {"device": report["device"], "route": report["route"], "worker_peak_memory_bytes": memory}
         for warning in (line for line in report["warnings"] if line not in self._warnings):
             self._warnings.add(warning)
             logging.getLogger("prefold").warning(warning)

@@ -75,7 +75,8 @@ class Worker:
         def report(rows: pa.RecordBatch | None, is_last: bool = False) -> pa.Table:
             totals = metrics.totals()
             totals.subtract(before)
-            about = {"device": entry.job.models.backends[0].device, "memory": machine.peak_memory(), "work": totals}
+            model, memory = entry.job.models.first, machine.peak_memory()
+            about = {"device": model.backend.device, "route": model.route.name, "memory": memory, "work": totals}
             warnings = sent.get("warnings", []) + self._warnings()
             return pack(rows, number=sent["number"], report=next(reports), is_last=is_last, warnings=warnings, **about)
 

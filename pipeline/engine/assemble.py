@@ -10,7 +10,7 @@ from pipeline.core.options import CacheOptions, ModelOptions, Options, Speculati
 from pipeline.engine.cache_setup import open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import load_model, open_model
+from pipeline.engine.model_loader import check_plain_batches, load_model, open_model
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter, Speculator
@@ -63,7 +63,9 @@ def assemble_engine(
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
-        options = _for_static_batching(checkpoint, options, model.not_paged) if model.not_paged else options
+        if model.not_paged:
+            check_plain_batches(checkpoint, options, model.not_paged, bool(loader))
+            options = _for_static_batching(checkpoint, options, model.not_paged)
         if media and loader:
             loaded.encoder = loaded.encoder or Encoder(media, checkpoint.weights, backend)
             embedder = MediaEmbedder(media, loaded.encoder, loader, options.media.cache_size)
@@ -90,13 +92,8 @@ def assemble_engine(
 
 
 def _for_static_batching(checkpoint: Checkpoint, options: Options, reason: str) -> Options:
-    """The options for a model that cannot use the paged cache. Refuses those that would have no effect."""
+    """The options for a model that cannot use the paged cache."""
     route, cache = f"{checkpoint.name} runs in plain batches, since {reason}", options.cache
-    given = {f"cache.{key}": getattr(cache, key) for key in ("storage", "host_size", "device_size", "dtype")}
-    given["cache.write_policy"] = cache.write_policy != CacheOptions().write_policy
-    given["speculation"] = options.speculation.method != "none"
-    if key := next(filter(given.get, given), None):
-        raise Refusal(f"{route}, so {key} has no effect. Leave it out.")
     logging.getLogger("prefold").warning(f"Note: {route}. Prefixes are not reused.")
     scheduler = replace(options.scheduler, chunk_tokens=max(options.scheduler.chunk_tokens, STATIC_BATCH_TOKENS))
     return replace(options, cache=replace(cache, enabled=False, host_size=0), scheduler=scheduler)

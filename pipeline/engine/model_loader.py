@@ -1,8 +1,10 @@
 """Opens a checkpoint and its backend, and loads the model that suits them."""
 
+from typing import Literal, NamedTuple
+
 from pipeline.backends.protocols import Backend
 from pipeline.backends.select import check_hardware, open_backend
-from pipeline.core.options import Options
+from pipeline.core.options import CacheOptions, Options
 from pipeline.engine.cache_setup import check_tiers
 from pipeline.engine.parallel import ranks
 from pipeline.errors import Refusal
@@ -11,6 +13,13 @@ from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
 from pipeline.models.shard import divided
+
+
+class Route(NamedTuple):
+    """How a model runs: on our decoder, as transformers' modules over our pages, or in plain batches."""
+
+    name: Literal["built_in", "general", "plain"]
+    reason: str = ""  # for plain batches
 
 
 def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Backend]:
@@ -40,11 +49,10 @@ def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
 
 def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
     architecture, weights = checkpoint.architecture, checkpoint.weights
-    if architecture.is_fallback:  # these imports take seconds
-        from pipeline.models.fallback.modules import Modules
-        from pipeline.models.fallback.routes import open_fallback
+    if architecture.is_fallback:
+        from pipeline.models.fallback.routes import open_fallback  # this import takes seconds
 
-        return open_fallback(architecture, Modules(checkpoint.config, weights, checkpoint.trusts_code), backend)
+        return open_fallback(checkpoint, backend)
     if weights.quantised and not architecture.quantisation:
         raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
     if options.hardware.tensor_parallel > 1:
@@ -54,3 +62,33 @@ def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> Pa
     if checkpoint.media and checkpoint.media.own_decoder:
         return checkpoint.media.own_decoder(architecture, weights, backend, checkpoint.config)
     return (AdaptedDecoder if options.model.is_adapted else Decoder)(architecture, weights, backend)
+
+
+def route_of(model: PagedModel) -> Route:
+    if model.not_paged:
+        return Route("plain", model.not_paged)
+    return Route("general" if model.architecture.is_fallback else "built_in")
+
+
+def forecast_route(checkpoint: Checkpoint) -> Route:
+    """The route that `load_model` will take, or its refusal, as far as the config tells. No weight is fetched."""
+    if not checkpoint.architecture.is_fallback:
+        return Route("built_in")
+    from pipeline.models.fallback.routes import forecast  # this import takes seconds
+
+    reason = forecast(checkpoint).not_paged
+    return Route("plain" if reason else "general", reason)
+
+
+def check_plain_batches(checkpoint: Checkpoint, options: Options, reason: str, has_media: bool) -> None:
+    """Refuse what needs our pages, for a model that cannot use them."""
+    route, cache = f"{checkpoint.name} runs in plain batches, since {reason}", options.cache
+    given = {f"cache.{key}": getattr(cache, key) for key in ("storage", "host_size", "device_size", "dtype")}
+    given["cache.write_policy"] = cache.write_policy != CacheOptions().write_policy
+    given["speculation"] = options.speculation.method != "none"
+    if key := next(filter(given.get, given), None):
+        raise Refusal(f"{route}, so {key} has no effect. Leave it out.")
+    if has_media:
+        raise Refusal(
+            f"{route}, and those take no media. Use another model, or media.enabled=false for the text alone."
+        )

@@ -74,7 +74,7 @@ class ShardWeights(Weights):
         if len(rows) == 1:
             return super().pieces(name, rows, *shape)
         wholes = [count * self._ranks for count in rows]
-        pieces = torch.split(super()._checked(name, self._read(name), (sum(wholes), *shape)), wholes)
+        pieces = torch.split(super()._checked(name, self.read(name), (sum(wholes), *shape)), wholes)
         return [self._checked(name, piece, (count, *shape)) for piece, count in zip(pieces, rows, strict=True)]
 
     def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from functools import cached_property
+from typing import Any
 
 from pipeline.core.options import Options
 from pipeline.inputs.dataset import Dataset
@@ -54,6 +55,11 @@ class Job:
             engines = [model.load(self.plan, len(self.models)) for model in self.models.values()]
             self.begin()
             self.metrics.mark_ready(engines, self.models.backends)
+
+    def summary(self) -> dict[str, Any]:
+        """The metrics. Under Ray it is the workers that loaded the model and so know its route."""
+        model = self.models.first
+        return self.metrics.summary(model.backend, self.metrics.cluster.get("route") or model.route.name)
 
     def begin(self) -> None:
         """Start writing to the folder. This waits for the models, so that a refused one costs no earlier result."""

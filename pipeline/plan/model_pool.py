@@ -1,6 +1,7 @@
 """The models of a run. Tasks that name the same model share its weights, its KV cache and its engine."""
 
 from collections.abc import Container, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from pipeline.backends.protocols import Backend
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import backend_for, open_model
+from pipeline.engine.model_loader import Route, backend_for, check_plain_batches, forecast_route, open_model, route_of
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
@@ -20,8 +21,9 @@ FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
 def model_key(options: Options) -> tuple[ModelOptions, MediaOptions]:
     """Equal for tasks that can share a model: the same checkpoint, with media prepared alike, under any adapters."""
     model = replace(options.model, adapter=None, adapter_column=None)
-    if model.path and (folder := Path(model.path).expanduser()).is_dir():
-        model = replace(model, path=str(folder.resolve()))
+    with suppress(RuntimeError):  # the home of an unknown ~user, which the checkpoint refuses
+        if model.path and (folder := Path(model.path).expanduser()).is_dir():
+            model = replace(model, path=str(folder.resolve()))
     return model, replace(options.media, enabled=True)
 
 
@@ -37,12 +39,19 @@ class PooledModel:
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
         self._engine: Engine | None = None
+        self._route: Route | None = None
         self._finished: list[RequestOutput] = []
 
     @property
     def engine(self) -> Engine:
         assert self._engine, "the model is not loaded"
         return self._engine
+
+    @property
+    def route(self) -> Route:
+        """The route that the model took when it was loaded, or else the one that it will take."""
+        self._route = self._route or forecast_route(self.checkpoint)
+        return self._route
 
     def check_serves(self, options: Options) -> None:
         """Refuse a job that would change what a kept model was opened with."""
@@ -63,8 +72,27 @@ class PooledModel:
         self._loader = self._loader or MediaLoader(self.options.media, folder, self.checkpoint.media.accepted_media)
         return self._loader
 
+    def check_route(self, plan: Plan) -> None:
+        """For a dry run: refuse what `load` would, once it had found the route."""
+        if self.route.name == "plain":
+            check_plain_batches(self.checkpoint, self._engine_options(plan), self.route.reason, bool(self._loader))
+
     def load(self, plan: Plan, pool_size: int) -> Engine:
         """Build an engine with room for its tasks' largest step. The pool's models divide the memory equally."""
+        options = self._engine_options(plan)
+        # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
+        sampling = replace(options.sampling, seed=0)
+        step_size = options.scheduler, sampling, options.speculation, pool_size, bool(self._loader)
+        needed = options.model.is_adapted, self.backend.has_own_memory and not options.cache.device_size and step_size
+        if self._loaded.model and needed != self._loaded_for:
+            self.unload()
+        self._loaded_for = needed
+        self._engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded)
+        self._route = route_of(self._engine.model)
+        return self._engine
+
+    def _engine_options(self, plan: Plan) -> Options:
+        """The options of an engine that serves all of this model's tasks."""
         tasks = [task for task in plan.tasks.values() if task.config.model_key == self.key]
         asked = [task.config.options for task in tasks]
         sampling = max(
@@ -74,15 +102,7 @@ class PooledModel:
         model = max((options.model for options in asked), key=lambda model: model.is_adapted)
         speculates = any(task.reads("speculation") for task in tasks)
         speculation = self.options.speculation if speculates else SpeculationOptions()
-        options = replace(self.options, sampling=sampling, model=model, speculation=speculation)
-        # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
-        step_size = options.scheduler, replace(sampling, seed=0), speculation, pool_size, bool(self._loader)
-        needed = model.is_adapted, self.backend.has_own_memory and not options.cache.device_size and step_size
-        if self._loaded.model and needed != self._loaded_for:
-            self.unload()
-        self._loaded_for = needed
-        self._engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded)
-        return self._engine
+        return replace(self.options, sampling=sampling, model=model, speculation=speculation)
 
     def step(self) -> None:
         """Run the engine once. That advances the requests of every task on this model."""
@@ -122,6 +142,11 @@ class ModelPool(dict[Hashable, PooledModel]):
     @property
     def backends(self) -> list[Backend]:
         return [model.backend for model in self.values()]
+
+    @property
+    def first(self) -> PooledModel:
+        """The first task's model, whose device and route go into the metrics."""
+        return next(iter(self.values()))
 
     def open(self, options: Options) -> PooledModel:
         """The model that the options name. It is opened on first use."""

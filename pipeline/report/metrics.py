@@ -58,7 +58,7 @@ class Metrics:
                     self.stage_seconds[name] += seconds
             self.counts.update({name: totals[name] for name in totals if not name.startswith("stage_seconds.")})
 
-    def summary(self, backend: Backend) -> dict[str, Any]:
+    def summary(self, backend: Backend, route: str) -> dict[str, Any]:
         now, totals = self.ended_at or time.perf_counter(), self.totals()
         ready_at, in_tiers = self.ready_at or now, totals["cached_tokens_host"] + totals["cached_tokens_storage"]
         totals["cached_tokens_device"] = max(totals["cached_tokens"] - in_tiers, 0)
@@ -71,6 +71,7 @@ class Metrics:
             "peak_memory_bytes": machine.peak_memory(),
             "backend": backend.name,
             "device": backend.device,
+            "route": route,
             **self.cluster,
         }
 

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from rich.console import Console
 from tokenizers import Tokenizer
 
+from pipeline.engine.model_loader import Route
 from pipeline.quoting import printable
 from pipeline.report.metrics import Metrics
 from pipeline.report.terminal import excerpt
@@ -24,6 +25,15 @@ def show_graph(console: Console, inputs: Mapping[str, Sequence[str]]) -> None:
         for at, name in enumerate(names)
     )
     console.print(f"DAG: {' -> '.join(nodes)}")
+
+
+def show_route(console: Console, model: str, route: Route) -> None:
+    meanings = {
+        "built_in": "our own decoder",
+        "general": "transformers' modules, with our attention and prefix cache",
+        "plain": f"plain batches that reuse no prefix, since {route.reason}",
+    }
+    console.print(f"{model} takes the route {route.name}: {meanings[route.name]}.")
 
 
 def show_preview(

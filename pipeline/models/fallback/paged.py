@@ -3,7 +3,7 @@
 We register an attention function with transformers, and tell from its arguments what attention each layer asks for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from pipeline.backends.positions import positions_by_axis
 from pipeline.backends.protocols import Backend
-from pipeline.backends.specs import Attention, KvCacheSpec
+from pipeline.backends.specs import Attention, CacheSpec, KvCacheSpec
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback.modules import Modules, Pass, submit
@@ -23,8 +24,17 @@ from pipeline.models.layers.rope import no_rope
 from pipeline.models.paged import PagedModel
 
 NAME = "prefold"
-# Arguments that leave the result as we compute it. Any other must be None or false.
-UNDERSTOOD = {"position_ids", "cache_position", "scaling", "sliding_window", "is_causal", "return_dict"}
+# Arguments that our attention follows, or that change nothing. Any other must be None or false.
+UNDERSTOOD = {
+    "scaling",
+    "softcap",
+    "s_aux",
+    "sliding_window",
+    "is_causal",
+    "position_ids",
+    "cache_position",
+    "return_dict",
+}
 
 
 class Mask(NamedTuple):
@@ -44,6 +54,17 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Layer(NamedTuple):
+    """What one call to attention asks for."""
+
+    attention: Attention
+    sinks: Tensor | None
+
+    @property
+    def cache(self) -> CacheSpec:
+        return self.attention.cache
+
+
 Attend = Callable[[Call], Tensor]
 _ATTEND: ContextVar[Attend] = ContextVar("attend")  # not every model passes keywords on to its layers
 
@@ -51,46 +72,66 @@ _ATTEND: ContextVar[Attend] = ContextVar("attend")  # not every model passes key
 class PagedDecoder(PagedModel):
     takes_placeholders = False  # transformers' modules need real token ids
 
-    def __init__(self, architecture: Architecture, modules: Modules, layers: list[Attention], backend: Backend) -> None:
+    def __init__(self, architecture: Architecture, modules: Modules, layers: list[Layer], backend: Backend) -> None:
         super().__init__(architecture, backend)
         self.layers, self._modules = layers, modules
+        with backend.active():
+            self._sinks = [None if sinks is None else backend.weights.sinks(sinks) for _, sinks in layers]
 
     def _execute(self, step: Step) -> PendingOutputs:
         ops, attention = self.backend.ops, self.backend.attention
         batch = attention.prepare(step)
         # The model applies its own RoPE before we see its queries and keys, so our tables rotate nothing.
-        ropes = {kind: attention.rope_table(batch, no_rope(kind.cache.head_size)) for kind in set(self.layers)}
+        kinds = {layer.attention for layer in self.layers}
+        ropes = {kind: attention.rope_table(batch, no_rope(kind.cache.head_size)) for kind in kinds}
         plans = {kind: attention.plan(batch, kind) for kind in ropes}
-        layers = self._loaded_layers(batch)
+        layers = zip(self._loaded_layers(batch), self._sinks, strict=True)
 
         def attend(call: Call) -> Tensor:
-            kind, cache = next(layers)
+            ((kind, _), cache), sinks = next(layers)
             qkv = ops.from_torch(torch.cat([call.queries, call.keys, call.values], 1).flatten(1))
             queries = attention.write_kv(cache, qkv, batch, ropes[kind])
-            return ops.to_torch(attention.attend(cache, queries, plans[kind]))
+            return ops.to_torch(attention.attend(cache, queries, plans[kind], sinks))
 
-        lists = (ints.tolist() for ints in (step.tokens, step.positions, step.logits_indexes, step.state_indexes))
-        result = run_packed(self._modules, attend, *lists)
+        def add_media(table: Any, ids: Any, embedded: Tensor) -> None:
+            for at, rows, first, end in step.embeddings:
+                embedded[0, at : at + end - first] = ops.to_torch(rows[first:end])
+
+        positions = positions_by_axis(step).T[:, None] if step.mrope_positions else [step.positions]
+        with self._modules.model.get_input_embeddings().register_forward_hook(add_media):
+            result = run_packed(self._modules, attend, step.tokens, positions, step.logits_indexes, step.state_indexes)
         return submit(self.backend, batch, result.logits, result.states)
 
 
 def run_packed(
-    modules: Modules, attend: Attend, tokens: list[int], positions: list[int], outputs: list[int], states: list[int]
+    modules: Modules,
+    attend: Attend,
+    tokens: Sequence[int],
+    positions: Any,
+    outputs: Sequence[int],
+    states: Sequence[int],
 ) -> Pass:
-    """Run the tokens of many rows as one sequence, with `attend` as each layer's attention."""
+    """Run the tokens of many rows as one sequence, with `attend` as each layer's attention.
+
+    `positions` is [1, tokens], or [3, 1, tokens] for multimodal RoPE.
+    """
     modules.model.config._attn_implementation = NAME
     token = _ATTEND.set(attend)
-    ids, places = modules.integers([tokens]), modules.integers([positions])
+    ids, places = modules.integers([tokens]), modules.integers(positions)
     # With a mask of ones, transformers does not look for the rows' edges itself.
     inputs = {"input_ids": ids, "position_ids": places, "attention_mask": torch.ones_like(ids), "use_cache": False}
     try:
         return modules.run(outputs, states, **inputs)
+    except (AttributeError, TypeError) as error:
+        if f"'{Mask.__name__}'" in str(error):  # it took our rule for a tensor
+            raise NotImplementedError("it applies its attention mask by itself") from None
+        raise
     finally:
         modules.model.config._attn_implementation = "eager"
         _ATTEND.reset(token)
 
 
-def read_attention(call: Call, context_length: int) -> Attention:
+def read_layer(call: Call, context_length: int) -> Layer:
     """The attention that a call asks for. Raises `NotImplementedError` if our kernels do not compute it."""
     for name, value in call.arguments.items():
         if name not in UNDERSTOOD and (isinstance(value, Tensor) or value):
@@ -98,14 +139,15 @@ def read_attention(call: Call, context_length: int) -> Attention:
     if not isinstance(call.mask, Mask) or call.arguments.get("is_causal") is False:
         raise NotImplementedError("it makes its own attention mask")
     _, heads, size = call.queries.shape
-    full = Attention(heads, KvCacheSpec(call.keys.shape[1], size), scale=call.arguments["scaling"])
+    scale, soft_cap = call.arguments["scaling"], call.arguments.get("softcap")
+    full = Attention(heads, KvCacheSpec(call.keys.shape[1], size), scale=scale, soft_cap=soft_cap)
 
     keys, at = torch.arange(context_length), np.array([[0], [1], [context_length // 2], [context_length - 1]])
     first = keys[:1]
     seen = call.mask.sees(first, first, torch.from_numpy(at), keys).numpy()
     for attention in (full, replace(full, window=call.mask.local_size), replace(full, chunk=call.mask.local_size)):
         if np.array_equal(seen, (attention.first_keys(at) <= keys.numpy()) & (keys.numpy() <= at)):
-            return attention
+            return Layer(attention, None if (sinks := call.arguments.get("s_aux")) is None else sinks.flatten() + 0)
     raise NotImplementedError("its attention mask is not causal, sliding or chunked")
 
 

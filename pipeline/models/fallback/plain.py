@@ -97,7 +97,7 @@ class Batches:
     ) -> Found:
         """Run one forward pass. `starts` says where each row's position 0 would lie in the flattened batch."""
         inputs = {"input_ids": ids, "attention_mask": batch.mask, "use_cache": self.uses_cache, **batch.cache}
-        if "position_ids" in self._arguments:
+        if self.uses_cache and "position_ids" in self._arguments:  # else its own numbering is right, wherever it starts
             inputs["position_ids"] = positions
         if batch.cache and not self._has_attention:
             del inputs["attention_mask"]  # a state-space model would multiply its one token by all of it

@@ -148,12 +148,6 @@ class Checkpoint:
     def _read_architecture(self, model_type: Any) -> Architecture:
         if architecture := built_in_architecture(self.config):
             return architecture
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # slow
-
-        has_head = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type not in CONFIG_MAPPING
-        if not has_head or getattr(self.config, "is_encoder_decoder", False):
-            others = ", ".join(MEDIA_FAMILIES)
-            raise Refusal(f"{self.name} is a {model_type} model: not a text decoder, and not one of {others}.")
         return fallback_architecture(self.config)
 
     def _open_media(self, model_type: str, options: MediaOptions) -> MediaFamily:

@@ -1,6 +1,7 @@
 """Refuses a model that cannot fit in memory. Past a container's limit the system would kill the job without a word."""
 
 import math
+import re
 
 import torch
 
@@ -12,6 +13,10 @@ from pipeline.models.loading.checkpoint import Checkpoint
 ROUNDED_BYTES = {"int16": 2.0, "int8": 1 + 1 / 16, "int4": 1 / 2 + 1 / 16}  # for a weight and its share of a scale
 DECODER = ("model.", "lm_head.")
 EMBEDDING = "model.embed_tokens.weight"
+TABLES = (EMBEDDING, "model.embed_tokens_per_layer.weight")
+LAYER = re.compile(r"model\.layers\.(\d+)\.")
+MEDIA_PARTS = re.compile("vision|visual|image|video|audio|vq_?model|projector")
+DRAFT_HEADS = re.compile(r"\bmtp")  # for multi-token prediction. They are never loaded
 
 
 def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> None:
@@ -33,22 +38,36 @@ def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_en
 def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> int:
     """What the weights take once loaded. It errs low, so that a model which fits is not refused."""
     architecture, tensors = checkpoint.architecture, checkpoint.weights.tensors
-    if architecture.is_fallback:  # its trial runs in float32
-        return sum(4 * math.prod(tensor.shape) for tensor in tensors.values())
+    if architecture.is_fallback:
+        return _general_route_bytes(checkpoint, precision, with_encoder)
 
     total = 0.0
     for name, tensor in tensors.items():
-        if not (with_encoder or name.startswith(DECODER)):
+        if not (with_encoder or name.startswith(DECODER)) or DRAFT_HEADS.search(name):
+            continue
+        if (layer := LAYER.match(name)) and 0 < len(architecture.layers) <= int(layer[1]):  # a draft head too
             continue
         count, width = math.prod(tensor.shape), tensor.item_bytes
         if backend.name != "cpu" and not architecture.quantisation:
             width = getattr(torch, backend.dtype).itemsize
         matrix_bytes = count * ROUNDED_BYTES.get(precision, width)
-        if name != EMBEDDING:
+        if name not in TABLES:
             total += matrix_bytes
             continue
-        total += count * width  # the table is never rounded
-        is_head_too = architecture.tied_head and "lm_head.weight" not in tensors
+        total += count * width  # a table is never rounded
+        is_head_too = name == EMBEDDING and architecture.tied_head and "lm_head.weight" not in tensors
         if is_head_too and (backend.name == "cpu" or precision != "full"):  # else the two share their memory
             total += matrix_bytes
     return int(total)
+
+
+def _general_route_bytes(checkpoint: Checkpoint, precision: str, with_encoder: bool) -> int:
+    """Its trial holds the weights as they are stored, whatever they are rounded to afterwards."""
+    architecture, stored = checkpoint.architecture, checkpoint.weights.tensors.values()
+    used = [tensor for tensor in stored if not DRAFT_HEADS.search(tensor.name)]
+    used = [tensor for tensor in used if with_encoder or not MEDIA_PARTS.search(tensor.name)]
+    sizes = [math.prod(tensor.shape) * tensor.item_bytes for tensor in used]
+    table = (architecture.vocabulary_size, architecture.hidden_size)
+    tables = [size for size, tensor in zip(sizes, used, strict=True) if tensor.shape == table]
+    is_packed_too = len(tables) == 1 and precision == "full"  # a tied head is a packed copy of the one table
+    return sum(sizes) + (tables[0] if is_packed_too else 0)

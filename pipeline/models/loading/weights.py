@@ -15,6 +15,7 @@ from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.quantisation import mlx_format
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_NAMES = ("F32", "F16", "BF16")  # the same, in safetensors
 
 
 class StoredTensor(NamedTuple):
@@ -22,6 +23,7 @@ class StoredTensor(NamedTuple):
     name: str  # on disk
     shape: tuple[int, ...]
     item_bytes: int
+    is_float: bool  # of one of `FLOAT_TYPES`
 
 
 class Weights:
@@ -42,7 +44,8 @@ class Weights:
                 header = reader.get_slice(name)
                 self.shapes[name] = tuple(header.get_shape())
                 start = next((start for start in renames if name.startswith(start)), "")
-                stored = StoredTensor(file, name, self.shapes[name], _item_bytes(header.get_dtype()))
+                dtype = header.get_dtype()
+                stored = StoredTensor(file, name, self.shapes[name], _item_bytes(dtype), dtype in FLOAT_NAMES)
                 self.tensors[renames.get(start, "") + name.removeprefix(start)] = stored
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,7 +66,7 @@ class Weights:
         return any(name.endswith(".scales") for name in self.tensors)
 
     def get(self, name: str, *shape: int) -> torch.Tensor:
-        return self._checked(name, self._read(name), shape)
+        return self._checked(name, self.read(name), shape)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape on disk, which is empty if there is no such tensor."""
@@ -71,7 +74,7 @@ class Weights:
 
     def halves(self, name: str, shape: tuple[int, ...], axis: int, interleaved: bool) -> list[torch.Tensor]:
         """The two tensors of this shape that are stored under one name: side by side on `axis`, or in turns."""
-        whole = self._read(name)
+        whole = self.read(name)
         if whole.dim() != len(shape) or whole.shape[axis] % 2:
             raise Refusal(f"The weight {name} has shape {tuple(whole.shape)}, but config.json implies two of {shape}.")
         halves = torch.unflatten(whole, axis, (-1, 2)).unbind(axis + 1) if interleaved else whole.chunk(2, axis)
@@ -84,19 +87,14 @@ class Weights:
     def matrix(self, module: str, rows: int, inputs: int) -> Weight:
         if f"{module}.scales" not in self:
             return self.get(f"{module}.weight", rows, inputs)
-        codes, scales = self._read(f"{module}.weight"), self._read(f"{module}.scales")
+        codes, scales = self.read(f"{module}.weight"), self.read(f"{module}.scales")
         has_offsets = scales.dtype in FLOAT_TYPES
         if not (format := mlx_format(codes, scales, rows, inputs, has_offsets)):
             raise Refusal(f"{module} is not a {rows} by {inputs} matrix in any of MLX's quantised formats.")
         offsets = [self.get(f"{module}.biases", *scales.shape)] if has_offsets else []
         return QuantisedBlocks(*format, (codes, scales, *offsets))
 
-    def in_float32(self) -> dict[str, torch.Tensor]:
-        """Every tensor, by its name on disk. Each is widened as it is read, so that none is held twice."""
-        tensors = ((stored.name, self._read(name)) for name, stored in self.tensors.items())
-        return {name: tensor.float() if tensor.dtype in FLOAT_TYPES else tensor for name, tensor in tensors}
-
-    def _read(self, name: str) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         if name not in self:
             raise Refusal(f"The checkpoint has no weight {name}, which its config.json calls for.")
         stored = self.tensors[name]

@@ -13,7 +13,7 @@ from tests.support.parity import PLAIN, PROMPTS, logprob_errors, save_named
 
 ROWS = [{"text": "One"}, {"text": "Two"}]
 EXACT = {"cache": {"dtype": "float32"}}
-REASONS = {"mamba": "outside attention", "lfm2": "outside attention", "gemma2": "takes softcap"}
+REASONS = {"mamba": "outside attention", "jamba": "outside attention", "bloom": "plain batches"}
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -36,7 +36,7 @@ def test_plain_batches_on_other_backends(hardware, tmp_path):
 
 
 def test_rows_that_leave_a_plain_batch_do_not_disturb_the_others(tmp_path):
-    path, limits = save_named("lfm2", tmp_path), [2, 9, 1, 6, 4]
+    path, limits = save_named("jamba", tmp_path), [2, 9, 1, 6, 4]
     found = [
         generate(open_engine(path, scheduler={"max_running": rows}), PROMPTS, limits, n=2, temperature=1.0)
         for rows in (1, 16)
@@ -45,11 +45,11 @@ def test_rows_that_leave_a_plain_batch_do_not_disturb_the_others(tmp_path):
     assert tokens[0] == tokens[1]
 
 
-@pytest.mark.parametrize("name", ["granite", "lfm2"])
+@pytest.mark.parametrize("name", ["hyperclovax", "jamba"])
 @torch.inference_mode()
 def test_scores_and_embeddings(name, tmp_path):
     path = save_named(name, tmp_path)
-    engine, model = open_engine(path, **EXACT if name == "granite" else {}), reference_model(path)
+    engine, model = open_engine(path, **EXACT if name == "hyperclovax" else {}), reference_model(path)
     scores, means = results(engine, "score", PROMPTS), results(engine, "embed", PROMPTS, "mean")
     for prompt, score, mean in zip(PROMPTS, scores, means, strict=True):
         output = model(torch.tensor([prompt]), output_hidden_states=True)

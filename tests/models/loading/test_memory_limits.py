@@ -80,11 +80,13 @@ def test_weights_that_are_widened_count_at_that_width(run, model, container, har
         run(ROWS, f"model={model}", *hardware.overrides("float32"))
 
 
-def test_the_general_route_loads_in_float32(run, container, tmp_path):
-    folder = save_tiny(tmp_path / "gpt2", "gpt2", torch.bfloat16, head_dim=None, hidden_size=384)
-    container(15 * MIB)
+def test_the_general_route_needs_the_checkpoints_size_at_any_precision(run, container, tmp_path):
+    folder = save_tiny(tmp_path / "gpt2", "gpt2", torch.bfloat16, head_dim=None, hidden_size=384)  # 11.1 MiB
+    container(10 * MIB)
     with pytest.raises(Refusal, match=SIZES):
         run(ROWS, f"model={folder}", "model.precision=int4")
+    container(12 * MIB)
+    assert run(ROWS, f"model={folder}").metrics["rows"] == 1
 
 
 def test_a_draft_model_counts(run, model, container):

@@ -1,0 +1,100 @@
+"""Builds transformers' model of a config: with a checkpoint's weights, or with stand-ins that cost almost nothing."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.utils import logging as transformers_logging
+
+from pipeline.errors import Refusal, first_line
+from pipeline.models.fallback.stored import StoredWeight
+from pipeline.models.loading.weights import Weights
+
+# Eager experts take one expert's matrices at a time, so only those are widened.
+SETTINGS = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+STAND_IN_INPUTS = 64  # about this many of its inputs reach a stand-in's product
+
+
+def with_weights(config: Any, weights: Weights, trusts_code: bool) -> tuple[Any, set[str]]:
+    """The model with its weights still unread, and the names of those that the checkpoint lacks."""
+    tensors = {
+        stored.name: StoredWeight.unread(stored.shape, partial(weights.read, name))
+        if stored.is_float
+        else weights.read(name)
+        for name, stored in weights.tensors.items()
+    }
+    with _building(config):
+        empty = _empty(config, trusts_code)
+        model, report = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=tensors,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **SETTINGS,
+        )
+    if mismatched := report["mismatched_keys"]:
+        name, found, expected = min(mismatched)
+        raise Refusal(f"The weight {name} has shape {tuple(found)}, but config.json implies {tuple(expected)}.")
+    return model, set(report["missing_keys"])
+
+
+def with_stand_ins(config: Any, trusts_code: bool) -> Any:
+    """The model at its full size, with random weights. It shows how tokens meet in it, and no file is needed."""
+    noise = torch.Generator().manual_seed(0)
+    with _building(config):
+        model = _empty(config, trusts_code)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        model.initialize_weights()  # this fills the buffers, such as RoPE's. The parameters have no memory to fill
+        for module in model.modules():
+            for name, empty in module.named_parameters(recurse=False, remove_duplicate=False):
+                setattr(module, name, nn.Parameter(_stand_in(empty, noise), requires_grad=False))
+    return model
+
+
+class StandIn(StoredWeight):
+    """A random matrix, whose product takes time in proportion to its outputs and not to its size."""
+
+    def product(self, x: Tensor) -> Tensor:
+        step = max(1, self.shape[1] // STAND_IN_INPUTS) | 1  # odd, so that it meets every place in a head
+        return linear(x[..., ::step], self.read()[:, ::step] * math.sqrt(step))
+
+
+def _stand_in(empty: Tensor, noise: torch.Generator) -> Tensor:
+    if not empty.is_floating_point():
+        return torch.zeros_like(empty, device="cpu")
+    if empty.ndim < 2:
+        return torch.rand(empty.shape, generator=noise) / 2 + 0.5
+    # Each row is the one before it, shifted by one. All experts are alike, so a near tie between them changes nothing.
+    rows, columns = empty.shape[-2:]
+    numbers = torch.randn(rows + columns, generator=noise) / max(columns, 1) ** 0.5
+    return StandIn.of(numbers.as_strided(empty.shape, [*[0] * (empty.ndim - 2), 1, 1]))
+
+
+def _empty(config: Any, trusts_code: bool) -> Any:
+    """An image-text model is built whole, since its own forward pass may scale or cap the decoder's logits."""
+    has_own_decoder = trusts_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    takes_pictures = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not has_own_decoder
+    auto_class: Any = AutoModelForImageTextToText if takes_pictures else AutoModelForCausalLM
+    with torch.device("meta"):
+        return auto_class.from_config(deepcopy(config), trust_remote_code=trusts_code, **SETTINGS)
+
+
+@contextmanager
+def _building(config: Any) -> Iterator[None]:
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    except (MemoryError, Refusal):
+        raise
+    except Exception as error:  # each model raises its own kinds
+        raise Refusal(f"transformers cannot load this {config.model_type} model: {first_line(error)}") from None
