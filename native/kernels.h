@@ -94,6 +94,44 @@ struct Attention {
   const float* sinks = nullptr;  // for each query head, a score that joins the softmax and has no value
 };
 
+// Tokens that take a recurrent layer from one slot's state to another's, as `RecurrentSpan` in Python.
+struct Span {
+  int32_t first, end, source, target;
+};
+
+constexpr int32_t kNoState = -1;
+
+// A kernel's states, with a row for each slot. The order within a row is the instruction set's own.
+struct States {
+  Rows<float> slots;
+  std::span<const Span> spans;
+};
+
+// See `Recurrence.convolve`. A state is (taps - 1) * channels numbers.
+struct Convolution {
+  Rows<float> x;  // replaced by the result
+  Rows<const float> taps;
+  const float* bias;
+  Rows<const float> input_gates = {}, output_gates = {};
+};
+
+// See `Recurrence.gated_delta` and `Recurrence.mamba2`. A state is key size * values.width numbers.
+struct Scan {
+  Rows<float> queries, keys;  // Gated DeltaNet scales them in place
+  Rows<const float> values, steps, gate;
+  int key_heads;
+  const float *rates, *step_bias;
+  float least_step, most_step;
+  Norm norm;
+  Rows<const float> strengths;  // this and the next are only Gated DeltaNet's
+  float length_epsilon;
+  const float* skip;  // only Mamba-2's
+
+  int heads() const { return steps.width; }
+  int key_size() const { return keys.width / key_heads; }
+  int value_size() const { return values.width / heads(); }
+};
+
 struct Draw {
   float temperature;
   int top_k;  // 0 is off
@@ -132,6 +170,8 @@ class Kernels {
                       Rows<const float> angles) const = 0;
   virtual void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
                       Rows<float> out) const = 0;
+  virtual void convolve(ThreadPool& pool, const Convolution& convolution, const States& states) const = 0;
+  virtual void scan(ThreadPool& pool, const Scan& scan, const States& states, Rows<float> out) const = 0;
   virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,
                       const Choices& out) const = 0;
   // Measure one thread's peak rates of arithmetic and of reading. The first returns the operations it did.

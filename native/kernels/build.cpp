@@ -4,6 +4,7 @@
 #include "kernels/ceiling.h"
 #include "kernels/linear.h"
 #include "kernels/sampling.h"
+#include "kernels/scan.h"
 
 namespace prefold::PREFOLD_ISA {
 namespace {
@@ -44,6 +45,15 @@ class Build final : public Kernels {
               Rows<float> out) const override {
     cache.half ? isa::attend<Half>(pool, attention, cache, out)
                : isa::attend<float>(pool, attention, cache, out);
+  }
+
+  void convolve(ThreadPool& pool, const Convolution& convolution, const States& states) const override {
+    isa::convolve(pool, convolution, states);
+  }
+
+  void scan(ThreadPool& pool, const Scan& scan, const States& states, Rows<float> out) const override {
+    scan.strengths.data ? isa::scan<true>(pool, scan, states, out)
+                        : isa::scan<false>(pool, scan, states, out);
   }
 
   void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,

@@ -11,6 +11,7 @@
 #include "kernels/cache_rows.h"
 #include "python/latent_arguments.h"
 #include "python/owned.h"
+#include "python/recurrent_arguments.h"
 
 namespace prefold {
 
@@ -242,6 +243,42 @@ class Device {
     return result;
   }
 
+  // As `touch`, for the pools of recurrent states.
+  void touch_rows(const std::vector<py::array>& arrays, const py::array& rows) {
+    const auto chosen = span_of<int32_t>(rows, "rows");
+    std::vector<Rows<float>> layers;
+    for (const py::array& array : arrays)
+      require_within(chosen, 0, layers.emplace_back(rows_of<float>(array, "arrays")).count, "rows");
+    run("touch", [&] {
+      pool_.run(static_cast<int>(layers.size()), [&](int layer, int) {
+        for (const int32_t row : chosen) touch_pages(layers[layer][row], layers[layer].width * sizeof(float));
+      });
+    });
+  }
+
+  void convolve(const py::array& states, const py::array& spans, const py::array& x, const py::array& taps,
+                const py::array& bias, const std::optional<ArrayPair>& gates) {
+    const Convolution layer = convolution_of(x, taps, bias, gates);
+    const States slots =
+        states_of(states, spans, layer.x.count, int64_t{layer.taps.count - 1} * layer.x.width);
+    run("convolve", [&] { kernels_.convolve(pool_, layer, slots); });
+  }
+
+  py::array gated_delta(const py::array& states, const py::array& spans, const ScanInputs& inputs,
+                        const ScanWeights& weights, const py::array& strengths, float length_epsilon) {
+    Scan scan = scan_of(inputs, weights);
+    scan.strengths = shaped_rows<const float>(strengths, scan.values.count, scan.heads(), "strengths");
+    scan.length_epsilon = length_epsilon;
+    return run_scan("gated_delta", scan, states, spans);
+  }
+
+  py::array mamba2(const py::array& states, const py::array& spans, const ScanInputs& inputs,
+                   const ScanWeights& weights, const py::array& skip) {
+    Scan scan = scan_of(inputs, weights);
+    scan.skip = sized_floats(skip, scan.heads(), "skip");
+    return run_scan("mamba2", scan, states, spans);
+  }
+
   py::tuple sample(const py::array& logits, const std::vector<DrawTuple>& settings, int top,
                    const std::vector<py::bytes>& masks, const std::vector<bool>& processed) {
     const auto rows = rows_of<const float>(logits, "logits");
@@ -297,6 +334,16 @@ class Device {
     const auto start = std::chrono::steady_clock::now();
     body();
     seconds_[kernel] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  py::array run_scan(std::string_view kernel, const Scan& scan, const py::array& states,
+                     const py::array& spans) {
+    const States slots =
+        states_of(states, spans, scan.values.count, int64_t{scan.key_size()} * scan.values.width);
+    const py::array result = activations(scan.values.count, scan.values.width);
+    const auto out = rows_of<float>(result, "out");
+    run(kernel, [&] { kernels_.scan(pool_, scan, slots, out); });
+    return result;
   }
 
   Rows<const float> inputs_for(const py::array& x, const OwnedMatrix& matrix) const {

@@ -17,6 +17,8 @@ PYBIND11_MODULE(prefold_native, module) {
     return names;
   });
 
+  module.def("zeros", &zeros, "rows"_a, "width"_a);
+
   py::class_<OwnedMatrix>(module, "Matrix")
       .def_readonly("outputs", &OwnedMatrix::outputs)
       .def_readonly("nbytes", &OwnedMatrix::bytes);
@@ -56,6 +58,12 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true, "soft_cap"_a = 0.f,
            "sinks"_a = py::none())
+      .def("touch_rows", &Device::touch_rows, "arrays"_a, "rows"_a)
+      .def("convolve", &Device::convolve, "states"_a, "spans"_a, "x"_a, "taps"_a, "bias"_a,
+           "gates"_a = py::none())
+      .def("gated_delta", &Device::gated_delta, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "strengths"_a,
+           "length_epsilon"_a)
+      .def("mamba2", &Device::mamba2, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "skip"_a)
       .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
            "processed"_a = std::vector<bool>())
       .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)

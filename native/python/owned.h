@@ -34,12 +34,12 @@ struct OwnedCache : LayerCache {
   size_t touched_bytes = 0;
 
   void touch(int end_slot) {
-    constexpr size_t kSystemPage = 4096;
     const size_t blocks =
         (static_cast<size_t>(std::clamp(end_slot, 0, slots)) + kBlockSlots - 1) / kBlockSlots;
     const size_t end = blocks * kBlockSlots * slot_bytes(heads, head_size, half ? "float16" : "float32");
-    for (; touched_bytes < end; touched_bytes += kSystemPage)
-      __atomic_fetch_or(reinterpret_cast<volatile char*>(memory.data() + touched_bytes), 0, __ATOMIC_RELAXED);
+    if (end <= touched_bytes) return;
+    touch_pages(memory.data() + touched_bytes, end - touched_bytes);
+    touched_bytes = end;
   }
 
   static size_t slot_bytes(int heads, int head_size, const std::string& dtype) {
@@ -74,6 +74,14 @@ struct OwnedCache : LayerCache {
     head_size = static_cast<int>(buffer.width());
   }
 };
+
+// An array over a `Region`. NumPy's own would not start on a cache line.
+inline py::array zeros(int rows, int width) {
+  require(rows >= 0 && width >= 0, "rows and width", "must not be negative");
+  auto* region = new Region(sizeof(float) * rows * width);
+  const py::capsule owner(region, [](void* ended) { delete static_cast<Region*>(ended); });
+  return py::array_t<float>({rows, width}, reinterpret_cast<float*>(region->data()), owner);
+}
 
 inline void require_blocks(const OwnedCache* cache) {
   require(cache && !cache->latent, "caches", "must not hold None, or a latent cache");

@@ -10,9 +10,14 @@ _Floats: TypeAlias = NDArray[np.float32]
 _Ints: TypeAlias = NDArray[np.int32]
 # temperature, top_k, top_p, min_p, repetition_penalty, a uniform number in [0, 1), the tokens to penalise
 _Draw: TypeAlias = tuple[float, int, float, float, float, float, Sequence[int] | _Ints]
+_ScanInputs: TypeAlias = tuple[_Floats, _Floats, _Floats, _Floats, _Floats]  # queries, keys, values, steps and gate
+_ScanWeights: TypeAlias = tuple[int, _Floats, _Floats, _Floats, float, tuple[float, float]]  # as `recurrence.Scan`
 
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
+
+def zeros(rows: int, width: int) -> _Floats:
+    """An array that starts on a page, and takes no memory until it is touched."""
 
 @final
 class Matrix:
@@ -120,6 +125,32 @@ class Device:
         in its softmax, which has no value and is neither scaled nor capped.
         """
 
+    def touch_rows(self, arrays: Sequence[_Floats], rows: _Ints) -> None:
+        """Makes the memory of these rows of each array resident, in parallel. Changes no content."""
+
+    def convolve(
+        self,
+        states: _Floats,
+        spans: _Ints,
+        x: _Floats,
+        taps: _Floats,
+        bias: _Floats,
+        gates: tuple[_Floats, _Floats] | None = None,
+    ) -> None:
+        """In place. For this and the next two, see `pipeline.backends.recurrence`. `states` has a row for each slot."""
+
+    def gated_delta(
+        self,
+        states: _Floats,
+        spans: _Ints,
+        inputs: _ScanInputs,
+        weights: _ScanWeights,
+        strengths: _Floats,
+        length_epsilon: float,
+    ) -> _Floats: ...
+    def mamba2(
+        self, states: _Floats, spans: _Ints, inputs: _ScanInputs, weights: _ScanWeights, skip: _Floats
+    ) -> _Floats: ...
     def sample(
         self,
         logits: _Floats,

@@ -25,6 +25,12 @@ Region::Region(size_t bytes) : size_(bytes) {
 #endif
 }
 
+void touch_pages(void* start, size_t bytes) {
+  constexpr size_t kSystemPage = 4096;
+  for (size_t offset = 0; offset < bytes; offset += kSystemPage)
+    __atomic_fetch_or(static_cast<volatile char*>(start) + offset, 0, __ATOMIC_RELAXED);
+}
+
 std::shared_ptr<std::byte> Arena::take(size_t bytes) {
   constexpr size_t kRegionBytes = size_t{256} << 20;
   bytes = (bytes + 63) / 64 * 64;

@@ -21,6 +21,9 @@ class Region {
   size_t size_ = 0;
 };
 
+// Makes memory resident, and changes none of it.
+void touch_pages(void* start, size_t bytes);
+
 // Lays matrices end to end, so that ones smaller than a huge page still sit on huge pages.
 class Arena {
  public:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, NamedTuple, NewType, Protocol
 
-from pipeline.core.step import StateRows
+from torch import Tensor
+
+from pipeline.core.step import StateRows, Step
 
 StatePool = NewType("StatePool", object)
 RecurrencePlan = NewType("RecurrencePlan", object)
@@ -64,3 +66,50 @@ class Recurrence(Protocol):
 
     def write(self, pools: Sequence[StatePool], slot: int, rows: StateRows) -> None:
         """Fill a slot with what `read` gave, before the next step runs."""
+
+    def constants(self, weight: Tensor) -> Constants: ...
+
+    def plan(self, step: Step) -> RecurrencePlan:
+        """Prepare for all recurrent layers. No span may be empty."""
+
+    def convolve(
+        self,
+        pool: StatePool,
+        x: Columns,
+        convolution: Convolution,
+        plan: RecurrencePlan,
+        gates: tuple[Columns, Columns] | None = None,
+    ) -> Columns:
+        """The SiLU of the convolution. With `gates` there is no SiLU: they multiply the input and the result."""
+
+    def gated_delta(
+        self,
+        pool: StatePool,
+        qkv: tuple[Columns, Columns, Columns],
+        steps: Columns,
+        strengths: Columns,
+        gate: Columns,
+        scan: Scan,
+        plan: RecurrencePlan,
+    ) -> Columns:
+        """Gated DeltaNet. Queries and keys are scaled to unit length, and queries then by 1 / sqrt(key size).
+
+        A token writes its value less what the decayed state returns for its key, times the sigmoid of its strength.
+        Each head's result is normalised, and then multiplied by the SiLU of `gate`.
+        """
+
+    def mamba2(
+        self,
+        pool: StatePool,
+        qkv: tuple[Columns, Columns, Columns],
+        steps: Columns,
+        skip: Constants,
+        gate: Columns,
+        scan: Scan,
+        plan: RecurrencePlan,
+    ) -> Columns:
+        """Mamba-2, whose C, B and x are `qkv`. A token writes its value times its step.
+
+        A head's result gains its value times `skip`. It is multiplied by the SiLU of `gate`, and then normalised
+        together with the heads that share its key.
+        """
