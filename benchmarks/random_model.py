@@ -4,6 +4,7 @@ import re
 import tempfile
 from argparse import ArgumentTypeError
 from pathlib import Path
+from typing import Any
 
 HEAD_SIZE = 64
 
@@ -56,4 +57,21 @@ def tiny_smolvlm(like: str, folder: Path) -> Path:
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     for part in (model, AutoTokenizer.from_pretrained(like), Idefics3ImageProcessorPil.from_pretrained(like)):
         part.save_pretrained(folder)
+    return folder
+
+
+def random_shaped(shape: dict[str, Any], tokenizer_of: str, folder: Path) -> Path:
+    """A model in bfloat16 with these settings of its config and tied embeddings, saved when it is first asked for."""
+    if not folder.exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_of)
+        config = AutoConfig.for_model(**shape, tie_word_embeddings=True, eos_token_id=tokenizer.eos_token_id)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+        torch.manual_seed(0)
+        for part in (AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokenizer):
+            part.save_pretrained(unfinished)
+        unfinished.rename(folder)
     return folder

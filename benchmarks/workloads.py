@@ -70,7 +70,7 @@ class Workload:
             return dict(json.loads(Path(folder, "metrics.json").read_text()))
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, takes_model: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workloads", type=Path, help="a folder of NAME.jsonl files; by default they are generated")
     parser.add_argument(
@@ -81,7 +81,8 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
         help="which, and how many tokens each row generates",
     )
     parser.add_argument("--rows", type=count, metavar="N", help="only the first rows of each")
-    parser.add_argument("--model", type=_model, default=MODEL, help="a hub id, a folder or random:LAYERSxWIDTH")
+    if takes_model:
+        parser.add_argument("--model", type=_model, default=MODEL, help="a hub id, a folder or random:LAYERSxWIDTH")
     return parser
 
 

@@ -14,8 +14,9 @@ import pytest
 from transformers import AutoTokenizer
 
 import pipeline
-from benchmarks.random_model import random_llama
+from benchmarks.random_model import random_llama, random_shaped
 from benchmarks.workloads import MODEL, Workload, chosen_workloads
+from tests.support.hybrids import DELTA
 from tests.support.media import picture
 
 pytestmark = pytest.mark.slow
@@ -136,3 +137,10 @@ def test_schemas_counts_the_replies_that_hold_the_answer(tiny, write_rows):
     path = write_rows([{"messages": question, "answer": answer} for answer in ("answer", "never written")])
     closing = f"sampling.processors=[{__name__}.favour_quotes]"
     assert benchmark("schemas", path, f"model={tiny}", closing).count("| 1 of 2 | 0 |") == 3
+
+
+def test_hybrid(small, tiny, tmp_path):
+    shape = DELTA | {"model_type": "qwen3_5_text", "num_hidden_layers": 3, "hidden_size": 32, "intermediate_size": 32}
+    models = "--dense", tiny, "--hybrid", random_shaped(shape | {"vocab_size": 49152}, MODEL, tmp_path / "hybrid")
+    printed = benchmark("hybrid", *small[:-2], *models, "--rounds", 1)
+    assert re.findall(r"\| rows \| (\w+) (?:\| [\d.]+ ){3}\| 1\.\d+ \|", printed) == ["full", "int8"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf, prod
-from typing import Any, NamedTuple, NewType, Protocol
+from typing import Any, NamedTuple, NewType, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from pipeline.core.step import StateRows, Step
 StatePool = NewType("StatePool", object)
 RecurrencePlan = NewType("RecurrencePlan", object)
 Constants = Any  # a few of a layer's weights, in float32 on the device
-Columns = Any  # some columns of the `Activations` of a step, which an operation may overwrite
+Columns = TypeVar("Columns")  # some columns of the `Activations` of a step, which an operation may overwrite
 
 L2_EPSILON = 1e-6  # of Gated DeltaNet's queries and keys, whatever the config gives its other norms
 

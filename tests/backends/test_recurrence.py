@@ -74,7 +74,9 @@ class Layer:
         recurrence, ops, constants = self.recurrence, self.backend.ops, self.recurrence.constants
         device = "cuda" if self.backend.has_own_memory else "cpu"
         with self.backend.active():
-            *qkv, gate, other_gate, steps, strengths = (ops.from_torch(p.to(device)) for p in x.clone().split(WIDTHS, 1))
+            *qkv, gate, other_gate, steps, strengths = (
+                ops.from_torch(p.to(device)) for p in x.clone().split(WIDTHS, 1)
+            )
             plan = recurrence.plan(Step(1, recurrent_spans=spans))
             scan = Scan(KEY_HEADS, *map(constants, (RATES, STEP_BIAS, NORM)), EPSILON, LIMITS)
             if self.kind == "convolve":

@@ -55,7 +55,12 @@ class CpuRecurrence:
         return np.array(step.recurrent_spans, np.int32)
 
     def convolve(
-        self, pool: Pool, x: Floats, convolution: Convolution, plan: Integers, gates: tuple[Floats, Floats] | None = None
+        self,
+        pool: Pool,
+        x: Floats,
+        convolution: Convolution,
+        plan: Integers,
+        gates: tuple[Floats, Floats] | None = None,
     ) -> Floats:
         self._kernels.convolve(pool.history, plan, x, *convolution, gates)
         return x

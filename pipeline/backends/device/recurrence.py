@@ -70,7 +70,7 @@ class DeviceRecurrence(ABC):
     ) -> Array:
         xp, (queries, keys, values) = self._xp, self._by_head(qkv, scan)
         queries, keys = (x * ((x * x).sum(-1)[..., None] + L2_EPSILON) ** -0.5 for x in (queries, keys))
-        queries, strengths = queries * keys.shape[-1] ** -0.5, 1 / (1 + xp.exp(-self._wide(strengths)))
+        queries, strengths = queries * keys.shape[-1] ** -0.5, xp.sigmoid(self._wide(strengths))
         log_decays = self._steps(steps, scan) * scan.rates
 
         def advance(block: Block, states: Array) -> tuple[Array, Array]:
@@ -125,8 +125,7 @@ class DeviceRecurrence(ABC):
         return [self._wide(x).reshape(x.shape[0], count, -1) for x, count in zip(qkv, heads, strict=True)]
 
     def _steps(self, steps: Array, scan: Scan) -> Array:
-        steps, (least, most) = self._softplus(self._wide(steps) + scan.step_bias), scan.step_limits
-        return self._xp.where(steps < least, least, self._xp.where(steps > most, most, steps))
+        return self._xp.clip(self._softplus(self._wide(steps) + scan.step_bias), *scan.step_limits)
 
     def _masked(self, factors: Array, block: Block) -> Array:
         """Each head's factor at the block's tokens. It is zero at padding, which then leaves the state as it is."""

@@ -1,0 +1,66 @@
+"""The decoders of Qwen3.5, dense and MoE, and Qwen3-Next: Gated DeltaNet, and gated attention with partial RoPE."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from pipeline.backends.specs import MoeRouting, Rope
+from pipeline.models.architecture import Architecture
+from pipeline.models.families.hybrid import HybridFamily
+from pipeline.models.layers.attention import AttentionSpec
+from pipeline.models.layers.gated_delta import GatedDeltaSpec
+from pipeline.models.layers.moe import MoeSpec, SharedMlpSpec
+from pipeline.models.layers.parts import FeedForwardSpec
+from pipeline.models.layers.qkv import QkvSpec
+
+
+def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    """Time, height and width in turn. Once an axis has had its share of the pairs, time takes its turns."""
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+
+
+class QwenHybrid(HybridFamily):
+    partial_rope = True
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), norm_offset=1)
+
+    def attention(self, index: int) -> AttentionSpec:
+        return replace(super().attention(index), projections=QkvSpec(self.attention_bias, "weighted", gated=True))
+
+    def recurrent(self) -> GatedDeltaSpec:
+        return GatedDeltaSpec(
+            key_heads=self.config.linear_num_key_heads,
+            heads=self.config.linear_num_value_heads,
+            key_size=self.config.linear_key_head_dim,
+            value_size=self.config.linear_value_head_dim,
+            taps=self.config.linear_conv_kernel_dim,
+        )
+
+    def experts(self, normalised: bool) -> MoeSpec:
+        config, routing = self.config, MoeRouting(self.config.num_experts_per_tok, normalised)
+        shared_mlp = self.dense(config.shared_expert_intermediate_size)
+        shared = SharedMlpSpec(shared_mlp, "mlp.shared_expert", gate="mlp.shared_expert_gate")
+        return replace(self.moe(config.num_experts, config.moe_intermediate_size, routing), shared=shared)
+
+
+class Qwen35Text(QwenHybrid):
+    @cached_property
+    def rope(self) -> Rope:
+        rope, sections = super().rope, self.config.rope_parameters.get("mrope_section", [11, 11, 10])
+        return replace(rope, axes=interleaved_axes(sections, len(rope.frequencies)))
+
+
+class Qwen35MoeText(Qwen35Text):
+    def mlp(self, index: int) -> MoeSpec:
+        return self.experts(normalised=True)
+
+
+class Qwen3Next(QwenHybrid):
+    def recurrent(self) -> GatedDeltaSpec:
+        return replace(super().recurrent(), grouped_by_key=True)
+
+    def mlp(self, index: int) -> FeedForwardSpec:
+        config = self.config
+        is_sparse = (index + 1) % config.decoder_sparse_step == 0 and index not in config.mlp_only_layers
+        return self.experts(config.norm_topk_prob) if config.num_experts and is_sparse else super().mlp(index)
