@@ -217,7 +217,7 @@ class Sampler(Protocol):
         """End the step without waiting for it: sample from the logits of `x`, and return the hidden `states`.
 
         Either is None if the step wants no such outputs. Without a `head`, `x` is already the logits.
-        `transform` changes the logits before anything reads them.
+        `transform` changes the logits, perhaps in place, before anything reads them.
         """
 
 

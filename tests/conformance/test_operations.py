@@ -263,27 +263,31 @@ def test_attention_cut_into_calls_by_its_bounds_on_memory(hardware, seed, monkey
     check_attention(hardware, seed)
 
 
-@pytest.mark.parametrize("seed", range(6))
+# Small steps: two in which only some rows share a prefix, without a window and with one, and one with no sharing.
+FEW_SEEDS = [9, 33, 30]
+
+
+@pytest.mark.parametrize("seed", FEW_SEEDS)
 def test_attention_with_sinks(hardware, seed):
     check_attention(hardware, seed, has_sinks=True, scale=0.2 if seed % 2 else None)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", FEW_SEEDS)
 def test_attention_with_a_soft_cap(hardware, seed, monkeypatch):
     monkeypatch.setattr(online_softmax, "MAX_KEYS", 1)
     monkeypatch.setattr(online_softmax, "MIN_KEYS", 37)
-    check_attention(hardware, seed, has_sinks=seed % 2 == 1, soft_cap=1.5, scale=0.2 if seed > 1 else None)
+    check_attention(hardware, seed, has_sinks=seed % 2 == 1, soft_cap=1.5, scale=0.2 if seed > 9 else None)
 
 
 @only(*DEVICES)
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 def test_sinks_and_a_soft_cap_in_16_bits(hardware, soft_cap):
-    check_attention(hardware, 3, "float16", bound=0.02, has_sinks=True, soft_cap=soft_cap)
+    check_attention(hardware, 33, "float16", bound=0.02, has_sinks=True, soft_cap=soft_cap)
 
 
 @pytest.mark.parametrize("head_size", [256, 512])
 def test_attention_with_wide_heads(hardware, head_size):
-    check_attention(hardware, 2, head_size=head_size)
+    check_attention(hardware, 6, head_size=head_size)
 
 
 def one_row(tokens, **fields):

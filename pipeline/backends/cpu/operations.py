@@ -28,13 +28,14 @@ def _apply_layer_norm(x: Floats, norm: Norm | None) -> tuple[Floats, native.Norm
 
 
 def _transformed(logits: Floats, transform: LogitTransform | None) -> Floats:
-    if transform is None:
-        return logits
-    result = logits * np.float32(transform.scale / (transform.soft_cap or 1))
-    if transform.soft_cap:
-        np.tanh(result, out=result)
-        result *= transform.soft_cap
-    return result
+    """Transform the logits in place, and return them."""
+    if transform and transform.soft_cap:
+        logits *= transform.scale / transform.soft_cap
+        np.tanh(logits, out=logits)
+        logits *= transform.soft_cap
+    elif transform:
+        logits *= transform.scale
+    return logits
 
 
 class CpuOperations:
