@@ -35,7 +35,9 @@ class Router:
         merit = logits if self._bias is None else scores + self._bias
         picked = xp.top(self._in_best_groups(merit) if routing.groups > 1 else merit, routing.per_token)
         weights = xp.take(scores, picked)
-        weights = (weights / (weights.sum(1)[:, None] + 1e-20) if routing.normalised else weights) * routing.scale
+        if routing.normalised:
+            weights = weights / (weights.sum(1)[:, None] + routing.epsilon)
+        weights = weights * routing.scale
         if self._expert_scales is not None:
             weights = weights * self._expert_scales[picked]
         if self._shared is None:

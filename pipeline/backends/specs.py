@@ -104,6 +104,7 @@ class MoeRouting:
     scale: float = 1.0
     shared: int = 0  # further experts that every token goes to, with a weight of one
     weighs_inputs: bool = False  # a weight scales the expert's input, not its output
+    epsilon: float = 1e-20  # added to the sum that `normalised` divides by
     logit_bias: tuple[float, ...] = ()  # added to the router's logits
     expert_scales: tuple[float, ...] = ()  # for each routed expert, a factor of its final weight
 

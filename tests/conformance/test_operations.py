@@ -116,6 +116,15 @@ def test_experts_with_biases_scales_and_a_router_with_its_own_input(hardware, ac
         assert distance(backend.ops.moe(given(hardware, x), loaded, given(hardware, router_input)), expected) < 1e-4
 
 
+def test_the_routings_epsilon_shrinks_small_weights(hardware):
+    backend, x, expert = backend_on(hardware), torch.ones(1, 8), (noise(8, 8), noise(8, 8, seed=1), noise(8, 8, seed=2))
+    router, score = torch.full((2, 8), -1.75), torch.tensor(-14.0).sigmoid()
+    expected = (silu(x @ expert[0].T) * (x @ expert[1].T)) @ expert[2].T * score / (score + 1e-6)
+    with backend.active():
+        loaded = backend.weights.experts(router, [expert] * 2, MoeRouting(1, True, sigmoid=True, epsilon=1e-6))
+        assert distance(backend.ops.moe(given(hardware, x), loaded), expected) < 1e-4
+
+
 @only("cpu", *MLX)
 def test_rounded_experts(hardware):
     backend, x, router = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(5, 72) / 8
