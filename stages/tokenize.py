@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.config.validate import validate
 from pipeline.core import machine
+from pipeline.core.compatibility import MORE_MEDIA
 from pipeline.core.options import Options
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
@@ -74,7 +75,9 @@ class Tokenize(Stage):
             kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}
             options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
         # A later question about an answer should not be refused for the pictures that its model cannot see.
-        if follows or ("prompt" in groups and not model.checkpoint.media):
+        is_blind = "prompt" in groups and not model.checkpoint.media
+        is_new = model.checkpoint.media and not model.checkpoint.has_released_media
+        if follows or is_blind or (is_new and not job.dataset.behaviour.has(MORE_MEDIA)):
             options = replace(options, media=replace(options.media, enabled=False))
         if job.options.media.enabled and not options.media.enabled:
             options = replace(options, dataset=replace(options.dataset, media=None))

@@ -1,7 +1,9 @@
 """Builds an engine from a checkpoint and the options."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
@@ -35,6 +37,13 @@ class Loaded:
     encoder: Encoder | None = None
     cache: CacheManager | None = None
 
+    def load_encoder(self, checkpoint: Checkpoint, backend: Backend) -> Encoder:
+        assert checkpoint.media and self.model
+        if self.model.not_paged:
+            raise Refusal(f"the model runs in plain batches, which take no media, since {self.model.not_paged}")
+        self.encoder = self.encoder or Encoder(checkpoint.media, checkpoint.architecture, checkpoint.weights, backend)
+        return self.encoder
+
     def clear(self) -> None:
         if self.cache:
             self.cache.close()
@@ -53,22 +62,27 @@ def assemble_engine(
 ) -> Engine:
     """Build an engine whose cache takes one of `models` shares of memory. Without a `loader`, no encoder is loaded."""
     media, embedder, loaded = checkpoint.media, None, loaded or Loaded()
-    speculator = None
+    speculator, needs_encoder = None, bool(loader and loader.is_needed)
     if options.speculation.method != "none":
         drafter = _open_drafter(checkpoint, options, models)
         speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
     if not loaded.model:
-        footprint.check_fits(checkpoint, backend, options.model.precision, bool(loader))
-    size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, bool(loader)))
+        footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder)
+    size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder))
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
         if model.not_paged:
-            check_plain_batches(checkpoint, options, model.not_paged, bool(loader))
+            check_plain_batches(checkpoint, options, model.not_paged, needs_encoder)
             options = _for_static_batching(checkpoint, options, model.not_paged)
         if media and loader:
-            loaded.encoder = loaded.encoder or Encoder(media, checkpoint.weights, backend)
-            embedder = MediaEmbedder(media, loaded.encoder, loader, options.media.cache_size)
+            load_encoder = partial(loaded.load_encoder, checkpoint, backend)
+            embedder = MediaEmbedder(media, load_encoder, loader, options.media.cache_size)
+            if needs_encoder:
+                load_encoder()
+            elif backend.has_own_memory:  # the KV pool will leave no room for it
+                with suppress(Refusal):
+                    load_encoder()
         if not loaded.cache:
             advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
             sizes = size_cache(model, options, models)
@@ -106,12 +120,12 @@ def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
         raise Refusal("The options of speculation need speculation=ngram or speculation=draft.")
     if (speculation.method == "draft") != bool(speculation.model):
         raise Refusal("speculation.model names the small model of speculation=draft. Give both or neither.")
-    if speculation.model and checkpoint.media:
+    if speculation.model and checkpoint.has_released_media:
         raise Refusal(
             f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
         )
     small = Checkpoint(ModelOptions(speculation.model), option=DRAFT_OPTION) if speculation.model else None
-    if small and (small.media or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
+    if small and (small.has_released_media or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
         raise Refusal(f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}.")
     if small and (fault := heads.fault_in_config(small.name, small.config)):
         raise Refusal(f"{DRAFT_OPTION}: {fault}.")

@@ -1,14 +1,14 @@
 """Gives the scheduler a media item's embeddings: from a cache, or by encoding what other threads have decoded ahead."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 
 from pipeline.backends.protocols import Activations
 from pipeline.core import machine
 from pipeline.core.lru_cache import LruCache
-from pipeline.errors import RowError
+from pipeline.errors import Refusal, RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
@@ -18,13 +18,14 @@ MAX_THREADS = 8
 
 
 class MediaEmbedder:
-    def __init__(self, family: MediaFamily, encoder: Encoder, loader: MediaLoader, cache_size: int) -> None:
+    def __init__(self, family: MediaFamily, load: Callable[[], Encoder], loader: MediaLoader, cache_size: int) -> None:
+        """`load` is called for the first item, so that conversations with no media never load the encoder."""
         self.encoded = 0
         self.seconds = 0.0
         self.bidirectional = family.bidirectional
         self.mrope_positions = family.mrope_positions
         self._family = family
-        self._encoder = encoder
+        self._load = load
         self._prepare = partial(family.prepare, loader=loader)
         self._cache: LruCache[Activations] = LruCache(cache_size, lambda rows: rows.nbytes)
         self._thread_count = min(machine.usable_cores(), MAX_THREADS)
@@ -50,12 +51,24 @@ class MediaEmbedder:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
+    @cached_property
+    def _encoder(self) -> Encoder | str:
+        """The encoder, or why it cannot be loaded. It is too late to refuse the job, so the rows with media fail."""
+        try:
+            return self._load()
+        except Refusal as error:
+            return str(error)
+        except MemoryError:
+            return "there is not enough memory to load the model's encoder"
+
     def _encode(self, item: Item) -> Activations:
+        if isinstance(self._encoder, str):
+            raise RowError(self._encoder)
         start, decoding = time.perf_counter(), self._ahead.pop(item.key, None)
         try:
             rows = self._encoder.encode(decoding.result() if decoding else self._prepare(item))
         except MemoryError:
-            mend = "lower hardware.memory_share, or for Qwen2.5-VL media.max_image_tokens"
+            mend = "lower hardware.memory_share, or media.max_image_tokens if the model takes that"
             raise RowError(f"{item.source.name}: there is not enough memory to encode it; {mend}") from None
         self.encoded += 1
         self.seconds += time.perf_counter() - start

@@ -44,6 +44,7 @@ class MediaLoader:
 
     def __init__(self, options: MediaOptions, folder: str, accepted_media: AcceptedMedia) -> None:
         self.folder = folder
+        self.is_needed = False  # True if columns hold media, and not just conversations that may have none
         self._options = options
         self._accepted = accepted_media
         self._measurements: LruCache[_Measurement] = LruCache(MEASUREMENT_BYTES, _Measurement.size)

@@ -75,7 +75,8 @@ class PooledModel:
     def check_route(self, plan: Plan) -> None:
         """For a dry run: refuse what `load` would, once it had found the route."""
         if self.route.name == "plain":
-            check_plain_batches(self.checkpoint, self._engine_options(plan), self.route.reason, bool(self._loader))
+            has_media = bool(self._loader and self._loader.is_needed)
+            check_plain_batches(self.checkpoint, self._engine_options(plan), self.route.reason, has_media)
 
     def load(self, plan: Plan, pool_size: int) -> Engine:
         """Build an engine with room for its tasks' largest step. The pool's models divide the memory equally."""

@@ -63,6 +63,8 @@ def configure_task(
     has_messages = has_lines or has_conversations or find_column("messages", names)
     loads_media = kind == "speech" or media_columns.needs or (options.media.enabled and has_messages)
     loader = model.media_loader(dataset.folder) if checkpoint.media and loads_media else None
+    if loader and media_columns.needs:
+        loader.is_needed = True
     return TaskConfig(
         name=name,
         prefix=prefix,

@@ -63,7 +63,7 @@ class PromptBuilder(Prompts):
         layout: Layout | None = None,
     ) -> None:
         self._chat = chat or Chat(options, checkpoint)
-        self._family = checkpoint.media
+        self._family, self._media_fault = checkpoint.media, checkpoint.media_fault
         self._media = media
         self._truncates = options.overflow == "truncate"
         self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
@@ -157,15 +157,16 @@ class PromptBuilder(Prompts):
         messages = messages + edit_strings(answer, self._escape)
         if media:
             messages = media.as_parts(messages)
-        elif self._family:
-            messages = [turn | self._chat.template.message(turn["role"], turn["content"]) for turn in messages]
+        if (template := self._chat.template).takes_parts:
+            messages = [turn | template.message(turn["role"], turn["content"]) for turn in messages]
         return self._chat.prompt(messages, settings, self._checked_and_escaped)
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
         variables = {**cells, **self.constants, **(media.cells if media else {})}
         if self._read_conversation:
-            separator = "" if self._family else "\n"  # a multimodal template joins parts with nothing between them
-            messages = with_text(cells[_CONVERSATION], media.mark_part if media else _refuse_part, separator)
+            # A multimodal template joins parts with nothing between them.
+            separator = "" if media or self._chat.template.takes_parts else "\n"
+            messages = with_text(cells[_CONVERSATION], media.mark_part if media else self._refuse_part, separator)
             messages = self._checked_and_escaped(messages)
         else:
             column = str(self.column)
@@ -180,6 +181,13 @@ class PromptBuilder(Prompts):
             first = next((message for message in messages if message["role"] == "user"), messages[-1])
             first["content"] = media.unplaced([message["content"] for message in messages]) + first["content"]
         return messages
+
+    def _refuse_part(self, part: dict[str, Any]) -> str:
+        presets = (preset for kind, preset in PRESET_FOR.items() if kind in str(part.get("type")))
+        hint = next((f"; it needs media.enabled=true and a model such as {preset}" for preset in presets), "")
+        if self._media_fault:
+            hint = f", and the model's media cannot be run: {self._media_fault}"
+        raise RowError(f"a message has a part that is not text{hint}")
 
     def _checked_and_escaped(self, value: Any) -> Any:
         self._encoder.check_length(text_size(value))  # first, because even searching a huge cell is slow
@@ -204,12 +212,6 @@ class FollowUpBuilder(PromptBuilder):
             earlier = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE_REPLY}]
             text = after_reply(self._chat_text([*earlier, message], answer, settings, None))
         return TokenizedPrompt(self._encoder.encode(text, history.ids), history.media)
-
-
-def _refuse_part(part: dict[str, Any]) -> str:
-    presets = (preset for kind, preset in PRESET_FOR.items() if kind in str(part.get("type")))
-    hint = next((f"; it needs media.enabled=true and a model such as {preset}" for preset in presets), "")
-    raise RowError(f"a message has a part that is not text{hint}")
 
 
 def _template_source(options: PromptOptions) -> str | None:

@@ -8,6 +8,7 @@ from tests.support.jobs import steady
 from tests.support.media import picture, wav
 from tests.support.media_reference import reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, noise, row_of
+from tests.support.multimodal import QWEN3
 
 BOUND = 1e-3
 SETTINGS = "sampling.max_tokens=6", "sampling.logprobs=5", "scheduler.chunk_tokens=37"
@@ -26,6 +27,9 @@ CASES = {
     "gemma3": ("gemma3", [*PICTURES, ["Only text"]]),
     "llama4 tiles": ("llama4", [*PICTURES, [picture(4, (20, 9)), picture(5, (300, 70)), "?"]]),
     "qwen2_audio": ("qwen2_audio", AUDIO),
+    **{name: (name, [*PICTURES, CLIPS[2], ["Only text"]]) for name in QWEN3},
+    "gemma4": ("gemma4", [*PICTURES[:3], [TALL, SHORT, " and ", noise(0.315, 2), noise(1, 3), "?"], ["Only text"]]),
+    "gemma4 large": ("gemma4 large", [*PICTURES[:3], ["Is ", TALL, WIDE, " in ", SHORT]]),
 }
 
 

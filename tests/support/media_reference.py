@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -14,7 +15,19 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from tests.support.checkpoints import IMAGE
 from tests.support.llama4_tiles import tiles_of
-from tests.support.multimodal import TEMPLATE, model_class
+from tests.support.multimodal import QWEN3, TEMPLATE, model_class
+
+
+def without_type_checks(processor_class):
+    """A processor that takes a stand-in for its video processor, since transformers' own need torchvision."""
+    return type(processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": lambda *_: None})
+
+
+class _Clips(SimpleNamespace):
+    """Stands for a video processor, and returns the `outputs` that it was made with."""
+
+    def __call__(self, videos, **_):
+        return self.outputs
 
 
 @cache
@@ -50,7 +63,7 @@ class Reference:
         ids = torch.cat([prompt, torch.tensor([generated[:-1]], dtype=torch.long)], 1)
         inputs["attention_mask"] = torch.ones_like(ids)
         inputs.pop("mm_token_type_ids", None)
-        if self.kind == "qwen2_5_vl":
+        if self.kind in ("qwen2_5_vl", "gemma4", *QWEN3):
             config = self.model.config
             inputs["mm_token_type_ids"] = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
         if self.kind == "gemma3":
@@ -150,6 +163,43 @@ class Reference:
             counts = [int(grid.prod()) // 4 for grid in inputs.get(f"{kind}_grid_thw", [])]
             text = first + "".join(pad * count + after for count, after in zip(counts, rest, strict=True))
         return inputs | {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"]}
+
+    def _qwen3_vl(self, messages, content, media):
+        """Frames must be of a size that needs no resizing."""
+        pictures, clips = (
+            Qwen2VLImageProcessorPil.from_pretrained(self.path),
+            _Clips(merge_size=2, temporal_patch_size=2),
+        )
+        if media.video:
+            patches, grids = zip(*(self._patches(frames, pictures) for frames, _, _ in media.video), strict=True)
+            clips.outputs = {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+            clips.outputs["video_metadata"] = [
+                SimpleNamespace(fps=1, frames_indices=[*clip[1]]) for clip in media.video
+            ]
+        processor = without_type_checks(transformers.Qwen3VLProcessor)(pictures, self.tokenizer, clips)
+        return self._processed(processor, messages, media)
+
+    _qwen3_vl_moe = _qwen3_5 = _qwen3_5_moe = _qwen3_vl
+
+    def _gemma4(self, messages, content, media):
+        pictures, clips = Gemma4ImageProcessorPil.from_pretrained(self.path), _Clips()
+        if media.video:
+            found = [pictures(frames, max_soft_tokens=70, return_tensors="pt") for frames, _, _ in media.video]
+            clips.outputs = {
+                "pixel_values_videos": torch.cat([clip["pixel_values"] for clip in found]),
+                "video_position_ids": torch.cat([clip["image_position_ids"] for clip in found]),
+                "num_frames_per_video": torch.tensor([len(clip["pixel_values"]) for clip in found]),
+                "num_soft_tokens_per_video": [int(clip["num_soft_tokens_per_image"][0]) for clip in found],
+                "video_metadata": [SimpleNamespace(fps=1, timestamps=times) for _, times, _ in media.video],
+            }
+        extractor = transformers.Gemma4AudioFeatureExtractor.from_pretrained(self.path)
+        processor = without_type_checks(transformers.Gemma4Processor)(extractor, pictures, self.tokenizer, clips)
+        return self._processed(processor, messages, media)
+
+    def _processed(self, processor, messages, media):
+        given = {"images": media.image, "videos": [np.stack(clip[0]) for clip in media.video], "audio": media.audio}
+        given = {key: items for key, items in given.items() if items}
+        return processor(text=[self._chat(messages)], return_tensors="pt", **given)
 
     def _patches(self, frames, pictures):
         pixels = torch.tensor(np.stack(frames + frames[-1:] * (len(frames) % 2))) / 255

@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.janus.image_processing_pil_janus import JanusImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -27,13 +28,16 @@ TEXT = {
 }
 VISION = {"hidden_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 4}
 AUDIO = {"d_model": 48, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 64, "num_mel_bins": 20}
+QWEN3 = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+CLIP_PIXELS = {"shortest_edge": 64, "longest_edge": 20_000}
 WINDOW_SECONDS = 2
 LANGUAGES = ["en", "de", "fr"]
 # Like Janus's own, it finds no text in content that is not a list.
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}IMAGE"
-    "{% elif part.type == 'video' and 'VIDEO' %}VIDEO{% endif %}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% elif part.type == 'video' and 'VIDEO' %}VIDEO{% elif part.type == 'audio' %}<|audio|>{% endif %}"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -70,16 +74,73 @@ def _janus(_):
     return config, tokenizer, JanusImageProcessorPil(size={"height": 32, "width": 32}, min_size=4)
 
 
-def _qwen2_5_vl(_):
+def _qwen_parts():
+    """The tokenizer, the config's ids of tokens, and the image processor."""
     names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer = _tokenizer(names, *(f"<|vision_start|>{name}<|vision_end|>" for name in names[2:]))
     keys = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
+    ids = dict(zip(keys, tokenizer.convert_tokens_to_ids(names), strict=True))
+    return tokenizer, ids, Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2000})
+
+
+def _qwen2_5_vl(_):
+    tokenizer, ids, pictures = _qwen_parts()
     vision = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 64}
     vision |= {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 4}
     rotary = {"rope_parameters": {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [2, 3, 3]}}
-    ids = dict(zip(keys, tokenizer.convert_tokens_to_ids(names), strict=True))
-    config = transformers.Qwen2_5_VLConfig(text_config=TEXT | rotary, vision_config=vision, **ids)
-    return config, tokenizer, Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2000})
+    return transformers.Qwen2_5_VLConfig(text_config=TEXT | rotary, vision_config=vision, **ids), tokenizer, pictures
+
+
+def _qwen3(model_type):
+    tokenizer, ids, pictures = _qwen_parts()
+    vision = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 64, "out_hidden_size": 64}
+    vision |= {"patch_size": 4, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+    rope = {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text = TEXT | {"num_hidden_layers": 3, "head_dim": 16, "rope_parameters": rope}
+    if "moe" in model_type:
+        text |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    if model_type.startswith("qwen3_5"):
+        vision["deepstack_visual_indexes"] = []
+        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "shared_expert_intermediate_size": 24}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        rope["partial_rotary_factor"] = 0.5
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **ids)
+    return config, tokenizer, pictures
+
+
+def _gemma4(name):
+    """The small models hear, and have embeddings for each layer. The large ones read a picture both ways."""
+    names = {f"{kind}_token": f"<|{kind}|>" for kind in ("image", "video", "audio")}
+    names |= {"boi_token": "<|image>", "eoi_token": "<image|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    tokenizer = _tokenizer(list(names.values()), "<|image|>", "<|video|>")
+    tokenizer._set_model_specific_special_tokens(names)
+    tokenizer.pad_token = tokenizer.eos_token
+    ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in names.items()}
+    ids["eoa_token_index"] = ids.pop("eoa_token_id")
+    text = TEXT | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    text |= {"sliding_window": 23, "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 8.0}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16, "patch_size": 4}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pooling_kernel_size": 2}
+    vision |= {"position_embedding_size": 200}
+    if name == "gemma4":
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY, "num_kv_shared_layers": 2}
+        audio = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 24}
+        parts = {"vision_config": vision | {"use_clipped_linears": True}}
+        parts["audio_config"] = audio | {"subsampling_conv_channels": [16, 4]}
+    else:
+        text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+        parts = {"vision_config": vision | {"standardize": True}}
+    settings = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 140}
+    processor = {"image_processor": Gemma4ImageProcessorPil(**settings).to_dict()}
+    processor["video_processor"] = settings | {"max_soft_tokens": 70, "video_processor_type": "Gemma4VideoProcessor"}
+    processor["feature_extractor"] = {"feature_extractor_type": "Gemma4AudioFeatureExtractor", "feature_size": 16}
+    return transformers.Gemma4Config(text_config=text, **parts, **ids), tokenizer, _Settings(processor)
+
+
+class _Settings(dict):
+    def save_pretrained(self, folder):
+        (folder / "processor_config.json").write_text(json.dumps(self))
 
 
 def _gemma3(_):
@@ -137,27 +198,40 @@ MAKERS = {
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen2_audio": _qwen2_audio,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "gemma4 large": _gemma4,
     "llama4": _llama4,
+    **dict.fromkeys(QWEN3, _qwen3),
     "whisper": _whisper,
 }
 
 
 def model_class(model_type):
-    names = {"idefics3": "Idefics3", "smolvlm": "SmolVLM", "qwen2_5_vl": "Qwen2_5_VL", "qwen2_audio": "Qwen2Audio"}
-    return getattr(transformers, f"{names.get(model_type, model_type.title())}ForConditionalGeneration")
+    if model_type == "whisper":
+        return transformers.WhisperForConditionalGeneration
+    return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[transformers.CONFIG_MAPPING[model_type]]
 
 
 def save_multimodal(model_type, folder):
     config, tokenizer, processor = MAKERS[model_type](model_type)
     torch.manual_seed(0)
-    model = model_class(model_type)(config)
+    model = model_class(config.model_type)(config)
     for name, parameter in model.named_parameters():
         is_scale = ("norm" in name or "ln_q" in name) and name.endswith("weight")
         torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.2)
+    if model_type in QWEN3:  # transformers would take a placeholder in an answer for a picture's
+        model.lm_head.weight.data[[config.image_token_id, config.video_token_id]] = 0
+    for name, buffer in model.named_buffers():
+        if name.endswith(("std_bias", "std_scale")):
+            torch.nn.init.normal_(buffer)
+        elif name.endswith(("put_min", "put_max")):
+            buffer.fill_(2.0 if name.endswith("max") else -2.0)
     for part in (model, tokenizer, processor):
         part.save_pretrained(folder)
     if model_type == "janus":
         (folder / "processor_config.json").write_text(json.dumps({"use_default_system_prompt": True}))
+    if model_type in QWEN3:
+        (folder / "video_preprocessor_config.json").write_text(json.dumps({"size": CLIP_PIXELS}))
     if model_type == "whisper":
         token = tokenizer.convert_tokens_to_ids
         rules = {

@@ -7,7 +7,9 @@ import numpy as np
 import prefold_native as native
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 ATTENTION_NAME = "prefold_encoder"
 NOTHING = np.empty(0, np.int32)
@@ -18,9 +20,10 @@ class _Linear(nn.Module):
         super().__init__()
         self._kernels = kernels
         self._matrix = matrix
+        self.weight = torch.empty(0)  # some modules ask it for its type or its device
 
     def forward(self, x: Tensor) -> Tensor:
-        product = self._kernels.linear(x.reshape(-1, x.shape[-1]).contiguous().numpy(), self._matrix)
+        product = self._kernels.linear(x.reshape(-1, x.shape[-1]).float().contiguous().numpy(), self._matrix)
         return torch.from_numpy(product).reshape(*x.shape[:-1], -1)
 
 
@@ -52,17 +55,35 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None,
-    **_: Any,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    **more: Any,
 ) -> tuple[Tensor, None]:
-    seen = key.shape[2] if attention_mask is None else int(attention_mask.sum())
-    assert len(query) == 1, "items are encoded one by one"
-    assert attention_mask is None or attention_mask.flatten()[:seen].all(), "a mask may hide only the last keys"
-    return module.native_attention(query[0], key[0], value[0], seen, scaling or query.shape[3] ** -0.5)[None], None
+    """Our kernel for plain attention both ways, and torch's for any other."""
+    is_causal = getattr(module, "is_causal", True) if more.get("is_causal") is None else more["is_causal"]
+    is_plain = query.shape[2:] == key.shape[2:] == value.shape[2:] and query.shape[3] % 2 == 0 and not is_causal
+    is_plain &= more.get("position_bias") is None and more.get("softcap") is None
+    if not (is_plain and (seen := _keys_seen(attention_mask, len(key), key.shape[2]))):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **more)
+    scale = scaling or query.shape[3] ** -0.5
+    return torch.stack(
+        [module.native_attention(*row, scale) for row in zip(query, key, value, seen, strict=True)]
+    ), None
+
+
+def _keys_seen(mask: Tensor | None, batch: int, keys: int) -> list[int] | None:
+    """How many keys the queries of each sequence see, if the mask does no more than hide the last ones."""
+    if mask is None:
+        return [keys] * batch
+    if mask.ndim != 4 or (mask.is_floating_point() and ((mask != 0) & (mask > torch.finfo(mask.dtype).min)).any()):
+        return None
+    visible = (mask == 0 if mask.is_floating_point() else mask).expand(batch, -1, -1, keys)
+    seen = visible[:, :1, :1].sum(-1, keepdim=True)
+    return seen.flatten().tolist() if seen.all() and (visible == (torch.arange(keys) < seen)).all() else None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attend)
+AttentionMaskInterface.register(ATTENTION_NAME, sdpa_mask)
 
 
 def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[..., native.Matrix]) -> None:
@@ -70,9 +91,9 @@ def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[...,
     attention = _Attention(kernels)
     for module in list(encoder.modules()):
         module.native_attention = attention  # type: ignore[assignment]
-        if config := getattr(module, "config", None):
-            config._attn_implementation = ATTENTION_NAME
+        if getattr(config := getattr(module, "config", None), "_attn_implementation", None) == "sdpa":
+            config._attn_implementation_internal = ATTENTION_NAME  # type: ignore[union-attr]
         for name, child in module.named_children():
-            if isinstance(child, nn.Linear):
+            if type(child) is nn.Linear:  # the owner of a subclass may read its weight
                 matrix = pack([child.weight], [] if child.bias is None else [child.bias])
                 setattr(module, name, _Linear(kernels, matrix))

@@ -31,53 +31,77 @@ TEXT_FAMILIES = {
     "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
     "qwen2_5_vl_text": "qwen2_5_vl:Qwen25VLText",
+    "qwen2_vl_text": "qwen2_5_vl:Qwen25VLText",
     "qwen3": "qwen:Qwen3",
     "qwen3_5_moe_text": "qwen3_5_text:Qwen35MoeText",
     "qwen3_5_text": "qwen3_5_text:Qwen35Text",
     "qwen3_moe": "qwen:Qwen3Moe",
     "qwen3_next": "qwen3_5_text:Qwen3Next",
+    "qwen3_vl_moe_text": "qwen3_vl_text:Qwen3VLMoeText",
+    "qwen3_vl_text": "qwen3_vl_text:Qwen3VLText",
     "smollm3": "smollm3:SmolLM3",
     "whisper": "whisper:WhisperText",
 }
 MEDIA_FAMILIES = {
     "gemma3": "gemma3:Gemma3",
+    "gemma4": "gemma4:Gemma4",
     "idefics3": "smolvlm:SmolVLM",
     "janus": "janus:Janus",
     "llama4": "llama4:Llama4",
     "qwen2_5_vl": "qwen2_5_vl:Qwen25VL",
     "qwen2_audio": "qwen2_audio:Qwen2Audio",
+    "qwen3_5": "qwen3_vl:Qwen3VL",
+    "qwen3_5_moe": "qwen3_vl:Qwen3VL",
+    "qwen3_vl": "qwen3_vl:Qwen3VL",
+    "qwen3_vl_moe": "qwen3_vl:Qwen3VL",
     "smolvlm": "smolvlm:SmolVLM2",
     "whisper": "whisper:Whisper",
 }
+# The first release's media families. Their text goes to the chat template as parts even in a job with no media.
+RELEASED_MEDIA_TYPES = {"gemma3", "idefics3", "janus", "llama4", "qwen2_5_vl", "qwen2_audio", "smolvlm", "whisper"}
 PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisper_base"}
 
 
-def media_family(model_type: str) -> type[MediaFamily]:
-    family: type[MediaFamily] = pkgutil.resolve_name(f"{__name__}.{MEDIA_FAMILIES[model_type]}")
+def is_multimodal(config: Any) -> bool:
+    if config.model_type in MEDIA_FAMILIES or config.get_text_config() is config:
+        return config.model_type in MEDIA_FAMILIES
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES  # slow
+
+    return config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+
+def media_family(config: Any, architecture: Architecture) -> type[MediaFamily]:
+    """The family of a multimodal model. A built-in one counts on its decoder being built in too."""
+    name = None if architecture.is_fallback else MEDIA_FAMILIES.get(config.model_type)
+    family: type[MediaFamily] = pkgutil.resolve_name(f"{__name__}.{name or 'general:AnyImageText'}")
     return family
 
 
 def built_in_architecture(config: Any) -> Architecture | None:
     """The architecture of a checkpoint's decoder, or None to leave the model to the fallback."""
-    text_config, takes_media = config.get_text_config(), config.model_type in MEDIA_FAMILIES
+    text_config = config.get_text_config()
     name, is_text_only = TEXT_FAMILIES.get(text_config.model_type), text_config is config
     family: type[TextFamily] | None = pkgutil.resolve_name(f"{__name__}.{name}") if name else None
     quantisation = known_quantisation(config) if family and family.loads_quantised and is_text_only else None
     if is_quantised(config) and not quantisation:
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         raise Refusal(
-            "This checkpoint is already quantised, and is not one of MLX's Llama, Mistral or Qwen models. "
-            "Use the original, with model.precision=int8 or int4."
+            f"This checkpoint is already quantised{f' ({method})' if method else ''}, and the only quantised ones that "
+            "can be read are MLX's Llama, Mistral and Qwen models. "
+            "Use an unquantised copy, such as a BF16 conversion, with model.precision=int8 or int4."
         )
-    if takes_media and not family:
-        supported = ", ".join(known for known in TEXT_FAMILIES if known not in MEDIA_FAMILIES)
-        raise NotBuiltIn(f"The model's decoder is a {text_config.model_type}. The supported ones are {supported}.")
-    if not family or not (is_text_only or takes_media):
+    if not family:
         return None
     try:
         architecture = family(text_config).architecture()
     except NotBuiltIn:
-        if takes_media or quantisation or not family.has_fallback:
+        if quantisation or not family.has_fallback:
             raise
         return None
+    if not is_text_only and config.model_type not in MEDIA_FAMILIES:
+        from pipeline.models.families.hollow import wraps_decoder_plainly  # slow
+
+        if not wraps_decoder_plainly(config, architecture):
+            return None
     tied_head = any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config))
     return replace(architecture, tied_head=tied_head, quantisation=quantisation)

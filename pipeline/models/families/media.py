@@ -1,5 +1,6 @@
 """The media side of a family: how it lays pictures, clips and audio out in a prompt, and encodes them."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +9,15 @@ from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
+from pipeline.models.architecture import Architecture
+from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
 
 Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
@@ -59,12 +63,19 @@ class MediaFamily(ABC):
     chat_template: str | None = field(init=False, default=None)  # for a checkpoint whose processor has none
     transcription: Transcription | None = field(init=False, default=None)
     bidirectional = False  # the tokens of a run of placeholders all attend to each other
+    adds_bos = True  # a chat gets the tokenizer's special tokens, unless its template has written BOS
+    one_item = False  # a prompt may hold no more than one
     # If the shared decoder cannot run it. It takes that one's arguments, and then the config.
     own_decoder: ClassVar[Callable[..., PagedModel] | None] = None
 
     @abstractmethod
     def __post_init__(self) -> None:
         """Load the processor."""
+
+    def settings_of(self, part: str, file: str) -> dict[str, Any]:
+        """The settings of one part of the processor. They are in the processor's own, or in a file, or nowhere."""
+        path = self.folder / file
+        return dict(self.processor_config.get(part) or (json.loads(path.read_bytes()) if path.is_file() else {}))
 
     def placeholder(self, kind: Kind) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(self.placeholders[kind]))
@@ -96,6 +107,17 @@ class MediaFamily(ABC):
     @abstractmethod
     def modules(self) -> dict[str, nn.Module]:
         """The encoder's modules from transformers, without their weights."""
+
+    def load(self, weights: Weights, architecture: Architecture) -> nn.ModuleDict:
+        """The encoder's modules with their weights, for a decoder of this `architecture`."""
+        with no_init_weights():
+            modules = nn.ModuleDict(self.modules())
+        shapes = {name: tensor.shape for name, tensor in modules.state_dict().items()}
+        modules.load_state_dict({name: weights.get(name, *shape) for name, shape in shapes.items()}, assign=True)
+        return modules
+
+    def check(self, encode: Callable[[list[Inputs]], object]) -> None:  # noqa: B027
+        """Try the loaded encoder, if anything is in doubt. Raises `Refusal`."""
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         """Embeddings of shape [count, hidden size]. By default, a vision tower followed by a projector."""

@@ -1,6 +1,6 @@
 """Qwen2.5-VL. A picture or clip is a grid of patches near its own size, with multimodal RoPE positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -19,6 +19,7 @@ from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.mrope import Span, prompt_positions
 from pipeline.models.families.qwen import Qwen2
 
 MAX_FRAME_TOKENS = 768
@@ -52,18 +53,7 @@ class Qwen25VL(MediaFamily):
         return prod(self._grid(item))
 
     def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition]:
-        """Time, height and width. Text continues from the largest position before it, equally on each axis."""
-        axes: list[MRopePosition] = []
-        start = 0
-        for item, ((first, _),) in media:
-            axes += [(at, at, at) for at in range(start, start + first - len(axes))]
-            start = max(axes[-1]) + 1 if axes else 0
-            groups, height, width = self._grid(item)
-            seconds = item.seconds * self._vision.temporal_patch_size / max(len(item.frames), 1)
-            times = [int(group * self._vision.tokens_per_second * seconds) for group in range(groups)]
-            axes += [(start + t, start + y, start + x) for t, y, x in product(times, range(height), range(width))]
-            start = max(axes[-1]) + 1
-        return axes + [(at, at, at) for at in range(start, start + length - len(axes))]
+        return prompt_positions(length, (span for placeholder in media for span in self._spans(placeholder)))
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
         """A patch spans a few frames, and the processor repeats a picture for them. Each group is encoded alone."""
@@ -86,8 +76,21 @@ class Qwen25VL(MediaFamily):
         rows: Tensor = modules["visual"](inputs["patches"], inputs["grid"]).pooler_output
         return rows
 
+    def _spans(self, media: MediaPlaceholder) -> Iterator[Span]:
+        item, ((first, _),) = media
+        groups, height, width = self._grid(item)
+        seconds = item.seconds * self._vision.temporal_patch_size / max(len(item.frames), 1)
+        times = [int(group * self._vision.tokens_per_second * seconds) for group in range(groups)]
+        yield first, list(product(times, range(height), range(width)))
+
     def _grid(self, item: Item) -> tuple[int, int, int]:
         """The item's size in tokens: groups of frames, height and width."""
+        height, width = self._size(item)
+        groups = -(-max(len(item.frames), 1) // self._vision.temporal_patch_size)
+        return groups, height // self._cell, width // self._cell
+
+    def _size(self, item: Item) -> tuple[int, int]:
+        """The height and width to which a picture or a frame is resized."""
         least, most = self._processor.size["shortest_edge"], self._processor.size["longest_edge"]  # both are areas
         if self._most_tokens:
             most = self._most_tokens * self._cell**2
@@ -98,5 +101,4 @@ class Qwen25VL(MediaFamily):
             height, width = smart_resize(item.height, item.width, self._cell, least, most)
         except ValueError as error:
             raise RowError(f"{item.source.name}: {error}") from None
-        groups = -(-max(len(item.frames), 1) // self._vision.temporal_patch_size)
-        return groups, height // self._cell, width // self._cell
+        return height, width

@@ -1,22 +1,17 @@
 """The decoders of Qwen3.5, dense and MoE, and Qwen3-Next: Gated DeltaNet, and gated attention with partial RoPE."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from pipeline.backends.specs import MoeRouting, Rope
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.hybrid import HybridFamily
+from pipeline.models.families.mrope import interleaved_axes
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.gated_delta import GatedDeltaSpec
 from pipeline.models.layers.moe import MoeSpec, SharedMlpSpec
 from pipeline.models.layers.parts import FeedForwardSpec
 from pipeline.models.layers.qkv import QkvSpec
-
-
-def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
-    """Time, height and width in turn. Once an axis has had its share of the pairs, time takes its turns."""
-    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
 
 
 class QwenHybrid(HybridFamily):

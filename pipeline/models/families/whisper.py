@@ -25,6 +25,8 @@ def audio_positions(config: Any) -> int:
 
 
 class WhisperText(TextFamily):
+    has_fallback = False
+
     def architecture(self) -> Architecture:
         config, heads, audio = self.config, self.config.decoder_attention_heads, audio_positions(self.config)
         if config.activation_function != "gelu":

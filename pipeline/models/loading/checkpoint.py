@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face hub. Weights are fetched only when asked for."""
 
 import json
+import os
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -8,16 +9,16 @@ from typing import Any
 
 import xxhash
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, is_torchvision_available
 
 from pipeline.core.options import MediaOptions, ModelOptions
-from pipeline.errors import Refusal, first_line
-from pipeline.models.architecture import Architecture
+from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.models import families
 from pipeline.models.fallback import fallback_architecture
-from pipeline.models.families import MEDIA_FAMILIES, TEXT_FAMILIES, built_in_architecture, media_family
 from pipeline.models.families.media import MediaFamily, Transcription
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
+from pipeline.models.loading.prefixes import decoder_renames
 from pipeline.models.loading.weights import Weights
 
 DEFAULT_MEDIA = MediaOptions()
@@ -35,17 +36,21 @@ DESCRIPTION_FILES = [
     "model.safetensors.index.json",
 ]
 CODE_FILES = ["*.py"]
+NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
 
 
 class Checkpoint:
-    """A model's config, tokenizer and architecture, and its `media` family if it takes media."""
+    """A model's config, tokenizer and architecture, and its `media` family if we can run its media.
+
+    A multimodal model whose media we cannot run still runs on text, and its `media_fault` says why.
+    """
 
     def __init__(self, options: ModelOptions, media: MediaOptions = DEFAULT_MEDIA, option: str = "model") -> None:
         """`option` is the one that named the model, for messages."""
         if not options.path:
             raise Refusal("No model is named. Give model=NAME, a hub id or a folder.")
         self.name, self._option = options.path, option
-        self.folder = Path(options.path).expanduser()
+        self.folder = Path(os.path.expanduser(options.path))  # noqa: PTH111 (Path's raises for an unknown user)
         self.trusts_code = options.trust_remote_code
         patterns = DESCRIPTION_FILES + CODE_FILES if self.trusts_code else DESCRIPTION_FILES
         self._on_hub = not self.folder.is_dir()
@@ -61,17 +66,20 @@ class Checkpoint:
         versions = FileVersions(descriptions)
         self._read_descriptions(descriptions)
         model_type = self._json("config.json").get("model_type")
-        runs_own_config = self.trusts_code and model_type not in (*TEXT_FAMILIES, *MEDIA_FAMILIES)
+        runs_own_config = self.trusts_code and model_type not in (*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES)
         self._check_known(model_type)
         try:
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=runs_own_config)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
-        self.architecture, tokenizer = self._read_architecture(model_type), self.tokenizer
+        self.architecture = families.built_in_architecture(self.config) or fallback_architecture(self.config)
+        tokenizer = self.tokenizer
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
-        self.media = self._open_media(model_type, media) if model_type in MEDIA_FAMILIES else None
+        self.is_multimodal = families.is_multimodal(self.config)
+        self.has_released_media = model_type in families.RELEASED_MEDIA_TYPES
+        self.media, self.media_fault = self._open_media(media) if self.is_multimodal else (None, None)
         self._check_media_options(media)
         versions.check(descriptions)
 
@@ -100,7 +108,7 @@ class Checkpoint:
         for name in names:
             if not (self.folder / name).is_file():
                 raise Refusal(f"{self.name} has no {name}. Only safetensors are read, since a pickle can run code.")
-        return Weights([self.folder / name for name in names], self.media.renames if self.media else {})
+        return self._open_weights([self.folder / name for name in names])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -120,8 +128,15 @@ class Checkpoint:
         return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
 
     def use_weights(self, files: list[Path]) -> None:
-        self.weights = Weights(files, self.media.renames if self.media else {})
+        self.weights = self._open_weights(files)
         vars(self).pop("fingerprint", None)
+
+    def _open_weights(self, files: list[Path]) -> Weights:
+        """The weights, with the decoder's under `model.` and `lm_head.`, wherever the checkpoint keeps them."""
+        renames = self.media.renames if self.media else {}
+        weights = Weights(files, renames)
+        found = {} if "model.embed_tokens.weight" in weights else decoder_renames(weights.shapes, self.architecture)
+        return Weights(files, found | dict(renames) | {"model.": "encoder."}) if found else weights
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""
@@ -145,21 +160,25 @@ class Checkpoint:
                 + (mend if has_code else "Try a newer transformers.")
             )
 
-    def _read_architecture(self, model_type: Any) -> Architecture:
-        if architecture := built_in_architecture(self.config):
-            return architecture
-        return fallback_architecture(self.config)
-
-    def _open_media(self, model_type: str, options: MediaOptions) -> MediaFamily:
+    def _open_media(self, options: MediaOptions) -> tuple[MediaFamily | None, str | None]:
+        """The family, or else why there is none."""
         processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
+        family, media, fault = families.media_family(self.config, self.architecture), None, None
         try:
-            family = media_family(model_type)(self.folder, self.config, self.tokenizer, processor, generation, options)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
+            media = family(self.folder, self.config, self.tokenizer, processor, generation, options)
+        except NotBuiltIn as error:
+            fault = str(error)
+        except (Refusal, MemoryError):
+            raise
+        except Exception as error:  # each processor raises its own kinds
+            if family.own_decoder:
+                raise Refusal(f"Cannot load the processor of {self.name}: {first_line(error)}") from None
+            lacks_torchvision = "torchvision" in str(error).lower() and not is_torchvision_available()
+            fault = NEEDS_TORCHVISION if lacks_torchvision else f"its processor fails ({first_line(error)})"
         # The processor's template is the one that knows media.
-        template = family.chat_template or self._json("chat_template.json").get("chat_template")
+        template = (media and media.chat_template) or self._json("chat_template.json").get("chat_template")
         self.tokenizer.chat_template = template or self.tokenizer.chat_template
-        return family
+        return media, fault
 
     def _check_media_options(self, options: MediaOptions) -> None:
         applying = {"enabled"}
@@ -169,7 +188,8 @@ class Checkpoint:
             applying |= {name for kind in kinds for name in OPTIONS_OF_KINDS[kind]}
         for name in (field.name for field in fields(options) if field.name not in applying):
             if getattr(options, name) != getattr(DEFAULT_MEDIA, name):
-                raise Refusal(f"media.{name} does not apply to {self.name}. Leave it out.")
+                reason = f", whose media cannot be run: {self.media_fault}" if self.media_fault else ""
+                raise Refusal(f"media.{name} does not apply to {self.name}{reason}. Leave it out.")
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

@@ -30,11 +30,14 @@ class ChatTemplate:
 
     def __init__(self, checkpoint: Checkpoint, file: str | None = None) -> None:
         self._tokenizer = checkpoint.tokenizer
-        self._takes_parts = bool(checkpoint.media)
         self.custom_source = _read(file) if file else None
         self.source = str(self.custom_source or self._tokenizer.chat_template or "")
         self.mentioned_format = template_format(self.source)  # the reasoning format whose tags are in the source
         self.renders_role = lru_cache(64)(self._renders_role)
+        # Whether even plain text must be a list of parts. A template that takes both may set a list out differently.
+        self.takes_parts = checkpoint.has_released_media
+        if checkpoint.is_multimodal and self.source and not self.takes_parts:
+            self.takes_parts = not self._renders_role("user")
 
     def render(
         self,
@@ -53,8 +56,9 @@ class ChatTemplate:
         except Exception as error:  # the template may raise anything
             raise RowError(f"the model's chat template refused the row: {first_line(error)}") from None
 
-    def message(self, role: str, text: str) -> Message:
-        return {"role": role, "content": [{"type": "text", "text": text}] if self._takes_parts else text}
+    def message(self, role: str, content: str | list[Any]) -> Message:
+        is_wrapped = self.takes_parts and isinstance(content, str)
+        return {"role": role, "content": [{"type": "text", "text": content}] if is_wrapped else content}
 
     @cached_property
     def reserved_names(self) -> frozenset[str]:

@@ -58,9 +58,15 @@ class MediaColumns:
             subjects = {f"The column {name!r} is {kind}": kind for name, kind in named.items() if kind not in takes}
         if subjects:
             subject, kind = next(iter(subjects.items()))
+            cause = f"{subject}, which {checkpoint.name} does not take. Use a model that does"
+            if checkpoint.media_fault:
+                cause = f"{subject}, and the media of {checkpoint.name} cannot be run: {checkpoint.media_fault}. "
+                cause += "Use another model"
+            elif checkpoint.is_multimodal and not checkpoint.has_released_media:
+                cause = f"{subject}, and Prefold gives {checkpoint.name} only {' and '.join(sorted(takes))}. "
+                cause += "Use another model"
             raise Refusal(
-                f"{subject}, which {checkpoint.name} does not take. Use a model that does, such as "
-                f"model={PRESET_FOR[kind]}, or read the cells as plain text with media.enabled=false."
+                f"{cause}, such as model={PRESET_FOR[kind]}, or read the cells as plain text with media.enabled=false."
             )
 
     def all_sources(self, cells: Cells, conversation: Callable[[], object]) -> list[Source]:

@@ -79,10 +79,10 @@ class RowMedia:
         return "".join(repr(marks) for marks in self._marks.values() if not any(mark.text in whole for mark in marks))
 
     def as_parts(self, messages: list[Message]) -> list[Message]:
-        """Split each message at its marks, into the text and media parts that a chat template takes."""
+        """Split each message that has marks into the text and media parts that a chat template takes."""
         contents = self._split([message["content"] for message in messages])
         return [
-            message | {"content": list(map(self._part, content)) or [self._part("")]}
+            message | {"content": list(map(self._part, content))} if self._marker in message["content"] else message
             for message, content in zip(messages, contents, strict=True)
         ]
 
@@ -100,6 +100,8 @@ class RowMedia:
                 f"the prompt has {len(found)} media placeholders for {len(self._items)} items, or in another order; "
                 "place an item by its column, as in {{ image }}, and not by the model's token"
             )
+        if family.one_item and len(found) > 1:
+            raise RowError(f"it has {len(found)} pictures, and this model can be run with only one to a row")
         items = iter(self._items)
         return re.sub(spellings, lambda _: family.lay_out(next(items)), text)
 

@@ -29,7 +29,8 @@ class PromptEncoder:
         self._turns = TurnEncoder(self._tokenizer)
         self.special = SpecialTokens(self._tokenizer)
         # A text model's chat template writes BOS itself. A multimodal processor adds it, as raw completion does.
-        self._adds_bos = not chat or bool(checkpoint.media)
+        processor_adds = checkpoint.media.adds_bos if checkpoint.media else checkpoint.is_multimodal
+        self._adds_bos = not chat or (processor_adds and self._tokenizer.num_special_tokens_to_add(False) > 0)
         self._bos = checkpoint.tokenizer.bos_token_id
         self._vocabulary_size = checkpoint.architecture.vocabulary_size
         self._context = checkpoint.architecture.context_length
