@@ -29,7 +29,6 @@ class Architecture:
     tied_head: bool = False
     quantisation: Quantisation | None = None
     long_rope_after: int | None = None  # every token of a longer sequence has RoPE's `long_frequencies`
-    kv_revision: int = 0  # raised when the bits of a family's KV change, so that what was stored before is missed
 
     # For the shared decoder.
     layers: tuple[LayerSpec, ...] = ()

@@ -9,7 +9,6 @@ from pipeline.models.layers.attention import AttentionSpec
 
 class Granite(Llama):
     loads_quantised = False
-    kv_revision = 1
 
     def architecture(self) -> Architecture:
         return replace(

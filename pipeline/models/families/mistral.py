@@ -31,7 +31,6 @@ class Ministral(TextFamily):
     """Only some layers have a sliding window."""
 
     attention_bias = False
-    kv_revision = 1
     window = TextFamily.window_by_layer_type
 
 
@@ -39,7 +38,6 @@ class Ministral3(Mistral):
     """Its attention has a temperature, which rises past the context length that it was first trained at."""
 
     loads_quantised = False
-    kv_revision = 1
 
     def attention(self, index: int) -> AttentionSpec:
         scale, period = map(

@@ -8,7 +8,6 @@ class Phi3(TextFamily):
     names = WeightNames(qkv=("qkv_proj",), gate_up=("gate_up_proj",))
     attention_bias = False
     partial_rope = True
-    kv_revision = 1
 
     def window(self, index: int) -> int | None:
         window = self.config.sliding_window  # the long models state one that is longer than their context

@@ -37,7 +37,6 @@ class TextFamily:
     )
     partial_rope = False  # whether the model reads `partial_rotary_factor`
     sandwich_norms = False
-    kv_revision = 0  # 1 for a family whose KV a release stored from the general route
     loads_quantised = False  # whether its quantised checkpoints are accepted
     has_fallback = True  # whether transformers' modules may run a config that is not built in
 
@@ -56,7 +55,6 @@ class TextFamily:
             hidden_size=config.hidden_size,
             context_length=stated if long_after else usable_context(config, stated),
             long_rope_after=long_after,
-            kv_revision=self.kv_revision,
             layers=tuple(map(self.layer, range(config.num_hidden_layers))),
             names=self.names,
             norm_epsilon=getattr(config, self.norm_epsilon_key),
