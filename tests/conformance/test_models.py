@@ -5,13 +5,16 @@ from functools import cache
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.checkpoints import REAL_MODEL
-from tests.support.engines import branching_prompts, generate, held_pages
+from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
+from tests.support.engines import branching_prompts, generate, held_pages, random_tokens
 from tests.support.hardware import DEVICES, MLX, only
 from tests.support.parity import GENERAL, MODELS, logprob_errors, save_named
 
 PROMPTS = sorted(branching_prompts(8, seed=2))
 FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
+# To keep the default suite short, only the CPU runs these in it.
+SLOW_ON_DEVICES = ["gemma2", "gemma4_text dense", "gemma4_text experts", "gemma4_unified_text", "gpt_oss", "granite"]
+SLOW_ON_DEVICES += ["ministral", "ministral3", "phi3", "phi3 longrope", "smollm3"]
 # The largest error and the mean. These checkpoints have large weights, and logprobs that span about 10.
 BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0.06)}
 
@@ -35,9 +38,37 @@ def check_under_pressure(hardware, path, dtype):
     assert held_pages(engine) == 0
 
 
-@pytest.mark.parametrize("name", MODELS | GENERAL)
+@pytest.mark.parametrize("name", [name for name in MODELS | GENERAL if name not in SLOW_ON_DEVICES])
 def test_float32(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")
+
+
+@only("cpu")
+@pytest.mark.parametrize("name", SLOW_ON_DEVICES)
+def test_float32_on_the_cpu(hardware, checkpoints, name):
+    check_under_pressure(hardware, checkpoints(name), "float32")
+
+
+@pytest.mark.slow
+@only(*DEVICES)
+@pytest.mark.parametrize("name", SLOW_ON_DEVICES)
+def test_float32_on_devices(hardware, checkpoints, name):
+    check_under_pressure(hardware, checkpoints(name), "float32")
+
+
+@only("cpu", "mlx", "torch", "metal", "cuda")
+def test_long_rope_before_across_and_past_its_limit(hardware, checkpoints):
+    """The limit is 128, and the rows share their first tokens. transformers sees each length by itself."""
+    path, tokens = checkpoints("phi3 longrope"), random_tokens(140, seed=3)
+    prompts, reference = [tokens[:100], tokens[:126], tokens], reference_model(path)
+    engine = hardware.engine(path, scheduler={"chunk_tokens": 90})
+    assert engine.model.architecture.context_length == 1024
+    for prompt, (sample,) in zip(prompts, generate(engine, prompts, 5), strict=True):
+        assert len(sample.outputs) == 5
+        for count, output in enumerate(sample.outputs):
+            (logprobs,) = reference_logprobs(reference, prompt + sample.generated[:count], [output.token])
+            assert output.token == logprobs.argmax()
+            assert abs(output.logprob - logprobs[output.token]) < BOUNDS["float32"][0]
 
 
 @only(*DEVICES)
@@ -101,7 +132,16 @@ def test_a_real_model_in_bfloat16(hardware):
 
 
 @only(*DEVICES)
-@pytest.mark.parametrize("name", ["deepseek_v3", "llama4_text", "gemma3_text", "starcoder2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["deepseek_v3", "llama4_text", "gemma3_text", "starcoder2"],
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ["gemma4_text small", "gemma4_text experts", "gpt_oss"]
+        ),
+    ],
+)
 def test_other_families_in_bfloat16(hardware, checkpoints, name):
     """Rounding now and then picks another expert, so only the median is bounded."""
     errors = logprob_errors(hardware.engine(checkpoints(name), "bfloat16"), checkpoints(name), tokens=3)

@@ -1,12 +1,14 @@
 """What the shared decoder does with layers that share KV, and with the features that tensor parallelism divides."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from pipeline.errors import Refusal
 from tests.support.engines import COLD, bits, branching_prompts, generate, open_engine, results
 from tests.support.hardware import Hardware
+from tests.support.hybrids import FULL, save_hybrid
 from tests.support.parity import PROMPTS, logprob_errors, save_named
 
 SAMPLED = {"temperature": 0.9, "n": 2}
@@ -33,23 +35,46 @@ def test_layers_that_share_kv_have_no_cache_and_run_only_for_outputs(tmp_path, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "settings"),
-    [("phi3", {}), ("gpt_oss", {"intermediate_size": 48}), ("gemma4_text dense", {}), ("granite", {})],
+    "save",
+    [
+        partial(save_named, "phi3"),
+        partial(save_named, "gpt_oss", intermediate_size=48),
+        partial(save_named, "gemma4_text dense"),
+        partial(save_hybrid, "qwen3_next", layer_types=[FULL] * 3, moe_intermediate_size=32),
+    ],
+    ids=["fused projections", "sinks and biases", "keys as values", "gates and a shared expert"],
 )
-def test_two_ranks(name, settings, tmp_path):
-    path = save_named(name, tmp_path, **settings)
+def test_two_ranks(save, tmp_path):
+    path = save(tmp_path)
     with closing(Hardware("torch").engine(path, hardware={"tensor_parallel": 2})) as engine:
         assert logprob_errors(engine, path, tokens=4).max() < 5e-4
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "message"),
+    ("save", "message"),
     [
-        ("gemma4_text small", {}, "has per-layer embeddings"),
-        ("gemma4_text experts", {}, "has an MLP and experts that are normalised apart"),
-        ("phi3", {"num_key_value_heads": 1}, "must divide the model's 1 key heads"),
+        (partial(save_named, "gemma4_text small"), "has per-layer embeddings"),
+        (partial(save_named, "gemma4_text experts"), "has an MLP and experts that are normalised apart"),
+        (partial(save_named, "phi3", num_key_value_heads=1), "must divide the model's 1 key heads"),
+        (partial(save_hybrid, "lfm2"), "has recurrent layers"),
     ],
 )
-def test_what_two_ranks_refuse(name, settings, message, tmp_path):
+def test_what_two_ranks_refuse(save, message, tmp_path):
     with pytest.raises(Refusal, match=message):
-        Hardware("torch").engine(save_named(name, tmp_path, **settings), hardware={"tensor_parallel": 2})
+        Hardware("torch").engine(save(tmp_path), hardware={"tensor_parallel": 2})
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["phi3 longrope", *(pytest.param(name, marks=pytest.mark.slow) for name in ["granite", "smollm3", "ministral3"])],
+)
+def test_kv_that_the_general_route_stored_is_read_rightly(run, name, tmp_path, monkeypatch):
+    job = f"model={save_named(name, tmp_path / 'model')}", "cache.dtype=float32", "sampling.logprobs=0"
+    rows, storage = [{"text": "A row that is long enough to be stored. " * 2}], f"cache.storage={tmp_path}/store"
+    with monkeypatch.context() as patches:
+        patches.setattr("pipeline.models.loading.checkpoint.built_in_architecture", lambda config: None)
+        assert run(rows, *job, storage).metrics["route"] == "general"
+    warm, cold = run(rows, *job, storage), run(rows, *job)
+    assert warm.metrics["route"] == "built_in"
+    assert warm.metrics["cached_tokens_storage"] > 60
+    assert warm.table["logprobs"][0].as_py() == pytest.approx(cold.table["logprobs"][0].as_py(), abs=1e-4)

@@ -1,31 +1,17 @@
 """Published checkpoints, where they differ from what transformers saves today."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from pipeline.errors import Refusal
 from tests.support.checkpoints import reference_model
 from tests.support.engines import bits, generate, open_engine
+from tests.support.hybrids import edit_config, edit_weights
 from tests.support.parity import PHI4_ROPE, PROMPTS, save_named
 
 
 def answers(path):
     return bits(generate(open_engine(path), PROMPTS[:2], 3))
-
-
-def edit_config(path, without=(), **changes):
-    config = json.loads((path / "config.json").read_text())
-    for key in without:
-        del config[key]
-    (path / "config.json").write_text(json.dumps(config | changes))
-
-
-def edit_weights(path, change):
-    file = path / "model.safetensors"
-    save_file({name: tensor.contiguous() for name, tensor in change(load_file(file)).items()}, file, {"format": "pt"})
 
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "truncate": False, "original_max_position_embeddings": 128}
