@@ -1,6 +1,8 @@
 """Per-token positions that every backend derives from a step."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,3 +39,17 @@ def last_keys(step: Step) -> NDArray[np.int32]:
     for at, count in step.bidirectional:
         last[at : at + count] = last[at + count - 1]
     return last
+
+
+def in_window_pages(step: Step) -> Step:
+    """The step as sliding-window layers see it. A page that they no longer have is never read, and becomes page 0."""
+    table, size = np.array(step.window_pages, np.int32).clip(0), step.page_size
+
+    def slots(main: "array[int]") -> "array[int]":
+        pages, offsets = np.divmod(np.array(main, np.int32), size)
+        return array("i", (table[pages] * size + offsets).tobytes())
+
+    pages = array("i", table[np.array(step.pages, np.int32)].tobytes())
+    return replace(
+        step, pages=pages, slots=slots(step.slots), copy_from=slots(step.copy_from), copy_to=slots(step.copy_to)
+    )

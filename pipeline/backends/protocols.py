@@ -139,6 +139,9 @@ class PagedAttention(Protocol):
     def prepare(self, step: Step) -> Batch:
         """Prepare what every layer shares."""
 
+    def prepare_windows(self, batch: Batch) -> Batch:
+        """Prepare the same step for the layers whose caches go by `Step.window_pages`."""
+
     def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> RopeTable:
         """Prepare the rotation of every token, or `only` of those at these indexes."""
 

@@ -63,6 +63,11 @@ class Attention:
     causal: bool = False  # even within a span of `Step.bidirectional`, a token sees none after it
 
     @property
+    def reach(self) -> int | None:
+        """The most positions that a token attends to, if that is bounded."""
+        return self.window or self.chunk
+
+    @property
     def softmax_scale(self) -> float:
         return self.scale or float(self.cache.head_size**-0.5)
 

@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple, Protocol
 from pipeline.cache.radix import Node, RadixTree
 from pipeline.cache.sequence import CachedSequence
 from pipeline.cache.states import StateCache
+from pipeline.cache.windows import WindowCache
 from pipeline.core.step import KvRows, Step
 
 StorageStatus = Literal["stored", "unwritable", "overflowed"]
 MAX_STATE_LOADS = 8  # in one step
-ROWS_TO_FORESEE = 256  # with recurrent layers, the queue should be this long to show where rows will branch
+ROWS_TO_FORESEE = 256  # with states or windows, the queue should be this long to show where rows will branch
 
 
 class PrefixHit(NamedTuple):
@@ -50,13 +51,23 @@ class Tiers(Protocol):
 
 
 class CacheManager:
-    """`states` is for a model with recurrent layers. Without `reuse`, nothing is added to the prefix cache."""
+    """A model may have `states` for recurrent layers, or else `windows` for sliding-window ones if it has no tiers.
+
+    Without `reuse`, nothing is added to the prefix cache, so nothing matches.
+    """
 
     def __init__(
-        self, tree: RadixTree, tiers: Tiers | None = None, reuse: bool = True, states: StateCache | None = None
+        self,
+        tree: RadixTree,
+        tiers: Tiers | None = None,
+        reuse: bool = True,
+        states: StateCache | None = None,
+        windows: WindowCache | None = None,
     ) -> None:
-        self.tree, self.pool, self.tiers, self.reuse, self.states = tree, tree.pool, tiers, reuse, states
-        self.rows_to_foresee = ROWS_TO_FORESEE if states and reuse else 0
+        self.tree, self.pool, self.reuse = tree, tree.pool, reuse
+        self.tiers, self.states, self.windows = tiers, states, windows
+        self.max_chunk_tokens = windows.max_chunk_tokens if windows else self.pool.capacity_tokens  # of one sequence
+        self.rows_to_foresee = ROWS_TO_FORESEE if (states or windows) and reuse else 0
         self.capacity_tokens = self.pool.capacity_tokens
         self.hits: Counter[str] = Counter()  # tokens, by lower tier
 
@@ -68,6 +79,8 @@ class CacheManager:
         """Start the copies that the scheduled step needs, and prefetch for the requests that come next."""
         if self.tiers:
             self.tiers.end_step(step, (sequence.keys for sequence in upcoming))
+        if self.windows:
+            self.windows.end_step(step)
 
     def add_waiting(self, sequence: CachedSequence) -> None:
         """Evict its prefix last, until `remove_waiting`."""
@@ -116,21 +129,18 @@ class CacheManager:
             self.hits.update(host=len(hit.host_slots), storage=hit.num_tokens - on_device - len(hit.host_slots))
 
     def allocate(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
-        """Give it pages for `length` tokens, evicting as needed. False, with none given, if there is no room."""
-        missing = -(-length // self.pool.page_size) - len(sequence.pages)
-        if missing and not self._make_room(missing + spare_pages):
-            return False
-        for _ in range(missing):
-            sequence.pages.append(self.pool.take())
-        return True
+        """Before it joins a step, give it pages for `length` tokens, evicting as needed. False if there is no room."""
+        if self.windows:
+            self.windows.slide(sequence)
+        return self._extend(sequence, length, spare_pages)
 
     def allocate_if_free(self, sequence: CachedSequence, count: int) -> int:
         """Make room for up to `count` tokens after the computed ones, without evicting. Returns how many fit."""
         size, start = self.pool.page_size, sequence.num_computed
         count = min(count, (len(sequence.pages) + self.pool.free_pages) * size - start)
         count = self.states.room_for_drafts(count) if self.states else count
-        self.allocate(sequence, start + count)
-        return count
+        count = self.windows.room_for_drafts(sequence, count) if self.windows else count
+        return count if self._extend(sequence, start + count) else 0
 
     def advance(self, sequence: CachedSequence, start: int, step: Step, is_last: bool) -> None:
         """The step has been given its tokens from `start`. If `is_last`, it needs no further step."""
@@ -149,6 +159,8 @@ class CacheManager:
         if self.reuse and sequence.node:
             length = min(sequence.num_computed, len(sequence.keys))
             sequence.node = self.tree.insert(sequence.node, sequence.keys, length, sequence.pages)
+            if self.windows:
+                self.windows.restore(sequence)
 
     def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
         """Only a prompt whose outputs have proved finite is copied to the host or storage."""
@@ -167,6 +179,8 @@ class CacheManager:
         self.share(sequence)
         if self.states:
             self.states.free(sequence)
+        if self.windows:
+            self.windows.free(sequence)
         if sequence.node:
             self.tree.unlock(sequence.node)
             self.pool.release(sequence.pages)
@@ -188,9 +202,14 @@ class CacheManager:
         self, sequence: CachedSequence, length: int, max_cached: int, num_running: int
     ) -> PrefixHit | None:
         size, node = self.pool.page_size, self.tree.match(sequence.keys, max_cached)
-        slots = node.path_slots()
+        slots, matched = node.path_slots(), node.end
+        if self.windows and (usable := self.windows.usable_length(slots)) < matched:
+            self.tree.unlock(node)
+            node, slots = self.tree.match(sequence.keys, usable), slots[:usable]
         sequence.node, sequence.pages = node, array("i", [slot // size for slot in slots[size - 1 :: size]])
         self.pool.retain(sequence.pages)
+        if self.windows:
+            self.windows.admit(sequence, slots, matched)
         # A spare page for each running request keeps the newcomer from being preempted at once.
         if self.allocate(sequence, length, spare_pages=num_running):
             return self.tiers.match(node, sequence.keys, max_cached) if self.tiers else PrefixHit(slots)
@@ -199,6 +218,14 @@ class CacheManager:
             return None
         self.evict_all()  # its match pins more pages than it saves, and nothing else will ever free any
         return self._reserve_pages(sequence, length, max_cached, num_running)
+
+    def _extend(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
+        missing = -(-length // self.pool.page_size) - len(sequence.pages)
+        if missing > 0 and not self._make_room(missing + spare_pages):
+            return False
+        for _ in range(missing):
+            sequence.pages.append(self.pool.take())
+        return not self.windows or self.windows.allocate(sequence, length, spare_pages)
 
     def _make_room(self, pages: int) -> bool:
         while self.pool.free_pages < pages and (node := self.tree.device_order.pop()):

@@ -1,6 +1,6 @@
 """The allocator of KV cache pages. A page holds `page_size` tokens, and a slot is one token's place in the pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class PagePool:
@@ -9,6 +9,7 @@ class PagePool:
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size, self.capacity_tokens = pages, page_size, pages * page_size
         self.ref_counts: list[int] = []
+        self.on_free: Callable[[int], None] | None = None
         self._freed: list[int] = []
 
     @property
@@ -42,3 +43,5 @@ class PagePool:
             self.ref_counts[page] -= 1
             if not self.ref_counts[page]:
                 self._freed.append(page)
+                if self.on_free:
+                    self.on_free(page)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from pipeline.cache.radix import Node
+from pipeline.cache.radix import Node, RadixTree
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,3 +24,8 @@ class CachedSequence:
     def fork_points(self) -> Iterable[int]:
         """The positions from which requests that it has yet to start will resume."""
         return ()
+
+    def resume_points(self, tree: RadixTree, start: int) -> set[int]:
+        """The positions past `start` from which any later request is known to resume: a waiting one, or its own."""
+        points = {point - self.lookahead for point in tree.waiting.branch_points(self.keys, max(start, 0))}
+        return {point for point in (*points, self.continued_length, *self.fork_points()) if point > start}

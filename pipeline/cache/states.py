@@ -154,8 +154,7 @@ class StateCache:
         """Where later requests will resume. A match that has no state at its end is a branch that the queue missed."""
         if not self._reuse:
             return []
-        points = {point - sequence.lookahead for point in self.tree.waiting.branch_points(sequence.keys, start)}
-        points |= {matched, sequence.continued_length, *sequence.fork_points()}
+        points = {matched, *sequence.resume_points(self.tree, start)}
         if self._tiers:
             points.update(self._tiers.save_points(sequence.num_unchecked))
         return sorted((point for point in points if point > start), reverse=True)

@@ -99,6 +99,8 @@ class Step:
     slots: "array[int]" = field(default_factory=_integers)
     table_starts: "array[int]" = field(default_factory=_integers)  # where its page table starts in `pages`
     pages: "array[int]" = field(default_factory=_integers)
+    # If sliding-window layers have a pool of their own, their page for each page of the main one. Read it at once.
+    window_pages: "array[int] | None" = None
     prompt_tokens: int = 0  # how many of the tokens are prefill
 
     embeddings: list[InputEmbeddings] = field(default_factory=list)

@@ -85,9 +85,9 @@ def assemble_engine(
                     load_encoder()
         if not loaded.cache:
             advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-            sizes = size_cache(model, options, models)
+            sizes = size_cache(model, checkpoint, options, models)
             advice = "The cache does not fit in memory. Lower cache.device_size."
-            model.allocate_cache(sizes.pool.capacity_tokens, sizes.states)
+            model.allocate_cache(sizes.pool.capacity_tokens, sizes.states, sizes.window_pages * sizes.pool.page_size)
             loaded.cache = open_cache(sizes, model, checkpoint, options)
     except MemoryError:
         raise Refusal(advice) from None

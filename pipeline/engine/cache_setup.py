@@ -12,6 +12,7 @@ from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, LowerTiers
 from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
+from pipeline.cache.windows import WindowCache, least_pages
 from pipeline.core import machine
 from pipeline.core.options import CacheOptions, Options
 from pipeline.engine import profile_run
@@ -24,6 +25,9 @@ AMPLE_POOL_TOKENS = 2**18
 AMPLE_ROW_TOKENS = 2**10
 AMPLE_ROW_STATES = 2  # its own, and one that is saved for its forks or its next turn
 STATE_SHARE = 0.5  # the most of a tier that goes to recurrent states
+WINDOW_SHARE = 0.8  # sliding-window layers get at most this much of what one pool for all layers would give them
+IDLE_WINDOWS = 16  # room for this many windows at branch points, beside those of the running rows
+MAX_BIDIRECTIONAL = 2**11  # tokens in one span. It is more than any family's picture
 MAX_POOL_TOKENS = 2**30  # slots are 32-bit
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
 HOST_TO_DEVICE = 4  # the host's pool is by default at most this many times the device's
@@ -47,9 +51,10 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
 class CacheSizes(NamedTuple):
     pool: PagePool
     states: int  # slots for the states of recurrent layers
+    window_pages: int = 0  # if sliding-window layers have a pool of their own
 
 
-def size_cache(model: PagedModel, options: Options, models: int) -> CacheSizes:
+def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int) -> CacheSizes:
     """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
     architecture, page_size, rows = model.architecture, options.cache.page_size, options.scheduler.max_running
     token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes)
@@ -74,11 +79,44 @@ def size_cache(model: PagedModel, options: Options, models: int) -> CacheSizes:
             f"The cache has no room for one page of {page_size * token_bytes} bytes{also}. "
             "Raise cache.device_size or hardware.memory_share, or free some memory."
         )
+    window_pages = 0 if states else _window_pages(model, checkpoint, options, size)
+    if 0 < window_pages * page_size < tokens:
+        window_bytes = sum(width for width, reach in zip(model.row_bytes, model.reaches, strict=True) if reach)
+        left, full_bytes = size - window_pages * page_size * window_bytes, token_bytes - window_bytes
+        most = left // full_bytes if full_bytes else max(tokens, architecture.context_length)
+        return CacheSizes(PagePool(min(most, ample_tokens) // page_size, page_size), 0, window_pages)
     return CacheSizes(PagePool(tokens // page_size, page_size), states)
+
+
+def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, size: int) -> int:
+    """The pages that sliding-window layers take of `size` bytes. Zero if they must share the main pool.
+
+    The lower tiers hold every layer's KV for every token, so asking for them rules out a second pool.
+    """
+    cache, window, page_size = options.cache, _window(model), options.cache.page_size
+    asks_for_tiers = cache.storage or cache.host_size or cache.write_policy != CacheOptions().write_policy
+    if asks_for_tiers or not 0 < window < model.architecture.context_length:
+        return 0
+    least = least_pages(window, options.scheduler.chunk_tokens + _overrun(checkpoint), page_size)
+    ample = least + (options.scheduler.max_running + IDLE_WINDOWS) * least_pages(window, 0, page_size)
+    pages = min(ample, int(size * WINDOW_SHARE) // (sum(model.row_bytes) * page_size))
+    return pages if pages >= least else 0
+
+
+def _window(model: PagedModel) -> int:
+    return max(filter(None, model.reaches), default=0)
+
+
+def _overrun(checkpoint: Checkpoint) -> int:
+    return MAX_BIDIRECTIONAL if checkpoint.media and checkpoint.media.bidirectional else 0
 
 
 def open_cache(sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
     tree, reuse = RadixTree(sizes.pool), options.cache.enabled
+    if sizes.window_pages:
+        pool, chunk_tokens = PagePool(sizes.window_pages, sizes.pool.page_size), options.scheduler.chunk_tokens
+        windows = WindowCache(tree, pool, _window(model), chunk_tokens, _overrun(checkpoint))
+        return CacheManager(tree, reuse=reuse, windows=windows)
     tiers = _open_tiers(tree, sizes, model, checkpoint, options) if reuse else None
     states = StateCache(tree, sizes.states, tiers.states if tiers else None, reuse) if sizes.states else None
     return CacheManager(tree, tiers, reuse, states)

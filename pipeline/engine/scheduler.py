@@ -165,7 +165,7 @@ class Scheduler:
         return not (has_preempted and self.running)
 
     def _chunk_end(self, start: int, length: int, step: Step) -> int:
-        return min(length, start + self.options.chunk_tokens - len(step.tokens))
+        return min(length, start + self._budget(step), start + self.cache.max_chunk_tokens)
 
     def _budget(self, step: Step) -> int:
         return max(self.options.chunk_tokens - len(step.tokens), 0)

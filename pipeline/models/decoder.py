@@ -13,6 +13,7 @@ from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture, LayerSpec
+from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.loader import LayerLoader
 from pipeline.models.layers.mlp import MlpSpec
 from pipeline.models.layers.parts import FeedForward, Linear, Mixer, MixerSpec
@@ -79,6 +80,10 @@ class Decoder(PagedModel):
             self._per_layer = PerLayerEmbeddings(embeddings, loader) if embeddings else None
         self._matrices = loader.loaded
 
+    @property
+    def reaches(self) -> list[int | None]:
+        return [_reach(layer.spec.mixer) for layer in self.layers if isinstance(layer.cache, CacheSpec)]
+
     def prepare(self, step: Step) -> DecoderInputs:
         """Do all the planning and uploads that `forward` needs."""
         backend, wanted, embeddings = self.backend, step.output_indexes, self.architecture.per_layer_embeddings
@@ -143,13 +148,15 @@ class Decoder(PagedModel):
     def _plans(self, batch: Batch, outputs: Sequence[int] | None) -> dict[int, Any]:
         """`outputs` is None if every token has one. The last layers then share the plans of those before."""
         plans, shared = {}, dict[MixerSpec, Any]()
+        windowed = batch if batch.step.window_pages is None else self.backend.attention.prepare_windows(batch)
         for kind, (spec, is_narrowed) in enumerate(self._kinds):
+            own = windowed if _reach(spec) else batch
             if outputs is None or not is_narrowed:
                 if spec not in shared:
-                    shared[spec] = spec.prepare(self.backend, batch, None)
+                    shared[spec] = spec.prepare(self.backend, own, None)
                 plans[kind] = shared[spec]
             elif outputs or spec.cache:
-                plans[kind] = spec.prepare(self.backend, batch, outputs)
+                plans[kind] = spec.prepare(self.backend, own, outputs)
         return plans
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
@@ -187,3 +194,7 @@ class Decoder(PagedModel):
             x = x[:count] if count else None
         head = self.head, self.final_norm
         return self.backend.sampler.submit(batch, x, head, states, self.architecture.logit_transform)
+
+
+def _reach(mixer: MixerSpec) -> int | None:
+    return mixer.attention.reach if isinstance(mixer, AttentionSpec) else None

@@ -41,10 +41,17 @@ class PagedModel(ABC):
         """The size of one sequence's state in each recurrent layer."""
         return [spec.slot_bytes for spec in self._specs() if isinstance(spec, StateSpec)]
 
-    def allocate_cache(self, slots: int, states: int = 0) -> None:
+    @property
+    def reaches(self) -> list[int | None]:
+        """For each paged cache, how far back it is read, if that is bounded and the model takes `Step.window_pages`."""
+        return [None] * len(self.row_bytes)
+
+    def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
+        """With `window_slots`, the caches that have a reach are of that size."""
         backend, specs = self.backend, self._specs()
+        paged = zip((spec for spec in specs if isinstance(spec, CacheSpec)), self.reaches, strict=False)
         with backend.active():
-            self._caches = [backend.caches.allocate(spec, slots) for spec in specs if isinstance(spec, CacheSpec)]
+            self._caches = [backend.caches.allocate(spec, (reach and window_slots) or slots) for spec, reach in paged]
             self._states = [backend.recurrence.allocate(spec, states) for spec in specs if isinstance(spec, StateSpec)]
 
     def read_state(self, slot: int) -> Callable[[], StateRows]:

@@ -1,6 +1,7 @@
 """Tokens and logprobs on each backend are those of transformers in float32."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoTokenizer
@@ -29,7 +30,8 @@ def check_under_pressure(hardware, path, dtype):
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
     model = hardware.engine(path, dtype, **groups).model
     groups["cache"]["device_size"] = 170 * sum(model.row_bytes)
-    engine = hardware.engine(path, dtype, **groups)
+    with patch("pipeline.engine.cache_setup.WINDOW_SHARE", 0):  # with two pools, these rows would all fit
+        engine = hardware.engine(path, dtype, **groups)
     errors = logprob_errors(engine, path, PROMPTS, 20)
     assert errors.max() < BOUNDS[dtype][0]
     assert errors.mean() < BOUNDS[dtype][1]

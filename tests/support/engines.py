@@ -109,4 +109,5 @@ def held_pages(engine):
     """The pages and state slots that are still held once everything is evicted."""
     cache = engine.cache
     cache.evict_all()
-    return sum(pool.pages - pool.free_pages for pool in (cache.pool, *([cache.states.pool] if cache.states else [])))
+    pools = [cache.pool, *(part.pool for part in (cache.states, cache.windows) if part)]
+    return sum(pool.pages - pool.free_pages for pool in pools)

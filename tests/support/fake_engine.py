@@ -17,6 +17,7 @@ from pipeline.cache.tiers.lower_tiers import LowerTiers
 from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
+from pipeline.cache.windows import NO_PAGE, WindowCache, least_pages
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import NO_STATE, TokenOutput
 from pipeline.engine.engine import Engine
@@ -56,7 +57,8 @@ def _output(history, metadata):
 class FakeModel:
     """With `is_recurrent`, a slot of its state pool remembers the prefix that made it too."""
 
-    def __init__(self, is_recurrent=False):
+    def __init__(self, is_recurrent=False, window=None):
+        self.window, self.window_slots = window, {}
         self.slots, self.states, self.is_recurrent = {}, {}, is_recurrent
         self.sampled = []
 
@@ -87,6 +89,8 @@ class FakeModel:
             self.slots[slot][2] = history
             assert [made_by for _, _, made_by in read] == [history[: at + 1] for at in range(position + 1)]
             histories.append(history)
+        if self.window:
+            self._attend_in_windows(step, histories)
         if self.is_recurrent:
             self._run_spans(step, histories)
         for i, metadata in zip(step.logits_indexes, step.sampling, strict=True):
@@ -96,6 +100,21 @@ class FakeModel:
         outputs = [_output(histories[i], metadata) for i, metadata in zip(step.output_indexes, sampling, strict=True)]
         self.sampled = [max(output.token, 0) for output in outputs[: len(step.logits_indexes)]]
         return lambda: outputs
+
+    def _attend_in_windows(self, step, histories):
+        size, slots = step.page_size, self.window_slots
+
+        def mapped(slot):
+            assert step.window_pages[slot // size] != NO_PAGE
+            return step.window_pages[slot // size] * size + slot % size
+
+        written = [*map(mapped, step.slots + step.copy_to)]
+        assert len(set(written)) == len(written), "a window slot is written twice"
+        slots.update(zip(map(mapped, step.slots), histories, strict=True))
+        slots.update({mapped(to): slots[mapped(of)] for of, to in zip(step.copy_from, step.copy_to, strict=True)})
+        for history, table in zip(histories, step.table_starts, strict=True):
+            for at in range(max(len(history) - self.window, 0), len(history)):
+                assert slots[mapped(step.pages[table + at // size] * size + at % size)] == history[: at + 1]
 
     def _run_spans(self, step, histories):
         for slot, rows in step.state_loads:
@@ -207,6 +226,15 @@ def fake_engine(pages, page_size, reuse=True, overlap=False, drafter=None, state
     return _engine(FakeModel(bool(states)), cache, overlap, drafter, options, long_rope_after)
 
 
+def windowed(pages, page_size, window, spare_pages, chunk, reuse=True, overlap=False, drafter=None, **options):
+    """A fake engine whose window layers have the least pool for chunks of `chunk` tokens, and `spare_pages` more."""
+    tree = RadixTree(PagePool(pages, page_size))
+    windows = WindowCache(tree, PagePool(least_pages(window, chunk, page_size) + spare_pages, page_size), window, chunk)
+    return _engine(
+        FakeModel(window=window), CacheManager(tree, reuse=reuse, windows=windows), overlap, drafter, options
+    )
+
+
 def tiered(
     pages,
     page_size,
@@ -273,6 +301,20 @@ def check_books(scheduler):
     assert len(set(open_pages) - whole_pages) == len(open_pages), "a page is open to two requests"
     if states := scheduler.cache.states:
         check_states(states, nodes, scheduler.running)
+    if windows := scheduler.cache.windows:
+        check_windows(windows, holders, scheduler.running)
+
+
+def check_windows(windows, held_pages, running):
+    mapped = {page: own for page, own in enumerate(windows.table) if own != NO_PAGE}
+    assert set(mapped) <= set(held_pages)
+    assert {page: count for page, count in enumerate(windows.pool.ref_counts) if count} == Counter(mapped.values())
+    assert set(windows._sequences) == set(running)
+    pinned = (
+        (*request.pages[window.first : window.end], *window.sources) for request, window in windows._sequences.items()
+    )
+    assert windows._pins == Counter(itertools.chain(*pinned))
+    assert sorted([*windows._pins, *windows._wanted, *windows._unwanted]) == sorted(mapped)
 
 
 def check_states(states, nodes, running):

@@ -8,7 +8,7 @@ import prefold_native as native
 from numpy.typing import NDArray
 
 from pipeline.backends.host_sampling import Floats
-from pipeline.backends.positions import in_long_context, last_keys, positions_by_axis, selection
+from pipeline.backends.positions import in_long_context, in_window_pages, last_keys, positions_by_axis, selection
 from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
 from pipeline.core.step import KvRows, Step
 
@@ -96,6 +96,9 @@ class CpuAttention:
     def prepare(self, step: Step) -> Batch:
         self._kernels.touch(self._caches.kv_caches, max(step.slots) + 1)
         return Batch(step, last_keys(step), *(np.array(getattr(step, name), np.int32) for name in Batch._fields[2:]))
+
+    def prepare_windows(self, batch: Batch) -> Batch:
+        return self.prepare(in_window_pages(batch.step))
 
     def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> Floats:
         table = self._angles(batch, rope, rope.frequencies)

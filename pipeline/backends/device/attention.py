@@ -12,7 +12,7 @@ from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.online_softmax import OnlineSoftmaxKernel
 from pipeline.backends.device.operations import DeviceOperations, Norm
 from pipeline.backends.device.queries import Queries
-from pipeline.backends.positions import Selection, in_long_context, positions_by_axis, selection
+from pipeline.backends.positions import Selection, in_long_context, in_window_pages, positions_by_axis, selection
 from pipeline.backends.specs import Attention, CacheSpec, Rope
 from pipeline.core.step import Step
 
@@ -72,6 +72,9 @@ class DeviceAttention(ABC):
         load_slots = upload(step.load_slots) if step.load_slots else None
         copies = (upload(step.copy_from), upload(step.copy_to)) if step.copy_to else None
         return Batch(step, Queries.of(step), upload(step.slots), load_slots, copies)
+
+    def prepare_windows(self, batch: Batch) -> Batch:
+        return replace(self.prepare(in_window_pages(batch.step)), finite=batch.finite)
 
     def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> Rotate:
         if not rope.frequencies:

@@ -42,7 +42,7 @@ class MlxAttention(DeviceAttention):
             pool.grow(slots)
         batch = super().prepare(step)
         if batch.copies and pools:  # they are postponed to the next step, so attention must read their sources
-            sources = mx.arange(pools[0].rows.shape[0])
+            sources = mx.arange(slots)
             sources[batch.copies[1]] = batch.copies[0]
             batch.queries = replace(batch.queries, source_slots=sources)
         return batch

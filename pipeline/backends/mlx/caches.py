@@ -32,7 +32,7 @@ class MlxPool:
     def grow(self, slots: int) -> None:
         """Hold at least this many slots. MLX fills what it allocates, so the pool doubles as the job needs it."""
         held, *shape = self.rows.shape
-        if slots > held:
+        if min(slots, self.capacity) > held:
             wanted = min(self.capacity, max(slots, 2 * held, FIRST_SLOTS))
             self.rows = mx.concatenate([self.rows, mx.zeros((wanted - held, *shape), self.rows.dtype)])
             mx.eval(self.rows)  # so that only one layer is held twice

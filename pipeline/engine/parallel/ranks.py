@@ -85,9 +85,9 @@ class Leader(Shard):
             raise
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
-    def allocate_cache(self, slots: int, states: int = 0) -> None:
-        with self._together("allocate_cache", slots, states):
-            super().allocate_cache(slots, states)
+    def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
+        with self._together("allocate_cache", slots, states, window_slots):
+            super().allocate_cache(slots, states, window_slots)
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         steps = list(steps)
