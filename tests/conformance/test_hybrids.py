@@ -1,8 +1,10 @@
 """The hybrid families against transformers in float32, on each backend."""
 
+import json
 from dataclasses import replace
 from functools import cache
 
+import mlx.core as mx
 import prefold_native
 import pytest
 import torch
@@ -15,6 +17,8 @@ from pipeline.core.step import NO_STATE
 from pipeline.errors import Refusal
 from pipeline.models.families import built_in_architecture
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.shard import divided
+from tests.backends.test_decode_step import WAITING, TorchOperations
 from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.engines import COLD, bits, branching_prompts, generate, held_pages, open_engine
 from tests.support.hardware import only
@@ -24,7 +28,15 @@ from tests.support.parity import logprob_errors
 PROMPTS = sorted(branching_prompts(6, seed=2))
 BOUND = 5e-4
 ONE_OF_EACH_LAYER = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
+DEVICES = "mlx", "torch", "metal", "cuda"
 EXACT = {"cache": {"dtype": "float32"}}
+
+
+def on(*names, default=()):
+    """Slow, but for the `default` names. A GPU's tests are not marked so, as `-m slow` would then select them."""
+    own_marks = {"metal": [pytest.mark.metal], "cuda": [pytest.mark.cuda]} | {name: [] for name in default}
+    backends = [pytest.param(name, marks=own_marks.get(name, [pytest.mark.slow])) for name in names]
+    return pytest.mark.parametrize("hardware", backends, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +49,20 @@ def largest_error(path, **groups):
     return logprob_errors(engine, path, PROMPTS[:2], 4).max()
 
 
-def under_pressure(hardware, path, monkeypatch, dtype="float32"):
+def under_pressure(hardware, path, monkeypatch):
     """An engine that cuts prompts into chunks, and has so few pages that rows are preempted."""
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
-    model = hardware.engine(path, dtype, **groups).model
+    model = hardware.engine(path, **groups).model
     states, pages = 12 * sum(model.state_bytes), 130 * sum(model.row_bytes)
     monkeypatch.setattr("pipeline.engine.cache_setup.STATE_SHARE", states / (states + pages))
     groups["cache"]["device_size"] = states + pages
-    return hardware.engine(path, dtype, **groups)
+    return hardware.engine(path, **groups)
 
 
-def check_under_pressure(hardware, path, monkeypatch):
+@on("cpu", *DEVICES, default=["cpu"])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_chunks_hits_forks_and_preemption(hardware, saved, name, monkeypatch):
+    path = saved(name)
     engine, reference = under_pressure(hardware, path, monkeypatch), reference_model(path)
     rows = generate(engine, PROMPTS, 10, n=2, temperature=1.0)
     for prompt, samples in zip(PROMPTS, rows, strict=True):
@@ -61,26 +76,14 @@ def check_under_pressure(hardware, path, monkeypatch):
     assert held_pages(engine) == 0
 
 
-@only("cpu")
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_chunks_hits_forks_and_preemption(hardware, saved, name, monkeypatch):
-    check_under_pressure(hardware, saved(name), monkeypatch)
-
-
-@only("mlx", "torch", "metal", "cuda")
-@pytest.mark.parametrize("name", ["qwen3_5_text", *(pytest.param(n, marks=pytest.mark.slow) for n in [*HYBRIDS][1:])])
-def test_the_same_on_a_device(hardware, saved, name, monkeypatch):
-    check_under_pressure(hardware, saved(name), monkeypatch)
-
-
-@pytest.mark.slow
-@only("mlx", "torch", "metal", "cuda")
+@on(*DEVICES)
 @pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-5), ("float16", 0.02), ("bfloat16", 0.15)])
 def test_whole_prompts_in_each_type(hardware, saved, name, dtype, bound):
     assert logprob_errors(hardware.engine(saved(name), dtype), saved(name), PROMPTS, 3).mean() < bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction_set", prefold_native.instruction_sets()[1:])
 @pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
 def test_other_instruction_sets(saved, name, instruction_set):
@@ -88,7 +91,7 @@ def test_other_instruction_sets(saved, name, instruction_set):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("precision", ["full", pytest.param("int8", marks=pytest.mark.slow)])
 def test_the_same_bits_under_any_batch_chunk_threads_or_cache(saved, name, precision):
     def answers(engine):
         return bits(generate(engine, PROMPTS, 4, n=2, temperature=1.0))
@@ -100,6 +103,8 @@ def test_the_same_bits_under_any_batch_chunk_threads_or_cache(saved, name, preci
         engine = open_engine(saved(name), model=model, **groups)
         assert answers(engine) == alone
         assert answers(engine) == alone  # from the cache
+    few_states = {"device_size": 6 * sum(engine.model.state_bytes) + 300 * sum(engine.model.row_bytes)}
+    assert answers(open_engine(saved(name), model=model, cache=few_states)) == alone
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
@@ -120,6 +125,7 @@ def in_last_mlp(change):
     return lambda layers: [*layers[:-1], replace(layers[-1], mlp=change(layers[-1].mlp))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -182,11 +188,64 @@ def test_the_published_layout(name, publish, weight, tmp_path):
     assert largest_error(tmp_path) < BOUND
 
 
-def test_a_checkpoint_of_mlx_lm_is_refused(tmp_path):
-    save_hybrid("qwen3_5_text", tmp_path)
-    edit_weights(tmp_path, lambda tensors: {key: x.mT if "conv1d" in key else x for key, x in tensors.items()})
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next"])
+def test_a_checkpoint_of_mlx_lm_is_refused(name, tmp_path):
+    from mlx_lm import convert  # slow to import
+
+    original = save_hybrid(name, tmp_path / "original", mlp_only_layers=[])
+    config = json.loads((original / "config.json").read_text())
+    if name == "qwen3_next":
+        edit_config(original, rope_theta=1e4, partial_rotary_factor=0.25, full_attention_interval=3)
+    else:  # mlx-lm knows it only inside its multimodal config
+        config |= {"full_attention_interval": 3}
+        (original / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": config}))
+    convert(str(original), str(tmp_path / "converted"))
     with pytest.raises(Refusal, match="converted by mlx-lm"):
-        open_engine(tmp_path)
+        open_engine(tmp_path / "converted")
+
+
+def test_tensor_parallelism_is_refused(saved):
+    with pytest.raises(Refusal, match="recurrent layers"):
+        divided(Checkpoint(ModelOptions(str(saved("lfm2")))).architecture, 2)
+
+
+def test_a_checkpoint_in_bfloat16(tmp_path):
+    edit_weights(
+        save_hybrid("granitemoehybrid", tmp_path), lambda tensors: {k: x.bfloat16() for k, x in tensors.items()}
+    )
+    assert largest_error(tmp_path) < BOUND
+
+
+@only("mlx", "metal")
+def test_no_step_copies_the_pool_of_states(hardware, saved):
+    engine = hardware.engine(saved("qwen3_5_text"), scheduler={"max_running": 4, "chunk_tokens": 16})
+    pools = engine.model.backend.recurrence.pools
+    for states in pools:
+        states.capacity = 8000
+        states.settle(states.capacity)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    held = mx.get_active_memory()
+    generate(engine, [prompt[:10] + prompt[-4:] for prompt in PROMPTS], 4)
+    assert mx.get_peak_memory() - held < min(states.rows.nbytes for states in pools) / 2
+
+
+@only("torch")
+@pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
+def test_a_forward_pass_uploads_nothing_and_waits_for_nothing(hardware, saved, name, monkeypatch):
+    engine, recorder = hardware.engine(saved(name)), TorchOperations()
+    forward, arrays = engine.model.forward, engine.model.backend.ops.xp
+
+    def strict_forward(inputs):
+        with monkeypatch.context() as patches, recorder:
+            patches.setattr(arrays, "upload", lambda values: pytest.fail("it uploaded"))
+            return forward(inputs)
+
+    engine.model.forward = strict_forward
+    generate(engine, PROMPTS[:2], 2)
+    assert recorder.counts["index_copy_"]
+    assert not WAITING & set(recorder.counts)
 
 
 @pytest.mark.parametrize("settings", [{"layer_types": [LINEAR] * 3}, {"hidden_act": "gelu_pytorch_tanh"}])
@@ -197,8 +256,7 @@ def test_what_is_left_to_the_general_route(saved, settings):
     assert built_in_architecture(config) is None
 
 
-@only("cpu", "mlx", "torch", "metal", "cuda")
-@pytest.mark.slow
+@on("cpu", *DEVICES)
 @pytest.mark.parametrize(
     ("name", "targets"),
     [

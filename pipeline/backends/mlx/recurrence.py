@@ -72,7 +72,8 @@ class MlxRecurrence(DeviceRecurrence):
 
     def launch(self) -> None:
         """Start to compute the states of a step, which its outputs may not need."""
-        mx.async_eval([(states.rows, states.postponed) for states in self.pools])
+        if self.pools:
+            mx.async_eval([(states.rows, states.postponed) for states in self.pools])
 
     def _settle(self) -> None:
         for states in self.pools:

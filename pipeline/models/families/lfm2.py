@@ -50,7 +50,11 @@ class Lfm2Moe(Lfm2):
         if index < config.num_dense_layers:
             return self.dense(config.intermediate_size)
         routing = MoeRouting(
-            config.num_experts_per_tok, config.norm_topk_prob, sigmoid=True, scale=config.routed_scaling_factor
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+            sigmoid=True,
+            scale=config.routed_scaling_factor,
+            epsilon=1e-6,
         )
         bias = "expert_bias" if config.use_expert_bias else None
         return self.moe(config.num_experts, config.moe_intermediate_size, routing, bias)
