@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from pipeline.cache.tiers.store_folder import StoreFolder
+from pipeline.engine.cache_setup import unstored_tokens
 from pipeline.errors import Refusal
 from pipeline.plan.job import Job
 from stages.prefill import Prefill
@@ -22,8 +23,9 @@ class Restore(Prefill):
             )
 
     def summary(self) -> dict[str, Any]:
-        counts = self.job.metrics.counts
-        if (missed := counts["input_tokens"] - counts["cached_tokens"] - counts["rows"]) > 0:
+        counts, models = self.job.metrics.counts, self.job.models.values()
+        expected = counts["rows"] * max(unstored_tokens(model.checkpoint.architecture) for model in models)
+        if (missed := counts["input_tokens"] - counts["cached_tokens"] - expected) > 0:
             logging.getLogger("prefold").warning(
                 f"Warning: cache.storage lacked {missed:,} prompt tokens, which were computed. "
                 "dag=prefill must have the same model, prompt, hardware and number types."

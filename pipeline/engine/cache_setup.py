@@ -3,12 +3,13 @@
 import json
 from typing import NamedTuple
 
+from pipeline.backends.recurrence import StateSpec
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
 from pipeline.cache.states import IDLE_STATES, MIN_SLOTS, StateCache
 from pipeline.cache.tiers.controller import Controller, HostPool
-from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, LowerTiers
+from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, WORTH_SAVING, LowerTiers
 from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
@@ -17,6 +18,7 @@ from pipeline.core import machine
 from pipeline.core.options import CacheOptions, Options
 from pipeline.engine import profile_run
 from pipeline.errors import Refusal
+from pipeline.models.architecture import Architecture
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
 
@@ -46,6 +48,11 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
         raise Refusal("cache.write_policy has no tier to write to. Set cache.storage or cache.host_size.")
     if options.storage:
         StoreFolder(options.storage)
+
+
+def unstored_tokens(architecture: Architecture) -> int:
+    """How many of a stored prompt's last tokens a later job may compute. No state is stored to save only a few."""
+    return WORTH_SAVING if any(isinstance(layer.mixer.cache, StateSpec) for layer in architecture.layers) else 1
 
 
 class CacheSizes(NamedTuple):
