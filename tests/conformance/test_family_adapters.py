@@ -3,7 +3,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from pipeline.errors import Refusal
 from tests.support.checkpoints import reference_logprobs, reference_model
@@ -62,6 +62,19 @@ def test_rows_match_peft(run, hardware, name, tmp_path):
 @pytest.mark.parametrize("name", TARGETS)
 def test_rows_match_peft_on_every_backend(run, hardware, name, tmp_path):
     check_against_peft(run, hardware, name, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_decoder_inside_a_multimodal_model(run, multimodal, tmp_path):
+    path, targets = multimodal("gemma4"), rf".*language_model\..*({'|'.join(TARGETS['gemma4_text small'])})"
+    model = AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    adapted = get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    prompt = AutoTokenizer.from_pretrained(path).encode(TEXT)
+    settings = "sampling.logprobs=0", "cache.dtype=float32", "prompt.chat=false"
+    (row,) = run([{"text": TEXT}], f"model={path}", f"model.adapter={tmp_path}/lora", *settings).table.to_pylist()
+    expected = reference_logprobs(adapted, prompt, row["generated_tokens"]).max(-1)
+    assert row["logprobs"] == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 def test_an_adapter_of_a_router_is_refused(run, tmp_path):

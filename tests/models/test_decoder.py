@@ -9,6 +9,8 @@ from pipeline.errors import Refusal
 from tests.support.engines import COLD, bits, branching_prompts, generate, open_engine, results
 from tests.support.hardware import Hardware
 from tests.support.hybrids import FULL, save_hybrid
+from tests.support.media import picture
+from tests.support.media_rows import error_of, row_of
 from tests.support.parity import PROMPTS, logprob_errors, save_named
 
 SAMPLED = {"temperature": 0.9, "n": 2}
@@ -48,6 +50,14 @@ def test_two_ranks(save, tmp_path):
     path = save(tmp_path)
     with closing(Hardware("torch").engine(path, hardware={"tensor_parallel": 2})) as engine:
         assert logprob_errors(engine, path, tokens=4).max() < 5e-4
+
+
+@pytest.mark.slow
+def test_two_ranks_add_deepstack_rows_once(run, multimodal):
+    path, content = multimodal("qwen3_vl"), [picture(1), "What is it?"]
+    settings = f"model={path}", "sampling.logprobs=5", "scheduler.chunk_tokens=7", *Hardware("torch").overrides()
+    (row,) = run([row_of(content)], *settings, "hardware.tensor_parallel=2").table.to_pylist()
+    assert error_of(row, path, content) < 1e-3
 
 
 @pytest.mark.parametrize(
