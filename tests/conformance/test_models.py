@@ -15,7 +15,7 @@ PROMPTS = sorted(branching_prompts(8, seed=2))
 FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
 # To keep the default suite short, only the CPU runs these in it.
 SLOW_ON_DEVICES = ["gemma2", "gemma4_text dense", "gemma4_text experts", "gemma4_unified_text", "gpt_oss", "granite"]
-SLOW_ON_DEVICES += ["ministral", "ministral3", "phi3", "phi3 longrope", "smollm3"]
+SLOW_ON_DEVICES += ["gemma4_text small", "ministral", "ministral3", "phi3", "phi3 longrope", "smollm3"]
 # The largest error and the mean. These checkpoints have large weights, and logprobs that span about 10.
 BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0.06)}
 
@@ -52,7 +52,7 @@ def test_float32_on_the_cpu(hardware, checkpoints, name):
 
 
 @pytest.mark.slow
-@only(*DEVICES)
+@only("mlx", "torch", "metal", "cuda", "cuda stock")
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
 def test_float32_on_devices(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")

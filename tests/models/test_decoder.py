@@ -82,7 +82,7 @@ def test_kv_that_the_general_route_stored_is_read_rightly(run, name, tmp_path, m
     job = f"model={save_named(name, tmp_path / 'model')}", "cache.dtype=float32", "sampling.logprobs=0"
     rows, storage = [{"text": "A row that is long enough to be stored. " * 2}], f"cache.storage={tmp_path}/store"
     with monkeypatch.context() as patches:
-        patches.setattr("pipeline.models.loading.checkpoint.built_in_architecture", lambda config: None)
+        patches.setattr("pipeline.models.families.built_in_architecture", lambda config: None)
         assert run(rows, *job, storage).metrics["route"] == "general"
     warm, cold = run(rows, *job, storage), run(rows, *job)
     assert warm.metrics["route"] == "built_in"

@@ -136,7 +136,7 @@ def test_the_bound_catches_a_broken_feature(name, damage, checkpoints, monkeypat
     def damaged(config):
         return damage(built_in_architecture(config))
 
-    monkeypatch.setattr("pipeline.models.loading.checkpoint.built_in_architecture", damaged)
+    monkeypatch.setattr("pipeline.models.families.built_in_architecture", damaged)
     engine = open_engine(checkpoints(name), cache={"dtype": "float32"}, scheduler={"chunk_tokens": 50})
     assert largest_error(engine, checkpoints(name)) > 100 * BOUND
 
