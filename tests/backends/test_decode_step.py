@@ -7,7 +7,6 @@ from collections import Counter
 import mlx.core as mx
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.backends.device.queries import Queries
 from pipeline.core.options import SamplingOptions
@@ -15,21 +14,11 @@ from pipeline.engine.params import GenerateParams, Prompt, StopConditions
 from tests.support.engines import generate, random_tokens
 from tests.support.hardware import DEVICES, MLX, TORCH, only
 from tests.support.parity import PROMPTS, save_named
+from tests.support.torch_operations import WAITING, TorchOperations
 
 LAYERS = 3
 PREFIX = random_tokens(320, 0)
 SAMPLINGS = [{}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2, "logprobs": 3}]
-WAITING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select", "repeat_interleave"}
-
-
-class TorchOperations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        self.counts[operation.overloadpacket.__name__] += 1
-        return operation(*arguments, **keywords or {})
 
 
 def engine_with(hardware, tiny, prompts, **sampling):

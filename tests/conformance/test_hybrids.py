@@ -18,12 +18,12 @@ from pipeline.errors import Refusal
 from pipeline.models.families import built_in_architecture
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.shard import divided
-from tests.backends.test_decode_step import WAITING, TorchOperations
 from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.engines import COLD, bits, branching_prompts, generate, held_pages, open_engine
 from tests.support.hardware import only
 from tests.support.hybrids import HYBRIDS, LINEAR, edit_config, edit_weights, save_hybrid
 from tests.support.parity import logprob_errors
+from tests.support.torch_operations import WAITING, TorchOperations
 
 PROMPTS = sorted(branching_prompts(6, seed=2))
 BOUND = 5e-4
@@ -143,7 +143,7 @@ def test_the_bound_catches_a_broken_feature(saved, name, damage, monkeypatch):
         architecture = built_in_architecture(config)
         return replace(architecture, layers=tuple(damage(architecture.layers)))
 
-    monkeypatch.setattr("pipeline.models.loading.checkpoint.built_in_architecture", damaged)
+    monkeypatch.setattr("pipeline.models.families.built_in_architecture", damaged)
     assert largest_error(saved(name)) > 100 * BOUND
 
 
