@@ -58,6 +58,8 @@ class Scan(NamedTuple):
 class Recurrence(Protocol):
     """Each operation takes a row for every token of the step, and advances the pool along `Step.recurrent_spans`."""
 
+    slot_copies: int  # how many times a slot may be in memory at once
+
     def allocate(self, spec: StateSpec, slots: int) -> StatePool:
         """One layer's pool. On the host, a slot takes no memory until it is written."""
 

@@ -102,7 +102,8 @@ class StateCache:
 
         while slots.save_at and slots.save_at[-1] <= end:
             node = self.tree.descend(self.tree.root, sequence.keys, slots.save_at.pop())
-            if node.end > start and node.state == NO_STATE and self._make_room(1):
+            # A slot is left for a later save, which spares more work.
+            if node.end > start and node.state == NO_STATE and self._make_room(2 if slots.save_at else 1):
                 run(node.end, self.pool.take())
             if node.end == start:
                 self._save(node, source)

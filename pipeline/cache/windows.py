@@ -15,6 +15,7 @@ from pipeline.cache.sequence import CachedSequence
 from pipeline.core.step import Step
 
 NO_PAGE = -1
+LIKELY_ENDING = 256  # a prompt that the queue does not show is likeliest to branch within this many tokens of the end
 
 
 @dataclass
@@ -75,7 +76,7 @@ class WindowCache:
         for index in range(window.first, first := self._first_page(window.start)):
             page = sequence.pages[index]
             self._unpin(page, self._is_wanted(window, index))
-            if page in self._unwanted:  # it goes before the last windows of finished rows, where others may go on
+            if page in self._unwanted and index < self._first_page(len(sequence.keys) - LIKELY_ENDING):
                 self._unwanted.move_to_end(page, last=False)
         window.first = first
 

@@ -3,7 +3,6 @@
 import json
 from typing import NamedTuple
 
-from pipeline.backends.recurrence import StateSpec
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
@@ -26,9 +25,10 @@ from pipeline.models.paged import PagedModel
 AMPLE_POOL_TOKENS = 2**18
 AMPLE_ROW_TOKENS = 2**10
 AMPLE_ROW_STATES = 2  # its own, and one that is saved for its forks or its next turn
+AMPLE_STATE_BYTES = 2**30
+BUSY_ROWS = 16  # times `Backend.memory_bound_rows`: with this many rows, more make a step no more efficient
 STATE_SHARE = 0.5  # the most of a tier that goes to recurrent states
-WINDOW_SHARE = 0.8  # sliding-window layers get at most this much of what one pool for all layers would give them
-IDLE_WINDOWS = 16  # room for this many windows at branch points, beside those of the running rows
+WINDOW_SHARES = 0.5, 0.8  # the least and most that sliding-window layers keep of what one pool would give them
 MAX_BIDIRECTIONAL = 2**11  # tokens in one span. It is more than any family's picture
 MAX_POOL_TOKENS = 2**30  # slots are 32-bit
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
@@ -52,7 +52,7 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
 
 def unstored_tokens(architecture: Architecture) -> int:
     """How many of a stored prompt's last tokens a later job may compute. No state is stored to save only a few."""
-    return WORTH_SAVING if any(isinstance(layer.mixer.cache, StateSpec) for layer in architecture.layers) else 1
+    return WORTH_SAVING if architecture.is_recurrent else 1
 
 
 class CacheSizes(NamedTuple):
@@ -64,39 +64,45 @@ class CacheSizes(NamedTuple):
 def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int) -> CacheSizes:
     """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
     architecture, page_size, rows = model.architecture, options.cache.page_size, options.scheduler.max_running
-    token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes)
+    token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes) * model.backend.recurrence.slot_copies
 
     def run_profile() -> None:
         steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
         model.profile_run(steps, profile_run.PAGES * page_size, max(len(step.recurrent_spans) for step in steps))
 
-    if options.cache.device_size:
-        size, ample_tokens = options.cache.device_size, MAX_POOL_TOKENS
-    else:
-        ample_tokens = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * rows, architecture.context_length)
+    if not (size := options.cache.device_size or 0):
         with model.backend.active():
             size = model.backend.cache_budget(run_profile) // models
-    states = 0
-    if state_bytes:
-        states = max(min(int(size * STATE_SHARE) // state_bytes, AMPLE_ROW_STATES * rows + IDLE_STATES), MIN_SLOTS)
-    tokens = min((size - states * state_bytes) // token_bytes, ample_tokens, MAX_POOL_TOKENS)
+    states = (
+        max(min(int(size * STATE_SHARE) // state_bytes, _ample_states(model, options)), MIN_SLOTS) if state_bytes else 0
+    )
+    ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * rows, architecture.context_length)
+    tokens = min((size - states * state_bytes) // token_bytes, MAX_POOL_TOKENS if options.cache.device_size else ample)
     if tokens < page_size:
         also = f" and {states} recurrent states of {state_bytes:,} bytes" if states else ""
         raise Refusal(
             f"The cache has no room for one page of {page_size * token_bytes} bytes{also}. "
             "Raise cache.device_size or hardware.memory_share, or free some memory."
         )
-    window_pages = 0 if states else _window_pages(model, checkpoint, options, size)
-    if 0 < window_pages * page_size < tokens:
+    window_pages = 0 if states or tokens >= ample else _window_pages(model, checkpoint, options, tokens // page_size)
+    if window_pages:
         window_bytes = sum(width for width, reach in zip(model.row_bytes, model.reaches, strict=True) if reach)
         left, full_bytes = size - window_pages * page_size * window_bytes, token_bytes - window_bytes
-        most = left // full_bytes if full_bytes else max(tokens, architecture.context_length)
-        return CacheSizes(PagePool(min(most, ample_tokens) // page_size, page_size), 0, window_pages)
-    return CacheSizes(PagePool(tokens // page_size, page_size), states)
+        tokens = min(left // full_bytes, ample) if full_bytes else ample
+    return CacheSizes(PagePool(tokens // page_size, page_size), states, window_pages)
 
 
-def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, size: int) -> int:
-    """The pages that sliding-window layers take of `size` bytes. Zero if they must share the main pool.
+def _ample_states(model: PagedModel, options: Options) -> int:
+    """In the host's memory, large states are by default given only to as many rows as keep the device busy."""
+    backend, most = model.backend, AMPLE_ROW_STATES * options.scheduler.max_running + IDLE_STATES
+    if backend.has_own_memory or options.cache.device_size:
+        return most
+    busy = BUSY_ROWS * backend.memory_bound_rows + IDLE_STATES
+    return min(most, max(busy, AMPLE_STATE_BYTES // sum(model.state_bytes)))
+
+
+def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, pages: int) -> int:
+    """The pool of sliding-window layers, where one pool for all layers would have `pages`. Zero if they get none.
 
     The lower tiers hold every layer's KV for every token, so asking for them rules out a second pool.
     """
@@ -105,8 +111,9 @@ def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, s
     if asks_for_tiers or not 0 < window < model.architecture.context_length:
         return 0
     least = least_pages(window, options.scheduler.chunk_tokens + _overrun(checkpoint), page_size)
-    ample = least + (options.scheduler.max_running + IDLE_WINDOWS) * least_pages(window, 0, page_size)
-    pages = min(ample, int(size * WINDOW_SHARE) // (sum(model.row_bytes) * page_size))
+    if not all(model.reaches):
+        for_rows = least + options.scheduler.max_running * least_pages(window, 0, page_size)
+        pages = int(min(max(for_rows, pages * WINDOW_SHARES[0]), pages * WINDOW_SHARES[1]))
     return pages if pages >= least else 0
 
 

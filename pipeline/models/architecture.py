@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import Attention, LogitTransform
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.loader import Stack
@@ -52,6 +53,10 @@ class Architecture:
         if self.own_attention:
             return [self.own_attention]
         return [mixer.attention for mixer in self._attention_specs() if mixer.cache]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer.cache, StateSpec) for layer in self.layers)
 
     @property
     def logit_transform(self) -> LogitTransform | None:

@@ -84,7 +84,14 @@ class PooledModel:
         # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
         sampling = replace(options.sampling, seed=0)
         step_size = options.scheduler, sampling, options.speculation, pool_size, bool(self._loader)
-        needed = options.model.is_adapted, self.backend.has_own_memory and not options.cache.device_size and step_size
+        # The pools of recurrent states and of sliding windows are sized for the scheduler.
+        architecture, rows = (
+            self.checkpoint.architecture,
+            (options.scheduler.max_running, options.scheduler.chunk_tokens),
+        )
+        by_rows = architecture.is_recurrent or any(attention.reach for attention in architecture.attentions)
+        by_profile = self.backend.has_own_memory and not options.cache.device_size
+        needed = options.model.is_adapted, by_profile and step_size, by_rows and rows
         if self._loaded.model and needed != self._loaded_for:
             self.unload()
         self._loaded_for = needed

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -186,3 +187,22 @@ def test_the_host_keeps_states_that_the_device_has_lost(policy):
     with closing(tiered(40, 4, 1000, None, policy, states=5)) as engine:
         generate(engine, [prompt for prompt in prompts if prompt[-2] < 2], 1)
         assert [samples[0].cached_tokens for samples in generate(engine, prompts[2::3], 1)] == [100] * 8
+
+
+def test_many_states_in_one_step_do_not_wait_for_a_copy_that_has_not_begun(monkeypatch):
+    monkeypatch.setattr("pipeline.cache.tiers.controller.Controller.acknowledge.__defaults__", (1000, True))
+    prompts = [[at, *tokens(34, at)] for at in range(300, 340)]
+    engine = tiered(4000, 4, 0, new_store(), "write_through", states=100)
+    engine.model.state_bytes = (4000,)  # as it is counted in flight
+    with ThreadPoolExecutor(1) as thread, closing(engine):
+        thread.submit(generate, engine, prompts, 1).result(timeout=60)
+    forget_stores()
+
+
+def test_a_prompt_is_stored_with_its_last_state_though_the_pool_has_no_room_for_all():
+    url, prompts = new_store(), [tokens(1200, 0)]
+    for computed in (1200, 1):
+        with closing(tiered(1000, 4, 0, url, "write_through", states=4)) as engine:
+            generate(engine, prompts, 1)
+            assert (engine.prefill_tokens, engine.cache.flush(is_last=True)) == (computed, "stored")
+    forget_stores()

@@ -44,4 +44,4 @@ def test_a_lost_window_is_computed_once_more_and_then_shared_again():
     """Nothing showed that a row would branch at 40, so the first row's later pages took that window's place."""
     prompts = [tokens(40, 0) + tokens(60, question) for question in range(3)]
     engine = windowed(1000, 4, window=8, spare_pages=2, chunk=8)
-    assert [generate(engine, [prompt], 1)[0][0].cached_tokens for prompt in prompts] == [0, 16, 40]
+    assert [generate(engine, [prompt], 1)[0][0].cached_tokens for prompt in prompts] == [0, 0, 40]

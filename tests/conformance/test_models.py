@@ -30,7 +30,7 @@ def check_under_pressure(hardware, path, dtype):
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
     model = hardware.engine(path, dtype, **groups).model
     groups["cache"]["device_size"] = 170 * sum(model.row_bytes)
-    with patch("pipeline.engine.cache_setup.WINDOW_SHARE", 0):  # with two pools, these rows would all fit
+    with patch("pipeline.engine.cache_setup._window_pages", return_value=0):  # with two pools, these rows would all fit
         engine = hardware.engine(path, dtype, **groups)
     errors = logprob_errors(engine, path, PROMPTS, 20)
     assert errors.max() < BOUNDS[dtype][0]

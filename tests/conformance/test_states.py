@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+import pipeline
 from pipeline.errors import Refusal
 from tests.support.engines import COLD, bits, generate, open_engine, random_tokens
 from tests.support.graphs import ask
@@ -106,3 +107,10 @@ def test_states_count_against_the_sizes(hybrid):
         open_engine(hybrid, cache={"device_size": 2 * state})
     with pytest.raises(Refusal, match="and one recurrent state"):
         open_engine(hybrid, cache={"host_size": state})
+
+
+def test_a_kept_engine_makes_room_for_more_running_rows(hybrid, tmp_path):
+    rows, job = [{"text": str(at)} for at in range(60)], ["sampling.max_tokens=8", "sampling.ignore_eos=true"]
+    with pipeline.open_engine([f"model={hybrid}", "hardware=cpu"]) as engine:
+        engine.run(rows[:1], [*job, "scheduler.max_running=1", f"output.path={tmp_path}/few"])
+        assert engine.run(rows, [*job, f"output.path={tmp_path}/many"]).metrics["steps"] <= 12

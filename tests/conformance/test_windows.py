@@ -16,7 +16,7 @@ from tests.support.engines import (
 from tests.support.parity import logprob_errors, save_named
 
 PROMPTS = sorted(branching_prompts(8, seed=2))
-SMALL = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4}}
+SMALL = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": "8MiB"}}
 
 
 @pytest.fixture
@@ -51,3 +51,20 @@ def test_the_same_memory_holds_a_longer_row_unless_a_lower_tier_needs_every_laye
     with_host = open_engine(path, **merged(groups, {"cache": {"host_size": "1MiB"}}))
     assert "cache.device_size" in generate(with_host, row, 2)[0][0].error
     with_host.close()
+
+
+def test_ample_memory_keeps_every_window_for_later_rows(tmp_path):
+    engine, document = (
+        open_engine(save_named("gemma3_text", tmp_path), scheduler={"max_running": 1}),
+        random_tokens(900, 0),
+    )
+    generate(engine, [document], 1)
+    assert generate(engine, [[*document[:100], 7]], 1)[0][0].cached_tokens == 100
+
+
+def test_a_model_with_a_window_in_every_layer_gives_them_all_its_memory(tmp_path):
+    path = save_named("mistral", tmp_path)
+    size = 200 * sum(open_engine(path).model.row_bytes)
+    engine = open_engine(path, **merged(SMALL, {"cache": {"device_size": size}}))
+    assert engine.cache.windows.pool.capacity_tokens == 200
+    assert generate(engine, [random_tokens(900, 0)], 2)[0][0].error is None

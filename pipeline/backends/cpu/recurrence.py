@@ -27,6 +27,8 @@ class Pool(NamedTuple):
 class CpuRecurrence:
     """A plan here is the step's spans, as an array."""
 
+    slot_copies = 1
+
     def __init__(self, kernels: native.Device) -> None:
         self._kernels = kernels
         self.pools: list[Floats] = []

@@ -29,6 +29,7 @@ Pool = Sequence[States]
 
 
 class DeviceRecurrence(ABC):
+    slot_copies = 1
     round_spans: int  # see `plan_waves`
 
     def __init__(self, xp: Arrays, dtype: str) -> None:

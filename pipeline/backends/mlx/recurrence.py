@@ -39,6 +39,7 @@ class MlxStates:
 
 
 class MlxRecurrence(DeviceRecurrence):
+    slot_copies = 2
     round_spans = sys.maxsize  # a second round would not see what the first has postponed
 
     def __init__(self, xp: MlxArrays, dtype: str) -> None:

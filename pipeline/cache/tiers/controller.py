@@ -104,6 +104,7 @@ class Controller:
 
     def store_state(self, write: Callable[[], None]) -> None:
         self._stores.append((self._storers.submit(write), -(-sum(self._device.state_bytes) // self.token_bytes)))
+        self.dispatch()  # an older write may wait for the pending transfer, and `acknowledge` for that write
         self.acknowledge()
 
     def load(self, parts: Sequence["array[int] | list[KvRows]"], host_slots: set[int]) -> Callable[[int], Any]:
