@@ -182,7 +182,9 @@ def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options
 
 
 def _fields(config: TaskConfig) -> list[pa.Field]:
-    family = config.checkpoint.media if config.loader else None
+    # The first release ran some models as text models, whose conversations must not gain a column.
+    counts_frames = config.loader and (config.checkpoint.has_released_media or config.media_columns.needs)
+    family = config.checkpoint.media if counts_frames else None
     optional = {
         scratch_field("media", MEDIA_CELL_TYPE): config.has_media,
         scratch_field("history_tokens", pa.int32()): config.follows,

@@ -27,14 +27,15 @@ CASES = {
     "gemma3": ("gemma3", [*PICTURES, ["Only text"]]),
     "llama4 tiles": ("llama4", [*PICTURES, [picture(4, (20, 9)), picture(5, (300, 70)), "?"]]),
     "qwen2_audio": ("qwen2_audio", AUDIO),
-    **{name: (name, [*PICTURES, CLIPS[2], ["Only text"]]) for name in QWEN3},
-    "gemma4": ("gemma4", [*PICTURES[:3], [TALL, SHORT, " and ", noise(0.315, 2), noise(1, 3), "?"], ["Only text"]]),
-    "gemma4 large": ("gemma4 large", [*PICTURES[:3], ["Is ", TALL, WIDE, " in ", SHORT]]),
 }
+
+MIXED = [*PICTURES[:3], ["Is ", TALL, WIDE, " in ", SHORT], ["Only text"]]
+NEWER = dict.fromkeys([*QWEN3, "gemma4 large", "gemma4_unified"], MIXED)
+NEWER["gemma4"] = [*MIXED, [TALL, " and ", noise(0.315, 2), noise(1, 3), "?"]]
 
 
 def answers(run, hardware, path, name, dtype="float32"):
-    contents, split = CASES[name][1], "tiles" in name
+    contents, split = NEWER.get(name) or CASES[name][1], "tiles" in name
     settings = f"model={path}", *SETTINGS, *hardware.overrides(dtype), *(["media.split_images=true"] if split else [])
     result = run(list(map(row_of, contents)), *settings)
     rows = result.table.to_pylist()
@@ -46,6 +47,42 @@ def answers(run, hardware, path, name, dtype="float32"):
 @pytest.mark.parametrize("name", CASES)
 def test_families(run, hardware, multimodal, name):
     assert answers(run, hardware, multimodal(CASES[name][0]), name) < BOUND
+
+
+@only("cpu")
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("qwen3_vl", "qwen3_5", "gemma4") else pytest.param(name, marks=pytest.mark.slow)
+        for name in NEWER
+    ],
+)
+def test_newer_families(run, hardware, multimodal, name):
+    assert answers(run, hardware, multimodal(name), name) < BOUND
+
+
+@pytest.mark.slow
+@only("mlx", "torch", "metal", "cuda")
+@pytest.mark.parametrize("name", NEWER)
+def test_newer_families_on_devices(run, hardware, multimodal, name):
+    assert answers(run, hardware, multimodal(name), name) < BOUND
+
+
+@pytest.mark.slow
+@only("cpu")
+@pytest.mark.parametrize(
+    ("name", "target", "broken"),
+    [
+        ("qwen3_vl", "qwen3_vl.Qwen3VL.encode", lambda _, modules, inputs: modules["visual"](*inputs.values())[1]),
+        ("qwen3_vl", "qwen3_vl_text.interleaved_axes", lambda *_: (0, 0, 0, 0, 1, 1, 2, 2)),
+        ("qwen3_5", "qwen3_vl.Qwen3VL.mrope_positions", lambda *_: None),
+        ("gemma4 large", "gemma4.Gemma4.bidirectional", property(lambda _: False, lambda *_: None)),
+    ],
+    ids=["DeepStack", "interleaved axes", "positions", "both ways"],
+)
+def test_the_bound_catches_a_newer_family_without(run, hardware, multimodal, monkeypatch, name, target, broken):
+    monkeypatch.setattr(f"pipeline.models.families.{target}", broken)
+    assert answers(run, hardware, multimodal(name), name) > 10 * BOUND
 
 
 @only("mlx", "torch", "metal", "cuda")

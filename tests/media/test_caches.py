@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 from PIL import Image
 
+from pipeline.cache.radix import RadixTree
 from pipeline.engine.embedder import MAX_THREADS
 from pipeline.errors import Refusal
 from pipeline.models.families.janus import Janus
@@ -51,6 +52,29 @@ def test_a_hit_that_ends_inside_a_picture(run, multimodal):
     result = run(*job, *small)
     assert bits(result) == bits(run(*job, *COLD))
     assert 10 < result.table["num_cached_tokens"][2].as_py() < 80
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma4 large", marks=pytest.mark.slow)])
+def test_a_hit_that_ends_inside_a_picture_of_a_newer_family(run, multimodal, monkeypatch, family):
+    """Every match is cut short, as if the end of the picture had been evicted."""
+    rows = [row_of([A, "one"]), row_of([A, "two"])]
+    job = rows, f"model={multimodal(family)}", *SETTINGS, "scheduler.max_running=1", "scheduler.chunk_tokens=7"
+    expected, match = bits(run(*job, *COLD)), RadixTree.match
+    monkeypatch.setattr(RadixTree, "match", lambda tree, keys, limit: match(tree, keys, min(limit, 19)))
+    result = run(*job)
+    assert result.table["num_cached_tokens"].to_pylist() == [0, 19]
+    assert bits(result) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma4 large"])
+def test_newer_families_keep_their_bits_through_forks_and_preemption(run, multimodal, family):
+    rows = [row_of([picture(seed % 4), "?" * (1 + seed)]) for seed in range(6)]
+    job = rows, f"model={multimodal(family)}", *SETTINGS, "sampling.max_tokens=60", "sampling.ignore_eos=true"
+    size = {"qwen3_vl": "100KiB", "qwen3_5": "200KiB", "gemma4 large": "250KiB"}[family]
+    result = run(*job, "sampling.n=2", f"cache.device_size={size}", "cache.page_size=4", "scheduler.chunk_tokens=13")
+    assert result.metrics["preemptions"]
+    assert bits(result) == bits(run(*job, "sampling.n=2", *COLD))
 
 
 def test_preemption(run, multimodal):

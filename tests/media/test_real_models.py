@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 import pipeline
 from pipeline.config.compose import CONF
 from pipeline.core.options import ModelOptions
+from pipeline.models.families import MEDIA_FAMILIES
 from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.media import wav
 from tests.support.media_reference import Reference, reference_for
@@ -45,6 +46,22 @@ def test_smolvlm(run, split):
     assert red["num_input_tokens"] // 64 == (5 if split else 1)
     assert differ(red, blue)
     assert ("red" in red["generated_text"].lower(), "blue" in blue["generated_text"].lower()) == (True, True)
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_alike_on_the_general_route(run, monkeypatch, tmp_path):
+    """The copy's processor does not tile pictures, which the built-in family's does not either."""
+    path = shutil.copytree(Checkpoint(ModelOptions(SMOLVLM)).weights.files[0].parent, tmp_path / "model")
+    settings = json.loads((path / "preprocessor_config.json").read_text())
+    (path / "preprocessor_config.json").write_text(json.dumps(settings | {"do_image_splitting": False}))
+    contents = [[disc("red"), "What colour is the circle?"], [disc("red"), disc("blue"), "And the second?"]]
+    job = list(map(row_of, contents)), f"model={path}", *SETTINGS
+    built_in = run(*job).table.to_pylist()
+    monkeypatch.delitem(MEDIA_FAMILIES, "idefics3")
+    for row, expected in zip(run(*job).table.to_pylist(), built_in, strict=True):
+        assert (row["error"], row["num_input_tokens"]) == (None, expected["num_input_tokens"])
+        assert row["generated_text"] == expected["generated_text"]
+        assert row["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-3)
 
 
 @pytest.mark.slow

@@ -3,10 +3,12 @@
 import inspect
 import re
 import tempfile
+from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 import torch
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer, ProcessorMixin
 from transformers.models.auto.image_processing_auto import (
     IMAGE_PROCESSOR_MAPPING_NAMES,
     get_image_processor_class_from_name,
@@ -32,25 +34,37 @@ CONTENTS = [
 SETTINGS = "sampling.max_tokens=3", "sampling.logprobs=5", "scheduler.chunk_tokens=97", "cache.dtype=float32"
 # The types whose published checkpoints name another type's processor.
 BORROWED = {"glm_ocr": "glm46v", "glm4v_moe": "glm4v", "glmga": "glm46v", "cosmos3_omni": "qwen3_vl"}
+# Keys of the config, each with its value or the key that has it.
+CONFIG_SETTINGS = {
+    "qwen2_vl": {"vision_config.hidden_size": "text_config.hidden_size"},
+    "aya_vision": {"vision_config.image_size": 364},
+    "deepseek_ocr2": {"vision_config.sam_config.downsample_channels": [32, 256]},
+    "vipllava": {"vision_feature_layers": [-2, 1]},
+    "aria": {"vision_config.image_size": 980, "vision_config.patch_size": 14},
+    "deepseek_vl": {"vision_config.image_size": 384},
+    "kimi_k25": {"projection_hidden_size": "vision_config.hidden_size"},
+}
 # For the processor, where its defaults do not suit the model's.
 LLAVA = {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
 PROCESSOR_SETTINGS = dict.fromkeys(["llava", "llava_next", "llava_next_video", "vipllava"], LLAVA)
-PROCESSOR_SETTINGS |= {"llava_onevision": {"num_image_tokens": 729}, "mistral3": {"spatial_merge_size": 2}}
+PROCESSOR_SETTINGS |= {
+    "llava_onevision": {"num_image_tokens": 729},
+    "mistral3": {"spatial_merge_size": 2},
+    "aya_vision": {"patch_size": 28},
+}
 
 
-def save_image_text(model_type, folder):
+def save_image_text(model_type, folder, text_config=None):
     """Save a model, a tokenizer and a processor that agree. Raises `DoesNotBuild`."""
     try:
         config = tiny_config(model_type)
-        text = config.get_text_config()
-        text.max_position_embeddings = 8192
-        if config.model_type == "qwen2_vl":
-            config.vision_config.hidden_size = text.hidden_size
-        elif hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
-            config.vision_config.out_hidden_size = text.hidden_size
+        if text_config:
+            config.text_config = text_config
+        _fit_encoder(config)
         processor = _default_processor(model_type, config)
         for part in (config, config.get_text_config()):
             _set_token_ids(part, processor)
+        _set_placeholder(config, processor)
     except Exception as error:
         raise DoesNotBuild(f"its processor: {type(error).__name__}: {error}") from error
     save_any(model_type, folder, config)
@@ -58,7 +72,7 @@ def save_image_text(model_type, folder):
     for name in set(processor.get_attributes()) - set(kept):
         delattr(processor, name)
     type(processor).get_attributes = staticmethod(lambda: kept)
-    processor.save_pretrained(folder)
+    ProcessorMixin.save_pretrained(processor, folder)
     return folder
 
 
@@ -110,13 +124,41 @@ def _error(model, processor, pair):
     return distance(row, logits[0, prompt.shape[1] - 1 :].log_softmax(-1))
 
 
+def _fit_encoder(config):
+    """Mend the sizes that the shrinking, which goes by the names of keys, left at odds."""
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    text.max_position_embeddings = 8192
+    if hasattr(vision, "out_hidden_size"):
+        vision.out_hidden_size = text.hidden_size
+    if hasattr(vision, "fullatt_block_indexes"):
+        vision.window_size = 112
+    for path, value in CONFIG_SETTINGS.get(config.model_type, {}).items():
+        owner, _, key = path.rpartition(".")
+        setattr(
+            attrgetter(owner)(config) if owner else config,
+            key,
+            attrgetter(value)(config) if type(value) is str else value,
+        )
+
+
+def _set_placeholder(config, processor):
+    """The placeholder is the token that the processor repeats most, which need not be the one that marks a picture."""
+    with suppress(Exception):  # many a processor fails, and the survey is there to see what we make of that
+        ids = processor(text=[_spelling(processor)], images=[WIDE], return_tensors="pt")["input_ids"]
+        config.image_token_id = int(ids[0].mode().values)
+
+
+def _spelling(processor):
+    return str(getattr(processor, "image_placeholder_token", getattr(processor, "image_token", "<image>")))
+
+
 def _default_processor(model_type, config):
     """The tokenizer gains each special token that the processor asks it for, or spells for itself."""
     whole = without_type_checks(
         processor_class_from_name(PROCESSOR_MAPPING_NAMES[BORROWED.get(model_type, model_type)])
     )
     pictures, for_whole = _image_processor(model_type, config), PROCESSOR_SETTINGS.get(model_type, {})
-    for_whole = for_whole | _patch_size(config, inspect.signature(whole.__init__).parameters)
+    for_whole = _patch_size(config, inspect.signature(whole.__init__).parameters) | for_whole
     asked = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source := inspect.getsource(whole.__mro__[1])))
     asked |= set(re.findall(r'getattr\(tokenizer, "(\w+_token)", None', source))
     tokenizer = byte_tokenizer()
@@ -124,14 +166,13 @@ def _default_processor(model_type, config):
     names = {name: f"<{name}>" for name in sorted(asked) if not hasattr(tokenizer, name)}
     tokenizer.add_special_tokens({"extra_special_tokens": list(names.values())})
     tokenizer._set_model_specific_special_tokens(names)
-    parts = dict.fromkeys(whole.get_attributes(), pictures) | {"tokenizer": tokenizer}
+    parts = {name: tokenizer if "tokenizer" in name else pictures for name in whole.get_attributes()}
     spelled = [
         str(value) for name, value in vars(whole(**parts, **for_whole)).items() if name.endswith("_token") and value
     ]
     tokenizer.add_special_tokens({"extra_special_tokens": spelled}, replace_extra_special_tokens=False)
     processor = whole(**parts, **for_whole)
-    spelling = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", "<image>"))
-    processor.chat_template = TEMPLATE.replace("IMAGE", str(spelling))
+    processor.chat_template = TEMPLATE.replace("IMAGE", _spelling(processor))
     tokenizer.chat_template = processor.chat_template
     return processor
 
@@ -145,6 +186,8 @@ def _image_processor(model_type, config):
     for key in ("size", "crop_size"):
         if side and set(default.get(key) or ()) in ({"height", "width"}, {"shortest_edge"}):
             settings[key] = dict.fromkeys(default[key], side)
+    if model_type == "paligemma":
+        settings["image_seq_length"] = 256
     return processor_class(**settings | _patch_size(config, default))
 
 

@@ -63,9 +63,12 @@ class Reference:
         ids = torch.cat([prompt, torch.tensor([generated[:-1]], dtype=torch.long)], 1)
         inputs["attention_mask"] = torch.ones_like(ids)
         inputs.pop("mm_token_type_ids", None)
-        if self.kind in ("qwen2_5_vl", "gemma4", *QWEN3):
+        if self.kind in ("qwen2_5_vl", "gemma4", "gemma4_unified", *QWEN3):
             config = self.model.config
             inputs["mm_token_type_ids"] = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+        if self.kind == "gemma4_unified":  # its forward pass makes other masks than it is given when it generates
+            embedded, types = self.model.get_input_embeddings()(ids), inputs["mm_token_type_ids"]
+            inputs["attention_mask"] = self.model.create_masks_for_generate(config, embedded, None, None, None, types)
         if self.kind == "gemma3":
             inputs["token_type_ids"] = (ids == self.model.config.image_token_id).long()
         return prompt.shape[1], self.model(ids, **inputs).logits[0, -len(generated) :].log_softmax(-1)
@@ -181,8 +184,12 @@ class Reference:
 
     _qwen3_vl_moe = _qwen3_5 = _qwen3_5_moe = _qwen3_vl
 
-    def _gemma4(self, messages, content, media):
-        pictures, clips = Gemma4ImageProcessorPil.from_pretrained(self.path), _Clips()
+    def _gemma4_unified(self, messages, content, media):
+        """Its own processor needs torchvision. It is Gemma 4's, with each square of patches joined."""
+        return self._gemma4(messages, content, media, patch_size=8, pooling_kernel_size=1)
+
+    def _gemma4(self, messages, content, media, **settings):
+        pictures, clips = Gemma4ImageProcessorPil.from_pretrained(self.path, **settings), _Clips()
         if media.video:
             found = [pictures(frames, max_soft_tokens=70, return_tensors="pt") for frames, _, _ in media.video]
             clips.outputs = {

@@ -130,12 +130,14 @@ def _gemma4(name):
         parts["audio_config"] = audio | {"subsampling_conv_channels": [16, 4]}
     else:
         text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
-        parts = {"vision_config": vision | {"standardize": True}}
+        patches = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}
+        parts = {"vision_config": patches if name == "gemma4_unified" else vision | {"standardize": True}}
     settings = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 140}
     processor = {"image_processor": Gemma4ImageProcessorPil(**settings).to_dict()}
     processor["video_processor"] = settings | {"max_soft_tokens": 70, "video_processor_type": "Gemma4VideoProcessor"}
     processor["feature_extractor"] = {"feature_extractor_type": "Gemma4AudioFeatureExtractor", "feature_size": 16}
-    return transformers.Gemma4Config(text_config=text, **parts, **ids), tokenizer, _Settings(processor)
+    config = transformers.AutoConfig.for_model(name.split()[0], text_config=text, **parts, **ids)
+    return config, tokenizer, _Settings(processor)
 
 
 class _Settings(dict):
@@ -200,6 +202,7 @@ MAKERS = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gemma4 large": _gemma4,
+    "gemma4_unified": _gemma4,
     "llama4": _llama4,
     **dict.fromkeys(QWEN3, _qwen3),
     "whisper": _whisper,
@@ -217,7 +220,7 @@ def save_multimodal(model_type, folder):
     torch.manual_seed(0)
     model = model_class(config.model_type)(config)
     for name, parameter in model.named_parameters():
-        is_scale = ("norm" in name or "ln_q" in name) and name.endswith("weight")
+        is_scale = ("norm" in name or "ln_q" in name or "patch_ln" in name) and name.endswith("weight")
         torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.2)
     if model_type in QWEN3:  # transformers would take a placeholder in an answer for a picture's
         model.lm_head.weight.data[[config.image_token_id, config.video_token_id]] = 0

@@ -16,11 +16,12 @@ NOTHING = np.empty(0, np.int32)
 
 
 class _Linear(nn.Module):
-    def __init__(self, kernels: native.Device, matrix: native.Matrix) -> None:
+    def __init__(self, kernels: native.Device, matrix: native.Matrix, original: nn.Linear) -> None:
         super().__init__()
         self._kernels = kernels
         self._matrix = matrix
-        self.weight = torch.empty(0)  # some modules ask it for its type or its device
+        # Some modules ask a layer for its sizes, or its weight for its type.
+        self.in_features, self.out_features, self.weight = original.in_features, original.out_features, torch.empty(0)
 
     def forward(self, x: Tensor) -> Tensor:
         product = self._kernels.linear(x.reshape(-1, x.shape[-1]).float().contiguous().numpy(), self._matrix)
@@ -96,4 +97,4 @@ def swap_kernels(encoder: nn.Module, kernels: native.Device, pack: Callable[...,
         for name, child in module.named_children():
             if type(child) is nn.Linear:  # the owner of a subclass may read its weight
                 matrix = pack([child.weight], [] if child.bias is None else [child.bias])
-                setattr(module, name, _Linear(kernels, matrix))
+                setattr(module, name, _Linear(kernels, matrix, child))

@@ -45,6 +45,7 @@ TEXT_FAMILIES = {
 MEDIA_FAMILIES = {
     "gemma3": "gemma3:Gemma3",
     "gemma4": "gemma4:Gemma4",
+    "gemma4_unified": "gemma4:Gemma4Unified",
     "idefics3": "smolvlm:SmolVLM",
     "janus": "janus:Janus",
     "llama4": "llama4:Llama4",
@@ -63,7 +64,7 @@ PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisp
 
 
 def is_multimodal(config: Any) -> bool:
-    if config.model_type in MEDIA_FAMILIES or config.get_text_config() is config:
+    if config.model_type in MEDIA_FAMILIES or not config.sub_configs:
         return config.model_type in MEDIA_FAMILIES
     from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES  # slow
 
@@ -97,6 +98,12 @@ def built_in_architecture(config: Any) -> Architecture | None:
     except NotBuiltIn:
         if quantisation or not family.has_fallback:
             raise
+        return None
+    except Exception:
+        if getattr(text_config, "is_heterogeneous", False):  # the family has read a key that differs by layer
+            return None
+        raise
+    if not (architecture.layers or architecture.own_attention):
         return None
     if not is_text_only and config.model_type not in MEDIA_FAMILIES:
         from pipeline.models.families.hollow import wraps_decoder_plainly  # slow

@@ -32,6 +32,7 @@ class Gemma4(MediaFamily):
         "model.embed_audio.": "audio_projector.",
     }
     extra_options = ("max_image_tokens",)
+    hears = True
 
     def __post_init__(self) -> None:
         config, spell = self.config, self.tokenizer.convert_ids_to_tokens
@@ -41,7 +42,7 @@ class Gemma4(MediaFamily):
         self.placeholders = {"image": config.image_token_id, "video": config.video_token_id}
         self.accepted_media = AcceptedMedia(("image", "video"))
         self._start, self._end = spell([config.boi_token_id, config.eoi_token_id])
-        self._processor: Any = Gemma4ImageProcessorPil.from_pretrained(self.folder)
+        self._processor = self._load_processor()
         clips = self.settings_of("video_processor", "video_preprocessor_config.json")
         self._budgets = {"image": self._processor.max_soft_tokens, "video": clips.get("max_soft_tokens", BUDGETS[0])}
         if most := self.options.max_image_tokens:
@@ -49,8 +50,8 @@ class Gemma4(MediaFamily):
                 raise Refusal(f"For this model, media.max_image_tokens must be one of {', '.join(map(str, BUDGETS))}.")
             self._budgets = {"image": most, "video": min(most, self._budgets["video"])}
 
-        # Audio is always read one way, and a row has one kind of attention. No published model has both.
-        if config.audio_config and not self.bidirectional:
+        # Audio is always read one way, and a row's media all have one kind of attention.
+        if self.hears and config.audio_config and not self.bidirectional:
             self._extractor = Gemma4AudioFeatureExtractor.from_pretrained(self.folder)
             rate = self._extractor.sampling_rate
             self.accepted_media = AcceptedMedia(("image", "video", "audio"), rate, SEGMENT_SECONDS * rate)
@@ -96,6 +97,9 @@ class Gemma4(MediaFamily):
             rows = modules["audio_projector"](heard.last_hidden_state[heard.attention_mask])
         return rows
 
+    def _load_processor(self) -> Any:
+        return Gemma4ImageProcessorPil.from_pretrained(self.folder)
+
     def _picture_tokens(self, item: Item) -> int:
         patch, pool = self._processor.patch_size, self._processor.pooling_kernel_size
         try:
@@ -110,3 +114,28 @@ class Gemma4(MediaFamily):
         found = self._processor(picture, max_soft_tokens=self._budgets[kind], return_tensors="np")
         is_real = np.all(found["image_position_ids"] >= 0, -1)
         return {"patches": found["pixel_values"][is_real][None], "places": found["image_position_ids"][is_real][None]}
+
+
+class Gemma4Unified(Gemma4):
+    """The model with no encoder. A token's square of pixels is one patch, which is projected to its embedding."""
+
+    renames: ClassVar = {
+        "model.language_model.": "model.",
+        "model.vision_embedder.": "vision.",
+        "model.embed_vision.embedding_projection.": "vision.multimodal_embedder.embedding_projection.",
+        "model.embed_vision.": "vision.",
+    }
+    hears = False
+
+    def modules(self) -> dict[str, nn.Module]:
+        from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder  # newer
+
+        return {"vision": Gemma4UnifiedVisionEmbedder(self.config.vision_config, self.config.text_config)}
+
+    def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
+        rows: Tensor = modules["vision"](inputs["patches"], inputs["places"], return_dict=True).pooler_output[0]
+        return rows
+
+    def _load_processor(self) -> Any:
+        side = self.config.vision_config.model_patch_size
+        return Gemma4ImageProcessorPil.from_pretrained(self.folder, patch_size=side, pooling_kernel_size=1)

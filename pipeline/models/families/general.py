@@ -7,7 +7,7 @@ is checked when the checkpoint is opened, and that the model does when its encod
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PROCESSOR_MAPPING, AutoImageProcessor, AutoTokenizer
 from transformers.models.auto.processing_auto import processor_class_from_name
 
+from pipeline.core.lru_cache import LruCache
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import NotBuiltIn, Refusal, RowError, first_line
 from pipeline.media.item import Item
@@ -29,14 +30,14 @@ from pipeline.models.families.mrope import Span, prompt_positions
 from pipeline.models.loading.weights import Weights
 
 TRIAL_SIZE, OTHER_SIZE = (224, 224), (300, 120)  # the first is encoded, and a square is cut into the fewest tiles
-CACHED_LAYOUTS = 512
+LAYOUT_BYTES, BYTES_PER_TOKEN = 32 * 2**20, 128
 
 
 class _Layout(NamedTuple):
     """What the processor makes of any picture of one size."""
 
     text: str
-    count: int  # type: ignore[assignment]  # of the placeholders in it
+    placeholders: int  # how many it has
     offsets: list[MRopePosition] | None  # of the tokens from its first placeholder to its last
 
 
@@ -52,17 +53,23 @@ class AnyImageText(MediaFamily):
             raise NotBuiltIn("no token of its prompt marks where a picture goes")
         self.placeholders, self._spelling = {"image": self._token}, str(spelling)
         self._edge = self.tokenizer.eos_token or self.tokenizer.bos_token  # a token that no text merges with
-        self._layout = lru_cache(CACHED_LAYOUTS)(self._learn_layout)
+        self._layouts: LruCache[_Layout] = LruCache(LAYOUT_BYTES, lambda layout: BYTES_PER_TOKEN * layout.placeholders)
         self._scale = 1.0
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        if (axes := len(rope.get("mrope_section") or ())) > 3:
+            raise NotBuiltIn(f"its tokens have positions on {axes} axes, and ours have three")
+        with _blaming_model():
+            self._hollow = hollow_model(self.config)
         self._try_processor()
-        if not passes_embeddings_on(self._hollow):
-            raise NotBuiltIn("it changes its embeddings on their way to the decoder")
+        with _blaming_model():
+            if not passes_embeddings_on(self._hollow):
+                raise NotBuiltIn("it changes its embeddings on their way to the decoder")
 
     def placeholder(self, kind: Kind) -> str:
         return self._spelling
 
     def count(self, item: Item) -> int:
-        return self._layout_of(item).count
+        return self._layout_of(item).placeholders
 
     def lay_out(self, item: Item) -> str:
         return self._layout_of(item).text
@@ -104,10 +111,6 @@ class AnyImageText(MediaFamily):
             raise RowError("the model gives a picture's tokens other positions than it says")
         return embeddings[is_placeholder] * self._scale
 
-    @cached_property
-    def _hollow(self) -> Any:
-        return hollow_model(self.config)
-
     def _load_processor(self) -> Any:
         """The checkpoint's processor, with Pillow for pictures if it has that form.
 
@@ -120,9 +123,9 @@ class AnyImageText(MediaFamily):
         if not whole:
             raise NotBuiltIn("transformers has no processor for it")
         pictures = AutoImageProcessor.from_pretrained(self.folder, backend="pil", trust_remote_code=False)
-        parts = dict.fromkeys(whole.get_attributes(), pictures)
         # A processor may add tokens or turn padding on, so it gets a tokenizer of its own.
-        parts["tokenizer"] = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        parts = {name: tokenizer if "tokenizer" in name else pictures for name in whole.get_attributes()}
         lenient: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
         return lenient.from_pretrained(self.folder, trust_remote_code=False, **parts)
 
@@ -137,8 +140,13 @@ class AnyImageText(MediaFamily):
         with _failing_row(f"{item.source.name}: the model's processor fails on it"):
             return self._layout((item.width, item.height))
 
+    def _layout(self, size: tuple[int, int]) -> _Layout:
+        return self._layouts.get(size, partial(self._learn_layout, size))
+
     def _learn_layout(self, size: tuple[int, int]) -> _Layout:
         inputs, tokenizer = self._alone(Image.new("RGB", size)), self.tokenizer.backend_tokenizer
+        if any("cross_attention" in name for name in inputs):
+            raise NotBuiltIn("its decoder reads pictures by cross-attention")
         ids, edge = inputs["input_ids"][0], tokenizer.token_to_id(self._edge)
         places, edges = np.flatnonzero(ids == self._token), np.flatnonzero(ids == edge)
         if not len(places) or not edges[0] < places[0] <= places[-1] < edges[-1]:
@@ -158,22 +166,21 @@ class AnyImageText(MediaFamily):
             return None
         named = inspect.signature(function).parameters
         positions, _ = function(**{name: torch.as_tensor(value) for name, value in inputs.items() if name in named})
-        return _tuples(positions[-3:, 0].T)
+        return _tuples(positions[:, 0].T)
 
     def _try_processor(self) -> None:
         """Check that a prompt made from the layouts is the processor's own, for one picture and for two."""
-        for self.adds_bos in (True, False):
-            if self._agrees([TRIAL_SIZE]):
-                break
-        else:
-            raise NotBuiltIn("its processor changes more of a prompt than the picture's own place")
+        if not self._agrees([TRIAL_SIZE]):
+            self.adds_bos = False
+            if not self._agrees([TRIAL_SIZE]):
+                raise NotBuiltIn("its processor changes more of a prompt than the picture's own place")
         try:
             self.one_item = not self._agrees([OTHER_SIZE, TRIAL_SIZE])
         except Exception:  # each processor raises its own kinds
             self.one_item = True
 
     def _agrees(self, sizes: list[tuple[int, int]]) -> bool:
-        prompt, layouts = f"{self._edge}Is" + "{}" * len(sizes) + "red?", list(map(self._layout, sizes))
+        prompt, layouts = f"{self._edge}Is" + "{}red?" * len(sizes), list(map(self._layout, sizes))
         pictures = [Image.new("RGB", size) for size in sizes]
         theirs = self._process(prompt.format(*[self._spelling] * len(sizes)), pictures)
         text = prompt.format(*(layout.text for layout in layouts))
@@ -187,7 +194,7 @@ class AnyImageText(MediaFamily):
         places, spans = np.flatnonzero(np.array(ids) == self._token).tolist(), list[Span]()
         for layout in layouts:
             spans += [(places[0], layout.offsets)] if layout.offsets else []
-            del places[: layout.count]
+            del places[: layout.placeholders]
         return self._positions(theirs) == (prompt_positions(len(ids), spans) if spans else None)
 
     @contextmanager
@@ -198,6 +205,17 @@ class AnyImageText(MediaFamily):
         except RowError as error:
             mend = "To run it on text alone, give media.enabled=false."
             raise Refusal(f"This {self.config.model_type} model's pictures cannot be run: {error}. {mend}") from None
+
+
+@contextmanager
+def _blaming_model() -> Iterator[None]:
+    """For a failure that is not the processor's."""
+    try:
+        yield
+    except NotBuiltIn:
+        raise
+    except Exception as error:  # each model raises its own kinds
+        raise NotBuiltIn(f"it cannot be run apart from its decoder ({first_line(error)})") from None
 
 
 @contextmanager

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING, MODEL_MAPPING
+from transformers.conversion_mapping import extract_weight_conversions_for_model
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import logging as transformers_logging
 
@@ -53,7 +55,11 @@ def hollow_model(config: Any, weights: Weights | None = None) -> Any:
     hollow: Any = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
     if weights is None:
         with torch.device("meta"):
-            return hollow(deepcopy(config)).eval()
+            model = hollow(deepcopy(config)).eval()
+        for module in model.modules():  # some models move their inputs to their first weight's device
+            for name, _ in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(torch.empty(0)))
+        return model
     tensors = {stored.name: _Unread(weights, name) for name, stored in weights.tensors.items()}
     with _quietly():  # or it would list every weight of the decoder as unexpected
         model, report = hollow.from_pretrained(
@@ -61,6 +67,7 @@ def hollow_model(config: Any, weights: Weights | None = None) -> Any:
         )
     if missing := report["missing_keys"]:
         raise Refusal(f"The checkpoint has no weight {min(missing)}, which its config.json calls for.")
+    model.get_input_embeddings().weight = nn.Parameter(torch.empty(0))  # by which the decoder tells its type and device
     for linear in (module for module in model.modules() if type(module) is nn.Linear):
         if torch.equal(narrow := linear.weight.data.bfloat16(), linear.weight):  # as most checkpoints store it
             linear.weight.data = narrow
@@ -97,13 +104,26 @@ def wraps_decoder_plainly(config: Any, architecture: Architecture) -> bool:
         model = hollow_model(config)
         decoder = model.get_decoder()
         own_class: Any = MODEL_MAPPING[type(config.get_text_config())]
-        if type(decoder) is not own_class or not passes_embeddings_on(model):
+        if type(decoder) is not own_class or not _keeps_names(model) or not passes_embeddings_on(model):
             return False
         decoder.forward = lambda *_, **__: MoeModelOutputWithPast(last_hidden_state=states)
         with torch.inference_mode():
             return torch.allclose(model(**_text(), use_cache=False).logits, expected, atol=1e-4)
     except Exception:  # each model raises its own kinds. The general route will run this one whole
         return False
+
+
+def _keeps_names(model: Any) -> bool:
+    """Whether its checkpoints store the weights within the decoder's layers as the text model's do."""
+    own = (extract_weight_conversions_for_model(part) or () for part in (model, model.base_model))
+    to_disk = [conversion.reverse_transform() for conversions in own for conversion in reversed(conversions)]
+    renamings = [conversion for conversion in to_disk if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in to_disk if isinstance(conversion, WeightConverter)]
+    for name in model.taken_out:
+        stored, converter = rename_source_key(name, renamings, converters, reverse=True)
+        if converter or not stored.endswith(name.partition(".layers.")[2]):
+            return False
+    return True
 
 
 def _text() -> dict[str, Tensor]:
@@ -122,7 +142,8 @@ def _take_out_decoder(model: Any) -> None:
     decoder, head = model.get_decoder(), model.get_output_embeddings()
     if decoder in (model, model.base_model):
         raise NotBuiltIn("its decoder is not a module of its own")
-    table = _Table(decoder.get_input_embeddings())
+    table, inside = _Table(decoder.get_input_embeddings()), set(decoder.parameters())
+    model.taken_out = [name for name, weight in model.named_parameters() if weight in inside]
     for name, module in list(model.named_modules()):
         if module is head:
             model.set_submodule(name, nn.Identity())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
-from math import ceil, floor, sqrt
+from math import ceil, floor, prod, sqrt
 from statistics import mean
 
 import torch
@@ -60,13 +60,13 @@ class Qwen3VL(Qwen25VL):
         if item.kind != "video":
             return super()._size(item)
         cell, depth = self._cell, self._vision.temporal_patch_size
-        frames = ceil(len(item.frames) / depth) * depth
-        most = min(self._most_in_clip / frames, min(self._most_tokens or MAX_FRAME_TOKENS, MAX_FRAME_TOKENS) * cell**2)
-        least, enlarged = min(self._least_in_clip / frames, most), max(cell / min(item.height, item.width), 1)
-        sides = int(item.height * enlarged), int(item.width * enlarged)
-        height, width = (round(side / cell) for side in sides)
-        if height * width * cell**2 > most:
-            height, width = (max(floor(side / sqrt(sides[0] * sides[1] / most) / cell), 1) for side in sides)
-        elif height * width * cell**2 < least:
-            height, width = (ceil(side * sqrt(least / (sides[0] * sides[1])) / cell) for side in sides)
-        return height * cell, width * cell
+        frames, tokens = max(len(item.frames), depth), min(self._most_tokens or MAX_FRAME_TOKENS, MAX_FRAME_TOKENS)
+        most = min(self._most_in_clip // frames, tokens * cell**2) * frames
+        least, enlarged = min(self._least_in_clip, most), max(cell / min(item.height, item.width), 1)
+        sides, padded = (int(item.height * enlarged), int(item.width * enlarged)), ceil(frames / depth) * depth
+        pixels, cells = padded * prod(sides), [round(side / cell) for side in sides]
+        if padded * prod(cells) * cell**2 > most:
+            cells = [max(floor(side / sqrt(pixels / most) / cell), 1) for side in sides]
+        elif padded * prod(cells) * cell**2 < least:
+            cells = [ceil(side * sqrt(least / pixels) / cell) for side in sides]
+        return cells[0] * cell, cells[1] * cell

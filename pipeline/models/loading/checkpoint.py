@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, is_torchvisi
 from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import NotBuiltIn, Refusal, first_line
 from pipeline.models import families
+from pipeline.models.architecture import Architecture
 from pipeline.models.fallback import fallback_architecture
 from pipeline.models.families.media import MediaFamily, Transcription
 from pipeline.models.loading import heads, hub
@@ -73,8 +74,7 @@ class Checkpoint:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
-        self.architecture = families.built_in_architecture(self.config) or fallback_architecture(self.config)
-        tokenizer = self.tokenizer
+        self.architecture, tokenizer = self._read_architecture(), self.tokenizer
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
         self.is_multimodal = families.is_multimodal(self.config)
@@ -135,7 +135,9 @@ class Checkpoint:
         """The weights, with the decoder's under `model.` and `lm_head.`, wherever the checkpoint keeps them."""
         renames = self.media.renames if self.media else {}
         weights = Weights(files, renames)
-        found = {} if "model.embed_tokens.weight" in weights else decoder_renames(weights.shapes, self.architecture)
+        if self.architecture.is_fallback or "model.embed_tokens.weight" in weights:
+            return weights
+        found = decoder_renames(weights.shapes, self.architecture)
         return Weights(files, found | dict(renames) | {"model.": "encoder."}) if found else weights
 
     def _read_descriptions(self, files: list[Path]) -> None:
@@ -159,6 +161,14 @@ class Checkpoint:
                 f"{self.name} is a {model_type} model, which transformers does not know. "
                 + (mend if has_code else "Try a newer transformers.")
             )
+
+    def _read_architecture(self) -> Architecture:
+        try:
+            return families.built_in_architecture(self.config) or fallback_architecture(self.config)
+        except (Refusal, MemoryError):
+            raise
+        except Exception as error:  # each config raises its own kinds
+            raise Refusal(f"Cannot read the config of {self.name}: {first_line(error)}") from None
 
     def _open_media(self, options: MediaOptions) -> tuple[MediaFamily | None, str | None]:
         """The family, or else why there is none."""

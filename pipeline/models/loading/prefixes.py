@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pipeline.models.architecture import Architecture
 
-TABLE, HEAD = "embed_tokens.weight", "lm_head.weight"
+TABLE, HEAD, FIRST_NORM = "embed_tokens.weight", "lm_head.weight", ".0.input_layernorm.weight"
 
 
 def decoder_renames(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture) -> dict[str, str]:
@@ -16,4 +16,8 @@ def decoder_renames(shapes: Mapping[str, tuple[int, ...]], architecture: Archite
         return {}
     renames = {head.removesuffix("weight"): "lm_head."} if head else {}
     prefix = table.removesuffix(TABLE)
-    return renames | {f"{prefix}blocks.": "model.layers.", prefix: "model."}
+    # When transformers saves a model, it may give the decoder's list of layers the name of the encoder's.
+    norms = (name for name in shapes if name.startswith(prefix) and name.endswith(FIRST_NORM))
+    if first := min(norms, key=len, default=None):
+        renames[first.removesuffix(FIRST_NORM) + "."] = "model.layers."
+    return renames | {prefix: "model."}
