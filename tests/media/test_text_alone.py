@@ -124,3 +124,10 @@ def test_a_folder_of_the_first_release_goes_on_without_media(run, multimodal, tm
     assert old.schema == new.schema
     assert old["num_input_tokens"][0].as_py() == new["num_input_tokens"][0].as_py() + len("\n")
     assert ("not text" in old["error"][1].as_py(), new["error"][1].as_py()) == (True, None)
+
+
+def test_a_text_model_may_draft_for_it(run, mistral3, tiny):
+    job = [{"text": "Why?"}], f"model={mistral3[0]}", "sampling.logprobs=1"
+    drafted = run(*job, "speculation=draft", f"speculation.model={tiny}")
+    assert drafted.metrics["draft_tokens"]
+    assert drafted.table["logprobs"] == run(*job).table["logprobs"]
