@@ -12,6 +12,7 @@ from tests.support.any_type import save_any
 from tests.support.checkpoints import reference_logprobs
 from tests.support.media import encoded, picture
 from tests.support.media_rows import distance, row_of
+from tests.support.templates import template_source
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
 TAKES_BOTH = (
@@ -110,6 +111,12 @@ def test_text_goes_as_a_string_to_a_template_that_takes_one(run, multimodal, tmp
     assert result.table["num_input_tokens"].to_pylist() == [len("Be brief.Why?")]
 
 
+def test_a_template_that_takes_only_strings_in_alternating_turns(run, mistral3, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(template_source("mistral"))
+    assert not run([{"text": "?"}], f"model={mistral3[0]}", f"prompt.chat_template={template}").metrics["rows_failed"]
+
+
 def test_a_folder_of_the_first_release_goes_on_without_media(run, multimodal, tmp_path, monkeypatch, caplog):
     """That release ran Qwen3.5 as a text model."""
     rows = [row_of(["one", "two"]), row_of([picture(), "?"])]
@@ -127,7 +134,7 @@ def test_a_folder_of_the_first_release_goes_on_without_media(run, multimodal, tm
 
 
 def test_a_text_model_may_draft_for_it(run, mistral3, tiny):
-    job = [{"text": "Why?"}], f"model={mistral3[0]}", "sampling.logprobs=1"
+    job = [{"text": text} for text in ("Why?", "How so", "No.")], f"model={mistral3[0]}", "sampling.logprobs=1"
     drafted = run(*job, "speculation=draft", f"speculation.model={tiny}")
     assert drafted.metrics["draft_tokens"]
     assert drafted.table["logprobs"] == run(*job).table["logprobs"]

@@ -37,7 +37,7 @@ class ChatTemplate:
         # Whether even plain text must be a list of parts. A template that takes both may set a list out differently.
         self.takes_parts = checkpoint.has_released_media
         if checkpoint.is_multimodal and self.source and not self.takes_parts:
-            self.takes_parts = not self._renders_role("user")
+            self.takes_parts = not self._renders_strings()
 
     def render(
         self,
@@ -118,6 +118,11 @@ class ChatTemplate:
         messages = [self.message("user", "?"), self.message("assistant", f"{PROBE_REPLY} ")]
         with suppress(RowError):
             return self.render(messages, continues=True)[-1] != " "
+        return False
+
+    def _renders_strings(self) -> bool:
+        with suppress(RowError):
+            return PROBE_REPLY in self.render([{"role": "user", "content": PROBE_REPLY}])
         return False
 
     def _renders_role(self, role: str) -> bool:
