@@ -24,11 +24,18 @@ from pipeline.models.paged import PagedModel
 Branch = Callable[..., Activations]  # computes what a mixer or an MLP adds to the residual stream. It takes `add_to`
 
 
+class LayerKind(NamedTuple):
+    """Layers of one kind share a step's plan."""
+
+    mixer: MixerSpec
+    only_outputs: bool  # no later layer writes a cache, so only the tokens with outputs read this one's
+
+
 @dataclass(frozen=True)
 class Layer:
     index: int
     spec: LayerSpec
-    kind: int  # equal for layers that share a plan
+    kind: int  # the index of its `LayerKind`
     cache: CacheSpec | StateSpec | None
     mixer_norm: Norm
     mixer: Mixer
@@ -36,7 +43,7 @@ class Layer:
     mlp: FeedForward
     after_mixer: Norm | None  # this and the next are the sandwich norms
     after_mlp: Norm | None
-    scale: float | None
+    scale: float | None  # of the layer's result
 
 
 class Rows(NamedTuple):
@@ -69,7 +76,7 @@ class Decoder(PagedModel):
         if any(isinstance(spec.mlp, MlpSpec) and spec.mlp.activation != "silu" for spec in specs):
             self.fuses_gate = False
         self._last_writer = max(index for index, spec in enumerate(specs) if spec.mixer.cache)
-        self._kinds: list[tuple[MixerSpec, bool]] = []  # each with whether only the output rows read its cache
+        self._kinds: list[LayerKind] = []
         epsilon, offset = architecture.norm_epsilon, architecture.norm_offset
         loader = LayerLoader(weights, backend, hidden, names, epsilon, offset, self.fuses_gate)
         with backend.active():
@@ -123,7 +130,7 @@ class Decoder(PagedModel):
 
     def _layer(self, index: int, loader: LayerLoader) -> Layer:
         spec, names, hidden = self.architecture.layers[index], loader.names, loader.hidden_size
-        if (kind := (spec.mixer, index >= self._last_writer)) not in self._kinds:
+        if (kind := LayerKind(spec.mixer, index >= self._last_writer)) not in self._kinds:
             self._kinds.append(kind)
         return Layer(
             index=index,
@@ -146,16 +153,16 @@ class Decoder(PagedModel):
         return [layer for layer in self.layers if layer.index in needed]
 
     def _plans(self, batch: Batch, outputs: Sequence[int] | None) -> dict[int, Any]:
-        """`outputs` is None if every token has one. The last layers then share the plans of those before."""
+        """A plan for each kind. `outputs` is None if every token has one, and equal mixers then share a plan."""
         plans, shared = {}, dict[MixerSpec, Any]()
         windowed = batch if batch.step.window_pages is None else self.backend.attention.prepare_windows(batch)
-        for kind, (spec, is_narrowed) in enumerate(self._kinds):
+        for kind, (spec, only_outputs) in enumerate(self._kinds):
             own = windowed if _reach(spec) else batch
-            if outputs is None or not is_narrowed:
+            if outputs is None or not only_outputs:
                 if spec not in shared:
                     shared[spec] = spec.prepare(self.backend, own, None)
                 plans[kind] = shared[spec]
-            elif outputs or spec.cache:
+            elif outputs or spec.cache:  # with no outputs, the pass ends at the last write
                 plans[kind] = spec.prepare(self.backend, own, outputs)
         return plans
 
@@ -197,4 +204,5 @@ class Decoder(PagedModel):
 
 
 def _reach(mixer: MixerSpec) -> int | None:
+    """How far back a mixer reads its cache, if that is limited."""
     return mixer.attention.reach if isinstance(mixer, AttentionSpec) else None

@@ -20,9 +20,9 @@ from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.shard import divided
 from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.engines import COLD, bits, branching_prompts, generate, held_pages, open_engine
-from tests.support.hardware import only
+from tests.support.hardware import only, slow_on
 from tests.support.hybrids import HYBRIDS, LINEAR, edit_config, edit_weights, save_hybrid
-from tests.support.parity import logprob_errors
+from tests.support.parity import largest_error_of_forks, logprob_errors
 from tests.support.torch_operations import WAITING, TorchOperations
 
 PROMPTS = sorted(branching_prompts(6, seed=2))
@@ -30,13 +30,6 @@ BOUND = 5e-4
 ONE_OF_EACH_LAYER = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
 DEVICES = "mlx", "torch", "metal", "cuda"
 EXACT = {"cache": {"dtype": "float32"}}
-
-
-def on(*names, default=()):
-    """Slow, but for the `default` names. A GPU's tests are not marked so, as `-m slow` would then select them."""
-    own_marks = {"metal": [pytest.mark.metal], "cuda": [pytest.mark.cuda]} | {name: [] for name in default}
-    backends = [pytest.param(name, marks=own_marks.get(name, [pytest.mark.slow])) for name in names]
-    return pytest.mark.parametrize("hardware", backends, indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -59,24 +52,18 @@ def under_pressure(hardware, path, monkeypatch):
     return hardware.engine(path, **groups)
 
 
-@on("cpu", *DEVICES, default=["cpu"])
+@slow_on(*DEVICES, default=["cpu"])
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_chunks_hits_forks_and_preemption(hardware, saved, name, monkeypatch):
-    path = saved(name)
-    engine, reference = under_pressure(hardware, path, monkeypatch), reference_model(path)
-    rows = generate(engine, PROMPTS, 10, n=2, temperature=1.0)
-    for prompt, samples in zip(PROMPTS, rows, strict=True):
-        assert samples[0].generated != samples[1].generated
-        for sample in samples:
-            expected = reference_logprobs(reference, prompt, sample.generated)[range(10), sample.generated]
-            assert [output.logprob for output in sample.outputs] == pytest.approx(expected.tolist(), abs=BOUND)
+    engine = under_pressure(hardware, saved(name), monkeypatch)
+    assert largest_error_of_forks(engine, saved(name), PROMPTS) < BOUND
     assert not engine.model.architecture.is_fallback
     assert engine.scheduler.preemptions
     assert engine.prefill_tokens < sum(map(len, PROMPTS))
     assert held_pages(engine) == 0
 
 
-@on(*DEVICES)
+@slow_on(*DEVICES)
 @pytest.mark.parametrize("name", ONE_OF_EACH_LAYER)
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-5), ("float16", 0.02), ("bfloat16", 0.15)])
 def test_whole_prompts_in_each_type(hardware, saved, name, dtype, bound):
@@ -256,7 +243,7 @@ def test_what_is_left_to_the_general_route(saved, settings):
     assert built_in_architecture(config) is None
 
 
-@on("cpu", *DEVICES)
+@slow_on("cpu", *DEVICES)
 @pytest.mark.parametrize(
     ("name", "targets"),
     [

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
 from tests.support.engines import branching_prompts, generate, held_pages, random_tokens
-from tests.support.hardware import DEVICES, MLX, only
-from tests.support.parity import GENERAL, MODELS, logprob_errors, save_named
+from tests.support.hardware import DEVICES, MLX, only, slow_on
+from tests.support.parity import GENERAL, MODELS, largest_error_of_forks, logprob_errors, save_named
 
 PROMPTS = sorted(branching_prompts(8, seed=2))
 FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
@@ -25,13 +25,17 @@ def checkpoints(tmp_path_factory):
     return cache(lambda name: save_named(name, tmp_path_factory.mktemp("model")))
 
 
-def check_under_pressure(hardware, path, dtype):
-    """With prompts in chunks, prefixes found in the cache, and a pool so small that rows are preempted."""
+def under_pressure(hardware, path, dtype="float32"):
+    """An engine that cuts prompts into chunks, and has a pool so small that rows are preempted."""
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
     model = hardware.engine(path, dtype, **groups).model
     groups["cache"]["device_size"] = 170 * sum(model.row_bytes)
     with patch("pipeline.engine.cache_setup._window_pages", return_value=0):  # with two pools, these rows would all fit
-        engine = hardware.engine(path, dtype, **groups)
+        return hardware.engine(path, dtype, **groups)
+
+
+def check_under_pressure(hardware, path, dtype):
+    engine = under_pressure(hardware, path, dtype)
     errors = logprob_errors(engine, path, PROMPTS, 20)
     assert errors.max() < BOUNDS[dtype][0]
     assert errors.mean() < BOUNDS[dtype][1]
@@ -45,17 +49,19 @@ def test_float32(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")
 
 
-@only("cpu")
+@slow_on("mlx", "torch", "metal", "cuda", "cuda stock", default=["cpu"])
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
-def test_float32_on_the_cpu(hardware, checkpoints, name):
+def test_float32_of_more_families(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")
 
 
-@pytest.mark.slow
-@only("mlx", "torch", "metal", "cuda", "cuda stock")
+@slow_on("cpu", "mlx", "torch", "metal", "cuda")
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
-def test_float32_on_devices(hardware, checkpoints, name):
-    check_under_pressure(hardware, checkpoints(name), "float32")
+def test_forks(hardware, checkpoints, name):
+    engine = under_pressure(hardware, checkpoints(name))
+    assert largest_error_of_forks(engine, checkpoints(name), PROMPTS[:4]) < BOUNDS["float32"][0]
+    assert engine.scheduler.preemptions
+    assert held_pages(engine) == 0
 
 
 @only("cpu", "mlx", "torch", "metal", "cuda")

@@ -36,6 +36,12 @@ def only(*names):
     return pytest.mark.parametrize("hardware", _marked(names), indirect=True)
 
 
+def slow_on(*names, default=()):
+    """Slow on `names`, and not on `default`. A GPU's tests are not marked slow, as `-m slow` would then select them."""
+    marked = (pytest.param(*one.values, marks=one.marks or pytest.mark.slow) for one in _marked(names))
+    return pytest.mark.parametrize("hardware", [*default, *marked], indirect=True)
+
+
 @dataclass(frozen=True)
 class Hardware:
     name: str

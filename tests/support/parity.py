@@ -122,3 +122,14 @@ def logprob_errors(engine, path, prompts=PROMPTS, tokens=12):
 
 def largest_error(engine, path):
     return logprob_errors(engine, path).max().item()
+
+
+def largest_error_of_forks(engine, path, prompts, tokens=10):
+    """Of two samples of each prompt, which part ways after it."""
+    reference, errors = reference_model(path), []
+    for prompt, samples in zip(prompts, generate(engine, prompts, tokens, n=2, temperature=1.0), strict=True):
+        assert samples[0].generated != samples[1].generated
+        for sample in samples:
+            expected = reference_logprobs(reference, prompt, sample.generated)[range(tokens), sample.generated]
+            errors.append(expected - torch.tensor([output.logprob for output in sample.outputs]))
+    return torch.stack(errors).abs().max().item()

@@ -7,6 +7,7 @@ from pipeline.backends.specs import MoeRouting, Rope
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.hybrid import HybridFamily
 from pipeline.models.families.mrope import interleaved_axes
+from pipeline.models.families.qwen import has_experts
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.gated_delta import GatedDeltaSpec
 from pipeline.models.layers.moe import MoeSpec, SharedMlpSpec
@@ -56,6 +57,4 @@ class Qwen3Next(QwenHybrid):
         return replace(super().recurrent(), grouped_by_key=True)
 
     def mlp(self, index: int) -> FeedForwardSpec:
-        config = self.config
-        is_sparse = (index + 1) % config.decoder_sparse_step == 0 and index not in config.mlp_only_layers
-        return self.experts(config.norm_topk_prob) if config.num_experts and is_sparse else super().mlp(index)
+        return self.experts(self.config.norm_topk_prob) if has_experts(self.config, index) else super().mlp(index)

@@ -32,30 +32,30 @@ class MlaSpec:
 class Mla:
     """One layer's projections. `matrix` gives a token's latent, its RoPE key, and its queries or their own latent."""
 
-    def __init__(self, spec: MlaSpec, attention: Attention, module: LayerLoader) -> None:
+    def __init__(self, spec: MlaSpec, attention: Attention, loader: LayerLoader) -> None:
         assert isinstance(attention.cache, LatentCacheSpec)
-        backend, hidden, get = module.backend, module.hidden_size, module.tensor
+        backend, hidden, get = loader.backend, loader.hidden_size, loader.tensor
         self._backend, self._spec, self._heads, self._cache = backend, spec, attention.heads, attention.cache
-        loader, heads, rank, width = backend.weights, attention.heads, attention.cache.rank, attention.cache.head_size
+        weights, heads, rank, width = backend.weights, attention.heads, attention.cache.rank, attention.cache.head_size
 
         query_rows = heads * (spec.nope_size + width - rank)
         self._query_up: tuple[Matrix, Norm] | None = None
         if spec.query_rank:
             query = get("q_a_proj.weight", spec.query_rank, hidden)
-            matrix = loader.matrix([self._nope_first(get("q_b_proj.weight", query_rows, spec.query_rank))])
-            self._query_up = matrix, loader.norm(get("q_a_layernorm.weight", spec.query_rank), EPSILON)
+            matrix = weights.matrix([self._nope_first(get("q_b_proj.weight", query_rows, spec.query_rank))])
+            self._query_up = matrix, weights.norm(get("q_a_layernorm.weight", spec.query_rank), EPSILON)
         else:
             query = self._nope_first(get("q_proj.weight", query_rows, hidden))
         biases = []
         if spec.bias:
             query_bias = get("q_a_proj.bias", len(query)) if spec.query_rank else torch.zeros(len(query))
             biases = [self._cache_row(get("kv_a_proj_with_mqa.bias", width)), query_bias]
-        self.matrix = loader.matrix([self._cache_row(get("kv_a_proj_with_mqa.weight", width, hidden)), query], biases)
-        self._norm = loader.norm(get("kv_a_layernorm.weight", rank), EPSILON)
+        self.matrix = weights.matrix([self._cache_row(get("kv_a_proj_with_mqa.weight", width, hidden)), query], biases)
+        self._norm = weights.norm(get("kv_a_layernorm.weight", rank), EPSILON)
 
         up = get("kv_b_proj.weight", heads * (spec.nope_size + spec.value_size), rank).unflatten(0, (heads, -1))
-        self._into_latent = loader.head_matrices(up[:, : spec.nope_size].transpose(1, 2).contiguous())
-        self._out_of_latent = loader.head_matrices(up[:, spec.nope_size :].contiguous())
+        self._into_latent = weights.head_matrices(up[:, : spec.nope_size].transpose(1, 2).contiguous())
+        self._out_of_latent = weights.head_matrices(up[:, spec.nope_size :].contiguous())
 
     def write_cache(
         self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable
