@@ -25,17 +25,13 @@ def checkpoints(tmp_path_factory):
     return cache(lambda name: save_named(name, tmp_path_factory.mktemp("model")))
 
 
-def under_pressure(hardware, path, dtype="float32"):
-    """An engine that cuts prompts into chunks, and has a pool so small that rows are preempted."""
+def check_under_pressure(hardware, path, dtype):
+    """With prompts in chunks, prefixes found in the cache, and a pool so small that rows are preempted."""
     groups = {"scheduler": {"chunk_tokens": 23}, "cache": {"page_size": 4, "device_size": 2**20}}
     model = hardware.engine(path, dtype, **groups).model
     groups["cache"]["device_size"] = 170 * sum(model.row_bytes)
     with patch("pipeline.engine.cache_setup._window_pages", return_value=0):  # with two pools, these rows would all fit
-        return hardware.engine(path, dtype, **groups)
-
-
-def check_under_pressure(hardware, path, dtype):
-    engine = under_pressure(hardware, path, dtype)
+        engine = hardware.engine(path, dtype, **groups)
     errors = logprob_errors(engine, path, PROMPTS, 20)
     assert errors.max() < BOUNDS[dtype][0]
     assert errors.mean() < BOUNDS[dtype][1]
@@ -58,9 +54,11 @@ def test_float32_of_more_families(hardware, checkpoints, name):
 @slow_on("cpu", "mlx", "torch", "metal", "cuda")
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
 def test_forks(hardware, checkpoints, name):
-    engine = under_pressure(hardware, checkpoints(name))
-    assert largest_error_of_forks(engine, checkpoints(name), PROMPTS[:4]) < BOUNDS["float32"][0]
-    assert engine.scheduler.preemptions
+    """The prompts are longer than any window, and the samples part ways inside a page."""
+    prompts = [PROMPTS[0][:41], PROMPTS[0][:30] + PROMPTS[1][-5:]]
+    engine = hardware.engine(checkpoints(name), scheduler={"chunk_tokens": 23}, cache={"page_size": 4})
+    assert largest_error_of_forks(engine, checkpoints(name), prompts, 6) < BOUNDS["float32"][0]
+    assert engine.prefill_tokens < sum(map(len, prompts))
     assert held_pages(engine) == 0
 
 

@@ -1,5 +1,7 @@
 """Published checkpoints, where they differ from what transformers saves today."""
 
+import json
+
 import pytest
 import torch
 
@@ -59,3 +61,14 @@ def test_mxfp4_is_refused_by_name(tmp_path):
     edit_config(save_named("gpt_oss", tmp_path), quantization_config={"quant_method": "mxfp4"})
     with pytest.raises(Refusal, match=r"already quantised \(mxfp4\).*unquantised copy"):
         open_engine(tmp_path)
+
+
+@pytest.mark.slow
+def test_mistral_3_has_its_own_head_though_its_config_defaults_to_a_tied_one(tmp_path):
+    expected = answers(save_named("ministral3", tmp_path))
+    text_config = json.loads((tmp_path / "config.json").read_text())
+    del text_config["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text_config}))
+    edit_weights(tmp_path, lambda tensors: {f"language_model.{name}": tensor for name, tensor in tensors.items()})
+    assert open_engine(tmp_path).model.architecture.tied_head
+    assert answers(tmp_path) == expected
