@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import PROCESSOR_MAPPING, AutoImageProcessor, AutoTokenizer
+from transformers import PROCESSOR_MAPPING, AutoImageProcessor
 from transformers.models.auto.processing_auto import processor_class_from_name
 
 from pipeline.core.lru_cache import LruCache
@@ -27,6 +27,7 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.families.hollow import decoder_inputs, hollow_model, passes_embeddings_on
 from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.families.mrope import Span, prompt_positions
+from pipeline.models.families.tokenizer import load_tokenizer
 from pipeline.models.loading.weights import Weights
 
 TRIAL_SIZE, OTHER_SIZE = (224, 224), (300, 120)  # the first is encoded, and a square is cut into the fewest tiles
@@ -124,7 +125,7 @@ class AnyImageText(MediaFamily):
             raise NotBuiltIn("transformers has no processor for it")
         pictures = AutoImageProcessor.from_pretrained(self.folder, backend="pil", trust_remote_code=False)
         # A processor may add tokens or turn padding on, so it gets a tokenizer of its own.
-        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        tokenizer = load_tokenizer(self.folder, self.config)
         parts = {name: tokenizer if "tokenizer" in name else pictures for name in whole.get_attributes()}
         lenient: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
         return lenient.from_pretrained(self.folder, trust_remote_code=False, **parts)

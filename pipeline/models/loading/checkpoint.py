@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, is_torchvision_available
+from transformers import CONFIG_MAPPING, AutoConfig, is_torchvision_available
 
 from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import NotBuiltIn, Refusal, first_line
@@ -17,6 +17,7 @@ from pipeline.models import families
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback import fallback_architecture
 from pipeline.models.families.media import MediaFamily, Transcription
+from pipeline.models.families.tokenizer import load_tokenizer
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.prefixes import decoder_renames
@@ -71,7 +72,7 @@ class Checkpoint:
         self._check_known(model_type)
         try:
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=runs_own_config)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
+            self.tokenizer = load_tokenizer(self.folder, self.config, self.trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
         self.architecture, tokenizer = self._read_architecture(), self.tokenizer
@@ -91,11 +92,11 @@ class Checkpoint:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Every token that ends a sequence. The three files that name them often disagree, so all of them count."""
-        sources = (
-            self._json("config.json").get("eos_token_id"),
-            self._json("generation_config.json").get("eos_token_id"),
-            self.tokenizer.eos_token_id,
-        )
+        config = self._json("config.json")
+        sources = [config.get("eos_token_id"), self._json("generation_config.json").get("eos_token_id")]
+        if sources == [None, None] and not self.has_released_media:
+            sources = [(config.get("text_config") or {}).get("eos_token_id")]
+        sources.append(self.tokenizer.eos_token_id)
         tokens = (token for source in sources for token in (source if isinstance(source, list) else [source]))
         return frozenset(token for token in tokens if token is not None)
 
