@@ -113,6 +113,16 @@ def test_the_latent_write():
     )
 
 
+def test_the_general_route_takes_far_less_than_float32_would(tiny, monkeypatch):
+    from benchmarks.general_route import LEAST, SHAPES, measure
+
+    monkeypatch.setattr("benchmarks.general_route.TOKENIZER", tiny)
+    short = ["dataset.limit=1", "sampling.max_tokens=1", "hardware.threads=1"]
+    (_, least), (size, metrics) = (measure(*shape, short) for shape in (LEAST, SHAPES["MoE"]))
+    assert metrics["route"] == "general"
+    assert metrics["peak_memory_bytes"] - least["peak_memory_bytes"] < 1.5 * size
+
+
 def test_samples():
     assert len(re.findall(r"^\| \d+ \|", benchmark("samples", "--shrink", 100), re.MULTILINE)) == 2
 

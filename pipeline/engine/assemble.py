@@ -1,6 +1,7 @@
 """Builds an engine from a checkpoint and the options."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ from pipeline.core.options import CacheOptions, ModelOptions, Options, Speculati
 from pipeline.engine.cache_setup import open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import check_plain_batches, load_model, open_model
+from pipeline.engine.model_loader import check_plain_batches, load_model, open_model, refuse_media
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter, Speculator
@@ -76,7 +77,9 @@ def assemble_engine(
             check_plain_batches(checkpoint, options, model.not_paged, needs_encoder)
             options = _for_static_batching(checkpoint, options, model.not_paged)
         if media and loader:
-            load_encoder = partial(loaded.load_encoder, checkpoint, backend)
+            load_encoder: Callable[[], Encoder] = partial(loaded.load_encoder, checkpoint, backend)
+            if model.not_paged:  # a row may still bring media in its messages, and then fails
+                load_encoder = partial(refuse_media, checkpoint, model.not_paged)
             embedder = MediaEmbedder(media, load_encoder, loader, options.media.cache_size)
             if needs_encoder:
                 load_encoder()

@@ -1,6 +1,6 @@
 """Opens a checkpoint and its backend, and loads the model that suits them."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 from pipeline.backends.protocols import Backend
 from pipeline.backends.select import check_hardware, open_backend
@@ -80,6 +80,12 @@ def forecast_route(checkpoint: Checkpoint) -> Route:
     return Route("plain" if reason else "general", reason)
 
 
+def refuse_media(checkpoint: Checkpoint, reason: str) -> NoReturn:
+    """For a model in plain batches, which have no way to take an encoder's embeddings."""
+    mend = "Use another model, or media.enabled=false for the text alone"
+    raise Refusal(f"{checkpoint.name} runs in plain batches, since {reason}. Those take no media. {mend}.")
+
+
 def check_plain_batches(checkpoint: Checkpoint, options: Options, reason: str, has_media: bool) -> None:
     """Refuse what needs our pages, for a model that cannot use them."""
     route, cache = f"{checkpoint.name} runs in plain batches, since {reason}", options.cache
@@ -89,6 +95,4 @@ def check_plain_batches(checkpoint: Checkpoint, options: Options, reason: str, h
     if key := next(filter(given.get, given), None):
         raise Refusal(f"{route}, so {key} has no effect. Leave it out.")
     if has_media:
-        raise Refusal(
-            f"{route}, and those take no media. Use another model, or media.enabled=false for the text alone."
-        )
+        refuse_media(checkpoint, reason)

@@ -1,4 +1,4 @@
-"""Prints what `dry_run=true` shows: the DAG, the first prompts and the token counts."""
+"""Prints what `dry_run=true` shows: the DAG, the routes, the first prompts and the token counts."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

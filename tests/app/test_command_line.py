@@ -62,6 +62,7 @@ def test_a_dry_run(arguments, write_rows, tmp_path):
     done = launch(*arguments, f"dataset={path}", "prompt.template=Say, {{ a }}", "prompt.chat=false", "dry_run=true")
     for line in ("load -> tokenize -> prefix_match -> prefill -> decode -> write", "Say, xyz2", "44% are shared"):
         assert line in done.stdout
+    assert "built_in" in done.stdout
     assert (done.returncode, (tmp_path / "result").exists()) == (0, False)
 
 

@@ -19,7 +19,7 @@ ROWS = [
     {"text": f"Document {at % 4} has these words in it. " * 3 + f"Question {at}?", "label": "a"} for at in range(21)
 ]
 ROWS[5]["text"] = None
-COUNTS = ("rows", "rows_failed", "input_tokens", "generated_tokens", "media_items", "accuracy")
+COUNTS = ("rows", "rows_failed", "input_tokens", "generated_tokens", "media_items", "accuracy", "route")
 
 
 class Relay:

@@ -10,15 +10,23 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from tests.support.checkpoints import VOCABULARY, byte_tokenizer
+from tests.support.checkpoints import IMAGE, VOCABULARY, byte_tokenizer
 
 IMAGE_TEXT_TYPES = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-TEXT_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - IMAGE_TEXT_TYPES)
-MAX_WEIGHTS = 40_000_000
+TEXT_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - {*IMAGE_TEXT_TYPES, "whisper"})  # which takes no text
+MAX_WEIGHTS = 70_000_000
 LAYERS, HEADS, SPECIAL_TOKENS = 4, 2, 57
 
 WIDTH_KEYS = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim")
-HEAD_KEYS = ("num_attention_heads", "decoder_attention_heads", "attention_heads", "num_heads", "n_heads", "n_head")
+HEAD_KEYS = (
+    "num_attention_heads",
+    "decoder_attention_heads",
+    "encoder_attention_heads",
+    "attention_heads",
+    "num_heads",
+    "n_heads",
+    "n_head",
+)
 DEPTH_KEYS = ("num_hidden_layers", "decoder_layers", "num_layers", "n_layers", "n_layer", "depth")
 # The most that a number may be, by the first pattern that its key matches. Windows outlast the route's own trial.
 LIMITS = {
@@ -29,7 +37,7 @@ LIMITS = {
     r"layer_period|^n_group$|experts_per_tok|^moe_(top_?)?k$|^top_k_experts$": 2,
     r"experts$|expert_num$": 4,
     r"intermediate|ffn_(dim|hidden)|^d_ff$|^dff$|_inner$|mlp_dim|ff_dim|feed_forward_size": 64,
-    r"lora_rank|per_layer_input": 64,
+    r"lora_rank|per_layer_input|projector_hidden_size|^num_embeddings$": 64,
     r"sliding_window(_size)?$|^window_size$|attention_window_size|attention_chunk_size|index_topk": 19,
     r"index(er)?_n(um)?_heads": 16,  # with fewer, an indexer's scores are often tied at zero
     r"floor_scale|n_floor": 32,
@@ -41,22 +49,39 @@ ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 MAMBA = {"mamba_d_head": "auto"}
 SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 COMPASS = {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [24, 20, 20]}}}
-INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 20}
+INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 20}
 INDEXER |= {"indexer_compress_ratio": 4}
 SETTINGS = {
-    "bailing_hybrid": {"n_group": 2, "num_local_experts": 4},
+    "bailing_hybrid": {"n_group": 2, "num_expert_group": 2},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "blt": {part: {"hidden_size_global": 256} for part in ("encoder_config", "decoder_config")},
     "cohere_compass_text": COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 256}},
+    "apertus1p5": {"image_token_offset": 270, "audio_token_offset": 286, "audio_config": {"codebook_size": 16}}
+    | {"vision_config": {"codebook_size": 16, "base_channels": 32, "num_res_blocks": 1}},
+    "chameleon": {"vocabulary_map": {"<image>": IMAGE}, "vq_config": {"base_channels": 32}},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"] * 2, "num_experts_per_tok": 2}},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "emu3": {"vocabulary_map": {"<image>": IMAGE}, "vq_config": {"base_channels": 32}},
+    "glm4v_text": {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}},
+    "glm4v_moe_text": {"head_dim": 128},
+    "glm5_next_text": {"index_topk": 32},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/1", "spatial_target_layers": []},
+    "hunyuan_vl_text": {"head_dim": 128, "rope_parameters": ROPE | {"mrope_section": [16] * 4}},
+    "muse_spark_audio": {"hidden_sizes": [16, 32, 64, 128]},
+    "step3p5": {"sliding_window": 19},
+    "janus_vision_model": {"projection_dim": 64},
+    "janus_vqgan": {"projection_dim": 64, "image_token_embed_dim": 64, "base_channels": 32},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None}
+    | {"initializer_range": 0.2},  # its scales are divided by this
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
     "gemma3n_text": SHARED_KV,
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
-    "kolibri1_1": {"kv_source_layers": [0, 1, 2, 3], "index_topk": 2048},
+    "kolibri1_1": {"kv_source_layers": [0, 1, 2, 3], "index_topk": 2048, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 1},
@@ -66,7 +91,8 @@ SETTINGS = {
     "xlstm": {"embedding_dim": 256, "hidden_size": 256, "num_blocks": LAYERS},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": None},
-    "zamba2": {"attention_hidden_size": None},
+    "zamba2": {"attention_hidden_size": 320, "attention_head_dim": 160, "hybrid_layer_ids": [3]}
+    | {"layers_block_type": [*["linear_attention"] * 3, "hybrid"], "n_mamba_heads": 2, "mamba_headdim": 160},
 }
 
 
@@ -104,7 +130,12 @@ def save_any(model_type, folder, config=None):
             _randomise(name, weight.data)
         model.to(torch.bfloat16).save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        loaded, report = auto.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        if missing := report["missing_keys"]:
+            raise KeyError(f"it is saved without {min(missing)}")
+        return loaded
     except Exception as error:
         raise DoesNotBuild(f"{type(error).__name__}: {error}") from error
 

@@ -26,7 +26,8 @@ def fallback_architecture(whole_config: Any) -> Architecture:
             config = config.per_layer_config[0]
         stated = next((value for key in CONTEXT_KEYS if (value := getattr(config, key, None)) and value > 0), None)
         context, attention = usable_context(config, stated or UNSTATED_CONTEXT), _likely_attention(config)
-        return Architecture(config.vocab_size, config.hidden_size, context, own_attention=attention, is_fallback=True)
+        width = getattr(config, "decoder_config", config).hidden_size
+        return Architecture(config.vocab_size, width, context, own_attention=attention, is_fallback=True)
     except Exception as error:  # each config raises its own kinds
         subject = f"The config of this {whole_config.model_type} model does not give the sizes of a text decoder"
         raise Refusal(f"{subject}: {first_line(error)}") from None

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from pipeline.backends.protocols import Backend, Batch
 from pipeline.core.step import PendingOutputs
 from pipeline.errors import Refusal
+from pipeline.models.fallback.experts import PackedExperts, are_fused_experts
 from pipeline.models.fallback.stored import StoredWeight
 
 ROUTERS = ("gate", "router")  # never rounded: a small error there sends a token to another expert
@@ -41,6 +42,8 @@ class Modules:
 
         def narrow(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
             hidden = arguments[0].flatten(0, -2)
+            if len(hidden) != inputs["input_ids"].numel():
+                raise NotImplementedError("its head does not give one prediction for each token")
             found.append(hidden[list(states)])
             return hidden[None, list(outputs) or [0]]
 
@@ -55,6 +58,8 @@ class Modules:
         """Pack the linear layers that a pass calls. The model may read the weight of any other, so those must stay."""
         with backend.active():
             for module in list(self.model.modules()):
+                if backend.name == "cpu" and module in self._called and are_fused_experts(module):
+                    module.forward = PackedExperts(module, backend)
                 for name, child in module.named_children():
                     if child in self._called and type(child) in (nn.Linear, Conv1D):
                         setattr(module, name, _Linear(child, backend, exact=name in ROUTERS))

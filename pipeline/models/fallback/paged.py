@@ -37,11 +37,22 @@ UNDERSTOOD = {
 }
 
 
-class Mask(NamedTuple):
-    """What a layer gets in place of a mask tensor: the rule that would have filled it."""
+class Mask(Tensor):
+    """What a layer gets in place of a mask: the rule that would have filled it.
+
+    It has four empty dimensions, so that transformers passes it on as a finished mask.
+    """
 
     sees: Callable[..., Tensor]
     local_size: int | None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ == "__getitem__" and isinstance(args[1], tuple) and all(map(_takes_all, args[1])):
+            return args[0]
+        if function.__name__ not in ("__get__", "dim"):
+            raise NotImplementedError("it applies its attention mask by itself")
+        return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 
 class Call(NamedTuple):
@@ -122,10 +133,6 @@ def run_packed(
     inputs = {"input_ids": ids, "position_ids": places, "attention_mask": torch.ones_like(ids), "use_cache": False}
     try:
         return modules.run(outputs, states, **inputs)
-    except (AttributeError, TypeError) as error:
-        if f"'{Mask.__name__}'" in str(error):  # it took our rule for a tensor
-            raise NotImplementedError("it applies its attention mask by itself") from None
-        raise
     finally:
         modules.model.config._attn_implementation = "eager"
         _ATTEND.reset(token)
@@ -144,11 +151,18 @@ def read_layer(call: Call, context_length: int) -> Layer:
 
     keys, at = torch.arange(context_length), np.array([[0], [1], [context_length // 2], [context_length - 1]])
     first = keys[:1]
-    seen = call.mask.sees(first, first, torch.from_numpy(at), keys).numpy()
+    try:
+        seen = call.mask.sees(first, first, torch.from_numpy(at), keys).numpy()
+    except IndexError:  # the rule looks up a table with an entry for each token of the trial
+        raise NotImplementedError("its attention mask depends on the tokens") from None
     for attention in (full, replace(full, window=call.mask.local_size), replace(full, chunk=call.mask.local_size)):
         if np.array_equal(seen, (attention.first_keys(at) <= keys.numpy()) & (keys.numpy() <= at)):
             return Layer(attention, None if (sinks := call.arguments.get("s_aux")) is None else sinks.flatten() + 0)
     raise NotImplementedError("its attention mask is not causal, sliding or chunked")
+
+
+def _takes_all(index: Any) -> bool:
+    return isinstance(index, slice) and not index.start and index.stop is None and index.step is None
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any) -> Any:
@@ -160,7 +174,9 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
-    return Mask(mask_function, local_size)
+    mask = torch.empty(0, 0, 0, 0).as_subclass(Mask)
+    mask.sees, mask.local_size = mask_function, local_size
+    return mask
 
 
 AttentionInterface.register(NAME, _attend)

@@ -66,6 +66,8 @@ def _running_alone() -> Iterator[None]:
         yield
     except (MemoryError, Refusal):
         raise
+    except NotImplementedError as error:
+        raise Refusal(f"This model cannot run: {first_line(error)}.") from None
     except Exception as error:  # each model raises its own kinds
         raise Refusal(f"transformers cannot run this model as a text decoder: {first_line(error)}") from None
 

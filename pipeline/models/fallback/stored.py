@@ -73,8 +73,12 @@ class StoredWeight(Tensor):
         values = self.read()
         if values.dtype == torch.float32:
             return linear(x, values)
-        slices = values.split(max(1, SLICE_WEIGHTS // values.shape[1]))
-        return torch.cat([linear(x, rows.float()) for rows in slices], -1)
+        # One buffer serves every slice. A new one for each would fragment the heap until it held the whole matrix.
+        count, result = max(1, SLICE_WEIGHTS // values.shape[1]), x.new_empty(*x.shape[:-1], len(values))
+        buffer = torch.empty_like(values[:count], dtype=torch.float32)
+        for rows, outputs in zip(values.split(count), result.split(count, -1), strict=True):
+            outputs.copy_(linear(x, buffer[: len(rows)].copy_(rows)))
+        return result
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

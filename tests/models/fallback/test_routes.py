@@ -1,19 +1,24 @@
 """Models that are not built in. tests/conformance holds those that run on our pages to transformers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
+from pipeline.engine.model_loader import route_of
 from pipeline.errors import Refusal
+from pipeline.models.fallback.paged import Layer
 from tests.support.checkpoints import reference_model, save_tiny
 from tests.support.engines import bits, generate, open_engine, results
 from tests.support.hardware import only
+from tests.support.media_rows import row_of
 from tests.support.parity import PLAIN, PROMPTS, logprob_errors, save_named
 
 ROWS = [{"text": "One"}, {"text": "Two"}]
 EXACT = {"cache": {"dtype": "float32"}}
-REASONS = {"mamba": "outside attention", "jamba": "outside attention", "bloom": "plain batches"}
+ATTENTION_FEATURES = {"vaultgemma": {"attn_logit_softcapping": 2.0}, "granite_swa": {"sliding_window": 19}}
+REASONS = {"mamba": "outside attention", "jamba": "outside attention", "bloom": "mask by itself"}
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -65,6 +70,32 @@ def test_a_built_in_type_with_a_feature_that_we_lack_takes_the_general_route(tmp
     assert engine.prefill_tokens < sum(map(len, PROMPTS))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ATTENTION_FEATURES)
+def test_soft_caps_and_sinks_run_on_our_pages(hardware, tmp_path, model_type):
+    path = save_tiny(tmp_path, model_type, **ATTENTION_FEATURES[model_type])
+    engine = hardware.engine(path, scheduler={"chunk_tokens": 23})
+    assert logprob_errors(engine, path, tokens=2).max() < 5e-4
+    assert engine.prefill_tokens < sum(map(len, PROMPTS))
+
+
+@pytest.mark.parametrize("model_type", ATTENTION_FEATURES)
+def test_the_bound_catches_a_lost_cap_or_sink(tmp_path, model_type):
+    path = save_tiny(tmp_path, model_type, **ATTENTION_FEATURES[model_type])
+    engine = open_engine(path, **EXACT)
+    model = engine.model
+    model.layers = [Layer(replace(layer.attention, soft_cap=None), None) for layer in model.layers]
+    model._sinks = [None] * len(model.layers)
+    assert logprob_errors(engine, path, tokens=2).max() > 0.01
+
+
+def test_a_config_whose_layers_differ_in_head_size(tmp_path):
+    path = save_named("gemma4_text small", tmp_path, hidden_activation="relu")
+    engine = open_engine(path, **EXACT)
+    assert route_of(engine.model).name == "general"
+    assert logprob_errors(engine, path, tokens=2).max() < 5e-4
+
+
 def test_its_linear_layers_are_our_kernels(tmp_path):
     path = save_named("gpt2", tmp_path)
     engine = open_engine(path, model={"precision": "int8"})
@@ -80,6 +111,18 @@ def test_an_encoder_is_refused(run, tmp_path):
 def test_what_plain_batches_cannot_honour_is_refused(run, tmp_path, option):
     with pytest.raises(Refusal, match=f"plain batches.*{option.partition('=')[0]} has no effect"):
         run(ROWS, f"model={save_named('mamba', tmp_path / 'model')}", option)
+
+
+@pytest.mark.slow
+def test_plain_batches_take_no_pictures(run, tmp_path):
+    from tests.support.image_text import WIDE, save_image_text  # its imports take a second
+
+    model = f"model={save_image_text('lfm3_vl', tmp_path / 'model')}"
+    with pytest.raises(Refusal, match=r"plain batches.*take no media"):
+        run([{"image": WIDE, "text": "What?"}], model)
+    errors = run([row_of(["Only text"]), row_of([WIDE, "What?"])], model).table["error"].to_pylist()
+    assert errors[0] is None
+    assert "take no media" in errors[1]
 
 
 CODE = """

@@ -3,9 +3,12 @@ import shutil
 
 import pytest
 
+import pipeline
 from pipeline.errors import Refusal
 
 ROWS = [{"text": "a"}]
+MUSIC = {"model_type": "musicgen", "text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
+MUSIC |= {"decoder": {}}
 
 
 @pytest.fixture
@@ -21,6 +24,8 @@ def copy(tiny, tmp_path):
         ({"model_type": "phi"}, "no weight lm_head.bias"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
         ({"intermediate_size": 50}, r"has shape \(100, 72\)"),
+        ({"per_layer_config": {"1": {"num_key_value_heads": 3}}}, "k_proj.weight has shape|transformers cannot load"),
+        (MUSIC, "Multiple valid text configs"),
         ({"num_hidden_layers": 4}, "no weight model.layers.3"),
     ],
 )
@@ -50,6 +55,13 @@ def test_a_file_cut_short_is_named(run, copy, name):
 def test_a_missing_folder_is_refused(run, tmp_path):
     with pytest.raises(Refusal, match="not a preset or a folder"):
         run(ROWS, f"model={tmp_path}/absent")
+
+
+def test_the_home_of_an_unknown_user_is_refused(run):
+    with pytest.raises(Refusal, match="not a preset or a folder"):
+        run(ROWS, "model=~nobody-here/a/model")
+    with pytest.raises(Refusal, match="unknown user"):
+        pipeline.run(ROWS, config_dir="~nobody-here/conf")
 
 
 def test_a_dry_run_needs_no_weights(run, copy):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from pipeline.core import machine
 from pipeline.core.options import ModelOptions
@@ -15,6 +16,7 @@ from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import save_tiny
 from tests.support.hardware import only
+from tests.support.parity import save_named
 
 MIB = 2**20
 ROWS = [{"text": "a"}]
@@ -87,6 +89,25 @@ def test_the_general_route_needs_the_checkpoints_size_at_any_precision(run, cont
         run(ROWS, f"model={folder}", "model.precision=int4")
     container(12 * MIB)
     assert run(ROWS, f"model={folder}").metrics["rows"] == 1
+
+
+def test_a_table_for_each_layer_is_not_rounded(run, container, tmp_path):
+    sizes = {"vocab_size_per_layer_input": 2**15, "hidden_size_per_layer_input": 32}  # 10 MiB
+    folder = save_named("gemma4_text small", tmp_path / "model", dtype=torch.bfloat16, **sizes)
+    container(9 * MIB)
+    with pytest.raises(Refusal, match=SIZES):
+        run(ROWS, f"model={folder}", "model.precision=int4")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "unused"),
+    [("llama", "model.layers.3.eh_proj.weight"), ("olmo2", "mtp.fc.weight"), ("olmo2", "vision_tower.fc.weight")],
+)
+def test_weights_that_are_not_loaded_do_not_count(run, container, tmp_path, model_type, unused):
+    file = save_tiny(tmp_path / "model", model_type) / "model.safetensors"
+    save_file(load_file(file) | {unused: torch.zeros(2048, 2048)}, file, {"format": "pt"})
+    container(8 * MIB)
+    assert run(ROWS, f"model={file.parent}").metrics["rows"] == 1
 
 
 def test_a_draft_model_counts(run, model, container):
