@@ -71,6 +71,7 @@ def test_a_built_in_type_with_a_feature_that_we_lack_takes_the_general_route(tmp
 
 
 @pytest.mark.slow
+@only("cpu", "mlx", "torch", "torch flash")
 @pytest.mark.parametrize("model_type", ATTENTION_FEATURES)
 def test_soft_caps_and_sinks_run_on_our_pages(hardware, tmp_path, model_type):
     path = save_tiny(tmp_path, model_type, **ATTENTION_FEATURES[model_type])

@@ -12,6 +12,7 @@ from pipeline.models.loading.weights import Weights
 from tests.support.any_type import save_any, tiny_config
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import open_engine
+from tests.support.hardware import only
 from tests.support.parity import logprob_errors, save_named
 
 VALUES = torch.randn(3, 7, 5, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -61,6 +62,12 @@ def test_no_matrix_is_widened_and_a_float32_tensor_is_not_rounded(tmp_path):
     table = model.model.embed_tokens.weight
     assert (table.is_held, table.read().dtype) == (True, torch.bfloat16)
     assert model.model.layers[0].mlp.experts.gate_up_proj is None  # packed, and not kept as well
+
+
+@only("mlx", "torch", "metal", "cuda")
+def test_experts_on_a_backend_that_computes_in_16_bits(hardware, tmp_path):
+    path = save_named("olmoe", tmp_path, dtype=torch.bfloat16, tie_word_embeddings=True)
+    assert logprob_errors(hardware.engine(path, "bfloat16"), path, tokens=2).median() < 0.06
 
 
 def test_an_encoder_is_not_read_for_text_alone(tmp_path, monkeypatch):
