@@ -200,9 +200,9 @@ def test_many_states_in_one_step_do_not_wait_for_a_copy_that_has_not_begun(monke
 
 
 def test_a_prompt_is_stored_with_its_last_state_though_the_pool_has_no_room_for_all():
-    url, prompts = new_store(), [tokens(1200, 0)]
-    for computed in (1200, 1):
-        with closing(tiered(1000, 4, 0, url, "write_through", states=4)) as engine:
+    url, prompts = new_store(), [tokens(800, 0)]
+    for computed in (800, 1):
+        with closing(tiered(1000, 4, 0, url, "write_through", states=3)) as engine:
             generate(engine, prompts, 1)
             assert (engine.prefill_tokens, engine.cache.flush(is_last=True)) == (computed, "stored")
     forget_stores()

@@ -152,8 +152,9 @@ def test_pruning_keeps_what_was_used_last_and_the_way_to_it(run, store):
     run(asking("?"), f"cache.storage={store}")
     (store / "kv-1" / "00").mkdir(exist_ok=True)
     (foreign := store / "kv-1" / "00" / "notes.txt").write_text("mine")
-    for age, path in enumerate(sorted(store.rglob("*.kv"), key=lambda path: not path.stem.endswith("0" * 16))):
-        os.utime(path, (age, age))  # the first of the tree is the oldest
+    by_age = sorted(store.rglob("*.kv"), key=lambda path: (not path.stem.endswith("0" * 16), path.stat().st_size))
+    for age, path in enumerate(by_age):
+        os.utime(path, (age, age))  # the first of the tree is the oldest, and then the small ones, which could fit
     run([{"text": DOCUMENTS[2] + "?"}], f"cache.storage={store}")
     folder = StoreFolder(str(store))
     root = next(path for path in entries(store) if path.stem.endswith("0" * 16))

@@ -216,3 +216,12 @@ def test_a_check_that_cannot_end_fails_its_row(checkpoint, monkeypatch):
     asking = Asking(checkpoint, json_schema=TEXT | {"pattern": "^(?=(a|a)+$)"})
     assert "backtracks too much" in asking.saying(f'"{"a" * 60}!"')["error"]
     assert "cannot be checked" in Asking(checkpoint, json_schema=TEXT | {"not": ROOT}).saying('"a"')["error"]
+
+
+def test_a_cycle_fails_its_row_wherever_the_stack_runs_out(checkpoint):
+    asking = Asking(checkpoint, json_schema=TEXT | {"not": ROOT})
+
+    def error_at(depth):
+        return error_at(depth - 1) if depth else asking.saying('"a"')["error"]
+
+    assert all("cannot be checked" in error_at(depth) for depth in range(12))

@@ -17,6 +17,7 @@ from referencing import Registry
 from pipeline.errors import RowError, first_line
 
 MAX_SECONDS = 1.0  # for one pattern on one string, as backtracking can take for ever
+SPARE_FRAMES = 150
 
 _DRAFTS: dict[str, Any] = {
     "draft-04": validators.Draft4Validator,
@@ -93,6 +94,17 @@ def _matches(pattern: str, text: str) -> bool:
         raise RowError(f"the pattern {pattern!r:.80} backtracks too much. Simplify it") from None
 
 
+def _reference(validator: Any, reference: str, value: Any, schema: dict[str, Any]) -> Errors:
+    """Stop a cycle while the stack has room. In jsonschema's Rust maps a `RecursionError` would become a panic."""
+    _descend(SPARE_FRAMES)
+    yield from _DRAFT_7["$ref"](validator, reference, value, schema)
+
+
+def _descend(frames: int) -> None:
+    if frames:
+        _descend(frames - 1)
+
+
 def _pattern(validator: Any, pattern: str, value: Any, schema: dict[str, Any]) -> Errors:
     if isinstance(value, str) and not _matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
@@ -141,7 +153,8 @@ _BOUNDS: dict[str, Any] = {
     for inclusive, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
     for keyword in (inclusive, flag)
 }
-_OVERRIDES = {  # for a timeout on patterns, exact decimals, and tuples written in the style of any draft
+_OVERRIDES = {  # for cycles, a timeout on patterns, exact decimals, and tuples written in the style of any draft
+    "$ref": _reference,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
