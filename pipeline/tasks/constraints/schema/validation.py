@@ -17,7 +17,7 @@ from referencing import Registry
 from pipeline.errors import RowError, first_line
 
 MAX_SECONDS = 1.0  # for one pattern on one string, as backtracking can take for ever
-SPARE_FRAMES = 150
+SPARE_FRAMES = 50
 
 _DRAFTS: dict[str, Any] = {
     "draft-04": validators.Draft4Validator,
@@ -97,7 +97,8 @@ def _matches(pattern: str, text: str) -> bool:
 def _reference(validator: Any, reference: str, value: Any, schema: dict[str, Any]) -> Errors:
     """Stop a cycle while the stack has room. In jsonschema's Rust maps a `RecursionError` would become a panic."""
     _descend(SPARE_FRAMES)
-    yield from _DRAFT_7["$ref"](validator, reference, value, schema)
+    errors: Errors = _DRAFT_7["$ref"](validator, reference, value, schema)
+    return errors  # not yielded, which would take a frame more at each level
 
 
 def _descend(frames: int) -> None:
