@@ -19,7 +19,7 @@ test: setup
 	$(PYTEST) --dist loadfile
 
 test-slow: setup
-	$(PYTEST) --dist worksteal -m slow
+	$(PYTEST) --dist worksteal -m 'slow and not metal and not cuda'
 
 lint: setup
 	$(BIN)/ruff check
