@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from pipeline.backends.protocols import Activations, Backend
+from pipeline.errors import RowError, first_line
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.loading.weights import Weights
@@ -13,7 +14,7 @@ from pipeline.models.loading.weights import Weights
 class Encoder:
     def __init__(self, family: MediaFamily, architecture: Architecture, weights: Weights, backend: Backend) -> None:
         self._family = family
-        self._backend = backend
+        self._backend, self._hidden_size = backend, architecture.hidden_size
         self._modules = family.load(weights, architecture).eval().requires_grad_(False)
         with backend.active():
             self._device, self._dtype = backend.weights.place(self._modules, is_encoder=True)
@@ -21,6 +22,17 @@ class Encoder:
 
     def encode(self, calls: Sequence[Inputs]) -> Activations:
         """An item's embeddings. Calls are never batched, so that its bits do not depend on the other items."""
+        try:
+            rows = self._run(calls)
+        except (RuntimeError, ValueError, IndexError) as error:  # most often, its config and its processor's disagree
+            raise RowError(f"the model's encoder fails: {first_line(error)}") from None
+        if rows.shape[1] % self._hidden_size:
+            raise RowError(
+                f"the model's encoder gives {rows.shape[1]} columns, and its decoder has {self._hidden_size}"
+            )
+        return rows
+
+    def _run(self, calls: Sequence[Inputs]) -> Activations:
         with self._backend.active(), torch.inference_mode():
             parts = []
             for call in calls:

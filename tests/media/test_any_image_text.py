@@ -1,5 +1,6 @@
 """Pictures through a model's own processor and encoder, and the trials that refuse a model that does more."""
 
+import re
 import shutil
 from functools import cache
 
@@ -11,6 +12,7 @@ from pipeline.errors import Refusal
 from pipeline.models.families import MEDIA_FAMILIES
 from pipeline.models.families.general import AnyImageText
 from pipeline.models.loading.checkpoint import Checkpoint
+from tests.support.any_type import IMAGE_TEXT_TYPES, DoesNotBuild
 from tests.support.hardware import only
 from tests.support.image_text import TALL, WIDE, picture_error, save_image_text
 from tests.support.media import encoded
@@ -19,6 +21,11 @@ from tests.support.multimodal import TEXT
 
 BOUND = 1e-3
 ROW = [{"image": encoded(WIDE), "text": "?"}]
+MATCHING = """
+aria aya_vision deepseek_ocr2 deepseek_vl exaone4_5 glm46v glm4v glm4v_moe glm_ocr glmga got_ocr2 hyperclovax_vision_v2
+internvl lighton_ocr llava llava_next llava_next_video llava_onevision minicpmv4_6 paddleocr_vl qianfan_ocr qwen2_5_vl
+qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl video_llama_3 video_llava vipllava
+""".split()  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +39,21 @@ def test_pictures_match_transformers(saved, model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model_type", ["llava", "llava_onevision", "internvl", "lighton_ocr", "paddleocr_vl", "minicpmv4_6", "deepseek_vl"]
-)
-def test_pictures_of_more_types_match_transformers(saved, model_type):
-    assert picture_error(saved(model_type)) < BOUND
+@pytest.mark.parametrize("model_type", IMAGE_TEXT_TYPES)
+def test_a_picture_matches_transformers_or_gets_a_reason(run, saved, model_type):
+    if model_type in MATCHING:
+        assert picture_error(saved(model_type)) < BOUND
+        return
+    try:
+        (error,) = run(ROW, f"model={saved(model_type)}").table["error"].to_pylist()
+    except DoesNotBuild as fault:
+        pytest.skip(str(fault))
+    except Refusal as refusal:
+        error = str(refusal)
+    if error is None:  # with torchvision, more types build
+        assert picture_error(saved(model_type)) < BOUND
+    else:
+        assert re.search("cannot be run|an encoder and a decoder|plain batches|the model's encoder", error)
 
 
 @pytest.mark.slow
