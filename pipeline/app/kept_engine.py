@@ -19,7 +19,8 @@ from pipeline.app.runner import Result
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
-from pipeline.models.loading.weights import FLOAT_TYPES, Weights
+from pipeline.models.loading.safetensors_files import SafetensorsFiles
+from pipeline.models.loading.sources import FLOAT_TYPES
 from pipeline.plan.model_pool import PooledModel
 
 HEAD = "lm_head.weight"
@@ -91,7 +92,7 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         mine, theirs = ours.config.to_dict(), config.to_dict()
         if changed := _differences(mine, theirs):
             raise Refusal(f"The new weights are of another architecture than {ours.name}: {changed[0]} differs.")
-        shapes = Weights(files, {}).shapes
+        shapes = {name: stored.shape for name, stored in SafetensorsFiles(files, ours.quantisation).open().items()}
         if wrong := [name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape]:
             raise Refusal(f"{wrong[0]} must have the shape {ours.weights.shapes[wrong[0]]}.")
         return files
@@ -115,7 +116,7 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         if not weights.shapes.keys() - tensors.keys():
             return [file]
         weights.check_unchanged()
-        return [*(old for old in weights.files if Weights([old], {}).shapes.keys() - tensors.keys()), file]
+        return [*(old for old in weights.files if SafetensorsFiles([old]).open().keys() - tensors.keys()), file]
 
 
 def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

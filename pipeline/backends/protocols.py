@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.backends.quantised.blocks import Weight
 from pipeline.backends.recurrence import Recurrence
 from pipeline.backends.specs import (
     Activation,
@@ -22,7 +23,6 @@ from pipeline.backends.specs import (
     LogitTransform,
     MoeRouting,
     Rope,
-    Weight,
 )
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
@@ -63,7 +63,7 @@ class Activations(Protocol):
 class WeightLoader(Protocol):
     """Puts a checkpoint's weights on the device, in the form that its kernels read."""
 
-    formats: frozenset[str]  # the formats of `QuantisedBlocks` that it can run
+    quantised_precisions: Sequence[str]  # the values of `model.precision` that it takes for a quantised checkpoint
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
         """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""
@@ -71,7 +71,10 @@ class WeightLoader(Protocol):
     def matrix(
         self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
-        """Stack `parts` by rows. A `gated` product is silu(first) * second. `exact` ignores `model.precision`."""
+        """Stack `parts` by rows. Each may be plain, or quantised in a layout of its own.
+
+        A `gated` product is silu(first half) * second half. `exact` ignores `model.precision`.
+        """
 
     def experts(
         self,

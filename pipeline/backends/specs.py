@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.backends.quantised.blocks import Weight
+
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
@@ -135,15 +137,4 @@ class LogitTransform:
         return not self.soft_cap and math.frexp(self.scale)[0] == 0.5  # a power of two
 
 
-@dataclass(frozen=True)
-class QuantisedBlocks:
-    """A matrix that its checkpoint stores as codes, with a scale for each block of a row."""
-
-    format: str  # such as "mlx_affine". A backend lists those that it runs in `WeightLoader.formats`
-    bits: int
-    block_size: int
-    tensors: tuple[Tensor, ...]  # the codes, the scales, and any offsets
-
-
-Weight = Tensor | QuantisedBlocks
-Expert = tuple[Tensor, Tensor, Tensor]  # its gate, up and down matrices
+Expert = tuple[Weight, Weight, Weight]  # its gate, up and down matrices

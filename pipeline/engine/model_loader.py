@@ -27,12 +27,9 @@ def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Bac
     check_hardware(options)
     checkpoint = Checkpoint(options.model, options.media, option)
     backend = backend_for(checkpoint, options)
-    if quantisation := checkpoint.architecture.quantisation:
-        if not quantisation.formats <= backend.weights.formats:
-            mend = f"Use hardware={quantisation.hardware}, or the original model"
-            raise Refusal(f"{checkpoint.name} is quantised by {quantisation.maker}. {mend}.")
-        if options.model.precision != "full":
-            raise Refusal(f"{checkpoint.name} is already quantised. Leave model.precision out.")
+    if checkpoint.is_quantised and options.model.precision not in (allowed := backend.weights.quantised_precisions):
+        mend = "Leave model.precision out" + "".join(f", or use {other}" for other in allowed if other != "full")
+        raise Refusal(f"{checkpoint.name} is already quantised. {mend}.")
     if (positions := checkpoint.architecture.encoder_positions) % options.cache.page_size:
         raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {positions} positions of its audio.")
     check_tiers(options.cache, backend.has_own_memory)
@@ -53,8 +50,6 @@ def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> Pa
         from pipeline.models.fallback.routes import open_fallback  # this import takes seconds
 
         return open_fallback(checkpoint, backend)
-    if weights.quantised and not architecture.quantisation:
-        raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
     if options.hardware.tensor_parallel > 1:
         if options.model.is_adapted:  # perhaps by one task only, so `backend_for` has not seen it
             ranks.check_ranks(options, architecture)

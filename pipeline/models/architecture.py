@@ -10,7 +10,6 @@ from pipeline.models.layers.mla import MlaSpec
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.layers.parts import FeedForwardSpec, MixerSpec
 from pipeline.models.layers.per_layer_embeddings import PerLayerEmbeddingSpec
-from pipeline.models.loading.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Architecture:
     hidden_size: int
     context_length: int
     tied_head: bool = False
-    quantisation: Quantisation | None = None
     long_rope_after: int | None = None  # every token of a longer sequence has RoPE's `long_frequencies`
 
     # For the shared decoder.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pipeline.backends.device.attention import Batch as DeviceBatch
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Norm
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, narrow, split
 from pipeline.backends.specs import KvCacheSpec
 from pipeline.backends.torch.group import Group
 from pipeline.core.step import PendingOutputs
@@ -70,21 +71,23 @@ class ShardWeights(Weights):
         vars(self).update(vars(whole))
         self._rank, self._ranks = rank, ranks
 
-    def pieces(self, name: str, rows: Sequence[int], *shape: int) -> list[Tensor]:
+    def _pieces(self, name: str, rows: Sequence[int], shape: tuple[int, ...]) -> list[Weight]:
         if len(rows) == 1:
-            return super().pieces(name, rows, *shape)
+            return super()._pieces(name, rows, shape)
         wholes = [count * self._ranks for count in rows]
-        pieces = torch.split(super()._checked(name, self.read(name), (sum(wholes), *shape)), wholes)
+        pieces = split(super()._checked(name, self._stored(name), (sum(wholes), *shape)), wholes)
         return [self._checked(name, piece, (count, *shape)) for piece, count in zip(pieces, rows, strict=True)]
 
-    def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        for axis, (whole, size) in enumerate(zip(tensor.shape, shape, strict=False)):
+    def _checked(self, name: str, weight: Weight, shape: tuple[int, ...]) -> Weight:
+        for axis, (whole, size) in enumerate(zip(weight.shape, shape, strict=False)):
             if whole > size and whole % size == 0 and self._ranks % (parts := whole // size) == 0:
-                tensor = tensor.narrow(axis, self._rank * parts // self._ranks * size, size)
+                if axis and isinstance(weight, QuantisedBlocks) and weight.input_order is not None:
+                    raise _unsupported("weights quantised in the order of their activations")
+                weight = narrow(weight, axis, self._rank * parts // self._ranks * size, size)
                 break
         if self._rank and name.endswith(SUMMED_BIASES):
-            tensor = torch.zeros_like(tensor)
-        return super()._checked(name, tensor, shape)
+            weight = torch.zeros_like(cast(Tensor, weight))
+        return super()._checked(name, weight, shape)
 
 
 class Shard(Decoder):

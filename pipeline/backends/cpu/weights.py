@@ -67,18 +67,19 @@ class _RoutingArrays:
 
 
 class CpuWeightLoader:
-    formats: frozenset[str] = frozenset()
+    quantised_precisions = ("full", "int8")
 
     def __init__(self, kernels: native.Device, precision: str) -> None:
         self._kernels, self._precision = kernels, precision
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
 
     def table(self, weight: Tensor, tied_to: native.Matrix | None = None) -> Table:
-        return Table.of(weight)
+        return Table.of(weight if isinstance(weight, Tensor) else weight.float())
 
     def matrix(
         self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> native.Matrix:
+        parts = [part if isinstance(part, Tensor) else part.float() for part in parts]
         if len({part.dtype for part in parts}) > 1:
             parts = [part.float() for part in parts]
         raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)

@@ -11,9 +11,9 @@ from pipeline.backends.bridge import to_mlx
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting, QuantisedBlocks, Weight
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
-MODES = {"mlx_affine": "affine", "mlx_mxfp4": "mxfp4", "mlx_mxfp8": "mxfp8", "mlx_nvfp4": "nvfp4"}  # by format
 BITS_AND_GROUP_SIZES = {"int8": (8, 64), "int4": (4, 32)}
 
 
@@ -54,7 +54,7 @@ def _unpacked(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array 
 class MlxWeightLoader:
     """Evaluates each weight as it loads, so that its source is freed and any thread may use it."""
 
-    formats = frozenset(MODES)
+    quantised_precisions = ("full",)
 
     def __init__(self, xp: MlxArrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
         self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal
@@ -103,9 +103,7 @@ class MlxWeightLoader:
     def _load(self, weight: Weight, precision: str) -> MlxWeights:
         dtype = getattr(mx, self._dtype)
         if isinstance(weight, QuantisedBlocks):
-            arrays = to_mlx(weight.tensors)
-            cast = tuple(array.astype(dtype) if mx.issubdtype(array.dtype, mx.floating) else array for array in arrays)
-            return MlxWeights(cast, weight.bits, weight.block_size, MODES[weight.format])
+            weight = weight.float()
         matrix = to_mlx(weight).astype(dtype)
         if precision == "full":
             return MlxWeights((matrix,))

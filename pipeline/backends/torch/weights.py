@@ -28,7 +28,7 @@ class DenseWeights(NamedTuple):
 
 
 class TorchWeightLoader:
-    formats: frozenset[str] = frozenset()
+    quantised_precisions = ("full",)
 
     def __init__(self, xp: TorchArrays, dtype: str) -> None:
         self._xp, self._dtype = xp, dtype
@@ -78,4 +78,5 @@ class TorchWeightLoader:
         return move_modules(modules, self._xp.device, self._dtype)
 
     def _stacked(self, parts: Sequence[Tensor]) -> Tensor:
+        parts = [part if isinstance(part, Tensor) else part.float() for part in parts]
         return torch.cat([part.to(self._xp.device, getattr(torch, self._dtype)) for part in parts])

@@ -4,11 +4,10 @@ import pkgutil
 from dataclasses import replace
 from typing import Any
 
-from pipeline.errors import NotBuiltIn, Refusal
+from pipeline.errors import NotBuiltIn
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import MediaFamily
 from pipeline.models.families.text import TextFamily
-from pipeline.models.loading.quantisation import is_quantised, known_quantisation
 
 TEXT_FAMILIES = {
     "deepseek_v2": "deepseek:DeepSeekV2",
@@ -83,20 +82,12 @@ def built_in_architecture(config: Any) -> Architecture | None:
     text_config = config.get_text_config()
     name, is_text_only = TEXT_FAMILIES.get(text_config.model_type), text_config is config
     family: type[TextFamily] | None = pkgutil.resolve_name(f"{__name__}.{name}") if name else None
-    quantisation = known_quantisation(config) if family and family.loads_quantised and is_text_only else None
-    if is_quantised(config) and not quantisation:
-        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-        raise Refusal(
-            f"This checkpoint is already quantised{f' ({method})' if method else ''}, and the only quantised ones that "
-            "can be read are MLX's Llama, Mistral and Qwen models. "
-            "Use an unquantised copy, such as a BF16 conversion, with model.precision=int8 or int4."
-        )
     if not family:
         return None
     try:
         architecture = family(text_config).architecture()
     except NotBuiltIn:
-        if quantisation or not family.has_fallback:
+        if not family.has_fallback:
             raise
         return None
     except Exception:
@@ -111,4 +102,4 @@ def built_in_architecture(config: Any) -> Architecture | None:
         if not wraps_decoder_plainly(config, architecture):
             return None
     tied_head = any(getattr(part, "tie_word_embeddings", False) for part in (config, text_config))
-    return replace(architecture, tied_head=tied_head, quantisation=quantisation)
+    return replace(architecture, tied_head=tied_head)

@@ -8,8 +8,6 @@ from pipeline.models.layers.attention import AttentionSpec
 
 
 class Granite(Llama):
-    loads_quantised = False
-
     def architecture(self) -> Architecture:
         return replace(
             super().architecture(),

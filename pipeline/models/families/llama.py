@@ -5,7 +5,5 @@ from pipeline.models.layers.parts import FeedForwardSpec
 
 
 class Llama(TextFamily):
-    loads_quantised = True
-
     def mlp(self, index: int) -> FeedForwardSpec:
         return self.dense(self.config.intermediate_size, self.config.mlp_bias)

@@ -12,7 +12,6 @@ from pipeline.models.layers.names import WeightNames
 
 class Mistral(TextFamily):
     attention_bias = False
-    loads_quantised = True
 
     def window(self, index: int) -> int | None:
         return self.config.sliding_window or None
@@ -20,7 +19,6 @@ class Mistral(TextFamily):
 
 class Mixtral(Mistral):
     names = WeightNames(moe="block_sparse_moe", gate_up=("w1", "w3"), down="w2")
-    loads_quantised = False
 
     def mlp(self, index: int) -> MoeSpec:
         routing = MoeRouting(self.config.num_experts_per_tok, normalised=True)
@@ -36,8 +34,6 @@ class Ministral(TextFamily):
 
 class Ministral3(Mistral):
     """Its attention has a temperature, which rises past the context length that it was first trained at."""
-
-    loads_quantised = False
 
     def attention(self, index: int) -> AttentionSpec:
         scale, period = map(

@@ -18,7 +18,6 @@ def has_experts(config: Any, index: int) -> bool:
 
 class Qwen2(TextFamily):
     attention_bias = True
-    loads_quantised = True
     window = TextFamily.window_by_layer_type
 
     def attention(self, index: int) -> AttentionSpec:
@@ -26,7 +25,6 @@ class Qwen2(TextFamily):
 
 
 class Qwen3(TextFamily):
-    loads_quantised = True
     window = TextFamily.window_by_layer_type
 
     def attention(self, index: int) -> AttentionSpec:
@@ -34,8 +32,6 @@ class Qwen3(TextFamily):
 
 
 class Qwen3Moe(Qwen3):
-    loads_quantised = False
-
     def window(self, index: int) -> int | None:
         return self.config.sliding_window or None
 

@@ -26,8 +26,6 @@ MAX_FRAME_TOKENS = 768
 
 
 class Qwen25VLText(Qwen2):
-    loads_quantised = False
-
     @cached_property
     def rope(self) -> Rope:
         sections = self.config.rope_parameters.get("mrope_section", [16, 24, 24])

@@ -10,8 +10,6 @@ from pipeline.models.layers.parts import FeedForwardSpec
 
 
 class Qwen3VLText(Qwen3):
-    loads_quantised = False
-
     @cached_property
     def rope(self) -> Rope:
         rope, sections = super().rope, self.config.rope_parameters.get("mrope_section", [24, 20, 20])

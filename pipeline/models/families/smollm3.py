@@ -8,7 +8,6 @@ from pipeline.models.layers.attention import AttentionSpec
 
 
 class SmolLM3(Llama):
-    loads_quantised = False
     window = Llama.window_by_layer_type
 
     def attention(self, index: int) -> AttentionSpec:

@@ -37,7 +37,6 @@ class TextFamily:
     )
     partial_rope = False  # whether the model reads `partial_rotary_factor`
     sandwich_norms = False
-    loads_quantised = False  # whether its quantised checkpoints are accepted
     has_fallback = True  # whether transformers' modules may run a config that is not built in
 
     def __init__(self, config: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.protocols import Backend, Matrix, Norm
-from pipeline.backends.specs import Weight
+from pipeline.backends.quantised.blocks import Weight, take_rows
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.loading.weights import Weights
 
@@ -62,6 +62,10 @@ class LayerLoader:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.weights.get(f"{self.module}.{name}", *shape)
 
+    def weight(self, module: str, rows: int, inputs: int) -> Weight:
+        """A module's matrix as the checkpoint has it, which may be quantised."""
+        return self.weights.matrix(f"{self.module}.{module}", rows, inputs)
+
     def norm(self, module: str, size: int) -> Norm:
         """An RMS norm, with the model's epsilon and offset."""
         weight = self.tensor(f"{module}.weight", size)
@@ -77,16 +81,11 @@ class LayerLoader:
         parts: list[Weight] = []
         biases: list[Tensor] = []
         for module, rows in stack.pieces.items():
-            if len(rows) == 1:
-                parts.append(self.weights.matrix(module, rows[0], stack.inputs))
-            else:
-                parts += self.weights.pieces(f"{module}.weight", rows, stack.inputs)
+            parts += self.weights.matrices(module, rows, stack.inputs)
             if stack.bias:
                 biases += self.weights.pieces(f"{module}.bias", rows)
         if stack.order is not None:
-            tensors = [part for part in parts if isinstance(part, Tensor)]
-            assert len(tensors) == len(parts), "no family that rearranges rows loads quantised weights"
-            parts = [stack.ordered(torch.cat(tensors))]
+            parts = take_rows(parts, torch.as_tensor(stack.order))
             biases = [stack.ordered(torch.cat(biases))] if biases else []
         matrix = self.backend.weights.matrix(parts, biases, gated, exact)
         self.loaded.append((matrix, stack))

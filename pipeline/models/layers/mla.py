@@ -39,18 +39,19 @@ class Mla:
         weights, heads, rank, width = backend.weights, attention.heads, attention.cache.rank, attention.cache.head_size
 
         query_rows = heads * (spec.nope_size + width - rank)
+        query_order, cache_order = self._nope_first(torch.arange(query_rows)), self._cache_row(torch.arange(width))
         self._query_up: tuple[Matrix, Norm] | None = None
         if spec.query_rank:
-            query = get("q_a_proj.weight", spec.query_rank, hidden)
-            matrix = weights.matrix([self._nope_first(get("q_b_proj.weight", query_rows, spec.query_rank))])
+            query = loader.weight("q_a_proj", spec.query_rank, hidden)
+            matrix = weights.matrix([loader.weight("q_b_proj", query_rows, spec.query_rank)[query_order]])
             self._query_up = matrix, weights.norm(get("q_a_layernorm.weight", spec.query_rank), EPSILON)
         else:
-            query = self._nope_first(get("q_proj.weight", query_rows, hidden))
+            query = loader.weight("q_proj", query_rows, hidden)[query_order]
         biases = []
         if spec.bias:
             query_bias = get("q_a_proj.bias", len(query)) if spec.query_rank else torch.zeros(len(query))
-            biases = [self._cache_row(get("kv_a_proj_with_mqa.bias", width)), query_bias]
-        self.matrix = weights.matrix([self._cache_row(get("kv_a_proj_with_mqa.weight", width, hidden)), query], biases)
+            biases = [get("kv_a_proj_with_mqa.bias", width)[cache_order], query_bias]
+        self.matrix = weights.matrix([loader.weight("kv_a_proj_with_mqa", width, hidden)[cache_order], query], biases)
         self._norm = weights.norm(get("kv_a_layernorm.weight", rank), EPSILON)
 
         up = get("kv_b_proj.weight", heads * (spec.nope_size + spec.value_size), rank).unflatten(0, (heads, -1))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pipeline.backends.protocols import Activations, Experts, Matrix, Norm, Operations
+from pipeline.backends.quantised.blocks import split
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.errors import Refusal
 from pipeline.models.layers.loader import LayerLoader, Stack
@@ -87,8 +88,9 @@ class MoeSpec:
             yield from (_expert(loader.within(f"experts.{number}"), self.size) for number in range(self.experts))
         if self.routing.shared:
             gate, up, down = _expert(loader.within(loader.names.shared_expert), self.routing.shared * self.size)
-            downs = map(Tensor.contiguous, down.split(self.size, 1))
-            yield from zip(gate.split(self.size), up.split(self.size), downs, strict=True)
+            sizes = [self.size] * self.routing.shared
+            downs = (part.contiguous() for part in split(down, sizes, 1))
+            yield from zip(split(gate, sizes), split(up, sizes), downs, strict=True)
 
     def _fused_experts(self, loader: LayerLoader) -> Iterator[Expert]:
         (gate_up, down), count, hidden = loader.names.fused_experts, self.experts, loader.hidden_size
@@ -117,8 +119,8 @@ class Moe(NamedTuple):
 
 
 def _expert(loader: LayerLoader, size: int) -> Expert:
-    gate, up = (loader.tensor(f"{name}.weight", size, loader.hidden_size) for name in loader.names.gate_up)
-    return gate, up, loader.tensor(f"{loader.names.down}.weight", loader.hidden_size, size)
+    gate, up = (loader.weight(name, size, loader.hidden_size) for name in loader.names.gate_up)
+    return gate, up, loader.weight(loader.names.down, loader.hidden_size, size)
 
 
 def _is_transposed(loader: LayerLoader) -> bool:

@@ -43,7 +43,7 @@ class PerLayerEmbeddings:
 
     def __init__(self, spec: PerLayerEmbeddingSpec, loader: LayerLoader) -> None:
         self._spec, self._ops, hidden = spec, loader.backend.ops, loader.hidden_size
-        table = loader.tensor("embed_tokens_per_layer.weight", spec.vocabulary_size, spec.layers * spec.size)
+        table = loader.weight("embed_tokens_per_layer", spec.vocabulary_size, spec.layers * spec.size)
         self._table = loader.backend.weights.table(table)
         self._projection, self._projection_scale = loader.matrix(spec.stack(hidden)), hidden**-0.5
         self._norm = loader.norm("per_layer_projection_norm", spec.size)

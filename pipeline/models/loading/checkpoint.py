@@ -21,6 +21,8 @@ from pipeline.models.families.tokenizer import load_tokenizer
 from pipeline.models.loading import heads, hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.prefixes import decoder_renames
+from pipeline.models.loading.quantised import quantisation_of
+from pipeline.models.loading.safetensors_files import SafetensorsFiles
 from pipeline.models.loading.weights import Weights
 
 DEFAULT_MEDIA = MediaOptions()
@@ -76,6 +78,8 @@ class Checkpoint:
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {self.name}: {first_line(error)}") from None
         self.architecture, tokenizer = self._read_architecture(), self.tokenizer
+        self.quantisation = quantisation_of(self.config, self.architecture)
+        self.is_quantised = self.quantisation is not None
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{self.name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
         self.is_multimodal = families.is_multimodal(self.config)
@@ -134,12 +138,12 @@ class Checkpoint:
 
     def _open_weights(self, files: list[Path]) -> Weights:
         """The weights, with the decoder's under `model.` and `lm_head.`, wherever the checkpoint keeps them."""
-        renames = self.media.renames if self.media else {}
-        weights = Weights(files, renames)
+        source, renames = SafetensorsFiles(files, self.quantisation), self.media.renames if self.media else {}
+        weights = Weights(source, renames)
         if self.architecture.is_fallback or "model.embed_tokens.weight" in weights:
             return weights
         found = decoder_renames(weights.shapes, self.architecture)
-        return Weights(files, found | dict(renames) | {"model.": "encoder."}) if found else weights
+        return Weights(source, found | dict(renames) | {"model.": "encoder."}) if found else weights
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""

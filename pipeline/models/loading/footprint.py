@@ -25,7 +25,7 @@ def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_en
     needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.headroom()
     if needed > room.size:
         mend = "Use a smaller model, or allow the job more memory."
-        is_roundable = backend.name != "torch" and not checkpoint.architecture.quantisation
+        is_roundable = backend.name != "torch" and not checkpoint.is_quantised
         if is_roundable and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
             size = machine.format_bytes(loaded_bytes(checkpoint, backend, lower, with_encoder))
@@ -47,8 +47,11 @@ def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_
             continue
         if (layer := LAYER.match(name)) and 0 < len(architecture.layers) <= int(layer[1]):  # a draft head too
             continue
-        count, width = math.prod(tensor.shape), tensor.item_bytes
-        if backend.name != "cpu" and not architecture.quantisation:
+        if tensor.dtype is None:  # quantised, and held as it is
+            total += tensor.nbytes
+            continue
+        count, width = math.prod(tensor.shape), tensor.dtype.itemsize
+        if backend.name != "cpu":
             width = getattr(torch, backend.dtype).itemsize
         matrix_bytes = count * ROUNDED_BYTES.get(precision, width)
         if name not in TABLES:
@@ -66,7 +69,7 @@ def _general_route_bytes(checkpoint: Checkpoint, precision: str, with_encoder: b
     architecture, stored = checkpoint.architecture, checkpoint.weights.tensors.values()
     used = [tensor for tensor in stored if not DRAFT_HEADS.search(tensor.name)]
     used = [tensor for tensor in used if with_encoder or not MEDIA_PARTS.search(tensor.name)]
-    sizes = [math.prod(tensor.shape) * tensor.item_bytes for tensor in used]
+    sizes = [tensor.nbytes for tensor in used]
     table = (architecture.vocabulary_size, architecture.hidden_size)
     tables = [size for size, tensor in zip(sizes, used, strict=True) if tensor.shape == table]
     is_packed_too = len(tables) == 1 and precision == "full"  # a tied head is a packed copy of the one table

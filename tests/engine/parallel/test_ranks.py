@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pipeline.errors import BrokenRun, Refusal
+from pipeline.models.loading.safetensors_files import SafetensorsFiles
 from pipeline.models.loading.weights import Weights
 from pipeline.models.shard import ShardWeights
 from tests.support.engines import generate, results
@@ -48,7 +49,7 @@ def test_two_ranks_match_one_and_a_dead_one_ends_the_job(hardware, tmp_path, nam
 
 
 def test_four_ranks_share_two_key_heads_in_order(tmp_path):
-    whole = Weights([save_named("llama", tmp_path) / "model.safetensors"], {})
+    whole = Weights(SafetensorsFiles([save_named("llama", tmp_path) / "model.safetensors"]), {})
     name = "model.layers.0.self_attn.k_proj.weight"
     parts = [ShardWeights(whole, rank, 4).get(name, 24, 72) for rank in range(4)]
     assert torch.equal(torch.stack(parts), whole.get(name, 48, 72).view(2, 24, 72).repeat_interleave(2, 0))
