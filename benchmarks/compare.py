@@ -11,9 +11,10 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from benchmarks.workloads import SCRATCH, Workload, argument_parser, chosen_workloads, count
+from pipeline.core.machine import usable_cores
+from pipeline.core.options import ModelOptions
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.report.charts import grouped_bars
 
 ON_MLX = [
@@ -30,6 +31,7 @@ CONTENDERS = {
     "metal": [*ON_MLX, "transformers:bfloat16"],
     "mlx": ON_MLX,
 }
+ON_A_GGUF_FILE = ["prefold:full", "prefold:int8", "llama_cpp:server"]
 BEST_SETTINGS = SCRATCH / "peer-settings.json"
 
 
@@ -42,6 +44,9 @@ def settings_to_try(engine: str, hardware: str, rows: int) -> list[dict[str, Any
     if engine == "openvino":
         schedulers = [(64, 512, False), (64, 2048, False), (256, 2048, False), (64, 512, True)]
         return [{"rows_in_flight": size, "step_tokens": tokens, "paced": paced} for size, tokens, paced in schedulers]
+    if engine == "llama_cpp":
+        slots = sorted({min(size, rows) for size in (1, 4, 16, 64)})
+        return [{"rows_in_flight": size, "flash_attention": switch} for size in slots for switch in ("on", "off")]
     if engine == "mlx_lm":
         batches = {(min(size, rows), min(prefill, rows)) for size, prefill in [(32, 8), (64, 2), (128, 16), (256, 64)]}
         return [{"rows_in_flight": size, "prefill_rows": prefill} for size, prefill in sorted(batches)]
@@ -97,7 +102,8 @@ class Referee:
     def __init__(self, arguments: Namespace) -> None:
         self._model, self._hardware = arguments.model, arguments.hardware
         self._pythons = {"openvino": arguments.openvino_python}
-        self._tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+        self._llama_server = arguments.llama_server
+        self._tokenizer = Checkpoint(ModelOptions(arguments.model)).tokenizer
 
     def time(self, contender: str, workload: Workload) -> float:
         engine, variant = contender.split(":")
@@ -115,6 +121,7 @@ class Referee:
         prompts = sorted(workload.prompts(self._tokenizer))
         job = {"model": self._model, "variant": variant, "scratch": str(SCRATCH), "warm_up": list(range(100, 164))}
         job |= {"hardware": self._hardware, "prompts": prompts, "tokens": workload.tokens_to_generate}
+        job |= {"llama_server": self._llama_server, "threads": usable_cores()}
         return Peer(engine, job, self._pythons.get(engine, sys.executable))
 
 
@@ -129,10 +136,13 @@ def main() -> None:
     parser.add_argument("--hardware", choices=CONTENDERS, default="cpu")
     parser.add_argument("--contenders", nargs="+", metavar="ENGINE:VARIANT", help="by default, all for the hardware")
     parser.add_argument("--openvino-python", help="the interpreter of an environment that has OpenVINO GenAI")
+    parser.add_argument("--llama-server", help="llama.cpp's server, for a --model that is a GGUF file")
     parser.add_argument("--rounds", type=count, default=3)
     parser.add_argument("--chart", type=Path, help="write the medians here as SVG")
     arguments = parser.parse_args()
-    possible = CONTENDERS[arguments.hardware]
+    if arguments.llama_server and (arguments.hardware != "cpu" or not arguments.model.endswith(".gguf")):
+        parser.error("--llama-server needs a --model that is a GGUF file, on the CPU")
+    possible = ON_A_GGUF_FILE if arguments.llama_server else CONTENDERS[arguments.hardware]
     arguments.contenders = arguments.contenders or possible
     if not set(arguments.contenders) <= set(possible):
         parser.error(f"the contenders on {arguments.hardware} are {', '.join(possible)}")

@@ -2,33 +2,9 @@
 
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from benchmarks.random_model import random_shaped
-from benchmarks.workloads import MODEL, SCRATCH, argument_parser, chosen_workloads, count
-
-QWEN3_0_6B: dict[str, Any] = {
-    "model_type": "qwen3",
-    "vocab_size": 151_936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
-QWEN3_5_0_8B: dict[str, Any] = {
-    "model_type": "qwen3_5_text",
-    "vocab_size": 248_320,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-}
+from benchmarks.shapes import shaped
+from benchmarks.workloads import argument_parser, chosen_workloads, count
 
 
 def main() -> None:
@@ -40,8 +16,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=count, default=3)
     arguments = parser.parse_args()
     models = [
-        arguments.dense or random_shaped(QWEN3_0_6B, MODEL, SCRATCH / "qwen3-0.6b"),
-        arguments.hybrid or random_shaped(QWEN3_5_0_8B, MODEL, SCRATCH / "qwen3.5-0.8b"),
+        arguments.dense or shaped("qwen3-0.6b"),
+        arguments.hybrid or shaped("qwen3.5-0.8b"),
     ]
 
     print("| Workload | Precision | Dense, s | Hybrid, s | Hybrid over dense | Hybrid's prefill over the optimum |")

@@ -129,7 +129,7 @@ class WhisperDecoder(PagedModel):
     def _matrix(self, modules: list[str], rows: int, inputs: int) -> Matrix:
         get = self._weights.get
         biases = [torch.zeros(rows) if name.endswith("k_proj") else get(f"{name}.bias", rows) for name in modules]
-        return self.backend.weights.matrix([get(f"{name}.weight", rows, inputs) for name in modules], biases)
+        return self.backend.weights.matrix([self._weights.matrix(name, rows, inputs) for name in modules], biases)
 
     def _layer_norm(self, module: str) -> Norm:
         weight, bias = (self._weights.get(f"{module}.{name}", self._config.d_model) for name in ("weight", "bias"))
