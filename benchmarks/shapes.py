@@ -29,7 +29,12 @@ QWEN3_5_0_8B: dict[str, Any] = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
 }
-QWEN3_4B = QWEN3_0_6B | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
+QWEN3_4B = QWEN3_0_6B | {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+}
 SHAPES = {"qwen3-0.6b": QWEN3_0_6B, "qwen3-4b": QWEN3_4B, "qwen3.5-0.8b": QWEN3_5_0_8B}
 
 

@@ -28,7 +28,11 @@ def serving(job: dict[str, Any], folder: str) -> Iterator[str]:
     options = {"model": job["model"], "host": HOST, "port": port, "threads": job["threads"], "parallel": slots}
     options |= {"ctx-size": slots * longest, "flash-attn": job["flash_attention"], "cache-ram": 0}
     options["slot-save-path"] = folder
-    command = [job["llama_server"], "--offline", *(word for key, value in options.items() for word in (f"--{key}", value))]
+    command = [
+        job["llama_server"],
+        "--offline",
+        *(word for key, value in options.items() for word in (f"--{key}", value)),
+    ]
     server, address = subprocess.Popen(list(map(str, command)), stdout=sys.stderr), f"http://{HOST}:{port}"
     try:
         until_up = Retrying(retry=retry_if_exception_type(OSError), wait=wait_fixed(0.2))
@@ -47,7 +51,9 @@ def post(url: str, **body: Any) -> Any:
 
 def complete(address: str, slot: int, prompt: list[int], tokens: int) -> int:
     greedy = {"ignore_eos": True, "samplers": ["top_k"], "top_k": 1, "response_fields": ["tokens_predicted"]}
-    return int(post(f"{address}/completion", prompt=prompt, n_predict=tokens, id_slot=slot, **greedy)["tokens_predicted"])
+    return int(
+        post(f"{address}/completion", prompt=prompt, n_predict=tokens, id_slot=slot, **greedy)["tokens_predicted"]
+    )
 
 
 def share_prefix(address: str, prompts: list[list[int]], slots: int) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -193,4 +193,4 @@ def _as_bytes(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Call a function that only moves numbers. torch has few of those for 8-bit floats, so they pass as bytes."""
     if tensors[0].itemsize > 1:
         return function(*tensors)
-    return cast(Tensor, function(*(tensor.view(torch.uint8) for tensor in tensors)).view(tensors[0].dtype))
+    return function(*(tensor.view(torch.uint8) for tensor in tensors)).view(tensors[0].dtype)

@@ -26,7 +26,9 @@ class Mlx:
     def decode(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         decoded = dict(tensors)
         for module in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
-            parts = [decoded.pop(name) for end in ("weight", "scales", "biases") if (name := f"{module}.{end}") in tensors]
+            parts = [
+                decoded.pop(name) for end in ("weight", "scales", "biases") if (name := f"{module}.{end}") in tensors
+            ]
             own = self._settings.get(module)
             settings = own if isinstance(own, dict) else self._settings
             bits, size, mode = settings["bits"], settings["group_size"], settings.get("mode", "affine")
