@@ -119,7 +119,9 @@ class Moe(NamedTuple):
 
 
 def _expert(loader: LayerLoader, size: int) -> Expert:
-    gate, up = (loader.weight(name, size, loader.hidden_size) for name in loader.names.gate_up)
+    modules, hidden = [f"{loader.module}.{name}" for name in loader.names.gate_up], loader.hidden_size
+    rows = [size, size] if len(modules) == 1 else [size]
+    gate, up = (part for module in modules for part in loader.weights.matrices(module, rows, hidden))
     return gate, up, loader.weight(loader.names.down, loader.hidden_size, size)
 
 

@@ -20,6 +20,8 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype | None  # None for a quantised matrix
     nbytes: int  # once it is read
     read: Callable[[], Weight]
+    # Its slices along the first axis, each of which is read without the others. A tensor in safetensors has this.
+    unstack: Callable[[], list["StoredTensor"]] | None = None
 
     @classmethod
     def plain(cls, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Weight]) -> "StoredTensor":
