@@ -31,6 +31,9 @@ LAYOUTS = {
     "Q4_K": Layout(integers(4), 32, (UINT8, F16, 8), (UINT8, F16, 8)),
     "Q5_K": Layout(integers(5), 32, (UINT8, F16, 8), (UINT8, F16, 8)),
     "Q6_K": Layout(integers(6, 32), 16, (INT8, F16, 16)),
+    # With the columns put back in order by heads of 128, fewer blocks share a factor.
+    "Q4_K by head": Layout(integers(4), 32, (UINT8, F16, 4), (UINT8, F16, 4)),
+    "Q6_K by head": Layout(integers(6, 32), 16, (INT8, F16, 8)),
     "IQ4_NL": Layout(UNEVEN, 32, (F16,)),
     "IQ4_XS": Layout(UNEVEN, 32, (INT8, F16, 8)),
     "MXFP4": Layout(E2M1, 32, (torch.float8_e8m0fnu,)),

@@ -82,6 +82,11 @@ class Weights:
             self.check_unchanged()
 
     def _pieces(self, name: str, rows: Sequence[int], shape: tuple[int, ...]) -> list[Weight]:
+        if name not in self and f"{name}.0" in self:  # the pieces are stored apart
+            names = [f"{name}.{index}" for index in range(len(rows))]
+            return [
+                self._checked(one, self._stored(one), (size, *shape)) for one, size in zip(names, rows, strict=True)
+            ]
         return split(self._checked(name, self._stored(name), (sum(rows), *shape)), rows)
 
     def _checked(self, name: str, weight: Weight, shape: tuple[int, ...]) -> Weight:
