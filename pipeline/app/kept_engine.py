@@ -21,6 +21,7 @@ from pipeline.errors import Refusal, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
 from pipeline.models.loading.sources import FLOAT_TYPES
+from pipeline.models.loading.transformers_folder import TransformersFolder
 from pipeline.plan.model_pool import PooledModel
 
 HEAD = "lm_head.weight"
@@ -77,11 +78,15 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
 
     def _copy_weights(self, source: Any, folder: Path) -> list[Path]:
         """Check the new weights and save them in `folder`. Returns the files that the model should now load."""
+        options, ours = self._model.options, self._model.checkpoint
+        if not isinstance(source, str | os.PathLike) and not isinstance(ours.files, TransformersFolder):
+            raise Refusal(f"The weights of {ours.name} can be replaced only by those of another GGUF file.")
         if isinstance(source, Mapping):
             return self._save_tensors(source, folder / "model.safetensors")
-        options, ours = self._model.options, self._model.checkpoint
         if isinstance(source, str | os.PathLike):
             other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
+            if type(other.files) is not type(ours.files) or other.is_quantised > ours.is_quantised:
+                raise Refusal(f"{other.name} is stored in another format than {ours.name}. Open an engine for it.")
             config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
             other.weights.check_unchanged()
         elif hasattr(source, "save_pretrained") and not hasattr(source, "peft_config"):
@@ -92,7 +97,7 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         mine, theirs = ours.config.to_dict(), config.to_dict()
         if changed := _differences(mine, theirs):
             raise Refusal(f"The new weights are of another architecture than {ours.name}: {changed[0]} differs.")
-        shapes = {name: stored.shape for name, stored in SafetensorsFiles(files, ours.quantisation).open().items()}
+        shapes = {name: stored.shape for name, stored in ours.files.source(files).open().items()}
         if wrong := [name for name, shape in ours.weights.shapes.items() if shapes.get(name, shape) != shape]:
             raise Refusal(f"{wrong[0]} must have the shape {ours.weights.shapes[wrong[0]]}.")
         return files

@@ -56,7 +56,7 @@ def test_the_prompts_are_those_of_transformers(templated, tmp_path):
             {"reasoning_effort": "high"},
         ),
     }
-    table = run_lines(checkpoint.folder, tmp_path, {name: case[0] for name, case in cases.items()}).table
+    table = run_lines(checkpoint.name, tmp_path, {name: case[0] for name, case in cases.items()}).table
     for count, (_, messages, given) in zip(table["num_input_tokens"].to_pylist(), cases.values(), strict=True):
         opens = "continue_final_message" not in given
         assert count == len(
@@ -81,7 +81,7 @@ def test_a_forced_tool_is_called(run, templated, tmp_path, name, as_parquet):
     dataset = named(dict(zip(("chat", "other", "response"), lines, strict=True)))
     if as_parquet:
         pq.write_table(pa.Table.from_pylist(dataset), dataset := tmp_path / "lines.parquet")
-    result = run(dataset, f"model={templated(name).folder}", "sampling.max_tokens=200", "output.format=openai")
+    result = run(dataset, f"model={templated(name).name}", "sampling.max_tokens=200", "output.format=openai")
     bodies = bodies_of(result)
     calls = [choice.message.tool_calls[0] for choice in bodies["chat"].choices]
     assert {(choice.finish_reason, choice.message.content) for choice in bodies["chat"].choices} == {
@@ -101,7 +101,7 @@ def test_a_response_has_the_thought_the_text_and_the_calls(templated, tmp_path):
         "one": response(tools=FLAT_TOOLS, parallel_tool_calls=False),
         "cut": response(max_output_tokens=3),
     }
-    result = run_lines(checkpoint.folder, tmp_path, lines, script, "sampling.max_tokens=200")
+    result = run_lines(checkpoint.name, tmp_path, lines, script, "sampling.max_tokens=200")
     whole, one, cut = bodies_of(result).values()
     assert [item.type for item in whole.output] == ["reasoning", "message", "function_call", "function_call"]
     assert (whole.output[0].content[0].text, whole.output_text, whole.status) == ("Hm", "Wait.", "completed")
@@ -130,7 +130,7 @@ def test_a_picture_in_a_response_is_seen_and_belongs_to_the_job(multimodal, tmp_
 def test_a_completion_still_has_its_thought_apart(templated, tmp_path):
     checkpoint = templated("qwen3")
     script = saying(checkpoint.tokenizer, "<think>Hm</think>\n\nHi"), "sampling.max_tokens=20"
-    (row,) = run_lines(checkpoint.folder, tmp_path, {"raw": completion()}, *script).table.to_pylist()
+    (row,) = run_lines(checkpoint.name, tmp_path, {"raw": completion()}, *script).table.to_pylist()
     assert (row["reasoning"], row["generated_text"]) == ("Hm", "Hi")
 
 
@@ -138,6 +138,6 @@ def test_a_line_overrides_the_jobs_thinking_and_keeps_its_tool_choice(templated,
     checkpoint, job = templated("gptoss"), ("prompt.thinking=false", "sampling.max_tokens=200")
     lines = {"effort": chat(reasoning_effort="medium", tool_choice="none", max_tokens=1), "tools": chat(tools=TOOLS)}
     tools = 'prompt.tools=[{"name": "clock", "description": "Tell"}]', "prompt.tool_choice=required"
-    effort, called = run_lines(checkpoint.folder, tmp_path, lines, *job, *tools).table.to_pylist()
+    effort, called = run_lines(checkpoint.name, tmp_path, lines, *job, *tools).table.to_pylist()
     expected = checkpoint.tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     assert (effort["num_input_tokens"], called["tool_calls"][0]["name"]) == (len(expected), "weather")

@@ -53,7 +53,7 @@ def reference(checkpoint, messages=QUESTION, **given):
 
 
 def prompts(run, checkpoint, rows, *overrides):
-    table = run(rows, f"model={checkpoint.folder}", "dag=score", *overrides).table
+    table = run(rows, f"model={checkpoint.name}", "dag=score", *overrides).table
     assert table["error"].null_count == len(table), table["error"]
     return table["prompt_token_ids"].to_pylist()
 
@@ -126,7 +126,7 @@ def test_variables_come_from_the_option_and_from_a_column(run, templated, caplog
 
 def test_a_cell_cannot_bring_a_template_of_its_own(run, templated):
     rows = [{"text": "a", "chat_template_kwargs": cell} for cell in ({"chat_template": "{{ 7 * 7 }}"}, [1], {})]
-    errors = run(rows, f"model={templated('qwen3').folder}", "dag=score").table["error"].to_pylist()
+    errors = run(rows, f"model={templated('qwen3').name}", "dag=score").table["error"].to_pylist()
     assert "may not set 'chat_template'" in errors[0] and "not a mapping" in errors[1] and errors[2] is None
 
 
@@ -162,7 +162,7 @@ def test_a_tools_column_of_something_else_gets_a_warning(run, templated, caplog)
 def test_a_required_call_needs_the_rows_tools_under_any_name_for_their_schema(run, templated):
     tools = [{"name": "weather", "input_schema": {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}}]
     rows = [{"messages": QUESTION, "tools": cell} for cell in (tools, None)]
-    settings = f"model={templated('qwen2_5').folder}", "prompt.tool_choice=required", "sampling.max_tokens=150"
+    settings = f"model={templated('qwen2_5').name}", "prompt.tool_choice=required", "sampling.max_tokens=150"
     called, without = run(rows, *settings).table.to_pylist()
     assert called["tool_calls"] == [{"name": "weather", "arguments": '{"city": "Oslo"}'}]
     assert "the row has no tools" in without["error"]
@@ -220,7 +220,7 @@ def test_a_prefill_may_type_a_control_token_and_its_cells_may_not(checkpoint):
     ],
 )
 def test_a_dry_run_says_whether_the_model_will_think(templated, write_rows, capsys, name, overrides, sentence):
-    arguments = [f"model={templated(name).folder}", f"dataset={write_rows([{'text': 'Hi'}])}", "dry_run=true"]
+    arguments = [f"model={templated(name).name}", f"dataset={write_rows([{'text': 'Hi'}])}", "dry_run=true"]
     run_job(load_options([*arguments, "hardware=cpu", *overrides]), plain_console(), 0)
     assert f"The model {sentence}" in capsys.readouterr().out
 
@@ -228,7 +228,7 @@ def test_a_dry_run_says_whether_the_model_will_think(templated, write_rows, caps
 def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
     result = run([{"text": "a"}], "prompt.thinking=true")
     assert "no thinking mode" in caplog.text and "no thinking mode" in Path(result.path, "prefold.log").read_text()
-    run([{"text": "a"}], f"model={templated('qwen3').folder}", "prompt.thinking=true", "prompt.prefill=So")
+    run([{"text": "a"}], f"model={templated('qwen3').name}", "prompt.thinking=true", "prompt.prefill=So")
     assert "no room for a thought" in caplog.text
 
 
@@ -253,10 +253,10 @@ def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
 )
 def test_refusals(run, templated, overrides, message):
     with pytest.raises(Refusal, match=message):
-        run([{"text": "a"}], f"model={templated('qwen3').folder}", *overrides)
+        run([{"text": "a"}], f"model={templated('qwen3').name}", *overrides)
 
 
 def test_variables_that_the_template_refuses_stop_a_classify_job_with_its_reason(run, templated):
-    settings = f"model={templated('mistral_large_4').folder}", "prompt.chat_template_kwargs={reasoning_effort:most}"
+    settings = f"model={templated('mistral_large_4').name}", "prompt.chat_template_kwargs={reasoning_effort:most}"
     with pytest.raises(Refusal, match="reasoning_effort must be one of"):
         run([{"text": "a"}], *settings, "dag=classify", "classify.choices=[a,b]")

@@ -81,7 +81,7 @@ def test_a_string_that_only_has_a_conversations_name_is_a_row_error(run):
 
 
 def test_a_role_that_the_template_would_drop(run, templated):
-    model = f"model={templated('qwen3').folder}"
+    model = f"model={templated('qwen3').name}"
     developer, system, critic = (
         [{"messages": [SYSTEM | {"role": role}, HI]}] for role in ("developer", "system", "critic")
     )

@@ -46,7 +46,7 @@ def ask(run, templated):
     def answer(name, text, *overrides):
         checkpoint = templated(name)
         script = [] if text is None else [saying(checkpoint.tokenizer, text)]
-        (row,) = run(ROWS, f"model={checkpoint.folder}", ROOM, *script, *overrides).table.to_pylist()
+        (row,) = run(ROWS, f"model={checkpoint.name}", ROOM, *script, *overrides).table.to_pylist()
         return row | {"written": checkpoint.tokenizer.decode(row["generated_tokens"])}
 
     return answer
@@ -86,7 +86,7 @@ def test_at_its_budget_reasoning_is_closed_as_the_template_would_close_it(run, t
     script = f"sampling.processors=[{{_target_:{__name__}.Rambler,tokens:{opening + filler}}}]"
     budget = "sampling.max_reasoning_tokens=5", "prompt.thinking=true"
     (row,) = run(
-        ROWS, f"model={checkpoint.folder}", "sampling.max_tokens=60", script, *budget, *constraint
+        ROWS, f"model={checkpoint.name}", "sampling.max_tokens=60", script, *budget, *constraint
     ).table.to_pylist()
     assert (row["reasoning"], row["error"]) == ("xxxxx", None)
     assert re.fullmatch("[0-9]{3}" if constraint else "x+", row["generated_text"])
@@ -124,8 +124,8 @@ def test_with_no_switch_reasoning_that_the_model_opens_is_closed_at_once(ask):
 @pytest.mark.parametrize(("name", "ending"), AT_THE_ANSWER.items())
 def test_labels_are_scored_where_the_answer_belongs(run, templated, name, ending):
     checkpoint = templated(name)
-    tokenizer, model = checkpoint.tokenizer, reference_model(checkpoint.folder)
-    (row,) = run(ROWS, f"model={checkpoint.folder}", "dag=classify", "classify.choices=[yes,no]").table.to_pylist()
+    tokenizer, model = checkpoint.tokenizer, reference_model(checkpoint.name)
+    (row,) = run(ROWS, f"model={checkpoint.name}", "dag=classify", "classify.choices=[yes,no]").table.to_pylist()
     chat = [{"role": "user", "content": ROWS[0]["text"]}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, enable_thinking=False)
     overlap = max(size for size in range(len(ending) + 1) if text.endswith(ending[:size]))
@@ -141,7 +141,7 @@ def test_labels_are_scored_where_the_answer_belongs(run, templated, name, ending
 
 
 def test_with_thinking_on_a_label_follows_empty_reasoning(run, templated):
-    settings = f"model={templated('gemma4').folder}", "prompt.thinking=true"
+    settings = f"model={templated('gemma4').name}", "prompt.thinking=true"
     label = run(ROWS, *settings, "dag=classify", "classify.choices=[yes,no]").table["num_input_tokens"][0].as_py()
     plain = run(ROWS, *settings).table["num_input_tokens"][0].as_py()
     assert label - plain == len(templated("gemma4").tokenizer.encode("<|channel>thought\n<channel|>"))
@@ -149,7 +149,7 @@ def test_with_thinking_on_a_label_follows_empty_reasoning(run, templated):
 
 def test_a_pattern_follows_the_header_of_the_final_channel(run, templated):
     checkpoint, sampled = templated("gptoss"), ("sampling.n=16", "sampling.temperature=5")
-    settings = f"model={checkpoint.folder}", ROOM, "sampling.regex=yes|no", "sampling.max_reasoning_tokens=3"
+    settings = f"model={checkpoint.name}", ROOM, "sampling.regex=yes|no", "sampling.max_reasoning_tokens=3"
     rows = run(ROWS, *settings, *sampled).table.to_pylist()
     assert {row["reasoning"] is None for row in rows} == {True, False}
     for row in rows:
@@ -174,7 +174,7 @@ def test_special_tokens_can_be_kept_but_for_the_end_of_the_turn(ask):
 
 def test_a_column_of_the_inputs_name_is_left_out_with_a_note(run, templated, caplog):
     checkpoint, rows = templated("gptoss"), [ROWS[0] | {"Reasoning": "gold"}]
-    settings = f"model={checkpoint.folder}", ROOM, saying(checkpoint.tokenizer, "Hm".join(AROUND["gptoss"]) + "No.")
+    settings = f"model={checkpoint.name}", ROOM, saying(checkpoint.tokenizer, "Hm".join(AROUND["gptoss"]) + "No.")
     (row,) = run(rows, *settings).table.to_pylist()
     assert (row["generated_text"], "reasoning" in row, "model's is left out" in caplog.text) == ("No.", False, True)
     assert run(rows, *settings, "output.prefix=our_").table["our_reasoning"].to_pylist() == ["Hm"]
@@ -187,7 +187,7 @@ def test_a_follow_up_keeps_the_jobs_thinking_off(run_graph, templated, name):
     checkpoint = templated(name)
     first = {"_target_": "stages.decode.Decode", "inputs": ["load"]}
     second = {"_target_": "stages.score.Score", "inputs": ["a"], "follows": "a", "prompt": {"template": "Why?"}}
-    settings = f"model={checkpoint.folder}", "prompt.thinking=false", saying(checkpoint.tokenizer, "No.")
+    settings = f"model={checkpoint.name}", "prompt.thinking=false", saying(checkpoint.tokenizer, "No.")
     (row,) = run_graph(ROWS, {"a": first, "b": second}, *settings).table.to_pylist()
     text, ending = checkpoint.tokenizer.decode(row["b_prompt_token_ids"]), AT_THE_ANSWER[name]
     assert re.search(f"{re.escape(ending)}No\\..*Why\\?.*{re.escape(ending)}$", text, re.DOTALL)

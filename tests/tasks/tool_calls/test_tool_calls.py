@@ -175,7 +175,7 @@ def test_a_call_cut_short_is_a_row_error(templated):
 def test_a_job_has_the_calls_in_a_column_and_in_its_response_lines(run, templated, caplog):
     checkpoint = templated("qwen3")
     text = '<think>\nHm\n</think>\n\nOne moment.\n<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
-    settings = f"model={checkpoint.folder}", "sampling.max_tokens=99", saying(checkpoint.tokenizer, text)
+    settings = f"model={checkpoint.name}", "sampling.max_tokens=99", saying(checkpoint.tokenizer, text)
     result = run([{"messages": QUESTION, "tools": TOOLS}, {"messages": QUESTION}], *settings, "output.format=openai")
     row, without_tools = result.table.to_pylist()
     assert (row["reasoning"], row["generated_text"]) == ("Hm", "One moment.")

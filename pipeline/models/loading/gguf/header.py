@@ -3,6 +3,7 @@
 The gguf package's reader is not used, since it maps the file and makes two arrays for every string of a vocabulary.
 """
 
+import io
 import math
 import struct
 from itertools import pairwise
@@ -12,8 +13,11 @@ from typing import Any, BinaryIO, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from pipeline.errors import Refusal
+from pipeline.models.loading.gguf.names import MAGIC
+from pipeline.models.loading.hub import RemoteFile
 
-MAGIC, LFS_POINTER = b"GGUF", b"version https://git-lfs"
+File = Path | RemoteFile
+LFS_POINTER = b"version "
 VERSIONS = (2, 3)
 NUMBERS = {  # as `struct` names them
     GGUFValueType.UINT8: "B",
@@ -40,7 +44,7 @@ class Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
     type: GGMLQuantizationType
-    file: Path
+    file: File
     offset: int
 
     @property
@@ -54,7 +58,7 @@ class Header(NamedTuple):
     entries: list[Entry]
 
 
-def read_header(file: Path) -> Header:
+def read_header(file: File) -> Header:
     """Every tensor of a header that is returned lies within the file, and apart from the others."""
     try:
         with file.open("rb") as stream:
@@ -64,9 +68,9 @@ def read_header(file: Path) -> Header:
 
 
 class _Parser:
-    def __init__(self, file: Path, stream: BinaryIO) -> None:
-        self._file, self._stream, self._size = file, stream, file.stat().st_size
-        self._left = min(self._size, MAX_HEADER_BYTES)
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self._file, self._stream, self._size = file, stream, stream.seek(0, io.SEEK_END)
+        self._position, self._limit = stream.seek(0), min(self._size, MAX_HEADER_BYTES)
         self._subject = "its header"  # what is being read, for messages
 
     def header(self) -> Header:
@@ -85,19 +89,18 @@ class _Parser:
         alignment, self._subject = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT), "general.alignment"
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise self._damaged("is not a power of two")
-        start = self._stream.tell() + -self._stream.tell() % alignment
+        start = self._position + -self._position % alignment
         entries = [entry._replace(offset=start + entry.offset) for entry in entries]
         self._check_places(sorted(entries, key=lambda entry: entry.offset), alignment)
         return Header(metadata, entries)
 
     def _check_format(self) -> None:
-        start = self._stream.read(len(LFS_POINTER))
+        start = self._take(min(8, self._size))
         if start == LFS_POINTER:
             raise Refusal(f"{self._file} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
         if not start.startswith(MAGIC):
             raise Refusal(f"{self._file} is not a GGUF file, since it does not start with GGUF. {MEND}")
-        self._stream.seek(0)
-        version = self._take(8)[len(MAGIC) :]
+        version = start[len(MAGIC) :]
         if int.from_bytes(version, "big") in VERSIONS:
             raise Refusal(f"{self._file} is big-endian. Convert it with `gguf-convert-endian FILE little`.")
         if (number := int.from_bytes(version, "little")) not in VERSIONS:
@@ -162,8 +165,8 @@ class _Parser:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
     def _take(self, size: int) -> bytes:
-        self._left -= size
-        if self._left < 0 or len(content := self._stream.read(size)) < size:
+        self._position += size
+        if self._position > self._limit or len(content := self._stream.read(size)) < size:
             limit = "the end of the file" if self._size <= MAX_HEADER_BYTES else "the size of any header"
             raise self._damaged(f"runs past {limit}")
         return content

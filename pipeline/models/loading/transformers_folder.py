@@ -1,0 +1,150 @@
+"""A checkpoint as transformers saves it, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from transformers import CONFIG_MAPPING, AutoConfig, is_torchvision_available
+
+from pipeline.core.options import MediaOptions, ModelOptions
+from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.models import families
+from pipeline.models.families.media import MediaFamily
+from pipeline.models.families.tokenizer import load_tokenizer
+from pipeline.models.loading import hub
+from pipeline.models.loading.file_versions import FileVersions
+from pipeline.models.loading.gguf.names import check_not_only_gguf, files_in
+from pipeline.models.loading.model_files import read_architecture
+from pipeline.models.loading.quantised import quantisation_of
+from pipeline.models.loading.safetensors_files import SafetensorsFiles
+
+DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "*processor_config.json",
+    "model.safetensors.index.json",
+]
+CODE_FILES = ["*.py"]
+NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
+
+
+class TransformersFolder:
+    def __init__(self, name: str, options: ModelOptions, option: str) -> None:
+        self._name, self._option = name, option
+        self.folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+        trusts_code = options.trust_remote_code
+        patterns = DESCRIPTION_FILES + CODE_FILES if trusts_code else DESCRIPTION_FILES
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            with disable_progress_bars():
+                self.folder = hub.download(name, patterns, options.revision, option)
+        elif options.revision:
+            raise Refusal(f"model.revision applies to hub models, and {name} is a folder.")
+        check_not_only_gguf(
+            name, hub.listed_files(name, self.folder) if self._on_hub else files_in(self.folder), option
+        )
+
+        if not (self.folder / "config.json").is_file():
+            raise Refusal(f"{name} has no config.json, so it is not a transformers checkpoint.")
+        self._described_by = sorted(
+            file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()
+        )
+        self._versions = FileVersions(self._described_by)
+        self._read_descriptions(self._described_by)
+        model_type = self._json("config.json").get("model_type")
+        runs_own_config = trusts_code and model_type not in (*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES)
+        self._check_known(model_type, trusts_code)
+        try:
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=runs_own_config)
+            self.tokenizer = tokenizer = load_tokenizer(self.folder, self.config, trusts_code)
+        except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
+            raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
+        self.architecture = read_architecture(name, self.config)
+        self._quantisation = quantisation_of(self.config, self.architecture)
+        self.is_quantised = self._quantisation is not None
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Refusal(f"{name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
+        self._versions.check(self._described_by)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """The three files that name them often disagree, so all of them count."""
+        config = self._json("config.json")
+        sources = [config.get("eos_token_id"), self._json("generation_config.json").get("eos_token_id")]
+        if sources == [None, None] and config.get("model_type") not in families.RELEASED_MEDIA_TYPES:
+            sources = [(config.get("text_config") or {}).get("eos_token_id")]
+        sources.append(self.tokenizer.eos_token_id)
+        tokens = (token for source in sources for token in (source if isinstance(source, list) else [source]))
+        return frozenset(token for token in tokens if token is not None)
+
+    def open_media(self, options: MediaOptions) -> tuple[MediaFamily | None, str | None]:
+        if not families.is_multimodal(self.config):
+            return None, None
+        processor, generation = self._json("processor_config.json"), self._json("generation_config.json")
+        family, media, fault = families.media_family(self.config, self.architecture), None, None
+        try:
+            media = family(self.folder, self.config, self.tokenizer, processor, generation, options)
+        except NotBuiltIn as error:
+            fault = str(error)
+        except (Refusal, MemoryError):
+            raise
+        except Exception as error:  # each processor raises its own kinds
+            if family.own_decoder:
+                raise Refusal(f"Cannot load the processor of {self._name}: {first_line(error)}") from None
+            lacks_torchvision = "torchvision" in str(error).lower() and not is_torchvision_available()
+            fault = NEEDS_TORCHVISION if lacks_torchvision else f"its processor fails ({first_line(error)})"
+        # The processor's template is the one that knows media.
+        template = (media and media.chat_template) or self._json("chat_template.json").get("chat_template")
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        self._versions.check(self._described_by)
+        return media, fault
+
+    def fetch_weights(self) -> list[Path]:
+        shards = self._json("model.safetensors.index.json").get("weight_map", {}).values()
+        names = sorted(set(shards)) or ["model.safetensors"]
+        if self._on_hub and not all((self.folder / name).is_file() for name in names):
+            hub.download(self._name, names, self.folder.name, self._option)  # a snapshot is named for its commit
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise Refusal(f"{self._name} has no {name}. Only safetensors are read, since a pickle can run code.")
+        return [self.folder / name for name in names]
+
+    def source(self, files: list[Path]) -> SafetensorsFiles:
+        return SafetensorsFiles(files, self._quantisation)
+
+    def _read_descriptions(self, files: list[Path]) -> None:
+        """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""
+        self.digest = xxhash.xxh3_128()
+        self._descriptions: dict[str, bytes] = {}
+        for file in files:
+            try:
+                content = file.read_bytes()
+            except OSError as error:
+                raise Refusal(f"Cannot read {file}: {error}") from None
+            self.digest.update(content)
+            if file.name != "tokenizer.json":  # large, and read only by transformers
+                self._descriptions[file.name] = content
+
+    def _check_known(self, model_type: Any, trusts_code: bool) -> None:
+        has_code = bool(self._json("config.json").get("auto_map"))
+        if str(model_type) not in CONFIG_MAPPING and not (has_code and trusts_code):
+            mend = "It brings code of its own. If you trust that, add model.trust_remote_code=true."
+            raise Refusal(
+                f"{self._name} is a {model_type} model, which transformers does not know. "
+                + (mend if has_code else "Try a newer transformers.")
+            )
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._descriptions.get(name, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise Refusal(f"Cannot read {self.folder / name}: {error}") from None
