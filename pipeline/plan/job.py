@@ -52,6 +52,7 @@ class Job:
     def load_models(self) -> None:
         """Load the weights and begin the run, unless another stage already has."""
         if self.metrics.ready_at is None:
+            self.metrics.loading = [model.checkpoint.weights.restart_progress() for model in self.models.values()]
             engines = [model.load(self.plan, len(self.models)) for model in self.models.values()]
             self.begin()
             self.metrics.mark_ready(engines, self.models.backends)

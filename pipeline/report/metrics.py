@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.backends.protocols import Backend
 from pipeline.core import machine
 from pipeline.engine.engine import Engine
+from pipeline.models.loading.weights import ReadProgress
 
 COUNTS = (
     *("rows", "rows_failed", "rows_resumed"),  # `rows` includes the resumed ones, but their tokens are not counted
@@ -22,6 +23,7 @@ COUNTS = (
 @dataclass
 class Metrics:
     started_at: float
+    loading: Sequence[ReadProgress] = ()  # of each model's weights, once this process has begun to load them
     ready_at: float | None = None  # when the models were loaded
     ended_at: float | None = None  # of a run whose table is written before its cluster is stopped
     cluster: dict[str, Any] = field(default_factory=dict)  # entries about its workers

@@ -9,6 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from pipeline.core import machine
 from pipeline.report.metrics import Metrics
 
 BAR_SECONDS = 0.5
@@ -17,7 +18,8 @@ LINE_SECONDS = 10.0
 
 def describe(metrics: Metrics, total_rows: int) -> str:
     if metrics.ready_at is None:
-        return "loading the model"
+        done, total = map(machine.format_bytes, _progress(metrics, total_rows))
+        return f"loading the model, {done} of {total}" if metrics.loading else "loading the model"
     elapsed = max(time.perf_counter() - metrics.ready_at, 1e-6)
     totals = metrics.totals()
     rate = (totals["prefill_tokens"] + totals["chosen_tokens"]) / elapsed
@@ -32,6 +34,13 @@ def describe(metrics: Metrics, total_rows: int) -> str:
     return ", ".join(parts)
 
 
+def _progress(metrics: Metrics, total_rows: int) -> tuple[int, int]:
+    """How much is done, and of how much: bytes while the weights load, and then rows."""
+    if metrics.ready_at is None and metrics.loading:
+        return sum(weights.done for weights in metrics.loading), sum(weights.total for weights in metrics.loading)
+    return metrics.counts["rows"], total_rows
+
+
 @contextmanager
 def showing_progress(console: Console, metrics: Metrics, total_rows: int) -> Iterator[None]:
     live = console.is_terminal and not console.is_dumb_terminal
@@ -43,7 +52,8 @@ def showing_progress(console: Console, metrics: Metrics, total_rows: int) -> Ite
         while not finished.wait(BAR_SECONDS if live else LINE_SECONDS):
             line = describe(metrics, total_rows)
             if live:
-                bar.update(task, completed=metrics.counts["rows"], description=line, refresh=True)
+                done, total = _progress(metrics, total_rows)
+                bar.update(task, completed=done, total=total, description=line, refresh=True)
             else:
                 console.print(line)
 

@@ -12,6 +12,17 @@ from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.sources import FLOAT_TYPES, StoredTensor, WeightSource
 
 
+class ReadProgress:
+    """How many bytes of the weights have been read. A tensor that is read again counts once."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._unread = {name: stored.nbytes for name, stored in tensors.items()}
+        self.done, self.total = 0, sum(self._unread.values())
+
+    def add(self, name: str) -> None:
+        self.done += self._unread.pop(name, 0)
+
+
 class Weights:
     """`matrix` and `matrices` keep a quantised weight's codes. The other methods give it in float32."""
 
@@ -34,6 +45,10 @@ class Weights:
 
     def check_unchanged(self) -> None:
         self._versions.check(self.files)
+
+    def restart_progress(self) -> ReadProgress:
+        self._progress = ReadProgress(self.tensors)
+        return self._progress
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape in the checkpoint, which is empty if there is no such tensor."""
@@ -72,6 +87,7 @@ class Weights:
         for name, stored in found.items():
             start = next((start for start in self._renames if name.startswith(start)), "")
             self.tensors[self._renames.get(start, "") + name.removeprefix(start)] = stored
+        self.restart_progress()
 
     def _stored(self, name: str) -> Weight:
         if name not in self:
@@ -80,6 +96,7 @@ class Weights:
             return self.tensors[name].read()
         finally:  # a change is also the likeliest cause of a failure
             self.check_unchanged()
+            self._progress.add(name)
 
     def _pieces(self, name: str, rows: Sequence[int], shape: tuple[int, ...]) -> list[Weight]:
         if name not in self and f"{name}.0" in self:  # the pieces are stored apart
