@@ -9,9 +9,13 @@ from pipeline.backends.specs import Attention
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
-_GPU_DEFAULTS = {"hardware.instruction_set": [None], "hardware.threads": [None]}
+_GPU_DEFAULTS = {
+    "hardware.instruction_set": [None],
+    "hardware.threads": [None],
+    "model.precision": ["full", "int8", "int4"],
+}
 _NOT_TORCH = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
-_MLX = _GPU_DEFAULTS | _NOT_TORCH | {"model.precision": ["full", "int8", "int4"]}
+_MLX = _GPU_DEFAULTS | _NOT_TORCH
 # The values that each kind of hardware takes, for the options where it does not take them all.
 LIMITS: dict[str, dict[str, Sequence[str | None]]] = {
     "cpu": {
@@ -20,7 +24,7 @@ LIMITS: dict[str, dict[str, Sequence[str | None]]] = {
         "cache.dtype": [None, "float16", "float32"],
         **_NOT_TORCH,
     },
-    "cuda": {"hardware.device": [None, "cuda", "cpu"], "model.precision": ["full"], **_GPU_DEFAULTS},
+    "cuda": {"hardware.device": [None, "cuda", "cpu"], **_GPU_DEFAULTS},
     "metal": {"hardware.device": [None, "gpu"], **_MLX},
     "mlx": {"hardware.device": [None, "gpu", "cpu"], **_MLX},
 }

@@ -92,7 +92,7 @@ def test_what_the_user_sets_outranks_the_group_that_auto_takes(machine):
         ({}, "hardware=cpu hardware.dtype=bfloat16", "choices are: float32. It works on cuda or metal or mlx"),
         ({}, "hardware=cpu cache.dtype=bfloat16", "float16, float32"),
         ({}, "hardware=cpu hardware.device=cuda", "choices are: cpu"),
-        ({}, "model.precision=int8", r"cuda \(chosen by hardware=auto\) does not take model.precision=int8"),
+        ({}, "model.precision=int16", r"cuda \(chosen by hardware=auto\) does not take model.precision=int16"),
         ({}, "hardware=cuda hardware.threads=2", "Leave it out. It works on cpu"),
         ({}, "hardware=mlx model.precision=int16", "full, int8, int4"),
         ({}, "hardware=mlx hardware.attention=stock", "It works on cuda"),

@@ -6,7 +6,6 @@ from array import array
 import pytest
 import torch
 import torch.nn.attention as registry
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention, KvCacheSpec
@@ -21,6 +20,7 @@ from tests.support import flash_kernel
 from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.engines import generate, open_engine, random_tokens, results
 from tests.support.hardware import only
+from tests.support.torch_operations import LargestTensor
 
 LAYERS = [Attention(6, KvCacheSpec(2, 24)), Attention(6, KvCacheSpec(2, 24), window=4096)]
 ON_CPU = {"backend": "cuda", "device": "cpu"}
@@ -88,16 +88,6 @@ def test_a_kernel_that_fails_its_trial_is_passed_over_or_refused(kernel, fault):
 def test_a_recent_gpu_passes_the_trial(hardware, tiny):
     recent = torch.cuda.get_device_capability()[0] >= 8
     assert ("flash" in hardware.engine(tiny, "float16").model.backend.device) == recent
-
-
-class LargestTensor(TorchDispatchMode):
-    largest = 0
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        result = operation(*arguments, **keywords or {})
-        if isinstance(result, torch.Tensor) and not operation.is_view and not operation._schema.is_mutable:
-            self.largest = max(self.largest, result.nbytes)
-        return result
 
 
 @only("torch", "torch flash")

@@ -89,7 +89,7 @@ def test_a_cache_narrower_than_the_activations(hardware, tiny):
     assert 1e-3 < logprob_errors(hardware.engine(tiny, cache={"dtype": "float16"}), tiny).max() < 0.05
 
 
-@only("cpu", *MLX)
+@only("cpu", *MLX, "torch", "cuda")
 def test_each_precision_rounds_more_than_the_last(hardware, tiny):
     engines = (hardware.engine(tiny, model={"precision": precision}) for precision in ("int8", "int4"))
     int8, int4 = (logprob_errors(engine, tiny).mean() for engine in engines)

@@ -125,7 +125,7 @@ def test_the_routings_epsilon_shrinks_small_weights(hardware):
         assert distance(backend.ops.moe(given(hardware, x), loaded), expected) < 1e-4
 
 
-@only("cpu", *MLX)
+@only("cpu", *MLX, "torch", "cuda")
 def test_rounded_experts(hardware):
     backend, x, router = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(5, 72) / 8
     experts = [
@@ -164,7 +164,7 @@ def test_layer_norm_and_gelu(hardware):
         assert distance(found, gelu(layer_norm(x, [72], scale, shift, 0.1) @ weight.T)) < 1e-4
 
 
-@only("cpu", *MLX)
+@only("cpu", *MLX, "torch", "cuda")
 @pytest.mark.parametrize(("precision", "least", "most"), [("int8", 0.001, 0.06), ("int4", 0.06, 0.6)])
 @pytest.mark.parametrize("inputs", [128, 100])
 def test_rounded_products(hardware, precision, least, most, inputs):

@@ -13,14 +13,18 @@ from pipeline.backends.specs import GELU_TANH, Activation, ClampedSwiglu
 
 
 class DeviceWeights(Protocol):
-    """A matrix on the device, plain or quantised; or a stack of them, one for each expert."""
+    """A matrix on the device, plain or quantised."""
 
     def multiply(self, x: Array) -> Array: ...
 
+    def rows(self, indexes: Array) -> Array: ...
+
+
+class GroupedWeights(Protocol):
+    """A stack of matrices on the device, one for each expert."""
+
     def multiply_groups(self, x: Array, groups: Array) -> Array:
         """Multiply each row by the matrix of the stack that `groups` names. `groups` must ascend."""
-
-    def rows(self, indexes: Array) -> Array: ...
 
 
 class Matrix(NamedTuple):
@@ -39,8 +43,8 @@ class Norm(NamedTuple):
 class Experts(NamedTuple):
     router_matrix: DeviceWeights  # in float32
     router: Router
-    gate_up: DeviceWeights
-    down: DeviceWeights
+    gate_up: GroupedWeights
+    down: GroupedWeights
     activation: Activation
     biases: tuple[Array, Array] | None  # of `gate_up` and of `down`, with a row for each expert
 

@@ -107,6 +107,10 @@ class QuantisedBlocks:
     def contiguous(self) -> "QuantisedBlocks":
         return self._map(Tensor.contiguous)
 
+    def copy_to(self, device: torch.device) -> "QuantisedBlocks":
+        """A contiguous copy. `input_order` stays on the host."""
+        return self._map(lambda tensor: tensor.to(device, copy=True, memory_format=torch.contiguous_format))
+
     def unpacked(self) -> Tensor:
         """The codes, a byte for each."""
         return unpack_codes(self.codes, self.bits, self.columns)

@@ -44,7 +44,7 @@ class TorchBackend:
             self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
             self.recurrence = TorchRecurrence(xp, self.dtype)
             kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
-        self.weights = TorchWeightLoader(xp, self.dtype)
+        self.weights = TorchWeightLoader(xp, self.dtype, options.model.precision)
         self.ops = DeviceOperations(xp, self.dtype)
         self.attention = TorchAttention(self.ops, self.cache_dtype, share_prefixes, StockAttention(xp))
         self.attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
@@ -68,7 +68,8 @@ class TorchBackend:
         gc.collect()  # frees the tensors of an earlier job in this process
         torch.cuda.empty_cache()
         run_profile()  # torch keeps what the largest step took, so what is free after it can be spared
-        return int(torch.cuda.mem_get_info()[0] * self._memory_share)
+        # The run has one layer of each kind, and another's layout may need more room to be dequantised.
+        return int(max(0, torch.cuda.mem_get_info()[0] - self.weights.working_bytes) * self._memory_share)
 
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it

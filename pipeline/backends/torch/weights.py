@@ -1,46 +1,45 @@
-"""Loads weights as torch tensors on the device."""
+"""Loads weights onto the device: as torch tensors, or as the codes and scales of quantised blocks."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.backends.torch.choose_products import ProductChooser
+from pipeline.backends.torch.matrices import DenseWeights, ExpertWeights, QuantisedWeights, Stack
+from pipeline.backends.torch.products import WORKING_BYTES
+from pipeline.backends.torch.rounding import rounded
 from pipeline.errors import Refusal, first_line
 
-
-class DenseWeights(NamedTuple):
-    tensor: Tensor
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.tensor)
-
-    def multiply_groups(self, x: Tensor, groups: Tensor) -> Tensor:
-        ends = torch.searchsorted(groups, torch.arange(len(self.tensor), device=x.device), right=True, out_int32=True)
-        return nn.functional.grouped_mm(x, self.tensor.transpose(1, 2), offs=ends)
-
-    def rows(self, indexes: Tensor) -> Tensor:
-        return self.tensor[indexes]
+Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of one layout
 
 
 class TorchWeightLoader:
-    quantised_precisions = ("full",)
+    quantised_precisions = ("full",)  # `int8` would round the activations, and these products never do
 
-    def __init__(self, xp: TorchArrays, dtype: str) -> None:
-        self._xp, self._dtype = xp, dtype
+    def __init__(self, xp: TorchArrays, dtype: str, precision: str) -> None:
+        self._xp, self._dtype, self._precision = xp, dtype, precision
+        self._chooser = ProductChooser(xp.device, getattr(torch, dtype))
+        self.working_bytes = 0  # what a product may need to dequantise the weights that have been loaded
 
-    def table(self, weight: Tensor, tied_to: Matrix | None = None) -> DeviceWeights:
-        return (tied_to or self.matrix([weight])).parts[0]
+    def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:
+        return (tied_to if tied_to and self._precision == "full" else self.matrix([weight], exact=True)).parts[0]
 
     def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
-        weights = self._stacked(parts)
-        return Matrix([DenseWeights(weights)], len(weights), self._stacked(biases) if biases else None, gated)
+        runs = joined([self._upload(part, exact) for part in parts])
+        weights = [DenseWeights(run) if isinstance(run, Tensor) else self._quantised([[run]]) for run in runs]
+        return Matrix(weights, sum(map(len, runs)), self._stacked(biases) if biases else None, gated)
 
     def experts(
         self,
@@ -50,20 +49,11 @@ class TorchWeightLoader:
         activation: Activation = "silu",
         biases: ExpertBiases | None = None,
     ) -> Experts:
-        pairs = [(self._stacked([gate, up]), self._stacked([down])) for gate, up, down in weights]
-        gate_up, down = (DenseWeights(torch.stack(matrices)) for matrices in zip(*pairs, strict=True))
-        if any(size % 8 for size in down.tensor.shape[1:]):
-            raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
-        try:
-            gate_up.multiply_groups(gate_up.tensor[0, :8].clone(), self._xp.arange(8) // 8)
-        except (AttributeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            mend = "Try a newer torch, or hardware.dtype=bfloat16"
-            raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
+        gates, ups, downs = zip(*([self._upload(part) for part in expert] for expert in weights), strict=True)
+        gate_up, down = self._grouped(gates, ups), self._grouped(downs)
         router_matrix = DenseWeights(router.to(self._xp.device, torch.float32, copy=True))
         loaded = (self._stacked([torch.cat(biases[:2], 1)]), self._stacked([biases.down])) if biases else None
-        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down, activation, loaded)
+        return Experts(router_matrix, Router(self._xp, routing, len(downs)), gate_up, down, activation, loaded)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return self._stacked([weights])
@@ -78,5 +68,63 @@ class TorchWeightLoader:
         return move_modules(modules, self._xp.device, self._dtype)
 
     def _stacked(self, parts: Sequence[Tensor]) -> Tensor:
-        parts = [part if isinstance(part, Tensor) else part.float() for part in parts]
         return torch.cat([part.to(self._xp.device, getattr(torch, self._dtype)) for part in parts])
+
+    def _upload(self, weight: Weight, exact: bool = False) -> Weight:
+        if isinstance(weight, QuantisedBlocks):
+            return weight.copy_to(self._xp.device)
+        if exact or self._precision == "full":
+            return self._stacked([weight])
+        return rounded(weight, self._precision, self._xp.device)
+
+    def _grouped(self, *projections: Sequence[Weight]) -> ExpertWeights:
+        """Projections with the same input, each with a matrix for each expert. Where they can, they share a product."""
+        experts = list(zip(*projections, strict=True))
+        if all(len({_layout(piece) for piece in pieces}) == 1 for pieces in experts):
+            return ExpertWeights([self._stacks(experts)])
+        return ExpertWeights([self._stacks([[matrix] for matrix in matrices]) for matrices in projections])
+
+    def _stacks(self, experts: Sequence[Pieces]) -> list[Stack]:
+        kinds: dict[Hashable, list[int]] = defaultdict(list)
+        for number, (piece, *_) in enumerate(experts):
+            kinds[_stack_layout(piece)].append(number)
+        stacks, upload = [], self._xp.upload
+        for members in kinds.values():
+            matrices = [experts[number] for number in members]
+            weights = self._plain(matrices) if isinstance(matrices[0][0], Tensor) else self._quantised(matrices)
+            stacks.append(Stack(weights, upload(np.array(members)), upload(np.isin(range(len(experts)), members))))
+        return stacks
+
+    def _plain(self, matrices: Sequence[Pieces]) -> DenseWeights:
+        rows = torch.cat([cast(Tensor, piece) for pieces in matrices for piece in pieces])
+        stack = DenseWeights(rows.view(len(matrices), -1, rows.shape[1]))
+        if any(size % 8 for size in stack.tensor.shape[1:]):
+            raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
+        try:
+            stack.multiply_members(rows[:8].clone(), self._xp.arange(8) // 8, self._xp.arange(len(matrices)))
+        except (AttributeError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            mend = "Try a newer torch, or hardware.dtype=bfloat16"
+            raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
+        return stack
+
+    def _quantised(self, matrices: Sequence[Pieces]) -> QuantisedWeights:
+        quantised = cast(Sequence[Sequence[QuantisedBlocks]], matrices)
+        (stack,) = joined([replace(piece, input_order=None) for pieces in quantised for piece in pieces])
+        orders = [pieces[0].input_order for pieces in quantised if pieces[0].input_order is not None]
+        input_orders = torch.stack(orders).to(self._xp.device, torch.int64) if orders else None
+        self.working_bytes = WORKING_BYTES
+        products = self._chooser.products(cast(QuantisedBlocks, stack), len(matrices))
+        return QuantisedWeights(products, getattr(torch, self._dtype), input_orders)
+
+
+def _layout(weight: Weight) -> Hashable:
+    return None if isinstance(weight, Tensor) else weight.layout
+
+
+def _stack_layout(weight: Weight) -> Hashable:
+    """The experts of a stack may each order their inputs in their own way."""
+    if isinstance(weight, Tensor):
+        return None
+    return replace(weight, input_order=None).layout, weight.input_order is None

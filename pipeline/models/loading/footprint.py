@@ -25,8 +25,7 @@ def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_en
     needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.headroom()
     if needed > room.size:
         mend = "Use a smaller model, or allow the job more memory."
-        is_roundable = backend.name != "torch" and not checkpoint.is_quantised
-        if is_roundable and not checkpoint.architecture.is_fallback and precision != "int4":
+        if not checkpoint.is_quantised and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
             size = machine.format_bytes(loaded_bytes(checkpoint, backend, lower, with_encoder))
             mend += f" With model.precision={lower} it needs about {size}."

@@ -1,0 +1,111 @@
+"""Weight-only products in Triton: a tile of codes is dequantised in registers, and multiplied at once.
+
+Tiles are fixed and one program makes each sum, so a run repeats to the bit.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pipeline.backends.quantised.blocks import QuantisedBlocks
+from pipeline.backends.torch.kernels.blocks import dequantise_tile, kernel_arguments
+from pipeline.backends.torch.products import PlainProducts, Spans
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+
+
+# Few rows are bound by memory, and want many programs with long reads. Many rows want each weight used often.
+FEW_ROWS, MANY_ROWS = Tile(16, 32, 128, 4), Tile(64, 64, 64, 4)
+FLOAT32_TILE = Tile(16, 32, 32, 4)  # without tensor cores, a thread holds the whole depth of its operands
+DEQUANTISED_TILE = 16, 128
+STAGES = 3
+MAX_FUSED_ROWS = 256  # past this, dequantising once for cuBLAS costs less than doing so for each tile of rows
+
+
+class TritonProducts(PlainProducts):
+    slice_weights = 2**24  # enough for cuBLAS to fill a GPU
+
+    def __init__(self, blocks: QuantisedBlocks, count: int = 1) -> None:
+        super().__init__(blocks, count)
+        self._pointers, self._layout = kernel_arguments(blocks, self.outputs)
+
+    @property
+    def trial_rows(self) -> list[int]:
+        """A number of rows for each way to multiply."""
+        return [3, FEW_ROWS.rows * self.count + 3, MAX_FUSED_ROWS + 3]
+
+    def dequantise(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        (height, width), inputs = DEQUANTISED_TILE, self.blocks.columns
+        weights = rows.new_empty((len(rows), inputs), dtype=dtype)
+        grid = triton.cdiv(len(rows), height), triton.cdiv(inputs, width)
+        _dequantise[grid](rows.contiguous(), weights, len(rows), self._pointers, self._layout, height, width)
+        return weights
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return super().multiply(x) if len(x) > MAX_FUSED_ROWS else self._launch(x, None)
+
+    def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
+        return self._launch(x, spans)
+
+    def _launch(self, x: Tensor, spans: Spans | None) -> Tensor:
+        tile = FEW_ROWS if len(x) <= FEW_ROWS.rows * self.count else MANY_ROWS
+        tile = FLOAT32_TILE if x.dtype == torch.float32 else tile
+        y = x.new_empty(len(x), self.outputs)
+        grid = self.most_tiles(len(x), tile.rows), triton.cdiv(self.outputs, tile.outputs)
+        arguments = x.contiguous(), y, len(x), spans, self._pointers, self._layout
+        _multiply[grid](
+            *arguments, self.count, triton.next_power_of_2(self.count), tile, num_warps=tile.warps, num_stages=STAGES
+        )
+        return y
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["indexes"])
+def _dequantise(indexes, weights, count, pointers, layout: tl.constexpr, height: tl.constexpr, width: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)
+    first = tl.program_id(1) * width
+    tile = dequantise_tile(pointers, layout, tl.load(indexes + places, places < count, 0).to(tl.int64), first, width)
+    places, columns = places[:, None], first + tl.arange(0, width)[None, :]
+    tl.store(weights + places * layout.inputs + columns, tile, (places < count) & (columns < layout.inputs))
+
+
+@triton.jit(do_not_specialize=["end"])
+def _multiply(
+    x, y, end, spans, pointers, layout: tl.constexpr, count: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr
+):
+    """A tile of `y`. Without `spans` there is one matrix, and it takes all rows up to `end`."""
+    matrix, start = 0, tl.program_id(0) * tile.rows
+    if spans is not None:
+        matrix, start, end = _find_tile(spans, count, padded, tile.rows)
+    if start < end:
+        rows = start.to(tl.int64) + tl.arange(0, tile.rows)[:, None]
+        outputs = tl.program_id(1) * tile.outputs + tl.arange(0, tile.outputs)
+        weight_rows = (matrix * layout.outputs + tl.minimum(outputs, layout.outputs - 1)).to(tl.int64)
+        sums = tl.full((tile.rows, tile.outputs), 0, tl.float32)
+        for first in range(0, layout.inputs, tile.inputs):
+            columns = first + tl.arange(0, tile.inputs)[None, :]
+            inputs = tl.load(x + rows * layout.inputs + columns, (rows < end) & (columns < layout.inputs), 0)
+            weights = dequantise_tile(pointers, layout, weight_rows, first, tile.inputs).to(inputs.dtype)
+            sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
+        outputs = outputs[None, :]
+        tl.store(y + rows * layout.outputs + outputs, sums, (rows < end) & (outputs < layout.outputs))
+
+
+@triton.jit
+def _find_tile(spans, count: tl.constexpr, padded: tl.constexpr, height: tl.constexpr):
+    """This program's matrix, its first row, and the end of its span. A program past the last tile gets no rows."""
+    matrices = tl.arange(0, padded)
+    starts = tl.load(spans.starts + matrices, matrices < count, 0)
+    ends = tl.load(spans.ends + matrices, matrices < count, 0)
+    tiles = (ends - starts + height - 1) // height
+    within = tl.program_id(0) - (tl.cumsum(tiles, 0) - tiles)
+    is_mine = (within >= 0) & (within < tiles)
+    start, end = tl.sum(tl.where(is_mine, starts + within * height, 0)), tl.sum(tl.where(is_mine, ends, 0))
+    return tl.sum(tl.where(is_mine, matrices, 0)), start, end

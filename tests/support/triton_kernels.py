@@ -1,0 +1,83 @@
+"""Triton with no GPU: its interpreter, and its compiler for a GPU that is not there."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import pytest
+
+from tests.support.tools import require
+
+
+def require_triton():
+    if sys.platform != "linux":
+        pytest.skip("Triton is built for Linux only")
+    require(importlib.util.find_spec("triton") is not None, "Triton")
+
+
+@contextmanager
+def interpreted():
+    """As `TRITON_INTERPRET=1`, which Triton itself reads only as it is imported. bfloat16 comes out wrong."""
+    require_triton()
+    import triton.language as tl
+    from triton.runtime import JITFunction, interpreter
+
+    twin = cache(interpreter.InterpretedFunction)
+    language = interpreter._patch_lang(tl.sum.fn)  # a call of such a function would leave the language patched
+    try:
+        with (
+            patch.dict(os.environ, TRITON_INTERPRET="1"),
+            patch.object(JITFunction, "run", lambda kernel, *given, **named: twin(kernel.fn).run(*given, **named)),
+            patch.object(JITFunction, "__call__", lambda kernel, *given, **named: twin(kernel.fn)(*given, **named)),
+        ):
+            yield
+    finally:
+        language.restore()
+
+
+class Compiled(NamedTuple):
+    name: str
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+    ptx: str
+
+
+@contextmanager
+def compiled_for(capability):
+    """A launch is specialised and compiled as on that GPU, and does not run. Gives a list that collects the kernels."""
+    require_triton()
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    kernels, run = [], JITFunction.run
+    absent = SimpleNamespace(
+        get_current_device=lambda: f"sm{capability}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(kernel, *given, warmup, **named):
+        kernels.append(_described(run(kernel, *given, warmup=True, **named)))
+
+    with patch.object(driver, "_active", absent), patch.object(JITFunction, "run", compile_only):
+        yield kernels
+
+
+def _described(kernel):
+    from triton import knobs
+
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder) / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, kernel.asm["ptx"])
