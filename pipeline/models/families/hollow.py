@@ -61,9 +61,12 @@ def hollow_model(config: Any, weights: Weights | None = None) -> Any:
                 setattr(module, name, nn.Parameter(torch.empty(0)))
         return model
     tensors = {stored.name: _Unread(weights, name) for name, stored in weights.tensors.items()}
+    config = deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)  # transformers is given floats
     with _quietly():  # or it would list every weight of the decoder as unexpected
         model, report = hollow.from_pretrained(
-            None, config=deepcopy(config), state_dict=tensors, dtype=torch.float32, output_loading_info=True
+            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )
     if missing := report["missing_keys"]:
         raise Refusal(f"The checkpoint has no weight {min(missing)}, which its config.json calls for.")

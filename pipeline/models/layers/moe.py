@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pipeline.backends.protocols import Activations, Experts, Matrix, Norm, Operations
@@ -14,6 +15,8 @@ from pipeline.models.layers.loader import LayerLoader, Stack
 from pipeline.models.layers.mlp import Mlp, MlpSpec
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.layers.parts import Linear
+
+LINEAR_EXPERTS = WeightNames()  # quantisers give each expert modules with the usual names, whatever its family
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class MoeSpec:
     routing: MoeRouting
     routing_bias: str | None = None  # the weight in the MoE's module that has the values of `MoeRouting.bias`
     activation: Activation = "silu"
-    bias: bool = False  # in the router and in the experts, which must be fused
+    bias: bool = False  # in the router and in the experts
     interleaved_gate: bool = False  # the outputs of a fused expert alternate between gate and up
     shared: SharedMlpSpec | None = None
 
@@ -73,12 +76,19 @@ class MoeSpec:
             routing = replace(routing, bias=tuple(loader.tensor(self.routing_bias, self.experts).tolist()))
         if self.bias:
             routing = replace(routing, logit_bias=tuple(loader.tensor(f"{router}.bias", self.experts).tolist()))
-            gate_up, down = (f"{name}_bias" for name in loader.names.fused_experts)
-            gates, ups = self._gates_and_ups(loader, gate_up, 1, self.experts, self.size)
-            downs = loader.tensor(down, self.experts, loader.hidden_size)
-            biases = ExpertBiases(gates.contiguous(), ups.contiguous(), downs)
+            biases = self._biases(loader)
         matrix = loader.tensor(f"{router}.weight", self.experts, loader.hidden_size)
         return loader.backend.weights.experts(matrix, self._experts(loader), routing, self.activation, biases)
+
+    def _biases(self, loader: LayerLoader) -> ExpertBiases:
+        if f"experts.0.{LINEAR_EXPERTS.down}.bias" in loader:
+            experts = [loader.within(f"experts.{number}") for number in range(self.experts)]
+            sizes = dict.fromkeys(LINEAR_EXPERTS.gate_up, self.size) | {LINEAR_EXPERTS.down: loader.hidden_size}
+            biases = ([expert.tensor(f"{name}.bias", size) for expert in experts] for name, size in sizes.items())
+            return ExpertBiases(*map(torch.stack, biases))
+        gate_up, down = (f"{name}_bias" for name in loader.names.fused_experts)
+        gates, ups = self._gates_and_ups(loader, gate_up, 1, self.experts, self.size)
+        return ExpertBiases(gates.contiguous(), ups.contiguous(), loader.tensor(down, self.experts, loader.hidden_size))
 
     def _experts(self, loader: LayerLoader) -> Iterator[Expert]:
         """The routed experts, and then `routing.shared` of the same size, cut from one MLP to join their product."""
@@ -119,10 +129,11 @@ class Moe(NamedTuple):
 
 
 def _expert(loader: LayerLoader, size: int) -> Expert:
-    modules, hidden = [f"{loader.module}.{name}" for name in loader.names.gate_up], loader.hidden_size
+    names = LINEAR_EXPERTS if f"{LINEAR_EXPERTS.down}.weight" in loader else loader.names
+    modules, hidden = [f"{loader.module}.{name}" for name in names.gate_up], loader.hidden_size
     rows = [size, size] if len(modules) == 1 else [size]
     gate, up = (part for module in modules for part in loader.weights.matrices(module, rows, hidden))
-    return gate, up, loader.weight(loader.names.down, loader.hidden_size, size)
+    return gate, up, loader.weight(names.down, hidden, size)
 
 
 def _is_transposed(loader: LayerLoader) -> bool:

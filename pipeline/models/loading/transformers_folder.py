@@ -18,7 +18,7 @@ from pipeline.models.loading import hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.gguf.names import check_not_only_gguf, files_in
 from pipeline.models.loading.model_files import read_architecture
-from pipeline.models.loading.quantised import quantisation_of
+from pipeline.models.loading.quantised import SETTINGS_FILES, quantisation_of
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
 
 DESCRIPTION_FILES = [
@@ -32,6 +32,7 @@ DESCRIPTION_FILES = [
     "chat_template.*",
     "*processor_config.json",
     "model.safetensors.index.json",
+    *SETTINGS_FILES,
 ]
 CODE_FILES = ["*.py"]
 NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
@@ -69,7 +70,7 @@ class TransformersFolder:
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
         self.architecture = read_architecture(name, self.config)
-        self._quantisation = quantisation_of(self.config, self.architecture)
+        self._quantisation = quantisation_of(self.config, self.architecture, self._json)
         self.is_quantised = self._quantisation is not None
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")

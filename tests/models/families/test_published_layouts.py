@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from pipeline.core.options import ModelOptions
-from pipeline.errors import Refusal
 from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import BOS, IM_END, reference_model
 from tests.support.engines import bits, generate, open_engine
@@ -71,12 +70,6 @@ def test_experts_fused_either_way_round_when_one_tensor_is_square(size, transpos
     }
     edit_weights(tmp_path, lambda _: fused)
     assert answers(tmp_path) == expected
-
-
-def test_mxfp4_is_refused_by_name(tmp_path):
-    edit_config(save_named("gpt_oss", tmp_path), quantization_config={"quant_method": "mxfp4"})
-    with pytest.raises(Refusal, match=r"already quantised \(mxfp4\).*unquantised copy"):
-        open_engine(tmp_path)
 
 
 @pytest.mark.slow

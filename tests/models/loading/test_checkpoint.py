@@ -22,7 +22,7 @@ def copy(tiny, tmp_path):
         ({"model_type": "marmot"}, "marmot model, which transformers does not know"),
         ({"model_type": "t5"}, "t5 model: not a text decoder"),
         ({"model_type": "phi"}, "no weight lm_head.bias"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantised"),
         ({"intermediate_size": 50}, r"has shape \(100, 72\)"),
         ({"per_layer_config": {"1": {"num_key_value_heads": 3}}}, "k_proj.weight has shape|transformers cannot load"),
         (MUSIC, "Multiple valid text configs"),

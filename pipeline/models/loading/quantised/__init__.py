@@ -1,8 +1,11 @@
 """The quantised formats of safetensors checkpoints. Each is a small reader, and is imported only when used."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any, Protocol
+
+import torch
 
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
@@ -10,8 +13,20 @@ from pipeline.models.loading.sources import StoredTensor
 
 # By `quant_method` in config.json. Each takes the settings found there, the whole config and the architecture.
 METHODS = {
+    "auto-round": "auto_round:auto_round",
+    "awq": "awq:Awq",
+    "compressed-tensors": "compressed_tensors:CompressedTensors",
+    "fbgemm_fp8": "floats:Fp8",
+    "fp8": "floats:Fp8",
+    "gptq": "gptq:Gptq",
     "mlx": "mlx:Mlx",
+    "modelopt": "floats:ModelOpt",
+    "mxfp4": "floats:Mxfp4",
 }
+# Where older tools save their settings, with nothing in config.json.
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+CODES = (".scales", ".qweight", ".weight_packed", "_proj_blocks")  # how the names of quantised tensors end
+Settings = dict[str, Any]
 
 
 class Quantisation(Protocol):
@@ -21,24 +36,59 @@ class Quantisation(Protocol):
         """The same weights, with the several tensors of each quantised matrix as one, named `MODULE.weight`."""
 
 
-def quantisation_of(config: Any, architecture: Architecture) -> Quantisation | None:
-    """The format that config.json declares. What cannot be read is refused here, before any weight is fetched."""
-    if settings := getattr(config, "quantization", None):  # mlx-lm's own key
-        method = "mlx"
-    elif settings := getattr(config, "quantization_config", None):
-        method = settings.get("quant_method")
-    else:
+def quantisation_of(
+    config: Any, architecture: Architecture, read_json: Callable[[str], Settings]
+) -> Quantisation | None:
+    """The format that the checkpoint declares. What cannot be read is refused here, before any weight is fetched."""
+    method, settings = _in_config(config) or (not architecture.is_fallback and _in_own_file(read_json)) or (None, {})
+    if method is None:
         return None
-    mend = "Use an unquantised copy, such as a BF16 conversion, with model.precision=int8 or int4."
+    subject = f"This {config.model_type} model is already quantised ({method})"
+    mend = "Use a GGUF file of it, or an unquantised copy with model.precision=int8 or int4."
     if method not in METHODS:
-        known = ", ".join(METHODS)
-        raise Refusal(f"This checkpoint is quantised by {method}, and the methods that are read are {known}. {mend}")
+        raise Refusal(f"{subject}, and the methods that are read are {', '.join(METHODS)}. {mend}")
     if architecture.is_fallback:
-        raise Refusal(f"This {config.model_type} model is quantised ({method}), which needs a built-in family. {mend}")
-    quantisation: Quantisation = pkgutil.resolve_name(f"{__name__}.{METHODS[method]}")(settings, config, architecture)
+        raise Refusal(f"{subject}, which needs a built-in family. Use an unquantised copy.")
+    reader = pkgutil.resolve_name(f"{__name__}.{METHODS[method]}")
+    try:
+        quantisation: Quantisation = reader(settings, config, architecture)
+    except Refusal:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # the settings may be any JSON
+        fault = f"they lack {error}" if isinstance(error, KeyError) else error
+        raise Refusal(f"{subject}, and its settings for that cannot be read: {fault}. {mend}") from None
     return quantisation
 
 
 def check_unquantised(tensors: Mapping[str, StoredTensor]) -> None:
-    if any(name.endswith(".scales") for name in tensors):
-        raise Refusal("The checkpoint has quantised weights, and its config.json does not say so.")
+    for name, tensor in tensors.items():
+        if name.endswith(CODES) or tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            raise Refusal(
+                f"The checkpoint has quantised weights, such as {name}, and its config.json does not say so. "
+                "Use the config.json that was published with them."
+            )
+
+
+def _in_config(config: Any) -> tuple[str, Settings] | None:
+    if settings := getattr(config, "quantization", None):  # mlx-lm's own key
+        return "mlx", settings
+    for part, key in product((config, config.get_text_config()), ("quantization_config", "compression_config")):
+        if settings := getattr(part, key, None):
+            return _method(settings, "compressed-tensors" if key == "compression_config" else "unnamed"), settings
+    return None
+
+
+def _in_own_file(read_json: Callable[[str], Settings]) -> tuple[str, Settings] | None:
+    for name, method in SETTINGS_FILES.items():
+        if settings := read_json(name):
+            return _method(settings, method), settings
+    return None
+
+
+def _method(settings: Any, default: str) -> str:
+    """Older versions of some tools do not name themselves."""
+    if not isinstance(settings, dict):
+        return default
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in settings else str(settings.get("quant_method") or default).lower()
