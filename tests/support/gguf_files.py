@@ -1,10 +1,14 @@
 """Writes tiny Llama and Qwen3 checkpoints as GGUF files, as llama.cpp's converter does, and rewrites such files."""
 
 import json
+from functools import partial
 
 import gguf
 import numpy as np
+import torch
 from safetensors.torch import load_file
+
+from pipeline.models.loading.sources import StoredTensor
 
 TYPES = gguf.GGMLQuantizationType
 KEYS = {
@@ -97,3 +101,13 @@ def read_gguf(path):
         shape = tensor.shape[::-1].tolist()
         arrays[tensor.name] = np.array(gguf.dequantize(tensor.data, tensor.tensor_type)).reshape(shape)
     return {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}, arrays
+
+
+def unread(arrays):
+    """The arrays as a file's tensors, of which only RoPE's may be read."""
+
+    def read(name):
+        assert name.startswith("rope_"), f"{name} was read"
+        return torch.from_numpy(arrays[name])
+
+    return {name: StoredTensor.plain(name, arrays[name].shape, torch.float32, partial(read, name)) for name in arrays}

@@ -8,7 +8,8 @@ import pytest
 
 from pipeline.models import families
 
-ROOT = Path(families.__file__).parents[3]
+FAMILIES = Path(families.__file__).parent
+ROOT = FAMILIES.parents[2]
 MODEL_TYPES = {*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES}
 # "gpt" by itself is also a role in ShareGPT's chats.
 NAMES = {re.match("gpt_oss|[a-z]+", model_type)[0].replace("_", ".?") for model_type in MODEL_TYPES}
@@ -31,5 +32,5 @@ def test_a_test_for_a_family_is_noticed(source):
 
 def test_no_other_code_names_a_family():
     files = (file for package in ("pipeline", "stages") for file in (ROOT / package).rglob("*.py"))
-    sources = {str(file): file.read_text() for file in files if file.parent.name != "families"}
+    sources = {str(file): file.read_text() for file in files if FAMILIES not in file.parents}
     assert not {file: found for file, text in sources.items() if ANY_NAME.search(text) and (found := mentions(text))}

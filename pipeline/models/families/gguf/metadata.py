@@ -13,6 +13,7 @@ WITHOUT_EFFECT = (
     "vocab_size",
     "feed_forward_length",
     "tensor_data_layout",
+    "use_parallel_residual",  # which older converters set to true for models that have none
     "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",

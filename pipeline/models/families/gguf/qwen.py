@@ -22,9 +22,7 @@ class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
 
     def mlp_config(self) -> Config:
-        dense = [index for index in range(self.layers) if "ffn_down.weight" in self.tensors.layer(index)]
-        return (super().mlp_config() if dense else {}) | {
-            "mlp_only_layers": dense,
+        return {
             "num_experts": self.experts,
             "num_experts_per_tok": self.active_experts,
             "moe_intermediate_size": self.expert_size,
@@ -32,4 +30,4 @@ class Qwen3Moe(Qwen3):
         }
 
     def mlp(self, tensors: Tensors, index: int) -> Named:
-        return super().mlp(tensors, index) if "ffn_down.weight" in tensors else self.moe(tensors, self.expert_size)
+        return self.moe(tensors, self.expert_size)
