@@ -1,5 +1,6 @@
 """The torch backend's weight-only products: in stock PyTorch, in Triton's interpreter, and on a GPU."""
 
+import re
 import sys
 from contextlib import nullcontext
 
@@ -12,12 +13,12 @@ from pipeline.backends.quantised.codes import E2M1, E4M3, integers, pack_codes
 from pipeline.backends.select import open_backend
 from pipeline.backends.specs import ExpertBiases, MoeRouting
 from pipeline.backends.torch import products
-from pipeline.backends.torch.products import PlainProducts
+from pipeline.backends.torch.products import PlainProducts, Spans
 from pipeline.config.validate import validate
 from tests.support.hardware import Hardware
-from tests.support.quantised import LAYOUTS, random_blocks
+from tests.support.quantised import LAYOUTS, UNEVEN, random_blocks
 from tests.support.torch_operations import WAITING, LargestTensor, TorchOperations
-from tests.support.triton_kernels import interpreted
+from tests.support.triton_kernels import compiled_for, interpreted
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.cuda)
 ON_GPU_PLAIN = pytest.param("cuda plain", marks=pytest.mark.cuda)
@@ -145,7 +146,7 @@ def test_experts_in_the_interpreter(route, dtype, no_trial):
 
 
 @routes("plain", "triton", ON_GPU)
-@pytest.mark.parametrize("levels", [E2M1, E4M3, integers(7, 3), (0.5, -2.0, 7.0, 1.25)], ids=len)
+@pytest.mark.parametrize("levels", [E2M1, E4M3, UNEVEN, UNEVEN[::-1], integers(7, 3), (0.5, -2.0, 7.0, 1.25)])
 def test_every_code_gives_exactly_its_level(route, levels, no_trial):
     codes = pack_codes(torch.arange(len(levels), dtype=torch.uint8)[None], len(levels).bit_length() - 1)
     weights, ops = route.open()
@@ -256,11 +257,44 @@ def test_kernels_that_fail_their_trial_are_passed_over_with_one_warning(route, m
     monkeypatch.setattr(TritonProducts, method, lambda *arguments: right(*arguments) * 1.001)
     route.products = "PlainProducts"
     if method == "multiply_spans":
-        check_experts(route, random_experts([["Q4_0"] * 3] * 2, 16, 16))
+        check_experts(route, random_experts([["Q4_0"] * 3] * 2, 16, 16), rows=[1])
     else:
         check_matrix(route, random_blocks("Q4_0", 5, 32))
     (warning,) = caplog.messages
     assert "the Triton kernels cannot run: their answers differ" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "name"),
+    [
+        (75, "float16", "Q4_K"),
+        (80, "float32", "Q5_K"),
+        (80, "float16", "NVFP4"),
+        (80, "bfloat16", "Q6_K"),
+        (90, "float32", "block FP8"),
+        (90, "float16", "IQ4_XS"),
+        (90, "bfloat16", "Q5_K"),
+    ],
+)
+def test_the_kernels_compile_and_fit_a_gpu(capability, dtype, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with compiled_for(capability) as kernels:
+        from pipeline.backends.torch.kernels.products import TritonProducts
+
+        one, stack = (TritonProducts(random_blocks(name, 128, 4096), count) for count in (1, 2))
+        one._generation = stack._generation = capability // 10
+        x, edges = torch.zeros(40, 4096, dtype=getattr(torch, dtype)), torch.zeros(2, dtype=torch.int32)
+        for rows in (x[:1], x):
+            one.multiply(rows)
+            stack.multiply_spans(rows, Spans(edges, edges))
+        one.dequantise(torch.arange(3), x.dtype)
+    assert [kernel.name for kernel in kernels] == ["_multiply"] * 4 + ["_dequantise"]
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0 and kernel.shared_bytes <= 48 * 2**10
+        assert "tf32" not in kernel.ptx
+        uses_tensor_cores = kernel.name == "_multiply" and capability >= 80 and dtype != "float32"
+        assert bool(re.search(r"mma\.\S*\.f32\.b?f16\.b?f16", kernel.ptx)) == uses_tensor_cores
 
 
 @routes("plain")

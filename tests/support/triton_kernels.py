@@ -31,6 +31,7 @@ def interpreted():
     import triton.language as tl
     from triton.runtime import JITFunction, interpreter
 
+    importlib.import_module("pipeline.backends.torch.kernels.products")  # first, so that other tests can compile it
     twin = cache(interpreter.InterpretedFunction)
     language = interpreter._patch_lang(tl.sum.fn)  # a call of such a function would leave the language patched
     try:

@@ -29,23 +29,24 @@ class ProductChooser:
         self._tries_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
         self._faults: dict[Hashable, str] = {}
 
-    def products(self, blocks: QuantisedBlocks, count: int = 1) -> PlainProducts:
-        plain, kind = PlainProducts(blocks, count), (blocks.layout, len(blocks), count)
+    def products(self, blocks: QuantisedBlocks, count: int, grouped: bool) -> PlainProducts:
+        """`blocks` is one matrix, or a stack of `count` for `grouped` products."""
+        plain, kind = PlainProducts(blocks, count), (blocks.layout, len(blocks), count, grouped)
         if not self._tries_triton:
             return plain
         if kind not in self._faults:
-            fault = self._fault(plain)
+            fault = self._fault(plain, grouped)
             if fault and not any(self._faults.values()):
                 effect = "Quantised weights are dequantised in PyTorch at each step, which is slower"
                 log.warning(f"Warning: the Triton kernels cannot run: {fault}. {effect}.")
             self._faults[kind] = fault
         return plain if self._faults[kind] else _in_triton(plain)
 
-    def _fault(self, plain: PlainProducts) -> str:
+    def _fault(self, plain: PlainProducts, grouped: bool) -> str:
         """Why Triton cannot serve these matrices, or an empty string if it can."""
         try:
             kernels = _in_triton(plain)
-            if all(_agree(trial(kernels), trial(plain)) for trial in self._trials(kernels)):
+            if all(_agree(trial(kernels), trial(plain)) for trial in self._trials(kernels, grouped)):
                 return ""
         except torch.OutOfMemoryError:
             raise
@@ -53,20 +54,19 @@ class ProductChooser:
             return first_line(error).rstrip(".")
         return "their answers differ from stock PyTorch's"
 
-    def _trials(self, kernels: "TritonProducts") -> Iterator[Callable[[PlainProducts], Tensor]]:
+    def _trials(self, kernels: "TritonProducts", grouped: bool) -> Iterator[Callable[[PlainProducts], Tensor]]:
         blocks, device, noise = kernels.blocks, kernels.blocks.codes.device, torch.Generator().manual_seed(0)
         indexes = torch.randint(len(blocks), (19,), generator=noise).to(device)
         yield methodcaller("dequantise", indexes, self._dtype)
         for rows in kernels.trial_rows:
             x = torch.randn(rows, blocks.columns, generator=noise).to(device, self._dtype)
-            if kernels.count == 1:
-                yield methodcaller("multiply", x)
-            else:
+            if grouped:
                 sizes = torch.randint(kernels.count, (rows,), generator=noise).bincount(minlength=kernels.count)
-                ends = sizes.cumsum(0)
-                yield methodcaller(
-                    "multiply_spans", x, Spans(*(edges.to(device, torch.int32) for edges in (ends - sizes, ends)))
-                )
+                sizes = sizes.to(device, torch.int32)
+                ends = sizes.cumsum(0, dtype=torch.int32)
+                yield methodcaller("multiply_spans", x, Spans(ends - sizes, ends))
+            else:
+                yield methodcaller("multiply", x)
 
 
 def _in_triton(plain: PlainProducts) -> "TritonProducts":

@@ -91,7 +91,8 @@ class TorchWeightLoader:
         stacks, upload = [], self._xp.upload
         for members in kinds.values():
             matrices = [experts[number] for number in members]
-            weights = self._plain(matrices) if isinstance(matrices[0][0], Tensor) else self._quantised(matrices)
+            is_plain = isinstance(matrices[0][0], Tensor)
+            weights = self._plain(matrices) if is_plain else self._quantised(matrices, grouped=True)
             stacks.append(Stack(weights, upload(np.array(members)), upload(np.isin(range(len(experts)), members))))
         return stacks
 
@@ -109,13 +110,13 @@ class TorchWeightLoader:
             raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
         return stack
 
-    def _quantised(self, matrices: Sequence[Pieces]) -> QuantisedWeights:
+    def _quantised(self, matrices: Sequence[Pieces], grouped: bool = False) -> QuantisedWeights:
         quantised = cast(Sequence[Sequence[QuantisedBlocks]], matrices)
         (stack,) = joined([replace(piece, input_order=None) for pieces in quantised for piece in pieces])
         orders = [pieces[0].input_order for pieces in quantised if pieces[0].input_order is not None]
         input_orders = torch.stack(orders).to(self._xp.device, torch.int64) if orders else None
         self.working_bytes = WORKING_BYTES
-        products = self._chooser.products(cast(QuantisedBlocks, stack), len(matrices))
+        products = self._chooser.products(cast(QuantisedBlocks, stack), len(matrices), grouped)
         return QuantisedWeights(products, getattr(torch, self._dtype), input_orders)
 
 

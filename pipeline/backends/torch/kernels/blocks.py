@@ -1,6 +1,7 @@
 """Quantised blocks as a kernel's arguments, and the function with which a kernel dequantises a tile of them."""
 
 import math
+import struct
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Scales
-from pipeline.backends.quantised.codes import E2M1, E4M3, integers
+from pipeline.backends.quantised.codes import E2M1, E4M3, Levels, integers
 
 MANTISSA_BITS = {E2M1: 1, E4M3: 3}
 
@@ -34,25 +35,36 @@ class Layout(NamedTuple):
     inputs: int
     bits: int
     period_codes: int  # the fewest that fill whole bytes
-    zero: int  # the code for 0, if the levels are integers
-    mantissa_bits: int  # if they are floats
     block_size: int
     run: int  # the largest power of two such that each aligned run of so many codes lies within one block
     scale_span: int
     offset_span: int
+    # How the levels are computed, since a table in memory is slow to read for every weight.
+    zero: int = 0  # the code for 0, if they are even integers
+    mantissa_bits: int = 0  # if they are floats
+    low_bytes: int = 0  # if they are uneven integers: the first eight, with `zero` added to each
+    high_bytes: int = 0
 
 
 def kernel_arguments(blocks: QuantisedBlocks, outputs: int) -> tuple[Pointers, Layout]:
-    bits, size, zero = blocks.bits, blocks.block_size, -int(blocks.levels[0])
-    mantissa_bits = MANTISSA_BITS.get(blocks.levels, 0)
-    is_computed = mantissa_bits or blocks.levels == integers(bits, zero)
-    table = None if is_computed else torch.tensor(blocks.levels, device=blocks.codes.device)
+    bits, size, formula = blocks.bits, blocks.block_size, _formula(blocks.levels, blocks.bits)
+    table = None if formula else torch.tensor(blocks.levels, device=blocks.codes.device)
     pointers = Pointers(blocks.codes, table, *_scale_pointers(blocks.scales), *_scale_pointers(blocks.offsets))
-    run = size & -size if size < blocks.columns else 2**30
+    period_codes, run = 8 // math.gcd(bits, 8), size & -size if size < blocks.columns else 2**30
     spans = blocks.scales.span, blocks.offsets.span if blocks.offsets else 1
-    return pointers, Layout(
-        outputs, blocks.columns, bits, 8 // math.gcd(bits, 8), zero, mantissa_bits, size, run, *spans
-    )
+    return pointers, Layout(outputs, blocks.columns, bits, period_codes, size, run, *spans, **formula)
+
+
+def _formula(levels: Levels, bits: int) -> dict[str, int]:
+    """The fields of `Layout` that give these levels, if any do."""
+    if levels == integers(bits, zero := -int(levels[0])):
+        return {"zero": zero}
+    if levels in MANTISSA_BITS:
+        return {"mantissa_bits": MANTISSA_BITS[levels]}
+    if bits == 4 and set(levels) <= set(range(-127, 128)):
+        low, high = struct.unpack("<2Q", bytes(int(level) + 128 for level in levels))
+        return {"zero": 128, "low_bytes": low, "high_bytes": high}
+    return {}
 
 
 def _scale_pointers(scales: Scales | None) -> tuple[Tensor, Tensor | None, Tensor | None] | tuple[None, None, None]:
@@ -93,8 +105,16 @@ def _codes(packed, layout: tl.constexpr, rows, first, width: tl.constexpr):
     for byte in tl.static_range(size):
         loaded = tl.load(packed + rows[:, None] * row_bytes + starts + byte, starts + byte < row_bytes, 0)
         words |= loaded.to(words.dtype) << 8 * byte
-    codes = (words[:, :, None] >> tl.arange(0, count)[None, None, :] * layout.bits).to(tl.int32)
-    return tl.reshape(codes & ((1 << layout.bits) - 1), (rows.shape[0], width))
+    # Halving keeps a word's codes in one thread's registers, where a broadcast shift would spread them over threads.
+    for step in tl.static_range(1, 4):
+        if count >> step:
+            words = _halves(words, 8 * size >> step)
+    return words
+
+
+@triton.jit
+def _halves(words, bits: tl.constexpr):
+    return tl.interleave((words & ((1 << bits) - 1)).to(tl.int32), (words >> bits).to(tl.int32))
 
 
 @triton.jit
@@ -111,6 +131,9 @@ def _levels(codes, table, layout: tl.constexpr):
         fields = (magnitudes << (10 - layout.mantissa_bits)) | ((codes & sign) << (16 - layout.bits))
         levels = fields.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - bias))
     else:
+        if layout.low_bytes:
+            low, high = tl.full((1, 1), layout.low_bytes, tl.uint64), tl.full((1, 1), layout.high_bytes, tl.uint64)
+            codes = (tl.where(codes < 8, low, high) >> ((codes & 7) * 8).to(tl.uint64)).to(tl.int32) & 255
         # A GPU converts integers to floats at a fraction of its rate. These bits are those of 2^23 plus the code.
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + layout.zero)
     return levels

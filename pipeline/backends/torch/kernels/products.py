@@ -19,15 +19,16 @@ class Tile(NamedTuple):
     rows: int
     outputs: int
     inputs: int
-    warps: int
 
 
 # Few rows are bound by memory, and want many programs with long reads. Many rows want each weight used often.
-FEW_ROWS, MANY_ROWS = Tile(16, 32, 128, 4), Tile(64, 64, 64, 4)
-FLOAT32_TILE = Tile(16, 32, 32, 4)  # without tensor cores, a thread holds the whole depth of its operands
+FEW_ROWS, MANY_ROWS = Tile(16, 32, 256), Tile(64, 64, 64)
+# Triton uses no tensor cores in float32 or before Ampere, and a thread then holds the whole depth of its operands.
+SHALLOW = Tile(16, 32, 32)
 DEQUANTISED_TILE = 16, 128
-STAGES = 3
-MAX_FUSED_ROWS = 256  # past this, dequantising once for cuBLAS costs less than doing so for each tile of rows
+WARPS, STAGES = 4, 3
+AMPERE = 8
+MAX_ROW_TILES = 4  # past this, dequantising once for cuBLAS costs less than doing so for each tile of rows
 
 
 class TritonProducts(PlainProducts):
@@ -36,11 +37,12 @@ class TritonProducts(PlainProducts):
     def __init__(self, blocks: QuantisedBlocks, count: int = 1) -> None:
         super().__init__(blocks, count)
         self._pointers, self._layout = kernel_arguments(blocks, self.outputs)
+        self._generation = torch.cuda.get_device_capability(blocks.codes.device)[0] if blocks.codes.is_cuda else AMPERE
 
     @property
     def trial_rows(self) -> list[int]:
         """A number of rows for each way to multiply."""
-        return [3, FEW_ROWS.rows * self.count + 3, MAX_FUSED_ROWS + 3]
+        return [3, FEW_ROWS.rows * self.count + 3, MAX_ROW_TILES * MANY_ROWS.rows + 3]
 
     def dequantise(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         (height, width), inputs = DEQUANTISED_TILE, self.blocks.columns
@@ -50,19 +52,22 @@ class TritonProducts(PlainProducts):
         return weights
 
     def multiply(self, x: Tensor) -> Tensor:
-        return super().multiply(x) if len(x) > MAX_FUSED_ROWS else self._launch(x, None)
+        return super().multiply(x) if len(x) > MAX_ROW_TILES * self._tile(x).rows else self._launch(x, None)
 
     def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
         return self._launch(x, spans)
 
+    def _tile(self, x: Tensor) -> Tile:
+        if x.dtype == torch.float32 or self._generation < AMPERE:
+            return SHALLOW
+        return FEW_ROWS if len(x) <= FEW_ROWS.rows * self.count else MANY_ROWS
+
     def _launch(self, x: Tensor, spans: Spans | None) -> Tensor:
-        tile = FEW_ROWS if len(x) <= FEW_ROWS.rows * self.count else MANY_ROWS
-        tile = FLOAT32_TILE if x.dtype == torch.float32 else tile
-        y = x.new_empty(len(x), self.outputs)
+        tile, y = self._tile(x), x.new_empty(len(x), self.outputs)
         grid = self.most_tiles(len(x), tile.rows), triton.cdiv(self.outputs, tile.outputs)
-        arguments = x.contiguous(), y, len(x), spans, self._pointers, self._layout
+        constants = self._layout, self.count, triton.next_power_of_2(self.count), tile
         _multiply[grid](
-            *arguments, self.count, triton.next_power_of_2(self.count), tile, num_warps=tile.warps, num_stages=STAGES
+            x.contiguous(), y, len(x), spans, self._pointers, *constants, num_warps=WARPS, num_stages=STAGES
         )
         return y
 
