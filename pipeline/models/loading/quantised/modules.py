@@ -18,7 +18,7 @@ from pipeline.models.loading.sources import StoredTensor
 # A module that has one of these is quantised.
 PARTS = {"qweight", "qzeros", "g_idx", "blocks", "scales", "weight_packed", "weight_scale", "weight_scale_inv"}
 # For rounding activations and the KV cache. We do not round those as the checkpoint did, so these are not needed.
-OF_ACTIVATIONS = re.compile(r"(input|output|activation|q|k|v|kv)_(global_)?(scale|scale_ub|zero_point|bias)")
+OF_ACTIVATIONS = re.compile(r"(input|output|activation|q|k|v|kv)_(global_)?(scale|scale_ub|zero_point)")
 SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 MEND = "Download the checkpoint again, or use another quantisation of the model."
 
@@ -45,7 +45,7 @@ class Module:
     def matrix(self, shape: tuple[int, int], nbytes: int, read: Callable[[], QuantisedBlocks]) -> StoredTensor:
         """The module's weight. A tensor that is left over might change its meaning, so it is refused."""
         for part, tensor in self.parts.items():
-            if part != "bias" and not OF_ACTIVATIONS.fullmatch(part):
+            if not part.endswith("bias") and not OF_ACTIVATIONS.fullmatch(part):
                 raise damaged(tensor, "has no place in the quantisation that the config declares")
         return StoredTensor(f"{self.name}.weight", shape, None, nbytes, read)
 
@@ -78,7 +78,7 @@ class ModuleReader(ABC):
         for name, parts in modules.items():
             if PARTS & parts.keys() or ("weight" in parts and not parts["weight"].is_float):
                 weight = self.matrix(Module(name, parts))
-                parts = {"weight": weight} | {part: parts[part] for part in parts.keys() & {"bias"}}
+                parts = {"weight": weight} | {part: tensor for part, tensor in parts.items() if part.endswith("bias")}
             decoded |= {f"{name}.{part}" if name else part: tensor for part, tensor in parts.items()}
         return self._experts.with_gates_apart(decoded)
 
