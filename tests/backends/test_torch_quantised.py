@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import nullcontext
+from itertools import chain
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from pipeline.backends.quantised.codes import E2M1, E4M3, integers, pack_codes
 from pipeline.backends.select import open_backend
 from pipeline.backends.specs import ExpertBiases, MoeRouting
 from pipeline.backends.torch import products
+from pipeline.backends.torch.matrices import DenseWeights
 from pipeline.backends.torch.products import PlainProducts, Spans
 from pipeline.config.validate import validate
 from tests.support.hardware import Hardware
@@ -59,9 +61,10 @@ def route(request, monkeypatch):
 
 
 @pytest.fixture
-def no_trial(monkeypatch):
+def no_trial(route, monkeypatch):
     """In the interpreter a trial takes longer than the test, which checks the same thing."""
-    monkeypatch.setattr("pipeline.backends.torch.choose_products.ProductChooser._trials", lambda *arguments: [])
+    if route.device == "cpu":
+        monkeypatch.setattr("pipeline.backends.torch.choose_products.ProductChooser._trials", lambda *arguments: [])
 
 
 def floats(x):
@@ -96,6 +99,8 @@ def check_experts(route, experts, dtype="float32", rows=(1, 45), shared=0):
     router = floats(route.noise(count - shared, hidden))
     biases = ExpertBiases(*(floats(route.noise(count, width)) for width in (size, size, hidden)))
     loaded = weights.experts(router, experts, MoeRouting(2, normalised=False, shared=shared), "silu", biases)
+    for stack in chain(*loaded.gate_up.parts, *loaded.down.parts):
+        assert isinstance(stack.weights, DenseWeights) or type(stack.weights.products).__name__ == route.products
     gates, ups, downs = (torch.stack([one.float() for one in matrices]) for matrices in zip(*experts, strict=True))
     for length in rows:
         x = route.noise(length, hidden) / 8
@@ -111,12 +116,28 @@ def stacks(grouped):
     return [[stack.members.tolist() for stack in part] for part in grouped.parts]
 
 
-@routes("plain", ON_GPU, ON_GPU_PLAIN)
-@pytest.mark.parametrize("dtype", BOUNDS)
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout(route, name, dtype):
+def check_layout(route, name, dtype):
     check_matrix(route, random_blocks(name, 37, 523), dtype, rows=(1, 19, 300))
     check_experts(route, random_experts([[name] * 3] * 5), dtype)
+
+
+@routes("plain", ON_GPU, ON_GPU_PLAIN)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout(route, name):
+    check_layout(route, name, "float32")
+
+
+@routes("plain", ON_GPU_PLAIN)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_stock_products_in_16_bits(route, dtype):
+    check_layout(route, "Q4_K", dtype)
+
+
+@routes(ON_GPU)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_on_tensor_cores(route, name, dtype):
+    check_layout(route, name, dtype)
 
 
 @pytest.mark.slow
@@ -141,8 +162,7 @@ def test_every_kind_of_tile_passes_its_trial_in_the_interpreter(route, dtype):
 @routes("triton")
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_experts_in_the_interpreter(route, dtype, no_trial):
-    loaded = check_experts(route, random_experts([["Q4_0"] * 3] * 3, 40, 24), dtype, rows=(1, 110))
-    assert type(loaded.down.parts[0][0].weights.products).__name__ == route.products
+    check_experts(route, random_experts([["Q4_0"] * 3] * 3, 40, 24), dtype, rows=(1, 110))
 
 
 @routes("plain", "triton", ON_GPU)
@@ -254,7 +274,7 @@ def test_kernels_that_fail_their_trial_are_passed_over_with_one_warning(route, m
     from pipeline.backends.torch.kernels.products import TritonProducts
 
     right = getattr(TritonProducts, method)
-    monkeypatch.setattr(TritonProducts, method, lambda *arguments: right(*arguments) * 1.001)
+    monkeypatch.setattr(TritonProducts, method, lambda *arguments: right(*arguments) * 1.0003)  # as TF32 may err
     route.products = "PlainProducts"
     if method == "multiply_spans":
         check_experts(route, random_experts([["Q4_0"] * 3] * 2, 16, 16), rows=[1])

@@ -75,6 +75,14 @@ def test_each_precision_has_its_own_size(run, model, container, precision, mebib
     assert run(ROWS, *options).metrics["rows"] == 1
 
 
+@only("torch")
+def test_torch_is_offered_a_lower_precision_and_fits_in_it(run, model, container, hardware):
+    container(15 * MIB)
+    with pytest.raises(Refusal, match=r"With model\.precision=int8 it needs about 1[23]\.\d MiB"):
+        run(ROWS, f"model={model}", *hardware.overrides("float32"))
+    assert run(ROWS, f"model={model}", "model.precision=int8", *hardware.overrides("float32")).metrics["rows"] == 1
+
+
 @only("mlx", "torch")
 def test_weights_that_are_widened_count_at_that_width(run, model, container, hardware):
     container(40 * MIB)
