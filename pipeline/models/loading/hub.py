@@ -21,6 +21,7 @@ BUFFER_BYTES = 2**22
 class Listing(NamedTuple):
     commit: str
     sizes: dict[str, int]  # by each file's path in the repository
+    is_whole: bool = True  # or else the hub did not answer, and these are the files that have been downloaded
 
 
 def download(name: str, patterns: list[str], revision: str | None, option: str) -> Path:
@@ -38,7 +39,6 @@ def listed_files(name: str, snapshot: Path) -> list[str]:
 
 
 def list_files(name: str, revision: str | None, option: str) -> Listing:
-    """A repository's files. If the hub does not answer, those that have been downloaded."""
     with _refusing(name, revision, option):
         try:
             commit = HfApi().resolve_revision(name, revision=revision).resolved
@@ -50,9 +50,8 @@ def list_files(name: str, revision: str | None, option: str) -> Listing:
             with suppress(OSError):
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
                 files = filter(Path.is_file, folder.rglob("*"))
-                return Listing(
-                    folder.name, {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-                )
+                sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+                return Listing(folder.name, sizes, is_whole=False)
             raise
 
 

@@ -70,10 +70,14 @@ def locate(name: str, revision: str | None, option: str) -> Location:
 
 
 def _on_hub(repository: str, tag: str, revision: str | None, option: str) -> Location:
-    commit, sizes = hub.list_files(repository, revision, option)
-    parts = names.tagged(repository, tag, sizes, option)
-    if missing := [part for part in parts if part not in sizes]:
-        raise Refusal(f"{repository} lacks {missing[0]}, or the hub cannot be reached to download it.")
+    commit, sizes, is_whole = hub.list_files(repository, revision, option)
+    try:
+        parts = names.tagged(repository, tag, sizes, option)
+        if missing := [part for part in parts if part not in sizes]:
+            raise Refusal(f"{repository} lacks {missing[0]}.")
+    except Refusal as refusal:
+        caveat = "" if is_whole else "The hub did not answer, so only the files that have been downloaded are known. "
+        raise Refusal(f"{caveat}{refusal}") from None
     cached = [try_to_load_from_cache(repository, part, revision=commit) for part in parts]
     if len(files := [Path(file) for file in cached if isinstance(file, str)]) == len(parts):
         return OnDisk(files)

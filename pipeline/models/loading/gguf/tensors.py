@@ -4,7 +4,9 @@ They are read, never mapped. A mapped one changes when its file is rewritten, an
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 
 import gguf
@@ -14,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from pipeline.backends.quantised.blocks import QuantisedBlocks
+from pipeline.core import machine
 from pipeline.errors import Refusal
 from pipeline.models.loading.gguf.block_types import BLOCK_TYPES, Array
 from pipeline.models.loading.gguf.header import MEND, Entry
@@ -30,6 +33,7 @@ PLAIN_TYPES = {
     GGMLQuantizationType.I64: torch.int64,
 }
 SLICE_WEIGHTS = 2**20  # few enough that a slice's temporaries stay in the processor's cache
+THREADS = min(machine.usable_cores(), 8)  # more would wait for the interpreter's lock
 
 
 def stored_tensors(entry: Entry) -> list[StoredTensor]:
@@ -70,29 +74,44 @@ def _read_plain(entry: Entry) -> Tensor:
 
 
 def _read_blocks(entry: Entry) -> QuantisedBlocks:
-    (rows, columns), block_type = entry.shape, BLOCK_TYPES[entry.type]
-    matrix = _zeros(entry.type, columns // GGML_QUANT_SIZES[entry.type][0])[torch.zeros(rows, dtype=torch.long)]
-    for place, content in _slices(entry):
-        for whole, part in zip(matrix.tensors, block_type.repack(content.view(block_type.record)).tensors, strict=True):
-            whole[place].view(torch.uint8).numpy()[:] = part.view(torch.uint8).numpy()
+    (rows, columns), (record, repack) = entry.shape, BLOCK_TYPES[entry.type]
+    row = _zeros(entry.type, columns // GGML_QUANT_SIZES[entry.type][0])
+
+    def for_all_rows(tensor: Tensor) -> Tensor:
+        return tensor.new_empty(rows, tensor.shape[1])
+
+    def store(place: slice, content: Array) -> None:
+        for whole, part in zip(matrix.tensors, repack(content.view(record)).tensors, strict=True):
+            whole.view(torch.uint8).numpy()[place] = part.view(torch.uint8).numpy()
+
+    offsets = row.offsets.map(for_all_rows) if row.offsets else None
+    matrix = replace(row, codes=for_all_rows(row.codes), scales=row.scales.map(for_all_rows), offsets=offsets)
+    _for_each_slice(entry, store)
     return matrix
 
 
 def _read_widened(entry: Entry) -> Tensor:
     numbers = torch.empty(entry.shape)
-    for place, content in _slices(entry):
+
+    def store(place: slice, content: Array) -> None:
         numbers.view(-1, entry.shape[-1]).numpy()[place] = gguf.dequantize(content, entry.type)
+
+    _for_each_slice(entry, store)
     return numbers
 
 
-def _slices(entry: Entry) -> Iterator[tuple[slice, Array]]:
-    """Some rows, and their bytes."""
+def _for_each_slice(entry: Entry, store: Callable[[slice, Array], None]) -> None:
+    """Give `store` some rows and their bytes at a time, on several threads."""
     rows, step = math.prod(entry.shape[:-1]), max(1, SLICE_WEIGHTS // entry.shape[-1])
     row_bytes = entry.nbytes // rows
-    for start in range(0, rows, step):
+
+    def read(start: int) -> None:
         content = np.empty((min(step, rows - start), row_bytes), np.uint8)
         _fill(content, entry, start * row_bytes)
-        yield slice(start, start + step), content
+        store(slice(start, start + step), content)
+
+    with ThreadPoolExecutor(THREADS) as threads:
+        list(threads.map(read, range(0, rows, step)))
 
 
 def _fill(content: Array, entry: Entry, start: int) -> None:

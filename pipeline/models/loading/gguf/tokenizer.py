@@ -140,6 +140,8 @@ def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
     default: str | None = metadata.get(KEYS.CHAT_TEMPLATE)
     start = f"{KEYS.CHAT_TEMPLATE}."
     others = {key.removeprefix(start): text for key, text in metadata.items() if key.startswith(start)}
+    if not all(isinstance(text, str) for text in (default or "", *others.values())):
+        raise Refusal(f"The GGUF file's {KEYS.CHAT_TEMPLATE} is not text. Convert the model again.")
     return others | ({"default": default} if default else {}) if others else default
 
 
