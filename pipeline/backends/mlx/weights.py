@@ -1,73 +1,42 @@
 """Loads weights as MLX holds them: plain, or quantised in groups along each row."""
 
+import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
 
 import mlx.core as mx
 import torch
 from torch import Tensor, nn
 
 from pipeline.backends.bridge import to_mlx
-from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
+from pipeline.backends.device.operations import DeviceWeights, Experts, GroupedWeights, Matrix, Norm, move_modules
 from pipeline.backends.mlx.arrays import MlxArrays
+from pipeline.backends.mlx.blocks import load_blocks, needs_dequantising
+from pipeline.backends.mlx.matrices import Format, Joined, MlxMatrix, Plain, Quantised, Reordered, Runs, map_arrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
-BITS_AND_GROUP_SIZES = {"int8": (8, 64), "int4": (4, 32)}
-
-
-@dataclass(frozen=True)
-class MlxWeights:
-    arrays: tuple[mx.array, ...]  # the matrix; or its codes, its scales and, in the affine mode, its offsets
-    bits: int | None = None
-    group_size: int | None = None
-    mode: str = "affine"
-    padding: int = 0  # zeros that fill a row's last group
-    groups_in_float32: bool = False  # the only type in which MLX has a grouped product on a CPU
-
-    def multiply(self, x: mx.array) -> mx.array:
-        if self.bits is None:
-            return x @ self.arrays[0].T
-        if self.padding:
-            x = mx.pad(x, [(0, 0), (0, self.padding)])
-        return mx.quantized_matmul(x, *_unpacked(self.arrays), True, self.group_size, self.bits, self.mode)
-
-    def multiply_groups(self, x: mx.array, groups: mx.array) -> mx.array:
-        rows = mx.pad(x.astype(mx.float32) if self.groups_in_float32 else x, [(0, 0), (0, self.padding)])[:, None]
-        if self.bits is None:
-            y = mx.gather_mm(rows, self.arrays[0].swapaxes(1, 2), rhs_indices=groups, sorted_indices=True)
-        else:
-            format = {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}
-            y = mx.gather_qmm(rows, *_unpacked(self.arrays), rhs_indices=groups, sorted_indices=True, **format)  # type: ignore[arg-type]
-        return y[:, 0].astype(x.dtype)
-
-    def rows(self, indexes: mx.array) -> mx.array:
-        rows = [array[indexes] for array in self.arrays]
-        return rows[0] if self.bits is None else mx.dequantize(*_unpacked(rows), self.group_size, self.bits, self.mode)
-
-
-def _unpacked(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array | None]:
-    return arrays[0], arrays[1], arrays[2] if len(arrays) > 2 else None
+FORMATS = {"int8": Format(64, 8), "int4": Format(32, 4)}
 
 
 class MlxWeightLoader:
     """Evaluates each weight as it loads, so that its source is freed and any thread may use it."""
 
-    quantised_precisions = ("full",)
+    quantised_precisions = ("full",)  # MLX's products do not round activations to integers
 
     def __init__(self, xp: MlxArrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
         self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal
+        self._has_noted_dequantising = False
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:
-        return (tied_to if tied_to and self._precision == "full" else self.matrix([weight], exact=True)).parts[0]
+        return tied_to.parts[0] if tied_to and self._precision == "full" else self._load(weight, "full", is_table=True)
 
     def matrix(
         self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> Matrix:
         bias = self._xp.from_torch(torch.cat(list(biases)), self._dtype) if biases else None
-        stacked = self._stacked(parts, "full" if exact else self._precision)
-        return Matrix(stacked, sum(part.arrays[0].shape[0] for part in stacked), bias, gated)
+        return Matrix(self._joined(parts, "full" if exact else self._precision), sum(map(len, parts)), bias, gated)
 
     def experts(
         self,
@@ -78,11 +47,14 @@ class MlxWeightLoader:
         biases: ExpertBiases | None = None,
     ) -> Experts:
         precision, load = self._precision, self._xp.from_torch
-        pairs = [self._stacked([gate, up], precision) + self._stacked([down], precision) for gate, up, down in weights]
-        gate_up, down = (self._grouped(matrices) for matrices in zip(*pairs, strict=True))
-        router_matrix = MlxWeights((load(router, "float32"),))
+        gates_and_ups, downs = [], []
+        for gate, up, down in weights:
+            gates_and_ups.append(Joined(self._joined([gate, up], precision)))
+            downs.append(self._load(down, precision))
+        router_matrix = Plain(load(router, "float32"), self._on_gpu)
         loaded = (load(torch.cat(biases[:2], 1), self._dtype), load(biases.down, self._dtype)) if biases else None
-        return Experts(router_matrix, Router(self._xp, routing, len(pairs)), gate_up, down, activation, loaded)
+        stacks = _stacked(gates_and_ups), _stacked(downs)
+        return Experts(router_matrix, Router(self._xp, routing, len(downs)), *stacks, activation, loaded)
 
     def head_matrices(self, weights: Tensor) -> mx.array:
         return self._xp.from_torch(weights, self._dtype)
@@ -100,28 +72,44 @@ class MlxWeightLoader:
             return move_modules(modules, torch.device("mps"), self._dtype)
         return move_modules(modules, torch.device("cpu"), "float32")
 
-    def _load(self, weight: Weight, precision: str) -> MlxWeights:
-        dtype = getattr(mx, self._dtype)
-        if isinstance(weight, QuantisedBlocks):
-            weight = weight.float()
-        matrix = to_mlx(weight).astype(dtype)
+    def _joined(self, parts: Sequence[Weight], precision: str) -> tuple[MlxMatrix, ...]:
+        """Join matrices by rows into one, unless the checkpoint gave them different layouts."""
+        whole = joined(parts)
+        return tuple(self._load(part, precision) for part in (whole if len(whole) == 1 else parts))
+
+    def _load(self, weight: Weight, precision: str, is_table: bool = False) -> MlxMatrix:
+        if isinstance(weight, Tensor):
+            loaded = self._load_plain(weight, precision)
+        else:
+            loaded = self._load_quantised(weight, is_table)
+        mx.eval(loaded)
+        return loaded
+
+    def _load_plain(self, weight: Tensor, precision: str) -> MlxMatrix:
+        matrix = to_mlx(weight).astype(getattr(mx, self._dtype))
         if precision == "full":
-            return MlxWeights((matrix,))
-        bits, group_size = BITS_AND_GROUP_SIZES[precision]
-        padding = -matrix.shape[1] % group_size
-        quantised = mx.quantize(mx.pad(matrix, [(0, 0), (0, padding)]), group_size, bits)
-        return MlxWeights(tuple(quantised), bits, group_size, padding=padding)
+            return Plain(matrix, self._on_gpu)
+        format, columns = FORMATS[precision], matrix.shape[1]
+        codes, scales, offsets = mx.quantize(mx.pad(matrix, [(0, 0), (0, -columns % format.group_size)]), *format)
+        return Quantised(codes, scales, offsets, None, format, columns, self._on_gpu)
 
-    def _stacked(self, weights: Sequence[Weight], precision: str) -> list[MlxWeights]:
-        """Join matrices by rows into one, unless the checkpoint gave them different formats."""
-        parts = [self._load(weight, precision) for weight in weights]
-        if len({replace(part, arrays=()) for part in parts}) == 1:
-            columns = zip(*(part.arrays for part in parts), strict=True)
-            parts = [replace(parts[0], arrays=tuple(mx.concatenate(list(column)) for column in columns))]
-        mx.eval([part.arrays for part in parts])
-        return parts
+    def _load_quantised(self, weight: QuantisedBlocks, is_table: bool) -> MlxMatrix:
+        matrix = load_blocks(weight, getattr(mx, self._dtype), self._on_gpu)
+        if needs_dequantising(matrix) and not (is_table or self._has_noted_dequantising):
+            self._has_noted_dequantising = True
+            logging.getLogger("prefold").warning(
+                f"Note: MLX has no product for some of the model's matrices, such as those with {weight.bits}-bit "
+                f"codes in blocks of {weight.block_size}. They stay quantised, and each step dequantises them one at "
+                "a time. That is slower than Q8_0, Q4_0 or one of MLX's own formats."
+            )
+        return matrix if weight.input_order is None else Reordered(matrix, to_mlx(weight.input_order.int()))
 
-    def _grouped(self, experts: Sequence[MlxWeights]) -> MlxWeights:
-        arrays = tuple(mx.stack(list(column)) for column in zip(*(expert.arrays for expert in experts), strict=True))
-        mx.eval(arrays)
-        return replace(experts[0], arrays=arrays, groups_in_float32=not self._on_gpu)
+
+def _stacked(experts: Sequence[GroupedWeights]) -> GroupedWeights:
+    """The experts' matrices as one stack, or as several if their layouts differ."""
+    alike = groupby(experts, lambda expert: map_arrays(lambda array: (array.shape, str(array.dtype)), expert))
+    runs = [list(run) for _, run in alike]
+    stacks = tuple(map_arrays(lambda *arrays: mx.stack(list(arrays)), *run) for run in runs)
+    mx.eval(stacks)
+    starts = tuple(accumulate(map(len, runs[:-1]), initial=0))
+    return stacks[0] if len(stacks) == 1 else Runs(stacks, starts)
