@@ -1,13 +1,8 @@
 """What only MLX has: lazy graphs, a pool that must not be copied, process-wide limits, quantised checkpoints."""
 
-import json
-import shutil
-
 import mlx.core as mx
 import pytest
-import torch
 from mlx_lm import convert, load
-from safetensors.torch import load_file, save_file
 
 from pipeline.backends.bridge import to_torch
 from pipeline.errors import Refusal
@@ -118,22 +113,10 @@ def test_a_checkpoint_that_mlx_lm_quantised_gives_its_logprobs(hardware, tmp_pat
         assert [output.logprob for output in sample.outputs] == pytest.approx(logprobs.amax(-1).tolist(), abs=1e-3)
 
 
-def test_a_quantised_checkpoint_is_refused_where_it_cannot_run_as_asked(hardware, run, tmp_path):
+def test_a_quantised_checkpoint_takes_no_other_precision(hardware, run, tmp_path):
     path = tmp_path / "small"
     convert(str(save_tiny(tmp_path / "original", **WIDE)), str(path), quantize=True)
-    job = [{"text": "a"}], f"model={path}"
-    assert run(*job, *hardware.overrides()).metrics["generated_tokens"]
-    with pytest.raises(Refusal, match=r"quantised by MLX\. Use hardware=metal or mlx"):
-        run(*job)
-    with pytest.raises(Refusal, match=r"already quantised\. Leave model\.precision out"):
-        run(*job, *hardware.overrides(), "model.precision=int8")
-
-    weights = load_file(shutil.copy(path / "model.safetensors", tmp_path))
-    save_file(weights | {"lm_head.scales": torch.ones(3, 2)}, path / "model.safetensors")
-    with pytest.raises(Refusal, match="lm_head is not a 263 by 128 matrix"):
-        run(*job, *hardware.overrides())
-
-    config = json.loads((path / "config.json").read_text())
-    (path / "config.json").write_text(json.dumps({key: config[key] for key in config if "quantization" not in key}))
-    with pytest.raises(Refusal, match=r"config\.json does not say"):
-        run(*job)
+    job = [{"text": "a"}], f"model={path}", *hardware.overrides()
+    assert run(*job).metrics["generated_tokens"]
+    with pytest.raises(Refusal, match=r"already quantised\. Leave model\.precision out\.$"):
+        run(*job, "model.precision=int8")

@@ -1,6 +1,5 @@
 """The hybrid families against transformers in float32, on each backend."""
 
-import json
 from dataclasses import replace
 from functools import cache
 
@@ -173,23 +172,6 @@ def test_the_published_layout(name, publish, weight, tmp_path):
     assert weight in checkpoint.weights.shapes
     assert not checkpoint.architecture.is_fallback
     assert largest_error(tmp_path) < BOUND
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next"])
-def test_a_checkpoint_of_mlx_lm_is_refused(name, tmp_path):
-    from mlx_lm import convert  # slow to import
-
-    original = save_hybrid(name, tmp_path / "original", mlp_only_layers=[])
-    config = json.loads((original / "config.json").read_text())
-    if name == "qwen3_next":
-        edit_config(original, rope_theta=1e4, partial_rotary_factor=0.25, full_attention_interval=3)
-    else:  # mlx-lm knows it only inside its multimodal config
-        config |= {"full_attention_interval": 3}
-        (original / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": config}))
-    convert(str(original), str(tmp_path / "converted"))
-    with pytest.raises(Refusal, match="converted by mlx-lm"):
-        open_engine(tmp_path / "converted")
 
 
 def test_tensor_parallelism_is_refused(saved):

@@ -30,6 +30,10 @@ class Gemma4(MediaFamily):
         "model.embed_vision.": "projector.",
         "model.audio_tower.": "audio.",
         "model.embed_audio.": "audio_projector.",
+        "vision_tower.": "vision.",  # from here on, mlx-vlm's
+        "embed_vision.": "projector.",
+        "audio_tower.": "audio.",
+        "embed_audio.": "audio_projector.",
     }
     extra_options = ("max_image_tokens",)
     hears = True
@@ -124,6 +128,8 @@ class Gemma4Unified(Gemma4):
         "model.vision_embedder.": "vision.",
         "model.embed_vision.embedding_projection.": "vision.multimodal_embedder.embedding_projection.",
         "model.embed_vision.": "vision.",
+        "vision_embedder.": "vision.",  # this and the next are mlx-vlm's
+        "embed_vision.": "vision.multimodal_embedder.",
     }
     hears = False
 

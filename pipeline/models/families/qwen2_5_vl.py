@@ -33,7 +33,7 @@ class Qwen25VLText(Qwen2):
 
 
 class Qwen25VL(MediaFamily):
-    renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual."}
+    renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual.", "vision_tower.": "visual."}
     extra_options = ("max_image_tokens",)
     accepted_media = AcceptedMedia(("image", "video"))
 

@@ -21,6 +21,8 @@ class SmolVLM(MediaFamily):
         "model.text_model.": "model.",
         "model.vision_model.": "vision.",
         "model.connector.": "projector.",
+        "vision_model.": "vision.",  # this and the next are mlx-vlm's
+        "connector.": "projector.",
     }
     extra_options = ("split_images",)
 

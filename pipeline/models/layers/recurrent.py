@@ -9,7 +9,6 @@ import torch
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Matrix
 from pipeline.backends.recurrence import Convolution, RecurrencePlan, Scan, StatePool
-from pipeline.errors import Refusal
 from pipeline.models.layers.loader import LayerLoader, Stack
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.layers.parts import Project
@@ -52,9 +51,6 @@ def split_columns(x: Activations, *widths: int) -> list[Activations]:
 
 
 def load_convolution(loader: LayerLoader, channels: int, taps: int, has_bias: bool) -> Convolution:
-    if taps > 1 and "weight" in loader and loader.weights.shape(f"{loader.module}.weight") == (channels, taps, 1):
-        # It also renames weights, and adds one to some models' norms.
-        raise Refusal("This checkpoint was converted by mlx-lm, which rearranges a hybrid's weights. Use the original.")
     weight, constants = loader.tensor("weight", channels, 1, taps), loader.backend.recurrence.constants
     bias = loader.tensor("bias", channels) if has_bias else torch.zeros(channels)
     return Convolution(constants(weight[:, 0].T), constants(bias))

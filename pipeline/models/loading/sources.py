@@ -27,6 +27,10 @@ class StoredTensor(NamedTuple):
     def plain(cls, name: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Weight]) -> "StoredTensor":
         return cls(name, shape, dtype, math.prod(shape) * dtype.itemsize, read)
 
+    def slices(self) -> list["StoredTensor"]:
+        assert self.unstack
+        return self.unstack()
+
     @property
     def is_quantised(self) -> bool:
         return self.dtype is None

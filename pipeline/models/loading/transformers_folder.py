@@ -13,6 +13,7 @@ from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import NotBuiltIn, Refusal, first_line
 from pipeline.models import families
 from pipeline.models.families.media import MediaFamily
+from pipeline.models.families.mlx_layouts import MlxLayouts
 from pipeline.models.families.tokenizer import load_tokenizer
 from pipeline.models.loading import hub
 from pipeline.models.loading.file_versions import FileVersions
@@ -20,6 +21,7 @@ from pipeline.models.loading.gguf.names import check_not_only_gguf, files_in
 from pipeline.models.loading.model_files import read_architecture
 from pipeline.models.loading.quantised import SETTINGS_FILES, quantisation_of
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
+from pipeline.models.loading.sources import WeightSource
 
 DESCRIPTION_FILES = [
     "config.json",
@@ -119,8 +121,8 @@ class TransformersFolder:
                 raise Refusal(f"{self._name} has no {name}. Only safetensors are read, since a pickle can run code.")
         return [self.folder / name for name in names]
 
-    def source(self, files: list[Path]) -> SafetensorsFiles:
-        return SafetensorsFiles(files, self._quantisation)
+    def source(self, files: list[Path]) -> WeightSource:
+        return MlxLayouts(SafetensorsFiles(files, self._quantisation), self.architecture)
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""
