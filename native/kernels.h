@@ -1,8 +1,10 @@
 // The interface of the CPU kernels. Every instruction set implements `Kernels` from the same source.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -41,11 +43,57 @@ struct Source {
   const float* bias;
 };
 
+// The numbers that a quantised matrix's codes stand for. `levels_of` finds their kind.
+struct Levels {
+  enum Kind { integers, table, e4m3 } kind;
+  int bits;
+  int zero = 0;                         // of integers: the code that stands for 0
+  std::array<int8_t, 16> entries = {};  // of a table: each level, in units
+  float unit = 1;
+};
+
+enum class Number { none, float32, float16, bfloat16, e4m3, e8m0, int16, int8, uint8 };
+
+constexpr int size_of(Number type) {
+  constexpr int kSizes[] = {0, 4, 2, 2, 1, 1, 2, 1, 1};
+  return kSizes[static_cast<int>(type)];
+}
+
+// A block's scale or offset is its value, times any factor that `span` blocks share.
+struct ScaleTypes {
+  Number values = Number::none, factors = Number::none;
+  int span = 1;
+};
+
+// The layout of `QuantisedBlocks` in Python: each weight is levels[code] * scale + offset.
+struct Blocks {
+  Levels levels;
+  int size;
+  ScaleTypes scales, offsets;
+  bool reordered;
+};
+
+// One output of a quantised matrix. Its codes are a stream of bits, lowest first.
+struct BlockRow {
+  struct Scales {
+    const uint8_t *values, *factors;
+  };
+  const uint8_t* codes;
+  Scales scales, offsets;
+};
+
+struct BlockSource {
+  std::span<const BlockRow> rows;  // in the order of a `Source`'s
+  const int32_t* order;            // if reordered: the input that each column of codes multiplies
+  const float* bias;
+};
+
 struct Matrix {
-  Format format;
+  Format format;  // with blocks it is only that of the inputs: float32, or int8 unless the levels are e4m3
   int inputs;
   int outputs;  // after gating
   bool gated;   // the product is silu(gate) * value
+  std::optional<Blocks> blocks = {};
   std::byte* packed = nullptr;
 };
 
@@ -157,12 +205,18 @@ class Kernels {
   virtual std::string_view name() const = 0;
   virtual size_t packed_bytes(const Matrix& matrix) const = 0;
   virtual void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) const = 0;
+  virtual void pack(ThreadPool& pool, const BlockSource& source, const Matrix& matrix) const = 0;
+  // The weights of these outputs of a matrix that has blocks and no gate.
+  virtual void dequantise(ThreadPool& pool, const Matrix& matrix, const int32_t* outputs,
+                          Rows<float> out) const = 0;
   // out = norm(x) matrix^T, or out += the same.
   virtual void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
                       bool accumulate) const = 0;
   // The first largest column of each row of that product, which is never stored.
   virtual void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                              int32_t* out) const = 0;
+  // out = silu(x's first half) * its second half, or out += the same.
+  virtual void gate(ThreadPool& pool, Rows<const float> x, Rows<float> out, bool accumulate) const = 0;
   // Applies QK norm and RoPE, writes the KV cache, then copies slots.
   virtual void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const = 0;
   // Applies the norm and RoPE to each head in place, as `write_cache` does to its queries.

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with PREFOLD_ISA naming its namespace.
 #include "kernels/attention.h"
+#include "kernels/block_packing.h"
+#include "kernels/block_products.h"
 #include "kernels/cache_write.h"
 #include "kernels/ceiling.h"
 #include "kernels/linear.h"
@@ -11,10 +13,17 @@ namespace {
 
 namespace isa = PREFOLD_ISA;
 
+template <class Body>
+void with_product(const Matrix& matrix, const Body& body) {
+  if (!matrix.blocks) return with_format(matrix.format, [&]<class F>(F) { body(Packed<F>(matrix)); });
+  matrix.format == Format::int8 ? body(IntegerBlocks(matrix)) : body(FloatBlocks(matrix));
+}
+
 class Build final : public Kernels {
   std::string_view name() const override { return PREFOLD_ISA_NAME; }
 
   size_t packed_bytes(const Matrix& matrix) const override {
+    if (matrix.blocks) return PackedBlocks(matrix).bytes();
     return with_format(matrix.format, [&]<class F>(F) { return Packed<F>(matrix).bytes(); });
   }
 
@@ -22,14 +31,28 @@ class Build final : public Kernels {
     with_format(matrix.format, [&]<class F>(F) { isa::pack<F>(pool, source, matrix); });
   }
 
+  void pack(ThreadPool& pool, const BlockSource& source, const Matrix& matrix) const override {
+    pack_blocks(pool, source, matrix);
+  }
+
+  void dequantise(ThreadPool& pool, const Matrix& matrix, const int32_t* outputs,
+                  Rows<float> out) const override {
+    const FloatBlocks packed(matrix);
+    pool.run(out.count, [&](int row, int) { packed.dequantise(outputs[row], out[row]); });
+  }
+
   void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
               bool accumulate) const override {
-    with_format(matrix.format, [&]<class F>(F) { isa::linear<F>(pool, x, norm, matrix, out, accumulate); });
+    with_product(matrix, [&](const auto& packed) { isa::linear(pool, x, norm, packed, out, accumulate); });
   }
 
   void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                      int32_t* out) const override {
-    with_format(matrix.format, [&]<class F>(F) { isa::linear_argmax<F>(pool, x, norm, matrix, out); });
+    with_product(matrix, [&](const auto& packed) { isa::linear_argmax(pool, x, norm, packed, out); });
+  }
+
+  void gate(ThreadPool& pool, Rows<const float> x, Rows<float> out, bool accumulate) const override {
+    isa::gate(pool, x, out, accumulate);
   }
 
   void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const override {

@@ -9,25 +9,21 @@ namespace prefold::PREFOLD_ISA {
 // to panel, but it must be tall enough to hide the reading of the weights from memory.
 constexpr size_t kBandBytes = 320 << 10;
 constexpr int kFewestBandRows = 64, kMostBandRows = 256;
-// A panel is walked in stretches, so that the current one and the prefetched one both fit in cache.
-constexpr size_t kStretchBytes = 40 << 10;
 
 template <class F>
-int count_bands(int tiles, const Packed<F>& packed, int threads) {
+int count_bands(int tiles, const Panels& packed, int threads) {
   const int fitting = static_cast<int>(kBandBytes / (sizeof(typename F::Inputs) * packed.groups));
   const int most_tiles = std::clamp(fitting, ceil_div(kFewestBandRows, F::kRows), kMostBandRows / F::kRows);
   return std::min(tiles, std::max(ceil_div(tiles, most_tiles), ceil_div(4 * threads, packed.panels)));
 }
 
 // Calls finish(first_row, rows, panel, sums, thread) once for each band of each panel of the product.
-template <class F, class Finish>
-void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed<F>& packed,
-              const Finish& finish) {
+template <class Product, class Finish>
+void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, const Finish& finish) {
+  using F = decltype(packed.format);
   if (x.count == 0) return;
-  const auto* inputs = pack_inputs<F>(pool, x, norm);
-  const int tiles = ceil_div(x.count, F::kRows), bands = count_bands(tiles, packed, pool.size());
-  const int stretches = ceil_div(packed.groups, kStretchBytes / sizeof(typename F::Weights));
-  const int stretch = ceil_div(packed.groups, stretches);
+  const auto* inputs = pack_inputs(pool, x, norm, packed.format, packed);
+  const int tiles = ceil_div(x.count, F::kRows), bands = count_bands<F>(tiles, packed, pool.size());
 
   pool.run(bands * packed.panels, [&](int task, int thread) {
     const int band = task / packed.panels, panel = task % packed.panels;
@@ -39,33 +35,20 @@ void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed<F>&
     for (int r = 0; r < rows; ++r)
       std::memcpy(sums + r * kTileVectors, packed.bias(panel), kPanel * sizeof(float));
 
-    const size_t share = ceil_div(sizeof(typename F::Weights), band_tiles);
-    for (int group = 0; group < packed.groups; group += stretch) {
-      const int groups = std::min(stretch, packed.groups - group);
-      const auto* weights = packed.weights(panel) + group;
-      for (int tile = 0; tile < band_tiles; ++tile) {
-        const Prefetcher next(reinterpret_cast<uintptr_t>(weights + groups) + tile * groups * share, share,
-                              F::kSteps);
-        with_constant<F::kRows>(rows - tile * F::kRows, [&](auto count) {
-          F::template multiply<count()>(inputs + ptrdiff_t{first_tile + tile} * packed.groups + group,
-                                        weights, groups, sums + tile * F::kRows * kTileVectors, next);
-        });
-      }
-    }
+    packed.multiply(panel, {inputs + ptrdiff_t{first_tile} * packed.groups, rows, packed.groups, sums});
     finish(first_row, rows, panel, sums, thread);
   });
 }
 
-template <class F>
-void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
+template <class Product>
+void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, Rows<float> out,
             bool accumulate) {
-  const Packed<F> packed(matrix);
   multiply(pool, x, norm, packed, [&](int first_row, int rows, int panel, Floats* sums, int) {
     const int first = panel * packed.panel_outputs, count = std::min(packed.panel_outputs, out.width - first);
     // Copies, which the compiler need not read again after every store.
     const Rows<float> targets = out;
     const bool adds = accumulate;
-    if (matrix.gated) {
+    if (packed.gated) {
       for (Floats* row = sums; row < sums + rows * kTileVectors; row += kTileVectors) {
         for (int v = 0; v < kTileVectors / 2; ++v) row[v] = silu(row[v]) * row[v + kTileVectors / 2];
       }
@@ -83,6 +66,18 @@ void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matr
   });
 }
 
+// For gates and values that cannot share a panel, because their formats differ.
+inline void gate(ThreadPool& pool, Rows<const float> x, Rows<float> out, bool accumulate) {
+  pool.run(x.count, [&](int row, int) {
+    for (int i = 0; i < out.width; i += kLanes) {
+      const int count = out.width - i;
+      Floats result = silu(load_some(x[row] + i, count, 0)) * load_some(x[row] + out.width + i, count, 0);
+      if (accumulate) result += load_some(out[row] + i, count, 0);
+      store_some(out[row] + i, count, result);
+    }
+  });
+}
+
 // Ties go to the first column, so the order in which threads offer columns does not matter.
 struct Leader {
   float value = -kInfinity;
@@ -93,8 +88,8 @@ struct Leader {
   }
 };
 
-template <class F>
-void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, int32_t* out) {
+template <class Product>
+void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, int32_t* out) {
   pool.reserve_thread_scratch(x.count * sizeof(Leader));
   const auto leaders = [&](int thread) { return reinterpret_cast<Leader*>(pool.thread_scratch(thread)); };
   for (int thread = 0; thread < pool.size(); ++thread) std::fill_n(leaders(thread), x.count, Leader{});
@@ -105,12 +100,12 @@ void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matri
     for (int v = 0; v < kTileVectors; ++v)
       peaks = max(peaks, abs(sums[v]) < kInfinity ? sums[v] : splat(kInfinity));
     if (max_of(peaks) < leader.value) return;
-    for (int i = 0; i < std::min(kPanel, matrix.outputs - panel * kPanel); ++i) {
+    for (int i = 0; i < std::min(kPanel, packed.outputs - panel * kPanel); ++i) {
       const float value = sums[i / kLanes][i % kLanes];
       std::isfinite(value) ? leader.offer(value, panel * kPanel + i) : leader.offer(kInfinity, kNoToken);
     }
   };
-  multiply(pool, x, norm, Packed<F>(matrix), [&](int first, int rows, int panel, Floats* sums, int thread) {
+  multiply(pool, x, norm, packed, [&](int first, int rows, int panel, Floats* sums, int thread) {
     for (int r = 0; r < rows; ++r) offer(first + r, panel, sums + r * kTileVectors, thread);
   });
 

@@ -26,23 +26,88 @@ auto with_format(Format format, const Body& body) {
   return body(FloatFormat<float>{});
 }
 
-template <class F>
-struct Packed {
+// What every packed matrix has, whatever its weights.
+struct Panels {
+  int outputs;
+  bool gated;
   int panel_outputs;  // a gated panel holds half as many: their gates, then their values
   int panels, groups;
   std::byte* start;
+  const int32_t* order = nullptr;  // the input at each place of the groups, or -1. Null if they are in order
 
-  explicit Packed(const Matrix& matrix)
-      : panel_outputs(matrix.gated ? kPanel / 2 : kPanel),
-        panels(ceil_div(matrix.outputs, panel_outputs)),
-        groups(ceil_div(matrix.inputs, kGroup)),
+  Panels(const Matrix& matrix, int places)
+      : outputs(matrix.outputs),
+        gated(matrix.gated),
+        panel_outputs(gated ? kPanel / 2 : kPanel),
+        panels(ceil_div(outputs, panel_outputs)),
+        groups(ceil_div(places, kGroup)),
         start(matrix.packed) {}
 
   size_t bias_bytes() const { return size_t{sizeof(float)} * round_up(panels * kPanel, 16); }
-  size_t bytes() const { return bias_bytes() + sizeof(typename F::Weights) * panels * groups; }
   float* bias(int panel) const { return reinterpret_cast<float*>(start) + panel * kPanel; }
+
+  // Packs a panel's bias, and returns the source's row for each of its columns, or -1.
+  std::array<int, kPanel> begin_panel(int panel, const float* biases) const {
+    std::array<int, kPanel> rows;
+    for (int column = 0; column < kPanel; ++column) {
+      const int output = panel * panel_outputs + column % panel_outputs;
+      rows[column] = output < outputs ? output + column / panel_outputs * outputs : -1;
+      bias(panel)[column] = biases && rows[column] >= 0 ? biases[rows[column]] : 0;
+    }
+    return rows;
+  }
+};
+
+// A band of input rows, and its sums with one panel.
+template <class F>
+struct Tiles {
+  const typename F::Inputs* inputs;  // as [tile][group]
+  int rows, tile_groups;
+  Floats* sums;
+
+  // Calls multiply(rows, inputs, sums, prefetcher) on each tile, from `group` on. Together the tiles fetch as
+  // many groups again from `next`.
+  template <class Multiply>
+  PREFOLD_INLINE void for_each(int group, int groups, const void* next, int group_bytes,
+                               const Multiply& multiply) const {
+    const int tiles = ceil_div(rows, F::kRows);
+    const size_t share = ceil_div(group_bytes, tiles);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const Prefetcher prefetcher(reinterpret_cast<uintptr_t>(next) + tile * groups * share, share,
+                                  F::kSteps);
+      with_constant<F::kRows>(rows - tile * F::kRows, [&](auto count) {
+        multiply(count, inputs + ptrdiff_t{tile} * tile_groups + group, sums + tile * F::kRows * kTileVectors,
+                 prefetcher);
+      });
+    }
+  }
+};
+
+// A panel is walked in stretches, so that the current one and the prefetched one both fit in cache.
+constexpr size_t kStretchBytes = 40 << 10;
+
+template <class F>
+struct Packed : Panels {
+  F format{};
+
+  explicit Packed(const Matrix& matrix) : Panels(matrix, matrix.inputs) {}
+
+  size_t bytes() const { return bias_bytes() + sizeof(typename F::Weights) * panels * groups; }
   typename F::Weights* weights(int panel) const {
     return reinterpret_cast<typename F::Weights*>(start + bias_bytes()) + ptrdiff_t{panel} * groups;
+  }
+
+  void multiply(int panel, const Tiles<F>& band) const {
+    constexpr int kBytes = sizeof(typename F::Weights);
+    const int stretch = ceil_div(groups, ceil_div(groups, kStretchBytes / kBytes));
+    for (int group = 0; group < groups; group += stretch) {
+      const int count = std::min(stretch, groups - group);
+      const auto* from = weights(panel) + group;
+      band.for_each(group, count, from + count, kBytes,
+                    [&](auto rows, auto* inputs, Floats* sums, auto next) {
+                      F::template multiply<rows()>(inputs, from, count, sums, next);
+                    });
+    }
   }
 };
 
@@ -64,12 +129,7 @@ template <class F>
 void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) {
   const Packed<F> packed(matrix);
   pool.run(packed.panels, [&](int panel, int) {
-    int rows[kPanel];
-    for (int column = 0; column < kPanel; ++column) {
-      const int output = panel * packed.panel_outputs + column % packed.panel_outputs;
-      rows[column] = output < matrix.outputs ? output + column / packed.panel_outputs * matrix.outputs : -1;
-      packed.bias(panel)[column] = source.bias && rows[column] >= 0 ? source.bias[rows[column]] : 0;
-    }
+    const auto rows = packed.begin_panel(panel, source.bias);
     for (int group = 0; group < packed.groups; ++group) {
       const int first = group * kGroup, count = std::min(kGroup, matrix.inputs - first);
       for (int column = 0; column < kPanel; ++column) {
@@ -81,19 +141,25 @@ void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) {
   });
 }
 
-PREFOLD_INLINE void load_group(const float* from, int count, Floats* values) {
+PREFOLD_INLINE void load_group(const float* row, int width, const int32_t* order, int group, Floats* values) {
+  const int first = group * kGroup;
   float padded[kGroup];
-  if (count < kGroup) [[unlikely]] {
-    std::fill(std::copy_n(from, count, padded), padded + kGroup, 0.f);
-    from = padded;
+  const float* from = padded;
+  if (order) {
+    for (int k = 0; k < kGroup; ++k) padded[k] = order[first + k] < 0 ? 0 : row[order[first + k]];
+  } else if (width - first < kGroup) [[unlikely]] {
+    std::fill(std::copy_n(row + first, width - first, padded), padded + kGroup, 0.f);
+  } else {
+    from = row + first;
   }
   for (int v = 0; v < kGroup / kLanes; ++v) values[v] = load(from + v * kLanes);
 }
 
 // Norms the rows and stores them as [tile][group], in the pool's shared scratch.
 template <class F>
-const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Norm norm) {
-  const int tiles = ceil_div(x.count, F::kRows), groups = ceil_div(x.width, kGroup);
+const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Norm norm, const F format,
+                                      const Panels& packed) {
+  const int tiles = ceil_div(x.count, F::kRows), groups = packed.groups;
   auto* inputs =
       reinterpret_cast<typename F::Inputs*>(pool.shared_scratch(sizeof(typename F::Inputs) * tiles * groups));
   pool.run(tiles, [&](int tile, int) {
@@ -102,14 +168,13 @@ const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Nor
       const float scale = norm.weight ? inverse_rms(row, x.width, norm.epsilon) : 1;
       for (int group = 0; group < groups; ++group) {
         Floats values[kGroup / kLanes];
-        const int first = group * kGroup;
-        load_group(row + first, x.width - first, values);
+        load_group(row, x.width, packed.order, group, values);
         if (norm.weight) {
           Floats weights[kGroup / kLanes];
-          load_group(norm.weight + first, x.width - first, weights);
+          load_group(norm.weight, x.width, packed.order, group, weights);
           for (int v = 0; v < kGroup / kLanes; ++v) values[v] = values[v] * scale * weights[v];
         }
-        F::pack_inputs(values, r, inputs[ptrdiff_t{tile} * groups + group]);
+        format.pack_inputs(values, r, inputs[ptrdiff_t{tile} * groups + group]);
       }
     }
   });

@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "kernels/cache_rows.h"
+#include "python/block_arguments.h"
 #include "python/latent_arguments.h"
 #include "python/owned.h"
 #include "python/recurrent_arguments.h"
@@ -36,6 +37,12 @@ inline Rows<const float> angles_for(const py::array& angles, int tokens, int hea
   require(rows.count == tokens && rows.width <= head_size && rows.width % 2 == 0, "angles",
           "must be [tokens, an even number up to the head size]");
   return rows;
+}
+
+inline const float* biases_for(const std::optional<py::array>& bias, size_t rows) {
+  const auto biases = bias ? span_of<float>(*bias, "bias") : std::span<const float>();
+  require(!bias || biases.size() == rows, "bias", "must have one value for each row");
+  return biases.data();
 }
 
 inline const Kernels& kernels_named(const std::optional<std::string>& name) {
@@ -78,15 +85,47 @@ class Device {
     require(!rows.empty() && inputs > 0, "parts", "must not be empty");
     require(!gated || (parts.size() == 2 && parts[0].shape(0) == parts[1].shape(0)), "a gated matrix",
             "needs two parts of one shape");
-    const auto biases = bias ? span_of<float>(*bias, "bias") : std::span<const float>();
-    require(!bias || biases.size() == rows.size(), "bias", "must have one value for each row");
+    const Matrix matrix{to, inputs, static_cast<int>(rows.size()) / (gated ? 2 : 1), gated};
+    return packed(matrix, Source{from, rows, biases_for(bias, rows.size())});
+  }
 
-    Matrix matrix{to, inputs, static_cast<int>(rows.size()) / (gated ? 2 : 1), gated};
-    const size_t bytes = kernels_.packed_bytes(matrix);
-    const auto memory = arena_.take(bytes);
-    matrix.packed = memory.get();
-    run("pack", [&] { kernels_.pack(pool_, {from, rows, biases.data()}, matrix); });
-    return {matrix, memory, &kernels_, bytes};
+  OwnedMatrix pack_blocks(const std::vector<BlockPart>& parts, const BlockLayout& layout, bool round_inputs,
+                          const std::optional<py::array>& bias, bool gated) {
+    const BlockArguments arguments(parts, layout);
+    const int rows = static_cast<int>(arguments.rows.size());
+    require(!gated || rows % 2 == 0, "a gated matrix", "needs as many gates as values");
+    const bool rounds = round_inputs && arguments.blocks.levels.kind != Levels::e4m3;
+    const Matrix matrix{rounds ? Format::int8 : Format::float32, arguments.columns, rows / (gated ? 2 : 1),
+                        gated, arguments.blocks};
+    return packed(matrix, BlockSource{arguments.rows, arguments.order, biases_for(bias, rows)});
+  }
+
+  OwnedMatrix stack(const std::vector<OwnedMatrix>& matrices, bool gated) const {
+    require(matrices.size() > 1, "matrices", "must be several");
+    OwnedMatrix result{{}, matrices[0].inputs, 0, gated, &kernels_, 0};
+    for (const OwnedMatrix& matrix : matrices) {
+      require_own(matrix);
+      require(matrix.inputs == result.inputs && !matrix.gated, "matrices",
+              "must have one width, and no gate");
+      result.parts.insert(result.parts.end(), matrix.parts.begin(), matrix.parts.end());
+      result.outputs += matrix.outputs;
+      result.bytes += matrix.bytes;
+    }
+    require(!gated || result.outputs % 2 == 0, "a gated matrix", "needs as many gates as values");
+    if (gated) result.outputs /= 2;
+    return result;
+  }
+
+  py::array dequantise(const OwnedMatrix& matrix, const py::array& outputs) {
+    require_own(matrix);
+    require(matrix.parts.size() == 1 && matrix.parts[0].blocks && !matrix.gated, "matrix",
+            "must be blocks of one layout, with no gate");
+    const auto chosen = span_of<int32_t>(outputs, "outputs");
+    require_within(chosen, 0, matrix.outputs, "outputs");
+    const py::array result = activations(static_cast<int>(chosen.size()), matrix.inputs);
+    const auto out = rows_of<float>(result, "out");
+    run("embed", [&] { kernels_.dequantise(pool_, matrix.parts[0], chosen.data(), out); });
+    return result;
   }
 
   py::array linear(const py::array& x, const OwnedMatrix& matrix, const OwnedNorm* norm,
@@ -97,7 +136,18 @@ class Device {
     const auto out = rows_of<float>(result, "add_to");
     require(out.count == rows.count && out.width == matrix.outputs, "add_to",
             "must have the shape of the product");
-    run("linear", [&] { kernels_.linear(pool_, rows, scale, matrix, out, add_to.has_value()); });
+    const bool gates_later = matrix.gated && matrix.parts.size() > 1;
+    const py::array ungated = gates_later ? activations(rows.count, 2 * matrix.outputs) : result;
+    const auto all = rows_of<float>(ungated, "out");
+    run("linear", [&] {
+      for (int first = 0; const Matrix& part : matrix.parts) {
+        const Rows<float> own{all.data + first, all.count, part.outputs, all.stride};
+        kernels_.linear(pool_, rows, scale, part, own, add_to && !gates_later);
+        first += part.outputs;
+      }
+      if (gates_later)
+        kernels_.gate(pool_, {all.data, all.count, all.width, all.stride}, out, add_to.has_value());
+    });
     return result;
   }
 
@@ -105,9 +155,10 @@ class Device {
     const auto rows = inputs_for(x, matrix);
     const Norm scale = view(norm, rows.width);
     require(!matrix.gated, "matrix", "must not be gated");
+    require(matrix.parts.size() == 1, "matrix", "must have one format");
     py::array_t<int32_t> result(rows.count);
     int32_t* out = result.mutable_data();
-    run("linear_argmax", [&] { kernels_.linear_argmax(pool_, rows, scale, matrix, out); });
+    run("linear_argmax", [&] { kernels_.linear_argmax(pool_, rows, scale, matrix.parts[0], out); });
     return result;
   }
 
@@ -346,9 +397,22 @@ class Device {
     return result;
   }
 
+  template <class AnySource>
+  OwnedMatrix packed(Matrix matrix, const AnySource& source) {
+    const size_t bytes = kernels_.packed_bytes(matrix);
+    const auto memory = arena_.take(bytes);
+    matrix.packed = memory.get();
+    run("pack", [&] { kernels_.pack(pool_, source, matrix); });
+    return {{{matrix, memory}}, matrix.inputs, matrix.outputs, matrix.gated, &kernels_, bytes};
+  }
+
+  void require_own(const OwnedMatrix& matrix) const {
+    require(matrix.packer == &kernels_, "matrix", "was packed for another instruction set");
+  }
+
   Rows<const float> inputs_for(const py::array& x, const OwnedMatrix& matrix) const {
     const auto rows = rows_of<const float>(x, "x");
-    require(matrix.packer == &kernels_, "matrix", "was packed for another instruction set");
+    require_own(matrix);
     require(rows.width == matrix.inputs, "x", "must be as wide as the matrix's inputs");
     return rows;
   }

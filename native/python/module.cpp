@@ -44,6 +44,10 @@ PYBIND11_MODULE(prefold_native, module) {
       .def_property_readonly("instruction_set", &Device::instruction_set)
       .def("seconds", &Device::seconds)
       .def("pack", &Device::pack, "parts"_a, "dtype"_a, "format"_a, "bias"_a = py::none(), "gated"_a = false)
+      .def("pack_blocks", &Device::pack_blocks, "parts"_a, "layout"_a, "round_inputs"_a,
+           "bias"_a = py::none(), "gated"_a = false)
+      .def("stack", &Device::stack, "matrices"_a, "gated"_a = false)
+      .def("dequantise", &Device::dequantise, "matrix"_a, "outputs"_a)
       .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)

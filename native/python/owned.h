@@ -11,8 +11,14 @@
 
 namespace prefold {
 
-struct OwnedMatrix : Matrix {
-  std::shared_ptr<std::byte> memory;
+// Parts of different formats, stacked by outputs. A lone part applies its own gate.
+struct OwnedMatrix {
+  struct Part : Matrix {
+    std::shared_ptr<std::byte> memory;
+  };
+  std::vector<Part> parts;
+  int inputs, outputs;
+  bool gated;
   const Kernels* packer;
   size_t bytes;
 };

@@ -12,6 +12,9 @@ _Ints: TypeAlias = NDArray[np.int32]
 _Draw: TypeAlias = tuple[float, int, float, float, float, float, Sequence[int] | _Ints]
 _ScanInputs: TypeAlias = tuple[_Floats, _Floats, _Floats, _Floats, _Floats]  # queries, keys, values, steps and gate
 _ScanWeights: TypeAlias = tuple[int, _Floats, _Floats, _Floats, float, tuple[float, float]]  # as `recurrence.Scan`
+_ScaleTypes: TypeAlias = tuple[Sequence[str], int]  # torch's names for the types of values and any factors; the span
+# columns, levels, block size, the types of the scales and of any offsets, and any input order
+_BlockLayout: TypeAlias = tuple[int, _Floats, int, Sequence[_ScaleTypes], _Ints | None]
 
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
@@ -62,6 +65,26 @@ class Device:
         gated: bool = False,
     ) -> Matrix:
         """Stacks `parts`, each [outputs, inputs]. Both float16 and bfloat16 come as their bits, in uint16."""
+
+    def pack_blocks(
+        self,
+        parts: Sequence[Sequence[NDArray[np.uint8]]],
+        layout: _BlockLayout,
+        round_inputs: bool,
+        bias: _Floats | None = None,
+        gated: bool = False,
+    ) -> Matrix:
+        """Stacks `QuantisedBlocks` of one layout, each as the bytes of its `tensors`, and keeps every weight as it is.
+
+        The levels are consecutive integers, 16 multiples of a power of two that fit in bytes, or E4M3.
+        `round_inputs` asks for products in int8. E4M3 does not fit those, so its inputs stay floats.
+        """
+
+    def stack(self, matrices: Sequence[Matrix], gated: bool = False) -> Matrix:
+        """One matrix from several of different formats. It shares their memory."""
+
+    def dequantise(self, matrix: Matrix, outputs: _Ints) -> _Floats:
+        """These rows of a matrix from `pack_blocks`."""
 
     def linear(self, x: _Floats, matrix: Matrix, norm: Norm | None = None, add_to: _Floats | None = None) -> _Floats:
         """norm(x) @ matrix.T, added in place to `add_to` if that is given."""

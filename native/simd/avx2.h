@@ -14,6 +14,7 @@ constexpr int kTileRows = 6, kTileVectors = 2;
 constexpr int kIntegerTileRows = 4;
 constexpr int kAttentionRows = 6, kAttentionVectors = 2;
 constexpr int kByteOffset = 0;
+constexpr bool kHasShortSums = true;
 
 PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 PREFOLD_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
@@ -30,6 +31,18 @@ PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(as<__m256i>(inputs), w));
   return sums + as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
+
+// Half the operations of `dot_bytes`.
+PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs));
+  return as<Ints>(_mm256_add_epi16(as<__m256i>(sums), pairs));
+}
+
+PREFOLD_INLINE Ints widen_small(Ints sums) {
+  return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
+}
+
+PREFOLD_INLINE void keep_in_order(Ints& sums) { asm volatile("" : "+x"(sums)); }
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return as<Ints>(

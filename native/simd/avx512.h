@@ -20,6 +20,7 @@ constexpr int kIntegerTileRows = 6;
 constexpr int kAttentionRows = 6, kAttentionVectors = 4;
 // VNNI wants one side unsigned.
 constexpr int kByteOffset = 128;
+constexpr bool kHasShortSums = false;
 
 PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -50,6 +51,12 @@ PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
 PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(weights), as<__m512i>(inputs)));
 }
+
+PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
+PREFOLD_INLINE void keep_in_order(Ints&) {}
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table));

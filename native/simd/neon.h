@@ -14,6 +14,7 @@ constexpr int kTileRows = 5, kTileVectors = 4;
 constexpr int kIntegerTileRows = 5;
 constexpr int kAttentionRows = 4, kAttentionVectors = 4;
 constexpr int kByteOffset = 0;
+constexpr bool kHasShortSums = false;
 
 PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 PREFOLD_INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
@@ -27,6 +28,12 @@ PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
 PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return vdotq_s32(sums, as<int8x16_t>(weights), as<int8x16_t>(inputs));
 }
+
+PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
+PREFOLD_INLINE void keep_in_order(Ints&) {}
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return as<Ints>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(nibbles)));

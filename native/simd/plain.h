@@ -13,6 +13,8 @@ constexpr int kIntegerTileRows = 4;
 constexpr int kAttentionRows = 4, kAttentionVectors = 2;
 // What is added to a byte weight when it is stored.
 constexpr int kByteOffset = 0;
+// Whether `dot_small` differs from `dot_bytes`.
+constexpr bool kHasShortSums = false;
 
 PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -57,6 +59,16 @@ PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
 PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return dot_parts<8>(sums, weights, inputs);
 }
+
+// As `dot_bytes`, for weights from 0 to 64 with no offset. The sums may be held as two halves of 16 bits,
+// which wrap: one of a lane's first two products, and one of its last two. `widen_small` adds the halves.
+PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
+  return dot_bytes(sums, weights, inputs);
+}
+PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
+
+// Stops the compiler from regrouping a run of additions to these sums, which would spill registers.
+PREFOLD_INLINE void keep_in_order(Ints&) {}
 
 // Replaces each byte, which is below 16, by that entry of the table.
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {

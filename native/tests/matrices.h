@@ -80,14 +80,21 @@ class PackedMatrix {
       }
       rows.push_back(source == Format::float32 ? static_cast<const void*>(weights[r]) : narrow[r].data());
     }
-    // No larger than asked for, so that a sanitizer sees an overrun, and NaN wherever packing forgets to
-    // write.
-    memory_.assign(kernels_.packed_bytes(matrix_), std::byte{0xff});
-    matrix_.packed = memory_.data();
-    kernels_.pack(test.pool, {source, rows, bias}, matrix_);
+    pack(test, Source{source, rows, bias});
+  }
+
+  PackedMatrix(Test& test, const Matrix& matrix, const BlockSource& source)
+      : kernels_(test.kernels), matrix_(matrix) {
+    pack(test, source);
   }
 
   PackedMatrix(const PackedMatrix&) = delete;
+
+  Table dequantise(ThreadPool& pool, const std::vector<int32_t>& outputs) const {
+    Table out(static_cast<int>(outputs.size()), matrix_.inputs);
+    kernels_.dequantise(pool, matrix_, outputs.data(), out.out());
+    return out;
+  }
 
   Table linear(ThreadPool& pool, Rows<const float> x, Norm norm = {}, const Table* add_to = nullptr) const {
     Table out = add_to ? *add_to : Table(x.count, matrix_.outputs);
@@ -102,6 +109,15 @@ class PackedMatrix {
   }
 
  private:
+  template <class AnySource>
+  void pack(Test& test, const AnySource& source) {
+    // No larger than asked for, so that a sanitizer sees an overrun, and NaN wherever packing forgets to
+    // write.
+    memory_.assign(kernels_.packed_bytes(matrix_), std::byte{0xff});
+    matrix_.packed = memory_.data();
+    kernels_.pack(test.pool, source, matrix_);
+  }
+
   const Kernels& kernels_;
   Matrix matrix_;
   std::vector<std::byte> memory_;

@@ -51,8 +51,8 @@ class CpuOperations:
     def to_torch(self, x: Floats) -> torch.Tensor:
         return torch.from_numpy(x)
 
-    def embed(self, table: Table, tokens: NDArray[np.int32]) -> Floats:
-        return table.floats(tokens)
+    def embed(self, table: Table | native.Matrix, tokens: NDArray[np.int32]) -> Floats:
+        return table.floats(tokens) if isinstance(table, Table) else self._kernels.dequantise(table, tokens)
 
     def linear(
         self, x: Floats, matrix: native.Matrix, norm: Norm | None = None, add_to: Floats | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import groupby
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from pipeline.backends.cpu.blocks import pack_blocks
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
 
@@ -73,19 +76,22 @@ class CpuWeightLoader:
         self._kernels, self._precision = kernels, precision
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
 
-    def table(self, weight: Tensor, tied_to: native.Matrix | None = None) -> Table:
-        return Table.of(weight if isinstance(weight, Tensor) else weight.float())
+    def table(self, weight: Weight, tied_to: native.Matrix | None = None) -> Table | native.Matrix:
+        """A quantised table is a packed matrix, whose rows the kernels dequantise."""
+        return Table.of(weight) if isinstance(weight, Tensor) else tied_to or self.matrix([weight])
 
     def matrix(
-        self, parts: Sequence[Tensor], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
     ) -> native.Matrix:
-        parts = [part if isinstance(part, Tensor) else part.float() for part in parts]
-        if len({part.dtype for part in parts}) > 1:
-            parts = [part.float() for part in parts]
-        raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)
         bias = np.concatenate([Table.of(bias).floats() for bias in biases]) if biases else None
-        packed_as = dtype if exact or self._precision == "full" else self._precision
-        return self._kernels.pack(list(raw), dtype, packed_as, bias, gated)
+        precision = "full" if exact else self._precision
+        runs = [list(run) for _, run in groupby(parts, lambda part: None if isinstance(part, Tensor) else part.layout)]
+        if len(runs) == 1:
+            return self._pack(runs[0], precision, bias, gated)
+        ends = np.cumsum([sum(map(len, run)) for run in runs])
+        own_biases = [None] * len(runs) if bias is None else np.split(bias, ends[:-1])
+        matrices = [self._pack(run, precision, own) for run, own in zip(runs, own_biases, strict=True)]
+        return self._kernels.stack(matrices, gated)
 
     def experts(
         self,
@@ -123,3 +129,12 @@ class CpuWeightLoader:
         torch.set_num_threads(1)
         modules.float()
         return torch.device("cpu"), torch.float32
+
+    def _pack(self, parts: list[Any], precision: str, bias: Floats | None, gated: bool = False) -> native.Matrix:
+        """The parts are all plain, or all quantised in one layout."""
+        if isinstance(parts[0], QuantisedBlocks):
+            return pack_blocks(self._kernels, parts, precision == "int8", bias, gated)
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.float() for part in parts]
+        raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)
+        return self._kernels.pack(list(raw), dtype, dtype if precision == "full" else precision, bias, gated)
