@@ -121,7 +121,15 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         if not weights.shapes.keys() - tensors.keys():
             return [file]
         weights.check_unchanged()
-        return [*(old for old in weights.files if SafetensorsFiles([old]).open().keys() - tensors.keys()), file]
+        if self._model.checkpoint.is_quantised or _shapes_on_disk(weights.files) != weights.shapes:
+            raise Refusal(
+                "The checkpoint is quantised, or in MLX's layout, so give all of its tensors or a checkpoint."
+            )
+        return [*(old for old in weights.files if _shapes_on_disk([old]).keys() - tensors.keys()), file]
+
+
+def _shapes_on_disk(files: list[Path]) -> dict[str, tuple[int, ...]]:
+    return {name: stored.shape for name, stored in SafetensorsFiles(files).open().items()}
 
 
 def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

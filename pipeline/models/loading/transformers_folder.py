@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ DESCRIPTION_FILES = [
     *SETTINGS_FILES,
 ]
 CODE_FILES = ["*.py"]
+SHARD = re.compile(r"model(?:-\d{5}-of-(\d{5}))?\.safetensors")
 NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
 
 
@@ -112,8 +114,7 @@ class TransformersFolder:
         return media, fault
 
     def fetch_weights(self) -> list[Path]:
-        shards = self._json("model.safetensors.index.json").get("weight_map", {}).values()
-        names = sorted(set(shards)) or ["model.safetensors"]
+        names = self._weight_files()
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
             hub.download(self._name, names, self.folder.name, self._option)  # a snapshot is named for its commit
         for name in names:
@@ -123,6 +124,16 @@ class TransformersFolder:
 
     def source(self, files: list[Path]) -> WeightSource:
         return MlxLayouts(SafetensorsFiles(files, self._quantisation), self.architecture)
+
+    def _weight_files(self) -> list[str]:
+        """Many of mlx-vlm's conversions have their original's index, and so have none of the files that it names."""
+        indexed = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
+        present = hub.listed_files(self._name, self.folder) if self._on_hub else files_in(self.folder)
+        if indexed and indexed.isdisjoint(present):
+            shards = list(filter(None, map(SHARD.fullmatch, present)))
+            if len({shard[1] for shard in shards}) == 1 and len(shards) == int(shards[0][1] or 1):
+                return sorted(shard[0] for shard in shards)
+        return sorted(indexed) or ["model.safetensors"]
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""

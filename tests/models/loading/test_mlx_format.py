@@ -1,5 +1,6 @@
 """The reader of MLX's quantised formats, against MLX's own dequantising; and what it refuses."""
 
+import json
 import shutil
 
 import mlx.core as mx
@@ -8,12 +9,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pipeline
 from pipeline.backends.bridge import to_mlx, to_torch
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.loading.quantised.mlx import Mlx
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
+from tests.support.checkpoints import save_tiny
 from tests.support.engines import bits, generate, open_engine
+from tests.support.hub import serving
 from tests.support.hybrids import edit_config, edit_weights
 from tests.support.mlx_conversions import save_converted, save_original
 
@@ -50,6 +54,10 @@ def converted(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "converted")
 
 
+def answers(path):
+    return bits(generate(open_engine(path), [[1, 2, 3]], 2))
+
+
 def without(*ends):
     return lambda tensors: {name: tensor for name, tensor in tensors.items() if not name.endswith(ends)}
 
@@ -70,6 +78,7 @@ def changed(module, change, parts=("weight", "scales", "biases")):
         (changed(f"{EXPERTS}.up_proj", lambda scales: scales[1:], ["scales"]), "up_proj is not a matrix in any"),
         (changed(f"{EXPERTS}.down_proj", lambda part: part[1:]), r"down_proj.weight has shape \(4, 64, 32\)"),
         (changed(f"{EXPERTS}.up_proj", lambda codes: codes.repeat(1, 1, 2), ["weight"]), "differ in format"),
+        (lambda tensors: tensors | {"lm_head.weight_scale_2": torch.ones(())}, "weight_scale_2 is not a part"),
         (without("lm_head.biases"), "no weight lm_head.biases"),
         (without("lm_head.scales"), "no weight lm_head.scales"),
         (without("up_proj.weight", "up_proj.scales", "up_proj.biases"), r"lacks \S+switch_mlp.up_proj.weight"),
@@ -94,6 +103,28 @@ def test_settings_that_cannot_be_followed_are_refused(converted, stated, message
 def test_shapes_tell_the_format_where_the_settings_are_wrong(tmp_path):
     """Codes of 8 bits in groups of 32 have the shapes of twice as many of 4 bits in groups of 64."""
     converted, _ = save_converted(save_original("llama", tmp_path / "original"), tmp_path, q_bits=8, q_group_size=32)
-    expected = bits(generate(open_engine(converted), [[1, 2, 3]], 2))
+    expected = answers(converted)
     edit_config(converted, quantization={"bits": 4, "group_size": 64})
-    assert bits(generate(open_engine(converted), [[1, 2, 3]], 2)) == expected
+    assert answers(converted) == expected
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "400KB"])
+def test_an_index_that_was_copied_from_the_original_is_passed_over(tiny, tmp_path, monkeypatch, shard_size):
+    folder, expected = save_tiny(tmp_path / "model", shard_size=shard_size), answers(tiny)
+    stale = {"weight_map": {"lm_head.weight": "model-00007-of-00007.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert answers(folder) == expected
+    with serving(folder, tmp_path / "hub", monkeypatch):
+        assert answers("owner/name") == expected
+    min(folder.glob("*.safetensors")).unlink()
+    with pytest.raises(Refusal, match="has no model-00007-of-00007"):
+        open_engine(folder)
+
+
+@pytest.mark.parametrize("settings", [{}, {"q_bits": 8}])
+def test_some_tensors_are_not_laid_over_a_conversion(tmp_path, settings):
+    """A norm that was given would be shifted with the others."""
+    converted, _ = save_converted(save_original("qwen3_next", tmp_path / "original"), tmp_path, **settings)
+    engine = pipeline.open_engine([f"model={converted}", "hardware=cpu"])
+    with engine, pytest.raises(Refusal, match="give all of its tensors"):
+        engine.replace_weights({"model.norm.weight": torch.ones(64)})

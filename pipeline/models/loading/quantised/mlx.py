@@ -54,8 +54,13 @@ class Mlx:
         for module in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
             parts = {part: decoded.pop(name) for part in PARTS if (name := f"{module}.{part}") in tensors}
             decoded[f"{module}.weight"] = _stored(f"{module}.weight", parts, self._format(module, parts))
-        if packed := next((name for name, stored in decoded.items() if stored.dtype == torch.uint32), None):
-            raise _missing(f"{packed.rpartition('.')[0]}.scales")
+        for name, stored in decoded.items():
+            module, _, part = name.rpartition(".")
+            if f"{module}.scales" in tensors and part not in ("weight", "bias"):
+                mend = "Use the checkpoint that it was converted from."
+                raise Refusal(f"{name} is not a part of any of MLX's quantised formats that are read. {mend}")
+            if stored.dtype == torch.uint32:
+                raise _missing(f"{module}.scales")
         return decoded
 
     def _format(self, module: str, parts: Parts) -> Format:
