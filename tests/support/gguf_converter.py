@@ -1,6 +1,7 @@
 """Runs llama.cpp's own converter on tiny checkpoints, in a process of its own, since it brings its own gguf package."""
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def _main(jobs):
         prepare(model, *arguments, **named)
 
     TextModel.prepare_metadata = with_our_tokenizer
+    logging.disable(logging.INFO)
     for folder, options in jobs.items():
         sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/model.gguf", *options]
         convert_hf_to_gguf.main()

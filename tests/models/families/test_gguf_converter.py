@@ -21,7 +21,7 @@ from tests.support.tools import run, tool
 
 pytestmark = pytest.mark.slow
 BOUND = 1e-3
-FUSED = ["llama biases", "qwen3_moe", "gemma4_text dense"]
+FUSED = ["llama biases", "qwen3_5_moe_text", "gemma4_text small"]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "num_attention_heads": 8}
 WIDE_FAMILIES = {
     "llama": WIDE,
