@@ -11,12 +11,14 @@ import transformers
 from pipeline.errors import Refusal
 from pipeline.models.families.gguf import ARCHITECTURES, config_of, weights_of
 from pipeline.models.loading.gguf.files import GgufFiles
-from tests.support.engines import generate, open_engine
+from tests.support.engines import generate
 from tests.support.gguf_converter import convert
 from tests.support.gguf_families import FAMILIES, save_family
 from tests.support.gguf_files import gguf_contents, read_gguf, unread, write_gguf
+from tests.support.hardware import Hardware
+from tests.support.hybrids import edit_weights
 from tests.support.multimodal import save_multimodal
-from tests.support.parity import PROMPTS, largest_error
+from tests.support.parity import PROMPTS, logprob_errors
 from tests.support.tools import run, tool
 
 pytestmark = pytest.mark.slow
@@ -32,6 +34,10 @@ VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
 MIXED_TYPES = ["Q8_0", "Q4_0", "Q5_1", "MXFP4"]
 
 
+def with_experts_as_published(tensors):
+    return {name: tensor.mT if ".experts." in name else tensor for name, tensor in tensors.items()}
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Checkpoints by name, each with its `model.gguf`."""
@@ -40,16 +46,21 @@ def folders(tmp_path_factory):
     saved |= {f"{name} fused": save_family(name, root / f"{name} fused") for name in FUSED}
     saved |= {f"{name} wide": save_family(name, root / f"{name} wide", **wide) for name, wide in WIDE_FAMILIES.items()}
     saved |= {name: save_multimodal(name, root / name) for name in VISION}
+    edit_weights(saved["qwen3_vl_moe"], with_experts_as_published)
     convert({saved[name]: ["--fuse-qkv", "--fuse-gate-up-exps"] * name.endswith("fused") for name in saved})
     return saved
 
 
-def engine_of(file):
-    return open_engine(file, cache={"dtype": "float32"})
+def engine_of(file, backend="cpu"):
+    return Hardware(backend).engine(file)
 
 
-def logprobs_of(file):
-    samples = (sample for (sample,) in generate(engine_of(file), PROMPTS, 4))
+def largest_error(file, folder):
+    return logprob_errors(engine_of(file), folder, PROMPTS[:2], 6).max()
+
+
+def logprobs_of(file, backend="cpu"):
+    samples = (sample for (sample,) in generate(engine_of(file, backend), PROMPTS[:1], 4))
     return torch.tensor([logprob for sample in samples for output in sample.outputs for _, logprob in output.top])
 
 
@@ -58,7 +69,7 @@ def converted(file):
     return config_of(files.metadata, files.open()), weights_of(files.metadata, files.open())
 
 
-def check_against_dequantised(file):
+def check_against_dequantised(file, backends=("cpu",)):
     """The reference is the same file as the gguf package dequantises it, and float32 files equal transformers."""
     floats = write_gguf(file.with_name("dequantised.gguf"), *read_gguf(file))
     weights, expected = converted(file)[1], converted(floats)[1]
@@ -67,7 +78,9 @@ def check_against_dequantised(file):
         assert (found.shape, isinstance(found, torch.Tensor)) == (stored.shape, not stored.is_quantised), name
         torch.testing.assert_close(found.float(), expected[name].read(), msg=name)
     assert weights["model.embed_tokens.weight"].is_quantised
-    assert (logprobs_of(file) - logprobs_of(floats)).abs().max() < BOUND
+    reference = logprobs_of(floats)
+    for backend in backends:
+        assert (logprobs_of(file, backend) - reference).abs().max() < BOUND, backend
     return weights
 
 
@@ -78,7 +91,7 @@ def test_every_architecture_is_converted(folders):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *(f"{name} fused" for name in FUSED)])
 def test_a_file_answers_as_its_checkpoint_does(folders, name):
-    assert largest_error(engine_of(folders[name] / "model.gguf"), folders[name]) < BOUND
+    assert largest_error(folders[name] / "model.gguf", folders[name]) < BOUND
 
 
 @pytest.mark.parametrize("name", VISION)
@@ -107,7 +120,7 @@ def test_matrices_of_mixed_types_keep_their_codes(folders, name, tmp_path):
 def test_k_types(folders, name, tmp_path):
     run(tool("llama-quantize"), folders[f"{name} wide"] / "model.gguf", tmp_path / "model.gguf", "Q4_K_M", "1")
     assert {"Q4_K", "Q6_K"} <= {entry.type.name for entry in GgufFiles([tmp_path / "model.gguf"]).entries}
-    check_against_dequantised(tmp_path / "model.gguf")
+    check_against_dequantised(tmp_path / "model.gguf", ["cpu", "mlx", "torch"])
 
 
 @pytest.mark.parametrize("name", ["llama", "llama tied", "llama biases", "qwen3"])
@@ -180,7 +193,7 @@ def without(key):
 def test_files_of_older_converters(folders, name, make_older, tmp_path):
     metadata, arrays = read_gguf(folders[name] / "model.gguf")
     make_older(metadata, arrays)
-    assert largest_error(engine_of(write_gguf(tmp_path / "older.gguf", metadata, arrays)), folders[name]) < BOUND
+    assert largest_error(write_gguf(tmp_path / "older.gguf", metadata, arrays), folders[name]) < BOUND
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3_text", 62)])

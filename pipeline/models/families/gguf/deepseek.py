@@ -13,6 +13,8 @@ TYPES = {SOFTMAX: "deepseek_v2", SIGMOID: "deepseek_v3"}
 
 
 class DeepSeek(GgufFamily):
+    attention_bias_signs = ("attn_output.bias",)
+
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
         gating = SIGMOID if self.any_layer_has("exp_probs_b.bias") else SOFTMAX
@@ -29,7 +31,6 @@ class DeepSeek(GgufFamily):
         self.nope_size = self.head_size - self.rope_size
         if self.nope_size < 1 or self.rope_size % 2:
             raise metadata.refusal("rope.dimension_count")
-        self.attention_bias = self.any_layer_has("attn_output.bias")
         self.dense_layers = metadata.count("leading_dense_block_count", 0)
         self.shared_experts = metadata.count("expert_shared_count", 0)
 

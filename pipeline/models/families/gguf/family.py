@@ -22,6 +22,10 @@ class GgufFamily:
     names = WeightNames()
     final_norm, mlp_norm = "output_norm", "ffn_norm"  # GGUF's names
     norm_offset = 0  # which the converter has added to the norms' weights
+    # The tensors that show a model to have biases. There are none if the family cannot have them.
+    attention_bias_signs: tuple[str, ...] = ("attn_q.bias", "attn_qkv.bias")
+    mlp_bias_signs: tuple[str, ...] = ()
+    has_output_bias = True  # if the attention's other projections have biases
     has_qk_norm = False
     has_interleaved_rope = False  # whether the converter has put the two outputs of each of RoPE's pairs side by side
 
@@ -37,8 +41,9 @@ class GgufFamily:
             raise metadata.refusal("attention.head_count")
         self.vocabulary = max(tensors.shape("token_embd.weight")[:1], default=0)
         self.is_tied = "output.weight" not in tensors
-        self.attention_bias = self.any_layer_has("attn_q.bias") or self.any_layer_has("attn_qkv.bias")
-        self.mlp_bias = False
+        self.attention_bias = any(map(self.any_layer_has, self.attention_bias_signs))
+        self.output_bias = self.attention_bias and self.has_output_bias
+        self.mlp_bias = any(map(self.any_layer_has, self.mlp_bias_signs))
 
     def config(self) -> Config:
         metadata = self.metadata
@@ -153,10 +158,6 @@ class GgufFamily:
             norms = {f"attn_{name}_norm": norm for name, norm in zip("qk", names.qk_norms, strict=True) if name in rows}
             weights |= self.norms(tensors, norms, head_size)
         return within("self_attn", weights)
-
-    @property
-    def output_bias(self) -> bool:
-        return self.attention_bias
 
     def dense(self, tensors: Tensors, size: int, kind: str = "") -> Named:
         """An MLP's weights. `kind` follows GGUF's names for them."""

@@ -12,11 +12,12 @@ class Lfm2(GgufFamily):
     model_type = "lfm2"
     names = lfm2.Lfm2.names
     final_norm = "token_embd_norm"
+    attention_bias_signs = ()
     has_qk_norm = True
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
-        self.attends, self.attention_bias = metadata.counts("attention.head_count_kv", self.layers), False
+        self.attends = metadata.counts("attention.head_count_kv", self.layers)
         self.taps = metadata.count("shortconv.l_cache")
 
     def config(self) -> Config:

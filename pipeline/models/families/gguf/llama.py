@@ -9,10 +9,10 @@ from pipeline.models.families.mistral import Mixtral
 class LlamaLayout(GgufFamily):
     """A dense model with interleaved RoPE, whose MLPs may have biases."""
 
+    mlp_bias_signs = ("ffn_down.bias",)
     has_interleaved_rope = True
 
     def mlp_config(self) -> Config:
-        self.mlp_bias = self.any_layer_has("ffn_down.bias")
         return super().mlp_config() | {"mlp_bias": self.mlp_bias}
 
 
@@ -23,7 +23,8 @@ class Llama(LlamaLayout):
         super().__init__(metadata, tensors)
         self.has_experts = metadata.count("expert_count", 0) > 0
         if self.has_experts:
-            self.model_type, self.names, self.attention_bias = "mixtral", Mixtral.names, False
+            self.model_type, self.names = "mixtral", Mixtral.names
+            self.attention_bias = self.output_bias = False
 
     def mlp_config(self) -> Config:
         if not self.has_experts:
@@ -40,11 +41,12 @@ class Llama(LlamaLayout):
 
 class Mistral3(GgufFamily):
     model_type = "ministral3"
+    attention_bias_signs = ()
     has_interleaved_rope = True
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
-        self.temperature, self.attention_bias = metadata.number("attention.temperature_scale", 0), False
+        self.temperature = metadata.number("attention.temperature_scale", 0)
         if not self.temperature:
             self.model_type = "mistral"
 

@@ -1,16 +1,17 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from pipeline.models.families.gguf.family import Config, GgufFamily
+from pipeline.models.families.gguf.metadata import Metadata
 from pipeline.models.families.gguf.tensors import Named, Tensors
 
 
 class Qwen2(GgufFamily):
     model_type = "qwen2"
-    output_bias = False
+    has_output_bias = False
 
-    def attention_config(self) -> Config:
-        self.attention_bias = True
-        return super().attention_config()
+    def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
+        super().__init__(metadata, tensors)
+        self.attention_bias = True  # no setting turns it off
 
 
 class Qwen3(GgufFamily):
