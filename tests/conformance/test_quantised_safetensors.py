@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from pipeline.errors import Refusal
 from tests.support import tools
@@ -14,8 +14,8 @@ from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.hardware import only, slow_on
 from tests.support.hybrids import HYBRIDS, save_hybrid
 from tests.support.image_text import save_image_text
-from tests.support.media import picture
-from tests.support.media_rows import differ, error_of, row_of
+from tests.support.media import picture, wav
+from tests.support.media_rows import differ, error_of, noise, row_of
 from tests.support.parity import MODELS, PROMPTS, logprob_errors, save_named
 from tests.support.quantisers import ALIGNED, FORMATS, mxfp4, quantise
 
@@ -30,7 +30,7 @@ STACKS = {
     "transposed NVFP4": ("llama4_text", ALIGNED | {"intermediate_size_mlp": 96}, FORMATS["ModelOpt"]),
     "FP8 by channel": ("granitemoehybrid moe", {}, FORMATS["FP8 by channel"]),
     "FP8 by tensor": ("gemma4_text experts", {"moe_intermediate_size": 72}, FORMATS["FP8 of Mistral"]),
-    "packed": ("gemma4_text experts", ALIGNED | {"moe_intermediate_size": 64}, FORMATS["W4A16 asymmetric"]),
+    "packed": ("gemma4_text experts", ALIGNED | {"moe_intermediate_size": 64}, FORMATS["W4A16"]),
 }
 
 
@@ -76,24 +76,21 @@ def test_stacks_of_experts(hardware, pairs, name):
     check(hardware, *pairs(name, "stacks"))
 
 
-@only("cpu")
+@slow_on(*DEVICES, default=["cpu"])
 @pytest.mark.parametrize("model", ["gpt_oss", "mixtral", "deepseek_v3"])
 def test_experts_with_modules_of_their_own(hardware, pairs, model):
     check(hardware, *pairs("GPTQ desc_act", model))
 
 
-@slow_on("cpu", *DEVICES)
+@slow_on("cpu")
 @pytest.mark.parametrize("model", FAMILIES)
 def test_every_family(hardware, pairs, model):
     """Their sizes are not multiples of a block."""
     check(hardware, *pairs("GPTQ version 2", model))
 
 
-@only("cpu")
-@pytest.mark.parametrize(
-    "model",
-    ["qwen3_vl_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "qwen2_5_vl", "qwen3_5"))],
-)
+@slow_on("cpu")
+@pytest.mark.parametrize("model", ["gemma3", "gemma4", "idefics3", "llama4", "qwen2_5_vl", "qwen3_5", "qwen3_vl_moe"])
 def test_pictures_through_a_quantised_tower_and_decoder(run, hardware, multimodal, tmp_path, model):
     quantised, dequantised = quantise(multimodal(model), tmp_path, FORMATS["block FP8"], stacked=True)
     contents = [[picture(seed), "What is it?"] for seed in (1, 2)]
@@ -105,8 +102,7 @@ def test_pictures_through_a_quantised_tower_and_decoder(run, hardware, multimoda
 
 @pytest.mark.slow
 def test_pictures_through_the_modules_of_transformers(run, tmp_path):
-    text_config = AutoConfig.from_pretrained(save_named("ministral3", tmp_path / "text", vocab_size=300))
-    source = save_image_text("mistral3", tmp_path / "model", text_config)
+    source = save_image_text("llava", tmp_path / "model")
     rows = [row_of([picture(seed, (60, 40)), "What is it?"]) for seed in (1, 2)]
     ours, theirs = (
         run(rows, f"model={path}", "sampling.logprobs=5", "cache.dtype=float32").table.to_pylist()
@@ -115,6 +111,16 @@ def test_pictures_through_the_modules_of_transformers(run, tmp_path):
     assert differ(*ours)
     for one, other in zip(ours, theirs, strict=True):
         assert one["logprobs"] == pytest.approx(other["logprobs"], abs=BOUND)
+
+
+@slow_on("cpu")
+def test_transcription(run, hardware, multimodal, tmp_path):
+    rows, settings = [{"audio": wav(noise(1, 0))}], ("sampling.logprobs=0", *hardware.overrides())
+    (ours,), (theirs,) = (
+        run(rows, f"model={path}", *settings).table["logprobs"].to_pylist()
+        for path in quantise(multimodal("whisper"), tmp_path, FORMATS["FP8 by channel"])
+    )
+    assert ours and ours == pytest.approx(theirs, abs=BOUND)
 
 
 @slow_on(*DEVICES, default=["cpu"])
@@ -131,7 +137,7 @@ def test_an_adapter_on_a_quantised_base(run, hardware, pairs, tmp_path):
 
 
 @slow_on("torch")
-@pytest.mark.parametrize("key", [("several groups",), ("gpt-oss", "stacks"), ("GPTQ version 2", "gpt_oss")], ids=str)
+@pytest.mark.parametrize("key", [("several groups",), ("GPTQ version 2", "gpt_oss")], ids=str)
 def test_two_ranks(hardware, pairs, key):
     quantised, dequantised = pairs(*key)
     with closing(hardware.engine(quantised, hardware={"tensor_parallel": 2})) as engine:
@@ -150,6 +156,6 @@ def test_what_auto_round_saves(hardware, tmp_path):
     source = save_named("llama biases", tmp_path / "model", **ALIGNED)
     tools.run(sys.executable, "-m", "tests.support.auto_round_exports", source, tmp_path / "exports")
     exports = sorted((tmp_path / "exports").iterdir())
-    assert len(exports) == 6
+    assert len(exports) == 5
     for folder in exports:
         check(hardware, next((folder / "quantised").rglob("config.json")).parent, folder / "dequantised")

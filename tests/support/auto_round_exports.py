@@ -1,5 +1,6 @@
 """Saves a checkpoint in each of auto-round's formats, beside the weights that it rounded to. Takes the two folders."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,11 +15,11 @@ EXPORTS = [
     ("auto_awq", {"sym": False}),
     ("auto_round", {"layer_config": {"k_proj": {"bits": 8, "group_size": 64}, "o_proj": {"bits": 16}}}),
     ("auto_round", {"bits": 2, "sym": False}),
-    ("auto_round:auto_awq", {"sym": False}),
 ]
 
 
 def main(source, output):
+    os.chdir(source)  # it makes a folder where it runs
     tokenizer, rounding = AutoTokenizer.from_pretrained(source), {"iters": 0, "disable_opt_rtn": True, "amp": False}
     for index, (layout, settings) in enumerate(EXPORTS):
         tool = AutoRound(reference_model(source), tokenizer, device_map="cpu", group_size=32, **rounding, **settings)

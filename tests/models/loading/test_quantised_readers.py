@@ -99,6 +99,11 @@ def test_zero_points_count_though_the_config_says_symmetric(file):
     check_numbers(file, gptq(sym=False)._replace(settings=gptq().settings))
 
 
+def test_awq_under_the_settings_of_auto_round(file):
+    declared = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "bits": 4, "group_size": 32}
+    check_numbers(file, awq()._replace(settings=declared | {"sym": False, "extra_config": {"lm_head": {"bits": 16}}}))
+
+
 def test_fp8_with_the_names_of_autofp8_and_fbgemm(file):
     for method, name in [("fp8", "FP8 by tensor"), ("fbgemm_fp8", "FP8 by channel")]:
         check_numbers(file, FORMATS[name]._replace(settings={"quant_method": method}))

@@ -87,7 +87,8 @@ def _part_name(suffix: str | None) -> str:
 
 
 def _slices(stack: StoredTensor, count: int, transposed: bool) -> list[StoredTensor]:
-    if stack.name.endswith("_shape") or (math.prod(stack.shape) == 1 and stack.shape[:1] != (count,)):
+    is_of_the_stack = stack.name.endswith("_shape") and len(stack.shape) == 1
+    if is_of_the_stack or (math.prod(stack.shape) == 1 and stack.shape[:1] != (count,)):  # or one scale for all
         return [stack] * count
     if stack.shape[:1] != (count,) or stack.unstack is None:
         raise Refusal(f"The tensor {stack.name} has shape {stack.shape}, but its layer has {count} experts.")
