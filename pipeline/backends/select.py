@@ -9,15 +9,16 @@ from pipeline.backends.specs import Attention
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
-_GPU_DEFAULTS = {
+Limits = dict[str, Sequence[str | None]]
+_GPU_DEFAULTS: Limits = {
     "hardware.instruction_set": [None],
     "hardware.threads": [None],
     "model.precision": ["full", "int8", "int4"],
 }
-_NOT_TORCH = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
+_NOT_TORCH: Limits = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
 _MLX = _GPU_DEFAULTS | _NOT_TORCH
 # The values that each kind of hardware takes, for the options where it does not take them all.
-LIMITS: dict[str, dict[str, Sequence[str | None]]] = {
+LIMITS: dict[str, Limits] = {
     "cpu": {
         "hardware.device": [None, "cpu"],
         "hardware.dtype": [None, "float32"],
