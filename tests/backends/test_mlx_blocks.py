@@ -24,7 +24,7 @@ BOUNDS = {"float32": 1e-5, "float16": 1e-2, "bfloat16": 8e-2}  # on a CPU, MLX a
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    monkeypatch.setattr(blocks, "SLICE_WEIGHTS", 4000)
+    monkeypatch.setattr(blocks, "SLICE_WEIGHTS", dict.fromkeys(blocks.SLICE_WEIGHTS, 4000))
 
 
 def opened(hardware, dtype="float32"):

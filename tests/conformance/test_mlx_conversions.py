@@ -1,10 +1,16 @@
 """What mlx-lm makes of each family, on each backend, against transformers on the same numbers."""
 
+import re
+import shutil
 from functools import cache
 
 import pytest
 
+from pipeline.errors import Refusal
 from tests.support.hardware import only, slow_on
+from tests.support.hybrids import edit_weights
+from tests.support.media import picture
+from tests.support.media_rows import error_of, noise, row_of
 from tests.support.mlx_conversions import MULTIMODAL, TEXT, error_against, save_converted, save_original
 
 BOUND = 1e-3
@@ -88,3 +94,36 @@ def test_unquantised_conversions(error, hardware, name):
 )
 def test_recipes(error, hardware, name, recipe):
     assert error(hardware, name, recipe) < BOUND
+
+
+def as_mlx_vlm_saves(tensors):
+    """Its names and axes for an encoder. It is not installed, as it brings a web server and OpenCV with it."""
+    renames = {r"^model\.text_model\.": "language_model.", r"^(model\.)?visual\.": "vision_tower."}
+    renames |= {r"^model\.(language_model\.|(?=layers|norm|embed_tokens))": "language_model.model.", r"^model\.": ""}
+    renames |= {r"^lm_head\.": "language_model.lm_head.", r"^embed_vision\.(?=patch|pos)": "vision_embedder."}
+    saved = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        saved[name] = tensor.movedim(1, -1) if tensor.dim() > 3 or "depthwise_conv1d.weight" in name else tensor
+    return saved
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "gemma4", "gemma4_unified", "qwen2_5_vl", "qwen3_vl"])
+def test_the_encoders_of_mlx_vlm(run, multimodal, tmp_path, name):
+    converted = shutil.copytree(multimodal(name), tmp_path / "converted")
+    edit_weights(converted, as_mlx_vlm_saves)
+    content = [picture(1), "What is it?", *([noise(0.315, 2)] if name == "gemma4" else [])]
+    (row,) = run(
+        [row_of(content)], f"model={converted}", "cache.dtype=float32", "sampling.logprobs=3"
+    ).table.to_pylist()
+    assert error_of(row, multimodal(name), content) < BOUND
+
+
+@pytest.mark.slow
+def test_mlx_lm_leaves_the_encoder_out(run, multimodal, tmp_path):
+    converted, _ = save_converted(multimodal("gemma3"), tmp_path, q_bits=8)
+    assert run([{"text": "a"}], f"model={converted}").metrics["generated_tokens"]
+    with pytest.raises(Refusal, match="has no vision encoder"):
+        run([{"text": "a", "image": picture(1)}], f"model={converted}")

@@ -28,7 +28,8 @@ FLOAT_FORMATS = {
 ALIGNMENT = 32  # of a row's codes, which then fill whole words whatever their bits
 E8M0_ONE = 127
 
-SLICE_WEIGHTS = 2**23  # dequantised at once
+# How many weights are dequantised at once. On a CPU, MLX unpacks codes through many temporaries of that size.
+SLICE_WEIGHTS = {"gpu": 2**23, "cpu": 2**20}
 MOST_GROWTH = 1.15  # in a matrix's size, for holding its scales as MLX reads them
 
 
@@ -54,6 +55,10 @@ class Layout:
     columns: int
     dtype: mx.Dtype  # of the activations
     on_gpu: bool
+
+    @property
+    def slice_rows(self) -> int:
+        return max(1, SLICE_WEIGHTS["gpu" if self.on_gpu else "cpu"] // self.columns)
 
     @cached_property
     def zero(self) -> int | None:
@@ -81,7 +86,7 @@ class Blocks(NamedTuple):
     def multiply(self, x: mx.array) -> mx.array:
         if self.layout.affine_format:
             return self._after(x).affine().multiply(x)
-        step, results = max(1, SLICE_WEIGHTS // self.layout.columns), [x]
+        step, results = self.layout.slice_rows, [x]
         for start in range(0, len(self.codes), step):
             results.append(self._after(results[-1])._take(slice(start, start + step))._dequantised().multiply(x))
         return mx.concatenate(results[1:], 1)
@@ -91,7 +96,7 @@ class Blocks(NamedTuple):
         if self.layout.affine_format:
             return self._after(x).affine().multiply_groups(x, groups)
         used, places = np.unique(np.array(groups), return_inverse=True)
-        step, results = max(1, SLICE_WEIGHTS // (self.codes.shape[1] * self.layout.columns)), [x]
+        step, results = max(1, self.layout.slice_rows // self.codes.shape[1]), [x]
         for start in range(0, len(used), step):
             at, end = np.searchsorted(places, [start, start + step]).tolist()
             stack = self._after(results[-1])._take(mx.array(used[start : start + step]))._dequantised()

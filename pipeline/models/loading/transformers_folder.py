@@ -39,6 +39,7 @@ DESCRIPTION_FILES = [
 ]
 CODE_FILES = ["*.py"]
 SHARD = re.compile(r"model(?:-\d{5}-of-(\d{5}))?\.safetensors")
+NO_VISION_ENCODER = "it has no vision encoder. mlx-lm leaves that out of a conversion, and mlx-vlm keeps it"
 NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
 
 
@@ -107,6 +108,8 @@ class TransformersFolder:
                 raise Refusal(f"Cannot load the processor of {self._name}: {first_line(error)}") from None
             lacks_torchvision = "torchvision" in str(error).lower() and not is_torchvision_available()
             fault = NEEDS_TORCHVISION if lacks_torchvision else f"its processor fails ({first_line(error)})"
+            if "vision_config" in self.config.sub_configs and "vision_config" not in self._json("config.json"):
+                fault = NO_VISION_ENCODER
         # The processor's template is the one that knows media.
         template = (media and media.chat_template) or self._json("chat_template.json").get("chat_template")
         self.tokenizer.chat_template = template or self.tokenizer.chat_template
