@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -11,17 +12,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal
-from pipeline.models.architecture import Architecture
+from pipeline.models.families import built_in_architecture
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.loading.quantised import quantisation_of
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
 from tests.support.hybrids import edit_config
 from tests.support.quantisers import FORMATS, awq, fp8, gptq, mxfp4
 
-NAN, ARCHITECTURE = float("nan"), Architecture(vocabulary_size=8, hidden_size=64, context_length=8)
+NAN = float("nan")
+ARCHITECTURE = built_in_architecture(AutoConfig.for_model("mixtral", hidden_size=64, num_local_experts=32))
 
 
 def reader_of(declared):
@@ -173,6 +176,18 @@ def test_inconsistent_headers_are_refused(file, name, damage, message):
         opened(file, FORMATS[name].settings, damage(written(FORMATS[name])[0]))
 
 
+@settings(max_examples=100)
+@given(st.sampled_from(list(FORMATS)), st.data())
+def test_a_tensor_of_any_shape_and_type_is_read_or_refused(file, name, data):
+    tensors = written(FORMATS[name], 16, 64)[0]
+    key = data.draw(st.sampled_from(sorted(tensors)))
+    shape = data.draw(st.just(tensors[key].shape) | st.lists(st.sampled_from([0, 1, 2, 8, 16, 64]), max_size=3))
+    dtype = data.draw(st.just(tensors[key].dtype) | st.sampled_from([torch.uint8, torch.int8, torch.int32, torch.half]))
+    with suppress(Refusal):
+        stored = opened(file, FORMATS[name].settings, tensors | {key: torch.ones(shape).to(dtype)})["mlp.weight"]
+        assert stored.read().float().shape == stored.shape
+
+
 @pytest.mark.parametrize(
     ("name", "part", "value", "message"),
     [
@@ -200,10 +215,11 @@ def test_numbers_that_mean_nothing_are_refused(file, name, part, value, message)
 @pytest.mark.parametrize(
     ("blocks", "scales", "message"),
     [
-        ((4, 6, 2, 16), (3, 6, 2), "gate_up_proj_scales has shape .* 4 experts"),
-        ((4, 6, 2, 16), (4, 6, 3), "gate_up_proj_scales has shape"),
-        ((4, 6, 2, 8), (4, 6, 2), "gate_up_proj_blocks has shape"),
-        ((4, 5, 2, 16), (4, 5, 2), "not that of a gate and an up"),
+        ((32, 6, 2, 16), (31, 6, 2), "gate_up_proj_scales has shape .* 32 experts"),
+        ((2**40, 0, 2, 16), (32, 6, 2), "gate_up_proj_blocks has shape .* 32 experts"),
+        ((32, 6, 2, 16), (32, 6, 3), "gate_up_proj_scales has shape"),
+        ((32, 6, 2, 8), (32, 6, 2), "gate_up_proj_blocks has shape"),
+        ((32, 5, 2, 16), (32, 5, 2), "not that of a gate and an up"),
     ],
 )
 def test_inconsistent_stacks_are_refused(file, blocks, scales, message):

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
+from pipeline.models.layers.mlp_and_moe import MlpAndMoeSpec
 from pipeline.models.layers.moe import LINEAR_EXPERTS, MoeSpec
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.loading.sources import StoredTensor
@@ -22,13 +23,14 @@ FUSED_EXPERT = re.compile(rf"(?P<expert>.*\.experts\.\d+)\.{GATE_UP}\.weight")
 class Experts(NamedTuple):
     names: WeightNames
     hidden_size: int
+    number: int  # in a layer
     interleaved: bool  # the rows of a fused expert alternate between gate and up
 
     @classmethod
     def of(cls, architecture: Architecture) -> "Experts":
-        specs = (layer.mlp for layer in architecture.layers)
-        interleaved = any(isinstance(spec, MoeSpec) and spec.interleaved_gate for spec in specs)
-        return cls(architecture.names, architecture.hidden_size, interleaved)
+        specs = (layer.mlp.moe if isinstance(layer.mlp, MlpAndMoeSpec) else layer.mlp for layer in architecture.layers)
+        found = ((spec.experts, spec.interleaved_gate) for spec in specs if isinstance(spec, MoeSpec))
+        return cls(architecture.names, architecture.hidden_size, *next(found, (0, False)))
 
     def unstacked(self, tensors: Parts) -> Parts:
         """The tensors before decoding, with a module for each slice of a quantised stack. Nothing is read."""
@@ -44,14 +46,14 @@ class Experts(NamedTuple):
 
         result = dict(tensors)
         for moe, matrices in layers.items():
-            every = [tensor for parts in matrices.values() for tensor in parts.values()]
+            every = (tensor for parts in matrices.values() for tensor in parts.values())
             if not any(len(tensor.shape) > 2 and not tensor.is_float for tensor in every):
                 continue
-            count, transposed = max(every, key=lambda tensor: tensor.nbytes).shape[0], self._is_transposed(matrices)
+            transposed = self._is_transposed(matrices)
             for matrix, parts in matrices.items():
                 for part, stack in parts.items():
                     del result[stack.name]
-                    for number, tensor in enumerate(_slices(stack, count, transposed)):
+                    for number, tensor in enumerate(_slices(stack, self.number, transposed)):
                         result[f"{moe}experts.{number}.{matrix}.{part}"] = tensor
         return result
 
@@ -91,7 +93,7 @@ def _slices(stack: StoredTensor, count: int, transposed: bool) -> list[StoredTen
     if is_of_the_stack or (math.prod(stack.shape) == 1 and stack.shape[:1] != (count,)):  # or one scale for all
         return [stack] * count
     if stack.shape[:1] != (count,) or stack.unstack is None:
-        raise Refusal(f"The tensor {stack.name} has shape {stack.shape}, but its layer has {count} experts.")
+        raise Refusal(f"The tensor {stack.name} has shape {stack.shape}, but config.json has {count} experts.")
     if not transposed or len(stack.shape) != 3:
         return stack.unstack()
     return [_changed(tensor, tensor.shape[::-1], _transposed) for tensor in stack.unstack()]
