@@ -21,7 +21,7 @@ FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
 def model_key(options: Options) -> tuple[ModelOptions, MediaOptions]:
     """Equal for tasks that can share a model: the same checkpoint, with media prepared alike, under any adapters."""
     model = replace(options.model, adapter=None, adapter_column=None)
-    with suppress(RuntimeError):  # the home of an unknown ~user, which the checkpoint refuses
+    with suppress(RuntimeError, OSError):  # an unknown ~user or too long a name, which the checkpoint refuses
         if model.path and (path := Path(model.path).expanduser()).exists():
             model = replace(model, path=str(path.resolve()))
     return model, replace(options.media, enabled=True)

@@ -49,7 +49,7 @@ class TransformersFolder:
         self.folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
         trusts_code = options.trust_remote_code
         patterns = DESCRIPTION_FILES + CODE_FILES if trusts_code else DESCRIPTION_FILES
-        self._on_hub = not self.folder.is_dir()
+        self._on_hub = not os.path.isdir(self.folder)  # noqa: PTH112 (Path's raises for a name that is too long)
         if self._on_hub:
             with disable_progress_bars():
                 self.folder = hub.download(name, patterns, options.revision, option)

@@ -57,6 +57,12 @@ def test_a_missing_folder_is_refused(run, tmp_path):
         run(ROWS, f"model={tmp_path}/absent")
 
 
+@pytest.mark.parametrize("ending", ["", ".gguf", ":Q8_0"])
+def test_too_long_a_name_is_refused(run, ending):
+    with pytest.raises(Refusal, match=r"not a preset or a folder|no such file"):
+        run(ROWS, f"model={'a' * 300}{ending}")
+
+
 def test_the_home_of_an_unknown_user_is_refused(run):
     with pytest.raises(Refusal, match="not a preset or a folder"):
         run(ROWS, "model=~nobody-here/a/model")

@@ -120,7 +120,8 @@ def _nvfp4(x: Array) -> QuantisedBlocks:
 
 
 def _five_bit_codes(x: Array) -> Array:
-    return _planes(x["qs"], 4, 16) | np.unpackbits(x["qh"], axis=-1, bitorder="little") << 4
+    codes: Array = _planes(x["qs"], 4, 16) | np.unpackbits(x["qh"], axis=-1, bitorder="little") << 4
+    return codes
 
 
 def _six_bit_scales_and_offsets(x: Array) -> tuple[Scales, Scales]:

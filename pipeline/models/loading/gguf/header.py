@@ -33,7 +33,7 @@ NUMBERS = {  # as `struct` names them
     GGUFValueType.BOOL: "?",
 }
 # Each is several times what any model has, and bounds the memory and time that a damaged count can cost.
-MAX_HEADER_BYTES, MAX_ITEMS, MAX_ENTRIES = 2**27, 2**22, 2**16
+MAX_HEADER_BYTES, MAX_ITEMS, MAX_ENTRIES = 2**27, 2**23, 2**16
 MAX_AXES = 4
 MEND = "Copy or download it again."
 
@@ -71,6 +71,7 @@ class _Parser:
     def __init__(self, file: File, stream: BinaryIO) -> None:
         self._file, self._stream, self._size = file, stream, stream.seek(0, io.SEEK_END)
         self._position, self._limit = stream.seek(0), min(self._size, MAX_HEADER_BYTES)
+        self._items = 0  # in all arrays so far
         self._subject = "its header"  # what is being read, for messages
 
     def header(self) -> Header:
@@ -142,7 +143,8 @@ class _Parser:
         if kind != GGUFValueType.ARRAY:
             return self._values(kind, 1)[0]
         (kind,) = self._numbers("I")
-        return self._values(kind, self._count(MAX_ITEMS))
+        self._items += (count := self._count(MAX_ITEMS - self._items))
+        return self._values(kind, count)
 
     def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:

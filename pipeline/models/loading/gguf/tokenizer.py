@@ -22,7 +22,7 @@ ROLES = {"bos_token": KEYS.BOS_ID, "eos_token": KEYS.EOS_ID, "unk_token": KEYS.U
 class GgufTokenizer(PreTrainedTokenizerFast):
     def __init__(self, backend: Tokenizer, **settings: Any) -> None:
         self._tokenizer = backend  # given as `tokenizer_object`, it would be copied through JSON
-        super().__init__(**settings)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
 
 
 def tokenizer_of(metadata: Metadata) -> GgufTokenizer:
@@ -32,7 +32,7 @@ def tokenizer_of(metadata: Metadata) -> GgufTokenizer:
     if len(ids) < len(tokens):
         twice = next(token for id, token in enumerate(tokens) if ids[token] != id)
         raise Refusal(f"The GGUF file's vocabulary has the token {twice!r:.100} twice. Convert the model again.")
-    named = {role: id for role, key in ROLES.items() if (id := metadata.get(key)) in range(len(tokens))}
+    named = {role: metadata[key] for role, key in ROLES.items() if metadata.get(key) in range(len(tokens))}
     added = {id for id, kind in enumerate(types) if kind in ADDED_TYPES and not _is_padding(tokens[id], id)}
     added |= {named["eos_token"]} if "eos_token" in named else set()
     # transformers would make any named token special, and some files name an ordinary one.

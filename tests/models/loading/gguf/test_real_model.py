@@ -30,12 +30,13 @@ def converted(tmp_path_factory):
     return write_gguf(folder / "F16.gguf", metadata | {"tokenizer.ggml.pre": "smollm"}, arrays, "F16")
 
 
-def test_prompt_ids_are_those_of_the_published_tokenizer(converted):
+def test_prompt_ids_and_end_tokens_are_those_of_the_published_tokenizer(converted):
     """transformers rebuilds it without the step that sets digits apart, so the file is read directly."""
-    ours = Checkpoint(ModelOptions(str(converted))).tokenizer
+    ours = Checkpoint(ModelOptions(str(converted)))
     published = Tokenizer.from_file(hf_hub_download(REAL_MODEL, "tokenizer.json"))
     for text in [*QUESTIONS, "<|im_start|>Steps:\n\n1.  2nd ½<|im_end|>", Path(__file__).read_text()]:
-        assert ours.encode(text) == published.encode(text).ids
+        assert ours.tokenizer.encode(text) == published.encode(text).ids
+    assert ours.end_tokens >= Checkpoint(ModelOptions(REAL_MODEL)).end_tokens
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
@@ -55,4 +56,3 @@ def test_answers(run, converted, tmp_path, kind):
         expected = reference_logprobs(reference, prompt, tokens)[range(len(tokens)), tokens]
         assert row["logprobs"] == pytest.approx(expected.tolist(), abs=0.05)
         assert QUESTIONS[row["text"]] in row["generated_text"]
-    assert table[0]["finish_reason"] == "stop"
