@@ -69,7 +69,7 @@ def test_every_family(error, hardware, name):
 
 
 @slow_on("mlx", "torch", "metal", "cuda")
-@pytest.mark.parametrize("name", [*REARRANGED, "gemma4_text small"])
+@pytest.mark.parametrize("name", EVERY)
 def test_families_on_devices(error, hardware, name):
     assert error(hardware, name) < BOUND
 

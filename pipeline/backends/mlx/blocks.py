@@ -155,7 +155,8 @@ def load_blocks(weight: QuantisedBlocks, dtype: mx.Dtype, on_gpu: bool) -> Quant
         factors = None if factors is None else to_mlx(factors)
         return Quantised(words, to_mlx(scales), None, factors, format, weight.columns, on_gpu)
     layout = Layout(weight.levels, bits, size, weight.columns, dtype, on_gpu)
-    loaded = Blocks(words, _load_scales(weight.scales), weight.offsets and _load_scales(weight.offsets), layout)
+    offsets = _load_scales(weight.offsets) if weight.offsets else None
+    loaded = Blocks(words, _load_scales(weight.scales), offsets, layout)
     if layout.affine_format and _nbytes(affine := loaded.affine()) <= MOST_GROWTH * _nbytes(loaded):
         return affine
     return loaded
@@ -199,4 +200,4 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
 
 
 def _nbytes(matrix: Quantised | Blocks) -> int:
-    return sum(leaf.nbytes for _, leaf in tree_flatten(matrix) if isinstance(leaf, mx.array))
+    return sum(leaf.nbytes for leaf in dict(tree_flatten(matrix)).values() if isinstance(leaf, mx.array))
