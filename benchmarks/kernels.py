@@ -3,16 +3,32 @@
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from statistics import median
 
 import numpy as np
 import prefold_native as native
+import torch
+from numpy.typing import NDArray
 
+from pipeline.backends.cpu.blocks import pack_blocks
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Scales
+from pipeline.backends.quantised.codes import E2M1, E4M3, integers
 from pipeline.core.machine import usable_cores
 
 # The hidden size, the MLP's size, and the width of queries, keys and values together.
 MODELS = {"135M": (576, 1536, 960), "1B": (2048, 8192, 3072), "8B": (4096, 14336, 6144)}
 FORMATS = {"full": "bfloat16", "int16": "int16", "int8": "int8", "int4": "int4"}
+# Levels, the size of a block, the types of its scale and of any factor for 256 weights, and whether it has an offset.
+LAYOUTS = {
+    "Q4_K": (integers(4), 32, torch.uint8, torch.float16, True),
+    "Q5_K": (integers(5), 32, torch.uint8, torch.float16, True),
+    "Q6_K": (integers(6, 32), 16, torch.int8, torch.float16, False),
+    "Q8_0": (integers(8, 128), 32, torch.float16, None, False),
+    "W4A16": (integers(4, 8), 128, torch.bfloat16, None, False),
+    "MXFP4": (E2M1, 32, torch.float8_e8m0fnu, None, False),
+    "FP8": (E4M3, 128, torch.float32, None, False),
+}
 # Layers are repeated up to this many weights, so that they come from memory as a model's do.
 MIN_WEIGHTS = 200e6
 # Rows, tokens of a shared prefix, tokens of each row's own, and how many of those are queries.
@@ -24,6 +40,7 @@ ATTENTION = {
 RNG = np.random.default_rng(0)
 
 Work = Callable[[], float]
+Pack = Callable[[int, int, int], native.Matrix]  # from the outputs, the inputs, and 2 parts if gated or else 1
 
 
 def rate(work: Work) -> float:
@@ -55,13 +72,44 @@ def multiplying(device: native.Device, format: str) -> Work:
     return lambda: device.multiply_only(format, 2**21)
 
 
-def matrix_shares(device: native.Device, read: Work, format: str, hidden: int, mlp: int, qkv: int) -> Iterator[str]:
+@lru_cache(1)
+def bfloat16_bits(*shape: int) -> NDArray[np.uint16]:
+    return (RNG.standard_normal(shape, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def plain_matrix(device: native.Device, format: str, outputs: int, inputs: int, parts: int) -> native.Matrix:
+    return device.pack([bfloat16_bits(outputs, inputs)] * parts, "bfloat16", format, None, parts == 2)
+
+
+def quantised_matrix(
+    device: native.Device, layout: str, format: str, outputs: int, inputs: int, parts: int
+) -> native.Matrix:
+    levels, size, scale_type, factor_type, has_offsets = LAYOUTS[layout]
+    codes = RNG.integers(0, 256, (outputs, inputs * (len(levels).bit_length() - 1) // 8), np.uint8)
+    values = torch.ones(outputs, -(-inputs // size)).to(scale_type)
+    factors = torch.ones(outputs, -(-inputs // 256), dtype=factor_type) if factor_type else None
+    scales = Scales(values, factors, 256 // size)
+    blocks = QuantisedBlocks(torch.from_numpy(codes), inputs, levels, size, scales, scales if has_offsets else None)
+    return pack_blocks(device, [blocks] * parts, format == "int8", None, parts == 2)
+
+
+def packers(device: native.Device, precisions: list[str], layouts: list[str]) -> Iterator[tuple[str, str, Pack]]:
+    """Each kind of matrix: its name, the format whose peak it is held against, and what makes one."""
+    for precision in precisions:
+        yield precision, FORMATS[precision], partial(plain_matrix, device, FORMATS[precision])
+    for layout in layouts:
+        for precision in ("full",) if LAYOUTS[layout][0] == E4M3 else ("full", "int8"):
+            format = FORMATS[precision]
+            yield f"{layout} at {precision}", format, partial(quantised_matrix, device, layout, format)
+
+
+def matrix_shares(
+    device: native.Device, read: Work, format: str, pack: Pack, hidden: int, mlp: int, qkv: int
+) -> Iterator[str]:
     shapes = [(qkv, hidden, 1), (hidden, hidden, 1), (mlp, hidden, 2), (hidden, mlp, 1)]
     weights = sum(outputs * inputs * parts for outputs, inputs, parts in shapes)
-    layers, matrices = int(-(-MIN_WEIGHTS // weights)), []
-    for outputs, inputs, parts in shapes:
-        bits = (RNG.standard_normal((outputs, inputs), np.float32).view(np.uint32) >> 16).astype(np.uint16)
-        matrices += [(inputs, device.pack([bits] * parts, "bfloat16", format, None, parts == 2)) for _ in range(layers)]
+    layers = int(-(-MIN_WEIGHTS // weights))
+    matrices = [(inputs, pack(outputs, inputs, parts)) for outputs, inputs, parts in shapes for _ in range(layers)]
 
     def product(rows: int, amount: float) -> Work:
         x = {width: RNG.standard_normal((rows, width), np.float32) for width in (hidden, mlp)}
@@ -110,6 +158,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--instruction-set", choices=native.instruction_sets())
     parser.add_argument("--precisions", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=[], help="of quantised checkpoints")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     arguments = parser.parse_args()
     device = native.Device(arguments.threads, arguments.instruction_set)
@@ -123,10 +172,10 @@ def main() -> None:
         f"{device.instruction_set}, {arguments.threads} threads: {', '.join(peaks)}, memory {rate(read) / 1e9:.0f} GB/s"
     )
     print("\n| Matrices of a layer | 1 row | 64 rows | 512 rows |\n|---|--:|--:|--:|")
-    for precision in arguments.precisions:
+    for name, format, pack in packers(device, arguments.precisions, arguments.layouts):
         for model in arguments.models:
-            shares = matrix_shares(device, read, FORMATS[precision], *MODELS[model])
-            print(f"| {precision}, {model} | {' | '.join(shares)} |", flush=True)
+            shares = matrix_shares(device, read, format, pack, *MODELS[model])
+            print(f"| {name}, {model} | {' | '.join(shares)} |", flush=True)
     print("\n| Attention | |\n|---|--:|")
     for name, shape in ATTENTION.items():
         print(f"| {name} | {attention_share(device, read, *shape)} |")

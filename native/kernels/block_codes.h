@@ -61,18 +61,9 @@ PREFOLD_INLINE Floats from_e4m3(Bits bytes) {
   return as<Floats>(as<Bits>(min(normal, fma(normal, splat(2.f), splat(-0x1p-6f)))) | bytes >> 7 << 31);
 }
 
-template <class T, size_t... kLane>
-PREFOLD_INLINE Ints load_integers(const void* from, std::index_sequence<kLane...>) {
-  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
-  const auto narrow = read<Narrow>(from);
-  return Ints{narrow[kLane]...};
-}
-
 template <Number kType>
 PREFOLD_INLINE Floats load_numbers(const std::byte* from) {
-  const auto integers = [&]<class T>(T) {
-    return load_integers<T>(from, std::make_index_sequence<kLanes>{});
-  };
+  const auto integers = [&]<class T>(T) { return load_integers(reinterpret_cast<const T*>(from)); };
   if constexpr (kType == Number::none) {
     return splat(1.f);
   } else if constexpr (kType == Number::float32) {

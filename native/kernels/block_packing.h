@@ -1,5 +1,7 @@
-// Packs a quantised matrix without changing a weight. It is its bias, any order of its inputs, and its
-// panels. A panel is slabs of 256 inputs, each with its own scales and offsets and then its runs of codes.
+// Packs a quantised matrix, and changes no weight: its bias, any order of its inputs, and then its panels.
+//
+// A place is a column of codes, counting any padding. A panel is slabs of 256 places, each with its own
+// scales and offsets and then its runs of codes.
 #pragma once
 
 #include "kernels/block_codes.h"

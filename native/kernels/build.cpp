@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, with PREFOLD_ISA naming its namespace.
 #include "kernels/attention.h"
-#include "kernels/block_packing.h"
-#include "kernels/block_products.h"
+#include "kernels/block_floats.h"
+#include "kernels/block_integers.h"
 #include "kernels/cache_write.h"
 #include "kernels/ceiling.h"
 #include "kernels/linear.h"

@@ -42,7 +42,10 @@ PREFOLD_INLINE Ints widen_small(Ints sums) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
 }
 
-PREFOLD_INLINE void keep_in_order(Ints& sums) { asm volatile("" : "+x"(sums)); }
+template <class Vector>
+PREFOLD_INLINE void keep_in_order(Vector& sums) {
+  asm volatile("" : "+x"(sums));
+}
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return as<Ints>(

@@ -56,7 +56,13 @@ PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
   return dot_bytes(sums, weights, inputs);
 }
 PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
-PREFOLD_INLINE void keep_in_order(Ints&) {}
+
+template <class Vector>
+PREFOLD_INLINE void keep_in_order([[maybe_unused]] Vector& sums) {
+#ifndef PREFOLD_EMULATE_AVX512
+  asm volatile("" : "+v"(sums));
+#endif
+}
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table));

@@ -20,6 +20,18 @@ PREFOLD_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a,
 PREFOLD_INLINE Floats load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 PREFOLD_INLINE void store(Half* to, Floats x) { write(to, vcvt_f16_f32(x)); }
 
+// From the general `load_integers`, GCC makes a move for each lane.
+PREFOLD_INLINE Ints load_integers(const int16_t* from) { return vmovl_s16(read<int16x4_t>(from)); }
+PREFOLD_INLINE Ints load_integers(const uint16_t* from) {
+  return as<Ints>(vmovl_u16(read<uint16x4_t>(from)));
+}
+PREFOLD_INLINE Ints load_integers(const int8_t* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(as<int8x8_t>(vdup_n_u32(read<uint32_t>(from))))));
+}
+PREFOLD_INLINE Ints load_integers(const uint8_t* from) {
+  return as<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(as<uint8x8_t>(vdup_n_u32(read<uint32_t>(from)))))));
+}
+
 PREFOLD_INLINE Ints dot_shorts(Ints sums, Ints weights, Ints inputs) {
   const auto w = as<int16x8_t>(weights), x = as<int16x8_t>(inputs);
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(w), vget_low_s16(x)), vmull_high_s16(w, x));
@@ -33,7 +45,11 @@ PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
   return dot_bytes(sums, weights, inputs);
 }
 PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
-PREFOLD_INLINE void keep_in_order(Ints&) {}
+
+template <class Vector>
+PREFOLD_INLINE void keep_in_order(Vector& sums) {
+  asm volatile("" : "+w"(sums));
+}
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {
   return as<Ints>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(nibbles)));

@@ -67,8 +67,10 @@ PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
 }
 PREFOLD_INLINE Ints widen_small(Ints sums) { return sums; }
 
-// Stops the compiler from regrouping a run of additions to these sums, which would spill registers.
-PREFOLD_INLINE void keep_in_order(Ints&) {}
+// Stops the compiler from regrouping or putting off a run of additions to these sums, which would spill
+// registers.
+template <class Vector>
+PREFOLD_INLINE void keep_in_order(Vector&) {}
 
 // Replaces each byte, which is below 16, by that entry of the table.
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {

@@ -8,6 +8,7 @@
 #include "kernels.h"
 
 #define PREFOLD_INLINE inline __attribute__((always_inline))
+#define PREFOLD_INLINE_LAMBDA __attribute__((always_inline))
 #define PREFOLD_NOINLINE __attribute__((noinline))
 #define PREFOLD_UNROLL _Pragma("GCC unroll 32")
 

@@ -27,6 +27,14 @@ PREFOLD_INLINE void with_constant(int count, const Body& body) {
 PREFOLD_INLINE Floats load(const float* from) { return read<Floats>(from); }
 PREFOLD_INLINE void store(float* to, Floats x) { write(to, x); }
 
+template <class T>
+PREFOLD_INLINE Ints load_integers(const T* from) {
+  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+  const auto narrow = read<Narrow>(from);
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>)
+             PREFOLD_INLINE_LAMBDA { return Ints{narrow[kLane]...}; }(std::make_index_sequence<kLanes>{});
+}
+
 // For the end of a row: these touch only the first `count` lanes' memory.
 PREFOLD_INLINE Floats load_some(const float* from, int count, float filler) {
   if (count >= kLanes) return load(from);

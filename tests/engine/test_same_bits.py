@@ -21,6 +21,7 @@ from tests.support.engines import (
     random_tokens,
     results,
 )
+from tests.support.gguf_files import WIDTHS, save_gguf
 from tests.support.parity import save_named
 
 TOKEN_BYTES = 3 * 2 * 32 * 2 * 2  # layers, heads, padded head size, keys and values, float16
@@ -108,6 +109,24 @@ def test_every_precision_and_instruction_set(tiny, precision, instruction_set):
     alone = cold(tiny, PROMPTS[:30], 20, groups | {"hardware": groups["hardware"] | {"threads": 1}})
     assert bits(generate(engine, PROMPTS[:30], 20)) == alone
     assert engine.scheduler.preemptions
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    """Its fused matrices have parts of different types, and its head is its quantised embedding."""
+    folder = save_tiny(tmp_path_factory.mktemp("model"), "qwen3", tie_word_embeddings=True, **WIDTHS)
+    kinds = {"token_embd": "Q8_0", "attn_k": "F16", "attn_v": "Q5_1", "ffn_up": "MXFP4", "ffn_down": "Q5_0"}
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+    return save_gguf(folder, path, lambda name: kinds.get(name.split(".")[-2], "Q4_0"))
+
+
+@pytest.mark.parametrize("instruction_set", prefold_native.instruction_sets())
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_a_quantised_checkpoint(quantised, precision, instruction_set):
+    groups = {"model": {"precision": precision}, "hardware": {"instruction_set": instruction_set}}
+    engine = open_engine(quantised, **groups, scheduler={"chunk_tokens": 50})
+    alone = cold(quantised, PROMPTS[:12], 6, groups | {"hardware": groups["hardware"] | {"threads": 1}})
+    assert bits(generate(engine, PROMPTS[:12], 6)) == alone
 
 
 @pytest.mark.parametrize("precision", ["full", "int16", "int8", "int4"])

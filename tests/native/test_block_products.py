@@ -103,6 +103,15 @@ def test_a_table_keeps_its_codes_and_shares_a_tied_head():
     assert_array_equal(CpuOperations(DEVICE).embed(loader.table(blocks), tokens), blocks.float()[tokens])
 
 
+@pytest.mark.parametrize("layout", ["Q4_0", "MXFP4", "NVFP4", "W8A8"])
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_a_scale_of_nan_spoils_only_its_own_output(layout, precision):
+    blocks = random_blocks(layout, 5, 70)
+    blocks.scales.values[3, -1] = torch.nan
+    product = DEVICE.linear(normal(1, 70), CpuWeightLoader(DEVICE, precision).matrix([blocks]))
+    assert np.isfinite(product[0]).tolist() == [True, True, True, False, True]
+
+
 def test_arrays_may_have_any_strides():
     blocks, rows = random_blocks("Q4_1", 6, 96), np.arange(6, dtype=np.int32)
     scales, offsets = blocks.scales.values.T.contiguous().T, blocks.offsets.values[:1, :1].expand(6, 3)
