@@ -104,6 +104,7 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
 
     def _save_tensors(self, given: Mapping[str, torch.Tensor], file: Path) -> list[Path]:
         weights = self._model.checkpoint.weights
+        plain = {stored.name: stored.shape for stored in weights.tensors.values() if not stored.is_quantised}
         # A state dict repeats a tied head, which a checkpoint leaves out.
         tensors, head = dict(given), None if HEAD in weights.shapes else given.get(HEAD)
         others = (tensor for name, tensor in given.items() if name != HEAD and isinstance(tensor, torch.Tensor))
@@ -113,6 +114,8 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
             if name not in weights.shapes:
                 advice = "If a loaded model calls it that, give the model itself."
                 raise Refusal(f"The checkpoint has no weight {name}.{suggestion(str(name), weights.shapes)} {advice}")
+            if name not in plain:
+                raise Refusal(f"{name} is quantised, so only another checkpoint can replace it.")
             is_float = isinstance(tensor, torch.Tensor) and tensor.dtype in FLOAT_TYPES
             if not is_float or tensor.shape != weights.shapes[name]:
                 raise Refusal(f"{name} must be a float32, float16 or bfloat16 tensor of shape {weights.shapes[name]}.")
@@ -121,15 +124,13 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         if not weights.shapes.keys() - tensors.keys():
             return [file]
         weights.check_unchanged()
-        if self._model.checkpoint.is_quantised or _shapes_on_disk(weights.files) != weights.shapes:
-            raise Refusal(
-                "The checkpoint is quantised, or in MLX's layout, so give all of its tensors or a checkpoint."
-            )
+        if plain.items() - _shapes_on_disk(weights.files).items():
+            raise Refusal("The checkpoint is in MLX's layout, so give all of its tensors or a checkpoint.")
         return [*(old for old in weights.files if _shapes_on_disk([old]).keys() - tensors.keys()), file]
 
 
 def _shapes_on_disk(files: list[Path]) -> dict[str, tuple[int, ...]]:
-    return {name: stored.shape for name, stored in SafetensorsFiles(files).open().items()}
+    return {name: stored.shape for name, stored in SafetensorsFiles(files).as_stored().items()}
 
 
 def _differences(mine: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

@@ -32,6 +32,14 @@ class SafetensorsFiles(NamedTuple):
     quantisation: Quantisation | None = None
 
     def open(self) -> dict[str, StoredTensor]:
+        tensors = self.as_stored()
+        if self.quantisation:
+            return self.quantisation.decode(tensors)
+        check_unquantised(tensors)
+        return tensors
+
+    def as_stored(self) -> dict[str, StoredTensor]:
+        """The tensors as the headers list them, with a quantised matrix still in its several parts."""
         tensors = {}
         for file in self.files:
             reader, places = _open(file), cache(partial(_places, file))
@@ -42,9 +50,6 @@ class SafetensorsFiles(NamedTuple):
                 shape, dtype = tuple(header.get_shape()), getattr(torch, TYPES[header.get_dtype()])
                 stored = StoredTensor.plain(name, shape, dtype, partial(_read, reader, file, name))
                 tensors[name] = stored._replace(unstack=partial(_unstack, stored, file, places))
-        if self.quantisation:
-            return self.quantisation.decode(tensors)
-        check_unquantised(tensors)
         return tensors
 
 

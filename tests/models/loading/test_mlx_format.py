@@ -128,3 +128,18 @@ def test_some_tensors_are_not_laid_over_a_conversion(tmp_path, settings):
     engine = pipeline.open_engine([f"model={converted}", "hardware=cpu"])
     with engine, pytest.raises(Refusal, match="give all of its tensors"):
         engine.replace_weights({"model.norm.weight": torch.ones(64)})
+
+
+def test_a_quantised_checkpoint_takes_new_float_tensors_and_keeps_its_codes(tmp_path):
+    converted, _ = save_converted(save_original("llama", tmp_path / "original"), tmp_path, q_bits=8)
+
+    def logprobs(name):
+        overrides = [f"output.path={tmp_path / name}", "sampling.max_tokens=1", "sampling.logprobs=0"]
+        return engine.run([{"prompt": "Hi"}], overrides).table["logprobs"][0][0].as_py()
+
+    with pipeline.open_engine([f"model={converted}", "hardware=cpu"]) as engine:
+        before = logprobs("before")
+        with pytest.raises(Refusal, match=r"embed_tokens\.weight is quantised"):
+            engine.replace_weights({"model.embed_tokens.weight": torch.ones(1)})
+        engine.replace_weights({"model.norm.weight": torch.zeros(64)})
+        assert logprobs("after") < before
