@@ -81,7 +81,10 @@ SENTENCEPIECE = Scheme(adds_bos=True, lists_merges=False, prefix="first")
 KIMI = r"\p{Han}+|" + _cased_words(THREE_DIGITS, f"{CONTRACTIONS}?", r"&&[^\p{Han}]", after_signs="")
 _SCHEMES = {
     ("gpt-2", "phi-2", "gigachat", "mellum", "granite-docling"): Scheme((GPT2,)),
-    ("smollm", "starcoder", "refact"): Scheme((DIGIT, GPT2)),
+    # Its tokenizer.json also sets digits apart. transformers leaves that step out, and a model has the same ids here
+    # whichever format holds it. The two differ only where several spaces or line breaks come before a digit.
+    ("smollm",): Scheme((GPT2,)),
+    ("starcoder", "refact"): Scheme((DIGIT, GPT2)),
     ("llama-bpe", "llama3", "llama-v3", "lfm2"): replace(LLAMA3, adds_bos=True),
     ("smaug-bpe", "glm4"): LLAMA3,
     ("dbrx",): Scheme(_words(THREE_DIGITS)),

@@ -86,7 +86,7 @@ def test_byte_pairs_are_those_of_transformers(byte_pairs, pre, original):
     ("pre", "words"),
     [
         ("gpt-2", "He|'|LL| say| camelCase| 12345|,| |\t|x|;/|\n| 中文a"),
-        ("smollm", "He|'|LL| say| camelCase| |1|2|3|4|5|,| |\t|x|;/|\n| 中文a"),
+        ("starcoder", "He|'|LL| say| camelCase| |1|2|3|4|5|,| |\t|x|;/|\n| 中文a"),
         ("llama-bpe", "He|'LL| say| camelCase| |123|45|,| |\tx|;/\n| 中文a"),
         ("gpt-4o", "He'LL| say| camel|Case| |123|45|,| |\tx|;/\n| 中文a"),
         ("tekken", "He|'LL| say| camel|Case| |1|2|3|4|5|,| |\tx|;/\n| 中文a"),
