@@ -58,4 +58,4 @@ def _repacked(packed: Tensor) -> Tensor:
 def _by_output(packed: Tensor) -> Tensor:
     """A row for each output, with a byte for each code."""
     codes = unpack_codes(as_bytes(packed.T), BITS, len(packed) * len(PLACES))
-    return codes.unflatten(1, (-1, len(PLACES))).mT[:, PLACES].flatten(0, 1)
+    return torch.unflatten(codes, 1, (-1, len(PLACES))).mT[:, PLACES].flatten(0, 1)

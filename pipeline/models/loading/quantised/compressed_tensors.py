@@ -137,5 +137,5 @@ def _read_shape(tensor: StoredTensor) -> tuple[int, int]:
 def _read_zero_points(zeros: StoredTensor, bits: int, rows: int) -> Tensor:
     """Those that are packed run along the rows."""
     if zeros.dtype == torch.int8:
-        return read(zeros).short() + 2 ** (bits - 1)
+        return read(zeros).short().add(2 ** (bits - 1))
     return unpack_codes(as_bytes(read(zeros).T), bits, rows).T

@@ -80,7 +80,7 @@ class Gptq(ModuleReader):
             return stored.T
         if self._borrows and bits != 3:  # a zero point of 0 took one from its neighbour, which the carry gives back
             return unpack_codes(as_bytes(packed + (2**32 - 1) // (2**bits - 1)), bits, rows).T
-        return (stored.T + 1) & (2**bits - 1)
+        return (stored.T + 1).bitwise_and(2**bits - 1)
 
 
 def schemes_of(settings: dict[str, Any]) -> list[dict[str, Any]]:

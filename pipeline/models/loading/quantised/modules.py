@@ -74,7 +74,7 @@ class ModuleReader(ABC):
         for name, tensor in self._experts.unstacked(tensors).items():
             module, _, part = name.rpartition(".")
             modules[module][part] = tensor
-        decoded = {}
+        decoded: dict[str, StoredTensor] = {}
         for name, parts in modules.items():
             if PARTS & parts.keys() or ("weight" in parts and not parts["weight"].is_float):
                 weight = self.matrix(Module(name, parts))

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
         grids = [
             cls(rows, columns, min(height or rows, rows), min(width or columns, columns)) for height, width in tiles
         ]
-        shapes = {grid: grid.shape[::-1] if transposed else grid.shape for grid in grids}
+        shapes: dict[Grid, tuple[int, ...]] = {grid: grid.shape[::-1] if transposed else grid.shape for grid in grids}
         if len(scales.shape) != 2:
             shapes = {
                 grid: scales.shape if _squeezed(shape) == _squeezed(scales.shape) else shape
