@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from array import array
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 import torch
@@ -94,24 +94,28 @@ def print_parity(workload: Workload, checkpoint: Checkpoint, model: Any) -> None
     )
 
 
-def print_rounding(workload: Workload, checkpoint: Checkpoint, model: Any) -> None:
+def print_rounding(workload: Workload, checkpoint: Checkpoint, model: Any, quantised: list[str]) -> None:
     prompts, (rows, _) = workload.prompts(checkpoint.tokenizer), answers(workload, checkpoint)
     reference = Reference(model, prompts)
     replayers = {precision: Replayer(checkpoint, precision) for precision in PRECISIONS}
-    figures: dict[str, list[torch.Tensor]] = {precision: [] for precision in PRECISIONS}
+    for name, precision in product(quantised, ("full", "int8")):
+        replayers[f"{name}, {precision}"] = Replayer(Checkpoint(ModelOptions(name)), precision)
+    figures: dict[str, list[torch.Tensor]] = {label: [] for label in replayers}
     for prompt, row in zip(prompts, rows, strict=True):
         true = reference.logprobs(prompt, row["generated_tokens"])
-        for precision, replayer in replayers.items():
+        for label, replayer in replayers.items():
             ours = replayer.logprobs(prompt, row["generated_tokens"])
             divergence = (true.exp() * (true - ours)).sum(-1)
-            figures[precision].append(torch.stack([divergence, (true.argmax(-1) == ours.argmax(-1)).float()]))
+            figures[label].append(torch.stack([divergence, (true.argmax(-1) == ours.argmax(-1)).float()]))
     print(f"\n| On {workload.name} | Mean KL from float32 | Same first choice |\n|---|--:|--:|")
-    for precision, parts in figures.items():
-        print("| {} | {:.2g} | {:.1%} |".format(precision, *torch.cat(parts, 1).mean(1).tolist()))
+    for label, parts in figures.items():
+        print("| {} | {:.2g} | {:.1%} |".format(label, *torch.cat(parts, 1).mean(1).tolist()))
 
 
 def main() -> None:
-    arguments = argument_parser(__doc__).parse_args()
+    parser = argument_parser(__doc__)
+    parser.add_argument("--quantised", nargs="+", default=[], metavar="MODEL", help="quantised copies of the model")
+    arguments = parser.parse_args()
     workloads, checkpoint = chosen_workloads(arguments), Checkpoint(ModelOptions(arguments.model))
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     print("| | Prompt ids | Mean logprob error | Largest | Not the first choice | Prefill tokens, of the fewest |")
@@ -119,7 +123,8 @@ def main() -> None:
     with torch.no_grad():
         for workload in workloads:
             print_parity(workload, checkpoint, model)
-        print_rounding(max(workloads, key=lambda workload: workload.tokens_to_generate), checkpoint, model)
+        longest = max(workloads, key=lambda workload: workload.tokens_to_generate)
+        print_rounding(longest, checkpoint, model, arguments.quantised)
 
 
 if __name__ == "__main__":

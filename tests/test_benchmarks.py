@@ -16,8 +16,10 @@ from transformers import AutoTokenizer
 import pipeline
 from benchmarks.random_model import random_llama, random_shaped
 from benchmarks.workloads import MODEL, Workload, chosen_workloads
+from tests.support.gguf_files import save_gguf
 from tests.support.hybrids import DELTA
 from tests.support.media import picture
+from tests.support.tools import tool
 
 pytestmark = pytest.mark.slow
 
@@ -154,3 +156,19 @@ def test_hybrid(small, tiny, tmp_path):
     models = "--dense", tiny, "--hybrid", random_shaped(shape | {"vocab_size": 49152}, MODEL, tmp_path / "hybrid")
     printed = benchmark("hybrid", *small[:-2], *models, "--rounds", 1)
     assert re.findall(r"\| rows \| (\w+) (?:\| [\d.]+ ){3}\| 1\.\d+ \|", printed) == ["full", "int8"]
+
+
+def test_compare_with_llama_cpp(small, tmp_path):
+    quantised = save_gguf(random_llama("1x64", MODEL, tmp_path), tmp_path / "Q8_0.gguf", "Q8_0")
+    peer = "--llama-server", tool("llama-server"), "--contenders", "prefold:int8", "llama_cpp:server"
+    printed = benchmark("compare", *small[:-2], "--model", quantised, *peer, "--rounds", 1)
+    assert re.search(r"\| prefold:int8 against llama_cpp:server \| [\d.]+ \| [\d.]+ \|", printed)
+
+
+def test_the_memory_and_quality_of_a_quantised_file(small, tiny, tmp_path):
+    quantised = save_gguf(tiny, tmp_path / "Q8_0.gguf", "Q8_0")
+    printed = benchmark("quantised_memory", quantised, *small[:-2])
+    assert re.findall(r"\| rows \| (\w+) (?:\| [\d,.]+ ){4}\|", printed) == ["full", "int8"]
+    printed = benchmark("quality", *small, "--quantised", quantised)
+    unrounded, rounded = map(float, re.findall(r"\.gguf, \w+ \| (\S+) \|", printed))
+    assert 0 < unrounded < rounded < 1
