@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 import pipeline
 from benchmarks.random_model import random_llama, random_shaped
 from benchmarks.workloads import MODEL, Workload, chosen_workloads
-from tests.support.gguf_files import save_gguf
+from tests.support.gguf_files import gguf_contents, save_gguf, write_gguf
 from tests.support.hybrids import DELTA
 from tests.support.media import picture
 from tests.support.tools import tool
@@ -159,7 +159,9 @@ def test_hybrid(small, tiny, tmp_path):
 
 
 def test_compare_with_llama_cpp(small, tmp_path):
-    quantised = save_gguf(random_llama("1x64", MODEL, tmp_path), tmp_path / "Q8_0.gguf", "Q8_0")
+    metadata, arrays = gguf_contents(random_llama("1x64", MODEL, tmp_path))
+    arrays["output_norm.weight"][:] = 0  # or it writes stray bytes, on which some versions of the server fail
+    quantised = write_gguf(tmp_path / "Q8_0.gguf", metadata, arrays, "Q8_0")
     peer = "--llama-server", tool("llama-server"), "--contenders", "prefold:int8", "llama_cpp:server"
     printed = benchmark("compare", *small[:-2], "--model", quantised, *peer, "--rounds", 1)
     assert re.search(r"\| prefold:int8 against llama_cpp:server \| [\d.]+ \| [\d.]+ \|", printed)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 from tenacity import Retrying, retry_if_exception_type, wait_fixed
@@ -46,7 +47,10 @@ def serving(job: dict[str, Any], folder: str) -> Iterator[str]:
 
 
 def post(url: str, **body: Any) -> Any:
-    return json.load(open_url(url, json.dumps(body).encode()))
+    try:
+        return json.load(open_url(url, json.dumps(body).encode()))
+    except HTTPError as error:
+        sys.exit(f"{url} answered {error.read().decode()}")
 
 
 def complete(address: str, slot: int, prompt: list[int], tokens: int) -> int:
