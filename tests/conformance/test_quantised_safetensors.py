@@ -77,7 +77,7 @@ def test_stacks_of_experts(hardware, pairs, name):
 
 
 @slow_on(*DEVICES, default=["cpu"])
-@pytest.mark.parametrize("model", ["gpt_oss", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("model", ["gpt_oss", "mixtral", "deepseek_v2", "deepseek_v3"])
 def test_experts_with_modules_of_their_own(hardware, pairs, model):
     check(hardware, *pairs("GPTQ desc_act", model))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.protocols import Activations, Experts, Matrix, Norm, Operations
-from pipeline.backends.quantised.blocks import split
+from pipeline.backends.quantised.blocks import QuantisedBlocks, split
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.errors import Refusal
 from pipeline.models.layers.loader import LayerLoader, Stack
@@ -98,6 +98,13 @@ class MoeSpec:
             yield from (_expert(loader.within(f"experts.{number}"), self.size) for number in range(self.experts))
         if self.routing.shared:
             gate, up, down = _expert(loader.within(loader.names.shared_expert), self.routing.shared * self.size)
+            if (
+                self.routing.shared > 1
+                and isinstance(down, QuantisedBlocks)
+                and (order := down.input_order) is not None
+            ):
+                # Its blocks can be cut only in the codes' order, so the gate and the up take that order too.
+                gate, up, down = gate[order], up[order], replace(down, input_order=None)
             sizes = [self.size] * self.routing.shared
             downs = (part.contiguous() for part in split(down, sizes, 1))
             yield from zip(split(gate, sizes), split(up, sizes), downs, strict=True)
