@@ -27,7 +27,7 @@ def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Bac
     check_hardware(options)
     checkpoint = Checkpoint(options.model, options.media, option)
     backend = backend_for(checkpoint, options)
-    if checkpoint.is_quantised and options.model.precision not in (allowed := backend.weights.quantised_precisions):
+    if options.model.precision not in (allowed := backend.weights.quantised_precisions) and checkpoint.is_quantised:
         mend = "Leave model.precision out" + "".join(f", or use {other}" for other in allowed if other != "full")
         raise Refusal(f"{checkpoint.name} is already quantised. {mend}.")
     if (positions := checkpoint.architecture.encoder_positions) % options.cache.page_size:

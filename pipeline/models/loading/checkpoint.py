@@ -32,11 +32,14 @@ class Checkpoint:
         self.name, self.trusts_code = options.path, options.trust_remote_code
         self.files = files = _open_files(self.name, options, option)
         self.config, self.tokenizer, self.architecture = files.config, files.tokenizer, files.architecture
-        self.is_quantised = files.is_quantised
         self.is_multimodal = families.is_multimodal(self.config)
         self.has_released_media = self.config.model_type in families.RELEASED_MEDIA_TYPES
         self.media, self.media_fault = files.open_media(media)
         self._check_media_options(media)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.files.is_quantised
 
     @property
     def transcription(self) -> Transcription | None:

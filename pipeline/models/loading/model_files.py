@@ -20,8 +20,14 @@ class ModelFiles(Protocol):
     config: Any
     tokenizer: Any
     architecture: Architecture
-    is_quantised: bool
-    digest: xxhash.xxh3_128  # of the files other than the weights' own
+
+    @property
+    def is_quantised(self) -> bool:
+        """This may have to fetch the weights."""
+
+    @property
+    def digest(self) -> xxhash.xxh3_128:
+        """Of the files other than the weights' own."""
 
     @property
     def end_tokens(self) -> frozenset[int]:

@@ -1,7 +1,9 @@
 """Weights in safetensors files."""
 
 import json
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +21,8 @@ TYPES = {f"{sign}{bits}": f"{name}{bits}" for sign, name in [("I", "int"), ("U",
 TYPES |= {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"}
 TYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 MAX_HEADER_BYTES = 10**8  # the format's own limit
+FILE_NAME = re.compile(r"(?P<model>[^/.][^/]*?)(?:-\d{5}-of-(?P<shards>\d{5}))?\.safetensors")
+OTHER_WEIGHTS = ("adapter", "consolidated")  # how the names of a LoRA's files start, and of those in Mistral's layout
 Places = dict[str, range]  # the bytes of each tensor in its file
 
 
@@ -51,6 +55,15 @@ class SafetensorsFiles(NamedTuple):
                 stored = StoredTensor.plain(name, shape, dtype, partial(_read, reader, file, name))
                 tensors[name] = stored._replace(unstack=partial(_unstack, stored, file, places))
         return tensors
+
+
+def whole_models(paths: Iterable[str]) -> dict[str, list[str]]:
+    """The files of each model that has all of its shards, by the name that they share. One file wins over shards."""
+    found: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for path in sorted(paths):
+        if (file := FILE_NAME.fullmatch(path)) and not path.startswith(OTHER_WEIGHTS):
+            found[int(file["shards"] or 0), file["model"]].append(path)
+    return {model: files for (shards, model), files in sorted(found.items(), reverse=True) if shards in (0, len(files))}
 
 
 def _open(file: Path) -> Any:

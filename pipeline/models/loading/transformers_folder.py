@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,15 @@ from pipeline.models.loading import hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.gguf.names import check_not_only_gguf, files_in
 from pipeline.models.loading.model_files import read_architecture
-from pipeline.models.loading.quantised import SETTINGS_FILES, quantisation_of
-from pipeline.models.loading.safetensors_files import SafetensorsFiles
+from pipeline.models.loading.quantised import (
+    PART_ENDINGS,
+    SETTINGS_FILES,
+    Quantisation,
+    may_be_quantised,
+    quantisation_of,
+    says_quantised,
+)
+from pipeline.models.loading.safetensors_files import SafetensorsFiles, whole_models
 from pipeline.models.loading.sources import WeightSource
 
 DESCRIPTION_FILES = [
@@ -38,7 +45,6 @@ DESCRIPTION_FILES = [
     *SETTINGS_FILES,
 ]
 CODE_FILES = ["*.py"]
-SHARD = re.compile(r"model(?:-\d{5}-of-(\d{5}))?\.safetensors")
 NO_VISION_ENCODER = "it has no vision encoder. mlx-lm leaves that out of a conversion, and mlx-vlm keeps it"
 NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
 
@@ -75,11 +81,23 @@ class TransformersFolder:
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
         self.architecture = read_architecture(name, self.config)
-        self._quantisation = quantisation_of(self.config, self.architecture, self._json)
-        self.is_quantised = self._quantisation is not None
+        if says_quantised(self.config) or "model.safetensors.index.json" in self._descriptions:
+            _ = self._quantisation  # refuses what cannot be read, and needs no weight to tell
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{name} has no usable tokenizer. Save a tokenizer.json beside its config.json.")
         self._versions.check(self._described_by)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self._quantisation is not None
+
+    @property
+    def digest(self) -> xxhash.xxh3_128:
+        """Settings that are only left over do not count, since they shape no answer."""
+        digest = self._digest.copy()
+        for name in SETTINGS_FILES if self.is_quantised and not says_quantised(self.config) else ():
+            digest.update(self._descriptions.get(name, b""))
+        return digest
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -128,26 +146,55 @@ class TransformersFolder:
     def source(self, files: list[Path]) -> WeightSource:
         return MlxLayouts(SafetensorsFiles(files, self._quantisation), self.architecture)
 
+    @cached_property
+    def _quantisation(self) -> Quantisation | None:
+        """Where the settings may be left over, the weights' names decide. Without an index, that fetches them."""
+        if not may_be_quantised(self.config, self._descriptions):
+            return None
+        if not says_quantised(self.config):
+            names = self._weight_map or SafetensorsFiles(self.fetch_weights()).as_stored()
+            if not any(name.endswith(PART_ENDINGS) for name in names):
+                return None
+        return quantisation_of(self.config, self.architecture, self._json)
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str]:
+        """The file of each tensor, if there is an index."""
+        return dict(self._json("model.safetensors.index.json").get("weight_map", {}))
+
     def _weight_files(self) -> list[str]:
         """Many of mlx-vlm's conversions have their original's index, and so have none of the files that it names."""
-        indexed = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
+        indexed = set(self._weight_map.values())
         present = hub.listed_files(self._name, self.folder) if self._on_hub else files_in(self.folder)
-        if indexed and indexed.isdisjoint(present):
-            shards = list(filter(None, map(SHARD.fullmatch, present)))
-            if len({shard[1] for shard in shards}) == 1 and len(shards) == int(shards[0][1] or 1):
-                return sorted(shard[0] for shard in shards)
-        return sorted(indexed) or ["model.safetensors"]
+        models = whole_models(present)
+        if indexed:
+            return models["model"] if "model" in models and indexed.isdisjoint(present) else sorted(indexed)
+        if "model" in models or not models:
+            return models.get("model", ["model.safetensors"])
+        # Older versions of AutoGPTQ and mlx-lm give their files other names.
+        name = min(models) if len(models) == 1 else self._base_name()
+        if name not in models:
+            raise Refusal(
+                f"{self._name} has no model.safetensors, and has several others: {', '.join(sorted(models))}. "
+                "Give a folder that has only one of them."
+            )
+        return models[name]
+
+    def _base_name(self) -> str:
+        settings = self._json("quantize_config.json") or self._json("config.json").get("quantization_config")
+        return str(settings.get("model_file_base_name")) if isinstance(settings, dict) else ""
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""
-        self.digest = xxhash.xxh3_128()
+        self._digest = xxhash.xxh3_128()
         self._descriptions: dict[str, bytes] = {}
         for file in files:
             try:
                 content = file.read_bytes()
             except OSError as error:
                 raise Refusal(f"Cannot read {file}: {error}") from None
-            self.digest.update(content)
+            if file.name not in SETTINGS_FILES:
+                self._digest.update(content)
             if file.name != "tokenizer.json":  # large, and read only by transformers
                 self._descriptions[file.name] = content
 

@@ -20,7 +20,9 @@ from pipeline.models.families import built_in_architecture
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.loading.quantised import quantisation_of
 from pipeline.models.loading.safetensors_files import SafetensorsFiles
-from tests.support.hybrids import edit_config
+from tests.support.checkpoints import save_tiny
+from tests.support.hub import serving
+from tests.support.hybrids import edit_config, edit_weights
 from tests.support.quantisers import FORMATS, awq, fp8, gptq, mxfp4
 
 NAN = float("nan")
@@ -298,6 +300,83 @@ def test_settings_where_older_tools_saved_them(copy, name, place, declared):
     else:
         edit_config(copy, **{place: declared})
     torch.testing.assert_close(Checkpoint(ModelOptions(str(copy))).weights.get("mlp.weight", 64, 128), expected)
+
+
+def opened_as(path):
+    return Checkpoint(ModelOptions(str(path)))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "400KB"])
+@pytest.mark.parametrize("place", ["quantize_config.json", "quant_config.json", "compression_config"])
+def test_settings_that_are_left_over_beside_floats_count_for_nothing(tmp_path, place, shard_size):
+    folder = save_tiny(tmp_path, shard_size=shard_size)
+    if place == "compression_config":
+        edit_config(folder, compression_config={"sparsity_config": {"format": "dense"}})
+    expected = opened_as(folder).fingerprint
+    if place.endswith(".json"):
+        (folder / place).write_text(json.dumps({"quant_method": "hqq", "bits": 4}))
+    assert not opened_as(folder).is_quantised
+    assert opened_as(folder).fingerprint == expected
+
+
+def test_settings_that_are_left_over_in_a_text_config_count_for_nothing(multimodal, tmp_path):
+    folder = shutil.copytree(multimodal("gemma3"), tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_config(folder, text_config=text | {"quantization_config": {"quant_method": "bitsandbytes"}})
+    assert not opened_as(folder).is_quantised and "model.norm.weight" in opened_as(folder).weights
+
+
+def test_settings_in_a_file_of_their_own_count_in_the_fingerprint(copy):
+    edit_weights(copy, lambda tensors: tensors | written(gptq(sym=False))[0])
+    fingerprints = set()
+    for version in ("gptq", "gptq_v2"):
+        (copy / "quantize_config.json").write_text(json.dumps(gptq(checkpoint_format=version).settings))
+        fingerprints.add(opened_as(copy).fingerprint)
+    assert len(fingerprints) == 2
+
+
+def test_an_index_tells_that_the_settings_count_without_the_weights(copy):
+    (copy / "quant_config.json").write_text(json.dumps({"w_bit": 3}))
+    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.qweight": "a.safetensors"}}))
+    with pytest.raises(Refusal, match="AWQ in 3 bits"):
+        opened_as(copy)
+
+
+def test_floats_may_have_the_names_of_scales(file):
+    names = {"mixer.scales", "norm.scales", "norm.weight", "norm.weight_scale"}
+    save_file({name: torch.ones(4) for name in names}, file)
+    assert SafetensorsFiles([file]).open().keys() == names
+
+
+@pytest.mark.parametrize(
+    ("files", "base_name", "chosen"),
+    [
+        (["gptq_model-4bit-128g", "adapter_model", "original/model"], "model", ["gptq_model-4bit-128g"]),
+        (["weights.00"], None, ["weights.00"]),
+        (["gptq-4bit", "gptq-8bit"], "gptq-8bit", ["gptq-8bit"]),
+        (["model", "gptq-4bit", "model-00001-of-00001"], "gptq-4bit", ["model"]),
+        (["gptq-00001-of-00002", "gptq-00002-of-00002"], None, ["gptq-00001-of-00002", "gptq-00002-of-00002"]),
+        (["gptq-4bit", "gptq-8bit"], None, "several others: gptq-4bit, gptq-8bit"),
+        (["consolidated", "model-00001-of-00002"], None, "has no model.safetensors. Only"),
+    ],
+)
+def test_weights_under_other_names(copy, tmp_path, monkeypatch, files, base_name, chosen):
+    (copy / "model.safetensors").unlink()
+    (copy / "original").mkdir()
+    (copy / "quantize_config.json").write_text(json.dumps(gptq().settings | {"model_file_base_name": base_name}))
+    tensors, expected = written(gptq())
+    for name in files:
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, copy / f"{name}.safetensors")
+    with serving(copy, tmp_path / "hub", monkeypatch) as hub:
+        checkpoints = opened_as(copy), opened_as("owner/name")
+        assert not any(name.endswith(".safetensors") for name in hub.downloads)
+        for checkpoint in checkpoints:
+            if isinstance(chosen, str):
+                with pytest.raises(Refusal, match=chosen):
+                    checkpoint.files.fetch_weights()
+            else:
+                assert [file.stem for file in checkpoint.weights.files] == chosen
+                assert torch.equal(checkpoint.weights.get("mlp.weight", 64, 128), expected)
 
 
 def test_a_method_is_refused_without_the_weights(copy):

@@ -1,11 +1,9 @@
 """The quantised formats of safetensors checkpoints. Each is a small reader, and is imported only when used."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import product
 from typing import Any, Protocol
-
-import torch
 
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
@@ -25,7 +23,8 @@ METHODS = {
 }
 # Where older tools save their settings, with nothing in config.json.
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-CODES = (".scales", ".qweight", ".weight_packed", "_proj_blocks")  # how the names of quantised tensors end
+# How the name of one of a quantised matrix's tensors ends, in each format.
+PART_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", "_proj_blocks")
 Settings = dict[str, Any]
 
 
@@ -36,11 +35,20 @@ class Quantisation(Protocol):
         """The same weights, with the several tensors of each quantised matrix as one, named `MODULE.weight`."""
 
 
+def says_quantised(config: Any) -> bool:
+    return any(getattr(config, key, None) for key in ("quantization", "quantization_config"))
+
+
+def may_be_quantised(config: Any, files: Collection[str]) -> bool:
+    """Whether there are settings anywhere. Outside their usual place, they are often left over in a copy in floats."""
+    return _in_config(config) is not None or any(name in files for name in SETTINGS_FILES)
+
+
 def quantisation_of(
     config: Any, architecture: Architecture, read_json: Callable[[str], Settings]
 ) -> Quantisation | None:
-    """The format that the checkpoint declares. What cannot be read is refused here, before any weight is fetched."""
-    method, settings = _in_config(config) or (not architecture.is_fallback and _in_own_file(read_json)) or (None, {})
+    """The format that the checkpoint declares. Settings that cannot be read are refused."""
+    method, settings = _in_config(config) or _in_own_file(read_json) or (None, {})
     if method is None:
         return None
     subject = f"This {config.model_type} model is already quantised ({method})"
@@ -61,8 +69,9 @@ def quantisation_of(
 
 
 def check_unquantised(tensors: Mapping[str, StoredTensor]) -> None:
+    """A module in floats may have a parameter with the name of a quantised one's scales."""
     for name, tensor in tensors.items():
-        if name.endswith(CODES) or tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        if name.endswith(PART_ENDINGS) and not tensors.get(f"{name.rpartition('.')[0]}.weight", tensor).is_float:
             raise Refusal(
                 f"The checkpoint has quantised weights, such as {name}, and its config.json does not say so. "
                 "Use the config.json that was published with them."
