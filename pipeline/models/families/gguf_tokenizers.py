@@ -3,10 +3,12 @@
 The settings are those of the models' own tokenizers, which llama.cpp sometimes only approximates.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gguf import TokenType
 from tokenizers import AddedToken
 
 from pipeline.errors import Refusal
@@ -32,6 +34,7 @@ CASED_LETTERS = (  # as DeepSeek lists them
 DEEPSEEK_PUNCTUATION = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
 DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES
 
+CONTROL_TOKEN = re.compile(r"<\|\w+\|>|<(?:start|end)_of_(?:turn|image)>")
 END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<eos>", "</s>", "<EOT>"),
@@ -46,12 +49,22 @@ class Scheme:
     ignores_merges: bool = False  # for a word that is a token
     is_nfc: bool = False
     adds_bos: bool = False  # unless the file says
+    needs_bos: bool = False  # whatever the file says
+    user_defined: re.Pattern[str] | None = None  # the pieces that are matched whole, before any merges
     lists_merges: bool = True  # or else they follow from the pieces' scores
     # Which stretches of text get a space in front, unless they have one: "first", "always" or "never".
     # With "regardless", each gets one even so.
     prefix: str = "never"
     all_added_are_special: bool = False
     stripped_sides: tuple[bool, bool] = (False, False)  # where an added token takes the whitespace beside it
+
+    def type_of(self, token: str, stated: int) -> int:
+        """Older converters, and some makers' own, leave a chat's tags and other added tokens unmarked."""
+        if CONTROL_TOKEN.fullmatch(token):
+            return TokenType.CONTROL
+        if stated == TokenType.NORMAL and self.user_defined and self.user_defined.fullmatch(token):
+            return TokenType.USER_DEFINED
+        return stated
 
     def is_special(self, token: str, is_control: bool) -> bool:
         """llama.cpp's converter marks Gemma's thousands of spare tokens as control tokens, which they are not."""
@@ -76,7 +89,8 @@ def _cased_words(numbers: str, ending: str = "", limit: str = "", after_signs: s
 
 LLAMA3 = Scheme(_words(THREE_DIGITS), ignores_merges=True)
 TEKKEN = Scheme((_cased_words(DIGIT),), ignores_merges=True, adds_bos=True)
-GEMMA4 = Scheme(adds_bos=True, all_added_are_special=True)
+GEMMA = Scheme(adds_bos=True, lists_merges=False, user_defined=re.compile(r"</?[a-z]\w*>|▁▁+|\n+|\t+"))
+GEMMA4 = Scheme(needs_bos=True, all_added_are_special=True)  # its first files say that it takes no BOS
 SENTENCEPIECE = Scheme(adds_bos=True, lists_merges=False, prefix="first")
 KIMI = r"\p{Han}+|" + _cased_words(THREE_DIGITS, f"{CONTRACTIONS}?", r"&&[^\p{Han}]", after_signs="")
 _SCHEMES = {
@@ -99,27 +113,31 @@ _SCHEMES = {
     ("deepseek-coder",): Scheme((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT)),
     ("deepseek-v3",): Scheme((THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", DEEPSEEK_WORDS)),
     ("kimi-k2",): Scheme((KIMI,), ignores_merges=True),
-    ("gemma4",): GEMMA4,
 }
 PRE_TOKENIZERS = {name: scheme for names, scheme in _SCHEMES.items() for name in names}
 
 
 def scheme_of(metadata: Mapping[str, Any]) -> Scheme:
-    kind, pre = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
-    if kind == "gemma4":
+    kind, pre = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre", "default")
+    architecture, tokens = metadata.get("general.architecture"), metadata.get("tokenizer.ggml.tokens", ())
+    if "gemma4" in (kind, pre):
         return GEMMA4
+    if kind == "llama" and architecture in ("gemma2", "gemma3"):
+        return GEMMA
     if kind == "llama":
-        is_phi3 = "<|placeholder1|>" in metadata.get("tokenizer.ggml.tokens", ())  # some files call it a Llama
+        is_phi3 = "<|placeholder1|>" in tokens  # some files call it a Llama
         return replace(SENTENCEPIECE, prefix="regardless", stripped_sides=(False, True)) if is_phi3 else SENTENCEPIECE
     if kind != "gpt2":
         raise Refusal(f"The GGUF file's tokenizer is of the kind {kind!r}, and only gpt2, llama and gemma4 are read.")
+    if pre == "default":  # the first files of Llama 3 and of Qwen1.5 are older than the key
+        pre = "llama-bpe" if "<|start_header_id|>" in tokens else "qwen2" if architecture == "qwen2" else pre
     if pre not in PRE_TOKENIZERS:
-        fault = "names no pre-tokenizer" if pre in (None, "default") else f"has the pre-tokenizer {pre!r}"
+        fault = "names no pre-tokenizer" if pre == "default" else f"has the pre-tokenizer {pre!r}"
         raise Refusal(
             f"The GGUF file {fault}, so its prompts cannot be split into words as the model expects. Those that are "
             f"known are {', '.join(sorted(PRE_TOKENIZERS))}. Use a newer conversion, or the model's safetensors."
         )
-    if metadata.get("general.architecture") == "phi3":  # Phi-4 has the first of these, and Phi-4-mini the other
+    if architecture == "phi3":  # Phi-4 has the first of these, and Phi-4-mini the other
         return replace(PRE_TOKENIZERS[pre], stripped_sides=(True, True) if pre == "dbrx" else (False, True))
     return PRE_TOKENIZERS[pre]
 

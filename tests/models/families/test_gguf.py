@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from pipeline.errors import Refusal
 from pipeline.models.families.gguf import config_of, weights_of
-from pipeline.models.families.gguf.tensors import rows_of, transposed_order, with_columns
+from pipeline.models.families.gguf.deepseek import DeepSeek
+from pipeline.models.families.gguf.metadata import Metadata
+from pipeline.models.families.gguf.tensors import Tensors, rows_of, transposed_order, with_columns
 from pipeline.models.loading.sources import StoredTensor
 from tests.support.checkpoints import save_tiny
 from tests.support.engines import open_engine
@@ -63,7 +65,7 @@ def test_what_cannot_be_run_is_refused_by_name(llama, changes, message):
         config_of(metadata, unread(llama[1]))
 
 
-@pytest.mark.parametrize("name", ["blk.1.attn_q_norm.weight", "output.bias", "blk.0.ffn_up.scale", "v.post_ln.weight"])
+@pytest.mark.parametrize("name", ["blk.1.attn_q_norm.weight", "output.bias", "blk.0.ffn_up.scale"])
 def test_a_tensor_without_a_place_is_refused(llama, name):
     with pytest.raises(Refusal, match=f"has a tensor {name},"):
         config_of(llama[0], unread(llama[1] | {name: np.ones(32, np.float32)}))
@@ -82,6 +84,49 @@ def test_keys_of_older_converters(llama):
     assert config_of(metadata | harmless, tensors) == config_of(metadata, tensors)
     scaled = config_of(metadata | {"llama.rope.scale_linear": 4.0}, tensors)["rope_parameters"]
     assert scaled == {"rope_type": "linear", "factor": 4, "rope_theta": 10_000}
+
+
+def test_keys_of_a_vision_encoder_that_is_in_another_file(llama):
+    keys = {"llama.mm.tokens_per_image": 256, "llama.vision.block_count": 27}
+    assert config_of(llama[0] | keys, unread(llama[1])) == config_of(llama[0], unread(llama[1]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "arrays"),
+    [
+        ({"general.architecture": "gptoss"}, {}),
+        ({"general.architecture": "gemma3", "gemma3.rope.local.freq_base": 1e4}, {}),
+        ({"llama.vision.block_count": 27}, {"v.post_layernorm.weight": np.ones(32, np.float32)}),
+    ],
+)
+def test_ollamas_own_conversions_are_refused_as_such(llama, keys, arrays):
+    with pytest.raises(Refusal, match="Ollama's own layout"):
+        config_of(llama[0] | keys, unread(llama[1] | arrays))
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(0.87824887, None), (1.0, 1.0), (1.4, 1.4)])
+def test_the_inverse_of_yarns_scale_is_not_taken_for_the_scale(llama, stated, expected):
+    keys = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": stated}
+    config = config_of(llama[0] | {f"llama.rope.scaling.{key}": keys[key] for key in keys}, unread(llama[1]))
+    assert config["rope_parameters"].get("attention_factor") == expected
+
+
+@pytest.mark.parametrize(
+    ("width", "experts", "keys", "expected"),
+    [
+        (7168, 256, {}, (8, 4)),
+        (5120, 160, {}, (8, 3)),
+        (2048, 64, {}, (1, 1)),
+        (7168, 256, {"expert_group_count": 1, "expert_group_used_count": 1}, (1, 1)),
+    ],
+)
+def test_deepseeks_groups_of_experts_in_files_without_their_keys(width, experts, keys, expected):
+    keys = keys | {"embedding_length": width, "expert_count": experts, "expert_used_count": 6, "block_count": 1}
+    keys |= {"feed_forward_length": 64, "expert_feed_forward_length": 32, "rope.dimension_count": 8}
+    keys |= {"attention.head_count": 16, "attention.kv_lora_rank": 32, "attention.value_length": 32}
+    metadata = Metadata({f"deepseek2.{key}": value for key, value in keys.items()}, "deepseek2")
+    config = DeepSeek(metadata, Tensors(unread({"token_embd.weight": np.ones((2, width))}))).mlp_config()
+    assert (config["n_group"], config["topk_group"]) == expected
 
 
 def test_an_embedding_model_says_how_it_pools_and_that_it_may_have_no_head(llama, caplog):

@@ -61,6 +61,7 @@ def weights_of(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor])
 
 
 def _convert(values: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> tuple[dict[str, Any], Named, str | None]:
+    _check_not_for_ollama(values, stored)
     architecture = _architecture(values)
     metadata, tensors = Metadata(values, architecture), Tensors(dict(stored))
     pooling = metadata.choice("pooling_type", POOLINGS, 0)
@@ -69,6 +70,16 @@ def _convert(values: Mapping[str, Any], stored: Mapping[str, StoredTensor]) -> t
     metadata.check_all_read()
     tensors.check_all_taken()
     return config, weights, pooling
+
+
+def _check_not_for_ollama(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> None:
+    """Its own converter leaves out settings and the chat template, which its engine supplies."""
+    has_encoder = "token_embd.weight" in tensors and any(name.startswith("v.") for name in tensors)
+    if has_encoder or metadata.get("general.architecture") == "gptoss" or "gemma3.rope.local.freq_base" in metadata:
+        raise Refusal(
+            "The GGUF file is in Ollama's own layout, which lacks some of the model's settings. "
+            "Use one that was made for llama.cpp, as those on the Hugging Face hub are."
+        )
 
 
 def _architecture(metadata: Mapping[str, Any]) -> str:

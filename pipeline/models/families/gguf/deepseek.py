@@ -10,6 +10,8 @@ from pipeline.models.loading.sources import StoredTensor
 
 SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func`
 TYPES = {SOFTMAX: "deepseek_v2", SIGMOID: "deepseek_v3"}
+# Most files of V2 and V3 are older than the keys for the groups of experts, and those used. By width and experts.
+GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
 
 
 class DeepSeek(GgufFamily):
@@ -58,7 +60,8 @@ class DeepSeek(GgufFamily):
         }
         if self.dense_layers >= self.layers and not metadata.count("expert_count", 0):
             return config
-        groups, kept = metadata.count("expert_group_count", 1), metadata.count("expert_group_used_count", 1)
+        groups, kept = GROUPS.get((self.hidden, self.experts), (1, 1))
+        groups, kept = metadata.count("expert_group_count", groups), metadata.count("expert_group_used_count", kept)
         if self.experts % groups or kept > groups:
             raise metadata.refusal("expert_group_count")
         config |= {"n_routed_experts": self.experts, "num_experts_per_tok": self.active_experts}

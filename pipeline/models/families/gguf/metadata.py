@@ -21,6 +21,8 @@ WITHOUT_EFFECT = (
     "n_deepstack_layers",
     "deepstack_mapping",
     "ssm.",
+    "vision.",
+    "mm.",
 )
 ROTATED_WEIGHTS = "hadamard."  # in the keys of a file whose matrices expect transformed inputs
 

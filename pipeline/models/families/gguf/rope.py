@@ -53,6 +53,14 @@ def _yarn(metadata: Metadata, factor: float, original: int) -> dict[str, Any]:
     for name, key in [("attention_factor", "attn_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow")]:
         if value := metadata.number(f"rope.scaling.yarn_{key}", 0):
             parameters[name] = value
+    # The key may also hold a config's `attn_factor`, which transformers and llama.cpp both pass over. That multiplies
+    # YaRN's own scale, and where it is published, it is that scale's inverse.
+    if math.isclose(metadata.number("rope.scaling.yarn_attn_factor", 0) * _yarn_scale(factor), 1, rel_tol=1e-5):
+        del parameters["attention_factor"]
     if "rope.scaling.yarn_truncate" in metadata:
         parameters["truncate"] = metadata.flag("rope.scaling.yarn_truncate", True)
     return parameters
+
+
+def _yarn_scale(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1))

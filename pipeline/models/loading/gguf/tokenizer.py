@@ -34,7 +34,9 @@ def tokenizer_of(metadata: Metadata) -> GgufTokenizer:
         raise Refusal(f"The GGUF file's vocabulary has the token {twice!r:.100} twice. Convert the model again.")
     named = {role: metadata[key] for role, key in ROLES.items() if metadata.get(key) in range(len(tokens))}
     added = {id for id, kind in enumerate(types) if kind in ADDED_TYPES and not _is_padding(tokens[id], id)}
-    added |= {named["eos_token"]} if "eos_token" in named else set()
+    adds_bos = "bos_token" in named and bool(scheme.needs_bos or metadata.get(KEYS.ADD_BOS, scheme.adds_bos))
+    adds_eos = "eos_token" in named and bool(metadata.get(KEYS.ADD_EOS))
+    added |= {id for role, id in named.items() if role == "eos_token" or (role == "bos_token" and adds_bos)}
     # transformers would make any named token special, and some files name an ordinary one.
     roles = {role: tokens[id] for role, id in named.items() if id in added}
 
@@ -46,9 +48,8 @@ def tokenizer_of(metadata: Metadata) -> GgufTokenizer:
         (tokens[id], types[id] != TokenType.USER_DEFINED or tokens[id] in roles.values()) for id in sorted(added)
     )
     backend.add_tokens([_added_token(token, is_control, scheme) for token, is_control in for_each])
-    adds = {"add_bos_token": metadata.get(KEYS.ADD_BOS, scheme.adds_bos), "add_eos_token": metadata.get(KEYS.ADD_EOS)}
-    adds = {key: bool(value) and key.removeprefix("add_") in roles for key, value in adds.items()}
-    return GgufTokenizer(backend, chat_template=_chat_templates(metadata), **roles, **adds)
+    templates = _chat_templates(metadata, roles["bos_token"] if adds_bos else None)
+    return GgufTokenizer(backend, chat_template=templates, add_bos_token=adds_bos, add_eos_token=adds_eos, **roles)
 
 
 def end_tokens_of(metadata: Metadata, tokenizer: GgufTokenizer) -> frozenset[int]:
@@ -70,7 +71,7 @@ def _tokens(metadata: Metadata, scheme: Scheme) -> tuple[list[str], list[int]]:
             tokens[id] = f"[PAD{id}]"
         elif scheme.splits is None and " " in token and types[id] == TokenType.USER_DEFINED:
             tokens[id] = token.replace(" ", SPACE)
-    return tokens, types[: len(tokens)]
+    return tokens, list(map(scheme.type_of, tokens, types))
 
 
 def _is_padding(token: str, id: int) -> bool:
@@ -135,14 +136,19 @@ def _merges_by_score(metadata: Metadata, ids: dict[str, int], types: list[int]) 
     return [(left, right) for left, right in halves if left in ids and right in ids]
 
 
-def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
-    """The one template, or all of them by name."""
-    default: str | None = metadata.get(KEYS.CHAT_TEMPLATE)
-    start = f"{KEYS.CHAT_TEMPLATE}."
-    others = {key.removeprefix(start): text for key, text in metadata.items() if key.startswith(start)}
-    if not all(isinstance(text, str) for text in (default or "", *others.values())):
-        raise Refusal(f"The GGUF file's {KEYS.CHAT_TEMPLATE} is not text. Convert the model again.")
-    return others | ({"default": default} if default else {}) if others else default
+def _chat_templates(metadata: Metadata, bos: str | None) -> str | dict[str, str] | None:
+    """The one template, or all of them by name. `bos` is the token that starts every prompt, if one does."""
+    templates = {}
+    for key, text in metadata.items():
+        if not (text and f"{key}.".startswith(f"{KEYS.CHAT_TEMPLATE}.")):
+            continue
+        if not isinstance(text, str):
+            raise Refusal(f"The GGUF file's {key} is not text. Convert the model again.")
+        # llama.cpp adds BOS to a chat too, so some exporters take it out of the template.
+        lacks_bos = bos and bos not in text and "bos_token" not in text
+        name = key.removeprefix(KEYS.CHAT_TEMPLATE).removeprefix(".") or "default"
+        templates[name] = "{{ bos_token }}" + text if lacks_bos else text
+    return templates if templates.keys() - {"default"} else templates.get("default")
 
 
 def _required(metadata: Metadata, key: str) -> Any:

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 
 from pipeline.errors import Refusal
-from pipeline.models.families.gguf_tokenizers import PRE_TOKENIZERS
+from pipeline.models.families.gguf_tokenizers import PRE_TOKENIZERS, scheme_of
 from pipeline.models.loading.gguf.tokenizer import end_tokens_of, tokenizer_of
 
 NORMAL, CONTROL, USER_DEFINED = TokenType.NORMAL, TokenType.CONTROL, TokenType.USER_DEFINED
@@ -150,6 +150,54 @@ def test_phi3_drops_the_whitespace_after_a_tag_and_starts_a_word():
 def test_the_tokens_around_a_text(settings, ids):
     metadata = bytes_and({"<s>": CONTROL, "</s>": CONTROL}, bos_token_id=256, eos_token_id=257, **settings)
     assert tokenizer_of(metadata).encode("a") == ids
+
+
+def test_bos_is_added_though_it_is_marked_as_ordinary():
+    assert tokenizer_of(bytes_and({"<s>": NORMAL}, bos_token_id=256, add_bos_token=True)).encode("a") == [256, 64]
+
+
+def test_gemma4_gets_bos_though_its_file_says_not():
+    metadata = metadata_of("gemma4", {"<bos>": CONTROL, "a": NORMAL}, bos_token_id=0, add_bos_token=False)
+    assert tokenizer_of(metadata).encode("a") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("start", "adds_bos", "ids"),
+    [("", True, [256, 64]), ("{{- bos_token }}", True, [256, 64]), ("<s>", True, [256, 64]), ("", False, [64])],
+)
+def test_a_chat_has_one_bos_if_the_file_asks_for_it(start, adds_bos, ids):
+    metadata = bytes_and({"<s>": CONTROL}, bos_token_id=256, add_bos_token=adds_bos)
+    tokenizer = tokenizer_of(metadata | {"tokenizer.chat_template": start + "{{ messages[0].content }}"})
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}])["input_ids"] == ids
+
+
+@pytest.mark.parametrize("kind", [NORMAL, USER_DEFINED])
+@pytest.mark.parametrize("tags", [("<|im_start|>", "<|im_end|>"), ("<start_of_turn>", "<end_of_turn>")])
+def test_the_tags_of_a_chat_are_special_however_they_are_marked(tags, kind):
+    metadata = bytes_and(dict.fromkeys(tags, kind))
+    tokenizer = tokenizer_of(metadata)
+    assert tokenizer.encode("a".join(tags)) == [256, 64, 257]
+    assert tokenizer.decode([256, 64, 257], skip_special_tokens=True) == "a"
+    assert end_tokens_of(metadata, tokenizer) == {257}
+
+
+def test_gemma_in_a_file_that_marks_no_added_piece_and_says_nothing_of_a_prefix():
+    model, metadata = trained_pieces(False, ["▁▁", "▁▁▁", "\n\n", "<b>"])
+    del metadata["tokenizer.ggml.add_space_prefix"]
+    types = [NORMAL if kind == USER_DEFINED else kind for kind in metadata["tokenizer.ggml.token_type"]]
+    unmarked = {"tokenizer.ggml.tokens": model.id_to_piece(list(range(len(model)))), "tokenizer.ggml.token_type": types}
+    ours = tokenizer_of(metadata | unmarked | {"general.architecture": "gemma3"})
+    for text in ["the <b>The</b>", "the   re\n\ning", " the"]:
+        assert ours.encode(text) == model.encode(text, add_bos=True), text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tag", "pre"), [("llama", "<|start_header_id|>", "llama-bpe"), ("qwen2", "<|im_end|>", "qwen2")]
+)
+def test_files_that_are_older_than_the_pre_tokenizers_key(architecture, tag, pre):
+    metadata = bytes_and({tag: CONTROL}) | {"general.architecture": architecture}
+    del metadata["tokenizer.ggml.pre"]
+    assert scheme_of(metadata) == PRE_TOKENIZERS[pre]
 
 
 def test_an_ordinary_token_that_pads_stays_ordinary():
