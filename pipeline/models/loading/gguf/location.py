@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,9 @@ from pipeline.models.loading import hub
 from pipeline.models.loading.file_versions import FileVersions
 from pipeline.models.loading.gguf import names
 from pipeline.models.loading.gguf.files import GgufFiles
+
+# As a browser shows a file, or as other programs name a tag.
+HUB_ADDRESS = re.compile(r"(?:https?://)?(?:hf|huggingface)\.co/([^/]+/[^/:]+)(?::|/(?:blob|resolve)/[^/]+/)(.+)")
 
 
 class Location(Protocol):
@@ -60,7 +64,9 @@ def locate(name: str, revision: str | None, option: str) -> Location:
         files = [Path(part) for part in names.parts_of(path)]
     elif os.path.isdir(place):  # noqa: PTH112
         files = [Path(place, part) for part in names.tagged(place, tag, names.files_in(Path(place)), option)]
-    elif colon:
+    elif address := HUB_ADDRESS.fullmatch(name):
+        raise Refusal(f"{option}={name} is an address. Give {option}={address[1]}:{address[2]}.")
+    elif colon and "://" not in name:
         return _on_hub(place, tag, revision, option)
     else:
         raise Refusal(f"{option}={name}: there is no such file. For one on the hub, give {option}=OWNER/REPO:TAG.")

@@ -177,3 +177,16 @@ def test_a_wrong_name_on_the_hub(hub, original, repository):
     hub.folder = original
     with pytest.raises(Refusal, match=r"no GGUF file.*Give model=owner/name\."):
         opened("owner/name:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("hf.co/owner/repo:Q4_K_M", "owner/repo:Q4_K_M"),
+        ("https://huggingface.co/owner/repo/blob/main/big/model-Q8_0.gguf", "owner/repo:big/model-Q8_0.gguf"),
+        ("https://example.invalid/model.gguf", "OWNER/REPO:TAG"),
+    ],
+)
+def test_an_address_is_refused_with_the_name_to_give(name, advice):
+    with pytest.raises(Refusal, match=f"ive model={advice}"):
+        Checkpoint(ModelOptions(name))
