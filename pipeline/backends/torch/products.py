@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.backends.quantised.blocks import SLICE_WEIGHTS, QuantisedBlocks, Scales
+from pipeline.backends.quantised.blocks import SLICE_WEIGHTS, QuantisedBlocks
 
 WORKING_BYTES = 24 * SLICE_WEIGHTS  # a bound on what any product holds for its weights while it runs
 
@@ -42,9 +42,9 @@ class PlainProducts:
         for part in self._slices(len(rows), columns):
             blocks = self.blocks[rows[part]]
             numbers = self._levels.index_select(0, _unpacked(blocks).flatten()).view(len(blocks), -1)[:, :columns]
-            numbers *= _spread(_floats(blocks.scales), blocks.block_size, columns)
+            numbers *= _spread(blocks.scales.float(), blocks.block_size, columns)
             if blocks.offsets:
-                numbers += _spread(_floats(blocks.offsets), blocks.block_size, columns)
+                numbers += _spread(blocks.offsets.float(), blocks.block_size, columns)
             weights[part] = numbers
         return weights
 
@@ -98,11 +98,6 @@ def _unpacked(blocks: QuantisedBlocks) -> Tensor:
         words |= periods[:, :, byte].to(words.dtype) << 8 * byte
     shifts = torch.arange(0, 8 * size, bits, dtype=words.dtype, device=words.device)
     return (words >> shifts).bitwise_and_(2**bits - 1).int()
-
-
-def _floats(scales: Scales) -> Tensor:
-    values = scales.values.float()
-    return values if scales.factors is None else values * _spread(scales.factors.float(), scales.span, values.shape[1])
 
 
 def _spread(numbers: Tensor, times: int, columns: int) -> Tensor:
