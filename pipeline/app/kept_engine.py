@@ -85,7 +85,7 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
             return self._save_tensors(source, folder / "model.safetensors")
         if isinstance(source, str | os.PathLike):
             other = Checkpoint(replace(options.model, path=os.fspath(source), revision=None), options.media)
-            if type(other.files) is not type(ours.files) or other.is_quantised > ours.is_quantised:
+            if not _can_read(ours, other):
                 raise Refusal(f"{other.name} is stored in another format than {ours.name}. Open an engine for it.")
             config, files = other.config, [Path(shutil.copy(file, folder)) for file in other.weights.files]
             other.weights.check_unchanged()
@@ -127,6 +127,12 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
         if plain.items() - _shapes_on_disk(weights.files).items():
             raise Refusal("The checkpoint is in MLX's layout, so give all of its tensors or a checkpoint.")
         return [*(old for old in weights.files if _shapes_on_disk([old]).keys() - tensors.keys()), file]
+
+
+def _can_read(ours: Checkpoint, other: Checkpoint) -> bool:
+    if isinstance(ours.files, TransformersFolder) and isinstance(other.files, TransformersFolder):
+        return ours.files.reads_as(other.files)
+    return type(other.files) is type(ours.files) and other.is_quantised <= ours.is_quantised
 
 
 def _shapes_on_disk(files: list[Path]) -> dict[str, tuple[int, ...]]:

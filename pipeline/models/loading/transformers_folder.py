@@ -28,6 +28,7 @@ from pipeline.models.loading.quantised import (
     quantisation_of,
     says_quantised,
 )
+from pipeline.models.loading.quantised.modules import ModuleReader
 from pipeline.models.loading.safetensors_files import SafetensorsFiles, whole_models
 from pipeline.models.loading.sources import WeightSource
 
@@ -145,6 +146,13 @@ class TransformersFolder:
 
     def source(self, files: list[Path]) -> WeightSource:
         return MlxLayouts(SafetensorsFiles(files, self._quantisation), self.architecture)
+
+    def reads_as(self, other: "TransformersFolder") -> bool:
+        """Whether `source` gives the other's files their own numbers. Equal tensors can differ in their meaning."""
+        mine, theirs = self._quantisation, other._quantisation
+        if isinstance(theirs, ModuleReader):
+            return type(mine) is type(theirs) and vars(mine) == vars(theirs)
+        return theirs is None or type(mine) is type(theirs)  # in MLX's formats, the shapes decide
 
     @cached_property
     def _quantisation(self) -> Quantisation | None:

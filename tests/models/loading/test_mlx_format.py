@@ -143,3 +143,6 @@ def test_a_quantised_checkpoint_takes_new_float_tensors_and_keeps_its_codes(tmp_
             engine.replace_weights({"model.embed_tokens.weight": torch.ones(1)})
         engine.replace_weights({"model.norm.weight": torch.zeros(64)})
         assert logprobs("after") < before
+        edit_config(older := shutil.copytree(converted, tmp_path / "older"), quantization={"bits": 8, "group_size": 64})
+        engine.replace_weights(older)
+        assert logprobs("restored") == before

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
+import pipeline
 from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal
 from pipeline.models.families import built_in_architecture
@@ -23,7 +24,7 @@ from pipeline.models.loading.safetensors_files import SafetensorsFiles
 from tests.support.checkpoints import save_tiny
 from tests.support.hub import serving
 from tests.support.hybrids import edit_config, edit_weights
-from tests.support.quantisers import FORMATS, awq, fp8, gptq, mxfp4
+from tests.support.quantisers import FORMATS, awq, fp8, gptq, mxfp4, quantise
 
 NAN = float("nan")
 ARCHITECTURE = built_in_architecture(AutoConfig.for_model("mixtral", hidden_size=64, num_local_experts=32))
@@ -340,6 +341,17 @@ def test_an_index_tells_that_the_settings_count_without_the_weights(copy):
     (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.qweight": "a.safetensors"}}))
     with pytest.raises(Refusal, match="AWQ in 3 bits"):
         opened_as(copy)
+
+
+def test_an_open_engine_refuses_weights_whose_zero_points_mean_something_else(tiny, tmp_path):
+    first, floats = quantise(tiny, tmp_path / "first", gptq(sym=False))
+    second, _ = quantise(tiny, tmp_path / "second", gptq(sym=False, checkpoint_format="gptq_v2"))
+    edit_config(first, quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False})
+    with pipeline.open_engine([f"model={first}", "hardware=cpu"]) as engine:
+        with pytest.raises(Refusal, match="stored in another format"):
+            engine.replace_weights(second)
+        engine.replace_weights(first)
+        engine.replace_weights(floats)
 
 
 def test_floats_may_have_the_names_of_scales(file):
