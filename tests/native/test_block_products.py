@@ -151,3 +151,13 @@ def test_arrays_that_do_not_fit_the_layout_are_refused():
         DEVICE.linear_argmax(normal(1, 40), DEVICE.stack([pack(), pack()]))
     with pytest.raises(ValueError, match="one width"):
         DEVICE.stack([pack(), DEVICE.pack([normal(3, 41)], "float32", "float32")])
+
+
+@pytest.mark.parametrize(
+    ("layout", "precision", "notes"), [("block FP8", "int8", 1), ("block FP8", "full", 0), ("Q8_0", "int8", 0)]
+)
+def test_the_user_is_told_once_that_int8_does_not_apply_to_fp8(caplog, layout, precision, notes):
+    loader = CpuWeightLoader(DEVICE, precision)
+    for _ in range(2):
+        loader.matrix([random_blocks(layout, 4, 128)])
+    assert caplog.text.count("no integer product") == notes

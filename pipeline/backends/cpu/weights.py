@@ -1,5 +1,6 @@
 """Packs a checkpoint's weights for the native kernels."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import groupby
@@ -16,6 +17,7 @@ from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight
+from pipeline.backends.quantised.codes import E4M3
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
 
@@ -74,6 +76,7 @@ class CpuWeightLoader:
 
     def __init__(self, kernels: native.Device, precision: str) -> None:
         self._kernels, self._precision = kernels, precision
+        self._has_noted_fp8 = False
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
 
     def table(self, weight: Weight, tied_to: native.Matrix | None = None) -> Table | native.Matrix:
@@ -133,8 +136,18 @@ class CpuWeightLoader:
     def _pack(self, parts: list[Any], precision: str, bias: Floats | None, gated: bool = False) -> native.Matrix:
         """The parts are all plain, or all quantised in one layout."""
         if isinstance(parts[0], QuantisedBlocks):
+            if precision == "int8" and parts[0].levels == E4M3:
+                self._note_fp8()
             return pack_blocks(self._kernels, parts, precision == "int8", bias, gated)
         if len({part.dtype for part in parts}) > 1:
             parts = [part.float() for part in parts]
         raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)
         return self._kernels.pack(list(raw), dtype, dtype if precision == "full" else precision, bias, gated)
+
+    def _note_fp8(self) -> None:
+        if not self._has_noted_fp8:
+            self._has_noted_fp8 = True
+            logging.getLogger("prefold").warning(
+                "Note: FP8 weights have no integer product, so model.precision=int8 leaves their activations as "
+                "floats. It is faster with integer or 4-bit weights, such as Q8_0's or W8A8's."
+            )
