@@ -29,7 +29,8 @@ Examples:
 Common options (docs/options.md has them all):
   dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file; a folder, glob or URL
   dataset.limit=        only the first rows
-  model=                smollm2_360m (default), smolvlm_256m, smolvlm2_256m, whisper_base, a hub id or a folder
+  model=                smollm2_360m (default), smolvlm_256m, smolvlm2_256m, whisper_base, a hub id or a folder;
+                        or GGUF, as FILE.gguf or OWNER/REPO:Q4_K_M
   hardware=             auto (default), cpu, cuda, metal or mlx
   model.precision=      full (default), int16, int8 or int4
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
