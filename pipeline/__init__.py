@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pipeline.app.kept_engine import KeptEngine
-    from pipeline.app.runner import Result
+    from pipeline.app.result import Result
 
 # The imports are inside the functions, because `--help` passes through this file and they take seconds.
 
@@ -24,6 +24,13 @@ def run(
     from pipeline.app.python_api import checked_overrides, run_quietly
 
     return run_quietly(dataset, checked_overrides(overrides), config_dir, started_at)
+
+
+def read(folder: str | os.PathLike[str]) -> "Result":
+    """The result in a folder, with the rows so far if its job is running or has stopped. It disturbs no job."""
+    from pipeline.app.result import read_result
+
+    return read_result(os.fspath(folder))
 
 
 def open_engine(overrides: Iterable[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> "KeptEngine":

@@ -25,6 +25,7 @@ Examples:
   python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share
   python -m pipeline -m dataset=a.jsonl,b.jsonl hardware=cpu model.precision=full,int8
   python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
+  python -m pipeline.export outputs/JOB answers.xlsx  the rows so far, for a spreadsheet
 
 Common options (docs/options.md has them all):
   dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file; a folder, glob or URL
@@ -38,6 +39,7 @@ Common options (docs/options.md has them all):
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
+  output.export=        also write a .csv, .xlsx or .jsonl file
   output.retry_failed=  true computes only the rows that have an error again
 
 Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error, 130 interrupted.

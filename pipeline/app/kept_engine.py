@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from pipeline.app.python_api import Folder, checked_overrides, importable, run_quietly
-from pipeline.app.runner import Result
+from pipeline.app.result import Result
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
 from pipeline.models.loading.checkpoint import Checkpoint

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.app.runner import Result, run_job
+from pipeline.app.result import Result
+from pipeline.app.runner import run_job
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal
 from pipeline.inputs.in_memory import STAGING, staged_for

@@ -2,13 +2,11 @@
 
 import logging
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
 from rich.console import Console
 
+from pipeline.app.result import Result
 from pipeline.backends.hardware import detect
 from pipeline.cluster.executor import RayExecutor
 from pipeline.config.compose import default_model
@@ -19,7 +17,7 @@ from pipeline.dag.build import plan_job
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Operator
-from pipeline.errors import BrokenRun, Interrupted, Refusal
+from pipeline.errors import BrokenRun, Interrupted, PipelineError, Refusal
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
@@ -29,25 +27,11 @@ from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview, show_route
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
+from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
 from pipeline.results.identity import folder_for, stored_jobs
 
 MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `pipeline.run` returns. The table is read when it is first asked for."""
-
-    path: str | None  # None after a dry run
-    metrics: dict[str, Any]
-    format: str
-
-    @cached_property
-    def table(self) -> pa.Table:
-        if self.path is None:
-            raise Refusal("A dry run has no table.")
-        return ResultFolder(self.path).read_table(self.format)
 
 
 def run_job(options: Options, console: Console, started_at: float, kept: PooledModel | None = None) -> Result:
@@ -59,7 +43,7 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
         if options.executor.backend == "ray":
             raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
     with collected_warnings() as warnings:  # planning gives many of them
-        graph = Graph(options.dag)
+        graph, export = Graph(options.dag), ExportFile(options.output.export) if options.output.export else None
         job, operators = _plan(graph, options, started_at, kept)
         models = {task.config.options.model.path for task in job.plan.tasks.values() if not task.config.follows}
         if options.model.path not in models and options.model.path != default_model():
@@ -71,6 +55,9 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
             return _preview(job, operators, console)
 
         with closing(job.record) as record:
+            if export:
+                export.check(record.folder, job.dataset.rows * job.output.layout.samples)
+                job.dataset.check_apart_from_export(export.folder.path, export.name)
             metrics, url = record.claim(), record.folder.url
             if metrics:
                 console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
@@ -82,7 +69,17 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
                     metrics = _execute(job, operators, executor, console)
     prompt_columns = job.plan.first_task.prompts.columns
     show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)
+    if export:
+        _export(export, record.folder, console)
     return Result(url, metrics, options.output.table_format)
+
+
+def _export(file: ExportFile, folder: ResultFolder, console: Console) -> None:
+    try:
+        file.write(folder)
+    except PipelineError as error:
+        raise BrokenRun(f"The job is complete in {folder.url}, but it could not be exported. {error}") from None
+    console.print(f"Exported: {file.url}")
 
 
 def _plan(graph: Graph, options: Options, started_at: float, kept: PooledModel | None) -> tuple[Job, list[Operator]]:

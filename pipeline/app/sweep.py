@@ -1,5 +1,6 @@
 """Runs a sweep. Each job is a process of its own, so none inherits another's memory or cache."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from pipeline.core.child_processes import start_child
 from pipeline.core.options import Options
 from pipeline.errors import BrokenRun, Interrupted, Refusal
 from pipeline.quoting import python_command
+from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
 from pipeline.results.lock import Lease, SystemLock, lock_folder
 
@@ -89,7 +91,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     arguments, jobs_at_once = read_launcher(arguments)
     jobs = expand_sweep(arguments, config_dir)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
-    per_run = ("output.overwrite=", "output.retry_failed=")  # these do not make it another sweep
+    per_run = ("output.overwrite=", "output.retry_failed=", "output.export=")  # these do not make it another sweep
     arguments = [text for text in arguments if not text.lstrip("+").startswith(per_run)]
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
@@ -99,6 +101,11 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
         [*command, *map(str, job.arguments), *_resource_share(job, at_once), f"output.path={folder.url}/{number}"]
         for number, job in enumerate(jobs)
     ]
+
+    if output.export:
+        stem, ending = os.path.splitext(ExportFile(output.export).url)  # noqa: PTH122 (it may be a URL)
+        for number, own in enumerate(commands):
+            own.append(f"output.export={stem}-{number}{ending}")
 
     def announce(number: int) -> None:
         settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())

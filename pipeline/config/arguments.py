@@ -12,6 +12,7 @@ TEXT_KEYS = frozenset(
 NAME_KEYS = frozenset(
     {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
     | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
+    | {"output.export"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(

@@ -86,7 +86,7 @@ def _values(argument: Argument) -> list[str]:
         return _paths(value.split(","))
     if argument.literal_kind == "list" and value.startswith("["):
         return re.split(r"(?<=\]),(?=\[|null$)", value)
-    if argument.literal_kind == "name" and argument.key != "output.path":
+    if argument.literal_kind == "name" and argument.key not in ("output.path", "output.export"):
         return value.split(",")
     if argument.literal_kind:
         return []

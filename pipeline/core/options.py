@@ -244,6 +244,7 @@ class OutputOptions:
     prefix: str | None = None
     overwrite: Flag = False
     retry_failed: Flag = False
+    export: Text | None = None
 
     @property
     def table_format(self) -> str:

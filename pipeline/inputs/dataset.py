@@ -14,6 +14,7 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.core.compatibility import LATEST_VERSION, Behaviour
+from pipeline.core.file_systems import open_location
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.inputs.data_file import READ_ERRORS, DataFile
@@ -122,6 +123,15 @@ class Dataset:
                 raise Refusal(
                     f"A result in {result.url} would become part of the dataset, so the job could not resume. {advice}"
                 )
+
+    def check_apart_from_export(self, folder: str, name: str) -> None:
+        with self._failing_as(Refusal):
+            filesystem, path = open_location(self._path, "dataset")
+            # A folder's files are found by their format, and an export's might become the commonest one.
+            is_inside = not (self.lineage or self.is_media) and f"{folder}/".startswith(f"{path}/")
+            is_found = not filesystem.exists(path) and would_find(self._options, self.files, folder, [name])
+        if is_inside or is_found or any(file.path == f"{folder}/{name}" for file in self.files):
+            raise Refusal("output.export would replace the dataset, or become part of it. Choose another file.")
 
     def _scan(self) -> None:
         self._reader = FORMATS[self.files[0].format].reader(self.files, self._options, self.behaviour)

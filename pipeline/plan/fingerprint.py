@@ -25,7 +25,7 @@ LEFT_OUT = {
     *("dataset.path", "model.path", "model.revision", "model.adapter", "model.trust_remote_code"),
     *("prompt.template", "prompt.file", "prompt.chat_template", "prompt.tools"),
     *("sampling.json_schema", "sampling.json_whitespace", "classify.choices"),
-    *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed"),
+    *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed", "output.export"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
 

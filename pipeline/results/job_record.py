@@ -102,11 +102,11 @@ class JobRecord:
                 raise Refusal(f"{error}\nMake room there, or choose another output.path.") from None
             self.started = True
 
-    def add_answers(self, answers: pa.Table, rows_done: int) -> None:
+    def add_answers(self, frames: Iterable[pa.Table], rows_done: int) -> None:
         with self._write_lock:
             self._ready_to_write()
-            if len(answers):
-                self._journal.append(answers)
+            for frame in filter(len, frames):
+                self._journal.append(frame)
             self._save(rows_done=rows_done)
 
     def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:

@@ -16,6 +16,8 @@ MAGIC = b"PREFOLDJ"
 VERSION = 1
 HEADER = struct.Struct("<8sIQQ")  # magic, version, the length of the body, its checksum
 SEGMENT_BYTES = 256 * 2**10
+# Before the name of each input column. A row's first sample has its cells, for those who read an unfinished job.
+INPUT_PREFIX = "row."
 
 
 class Journal:

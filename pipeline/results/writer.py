@@ -9,11 +9,13 @@ import pyarrow.compute as pc
 
 from pipeline.errors import BrokenRun
 from pipeline.results.job_record import JobRecord
+from pipeline.results.journal import INPUT_PREFIX
 from pipeline.tables.columns import ResultLayout
 from pipeline.tables.reorder import BatchBuffer, Window, Windows
 from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
+FRAME_BYTES = 16 * 2**20  # writing one copies it several times
 
 
 class ResultWriter:
@@ -40,7 +42,7 @@ class ResultWriter:
     def add(self, batch: pa.RecordBatch) -> None:
         if self._failure:
             raise self._failure
-        answers = batch.select(self._layout.answer_schema.names).filter(pc.invert(batch["resumed"]))
+        answers = self._journalled(batch)
         if len(answers):
             with self._adding:
                 self._unsaved.add(answers)
@@ -50,7 +52,7 @@ class ResultWriter:
                 raise BrokenRun("A row came through after its window was written. A stage doubled it.")
             is_first = pc.and_(pc.equal(batch["window"], number), pc.equal(batch["sample_index"], 0))
             self._inputs[number].add(batch.select(["row_index", "row"]).filter(is_first))
-        columns = ["resumed", *answers.schema.names]
+        columns = ["resumed", *self._layout.answer_schema.names]
         for window in self._windows.add(batch.select([*columns, "window", "window_rows"]), columns):
             self._write(window)
 
@@ -60,6 +62,15 @@ class ResultWriter:
         if self._failure:
             raise self._failure
         self._flush()
+
+    def _journalled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The new answers, with the input's cells beside each row's first sample."""
+        new = np.flatnonzero(pc.invert(batch["resumed"]))
+        answers = batch.select(self._layout.answer_schema.names).take(new)
+        firsts = pa.array(new, mask=answers["sample_index"].to_numpy() > 0)
+        inputs = pa.RecordBatch.from_struct_array(batch["row"]).select(self._layout.kept)
+        names = [*answers.column_names, *(INPUT_PREFIX + name for name in inputs.column_names)]
+        return pa.record_batch([*answers.columns, *(column.take(firsts) for column in inputs.columns)], names)
 
     def _write(self, window: Window) -> None:
         """Write a complete window as a part, with the stored answers of its resumed rows."""
@@ -99,5 +110,7 @@ class ResultWriter:
             rows_done = self._record.resume_state.rows_resumed + self._new_samples // self._layout.samples
         if unsaved.size:
             answers = unsaved.table()
-            answers = answers.filter(pc.greater_equal(answers["row_index"], self.rows_in_parts))
-            self._record.add_answers(answers, rows_done)
+            step = max(len(answers) * FRAME_BYTES // answers.nbytes, 1)
+            frames = (answers.slice(start, step) for start in range(0, len(answers), step))
+            needed = (frame.filter(pc.greater_equal(frame["row_index"], self.rows_in_parts)) for frame in frames)
+            self._record.add_answers(needed, rows_done)

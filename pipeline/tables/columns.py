@@ -103,8 +103,8 @@ class ResultLayout:
     def __init__(self, stage_schema: pa.Schema, options: OutputOptions, samples: int) -> None:
         self.samples = samples  # for each input row
         inputs = pa.schema(list(stage_schema.field("row").type))
-        self._kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
-        for name in self._kept:
+        self.kept = inputs.names if options.keep is None else list(dict.fromkeys(options.keep))
+        for name in self.kept:
             if name not in inputs.names:
                 advice = f" Write a list as [{name}]." if "," in name else suggestion(name, inputs.names)
                 raise Refusal(f"output.keep names {name!r}, which is not a column.{advice}")
@@ -118,7 +118,7 @@ class ResultLayout:
         taken = {field.name.casefold() for field in added}
         if len(taken) < len(added):
             raise Refusal("Two nodes add columns whose names differ only in case, which DuckDB cannot tell apart.")
-        for name in self._kept:
+        for name in self.kept:
             if name.casefold() in taken:  # DuckDB ignores case
                 raise Refusal(
                     f"The input has a column {name!r}, and so would the result. "
@@ -129,10 +129,10 @@ class ResultLayout:
                     f"Parquet cannot store the column {name!r}, of type {inputs.field(name).type}. "
                     "Leave it out with output.keep, or set output.format=arrow."
                 )
-        self.schema = pa.schema([*map(inputs.field, self._kept), *added])
+        self.schema = pa.schema([*map(inputs.field, self.kept), *added])
 
     def arrange(self, rows: pa.ChunkedArray, answers: pa.Table) -> pa.Table:
-        inputs = pa.Table.from_struct_array(rows).select(self._kept)
+        inputs = pa.Table.from_struct_array(rows).select(self.kept)
         return pa.Table.from_arrays([*inputs.columns, *answers.columns], schema=self.schema)
 
     def conformed(self, answers: pa.Table) -> pa.Table:

@@ -1,0 +1,112 @@
+"""Reads the finished rows of a result folder, from its parts and its journal. It takes no lock and writes nothing."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.errors import BrokenRun, Refusal
+from pipeline.results.folder import ResultFolder
+from pipeline.results.journal import INPUT_PREFIX, Journal
+
+
+def stored_job(folder: ResultFolder) -> dict[str, Any]:
+    """The content of the folder's job.json."""
+    if "identity" in (job := folder.read_json("job.json") or {}):
+        return job
+    if folder.exists("sweep.json"):
+        raise Refusal(f"{folder.url} is a sweep. Give one of its jobs, such as {folder.url}/0.")
+    raise Refusal(f"{folder.url} is not a result folder: it has no job.json. Give the job's output.path.")
+
+
+def table_format(job: dict[str, Any]) -> str:
+    return "arrow" if job["config"]["output"]["format"] == "arrow" else "parquet"
+
+
+def rows_so_far(folder: ResultFolder) -> Iterator[pa.Table]:
+    """Tables of one schema, a part at a time, with the rows in input order. There is none if no row has finished."""
+    job = stored_job(folder)
+    if job["status"] == "complete":
+        return _parts(folder, job)
+    # The journal is read first. A row leaves it only once it is in a part, so a running job cannot hide one from both.
+    journal = _journal(folder, job)
+    return _merged(_parts(folder, job), journal, job["config"]["output"]["prefix"] or "")
+
+
+def _parts(folder: ResultFolder, job: dict[str, Any]) -> Iterator[pa.Table]:
+    format = table_format(job)
+    sizes = folder.numbered(f"data.{format}")
+    if job["status"] == "complete" and sum(sizes.values()) != job["data_bytes"]:
+        raise BrokenRun(f"A part of {folder.url} is missing or has been changed. Run its job again to mend the table.")
+    for number in sizes:
+        if not (part := folder.read_part(number, format, None)):
+            raise folder.damaged_part(number, format)
+        yield part[1]
+
+
+def _journal(folder: ResultFolder, job: dict[str, Any]) -> pa.Table | None:
+    """The last answers of the rows that have all their samples, in order and under the result's column names."""
+    frames = list(Journal(folder, job["fingerprint"]).recover())
+    if not frames:
+        return None
+    table = pa.concat_tables(frames, promote_options="permissive")
+    sample = table["sample_index"].to_numpy()
+    samples = max(job["config"]["sampling"]["n"], int(sample.max()) + 1)
+    places = table["row_index"].to_numpy() * samples + sample
+    table = table.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
+    counts = np.unique(table["row_index"].to_numpy(), return_counts=True)[1]
+    table = table.filter(np.repeat(counts == samples, counts))
+
+    prefix, first_samples = job["config"]["output"]["prefix"] or "", np.arange(len(table)) // samples * samples
+    inputs = [name for name in table.column_names if name.startswith(INPUT_PREFIX)]
+    if job["config"]["output"]["keep"] != [] and not (inputs and set(inputs) <= set(frames[0].column_names)):
+        logging.getLogger("prefold").warning(
+            "Note: some rows are in the journal of an earlier Prefold, which does not hold the input's cells. "
+            f"Their {prefix}row_index is their place in the dataset."
+        )
+    columns = {name.removeprefix(INPUT_PREFIX): table[name].take(first_samples) for name in inputs}
+    return pa.table(columns | {prefix + name: table[name] for name in table.column_names if name not in inputs})
+
+
+def _merged(parts: Iterator[pa.Table], journal: pa.Table | None, prefix: str) -> Iterator[pa.Table]:
+    index, schema = f"{prefix}row_index", None
+    for part in parts:
+        schema = schema or _with_new_columns(part.schema, journal)
+        part = _conformed(part, schema)
+        if journal and part:
+            is_due = pc.less_equal(journal[index], part[index][-1])
+            due, journal = journal.filter(is_due), journal.filter(pc.invert(is_due))
+            # A part's row stands, unless it failed there and has been tried again.
+            failed = part[index].filter(part[f"{prefix}error"].is_valid())
+            due = due.filter(pc.or_(pc.is_in(due[index], failed), pc.invert(pc.is_in(due[index], part[index]))))
+            if due:
+                standing = part.filter(pc.invert(pc.is_in(part[index], due[index])))
+                part = pa.concat_tables([standing, _conformed(due, schema)]).sort_by(index)
+        yield part
+    if journal:
+        yield _conformed(journal, schema or journal.schema)
+
+
+def _with_new_columns(schema: pa.Schema, journal: pa.Table | None) -> pa.Schema:
+    """A higher limit may have found more columns than the earlier parts have."""
+    new = [field for field in journal.schema if field.name not in schema.names] if journal else []
+    return pa.schema([field.with_nullable(True) for field in [*schema, *new]])
+
+
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table in this schema. A column that it lacks is null."""
+    try:
+        if extra := set(table.column_names) - set(schema.names):
+            raise ValueError(f"only some have {min(extra)}")
+        columns = [
+            table[field.name].cast(field.type) if field.name in table.column_names else pa.nulls(len(table), field.type)
+            for field in schema
+        ]
+    except (pa.ArrowException, ValueError) as error:
+        raise BrokenRun(
+            f"The job has not yet given all its rows the same columns ({error}). Try again when it is further on."
+        ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
