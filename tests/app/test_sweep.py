@@ -32,7 +32,7 @@ def sweep(tiny, tmp_path_factory):
         "+experiment=benchmark",
     ]
     arguments += [f"model={tiny}", "prompt.template=Well, {{ a }}", f"output.path={folder}/jobs"]
-    arguments += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=cpu"]
+    arguments += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hardware=cpu", f"output.export={folder}/all.csv"]
     done = subprocess.run(
         [sys.executable, "-m", "pipeline", "-m", *arguments], cwd=ROOT, capture_output=True, text=True
     )
@@ -45,6 +45,10 @@ def test_every_job_runs_and_the_worst_code_is_the_sweeps(sweep):
     assert (done.returncode, "2 of 4 jobs succeeded" in done.stdout) == (2, True)
     on, off = (pq.read_table(folder / job / "data.parquet")["generated_tokens"] for job in "23")
     assert on == off
+
+
+def test_each_job_exports_to_a_file_of_its_own(sweep):
+    assert sorted(path.name for path in sweep[0].parent.glob("all*")) == ["all-2.csv", "all-3.csv"]
 
 
 def test_jobs_that_run_together_divide_the_machine_and_keep_their_lines_apart(sweep):

@@ -100,14 +100,18 @@ def test_a_running_job_is_read_under_its_lock(again, folder, monkeypatch):
     assert all(table.to_pylist() == rows_like(final, table) for table in seen if table)
 
 
-def test_a_retried_row_replaces_its_failure(again, stop_after):
-    rows = [{"text": "long " * 300 if number % 10 == 0 else "short"} for number in range(30)]
+def test_a_retried_row_replaces_its_failure(again, monkeypatch):
+    def fail(*_):
+        raise BrokenRun("the disk is full")
+
+    rows = [{"text": "long " * 80 if number % 10 == 0 else "short"} for number in range(30)]
     failed = again(rows, "prefix_match.window_size=1MiB", "cache.device_size=64KiB")
-    assert failed.metrics["rows_failed"] == 3
-    stop_after(1, rows, "prefix_match.window_size=1MiB", "scheduler.max_running=1", "output.retry_failed=true")
+    monkeypatch.setattr(JobRecord, "add_part", fail)
+    with pytest.raises(BrokenRun, match="full"):
+        again(rows, "output.retry_failed=true")
     table = pipeline.read(failed.path).table
     assert table["row_index"].to_pylist() == list(range(30))
-    assert table["error"].null_count in (28, 29)
+    assert (failed.table["error"].null_count, table["error"].null_count) == (27, 30)
 
 
 def test_a_table_from_memory_keeps_its_cells(stop_after, folder):
