@@ -1,6 +1,7 @@
 """The node that compares each answer with `evaluate.gold`. The write node adds it to a DAG that has none."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from pipeline.errors import Refusal, suggestion
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.prompts.columns.names import find_column
 from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
-from pipeline.tasks.evaluation import is_correct, label, scores
+from pipeline.tasks.evaluation import AnswerPattern, is_correct, label, scores
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 
@@ -23,6 +24,8 @@ class Evaluate(Stage):
         gold, answer = self._gold_column(), self._answer_column(upstream)
         if not self.job.options.evaluate.answer and answer.name.endswith(("embedding", "perplexity")):
             raise Refusal(f"evaluate.gold cannot be compared with {answer.name}. Name a column in evaluate.answer.")
+        if self._pattern and pa.types.is_nested(answer.type):
+            raise Refusal(f"evaluate.pattern searches text, and {answer.path} is not. Name a field in evaluate.answer.")
         early = (value for value in self._right_answers() for _ in range(upstream.samples))
         first = next((value for value in islice(early, 100) if label(value)), "{")
         if pa.types.is_struct(answer.type) and not str(label(first)).startswith("{"):
@@ -33,14 +36,14 @@ class Evaluate(Stage):
         warnings: list[str] = []
         for task in upstream.tasks().values():
             if task.config.choices and task.config.column("choice") == answer.name:
-                warnings += self._warn_of_unknown_labels(task.config.choices)
+                warnings += self._warn_of_unknown_labels(self._answers(task.config.choices))
         return StagePlan(self.adds, warnings=tuple(warnings))
 
     def run(self, batches: Batches) -> Batches:
         gold, column = self._gold_column(), self._answer_column(self.planned.upstream)
         for batch in batches:
             rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [gold])
-            samples = zip(column.of(batch), rows, batch["error"].to_pylist(), strict=True)
+            samples = zip(self._answers(column.of(batch)), rows, batch["error"].to_pylist(), strict=True)
             correct = [is_correct(answer, row.get(gold), bool(error)) for answer, row, error in samples]
             yield with_columns(batch, self.adds, {"correct": correct})
 
@@ -48,7 +51,17 @@ class Evaluate(Stage):
         """The scores, taken from the finished table since that also holds the rows of earlier runs."""
         right_answers = (value for value in self._right_answers() for _ in range(self.planned.samples))
         samples = zip(self._stored(), right_answers, strict=True)
-        return scores((answer, gold, correct, failed) for (answer, correct, failed), gold in samples)
+        return scores(
+            ((answer, gold, right, failed) for (answer, right, failed), gold in samples), self.planned.samples
+        )
+
+    @cached_property
+    def _pattern(self) -> AnswerPattern | None:
+        pattern = self.job.options.evaluate.pattern
+        return AnswerPattern(pattern, "evaluate.pattern") if pattern else None
+
+    def _answers(self, values: Sequence[object]) -> Sequence[object]:
+        return list(map(self._pattern.find, values)) if self._pattern else values
 
     def _gold_column(self) -> str:
         option, names = self.job.options.evaluate.gold, self.job.dataset.schema.names
@@ -67,7 +80,7 @@ class Evaluate(Stage):
             path = path.removeprefix(self.job.options.output.prefix or "")
         return AnswerColumn(path, upstream.schema, "evaluate.answer")
 
-    def _warn_of_unknown_labels(self, choices: Sequence[str]) -> Iterator[str]:
+    def _warn_of_unknown_labels(self, choices: Sequence[object]) -> Iterator[str]:
         """A warning if some rows' right answer is none of the choices."""
         known, rows = {None, *map(label, choices)}, 0
         examples: dict[str, None] = {}
@@ -90,7 +103,7 @@ class Evaluate(Stage):
         for stored in self.job.record.folder.batches(layout.format, names):
             batch = stored.rename_columns([name.removeprefix(layout.prefix) for name in stored.schema.names])
             failed = batch["error"].is_valid().to_pylist()
-            yield from zip(column.of(batch), batch["correct"].to_pylist(), failed, strict=True)
+            yield from zip(self._answers(column.of(batch)), batch["correct"].to_pylist(), failed, strict=True)
 
     def _right_answers(self) -> Iterator[object]:
         gold = self._gold_column()

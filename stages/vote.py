@@ -1,7 +1,5 @@
 """The node that takes a majority vote among each row's samples."""
 
-import json
-import re
 from collections import Counter, defaultdict
 
 import pyarrow as pa
@@ -13,7 +11,7 @@ from pipeline.plan.job import Job
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tables.columns import AnswerColumn, with_columns
 from pipeline.tables.repeats import repeated
-from pipeline.tasks.evaluation import label
+from pipeline.tasks.evaluation import AnswerPattern, label
 
 
 class Vote(Stage):
@@ -26,10 +24,7 @@ class Vote(Stage):
         super().__init__(job, name)
         self.adds = [pa.field(name, pa.string()), pa.field(f"{name}_share", pa.float32())]
         self._path = column
-        try:
-            self._pattern = None if pattern is None else re.compile(str(pattern))
-        except re.error as error:
-            raise Refusal(f"dag.{name}.pattern is not a regex: {error}.") from None
+        self._pattern = AnswerPattern(pattern, f"dag.{name}.pattern")
 
     def plan(self, upstream: Upstream) -> StagePlan:
         if any(task.config.input_kind == "request lines" for task in upstream.tasks().values()):
@@ -74,7 +69,7 @@ class Vote(Stage):
         """`batch` has all the samples of its rows. A sample with an error has no vote."""
         batch = batch.sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
         pairs = zip(column.of(batch), batch["error"].is_valid().to_pylist(), strict=True)
-        answers = [None if has_failed else self._answer(value) for value, has_failed in pairs]
+        answers = [None if has_failed else self._pattern.find(value) for value, has_failed in pairs]
         votes, shares, samples = [], [], self.planned.samples
         for start in range(0, len(batch), samples):
             given = [answer for answer in answers[start : start + samples] if label(answer) is not None]
@@ -82,12 +77,3 @@ class Vote(Stage):
             votes += [next((answer for answer in given if label(answer) == winner), None)] * samples
             shares += [count / samples if count else None] * samples
         return with_columns(batch, self.adds, {self.adds[0].name: votes, self.adds[1].name: shares})
-
-    def _answer(self, value: object) -> str | None:
-        if value is None:
-            return None
-        text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | bool) else str(value).strip()
-        if not self._pattern:
-            return text
-        matches = list(self._pattern.finditer(text))
-        return matches[-1][min(self._pattern.groups, 1)] if matches else None

@@ -8,6 +8,7 @@ from pipeline.errors import Refusal
 # These keys also apply after `dag.NODE.`, where a task has its own options. `NODE_ONLY_KEYS` apply only there.
 TEXT_KEYS = frozenset(
     {"prompt.template", "prompt.system", "prompt.prefill", "dataset.delimiter", "sampling.regex", "when", "pattern"}
+    | {"evaluate.pattern"}
 )
 NAME_KEYS = frozenset(
     {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}

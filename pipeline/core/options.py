@@ -191,6 +191,7 @@ class EmbedOptions:
 class EvaluateOptions:
     gold: Text | None = None
     answer: Text | None = None
+    pattern: Text | None = None
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

@@ -8,7 +8,7 @@ from pipeline.errors import BrokenRun, Refusal
 from pipeline.report.page import overview, render_page
 from pipeline.report.summary import gather, summary_table
 from pipeline.results.folder import ResultFolder
-from pipeline.tasks.evaluation import is_correct
+from pipeline.tasks.evaluation import is_correct, scores
 from tests.support.graphs import ask, node
 from tests.support.jobs import break_after
 
@@ -47,6 +47,23 @@ def test_failed_rows_count_as_wrong_also_after_a_resume(run_graph, monkeypatch, 
     assert result.metrics["macro_f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
 
 
+@pytest.mark.parametrize("pattern", [r"-?\d+(?:[,.]\d+)*", r"is \$?([\d,]{1,9})"])
+def test_a_pattern_finds_the_answer_in_a_longer_text(run_graph, pattern):
+    pairs = [("It is 3, so the sum is $90,000.", "90000"), ("It is 3, or it is 4", "3"), ("I cannot say", "3")]
+    rows = [{"said": said, "label": right} for said, right in pairs]
+    result = run_graph(rows, NODES, *GOLD, f"evaluate.pattern={pattern}")
+    assert result.table["correct"].to_pylist() == [True, False, False]
+    assert result.metrics["macro_f1"] == pytest.approx(1 / 3)  # over 90000, 3 and 4
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+@pytest.mark.parametrize(("right", "rows", "low", "high"), [(81, 263, 0.2553, 0.3662), (0, 20, 0, 0.1611)])
+def test_the_interval_is_wilsons_over_the_rows(samples, right, rows, low, high):
+    """The figures are from Newcombe's comparison of such intervals (1998)."""
+    found = scores([("a", "a", at < right, False) for at in range(rows)] * samples, samples)
+    assert (found["accuracy_low"], found["accuracy_high"]) == pytest.approx((low, high), abs=5e-5)
+
+
 def test_the_report_shows_accuracy_beside_speed(run):
     rows = [{"text": str(at), "label": "ab"[at % 2]} for at in range(8)]
     result = run(rows, "dag=classify", "classify.choices=[a,b]", "evaluate.gold=label")
@@ -77,6 +94,10 @@ def test_right_answers_that_are_no_choice_get_a_warning(run, caplog, dry_run):
         ("100.50", 100.5, True),
         ("100.0", "100", True),
         ("007", "7", False),
+        ("90,000", 90000, True),
+        ("-1234567.5", "-1,234,567.50", True),
+        ("1,5", "15", False),
+        ("0,125", "0125", False),
         (True, "TRUE", True),
         ({"a": 1, "b": None}, '{"a": 1.0}', True),
         ({"a": 1}, '{"a": 2}', False),
@@ -93,6 +114,8 @@ def test_what_counts_as_equal(answer, gold, correct):
     ("overrides", "message"),
     [
         (["evaluate.gold=labl"], "Did you mean 'Label'"),
+        ([*GOLD, "evaluate.pattern=(a"], "evaluate.pattern is not a regex"),
+        (["evaluate.gold=label", "evaluate.answer=echo", "evaluate.pattern=a"], "searches text"),
         (["evaluate.answer=echo"], "Name the column of right answers"),
         (["evaluate.gold=label", "evaluate.answer=echo.labels"], "have no 'labels'. Did you mean 'label'"),
     ],
