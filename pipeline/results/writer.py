@@ -2,10 +2,12 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from pipeline.errors import BrokenRun
 from pipeline.results.job_record import JobRecord
@@ -31,8 +33,8 @@ class ResultWriter:
         self._part_ends = {span.first: span.end for span in record.resume_state.spans if span.stays}
         self.rows_in_parts = self._first_unwritten_row(0)  # every row before this one is in a part
 
-        self._unsaved = BatchBuffer()
-        self._new_samples = 0
+        self._unsaved: dict[int, BatchBuffer] = defaultdict(BatchBuffer)  # for the journal, by window
+        self._new_samples = self._saved_samples = 0
         self._adding = threading.Lock()
         self._failure: Exception | None = None
         self._closed = threading.Event()
@@ -42,15 +44,16 @@ class ResultWriter:
     def add(self, batch: pa.RecordBatch) -> None:
         if self._failure:
             raise self._failure
-        answers = self._journalled(batch)
-        if len(answers):
-            with self._adding:
-                self._unsaved.add(answers)
-                self._new_samples += len(answers)
         for number in pc.unique(batch["window"]).to_pylist():
             if number in self._written:
                 raise BrokenRun("A row came through after its window was written. A stage doubled it.")
-            is_first = pc.and_(pc.equal(batch["window"], number), pc.equal(batch["sample_index"], 0))
+            in_window = pc.equal(batch["window"], number)
+            if len(new := np.flatnonzero(pc.and_not(in_window, batch["resumed"]))):
+                answers = self._journalled(batch, new)
+                with self._adding:
+                    self._unsaved[number].add(answers)
+                    self._new_samples += len(answers)
+            is_first = pc.and_(in_window, pc.equal(batch["sample_index"], 0))
             self._inputs[number].add(batch.select(["row_index", "row"]).filter(is_first))
         columns = ["resumed", *self._layout.answer_schema.names]
         for window in self._windows.add(batch.select([*columns, "window", "window_rows"]), columns):
@@ -63,9 +66,8 @@ class ResultWriter:
             raise self._failure
         self._flush()
 
-    def _journalled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """The new answers, with the input's cells beside each row's first sample."""
-        new = np.flatnonzero(pc.invert(batch["resumed"]))
+    def _journalled(self, batch: pa.RecordBatch, new: NDArray[np.intp]) -> pa.RecordBatch:
+        """The answers at these places, with the input's cells beside each row's first sample."""
         answers = batch.select(self._layout.answer_schema.names).take(new)
         firsts = pa.array(new, mask=answers["sample_index"].to_numpy() > 0)
         inputs = pa.RecordBatch.from_struct_array(batch["row"]).select(self._layout.kept)
@@ -89,6 +91,8 @@ class ResultWriter:
         rows = [batch["row"] for piece in inputs.to_batches() for _, batch in repeated(piece, self._layout.samples)]
         rows_in_parts = self._first_unwritten_row(self.rows_in_parts)
         self._record.add_part(number, self._layout.arrange(pa.chunked_array(rows), answers), rows_in_parts)
+        with self._adding:
+            self._unsaved.pop(number, None)
         self._written.add(number)
         self.rows_in_parts = rows_in_parts
 
@@ -106,11 +110,14 @@ class ResultWriter:
 
     def _flush(self) -> None:
         with self._adding:
-            unsaved, self._unsaved = self._unsaved, BatchBuffer()
-            rows_done = self._record.resume_state.rows_resumed + self._new_samples // self._layout.samples
-        if unsaved.size:
-            answers = unsaved.table()
+            unsaved, self._unsaved = self._unsaved, defaultdict(BatchBuffer)
+            before, self._saved_samples = self._saved_samples, self._new_samples
+        if self._saved_samples > before:
+            rows_done = self._record.resume_state.rows_resumed + self._saved_samples // self._layout.samples
+            self._record.add_answers(self._frames(unsaved.values()), rows_done)
+
+    def _frames(self, windows: Iterable[BatchBuffer]) -> Iterator[pa.Table]:
+        for answers in map(BatchBuffer.table, windows):
             step = max(len(answers) * FRAME_BYTES // answers.nbytes, 1)
-            frames = (answers.slice(start, step) for start in range(0, len(answers), step))
-            needed = (frame.filter(pc.greater_equal(frame["row_index"], self.rows_in_parts)) for frame in frames)
-            self._record.add_answers(needed, rows_done)
+            for frame in (answers.slice(start, step) for start in range(0, len(answers), step)):
+                yield frame.filter(pc.greater_equal(frame["row_index"], self.rows_in_parts))
