@@ -1,7 +1,6 @@
 """The node that compares each answer with `evaluate.gold`. The write node adds it to a DAG that has none."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -55,7 +54,7 @@ class Evaluate(Stage):
             ((answer, gold, right, failed) for (answer, right, failed), gold in samples), self.planned.samples
         )
 
-    @cached_property
+    @property
     def _pattern(self) -> AnswerPattern | None:
         pattern = self.job.options.evaluate.pattern
         return AnswerPattern(pattern, "evaluate.pattern") if pattern else None
