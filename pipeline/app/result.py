@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -45,5 +44,5 @@ def read_result(url: str) -> Result:
     job = stored_job(folder)
     metrics = folder.read_json("metrics.json") if job["status"] == "complete" else None
     progress = {"rows": job["rows_done"], "rows_total": job["rows_total"]}
-    path = folder.url if "://" in url else str(Path(folder.path))
+    path = folder.url if "://" in url else folder.path
     return Result(path, metrics or progress, table_format(job), is_complete=metrics is not None)

@@ -6,6 +6,7 @@ Object stores cannot append, so the open segment is rewritten each time, and is 
 import struct
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -78,3 +79,11 @@ class Journal:
                 self._folder.check_version(version, VERSION)
                 yield pa.ipc.open_stream(body).read_all()
             at = segment.find(MAGIC, at + (HEADER.size + length if is_whole else 1))
+
+
+def last_answers(answers: pa.Table, samples: int) -> pa.Table:
+    """The last answer for each sample, in order, of the rows that have all their samples."""
+    places = answers["row_index"].to_numpy() * samples + answers["sample_index"].to_numpy()
+    answers = answers.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
+    counts = np.unique(answers["row_index"].to_numpy(), return_counts=True)[1]
+    return answers.filter(np.repeat(counts == samples, counts))

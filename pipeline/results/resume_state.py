@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.results.folder import ResultFolder
+from pipeline.results.journal import last_answers
 from pipeline.results.parts import as_stored
 from pipeline.tables.columns import ResultLayout
 
@@ -112,15 +113,10 @@ class ResumeState:
         for frame in frames:  # filtered one by one, since a journal may hold much that is in parts
             rows = frame["row_index"].to_numpy()
             tables.append(self._layout.conformed(frame.filter(~self._in_parts(rows) | _is_in(rows, self._failed))))
-        table = pa.concat_tables(tables)
-
-        # The last answer for each sample counts, and a row counts only with all its samples.
-        places = table["row_index"].to_numpy() * self._layout.samples + table["sample_index"].to_numpy()
-        table = table.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
-        rows, counts = np.unique(table["row_index"].to_numpy(), return_counts=True)
+        table = last_answers(pa.concat_tables(tables), self._layout.samples)
         failed = _failed_rows(table)
         unwanted = failed if self._retry else np.intersect1d(failed, self._failed)
-        self._journal_rows = np.setdiff1d(rows[counts == self._layout.samples], unwanted)
+        self._journal_rows = np.setdiff1d(table["row_index"].to_numpy(), unwanted)
         self._journal = _select_rows(table, self._journal_rows)
 
     def _in_parts(self, rows: Rows) -> NDArray[np.bool_]:

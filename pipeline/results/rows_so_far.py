@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.results.folder import ResultFolder
-from pipeline.results.journal import INPUT_PREFIX, Journal
+from pipeline.results.journal import INPUT_PREFIX, Journal, last_answers
 
 
 def stored_job(folder: ResultFolder) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def stored_job(folder: ResultFolder) -> dict[str, Any]:
 
 
 def table_format(job: dict[str, Any]) -> str:
-    return "arrow" if job["config"]["output"]["format"] == "arrow" else "parquet"
+    return OutputOptions(format=job["config"]["output"]["format"]).table_format
 
 
 def rows_so_far(folder: ResultFolder) -> Iterator[pa.Table]:
@@ -53,12 +54,8 @@ def _journal(folder: ResultFolder, job: dict[str, Any]) -> pa.Table | None:
     if not frames:
         return None
     table = pa.concat_tables(frames, promote_options="permissive")
-    sample = table["sample_index"].to_numpy()
-    samples = max(job["config"]["sampling"]["n"], int(sample.max()) + 1)
-    places = table["row_index"].to_numpy() * samples + sample
-    table = table.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
-    counts = np.unique(table["row_index"].to_numpy(), return_counts=True)[1]
-    table = table.filter(np.repeat(counts == samples, counts))
+    samples = max(job["config"]["sampling"]["n"], pc.max(table["sample_index"]).as_py() + 1)
+    table = last_answers(table, samples)
 
     prefix, first_samples = job["config"]["output"]["prefix"] or "", np.arange(len(table)) // samples * samples
     inputs = [name for name in table.column_names if name.startswith(INPUT_PREFIX)]

@@ -35,16 +35,6 @@ def again(run, folder):
 
 
 @pytest.fixture
-def stop_after(again, monkeypatch):
-    def stopped(count, rows, *overrides):
-        break_after(monkeypatch, count)
-        with pytest.raises(BrokenRun, match="broken off"):
-            again(rows, *overrides)
-
-    return stopped
-
-
-@pytest.fixture
 def unbroken(run):
     return steady(run(ROWS, *SAMPLED).table)
 

@@ -12,7 +12,7 @@ from pipeline.errors import BrokenRun, Refusal
 from pipeline.results import writer
 from pipeline.results.folder import ResultFolder
 from pipeline.results.job_record import JobRecord
-from tests.support.jobs import break_after, snapshot
+from tests.support.jobs import snapshot
 
 ROWS = [{"id": f"{i:03}", "text": None if i % 17 == 3 else f"passage {i * 7 % 5}, question {i}"} for i in range(60)]
 WINDOWS = "prefix_match.window_size=12KiB", "scheduler.max_running=4"
@@ -26,16 +26,6 @@ def folder(tmp_path):
 @pytest.fixture
 def again(run, folder):
     return lambda rows, *overrides: run(rows, f"output.path={folder}", *WINDOWS, *overrides)
-
-
-@pytest.fixture
-def stop_after(again, monkeypatch):
-    def stopped(count, rows, *overrides):
-        break_after(monkeypatch, count)
-        with pytest.raises(BrokenRun, match="broken off"):
-            again(rows, *overrides)
-
-    return stopped
 
 
 def rows_like(final, partial, prefix=""):

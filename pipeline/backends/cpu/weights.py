@@ -16,7 +16,7 @@ from pipeline.backends.cpu.blocks import pack_blocks
 from pipeline.backends.device.arrays import Arrays
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, layout_of
 from pipeline.backends.quantised.codes import E4M3
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 
@@ -88,7 +88,7 @@ class CpuWeightLoader:
     ) -> native.Matrix:
         bias = np.concatenate([Table.of(bias).floats() for bias in biases]) if biases else None
         precision = "full" if exact else self._precision
-        runs = [list(run) for _, run in groupby(parts, lambda part: None if isinstance(part, Tensor) else part.layout)]
+        runs = [list(run) for _, run in groupby(parts, layout_of)]
         if len(runs) == 1:
             return self._pack(runs[0], precision, bias, gated)
         ends = np.cumsum([sum(map(len, run)) for run in runs])

@@ -161,10 +161,14 @@ def split(weight: Weight, sizes: Sequence[int], axis: int = 0) -> list[Weight]:
     return [narrow(weight, axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
+def layout_of(weight: Weight) -> Hashable:
+    """`QuantisedBlocks.layout`, which is None for every plain weight."""
+    return None if isinstance(weight, Tensor) else weight.layout
+
+
 def joined(parts: Sequence[Weight]) -> list[Weight]:
     """The same rows, with each run of parts that are alike stacked into one."""
-    runs = groupby(parts, lambda part: None if isinstance(part, Tensor) else part.layout)
-    return [_stacked(list(run)) for _, run in runs]
+    return [_stacked(list(run)) for _, run in groupby(parts, layout_of)]
 
 
 def take_rows(parts: Sequence[Weight], rows: Tensor) -> list[Weight]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Levels = tuple[float, ...]  # the number that each code stands for, before its block's scale
@@ -23,9 +24,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes.contiguous()
     count, size = _period(bits)
-    rows, columns = codes.shape
-    padded = np.pad(codes.numpy(), [(0, 0), (0, -columns % count)]) if columns % count else codes.numpy()
-    periods = padded.reshape(rows, padded.shape[1] // count, count)
+    columns, periods = codes.shape[1], _in_periods(codes, count)
     packed = np.zeros((*periods.shape[:2], size), np.uint8)
     for index in range(count):
         byte, shift = divmod(index * bits, 8)
@@ -40,9 +39,7 @@ def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
     if bits == 8:
         return packed[:, :columns]
     count, size = _period(bits)
-    rows, length = packed.shape
-    padded = np.pad(packed.numpy(), [(0, 0), (0, -length % size)]) if length % size else packed.numpy()
-    periods = padded.reshape(rows, padded.shape[1] // size, size)
+    periods = _in_periods(packed, size)
     codes = np.empty((*periods.shape[:2], count), np.uint8)
     for index in range(count):
         byte, shift = divmod(index * bits, 8)
@@ -51,6 +48,13 @@ def unpack_codes(packed: Tensor, bits: int, columns: int) -> Tensor:
             code |= periods[..., byte + 1] << (8 - shift)
         codes[..., index] = code & (2**bits - 1)
     return torch.from_numpy(codes).flatten(1)[:, :columns]
+
+
+def _in_periods(matrix: Tensor, length: int) -> NDArray[np.uint8]:
+    """Each row cut into periods of this length. Zeros fill the last."""
+    rows, columns = matrix.shape
+    padded = np.pad(matrix.numpy(), [(0, 0), (0, -columns % length)]) if columns % length else matrix.numpy()
+    return padded.reshape(rows, padded.shape[1] // length, length)
 
 
 def _period(bits: int) -> tuple[int, int]:

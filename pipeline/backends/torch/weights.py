@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
+from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined, layout_of
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.choose_products import ProductChooser
@@ -80,7 +80,7 @@ class TorchWeightLoader:
     def _grouped(self, *projections: Sequence[Weight]) -> ExpertWeights:
         """Projections with the same input, each with a matrix for each expert. Where they can, they share a product."""
         experts = list(zip(*projections, strict=True))
-        if all(len({_layout(piece) for piece in pieces}) == 1 for pieces in experts):
+        if all(len({layout_of(piece) for piece in pieces}) == 1 for pieces in experts):
             return ExpertWeights([self._stacks(experts)])
         return ExpertWeights([self._stacks([[matrix] for matrix in matrices]) for matrices in projections])
 
@@ -118,10 +118,6 @@ class TorchWeightLoader:
         self.working_bytes = WORKING_BYTES
         products = self._chooser.products(cast(QuantisedBlocks, stack), len(matrices), grouped)
         return QuantisedWeights(products, getattr(torch, self._dtype), input_orders)
-
-
-def _layout(weight: Weight) -> Hashable:
-    return None if isinstance(weight, Tensor) else weight.layout
 
 
 def _stack_layout(weight: Weight) -> Hashable:
