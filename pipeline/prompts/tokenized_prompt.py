@@ -23,7 +23,3 @@ class TooLong(RowError):
     def __init__(self, cause: str, tokens: int | None = None) -> None:
         super().__init__(cause)
         self.tokens = tokens
-
-
-def is_null(cell: object) -> bool:
-    return cell is None or cell != cell  # pandas writes a null as NaN

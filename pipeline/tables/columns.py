@@ -44,7 +44,7 @@ def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     added = set(_added_names(batch.schema)).intersection(names)
     rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [name for name in names if name not in added])
     for name in added:
-        for row, value in zip(rows, _python_values(batch[name]), strict=True):
+        for row, value in zip(rows, python_values(batch[name]), strict=True):
             row[name] = value
     return rows
 
@@ -57,17 +57,17 @@ def chunk_cells(rows: pa.StructArray, originals: list[str | None] | None, names:
     """The named cells of dataset rows, as Python values. Rows that have their original JSON give all of that."""
     if originals and any(originals):
         return [json.loads(text or "{}") for text in originals]
-    columns = {name: _python_values(rows.field(name)) for name in names}
+    columns = {name: python_values(rows.field(name)) for name in names}
     return [{name: column[index] for name, column in columns.items()} for index in range(len(rows))]
 
 
-def _python_values(column: pa.Array) -> list[Any]:
+def python_values(column: pa.Array) -> list[Any]:
     try:
         return list(column.to_pylist(maps_as_pydicts="lossy"))
     except (ValueError, OverflowError):  # a date that Python cannot hold, or bytes that claim to be text
         if len(column) == 1:
             return [None]
-        return [value for index in range(len(column)) for value in _python_values(column.slice(index, 1))]
+        return [value for index in range(len(column)) for value in python_values(column.slice(index, 1))]
 
 
 def _parquet_can_store(field: pa.Field) -> bool:
@@ -94,7 +94,7 @@ class AnswerColumn:
 
     def of(self, batch: pa.RecordBatch) -> list[Any]:
         column = batch[self.name]
-        return _python_values(pc.struct_field(column, self._fields) if self._fields else column)
+        return python_values(pc.struct_field(column, self._fields) if self._fields else column)
 
 
 class ResultLayout:

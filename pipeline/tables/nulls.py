@@ -1,7 +1,11 @@
-"""Removes the nulls that stand for absent keys in nested cells."""
+"""Recognises null cells, and removes the nulls that stand for absent keys in nested cells."""
 
 from collections.abc import Container
 from typing import Any
+
+
+def is_null(cell: object) -> bool:
+    return cell is None or cell != cell  # pandas writes a null as NaN
 
 
 def without_nulls(value: Any, verbatim: Container[str] = ()) -> Any:

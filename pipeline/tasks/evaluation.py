@@ -9,7 +9,7 @@ from contextlib import suppress
 from decimal import Decimal, DecimalException
 
 from pipeline.errors import Refusal
-from pipeline.prompts.tokenized_prompt import is_null
+from pipeline.tables.nulls import is_null
 
 MAX_DIGITS = 28  # Decimal's precision
 THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")

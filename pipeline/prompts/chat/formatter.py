@@ -18,8 +18,9 @@ from pipeline.prompts.chat.reasoning_formats import THINK, ReasoningFormat
 from pipeline.prompts.chat.template import PROBE_ARGUMENTS, ChatTemplate, Variables
 from pipeline.prompts.chat.tools import Tools, read_tools, read_tools_option
 from pipeline.prompts.columns.names import find_column
-from pipeline.prompts.tokenized_prompt import Cells, is_null
+from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
+from pipeline.tables.nulls import is_null
 
 CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")

@@ -11,7 +11,8 @@ from pipeline.models.loading.adapter import Adapter
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.columns.names import find_column
 from pipeline.prompts.media.columns import FOLDER
-from pipeline.prompts.tokenized_prompt import Cells, is_null
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tables.nulls import is_null
 
 
 class RowAdapters:

@@ -12,7 +12,8 @@ from pipeline.core.compatibility import LAYOUTS, Behaviour
 from pipeline.errors import Refusal, RowError
 from pipeline.prompts.chat.messages import SPEAKER_KEYS, TEXT_KEYS, parse_messages
 from pipeline.prompts.columns.names import find_column
-from pipeline.prompts.tokenized_prompt import Cells, is_null
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tables.nulls import is_null
 
 _PROMPT_NAMES = ("messages", "prompt", "text")
 _CONVERSATION_NAMES = ("conversations", "conversation", "chat", "dialog", "dialogue")

@@ -11,8 +11,8 @@ from pipeline.core.options import SamplingOptions
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.prompts.chat.formatter import ChatSettings
 from pipeline.prompts.columns.names import find_column
-from pipeline.prompts.tokenized_prompt import Cells, is_null
-from pipeline.tables.nulls import without_nulls
+from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tables.nulls import is_null, without_nulls
 from pipeline.tasks.constraints.schema.loading import Unenforceable, schema_as_text
 
 _CONSTRAINTS = ("json_schema", "json_schema_column", "regex")
