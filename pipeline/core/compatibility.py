@@ -24,6 +24,7 @@ LABELS_AFTER_THOUGHT = Change(2, "scores its labels where the model may begin to
 LAYOUTS = Change(2, "chooses its prompt column without a look at the nested ones")
 CALLS_COLUMN = Change(2, "has no column tool_calls")
 LEADING_SPACE = Change(2, "gives an answer under a regex or schema no leading space")
+PROBABILITY_COLUMN = Change(2, "has no column choice_probability")
 MORE_MEDIA = Change(2, "shows this model no pictures, clips or audio")
 
 

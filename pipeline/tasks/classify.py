@@ -1,10 +1,12 @@
 """The task that picks one of `classify.choices` as the model's whole reply."""
 
+import math
 import re
 from functools import lru_cache
 
 import pyarrow as pa
 
+from pipeline.core.compatibility import PROBABILITY_COLUMN
 from pipeline.engine.choices import trie_tokens
 from pipeline.engine.params import ChooseParams, Prompt, WalkParams
 from pipeline.engine.request_group import RequestOutput
@@ -17,6 +19,7 @@ from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
 CHOICE = pa.field("choice", pa.string())
 CHOICE_LOGPROBS = pa.field("choice_logprobs", pa.list_(pa.float32()))
+CHOICE_PROBABILITY = pa.field("choice_probability", pa.float32())
 
 
 class Classify(Task):
@@ -33,13 +36,18 @@ class Classify(Task):
                 )
         self._is_exact = config.options.classify.method == "exact"
         self._trie_tokens = lru_cache(CACHED_ENDINGS)(lambda replies: trie_tokens(replies.tokens))
+        fields, notes = [CHOICE, CHOICE_LOGPROBS] if self._is_exact else [CHOICE], list[str]()
+        may_add = self._is_exact and config.dataset.behaviour.has(PROBABILITY_COLUMN)
+        if may_add and config.is_name_free(CHOICE_PROBABILITY, notes):
+            fields.append(CHOICE_PROBABILITY)
         spec = TaskSpec(
-            fields=(CHOICE, CHOICE_LOGPROBS) if self._is_exact else (CHOICE,),
+            fields=tuple(fields),
             answer_column=CHOICE.name,
             reply_column=CHOICE.name,
             option_groups=("classify",),
             answer_tokens=max(map(len, usual)),
             answer_bytes=4 * len(config.choices) if self._is_exact else 0,
+            notes=tuple(notes),
         )
         super().__init__(config, spec, chat)
 
@@ -65,7 +73,9 @@ class Classify(Task):
             return [{}]
         picked = output.values.index(max(output.values)) if output.values else output.picked
         assert picked is not None
-        return [{"choice": self.config.choices[picked], "choice_logprobs": output.values}]
+        scores = output.values
+        share = 1 / math.fsum(math.exp(score - scores[picked]) for score in scores) if scores else None
+        return [{"choice": self.config.choices[picked], "choice_logprobs": scores, "choice_probability": share}]
 
     def usage(self, output: RequestOutput, state: ChoiceTokens) -> dict[str, int]:
         usage = super().usage(output, state)

@@ -8,13 +8,11 @@ from typing import Literal
 import pyarrow as pa
 
 from pipeline.core.compatibility import CALLS_COLUMN, JSON_WHITESPACE
-from pipeline.core.options import PromptOptions
 from pipeline.engine.assemble import check_speculation
 from pipeline.engine.params import GenerateParams, Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.prompts.builder import Prompts
-from pipeline.prompts.chat.formatter import CHAT_OPTIONS
 from pipeline.prompts.chat.reasoning_formats import THINK
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.decoding.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
@@ -103,12 +101,4 @@ def _is_stored(field: pa.Field, config: TaskConfig, notes: list[str]) -> bool:
 
 
 def _is_name_free(field: pa.Field, config: TaskConfig, notes: list[str]) -> bool:
-    """False, with a note, if the input has this column. A job that the first release could not run is refused later."""
-    prompt, sampling, output = config.options.prompt, config.options.sampling, config.options.output
-    name = (output.prefix or "") + config.column(field.name)
-    kept = config.dataset.schema.names if output.keep is None else output.keep
-    is_new = any(getattr(prompt, key) != getattr(PromptOptions(), key) for key in CHAT_OPTIONS)
-    if is_new or sampling.max_reasoning_tokens is not None or name.casefold() not in map(str.casefold, kept):
-        return True
-    notes.append(f"The input has a column {name!r}, so the model's is left out. Set output.prefix for both.")
-    return False
+    return config.options.sampling.max_reasoning_tokens is not None or config.is_name_free(field, notes)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.core.options import Options
+from pipeline.core.options import Options, PromptOptions
 from pipeline.engine.params import Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
@@ -17,7 +17,7 @@ from pipeline.media.item import from_cell
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.builder import Prompts
-from pipeline.prompts.chat.formatter import Chat
+from pipeline.prompts.chat.formatter import CHAT_OPTIONS, Chat
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout
 from pipeline.prompts.media.columns import MediaColumns
@@ -70,6 +70,17 @@ class TaskConfig:
     def identity(self, entries: Mapping[str, Any]) -> Mapping[str, Any]:
         """Entries for the job's fingerprint, named for this task if it has a prefix."""
         return MappingProxyType({f"{key} of {self.name}" if self.prefix else key: entries[key] for key in entries})
+
+    def is_name_free(self, field: pa.Field, notes: list[str]) -> bool:
+        """False, with a note, if the input has this new column. A job with new chat options is refused later."""
+        prompt, output = self.options.prompt, self.options.output
+        name = (output.prefix or "") + self.column(field.name)
+        kept = self.dataset.schema.names if output.keep is None else output.keep
+        is_new = any(getattr(prompt, key) != getattr(PromptOptions(), key) for key in CHAT_OPTIONS)
+        if is_new or name.casefold() not in map(str.casefold, kept):
+            return True
+        notes.append(f"The input has a column {name!r}, so the model's is left out. Set output.prefix for both.")
+        return False
 
     def rows(self, batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each row's named cells. Arrow gives a struct the keys of all its column's, so a chat's nulls are dropped."""

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from pipeline.core.options import ModelOptions, PromptOptions
@@ -26,6 +27,18 @@ def test_the_greedy_walk_takes_the_likeliest_token_at_each_branch(run, tiny):
             left = {choice: tokens for choice, tokens in left.items() if tokens[: len(taken)] == taken}
         assert [row["choice"]] == list(left)
     assert len(set(table["choice"].to_pylist())) > 1
+
+
+def test_the_probability_is_the_chosen_labels_share(run):
+    table = run(ROWS, *CLASSIFY).table
+    shares = torch.tensor(table["choice_logprobs"].to_pylist()).softmax(1).amax(1)
+    assert table["choice_probability"].to_pylist() == pytest.approx(shares.tolist(), abs=1e-5)
+
+
+def test_the_probability_is_left_out_if_the_input_has_its_name(run, caplog):
+    rows = [{"text": "a", "choice_probability": "mine"}]
+    assert run(rows, *CLASSIFY).table["choice_probability"].to_pylist() == ["mine"]
+    assert "the model's is left out" in caplog.text
 
 
 def test_the_prompt_shows_the_choices_only_when_asked(run):
