@@ -38,7 +38,7 @@ class Load(Stage):
 
     def run(self, batches: Batches) -> Batches:
         job, start, added_bytes = self.job, 0, self._added_bytes_per_row()
-        resume = None if job.options.dry_run else job.record.resume_state
+        resume = job.record.resume_state if job.reads_folder else None
         windows = _Windows(resume.spans if resume else [], job.options.prefix_match.window_size, job.dataset.rows)
         has_paths = any(task.config.loader or task.config.adapters for task in job.plan.tasks.values())
         for chunk in job.dataset.chunks():

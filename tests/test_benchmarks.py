@@ -92,6 +92,11 @@ def test_kernels_and_resources(small, monkeypatch):
     assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
 
 
+def test_the_estimate_is_held_against_a_run(small):
+    printed = benchmark("estimate", *small, "--rounds", 1)
+    assert re.search(r"^\| rows \| \d+ of \d+ \|.* [+-]\d+% \| ([\d,]+), \1 \|", printed, re.MULTILINE)
+
+
 def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
     picture().save(tmp_path / "one.png")
     path = write_rows([{"image": "one.png", "prompt": text} for text in ("What?", "And where?", "Why?")])

@@ -17,15 +17,19 @@ EXAMPLES = """\
 Prefold turns a dataset into a Parquet table of answers from a local model.
 
 Examples:
-  python -m pipeline                                  the demo: subject lines for support tickets
+  python -m pipeline                                   the demo: subject lines for support tickets
   python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
+  python -m pipeline dag=classify dataset=tickets.csv 'classify.choices=[billing,bug,other]'
+  python -m pipeline dag=classify dataset=tickets.csv classify.choices=labels.txt evaluate.gold=label
+  python -m pipeline dataset=emails.csv prompt.file=extract.j2 sampling.json_schema=order.json
   python -m pipeline dataset=photos/ model=smolvlm_256m prompt.template='Describe this image.'
   python -m pipeline dataset=calls/ model=whisper_base
-  python -m pipeline dataset=rows.jsonl dry_run=true  show the prompts and what they share
+  python -m pipeline dataset=rows.jsonl dry_run=true   show the prompts and what they share
+  python -m pipeline dataset=rows.jsonl estimate=true  the job's time and memory, from a sample
   python -m pipeline -m dataset=a.jsonl,b.jsonl hardware=cpu model.precision=full,int8
-  python -m pipeline.report outputs/SWEEP             compare a sweep's jobs
-  python -m pipeline.export outputs/JOB answers.xlsx  the rows so far, for a spreadsheet
+  python -m pipeline.report outputs/SWEEP              compare jobs, and see which rows are wrong
+  python -m pipeline.export outputs/JOB answers.xlsx   the rows so far, for a spreadsheet
 
 Common options (docs/options.md has them all):
   dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file; a folder, glob or URL
@@ -37,10 +41,19 @@ Common options (docs/options.md has them all):
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   prompt.thinking=      false keeps a reasoning model from thinking; also prompt.prefill= and prompt.tools=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
+  dag=                  generate (default), classify, score, embed, or one with several model steps
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.export=        also write a .csv, .xlsx or .jsonl file
   output.retry_failed=  true computes only the rows that have an error again
+
+Labels, schemas and accuracy (docs/answers.md and docs/schemas.md):
+  classify.choices=     with dag=classify, the labels: a list or a file. Each row gets one, with its probability
+  classify.method=      exact (default) scores every label; best finds the same one sooner; greedy may miss it
+  sampling.json_schema= a JSON Schema file. Every answer fits it, and becomes the typed column `parsed`
+  sampling.regex=       a pattern that every answer matches
+  evaluate.gold=        the column of right answers. Adds `correct`, and prints accuracy with its interval
+  evaluate.pattern=     a regex that picks the answer out of a longer text
 
 Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error, 130 interrupted.
 

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing, suppress
+from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
@@ -18,11 +19,13 @@ from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Operator
 from pipeline.errors import BrokenRun, Interrupted, PipelineError, Refusal
+from pipeline.estimate.job import check_can_estimate, estimate_job
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import PooledModel
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
+from pipeline.report.estimate import show_estimate
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview, show_route
 from pipeline.report.progress import showing_progress
@@ -38,10 +41,14 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
     """Plan the job, and run whatever of it is left. `kept` is the model of an open engine."""
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
+    if options.estimate:
+        check_can_estimate(options)
     if kept:
         kept.check_serves(options)
         if options.executor.backend == "ray":
             raise Refusal("An open engine runs in this process. For executor=ray, use pipeline.run.")
+        if options.estimate:
+            kept.unload()  # its cache may hold the sample's prompts, which then could not be timed
     with collected_warnings() as warnings:  # planning gives many of them
         graph, export = Graph(options.dag), ExportFile(options.output.export) if options.output.export else None
         job, operators = _plan(graph, options, started_at, kept)
@@ -53,6 +60,8 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
         if options.dry_run:
             show_graph(console, {name: node.inputs for name, node in graph.nodes.items()})
             return _preview(job, operators, console)
+        if options.estimate:
+            return _estimate(job, operators, console)
 
         with closing(job.record) as record:
             if export:
@@ -162,6 +171,18 @@ def _execute(
         stop.has_overwritten = job.options.output.overwrite and record.started
         raise
     return metrics
+
+
+def _estimate(job: Job, operators: list[Operator], console: Console) -> Result:
+    """Estimate the rows that are left. The metrics are the sample's, with the whole job's under `estimate`."""
+    output = job.options.output
+    # Finding the folder hashes the weights and all media, which is worth it only if there may be one.
+    job.reads_folder = not output.overwrite and any(stored_jobs(output.path, job.dataset.name))
+    if job.reads_folder:
+        job.record.inspect()
+    estimate, metrics = estimate_job(job, operators, console)
+    show_estimate(console, estimate)
+    return Result(None, metrics | {"estimate": asdict(estimate)}, output.table_format)
 
 
 def _preview(job: Job, operators: list[Operator], console: Console) -> Result:

@@ -83,7 +83,7 @@ class SweepRecord:
 
 
 def _writes(job: SweepJob) -> bool:
-    return isinstance(job.options, Options) and not job.options.dry_run
+    return isinstance(job.options, Options) and not (job.options.dry_run or job.options.estimate)
 
 
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
@@ -93,6 +93,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
     per_run = ("output.overwrite=", "output.retry_failed=", "output.export=")  # these do not make it another sweep
     arguments = [text for text in arguments if not text.lstrip("+").startswith(per_run)]
+    arguments = [text for text in arguments if text != "estimate=true"]  # which must find the rows that are done
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
     command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]

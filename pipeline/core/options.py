@@ -272,3 +272,4 @@ class Options:
     executor: ExecutorOptions = field(default_factory=ExecutorOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
     dry_run: Flag = False
+    estimate: Flag = False

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, count, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
-from pipeline.core.step import PendingOutputs
+from pipeline.core.step import PendingOutputs, Step
 from pipeline.engine.choices import Trie, WalkRequest, score_choices
 from pipeline.engine.params import (
     NO_LIMIT,
@@ -39,6 +39,13 @@ CACHED_TRIES = 16
 MAX_COPIED_TOKENS = 2**22
 
 
+class Observer(Protocol):
+    """Is told of each prompt that an engine is given, and of each step once the engine is done with it."""
+
+    def added(self, prompt: Prompt, params: Params) -> None: ...
+    def stepped(self, step: Step, started_at: float) -> None: ...
+
+
 class Engine:
     """Runs one model. With `overlap_scheduling`, each step is handed to it while the step before is still running."""
 
@@ -57,7 +64,9 @@ class Engine:
         self.model, self.cache, self.embedder, self.speculator = model, cache, embedder, speculator
         self.scheduler = scheduler_class(cache, options, partial(_encode_media, embedder), speculator)
         self.steps = self.prefill_tokens = self.sampled_tokens = 0
-        self._options, self._overlap_scheduling, self._transcriber = options, overlap_scheduling, transcriber
+        self.overlap_scheduling = overlap_scheduling
+        self.observer: Observer | None = None
+        self._options, self._transcriber = options, transcriber
         self._long_rope_after = long_rope_after or NO_LIMIT
         self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self._in_flight: deque[PendingOutputs] = deque()
@@ -109,6 +118,7 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """Schedule and run one forward pass, and return the outputs of the rows that have finished."""
+        started_at = time.perf_counter()
         self._start_deferred()
         step = self.scheduler.schedule()
         if self.embedder:
@@ -118,13 +128,17 @@ class Engine:
             self._in_flight.append(self.model.run(step))
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
-        if len(self._in_flight) > (1 if self._overlap_scheduling and step.tokens else 0):
+        if len(self._in_flight) > (1 if self.overlap_scheduling and step.tokens else 0):
             self.sampled_tokens += self.scheduler.update(self._in_flight.popleft()())
         self._prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
-        return self._collect(self.scheduler.take_finished())
+        outputs = self._collect(self.scheduler.take_finished())
+        if self.observer:
+            self.observer.stepped(step, started_at)
+        return outputs
 
     def stop(self) -> None:
         """Close everything but the model and the cache, which may serve another engine."""
+        self.observer = None
         if self.embedder:
             self.embedder.close()
         if self.speculator:
@@ -138,6 +152,8 @@ class Engine:
     def _make_group(self, prompt: Prompt, params: Params) -> RequestGroup:
         if not prompt.tokens:
             raise ValueError("a prompt needs at least one token")
+        if self.observer:
+            self.observer.added(prompt, params)
         prompt.long_rope_after = self._long_rope_after
         key: Hashable = params
         match params:

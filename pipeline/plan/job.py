@@ -24,6 +24,7 @@ class Job:
         self.dataset = dataset
         self.metrics = Metrics(started_at)
         self.models = ModelPool(kept)
+        self.reads_folder = not (options.dry_run or options.estimate)  # to find the rows that are done
         self._plan: Plan | None = None
 
     def adopt(self, plan: Plan) -> None:
@@ -64,5 +65,5 @@ class Job:
 
     def begin(self) -> None:
         """Start writing to the folder. This waits for the models, so that a refused one costs no earlier result."""
-        if self.plan.output:  # a cluster's worker has none
+        if self.plan.output and not self.options.estimate:  # a cluster's worker has no output
             self.record.start()

@@ -82,6 +82,15 @@ class JobRecord:
         except BrokenRun as error:
             raise Refusal(str(error)) from None
 
+    def inspect(self) -> None:
+        """Find what is left to do, as `claim` does, but with no lock, so that nothing may be written."""
+        try:
+            if stored := self._resumable_job():
+                self._journal = Journal(self.folder, stored["fingerprint"])
+                self._resume(stored)
+        except BrokenRun as error:
+            raise Refusal(str(error)) from None
+
     def start(self) -> None:
         """Make the first changes to the folder: clear it, or tidy it for resuming. Later calls do nothing."""
         with self._write_lock:
