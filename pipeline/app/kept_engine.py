@@ -6,15 +6,17 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import safetensors.torch
 import torch
 
-from pipeline.app.python_api import Folder, checked_overrides, importable, run_quietly
+from pipeline.app.keywords import Keywords, job_arguments, parsed_overrides
+from pipeline.app.last_model import LAST_MODEL
+from pipeline.app.python_api import Folder, check_one_dataset, importable, run_call
 from pipeline.app.result import Result
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
@@ -32,7 +34,7 @@ TRAINING_KEY_ENDINGS = ("use_cache", "output_router_logits", "_token_id", "dropo
 
 class KeptEngine(AbstractContextManager["KeptEngine"]):
     def __init__(self, overrides: Iterable[str], config_dir: Folder) -> None:
-        self._arguments, self._config_dir = checked_overrides(overrides), config_dir
+        self._arguments, self._config_dir = parsed_overrides(overrides), config_dir
         with importable(config_dir) as folder:
             self._model = PooledModel(load_options(self._arguments, folder), is_kept=True)
         self._scratch = tempfile.TemporaryDirectory(prefix="prefold-weights-")
@@ -41,11 +43,23 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, dataset: object = None, overrides: Iterable[str] = ()) -> Result:
-        """Run a job, as `pipeline.run` does. `overrides` come after the engine's own."""
+    def run(
+        self,
+        dataset: object = None,
+        overrides: Iterable[str] = (),
+        *,
+        options: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> Result:
+        """Run a job, as `pipeline.run` does and with its keywords. They and `overrides` replace the engine's own."""
         with self._locked():
-            arguments = [*self._arguments, *checked_overrides(overrides)]
-            return run_quietly(dataset, arguments, self._config_dir, time.perf_counter(), self._model)
+            started_at, arguments = time.perf_counter(), job_arguments(overrides, keywords, options, self._arguments)
+            if has_keywords := any(value is not None for value in (*keywords.values(), options, progress)):
+                check_one_dataset(dataset, arguments[len(self._arguments) :])
+            LAST_MODEL.free_gpu()
+            keeper, shows_progress = nullcontext(self._model), has_keywords if progress is None else progress
+            return run_call(dataset, arguments, self._config_dir, started_at, lambda _: keeper, shows_progress)
 
     def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
         """Take new weights from a transformers model, a checkpoint, or some or all tensors by their names on disk.

@@ -1,48 +1,64 @@
-"""Runs a job for `pipeline.run`: with no terminal output, and on a dataset that may be in memory."""
+"""Runs a job for a call in Python, on a dataset that may be in memory."""
 
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.app.result import Result
+from pipeline.app.keywords import option_set_by
+from pipeline.app.last_model import LAST_MODEL
+from pipeline.app.result import Origin, Result
+from pipeline.app.result_display import summary_of
 from pipeline.app.runner import run_job
+from pipeline.config.arguments import Argument
 from pipeline.config.compose import load_options
+from pipeline.core.options import Options
 from pipeline.errors import Refusal
-from pipeline.inputs.in_memory import STAGING, staged_for
-from pipeline.plan.model_pool import PooledModel
+from pipeline.inputs.in_memory import STAGING, pandas_index, staged_for
+from pipeline.plan.model_pool import Keeper
 from pipeline.report.terminal import plain_console
+from pipeline.results.folder import ResultFolder
+from pipeline.results.rows_so_far import stored_job
 
 Folder = str | os.PathLike[str] | None
+Keeping = Callable[[Options], AbstractContextManager[Keeper | None]]
 
 
-def run_quietly(
-    dataset: object, arguments: list[str], config_dir: Folder, started_at: float, kept: PooledModel | None = None
+def run_call(
+    dataset: object, arguments: list[Argument], config_dir: Folder, started_at: float, keeping: Keeping, progress: bool
 ) -> Result:
+    """`keeping` gives what keeps the job's model loaded, if anything does."""
+    if not isinstance(progress, bool):
+        raise Refusal(f"progress should be True or False, but is {progress!r}.")
     path = dataset if isinstance(dataset, str | os.PathLike | None) else STAGING
     named = [] if path is None else [f"dataset={os.fspath(path)}"]
+    console = plain_console(quiet=not progress, stderr=True)
     with importable(config_dir) as folder, ExitStack() as stack:
         options = load_options([*named, *arguments], folder)
         if path is not dataset:
             options = stack.enter_context(staged_for(options, dataset))
-        result = run_job(options, plain_console(quiet=True), started_at, kept)
-    if result.path is None or "://" in result.path:
+        result = run_job(options, console, started_at, stack.enter_context(keeping(options)), shows_result=False)
+    if result.path is None:
         return result
     # The table is read on first use, perhaps from another working directory.
-    return replace(result, path=str(Path(result.path).expanduser().absolute()))
+    url = result.path if "://" in result.path else str(Path(result.path).expanduser().absolute())
+    origin = Origin(stored_job(ResultFolder(url))["fingerprint"], *pandas_index(dataset))
+    console.print(summary_of(result.metrics))
+    return replace(result, path=url, _origin=origin)
 
 
-def checked_overrides(overrides: Iterable[str]) -> list[str]:
-    example = "as in overrides=['dataset.limit=10', 'sampling.max_tokens=32']"
-    if isinstance(overrides, str | Mapping) or not isinstance(overrides, Iterable):
-        raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.")
-    arguments = list(overrides)
-    if wrong := [argument for argument in arguments if not isinstance(argument, str)]:
-        raise Refusal(f"overrides has {wrong[0]!r}. Each must be a key=value string, {example}.")
-    return arguments
+@contextmanager
+def keeping_nothing(options: Options) -> Iterator[None]:
+    LAST_MODEL.free_gpu()
+    yield
+
+
+def check_one_dataset(dataset: object, arguments: list[Argument]) -> None:
+    if dataset is not None and "dataset.path" in map(option_set_by, arguments):
+        raise Refusal("A dataset is passed, and the options name another. Give one.")
 
 
 @contextmanager

@@ -1,19 +1,36 @@
 """What a job gives back in Python."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.errors import Refusal
+from pipeline.app import frames
+from pipeline.app.result_display import SHOWN_ROWS, Display, shown_rows, summary_of
+from pipeline.errors import PipelineError, Refusal
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
 from pipeline.results.rows_so_far import rows_so_far, stored_job, table_format
 
 
-@dataclass(frozen=True)
+class Origin(NamedTuple):
+    """What only the call that ran a job knows."""
+
+    fingerprint: str
+    index: Any  # of its dataset, if that came from pandas
+    index_columns: list[str]  # the levels of that index that the table has as columns
+
+
+class Snapshot(NamedTuple):
+    """A folder's job.json and its rows, as they were when read."""
+
+    job: dict[str, Any]
+    table: pa.Table
+
+
+@dataclass(frozen=True, repr=False)
 class Result:
     """What `pipeline.run` and `pipeline.read` return. The table is read when it is first asked for."""
 
@@ -21,15 +38,36 @@ class Result:
     metrics: dict[str, Any]
     format: str
     is_complete: bool = True
+    _origin: Origin | None = field(default=None, compare=False)
 
-    @cached_property
+    def __repr__(self) -> str:
+        return self._display().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._display().as_html()
+
+    @property
     def table(self) -> pa.Table:
-        if self.is_complete:
-            return self._folder.read_table(self.format)
-        return pa.concat_tables(list(rows_so_far(self._folder)) or [pa.table({})])
+        return self._snapshot.table
+
+    def to_pandas(self) -> Any:
+        """The table as a pandas frame. If the dataset came from pandas, each row has its label from that index."""
+        job, table = self._snapshot
+        self._check_is_own(job)
+        frame = frames.as_pandas(table)
+        if self._origin and self._origin.index is not None:
+            frame = frame.drop(columns=self._origin.index_columns, errors="ignore")
+            frame.index = self._origin.index.take(_row_indices(table, job))
+        return frame
+
+    def to_polars(self) -> Any:
+        """The table as a Polars frame."""
+        self._check_is_own(self._snapshot.job)
+        return frames.as_polars(self.table)
 
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the rows to a .csv, .xlsx or .jsonl file, with `parsed` flattened and no token ids or timings."""
+        self._check_is_own(stored_job(self._folder))
         ExportFile(os.fspath(file)).write(self._folder)
 
     @property
@@ -37,6 +75,45 @@ class Result:
         if self.path is None:
             raise Refusal("A dry run has no table.")
         return ResultFolder(self.path)
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        job = stored_job(self._folder)
+        if self.is_complete:
+            return Snapshot(job, self._folder.read_table(self.format))
+        return Snapshot(job, pa.concat_tables(list(rows_so_far(self._folder)) or [pa.table({})]))
+
+    def _first_rows(self) -> Snapshot:
+        if "_snapshot" in vars(self):
+            return Snapshot(self._snapshot.job, self.table.slice(0, SHOWN_ROWS))
+        job = stored_job(self._folder)
+        pieces = self._folder.batches(self.format) if self.is_complete else rows_so_far(self._folder)
+        return Snapshot(job, pa.table(next((piece.slice(0, SHOWN_ROWS) for piece in pieces if len(piece)), {})))
+
+    def _check_is_own(self, job: dict[str, Any]) -> None:
+        """A later job's rows would be taken for ours, and get the wrong labels."""
+        if self._origin and job["fingerprint"] != self._origin.fingerprint:
+            raise Refusal(f"A later job has replaced this result in {self.path}. Use its result, or pipeline.read.")
+
+    def _display(self) -> Display:
+        if self.path is None:
+            return Display(["No table was written."])
+        lines, origin = [summary_of(self.metrics), self.path], self._origin
+        try:
+            job, table = self._first_rows()
+            self._check_is_own(job)
+            if not table:
+                return Display(lines)
+            labels = _row_indices(table, job)
+            if origin and origin.index is not None:
+                labels = origin.index.take(labels)
+            return Display(lines, shown_rows(table, labels.tolist(), origin.index_columns if origin else ()))
+        except (PipelineError, pa.ArrowException) as error:
+            return Display([*lines, str(error)])
+
+
+def _row_indices(table: pa.Table, job: dict[str, Any]) -> Any:
+    return table[f"{job['config']['output']['prefix'] or ''}row_index"].to_numpy()
 
 
 def read_result(url: str) -> Result:

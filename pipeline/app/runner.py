@@ -23,7 +23,7 @@ from pipeline.estimate.job import check_can_estimate, estimate_job
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
-from pipeline.plan.model_pool import PooledModel
+from pipeline.plan.model_pool import Keeper
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
 from pipeline.report.estimate import show_estimate
 from pipeline.report.log import collected_warnings, logged
@@ -37,8 +37,10 @@ from pipeline.results.identity import folder_for, stored_jobs
 MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
 
 
-def run_job(options: Options, console: Console, started_at: float, kept: PooledModel | None = None) -> Result:
-    """Plan the job, and run whatever of it is left. `kept` is the model of an open engine."""
+def run_job(
+    options: Options, console: Console, started_at: float, kept: Keeper | None = None, shows_result: bool = True
+) -> Result:
+    """Plan the job, and run whatever of it is left. `kept` may have its model loaded already."""
     if options.output.overwrite and options.output.retry_failed:
         raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
     if options.estimate:
@@ -76,8 +78,9 @@ def run_job(options: Options, console: Console, started_at: float, kept: PooledM
                 opening = f"Started on {device}, with {done:,} of {job.dataset.rows:,} rows done."
                 with logged(opening, warnings, record.add_to_log):
                     metrics = _execute(job, operators, executor, console)
-    prompt_columns = job.plan.first_task.prompts.columns
-    show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)
+    if shows_result:
+        prompt_columns = job.plan.first_task.prompts.columns
+        show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)
     if export:
         _export(export, record.folder, console)
     return Result(url, metrics, options.output.table_format)
@@ -91,7 +94,7 @@ def _export(file: ExportFile, folder: ResultFolder, console: Console) -> None:
     console.print(f"Exported: {file.url}")
 
 
-def _plan(graph: Graph, options: Options, started_at: float, kept: PooledModel | None) -> tuple[Job, list[Operator]]:
+def _plan(graph: Graph, options: Options, started_at: float, kept: Keeper | None) -> tuple[Job, list[Operator]]:
     """Plan the job, with an earlier release's behaviour if that release began its folder."""
 
     def planned(dataset: Dataset) -> tuple[Job, list[Operator]]:

@@ -33,8 +33,8 @@ ConfigStore.instance().store("prefold_defaults", asdict(Options()))
 OmegaConf.register_new_resolver("prefold.conf", lambda: str(CONF), replace=True)
 
 
-def load_options(arguments: Sequence[str], config_dir: str | None = None) -> Options:
-    composition = Composition([Argument.parse(text) for text in arguments], config_dir)
+def load_options(arguments: Sequence[str | Argument], config_dir: str | None = None) -> Options:
+    composition = Composition([Argument.parse(one) if isinstance(one, str) else one for one in arguments], config_dir)
     if swept := composition.preset_sweep():
         raise Refusal(f"This experiment sweeps {', '.join(argument.key for argument in swept)}. Add -m.")
     return composition.options()
@@ -168,7 +168,7 @@ class Composition:
             elif options and (argument.value in options or not argument.literal_kind):
                 overrides.append(self._group_choice(argument, options))
             elif argument.literal_kind:
-                self._literals[argument.key if "." in argument.key else f"{argument.key}.path"] = argument.literal()
+                self._literals[f"{argument.key}.path" if options else argument.key] = argument.literal()
             else:
                 check_key(argument.key, self._files.groups)
                 overrides.append(f"++{argument.key}={argument.value}")
@@ -200,4 +200,6 @@ def _is_built_in_stage(node: Any) -> bool:
 def _escape_interpolation(value: Any) -> Any:
     if isinstance(value, list):
         return [_escape_interpolation(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _escape_interpolation(item) for key, item in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Stages Python data (rows, data frames, PIL images) as an in-memory Arrow file, to be read like any dataset."""
+"""Stages Python data (prompts, rows, frames, PIL images) as an in-memory Arrow file, to be read like any dataset."""
 
 import io
 import json
@@ -47,7 +47,35 @@ def staged_for(options: Options, data: object) -> Iterator[Options]:
         filesystem.rm_file(url)
 
 
+def pandas_index(data: Any) -> tuple[Any, list[str]]:
+    """The index of a pandas frame or Series, else None; and the columns that are staged from its levels."""
+    if not hasattr(data, "iloc"):
+        return None, []
+    levels = _index_columns(data) if hasattr(data, "columns") else []
+    return data.index.copy(), [str(name) for name, _ in levels]
+
+
+def _index_columns(frame: Any) -> list[tuple[Any, Any]]:
+    """A named index is data too, but for the levels that the frame also has as columns."""
+    if not any(frame.index.names):
+        return []
+    return [(name, cells) for name, cells in frame.iloc[:, :0].reset_index().items() if name not in frame.columns]
+
+
+def _is_one_column(data: Any) -> bool:
+    """Whether it is a list of strings, or a Series or an array of anything but rows."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(cell, str) or _is_missing(cell) for cell in data)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return not pa.types.is_struct(data.type)
+    is_flat = hasattr(data, "dtype") and len(getattr(data, "shape", ())) == 1
+    return is_flat and not any(isinstance(cell, Mapping) for cell in islice(data, CHUNK_ROWS))
+
+
 def _as_table(data: Any) -> pa.Table:
+    if _is_one_column(data):
+        name = getattr(data, "name", None)
+        data = {name if isinstance(name, str) and name else "text": data}
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         if not data:
             raise Refusal("The dataset is an empty list.")
@@ -55,16 +83,17 @@ def _as_table(data: Any) -> pa.Table:
     try:
         if isinstance(data, Mapping):
             columns = list(data.items())
-        elif hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas, whose named index is data too
-            columns = list((data.reset_index() if any(data.index.names) else data).items())
+        elif hasattr(data, "iloc") and hasattr(data, "columns"):  # pandas
+            columns = [*_index_columns(data), *data.items()]
         elif hasattr(data, "get_columns"):  # Polars, which would export objects as their addresses
             columns = [(column.name, column) for column in data.get_columns()]
         elif hasattr(data, "__arrow_c_stream__"):
             return pa.RecordBatchReader.from_stream(data).read_all()
         else:
             raise Refusal(
-                "The dataset must be a path, a URL, a list of dicts, a dict of lists, an Arrow table, a data frame or "
-                f"a Hugging Face dataset, and this {type(data).__name__} is none of them."
+                "The dataset must be a path, a URL, a list of strings, a list of dicts, a dict of lists, an Arrow "
+                "table, a data frame, a Series or a Hugging Face dataset, "
+                f"and this {type(data).__name__} is none of them."
             )
         if {"custom_id", "url", "body"} <= {name for name, _ in columns}:  # OpenAI requests, whose bodies vary in type
             columns = [(name, _as_json(cells) if name == "body" else cells) for name, cells in columns]
@@ -125,8 +154,12 @@ def _plain_value(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, np.ndarray) and (value.ndim > 1 or value.dtype == object):
         return list(value)
-    # The ways that pandas marks a missing cell.
-    return None if (isinstance(value, float) and value != value) or type(value).__name__ == "NAType" else value
+    return None if _is_missing(value) else value
+
+
+def _is_missing(value: Any) -> bool:
+    """The ways that pandas marks a missing cell."""
+    return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
 
 
 def _as_list(value: Any, key: str) -> Any:

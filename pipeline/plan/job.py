@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.core.options import Options
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of, row_file_hashes
-from pipeline.plan.model_pool import ModelPool, PooledModel
+from pipeline.plan.model_pool import Keeper, ModelPool
 from pipeline.plan.plan import Output, Plan
 from pipeline.report.metrics import Metrics
 from pipeline.results.job_record import JobRecord
@@ -16,7 +16,7 @@ from pipeline.results.job_record import JobRecord
 class Job:
     """What every stage is given. Stages are made before the plan, so they may read `plan` only once they run."""
 
-    def __init__(self, options: Options, dataset: Dataset, started_at: float, kept: PooledModel | None = None) -> None:
+    def __init__(self, options: Options, dataset: Dataset, started_at: float, kept: Keeper | None = None) -> None:
         prefix = dataset.prefix if options.output.prefix is None else options.output.prefix or None
         self.options = replace(options, output=replace(options.output, prefix=prefix))
         if options.media.enabled:

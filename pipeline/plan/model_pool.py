@@ -4,6 +4,7 @@ from collections.abc import Container, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from pipeline.backends.protocols import Backend
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
@@ -31,7 +32,7 @@ class PooledModel:
     """One model. Opening it reads only its config and tokenizer, and `load` reads the weights."""
 
     def __init__(self, options: Options, is_kept: bool = False) -> None:
-        """A model that `is_kept` stays loaded from one job to the next, for `pipeline.open_engine`."""
+        """A model that `is_kept` stays loaded from one job to the next."""
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
         self.key = model_key(options)
@@ -53,14 +54,32 @@ class PooledModel:
         self._route = self._route or forecast_route(self.checkpoint)
         return self._route
 
-    def check_serves(self, options: Options) -> None:
-        """Refuse a job that would change what a kept model was opened with."""
+    def fixed_option_changed_by(self, options: Options) -> str | None:
+        """The key of an option that the model was opened with, and that has another value in `options`."""
         ours, theirs = ((*model_key(side), side.hardware, side.cache) for side in (self.options, options))
         for group, opened, asked in zip(("model", "media", "hardware", "cache"), ours, theirs, strict=True):
             if changed := [key for key, value in vars(opened).items() if value != getattr(asked, key)]:
-                raise Refusal(FIXED.format(f"{group}.{changed[0]}"))
-        if options.scheduler.share_attention != self.options.scheduler.share_attention:
-            raise Refusal(FIXED.format("scheduler.share_attention"))
+                return f"{group}.{changed[0]}"
+        is_same = options.scheduler.share_attention == self.options.scheduler.share_attention
+        return None if is_same else "scheduler.share_attention"
+
+    def check_serves(self, options: Options) -> None:
+        """Refuse a job that would change what a kept model was opened with."""
+        if key := self.fixed_option_changed_by(options):
+            raise Refusal(FIXED.format(key))
+
+    def model_for(self, options: Options, is_first: bool) -> "PooledModel | None":
+        """A kept model is its own `Keeper`, and serves the tasks that name its checkpoint."""
+        if model_key(options)[0].path != self.key[0].path:
+            return None
+        self.begin_job(options)
+        return self
+
+    def forget_inexact_prefixes(self) -> None:
+        """Empty the device's cache, unless a prefix from it gives the very bits of one that is computed afresh."""
+        cache = self._loaded.cache
+        if cache and not cache.tiers and (self.backend.name, self.route.name) != ("cpu", "built_in"):
+            cache.evict_all()
 
     def begin_job(self, options: Options) -> None:
         self.check_serves(options)
@@ -141,10 +160,20 @@ class PooledModel:
         self.backend.close()
 
 
+class Keeper(Protocol):
+    """What keeps a model loaded from one job to the next."""
+
+    def check_serves(self, options: Options) -> None:
+        """Refuse a job that it cannot serve."""
+
+    def model_for(self, options: Options, is_first: bool) -> PooledModel | None:
+        """The kept model for a task with these options, or None if the job must open its own."""
+
+
 class ModelPool(dict[Hashable, PooledModel]):
     """The models that a job has opened, by `model_key`."""
 
-    def __init__(self, kept: PooledModel | None) -> None:
+    def __init__(self, kept: Keeper | None) -> None:
         self._kept = kept
 
     @property
@@ -158,13 +187,9 @@ class ModelPool(dict[Hashable, PooledModel]):
 
     def open(self, options: Options) -> PooledModel:
         """The model that the options name. It is opened on first use."""
-        key, kept = model_key(options), self._kept
-        if key not in self:
-            if kept and key[0].path == kept.key[0].path:
-                kept.begin_job(options)
-                self[key] = kept
-            else:
-                self[key] = PooledModel(options)
+        if (key := model_key(options)) not in self:
+            kept = self._kept.model_for(options, is_first=not self) if self._kept else None
+            self[key] = kept or PooledModel(options)
         return self[key]
 
     def close(self) -> None:

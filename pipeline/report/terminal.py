@@ -19,9 +19,9 @@ class _EscapingConsole(Console):
         return super().render_str(escaped(text), **settings)
 
 
-def plain_console(quiet: bool = False) -> Console:
+def plain_console(quiet: bool = False, stderr: bool = False) -> Console:
     """A console that prints users' text as it is, never as markup or terminal escapes."""
-    return _EscapingConsole(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    return _EscapingConsole(quiet=quiet, stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def excerpt(value: object) -> str:

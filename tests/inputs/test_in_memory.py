@@ -118,7 +118,8 @@ def test_a_damaged_image_fails_only_its_row(tmp_path):
     ("data", "message"),
     [
         (7, "this int is none"),
-        (["a", "b"], "a list of dicts"),
+        (["a", {"text": "b"}], "a list of dicts"),
+        ([1, 2], "a list of strings"),
         ([], "empty"),
         ({"a": "text"}, "'a' must be a list"),
         ({"a": [1], "b": [1, 2]}, "not a table"),
@@ -145,3 +146,22 @@ def test_a_nested_field_that_is_always_null_survives(run, tmp_path):
     viewed = pa.list_(pa.struct({"name": pa.string_view(), "path": pa.null()}))
     for column in (pa.array(files), pa.array(files, viewed)):
         assert run(pa.table({"text": ["a", "b"], "files": column})).table["files"].to_pylist() == files
+
+
+@pytest.mark.parametrize(
+    ("data", "columns"),
+    [
+        (["007", None], {"text": ["007", None]}),
+        (("a", float("nan")), {"text": ["a", None]}),
+        (np.array(["a", "b"]), {"text": ["a", "b"]}),
+        (pd.Series(["a", None], name=0), {"text": ["a", None]}),
+        (pd.Series(["a", "b", "a"]).unique(), {"text": ["a", "b"]}),
+        (pd.Series(["a"], name="review", dtype="category"), {"review": ["a"]}),
+        (pl.Series(["a", None]), {"text": ["a", None]}),
+        (pl.Series("review", ["a"]), {"review": ["a"]}),
+        (pl.Series("rows", [{"text": "a", "n": 1}]), {"text": ["a"], "n": [1]}),
+        (pa.chunked_array([["a"], ["b"]]), {"text": ["a", "b"]}),
+    ],
+)
+def test_one_column_is_a_dataset(data, columns):
+    assert pa.Table.from_pylist(loaded(data)[1]).to_pydict() == columns

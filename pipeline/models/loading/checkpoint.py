@@ -72,6 +72,10 @@ class Checkpoint:
         fault = heads.fault_in_config(self.name, self.config)
         return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
 
+    def may_have_changed(self) -> bool:
+        """Whether opening it again might give another model. That is not known until its weights have been opened."""
+        return "weights" not in vars(self) or self.weights.have_changed() or self.files.have_changed()
+
     def use_weights(self, files: list[Path]) -> None:
         self.weights = self._open_weights(files)
         vars(self).pop("fingerprint", None)

@@ -10,6 +10,9 @@ class FileVersions:
     def __init__(self, files: Iterable[Path]) -> None:
         self._versions = {file: _version(file) for file in files}
 
+    def have_changed(self) -> bool:
+        return any(_version(file) != version for file, version in self._versions.items())
+
     def check(self, files: Iterable[Path]) -> None:
         """Refuse files that have changed. Call it after reading, to be sure that the first version was read."""
         for file in files:

@@ -36,6 +36,9 @@ class ModelFiles(Protocol):
     def open_media(self, options: MediaOptions) -> tuple[MediaFamily | None, str | None]:
         """The family of its media, or else why a multimodal model has none."""
 
+    def have_changed(self) -> bool:
+        """Whether a file other than the weights' own has changed, come or gone since they were opened."""
+
     def fetch_weights(self) -> list[Path]: ...
 
     def source(self, files: list[Path]) -> WeightSource:

@@ -55,7 +55,7 @@ class TransformersFolder:
         self._name, self._option = name, option
         self.folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
         trusts_code = options.trust_remote_code
-        patterns = DESCRIPTION_FILES + CODE_FILES if trusts_code else DESCRIPTION_FILES
+        self._patterns = patterns = DESCRIPTION_FILES + CODE_FILES if trusts_code else DESCRIPTION_FILES
         self._on_hub = not os.path.isdir(self.folder)  # noqa: PTH112 (Path's raises for a name that is too long)
         if self._on_hub:
             with disable_progress_bars():
@@ -68,9 +68,7 @@ class TransformersFolder:
 
         if not (self.folder / "config.json").is_file():
             raise Refusal(f"{name} has no config.json, so it is not a transformers checkpoint.")
-        self._described_by = sorted(
-            file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()
-        )
+        self._described_by = self._find_descriptions()
         self._versions = FileVersions(self._described_by)
         self._read_descriptions(self._described_by)
         model_type = self._json("config.json").get("model_type")
@@ -135,6 +133,9 @@ class TransformersFolder:
         self._versions.check(self._described_by)
         return media, fault
 
+    def have_changed(self) -> bool:
+        return self._versions.have_changed() or self._find_descriptions() != self._described_by
+
     def fetch_weights(self) -> list[Path]:
         names = self._weight_files()
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
@@ -191,6 +192,9 @@ class TransformersFolder:
     def _base_name(self) -> str:
         settings = self._json("quantize_config.json") or self._json("config.json").get("quantization_config")
         return str(settings.get("model_file_base_name")) if isinstance(settings, dict) else ""
+
+    def _find_descriptions(self) -> list[Path]:
+        return sorted(file for pattern in self._patterns for file in self.folder.glob(pattern) if file.is_file())
 
     def _read_descriptions(self, files: list[Path]) -> None:
         """Read and hash the small files together, so that the hash is of what was loaded even if they change later."""

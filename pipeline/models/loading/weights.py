@@ -43,6 +43,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    def have_changed(self) -> bool:
+        return self._versions.have_changed()
+
     def check_unchanged(self) -> None:
         self._versions.check(self.files)
 

@@ -54,6 +54,9 @@ class GgufModel:
     def open_media(self, options: MediaOptions) -> tuple[None, None]:
         return None, None
 
+    def have_changed(self) -> bool:
+        return False  # there are no other files
+
     def fetch_weights(self) -> list[Path]:
         return self._location.fetch()
 

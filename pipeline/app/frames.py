@@ -1,0 +1,37 @@
+"""A result's table as a pandas or Polars frame. Neither library is a dependency."""
+
+import importlib
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import Refusal
+
+
+def as_pandas(table: pa.Table) -> Any:
+    pandas = _library("pandas")
+    return pandas.DataFrame({name: _series(pandas, table[name]) for name in table.column_names})
+
+
+def as_polars(table: pa.Table) -> Any:
+    return _library("polars").from_arrow(table)
+
+
+def _series(pandas: Any, column: pa.ChunkedArray) -> Any:
+    """Left to itself, Arrow makes floats of integers that have gaps, and NumPy arrays of the lists in a struct."""
+    kind = column.type
+    if pa.types.is_nested(kind) and not pa.types.is_floating(getattr(kind, "value_type", kind)):
+        return pandas.Series(column.to_pylist(), dtype=object)
+    if column.null_count and pa.types.is_boolean(kind):
+        return column.to_pandas(types_mapper=lambda _: pandas.BooleanDtype())
+    if column.null_count and pa.types.is_integer(kind):
+        name = f"{'U' * pa.types.is_unsigned_integer(kind)}Int{kind.bit_width}"
+        return column.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(name))
+    return column.to_pandas()
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise Refusal(f"to_{name}() needs {name}. Install it with `pip install {name}`.") from None

@@ -1,0 +1,68 @@
+"""Turns the keywords and overrides of a call in Python into a job's arguments."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypedDict, get_args, get_type_hints
+
+from pipeline.config.arguments import PATH_KEYS, Argument
+from pipeline.config.python_values import arguments_for
+from pipeline.errors import Refusal, suggestion
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of `pipeline.run` that stand for an option, each with its key. None leaves the option unset."""
+
+    model: Annotated[str | os.PathLike[str] | None, "model"]
+    template: Annotated[str | None, "prompt.template"]
+    system: Annotated[str | None, "prompt.system"]
+    schema: Annotated[type | Mapping[str, Any] | str | os.PathLike[str] | None, "sampling.json_schema"]
+    choices: Annotated[Iterable[str] | os.PathLike[str] | None, "classify.choices"]
+    gold: Annotated[str | None, "evaluate.gold"]
+    max_tokens: Annotated[int | None, "sampling.max_tokens"]
+    temperature: Annotated[float | None, "sampling.temperature"]
+    limit: Annotated[int | None, "dataset.limit"]
+    output: Annotated[str | os.PathLike[str] | None, "output.path"]
+
+
+KEYS = {name: get_args(hint)[1] for name, hint in get_type_hints(Keywords, include_extras=True).items()}
+
+
+def parsed_overrides(overrides: Iterable[str]) -> list[Argument]:
+    example = "as in overrides=['dataset.limit=10', 'sampling.max_tokens=32']"
+    if isinstance(overrides, str | Mapping) or not isinstance(overrides, Iterable):
+        mend = " A mapping goes in options=." if isinstance(overrides, Mapping) else ""
+        raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.{mend}")
+    texts = list(overrides)
+    if wrong := [text for text in texts if not isinstance(text, str)]:
+        raise Refusal(f"overrides has {wrong[0]!r}. Each must be a key=value string, {example}.")
+    return list(map(Argument.parse, texts))
+
+
+def job_arguments(
+    overrides: Iterable[str], keywords: Keywords, options: Mapping[str, Any] | None, standing: Iterable[Argument] = ()
+) -> list[Argument]:
+    """The arguments of one call. They come after the `standing` ones of an open engine, and so replace them."""
+    if unknown := [name for name in keywords if name not in KEYS]:
+        raise TypeError(f"run() got an unexpected keyword argument {unknown[0]!r}.{suggestion(unknown[0], KEYS)}")
+    if not isinstance(options, Mapping | None):
+        raise Refusal("options must be a mapping, as in options={'sampling.n': 2}. Strings go in overrides=.")
+    given = [(f"{name}=", KEYS[name], value) for name, value in keywords.items() if value is not None]
+    given += [(f"options[{key!r}]", key, value) for key, value in (options or {}).items()]
+
+    arguments = parsed_overrides(overrides)
+    sources = dict.fromkeys(map(option_set_by, arguments), "overrides")
+    for source, key, value in given:
+        for argument in arguments_for(key, value):
+            if (option := option_set_by(argument)) in sources:
+                raise Refusal(f"{argument.key} is given twice, by {sources[option]} and by {source}. Give one.")
+            sources[option] = source
+            arguments.append(argument)
+    arguments = [*standing, *arguments]
+    if keywords.get("choices") is not None and all(argument.key != "dag" for argument in arguments):
+        arguments.append(Argument.parse("dag=classify"))
+    return arguments
+
+
+def option_set_by(argument: Argument) -> str:
+    """Its key in full, since `model` and `dataset` are short for their paths."""
+    return f"{argument.key}.path" if f"{argument.option}.path" in PATH_KEYS else argument.key

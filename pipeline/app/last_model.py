@@ -1,0 +1,86 @@
+"""The model that `pipeline.run` keeps loaded from one call with keywords to the next."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline.core.options import Options
+from pipeline.errors import Refusal
+from pipeline.plan.model_pool import Keeper, PooledModel
+
+
+class LastModel:
+    """Keeps the first model of the last job, until a job asks for another or its files change."""
+
+    def __init__(self) -> None:
+        self._model: PooledModel | None = None
+        self._opened_in: Path | None = None  # the working directory, where a relative `cache.storage` starts
+        self._lock = threading.Lock()
+        self._inherited: list[PooledModel | None] = []
+
+    @contextmanager
+    def keeper_for(self, options: Options) -> Iterator[Keeper | None]:
+        """Hold the model for one job. None means that the job opens models of its own."""
+        if options.executor.backend == "ray":
+            self.free_gpu()
+        if options.dry_run or options.executor.backend == "ray" or not self._lock.acquire(blocking=False):
+            yield None
+            return
+        try:
+            yield self
+        except Refusal:
+            raise
+        except BaseException:  # the job may have stopped in the middle of a step
+            self._close()
+            raise
+        finally:
+            self._lock.release()
+
+    def check_serves(self, options: Options) -> None:
+        """It serves every job, with another model if need be."""
+
+    def model_for(self, options: Options, is_first: bool) -> PooledModel | None:
+        if not is_first:
+            return None
+        if self._model and self._can_serve(self._model, options):
+            self._model.begin_job(options)
+            self._model.forget_inexact_prefixes()
+        else:
+            model = PooledModel(options, is_kept=True)  # this reads no weight, and its refusal leaves the last in place
+            self._close()
+            self._model, self._opened_in = model, Path.cwd()
+        return self._model
+
+    def free(self) -> None:
+        """Free the model, once any job that is using it has ended."""
+        with self._lock:
+            self._close()
+
+    def free_gpu(self) -> None:
+        """Make way for a job that brings its own model. On a GPU, the KV pool has taken the memory that was left."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._model and self._model.backend.has_own_memory:
+                    self._close()
+            finally:
+                self._lock.release()
+
+    def disown(self) -> None:
+        """In a forked process, which has none of the model's threads. Freeing it there would wait for them for ever."""
+        self._inherited.append(self._model)
+        self._model, self._lock = None, threading.Lock()
+
+    def _can_serve(self, model: PooledModel, options: Options) -> bool:
+        has_moved = options.cache.storage and Path.cwd() != self._opened_in
+        return not (has_moved or model.fixed_option_changed_by(options) or model.checkpoint.may_have_changed())
+
+    def _close(self) -> None:
+        model, self._model = self._model, None
+        if model:
+            model.close()
+
+
+LAST_MODEL = LastModel()
+os.register_at_fork(after_in_child=LAST_MODEL.disown)

@@ -1,0 +1,85 @@
+"""Options that are given as Python values. They bypass Hydra's grammar, so a user's text stays as it was written."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, get_origin
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from pipeline.config.arguments import PATH_KEYS, Argument
+from pipeline.config.validate import check_key, option_keys
+from pipeline.errors import Refusal, first_line
+
+
+@dataclass(frozen=True)
+class ValueArgument(Argument):
+    """An argument whose value is `content`. Its `value` is that too if it is text, which may name a preset."""
+
+    content: Any
+
+    @property
+    def literal_kind(self) -> str:
+        return "value"
+
+    def literal(self) -> Any:
+        return self.content
+
+
+def arguments_for(key: object, value: object) -> Iterator[Argument]:
+    """The arguments that set a key. A mapping given for a group of options sets each of its keys."""
+    if not isinstance(key, str) or "=" in key or key.startswith(("+", "~")):
+        raise Refusal(f"options has the key {key!r}. Each must be an option's name, as in {{'sampling.n': 2}}.")
+    argument = Argument.parse(f"{key}=")
+    if isinstance(value, Mapping) and _holds_options(argument):
+        for name, item in value.items():
+            yield from arguments_for(f"{key}.{name}", item)
+        return
+    is_schema = argument.option == "sampling.json_schema"
+    content = _plain(key, _json_schema(value) if is_schema else value)
+    text = content if isinstance(content, str) and not isinstance(value, os.PathLike) else None
+    if "." in key or key in option_keys():
+        check_key(key)
+    elif key not in PATH_KEYS:  # a config group, whose choices only Hydra knows
+        yield replace(argument, value=str(content))
+        return
+    yield ValueArgument("", key, text, content)
+
+
+def _holds_options(argument: Argument) -> bool:
+    is_node = argument.key == "dag" or argument.key.rpartition(".")[0] == "dag"
+    return is_node or any(key.startswith(f"{argument.option}.") for key in option_keys())
+
+
+def _json_schema(schema: Any) -> Any:
+    """The JSON schema of a Pydantic class, or of a type that Pydantic can describe. Any other value stays as it is."""
+    try:
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            return schema.model_json_schema()
+        return TypeAdapter(schema).json_schema() if isinstance(schema, type) or get_origin(schema) else schema
+    except PydanticUserError as error:
+        raise Refusal(f"{schema} has no JSON schema: {first_line(error)}") from None
+
+
+def _plain(key: str, value: Any) -> Any:
+    """The value in JSON's own types."""
+    if isinstance(value, Enum):
+        return _plain(key, value.value)
+    if isinstance(value, str | os.PathLike):
+        Argument.parse(f"{key}={(text := str(os.fspath(value)))}")  # refuses what is not valid UTF-8
+        return text
+    if hasattr(value, "tolist"):  # NumPy's and pandas' arrays and numbers
+        return _plain(key, value.tolist())
+    if isinstance(value, int | float | None):
+        return value
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return {name: _plain(key, item) for name, item in value.items()}
+    if isinstance(value, set | frozenset):  # whose order differs from one process to the next
+        return sorted((_plain(key, item) for item in value), key=str)
+    if isinstance(value, Iterable) and not isinstance(value, bytes | Mapping | BaseModel):
+        return [_plain(key, item) for item in value]
+    raise Refusal(
+        f"{key} cannot take this {type(value).__name__}. An option takes text, a number, a path, None, a list or a "
+        "mapping with text keys, and a schema may be a class."
+    )
