@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from contextlib import suppress
@@ -26,6 +27,12 @@ def pytest_configure():
         mine = cores[int(worker.removeprefix("gw")) % workers :: workers] or cores
         os.sched_setaffinity(0, mine)
         torch.set_num_threads(len(mine))
+
+
+def pytest_collection_finish():
+    """The imports have made millions of objects that live for ever. Searching them for cycles is slow."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope="session")
