@@ -16,6 +16,7 @@ FAMILIES = ["llama", "mistral", "qwen2 windows", "qwen3"]
 # To keep the default suite short, only the CPU runs these in it.
 SLOW_ON_DEVICES = ["gemma2", "gemma4_text dense", "gemma4_text experts", "gemma4_unified_text", "gpt_oss", "granite"]
 SLOW_ON_DEVICES += ["gemma4_text small", "ministral", "ministral3", "phi3", "phi3 longrope", "smollm3"]
+SLOW_ON_DEVICES += [name for name in GENERAL if name not in ("gpt2", "starcoder2")]
 # The largest error and the mean. These checkpoints have large weights, and logprobs that span about 10.
 BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0.06)}
 
