@@ -22,6 +22,10 @@ class Refusal(PipelineError):
     exit_code = 2
 
 
+class AnotherJob(Refusal):
+    """The result folder holds the rows of a job with another prompt, model, setting or dataset."""
+
+
 class NotBuiltIn(Refusal):
     """The built-in decoder cannot run this model, though transformers' own modules may."""
 

@@ -18,6 +18,7 @@ SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 
 class Evaluate(Stage):
     adds = (pa.field("correct", pa.bool_()),)
+    is_repeatable = True
 
     def plan(self, upstream: Upstream) -> StagePlan:
         gold, answer = self._gold_column(), self._answer_column(upstream)
@@ -37,6 +38,9 @@ class Evaluate(Stage):
             if task.config.choices and task.config.column("choice") == answer.name:
                 warnings += self._warn_of_unknown_labels(self._answers(task.config.choices))
         return StagePlan(self.adds, warnings=tuple(warnings))
+
+    def cells_read(self, upstream: Upstream) -> Sequence[str]:
+        return [self._gold_column()]
 
     def run(self, batches: Batches) -> Batches:
         gold, column = self._gold_column(), self._answer_column(self.planned.upstream)

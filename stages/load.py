@@ -7,13 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
+from pipeline.inputs.keys import key_hashes
 from pipeline.plan.job import Job
 from pipeline.results.resume_state import Span
 from pipeline.tables.columns import scratch_field
 
-ROW_OVERHEAD_BYTES = 256
-# A window's files are all read before its first row runs, so it should hold thousands and not millions.
-MEDIA_ROW_BYTES = 64 * 2**10
 # Later stages pass by a row that has an error, and `write` puts its earlier answer in place of this one.
 RESUMED = "answered by an earlier run"
 
@@ -31,38 +29,36 @@ class Load(Stage):
             scratch_field("window", pa.int32()),
             scratch_field("window_rows", pa.int64()),  # null but on a window's last row
             scratch_field("resumed", pa.bool_()),
+            scratch_field("noise_id", pa.uint64()),  # the row's place, or a hash of its `dataset.key`
             pa.field("row_index", pa.int64()),
             pa.field("sample_index", pa.int32()),
             pa.field("error", pa.string()),
         ]
 
     def run(self, batches: Batches) -> Batches:
-        job, start, added_bytes = self.job, 0, self._added_bytes_per_row()
-        resume = job.record.resume_state if job.reads_folder else None
-        windows = _Windows(resume.spans if resume else [], job.options.prefix_match.window_size, job.dataset.rows)
+        job, end, key = self.job, 0, self.job.dataset.key
+        resume, update = (job.record.resume_state, job.record.update) if job.reads_folder else (None, None)
+        rows = int(np.count_nonzero(update.is_missing)) if update else job.dataset.rows
+        windows = _Windows(resume.spans if resume else [], job.options.prefix_match.window_size, rows)
         has_paths = any(task.config.loader or task.config.adapters for task in job.plan.tasks.values())
         for chunk in job.dataset.chunks():
-            indices = np.arange(start, start := start + len(chunk.rows))
-            # Each sample is a row of the part, with its own copy of the cells.
-            row_bytes = chunk.rows.nbytes // len(indices) * job.output.layout.samples + added_bytes
-            numbers, sizes = zip(*windows.place(indices.tolist(), row_bytes), strict=True)
+            indices = np.arange(end, end := end + len(chunk.rows))
+            if update and not update.is_missing[indices].any():
+                yield pa.RecordBatch.from_pylist([], pa.schema(self.adds))  # lets the executor cancel
+                continue
+            noise_ids = key_hashes(chunk, key, int(indices[0])) if key else indices.astype(np.uint64)
+            if update:
+                missing = np.flatnonzero(update.is_missing[indices])
+                chunk, indices, noise_ids = chunk.take(missing.tolist()), indices[missing], noise_ids[missing]
+            numbers, sizes = zip(*windows.place(len(indices), job.row_bytes(chunk)), strict=True)
             resumed = resume.is_resumed(indices) if resume else np.zeros(len(indices), bool)
             errors = [error and f"{self.name}: {error}" for error in chunk.errors]
             errors = [RESUMED if done else error for done, error in zip(resumed.tolist(), errors, strict=True)]
             folders = pa.repeat(os.fsencode(job.dataset.folder_of(chunk) if has_paths else ""), len(indices))
             originals, sample_indices = chunk.originals or [None] * len(indices), np.zeros(len(indices), np.int32)
-            columns = [chunk.rows, originals, folders, numbers, sizes, resumed, indices, sample_indices, errors]
-            batch = pa.record_batch(columns, schema=pa.schema(self.adds))
+            scratch = [chunk.rows, originals, folders, numbers, sizes, resumed, noise_ids]
+            batch = pa.record_batch([*scratch, indices, sample_indices, errors], schema=pa.schema(self.adds))
             yield batch.filter(batch["window"].is_valid()) if None in numbers else batch
-
-    def _added_bytes_per_row(self) -> int:
-        """An estimate of a row's prompts and answers, which may take far more memory than its cells."""
-        tasks, samples = self.job.plan.tasks.values(), self.job.output.layout.samples
-        templates = sum(len(task.prompts.source or "") + len(task.config.options.prompt.system or "") for task in tasks)
-        if len(tasks) > 1:  # a later task has a prompt for each sample
-            templates *= samples
-        media = MEDIA_ROW_BYTES if any(task.config.loader for task in tasks) else 0
-        return templates + media + samples * sum(ROW_OVERHEAD_BYTES + task.spec.answer_bytes for task in tasks)
 
 
 class _Windows:
@@ -72,11 +68,12 @@ class _Windows:
         self._spans = spans[::-1]
         self._size, self._rows = size, rows
         self._number, self._first = (spans[-1].number + 1, spans[-1].end) if spans else (0, 0)
-        self._filled = 0
+        self._placed = self._filled = 0
 
-    def place(self, indices: list[int], row_bytes: int) -> Iterator[tuple[int | None, int | None]]:
-        """Each row's window, or None if its part is finished; and on a window's last row, its number of rows."""
-        for index in indices:
+    def place(self, count: int, row_bytes: int) -> Iterator[tuple[int | None, int | None]]:
+        """Each next row's window, or None if its part is finished; and on a window's last row, its number of rows."""
+        first, self._placed = self._placed, self._placed + count
+        for index in range(first, self._placed):
             if self._spans:
                 span = self._spans.pop() if index == self._spans[-1].end - 1 else self._spans[-1]
                 yield None if span.stays else span.number, span.end - span.first if index == span.end - 1 else None

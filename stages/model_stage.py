@@ -129,10 +129,10 @@ class ModelStage(Stage):
         task, config, passed = self._task, self._task.config, []
         prompts = self.job.plan.tasks[config.name].prompts
         rows = config.rows(batch, task.cells(prompts))
-        columns = [batch[name].to_pylist() for name in ("row_index", "sample_index", "error")]
-        for at, (prompt, row_index, sample, error) in enumerate(zip(config.prompts_in(batch), *columns, strict=True)):
+        columns = [batch[name].to_pylist() for name in ("noise_id", "sample_index", "error")]
+        for at, (prompt, noise_id, sample, error) in enumerate(zip(config.prompts_in(batch), *columns, strict=True)):
             if prompt:
-                noise_key = f"{self.name}/{row_index}.{sample}" if sample else f"{self.name}/{row_index}"
+                noise_key = f"{self.name}/{noise_id}.{sample}" if sample else f"{self.name}/{noise_id}"
                 try:
                     requests, state = task.requests(prompt, rows[at], prompts, noise_key)
                 except RowError as fault:

@@ -1,7 +1,7 @@
 """The node that opens a task: it reads the task's keys, and turns each row into its prompt's token ids."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -55,6 +55,9 @@ class Tokenize(Stage):
         note = config.layout.note(config.dataset.schema.names, has_system) if config.layout else None
         identity, notes = config.identity(config.chat.facts), (note,) if note else ()
         return StagePlan(config.fields(_fields(config)), config=config, identity=identity, notes=notes)
+
+    def cells_read(self, upstream: Upstream) -> Sequence[str]:
+        return ()  # but for its task's
 
     def run(self, batches: Batches) -> Batches:
         if not self._task.config.loader:

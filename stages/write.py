@@ -1,5 +1,6 @@
 """The node that writes the result table, which every DAG ends with."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from pipeline.errors import BrokenRun, Refusal
 from pipeline.openai.responses import ResponseWriter
 from pipeline.plan.job import Job
 from pipeline.plan.plan import Output, StagePlan, Upstream
+from pipeline.results.update.state import Update
+from pipeline.results.update.writer import UpdateWriter
 from pipeline.results.writer import ResultWriter
 from pipeline.tables.columns import ResultLayout
 from stages.evaluate import Evaluate
@@ -50,7 +53,25 @@ class Write(Stage):
             responses = ResponseWriter(task, layout)
         return StagePlan(output=Output(layout, answers[-1].answer if answers else None, responses))
 
+    def cells_read(self, upstream: Upstream) -> Sequence[str]:
+        return ()  # it only copies them
+
     def run(self, batches: Batches) -> Batches:
+        update = self.job.record.update
+        return self._write_update(batches, update) if update else self._write_table(batches)
+
+    def _write_update(self, batches: Batches, update: Update) -> Batches:
+        """Only the rows without an answer come here. The table is made afterwards, from all the answers."""
+        has_failed = np.zeros(self.job.dataset.rows, bool)
+        with closing(UpdateWriter(self.job.record, update, self.job.output.layout)) as writer:
+            for batch in batches:
+                self._count(batch, has_failed)
+                writer.add(batch)
+                yield batch
+        if lost := np.count_nonzero(writer.is_missing):
+            raise BrokenRun(f"{lost} rows did not come through whole. A stage lost some.")
+
+    def _write_table(self, batches: Batches) -> Batches:
         job, record, layout = self.job, self.job.record, self.job.output.layout
         has_failed = np.zeros(job.dataset.rows, bool)  # a row's samples may come in several batches
         counts, early_failures = job.metrics.counts, 0

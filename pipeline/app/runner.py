@@ -8,12 +8,13 @@ from typing import Any
 from rich.console import Console
 
 from pipeline.app.result import Result
+from pipeline.app.update import rewrite_table
 from pipeline.backends.hardware import detect
 from pipeline.cluster.executor import RayExecutor
 from pipeline.config.compose import default_model
 from pipeline.core import machine
 from pipeline.core.compatibility import LATEST_VERSION
-from pipeline.core.options import ExecutorOptions, Options
+from pipeline.core.options import ExecutorOptions, Options, OutputOptions
 from pipeline.dag.build import plan_job
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
@@ -32,7 +33,8 @@ from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import show_result
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
-from pipeline.results.identity import folder_for, stored_jobs
+from pipeline.results.identity import DATASET, folder_for, stored_jobs
+from pipeline.results.update.changes import Changes
 
 MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
 
@@ -41,8 +43,7 @@ def run_job(
     options: Options, console: Console, started_at: float, kept: Keeper | None = None, shows_result: bool = True
 ) -> Result:
     """Plan the job, and run whatever of it is left. `kept` may have its model loaded already."""
-    if options.output.overwrite and options.output.retry_failed:
-        raise Refusal("output.overwrite=true runs every row again, so output.retry_failed has no effect. Give one.")
+    _check_output(options.output)
     if options.estimate:
         check_can_estimate(options)
     if kept:
@@ -72,9 +73,15 @@ def run_job(
             metrics, url = record.claim(), record.folder.url
             if metrics:
                 console.print(f"This job is already complete in {url}. To run it again, add output.overwrite=true.")
+                if options.output.update:
+                    console.print(f"Nothing to update: {Changes(kept=metrics['rows'])}")
+                    metrics["rows_reused"] = metrics["rows"]
             else:
-                done, device = record.resume_state.rows_resumed, job.models.backends[0].device
-                console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
+                done, device = record.earlier.rows_resumed, job.models.backends[0].device
+                if record.update:
+                    console.print(f"Updating {url}: {record.update.changes}")
+                else:
+                    console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
                 opening = f"Started on {device}, with {done:,} of {job.dataset.rows:,} rows done."
                 with logged(opening, warnings, record.add_to_log):
                     metrics = _execute(job, operators, executor, console)
@@ -84,6 +91,16 @@ def run_job(
     if export:
         _export(export, record.folder, console)
     return Result(url, metrics, options.output.table_format)
+
+
+def _check_output(output: OutputOptions) -> None:
+    for key in ("retry_failed", "update"):
+        if output.overwrite and getattr(output, key):
+            raise Refusal(f"output.overwrite=true runs every row again, so output.{key} has no effect. Give one.")
+    if output.update and not output.path:
+        raise Refusal(
+            "output.update=true needs output.path, since the default folder is named after the dataset's hash."
+        )
 
 
 def _export(file: ExportFile, folder: ResultFolder, console: Console) -> None:
@@ -106,7 +123,8 @@ def _plan(graph: Graph, options: Options, started_at: float, kept: Keeper | None
     dataset = Dataset(options.dataset)
     # A dry run looks for no folder, since the fingerprint hashes the weights.
     found = () if options.dry_run or options.output.overwrite else stored_jobs(options.output.path, dataset.name)
-    begun = [stored for stored in found if stored.identity.facts.get("dataset content") == dataset.fingerprint]
+    may_differ = {DATASET} if options.output.update else set()
+    begun = [stored for stored in found if may_differ or stored.identity.facts.get(DATASET) == dataset.fingerprint]
     versions = {stored.behaviour_version for stored in begun}
     for version in sorted(versions, reverse=True) if versions != {LATEST_VERSION} else ():
         with suppress(Refusal):  # another version may not refuse it
@@ -114,7 +132,8 @@ def _plan(graph: Graph, options: Options, started_at: float, kept: Keeper | None
             identity = identity_of(job.plan)
             url = folder_for(identity, options.output, dataset.name)
             for stored in begun:
-                is_same = not identity.differences(stored.identity) or identity.only_allows_more_tokens(stored.identity)
+                is_same = may_differ.issuperset(identity.differences(stored.identity))
+                is_same = is_same or identity.only_allows_more_tokens(stored.identity)
                 if (stored.url, stored.behaviour_version) == (url, version) and is_same:
                     return job, operators
     return planned(dataset)
@@ -152,18 +171,17 @@ def _execute(
 ) -> dict[str, Any]:
     """Run the stages, finish the folder, and return the metrics."""
     record, (layout, _, responses) = job.record, job.output
-    resumed, failed = record.resume_state.rows_resumed, record.resume_state.rows_failed
+    resumed, failed = record.earlier.rows_resumed, record.earlier.rows_failed
     job.metrics.add(rows=resumed, rows_resumed=resumed, rows_failed=failed)
     try:
-        with (
-            closing(job.models),
-            machine.kept_awake(),
-            showing_progress(console, job.metrics, job.dataset.rows),
-            executor.running() as finished,
-        ):
-            for _ in finished:
-                pass
-        metrics = job.summary()
+        with machine.kept_awake(), showing_progress(console, job.metrics, job.dataset.rows):
+            if not record.update or resumed < job.dataset.rows:  # else not even the model is loaded
+                with closing(job.models), executor.running() as finished:
+                    for _ in finished:
+                        pass
+            if record.update:
+                rewrite_table(job, record.update, operators)
+        metrics = job.summary() | ({"rows_reused": resumed} if job.options.output.update else {})
         for operator in operators:
             metrics |= operator.stage.summary()
         lines = None

@@ -11,7 +11,16 @@ TEXT_KEYS = frozenset(
     | {"evaluate.pattern"}
 )
 NAME_KEYS = frozenset(
-    {"output.path", "output.prefix", "model.revision", "dataset.encoding", "dataset.sheet", "media.language", "prefix"}
+    {
+        "output.path",
+        "output.prefix",
+        "model.revision",
+        "dataset.encoding",
+        "dataset.sheet",
+        "dataset.key",
+        "media.language",
+        "prefix",
+    }
     | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
     | {"output.export"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}

@@ -76,6 +76,7 @@ class DatasetOptions:
     path: Text | None = None
     format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media"] | None = None
     limit: Whole | None = None
+    key: Text | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     quoted: Flag | None = None
     encoding: Text | None = None
@@ -245,6 +246,7 @@ class OutputOptions:
     prefix: str | None = None
     overwrite: Flag = False
     retry_failed: Flag = False
+    update: Flag = False
     export: Text | None = None
 
     @property

@@ -1,6 +1,7 @@
 """Plans a job: turns its graph's nodes into stages, asks each what it contributes, and gathers the frozen plan."""
 
 import inspect
+from dataclasses import replace
 from functools import reduce
 from types import MappingProxyType
 from typing import Any
@@ -46,6 +47,11 @@ def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[
         targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),
     )
     _check_all_is_used(plan)
+    if job.options.output.update and plan.noise_follows_rows and not job.dataset.key:
+        raise Refusal(
+            "This job samples, and a row's random numbers follow its place, which an update may change. "
+            "For output.update=true, name a column of unique ids in dataset.key."
+        )
     return plan, [Operator(stages[node.name], node.inputs, planned[node.name].samples) for node in nodes]
 
 
@@ -116,7 +122,11 @@ def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:
                 "A model step takes a `prefix` for its columns."
             )
     samples = upstream.samples * (plan.task.spec.samples if plan.task else 1)
-    return PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
+    planned = PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
+    if type(stage).__module__.partition(".")[0] in ("pipeline", "stages"):
+        return replace(planned, reads=stage.cells_read(upstream), is_repeatable=stage.is_repeatable)
+    # A user's class is handed every cell, whatever it says that it needs.
+    return replace(planned, reads=None, reads_position="row_index" in stage.needs and not stage.writes_result)
 
 
 def _check_all_is_used(plan: Plan) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 import pyarrow as pa
@@ -33,6 +33,12 @@ class FunctionStage(Stage):
     def plan(self, upstream: Upstream) -> StagePlan:
         self._bind(cell_names(upstream.schema))
         return super().plan(upstream)
+
+    def cells_read(self, upstream: Upstream) -> Sequence[str] | None:
+        condition, parameters = self._bind(cell_names(upstream.schema))
+        if None in parameters.values() or condition.reads_whole_row:
+            return None
+        return [*map(str, parameters.values()), *condition.columns]
 
     def run(self, batches: Batches) -> Batches:
         names = cell_names(self.planned.upstream.schema)

@@ -43,10 +43,17 @@ class Stage(Target, ABC):
     buffer = 4  # batches that may wait for the next stage. With 0 this stage runs in the next one's thread, on demand
     runs_model = False
     writes_result = False
+    is_repeatable = (
+        False  # it needs only the row and the result's columns, and costs little, so an update runs it again
+    )
 
     def plan(self, upstream: Upstream) -> StagePlan:
         """Check what will arrive, before anything runs, and describe what this node contributes. It changes nothing."""
         return StagePlan(tuple(self.adds))
+
+    def cells_read(self, upstream: Upstream) -> Sequence[str] | None:
+        """The cells that shape what it adds, or None for the whole row. A task's are known from the task."""
+        return None if "row" in self.needs else ()
 
     @cached_property  # and not `property`, which would stop a user's subclass from having an attribute of this name
     def planned(self) -> PlannedStage:

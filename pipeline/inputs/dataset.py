@@ -24,6 +24,7 @@ from pipeline.inputs.formats.job_result import find_result, with_lineage
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.registry import FORMATS
 from pipeline.inputs.in_memory import STAGING
+from pipeline.inputs.keys import key_column
 from pipeline.inputs.reader import Chunk
 from pipeline.results.folder import Lineage, ResultFolder
 
@@ -141,6 +142,7 @@ class Dataset:
         self.media_columns = self._reader.media_columns
         if not self.schema.names:
             raise Refusal(f"dataset={self._path} is empty: it has no columns.")
+        self.key = self._options.key and key_column(self._options.key, self.schema)
 
     @contextmanager
     def _failing_as(self, failure: type[PipelineError]) -> Iterator[None]:

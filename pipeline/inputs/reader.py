@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import pyarrow as pa
@@ -26,6 +26,12 @@ class Chunk:
     originals: list[str | None] | None = None  # each row as JSON, for when a column's one type alters some cells
     file: DataFile | None = None  # the table that these rows are all from
     folder: str | None = None  # where relative media paths start, if not beside that table
+
+    def take(self, places: list[int]) -> "Chunk":
+        originals = self.originals and [self.originals[at] for at in places]
+        return replace(
+            self, rows=self.rows.take(places), errors=[self.errors[at] for at in places], originals=originals
+        )
 
 
 class Reader(ABC):

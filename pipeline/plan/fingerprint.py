@@ -15,7 +15,7 @@ from pipeline.inputs.reader import Chunk
 from pipeline.plan.plan import Plan
 from pipeline.plan.tasks import media_of
 from pipeline.prompts.media.columns import FOLDER
-from pipeline.results.identity import MAX_TOKENS, Identity
+from pipeline.results.identity import DATASET, MAX_TOKENS, Identity
 from pipeline.tables.columns import chunk_cells
 from pipeline.tasks.decoding.logit_processors import source_hash
 
@@ -25,6 +25,7 @@ LEFT_OUT = {
     *("dataset.path", "model.path", "model.revision", "model.adapter", "model.trust_remote_code"),
     *("prompt.template", "prompt.file", "prompt.chat_template", "prompt.tools"),
     *("sampling.json_schema", "sampling.json_whitespace", "classify.choices"),
+    *("dataset.key", "output.update"),
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed", "output.export"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
@@ -35,13 +36,15 @@ def identity_of(plan: Plan) -> Identity:
     options = plan.options
     given = non_default_options(options, FINGERPRINTED_GROUPS)
     entries = {key: value for key, value in given.items() if key not in LEFT_OUT} | {
-        "dataset content": plan.dataset.fingerprint,
+        DATASET: plan.dataset.fingerprint,
         "hardware": plan.backend,
         "hardware.dtype": plan.dtype,
         "cache.dtype": plan.cache_dtype,
         "dag": {name: _without_max_tokens(node) for name, node in options.dag.items()},
         MAX_TOKENS: options.sampling.max_tokens,
     }
+    if plan.dataset.key and plan.noise_follows_rows:
+        entries["dataset.key"] = plan.dataset.key
     for task in plan.tasks.values():
         config = task.config
         if config.prefix or config.options.sampling != options.sampling:

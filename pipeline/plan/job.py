@@ -6,11 +6,17 @@ from typing import Any
 
 from pipeline.core.options import Options
 from pipeline.inputs.dataset import Dataset
+from pipeline.inputs.reader import Chunk
 from pipeline.plan.fingerprint import identity_of, row_file_hashes
 from pipeline.plan.model_pool import Keeper, ModelPool
 from pipeline.plan.plan import Output, Plan
+from pipeline.plan.row_identity import RowIdentity
 from pipeline.report.metrics import Metrics
 from pipeline.results.job_record import JobRecord
+
+ROW_OVERHEAD_BYTES = 256
+# A window's files are all read before its first row runs, so it should hold thousands and not millions.
+MEDIA_ROW_BYTES = 64 * 2**10
 
 
 class Job:
@@ -47,8 +53,22 @@ class Job:
         """The job's claim on its result folder."""
         plan, config = self.plan, asdict(self.options)
         config["hardware"]["dtype"], config["cache"]["dtype"] = plan.dtype, plan.cache_dtype
-        identity, layout = identity_of(plan), self.output.layout
-        return JobRecord(self.options, config, identity, self.dataset, layout, row_file_hashes(plan))
+        identity, layout, files = identity_of(plan), self.output.layout, row_file_hashes(plan)
+        return JobRecord(self.options, config, identity, self.dataset, layout, files, RowIdentity(plan, layout, files))
+
+    def row_bytes(self, chunk: Chunk) -> int:
+        """An estimate of what one of these rows takes of a window. Each sample has its own copy of the cells."""
+        return int(chunk.rows.nbytes // len(chunk.rows) * self.output.layout.samples + self._added_bytes_per_row)
+
+    @cached_property
+    def _added_bytes_per_row(self) -> int:
+        """A row's prompts and answers may take far more memory than its cells."""
+        tasks, samples = self.plan.tasks.values(), self.output.layout.samples
+        templates = sum(len(task.prompts.source or "") + len(task.config.options.prompt.system or "") for task in tasks)
+        if len(tasks) > 1:  # a later task has a prompt for each sample
+            templates *= samples
+        media = MEDIA_ROW_BYTES if any(task.config.loader for task in tasks) else 0
+        return templates + media + samples * sum(ROW_OVERHEAD_BYTES + task.spec.answer_bytes for task in tasks)
 
     def load_models(self) -> None:
         """Load the weights and begin the run, unless another stage already has."""

@@ -1,8 +1,9 @@
 """A job's plan: what each stage and task will do. Planning builds it from return values, and nothing changes it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +52,9 @@ class PlannedStage:
     plan: StagePlan
     schema: pa.Schema  # of the batches that leave it
     samples: int  # that leave it for each input row
+    reads: Sequence[str] | None = ()  # the cells that it reads, besides its task's. None is the whole row
+    reads_position: bool = False  # what it adds may depend on `row_index`
+    is_repeatable: bool = False  # an update can run it on stored answers, at little cost
 
     @property
     def node_names(self) -> tuple[str, ...]:
@@ -129,6 +133,19 @@ class Plan:
     @property
     def first_task(self) -> PlannedTask:
         return next(iter(self.tasks.values()))
+
+    @cached_property
+    def noise_follows_rows(self) -> bool:
+        """Whether a task samples, with noise from each row's place or key. A request line's is from its custom_id."""
+        tasks = (task for task in self.tasks.values() if task.config.input_kind != "request lines")
+        samplings = (task.config.options.sampling for task in tasks if task.reads("sampling.temperature"))
+        return any(sampling.temperature or sampling.temperature_column for sampling in samplings)
+
+    @cached_property
+    def repeated(self) -> PlannedStage | None:
+        """The stage that an update runs on every row, so that its cells shape no answer. No other may depend on it."""
+        last = next((stage.upstream.inputs for stage in self.stages.values() if stage.plan.output), ())
+        return last[0] if len(last) == 1 and last[0].is_repeatable else None
 
 
 def with_ancestors(start: Iterable[T], inputs_of: Callable[[T], Iterable[T]]) -> Iterator[T]:

@@ -33,6 +33,7 @@ class Prompts(ABC):
     """Makes one task's prompts from its rows."""
 
     columns: list[str]  # that `build` reads
+    reads_whole_row = False  # so that the order of the columns counts too
     settings_columns: Sequence[str] = ()  # that a row's own settings come from
     source: str | None = None  # of the template, if there is one
     column: str | None = None  # that holds the prompt, if there is no template
@@ -90,6 +91,7 @@ class PromptBuilder(Prompts):
             rendered |= {layout.column, *layout.others}
         used = rendered.union(self.settings_columns)
         self.columns = [name for name in columns if name in used or name in needed]
+        self.reads_whole_row = any(own.reads_whole_row for own in (self._template, self._system, self._prefill) if own)
         self.constants = {name: value for name, value in constants.items() if name in used}
         in_conversation = (layout.column, *layout.others) if layout and layout.messages else ()
         self._truncatable = [name for name in columns if name in rendered and name not in (*needed, *in_conversation)]

@@ -20,10 +20,13 @@ from pipeline.results import parts
 FORMAT_VERSION = 1
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
+ROW_HASHES = "rows.hashes"
+UPDATE_JOURNAL = "update.journal"
 LINES = "data.jsonl"  # the OpenAI response lines
 LOG = "prefold.log"
 # The subfolders that hold numbered files, and the pattern of their names.
-NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | {"journal": "segment-{:08}.journal"}
+JOURNALS = dict.fromkeys(("journal", UPDATE_JOURNAL), "segment-{:08}.journal")
+NUMBERED = {f"data.{format}": f"part-{{:08}}.{format}" for format in FORMATS} | JOURNALS
 
 
 class Lineage(NamedTuple):
@@ -156,24 +159,29 @@ class ResultFolder:
         """Refuse a folder where a job would replace someone else's file, or mix its parts with theirs."""
         ours = self.read_json("job.json") is not None
         self.read_json("metrics.json")  # refuses a foreign one
-        foreign = [name for name in (MEDIA_HASHES, LOG) if not ours and self.exists(name)]
+        foreign = [name for name in (MEDIA_HASHES, ROW_HASHES, LOG) if not ours and self.exists(name)]
         for folder in NUMBERED:
             for name in self._listing(folder):
                 is_named_like_ours = _number(folder, name) is not None
-                if (is_named_like_ours and not ours) or (not is_named_like_ours and folder != "journal"):
+                if (is_named_like_ours and not ours) or (not is_named_like_ours and folder not in JOURNALS):
                     foreign.append(f"{folder}/{name}")
         if foreign:
             advice = "Move it, or choose another output.path."
             raise Refusal(f"{self.url}/{foreign[0]} was not written by Prefold. {advice}")
 
-    def clear(self) -> None:
+    def clear(self, but: str | None = None) -> None:
         """Remove the results. job.json stays, so that a folder cleared halfway is still known to be ours."""
         self.remove("metrics.json")
         self.remove_own_lines()
         for folder in NUMBERED:
-            for number in self.numbered(folder):
-                self.remove(file_name(folder, number))
+            if folder != but:
+                self.remove_numbered(folder)
         self.remove(MEDIA_HASHES)
+        self.remove(ROW_HASHES)
+
+    def remove_numbered(self, folder: str) -> None:
+        for number in self.numbered(folder):
+            self.remove(file_name(folder, number))
 
     def remove_own_lines(self) -> None:
         if self.has_own_lines():

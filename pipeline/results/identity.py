@@ -16,6 +16,7 @@ from pipeline.results.folder import ResultFolder
 
 OUTPUTS = Path("outputs")
 MAX_TOKENS = "sampling.max_tokens"
+DATASET = "dataset content"
 
 
 class Identity:
@@ -30,6 +31,9 @@ class Identity:
 
     def differences(self, other: "Identity") -> list[str]:
         return [key for key in self.facts | other.facts if self.facts.get(key) != other.facts.get(key)]
+
+    def without_dataset(self) -> "Identity":
+        return Identity({key: value for key, value in self.facts.items() if key != DATASET})
 
     def only_allows_more_tokens(self, other: "Identity") -> bool:
         changed = self.differences(other)

@@ -11,15 +11,19 @@ from numpy.typing import NDArray
 
 from pipeline.core.compatibility import Behaviour
 from pipeline.core.options import Options
-from pipeline.errors import BrokenRun, Refusal
-from pipeline.results.folder import LINES, LOG, MEDIA_HASHES, Lineage, ResultFolder, file_name
-from pipeline.results.identity import MAX_TOKENS, Identity, folder_for
+from pipeline.errors import AnotherJob, BrokenRun, Refusal
+from pipeline.results.folder import LINES, LOG, MEDIA_HASHES, NUMBERED, UPDATE_JOURNAL, Lineage, ResultFolder, file_name
+from pipeline.results.identity import DATASET, MAX_TOKENS, Identity, folder_for
 from pipeline.results.journal import Journal
 from pipeline.results.lock import Lease, SystemLock, lock_folder
 from pipeline.results.resume_state import ResumeState
+from pipeline.results.row_hashes import RowHashes, read_hashes, write_hashes
+from pipeline.results.update.state import Update
+from pipeline.results.update.store import AnswerStore
 from pipeline.tables.columns import ResultLayout
 
 ADVICE = "Choose another output.path, or replace it with output.overwrite=true."
+UPDATE_ADVICE = "To keep the answers of the rows that have not changed, add output.update=true."
 
 
 class JobDataset(Protocol):
@@ -33,6 +37,14 @@ class JobDataset(Protocol):
     def result_lineage(self, format: str, prefix: str) -> Lineage: ...
 
 
+class RowHasher(Protocol):
+    """What a record needs of `plan.row_identity.RowIdentity`."""
+
+    @property
+    def of_dataset(self) -> RowHashes: ...
+    def of_table(self, folder: ResultFolder, job: dict[str, Any], table: ResumeState) -> RowHashes: ...
+
+
 class JobRecord:
     """Makes every write to a job's folder. The order is `claim`, `add_answers` and `add_part`, `finish`, `close`."""
 
@@ -44,15 +56,18 @@ class JobRecord:
         dataset: JobDataset,
         layout: ResultLayout,
         media_hashes: NDArray[np.uint64] | None,
+        hasher: RowHasher,
     ) -> None:
         """`media_hashes` has, for each row, a hash of the files that it names."""
         self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
         self.resume_state = ResumeState(self.folder, layout)
+        self.update: Update | None = None  # set by `claim` if the dataset has changed. Nothing is then resumed
         self.started = False
+        self._hasher, self._limit = hasher, options.dataset.limit
         self._options, self._identity, self._layout = options.output, identity, layout
         self._dataset, self._rows, self._media_hashes = dataset, dataset.rows, media_hashes
         self._data = f"data.{layout.format}"
-        self._resuming = False
+        self._stored: dict[str, Any] | None = None  # the job.json that this run goes on from
         self._part_sizes: dict[int, int] = {}  # of the parts that should be there, by number
         self._folder_lock: SystemLock | Lease | None = None
         self._write_lock = threading.RLock()
@@ -64,8 +79,13 @@ class JobRecord:
             "config": config,
         }
 
+    @property
+    def earlier(self) -> ResumeState | Update:
+        """Either says how many rows need not be computed, and how many of those have failed."""
+        return self.update or self.resume_state
+
     def claim(self) -> dict[str, Any] | None:
-        """Lock the folder and find what is left to do, changing nothing. Returns the metrics if the job is complete."""
+        """Lock the folder and find what is left to do, changing no row. Returns the metrics if the job is complete."""
         written = ["job.json", "metrics.json", file_name(self._data, 0)]
         if self._options.format == "openai":
             written.append(LINES)
@@ -75,19 +95,25 @@ class JobRecord:
             self._folder_lock = lock_folder(self.folder)
             self.folder.check_is_ours()
             self._check_room_for_lines()
-            stored = self._resumable_job()
-            self._resuming = stored is not None
+            stored = self._stored = self._resumable_job()
             self._journal = Journal(self.folder, (stored or {}).get("fingerprint", self._identity.fingerprint))
-            return self._resume(stored) if stored else None
+            if stored and "updates" in stored:
+                self._content["updates"] = stored["updates"]
+            metrics = self._go_on_from(stored) if stored else None
+            if stored and metrics and self._options.update and not read_hashes(self.folder, stored["fingerprint"]):
+                write_hashes(self.folder, self._hasher.of_dataset, stored["fingerprint"])  # for the next update
         except BrokenRun as error:
             raise Refusal(str(error)) from None
+        if not metrics:
+            _ = self._hasher.of_dataset  # a bad key is refused before the model loads
+        return metrics
 
     def inspect(self) -> None:
         """Find what is left to do, as `claim` does, but with no lock, so that nothing may be written."""
         try:
             if stored := self._resumable_job():
                 self._journal = Journal(self.folder, stored["fingerprint"])
-                self._resume(stored)
+                self._go_on_from(stored)
         except BrokenRun as error:
             raise Refusal(str(error)) from None
 
@@ -98,29 +124,44 @@ class JobRecord:
                 return
             self._check_lock()
             try:
-                if self._resuming:
+                if not self._stored:
+                    self.folder.clear()
+                    self._save()
+                    self._write_hashes()
+                elif not self.update:  # which leaves the old table alone until it has all its answers
                     self.folder.remove_own_lines()
                     self._save(rows_done=self.resume_state.rows_resumed)
                     self._remove_unusable_parts()
-                else:
-                    self.folder.clear()
-                    self._save()
-                if self._media_hashes is not None:
-                    self.folder.write(MEDIA_HASHES, self._media_hashes.astype("<u8").tobytes())
+                    self._write_hashes()
             except BrokenRun as error:
                 raise Refusal(f"{error}\nMake room there, or choose another output.path.") from None
             self.started = True
 
+    def ready_to_write(self) -> None:
+        self.start()
+        self._check_lock()
+
+    def clear_for_update(self) -> None:
+        """Replace the old table with an empty one of this job. Its answers must be in the update's store."""
+        assert self._stored
+        self.ready_to_write()
+        self.folder.remove_own_lines()
+        self.folder.write_json("job.json", self._stored | {"status": "running", "rows_done": 0})
+        self.folder.clear(but=UPDATE_JOURNAL)
+        self._journal = Journal(self.folder, self._identity.fingerprint)
+        self._save(updates=self._stored.get("updates", 0) + 1)
+        self._write_hashes()
+
     def add_answers(self, frames: Iterable[pa.Table], rows_done: int) -> None:
         with self._write_lock:
-            self._ready_to_write()
+            self.ready_to_write()
             for frame in filter(len, frames):
                 self._journal.append(frame)
             self._save(rows_done=rows_done)
 
     def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:
         """Write one part. With it, the first `rows_in_parts` rows are all in parts, and can leave the journal."""
-        self._ready_to_write()
+        self.ready_to_write()
         self.folder.write_part(number, table, self._layout.format)
         size = self.folder.size(file_name(self._data, number)) or 0
         with self._write_lock:
@@ -136,26 +177,28 @@ class JobRecord:
     def finish(self, metrics: dict[str, Any], lines: Iterable[bytes] | None = None) -> None:
         """Mark the job complete. `lines` become data.jsonl, and may be generated lazily from the finished parts."""
         lineage = self._dataset.result_lineage(self._layout.format, self._layout.prefix)
-        self._ready_to_write()
+        self.ready_to_write()
         if changed := self.folder.numbered(self._data).items() ^ self._part_sizes.items():
             raise self.folder.damaged_part(min(changed)[0], self._layout.format)
         if lines is not None:
             with self.folder.writing(LINES) as stream:
                 stream.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
-                self._ready_to_write()
+                self.ready_to_write()
                 self._check_room_for_lines()
                 self._save(lines_bytes=stream.tell())
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
         data_bytes = sum(self._part_sizes.values())
         self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=lineage._asdict())
+        if self.update:
+            self.folder.remove_numbered(UPDATE_JOURNAL)
 
     def add_to_log(self, lines: str) -> None:
         """Append to the folder's log. A failure is ignored, since a full disk or a lost lock has its own message."""
         if self.started:
             with suppress(BrokenRun):
                 self._check_lock()
-                logged = (self.folder.read(LOG) or b"") if self._resuming else b""
+                logged = (self.folder.read(LOG) or b"") if self._stored else b""
                 self.folder.write(LOG, logged + lines.encode(errors="replace"))
 
     def close(self) -> None:
@@ -182,13 +225,52 @@ class JobRecord:
         more_tokens = self._identity.only_allows_more_tokens(before)
         if not changed or (more_tokens and self._options.retry_failed):
             return stored
-        has_rows = any(self.folder.numbered(name) for name in ("journal", "data.parquet", "data.arrow"))
+        has_rows = any(self.folder.numbered(name) for name in NUMBERED)
         if not has_rows or stored.get("gave_up") == "with no answers":
             return None
-        retry = "\nTo allow more tokens for its failed rows only, add output.retry_failed=true." if more_tokens else ""
-        raise Refusal(
-            f"{self.folder.url} holds another job. This one differs in: {', '.join(changed)}.\n{ADVICE}{retry}"
+        if self._options.update and changed == [DATASET]:
+            return stored
+        advice = [ADVICE]
+        if more_tokens:
+            advice.append("To allow more tokens for its failed rows only, add output.retry_failed=true.")
+        if self._options.update:
+            changed = [key for key in changed if key != DATASET]
+            advice.append("output.update=true allows only the dataset to change.")
+        elif DATASET in changed:
+            advice.append(UPDATE_ADVICE)
+        if "dataset.key" in changed:
+            advice.append("The sampling noise of its answers did not follow this key, so none of them can be kept.")
+        raise AnotherJob(
+            "\n".join([f"{self.folder.url} holds another job. This one differs in: {', '.join(changed)}.", *advice])
         )
+
+    def _go_on_from(self, stored: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns the stored metrics if nothing is left to do."""
+        if not self._is_update(stored):
+            return self._resume(stored)
+        self.update = self._plan_update(stored)
+        return None
+
+    def _is_update(self, stored: dict[str, Any]) -> bool:
+        changed, is_begun = (
+            self._identity.differences(Identity(stored["identity"])),
+            self.folder.numbered(UPDATE_JOURNAL),
+        )
+        if self._options.update and changed in ([], [DATASET]):
+            return bool(changed or is_begun or self._changed_media().size)
+        if is_begun and stored["status"] != "complete":
+            raise Refusal(f"An update of {self.folder.url} was stopped. Finish it first, with output.update=true.")
+        return False
+
+    def _plan_update(self, stored: dict[str, Any]) -> Update:
+        table = ResumeState(self.folder, self._layout)
+        table.recover(self._journal.recover(), retry_failed=False)
+        if self._limit == self._rows and table.end > self._rows:  # a trial must not cost the whole job's answers
+            raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
+        old = read_hashes(self.folder, stored["fingerprint"]) if table.end else RowHashes(np.empty(0, np.uint64))
+        old = old or self._hasher.of_table(self.folder, stored, table)
+        store = AnswerStore(self.folder, self._layout, self._identity.without_dataset().fingerprint)
+        return Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
 
     def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:
         """Recover the rows that earlier runs finished. Returns the stored metrics if nothing is left to do."""
@@ -205,7 +287,9 @@ class JobRecord:
             raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
         if (stale := changed_media[state.has_answer(changed_media)]).size:
             files = f"the media of row {stale[0]}, or its adapter"
-            raise Refusal(f"{self.folder.url} holds another job. This one differs in: {files}.\n{ADVICE}")
+            raise Refusal(
+                f"{self.folder.url} holds another job. This one differs in: {files}.\n{ADVICE}\n{UPDATE_ADVICE}"
+            )
         before = Identity(stored["identity"])
         if changed := self._identity.differences(before):
             if state.rows_in_parts < self._rows:
@@ -231,9 +315,10 @@ class JobRecord:
             self.folder.remove(file_name(self._data, number))
         self._part_sizes = {number: sizes.get(number, 0) for number in kept}
 
-    def _ready_to_write(self) -> None:
-        self.start()
-        self._check_lock()
+    def _write_hashes(self) -> None:
+        if self._media_hashes is not None:
+            self.folder.write(MEDIA_HASHES, self._media_hashes.astype("<u8").tobytes())
+        write_hashes(self.folder, self._hasher.of_dataset, self._identity.fingerprint)
 
     def _check_lock(self) -> None:
         assert self._folder_lock, "the folder is claimed first"

@@ -24,8 +24,8 @@ INPUT_PREFIX = "row."
 class Journal:
     """Numbered segment files, each a sequence of checksummed frames. A frame is an Arrow table of answers."""
 
-    def __init__(self, folder: ResultFolder, fingerprint: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: ResultFolder, fingerprint: str, name: str = "journal") -> None:
+        self._folder, self._name = folder, name
         self._seed = int(fingerprint[:16], 16)  # so that no other job's frame passes for ours
         self._last_rows: dict[int, int] = {}  # the highest row in each segment
         self._number = 0
@@ -33,11 +33,15 @@ class Journal:
 
     def recover(self) -> Iterator[pa.Table]:
         """Yield every undamaged frame, oldest first. New frames then go to a new segment."""
-        for number in self._folder.numbered("journal"):
-            self._number, self._last_rows[number] = number + 1, -1
-            for table in self._frames(self._folder.read(file_name("journal", number)) or b""):
+        return (table for _, table in self.recover_numbered())
+
+    def recover_numbered(self) -> Iterator[tuple[int, pa.Table]]:
+        """As `recover`, with the number of each frame's segment."""
+        for number in self._folder.numbered(self._name):
+            self._number, self._open_segment, self._last_rows[number] = number + 1, b"", -1
+            for table in self.frames_of(number):
                 self._track_last_row(number, table)
-                yield table
+                yield number, table
 
     def append(self, answers: pa.Table) -> None:
         sink = pa.BufferOutputStream()
@@ -45,7 +49,7 @@ class Journal:
             writer.write_table(answers.combine_chunks())
         body = sink.getvalue().to_pybytes()
         segment = self._open_segment + HEADER.pack(MAGIC, VERSION, len(body), self._checksum(VERSION, body)) + body
-        self._folder.write(file_name("journal", self._number), segment)
+        self._folder.write(file_name(self._name, self._number), segment)
         self._open_segment = segment
         self._track_last_row(self._number, answers)
         if len(segment) >= SEGMENT_BYTES:
@@ -54,7 +58,7 @@ class Journal:
     def forget_before(self, row: int) -> None:
         """Remove the segments that have only rows before this one, since those rows are now in parts."""
         for number in [number for number, last in self._last_rows.items() if last < row]:
-            self._folder.remove(file_name("journal", number))
+            self._folder.remove(file_name(self._name, number))
             del self._last_rows[number]
             if number == self._number:
                 self._close_segment()
@@ -68,8 +72,9 @@ class Journal:
     def _checksum(self, version: int, body: bytes) -> int:
         return xxhash.xxh3_64_intdigest(body, self._seed ^ version)
 
-    def _frames(self, segment: bytes) -> Iterator[pa.Table]:
+    def frames_of(self, number: int) -> Iterator[pa.Table]:
         """Yield a segment's frames. A torn or damaged one is skipped, and only its rows are computed again."""
+        segment = self._folder.read(file_name(self._name, number)) or b""
         at = segment.find(MAGIC)
         while 0 <= at <= len(segment) - HEADER.size:
             _, version, length, checksum = HEADER.unpack_from(segment, at)

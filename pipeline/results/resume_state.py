@@ -1,6 +1,6 @@
 """Works out, from a result folder's parts and journal, which rows a resumed job need not compute again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,12 @@ class ResumeState:
             answers = part[1].rename_columns([name.removeprefix(layout.prefix) for name in part[1].schema.names])
             tables.append(_select_rows(layout.conformed(answers), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
+
+    def all_answers(self, rows: Rows) -> Iterator[pa.Table]:
+        """The stored answers of any resumed rows, which are sorted, a part at a time."""
+        numbers = [*(span.number for span in self.spans), -1]  # the rows after the last part are all in the journal
+        groups = np.split(rows, np.searchsorted(rows, [span.end for span in self.spans]))
+        return (self.answers(number, group) for number, group in zip(numbers, groups, strict=True) if len(group))
 
     def _read_parts(self) -> None:
         """Find each part's span. One with other columns, as when a higher limit finds a new key, is written again."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,34 @@ from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
 FRAME_BYTES = 16 * 2**20  # writing one copies it several times
+
+
+class Flusher:
+    """Calls `flush` in a thread every few seconds, and once more when it is closed."""
+
+    def __init__(self, flush: Callable[[], None]) -> None:
+        self._flush = flush
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_flushing, name="journal", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self.check()
+        self._flush()
+
+    def _keep_flushing(self) -> None:
+        try:
+            while not self._closed.wait(FLUSH_SECONDS):
+                self._flush()
+        except Exception as error:
+            self._failure = error
 
 
 class ResultWriter:
@@ -36,14 +64,10 @@ class ResultWriter:
         self._unsaved: dict[int, BatchBuffer] = defaultdict(BatchBuffer)  # for the journal, by window
         self._new_samples = self._saved_samples = 0
         self._adding = threading.Lock()
-        self._failure: Exception | None = None
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_flushing, name="journal", daemon=True)
-        self._thread.start()
+        self._flusher = Flusher(self._flush)
 
     def add(self, batch: pa.RecordBatch) -> None:
-        if self._failure:
-            raise self._failure
+        self._flusher.check()
         for number in pc.unique(batch["window"]).to_pylist():
             if number in self._written:
                 raise BrokenRun("A row came through after its window was written. A stage doubled it.")
@@ -60,11 +84,7 @@ class ResultWriter:
             self._write(window)
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-        if self._failure:
-            raise self._failure
-        self._flush()
+        self._flusher.close()
 
     def _journalled(self, batch: pa.RecordBatch, new: NDArray[np.intp]) -> pa.RecordBatch:
         """The answers at these places, with the input's cells beside each row's first sample."""
@@ -100,13 +120,6 @@ class ResultWriter:
         while row in self._part_ends:
             row = self._part_ends[row]
         return row
-
-    def _keep_flushing(self) -> None:
-        try:
-            while not self._closed.wait(FLUSH_SECONDS):
-                self._flush()
-        except Exception as error:
-            self._failure = error
 
     def _flush(self) -> None:
         with self._adding:

@@ -1,13 +1,16 @@
 """Jobs without a model, which answer each row with its own number."""
 
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.core.options import DatasetOptions, Options, OutputOptions
 from pipeline.inputs.dataset import Dataset
 from pipeline.results.identity import Identity
 from pipeline.results.job_record import JobRecord
+from pipeline.results.row_hashes import RowHashes
 from pipeline.tables.columns import ResultLayout, scratch_field
 
 ANSWERS = pa.schema({"row_index": pa.int64(), "sample_index": pa.int32(), "error": pa.string()})
@@ -20,7 +23,8 @@ class BareJob:
         row = scratch_field("row", pa.struct(self.dataset.schema))
         self.layout = ResultLayout(pa.schema([row, *ANSWERS]), output, samples)
         identity = Identity({"dataset content": self.dataset.fingerprint})
-        self.record = JobRecord(Options(output=output), {}, identity, self.dataset, self.layout, None)
+        hasher = SimpleNamespace(of_dataset=RowHashes(np.arange(self.dataset.rows, dtype=np.uint64)))
+        self.record = JobRecord(Options(output=output), {}, identity, self.dataset, self.layout, None, hasher)
 
     @contextmanager
     def claimed(self):

@@ -92,8 +92,8 @@ class Template:
             variables.add("row")
         self._variables = {name: _column(name, columns, option) for name in sorted(variables)}
         used = {*self._variables.values(), *(_column(key, columns, option) for key in keys)}
-        uses_whole_row = names.count("row") > len(keys) and not self._row_is_column
-        self.columns = [column for column in columns if uses_whole_row or column in used]
+        self.reads_whole_row = names.count("row") > len(keys) and not self._row_is_column
+        self.columns = [column for column in columns if self.reads_whole_row or column in used]
         for column in columns:
             if not self.columns and f"{{{column}}}".casefold() in source.casefold():
                 raise Refusal(f"{option} has {{{column}}}, which is plain text. Double the braces to insert the cell.")
@@ -129,6 +129,7 @@ class Condition:
         source = f"{{% if {expression} %}}yes{{% endif %}}"
         self._template = None if expression is None else Template(source, option, columns, str)
         self.columns = self._template.columns if self._template else []
+        self.reads_whole_row = bool(self._template and self._template.reads_whole_row)
 
     def holds(self, cells: Mapping[str, Any]) -> bool:
         return not self._template or bool(self._template.render(cells))

@@ -1,0 +1,78 @@
+"""The end of an update: makes the new table from the dataset's rows and the stored answers."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.dag.stage import Operator, Stage
+from pipeline.errors import BrokenRun
+from pipeline.inputs.reader import Chunk
+from pipeline.plan.job import Job
+from pipeline.results.update.state import Update
+from pipeline.tables.columns import scratch_field
+from pipeline.tables.repeats import repeated
+
+
+def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
+    """Call it once every row has an answer."""
+    metrics, start = job.metrics, time.perf_counter()
+    if metrics.ready_at is None:
+        metrics.mark_ready([], [])
+    _rewrite(job, update, next((stage for stage, _, _ in operators if stage.planned is job.plan.repeated), None))
+    if metrics.ended_at:  # a cluster's run has stopped the clock
+        metrics.ended_at += time.perf_counter() - start
+
+
+def _rewrite(job: Job, update: Update, last_stage: Stage | None) -> None:
+    record, layout, end = job.record, job.output.layout, 0
+    for _ in update.copy_table(job.options.prefix_match.window_size):
+        record.ready_to_write()
+    record.clear_for_update()
+    index = update.store.index()
+    for number, rows in enumerate(_windows(job)):
+        start, end = end, end + len(rows)
+        answers = update.store.answers(update.hashes[start:end], index)
+        if answers is None:
+            raise BrokenRun(
+                f"Some answers in {record.folder.url} were removed or damaged meanwhile. Run the job again."
+            )
+        places = np.repeat(np.arange(start, end), layout.samples)
+        answers = answers.set_column(0, layout.answer_schema.field("row_index"), pa.array(places))
+        samples = [batch for piece in rows.to_batches() for _, batch in repeated(piece, layout.samples)]
+        if last_stage:
+            answers = _run_again(last_stage, samples, answers)
+        record.add_part(number, layout.arrange(pa.chunked_array([batch["row"] for batch in samples]), answers), end)
+    if not end:
+        record.add_part(0, layout.schema.empty_table(), 0)
+
+
+def _windows(job: Job) -> Iterator[pa.Table]:
+    """The dataset's rows, as many at a time as make a part."""
+    held: list[pa.RecordBatch] = []
+    room = size = job.options.prefix_match.window_size
+    for chunk in job.dataset.chunks():
+        batch, row_bytes = _as_batch(chunk), job.row_bytes(chunk)
+        while len(batch):
+            count = min(max(room // row_bytes, 1), len(batch))
+            held.append(batch[:count])
+            batch, room = batch[count:], room - count * row_bytes
+            if room < row_bytes:
+                yield pa.Table.from_batches(held)
+                held, room = [], size
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _as_batch(chunk: Chunk) -> pa.RecordBatch:
+    schema = pa.schema([scratch_field("row", chunk.rows.type), scratch_field("row_json", pa.large_string())])
+    return pa.record_batch([chunk.rows, chunk.originals or [None] * len(chunk.rows)], schema=schema)
+
+
+def _run_again(stage: Stage, samples: list[pa.RecordBatch], answers: pa.Table) -> pa.Table:
+    table = pa.Table.from_batches(samples)
+    for field in answers.schema:
+        if field not in stage.planned.plan.adds:
+            table = table.append_column(field, answers[field.name])
+    return pa.Table.from_batches(stage.run(iter(table.to_batches()))).select(answers.schema.names)
