@@ -33,7 +33,7 @@ class LastModel:
         except Refusal:
             raise
         except BaseException:  # the job may have stopped in the middle of a step
-            self._close()
+            self.unload()
             raise
         finally:
             self._lock.release()
@@ -49,21 +49,27 @@ class LastModel:
             self._model.forget_inexact_prefixes()
         else:
             model = PooledModel(options, is_kept=True)  # this reads no weight, and its refusal leaves the last in place
-            self._close()
+            self.unload()
             self._model, self._opened_in = model, Path.cwd()
         return self._model
+
+    def unload(self) -> None:
+        """For whoever holds the model."""
+        model, self._model = self._model, None
+        if model:
+            model.close()
 
     def free(self) -> None:
         """Free the model, once any job that is using it has ended."""
         with self._lock:
-            self._close()
+            self.unload()
 
     def free_gpu(self) -> None:
         """Make way for a job that brings its own model. On a GPU, the KV pool has taken the memory that was left."""
         if self._lock.acquire(blocking=False):
             try:
                 if self._model and self._model.backend.has_own_memory:
-                    self._close()
+                    self.unload()
             finally:
                 self._lock.release()
 
@@ -75,11 +81,6 @@ class LastModel:
     def _can_serve(self, model: PooledModel, options: Options) -> bool:
         has_moved = options.cache.storage and Path.cwd() != self._opened_in
         return not (has_moved or model.fixed_option_changed_by(options) or model.checkpoint.may_have_changed())
-
-    def _close(self) -> None:
-        model, self._model = self._model, None
-        if model:
-            model.close()
 
 
 LAST_MODEL = LastModel()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from pipeline.app import frames
-from pipeline.app.result_display import SHOWN_ROWS, Display, shown_rows, summary_of
+from pipeline.app.result_display import SHOWN_ROWS, Display, lines_without_table, shown_rows, summary_of
 from pipeline.errors import PipelineError, Refusal
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
 class Result:
     """What `pipeline.run` and `pipeline.read` return. The table is read when it is first asked for."""
 
-    path: str | None  # None after a dry run
+    path: str | None  # None after a dry run or an estimate
     metrics: dict[str, Any]
     format: str
     is_complete: bool = True
@@ -73,7 +73,7 @@ class Result:
     @property
     def _folder(self) -> ResultFolder:
         if self.path is None:
-            raise Refusal("A dry run has no table.")
+            raise Refusal("A dry run has no table, and nor has an estimate.")
         return ResultFolder(self.path)
 
     @cached_property
@@ -97,7 +97,7 @@ class Result:
 
     def _display(self) -> Display:
         if self.path is None:
-            return Display(["No table was written."])
+            return Display(lines_without_table(self.metrics))
         lines, origin = [summary_of(self.metrics), self.path], self._origin
         try:
             job, table = self._first_rows()

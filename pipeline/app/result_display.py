@@ -1,13 +1,16 @@
 """How a result shows itself, as text and in a notebook: a short summary and its first rows."""
 
 import html
+import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from rich.cells import cell_len, set_cell_size
+from rich.console import Console
 
 from pipeline.quoting import printable
+from pipeline.report.estimate import Estimate, show_estimate
 from pipeline.results.export.cells import flattened, rows_of
 
 SHOWN_ROWS = 5
@@ -52,6 +55,14 @@ def summary_of(metrics: dict[str, Any]) -> str:
     low, high = metrics.get("accuracy_low"), metrics.get("accuracy_high")  # an earlier release's metrics lack them
     interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
     return f"{summary} Accuracy {metrics['accuracy']:.1%}{interval}."
+
+
+def lines_without_table(metrics: dict[str, Any]) -> list[str]:
+    if "estimate" not in metrics:
+        return ["A dry run. Nothing was written."]
+    console = Console(file=(text := io.StringIO()), markup=False, highlight=False, soft_wrap=True, force_jupyter=False)
+    show_estimate(console, Estimate(**metrics["estimate"]))
+    return text.getvalue().strip().splitlines()
 
 
 def shown_rows(table: pa.Table, labels: Sequence[object], hidden: Sequence[str]) -> list[Sequence[object]]:

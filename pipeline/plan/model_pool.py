@@ -169,6 +169,9 @@ class Keeper(Protocol):
     def model_for(self, options: Options, is_first: bool) -> PooledModel | None:
         """The kept model for a task with these options, or None if the job must open its own."""
 
+    def unload(self) -> None:
+        """Free the weights and the cache."""
+
 
 class ModelPool(dict[Hashable, PooledModel]):
     """The models that a job has opened, by `model_key`."""

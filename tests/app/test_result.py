@@ -90,4 +90,9 @@ def test_the_display_of_a_stopped_job_and_a_dry_run(ask, monkeypatch, tmp_path):
     stopped = pipeline.read(tmp_path / "stopped")
     assert "of 4 rows so far" in repr(stopped)
     assert stopped.to_pandas()["text"][0] in repr(stopped).splitlines()[3]
-    assert repr(ask(TEXTS, {"dry_run": True})) == "No table was written."
+    assert repr(ask(TEXTS, {"dry_run": True})) == "A dry run. Nothing was written."
+
+
+def test_an_estimate_displays_itself(ask):
+    ask(TEXTS)
+    assert repr(ask(TEXTS * 10, {"estimate": True})).startswith("Estimate for 40 rows")
