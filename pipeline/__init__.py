@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.app.kept_engine import KeptEngine
     from pipeline.app.result import Result
+    from pipeline.report.build import Report
 
 # The imports are inside the functions, because `--help` passes through this file and they take seconds.
 
@@ -90,6 +91,14 @@ def read(folder: str | os.PathLike[str]) -> "Result":
     from pipeline.app.result import read_result
 
     return read_result(os.fspath(folder))
+
+
+def compare(*results: "Result | str | os.PathLike[str]", output: str | os.PathLike[str] | None = None) -> "Report":
+    """The report on some results, or on the folders of jobs and sweeps. `output` is the folder to write it to."""
+    from pipeline.app.result import folder_of
+    from pipeline.report.build import build_report
+
+    return build_report([folder_of(result) for result in results], output and os.fspath(output))
 
 
 def open_engine(overrides: Iterable[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> "KeptEngine":

@@ -123,3 +123,11 @@ def read_result(url: str) -> Result:
     progress = {"rows": job["rows_done"], "rows_total": job["rows_total"]}
     path = folder.url if "://" in url else folder.path
     return Result(path, metrics or progress, table_format(job), is_complete=metrics is not None)
+
+
+def folder_of(result: Result | str | os.PathLike[str]) -> str:
+    if isinstance(result, Result):
+        return result._folder.url
+    if not isinstance(result, str | os.PathLike):
+        raise Refusal(f"Give each result or folder as an argument of its own, and not a {type(result).__name__}.")
+    return os.fspath(result)

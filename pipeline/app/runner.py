@@ -26,6 +26,7 @@ from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import Keeper
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
+from pipeline.report.answers.warnings import warn_of_one_label
 from pipeline.report.estimate import show_estimate
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview, show_route
@@ -76,6 +77,7 @@ def run_job(
                 if options.output.update:
                     console.print(f"Nothing to update: {Changes(kept=metrics['rows'])}")
                     metrics["rows_reused"] = metrics["rows"]
+                warn_of_one_label(record.folder)
             else:
                 done, device = record.earlier.rows_resumed, job.models.backends[0].device
                 if record.update:
@@ -85,6 +87,7 @@ def run_job(
                 opening = f"Started on {device}, with {done:,} of {job.dataset.rows:,} rows done."
                 with logged(opening, warnings, record.add_to_log):
                     metrics = _execute(job, operators, executor, console)
+                    warn_of_one_label(record.folder)
     if shows_result:
         prompt_columns = job.plan.first_task.prompts.columns
         show_result(console, record.folder, job.options.output, prompt_columns, job.output.answer or "", metrics)

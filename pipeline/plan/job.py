@@ -54,7 +54,8 @@ class Job:
         plan, config = self.plan, asdict(self.options)
         config["hardware"]["dtype"], config["cache"]["dtype"] = plan.dtype, plan.cache_dtype
         identity, layout, files = identity_of(plan), self.output.layout, row_file_hashes(plan)
-        return JobRecord(self.options, config, identity, self.dataset, layout, files, RowIdentity(plan, layout, files))
+        rows = RowIdentity(plan, layout, files)
+        return JobRecord(self.options, config, identity, self.dataset, layout, files, rows, self.output.answer)
 
     def row_bytes(self, chunk: Chunk) -> int:
         """An estimate of what one of these rows takes of a window. Each sample has its own copy of the cells."""

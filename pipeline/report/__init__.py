@@ -1,1 +1,1 @@
-"""What a run tells its user: progress, metrics, summaries and the sweep report."""
+"""What a run tells its user: progress, metrics, summaries and the report on the answers."""

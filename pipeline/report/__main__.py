@@ -1,29 +1,22 @@
-"""Gathers a sweep or one run into summary.parquet, report.html and a table on the terminal."""
+"""Compares the answers and the speed of jobs and sweeps. It writes report.html and summary.parquet."""
 
-import io
 import sys
 
-import pyarrow.parquet as pq
 from rich.table import Table
 from rich.text import Text
 
 from pipeline.core.streams import ArgumentParser, survive_write_errors
 from pipeline.errors import PipelineError
-from pipeline.quoting import escaped
-from pipeline.report.page import overview, render_page
-from pipeline.report.summary import gather, summary_table
+from pipeline.report.build import build_report
+from pipeline.report.page import overview
 from pipeline.report.terminal import excerpt, plain_console
-from pipeline.results.folder import ResultFolder
+
+SHOWN_WARNINGS = 8
 
 
-def report(url: str) -> None:
-    folder = ResultFolder(url)
-    jobs = gather(folder)
-    pq.write_table(summary_table(jobs), summary := io.BytesIO())
-    folder.write("summary.parquet", summary.getvalue())
-    folder.write("report.html", render_page(escaped(folder.url.rpartition("/")[2]), jobs).encode())
-
-    header, rows = overview(jobs)
+def report(*urls: str, output: str | None = None) -> None:
+    built = build_report(urls, output)
+    header, rows = overview(built.jobs)
     table = Table(box=None, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(name, justify="left" if index < header.index("exit") else "right", overflow="fold")
@@ -32,16 +25,26 @@ def report(url: str) -> None:
     console = plain_console()
     if not console.is_terminal:
         console.width = 1000
+    for sentence in built.verdict:
+        console.print(sentence)
+    for warning in built.warnings[:SHOWN_WARNINGS]:
+        console.print(f"Warning: {warning}", style="yellow")
+    if len(built.warnings) > SHOWN_WARNINGS:
+        console.print(f"The page has all {len(built.warnings)} warnings.")
+    if built.verdict or built.warnings:
+        console.print()
     console.print(table, soft_wrap=False)
-    console.print(f"\nSummary: {folder.url}/summary.parquet\nPage: {folder.url}/report.html")
+    console.print(f"\nSummary: {built.path}/summary.parquet\nPage: {built.path}/report.html")
 
 
 if __name__ == "__main__":
     survive_write_errors()
     parser = ArgumentParser("python -m pipeline.report", description=__doc__)
-    parser.add_argument("folder", help="the folder or URL of a sweep or a result")
+    parser.add_argument("folders", nargs="+", metavar="folder", help="the folder or URL of a sweep or a result")
+    parser.add_argument("--output", help="the folder to write to; by default the one given, or a new one in outputs/")
+    arguments = parser.parse_args()
     try:
-        report(parser.parse_args().folder)
+        report(*arguments.folders, output=arguments.output)
     except PipelineError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

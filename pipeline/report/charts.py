@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Each has one bar for each job."""
+"""The report's charts, as SVG. Most have one bar for each job."""
 
 import io
 import re
@@ -11,12 +11,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from pipeline.quoting import escaped
+from pipeline.report.answers.analysis import Analysis
 from pipeline.report.summary import JobSummary
 
 COLOURS = ["#2a6f97", "#e09f3e", "#6a994e", "#9e2a2b", "#7b6d8d", "#8d99ae", "#3d3d3d", "#c98bb9"]
 LONGEST_LABEL = 44
+MAX_POINTS = 150
 QUARTILES = (0, 0.25, 0.5, 0.75, 1)
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -30,20 +33,26 @@ STYLE: Any = {
 }
 
 
-def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], bars_per_label: int = 1) -> str:
+def chart(width: float, height: float, draw: Callable[[Figure, Axes], None]) -> str:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(8, 1.1 + len(labels) * (0.12 + 0.18 * bars_per_label)), layout="constrained")
-        axes = figure.subplots()
-        draw(axes)
-        shown = [label if len(label) <= LONGEST_LABEL else "…" + label[1 - LONGEST_LABEL :] for label in labels]
-        axes.set_yticks(range(len(labels)), [re.sub(r"[\x00-\x1f]", " ", label) for label in shown])
-        axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.06))
-        if entries := axes.get_legend_handles_labels()[1]:
-            figure.legend(loc="outside upper right", ncols=len(entries) if len(entries) <= 6 else 4, frameon=False)
+        figure = Figure(figsize=(width, height), layout="constrained")
+        draw(figure, figure.subplots())
         no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
         figure.savefig(svg := io.StringIO(), format="svg", metadata=no_metadata)
     return svg.getvalue()[svg.getvalue().index("<svg") :]
+
+
+def bar_chart(labels: Sequence[str], unit: str, draw: Callable[[Axes], None], bars_per_label: int = 1) -> str:
+    def draw_all(figure: Figure, axes: Axes) -> None:
+        draw(axes)
+        shown = [label if len(label) <= LONGEST_LABEL else "…" + label[1 - LONGEST_LABEL :] for label in labels]
+        axes.set_yticks(range(len(labels)), [escaped(re.sub(r"[\x00-\x1f]", " ", label)) for label in shown])
+        axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6), xlim=(0, axes.get_xlim()[1] * 1.06))
+        if entries := axes.get_legend_handles_labels()[1]:
+            figure.legend(loc="outside upper right", ncols=len(entries) if len(entries) <= 6 else 4, frameon=False)
+
+    return chart(8, 1.1 + len(labels) * (0.12 + 0.18 * bars_per_label), draw_all)
 
 
 def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence[float]], number: str) -> str:
@@ -86,3 +95,21 @@ def answer_lengths(jobs: Sequence[JobSummary]) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
     return bar_chart([job.label for job in jobs], "generated tokens", draw)
+
+
+def accuracy_by_coverage(analysis: Analysis) -> str:
+    cuts = [cut for cut in analysis.coverage.curve() if cut.judged]
+    cuts = cuts[:: -(-len(cuts) // MAX_POINTS)]
+
+    def draw(_: Figure, axes: Axes) -> None:
+        coverages = [cut.coverage for cut in cuts]
+        low, high = zip(*(analysis.interval(cut.right, cut.judged) for cut in cuts), strict=True)
+        axes.fill_between(coverages, low, high, alpha=0.15, linewidth=0)
+        axes.plot(
+            coverages, [cut.right / cut.judged for cut in cuts], marker="o" if len(cuts) < 12 else "", clip_on=False
+        )
+        axes.set(xlabel="answers kept, the surest first", ylabel="their accuracy", xlim=(0, 1), ylim=(0, 1))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    return chart(4.2, 2.7, draw)

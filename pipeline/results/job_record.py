@@ -57,8 +57,9 @@ class JobRecord:
         layout: ResultLayout,
         media_hashes: NDArray[np.uint64] | None,
         hasher: RowHasher,
+        answer: str | None = None,
     ) -> None:
-        """`media_hashes` has, for each row, a hash of the files that it names."""
+        """`media_hashes` has, for each row, a hash of the files that it names. `answer` is the DAG's last answer."""
         self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
         self.resume_state = ResumeState(self.folder, layout)
         self.update: Update | None = None  # set by `claim` if the dataset has changed. Nothing is then resumed
@@ -76,6 +77,7 @@ class JobRecord:
             "rows_done": 0,
             "rows_total": dataset.rows,
             "behaviour_version": dataset.behaviour.version,
+            "answer": answer,
             "config": config,
         }
 

@@ -96,7 +96,7 @@ def test_the_page_in_a_browser(sweep, tmp_path):
     flags = [*quiet.split(), "--host-resolver-rules=MAP * ~NOTFOUND", "--headless", "--no-sandbox", "--disable-gpu"]
     command = ["chromium", *flags, f"--user-data-dir={tmp_path}", "--dump-dom", (sweep[0] / "report.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert (shown.count("</svg></div>") + shown.count("</svg>\n</div>"), shown.count("<tr>")) == (4, 5)
+    assert (shown.count("</svg></div>") + shown.count("</svg>\n</div>"), shown.count("<details")) == (4, 2)
     assert "<img" not in shown
 
 
@@ -109,7 +109,7 @@ def test_one_run_can_be_reported(run, capsys):
 
 
 def test_a_folder_without_results_is_refused(tmp_path):
-    with pytest.raises(Refusal, match="no sweep and no finished run"):
+    with pytest.raises(Refusal, match="no sweep and no job"):
         report(str(tmp_path))
 
 

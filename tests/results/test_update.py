@@ -1,6 +1,5 @@
 """`output.update=true`: the table is a fresh run's, and only the rows without an answer reach the model."""
 
-
 import pytest
 
 from stages.model_stage import ModelStage

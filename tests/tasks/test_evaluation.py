@@ -5,6 +5,7 @@ from typing import TypedDict
 import pytest
 
 from pipeline.errors import BrokenRun, Refusal
+from pipeline.report.findings import Findings
 from pipeline.report.page import overview, render_page
 from pipeline.report.summary import gather, summary_table
 from pipeline.results.folder import ResultFolder
@@ -72,7 +73,7 @@ def test_the_report_shows_accuracy_beside_speed(run):
     header, (cells,) = overview(jobs)
     assert cells[header.index("accuracy")] == f"{right:.1%}"
     assert summary_table(jobs)["accuracy"].to_pylist() == [right]
-    assert "macro F1" in render_page("title", jobs)
+    assert "macro F1" in render_page("title", jobs, Findings(jobs))
 
 
 @pytest.mark.parametrize("dry_run", ["true", "false"])
