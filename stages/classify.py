@@ -1,6 +1,7 @@
-"""The node that picks one of `classify.choices` for each row."""
+"""The node that picks one of a list of choices for each row."""
 
 from pipeline.errors import Refusal
+from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.tasks import classify
 from pipeline.tasks.task import Task, TaskConfig
 from stages.model_stage import ModelStage, require_rows
@@ -9,6 +10,13 @@ from stages.model_stage import ModelStage, require_rows
 class Classify(ModelStage):
     def make_task(self, config: TaskConfig) -> Task:
         require_rows(config, "classify")
-        if not config.choices:
-            raise Refusal(f"The node {self.name!r} needs labels, as in 'classify.choices=[billing,bug,other]'.")
+        if not config.choices and not config.choices_column:
+            raise Refusal(
+                f"The node {self.name!r} needs labels, as in 'classify.choices=[billing,bug,other]', "
+                "or each row's own in classify.choices_column."
+            )
         return classify.Classify(config)
+
+    def plan(self, upstream: Upstream) -> StagePlan:
+        plan = super().plan(upstream)
+        return plan._replace(labels=plan.task.config if plan.task else None)

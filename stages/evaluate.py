@@ -1,19 +1,25 @@
 """The node that compares each answer with `evaluate.gold`. The write node adds it to a DAG that has none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import Refusal, suggestion
+from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.prompts.columns.names import find_column
-from pipeline.tables.columns import AnswerColumn, chunk_cells, with_columns
+from pipeline.tables.columns import AnswerColumn, cells, chunk_cells, with_columns
+from pipeline.tasks.choices import Choices
 from pipeline.tasks.evaluation import AnswerPattern, is_correct, label, scores
+from pipeline.tasks.right_choices import READINGS, infer_reading, is_right_choice, right_choice
+from pipeline.tasks.task import TaskConfig
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
+RIGHT_CHOICE = pa.field("right_choice", pa.string())
+READING = "evaluate.gold_as"
+INFERRED_ROWS = 10_000  # that decide it, if it is auto
 
 
 class Evaluate(Stage):
@@ -33,30 +39,65 @@ class Evaluate(Stage):
                 f"{gold!r} holds single values, and the answer has several fields. "
                 f"Name one, as in evaluate.answer={answer.path}.{answer.type.field(0).name}."
             )
-        warnings: list[str] = []
-        for task in upstream.tasks().values():
-            if task.config.choices and task.config.column("choice") == answer.name:
-                warnings += self._warn_of_unknown_labels(self._answers(task.config.choices))
-        return StagePlan(self.adds, warnings=tuple(warnings))
+        labels, reading = self._labels(upstream), self.job.options.evaluate.gold_as
+        if labels and not self._pattern and (labels.choices_column or reading != "auto"):
+            return self._plan_reading(labels)
+        if reading != "auto":
+            raise Refusal("evaluate.gold_as needs an answer that is one of the choices, and no evaluate.pattern.")
+        if not labels or not labels.choices:
+            return StagePlan(self.adds)
+        known = {None, *map(label, self._answers(labels.choices))}
+        unknown = (value for value in self._right_answers() if label(value) not in known)
+        return StagePlan(self.adds, warnings=self._warn_of_unknown(unknown, "classify.choices"))
 
     def cells_read(self, upstream: Upstream) -> Sequence[str]:
         return [self._gold_column()]
 
     def run(self, batches: Batches) -> Batches:
-        gold, column = self._gold_column(), self._answer_column(self.planned.upstream)
+        plan, upstream = self.planned.plan, self.planned.upstream
+        gold, column, labels = self._gold_column(), self._answer_column(upstream), self._labels(upstream)
         for batch in batches:
-            rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [gold])
-            samples = zip(self._answers(column.of(batch)), rows, batch["error"].to_pylist(), strict=True)
-            correct = [is_correct(answer, row.get(gold), bool(error)) for answer, row, error in samples]
-            yield with_columns(batch, self.adds, {"correct": correct})
+            golds = [row.get(gold) for row in chunk_cells(batch["row"], batch["row_json"].to_pylist(), [gold])]
+            answers, failed = self._answers(column.of(batch)), batch["error"].is_valid().to_pylist()
+            values: dict[str, list[Any]] = {"correct": list(map(is_correct, answers, golds, failed))}
+            if labels and (reading := plan.identity.get(READING)):
+                rows = cells(batch, [labels.choices_column] if labels.choices_column else [])
+                right = [
+                    right_choice(gold, _choices(labels, row), reading) for gold, row in zip(golds, rows, strict=True)
+                ]
+                values = {
+                    "correct": list(map(is_right_choice, answers, right, golds, failed)),
+                    RIGHT_CHOICE.name: right,
+                }
+            yield with_columns(batch, plan.adds, values)
 
     def summary(self) -> dict[str, Any]:
         """The scores, taken from the finished table since that also holds the rows of earlier runs."""
         right_answers = (value for value in self._right_answers() for _ in range(self.planned.samples))
         samples = zip(self._stored(), right_answers, strict=True)
         return scores(
-            ((answer, gold, right, failed) for (answer, right, failed), gold in samples), self.planned.samples
+            ((answer, meant or gold, right, failed) for (answer, meant, right, failed), gold in samples),
+            self.planned.samples,
         )
+
+    def _plan_reading(self, labels: TaskConfig) -> StagePlan:
+        """The plan if each right answer is first turned into one of its row's choices."""
+        reading: str = self.job.options.evaluate.gold_as
+        note, warnings = None, tuple[str, ...]()
+        if labels.choices or labels.choices_column in self.job.dataset.schema.names:
+            if reading == "auto":
+                reading, note = infer_reading(islice(self._with_choices(labels), INFERRED_ROWS), self._gold_column())
+            unknown = (gold for gold, choices in self._with_choices(labels) if not right_choice(gold, choices, reading))
+            warnings = self._warn_of_unknown(unknown, f"the row's choices, if it is {READINGS[reading]}")
+        elif reading == "auto":
+            raise Refusal(f"A node makes {labels.choices_column!r}, so say what the right answers are in {READING}.")
+        notes = (note,) if note else ()
+        return StagePlan((*self.adds, RIGHT_CHOICE), identity={READING: reading}, notes=notes, warnings=warnings)
+
+    def _labels(self, upstream: Upstream) -> TaskConfig | None:
+        """The config of the task whose choices the answer is one of."""
+        name = self._answer_column(upstream).name
+        return next((stage.plan.labels for stage in upstream.stages() if stage.plan.answer == name), None)
 
     @property
     def _pattern(self) -> AnswerPattern | None:
@@ -83,32 +124,53 @@ class Evaluate(Stage):
             path = path.removeprefix(self.job.options.output.prefix or "")
         return AnswerColumn(path, upstream.schema, "evaluate.answer")
 
-    def _warn_of_unknown_labels(self, choices: Sequence[object]) -> Iterator[str]:
-        """A warning if some rows' right answer is none of the choices."""
-        known, rows = {None, *map(label, choices)}, 0
-        examples: dict[str, None] = {}
-        for gold in map(label, self._right_answers()):
-            if gold not in known:
-                rows += 1
-                if len(examples) < SHOWN_VALUES:
-                    examples[repr(str(gold)[:SHOWN_CHARACTERS])] = None
-        if rows:
-            yield (
-                f"in {rows:,} of {self.job.dataset.rows:,} rows, {self._gold_column()!r} is none of classify.choices, "
-                f"so they count as wrong whatever the model answers. It has values such as {', '.join(examples)}. "
-                "Spell the choices as the column does, or add those that are missing."
-            )
+    def _warn_of_unknown(self, unknown: Iterable[object], choices: str) -> tuple[str, ...]:
+        """A warning if there are right answers that are none of the choices."""
+        rows, examples = 0, dict[str, None]()
+        for gold in map(label, unknown):
+            rows += 1
+            if len(examples) < SHOWN_VALUES:
+                examples[repr(str(gold)[:SHOWN_CHARACTERS])] = None
+        warning = (
+            f"in {rows:,} of {self.job.dataset.rows:,} rows, {self._gold_column()!r} is none of {choices}, "
+            f"so they count as wrong whatever the model answers. It has values such as {', '.join(examples)}. "
+            "Spell the choices as the column does, or add those that are missing. "
+            f"If it has positions or letters, set {READING}."
+        )
+        return (warning,) if rows else ()
 
-    def _stored(self) -> Iterator[tuple[object, bool | None, bool]]:
-        """For each sample in the finished table: its answer, whether that is correct, and whether it failed."""
+    def _stored(self) -> Iterator[tuple[object, str | None, bool | None, bool]]:
+        """For each sample in the finished table: its answer, any right choice, and whether it is correct, or failed."""
         layout, column = self.job.output.layout, self._answer_column(self.planned.upstream)
-        names = [layout.prefix + name for name in dict.fromkeys([column.name, "correct", "error"])]
+        adds = self.planned.plan.adds
+        names = [
+            layout.prefix + name for name in dict.fromkeys([column.name, "error", *(field.name for field in adds)])
+        ]
         for stored in self.job.record.folder.batches(layout.format, names):
             batch = stored.rename_columns([name.removeprefix(layout.prefix) for name in stored.schema.names])
+            meant = batch[RIGHT_CHOICE.name].to_pylist() if RIGHT_CHOICE in adds else [None] * len(batch)
             failed = batch["error"].is_valid().to_pylist()
-            yield from zip(self._answers(column.of(batch)), batch["correct"].to_pylist(), failed, strict=True)
+            yield from zip(self._answers(column.of(batch)), meant, batch["correct"].to_pylist(), failed, strict=True)
 
     def _right_answers(self) -> Iterator[object]:
         gold = self._gold_column()
+        return (row.get(gold) for row in self._rows([gold]))
+
+    def _with_choices(self, labels: TaskConfig) -> Iterator[tuple[object, Choices]]:
+        """The right answer and the choices of each row that has both."""
+        gold = self._gold_column()
+        for row in self._rows([gold, *filter(None, [labels.choices_column])]):
+            if label(row.get(gold)) and (choices := _choices(labels, row)):
+                yield row[gold], choices
+
+    def _rows(self, names: list[str]) -> Iterator[dict[str, Any]]:
         for chunk in self.job.dataset.chunks():
-            yield from (row.get(gold) for row in chunk_cells(chunk.rows, chunk.originals, [gold]))
+            yield from chunk_cells(chunk.rows, chunk.originals, names)
+
+
+def _choices(labels: TaskConfig, row: dict[str, Any]) -> Choices:
+    """Empty if the row's cell is bad, which has failed the row."""
+    try:
+        return labels.choices_of(row)
+    except RowError:
+        return Choices()

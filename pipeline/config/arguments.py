@@ -22,12 +22,12 @@ NAME_KEYS = frozenset(
         "prefix",
     }
     | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
-    | {"output.export"}
+    | {"output.export", "classify.choices_column"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(
     {"dataset", "dataset.path", "cache.storage", "prompt.file", "prompt.chat_template"}
-    | {"model", "model.path", "model.adapter", "speculation.model"}
+    | {"model", "model.path", "model.adapter", "speculation.model", "cascade.model"}
 )
 LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
 # These name a file, unless they open with a bracket.

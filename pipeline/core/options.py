@@ -179,7 +179,17 @@ class SamplingOptions:
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class ClassifyOptions:
     choices: Annotated[Text | tuple[Text, ...], BeforeValidator(_check_choices)] | None = None  # a file, or the list
-    method: Literal["exact", "greedy"] = "exact"
+    choices_column: Text | None = None
+    method: Literal["exact", "best", "greedy"] = "exact"
+    end_of_turn: Flag = True
+    normalize: Literal["none", "tokens", "characters"] = "none"
+
+
+@dataclass(frozen=True, config=_NO_EXTRAS)
+class CascadeOptions:
+    # conf/dag/cascade.yaml has their defaults, and hands them to its nodes.
+    model: Text | None = None
+    threshold: Annotated[Number, Field(ge=0, le=1)] | None = None
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
@@ -191,6 +201,7 @@ class EmbedOptions:
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class EvaluateOptions:
     gold: Text | None = None
+    gold_as: Literal["auto", "text", "index", "number", "letter"] = "auto"
     answer: Text | None = None
     pattern: Text | None = None
 
@@ -265,6 +276,7 @@ class Options:
     media: MediaOptions = field(default_factory=MediaOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     classify: ClassifyOptions = field(default_factory=ClassifyOptions)
+    cascade: CascadeOptions = field(default_factory=CascadeOptions)
     embed: EmbedOptions = field(default_factory=EmbedOptions)
     evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)

@@ -18,7 +18,8 @@ from pipeline.plan.plan import Plan, PlannedStage, Upstream, with_ancestors
 from pipeline.plan.tasks import plan_tasks
 from pipeline.prompts.media.columns import MediaColumns
 
-TASK_GROUPS = ("prompt", "media", "sampling", "classify", "embed", "speculation")  # that a task may have no use for
+# The groups of options that a DAG may have no use for.
+TASK_GROUPS = ("prompt", "media", "sampling", "classify", "cascade", "embed", "speculation")
 
 
 def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[Operator]]:
@@ -147,7 +148,8 @@ def _check_all_is_used(plan: Plan) -> None:
 def _unread_options(plan: Plan) -> list[str]:
     """The job's options that no task reads, and then each node's own that its task does not read."""
     of_job = non_default_options(plan.options, TASK_GROUPS)
-    read, unread_of_nodes = set(), []
+    of_stages = [group for stage in plan.stages.values() for group in stage.plan.option_groups]
+    read, unread_of_nodes = set(non_default_options(plan.options, of_stages)), []
     for name, task in plan.tasks.items():
         for key, value in non_default_options(task.config.options, TASK_GROUPS).items():
             is_inherited = of_job.get(key) == value

@@ -1,105 +1,107 @@
-"""Which of a list of choices follows a prompt: by the logprob of every choice, or by a greedy walk of their trie."""
+"""Which choice follows a prompt: by every choice's logprob, by a best-first search, or by a greedy walk of the trie."""
 
 import time
-from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
 
 from pipeline.core.step import SamplingMetadata, TokenOutput
-from pipeline.engine.params import Choices, Prompt
+from pipeline.engine.choice_trie import Node, Trie
+from pipeline.engine.params import Prompt
 from pipeline.engine.request import NOT_FINITE, Request
 from pipeline.engine.request_group import RequestOutput, Rounds
 
 
-@dataclass(eq=False, slots=True)
-class _Node:
-    children: dict[int, "_Node"] = field(default_factory=dict)
-    choice: int | None = None  # the first that ends here
-    branch: int = 0  # the one that computes it, if it has children
+class _Row(Request):
+    """Stands for the requests that score one row's choices, and gathers their logprobs. It is never scheduled."""
 
+    def __init__(self, prompt: Prompt, trie: Trie) -> None:
+        super().__init__(prompt)
+        self.trie, self.logprobs = trie, dict[Node, float]()
 
-class Trie:
-    """The choices' tokens as a tree, cut into branches that together compute each inner node once."""
+    def logprob(self, path: list[Node]) -> float:
+        return sum(map(self.logprobs.__getitem__, path))
 
-    def __init__(self, choices: Choices) -> None:
-        if not choices or not all(choices):
-            raise ValueError("there must be a choice, and each needs at least one token")
-        self.root = _Node()
-        # A branch is the tokens of a path from the root, and the nodes at its end that no earlier branch has.
-        # They are in depth-first order, so each finds its prefix cached by the one before.
-        self.branches: list[tuple[tuple[int, ...], list[_Node]]] = []
-        self.fork_depths: list[set[int]] = []  # for each branch, the depths at which later ones leave its own nodes
-        self.paths: list[list[_Node]] = [[] for _ in choices]  # each choice's nodes
-        for index in sorted(range(len(choices)), key=choices.__getitem__):
-            self._add(index, choices[index])
-
-    def _add(self, index: int, tokens: tuple[int, ...]) -> None:
-        node, new_nodes = self.root, []
-        for token in tokens:
-            if not node.children:
-                new_nodes.append(node)
-                node.branch = len(self.branches)
-            node = node.children.setdefault(token, _Node())
-            self.paths[index].append(node)
-        if node.choice is None:
-            node.choice = index
-        if new_nodes:
-            if (depth := len(tokens) - len(new_nodes) - 1) >= 0:  # of the last node that an earlier branch computes
-                self.fork_depths[[self.root, *self.paths[index]][depth].branch].add(depth)
-            self.branches.append((tokens[:-1], new_nodes))
-            self.fork_depths.append(set())
-
-
-def trie_tokens(choices: Choices) -> int:
-    """How many choice tokens one row computes. A choice's last token is only read from the logits before it."""
-    return sum(len(new_nodes) for _, new_nodes in Trie(choices).branches) - 1
+    def finished(self) -> RequestOutput:
+        self.finish_reason, self.finished_at = "error" if self.error else "stop", time.perf_counter()
+        self.logprobs = {}
+        return RequestOutput([self])
 
 
 def score_choices(prompt: Prompt, trie: Trie) -> Rounds:
     """Score every choice, with a request for each branch. Scheduling one makes the next, so few exist at once."""
-    row, logprobs = Request(prompt), dict[_Node, float]()  # the row stands for its branches, and is never scheduled
-    first = BranchRequest(row, trie, logprobs, 0)
+    row = _Row(prompt, trie)
+    first = BranchRequest(row, 0)
     yield [first]
-    row.cached_tokens, row.admitted_at = first.cached_tokens, first.admitted_at
-    row.finish_reason, row.finished_at = "error" if row.error else "stop", time.perf_counter()
-    values = None if row.error else [sum(map(logprobs.__getitem__, path)) for path in trie.paths]
-    return RequestOutput([row], values=values)
+    _take_over(row, first)
+    values = None if row.error else list(map(row.logprob, trie.paths))
+    return row.finished()._replace(values=values, choice_tokens=trie.num_tokens)
 
 
-class BranchRequest(Request):
-    """The prompt and one branch. At each of the branch's new nodes it reads the logprobs of that node's children."""
+class _Candidate(NamedTuple):
+    """A choice that is scored, or all those past a node that is not yet computed. The most promising sorts first."""
+
+    cost: float  # the score negated, or the least that it could be
+    choice: int  # the first of them, which would win a tie
+    depth: int = 0
+    node: Node | None = None  # None for a choice that is scored
+
+
+def search_choices(prompt: Prompt, trie: Trie) -> Rounds:
+    """Find the first of the choices with the highest score, by a best-first search.
+
+    No logprob is positive, so a path's logprob over the greatest length beneath it bounds the scores there.
+    """
+    row, frontier, num_nodes = _Row(prompt, trie), [_Candidate(0.0, 0, 0, trie.root)], 0
+    while (best := heappop(frontier)).node:
+        path, nodes = trie.paths[best.choice], [best.node]
+        for following in path[best.depth :]:  # as far as the next fork, or the end of a choice
+            if len(nodes[-1].children) > 1 or following.endings:
+                break
+            nodes.append(following)
+        depth, num_nodes = best.depth + len(nodes) - 1, num_nodes + len(nodes)
+        request = SearchRequest(row, trie.choices[best.choice][:depth], nodes)
+        yield [request]
+        _take_over(row, request)
+        if row.error:
+            return row.finished()
+        for child in nodes[-1].children.values():
+            logprob = row.logprob([*path[:depth], child])
+            for choice in child.endings:
+                heappush(frontier, _Candidate(-logprob / trie.lengths[choice], choice))
+            if child.children:
+                heappush(frontier, _Candidate(-logprob / child.max_length, child.first_choice, depth + 1, child))
+    return row.finished()._replace(picked=best.choice, choice_tokens=num_nodes - 1)
+
+
+def _take_over(later: Request, earlier: Request) -> None:
+    """Hand on what was settled when a row's first request was admitted."""
+    later.cached_tokens, later.admitted_at = earlier.cached_tokens, earlier.admitted_at
+    later.mrope_positions = earlier.mrope_positions
+
+
+class PathRequest(Request):
+    """The prompt and a path of the trie. At each of `nodes`, which end the path, it reads their children's logprobs."""
 
     generates = False
 
-    def __init__(self, row: Request, trie: Trie, logprobs: dict[_Node, float], index: int) -> None:
+    def __init__(self, row: _Row, tokens: tuple[int, ...], nodes: list[Node]) -> None:
         super().__init__(row.prompt)
-        self._row, self._trie, self._logprobs, self._index = row, trie, logprobs, index
-        self._num_outputs, self._is_finite = 0, True
-        tokens, self._nodes = trie.branches[index]
+        self._row, self._nodes, self._num_outputs, self._is_finite = row, nodes, 0, True
         for token in tokens:
             self._append_token(token)
         self.prompt_length = len(self.tokens)
-        self.next_output = self.prompt_length - len(self._nodes)
-        self.num_unchecked = 0 if index else row.prompt_length
+        self.next_output = self.prompt_length - len(nodes)
+        self.num_unchecked = row.prompt_length if nodes[0] is row.trie.root else 0
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         return SamplingMetadata.for_logprobs([*self._nodes[position - self.prompt_length].children])
-
-    def fork_points(self) -> list[int]:
-        return [self._row.prompt_length + depth for depth in self._trie.fork_depths[self._index]]
-
-    def on_scheduled(self) -> Request | None:
-        if self._index + 1 == len(self._trie.branches) or self._row.error:
-            return None
-        following = BranchRequest(self._row, self._trie, self._logprobs, self._index + 1)
-        following.cached_tokens, following.admitted_at = self.cached_tokens, self.admitted_at  # the row has started
-        following.mrope_positions = self.mrope_positions
-        self.group.adopt(following)
-        return following
 
     def add_output(self, output: TokenOutput) -> None:
         if output.token < 0:
             self._is_finite = False
         else:
-            self._logprobs.update(zip(self._nodes[self._num_outputs].children.values(), output.values, strict=True))
+            children = self._nodes[self._num_outputs].children.values()
+            self._row.logprobs.update(zip(children, output.values, strict=True))
         self._num_outputs += 1
         if self._num_outputs == len(self._nodes):
             self._finish("stop", None if self._is_finite else NOT_FINITE)
@@ -107,6 +109,43 @@ class BranchRequest(Request):
     def _finish(self, reason: str, error: str | None = None) -> None:
         super()._finish(reason, error)
         self._row.error = self._row.error or self.error
+
+
+class BranchRequest(PathRequest):
+    """One of the trie's branches."""
+
+    def __init__(self, row: _Row, index: int) -> None:
+        super().__init__(row, *row.trie.branches[index])
+        self._index = index
+
+    def fork_points(self) -> list[int]:
+        return [self._row.prompt_length + depth for depth in self._row.trie.fork_depths[self._index]]
+
+    def on_scheduled(self) -> Request | None:
+        if self._index + 1 == len(self._row.trie.branches) or self._row.error:
+            return None
+        following = BranchRequest(self._row, self._index + 1)
+        _take_over(following, self)
+        self.group.adopt(following)
+        return following
+
+
+class SearchRequest(PathRequest):
+    """One round of a search."""
+
+    def __init__(self, row: _Row, tokens: tuple[int, ...], nodes: list[Node]) -> None:
+        super().__init__(row, tokens, nodes)
+        _take_over(self, row)
+        self.continued_length = row.prompt_length  # a recurrent state there is held until the next round is queued
+
+    @property
+    def outgrew_rope(self) -> bool:
+        """It goes by the whole branch that its nodes are on, so that their logprobs are those of `score_choices`."""
+        branch, _ = self._row.trie.branches[self._nodes[0].branch]
+        return self._row.prompt_length + len(branch) > self.prompt.long_rope_after and not self.has_long_rope
+
+    def fork_points(self) -> list[int]:
+        return [self.prompt_length] if any(child.children for child in self._nodes[-1].children.values()) else []
 
 
 class WalkRequest(Request):
@@ -125,14 +164,14 @@ class WalkRequest(Request):
         token = [*self._fork.children][output.values.index(max(output.values))]
         self._descend(self._fork.children[token], [token])
 
-    def _descend(self, node: _Node, tokens: list[int]) -> None:
+    def _descend(self, node: Node, tokens: list[int]) -> None:
         """Append `tokens`, and all that follow from `node` up to the next fork or the end of a choice."""
-        while len(node.children) == 1:
+        while len(node.children) == 1 and not node.endings:
             ((token, node),) = node.children.items()
             tokens.append(token)
         for token in tokens:
             self._append_token(token)
         self._fork, self.next_output = node, len(self.tokens) - 1
-        if not node.children:
-            self.picked = node.choice
+        if node.endings:
+            self.picked = node.endings[0]
             self._finish("stop")

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import PendingOutputs, Step
-from pipeline.engine.choices import Trie, WalkRequest, score_choices
+from pipeline.engine.choice_trie import Trie
+from pipeline.engine.choices import WalkRequest, score_choices, search_choices
 from pipeline.engine.params import (
     NO_LIMIT,
     ChooseParams,
@@ -19,6 +20,7 @@ from pipeline.engine.params import (
     Params,
     Prompt,
     ScoreParams,
+    SearchParams,
     WalkParams,
 )
 from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
@@ -165,6 +167,9 @@ class Engine:
                 trie, is_walk = self._trie(choices), isinstance(params, WalkParams)
                 key = trie, is_walk  # a long list of choices is slow to hash
                 rounds = single_request(WalkRequest, prompt, trie) if is_walk else score_choices(prompt, trie)
+            case SearchParams(choices, lengths):
+                trie = self._trie(choices, lengths)
+                key, rounds = trie, search_choices(prompt, trie)
             case EmbedParams("last"):
                 rounds = single_request(LastPoolingRequest, prompt)
             case _:

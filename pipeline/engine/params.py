@@ -70,6 +70,14 @@ class ChooseParams:
 
 
 @dataclass(frozen=True)
+class SearchParams:
+    """Find the choice with the highest logprob, over its entry of `lengths` if given. It is the output's `picked`."""
+
+    choices: Choices
+    lengths: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class WalkParams:
     """Follow the likeliest token wherever the choices differ. The output's `picked` is the choice reached."""
 
@@ -88,4 +96,4 @@ class EmbedParams:
     pooling: Literal["last", "mean"]
 
 
-Params = GenerateParams | ChooseParams | WalkParams | ScoreParams | EmbedParams
+Params = GenerateParams | ChooseParams | SearchParams | WalkParams | ScoreParams | EmbedParams

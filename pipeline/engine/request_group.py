@@ -22,7 +22,8 @@ class RequestOutput(NamedTuple):
     request_id: int = 0  # as `Engine.add_request` returned it
     is_duplicate: bool = False  # an identical row was in flight, and this is that row's result
     values: list[float] | None = None  # the logprobs of choices or of a prompt, or an embedding
-    picked: int | None = None  # the index of the choice that a walk reached
+    picked: int | None = None  # the index of the choice that a search or a walk reached
+    choice_tokens: int = 0  # the distinct tokens of choices that were computed
     language: str | None = None  # of a transcript
     parts: Sequence["RequestOutput"] = ()  # of `Engine.add_requests`: the output for each prompt
 

@@ -36,6 +36,8 @@ class StagePlan(NamedTuple):
 
     adds: tuple[pa.Field, ...] = ()
     answer: str | None = None  # the added column that a vote or an evaluation uses by default
+    labels: TaskConfig | None = None  # of the task from whose choices that answer is picked
+    option_groups: tuple[str, ...] = ()  # that the stage itself reads
     config: TaskConfig | None = None  # of the task whose prompts the stage builds
     task: Task | None = None  # that the stage runs
     fused: tuple[str, ...] = ()  # the earlier nodes whose work it does too
@@ -114,7 +116,7 @@ class PlannedTask:
         groups = {"prompt", "media", *self.spec.option_groups}
         if option == "prompt.tool_choice" and self.config.options.prompt.tool_choice != "none":
             return "sampling" in groups  # only a task that generates can be made to call a tool
-        is_in_template = option == "classify.choices" and "choices" in self.prompts.constants
+        is_in_template = option.startswith("classify.choices") and bool(self.prompts.constants)
         return is_in_template or option in groups or option.partition(".")[0] in groups
 
 

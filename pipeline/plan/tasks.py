@@ -11,7 +11,7 @@ from pipeline.openai.line import read_line
 from pipeline.openai.requests import LINES_IGNORED, RequestPrompts, is_request_file
 from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import PlannedTask, StagePlan
-from pipeline.prompts.builder import FollowUpBuilder, PromptBuilder, Prompts
+from pipeline.prompts.builder import FollowUpBuilder, FromCell, PromptBuilder, Prompts
 from pipeline.prompts.chat.formatter import Chat
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout, find_layout
@@ -20,7 +20,8 @@ from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.templates.row_template import Condition
 from pipeline.prompts.tokenized_prompt import Cells
-from pipeline.tasks.choices import read_choices
+from pipeline.tasks.choices import find_choices_column, read_choices
+from pipeline.tasks.row_choices import read_cell
 from pipeline.tasks.task import InputKind, Task, TaskConfig, TaskSpec, only_transcribes
 
 TURN_TOKENS = 32  # more than a chat template puts around a question
@@ -77,6 +78,7 @@ def configure_task(
         chat=chat,
         layout=layout,
         choices=choices,
+        choices_column=find_choices_column(options.classify, columns),
         adapters=adapters,
         media_columns=media_columns,
         loader=loader,
@@ -130,14 +132,23 @@ def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> Prompts:
         return SpeechPrompts(options, checkpoint.media, *media)
     if config.input_kind == "request lines":
         return RequestPrompts(config, room)
-    constants = {"choices": config.choices} if config.choices else {}
     builder = FollowUpBuilder if config.follows else PromptBuilder
-    return builder(options, checkpoint, config.columns, media, room, constants, chat, config.layout)
+    return builder(options, checkpoint, config.columns, media, room, _choice_variables(config), chat, config.layout)
+
+
+def _choice_variables(config: TaskConfig) -> Cells:
+    """What templates see of the choices. A row's own are a list under their column's name too, unless a struct."""
+    if not (column := config.choices_column):
+        return {"choices": config.choices} if config.choices else {}
+    listed = FromCell(column, lambda cell: read_cell(cell, column))
+    own = FromCell(column, lambda cell: cell if isinstance(cell, dict) else read_cell(cell, column))
+    return {"choices": listed, column: own}
 
 
 def _find_layout(options: Options, dataset: Dataset, columns: Sequence[str], media: list[str]) -> Layout | None:
     """Which columns make the prompt of a task without a template. A column that holds a setting is no candidate."""
     named = [value for key, value in vars(options.sampling).items() if key.endswith("_column")]
-    named += [options.evaluate.gold, options.model.adapter_column, "tools", "chat_template_kwargs"]
+    named += [options.evaluate.gold, options.model.adapter_column, options.classify.choices_column]
+    named += ["tools", "chat_template_kwargs"]
     settings = {find_column(name, dataset.schema.names) for name in named if name}
     return find_layout(dataset.schema, columns, media, settings, options.prompt.chat, dataset.behaviour)

@@ -1,12 +1,12 @@
 """Builds a row's prompt: the same token ids that transformers would give the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
@@ -27,6 +27,13 @@ from pipeline.prompts.truncation import Build, Edit, edit_strings, truncate
 
 HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `TokenizedPrompt`
 _CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
+
+
+class FromCell(NamedTuple):
+    """A template variable that is read from one of the row's cells. It may stand in for that cell."""
+
+    column: str
+    read: Callable[[object], object]  # may raise `RowError`
 
 
 class Prompts(ABC):
@@ -72,8 +79,11 @@ class PromptBuilder(Prompts):
         self._escape: Edit = str if options.special_tokens else self._encoder.special.escape
 
         needed = media[0].needs if media else []
-        constants = {name: value for name, value in (constants or {}).items() if name not in columns}
-        names = [*columns, *constants, *(media[0].aliases if media else [])]
+        sources = {name: value.column for name, value in (constants or {}).items() if isinstance(value, FromCell)}
+        hidden = {name for name in columns if sources.get(name) != name}
+        constants = {name: value for name, value in (constants or {}).items() if name not in hidden}
+        sources = {name: column for name, column in sources.items() if name in constants}
+        names = [*dict.fromkeys([*columns, *constants]), *(media[0].aliases if media else [])]
         self.source = _template_source(options)
         self._template = None
         if self.source is None:
@@ -85,16 +95,19 @@ class PromptBuilder(Prompts):
         self._system = None if options.system is None else Template(options.system, "prompt.system", names, trust)
         self._prefill = Template(options.prefill, "prompt.prefill", names, trust) if options.prefill else None
 
-        self.settings_columns = [*self._chat.columns, *(self._prefill.columns if self._prefill else ())]
+        in_settings = [*self._chat.columns, *(self._prefill.columns if self._prefill else ())]
+        self.settings_columns = [sources.get(name, name) for name in in_settings]
         rendered = {name for template in (self._template, self._system) if template for name in template.columns}
         if layout:
             rendered |= {layout.column, *layout.others}
-        used = rendered.union(self.settings_columns)
+        used = rendered.union(in_settings)
+        used |= {column for name, column in sources.items() if name in used}
         self.columns = [name for name in columns if name in used or name in needed]
         self.reads_whole_row = any(own.reads_whole_row for own in (self._template, self._system, self._prefill) if own)
         self.constants = {name: value for name, value in constants.items() if name in used}
         in_conversation = (layout.column, *layout.others) if layout and layout.messages else ()
-        self._truncatable = [name for name in columns if name in rendered and name not in (*needed, *in_conversation)]
+        kept_whole = *needed, *in_conversation, *sources.values()
+        self._truncatable = [name for name in columns if name in rendered and name not in kept_whole]
 
         if options.chat and not self._chat.template.source:
             raise Refusal(
@@ -128,7 +141,14 @@ class PromptBuilder(Prompts):
             raise RowError(f"{error}; prompt.overflow=truncate shortens the row's text") from None
 
     def _render_prefill(self, cells: Cells) -> str:
-        return self._prefill.render({**cells, **self.constants}) if self._prefill else ""
+        return self._render(self._prefill, cells) if self._prefill else ""
+
+    def _render(self, template: Template, cells: Cells) -> str:
+        variables = dict(cells)
+        for name, value in self.constants.items():
+            if name in template.columns:
+                variables[name] = value.read(cells.get(value.column)) if isinstance(value, FromCell) else value
+        return template.render(variables)
 
     def _truncated(self, cells: Cells, build: Build, error: TooLong) -> TokenizedPrompt:
         texts = {name: cells.get(name) for name in self._truncatable}
@@ -164,7 +184,7 @@ class PromptBuilder(Prompts):
         return self._chat.prompt(messages, settings, self._checked_and_escaped)
 
     def _messages(self, cells: Cells, media: RowMedia | None) -> list[Message]:
-        variables = {**cells, **self.constants, **(media.cells if media else {})}
+        with_media = {**cells, **(media.cells if media else {})}
         if self._read_conversation:
             # A multimodal template joins parts with nothing between them.
             separator = "" if media or self._chat.template.takes_parts else "\n"
@@ -172,10 +192,10 @@ class PromptBuilder(Prompts):
             messages = self._checked_and_escaped(messages)
         else:
             column = str(self.column)
-            text = self._template.render(variables) if self._template else cell_text(cells.get(column), column)
+            text = self._render(self._template, with_media) if self._template else cell_text(cells.get(column), column)
             messages = [{"role": "user", "content": self._checked_and_escaped(text)}]
         if self._system:
-            system = self._checked_and_escaped(self._system.render(variables))
+            system = self._checked_and_escaped(self._render(self._system, with_media))
             if messages[0]["role"] == "system":
                 system += "\n\n" + messages.pop(0)["content"]
             messages.insert(0, {"role": "system", "content": system})

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.errors import Refusal, first_line
+from pipeline.core.options import ClassifyOptions
+from pipeline.errors import Refusal, first_line, suggestion
+from pipeline.prompts.columns.names import find_column
 
 MAX_CHOICES = 100_000
 MAX_BYTES = 16 * 2**20
@@ -30,6 +32,19 @@ def read_choices(option: str | tuple[str, ...] | None) -> Choices:
     return choices
 
 
+def find_choices_column(options: ClassifyOptions, columns: Sequence[str]) -> str | None:
+    if (name := options.choices_column) is None:
+        return None
+    if options.choices is not None:
+        raise Refusal("Give classify.choices or classify.choices_column, not both.")
+    if (column := find_column(name, columns)) is None:
+        raise Refusal(
+            f"classify.choices_column={name} is not a column.{suggestion(name, columns)} "
+            f"The columns are: {', '.join(columns)}."
+        )
+    return column
+
+
 def check_are_labels(choices: Choices, option: object, columns: Sequence[str]) -> None:
     """Refuse choices that look like templates, which the user expects to be filled in from each row."""
     names = {column.strip().casefold() for column in columns}
@@ -39,7 +54,7 @@ def check_are_labels(choices: Choices, option: object, columns: Sequence[str]) -
             if is_inline_jinja or name.casefold() in names or (len(braces) == 2 and name == "row"):
                 raise Refusal(
                     f"classify.choices has {choice!r:.80}. Choices are not templates: every row has the same labels. "
-                    "List each row's options in the prompt, and choose among their letters, as in [A,B,C,D]."
+                    "Name a column of each row's own list with classify.choices_column."
                 )
 
 

@@ -1,90 +1,146 @@
-"""The task that picks one of `classify.choices` as the model's whole reply."""
+"""The task that picks one of a list of choices as the model's whole reply."""
 
 import math
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from pipeline.core.compatibility import PROBABILITY_COLUMN
-from pipeline.engine.choices import trie_tokens
-from pipeline.engine.params import ChooseParams, Prompt, WalkParams
+from pipeline.core.options import CascadeOptions, ClassifyOptions
+from pipeline.engine.params import ChooseParams, Params, Prompt, SearchParams, WalkParams
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal, RowError
 from pipeline.prompts.builder import Prompts
 from pipeline.prompts.tokenized_prompt import Cells
-from pipeline.prompts.tokenizing.choice_encoder import CACHED_ENDINGS, ChoiceEncoder, ChoiceTokens
-from pipeline.tasks.choices import check_are_labels
+from pipeline.prompts.tokenizing.choice_encoder import ChoiceEncoder, ChoiceTokens
+from pipeline.tasks.choices import Choices, check_are_labels
 from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
 CHOICE = pa.field("choice", pa.string())
+CHOICE_INDEX = pa.field("choice_index", pa.int32())
 CHOICE_LOGPROBS = pa.field("choice_logprobs", pa.list_(pa.float32()))
 CHOICE_PROBABILITY = pa.field("choice_probability", pa.float32())
+# What a truncated prompt leaves for a row's own choices. It is fixed, so that no row's prompt depends on another row.
+ROW_CHOICE_TOKENS = 256
+
+
+class Question(NamedTuple):
+    """What one row was asked."""
+
+    choices: Choices
+    replies: ChoiceTokens
+    lengths: tuple[int, ...]  # that the logprobs are divided by, if they are
 
 
 class Classify(Task):
     def __init__(self, config: TaskConfig) -> None:
-        check_are_labels(config.choices, config.options.classify.choices, config.columns)
-        chat = config.chat.for_labels()
-        self._turns = ChoiceEncoder(config.checkpoint, chat, config.choices)
-        usual = self._turns.encode(self._turns.example_prompt, chat.leading_space(chat.defaults)).tokens
-        spellings: dict[tuple[int, ...], str] = {}
-        for choice, tokens in zip(config.choices, usual, strict=True):
-            if (other := spellings.setdefault(tokens, choice)) != choice:
-                raise Refusal(
-                    f"classify.choices has {other!r} and {choice!r}, which are the same tokens to this model."
-                )
-        self._is_exact = config.options.classify.method == "exact"
-        self._trie_tokens = lru_cache(CACHED_ENDINGS)(lambda replies: trie_tokens(replies.tokens))
-        fields, notes = [CHOICE, CHOICE_LOGPROBS] if self._is_exact else [CHOICE], list[str]()
-        may_add = self._is_exact and config.dataset.behaviour.has(PROBABILITY_COLUMN)
-        if may_add and config.is_name_free(CHOICE_PROBABILITY, notes):
-            fields.append(CHOICE_PROBABILITY)
+        options = self._options = config.options.classify
+        if options.method == "greedy" and options.normalize != "none":
+            raise Refusal("classify.normalize needs whole scores, which greedy lacks. Use classify.method=best.")
+        check_are_labels(config.choices, options.choices, config.columns)
+        chat, notes = config.chat.for_labels(), list[str]()
+        self._encoder = ChoiceEncoder(config.checkpoint, chat, options.end_of_turn)
+        answer_tokens = ROW_CHOICE_TOKENS
+        if config.choices:
+            try:
+                lead = chat.leading_space(chat.defaults)
+                usual = self._encoder.encode(self._encoder.example_prompt, config.choices, lead)
+            except RowError as error:
+                raise Refusal(f"In classify.choices, {error}.") from None
+            answer_tokens, notes = usual.longest, _check_differences(config.choices, usual, options)
+        fields = [CHOICE, CHOICE_INDEX] if config.choices_column else [CHOICE]
+        if options.method == "exact":
+            fields += [CHOICE_LOGPROBS, CHOICE_PROBABILITY] if _has_probability(config, notes) else [CHOICE_LOGPROBS]
         spec = TaskSpec(
             fields=tuple(fields),
             answer_column=CHOICE.name,
             reply_column=CHOICE.name,
             option_groups=("classify",),
-            answer_tokens=max(map(len, usual)),
-            answer_bytes=4 * len(config.choices) if self._is_exact else 0,
+            answer_tokens=answer_tokens,
+            answer_bytes=4 * len(config.choices) if options.method == "exact" else 0,
             notes=tuple(notes),
         )
         super().__init__(config, spec, chat)
 
-    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, ChoiceTokens]:
-        chat, settings = self.chat, prompts.settings(row)
+    def cells(self, prompts: Prompts) -> Sequence[str]:
+        return [*prompts.settings_columns, *filter(None, [self.config.choices_column])]
+
+    def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, Question]:
+        chat, settings, choices = self.chat, prompts.settings(row), self.config.choices_of(row)
         whole = chat.untrimmed(prompt.tokens, settings)
-        replies = self._turns.encode(whole, chat.leading_space(settings))
-        if re.fullmatch(r"[\w:.]\w", settings.prefill[-1:] + self.config.choices[0][0]):
+        replies = self._encoder.encode(whole, choices, chat.leading_space(settings))
+        if re.fullmatch(r"[\w:.]\w", settings.prefill[-1:] + choices[0][0]):
             chat.notices.warn("the labels follow prompt.prefill with no space between. End it with one.")
+        if chat.is_raw and re.fullmatch(r"[\w:.?]\w", replies.before[-1:] + choices[0][0], re.ASCII):
+            chat.notices.warn("the labels follow the prompt with no space between. End its template with one.")
         kept = len(whole) - replies.dropped
-        tokens, context = kept + replies.longest, self.config.checkpoint.architecture.context_length
-        if tokens > context:
-            raise RowError(
-                f"the prompt and the longest choice have {tokens} tokens, and the model's context holds {context}; "
-                "prompt.overflow=truncate shortens the row's text"
-            )
+        self._check_fits(kept + replies.longest)
         if replies.dropped or whole is not prompt.tokens:
             prompt = Prompt(whole[:kept], prompt.media, prompt.adapter)
-        return [(prompt, ChooseParams(replies.tokens) if self._is_exact else WalkParams(replies.tokens))], replies
+        measured = {"none": (), "tokens": replies.tokens, "characters": choices}[self._options.normalize]
+        question = Question(choices, replies, tuple(map(len, measured)))
+        return [(prompt, self._params(question))], question
 
-    def read(self, output: RequestOutput, state: ChoiceTokens) -> list[Sample]:
+    def read(self, output: RequestOutput, state: Question) -> list[Sample]:
         if output.samples[0].error:
             return [{}]
-        picked = output.values.index(max(output.values)) if output.values else output.picked
+        picked, values = output.picked, dict[str, object]()
+        if scores := output.values:
+            if state.lengths:
+                scores = [logprob / length for logprob, length in zip(scores, state.lengths, strict=True)]
+            picked = scores.index(best := max(scores))
+            share = 1 / math.fsum(math.exp(score - best) for score in scores)
+            values = {CHOICE_LOGPROBS.name: output.values, CHOICE_PROBABILITY.name: share}
         assert picked is not None
-        scores = output.values
-        share = 1 / math.fsum(math.exp(score - scores[picked]) for score in scores) if scores else None
-        return [{"choice": self.config.choices[picked], "choice_logprobs": scores, "choice_probability": share}]
+        return [{CHOICE.name: state.choices[picked], CHOICE_INDEX.name: picked, **values}]
 
-    def usage(self, output: RequestOutput, state: ChoiceTokens) -> dict[str, int]:
+    def usage(self, output: RequestOutput, state: Question) -> dict[str, int]:
         usage = super().usage(output, state)
-        if self._is_exact and not output.is_duplicate and not output.samples[0].error:
-            usage["prefill_tokens_optimal"] = self._trie_tokens(state) - state.dropped  # the labels are computed too
+        if self._options.method != "greedy" and not output.is_duplicate and not output.samples[0].error:
+            usage["prefill_tokens_optimal"] = output.choice_tokens - state.replies.dropped
         return usage
 
     def history(self, prompt: list[int], reply: str, row: Cells, prompts: Prompts) -> list[int]:
         settings = prompts.settings(row)
-        return self._turns.with_reply(
+        return self._encoder.with_reply(
             list(self.chat.untrimmed(prompt, settings)), reply, self.chat.leading_space(settings)
         )
+
+    def _params(self, question: Question) -> Params:
+        tokens = question.replies.tokens
+        if self._options.method == "best":
+            return SearchParams(tokens, question.lengths)
+        return ChooseParams(tokens) if self._options.method == "exact" else WalkParams(tokens)
+
+    def _check_fits(self, tokens: int) -> None:
+        if tokens > (context := self.config.checkpoint.architecture.context_length):
+            mend = "prompt.overflow=truncate shortens the row's text"
+            if self.config.options.prompt.overflow == "truncate":
+                mend = "shorten the choices"
+            raise RowError(
+                f"the prompt and the longest choice have {tokens} tokens, and the model's context holds {context}; "
+                + mend
+            )
+
+
+def _check_differences(choices: Choices, replies: ChoiceTokens, options: ClassifyOptions) -> list[str]:
+    """Refuse choices that the model cannot tell apart. Returns a note if one can never be picked."""
+    notes = []
+    for one, other in pairwise(sorted(range(len(choices)), key=replies.tokens.__getitem__)):
+        start, tokens, names = replies.tokens[one], replies.tokens[other], f"{choices[one]!r} and {choices[other]!r}"
+        if start == tokens:
+            raise Refusal(f"classify.choices has {names}, which are the same tokens to this model.")
+        if start == tokens[: len(start)] and options.normalize == "none":
+            notes.append(f"Of the choices {names}, the longer can never win with classify.end_of_turn=false.")
+    return notes[:1]
+
+
+def _has_probability(config: TaskConfig, notes: list[str]) -> bool:
+    """False for a job that the first release could run, if the column would break it."""
+    options = config.options
+    if options.classify != ClassifyOptions(options.classify.choices) or options.cascade != CascadeOptions():
+        return True
+    return config.dataset.behaviour.has(PROBABILITY_COLUMN) and config.is_name_free(CHOICE_PROBABILITY, notes)

@@ -26,6 +26,7 @@ from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tables.columns import cells
 from pipeline.tables.nulls import without_nulls
 from pipeline.tasks.choices import Choices
+from pipeline.tasks.row_choices import read_cell
 
 Sample = dict[str, Any]  # one sample's values, by column name without the task's prefix
 Requests = list[tuple[Prompt, Params]]
@@ -49,6 +50,7 @@ class TaskConfig:
     chat: Chat
     layout: Layout | None  # if the prompt comes straight from columns
     choices: Choices
+    choices_column: str | None  # if each row has its own instead
     adapters: RowAdapters | None
     media_columns: MediaColumns
     loader: MediaLoader | None
@@ -70,6 +72,10 @@ class TaskConfig:
     def identity(self, entries: Mapping[str, Any]) -> Mapping[str, Any]:
         """Entries for the job's fingerprint, named for this task if it has a prefix."""
         return MappingProxyType({f"{key} of {self.name}" if self.prefix else key: entries[key] for key in entries})
+
+    def choices_of(self, row: Cells) -> Choices:
+        """The row's own choices, or else those that all rows have. Raises `RowError`."""
+        return read_cell(row.get(self.choices_column), self.choices_column) if self.choices_column else self.choices
 
     def is_name_free(self, field: pa.Field, notes: list[str]) -> bool:
         """False, with a note, if the input has this new column. A job with new chat options is refused later."""

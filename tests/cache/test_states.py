@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pipeline.cache.prefixes import WaitingPrompts, shared_length
 from pipeline.cache.states import IDLE_STATES
 from pipeline.core.options import SamplingOptions
-from pipeline.engine.choices import trie_tokens
+from pipeline.engine.choice_trie import Trie
 from pipeline.engine.params import GenerateParams, Prompt
 from tests.support.engines import NO_STOP, distinct_tokens, generate, held_pages, random_tokens, results
 from tests.support.fake_engine import Oracle, check_host, checked_step, fake_engine, forget_stores, new_store, tiered
@@ -104,7 +104,7 @@ def test_choices_compute_each_node_of_their_trie_once(tails, choices, sizes, ove
     prompts = sorted({(*[0] * 11, *tail, 7) for tail in tails})
     engine = fake_engine(1000, 4, overlap=overlap, states=32, **sizes)
     results(engine, "choose", prompts, choices)
-    assert engine.prefill_tokens == distinct_tokens(prompts) + len(prompts) * trie_tokens(choices)
+    assert engine.prefill_tokens == distinct_tokens(prompts) + len(prompts) * Trie(choices).num_tokens
 
 
 @pytest.mark.parametrize("question", [("score",), ("embed", "mean")])

@@ -59,6 +59,9 @@ def choice_logprobs(reference):
 def test_choices_and_one_that_is_a_prefix_of_others(hardware, tiny, choice_logprobs):
     engine = hardware.engine(tiny, **PRESSURE)
     check(results(engine, "choose", PROMPTS[:2], CHOICES), choice_logprobs)
+    for lengths in ((1,) * len(CHOICES), tuple(map(len, CHOICES))):
+        best = (np.array(choice_logprobs) / lengths).argmax(1).tolist()
+        assert results(engine, "search", PROMPTS[:2], CHOICES, lengths) == best
     assert held_pages(engine) == 0
 
 

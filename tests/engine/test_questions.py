@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
-from pipeline.engine.choices import trie_tokens
+from pipeline.engine.choice_trie import Trie
 from pipeline.engine.params import ChooseParams, EmbedParams, Prompt, ScoreParams
 from tests.support.engines import distinct_tokens, outputs, results
 from tests.support.fake_engine import (
@@ -109,9 +109,9 @@ def test_a_request_preempted_during_its_last_step_is_not_queued_again(question):
 def test_sorted_rows_compute_each_distinct_token_once(tails, choices, chunk_tokens, pages, overlap):
     prompts = sorted([0] * 11 + tail + [7] for tail in tails)
     distinct = sorted(set(map(tuple, prompts)))
-    assert trie_tokens(choices) == distinct_tokens([choice[:-1] for choice in choices])
+    assert Trie(choices).num_tokens == distinct_tokens([choice[:-1] for choice in choices])
     for question, arguments, surplus in (
-        ("choose", [choices], trie_tokens(choices) * len(distinct)),
+        ("choose", [choices], Trie(choices).num_tokens * len(distinct)),
         ("score", [], -1),  # nothing comes before the first token
         ("embed", ["last"], 0),
         ("embed", ["mean"], 0),

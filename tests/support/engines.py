@@ -11,12 +11,19 @@ from pipeline.engine.params import (
     GenerateParams,
     Prompt,
     ScoreParams,
+    SearchParams,
     StopConditions,
     WalkParams,
 )
 
 NO_STOP = StopConditions(10_000)
-PARAMS = {"choose": ChooseParams, "walk": WalkParams, "score": ScoreParams, "embed": EmbedParams}
+PARAMS = {
+    "choose": ChooseParams,
+    "search": SearchParams,
+    "walk": WalkParams,
+    "score": ScoreParams,
+    "embed": EmbedParams,
+}
 COLD = {"cache": {"enabled": False}, "scheduler": {"max_running": 1, "merge_duplicates": False}}
 
 
@@ -57,9 +64,12 @@ def generate(engine, prompts, max_tokens=8, keys=None, constraints=UNCONSTRAINED
 
 
 def results(engine, question, prompts, *arguments):
-    """Each prompt's result for the question `choose`, `walk`, `score` or `embed`, or else its error."""
+    """Each prompt's result for the question `choose`, `search`, `walk`, `score` or `embed`, or else its error."""
     found = outputs(engine, prompts, PARAMS[question](*arguments))
-    return [output.samples[0].error or (output.picked if question == "walk" else output.values) for output in found]
+    return [
+        output.samples[0].error or (output.picked if question in ("search", "walk") else output.values)
+        for output in found
+    ]
 
 
 class Script:

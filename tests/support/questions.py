@@ -31,7 +31,7 @@ SAMPLINGS = st.builds(
 QUESTIONS = st.one_of(
     st.tuples(st.just("generate"), SAMPLINGS, st.none()),
     st.tuples(st.just("generate"), SAMPLINGS, SCRIPTS),
-    st.tuples(st.sampled_from(["choose", "walk"]), CHOICES),
+    st.tuples(st.sampled_from(["choose", "search", "walk"]), CHOICES),
     st.tuples(st.just("embed"), st.sampled_from(["last", "mean"])),
     st.just(("score",)),
 )
@@ -74,6 +74,9 @@ def expected(prompt, key, kind, *arguments):
         return [generated(prompt, *arguments, f"{key}/{index}") for index in range(arguments[0].n)]
     if kind == "choose":
         return [sum(logprobs(prompt, choice)) for choice in arguments[0]]
+    if kind == "search":
+        scores = expected(prompt, key, "choose", arguments[0])
+        return scores.index(max(scores))
     if kind == "walk":
         return walked(prompt, *arguments)
     if kind == "score":
@@ -86,7 +89,7 @@ def found(answer, kind, *arguments):
     if kind == "generate":
         wanted = arguments[0].logprobs is not None
         return [(sample.generated, wanted and [token.logprob for token in sample.outputs]) for sample in answer.samples]
-    return answer.picked if kind == "walk" else answer.values
+    return answer.picked if kind in ("search", "walk") else answer.values
 
 
 def check_mix(engine, rows, longest_answer=12, is_continued=False):

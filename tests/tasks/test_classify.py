@@ -41,6 +41,13 @@ def test_the_probability_is_left_out_if_the_input_has_its_name(run, caplog):
     assert "the model's is left out" in caplog.text
 
 
+@pytest.mark.parametrize("method", ["exact", "best", "greedy"])
+def test_without_the_end_of_turn_a_choice_beats_those_that_it_starts(run, caplog, method):
+    settings = "classify.choices=[card_arrival,card]", "classify.end_of_turn=false", f"classify.method={method}"
+    assert run(ROWS[:2], "dag=classify", *settings).table["choice"].to_pylist() == ["card"] * 2
+    assert "the longer can never win" in caplog.text
+
+
 def test_the_prompt_shows_the_choices_only_when_asked(run):
     shown = run(ROWS[:1], *CLASSIFY, "prompt.template={{ choices }}; {{ choices | join('/') }}").table
     typed = run(ROWS[:1], *CLASSIFY, f"prompt.template={', '.join(CHOICES)}; {'/'.join(CHOICES)}").table
@@ -61,7 +68,7 @@ def test_replies_are_the_tokens_that_the_chat_template_gives():
     chat, texts = [{"role": "user", "content": "Hello"}], ("card_arrival", "Rückgabe 猫", "1.10")
     prompt = checkpoint.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     *replies, spelled = (
-        ChoiceEncoder(checkpoint, Chat(PromptOptions(), checkpoint), (*texts, "<|im_end|>")).encode(prompt).tokens
+        ChoiceEncoder(checkpoint, Chat(PromptOptions(), checkpoint)).encode(prompt, (*texts, "<|im_end|>")).tokens
     )
     for text, tokens in zip(texts, replies, strict=True):
         whole = checkpoint.tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": text}])["input_ids"]
