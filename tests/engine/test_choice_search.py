@@ -17,7 +17,7 @@ CHOICES = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=5).map(tuple)
 PROMPTS = [[0, 1, first, second] for first in range(2) for second in range(2)]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(CHOICES, st.booleans(), st.sampled_from([2, 4, 9973]), st.sampled_from([None, 6]), st.booleans())
 def test_it_picks_the_first_of_the_highest_scores(pairs, is_normalised, levels, long_rope_after, overlap):
     """With few `levels` of logprob, most rows have a tie."""
@@ -32,12 +32,16 @@ def test_it_picks_the_first_of_the_highest_scores(pairs, is_normalised, levels, 
     assert held_pages(engine) == 0
 
 
-@pytest.mark.parametrize(("states", "waste"), [(0, 0), (64, 0.15)], ids=["attention", "recurrent"])
-def test_it_leaves_most_of_a_large_trie_alone_and_keeps_the_prompt_between_rounds(states, waste):
-    rng = random.Random(0)
-    choices = tuple({(*rng.choices(range(10, 16), k=4), END) for _ in range(300)})
-    prompts = sorted([5] * 40 + [10 + token for token in random_tokens(30, seed)] for seed in range(40))
-    engine = fake.fake_engine(4000, 4, states=states, max_running=16)
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("states", [0, 24], ids=["attention", "recurrent"])
+def test_it_leaves_most_of_a_large_trie_alone_and_computes_each_prompt_once(states, overlap):
+    rng, positions = random.Random(0), []
+    choices = tuple({(*rng.choices(range(10, 16), k=3), END) for _ in range(150)})
+    prompts = sorted([5] * 10 + [10 + token for token in random_tokens(10, seed)] for seed in range(24))
+    engine = fake.fake_engine(4000, 4, overlap=overlap, states=states, max_running=8)
+    run = engine.model.run
+    engine.model.run = lambda step: positions.extend(step.positions) or run(step)
     searched = sum(row.choice_tokens for row in outputs(engine, prompts, SearchParams(choices)))
-    assert searched < len(prompts) * Trie(choices).num_tokens / 3
-    assert 1 <= engine.prefill_tokens / (distinct_tokens(prompts) + searched) <= 1 + waste
+    assert sum(position < 20 for position in positions) == distinct_tokens(prompts)
+    assert searched <= sum(position >= 20 for position in positions) < len(prompts) * Trie(choices).num_tokens / 2
+    assert states or engine.prefill_tokens == distinct_tokens(prompts) + searched

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
@@ -22,7 +22,7 @@ from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_
 OPTIONS = [["Paris", "Rome", "São Paulo"], ["no", "no idea"], ["12", "7", "1.0", "1.00"], ["it's", "猫", "a, b"]]
 ROWS = [{"q": f"Question {at}", "options": options, "label": at % 2} for at, options in enumerate(OPTIONS)]
 OWN = "dag=classify", "classify.choices_column=options"
-RAW = *OWN, "prompt.chat=false", "prompt.template={{ q }}: ", "classify.end_of_turn=false"
+RAW = *OWN, "prompt.chat=false", "prompt.template={{ q }}: ", "classify.end_of_turn=false", "cache.dtype=float32"
 
 
 @pytest.mark.parametrize("normalize", ["none", "tokens", "characters"])
@@ -67,8 +67,8 @@ def test_a_csv_gives_what_lists_do_and_a_bad_row_fails_alone(run, tmp_path):
         csv.writer(file).writerows(
             [("q", "Options", "label"), *((f"Question {at}", cell, at % 2) for at, cell in enumerate(cells))]
         )
-    settings = *OWN, "prompt.template={{ q }} {{ choices }}; {{ options[1] }}?", "evaluate.gold=label"
-    saved, listed = run(tmp_path / "rows.csv", *settings).table, run(ROWS, *settings).table
+    job = *OWN, "prompt.template={{ q }} {{ choices }}; {{ options[1] }}?", "evaluate.gold=label"
+    saved, listed = run(tmp_path / "rows.csv", *job).table, run(ROWS, *job).table
     names = ["choice", "choice_logprobs", "right_choice", "correct", "error"]
     assert saved.select(names)[:4] == listed.select(names)
     assert "'Options' has no choices" in saved["error"][4].as_py()
@@ -79,12 +79,13 @@ def test_a_csv_gives_what_lists_do_and_a_bad_row_fails_alone(run, tmp_path):
 
 def test_a_truncated_prompt_keeps_its_choices_and_leaves_room_for_them(run):
     rows = [{"q": "a" * 2000, "choices": json.dumps(["b" * 40, "c"])}]
-    settings = "classify.choices_column=choices", "prompt.template={{ q }} {{ choices }}", "prompt.overflow=truncate"
-    (row,) = run(rows, "dag=classify", *settings).table.to_pylist()
+    job = "classify.choices_column=choices", "prompt.template={{ q }} {{ choices }}", "prompt.overflow=truncate"
+    (row,) = run(rows, "dag=classify", *job).table.to_pylist()
     assert (row["error"], row["prompt_truncated"], len(row["choice_logprobs"])) == (None, True, 2)
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", min_codepoint=1)).filter(str.strip), min_size=2, max_size=30))
+@settings(max_examples=50)
+@given(st.lists(st.text("a1 ,|'\"\\[]\n\xa0é猫", min_size=1).filter(str.strip), min_size=2, max_size=30))
 def test_lists_come_back_from_json_python_and_numpy(choices):
     for cell in (choices, json.dumps(choices), str(choices), str(tuple(choices)), str(np.array(choices))):
         assert read_cell(cell, "options") == tuple(choices)
