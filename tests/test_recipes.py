@@ -55,6 +55,15 @@ def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
             execute(command)
         rows = duckdb.sql(query).fetchall()
         assert rows and all(None not in row for row in rows), query
+    pipeline.unload_model()
+
+
+def test_the_example_on_the_python_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("python.md")[0][1], names := {})
+    pipeline.unload_model()
+    assert {label: order["quantity"] for label, order in names["emails"]["order"].items()} == {"a7": 3, "b2": 12}
+    assert (tmp_path / "orders.xlsx").exists() and "Paris" in capsys.readouterr().out
 
 
 def test_the_graph_in_the_docs_runs(tmp_path, tiny):

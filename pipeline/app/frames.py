@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.errors import Refusal
 
@@ -20,7 +21,7 @@ def as_polars(table: pa.Table) -> Any:
 def _series(pandas: Any, column: pa.ChunkedArray) -> Any:
     """Left to itself, Arrow makes floats of integers that have gaps, and NumPy arrays of the lists in a struct."""
     kind = column.type
-    if pa.types.is_nested(kind) and not pa.types.is_floating(getattr(kind, "value_type", kind)):
+    if pa.types.is_nested(kind) and not _has_vectors(column):
         return pandas.Series(column.to_pylist(), dtype=object)
     if column.null_count and pa.types.is_boolean(kind):
         return column.to_pandas(types_mapper=lambda _: pandas.BooleanDtype())
@@ -28,6 +29,12 @@ def _series(pandas: Any, column: pa.ChunkedArray) -> Any:
         name = f"{'U' * pa.types.is_unsigned_integer(kind)}Int{kind.bit_width}"
         return column.to_pandas(types_mapper=lambda _: pandas.api.types.pandas_dtype(name))
     return column.to_pandas()
+
+
+def _has_vectors(column: pa.ChunkedArray) -> bool:
+    """Whether its cells are lists of numbers that NumPy holds exactly."""
+    item = getattr(column.type, "value_type", pa.null())
+    return bool(pa.types.is_floating(item) or (pa.types.is_integer(item) and not pc.list_flatten(column).null_count))
 
 
 def _library(name: str) -> Any:

@@ -67,8 +67,7 @@ class Result:
 
     def export(self, file: str | os.PathLike[str]) -> None:
         """Write the rows to a .csv, .xlsx or .jsonl file, with `parsed` flattened and no token ids or timings."""
-        self._check_is_own(stored_job(self._folder))
-        ExportFile(os.fspath(file)).write(self._folder)
+        ExportFile(os.fspath(file)).write(self._own_folder())
 
     @property
     def _folder(self) -> ResultFolder:
@@ -89,6 +88,10 @@ class Result:
         job = stored_job(self._folder)
         pieces = self._folder.batches(self.format) if self.is_complete else rows_so_far(self._folder)
         return Snapshot(job, pa.table(next((piece.slice(0, SHOWN_ROWS) for piece in pieces if len(piece)), {})))
+
+    def _own_folder(self) -> ResultFolder:
+        self._check_is_own(stored_job(self._folder))
+        return self._folder
 
     def _check_is_own(self, job: dict[str, Any]) -> None:
         """A later job's rows would be taken for ours, and get the wrong labels."""
@@ -127,7 +130,7 @@ def read_result(url: str) -> Result:
 
 def folder_of(result: Result | str | os.PathLike[str]) -> str:
     if isinstance(result, Result):
-        return result._folder.url
+        return result._own_folder().url
     if not isinstance(result, str | os.PathLike):
         raise Refusal(f"Give each result or folder as an argument of its own, and not a {type(result).__name__}.")
     return os.fspath(result)

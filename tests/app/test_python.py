@@ -120,25 +120,6 @@ def test_inside_another_hydra_app(tiny, tmp_path, version, config, choice):
     assert [line for line in done.stdout.splitlines() if "[HYDRA]" not in line] == ["tokens 2", "tokens 4"]
 
 
-@pytest.fixture
-def kernel(tmp_path, monkeypatch):
-    from jupyter_client import KernelManager
-
-    for name in ("JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
-        monkeypatch.setenv(name, str(tmp_path / "jupyter"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    manager = KernelManager(ip="127.0.0.1")
-    manager.start_kernel(cwd=str(tmp_path))
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(120)
-        yield manager, client
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-
-
 @pytest.mark.slow
 def test_in_a_notebook(kernel, tiny, tmp_path):
     manager, client = kernel

@@ -62,7 +62,8 @@ def test_a_later_jobs_rows_are_not_taken_for_ours(ask, tmp_path):
     ask(pd.Series(TEXTS[::-1]), {"output.overwrite": True}, output=tmp_path / "same")
     assert read.to_pandas()["text"].tolist() == TEXTS
     assert "A later job has replaced" in repr(unread)
-    for use in (unread.to_pandas, unread.to_polars, lambda: read.export(tmp_path / "answers.csv")):
+    of_the_folder = lambda: read.export(tmp_path / "answers.csv"), lambda: pipeline.compare(read)
+    for use in (unread.to_pandas, unread.to_polars, *of_the_folder):
         with pytest.raises(Refusal, match="A later job has replaced"):
             use()
 
