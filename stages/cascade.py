@@ -31,6 +31,7 @@ class Cascade(Stage):
             (*shared, ANSWERED_BY),
             answer=CHOICE.name,
             labels=small,
+            identity={"classify.choices": small.choices} if small.choices else {},
             option_groups=("cascade",),
             warnings=(same,) if _question(small) == _question(large) else (),
         )

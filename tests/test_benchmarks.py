@@ -111,6 +111,7 @@ def test_cache_and_classify(small, tiny, tmp_path):
     (tmp_path / "labels.txt").write_text("yes\nno")
     printed = benchmark("classify", tmp_path / "rows.jsonl", tmp_path / "labels.txt", "--model", tiny, "--rounds", 1)
     assert re.search(r"\| exact \| [\d.]+ \| (\d+) \| \1 \|", printed)
+    assert re.search(r"\| best \| [\d.]+ \| (\d+) \| \1 \| 100.0%", printed)
 
 
 def test_the_latent_write():

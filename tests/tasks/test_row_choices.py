@@ -18,6 +18,7 @@ from pipeline.prompts.tokenizing.choice_encoder import ChoiceEncoder
 from pipeline.tasks.right_choices import infer_reading, right_choice
 from pipeline.tasks.row_choices import read_cell
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
+from tests.support.jobs import steady
 
 OPTIONS = [["Paris", "Rome", "São Paulo"], ["no", "no idea"], ["12", "7", "1.0", "1.00"], ["it's", "猫", "a, b"]]
 ROWS = [{"q": f"Question {at}", "options": options, "label": at % 2} for at, options in enumerate(OPTIONS)]
@@ -75,6 +76,15 @@ def test_a_csv_gives_what_lists_do_and_a_bad_row_fails_alone(run, tmp_path):
     assert "cannot be read as a list" in saved["error"][5].as_py()
     typed = run(ROWS[:1], *OWN, "prompt.template=Question 0 Paris, Rome, São Paulo; Rome?").table
     assert typed["choice_logprobs"] == listed["choice_logprobs"][:1]
+
+
+def test_an_update_answers_again_the_row_whose_choices_changed(run, tmp_path):
+    job = *OWN, "prompt.template={{ q }}", "evaluate.gold=label"
+    run(ROWS, *job, f"output.path={tmp_path}/kept")
+    edited = [ROWS[0] | {"options": ["Bern", "Oslo"]}, ROWS[1] | {"label": 0}, *ROWS[2:]]
+    updated = run(edited, *job, f"output.path={tmp_path}/kept", "output.update=true")
+    assert updated.metrics["rows_reused"] == 3
+    assert steady(updated.table) == steady(run(edited, *job).table)
 
 
 def test_a_truncated_prompt_keeps_its_choices_and_leaves_room_for_them(run):
