@@ -94,7 +94,9 @@ def main(argv: list[str]) -> int:
         print(f"Error: out of memory. Lower {options}.", file=sys.stderr)
         return 1
     except Interrupted as interruption:
-        if not flags.in_sweep:
+        if "estimate=true" in argv and not flags.in_sweep:
+            print("\nInterrupted. Nothing was written.", file=sys.stderr)
+        elif not flags.in_sweep:
             command = _resume_command(argv, interruption)
             print(f"\nInterrupted. Finished rows are kept. This resumes:\n{command}", file=sys.stderr)
         return interruption.exit_code

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
+from pipeline.engine.engine import Engine
 from pipeline.estimate.prompts import PromptCounts
 from pipeline.estimate.scaling import Scaling
 from pipeline.estimate.steps import StepRecorder, Work, fit_cost
@@ -20,45 +22,50 @@ class Forecast(NamedTuple):
     decode_tokens: float = 0
     steps: float = 0
     seconds: float = 0
-    cache_bytes: float = 0  # of the pools, as much as the job will touch
-    sample_cache_bytes: float = 0
+    cache_growth: float = 0  # bytes of the host's memory, beyond what the sample touched
 
 
 def forecast(recorder: StepRecorder, scaling: Scaling, options: SchedulerOptions) -> Forecast:
     """The prompts' work is counted. Whatever else the sample did grows with the number of answers."""
-    steps, cache, (sampled, whole) = recorder.steps, recorder.engine.cache, scaling[:2]
+    steps, engine, sampled, whole = recorder.steps, recorder.engine, scaling.sampled, scaling.whole
     if not steps:
         return Forecast()
-
-    def scaled(measured: float, in_sample: float, in_job: float) -> float:
-        return max(in_job + (measured - in_sample) * scaling.answers, measured)
-
     measured = np.sum([step.work for step in steps], axis=0).tolist()
-    work = Work(*map(scaled, measured, _work_of(sampled), _work_of(whole)))
+    work = Work(*map(scaling.scaled, measured, _work_of(sampled), _work_of(whole)))
     decode_tokens = sum(step.decode_tokens for step in steps) * scaling.answers
 
-    sequences = max(whole.requests, 1) * scaling.samples
+    cache, sequences = engine.cache, max(whole.requests, 1) * scaling.samples
     sample_slots = len(cache.pool.ref_counts) * cache.pool.page_size
-    slots = max(scaled(sample_slots, sampled.tokens, whole.tokens), work.tokens)
-    state_slots = cache.states.pool.pages if cache.states else math.inf
-    running = max(min(options.max_running, sequences, sequences * cache.capacity_tokens / slots, state_slots), 1)
+    slots = max(scaling.scaled(sample_slots, sampled.tokens, whole.tokens), work.tokens)
+    running = min(options.max_running, sequences, _room(cache, slots / sequences, work.attended / work.tokens))
     # A full step is limited by its tokens, or by its rows if more are waiting.
     full_steps = max(work.tokens / options.chunk_tokens, decode_tokens / running if running < sequences else 0)
     work = work._replace(steps=_steps(full_steps, scaling.longest_answer))
 
-    # Without reuse, a finished row's pages go to the next one.
-    slots = min(slots if cache.reuse else work.tokens * running / sequences, cache.capacity_tokens)
-    token_bytes, state_bytes = sum(recorder.engine.model.row_bytes), sum(recorder.engine.model.state_bytes)
-    sample_states = len(cache.states.pool.ref_counts) if cache.states else 0
-    sample_bytes = sample_slots * token_bytes + sample_states * state_bytes
-    cache_bytes = slots * token_bytes + min(sample_states * scaling.answers, state_slots) * state_bytes
-
+    if not cache.reuse:  # a finished row's pages go to the next one
+        slots = work.tokens * running / sequences
+    growth = _cache_growth(engine, min(slots, cache.capacity_tokens) - sample_slots, scaling.answers)
     encoding = recorder.encoding_seconds * whole.media_tokens / max(sampled.media_tokens, 1)
     width = decode_tokens / work.steps
     is_thin = width > THIN * max(step.decode_tokens for step in steps)
     cost = fit_cost([*steps, *recorder.time_wide_steps(math.ceil(width))] if is_thin else steps)
     seconds = cost.warm_up_seconds + cost.seconds(work) + encoding
-    return Forecast(work.tokens - decode_tokens, decode_tokens, work.steps, seconds, cache_bytes, sample_bytes)
+    return Forecast(work.tokens - decode_tokens, decode_tokens, work.steps, seconds, growth)
+
+
+def _room(cache: CacheManager, own_tokens: float, length: float) -> float:
+    """How many sequences the cache holds at once. What is not a sequence's own is a prefix that they share."""
+    by_tokens = (cache.capacity_tokens - max(length - own_tokens, 0)) // own_tokens
+    return max(min(by_tokens, cache.states.pool.pages if cache.states else math.inf), 1)
+
+
+def _cache_growth(engine: Engine, slots: float, answers: float) -> float:
+    """The bytes of these further slots, and of further states. The host gives a pool memory as it is touched."""
+    growth = max(slots, 0) * sum(engine.model.row_bytes)
+    if states := engine.cache.states:
+        used = len(states.pool.ref_counts)
+        growth += max(min(used * answers, states.pool.pages) - used, 0) * sum(engine.model.state_bytes)
+    return 0 if engine.model.backend.has_own_memory else growth
 
 
 def _work_of(prompts: PromptCounts) -> Work:

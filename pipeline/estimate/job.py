@@ -55,8 +55,8 @@ def estimate_job(job: Job, operators: Sequence[Operator], console: Console) -> t
     with closing(job.models):
         with showing_progress(console, job.metrics, most_rows(excerpt)):
             job.load_models()
-            recorders = {key: StepRecorder(model.engine) for key, model in job.models.items()}
-            waves = run_sample(excerpt, operators, job, recorders)
+        recorders = {key: StepRecorder(model.engine) for key, model in job.models.items()}
+        waves = run_sample(excerpt, operators, job, recorders, console)
         sample = job.summary()
         return _from_sample(job, operators, excerpt, waves, recorders, sample), sample
 
@@ -75,8 +75,8 @@ def _from_sample(
         raise Refusal(f"Every row of the sample failed, so there is nothing to go by. {_an_error(answers)}")
 
     scalings, tokenised_rows = scalings_of(job, operators, excerpt, waves)
-    forecasts = {key: forecast(recorders[key], scalings[key], job.options.scheduler) for key in job.models}
-    total = Forecast(*np.sum(list(forecasts.values()), axis=0).tolist())
+    forecasts = [forecast(recorders[key], scalings[key], job.options.scheduler) for key in job.models]
+    total = Forecast(*np.sum(forecasts, axis=0).tolist())
     # The first wave also compiles templates and grammars, which the job does only once.
     stage_seconds = min(wave.stage_seconds / wave.rows for wave in waves)
     once = sum(wave.stage_seconds for wave in waves) - stage_seconds * sampled_rows
@@ -84,10 +84,8 @@ def _from_sample(
     spread = 1 + math.hypot(TIMING_ERROR, STANDARD_ERRORS * _sampling_error(job, answers, total))
 
     row_bytes = answers.nbytes / sampled_rows
-    in_memory += row_bytes * min(excerpt.rows_left, excerpt.window_rows) * WINDOW_COPIES
+    in_memory += row_bytes * min(excerpt.rows_left, excerpt.window_rows) * WINDOW_COPIES + total.cache_growth
     on_device = [model for model in job.models.values() if model.backend.has_own_memory]
-    on_host = [forecasts[key] for key, model in job.models.items() if model not in on_device]
-    in_memory += sum(max(part.cache_bytes - part.sample_cache_bytes, 0) for part in on_host)
     return Estimate(
         rows=job.dataset.rows,
         rows_left=excerpt.rows_left,

@@ -12,6 +12,7 @@ from pipeline.engine.params import Prompt
 from pipeline.estimate.excerpt import Excerpt, run_on
 from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedStage
+from pipeline.tables.columns import with_columns
 from pipeline.tasks.task import Task
 
 SURVEY_SECONDS = 15.0
@@ -51,9 +52,11 @@ def prompts_of(stage: PlannedStage, batches: Iterable[pa.RecordBatch], job: Job)
     merges, found = _merges_duplicates(task, job), {}
     for batch in batches:
         places = zip(batch["row_index"].to_pylist(), batch["sample_index"].to_pylist(), strict=True)
-        for (row, sample), prompt in zip(places, task.config.prompts_in(batch), strict=True):
-            if prompt:  # later stages repeat it for their samples
-                place = row, sample if stage.upstream.samples > 1 else 0
+        # A row may have failed after its prompt was computed. One that failed before has no tokens.
+        prompts = task.config.prompts_in(with_columns(batch, (), {"error": [None] * len(batch)}))
+        for (row, sample), prompt in zip(places, prompts, strict=True):
+            if prompt and prompt.tokens:
+                place = row, sample if stage.upstream.samples > 1 else 0  # its own samples repeat it
                 found[place] = RowPrompt(_keys(prompt), merges, task.spec.reads_every_position)
     return list(found.values())
 

@@ -5,11 +5,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+from rich.console import Console
 
 from pipeline.dag.stage import Operator
 from pipeline.estimate.excerpt import Excerpt, run_on
 from pipeline.estimate.steps import StepRecorder
 from pipeline.plan.job import Job
+from pipeline.report.progress import showing_progress
 
 MAX_SHARE = 0.25
 MAX_ROWS = 2048
@@ -30,7 +32,11 @@ def most_rows(excerpt: Excerpt) -> int:
 
 
 def run_sample(
-    excerpt: Excerpt, operators: Sequence[Operator], job: Job, recorders: Mapping[Hashable, StepRecorder]
+    excerpt: Excerpt,
+    operators: Sequence[Operator],
+    job: Job,
+    recorders: Mapping[Hashable, StepRecorder],
+    console: Console,
 ) -> list[Wave]:
     """Every wave is run to its end, since stopping one would leave out its longest answers."""
     left, waves, size = excerpt.sample(most_rows(excerpt)), list[Wave](), FIRST_ROWS
@@ -38,7 +44,8 @@ def run_sample(
     while len(left) and size >= FIRST_ROWS:
         rows, left = pa.concat_batches(left[:size].to_batches()), left[size:]
         start = time.perf_counter()
-        waves.append(_run_wave(rows, operators, job, recorders))
+        with showing_progress(console, job.metrics, job.metrics.counts["rows"] + len(rows)):
+            waves.append(_run_wave(rows, operators, job, recorders))
         now = time.perf_counter()
         size = int(len(rows) * min(GROWTH, (deadline - now) / (now - start)))
     return waves

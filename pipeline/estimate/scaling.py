@@ -23,6 +23,10 @@ class Scaling(NamedTuple):
     samples: int  # the most that one prompt gets
     longest_answer: int  # in steps
 
+    def scaled(self, measured: float, of_sampled: float, of_whole: float) -> float:
+        """An amount of work for the job, from the sample's and from the part of each that the prompts account for."""
+        return max(of_whole + (measured - of_sampled) * self.answers, measured)
+
 
 def scalings_of(
     job: Job, operators: Sequence[Operator], excerpt: Excerpt, waves: list[Wave]

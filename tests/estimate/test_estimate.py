@@ -60,6 +60,12 @@ def test_a_quarter_of_the_rows_foretell_the_work_of_all(run, overrides):
     assert 0 < estimate["run_seconds_low"] < estimate["run_seconds"] < estimate["run_seconds_high"]
 
 
+def test_a_small_cache_holds_few_rows_and_so_takes_more_steps(run):
+    overrides = EXACT_LENGTH, "cache.device_size=200KB"
+    real = run(questions(), *overrides).metrics["steps"]
+    assert real > 100 and estimate_of(run, questions(), *overrides)["steps"] == pytest.approx(real, rel=0.3)
+
+
 def test_the_time_is_that_of_the_jobs_wider_steps(run, monkeypatch):
     """On a clock that only steps advance. Scaling the sample's time by the rows would give far too much."""
     now, init = [1.0], Engine.__init__
@@ -131,6 +137,21 @@ def test_only_the_rows_that_are_left_count_and_their_folder_is_not_touched(run, 
     assert snapshot(folder) == before
     assert (left["rows_left"], afresh["rows_left"]) == (40 - run(path, *overrides).metrics["rows_resumed"], 40)
     assert estimate_of(run, path, *overrides)["rows_left"] == 0
+
+
+def test_an_update_counts_only_the_new_rows(run, tmp_path):
+    rows, folder = questions(4), tmp_path / "kept"
+    run(rows[:12], f"output.path={folder}")
+    before = snapshot(folder)
+    assert estimate_of(run, rows[::-1], f"output.path={folder}", "output.update=true")["rows_left"] == 8
+    assert snapshot(folder) == before
+
+
+def test_rows_that_fail_in_the_model_count_as_work(run):
+    rows = [row | {"most": 2 + 4 * (at % 2)} for at, row in enumerate(questions())]
+    overrides = "sampling.regex=[ab]{4}", "sampling.max_tokens=6", "sampling.max_tokens_column=most"
+    estimate, real = estimate_of(run, rows, *overrides), run(rows, *overrides).metrics
+    assert real["rows_failed"] and estimate["prefill_tokens"] == real["prefill_tokens"]
 
 
 def test_an_open_engine_times_prompts_that_it_had_cached(tiny, write_rows):
