@@ -22,8 +22,10 @@ class Refusal(PipelineError):
     exit_code = 2
 
 
-class AnotherJob(Refusal):
-    """The result folder holds the rows of a job with another prompt, model, setting or dataset."""
+class EditedJob(Refusal):
+    """An update finds the rows of a job with another prompt, model or setting. A sweep then gives it a new folder."""
+
+    exit_code_in_sweep = 4
 
 
 class NotBuiltIn(Refusal):

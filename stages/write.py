@@ -63,7 +63,7 @@ class Write(Stage):
     def _write_update(self, batches: Batches, update: Update) -> Batches:
         """Only the rows without an answer come here. The table is made afterwards, from all the answers."""
         has_failed = np.zeros(self.job.dataset.rows, bool)
-        with closing(UpdateWriter(self.job.record, update, self.job.output.layout)) as writer:
+        with closing(UpdateWriter(update, self.job.output.layout)) as writer:
             for batch in batches:
                 self._count(batch, has_failed)
                 writer.add(batch)

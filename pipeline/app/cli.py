@@ -10,7 +10,7 @@ from types import FrameType
 
 from pipeline.core.child_processes import end_with_parent
 from pipeline.core.streams import ArgumentParser
-from pipeline.errors import BrokenRun, Interrupted, PipelineError
+from pipeline.errors import BrokenRun, EditedJob, Interrupted, PipelineError, first_line
 from pipeline.quoting import python_command
 
 EXAMPLES = """\
@@ -45,6 +45,7 @@ Common options (docs/options.md has them all):
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.export=        also write a .csv, .xlsx or .jsonl file
+  output.update=        true computes only the rows that are new since the last run there
   output.retry_failed=  true computes only the rows that have an error again
 
 Labels, schemas and accuracy (docs/answers.md and docs/schemas.md):
@@ -85,6 +86,9 @@ def main(argv: list[str]) -> int:
             end_with_parent()
         return _run(flags)
     except PipelineError as error:
+        if flags.in_sweep and isinstance(error, EditedJob):
+            print(f"{first_line(error)}\nIt is left as it is, and this job gets a new folder.")
+            return error.exit_code_in_sweep
         print(f"Error: {error}", file=sys.stderr)
         if isinstance(error, BrokenRun) and error.has_overwritten and not flags.in_sweep:
             print(f"Finished rows are kept. This resumes:\n{_resume_command(argv, error)}", file=sys.stderr)

@@ -12,7 +12,7 @@ from pipeline.app.result_display import SHOWN_ROWS, Display, lines_without_table
 from pipeline.errors import PipelineError, Refusal
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
-from pipeline.results.rows_so_far import rows_so_far, stored_job, table_format
+from pipeline.results.rows_so_far import is_updating, rows_so_far, stored_job, table_format
 
 
 class Origin(NamedTuple):
@@ -78,7 +78,7 @@ class Result:
     @cached_property
     def _snapshot(self) -> Snapshot:
         job = stored_job(self._folder)
-        if self.is_complete:
+        if self.is_complete and not is_updating(self._folder):
             return Snapshot(job, self._folder.read_table(self.format))
         return Snapshot(job, pa.concat_tables(list(rows_so_far(self._folder)) or [pa.table({})]))
 
@@ -122,7 +122,7 @@ def _row_indices(table: pa.Table, job: dict[str, Any]) -> Any:
 def read_result(url: str) -> Result:
     folder = ResultFolder(url)
     job = stored_job(folder)
-    metrics = folder.read_json("metrics.json") if job["status"] == "complete" else None
+    metrics = folder.read_json("metrics.json") if job["status"] == "complete" and not is_updating(folder) else None
     progress = {"rows": job["rows_done"], "rows_total": job["rows_total"]}
     path = folder.url if "://" in url else folder.path
     return Result(path, metrics or progress, table_format(job), is_complete=metrics is not None)

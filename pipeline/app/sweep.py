@@ -7,21 +7,22 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from typing import IO
+from contextlib import closing, suppress
+from typing import IO, Any
 
 import xxhash
 from rich.console import Console
 
+from pipeline.app.variants import PER_RUN, Variants, variant_of
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
 from pipeline.core import machine
 from pipeline.core.child_processes import start_child
-from pipeline.core.options import Options
-from pipeline.errors import BrokenRun, Interrupted, Refusal
+from pipeline.core.options import Options, OutputOptions
+from pipeline.errors import BrokenRun, EditedJob, Interrupted, Refusal
 from pipeline.quoting import python_command
 from pipeline.results.export import ExportFile
-from pipeline.results.folder import ResultFolder
+from pipeline.results.folder import SWEEP_VERSION, ResultFolder
 from pipeline.results.lock import Lease, SystemLock, lock_folder
 
 EXIT_CODES_BEST_FIRST = (0, 3, 2, 1)
@@ -32,53 +33,83 @@ FINISHED = (0, 3)  # exit codes
 class SweepRecord:
     """A sweep's state in its folder: the lock, and a `sweep.json` that stays true whenever the sweep is killed."""
 
-    def __init__(self, folder: ResultFolder, arguments: list[str], jobs: list[SweepJob]) -> None:
-        self.exit_codes: dict[int, int] = {}
+    def __init__(
+        self, folder: ResultFolder, arguments: list[str], jobs: list[SweepJob], config_dir: str | None
+    ) -> None:
+        self.exit_codes: dict[int, int] = {}  # by the job's place in the sweep
+        self.folders = list(range(len(jobs)))  # the number of each job's
         self.is_dry_run = not any(map(_writes, jobs))
-        self._folder, self._arguments, self._jobs = folder, arguments, jobs
-        # The jobs that an overwriting sweep has yet to finish. A complete result in their folders is an older sweep's.
+        self._folder, self._arguments, self._jobs, self._config_dir = folder, arguments, jobs, config_dir
+        # The folders that an overwriting sweep has yet to finish. A complete result in them is an older sweep's.
         self._outdated: set[int] = set()
+        self._variants = Variants({}, lambda number: folder.exists(f"{number}/job.json"))
         self._lock: SystemLock | Lease | None = None
 
-    def claim(self, overwrite: bool) -> list[int]:
-        """Lock the folder. Returns the jobs that must overwrite because an interrupted sweep left their old results."""
-        if self.is_dry_run:
-            return []
+    def claim(self, output: OutputOptions) -> list[int]:
+        """Lock the folder. Returns the folders to overwrite, because an interrupted sweep left their old results."""
         try:
-            self._lock = lock_folder(self._folder)
+            self._lock = None if self.is_dry_run else lock_folder(self._folder)
             stored = self._folder.read_json("sweep.json")
-            if overwrite or not stored:
-                self._outdated = set(range(len(self._jobs))) if overwrite else set()
+            if output.overwrite or not stored:
+                self._outdated = set(self.folders) if output.overwrite else set()
                 self._save()
                 return []
             # Speed settings are outside a job's fingerprint, so its old timings could pass for those of the new ones.
-            if stored["arguments"] != self._arguments:
-                advice = "Choose another output.path, or add output.overwrite=true."
-                raise Refusal(f"{self._folder.url} holds another sweep. {advice}")
+            is_same = _of_the_sweep(stored["arguments"]) == self._arguments
+            if not (is_same or output.update or self.is_dry_run):
+                raise Refusal(
+                    f"{self._folder.url} holds another sweep. Choose another output.path, or add output.overwrite=true."
+                    "\nTo run only the variants that are new, add output.update=true."
+                )
             self._outdated = set(stored.get("outdated", []))
+            if not is_same or "variants" in stored:
+                self._find_folders(stored)
+            if not is_same:
+                self._save()
             records = {number: self._folder.read_json(f"{number}/job.json") or {} for number in sorted(self._outdated)}
             return [number for number, record in records.items() if record.get("status") == "complete"]
         except BrokenRun as error:
             raise Refusal(str(error)) from None
 
-    def add(self, number: int, exit_code: int) -> None:
-        self.exit_codes[number] = exit_code
-        if exit_code in FINISHED and _writes(self._jobs[number]):
-            self._outdated.discard(number)
-        if self._lock:
-            self._lock.check()
-            self._save()
+    def add(self, job: int, exit_code: int) -> None:
+        self.exit_codes[job] = exit_code
+        if exit_code in FINISHED and _writes(self._jobs[job]):
+            self._outdated.discard(self.folders[job])
+        self._save()
+
+    def move(self, job: int) -> None:
+        """Give a job a new folder. Its old one keeps the results from before one of its files was edited."""
+        variants, old = self._variants, self.folders[job]
+        variants.by_folder |= dict(zip(self.folders, map(variant_of, self._jobs), strict=True))
+        self.folders[job] = variants.place(self._jobs[job], None)
+        del variants.by_folder[old]
+        self._save()
 
     def close(self) -> None:
         if self._lock:
             self._lock.release()
 
+    def _find_folders(self, stored: dict[str, Any]) -> None:
+        variants = self._variants
+        variants.by_folder = {int(number): arguments for number, arguments in stored.get("variants", {}).items()}
+        if "variants" not in stored:  # its jobs have the folders of their places
+            with suppress(Refusal):
+                variants.by_folder = dict(
+                    enumerate(map(variant_of, expand_sweep(stored["arguments"], self._config_dir)))
+                )
+        self.folders = list(map(variants.place, self._jobs, variants.find(self._jobs)))
+
     def _save(self) -> None:
+        if not self._lock:
+            return
         entries = [
-            {"folder": str(number), "settings": self._jobs[number].swept, "exit_code": code}
-            for number, code in sorted(self.exit_codes.items())
+            {"folder": str(self.folders[job]), "settings": self._jobs[job].swept, "exit_code": code}
+            for job, code in sorted(self.exit_codes.items())
         ]
-        content = {"arguments": self._arguments, "jobs": entries, "outdated": sorted(self._outdated)}
+        content: dict[str, Any] = {"arguments": self._arguments, "jobs": entries, "outdated": sorted(self._outdated)}
+        if self._variants.by_folder:  # the first release would look for each job in the folder of its place
+            content |= {"format_version": SWEEP_VERSION, "variants": self._variants.by_folder}
+        self._lock.check()
         self._folder.write_json("sweep.json", content)
 
 
@@ -86,39 +117,47 @@ def _writes(job: SweepJob) -> bool:
     return isinstance(job.options, Options) and not (job.options.dry_run or job.options.estimate)
 
 
+def _of_the_sweep(arguments: Sequence[str]) -> list[str]:
+    return [text for text in arguments if not text.lstrip("+").startswith(PER_RUN)]
+
+
 def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console) -> int:
     """Run every job, and return the worst exit code."""
     arguments, jobs_at_once = read_launcher(arguments)
-    jobs = expand_sweep(arguments, config_dir)
+    jobs, arguments = expand_sweep(arguments, config_dir), _of_the_sweep(arguments)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
-    per_run = ("output.overwrite=", "output.retry_failed=", "output.export=")  # these do not make it another sweep
-    arguments = [text for text in arguments if not text.lstrip("+").startswith(per_run)]
-    arguments = [text for text in arguments if text != "estimate=true"]  # which must find the rows that are done
+    if output.update and (output.overwrite or not output.path):
+        raise Refusal("output.update=true needs output.path, and cannot go with output.overwrite=true.")
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
-    command = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
+    start = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
     at_once = min(jobs_at_once, len(jobs))
-    commands = [
-        [*command, *map(str, job.arguments), *_resource_share(job, at_once), f"output.path={folder.url}/{number}"]
-        for number, job in enumerate(jobs)
-    ]
+    commands = [[*start, *map(str, job.arguments), *_resource_share(job, at_once)] for job in jobs]
+    export = ExportFile(output.export).url if output.export else None
 
-    if output.export:
-        stem, ending = os.path.splitext(ExportFile(output.export).url)  # noqa: PTH122 (it may be a URL)
-        for number, own in enumerate(commands):
-            own.append(f"output.export={stem}-{number}{ending}")
+    def run(places: list[int]) -> list[int]:
+        """Run these jobs. Returns those that have been edited since their folders were written."""
 
-    def announce(number: int) -> None:
-        settings = " ".join(f"{key}={value}" for key, value in jobs[number].swept.items())
-        console.print(f"\nJob {number + 1} of {len(jobs)}: {settings}", style="bold")
+        def announce(at: int) -> None:
+            settings = " ".join(f"{key}={value}" for key, value in jobs[places[at]].swept.items())
+            console.print(f"\nJob {places[at] + 1} of {len(jobs)}: {settings}", style="bold")
 
-    with closing(SweepRecord(folder, arguments, jobs)) as record:
-        for number in record.claim(output.overwrite):
-            commands[number] += ["output.overwrite=true", "output.retry_failed=false"]
+        edited, numbers = [], record.folders
+        whole = [commands[job] + _output_of(numbers[job], folder, export, numbers[job] in outdated) for job in places]
+        with closing(_run_commands(whole, at_once, announce)) as endings:
+            for at, code in endings:
+                if code == EditedJob.exit_code_in_sweep and output.update and not record.is_dry_run:
+                    record.move(places[at])
+                    edited.append(places[at])
+                else:
+                    record.add(places[at], code if code in EXIT_CODES_BEST_FIRST else 1)
+        return edited
+
+    with closing(SweepRecord(folder, arguments, jobs, config_dir)) as record:
+        outdated, left = record.claim(output), list(range(len(jobs)))
         try:
-            with closing(_run_commands(commands, at_once, announce)) as endings:
-                for number, code in endings:
-                    record.add(number, code if code in EXIT_CODES_BEST_FIRST else 1)
+            while left:
+                left = run(left)
         except Interrupted as interruption:
             interruption.has_overwritten = output.overwrite and not record.is_dry_run
             raise
@@ -128,6 +167,16 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     if not record.is_dry_run:
         console.print(f"Compare them with: {python_command('pipeline.report', folder.url)}")
     return max(codes, key=EXIT_CODES_BEST_FIRST.index)
+
+
+def _output_of(number: int, folder: ResultFolder, export: str | None, is_outdated: bool) -> list[str]:
+    arguments = [f"output.path={folder.url}/{number}"]
+    if export:
+        stem, ending = os.path.splitext(export)  # noqa: PTH122 (it may be a URL)
+        arguments.append(f"output.export={stem}-{number}{ending}")
+    if is_outdated:
+        arguments += ["output.overwrite=true", "output.retry_failed=false", "output.update=false"]
+    return arguments
 
 
 def _resource_share(job: SweepJob, at_once: int) -> list[str]:

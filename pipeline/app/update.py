@@ -20,15 +20,16 @@ def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
     metrics, start = job.metrics, time.perf_counter()
     if metrics.ready_at is None:
         metrics.mark_ready([], [])
-    _rewrite(job, update, next((stage for stage, _, _ in operators if stage.planned is job.plan.repeated), None))
+    stages = {operator.name: operator.stage for operator in operators}
+    _rewrite(job, update, job.plan.repeated and stages[job.plan.repeated.name])
     if metrics.ended_at:  # a cluster's run has stopped the clock
         metrics.ended_at += time.perf_counter() - start
 
 
 def _rewrite(job: Job, update: Update, last_stage: Stage | None) -> None:
+    """`last_stage` runs on every row again, since the cells that it reads may have changed."""
     record, layout, end = job.record, job.output.layout, 0
-    for _ in update.copy_table(job.options.prefix_match.window_size):
-        record.ready_to_write()
+    update.copy_table(job.options.prefix_match.window_size)
     record.clear_for_update()
     index = update.store.index()
     for number, rows in enumerate(_windows(job)):

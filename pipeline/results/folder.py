@@ -18,6 +18,7 @@ from pipeline.errors import BrokenRun, Refusal, first_line
 from pipeline.results import parts
 
 FORMAT_VERSION = 1
+SWEEP_VERSION = 2  # of a sweep.json whose jobs are not in the folders of their places
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
 ROW_HASHES = "rows.hashes"
@@ -113,7 +114,7 @@ class ResultFolder:
             content = {}
         if "format_version" not in content:
             raise Refusal(f"{self.url}/{name} was not written by Prefold. Choose another output.path.")
-        self.check_version(content["format_version"], FORMAT_VERSION)
+        self.check_version(content["format_version"], SWEEP_VERSION if name == "sweep.json" else FORMAT_VERSION)
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from pipeline.core.compatibility import Behaviour
 from pipeline.core.options import Options
-from pipeline.errors import AnotherJob, BrokenRun, Refusal
-from pipeline.results.folder import LINES, LOG, MEDIA_HASHES, NUMBERED, UPDATE_JOURNAL, Lineage, ResultFolder, file_name
+from pipeline.errors import BrokenRun, Refusal
+from pipeline.results.continuation import ADVICE, UPDATE_ADVICE, continued_job
+from pipeline.results.folder import LINES, LOG, MEDIA_HASHES, UPDATE_JOURNAL, Lineage, ResultFolder, file_name
 from pipeline.results.identity import DATASET, MAX_TOKENS, Identity, folder_for
 from pipeline.results.journal import Journal
 from pipeline.results.lock import Lease, SystemLock, lock_folder
@@ -21,9 +22,6 @@ from pipeline.results.row_hashes import RowHashes, read_hashes, write_hashes
 from pipeline.results.update.state import Update
 from pipeline.results.update.store import AnswerStore
 from pipeline.tables.columns import ResultLayout
-
-ADVICE = "Choose another output.path, or replace it with output.overwrite=true."
-UPDATE_ADVICE = "To keep the answers of the rows that have not changed, add output.update=true."
 
 
 class JobDataset(Protocol):
@@ -93,14 +91,14 @@ class JobRecord:
             written.append(LINES)
         try:
             self._dataset.check_apart_from(self.folder, written)
-            self._resumable_job()  # a refusal need not wait for the lock
+            self._continued_job()  # a refusal need not wait for the lock
             self._folder_lock = lock_folder(self.folder)
             self.folder.check_is_ours()
             self._check_room_for_lines()
-            stored = self._stored = self._resumable_job()
+            stored = self._stored = self._continued_job()
             self._journal = Journal(self.folder, (stored or {}).get("fingerprint", self._identity.fingerprint))
-            if stored and "updates" in stored:
-                self._content["updates"] = stored["updates"]
+            if stored and "generation" in stored:
+                self._content["generation"] = stored["generation"]
             metrics = self._go_on_from(stored) if stored else None
             if stored and metrics and self._options.update and not read_hashes(self.folder, stored["fingerprint"]):
                 write_hashes(self.folder, self._hasher.of_dataset, stored["fingerprint"])  # for the next update
@@ -113,7 +111,7 @@ class JobRecord:
     def inspect(self) -> None:
         """Find what is left to do, as `claim` does, but with no lock, so that nothing may be written."""
         try:
-            if stored := self._resumable_job():
+            if stored := self._continued_job():
                 self._journal = Journal(self.folder, stored["fingerprint"])
                 self._go_on_from(stored)
         except BrokenRun as error:
@@ -139,31 +137,32 @@ class JobRecord:
                 raise Refusal(f"{error}\nMake room there, or choose another output.path.") from None
             self.started = True
 
-    def ready_to_write(self) -> None:
-        self.start()
-        self._check_lock()
-
     def clear_for_update(self) -> None:
         """Replace the old table with an empty one of this job. Its answers must be in the update's store."""
         assert self._stored
-        self.ready_to_write()
+        self._ready_to_write()
         self.folder.remove_own_lines()
-        self.folder.write_json("job.json", self._stored | {"status": "running", "rows_done": 0})
+        generation = (
+            self._stored.get("generation", 0) + 1
+        )  # changes before the old parts go, and before the new ones come
+        self.folder.write_json(
+            "job.json", self._stored | {"status": "running", "rows_done": 0, "generation": generation}
+        )
         self.folder.clear(but=UPDATE_JOURNAL)
         self._journal = Journal(self.folder, self._identity.fingerprint)
-        self._save(updates=self._stored.get("updates", 0) + 1)
+        self._save(generation=generation + 1)
         self._write_hashes()
 
     def add_answers(self, frames: Iterable[pa.Table], rows_done: int) -> None:
         with self._write_lock:
-            self.ready_to_write()
+            self._ready_to_write()
             for frame in filter(len, frames):
                 self._journal.append(frame)
             self._save(rows_done=rows_done)
 
     def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:
         """Write one part. With it, the first `rows_in_parts` rows are all in parts, and can leave the journal."""
-        self.ready_to_write()
+        self._ready_to_write()
         self.folder.write_part(number, table, self._layout.format)
         size = self.folder.size(file_name(self._data, number)) or 0
         with self._write_lock:
@@ -179,13 +178,13 @@ class JobRecord:
     def finish(self, metrics: dict[str, Any], lines: Iterable[bytes] | None = None) -> None:
         """Mark the job complete. `lines` become data.jsonl, and may be generated lazily from the finished parts."""
         lineage = self._dataset.result_lineage(self._layout.format, self._layout.prefix)
-        self.ready_to_write()
+        self._ready_to_write()
         if changed := self.folder.numbered(self._data).items() ^ self._part_sizes.items():
             raise self.folder.damaged_part(min(changed)[0], self._layout.format)
         if lines is not None:
             with self.folder.writing(LINES) as stream:
                 stream.writelines(line.removesuffix(b"\n") + b"\n" for line in lines)
-                self.ready_to_write()
+                self._ready_to_write()
                 self._check_room_for_lines()
                 self._save(lines_bytes=stream.tell())
         self._journal.forget_before(self._rows)
@@ -215,36 +214,8 @@ class JobRecord:
                 "Move it, or choose another output.path."
             )
 
-    def _resumable_job(self) -> dict[str, Any] | None:
-        """The stored job.json if this job resumes it, or None if it starts afresh. Refuses another job's rows."""
-        stored = self.folder.read_json("job.json")
-        if stored is None or self._options.overwrite:
-            return None
-        if "identity" not in stored:
-            raise Refusal(f"{self.folder.url}/job.json was not written by Prefold. Choose another output.path.")
-        before = Identity(stored["identity"])
-        changed = self._identity.differences(before)
-        more_tokens = self._identity.only_allows_more_tokens(before)
-        if not changed or (more_tokens and self._options.retry_failed):
-            return stored
-        has_rows = any(self.folder.numbered(name) for name in NUMBERED)
-        if not has_rows or stored.get("gave_up") == "with no answers":
-            return None
-        if self._options.update and changed == [DATASET]:
-            return stored
-        advice = [ADVICE]
-        if more_tokens:
-            advice.append("To allow more tokens for its failed rows only, add output.retry_failed=true.")
-        if self._options.update:
-            changed = [key for key in changed if key != DATASET]
-            advice.append("output.update=true allows only the dataset to change.")
-        elif DATASET in changed:
-            advice.append(UPDATE_ADVICE)
-        if "dataset.key" in changed:
-            advice.append("The sampling noise of its answers did not follow this key, so none of them can be kept.")
-        raise AnotherJob(
-            "\n".join([f"{self.folder.url} holds another job. This one differs in: {', '.join(changed)}.", *advice])
-        )
+    def _continued_job(self) -> dict[str, Any] | None:
+        return continued_job(self.folder, self._identity, self._options)
 
     def _go_on_from(self, stored: dict[str, Any]) -> dict[str, Any] | None:
         """Returns the stored metrics if nothing is left to do."""
@@ -254,10 +225,8 @@ class JobRecord:
         return None
 
     def _is_update(self, stored: dict[str, Any]) -> bool:
-        changed, is_begun = (
-            self._identity.differences(Identity(stored["identity"])),
-            self.folder.numbered(UPDATE_JOURNAL),
-        )
+        changed = self._identity.differences(Identity(stored["identity"]))
+        is_begun = self.folder.numbered(UPDATE_JOURNAL)
         if self._options.update and changed in ([], [DATASET]):
             return bool(changed or is_begun or self._changed_media().size)
         if is_begun and stored["status"] != "complete":
@@ -267,11 +236,13 @@ class JobRecord:
     def _plan_update(self, stored: dict[str, Any]) -> Update:
         table = ResumeState(self.folder, self._layout)
         table.recover(self._journal.recover(), retry_failed=False)
-        if self._limit == self._rows and table.end > self._rows:  # a trial must not cost the whole job's answers
-            raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
+        if self._limit == self._rows:  # a trial must not cost the whole job's answers
+            self._check_within_limit(table)
         old = read_hashes(self.folder, stored["fingerprint"]) if table.end else RowHashes(np.empty(0, np.uint64))
         old = old or self._hasher.of_table(self.folder, stored, table)
-        store = AnswerStore(self.folder, self._layout, self._identity.without_dataset().fingerprint)
+        store = AnswerStore(
+            self.folder, self._layout, self._identity.without_dataset().fingerprint, self._ready_to_write
+        )
         return Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
 
     def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:
@@ -285,8 +256,7 @@ class JobRecord:
 
         state = self.resume_state
         state.recover(self._journal.recover(), self._options.retry_failed or "gave_up" in stored)
-        if state.end > self._rows:
-            raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
+        self._check_within_limit(state)
         if (stale := changed_media[state.has_answer(changed_media)]).size:
             files = f"the media of row {stale[0]}, or its adapter"
             raise Refusal(
@@ -302,6 +272,10 @@ class JobRecord:
             self._identity = before
         return metrics if is_done and state.rows_in_parts == self._rows else None
 
+    def _check_within_limit(self, table: ResumeState) -> None:
+        if table.end > self._rows:
+            raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
+
     def _changed_media(self) -> NDArray[np.int64]:
         if self._media_hashes is None:
             return np.empty(0, np.int64)
@@ -316,6 +290,10 @@ class JobRecord:
         for number in sizes.keys() - kept:
             self.folder.remove(file_name(self._data, number))
         self._part_sizes = {number: sizes.get(number, 0) for number in kept}
+
+    def _ready_to_write(self) -> None:
+        self.start()
+        self._check_lock()
 
     def _write_hashes(self) -> None:
         if self._media_hashes is not None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal
-from pipeline.results.folder import ResultFolder
+from pipeline.results.folder import UPDATE_JOURNAL, ResultFolder
 from pipeline.results.journal import INPUT_PREFIX, Journal, last_answers
 
 
@@ -27,9 +27,18 @@ def table_format(job: dict[str, Any]) -> str:
     return OutputOptions(format=job["config"]["output"]["format"]).table_format
 
 
+def is_updating(folder: ResultFolder) -> bool:
+    """Whether an update is running, or was stopped."""
+    return bool(folder.numbered(UPDATE_JOURNAL))
+
+
 def rows_so_far(folder: ResultFolder) -> Iterator[pa.Table]:
     """Tables of one schema, a part at a time, with the rows in input order. There is none if no row has finished."""
     job = stored_job(folder)
+    if is_updating(folder):
+        logging.getLogger("prefold").warning(
+            f"Note: an update of {folder.url} has not finished, so these may be the rows from before it."
+        )
     if job["status"] == "complete":
         return _parts(folder, job)
     # The journal is read first. A row leaves it only once it is in a part, so a running job cannot hide one from both.
@@ -43,7 +52,10 @@ def _parts(folder: ResultFolder, job: dict[str, Any]) -> Iterator[pa.Table]:
     if job["status"] == "complete" and sum(sizes.values()) != job["data_bytes"]:
         raise BrokenRun(f"A part of {folder.url} is missing or has been changed. Run its job again to mend the table.")
     for number in sizes:
-        if not (part := folder.read_part(number, format, None)):
+        part = folder.read_part(number, format, None)
+        if stored_job(folder).get("generation") != job.get("generation"):
+            raise BrokenRun(f"An update replaced the table of {folder.url} while it was being read. Read it again.")
+        if not part:
             raise folder.damaged_part(number, format)
         yield part[1]
 

@@ -111,6 +111,16 @@ def test_lines_are_uploaded_and_the_result_is_a_dataset(server):
     assert [at for at, error in enumerate(next(dataset.chunks()).errors) if error] == [3]
 
 
+@pytest.mark.slow
+def test_a_job_is_updated(run, server):
+    job = (*SETTINGS, "sampling.max_tokens=2", "prompt.template={{ text }}", "dataset.key=id")
+    for rows in (ROWS[:9], ROWS[11:1:-1]):
+        result = run(rows, *job, "output.path=s3://bucket/out", "output.update=true")
+    assert result.metrics["rows_reused"] == 7
+    assert steady(result.table) == steady(run(rows, *job).table)
+    assert not list(server.bucket.glob("out/update.journal/*.journal"))
+
+
 def test_a_read_goes_on_where_the_server_left_it(server):
     filesystem, path = open_location("s3://bucket/big", "dataset")
     filesystem._filesystem.default_block_size = 2**16

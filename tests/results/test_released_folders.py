@@ -167,3 +167,42 @@ def test_a_sweep_resumes(release, state, more, monkeypatch):
         assert_same_results(sweep / job, release.root / "whole" / sweep / job)
     assert json.loads((sweep / "1" / "metrics.json").read_text())["rows_resumed"] == (7 if state == "half" else 0)
     subprocess.run([sys.executable, "-m", "pipeline.report", str(sweep)], check=True)
+
+
+def edit_rows(name="rows.jsonl"):
+    """Reverses the rows, and adds one with a new text."""
+    rows = [json.loads(line) for line in Path(name).read_text().splitlines()]
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in [*rows[::-1], rows[0] | {"text": "new"}]))
+
+
+@pytest.mark.parametrize(
+    ("job", "file"), [("classify_thinker", "rows.jsonl"), ("caption_then_classify", "pictures.jsonl")]
+)
+def test_a_finished_job_is_updated_with_its_releases_behaviour(release, job, file):
+    release.enter("whole")
+    before = steady(ResultFolder(str(release.folder(job))).read_table("parquet")).drop_columns("row_index")
+    edit_rows(file)
+    result = release.run(job, f"output.path={release.folder(job)}", "output.update=true")
+    assert (result.metrics["rows"], result.metrics["rows_reused"]) == (13, 12)
+    assert steady(result.table).drop_columns("row_index").to_pylist()[:12] == before.to_pylist()[::-1]
+    assert json.loads((release.folder(job) / "job.json").read_text())["behaviour_version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("state", "job", "file", "reason"),
+    [
+        ("half", "embed", "rows.jsonl", "is not finished"),
+        ("whole", "tools_column", "chats.jsonl", "as they were typed"),
+    ],
+)
+def test_rows_that_cannot_be_told_are_refused_until_the_job_has_seen_its_dataset(release, state, job, file, reason):
+    release.enter(state)
+    arguments, content = (f"output.path={release.folder(job)}", "output.update=true"), Path(file).read_text()
+    shorter = content.partition("\n")[2]
+    Path(file).write_text(shorter)
+    with pytest.raises(Refusal, match=f"cannot be updated.*{reason}"):
+        release.run(job, *arguments)
+    Path(file).write_text(content)
+    release.run(job, *arguments)
+    Path(file).write_text(shorter)
+    assert release.run(job, *arguments).metrics["rows_reused"] == 11

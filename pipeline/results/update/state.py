@@ -38,18 +38,18 @@ class Update:
         """Store new answers. They are whole rows, each with its samples in order."""
         self.store.add(answers, self.hashes[answers["row_index"].to_numpy()], FRAME_BYTES)
 
-    def copy_table(self, window_bytes: int) -> Iterator[None]:
-        """Store the old answers, even of removed rows, which may come back before the update ends. Yields to pause."""
+    def copy_table(self, window_bytes: int) -> None:
+        """Store the old answers, even of removed rows, which may come back before the update ends."""
         table = self._table_index()
         is_stored, has_succeeded = self.store.index().find(table.hashes)
         rows = np.sort(table.places[~is_stored | (~table.failed & ~has_succeeded)])
         del table
-        new_places = np.argsort(self.hashes)
+        by_hash = np.argsort(self.hashes)
+        new_places = np.append(by_hash, 0)
         for answers in _gathered(self._table.all_answers(rows), window_bytes):
-            yield
             hashes = self._old[answers["row_index"].to_numpy()]
             # A removed row gets the place of some other row, which does no harm.
-            places = np.append(new_places, 0)[np.searchsorted(self.hashes, hashes, sorter=new_places)]
+            places = new_places[np.searchsorted(self.hashes, hashes, sorter=by_hash)]
             order = np.argsort(places, kind="stable")
             self.store.add(answers.take(order), hashes[order], max(window_bytes // FRAMES_OF_A_WINDOW, MIN_FRAME_BYTES))
 

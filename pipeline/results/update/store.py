@@ -1,6 +1,6 @@
 """The answers that an update has at hand, by the hash of their rows. They stay valid however the dataset changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +47,9 @@ class Index(NamedTuple):
 class AnswerStore:
     """A journal of its own, which only grows. A frame holds whole rows, each with its samples in order."""
 
-    def __init__(self, folder: ResultFolder, layout: ResultLayout, fingerprint: str) -> None:
-        """`fingerprint` is that of the job without its dataset."""
+    def __init__(self, folder: ResultFolder, layout: ResultLayout, fingerprint: str, check: Callable[[], None]) -> None:
+        """`fingerprint` is that of the job without its dataset. `check` raises if the folder may not be written."""
+        self._check = check
         self._journal, self._layout = Journal(folder, fingerprint, UPDATE_JOURNAL), layout
 
     def index(self) -> Index:
@@ -62,6 +63,7 @@ class AnswerStore:
     def add(self, answers: pa.Table, hashes: Hashes, frame_bytes: int) -> None:
         """`hashes` has one for each sample."""
         for frame in _whole_rows(answers.append_column(HASH, pa.array(hashes)), frame_bytes):
+            self._check()
             self._journal.append(frame)
 
     def answers(self, hashes: Hashes, index: Index) -> pa.Table | None:

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import BrokenRun
-from pipeline.results.job_record import JobRecord
 from pipeline.results.update.state import Update
 from pipeline.results.writer import Flusher
 from pipeline.tables.columns import ResultLayout
@@ -16,9 +15,9 @@ from pipeline.tables.reorder import BatchBuffer
 class UpdateWriter:
     """Every few seconds, the rows that have all their samples go to the update's store."""
 
-    def __init__(self, record: JobRecord, update: Update, layout: ResultLayout) -> None:
+    def __init__(self, update: Update, layout: ResultLayout) -> None:
         self.is_missing = update.is_missing.copy()
-        self._record, self._update, self._layout = record, update, layout
+        self._update, self._layout = update, layout
         self._unsaved, self._adding = BatchBuffer(), threading.Lock()
         self._incomplete = layout.answer_schema.empty_table()
         self._flusher = Flusher(self._flush)
@@ -43,6 +42,5 @@ class UpdateWriter:
             raise BrokenRun("A row came through twice. A stage doubled it.")
         table, is_whole = table.take(np.argsort(places)), counts == self._layout.samples
         self._incomplete = table.filter(np.repeat(~is_whole, counts))
-        self._record.ready_to_write()
         self._update.add_answers(table.filter(np.repeat(is_whole, counts)))
         self.is_missing[rows[is_whole]] = False
