@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 
 from pipeline.quoting import escaped
 from pipeline.report import charts
@@ -87,7 +86,7 @@ def _has_answers(job: JobSummary) -> bool:
 
 def _shown(value: object) -> object:
     """Jinja escapes markup. This escapes the characters that would reorder the page's text or fail to encode."""
-    return escaped(value.replace("\r\n", "\n")) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return escaped(value.replace("\r\n", "\n")) if type(value) is str else value
 
 
 def _percent(share: float | None) -> str:

@@ -58,8 +58,16 @@ def test_without_a_column_of_probabilities_they_come_from_the_scores(stored):
 
 @pytest.mark.parametrize(
     ("given", "right", "warns"),
-    [(100, 50, True), (90, 50, True), (75, 50, False), (97, 96, False), (100, 96, True), (100, 100, False)]
-    + [(96, None, True), (90, None, False)],
+    [
+        (100, 50, True),
+        (90, 50, True),
+        (75, 50, False),
+        (97, 96, False),
+        (100, 96, True),
+        (100, 100, False),
+        (96, None, True),
+        (90, None, False),
+    ],
 )
 def test_one_label_may_take_nearly_all_only_if_it_should(stored, caplog, given, right, warns):
     gold = right and ["no"] * (100 - right) + ["yes"] * right

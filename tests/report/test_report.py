@@ -32,7 +32,8 @@ def test_a_lead_of_one_row_could_be_chance(stored):
     said = verdict(stored("x", wrong_on(range(20)), GOLD), stored("y", wrong_on(range(5, 24)), GOLD))
     assert said == (
         "Job 'y' leads, with 81.0% on 100 rows (95% interval 72.2% to 87.5%); always answering 'a' gives 50.0%. "
-        "Its lead of 1.0 points over job 'x' could be chance: it does better on 5 of 100 rows and worse on 4 (p = 1.00)."
+        "Its lead of 1.0 points over job 'x' could be chance: "
+        "it does better on 5 of 100 rows and worse on 4 (p = 1.00)."
     )
 
 

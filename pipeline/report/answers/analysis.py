@@ -33,7 +33,7 @@ class Field:
 
 
 class Analysis:
-    """Counts are of samples, as in the metrics. Memory grows only with `row_scores`, by eight bytes a row."""
+    """Counts are of samples, as in the metrics. Memory grows only with `row_scores`, by a few bytes a row."""
 
     def __init__(self, folder: ResultFolder, job: dict[str, Any]) -> None:
         self.reader = AnswerReader(folder, job)
@@ -48,7 +48,7 @@ class Analysis:
         self.wrong = Examples(lambda sample: -(sample.confidence or 0))
         self.least_certain = Examples(lambda sample: sample.confidence or 0)
         self._pairs: Counter[tuple[str, str]] | None = Counter()  # of right and given answers, unless too many
-        self._by_row = np.zeros((2, job["rows_total"] if self.reader.evaluate["gold"] else 0), np.float32)
+        self._by_row = np.zeros((2, 0), np.float32)  # its samples that were judged, and that are right
 
     def read(self) -> "Analysis":
         for batch in self.reader.batches():
@@ -135,6 +135,8 @@ class Analysis:
         judged = [sample.row for sample in samples if sample.correct is not None]
         right = [sample.row for sample in samples if sample.correct]
         self.judged, self.right = self.judged + len(judged), self.right + len(right)
+        if (missing := max(judged, default=-1) + 1 - self._by_row.shape[1]) > 0:
+            self._by_row = np.pad(self._by_row, ((0, 0), (0, max(missing, self._by_row.shape[1] // 4))))
         for counts, rows in zip(self._by_row, (judged, right), strict=True):
             np.add.at(counts, np.array(rows, np.int64), 1)
 

@@ -169,8 +169,8 @@ def _confidences(column: pa.Array, name: str) -> list[float | None]:
     values = column.to_pylist()
     if name.endswith("choice_logprobs"):  # the best choice's share, in a table with no choice_probability
         return [_best_share(scores) if scores else None for scores in values]
-    if name.endswith("logprobs"):  # the probability of the whole text
-        return [math.exp(sum(filter(None, scores))) if scores else None for scores in values]
+    if name.endswith("logprobs"):  # the mean over its tokens, so that a long answer is not doubtful for its length
+        return [math.exp(sum(filter(None, scores)) / len(scores)) if scores else None for scores in values]
     return list(values)
 
 
