@@ -98,7 +98,7 @@ def compare(*results: "Result | str | os.PathLike[str]", output: str | os.PathLi
     from pipeline.app.result import folder_of
     from pipeline.report.build import build_report
 
-    return build_report([folder_of(result) for result in results], output and os.fspath(output))
+    return build_report([folder_of(result) for result in results], os.fspath(output) if output else None)
 
 
 def open_engine(overrides: Iterable[str] = (), *, config_dir: str | os.PathLike[str] | None = None) -> "KeptEngine":

@@ -63,6 +63,11 @@ def test_compare(small, tmp_path):
     assert "prefold:int8" in (tmp_path / "chart.svg").read_text()
 
 
+def test_report_memory(run):
+    result = run([{"text": "x", "label": "a"}], "dag=classify", "classify.choices=[a,b]", "evaluate.gold=label")
+    assert "2 jobs of 100 rows" in benchmark("report_memory", result.path, "--rows", 100)
+
+
 def test_compare_with_mlx_lm(small):
     contenders = ["--contenders", "prefold:full", "mlx_lm:shared-prefix"]
     printed = benchmark("compare", *small, *contenders, "--hardware", "mlx", "--rounds", 1)

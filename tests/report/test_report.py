@@ -99,6 +99,27 @@ def test_a_vote_with_a_pattern_has_the_accuracy_of_its_metrics(run):
     assert job.analysis.reader.columns.confidence == "vote_share"
 
 
+def test_right_answers_that_are_letters(run):
+    rows = [{"text": f"row {at}", "label": "ABB"[at % 3], "options": [f"{at}", f"{at} or so on"]} for at in range(12)]
+    settings = "dag=classify", "evaluate.gold=label", "evaluate.gold_as=letter"
+    results = run(rows, *settings, "classify.choices=[no,yes]"), run(rows, *settings, "classify.choices_column=options")
+    fixed, by_row = (gather(ResultFolder(result.path))[0] for result in results)
+    assert [fixed.accuracy, by_row.accuracy] == [result.metrics["accuracy"] for result in results]
+    assert [(label.name, label.support) for label in fixed.analysis.confusion.labels] == [("no", 4), ("yes", 8)]
+    assert (by_row.analysis.confusion, by_row.analysis.baseline) == (None, ("B", 2 / 3))
+    assert by_row.analysis.wrong.rows[0].sample.gold.endswith("or so on")
+    assert "In choice_index, one answer, '0', was given to all 12 rows." in Findings([by_row]).warnings
+
+
+def test_a_cascade_is_judged_by_its_final_choice(run, tiny):
+    settings = "dag=cascade", f"cascade.model={tiny}", "classify.choices=[a,b,c]", "evaluate.gold=label"
+    result = run(ROWS, *settings, "sampling.max_tokens=256")
+    (job,) = gather(ResultFolder(result.path))
+    assert (job.analysis.reader.columns.answer, job.accuracy) == ("choice", result.metrics["accuracy"])
+    assert [label.name for label in job.analysis.confusion.labels] == ["a", "b", "c"]
+    assert job.analysis.steps["small_choice"].total == 12
+
+
 def test_json_answers_are_scored_by_field(run):
     schema = '{"type":"object","properties":{"Kind":{"const":"a"},"n":{"const":1}},"required":["Kind","n"]}'
     rows = [{"text": row["text"], "label": f'{{"kind": "{row["label"]}", "n": 1.0}}'} for row in ROWS]

@@ -97,12 +97,13 @@ class Analysis:
         return Confusion(self._pairs, self.gold) if len(self.gold.counts) <= MAX_LABELS else None
 
     def _count_answers(self, samples: list[Sample]) -> None:
+        by_row = self.reader.has_choices_by_row
         for sample in samples:
             given = NO_ANSWER if sample.error else self.given.add(sample.answer)
             if self.reader.knows_gold(sample):
-                right = self.gold.add(sample.gold)
+                right = self.gold.add(sample.gold_cell if by_row else sample.gold)
                 if self._pairs is not None:
-                    self._pairs[right, _as_judged(given, right, sample.correct)] += 1
+                    self._pairs[right, _as_judged(given, right, bool(sample.correct))] += 1
             if self.reader.columns.is_json:
                 self._count_fields(sample)
         if self._pairs and len(self._pairs) > MAX_PAIRS:
@@ -151,7 +152,9 @@ class Analysis:
 
 def _as_judged(given: str, right: str, is_correct: bool) -> str:
     """The stored verdict stands, since an earlier release matched answers by stricter rules."""
-    return right if is_correct else given + " " if given == right != NO_ANSWER else given
+    if is_correct:
+        return right
+    return f"{given} " if given == right != NO_ANSWER else given  # no label ends in a space
 
 
 def _fields_of(value: object) -> dict[str, Any]:

@@ -31,8 +31,8 @@ class Coverage:
         sure = [sample for sample in samples if has_confidence(sample)]
         places = np.searchsorted(THRESHOLDS, np.array([sample.confidence for sample in sure], np.float32), "right") - 1
         judged, right = [sample.correct is not None for sample in sure], [bool(sample.correct) for sample in sure]
-        for counts, weights in zip(self._counts, (1, judged, right), strict=True):
-            np.add.at(counts, places, weights)
+        for counts, marks in zip(self._counts, ([True] * len(sure), judged, right), strict=True):
+            counts += np.bincount(places[np.array(marks, bool)], minlength=len(counts))
 
     def curve(self) -> list[Cut]:
         """Every threshold that keeps other answers than the next, from the lowest."""

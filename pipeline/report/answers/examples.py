@@ -35,7 +35,7 @@ class Examples:
         for _, _, place, sample in heapq.nsmallest(SHOWN_ROWS, best.values()):
             cells = {name: shortened(python_values(batch[name].slice(place, 1))[0]) for name in inputs}
             texts = {name: shortened(getattr(sample, name)) for name in ("answer", "written", "gold", "error")}
-            self.rows.append(Example(sample._replace(**texts), cells))  # type: ignore[arg-type]
+            self.rows.append(Example(sample._replace(gold_cell=None, **texts), cells))  # type: ignore[arg-type]
         by_row: dict[int, Example] = {}
         for example in sorted(self.rows, key=lambda example: (self._rank(example.sample), example.sample.row)):
             by_row.setdefault(example.sample.row, example)

@@ -17,6 +17,7 @@ from pipeline.tasks.evaluation import AnswerPattern
 
 BATCH_ROWS = 4096
 MAX_INPUTS = 3
+LENGTH_COLUMNS = ("num_generated_tokens", "prompt_truncated")
 NOT_ANSWERS = ("embedding", "perplexity", "relevance", "num_input_tokens")  # nothing to count or to read
 
 
@@ -40,6 +41,7 @@ class Sample(NamedTuple):
     answer: Any  # as it is compared
     written: Any  # before `evaluate.pattern` was applied
     gold: Any
+    gold_cell: Any  # which differs if it gives the right choice by its position or letter
     correct: bool | None
     error: str | None
     confidence: float | None
@@ -61,12 +63,15 @@ class AnswerReader:
     def choices(self) -> list[Any]:
         """The labels that the answer was picked from, if it was."""
         name, facts = (self.columns.answer or "").removeprefix(self.prefix), self._job["identity"]
-        key = f"classify.choices of {name.removesuffix('_choice')}"
-        return self._compared(facts.get(key, facts.get("classify.choices", []))) if name.endswith("choice") else []
+        lists = {key: facts[key] for key in facts if key.partition(" of ")[0] == "classify.choices"}
+        if not lists or not name.endswith("choice"):
+            return []
+        first = next(iter(lists.values()))  # for a step with no prefix, and for a cascade
+        return self._compared(lists.get(f"classify.choices of {name.removesuffix('_choice')}", first))
 
     @property
     def has_choices_by_row(self) -> bool:
-        """The right answer may then be a place in the row's list, and so be no label."""
+        """Then the answers are no labels, and the baseline is the commonest position or letter."""
         return f"{self.columns.answer}_index" in self.columns.steps
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -89,11 +94,13 @@ class AnswerReader:
     def samples(self, batch: pa.RecordBatch) -> list[Sample]:
         columns, nulls = self.columns, [None] * len(batch)
         written = python_values(self._answers(batch)) if columns.answer else nulls
+        golds = python_values(batch[columns.gold]) if columns.gold else nulls
         values = (
             self.added(batch, "row_index"),
             self._compared(written),
             written,
-            python_values(batch[columns.gold]) if columns.gold else nulls,
+            [meant or gold for meant, gold in zip(self.added(batch, "right_choice"), golds, strict=True)],
+            golds,
             self.added(batch, "correct") if self.evaluate["gold"] else nulls,
             self.added(batch, "error"),
             _confidences(batch[columns.confidence], columns.confidence) if columns.confidence else nulls,
@@ -159,7 +166,7 @@ class AnswerReader:
 
     def _needed(self, schema: pa.Schema) -> list[str]:
         columns = self.columns
-        own = ["row_index", "sample_index", "correct", "error", "num_generated_tokens", "prompt_truncated"]
+        own = ["row_index", "sample_index", "error", "correct", "right_choice", *LENGTH_COLUMNS]
         names = {columns.answer, columns.gold, columns.confidence, *(self.prefix + name for name in own)}
         names.update(columns.inputs, columns.steps, columns.finish_reasons)
         return [name for name in schema.names if name in names]

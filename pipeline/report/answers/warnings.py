@@ -26,7 +26,8 @@ def warnings_about(analysis: Analysis) -> Iterator[str]:
         return f"{count:,} of {analysis.samples:,} {unit}"
 
     if analysis.rows >= MIN_ROWS and columns.answer:
-        if warning := _one_answer(analysis.given, analysis.gold, unit):
+        gold = Tally() if analysis.reader.has_choices_by_row else analysis.gold
+        if warning := _one_answer(analysis.given, gold, unit):
             yield warning
         for name, tally in analysis.steps.items():
             if warning := _one_answer(tally, Tally(), unit):
