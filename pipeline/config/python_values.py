@@ -8,7 +8,7 @@ from typing import Any, get_origin
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
-from pipeline.config.arguments import PATH_KEYS, Argument
+from pipeline.config.arguments import PATH_KEYS, TEXT_KEYS, Argument
 from pipeline.config.validate import check_key, option_keys
 from pipeline.errors import Refusal, first_line
 
@@ -36,6 +36,8 @@ def arguments_for(key: object, value: object) -> Iterator[Argument]:
         for name, item in value.items():
             yield from arguments_for(f"{key}.{name}", item)
         return
+    if isinstance(value, os.PathLike) and argument.option in TEXT_KEYS:
+        raise Refusal(f"{key} takes the text itself, and not a file. Give path.read_text().")
     is_schema = argument.option == "sampling.json_schema"
     content = _plain(key, _json_schema(value) if is_schema else value)
     text = content if isinstance(content, str) and not isinstance(value, os.PathLike) else None

@@ -123,6 +123,7 @@ def test_choices_leave_a_dag_that_is_named():
         ({"options": ["sampling.n=2"]}, "must be a mapping"),
         ({"options": {"sampling.n=2": 2}}, "Each must be an option's name"),
         ({"max_tokens": "3"}, "sampling.max_tokens should be a valid integer"),
+        ({"template": Path("label.j2")}, "takes the text itself"),
         ({"template": len}, "cannot take this builtin"),
         ({"template": "\ud800"}, "not valid UTF-8"),
         ({"schema": Order(size="small", gift=True)}, "a schema may be a class"),
