@@ -33,12 +33,15 @@ def edit(source: Path, target: Path, shuffle: bool) -> None:
     target.write_text("\n".join(lines) + "\n")
 
 
+def run_command(arguments: list[str]) -> None:
+    subprocess.run([sys.executable, "-m", "pipeline", *arguments], check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
+
+
 def measure(dataset: Path, folder: Path, *overrides: str) -> tuple[float, dict[str, Any]]:
     """The seconds of the whole command, since an update compares its rows during the start-up; and its metrics."""
     job = [f"dataset={dataset}", f"output.path={folder}", "output.update=true", "dataset.key=id", "hardware=cpu"]
-    command = [sys.executable, "-m", "pipeline", *job, "sampling.max_tokens=2", "sampling.ignore_eos=true", *overrides]
     start = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
+    run_command([*job, "sampling.max_tokens=2", "sampling.ignore_eos=true", *overrides])
     return time.perf_counter() - start, json.loads((folder / "metrics.json").read_text())
 
 

@@ -136,7 +136,8 @@ def test_the_general_route_takes_far_less_than_float32_would(tiny, monkeypatch):
     assert metrics["peak_memory_bytes"] - least["peak_memory_bytes"] < 1.5 * size
 
 
-def test_update(tiny):
+def test_update(tiny, monkeypatch):
+    monkeypatch.setattr("benchmarks.update.run_command", lambda arguments: pipeline.run(overrides=arguments))
     computed = re.search(r"^\| 500 \| (\d+) \|", benchmark("update", "--rows", 500, "--model", tiny), re.MULTILINE)
     assert 0 < int(computed[1]) < 15
 

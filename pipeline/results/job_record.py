@@ -44,7 +44,10 @@ class RowHasher(Protocol):
 
 
 class JobRecord:
-    """Makes every write to a job's folder. The order is `claim`, `add_answers` and `add_part`, `finish`, `close`."""
+    """Makes every write to a job's folder. The order is `claim`, `add_answers` and `add_part`, `finish`, `close`.
+
+    An update adds its answers to `update` instead, and then calls `clear_for_update` before its first `add_part`.
+    """
 
     def __init__(
         self,
@@ -142,12 +145,10 @@ class JobRecord:
         assert self._stored
         self._ready_to_write()
         self.folder.remove_own_lines()
-        generation = (
-            self._stored.get("generation", 0) + 1
-        )  # changes before the old parts go, and before the new ones come
-        self.folder.write_json(
-            "job.json", self._stored | {"status": "running", "rows_done": 0, "generation": generation}
-        )
+        # Readers watch the generation. It changes before the old parts go, and again before the new ones come.
+        generation = self._stored.get("generation", 0) + 1
+        emptied = {"status": "running", "rows_done": 0, "generation": generation}
+        self.folder.write_json("job.json", self._stored | emptied)
         self.folder.clear(but=UPDATE_JOURNAL)
         self._journal = Journal(self.folder, self._identity.fingerprint)
         self._save(generation=generation + 1)
@@ -240,9 +241,8 @@ class JobRecord:
             self._check_within_limit(table)
         old = read_hashes(self.folder, stored["fingerprint"]) if table.end else RowHashes(np.empty(0, np.uint64))
         old = old or self._hasher.of_table(self.folder, stored, table)
-        store = AnswerStore(
-            self.folder, self._layout, self._identity.without_dataset().fingerprint, self._ready_to_write
-        )
+        fingerprint = self._identity.without_dataset().fingerprint
+        store = AnswerStore(self.folder, self._layout, fingerprint, self._ready_to_write)
         return Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
 
     def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:

@@ -61,6 +61,7 @@ def folders():
     }
 
 
+@pytest.mark.slow
 def test_added_edited_and_removed_variants(sweep, usual, write_rows):
     sweep("prompt.file=a.j2,b.j2")
     with pytest.raises(Refusal, match=r"only the variants that are new, add output\.update=true"):

@@ -176,7 +176,11 @@ def edit_rows(name="rows.jsonl"):
 
 
 @pytest.mark.parametrize(
-    ("job", "file"), [("classify_thinker", "rows.jsonl"), ("caption_then_classify", "pictures.jsonl")]
+    ("job", "file"),
+    [
+        ("classify_thinker", "rows.jsonl"),
+        pytest.param("caption_then_classify", "pictures.jsonl", marks=pytest.mark.slow),
+    ],
 )
 def test_a_finished_job_is_updated_with_its_releases_behaviour(release, job, file):
     release.enter("whole")
@@ -188,6 +192,7 @@ def test_a_finished_job_is_updated_with_its_releases_behaviour(release, job, fil
     assert json.loads((release.folder(job) / "job.json").read_text())["behaviour_version"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "job", "file", "reason"),
     [

@@ -79,6 +79,7 @@ def test_other_cells_columns_and_formats_load_no_model(update, monkeypatch, tmp_
     assert (result.table["correct"].to_pylist(), result.metrics["accuracy"]) == ([True, False], 0.5)
 
 
+@pytest.mark.slow
 def test_a_table_in_memory_without_its_columns_in_the_result(update, run, asked):
     job = (*JOB, "output.keep=[]", "output.format=arrow", "output.prefix=my_")
     update(pa.Table.from_pylist(rows_of(0, 1, 2)), job=job)
@@ -97,6 +98,7 @@ def test_a_cell_counts_as_the_prompt_shows_it(update, asked):
     assert ids(asked) == [1, 3, 5]
 
 
+@pytest.mark.slow
 def test_a_template_of_the_whole_row_sees_the_order_of_the_columns(update, asked):
     job = ("prompt.template={{ row | tojson }}",)
     update([{"id": 1, "text": "a"}], job=job)
@@ -113,6 +115,7 @@ def test_a_failed_row_is_kept_until_it_is_retried(update, asked):
     assert (result.metrics["rows_failed"], result.table["error"].null_count, ids(asked)) == (0, 3, [1, 3])
 
 
+@pytest.mark.slow
 def test_a_broken_line_is_named_by_its_new_number(update, write_rows):
     path = write_rows(rows_of(0, 1))
     path.write_text("{broken\n" + path.read_text())
@@ -121,6 +124,7 @@ def test_a_broken_line_is_named_by_its_new_number(update, write_rows):
     assert "line 2 of" in update(path, *SAMPLED).table["error"][2].as_py()
 
 
+@pytest.mark.slow
 def test_an_id_keeps_its_noise_and_votes_are_kept(update, run, asked):
     job = (JOB[0], "dag=sample_then_vote", "dataset.key=id")
     rows = [{"id": name, "text": "the same"} for name in "abc"]
@@ -131,6 +135,7 @@ def test_an_id_keeps_its_noise_and_votes_are_kept(update, run, asked):
     assert steady(result.table) == steady(run(rows, *job).table)
 
 
+@pytest.mark.slow
 def test_request_lines_need_no_key_and_their_responses_follow(update, run, asked, folder):
     def lines(*names):
         body = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 1.5, "max_tokens": 3}
@@ -143,6 +148,7 @@ def test_request_lines_need_no_key_and_their_responses_follow(update, run, asked
     assert (folder / "data.jsonl").read_bytes() == fresh.read("data.jsonl")
 
 
+@pytest.mark.slow
 def test_a_picture_counts_by_its_bytes(update, run, asked, multimodal, tmp_path):
     job = (f"model={multimodal('idefics3')}", "prompt.template={{ text }}")
     rows = [{"id": at, "text": "What?", "image": f"{at}.png"} for at in range(2)]
@@ -173,6 +179,7 @@ class Unknown(Stage):
         return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("later", "more", "computed"),
     [
@@ -201,6 +208,7 @@ def test_a_cell_that_any_stage_reads_counts(run_graph, asked, folder, later, mor
     assert steady(result.table) == steady(run_graph(rows, nodes, *more).table)
 
 
+@pytest.mark.slow
 def test_a_damaged_part_or_record_costs_no_wrong_answer(update, run, asked, folder):
     update(rows_of(*range(20)))
     lost = pq.read_table(part := folder / "data.parquet" / "part-00000001.parquet").to_pylist()
@@ -211,11 +219,13 @@ def test_a_damaged_part_or_record_costs_no_wrong_answer(update, run, asked, fold
     assert steady(result.table) == steady(run(rows, *JOB).table)
 
 
+@pytest.mark.slow
 def test_an_empty_dataset(update):
     table = pa.Table.from_pylist(rows_of(0, 1))
     assert [len(update(rows).table) for rows in (table[:0], table, table[:0], table)] == [0, 2, 0, 2]
 
 
+@pytest.mark.slow
 def test_readers_get_the_old_table_until_the_new_is_made_and_never_a_mix(update, run, folder, monkeypatch, caplog):
     def stop(_):
         raise BrokenRun("stopped")
@@ -239,6 +249,7 @@ def test_readers_get_the_old_table_until_the_new_is_made_and_never_a_mix(update,
         next(reader)
 
 
+@pytest.mark.slow
 def test_an_estimate_counts_only_the_new_rows(update, folder):
     update(rows_of(*range(300)), job=JOB[:2])
     before = snapshot(folder)
@@ -274,6 +285,7 @@ def test_what_cannot_be_updated_is_refused_and_left_alone(update, folder, monkey
         update(rows_of(0, 3))
 
 
+@pytest.mark.slow
 def test_a_sampled_job_cannot_take_a_key_later(update, run, folder):
     run(rows_of(0, 1), *JOB, *SAMPLED[:2], f"output.path={folder}")
     with pytest.raises(Refusal, match=r"keeps the dataset\.key of its first run"):

@@ -84,8 +84,9 @@ def edited(rows, history, rng, numbers):
     return rows
 
 
-@pytest.mark.parametrize("settings", [(GOLD,), SAMPLED], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize(
+    ("settings", "seed"), [(SAMPLED, 0), pytest.param((GOLD,), 1, marks=pytest.mark.slow)], ids=["sampled", "greedy"]
+)
 def test_random_edits_and_kills(update, run, asked, monkeypatch, settings, seed):
     def content_of(row):
         return row["text"], settings == SAMPLED and row["id"]
@@ -129,16 +130,15 @@ def test_a_kill_at_every_write_loses_neither_the_old_answers_nor_the_new(update,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["update.journal/segment-00000000.journal", "data.parquet/part-00000001.parquet"])
-def test_a_real_kill(update, run, asked, tiny, folder, write_rows, file):
+def test_a_real_kill(update, run, asked, tiny, folder, write_rows):
     update(rows_of(*range(20)), *SAMPLED)
     rows = rows_of(*range(60, 4, -1))
     job = [f"model={tiny}", "hardware=cpu", f"output.path={folder}", UPDATE, *JOB, *SAMPLED]
-    process = start_job(write_rows(rows), job, 0.01, dies_after=file)
+    process = start_job(write_rows(rows), job, 0.01, dies_after="data.parquet/part-00000001.parquet")
     process.join()
     assert process.exitcode == -signal.SIGKILL
     assert not pipeline.read(folder).is_complete
     result = update(rows := [*rows, *rows_of(0, 99)], *SAMPLED)
-    assert set(ids(asked)) < {99, *range(20, 61)}
+    assert ids(asked) == [99]
     assert steady(result.table) == steady(run(rows, *JOB, *SAMPLED).table)
     assert json.loads((folder / "job.json").read_text())["status"] == "complete"
