@@ -37,9 +37,11 @@ def forecast(recorder: StepRecorder, scaling: Scaling, options: SchedulerOptions
     cache, sequences = engine.cache, max(whole.requests, 1) * scaling.samples
     sample_slots = len(cache.pool.ref_counts) * cache.pool.page_size
     slots = max(scaling.scaled(sample_slots, sampled.tokens, whole.tokens), work.tokens)
-    running = min(options.max_running, sequences, _room(cache, slots / sequences, work.attended / work.tokens))
+    length = whole.length / max(whole.requests, 1) + decode_tokens / sequences
+    running = min(options.max_running, sequences, _room(cache, slots / sequences, length))
     # A full step is limited by its tokens, or by its rows if more are waiting.
-    full_steps = max(work.tokens / options.chunk_tokens, decode_tokens / running if running < sequences else 0)
+    by_rows = (sequences + decode_tokens) / running if running < sequences else 0
+    full_steps = max(work.tokens / options.chunk_tokens, by_rows)
     work = work._replace(steps=_steps(full_steps, scaling.longest_answer))
 
     if not cache.reuse:  # a finished row's pages go to the next one

@@ -27,6 +27,7 @@ class RowPrompt(NamedTuple):
 
 class PromptCounts(NamedTuple):
     requests: float = 0  # that are not merged
+    length: float = 0  # of their prompts together
     tokens: float = 0  # to compute
     outputs: float = 0  # of those, the ones whose logits or states are read however the answer goes
     attended: float = 0  # positions that those tokens attend to
@@ -79,7 +80,7 @@ def survey(stages: Sequence[PlannedStage], excerpt: Excerpt, operators: Sequence
 
 def count(blocks: Sequence[Block], shares_prefixes: bool) -> PromptCounts:
     """In sorted order, a prompt shares no more with any earlier one than with the one just before it."""
-    totals, items, previous = np.zeros(4), dict[int, int](), RowPrompt(b"", False, False)
+    totals, items, previous = np.zeros(5), dict[int, int](), RowPrompt(b"", False, False)
     for prompt in sorted(prompt for block in blocks for prompt in block.prompts):
         if prompt == previous and prompt.merges:
             continue
@@ -87,7 +88,7 @@ def count(blocks: Sequence[Block], shares_prefixes: bool) -> PromptCounts:
         overlap = min(len(keys), len(before)) if shares_prefixes else 0
         shared = int(np.append(keys[:overlap] != before[:overlap], True).argmax())
         new = len(keys) - shared
-        totals += 1, new, new * prompt.reads_every_position, new * (shared + len(keys) + 1) / 2
+        totals += 1, len(keys), new, new * prompt.reads_every_position, new * (shared + len(keys) + 1) / 2
         if (media := keys[1:][keys[1:] < 0]).size:
             items.update(zip(*(part.tolist() for part in np.unique(media, return_counts=True)), strict=True))
         previous = prompt

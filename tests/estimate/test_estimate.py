@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -45,6 +46,7 @@ def estimate_of(run, rows, *overrides):
         [EXACT_LENGTH, "dag=sample_then_vote"],
         [EXACT_LENGTH, "dag=draft_then_judge"],
         ["dag=classify", "classify.choices=[a long day,a long year,life]"],
+        ["dag=classify", "classify.choices=[a long day,a long year,life]", "classify.method=best"],
         ["dag=score"],
         ["dag=embed"],
     ],
@@ -101,6 +103,14 @@ def test_answer_lengths_come_from_the_whole_dataset_and_widen_the_range(run):
     even = estimate_of(run, rows, EXACT_LENGTH)
     assert uneven["generated_tokens"] == pytest.approx(64 * 13, rel=0.3)
     assert uneven["run_seconds_high"] / uneven["run_seconds"] > 1.01 * even["run_seconds_high"] / even["run_seconds"]
+
+
+def test_a_cascade_counts_the_rows_that_reach_its_second_model(run, tiny, tmp_path):
+    large = shutil.copytree(tiny, tmp_path / "large")
+    overrides = "dag=cascade", "~sampling.max_tokens", "classify.choices=[day,year]", f"cascade.model={large}"
+    none, every = (estimate_of(run, questions(), *overrides, f"cascade.threshold={least}") for least in (0, 1))
+    assert "No sampled row reached" in none["notes"][0] and not every["notes"]
+    assert every["prefill_tokens"] > 1.8 * none["prefill_tokens"]
 
 
 def test_a_picture_counts_once(run, multimodal):
