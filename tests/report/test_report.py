@@ -102,7 +102,8 @@ def test_a_vote_with_a_pattern_has_the_accuracy_of_its_metrics(run):
 def test_right_answers_that_are_letters(run):
     rows = [{"text": f"row {at}", "label": "ABB"[at % 3], "options": [f"{at}", f"{at} or so on"]} for at in range(12)]
     settings = "dag=classify", "evaluate.gold=label", "evaluate.gold_as=letter"
-    results = run(rows, *settings, "classify.choices=[no,yes]"), run(rows, *settings, "classify.choices_column=options")
+    variants = ["classify.choices=[no,yes]", "output.keep=[text]"], ["classify.choices_column=options"]
+    results = [run(rows, *settings, *variant) for variant in variants]
     fixed, by_row = (gather(ResultFolder(result.path))[0] for result in results)
     assert [fixed.accuracy, by_row.accuracy] == [result.metrics["accuracy"] for result in results]
     assert [(label.name, label.support) for label in fixed.analysis.confusion.labels] == [("no", 4), ("yes", 8)]

@@ -144,7 +144,7 @@ class Analysis:
     def _keep_examples(self, batch: pa.RecordBatch, samples: list[Sample]) -> None:
         inputs, placed = self.reader.columns.inputs, list(enumerate(samples))
         sound = [(place, sample) for place, sample in placed if not sample.error]
-        self.first.add(batch, inputs, () if self.first.rows else sound)
+        self.first.add(batch, inputs, sound if self.first.has_room else ())
         self.failures.add(batch, inputs, ((place, sample) for place, sample in placed if sample.error))
         self.wrong.add(batch, inputs, ((place, sample) for place, sample in sound if sample.correct is False))
         self.least_certain.add(batch, inputs, ((place, sample) for place, sample in sound if has_confidence(sample)))

@@ -26,6 +26,10 @@ class Examples:
         self._rank = rank
         self.rows: list[Example] = []
 
+    @property
+    def has_room(self) -> bool:
+        return len(self.rows) < SHOWN_ROWS
+
     def add(self, batch: pa.RecordBatch, inputs: list[str], candidates: Iterable[tuple[int, Sample]]) -> None:
         """Each candidate has its place in `batch`."""
         best: dict[int, tuple[float, int, int, Sample]] = {}

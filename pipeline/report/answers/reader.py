@@ -134,6 +134,8 @@ class AnswerReader:
         answer = self.prefix + answer if self.prefix + answer in added else answer
         has_answer = answer in added and not answer.endswith(NOT_ANSWERS)
         gold = find_column(self.evaluate["gold"], inputs) if self.evaluate["gold"] else None
+        if not gold and f"{self.prefix}right_choice" in added:  # output.keep has left the column out
+            gold = f"{self.prefix}right_choice"
         stem = re.sub("(generated_text|parsed)$", "", answer)
         measures = [f"{answer}_probability", f"{answer}_share", f"{answer}_logprobs", f"{stem}logprobs"]
         return Columns(
