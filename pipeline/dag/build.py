@@ -47,7 +47,8 @@ def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[
         cache_dtype=backend.cache_dtype,
         targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),
     )
-    _check_all_is_used(plan)
+    if is_whole:
+        _check_all_is_used(plan)
     if job.options.output.update and plan.noise_follows_rows and not job.dataset.key:
         raise Refusal(
             "This job samples, and a row's random numbers follow its place, which an update may change. "

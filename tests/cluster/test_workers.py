@@ -80,6 +80,13 @@ def test_a_dag_gives_the_local_table(run, options):
     check_same(run(ROWS, *options, *RAY), run(ROWS, *options))
 
 
+def test_a_cascade_ends_on_the_driver(run, tiny):
+    options = "dag=cascade", f"cascade.model={tiny}", "classify.choices=[a,b]", "~sampling.max_tokens"
+    ours, local = run(ROWS, *options, *RAY), run(ROWS, *options)
+    check_same(ours, local)
+    assert ours.metrics["rows_escalated"] == local.metrics["rows_escalated"]
+
+
 def test_branches_that_part_at_the_start(run_graph):
     def ask(question):
         settings = {"prompt": {"template": question + "{{ text }}"}, "sampling": {"max_tokens": 2}}
