@@ -92,7 +92,7 @@ def count(blocks: Sequence[Block], shares_prefixes: bool) -> PromptCounts:
         if (media := keys[1:][keys[1:] < 0]).size:
             items.update(zip(*(part.tolist() for part in np.unique(media, return_counts=True)), strict=True))
         previous = prompt
-    return PromptCounts(*totals.tolist(), sum(items.values()))
+    return PromptCounts(*totals.tolist())._replace(media_tokens=sum(items.values()))
 
 
 def extrapolate(blocks: Sequence[Block], rows: float, shares_prefixes: bool) -> PromptCounts:
