@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 def _integers() -> "array[int]":
@@ -64,6 +64,9 @@ class InputEmbeddings(NamedTuple):
     first: int
     end: int
 
+
+# "mean_sqrt_length" divides the sum by the root of the count, and "weighted_mean" weighs the n-th token by n.
+Pooling = Literal["first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean"]
 
 NO_STATE = -1
 

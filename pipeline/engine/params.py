@@ -4,10 +4,10 @@ from array import array
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.core.options import SamplingOptions
-from pipeline.core.step import MediaPlaceholder
+from pipeline.core.step import MediaPlaceholder, Pooling
 from pipeline.engine.constraints import UNCONSTRAINED, Constraints
 
 Choices = tuple[tuple[int, ...], ...]  # the token ids of each choice
@@ -20,11 +20,21 @@ class Prompt:
     is_continued = False  # a later turn will go on from it, or from its reply
     long_rope_after = NO_LIMIT  # set by the engine: a longer sequence has the model's long RoPE
 
-    def __init__(self, tokens: Iterable[Any], media: Iterable[MediaPlaceholder] = (), adapter: Any = None) -> None:
-        """A NumPy array of int32 is copied as bytes, with no Python object for each token."""
+    def __init__(
+        self,
+        tokens: Iterable[Any],
+        media: Iterable[MediaPlaceholder] = (),
+        adapter: Any = None,
+        token_types: Iterable[int] = (),
+    ) -> None:
+        """A NumPy array of int32 is copied as bytes, with no Python object for each token.
+
+        `token_types` tell an encoder which text of a pair each token is from. Without them, all are of the first.
+        """
         is_int32 = getattr(tokens, "dtype", None) == "int32"
         self.tokens = array("i", memoryview(tokens).tobytes() if is_int32 else tokens)  # type: ignore[arg-type]
         self.media, self.adapter = tuple(media), adapter
+        self.token_types = bytes(map(int, token_types))
 
     @cached_property
     def token_list(self) -> list[int]:
@@ -33,7 +43,8 @@ class Prompt:
 
     def identity(self) -> Hashable:
         """A value that is equal for prompts which give the same outputs."""
-        return self.tokens.tobytes(), tuple((item.key, runs) for item, runs in self.media), self.adapter
+        media = tuple((item.key, runs) for item, runs in self.media)
+        return self.tokens.tobytes(), media, self.adapter, self.token_types
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,8 @@ class ScoreParams:
 class EmbedParams:
     """Pool the hidden states after the final norm. The output's `values` is the embedding."""
 
-    pooling: Literal["last", "mean"]
+    pooling: Pooling
+    skip: int = 0  # the first tokens, such as an instruction's, that are left out. The last is always kept
 
 
 Params = GenerateParams | ChooseParams | SearchParams | WalkParams | ScoreParams | EmbedParams

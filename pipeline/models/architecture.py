@@ -28,6 +28,7 @@ class Architecture:
     context_length: int
     tied_head: bool = False
     long_rope_after: int | None = None  # every token of a longer sequence has RoPE's `long_frequencies`
+    is_bidirectional: bool = False  # an encoder: every token sees the whole text, and there are no next-token logits
 
     # For the shared decoder.
     layers: tuple[LayerSpec, ...] = ()
