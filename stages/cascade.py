@@ -1,5 +1,6 @@
 """The node that ends a cascade: a row's label is the large model's if that was asked, and otherwise the small one's."""
 
+from types import MappingProxyType
 from typing import Any
 
 import pyarrow as pa
@@ -31,7 +32,7 @@ class Cascade(Stage):
             (*shared, ANSWERED_BY),
             answer=CHOICE.name,
             labels=small,
-            identity={"classify.choices": small.choices} if small.choices else {},
+            identity=MappingProxyType({"classify.choices": small.choices} if small.choices else {}),
             option_groups=("cascade",),
             warnings=(same,) if _question(small) == _question(large) else (),
         )

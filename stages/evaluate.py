@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from types import MappingProxyType
 from typing import Any
 
 import pyarrow as pa
@@ -91,8 +92,8 @@ class Evaluate(Stage):
             warnings = self._warn_of_unknown(unknown, f"the row's choices, if it is {READINGS[reading]}")
         elif reading == "auto":
             raise Refusal(f"A node makes {labels.choices_column!r}, so say what the right answers are in {READING}.")
-        notes = (note,) if note else ()
-        return StagePlan((*self.adds, RIGHT_CHOICE), identity={READING: reading}, notes=notes, warnings=warnings)
+        identity, notes = MappingProxyType({READING: reading}), (note,) if note else ()
+        return StagePlan((*self.adds, RIGHT_CHOICE), identity=identity, notes=notes, warnings=warnings)
 
     def _labels(self, upstream: Upstream) -> TaskConfig | None:
         """The config of the task whose choices the answer is one of."""

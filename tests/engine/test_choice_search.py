@@ -3,33 +3,29 @@
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from pipeline.engine.choice_trie import Trie
 from pipeline.engine.params import SearchParams
 from tests.support import fake_engine as fake
 from tests.support.engines import distinct_tokens, held_pages, outputs, random_tokens, results
-from tests.support.questions import END, TOKENS
+from tests.support.questions import END
 
-# With no token to end them, some are the start of others, and some are the same.
-CHOICES = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=5).map(tuple), st.integers(1, 4)), min_size=1)
-PROMPTS = [[0, 1, first, second] for first in range(2) for second in range(2)]
+PROMPTS = [[0, 1, first, second] for first in range(3) for second in range(2)]
 
 
-@settings(max_examples=80)
-@given(CHOICES, st.booleans(), st.sampled_from([2, 4, 9973]), st.sampled_from([None, 6]), st.booleans())
-def test_it_picks_the_first_of_the_highest_scores(pairs, is_normalised, levels, long_rope_after, overlap):
-    """With few `levels` of logprob, most rows have a tie."""
-    choices, lengths = zip(*pairs, strict=True)
-    lengths = lengths if is_normalised else (1,) * len(choices)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fake, "logprob", lambda history, token: -float(hash((token, *history)) % levels))
-        engine = fake.fake_engine(200, 2, overlap=overlap, long_rope_after=long_rope_after)
+@pytest.mark.parametrize("levels", [2, 5, 9973])
+def test_it_picks_the_first_of_the_highest_scores(monkeypatch, levels):
+    """With few `levels` of logprob, most rows have a tie. Some choices are the start of others, and some the same."""
+    monkeypatch.setattr(fake, "logprob", lambda history, token: -float(hash((token, *history)) % 9973 % levels))
+    for rng in map(random.Random, range(20)):
+        choices = tuple(tuple(rng.choices(range(3), k=rng.randint(2, 5))) for _ in range(rng.randint(1, 20)))
+        longest = rng.choice([1, 6])
+        lengths = tuple(rng.randint(1, longest) for _ in choices)
+        engine = fake.fake_engine(200, 2, overlap=rng.random() < 0.5, long_rope_after=rng.choice([None, 6]))
         rows = results(engine, "choose", PROMPTS, choices)
         scores = [[logprob / length for logprob, length in zip(row, lengths, strict=True)] for row in rows]
         assert results(engine, "search", PROMPTS, choices, lengths) == [row.index(max(row)) for row in scores]
-    assert held_pages(engine) == 0
+        assert held_pages(engine) == 0
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -40,6 +40,14 @@ def test_plain_batches_on_other_backends(hardware, tmp_path):
     assert logprob_errors(engine, path, tokens=3).max() < 5e-4
 
 
+def test_a_search_of_choices_in_plain_batches(run, tmp_path):
+    rows, choices = [{"text": f"Ticket {at * 37}"} for at in range(4)], "classify.choices=[ab,ac,ba,bc,ca,cb]"
+    job = f"model={save_named('mamba', tmp_path / 'model')}", "dag=classify", choices, "prompt.chat=false"
+    exact, best = run(rows, *job), run(rows, *job, "classify.method=best")
+    assert (best.metrics["route"], best.metrics["rows_failed"]) == ("plain", 0)
+    assert best.table["choice"] == exact.table["choice"]
+
+
 def test_rows_that_leave_a_plain_batch_do_not_disturb_the_others(tmp_path):
     path, limits = save_named("jamba", tmp_path), [2, 9, 1, 6, 4]
     found = [
