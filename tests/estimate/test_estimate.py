@@ -43,8 +43,8 @@ def estimate_of(run, rows, *overrides):
         [EXACT_LENGTH],
         [EXACT_LENGTH, "cache.enabled=false"],
         [EXACT_LENGTH, "sampling.n=3", "sampling.temperature=1", "scheduler.max_running=16"],
-        [EXACT_LENGTH, "dag=sample_then_vote"],
-        [EXACT_LENGTH, "dag=draft_then_judge"],
+        pytest.param([EXACT_LENGTH, "dag=sample_then_vote"], marks=pytest.mark.slow),
+        pytest.param([EXACT_LENGTH, "dag=draft_then_judge"], marks=pytest.mark.slow),
         ["dag=classify", "classify.choices=[a long day,a long year,life]"],
         ["dag=classify", "classify.choices=[a long day,a long year,life]", "classify.method=best"],
         ["dag=score"],
@@ -105,6 +105,7 @@ def test_answer_lengths_come_from_the_whole_dataset_and_widen_the_range(run):
     assert uneven["run_seconds_high"] / uneven["run_seconds"] > 1.01 * even["run_seconds_high"] / even["run_seconds"]
 
 
+@pytest.mark.slow
 def test_a_cascade_counts_the_rows_that_reach_its_second_model(run, tiny, tmp_path):
     large = shutil.copytree(tiny, tmp_path / "large")
     overrides = "dag=cascade", "~sampling.max_tokens", "classify.choices=[day,year]", f"cascade.model={large}"
