@@ -3,6 +3,7 @@
 from pipeline.openai.task import AnswerLines
 from pipeline.tasks.generate import Generate
 from pipeline.tasks.task import Task, TaskConfig
+from pipeline.tasks.transcribe import Transcribe
 from stages.model_stage import ModelStage
 
 
@@ -12,4 +13,4 @@ class Decode(ModelStage):
     def make_task(self, config: TaskConfig) -> Task:
         if config.input_kind == "request lines":
             return AnswerLines(config, self.name)
-        return Generate(config)
+        return Transcribe(config) if config.input_kind == "speech" else Generate(config)

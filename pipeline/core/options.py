@@ -140,6 +140,7 @@ class MediaOptions:
     max_frames: Annotated[Count, Field(le=4096)] = 30
     language: Text | None = None
     translate: Flag = False
+    timestamps: Flag = False
     allow_remote: Flag = False
     max_pixels: Annotated[Count, Field(le=2**30)] = 2**27
     max_size: Size = 2**30

@@ -7,12 +7,15 @@ output. A member is a request or another group. The engine queues the members, c
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.engine.constrained_request import ConstrainedRequest
 from pipeline.engine.constraints import UNCONSTRAINED
 from pipeline.engine.params import GenerateParams, Prompt
 from pipeline.engine.request import Request
+
+if TYPE_CHECKING:  # this imports torch
+    from pipeline.engine.timestamps import Segment
 
 
 class RequestOutput(NamedTuple):
@@ -25,6 +28,7 @@ class RequestOutput(NamedTuple):
     picked: int | None = None  # the index of the choice that a search or a walk reached
     choice_tokens: int = 0  # the distinct tokens of choices that were computed
     language: str | None = None  # of a transcript
+    segments: Sequence[Sequence["Segment"]] = ()  # of each sample of a transcript with timestamps
     parts: Sequence["RequestOutput"] = ()  # of `Engine.add_requests`: the output for each prompt
 
     def num_cached_tokens(self, sample: int = 0) -> int:

@@ -1,16 +1,19 @@
-"""The request group of a speech model: one request detects a recording's language, and one transcribes each segment."""
+"""The request group of a speech model: one request detects a recording's language, and one transcribes each stretch."""
 
-from dataclasses import dataclass
-from functools import cache
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
+from pipeline.engine.constraints import Constraints
 from pipeline.engine.params import GenerateParams, Prompt, TokenMasks
 from pipeline.engine.request import Request
-from pipeline.engine.request_group import MakeSampleGroup, RequestOutput, Rounds
+from pipeline.engine.request_group import MakeSampleGroup, RequestGroup, RequestOutput, Rounds
+from pipeline.engine.timestamps import Segment, TimestampRules, fit_to_sounds, read_segments
 from pipeline.models.families.media import Transcription
 
-# A recording may open with noise, so its language comes from the first segment this loud, against the loudest.
+# A recording may open with noise, so its language comes from the first stretch this loud, against the loudest.
 MIN_LOUDNESS = 0.25
 
 
@@ -27,16 +30,18 @@ class Transcriber:
     vocabulary_size: int
 
     def transcribe(self, prompt: Prompt, params: GenerateParams, sample_group: MakeSampleGroup) -> Rounds:
-        """`prompt` is those of all the recording's segments joined, with one media item for each."""
+        """`prompt` is those of all the recording's stretches joined, with one media item for each."""
         rules, items, end_tokens = self.rules, [item for item, _ in prompt.media], tuple(params.stop.end_tokens)
         is_silent = end_tokens and all(item.is_silent for item in items)
         language, tokens, detection = rules.language, rules.prompt, None
         if not language and not is_silent:
             threshold = max(item.loudness for item in items) * MIN_LOUDNESS
-            loud = next(index for index, item in enumerate(items) if item.loudness >= threshold)
+            loud = [index for index, item in enumerate(items) if item.loudness >= threshold]
+            if rules.timestamps:  # a stretch between two silences may be a single word
+                loud.sort(key=lambda index: items[index].samples[0] - items[index].samples[1])
             masks = TokenMasks(_mask(tuple(rules.languages), self.vocabulary_size, True))
             one_token = GenerateParams(SamplingOptions(max_tokens=1), params.stop, masks=masks)
-            group = sample_group(_segment(prompt, loud, rules.detection_prompt), one_token)
+            group = sample_group(_stretch(prompt, loud[0], rules.detection_prompt), one_token)
             yield [group]
             (request,) = group.output.samples
             if request.error:
@@ -47,32 +52,79 @@ class Transcriber:
 
         if is_silent:  # its transcript ends at once
             masks = TokenMasks(_mask(end_tokens, self.vocabulary_size, True))
-            segment_params = [GenerateParams(params.sampling, params.stop, params.noise_key, masks=masks)]
+            stretch_params = [GenerateParams(params.sampling, params.stop, params.noise_key, masks=masks)]
         else:
             suppressed = rules.suppressed + rules.suppressed_first, rules.suppressed
             masks = TokenMasks(*(_mask(named, self.vocabulary_size, False) for named in suppressed))
             noise_keys = (f"{params.noise_key}/{index}" for index in range(len(items)))
-            segment_params = [params._replace(noise_key=noise_key, masks=masks) for noise_key in noise_keys]
-        segments = [sample_group(_segment(prompt, index, tokens), own) for index, own in enumerate(segment_params)]
-        yield segments
+            stretch_params = [params._replace(noise_key=noise_key, masks=masks) for noise_key in noise_keys]
+        make_group = partial(self._timed_group, sample_group) if rules.timestamps and not is_silent else sample_group
+        stretches = [make_group(_stretch(prompt, index, tokens), own) for index, own in enumerate(stretch_params)]
+        yield stretches
 
-        cached = sum(segment.output.num_cached_tokens() for segment in segments)
-        if detection:  # a segment found its tokens cached, but this row paid for them
+        cached = sum(stretch.output.num_cached_tokens() for stretch in stretches)
+        if detection:  # a stretch found its tokens cached, but this row paid for them
             cached = max(0, cached - detection.prompt_length + (detection.cached_tokens or 0))
-        by_sample = zip(*(segment.output.samples for segment in segments), strict=True)
+        by_sample = zip(*(stretch.output.samples for stretch in stretches), strict=True)
         samples = [_join(prompt, params, parts, detection) for parts in by_sample]
         samples[0].cached_tokens = cached
-        return RequestOutput(samples, language=language)
+        segments: list[list[Segment]] = [[] for _ in samples]
+        for stretch in stretches:
+            for whole, part in zip(segments, stretch.output.segments, strict=False):
+                whole += part
+        return RequestOutput(samples, language=language, segments=segments)
+
+    def _timed_group(self, sample_group: MakeSampleGroup, prompt: Prompt, params: GenerateParams) -> RequestGroup:
+        return RequestGroup(self._timed_stretch(sample_group, prompt, params))
+
+    def _timed_stretch(self, sample_group: MakeSampleGroup, prompt: Prompt, params: GenerateParams) -> Rounds:
+        """One stretch, with timestamps. A sample that ends before the sound does goes on with what is left of it."""
+        timestamps, ((item, runs),) = self.rules.timestamps, prompt.media
+        assert timestamps
+        rules = TimestampRules(timestamps, len(prompt.tokens), self.rules.suppressed)
+        params = params._replace(constraints=Constraints(processor=rules))
+        first = sample_group(prompt, params)
+        yield [first]
+
+        passes: list[list[Request]] = [[] for _ in first.output.samples]
+        segments: list[list[Segment]] = [[] for _ in passes]
+        finished = dict(enumerate(first.output.samples))
+        while finished:
+            groups = {}
+            for sample, request in finished.items():
+                heard = request.prompt.media[0].item
+                reading = read_segments(request.generated, heard, timestamps, request.finish_reason == "stop")
+                segments[sample] += reading.segments
+                passes[sample].append(_shortened(request, reading.num_tokens) if reading.rest else request)
+                if reading.rest:
+                    rest = Prompt(prompt.tokens, [MediaPlaceholder(replace(item, samples=reading.rest), runs)])
+                    noise_key = f"{params.noise_key}/{sample}/{len(passes[sample])}"
+                    one = params._replace(sampling=replace(params.sampling, n=1), noise_key=noise_key)
+                    groups[sample] = sample_group(rest, one)
+            if groups:
+                yield list(groups.values())
+            finished = {sample: group.output.samples[0] for sample, group in groups.items()}
+
+        samples = [_join(prompt, params, tuple(parts), None) for parts in passes]
+        samples[0].cached_tokens = first.output.num_cached_tokens()
+        return RequestOutput(samples, segments=[fit_to_sounds(own, item.sounds, timestamps.rate) for own in segments])
 
 
-def _segment(prompt: Prompt, index: int, tokens: tuple[int, ...]) -> Prompt:
-    """One segment's audio, followed by `tokens`."""
+def _shortened(request: Request, length: int) -> Request:
+    """A copy with only this many of its outputs before the last. Duplicate rows share the request itself."""
+    shortened = copy(request)
+    shortened.outputs = request.outputs[:length] + request.outputs[-1:]
+    return shortened
+
+
+def _stretch(prompt: Prompt, index: int, tokens: tuple[int, ...]) -> Prompt:
+    """One stretch's audio, followed by `tokens`."""
     item, ((start, length),) = prompt.media[index]
     return Prompt([*prompt.tokens[start : start + length], *tokens], [MediaPlaceholder(item, ((0, length),))])
 
 
 def _join(prompt: Prompt, params: GenerateParams, parts: tuple[Request, ...], detection: Request | None) -> Request:
-    """One sample of the whole recording, from that sample of each segment."""
+    """One sample of the whole recording, from that sample of each stretch; or of a stretch, from its passes."""
     whole = Request(prompt, params.sampling, params.stop, cached_tokens=len(prompt.tokens), finish_reason="stop")
     opening = detection or parts[0]
     whole.queued_at, whole.admitted_at = opening.queued_at, opening.admitted_at

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +18,8 @@ Samples = NDArray[np.float32]
 # A rate outside this range means a damaged header, and the resampler's filter would be huge.
 SAMPLE_RATES = range(1_000, 768_001)
 INVERTED = -0.5  # a correlation below this means the same signal with opposite polarity
+SHORTEST_GAP = 0.1  # seconds. Containers round the times of frames, and codecs delay them, by less
+LONGEST_BROADCAST_GAP = 10  # seconds. FFmpeg too takes a longer jump in a broadcast's clock for a new clock
 
 
 class Downmix:
@@ -35,6 +38,28 @@ class Downmix:
                     flipped ^= {index}
                     self.has_flipped = True
             yield (sum(channels[1:], channels[0]) / len(channels)).astype(np.float32, copy=False)
+
+
+class Clock:
+    """Finds the time that a track has no sound for: it may start after the pictures, or have lost some frames."""
+
+    def __init__(self, container: Any) -> None:
+        from av import time_base
+        from av.format import Flags
+
+        self._due = None if container.start_time is None else container.start_time / time_base  # the next frame
+        self._longest_gap = LONGEST_BROADCAST_GAP if container.format.flags & Flags.ts_discont.value else inf
+        self._has_started = False
+
+    def silence_before(self, frame: Any) -> Iterator[Samples]:
+        """The samples that are missing before the track's next frame, a second at a time."""
+        if frame.time is None:
+            return
+        gap = 0 if self._due is None else frame.time - self._due
+        is_gap = gap > SHORTEST_GAP and (gap < self._longest_gap or not self._has_started)
+        self._due, self._has_started = frame.time + frame.samples / frame.sample_rate, True
+        for left in range(round(gap * frame.sample_rate) if is_gap else 0, 0, -frame.sample_rate):
+            yield np.zeros((frame.layout.nb_channels, min(left, frame.sample_rate)), np.float32)
 
 
 def _one_second_blocks(frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.floating]]:
@@ -58,7 +83,10 @@ def _is_inverted(channel: NDArray[np.floating], others: NDArray[np.floating]) ->
 
 
 def decode_audio(data: bytes, rate: int, options: MediaOptions) -> tuple[Samples, bool]:
-    """The mono samples at this rate, and whether an inverted channel was flipped."""
+    """The mono samples at this rate, and whether an inverted channel was flipped.
+
+    With `media.timestamps`, gaps in the track are filled with silence, so that a sample's index tells its time.
+    """
     from av import AudioResampler
 
     downmix = Downmix()
@@ -66,13 +94,13 @@ def decode_audio(data: bytes, rate: int, options: MediaOptions) -> tuple[Samples
         if not container.streams.audio:
             raise RowError("it has no audio track")
         track, output, seconds = container.streams.audio[0], bytearray(), 0.0
-        frames = frames_of(container, track, options)
+        frames, clock = frames_of(container, track, options), Clock(container) if options.timestamps else None
         # Joined recordings change their format in the middle.
         for (source_rate, *_), run in groupby(frames, attrgetter("sample_rate", "layout.name", "format.name")):
             if source_rate not in SAMPLE_RATES:
                 raise RowError(f"a sampling rate of {source_rate} Hz is not supported")
             resampler = AudioResampler("flt", "mono", rate)
-            for samples in downmix.mix(_float_frames(run), source_rate):
+            for samples in downmix.mix(_float_frames(run, clock), source_rate):
                 seconds += len(samples) / source_rate
                 check_seconds(round(seconds, 6), options)
                 output += _resample(resampler, samples, source_rate)
@@ -111,13 +139,14 @@ def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:
     return list(zip(cuts, [*cuts[1:], len(samples)], strict=True))
 
 
-def _float_frames(frames: Iterable[Any]) -> Iterator[Samples]:
+def _float_frames(frames: Iterable[Any], clock: Clock | None) -> Iterator[Samples]:
     """Each frame as floats, with a row for each channel. FFmpeg's own downmix is avoided, since it is louder."""
     from av import AudioResampler
 
     to_floats = AudioResampler("flt")
     for frame in chain.from_iterable(map(to_floats.resample, frames)):
         if frame.samples:
+            yield from clock.silence_before(frame) if clock else ()
             yield np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1).T
 
 

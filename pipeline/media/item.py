@@ -17,7 +17,7 @@ MEDIA_CELL_TYPE = pa.list_(pa.struct({"facts": pa.string(), "data": pa.large_bin
 
 @dataclass(frozen=True)
 class Item:
-    """An image, a document's page, the chosen frames of a video, or a segment of audio."""
+    """An image, a document's page, the chosen frames of a video, or a stretch of audio."""
 
     source: Source
     kind: Kind
@@ -27,9 +27,11 @@ class Item:
     frames: tuple[int, ...] = ()
     times: tuple[float, ...] = ()  # of those frames
     seconds: float = 0.0  # of the whole clip
-    samples: tuple[int, ...] = ()  # the audio segment's start and end
+    samples: tuple[int, ...] = ()  # the stretch's start and end
     loudness: float = 0.0  # of those samples
     is_silent: bool = False
+    # With `media.timestamps`, the start and end of each sound in the stretch, counted as `samples` are.
+    sounds: tuple[tuple[int, int], ...] | None = None
     # 1 if the first release decoded it wrongly. That changes `key`, so the KV which that release stored is not reused.
     revision: int = 0
 
@@ -38,6 +40,7 @@ class Item:
         """The id that stands for its placeholder tokens in the prefix cache. It is negative, so it equals no token."""
         content = self.kind, self.digest, self.source.page or 1, self.width, self.height, self.frames, self.samples
         name = repr((*content, self.revision) if self.revision else content)
+        name += "" if self.sounds is None else " timed"  # its samples are counted with the gaps in the file's track
         return ~int.from_bytes(hashlib.sha256(name.encode()).digest())
 
 
@@ -57,9 +60,13 @@ def from_cell(cell: Sequence[dict[str, Any]]) -> list[MediaPlaceholder]:
     media, carried = [], {}
     for entry in cell:
         facts = json.loads(entry["facts"])
-        facts |= {name: tuple(value) for name, value in facts.items() if isinstance(value, list)}
+        facts = {name: _tuples(value) for name, value in facts.items()}
         if entry["data"] is not None:
             carried[facts["digest"]] = entry["data"]
         runs, source = facts.pop("runs"), Source(**facts.pop("source") | {"data": carried.get(facts["digest"])})
-        media.append(MediaPlaceholder(Item(source, **facts), tuple(map(tuple, runs))))
+        media.append(MediaPlaceholder(Item(source, **facts), runs))
     return media
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -15,7 +15,7 @@ from pipeline.errors import RowError
 from pipeline.media import pictures, video
 from pipeline.media.audio import Samples, cut_at_pauses, decode_audio
 from pipeline.media.item import Item
-from pipeline.media.silence import is_silent
+from pipeline.media.silence import cut_at_silences, is_silent
 from pipeline.media.source import Kind, Source, read, sniff
 
 MEASUREMENT_BYTES = 32 * 2**20
@@ -121,12 +121,16 @@ class MediaLoader:
     def _audio_segments(self, item: Item, data: bytes) -> Iterator[Item]:
         rate = self._accepted.sample_rate
         whole, had_inverted_channel = self._audio.get(item.digest, lambda: decode_audio(data, rate, self._options))
-        for start, end in cut_at_pauses(whole, self._accepted.max_audio_samples):
+        longest = self._accepted.max_audio_samples
+        timed = cut_at_silences(whole, rate, longest) if self._options.timestamps else {}
+        for start, end in timed or cut_at_pauses(whole, longest):
+            sounds = timed.get((start, end), ()) if self._options.timestamps else None
             yield replace(
                 item,
                 samples=(int(start), int(end)),
                 loudness=float(np.abs(whole[start:end]).mean()),
-                is_silent=is_silent(whole[start:end], rate),
+                is_silent=is_silent(whole[start:end], rate) if sounds is None else not sounds,
+                sounds=sounds,
                 revision=int(had_inverted_channel),
             )
 

@@ -1,4 +1,4 @@
-"""The task that continues each prompt, or with a speech model, transcribes each recording."""
+"""The task that continues each prompt."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,6 @@ from pipeline.tasks.decoding.generation import REASONING, TOOL_CALLS, Generation
 from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
 DECODE_SECONDS = pa.field("decode_seconds", pa.float32())
-SPOKEN_LANGUAGE = pa.field("spoken_language", pa.string())
 BYTES_PER_TOKEN = 8
 
 
@@ -29,7 +28,7 @@ class Generate(Task):
     def __init__(self, config: TaskConfig) -> None:
         options, checkpoint, notes = config.options, config.checkpoint, list[str]()
         check_speculation(options, checkpoint)
-        has_lines, is_speech = config.input_kind == "request lines", config.input_kind == "speech"
+        has_lines = config.input_kind == "request lines"
         reads_calls = has_lines or (config.chat.may_call and _is_name_free(TOOL_CALLS, config, notes))
         sampling = replace(options.sampling, json_whitespace=_json_whitespace(config))
         self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls)
@@ -40,9 +39,9 @@ class Generate(Task):
         forces_tokens = options.prompt.tool_choice not in ("auto", "none") or sampling.max_reasoning_tokens is not None
         longest = min(sampling.max_tokens, checkpoint.architecture.context_length)
         spec = TaskSpec(
-            fields=(*fields, SPOKEN_LANGUAGE, DECODE_SECONDS) if is_speech else (*fields, DECODE_SECONDS),
+            fields=(*fields, DECODE_SECONDS),
             answer_column="parsed" if sampling.json_schema else "generated_text",
-            reply_column=None if is_speech else "generated_tokens",  # a transcript is no turn of a conversation
+            reply_column="generated_tokens",
             # Rows under a constraint get no draft tokens.
             option_groups=("sampling",) if is_constrained or forces_tokens else ("sampling", "speculation"),
             samples=sampling.n,
@@ -62,8 +61,7 @@ class Generate(Task):
         return [generation_request(prompt, spec, noise_key)], spec
 
     def read(self, output: RequestOutput, state: GenerationSpec) -> list[Sample]:
-        language = {SPOKEN_LANGUAGE.name: output.language}
-        return [self.generation.values(state, request) | language for request in output.samples]
+        return [self.generation.values(state, request) for request in output.samples]
 
     def usage(self, output: RequestOutput, state: object) -> dict[str, int]:
         generated = sum(len(request.generated) for request in output.samples)

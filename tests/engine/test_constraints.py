@@ -14,6 +14,7 @@ from pipeline.engine.params import GenerateParams, StopConditions
 from pipeline.engine.repetition import LONGEST_BLOCK, MIN_REPEATS, MIN_TOKENS, LoopDetector
 from pipeline.engine.transcription import Transcriber
 from pipeline.errors import RowError
+from pipeline.models.families.media import Transcription
 from tests.support.engines import Script, add_generate, generate, held_pages, outputs
 from tests.support.fake_engine import checked_step, fake_engine
 
@@ -83,7 +84,7 @@ def test_a_constraint_fails_its_own_sample(method, overlap):
 
 def test_speech_is_processed_and_goes_on_to_the_next_segment_after_a_loop():
     fake = fake_engine(200, 4)
-    speech = SimpleNamespace(suppressed=(2,), suppressed_first=(), languages={}, language="en", prompt=(1,))
+    speech = Transcription((1,), "en", {}, suppressed=(2,), suppressed_first=())
     engine = Engine(
         fake.model,
         fake.cache,

@@ -24,14 +24,26 @@ Inputs = dict[str, NDArray[Any]]  # the arguments of one call to the encoder
 
 
 @dataclass(frozen=True)
+class Timestamps:
+    """The tokens with which a speech model tells the time. They end its vocabulary."""
+
+    zero: int  # the token for the start of the audio
+    step: int  # how many samples later each further token is
+    rate: int  # samples in a second
+    latest_first: int  # the most steps after which a transcript may begin
+    text_end: int  # the tokens below this one are text
+
+
+@dataclass(frozen=True)
 class Transcription:
     """How to prompt a model that only transcribes audio, and takes no prompt from the user."""
 
-    prompt: tuple[int, ...]  # the tokens that follow each segment of audio
+    prompt: tuple[int, ...]  # the tokens that follow each stretch of audio
     language: str | None  # None when it must be detected
     languages: Mapping[int, str]  # each language's code, by its token
     suppressed: tuple[int, ...]  # tokens that must never be sampled
     suppressed_first: tuple[int, ...]  # and those that must not start a transcript
+    timestamps: Timestamps | None = None  # if they are wanted
 
     @property
     def detection_prompt(self) -> tuple[int, ...]:

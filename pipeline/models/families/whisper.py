@@ -12,7 +12,7 @@ from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.models.architecture import Architecture
-from pipeline.models.families.media import Inputs, MediaFamily, Transcription
+from pipeline.models.families.media import Inputs, MediaFamily, Timestamps, Transcription
 from pipeline.models.families.text import TextFamily
 from pipeline.models.families.whisper_decoder import WhisperDecoder
 
@@ -40,7 +40,7 @@ class WhisperText(TextFamily):
 
 class Whisper(MediaFamily):
     renames: ClassVar = {"model.encoder.": "encoder.", "model.decoder.": "model.", "proj_out.": "lm_head."}
-    extra_options = ("language", "translate")
+    extra_options = ("language", "translate", "timestamps")
     own_decoder = WhisperDecoder
 
     def __post_init__(self) -> None:
@@ -64,12 +64,15 @@ class Whisper(MediaFamily):
         task = "<|translate|>" if translates else "<|transcribe|>"
         task_token, no_timestamps = self.tokenizer.convert_tokens_to_ids([task, "<|notimestamps|>"])
         language_and_task = (languages.get(language or "", start), task_token) if languages else ()
+        suppressed = tuple(generation.get("suppress_tokens") or ())
+        timestamps = self._timestamps(no_timestamps, suppressed) if self.options.timestamps else None
         self.transcription = Transcription(
-            prompt=(start, *language_and_task, no_timestamps),
+            prompt=(start, *language_and_task) if timestamps else (start, *language_and_task, no_timestamps),
             language=language if languages else "en",
             languages={token: code for code, token in languages.items()},
-            suppressed=tuple(generation.get("suppress_tokens") or ()),
+            suppressed=(*suppressed, no_timestamps) if timestamps else suppressed,
             suppressed_first=tuple(generation.get("begin_suppress_tokens") or ()),
+            timestamps=timestamps,
         )
 
     def count(self, item: Item) -> int:
@@ -85,6 +88,24 @@ class Whisper(MediaFamily):
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         states = modules["encoder"](inputs["features"]).last_hidden_state[0]
         return nn.functional.pad(states, (0, 0, 0, audio_positions(self.config) - len(states)))
+
+    def _timestamps(self, no_timestamps: int, suppressed: tuple[int, ...]) -> Timestamps:
+        """There is one for each of the encoder's positions. Older tokenizers do not name them."""
+        config, zero, positions = self.config, no_timestamps + 1, self.config.max_source_positions
+        exist = self.tokenizer.convert_ids_to_tokens(zero) == "<|0.00|>" or config.vocab_size - zero == positions + 1
+        if not exist or zero in suppressed:
+            raise Refusal(
+                "media.timestamps needs timestamp tokens, and this checkpoint has none or suppresses them. "
+                "Leave it out, or use model=whisper_base."
+            )
+        latest_first = self.generation_config.get("max_initial_timestamp_index")
+        return Timestamps(
+            zero=zero,
+            step=self._extractor.n_samples // positions,
+            rate=self._extractor.sampling_rate,
+            latest_first=positions if latest_first is None else latest_first,
+            text_end=self.tokenizer.eos_token_id,
+        )
 
     def _languages(self, generation: dict[str, Any]) -> dict[str, int]:
         """Each language's token; none for an English model. Older checkpoints list them only in the tokenizer."""

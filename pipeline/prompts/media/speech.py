@@ -28,6 +28,8 @@ class SpeechPrompts(Prompts):
         assert family.transcription
         if not sources:
             raise RowError("it has no sound")
+        if family.transcription.timestamps and len(sources) > 1:
+            raise RowError(f"it has {len(sources)} recordings, and media.timestamps times one; give each its own row")
         chunks = [item for items in self._loader.measure(sources) for item in items]
         ids: list[int] = []
         media = []
