@@ -6,6 +6,14 @@ from stages.model_stage import ModelStage, require_rows
 
 
 class Embed(ModelStage):
+    purpose = "embed"
+
     def make_task(self, config: TaskConfig) -> Task:
         require_rows(config, "embed")
         return embed.Embed(config)
+
+
+class EmbedDocuments(Embed):
+    """Takes the checkpoint's prompt for documents, unless an option chooses another."""
+
+    purpose = "embed documents"

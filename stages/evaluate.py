@@ -19,6 +19,7 @@ from pipeline.tasks.task import TaskConfig
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 RIGHT_CHOICE = pa.field("right_choice", pa.string())
+NUMBERS = ("embedding", "perplexity", "relevance", "prediction")  # answers that no right answer could equal
 READING = "evaluate.gold_as"
 INFERRED_ROWS = 10_000  # that decide it, if it is auto
 
@@ -29,7 +30,7 @@ class Evaluate(Stage):
 
     def plan(self, upstream: Upstream) -> StagePlan:
         gold, answer = self._gold_column(), self._answer_column(upstream)
-        if not self.job.options.evaluate.answer and answer.name.endswith(("embedding", "perplexity")):
+        if not self.job.options.evaluate.answer and answer.name.endswith(NUMBERS):
             raise Refusal(f"evaluate.gold cannot be compared with {answer.name}. Name a column in evaluate.answer.")
         if self._pattern and pa.types.is_nested(answer.type):
             raise Refusal(f"evaluate.pattern searches text, and {answer.path} is not. Name a field in evaluate.answer.")

@@ -1,4 +1,4 @@
-"""The stage that runs a task on its model. Decode, Classify, Score, Embed and Publish differ only in their task."""
+"""The stage that runs a task on its model. Decode, Classify, Embed and the others differ only in their task."""
 
 import time
 from abc import abstractmethod
@@ -18,6 +18,7 @@ from pipeline.openai.requests import LINES_IGNORED
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import StagePlan, Upstream
+from pipeline.prompts.texts.format import Purpose
 from pipeline.tables.columns import with_columns
 from pipeline.tables.repeats import repeated
 from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, only_transcribes
@@ -42,6 +43,7 @@ class ModelStage(Stage):
     """Fused with the prefill node before it. Gives the engine a request for each row, and yields rows as they end."""
 
     runs_model = True
+    purpose: Purpose = "reply"
 
     def __init__(self, job: Job, name: str, prefill: Node) -> None:
         super().__init__(job, name)
@@ -57,7 +59,8 @@ class ModelStage(Stage):
             return [replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
         # Sorting would hold every row back until its window had passed the earlier tasks.
         sort = not any(is_a(earlier, ModelStage) or is_a(earlier, Prefill) for earlier in graph.before(node))
-        tokenize = Node(f"{node.name}.tokenize", Tokenize, node.inputs, {"prefix": f"{node.name}_", **node.settings})
+        settings = {"prefix": f"{node.name}_", **node.settings}
+        tokenize = Node(f"{node.name}.tokenize", Tokenize.serving(cls.purpose), node.inputs, settings)
         match = Node(f"{node.name}.prefix_match", PrefixMatch, (tokenize.name,), {"sort": sort})
         prefill = Node(f"{node.name}.prefill", Prefill, (match.name,), {})
         return [tokenize, match, replace(node, inputs=prefill.inputs, settings={"prefill": prefill})]
@@ -81,6 +84,7 @@ class ModelStage(Stage):
         config = self._task.config
         if self._task.needs_logits and (fault := config.checkpoint.head_fault):  # planning fetches no weights
             raise Refusal(f"{fault}.")
+        self._task.prepare()
         start = time.perf_counter()
         self.job.load_models()  # only now, so that the stages before this one work meanwhile
         self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start

@@ -58,6 +58,8 @@ class PrefixMatch(Stage):
         buffers = [None, pa.py_buffer(offsets * tokens.itemsize), pa.py_buffer(tokens)]
         order = pc.sort_indices(pa.Array.from_buffers(pa.large_binary(), len(prompts), buffers))
         shared = _shared_lengths(tokens, offsets, order.to_pylist())
+        if config.checkpoint.architecture.is_bidirectional:  # every token depends on the whole text
+            shared[shared < np.diff(offsets)] = 0
         # An earlier task has counted a follow-up's history.
         known = window[config.column("history_tokens")].to_numpy() if config.follows else 0
         self.job.metrics.add(prefill_tokens_optimal=int((np.diff(offsets) - np.maximum(shared, known)).clip(0).sum()))

@@ -1,7 +1,7 @@
 """The node that opens a task: it reads the task's keys, and turns each row into its prompt's token ids."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from pipeline.config.validate import validate
 from pipeline.core import machine
 from pipeline.core.compatibility import MORE_MEDIA
 from pipeline.core.options import Options
+from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.media.item import MEDIA_CELL_TYPE, to_cell
@@ -20,14 +21,17 @@ from pipeline.openai.requests import LINES_IGNORED, cannot_follow_lines
 from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedTask, StagePlan, Upstream
 from pipeline.plan.tasks import configure_task
-from pipeline.prompts.builder import HISTORY
+from pipeline.prompts.builder import HISTORY, MapRows
 from pipeline.prompts.media.columns import FOLDER
+from pipeline.prompts.texts.format import Purpose
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 from pipeline.tables.columns import cell_names, scratch_field, with_columns
 from pipeline.tasks.task import Task, TaskConfig, only_transcribes
+from stages.prefill import Prefill
 
 MEDIA_ROWS_AT_ONCE = 16  # a clip takes long to measure, and an interruption is noticed between batches
-GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed")
+TRUNCATED = pa.field("prompt_truncated", pa.bool_())
+GROUPS = ("model", "prompt", "media", "sampling", "classify", "embed", "rerank")
 # The prompt options that set the chat format and not the question, so a task with its own prompt inherits them.
 CHAT_CONTROLS = ("thinking", "chat_template", "chat_template_kwargs")
 TASK_KEYS = (*GROUPS, "prefix", "when", "follows")
@@ -37,6 +41,7 @@ class Tokenize(Stage):
     """Renders and tokenises each prompt, with placeholders for its media. A row that skips the task gets null ids."""
 
     needs = ("row", "row_json", "folder", "error")
+    purpose: Purpose = "reply"
 
     def __init__(self, job: Job, name: str, **settings: Any) -> None:
         super().__init__(job, name)
@@ -44,6 +49,21 @@ class Tokenize(Stage):
         if key := next((key for key in settings if key not in TASK_KEYS), None):
             raise Refusal(f"dag.{self._node}.{key} is not a setting of a model step.{suggestion(key, TASK_KEYS)}")
         self._settings = {key: value for key, value in settings.items() if value is not None}
+
+    @classmethod
+    def serving(cls, purpose: Purpose) -> type["Tokenize"]:
+        """This stage, for a model stage with this purpose. A model may take another prompt for each."""
+        members = {"purpose": purpose, "__module__": cls.__module__}
+        return cls if purpose == cls.purpose else type(cls.__name__, (cls,), members)
+
+    @classmethod
+    def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
+        """Take the purpose of the model stage that reads its prompts."""
+        readers = (reader for reader in graph.nodes.values() if hasattr(reader.target, "make_task"))
+        for reader in (reader for reader in readers if any(is_a(graph.nodes[name], Prefill) for name in reader.inputs)):
+            if next((earlier for earlier in graph.before(reader) if is_a(earlier, Tokenize)), None) is node:
+                return [replace(node, target=cls.serving(reader.target.purpose))]
+        return [node]
 
     def plan(self, upstream: Upstream) -> StagePlan:
         config = self._configure(upstream)
@@ -53,8 +73,18 @@ class Tokenize(Stage):
                 raise Refusal(LINES_IGNORED)
         has_system = config.options.prompt.system is not None
         note = config.layout.note(config.dataset.schema.names, has_system) if config.layout else None
-        identity, notes = config.identity(config.chat.facts), (note,) if note else ()
-        return StagePlan(config.fields(_fields(config)), config=config, identity=identity, notes=notes)
+        facts, notes = config.chat.facts, [note] if note else []
+        if config.modules:
+            facts["sentence-transformers' files"] = config.modules.digest
+        if text := config.text:
+            facts |= {
+                "prompt.max_length": text.max_length,
+                "prompt.overflow": "truncate" if text.truncates else "error",
+            }
+            facts["instruction"] = text.instruction
+            notes += text.notes
+        fields = config.fields(_fields(config, notes))
+        return StagePlan(fields, config=config, identity=config.identity(facts), notes=tuple(notes))
 
     def cells_read(self, upstream: Upstream) -> Sequence[str]:
         return ()  # but for its task's
@@ -85,7 +115,7 @@ class Tokenize(Stage):
         if job.options.media.enabled and not options.media.enabled:
             options = replace(options, dataset=replace(options.dataset, media=None))
         columns, prefix, when = cell_names(upstream.schema), str(settings.get("prefix", "")), settings.get("when")
-        return configure_task(self._node, options, job.dataset, model, columns, prefix, when, follows)
+        return configure_task(self._node, options, job.dataset, model, columns, prefix, when, follows, self.purpose)
 
     def _followed(self, upstream: Upstream) -> Task | None:
         """The task that the node's `follows` names."""
@@ -136,20 +166,30 @@ class Tokenize(Stage):
             else:
                 yield TokenizedPrompt(earlier.history(prompt.tokens.tolist(), reply, row, prompts), prompt.media)
 
-    def _build(self, row: Cells, error: str | None) -> tuple[TokenizedPrompt | None, str | None]:
-        """The row's prompt and its error. The prompt is empty if the row has failed, and None if it is skipped."""
-        task = self._task
-        try:
-            if error or row.get(HISTORY, True) is None or not task.config.condition.holds(row):
-                return TokenizedPrompt([]) if error else None, error
-            prompt, adapters = task.prompts.build(row), task.config.adapters
-            return prompt._replace(adapter=adapters.of(row)) if adapters else prompt, None
-        except RowError as fault:
-            return TokenizedPrompt([]), f"{self.name}: {fault}"
+    def _build(
+        self, rows: Sequence[Cells], errors: list[str | None], map_rows: MapRows
+    ) -> tuple[list[TokenizedPrompt | None], list[str | None]]:
+        """Each row's prompt and its error. The prompt is empty if the row has failed, and None if it is skipped."""
+        config, asked = self._task.config, list[int]()
+        prompts: list[TokenizedPrompt | None] = [None] * len(rows)
+        for at, row in enumerate(rows):
+            try:
+                if not errors[at] and row.get(HISTORY, True) is not None and config.condition.holds(row):
+                    asked.append(at)
+            except RowError as fault:
+                errors[at] = f"{self.name}: {fault}"
+        for at, prompt in zip(asked, self._task.prompts.build_all([rows[at] for at in asked], map_rows), strict=True):
+            try:
+                if isinstance(prompt, RowError):
+                    raise prompt
+                prompts[at] = prompt._replace(adapter=config.adapters.of(rows[at])) if config.adapters else prompt
+            except RowError as fault:
+                errors[at] = f"{self.name}: {fault}"
+        return [TokenizedPrompt([]) if error else prompt for prompt, error in zip(prompts, errors, strict=True)], errors
 
-    def _with_prompts(self, batch: pa.RecordBatch, map_rows: Callable[..., Any]) -> pa.RecordBatch:
+    def _with_prompts(self, batch: pa.RecordBatch, map_rows: MapRows) -> pa.RecordBatch:
         config, rows = self._task.config, self._rows(batch)
-        prompts, errors = zip(*map_rows(self._build, rows, batch["error"].to_pylist()), strict=True)
+        prompts, errors = self._build(rows, batch["error"].to_pylist(), map_rows)
         media = [prompt.media if prompt else () for prompt in prompts]
         self.job.metrics.add(media_items=sum(map(len, media)) if config.loader else 0)
         values = {
@@ -159,6 +199,7 @@ class Tokenize(Stage):
             "adapter": [str(prompt.adapter.folder) if prompt and prompt.adapter else None for prompt in prompts],
             "history_tokens": [len(row[HISTORY].ids) if row.get(HISTORY) else 0 for row in rows],
             "num_frames": [sum(len(item.frames) for item, _ in items) or None for items in media],
+            "token_types": [prompt and prompt.token_types for prompt in prompts],
             "prompt_truncated": [prompt and prompt.truncated for prompt in prompts],
             "error": errors,
         }
@@ -184,16 +225,20 @@ def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options
         raise Refusal(f"In dag.{node}: {refusal}") from None
 
 
-def _fields(config: TaskConfig) -> list[pa.Field]:
+def _fields(config: TaskConfig, notes: list[str]) -> list[pa.Field]:
     # The first release ran some models as text models, whose conversations must not gain a column.
     counts_frames = config.loader and (config.checkpoint.has_released_media or config.media_columns.needs)
     family = config.checkpoint.media if counts_frames else None
+    is_marked = config.options.prompt.overflow == "truncate"
+    if config.text and config.text.truncates and not is_marked:  # the first release could embed with some such models
+        is_marked = config.is_name_free(TRUNCATED, notes)
     optional = {
         scratch_field("media", MEDIA_CELL_TYPE): config.has_media,
         scratch_field("history_tokens", pa.int32()): config.follows,
         scratch_field("adapter", pa.string()): config.adapters,
         pa.field("num_frames", pa.int32()): family and "video" in family.accepted_media.kinds,
-        pa.field("prompt_truncated", pa.bool_()): config.options.prompt.overflow == "truncate",
+        scratch_field("token_types", pa.large_binary()): config.has_pairs,
+        TRUNCATED: is_marked,
     }
     always = scratch_field("input_ids", pa.large_list(pa.int32())), pa.field("num_input_tokens", pa.int32())
     return [*always, *(field for field, is_added in optional.items() if is_added)]

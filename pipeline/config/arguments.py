@@ -8,6 +8,7 @@ from pipeline.errors import Refusal
 # These keys also apply after `dag.NODE.`, where a task has its own options. `NODE_ONLY_KEYS` apply only there.
 TEXT_KEYS = frozenset(
     {"prompt.template", "prompt.system", "prompt.prefill", "dataset.delimiter", "sampling.regex", "when", "pattern"}
+    | {"embed.prompt", "rerank.query", "rerank.document", "rerank.instruction", "classify.text_pair"}
     | {"evaluate.pattern"}
 )
 NAME_KEYS = frozenset(
@@ -22,14 +23,14 @@ NAME_KEYS = frozenset(
         "prefix",
     }
     | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
-    | {"output.export", "classify.choices_column"}
+    | {"output.export", "classify.choices_column", "embed.prompt_name"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(
     {"dataset", "dataset.path", "cache.storage", "prompt.file", "prompt.chat_template"}
     | {"model", "model.path", "model.adapter", "speculation.model", "cascade.model"}
 )
-LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media"})
+LIST_KEYS = frozenset({"sampling.stop", "output.keep", "dataset.media", "rerank.answers"})
 # These name a file, unless they open with a bracket.
 INLINE_KEYS = {"classify.choices": ("[", "list"), "sampling.json_schema": ("{", "text"), "prompt.tools": ("[", "text")}
 NODE_ONLY_KEYS = frozenset({"when", "pattern", "prefix"})

@@ -25,6 +25,7 @@ LAYOUTS = Change(2, "chooses its prompt column without a look at the nested ones
 CALLS_COLUMN = Change(2, "has no column tool_calls")
 LEADING_SPACE = Change(2, "gives an answer under a regex or schema no leading space")
 PROBABILITY_COLUMN = Change(2, "has no column choice_probability")
+SENTENCE_MODULES = Change(2, "embeds without the pooling, layers and prompts that sentence-transformers saved")
 MORE_MEDIA = Change(2, "shows this model no pictures, clips or audio")
 
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 from pydantic.dataclasses import dataclass
 
+from pipeline.core.step import Pooling
+
 _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
@@ -122,7 +124,8 @@ class PromptOptions:
     system: str | None = None
     chat: Flag = True
     special_tokens: Flag = False
-    overflow: Literal["error", "truncate"] = "error"
+    overflow: Literal["error", "truncate"] | None = None  # None truncates for a model that is given plain text
+    max_length: Count | None = None
     thinking: Annotated[Flag | Literal["auto"], BeforeValidator(_check_thinking)] = "auto"
     chat_template: Text | None = None  # a file
     chat_template_kwargs: Annotated[Text, BeforeValidator(_as_json)] | None = None
@@ -184,6 +187,7 @@ class ClassifyOptions:
     method: Literal["exact", "best", "greedy"] = "exact"
     end_of_turn: Flag = True
     normalize: Literal["none", "tokens", "characters"] = "none"
+    text_pair: Text | None = None  # a column or a template
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
@@ -195,8 +199,19 @@ class CascadeOptions:
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class EmbedOptions:
-    pooling: Literal["last", "mean"] = "last"
-    normalize: Flag = False
+    # None leaves each to the checkpoint.
+    pooling: Pooling | None = None
+    normalize: Flag | None = None
+    prompt_name: Text | None = None
+    prompt: str | None = None
+
+
+@dataclass(frozen=True, config=_NO_EXTRAS)
+class RerankOptions:
+    query: Text | None = None  # a column or a template, as is the document
+    document: Text | None = None
+    instruction: Text | None = None
+    answers: Annotated[Texts, Field(min_length=2, max_length=2)] | None = None
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
@@ -279,6 +294,7 @@ class Options:
     classify: ClassifyOptions = field(default_factory=ClassifyOptions)
     cascade: CascadeOptions = field(default_factory=CascadeOptions)
     embed: EmbedOptions = field(default_factory=EmbedOptions)
+    rerank: RerankOptions = field(default_factory=RerankOptions)
     evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)

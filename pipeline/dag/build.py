@@ -19,7 +19,7 @@ from pipeline.plan.tasks import plan_tasks
 from pipeline.prompts.media.columns import MediaColumns
 
 # The groups of options that a DAG may have no use for.
-TASK_GROUPS = ("prompt", "media", "sampling", "classify", "cascade", "embed", "speculation")
+TASK_GROUPS = ("prompt", "media", "sampling", "classify", "cascade", "embed", "rerank", "speculation")
 
 
 def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[Operator]]:

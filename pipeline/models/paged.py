@@ -10,6 +10,7 @@ from pipeline.backends.recurrence import StatePool, StateSpec
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import KvRows, PendingOutputs, StateRows, Step
 from pipeline.models.architecture import Architecture
+from pipeline.models.loading.heads import is_headless
 from pipeline.models.loading.weights import Weights
 
 
@@ -84,7 +85,8 @@ class PagedModel(ABC):
         """Load the embedding table and the language-model head, unless transformers' modules hold them."""
         loader, architecture = self.backend.weights, self.architecture
         embedding, shape = "model.embed_tokens", (architecture.vocabulary_size, architecture.hidden_size)
-        if architecture.tied_head and "lm_head.weight" not in weights:
+        # No task asks a headless model for logits, so its table may stand in.
+        if (architecture.tied_head and "lm_head.weight" not in weights) or is_headless(weights):
             self.head = loader.matrix([shared := weights.matrix(embedding, *shape)])
             self.embedding = loader.table(shared, self.head)
         else:

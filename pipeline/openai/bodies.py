@@ -8,13 +8,14 @@ from functools import partial
 from itertools import accumulate
 
 import xxhash
+from numpy.typing import ArrayLike
 
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.pooled.head import normalized
 from pipeline.openai.keys import Json
 from pipeline.openai.line import Line
 from pipeline.prompts.chat.tools import read_tools
 from pipeline.prompts.tokenizing.vocabulary import Vocabulary
-from pipeline.tasks.embed import normalized
 from pipeline.tasks.task import Sample
 
 Token = tuple[int, float, Sequence[tuple[int, float]]]  # its id, its logprob, and the top ids with their logprobs
@@ -46,7 +47,7 @@ class Bodies:
         }
         return as_json(body)
 
-    def embeddings(self, states: Sequence[Sequence[float]], prompt_tokens: int, as_base64: bool = False) -> str:
+    def embeddings(self, states: Sequence[ArrayLike], prompt_tokens: int, as_base64: bool = False) -> str:
         vectors = (normalized(state) for state in states)
         encoded = (base64.b64encode(row.tobytes()).decode() if as_base64 else row.tolist() for row in vectors)
         data = [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(encoded)]

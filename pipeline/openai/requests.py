@@ -11,6 +11,7 @@ from pipeline.openai.keys import EMBEDDINGS, PROMPT_KEY
 from pipeline.openai.line import COLUMNS, Line, read_line
 from pipeline.openai.settings import chat_settings_of
 from pipeline.prompts.builder import PromptBuilder, Prompts
+from pipeline.prompts.texts.builder import TextPrompts
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 from pipeline.tasks.task import TaskConfig
 
@@ -50,11 +51,17 @@ class RequestPrompts(Prompts):
             self._messages = PromptBuilder(options, checkpoint, ["messages"], media, answer_tokens, chat=chat)
         raw = PromptOptions(chat=False, special_tokens=options.special_tokens, overflow=options.overflow)
         self._prompt = PromptBuilder(raw, checkpoint, ["text"], None, answer_tokens)
-        self._input = PromptBuilder(raw, checkpoint, ["text"])
+        self._input = (
+            TextPrompts(config.text, raw, checkpoint, ["text"])
+            if config.text
+            else PromptBuilder(raw, checkpoint, ["text"])
+        )
 
     def build(self, cells: Cells) -> TokenizedPrompt:
         """The line's first prompt. Raises `RowError`."""
         line = read_line(cells)
+        if line.url != EMBEDDINGS and self._checkpoint.architecture.is_bidirectional:
+            raise RowError(f"{self._checkpoint.name} is an encoder, and answers only {EMBEDDINGS}")
         if not line.is_chat:
             return self._plain(line.url, line.prompts[0])
         if not self._messages:

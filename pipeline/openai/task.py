@@ -10,6 +10,7 @@ import pyarrow as pa
 from pipeline.engine.params import Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal, RowError
+from pipeline.models.pooled.head import normalized
 from pipeline.openai.bodies import Bodies
 from pipeline.openai.keys import EMBEDDINGS, RESPONSES
 from pipeline.openai.line import Line, read_line
@@ -18,7 +19,7 @@ from pipeline.openai.settings import chat_settings_of, in_terms_of, logit_adjust
 from pipeline.prompts.builder import Prompts
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tasks.decoding.generation import GenerationSpec
-from pipeline.tasks.embed import EMBEDDING, Embed, normalized
+from pipeline.tasks.embed import EMBEDDING, Embed
 from pipeline.tasks.generate import Generate, generation_request
 from pipeline.tasks.task import Requests, Sample, Task, TaskConfig
 
@@ -44,21 +45,22 @@ class AnswerLines(Task):
         spec = self._generate.spec
         spec = spec._replace(
             fields=(*spec.fields, EMBEDDING, RESPONSE),
-            option_groups=(*spec.option_groups, "embed.pooling"),
+            option_groups=(*spec.option_groups, "embed.pooling", "embed.prompt", "embed.prompt_name"),
+            identity={**spec.identity, **self._embed.spec.identity},
             samples=1,
-            answer_bytes=spec.answer_bytes * (1 + spec.samples) + BYTES_PER_NUMBER * self._model.hidden_size,
+            answer_bytes=spec.answer_bytes * (1 + spec.samples) + BYTES_PER_NUMBER * self._embed.head.size,
             openai_body="response",
         )
         super().__init__(config, spec)
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, State]:
         assert isinstance(prompts, RequestPrompts)
-        line, size = read_line(row), self._model.hidden_size
+        line, size = read_line(row), self._embed.head.size
         parts = [prompt, *(Prompt(ids, (), prompt.adapter) for ids in prompts.further(line, len(prompt.tokens)))]
         if line.body.get("dimensions", size) != size:
             raise RowError(f"body.dimensions should be {size}, the size of the model's embeddings")
         if line.url == EMBEDDINGS:
-            return [(part, self._embed.params) for part in parts], (line, [])
+            return [request for part in parts for request in self._embed.pooling_requests(part)], (line, [])
         specs = self._specs(line, parts)
         # Noise never depends on a line's position. With a seed, it is that of the first row of an ordinary job.
         suffixes = ("0" if "seed" in line.body else f"{line.custom_id}/{at}" for at in range(len(parts)))
@@ -71,8 +73,10 @@ class AnswerLines(Task):
             return [{**self.failure, "error": error}]
         prompt_tokens = sum(part.samples[0].prompt_length for part in parts)
         if line.url == EMBEDDINGS:
-            states, as_base64 = [part.values or [] for part in parts], line.body.get("encoding_format") == "base64"
-            response = self._bodies.embeddings(states, prompt_tokens, as_base64)
+            head, as_base64 = self._embed.head, line.body.get("encoding_format") == "base64"
+            count, pooled = len(head.poolings), [part.values for part in parts]
+            states = [head(pooled[at : at + count]) for at in range(0, len(parts), count)]
+            response = self._bodies.embeddings(states, prompt_tokens // count, as_base64)
             return [{"embedding": normalized(states[0]), "response": response}]
 
         choices = [choice for samples in map(self._generate.read, parts, specs) for choice in samples]

@@ -19,7 +19,18 @@ from pipeline.results.identity import DATASET, MAX_TOKENS, Identity
 from pipeline.tables.columns import chunk_cells
 from pipeline.tasks.decoding.logit_processors import source_hash
 
-FINGERPRINTED_GROUPS = ("dataset", "model", "prompt", "media", "sampling", "classify", "embed", "evaluate", "output")
+FINGERPRINTED_GROUPS = (
+    "dataset",
+    "model",
+    "prompt",
+    "media",
+    "sampling",
+    "classify",
+    "embed",
+    "rerank",
+    "evaluate",
+    "output",
+)
 # Options that are fingerprinted by what they resolve to, or that only decide where and whether a row is answered.
 LEFT_OUT = {
     *("dataset.path", "model.path", "model.revision", "model.adapter", "model.trust_remote_code"),
@@ -29,6 +40,9 @@ LEFT_OUT = {
     *("dataset.limit", "output.path", "output.overwrite", "output.retry_failed", "output.export"),
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
+
+# These were the defaults before a checkpoint could bring its own. A task with such a model records what it settles on.
+FORMER_DEFAULTS = {"prompt.overflow": "error", "embed.pooling": "last", "embed.normalize": False}
 
 
 def identity_of(plan: Plan) -> Identity:
@@ -98,7 +112,7 @@ def non_default_options(options: Options, groups: Iterable[str]) -> dict[str, An
         f"{group}.{key}": value
         for group in groups
         for key, value in asdict(getattr(options, group)).items()
-        if value != getattr(getattr(defaults, group), key)
+        if value != getattr(getattr(defaults, group), key) and (f"{group}.{key}", value) not in FORMER_DEFAULTS.items()
     }
 
 

@@ -116,6 +116,8 @@ class PlannedTask:
         groups = {"prompt", "media", *self.spec.option_groups}
         if option == "prompt.tool_choice" and self.config.options.prompt.tool_choice != "none":
             return "sampling" in groups  # only a task that generates can be made to call a tool
+        if option in ("prompt.max_length", "classify.text_pair"):
+            return bool(self.config.text) and (option in groups or option.startswith("prompt."))
         is_in_template = option.startswith("classify.choices") and bool(self.prompts.constants)
         return is_in_template or option in groups or option.partition(".")[0] in groups
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import pyarrow as pa
+
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 from pipeline.inputs.dataset import Dataset
@@ -11,6 +13,7 @@ from pipeline.openai.line import read_line
 from pipeline.openai.requests import LINES_IGNORED, RequestPrompts, is_request_file
 from pipeline.plan.model_pool import PooledModel
 from pipeline.plan.plan import PlannedTask, StagePlan
+from pipeline.plan.text_input import check_suits, modules_for, text_sources
 from pipeline.prompts.builder import FollowUpBuilder, FromCell, PromptBuilder, Prompts
 from pipeline.prompts.chat.formatter import Chat
 from pipeline.prompts.columns.adapters import RowAdapters
@@ -19,8 +22,10 @@ from pipeline.prompts.columns.names import find_column
 from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.media.speech import SpeechPrompts
 from pipeline.prompts.templates.row_template import Condition
+from pipeline.prompts.texts.builder import TextPrompts
+from pipeline.prompts.texts.format import Purpose, text_format
 from pipeline.prompts.tokenized_prompt import Cells
-from pipeline.tasks.choices import find_choices_column, read_choices
+from pipeline.tasks.choices import Choices, find_choices_column, read_choices
 from pipeline.tasks.row_choices import read_cell
 from pipeline.tasks.task import InputKind, Task, TaskConfig, TaskSpec, only_transcribes
 
@@ -36,6 +41,7 @@ def configure_task(
     prefix: str,
     when: object,
     follows: Task | None,
+    purpose: Purpose = "reply",
 ) -> TaskConfig:
     """Settle everything about a task that does not depend on what it asks. `when` is its node's condition."""
     checkpoint, names = model.checkpoint, dataset.schema.names
@@ -46,6 +52,12 @@ def configure_task(
         if has_lines:
             raise only_transcribes(checkpoint, "answer request lines")
         kind = "speech"
+    if has_lines:
+        purpose = "embed"  # the only lines that may be given as plain text
+    if kind != "speech":
+        check_suits(purpose, options, checkpoint)
+    if purpose == "classify" and (labels := checkpoint.labels) and labels.problem != "regression":
+        choices = choices or Choices(labels.names)
 
     adapters = follows.config.adapters if follows else None
     if options.model.is_adapted and not follows:
@@ -56,10 +68,17 @@ def configure_task(
     media_columns = MediaColumns(options, names, dataset.folder, dataset.is_media, is_listing)
     media_columns.check(checkpoint, (file.path for file in dataset.files))
     layout = None
-    if kind == "rows" and options.prompt.template is None and options.prompt.file is None and not follows:
+    has_template = options.prompt.template is not None or options.prompt.file is not None
+    if kind == "rows" and not has_template and not follows and purpose != "rerank":
         layout = _find_layout(options, dataset, columns, media_columns.needs if checkpoint.media else [])
+    modules, text = None, None
+    if kind != "speech":
+        modules = modules_for(purpose, checkpoint, dataset.behaviour)
+        needs_chat = "a follow-up turn" if follows else "media" if media_columns.needs else None
+        if sources := text_sources(purpose, options, checkpoint, modules, columns, layout, needs_chat):
+            text = text_format(purpose, options, checkpoint, modules, sources, has_lines)
     has_conversations = bool(layout and layout.messages)
-    chat_columns = () if has_lines else names
+    chat_columns = () if has_lines or text else names
     chat = Chat(options.prompt, checkpoint, chat_columns, has_conversations, dataset.behaviour, bool(follows))
     has_messages = has_lines or has_conversations or find_column("messages", names)
     loads_media = kind == "speech" or media_columns.needs or (options.media.enabled and has_messages)
@@ -77,6 +96,8 @@ def configure_task(
         checkpoint=checkpoint,
         chat=chat,
         layout=layout,
+        modules=modules,
+        text=text,
         choices=choices,
         choices_column=find_choices_column(options.classify, columns),
         adapters=adapters,
@@ -132,6 +153,8 @@ def _prompt_builder(config: TaskConfig, chat: Chat, room: int) -> Prompts:
         return SpeechPrompts(options, checkpoint.media, *media)
     if config.input_kind == "request lines":
         return RequestPrompts(config, room)
+    if config.text:
+        return TextPrompts(config.text, options, checkpoint, config.columns)
     builder = FollowUpBuilder if config.follows else PromptBuilder
     return builder(options, checkpoint, config.columns, media, room, _choice_variables(config), chat, config.layout)
 
@@ -151,4 +174,9 @@ def _find_layout(options: Options, dataset: Dataset, columns: Sequence[str], med
     named += [options.evaluate.gold, options.model.adapter_column, options.classify.choices_column]
     named += ["tools", "chat_template_kwargs"]
     settings = {find_column(name, dataset.schema.names) for name in named if name}
-    return find_layout(dataset.schema, columns, media, settings, options.prompt.chat, dataset.behaviour)
+    pair = find_column(options.classify.text_pair, columns) if options.classify.text_pair else None
+    schema, columns = (
+        pa.schema(field for field in dataset.schema if field.name != pair),
+        [name for name in columns if name != pair],
+    )
+    return find_layout(schema, columns, media, settings, options.prompt.chat, dataset.behaviour)

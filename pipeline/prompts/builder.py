@@ -1,7 +1,7 @@
 """Builds a row's prompt: the same token ids that transformers would give the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.prompts.truncation import Build, Edit, edit_strings, truncate
 
+MapRows = Callable[..., Iterable[Any]]
 HISTORY = "\0history"  # the key, among a row's cells, of the earlier prompt and its reply as a `TokenizedPrompt`
 _CONVERSATION = "\0conversation"  # the key of a row's messages among its cells, whichever columns they came from
 
@@ -40,6 +41,7 @@ class Prompts(ABC):
     """Makes one task's prompts from its rows."""
 
     columns: list[str]  # that `build` reads
+    room: int  # the most tokens that a prompt of text may have
     reads_whole_row = False  # so that the order of the columns counts too
     settings_columns: Sequence[str] = ()  # that a row's own settings come from
     source: str | None = None  # of the template, if there is one
@@ -48,6 +50,17 @@ class Prompts(ABC):
 
     @abstractmethod
     def build(self, cells: Cells) -> TokenizedPrompt: ...
+
+    def build_all(self, rows: Sequence[Cells], map_rows: MapRows = map) -> list[TokenizedPrompt | RowError]:
+        """Each row's prompt, or why it has none. `map_rows` may spread the rows over threads."""
+
+        def build(cells: Cells) -> TokenizedPrompt | RowError:
+            try:
+                return self.build(cells)
+            except RowError as error:
+                return RowError(str(error))  # its traceback would keep the row's text and media alive
+
+        return list(map_rows(build, rows))
 
     def settings(self, cells: Cells) -> ChatSettings:
         return ChatSettings()
@@ -75,6 +88,7 @@ class PromptBuilder(Prompts):
         self._media = media
         self._truncates = options.overflow == "truncate"
         self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
+        self.room = self._encoder.room
         trust: Edit = str if options.special_tokens else self._encoder.special.trust
         self._escape: Edit = str if options.special_tokens else self._encoder.special.escape
 
@@ -84,7 +98,7 @@ class PromptBuilder(Prompts):
         constants = {name: value for name, value in (constants or {}).items() if name not in hidden}
         sources = {name: column for name, column in sources.items() if name in constants}
         names = [*dict.fromkeys([*columns, *constants]), *(media[0].aliases if media else [])]
-        self.source = _template_source(options)
+        self.source = template_source(options)
         self._template = None
         if self.source is None:
             layout = layout or named_layout(columns, (), needed)
@@ -236,7 +250,7 @@ class FollowUpBuilder(PromptBuilder):
         return TokenizedPrompt(self._encoder.encode(text, history.ids), history.media)
 
 
-def _template_source(options: PromptOptions) -> str | None:
+def template_source(options: PromptOptions) -> str | None:
     if options.file is None:
         return options.template
     if options.template is not None:

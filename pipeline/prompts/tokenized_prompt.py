@@ -15,6 +15,7 @@ class TokenizedPrompt(NamedTuple):
     media: tuple[MediaPlaceholder, ...] = ()
     truncated: bool = False
     adapter: Adapter | None = None
+    token_types: bytes = b""  # of a pair, if the model tells its texts apart by them
 
 
 class TooLong(RowError):

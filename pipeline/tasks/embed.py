@@ -1,41 +1,80 @@
-"""The task that gives each prompt's final hidden state, pooled."""
+"""The task that gives each prompt's final hidden states, pooled, and passed through any layers that the model adds."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from pipeline.core.compatibility import SENTENCE_MODULES
 from pipeline.engine.params import EmbedParams
-from pipeline.engine.request_group import RequestOutput
-from pipeline.tasks.task import Sample, Task, TaskConfig, TaskSpec
+from pipeline.errors import Refusal
+from pipeline.models.pooled import uses
+from pipeline.models.pooled.head import Head, Vector, normalized
+from pipeline.tasks.pooled import PooledTask
+from pipeline.tasks.task import Sample, TaskConfig, TaskSpec
 
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: older pyarrow fails on its null rows
 # The cheapest request that computes a prompt's KV. It needs no logits, and fails if the numbers are not finite.
 PREFILL_ONLY = EmbedParams("last")
 
 
-class Embed(Task):
-    needs_logits = False
-
+class Embed(PooledTask):
     def __init__(self, config: TaskConfig) -> None:
-        self.params = EmbedParams(config.options.embed.pooling)
+        options, checkpoint = config.options.embed, config.checkpoint
+        self._head = head = _head(config)
+        if options.prompt is not None and options.prompt_name:
+            raise Refusal("Give embed.prompt or embed.prompt_name, not both.")
+        if not config.text and (options.prompt is not None or options.prompt_name):
+            key = "prompt_name" if options.prompt_name else "prompt"
+            raise Refusal(
+                f"embed.{key} is for an embedding model that is given plain text. "
+                f"For this job on {checkpoint.name}, put the instruction in prompt.template."
+            )
+        notes = []
+        if config.modules and not config.text:
+            notes.append(f"{checkpoint.name} was trained on plain text, and this job gives it a conversation.")
+        is_as_released = checkpoint.has_sentence_modules and not config.dataset.behaviour.has(SENTENCE_MODULES)
+        if config.input_kind == "rows" and not (is_as_released or options.pooling or uses.embeds(checkpoint)):
+            notes.append(f"{uses.made_for(checkpoint)}. Its hidden states may not suit a search.")
+        settled = {"embed.pooling": head.poolings, "embed.normalize": normalized in head.layers[-1:]}
         spec = TaskSpec(
             fields=(EMBEDDING,),
             answer_column=EMBEDDING.name,
             option_groups=("embed",),
-            answer_bytes=4 * config.checkpoint.architecture.hidden_size,
-            reads_every_position=config.options.embed.pooling == "mean",
+            answer_bytes=4 * head.size,
+            reads_every_position=head.poolings != ("last",),
             openai_body="embedding",
+            identity=config.identity(settled if config.text or config.modules else {}),
+            notes=tuple(notes),
         )
-        super().__init__(config, spec)
+        super().__init__(config, spec, _tokens_of_instruction(config))
 
-    def read(self, output: RequestOutput, state: None) -> list[Sample]:
-        if output.samples[0].error or output.values is None:
-            return [{}]
-        return [{"embedding": normalized(output.values) if self.config.options.embed.normalize else output.values}]
+    @property
+    def head(self) -> Head:
+        return self._head
+
+    def values(self, outputs: Vector) -> Sample:
+        return {EMBEDDING.name: outputs}
 
 
-def normalized(state: Sequence[float]) -> NDArray[np.float32]:
-    vector = np.asarray(state, np.float64)
-    return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4")
+def _head(config: TaskConfig) -> Head:
+    """The checkpoint's own, with what the options change."""
+    options, architecture, modules = config.options.embed, config.checkpoint.architecture, config.modules
+    usual = Head(("mean" if architecture.is_bidirectional else "last",), (), architecture.hidden_size)
+    poolings, layers, size = (modules and modules.head) or usual
+    if options.pooling:
+        if len(poolings) > 1 and any(layer is not normalized for layer in layers):
+            raise Refusal(f"The layers of {config.checkpoint.name} need its own poolings. Leave embed.pooling out.")
+        poolings, size = (options.pooling,), size // len(poolings)
+    if options.normalize is not None and layers[-1:] == (normalized,):
+        layers = layers[:-1]
+    if modules and modules.dimensions:
+        size = min(size, modules.dimensions)
+        layers += (lambda vector: vector[:size],)
+    return Head(poolings, layers + (normalized,) * bool(options.normalize), size)
+
+
+def _tokens_of_instruction(config: TaskConfig) -> int:
+    """How many tokens at the start the model leaves out of its pooling, counted as sentence-transformers does."""
+    if not (config.modules and config.text and config.text.prefix) or config.modules.pools_prompt:
+        return 0
+    tokenizer, prefix = config.checkpoint.tokenizer, config.text.prefix
+    ids = tokenizer.encode(prefix.lower() if config.text.lowercases else prefix)
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids) if ids else 0

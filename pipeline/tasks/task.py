@@ -16,12 +16,14 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.media.item import from_cell
 from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.pooled.sentence_modules import SentenceModules
 from pipeline.prompts.builder import Prompts
 from pipeline.prompts.chat.formatter import CHAT_OPTIONS, Chat
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout
 from pipeline.prompts.media.columns import MediaColumns
 from pipeline.prompts.templates.row_template import Condition
+from pipeline.prompts.texts.format import TextFormat
 from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tables.columns import cells
 from pipeline.tables.nulls import without_nulls
@@ -49,6 +51,8 @@ class TaskConfig:
     checkpoint: Checkpoint
     chat: Chat
     layout: Layout | None  # if the prompt comes straight from columns
+    modules: SentenceModules | None  # if sentence-transformers saved the model for this kind of task
+    text: TextFormat | None  # if the model is given plain texts, and not a language model's prompt
     choices: Choices
     choices_column: str | None  # if each row has its own instead
     adapters: RowAdapters | None
@@ -58,6 +62,10 @@ class TaskConfig:
     follows: "Task | None"
     condition: Condition
     is_conditional: bool  # some rows may skip it
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.text and len(self.text.sources) == 2)
 
     def column(self, name: str) -> str:
         return self.prefix + name
@@ -105,13 +113,14 @@ class TaskConfig:
         adapters, nothing = self.adapters, [None] * len(batch)
         media = batch[self.column("media")].to_pylist() if self.has_media else nothing
         folders = batch[self.column("adapter")].to_pylist() if adapters else nothing
-        rows = zip(batch[self.column("input_ids")], media, folders, batch["error"].to_pylist(), strict=True)
-        for ids, items, folder, error in rows:
+        types = batch[self.column("token_types")].to_pylist() if self.has_pairs else nothing
+        rows = zip(batch[self.column("input_ids")], media, folders, types, batch["error"].to_pylist(), strict=True)
+        for ids, items, folder, token_types, error in rows:
             if error or not ids.is_valid:
                 yield None
             else:
                 adapter = adapters.open(folder) if adapters and folder else None
-                yield Prompt(ids.values.to_numpy(), from_cell(items) if items else (), adapter)
+                yield Prompt(ids.values.to_numpy(), from_cell(items) if items else (), adapter, token_types or ())
 
 
 class TaskSpec(NamedTuple):
@@ -139,6 +148,9 @@ class Task(ABC):
 
     def __init__(self, config: TaskConfig, spec: TaskSpec, chat: Chat | None = None) -> None:
         self.config, self.spec, self.chat = config, spec, chat or config.chat
+
+    def prepare(self) -> None:  # noqa: B027
+        """Read what the task itself needs of the weights, before the model loads. Raises `Refusal`."""
 
     def cells(self, prompts: Prompts) -> Sequence[str]:
         """The cells of a row that `requests` and `history` read."""

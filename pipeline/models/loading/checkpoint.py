@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import Refusal
 from pipeline.models import families
+from pipeline.models.families.classifiers import classifier_head
 from pipeline.models.families.media import Transcription
 from pipeline.models.loading import heads
 from pipeline.models.loading.gguf.names import means_gguf
@@ -14,6 +15,9 @@ from pipeline.models.loading.model_files import ModelFiles
 from pipeline.models.loading.prefixes import decoder_renames
 from pipeline.models.loading.transformers_folder import TransformersFolder
 from pipeline.models.loading.weights import Weights
+from pipeline.models.pooled.head import Head
+from pipeline.models.pooled.labels import Labels, read_labels
+from pipeline.models.pooled.sentence_modules import MODULES_FILE, SentenceModules
 
 DEFAULT_MEDIA = MediaOptions()
 OPTIONS_OF_KINDS = {"image": ["max_pixels", "max_frames"], "video": ["max_seconds"], "audio": ["max_seconds"]}
@@ -67,8 +71,31 @@ class Checkpoint:
         return digest.hexdigest()
 
     @cached_property
+    def has_sentence_modules(self) -> bool:
+        return self.files.read_file(MODULES_FILE) is not None
+
+    @cached_property
+    def sentence_modules(self) -> SentenceModules | None:
+        """What sentence-transformers saved with it, if anything. Raises `Refusal` for modules that we do not run."""
+        if not self.has_sentence_modules:
+            return None
+        return SentenceModules(self.name, self.files.read_file, self.architecture.hidden_size)
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        """What its outputs mean, if it is a sequence classifier."""
+        return read_labels(self.config)
+
+    @cached_property
+    def classifier_head(self) -> Head:
+        """This fetches the weights."""
+        return classifier_head(self.name, self.config, self.weights, self.architecture.hidden_size)
+
+    @cached_property
     def head_fault(self) -> str | None:
         """Why it has no next-token logits, or None if it has. This fetches the weights."""
+        if self.architecture.is_bidirectional:
+            return f"{self.name} is an encoder, which does not predict text"
         fault = heads.fault_in_config(self.name, self.config)
         return fault or heads.fault_in_weights(self.name, self.config, self.architecture, self.weights)
 

@@ -8,20 +8,35 @@ import re
 from typing import Any
 
 from pipeline.models.architecture import Architecture
+from pipeline.models.loading.prefixes import TABLE
 from pipeline.models.loading.weights import Weights
+from pipeline.models.pooled.labels import read_labels
 
 TASK_CLASS = re.compile("Classification|Classifier|Reward|Regression|QuestionAnswering|MultipleChoice")
 TASK_WEIGHTS = ("score.", "classifier.", "qa_outputs.")
 HEAD_WEIGHTS = ("lm_head.weight", "embed_out.weight")
-MEND = "Use the language model that it was trained from"
+MEND = "Use the language model that it was trained from, or dag=embed"
 
 
 def fault_in_config(name: str, config: Any) -> str | None:
     """Why the model has no next-token logits, if config.json shows that."""
+    if not (saved_as := task_class(config)):
+        return None
+    mend = "Use dag=classify, or dag=rerank if it is a reranker" if read_labels(config) else MEND
+    return f"{name} is a {saved_as}, which gives labels or scores and is not a language model. {mend}"
+
+
+def task_class(config: Any) -> str | None:
+    """The class that saved the checkpoint, if its head gives labels or scores."""
     classes = config.architectures or []
-    if classes and all(map(TASK_CLASS.search, classes)):
-        return f"{name} is a {classes[0]}, which gives labels or scores and is not a language model. {MEND}"
-    return None
+    return str(classes[0]) if classes and all(map(TASK_CLASS.search, classes)) else None
+
+
+def is_headless(weights: Weights) -> bool:
+    """Whether a decoder was saved without a language-model head on purpose: bare, or with another head."""
+    return "lm_head.weight" not in weights and (
+        TABLE in weights.shapes or any(weight.startswith(TASK_WEIGHTS) for weight in weights.shapes)
+    )
 
 
 def fault_in_weights(name: str, config: Any, architecture: Architecture, weights: Weights) -> str | None:
@@ -35,12 +50,16 @@ def fault_in_weights(name: str, config: Any, architecture: Architecture, weights
         if architecture.is_fallback:
             has_tied_head = getattr(config, "tie_word_embeddings", False)
         else:
-            has_tied_head = architecture.tied_head and "model.embed_tokens.weight" in weights
+            has_tied_head = (
+                architecture.tied_head and "model.embed_tokens.weight" in weights and not is_headless(weights)
+            )
         if not has_tied_head:
             return f"{subject}. {MEND}"
         logging.getLogger("prefold").warning(
             f"Warning: {subject}. Its embeddings serve as one, which is right only if it was trained to predict text."
         )
+    elif not architecture.is_fallback and is_headless(weights):
+        return f"{name} was saved without a language-model head, as embedding models are. Use dag=embed"
     return None
 
 

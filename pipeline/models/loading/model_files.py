@@ -36,6 +36,9 @@ class ModelFiles(Protocol):
     def open_media(self, options: MediaOptions) -> tuple[MediaFamily | None, str | None]:
         """The family of its media, or else why a multimodal model has none."""
 
+    def read_file(self, name: str) -> bytes | None:
+        """A further file of the model's folder, or None if there is none. It is no part of `digest`."""
+
     def have_changed(self) -> bool:
         """Whether a file other than the weights' own has changed, come or gone since they were opened."""
 

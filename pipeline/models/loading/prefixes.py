@@ -1,4 +1,4 @@
-"""Finds where a multimodal checkpoint keeps its decoder. Models differ in that, and so do versions of transformers."""
+"""Finds where a checkpoint keeps its decoder. Models differ in that, and so do versions of transformers."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,8 @@ TABLE, HEAD, FIRST_NORM = "embed_tokens.weight", "lm_head.weight", ".0.input_lay
 
 def decoder_renames(shapes: Mapping[str, tuple[int, ...]], architecture: Architecture) -> dict[str, str]:
     """Renames that bring the decoder's weights to `model.` and `lm_head.`. Empty if it is not found under a prefix."""
+    if TABLE in shapes:  # a bare decoder, as embedding models are saved
+        return {"lm_head.": "lm_head.", "score.": "score.", "": "model."}
     shape = architecture.vocabulary_size, architecture.hidden_size
     names = sorted((name for name in shapes if shapes[name] == shape), key=len)
     table, head = (next((name for name in names if name.endswith(f".{end}")), None) for end in (TABLE, HEAD))

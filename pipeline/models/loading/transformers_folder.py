@@ -70,6 +70,7 @@ class TransformersFolder:
             raise Refusal(f"{name} has no config.json, so it is not a transformers checkpoint.")
         self._described_by = self._find_descriptions()
         self._versions = FileVersions(self._described_by)
+        self._further: dict[str, FileVersions] = {}  # of the files that were asked for later
         self._read_descriptions(self._described_by)
         model_type = self._json("config.json").get("model_type")
         runs_own_config = trusts_code and model_type not in (*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES)
@@ -133,8 +134,20 @@ class TransformersFolder:
         self._versions.check(self._described_by)
         return media, fault
 
+    def read_file(self, name: str) -> bytes | None:
+        file = self.folder / name
+        if self._on_hub and not file.is_file() and name in hub.listed_files(self._name, self.folder):
+            with disable_progress_bars():
+                hub.download(self._name, [name], self.folder.name, self._option)
+        self._further.setdefault(name, FileVersions([file]))
+        try:
+            return file.read_bytes() if file.is_file() else None
+        except OSError as error:
+            raise Refusal(f"Cannot read {file}: {error}") from None
+
     def have_changed(self) -> bool:
-        return self._versions.have_changed() or self._find_descriptions() != self._described_by
+        watched = (self._versions, *self._further.values())
+        return any(versions.have_changed() for versions in watched) or self._find_descriptions() != self._described_by
 
     def fetch_weights(self) -> list[Path]:
         names = self._weight_files()

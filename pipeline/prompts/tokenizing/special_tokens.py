@@ -10,6 +10,8 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
+UNLIKELY = -1e4  # a logprob below that of any other way to spell a piece
+
 
 def new_marker() -> str:
     """A random string of Unicode noncharacters. No cell can forge it, and it never reaches the model."""
@@ -46,4 +48,10 @@ class SpecialTokens:
         description["normalizer"] = {"type": "Sequence", "normalizers": [remove, *rest]}
         for token in description["added_tokens"]:
             token["normalized"] = token["normalized"] and not token["special"]
+        if description["model"].get("type") == "Unigram":  # whose pieces include the special tokens' spellings
+            special = {token["content"] for token in description["added_tokens"] if token["special"]}
+            pieces = description["model"]["vocab"]
+            description["model"]["vocab"] = [
+                [piece, UNLIKELY if piece in special else score] for piece, score in pieces
+            ]
         return Tokenizer.from_str(json.dumps(description))

@@ -18,7 +18,7 @@ from pipeline.tasks.evaluation import AnswerPattern
 BATCH_ROWS = 4096
 MAX_INPUTS = 3
 LENGTH_COLUMNS = ("num_generated_tokens", "prompt_truncated")
-NOT_ANSWERS = ("embedding", "perplexity", "relevance", "num_input_tokens")  # nothing to count or to read
+NOT_ANSWERS = ("embedding", "perplexity", "relevance", "prediction", "num_input_tokens")  # nothing to count or to read
 
 
 class Columns(NamedTuple):

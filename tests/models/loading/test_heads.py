@@ -11,7 +11,7 @@ from pipeline.errors import Refusal
 from tests.support.checkpoints import save_tiny
 
 ROWS = [{"text": "a"}, {"text": "b"}]
-NEEDS_LOGITS = [[], ["dag=score"], ["dag=classify", "classify.choices=[a,b]"], ["dry_run=true"]]
+NEEDS_LOGITS = [[], ["dag=score"], ["dry_run=true"]]
 
 
 def save_as(kind, source, folder, **settings):

@@ -54,6 +54,9 @@ class GgufModel:
     def open_media(self, options: MediaOptions) -> tuple[None, None]:
         return None, None
 
+    def read_file(self, name: str) -> bytes | None:
+        return None
+
     def have_changed(self) -> bool:
         return False  # there are no other files
 

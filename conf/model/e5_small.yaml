@@ -1,0 +1,1 @@
+path: intfloat/e5-small-v2

@@ -1,0 +1,1 @@
+path: sentence-transformers/all-MiniLM-L6-v2

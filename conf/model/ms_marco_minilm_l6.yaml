@@ -1,0 +1,1 @@
+path: cross-encoder/ms-marco-MiniLM-L6-v2
