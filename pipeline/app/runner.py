@@ -3,10 +3,12 @@
 import logging
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rich.console import Console
 
+from pipeline.app.reading import Planned, read_and_plan
 from pipeline.app.result import Result
 from pipeline.app.update import rewrite_table
 from pipeline.backends.hardware import detect
@@ -55,7 +57,7 @@ def run_job(
             kept.unload()  # its cache may hold the sample's prompts, which then could not be timed
     with collected_warnings() as warnings:  # planning gives many of them
         graph, export = Graph(options.dag), ExportFile(options.output.export) if options.output.export else None
-        job, operators = _plan(graph, options, started_at, kept)
+        job, operators = read_and_plan(options.dataset, partial(_plan, graph, options, started_at, kept))
         models = {task.config.options.model.path for task in job.plan.tasks.values() if not task.config.follows}
         if options.model.path not in models and options.model.path != default_model():
             raise Refusal(MODEL_UNUSED)
@@ -114,16 +116,15 @@ def _export(file: ExportFile, folder: ResultFolder, console: Console) -> None:
     console.print(f"Exported: {file.url}")
 
 
-def _plan(graph: Graph, options: Options, started_at: float, kept: Keeper | None) -> tuple[Job, list[Operator]]:
+def _plan(graph: Graph, options: Options, started_at: float, kept: Keeper | None, dataset: Dataset) -> Planned:
     """Plan the job, with an earlier release's behaviour if that release began its folder."""
 
-    def planned(dataset: Dataset) -> tuple[Job, list[Operator]]:
+    def planned(dataset: Dataset) -> Planned:
         job = Job(options, dataset, started_at, kept)
         plan, operators = plan_job(graph, job)
         job.adopt(plan)
         return job, operators
 
-    dataset = Dataset(options.dataset)
     # A dry run looks for no folder, since the fingerprint hashes the weights.
     found = () if options.dry_run or options.output.overwrite else stored_jobs(options.output.path, dataset.name)
     may_differ = {DATASET} if options.output.update else set()

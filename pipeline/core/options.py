@@ -76,7 +76,9 @@ _NO_EXTRAS = ConfigDict(extra="forbid")
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class DatasetOptions:
     path: Text | None = None
-    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media"] | None = None
+    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media", "documents"] | None = (
+        None
+    )
     limit: Whole | None = None
     key: Text | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None

@@ -1,13 +1,13 @@
 """A job's dataset: finds its files, scans them once for a schema and a row count, and then streams the rows."""
 
 import json
-import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import xxhash
@@ -19,7 +19,8 @@ from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.inputs.data_file import READ_ERRORS, DataFile
 from pipeline.inputs.file_versions import FileVersions
-from pipeline.inputs.files import file_notes, find_files, would_find
+from pipeline.inputs.files import file_notes, find_files, has_documents, would_find
+from pipeline.inputs.formats.documents import DocumentReader
 from pipeline.inputs.formats.job_result import find_result, with_lineage
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.registry import FORMATS
@@ -27,6 +28,8 @@ from pipeline.inputs.in_memory import STAGING
 from pipeline.inputs.keys import key_column
 from pipeline.inputs.reader import Chunk
 from pipeline.results.folder import Lineage, ResultFolder
+
+FORMATS_OF_FILES = ("media", "documents")  # whose rows are files, and not in them
 
 
 class Dataset:
@@ -43,12 +46,17 @@ class Dataset:
             self.lineage, parts = find_result(options) or (None, [])
             self.files, left_out = (parts, []) if self.lineage else find_files(options)
             self.is_media = self.files[0].format == "media"
+            self._is_of_files = self.files[0].format in FORMATS_OF_FILES
             self.folder = self.lineage.folders[0][1] if self.lineage else _folder_of(self.files[0], self._path)
             _check_options(options, self.files[0])
         self._scan()
         notes = file_notes(options.with_media(self.media_columns), self.files, left_out, self.schema.names)
-        for note in filter(None, [*notes, self._reader.note]):
-            logging.getLogger("prefold").warning(note)
+        self.notes = list(filter(None, [*notes, self._reader.note]))  # for the user
+        # PDFs, or documents beside pictures, which a job that cannot take them as media reads for their text.
+        paths = chain((file.path for file in self.files), left_out)
+        self.may_be_documents = self.is_media and not options.format and has_documents(paths)
+        if self._is_of_files:
+            self._folders = [(0, self.folder)]
         if self.is_media:
             self.files = self.files[: max(self.rows, 1)]
         self._job_number = self.lineage.step + 1 if self.lineage else 1  # this job's place in its chain
@@ -61,10 +69,10 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the content. It does not depend on the limit, the location, file times or the compression."""
-        if isinstance(self._reader, MediaReader):
-            return self._reader.fingerprint()
         digest = xxhash.xxh3_128(f"{self.files[0].format} {self._job_number}\0".encode())
         with self._failing_as(Refusal):
+            if isinstance(self._reader, MediaReader | DocumentReader):
+                return self._reader.fingerprint()
             for file in self.files:
                 with file.open() as stream:
                     while block := stream.read(2**20):
@@ -98,7 +106,7 @@ class Dataset:
         """A copy without rows or file systems, for a worker that plans the same job and cannot reach the files."""
         outline = copy(self)
         outline.fingerprint, outline._is_outline = self.fingerprint, True
-        outline.files = [replace(file, filesystem=None) for file in self.files[: 1 if self.is_media else None]]
+        outline.files = [replace(file, filesystem=None) for file in self.files[: 1 if self._is_of_files else None]]
         del outline._reader, outline._versions
         return outline
 
@@ -129,7 +137,7 @@ class Dataset:
         with self._failing_as(Refusal):
             filesystem, path = open_location(self._path, "dataset")
             # A folder's files are found by their format, and an export's might become the commonest one.
-            is_inside = not (self.lineage or self.is_media) and f"{folder}/".startswith(f"{path}/")
+            is_inside = not (self.lineage or self._is_of_files) and f"{folder}/".startswith(f"{path}/")
             is_found = not filesystem.exists(path) and would_find(self._options, self.files, folder, [name])
         if is_inside or is_found or any(file.path == f"{folder}/{name}" for file in self.files):
             raise Refusal("output.export would replace the dataset, or become part of it. Choose another file.")
@@ -137,7 +145,7 @@ class Dataset:
     def _scan(self) -> None:
         self._reader = FORMATS[self.files[0].format].reader(self.files, self._options, self.behaviour)
         with self._failing_as(Refusal):
-            self._versions = FileVersions([] if self.is_media else self.files)  # a media file fails only its own row
+            self._versions = FileVersions([] if self._is_of_files else self.files)  # those are checked row by row
             self.schema, self.rows = self._reader.scan(self._options.limit)
         self.media_columns = self._reader.media_columns
         if not self.schema.names:
@@ -156,7 +164,7 @@ def _name_of(files: list[DataFile], url: str) -> str:
     """The dataset's name, made safe for a folder name: DuckDB reads `a=b` there as a column."""
     path = PurePosixPath(files[0].path)
     stem = path.name.partition(".")[0] if len(files) == 1 else path.parent.name
-    if files[0].format == "media" and not url.endswith(path.name):
+    if files[0].format in FORMATS_OF_FILES and not url.endswith(path.name):
         stem = PurePosixPath(files[0].folder).name
     return "".join(letter if letter.isalnum() or letter in "-_" else "_" for letter in stem)[:48] or "dataset"
 

@@ -42,10 +42,14 @@ class FileVersions:
     def _check(self, files: Iterable[DataFile]) -> None:
         for file in files:
             if _version(file) != self._versions[file.path]:
-                raise BrokenRun(
-                    f"{file.shown_path} changed while the job was reading it. No changed row was answered. "
-                    "To resume, put it back as it was. To start over on the new content, add output.overwrite=true."
-                )
+                raise changed(file)
+
+
+def changed(file: DataFile) -> BrokenRun:
+    return BrokenRun(
+        f"{file.shown_path} changed while the job was reading it. No changed row was answered. "
+        "To resume, put it back as it was. To start over on the new content, add output.overwrite=true."
+    )
 
 
 def _version(file: DataFile) -> list[object]:

@@ -3,6 +3,7 @@
 import glob
 import posixpath
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +15,7 @@ from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
 from pipeline.inputs import compression
 from pipeline.inputs.data_file import DataFile, escape_bad_bytes, shown_name
+from pipeline.inputs.formats.documents import document_kind
 from pipeline.inputs.formats.media_folder import is_media
 from pipeline.inputs.formats.registry import FORMATS
 from pipeline.inputs.reader import is_unicode
@@ -50,12 +52,17 @@ def find_files(options: DatasetOptions) -> tuple[list[DataFile], list[str]]:
         found = filesystem.glob(location, detail=True) if glob.has_magic(location) else {}
         paths = [path for path, info in found.items() if info["type"] == "file" or filesystem.isfile(path)]
         paths = _outside_results(filesystem, paths, top) or paths
-        tables = [path for path in paths if not _is_excel_lock(path)]
+        tables = [path for path in paths if not _is_office_lock(path)]
 
     # Cameras begin names with an underscore, so only a dot hides media.
     unhidden = [path for path in paths if path == location or not _is_hidden(path.removeprefix(top), ".")]
     media = list(filter(is_media, unhidden))
-    if options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
+    documents = [path for path in unhidden if document_kind(path) and not _is_office_lock(path)]
+    if options.format == "documents" or (documents and not (options.format or media) and _fit_no_format(tables)):
+        # Files of other names, such as source code, are read as text where there is nothing else.
+        chosen = documents or [path for path in unhidden if _may_be_data(path.removeprefix(top), "documents")]
+        files = [DataFile(filesystem, path, "documents", {}, top) for path in sorted(chosen)]
+    elif options.format == "media" or (media and not options.format and not _has_table(tables, media, options.path)):
         files = [DataFile(filesystem, path, "media", {}, top) for path in sorted(media or unhidden)]
     else:
         # Not `commonpath`, which would mangle a URL.
@@ -93,12 +100,26 @@ def file_notes(options: DatasetOptions, files: list[DataFile], left_out: list[st
             f"Note: the job reads {read} as {files[0].format}, and leaves out {len(left_out):,}: {names}. "
             "To choose the files yourself, give a glob, and dataset.format if their names do not show it."
         )
+    if not options.format and files[0].format == "text":
+        notes.append("Note: each line of a .txt file is a row. For a row for each file, set dataset.format=documents.")
+    elif not options.format and files[0].format != "documents" and has_documents(left_out):
+        notes[-1] += " For a row for each document, set dataset.format=documents."
     if undecoded := next(filter(_has_undecoded_partition, files), None):
         notes.append(
             f"Note: a folder's name in {undecoded.shown_path} is not UTF-8, so its column does not have the letters "
             "that were meant. Rename the folder in UTF-8."
         )
     return notes
+
+
+def has_documents(paths: Iterable[str]) -> bool:
+    """Whether any is a document, and not only a README or a .txt file, as often lie beside other data."""
+    return any(document_kind(path) and _format_of(path) != "text" and not _is_auxiliary(path) for path in paths)
+
+
+def _fit_no_format(paths: list[str]) -> bool:
+    """Whether these hold no table, and are not all .txt files, which have a row for each line."""
+    return not any(map(_is_table, paths)) and set(map(_format_of, paths)) != {"text"}
 
 
 def _has_undecoded_partition(file: DataFile) -> bool:
@@ -108,7 +129,7 @@ def _has_undecoded_partition(file: DataFile) -> bool:
 
 def _check_one_format(files: list[DataFile], dataset: str, location: str) -> None:
     if not files:
-        raise Refusal(f"dataset={dataset}: there is no such file, preset or folder of tables or media.")
+        raise Refusal(f"dataset={dataset}: there is no such file, preset or folder of tables, documents or media.")
     for file in files:
         if not file.format and file.name.lower().endswith(UNSUPPORTED_SPREADSHEETS):
             advice = "" if file.path == location else " To leave it out, choose with a glob or with dataset.format."
@@ -160,19 +181,19 @@ def _is_table(path: str) -> bool:
 
 
 def _is_auxiliary(path: str) -> bool:
-    """Whether it is Excel's lock file, or documentation such as a README."""
-    return _is_excel_lock(path) or (bool(DOCUMENTATION.fullmatch(posixpath.basename(path))) and not _is_table(path))
+    """Whether it is a lock file, or documentation such as a README."""
+    return _is_office_lock(path) or (bool(DOCUMENTATION.fullmatch(posixpath.basename(path))) and not _is_table(path))
 
 
 def _may_be_data(relative_path: str, format: str) -> bool:
     """Whether a file left out deserves a note. A README or `_SUCCESS` does only if it has the format that is read."""
-    if _is_excel_lock(relative_path) or posixpath.basename(relative_path).lower() in SYSTEM_FILES:
+    if _is_office_lock(relative_path) or posixpath.basename(relative_path).lower() in SYSTEM_FILES:
         return False
     return _format_of(relative_path) == format or not (_is_auxiliary(relative_path) or _is_hidden(relative_path, "_"))
 
 
-def _is_excel_lock(path: str) -> bool:
-    """Whether it is the lock file that Excel keeps beside an open workbook."""
+def _is_office_lock(path: str) -> bool:
+    """Whether it is the lock file that Excel or Word keeps beside an open file."""
     return posixpath.basename(path).startswith("~$")
 
 

@@ -20,6 +20,7 @@ _DEMUXERS = (
 )
 _CONFINED = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
 HEIC = re.compile(rb".{4}ftyp(hei[cxms]|mif1(?!.{0,32}avif))", re.DOTALL)
+NO_HEIC = "HEIC pictures are not supported; convert them to JPEG, with sips on a Mac or heif-convert on Linux"
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def open_container(data: bytes) -> Iterator["InputContainer"]:
     if not data:
         raise RowError("the file is empty")
     if HEIC.match(data):  # FFmpeg would give one tile of it as a clip
-        raise RowError("HEIC pictures are not supported; convert them to JPEG")
+        raise RowError(NO_HEIC)
     # Before version 19, which has no such argument, PyAV fails on a tag that is not UTF-8.
     tags: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     with failing_as("it is damaged, or not in a supported media format"):

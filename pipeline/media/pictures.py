@@ -5,7 +5,6 @@ import io
 import logging
 import math
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -16,7 +15,8 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 
 from pipeline.core.options import MediaOptions
 from pipeline.errors import RowError
-from pipeline.media.containers import HEIC, check_pixels, failing_as
+from pipeline.media.containers import HEIC, NO_HEIC, check_pixels, failing_as
+from pipeline.media.pdf import form_of, open_pdf
 
 PDF_DPI = 150
 
@@ -33,7 +33,6 @@ _SIGNATURES = {
     "PPM": rb"P[1-6f]\s",
     "PDF": rb"[\s\xef\xbb\xbf]{0,1024}%PDF-",
 }
-_PDFIUM = threading.Lock()  # it is not thread-safe, even for separate documents
 
 # Pillow warns of odd metadata and of sizes that media.max_pixels allows. `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -55,7 +54,7 @@ def is_animated_gif(data: bytes) -> bool:
 def count_pages(data: bytes) -> int:
     with failing_as("cannot count the pages"):
         if picture_format(data) == "PDF":
-            with _pdf(data) as document:
+            with open_pdf(data) as document:
                 return len(document)
         if picture_format(data) != "TIFF":
             return 1
@@ -123,7 +122,7 @@ def _open(data: bytes) -> Image.Image:
     name = picture_format(data)
     if name is None:
         if HEIC.match(data):
-            raise RowError("HEIC pictures are not supported; convert them to JPEG")
+            raise RowError(NO_HEIC)
         raise RowError(f"it is not a picture in any of {', '.join(_SIGNATURES)}" if data else "the file is empty")
     try:
         return Image.open(io.BytesIO(data), formats=[name])
@@ -158,18 +157,9 @@ def _read_header(data: bytes, page: int | None, options: MediaOptions) -> tuple[
 
 
 @contextmanager
-def _pdf(data: bytes) -> Iterator[Any]:
-    with _PDFIUM:
-        import pypdfium2  # here, so that jobs without a PDF do not wait for it
-
-        with closing(pypdfium2.PdfDocument(data)) as document:
-            yield document
-
-
-@contextmanager
 def _pdf_page(data: bytes, page: int | None, options: MediaOptions) -> Iterator[tuple[Any, float, tuple[int, int]]]:
     """The page, the scale to draw it at, and its size in pixels."""
-    with _pdf(data) as document:
+    with open_pdf(data) as document:
         if page is not None and not 1 <= page <= len(document):
             raise RowError(f"there is no page {page}")
         pdf_page = document[(page or 1) - 1]  # closed with its document
@@ -193,17 +183,8 @@ def _has_form_fields(page: Any) -> bool:
 
 
 def _draw_form_fields(page: Any, bitmap: Any) -> None:
-    """Draw a form's fields over the rendered page, which PDFium does only when asked. No script of the form is run.
-
-    pypdfium2's `init_forms` would skip a document that kept its fields and lost its form, as merged ones often have.
-    """
+    """Draw a form's fields over the rendered page, which PDFium does only when asked."""
     from pypdfium2 import raw
 
-    callbacks = raw.FPDF_FORMFILLINFO(version=2)
-    form = raw.FPDFDOC_InitFormFillEnvironment(page.pdf, callbacks)
-    try:
-        raw.FORM_OnAfterLoadPage(page, form)
+    with form_of(page) as form:
         raw.FPDF_FFLDraw(form, bitmap, page, 0, 0, bitmap.width, bitmap.height, 0, raw.FPDF_ANNOT)
-    finally:
-        raw.FORM_OnBeforeClosePage(page, form)
-        raw.FPDFDOC_ExitFormFillEnvironment(form)

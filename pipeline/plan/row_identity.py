@@ -24,7 +24,7 @@ class RowIdentity:
 
     def __init__(self, plan: Plan, layout: ResultLayout, media_hashes: Hashes | None) -> None:
         self._plan, self._layout, self._media_hashes = plan, layout, media_hashes
-        schema, read = plan.dataset.schema, _columns_read(plan)
+        schema, read = plan.dataset.schema, columns_read(plan)
         self._is_whole_row = read is None
         self._columns = schema.names if read is None else sorted(read.intersection(schema.names))
         # Which columns are read and added may depend on the dataset, and decides what every row's answer is.
@@ -97,7 +97,7 @@ class RowIdentity:
         return np.fromiter((xxhash.xxh3_64_intdigest(row, self._seed) for row in rows_of_parts), np.uint64, len(rows))
 
 
-def _columns_read(plan: Plan) -> set[str] | None:
+def columns_read(plan: Plan) -> set[str] | None:
     """The columns that shape an answer, or None if the row as a whole does. Some may be columns that stages add."""
     read: list[Sequence[str] | None] = [stage.reads for stage in plan.stages.values() if stage is not plan.repeated]
     for planned in plan.tasks.values():

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 
 import fsspec
 import openpyxl
@@ -20,6 +21,8 @@ def stored(name, content):
 
 def read(path, **options):
     dataset = Dataset(DatasetOptions(str(path), **options))
+    for note in dataset.notes:
+        logging.getLogger("prefold").warning(note)
     chunks = list(dataset.chunks())
     rows = [row for chunk in chunks for row in chunk.rows.to_pylist()]
     assert len(rows) == dataset.rows

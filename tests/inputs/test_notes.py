@@ -19,6 +19,10 @@ def filled(folder, *names):
     return folder
 
 
+def but_for_lines(notes):
+    return [note for note in notes if "each line of a .txt file" not in note]
+
+
 @pytest.mark.parametrize(
     ("names", "path", "options", "said"),
     [
@@ -37,7 +41,7 @@ def filled(folder, *names):
 )
 def test_files_that_are_left_out_are_counted_and_named(tmp_path, caplog, names, path, options, said):
     read(filled(tmp_path, *names) / path, **options)
-    (note,) = caplog.messages
+    (note,) = but_for_lines(caplog.messages)
     assert note.startswith("Note: ")
     assert said in note
 
@@ -49,7 +53,7 @@ def test_files_left_out_of_an_archive_and_a_linked_folder(tmp_path, caplog):
     read(f"zip://in::file://{tmp_path}/all.zip")
     (filled(tmp_path / "in", "a.txt") / "linked").symlink_to(filled(tmp_path / "elsewhere", "b.txt"))
     read(tmp_path / "in")
-    archived, linked = caplog.messages
+    archived, linked = but_for_lines(caplog.messages)
     assert "leaves out 1: 'c.md'." in archived
     assert "leaves out 1: 'linked'." in linked
 
@@ -66,7 +70,7 @@ def test_files_left_out_of_an_archive_and_a_linked_folder(tmp_path, caplog):
 )
 def test_an_ordinary_folder_has_no_note(tmp_path, caplog, names, path):
     read(filled(tmp_path, *names) / path)
-    assert caplog.messages == []
+    assert but_for_lines(caplog.messages) == []
 
 
 def saved_as(suffix, rows):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pipeline.inputs.formats.columnar import ColumnarReader
 from pipeline.inputs.formats.delimited import DelimitedReader
+from pipeline.inputs.formats.documents import DocumentReader
 from pipeline.inputs.formats.json_rows import JsonReader
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.plain_text import PlainTextReader
@@ -29,4 +30,5 @@ FORMATS = {
     "text": Format(PlainTextReader, ["txt"], ("encoding",)),
     "xlsx": Format(WorkbookReader, ["xlsx", "xlsm"], ("header_row", "sheet")),
     "media": Format(MediaReader, []),  # `media_folder.is_media` knows their suffixes
+    "documents": Format(DocumentReader, [], ("encoding",)),  # and `documents.document_kind` theirs
 }

@@ -38,7 +38,7 @@ codecs.register_error("prefold.surrogate", lambda error: ("\udcff", error.end))
 
 @contextmanager
 def open_text(file: DataFile, encoding: str | None, newline: str) -> Iterator[IO[str]]:
-    encoding = _detect_encoding(file, encoding)
+    encoding = _encoding_of(file, encoding)
     with file.open() as stream:
         yield io.TextIOWrapper(stream, encoding, errors="prefold.surrogate", newline=newline)
 
@@ -65,13 +65,17 @@ def read_lines(file: DataFile, encoding: str | None, start: str) -> Iterator[tup
                 yield number, line
 
 
-def _detect_encoding(file: DataFile, chosen: str | None) -> str:
-    """The encoding of the file's byte order mark, or else the one that the user has chosen, or else a safe guess."""
+def detect_encoding(stream: IO[bytes], chosen: str | None) -> str | None:
+    """The encoding of the byte order mark, or else the one that the user has chosen, or else a safe guess."""
+    start = stream.read(4096)
+    if (marked := json.detect_encoding(start)) in ("utf-32", "utf-16", "utf-8-sig"):
+        return marked
+    return chosen or _guess(start, stream)
+
+
+def _encoding_of(file: DataFile, chosen: str | None) -> str:
     with file.open() as stream:
-        start = stream.read(4096)
-        if (marked := json.detect_encoding(start)) in ("utf-32", "utf-16", "utf-8-sig"):
-            return marked
-        if found := chosen or _guess(start, stream):
+        if found := detect_encoding(stream, chosen):
             return found
     raise Refusal(
         f"{file.relative_path} is not UTF-8, and its bytes do not show what it is. Set dataset.encoding, as in "

@@ -1,0 +1,166 @@
+"""The text layer of a PDF, in the order that the file draws it, with what is typed into its forms."""
+
+import ctypes
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from pypdfium2 import PdfiumError, raw
+
+from pipeline.errors import RowError
+from pipeline.media.pdf import form_of, open_pdf
+from pipeline.models.families import PRESET_FOR
+
+MAX_PAGES = 5000
+MAX_CHARACTERS = 32 * 2**20
+STAMP_CHARACTERS = 100  # a scanned page may have this much text: its number, or the name of the scanner
+UNREAD_PAGE = "[Page {} has no text layer, and was not read.]"
+BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
+WAY_OUT = f"Show the pages to a vision model, with dataset.format=media and a model such as model={PRESET_FOR['image']}"
+_NO_LETTER = re.compile("[\0\1\3-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")  # what a font without a map to Unicode gives
+
+
+class _Line(NamedTuple):
+    """Its place is in points, with `y` rising."""
+
+    text: str
+    x: float
+    y: float
+    size: float
+
+
+def pdf_text(data: bytes) -> tuple[str, list[int]]:
+    """The text, and the numbers of the pages that show something that could not be read. The text marks those."""
+    pages, unread, size, has_text = [], [], 0, False
+    try:
+        with open_pdf(data) as document:
+            if len(document) > MAX_PAGES:
+                raise RowError(f"it has {len(document):,} pages, and the limit is {MAX_PAGES:,}")
+            for index in range(len(document)):
+                text, is_whole = _page_text(document, index)
+                has_text = has_text or (is_whole and bool(text))
+                if not is_whole:
+                    unread.append(index + 1)
+                pages += [text, "" if is_whole else UNREAD_PAGE.format(index + 1)]
+                if (size := size + len(text)) > MAX_CHARACTERS:
+                    raise RowError(f"it has more than {MAX_CHARACTERS:,} characters")
+    except PdfiumError as error:
+        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            raise RowError("it is encrypted. Save a copy without a password") from None
+        raise RowError("it is damaged, or is no PDF") from None
+    if not has_text:
+        raise RowError(f"it has no text layer, as with a scan. {WAY_OUT}")
+    return _mend_words("\n\n".join(filter(None, pages))), unread
+
+
+def _page_text(document: Any, index: int) -> tuple[str, bool]:
+    """The page's text, and whether that is what the page says."""
+    try:
+        with closing(document[index]) as page, closing(page.get_textpage()) as layer:
+            text = _paragraphs(list(_lines(layer)))
+            if 2 * len(_NO_LETTER.findall(text)) > len("".join(text.split())):
+                return "", False
+            is_whole = len(text) > STAMP_CHARACTERS or not (_is_scan(page) if text else raw.FPDFPage_CountObjects(page))
+            text = "\n\n".join(filter(None, [text, "\n".join(_typed_in(page))]))
+            return _NO_LETTER.sub("\ufffd", text.replace("\uf0b7", "•")), is_whole  # Word's bullet, in the font Symbol
+    except PdfiumError:
+        return "", False
+
+
+def _lines(layer: Any) -> Iterator[_Line]:
+    # One by one, since the text that PDFium gives whole leaves characters out, and its indices then differ.
+    codes = (raw.FPDFText_GetUnicode(layer.raw, index) for index in range(layer.count_chars()))
+    characters = "".join(chr(code) if code <= 0x10FFFF else "\ufffd" for code in codes)
+    x, y, matrix = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX()
+    for line in re.finditer(f"\\S[^\r\n{BROKEN_WORD}]*{BROKEN_WORD}?", characters):
+        raw.FPDFText_GetCharOrigin(layer, line.start(), x, y)
+        raw.FPDFText_GetMatrix(layer, line.start(), matrix)
+        size = abs(raw.FPDFText_GetFontSize(layer, line.start())) * math.hypot(matrix.c, matrix.d)
+        angle = math.atan2(matrix.b, matrix.a)  # measured along the line, for a page that lies on its side
+        cos, sin = math.cos(angle), math.sin(angle)
+        text = line[0].rstrip().encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        yield _Line(text, x.value * cos + y.value * sin, y.value * cos - x.value * sin, size or 1.0)
+
+
+def _paragraphs(lines: list[_Line]) -> str:
+    """The lines, with a blank one where a wider gap, another size of type or an indent begins a paragraph."""
+    steps = sorted(step for above, line in pairwise(lines) if (step := (above.y - line.y) / line.size) > 0.9)
+    usual = min(steps[len(steps) // 4], 2.4) if len(steps) > 2 else 1.3  # in ems; double spacing is the widest
+    pieces = [line.text for line in lines[:1]]
+    for above, line in pairwise(lines):
+        step, indent = (above.y - line.y) / line.size, (line.x - above.x) / line.size
+        ends_sentence = bool(re.search(r"[.!?:。]\W{0,2}$", above.text[-3:]))
+        if above.text.endswith(BROKEN_WORD):
+            gap = ""
+        elif abs(step) < 0.7:  # a superscript, or the next cell of a table
+            gap = " "
+        elif step < 0:  # the next column
+            gap = "\n" if line.text[0].islower() and not ends_sentence else "\n\n"
+        else:
+            is_new = (
+                step > 1.2 * usual or abs(above.size / line.size - 1) > 0.15 or (ends_sentence and 0.8 < indent < 5)
+            )
+            gap = "\n\n" if is_new else "\n"
+        pieces += [gap, line.text]
+    return "".join(pieces)
+
+
+def _mend_words(text: str) -> str:
+    """Join each word that is split over two lines. It keeps its hyphen unless the document has it without one."""
+    words = set(re.findall(r"\w+", text.lower())) if BROKEN_WORD in text else set()
+
+    def mended(halves: re.Match[str]) -> str:
+        return halves[1] + ("" if (halves[1] + halves[2]).lower() in words else "-") + halves[2]
+
+    return re.sub(rf"\b(\w+){BROKEN_WORD}(\w+)", mended, text).replace(BROKEN_WORD, "-")
+
+
+def _is_scan(page: Any) -> bool:
+    """Whether pictures cover most of the page."""
+    boxes = (picture.get_bounds() for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
+    return bool(
+        2 * sum((right - left) * (top - bottom) for left, bottom, right, top in boxes) > math.prod(page.get_size())
+    )
+
+
+def _typed_in(page: Any) -> Iterator[str]:
+    """The form fields that are filled in, each with its name, and the text that was typed onto the page."""
+    if not (count := raw.FPDFPage_GetAnnotCount(page)):
+        return
+    with form_of(page) as form:
+        for index in range(count):
+            annotation = raw.FPDFPage_GetAnnot(page, index)
+            try:
+                if text := _annotation_text(form, annotation):
+                    yield text.replace("\r\n", "\n").replace("\r", "\n")
+            finally:
+                raw.FPDFPage_CloseAnnot(annotation)
+
+
+def _annotation_text(form: Any, annotation: Any) -> str:
+    kind = raw.FPDFAnnot_GetSubtype(annotation)
+    if raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+        return ""
+    if kind == raw.FPDF_ANNOT_FREETEXT:
+        return _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")
+    if kind != raw.FPDF_ANNOT_WIDGET:
+        return ""
+    is_box = raw.FPDFAnnot_GetFormFieldType(form, annotation) in (
+        raw.FPDF_FORMFIELD_CHECKBOX,
+        raw.FPDF_FORMFIELD_RADIOBUTTON,
+    )
+    if is_box and not raw.FPDFAnnot_IsChecked(form, annotation):
+        return ""
+    value = _string(raw.FPDFAnnot_GetFormFieldValue, form, annotation)
+    label = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
+    return value and f"{label or _string(raw.FPDFAnnot_GetFormFieldName, form, annotation)}: {value}"
+
+
+def _string(getter: Callable[..., int], *arguments: object) -> str:
+    size = getter(*arguments, None, 0)
+    buffer = (raw.FPDF_WCHAR * (size // 2))()
+    getter(*arguments, buffer, size)
+    return bytes(buffer)[:-2].decode("utf-16-le", "replace").strip()

@@ -1,0 +1,33 @@
+"""The text of a file that is text already, such as Markdown."""
+
+import io
+from contextlib import suppress
+
+from pipeline.errors import RowError
+from pipeline.inputs.parsing.text_file import detect_encoding
+
+MAX_BYTES = 32 * 2**20
+
+
+def plain_text(data: bytes, encoding: str | None) -> str:
+    """The text, with `\\n` for every line ending. `encoding` is that of a file that is not UTF-8 and has no mark."""
+    if len(data) > MAX_BYTES:
+        raise RowError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for text and HTML")
+    found = "utf-8-sig" if _is_surely_utf_8(data) else detect_encoding(io.BytesIO(data), encoding)
+    try:
+        text = data.decode(found or "utf-8").rstrip("\0\x1a").removeprefix("\ufeff")
+    except UnicodeError:
+        if b"\0" not in data[:4096] or encoding:
+            advice = "Save it as UTF-8, or set dataset.encoding, as in cp1252, cp1251, gbk or shift_jis"
+            raise RowError(f"its bytes are not {found or 'utf-8'}. {advice}") from None
+        text = "\0"
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise RowError("it is not plain text. Save it as UTF-8 text, HTML, docx or PDF")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_surely_utf_8(data: bytes) -> bool:
+    """A folder's files come from many places, and a saved page often keeps the declaration of its former encoding."""
+    with suppress(UnicodeError):
+        return b"\0" not in data and not data.decode().isascii()
+    return False
