@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
@@ -138,14 +137,14 @@ class Plan:
     def first_task(self) -> PlannedTask:
         return next(iter(self.tasks.values()))
 
-    @cached_property
+    @property
     def noise_follows_rows(self) -> bool:
         """Whether a task samples, with noise from each row's place or key. A request line's is from its custom_id."""
         tasks = (task for task in self.tasks.values() if task.config.input_kind != "request lines")
         samplings = (task.config.options.sampling for task in tasks if task.reads("sampling.temperature"))
         return any(sampling.temperature or sampling.temperature_column for sampling in samplings)
 
-    @cached_property
+    @property
     def repeated(self) -> PlannedStage | None:
         """The stage that an update runs on every row, so that its cells shape no answer. No other may depend on it."""
         last = next((stage.upstream.inputs for stage in self.stages.values() if stage.plan.output), ())
