@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
 
-from tests.support import search_models as tiny
-from tests.support.search_models import PAIRS, TEXTS, column, pair_rows, save_model, text_rows
+from tests.support import search_models as parts
+from tests.support.search_models import PAIRS, TEXTS, column, pair_rows, save_model, text_rows, unrounded
 
 pytestmark = pytest.mark.slow
 ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "modernbert"]
@@ -35,13 +35,13 @@ def modules(st):
 
 
 def check_embeddings(run, st, model, *overrides, texts=TEXTS, bound=2e-5, **arguments):
-    ours = column(run(text_rows(texts), "dag=embed", f"model={model}", *overrides), "embedding")
+    ours = column(run(text_rows(texts), "dag=embed", f"model={model}", *unrounded(model), *overrides), "embedding")
     theirs = st.SentenceTransformer(str(model), device="cpu").encode(texts, **arguments)
     np.testing.assert_allclose(ours, theirs, atol=bound)
 
 
 def check_relevances(run, st, model, pairs=PAIRS, bound=5e-5):
-    ours = column(run(pair_rows(pairs), "dag=rerank", f"model={model}"), "relevance")
+    ours = column(run(pair_rows(pairs), "dag=rerank", f"model={model}", *unrounded(model)), "relevance")
     theirs = st.CrossEncoder(str(model), device="cpu").predict(pairs, activation_fn=torch.nn.Identity())
     np.testing.assert_allclose(ours, theirs, atol=bound)
 
@@ -72,7 +72,7 @@ def test_an_encoder_in_the_newest_layout(run, st, modules, tmp_path, family, mod
 
 
 def test_an_older_layout_with_several_poolings_and_lower_case(run, st, tmp_path):
-    layers = tiny.pooling("max_tokens", "cls_token"), tiny.dense(64, 10), tiny.NORMALIZE
+    layers = parts.pooling("max_tokens", "cls_token"), parts.dense(64, 10), parts.NORMALIZE
     settings = {"max_seq_length": 20, "do_lower_case": True}
     check_embeddings(run, st, tiny.add_modules(save_model(tmp_path, "bert"), *layers, transformer=settings))
 
@@ -83,14 +83,14 @@ def test_an_encoder_with_no_files_of_sentence_transformers(run, st, tmp_path):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_qwen3_embedding_as_it_is_published(run, st, tmp_path, tied):
-    model = save_model(tmp_path, "qwen3", tokenizer=tiny.bytes_with_end(), tie_word_embeddings=tied)
-    tiny.add_modules(model, tiny.pooling("lasttoken"), tiny.NORMALIZE, prompts={"query": "Instruct: Find\nQuery:"})
+    model = save_model(tmp_path, "qwen3", tokenizer=parts.bytes_with_end(), tie_word_embeddings=tied)
+    tiny.add_modules(model, parts.pooling("lasttoken"), parts.NORMALIZE, prompts={"query": "Instruct: Find\nQuery:"})
     check_embeddings(run, st, model)
     check_embeddings(run, st, model, "embed.prompt_name=query", prompt_name="query")
 
 
 def test_a_decoder_that_was_saved_to_be_given_its_chat_template(run, st, modules, tmp_path):
-    first = modules.Transformer(str(save_model(tmp_path / "base", "qwen3", tokenizer=tiny.bytes_with_end())))
+    first = modules.Transformer(str(save_model(tmp_path / "base", "qwen3", tokenizer=parts.bytes_with_end())))
     model = st.SentenceTransformer(modules=[first, modules.Pooling(32, "lasttoken")], prompts={"query": "Find"})
     model.save(str(saved := tmp_path / "saved"), create_model_card=False)
     assert "message" in (saved / "sentence_bert_config.json").read_text()
@@ -122,7 +122,7 @@ def test_a_cross_encoder_whose_head_is_made_of_modules(run, st, modules, tmp_pat
 
 @pytest.mark.parametrize("no", [7, None])
 def test_a_language_model_with_a_template_for_pairs(run, st, modules, tmp_path, no):
-    tokenizer = tiny.bytes_with_end()
+    tokenizer = parts.bytes_with_end()
     tokenizer.chat_template, tokenizer.model_max_length = PAIR_TEMPLATE, 80
     base = save_model(tmp_path / "base", "qwen3", AutoModelForCausalLM, tokenizer)
     variables = {"chat_template": {"add_generation_prompt": True}}

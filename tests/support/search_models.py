@@ -101,3 +101,8 @@ def column(result, name):
     """A column of a job in which no row failed."""
     assert result.table["error"].drop_null().to_pylist() == []
     return result.table[name].to_pylist()
+
+
+def unrounded(model):
+    """A decoder's KV cache is float16 by default. An encoder has none."""
+    return ["cache.dtype=float32"] * (AutoConfig.from_pretrained(model).model_type in ("qwen3", "llama"))
