@@ -22,6 +22,7 @@ Examples:
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
   python -m pipeline dag=classify dataset=tickets.csv 'classify.choices=[billing,bug,other]'
   python -m pipeline dag=classify dataset=tickets.csv classify.choices=labels.txt evaluate.gold=label
+  python -m pipeline dag=embed dataset=passages.csv model=minilm_l6
   python -m pipeline dataset=emails.csv prompt.file=extract.j2 sampling.json_schema=order.json
   python -m pipeline dataset=photos/ model=smolvlm_256m prompt.template='Describe this image.'
   python -m pipeline dataset=calls/ model=whisper_base
@@ -41,7 +42,7 @@ Common options (docs/options.md has them all):
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   prompt.thinking=      false keeps a reasoning model from thinking; also prompt.prefill= and prompt.tools=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
-  dag=                  generate (default), classify, score, embed, or one with several model steps
+  dag=                  generate (default), classify, score, embed, rerank, or one with several model steps
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.export=        also write a .csv, .xlsx or .jsonl file

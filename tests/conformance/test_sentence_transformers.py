@@ -74,7 +74,7 @@ def test_an_encoder_in_the_newest_layout(run, st, modules, tmp_path, family, mod
 def test_an_older_layout_with_several_poolings_and_lower_case(run, st, tmp_path):
     layers = parts.pooling("max_tokens", "cls_token"), parts.dense(64, 10), parts.NORMALIZE
     settings = {"max_seq_length": 20, "do_lower_case": True}
-    check_embeddings(run, st, tiny.add_modules(save_model(tmp_path, "bert"), *layers, transformer=settings))
+    check_embeddings(run, st, parts.add_modules(save_model(tmp_path, "bert"), *layers, transformer=settings))
 
 
 def test_an_encoder_with_no_files_of_sentence_transformers(run, st, tmp_path):
@@ -84,7 +84,7 @@ def test_an_encoder_with_no_files_of_sentence_transformers(run, st, tmp_path):
 @pytest.mark.parametrize("tied", [True, False])
 def test_qwen3_embedding_as_it_is_published(run, st, tmp_path, tied):
     model = save_model(tmp_path, "qwen3", tokenizer=parts.bytes_with_end(), tie_word_embeddings=tied)
-    tiny.add_modules(model, parts.pooling("lasttoken"), parts.NORMALIZE, prompts={"query": "Instruct: Find\nQuery:"})
+    parts.add_modules(model, parts.pooling("lasttoken"), parts.NORMALIZE, prompts={"query": "Instruct: Find\nQuery:"})
     check_embeddings(run, st, model)
     check_embeddings(run, st, model, "embed.prompt_name=query", prompt_name="query")
 
