@@ -126,7 +126,8 @@ def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:
     samples = upstream.samples * (plan.task.spec.samples if plan.task else 1)
     planned = PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
     if type(stage).__module__.partition(".")[0] in ("pipeline", "stages"):
-        return replace(planned, reads=stage.cells_read(upstream), is_repeatable=stage.is_repeatable)
+        reads = stage.cells_read(upstream)
+        return replace(planned, reads=None if reads is None else tuple(reads), is_repeatable=stage.is_repeatable)
     # A user's class is handed every cell, whatever it says that it needs.
     return replace(planned, reads=None, reads_position="row_index" in stage.needs and not stage.writes_result)
 
