@@ -142,6 +142,19 @@ struct Attention {
   const float* sinks = nullptr;  // for each query head, a score that joins the softmax and has no value
 };
 
+// Attention both ways within each of several texts, whose tokens follow each other.
+struct TextAttention {
+  Rows<const float> qkv;  // queries, keys and values side by side
+  std::span<const int32_t> lengths;
+  int heads, kv_heads, head_size;
+  float scale;
+  int radius;  // a query sees the keys that are at most this far from it
+  // Added to the scaled scores: for each head, by the key's position less the query's, with 0 in the middle.
+  Rows<const float> bias = {};
+};
+
+enum class Activation { gelu, gelu_tanh, relu, silu };
+
 // Tokens that take a recurrent layer from one slot's state to another's, as `RecurrentSpan` in Python.
 struct Span {
   int32_t first, end, source, target;
@@ -224,6 +237,12 @@ class Kernels {
                       Rows<const float> angles) const = 0;
   virtual void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
                       Rows<float> out) const = 0;
+  virtual void attend_texts(ThreadPool& pool, const TextAttention& attention, Rows<float> out) const = 0;
+  // out = norm(x), or out += the same. With a bias it is a layer norm.
+  virtual void normalise(ThreadPool& pool, Rows<const float> x, Norm norm, const float* bias, Rows<float> out,
+                         bool accumulate) const = 0;
+  // In place. If gated, a row's first half becomes its activation times the second half.
+  virtual void activate(ThreadPool& pool, Rows<float> x, Activation activation, bool gated) const = 0;
   virtual void convolve(ThreadPool& pool, const Convolution& convolution, const States& states) const = 0;
   virtual void scan(ThreadPool& pool, const Scan& scan, const States& states, Rows<float> out) const = 0;
   virtual void sample(ThreadPool& pool, Rows<const float> logits, const Draw* draws,

@@ -5,8 +5,10 @@
 #include "kernels/cache_write.h"
 #include "kernels/ceiling.h"
 #include "kernels/linear.h"
+#include "kernels/row_operations.h"
 #include "kernels/sampling.h"
 #include "kernels/scan.h"
+#include "kernels/text_attention.h"
 
 namespace prefold::PREFOLD_ISA {
 namespace {
@@ -68,6 +70,19 @@ class Build final : public Kernels {
               Rows<float> out) const override {
     cache.half ? isa::attend<Half>(pool, attention, cache, out)
                : isa::attend<float>(pool, attention, cache, out);
+  }
+
+  void attend_texts(ThreadPool& pool, const TextAttention& attention, Rows<float> out) const override {
+    isa::attend_texts(pool, attention, out);
+  }
+
+  void normalise(ThreadPool& pool, Rows<const float> x, Norm norm, const float* bias, Rows<float> out,
+                 bool accumulate) const override {
+    isa::normalise(pool, x, norm, bias, out, accumulate);
+  }
+
+  void activate(ThreadPool& pool, Rows<float> x, Activation activation, bool gated) const override {
+    isa::activate(pool, x, activation, gated);
   }
 
   void convolve(ThreadPool& pool, const Convolution& convolution, const States& states) const override {

@@ -10,6 +10,7 @@
 
 #include "kernels/cache_rows.h"
 #include "python/block_arguments.h"
+#include "python/encoder_arguments.h"
 #include "python/latent_arguments.h"
 #include "python/owned.h"
 #include "python/recurrent_arguments.h"
@@ -292,6 +293,33 @@ class Device {
     if (cache.latent) shape.heads = latent_head_groups(heads);
     run("attend", [&] { kernels_.attend(pool_, attention, shape, out); });
     return result;
+  }
+
+  py::array attend_texts(const py::array& qkv, const py::array& lengths, int heads, int kv_heads, float scale,
+                         std::optional<int> radius, const std::optional<py::array>& bias) {
+    const TextAttention attention = text_attention_of(qkv, lengths, heads, kv_heads, scale, radius, bias);
+    const py::array result = activations(attention.qkv.count, heads * attention.head_size);
+    const auto out = rows_of<float>(result, "out");
+    run("attend", [&] { kernels_.attend_texts(pool_, attention, out); });
+    return result;
+  }
+
+  py::array normalise(const py::array& x, const py::array& weight, float epsilon,
+                      const std::optional<py::array>& bias, const std::optional<py::array>& add_to) {
+    const auto rows = rows_of<const float>(x, "x");
+    const Norm norm{sized_floats(weight, rows.width, "weight"), epsilon};
+    const float* shifts = bias ? sized_floats(*bias, rows.width, "bias") : nullptr;
+    const py::array result = add_to ? *add_to : activations(rows.count, rows.width);
+    const auto out = shaped_rows<float>(result, rows.count, rows.width, "add_to");
+    run("normalise", [&] { kernels_.normalise(pool_, rows, norm, shifts, out, add_to.has_value()); });
+    return result;
+  }
+
+  void activate(const py::array& x, const std::string& name, bool gated) {
+    const auto rows = rows_of<float>(x, "x");
+    const Activation activation = activation_named(name);
+    require(!gated || rows.width % 2 == 0, "x", "needs as many gates as values");
+    run("activate", [&] { kernels_.activate(pool_, rows, activation, gated); });
   }
 
   // As `touch`, for the pools of recurrent states.

@@ -62,6 +62,11 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true, "soft_cap"_a = 0.f,
            "sinks"_a = py::none())
+      .def("attend_texts", &Device::attend_texts, "qkv"_a, "lengths"_a, "heads"_a, "kv_heads"_a, "scale"_a,
+           "radius"_a = py::none(), "bias"_a = py::none())
+      .def("normalise", &Device::normalise, "x"_a, "weight"_a, "epsilon"_a, "bias"_a = py::none(),
+           "add_to"_a = py::none())
+      .def("activate", &Device::activate, "x"_a, "activation"_a, "gated"_a = false)
       .def("touch_rows", &Device::touch_rows, "arrays"_a, "rows"_a)
       .def("convolve", &Device::convolve, "states"_a, "spans"_a, "x"_a, "taps"_a, "bias"_a,
            "gates"_a = py::none())

@@ -148,6 +148,26 @@ class Device:
         in its softmax, which has no value and is neither scaled nor capped.
         """
 
+    def attend_texts(
+        self,
+        qkv: _Floats,
+        lengths: _Ints,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        radius: int | None = None,
+        bias: _Floats | None = None,
+    ) -> _Floats:
+        """Attention both ways within each text. `bias` is [heads, distances], with the distance 0 in the middle."""
+
+    def normalise(
+        self, x: _Floats, weight: _Floats, epsilon: float, bias: _Floats | None = None, add_to: _Floats | None = None
+    ) -> _Floats:
+        """An RMS norm, or a layer norm if it has a bias. The result is added to `add_to`, in place."""
+
+    def activate(self, x: _Floats, activation: str, gated: bool = False) -> None:
+        """In place. If `gated`, a row's first half becomes its activation times the second half."""
+
     def touch_rows(self, arrays: Sequence[_Floats], rows: _Ints) -> None:
         """Makes the memory of these rows of each array resident, in parallel. Changes no content."""
 

@@ -25,6 +25,11 @@ def positions_by_axis(step: Step) -> NDArray[np.int32]:
     return positions
 
 
+def positions_in(lengths: Sequence[int]) -> NDArray[np.int32]:
+    """Each token's position within its text."""
+    return np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+
+
 def in_long_context(step: Step) -> NDArray[np.bool_]:
     """Whether each token takes the long frequencies of long RoPE."""
     is_long = np.zeros(len(step.positions), np.bool_)

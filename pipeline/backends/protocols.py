@@ -1,4 +1,4 @@
-"""What a model needs of a backend, as five small protocols: weights, operations, attention, caches and sampling.
+"""What a model needs of a backend, as small protocols: weights, operations, attention, caches, encoding and sampling.
 
 A step has three phases. While a model prepares it, all planning and uploads happen: such methods say "Prepare". The
 forward pass then reads only what was prepared. Last, the sampler turns its result into the step's outputs.
@@ -18,11 +18,13 @@ from pipeline.backends.specs import (
     Activation,
     Attention,
     CacheSpec,
+    EncoderActivation,
     Expert,
     ExpertBiases,
     LogitTransform,
     MoeRouting,
     Rope,
+    TextAttention,
 )
 from pipeline.core.step import KvRows, PendingOutputs, Step
 
@@ -37,6 +39,8 @@ Buffer = NewType("Buffer", object)  # a small array that was uploaded for a step
 RopeTable = NewType("RopeTable", object)
 AttentionPlan = NewType("AttentionPlan", object)
 LayerCache = NewType("LayerCache", object)
+DistanceBias = NewType("DistanceBias", object)
+TextPlan = NewType("TextPlan", object)
 StagedRows = NewType("StagedRows", object)
 
 Head = tuple[Matrix, Norm]  # the language-model head, and the norm before it
@@ -206,6 +210,28 @@ class Caches(Protocol):
         """Write staged rows to the step's `load_slots`."""
 
 
+class Encoding(Protocol):
+    """What a text encoder needs besides products. Its texts follow each other, and a token sees only its own text."""
+
+    def distance_bias(self, scores: Tensor) -> DistanceBias:
+        """What each head adds to a score, as [heads, the key's position less the query's], with 0 in the middle."""
+
+    def plan(self, lengths: Sequence[int], attention: TextAttention, bias: DistanceBias | None) -> TextPlan:
+        """Prepare for all layers with this attention, for texts of these lengths."""
+
+    def attend(self, qkv: Activations, plan: TextPlan, norms: Sequence[Norm] = ()) -> Activations:
+        """Apply the QK `norms` and RoPE, and attend. `qkv` may be overwritten."""
+
+    def normalise(self, x: Activations, norm: Norm, add_to: Activations | None = None) -> Activations:
+        """Normalise `x`, and add it to `add_to`, which may be overwritten."""
+
+    def activate(self, x: Activations, activation: EncoderActivation, gated: bool) -> Activations:
+        """The activation of `x`, or if `gated` that of its first half times its second. `x` may be overwritten."""
+
+    def download(self, x: Activations) -> Callable[[], NDArray[Any]]:
+        """End the step without waiting for it. The result waits, and gives `x` on the host."""
+
+
 class Sampler(Protocol):
     """Turns the last hidden states into a step's outputs."""
 
@@ -244,6 +270,7 @@ class Backend(Protocol):
     attention: PagedAttention
     caches: Caches
     recurrence: Recurrence
+    encoding: Encoding
     sampler: Sampler
 
     def active(self) -> AbstractContextManager[None]:

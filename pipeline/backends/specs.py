@@ -20,6 +20,7 @@ class ClampedSwiglu:
 
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
+EncoderActivation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 # The a and b of gelu_tanh(x) = x * sigmoid(x * (a + b * x * x)).
 GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 
@@ -91,6 +92,18 @@ class Rope:
     scale: float = 1.0
     axes: tuple[int, ...] = ()  # multimodal RoPE: the axis of the position that each frequency uses
     long_frequencies: tuple[float, ...] = ()  # long RoPE: the frequencies of the tokens in `Step.long_context`
+
+
+@dataclass(frozen=True)
+class TextAttention:
+    """The bidirectional attention of a text encoder's layer. It has no cache."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    radius: int | None = None  # local attention: a token sees this many on each side
+    rope: Rope | None = None
 
 
 @dataclass(frozen=True)

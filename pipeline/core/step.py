@@ -68,6 +68,20 @@ class InputEmbeddings(NamedTuple):
 # "mean_sqrt_length" divides the sum by the root of the count, and "weighted_mean" weighs the n-th token by n.
 Pooling = Literal["first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean"]
 
+
+class PooledText(NamedTuple):
+    """A whole text, and how its hidden states are pooled. The first `skip` are left out, but never the last."""
+
+    length: int
+    pooling: Pooling
+    skip: int = 0
+
+    @property
+    def pooled_positions(self) -> range:
+        first = self.length - 1 if self.pooling == "last" else min(self.skip, self.length - 1)
+        return range(first, first + 1 if self.pooling == "first" else self.length)
+
+
 NO_STATE = -1
 
 
@@ -112,6 +126,10 @@ class Step:
     bidirectional: list[tuple[int, int]] = field(default_factory=list)  # index and count of tokens that see each other
     adapters: dict[Any, list[int]] = field(default_factory=dict)  # each LoRA adapter's indexes into `tokens`
     long_context: list[tuple[int, int]] = field(default_factory=list)  # index and count of tokens with long RoPE
+
+    # For a text encoder, which has no slots or pages. The texts cover the tokens in order, and each has one output.
+    texts: list[PooledText] = field(default_factory=list)
+    token_types: bytearray = field(default_factory=bytearray)
 
     # For a model with recurrent layers, spans that cover the tokens in order. They must act as if run one by one: a
     # span may read a slot that an earlier one wrote, or write a slot that an earlier one read or wrote.

@@ -12,6 +12,7 @@ from pipeline.core import machine
 from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.cache_setup import open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
+from pipeline.engine.encoding import EncoderEngine
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import check_plain_batches, load_model, open_model, refuse_media
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
@@ -73,6 +74,8 @@ def assemble_engine(
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
+        if model.architecture.is_bidirectional:
+            return EncoderEngine(model, options.scheduler)
         if model.not_paged:
             check_plain_batches(checkpoint, options, model.not_paged, needs_encoder)
             options = _for_static_batching(checkpoint, options, model.not_paged)

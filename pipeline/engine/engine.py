@@ -1,7 +1,7 @@
 """The engine: takes rows with `add_request`, and runs the model one `step` at a time until each has its output."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, count, islice
@@ -23,9 +23,23 @@ from pipeline.engine.params import (
     SearchParams,
     WalkParams,
 )
-from pipeline.engine.prompt_requests import LastPoolingRequest, MeanPoolingRequest, PreviousPrompt, ScoreRequest
+from pipeline.engine.prompt_requests import (
+    EveryPositionRequest,
+    LastPoolingRequest,
+    MeanPoolingRequest,
+    PoolingRequest,
+    PreviousPrompt,
+    ScoreRequest,
+)
 from pipeline.engine.request import Request
-from pipeline.engine.request_group import RequestGroup, RequestOutput, sample_group, several_prompts, single_request
+from pipeline.engine.request_group import (
+    RequestGroup,
+    RequestOutput,
+    Rounds,
+    sample_group,
+    several_prompts,
+    single_request,
+)
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.speculator import Speculator
 
@@ -79,7 +93,7 @@ class Engine:
         self._deferred: deque[tuple[RequestGroup, bool]] = deque()  # and whether it goes to the front of the queue
         self._mergeable: dict[Hashable, RequestGroup] = {}
         self._trie = lru_cache(CACHED_TRIES)(Trie)
-        self._previous = {ScoreRequest: PreviousPrompt(), MeanPoolingRequest: PreviousPrompt()}
+        self._previous = defaultdict[type[EveryPositionRequest], PreviousPrompt](PreviousPrompt)
 
     @property
     def busy(self) -> bool:
@@ -156,6 +170,9 @@ class Engine:
             raise ValueError("a prompt needs at least one token")
         if self.observer:
             self.observer.added(prompt, params)
+        return self._group_for(prompt, params)
+
+    def _group_for(self, prompt: Prompt, params: Params) -> RequestGroup:
         prompt.long_rope_after = self._long_rope_after
         key: Hashable = params
         match params:
@@ -172,10 +189,16 @@ class Engine:
                 key, rounds = trie, search_choices(prompt, trie)
             case EmbedParams("last"):
                 rounds = single_request(LastPoolingRequest, prompt)
-            case _:
-                kind = ScoreRequest if isinstance(params, ScoreParams) else MeanPoolingRequest
-                rounds = single_request(kind, prompt, self._previous[kind] if self.cache.reuse else PreviousPrompt())
+            case EmbedParams("mean", 0):
+                rounds = self._at_every_position(MeanPoolingRequest, prompt)
+            case EmbedParams():
+                rounds = self._at_every_position(PoolingRequest, prompt, params)
+            case ScoreParams():
+                rounds = self._at_every_position(ScoreRequest, prompt)
         return RequestGroup(rounds, (prompt.identity(), key))
+
+    def _at_every_position(self, kind: type[EveryPositionRequest], prompt: Prompt, *arguments: object) -> Rounds:
+        return single_request(kind, prompt, self._previous[kind] if self.cache.reuse else PreviousPrompt(), *arguments)
 
     def _sample_group(self, prompt: Prompt, params: GenerateParams) -> RequestGroup:
         return sample_group(prompt, params, max(MAX_COPIED_TOKENS // len(prompt.tokens), self._options.max_running))

@@ -13,6 +13,7 @@ from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
 from pipeline.models.shard import divided
+from pipeline.models.text_encoder.model import TextEncoder
 
 
 class Route(NamedTuple):
@@ -46,6 +47,8 @@ def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
 
 def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
     architecture, weights = checkpoint.architecture, checkpoint.weights
+    if architecture.text_encoder:
+        return TextEncoder(architecture, weights, backend)
     if architecture.is_fallback:
         from pipeline.models.fallback.routes import open_fallback  # this import takes seconds
 

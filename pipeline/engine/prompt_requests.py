@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.cache.prefixes import shared_length
-from pipeline.core.step import SamplingMetadata, TokenOutput
-from pipeline.engine.params import Prompt
+from pipeline.core.pooling import pool
+from pipeline.core.step import PooledText, SamplingMetadata, TokenOutput
+from pipeline.engine.params import EmbedParams, Prompt
 from pipeline.engine.request import NOT_FINITE, Request
 
 
@@ -96,6 +97,22 @@ class MeanPoolingRequest(EveryPositionRequest):
 
     def _values(self) -> list[float]:
         return list((self._results[-1] / self.length).tolist())
+
+
+class PoolingRequest(EveryPositionRequest):
+    """Any other pooling. A position's result is its hidden state."""
+
+    wants_states = True
+
+    def __init__(self, prompt: Prompt, previous: PreviousPrompt, params: EmbedParams) -> None:
+        super().__init__(prompt, previous)
+        self._text = PooledText(self.length, params.pooling, params.skip)
+
+    def _result(self, output: TokenOutput) -> Any:
+        return output.values.copy()  # or it would keep all the states of its step
+
+    def _values(self) -> list[float]:
+        return list(pool([self._results[at] for at in self._text.pooled_positions], self._text).tolist())
 
 
 class LastPoolingRequest(Request):

@@ -10,6 +10,7 @@ from pipeline.models.layers.mla import MlaSpec
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.layers.parts import FeedForwardSpec, MixerSpec
 from pipeline.models.layers.per_layer_embeddings import PerLayerEmbeddingSpec
+from pipeline.models.text_encoder.spec import EncoderSpec
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,6 @@ class Architecture:
     context_length: int
     tied_head: bool = False
     long_rope_after: int | None = None  # every token of a longer sequence has RoPE's `long_frequencies`
-    is_bidirectional: bool = False  # an encoder: every token sees the whole text, and there are no next-token logits
 
     # For the shared decoder.
     layers: tuple[LayerSpec, ...] = ()
@@ -42,6 +42,7 @@ class Architecture:
     per_layer_embeddings: PerLayerEmbeddingSpec | None = None
 
     # For a model that runs on other code, and so has no `layers`.
+    text_encoder: EncoderSpec | None = None
     own_attention: Attention | None = None  # on the fallback, only a guess from the config
     is_fallback: bool = False  # transformers' own modules run it
     encoder_positions: int = 0  # positions before a request's tokens, whose slots hold the KV of cross-attention
@@ -52,6 +53,11 @@ class Architecture:
         if self.own_attention:
             return [self.own_attention]
         return [mixer.attention for mixer in self._attention_specs() if mixer.cache]
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether it is a text encoder, whose tokens see those after them too. It has no next-token logits."""
+        return self.text_encoder is not None
 
     @property
     def is_recurrent(self) -> bool:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import prefold_native as native
 
 from pipeline.backends.cpu.attention import CpuAttention, CpuCaches
+from pipeline.backends.cpu.encoding import CpuEncoding
 from pipeline.backends.cpu.operations import CpuOperations, CpuSampler
 from pipeline.backends.cpu.recurrence import CpuRecurrence
 from pipeline.backends.cpu.weights import CpuWeightLoader
@@ -37,6 +38,7 @@ class CpuBackend:
         self.caches = CpuCaches(kernels, self.cache_dtype)
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)
         self.recurrence = CpuRecurrence(kernels)
+        self.encoding = CpuEncoding(kernels)
         self.sampler = CpuSampler(kernels)
 
     def active(self) -> nullcontext[None]:

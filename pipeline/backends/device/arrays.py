@@ -50,5 +50,8 @@ class Arrays(Protocol):
     def put(self, x: Array, indexes: Array, values: Array) -> Array:
         """A copy of `x`, with `values` at `indexes`."""
 
+    def attend(self, queries: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
+        """Attention over [blocks, heads, tokens, size], with `mask` added to the scores. KV heads may be fewer."""
+
     def after(self, x: Array, earlier: Sequence[Array]) -> Array:
         """`x`, but a lazy library starts no work on it until `earlier` is computed. This bounds the peak memory."""

@@ -61,6 +61,9 @@ class MlxArrays:
     def take(self, x: mx.array, indexes: mx.array) -> mx.array:
         return mx.take_along_axis(x, indexes, -1)
 
+    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array, scale: float) -> mx.array:
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+
     def after(self, x: mx.array, earlier: Sequence[mx.array]) -> mx.array:
         return mx.depends([x], list(earlier))[0] if earlier else x
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 import mlx.core as mx
 
+from pipeline.backends.device.encoding import DeviceEncoding
 from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.mlx.arrays import MlxArrays
@@ -42,6 +43,7 @@ class MlxBackend:
         self.ops = DeviceOperations(xp, self.dtype)
         self.attention = MlxAttention(self.ops, self.caches, options.scheduler.share_attention)
         self.recurrence = MlxRecurrence(xp, self.dtype)
+        self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
 
     @contextmanager

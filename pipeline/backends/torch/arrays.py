@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN's, which builds a plan for each new shape, and every step has one.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TorchArrays:
@@ -72,6 +76,12 @@ class TorchArrays:
 
     def take(self, x: Tensor, indexes: Tensor) -> Tensor:
         return x.gather(-1, indexes)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+        if (group := queries.shape[1] // keys.shape[1]) > 1:  # the kernel that takes a mask has no grouped heads
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        with sdpa_kernel(ATTENTION_KERNELS):
+            return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
     def after(self, x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         return x

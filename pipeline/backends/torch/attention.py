@@ -3,15 +3,14 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from pipeline.backends.device.attention import DeviceAttention, Rotate
 from pipeline.backends.device.blocks import BlockKernel, Call
 from pipeline.backends.specs import Rope
+from pipeline.backends.torch.arrays import ATTENTION_KERNELS
 
-# Not cuDNN's, which builds a plan for each new shape, and every step has one.
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SINK_DIMENSIONS = 8  # one would do, but the fused kernels want a head size that is a multiple of 8
 
 
@@ -28,7 +27,7 @@ class StockAttention(BlockKernel):
         group = queries.shape[1] // keys.shape[1]
         # The kernel that takes a mask has no grouped heads, so a KV head's query heads become more queries.
         folded = chosen.transpose(1, 2).unflatten(1, (-1, group)).flatten(2, 3)
-        with sdpa_kernel(KERNELS):
+        with sdpa_kernel(ATTENTION_KERNELS):
             result = scaled_dot_product_attention(folded, keys, values, mask.repeat(1, 1, group, 1), scale=size**-0.5)
         return torch.unflatten(result[..., :size], 2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from pipeline.backends.device.encoding import DeviceEncoding
 from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention
@@ -48,6 +49,7 @@ class TorchBackend:
         self.ops = DeviceOperations(xp, self.dtype)
         self.attention = TorchAttention(self.ops, self.cache_dtype, share_prefixes, StockAttention(xp))
         self.attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
+        self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
         self.device = f"{self._device} ({model}, {self.dtype}, {kernel.name} attention)"

@@ -35,6 +35,7 @@ def check_ranks(options: Options, architecture: Architecture) -> None:
     obstacles = {
         "a model on the general route": architecture.is_fallback,
         "an encoder-decoder model, such as Whisper": architecture.encoder_positions,
+        "a text encoder": architecture.is_bidirectional,
         "adapters": options.model.is_adapted,
         "cache.storage or cache.host_size": cache.storage or cache.host_size,
         "cache.write_policy": cache.write_policy != type(cache)().write_policy,

@@ -111,6 +111,8 @@ class Checkpoint:
         """The weights, with the decoder's under `model.` and `lm_head.`, wherever the checkpoint keeps them."""
         source, renames = self.files.source(files), self.media.renames if self.media else {}
         weights = Weights(source, renames)
+        if encoder := self.architecture.text_encoder:
+            return Weights(source, encoder.renames(weights.shapes))
         if self.architecture.is_fallback or "model.embed_tokens.weight" in weights:
             return weights
         found = decoder_renames(weights.shapes, self.architecture)

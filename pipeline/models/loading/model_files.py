@@ -10,6 +10,7 @@ from pipeline.errors import Refusal, first_line
 from pipeline.models import families
 from pipeline.models.architecture import Architecture
 from pipeline.models.fallback import fallback_architecture
+from pipeline.models.families.encoders import check_no_other_encoder, encoder_architecture
 from pipeline.models.families.media import MediaFamily
 from pipeline.models.loading.sources import WeightSource
 
@@ -50,7 +51,10 @@ class ModelFiles(Protocol):
 
 def read_architecture(name: str, config: Any) -> Architecture:
     try:
-        return families.built_in_architecture(config) or fallback_architecture(config)
+        if architecture := encoder_architecture(config) or families.built_in_architecture(config):
+            return architecture
+        check_no_other_encoder(config)
+        return fallback_architecture(config)
     except (Refusal, MemoryError):
         raise
     except Exception as error:  # each config raises its own kinds
