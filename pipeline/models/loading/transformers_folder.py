@@ -13,6 +13,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, is_torchvision_available
 from pipeline.core.options import MediaOptions, ModelOptions
 from pipeline.errors import NotBuiltIn, Refusal, first_line
 from pipeline.models import families
+from pipeline.models.families.encoders import VOCABULARY_FILES, is_built_in_encoder
 from pipeline.models.families.media import MediaFamily
 from pipeline.models.families.mlx_layouts import MlxLayouts
 from pipeline.models.families.tokenizer import load_tokenizer
@@ -68,6 +69,7 @@ class TransformersFolder:
 
         if not (self.folder / "config.json").is_file():
             raise Refusal(f"{name} has no config.json, so it is not a transformers checkpoint.")
+        self._add_vocabulary_files()
         self._described_by = self._find_descriptions()
         self._versions = FileVersions(self._described_by)
         self._further: dict[str, FileVersions] = {}  # of the files that were asked for later
@@ -205,6 +207,16 @@ class TransformersFolder:
     def _base_name(self) -> str:
         settings = self._json("quantize_config.json") or self._json("config.json").get("quantization_config")
         return str(settings.get("model_file_base_name")) if isinstance(settings, dict) else ""
+
+    def _add_vocabulary_files(self) -> None:
+        """Only for an encoder, since the fingerprints of other models are known without them."""
+        self._read_descriptions([self.folder / "config.json"])
+        if not is_built_in_encoder(self._json("config.json")) or (self.folder / "tokenizer.json").is_file():
+            return
+        self._patterns = self._patterns + VOCABULARY_FILES
+        if self._on_hub and not any((self.folder / name).is_file() for name in VOCABULARY_FILES):
+            with disable_progress_bars():
+                hub.download(self._name, VOCABULARY_FILES, self.folder.name, self._option)
 
     def _find_descriptions(self) -> list[Path]:
         return sorted(file for pattern in self._patterns for file in self.folder.glob(pattern) if file.is_file())
