@@ -11,6 +11,7 @@ import pyarrow as pa
 from pipeline.dag.function import FunctionStage
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Operator, Stage, Target
+from pipeline.engine.cache_setup import check_no_cache
 from pipeline.errors import Refusal
 from pipeline.plan.fingerprint import non_default_options
 from pipeline.plan.job import Job
@@ -142,6 +143,8 @@ def _check_all_is_used(plan: Plan) -> None:
         value = getattr(options.model, key)
         if value and all(getattr(config.options.model, key) != value for config in configs):
             raise Refusal(f"model.{key} is set, and no step of this DAG uses it. Leave it out.")
+    if all(config.checkpoint.architecture.is_bidirectional for config in configs):
+        check_no_cache(options.cache, plan.dtype, configs[0].checkpoint.name)
     if unread := _unread_options(plan):
         key = unread[0]
         raise Refusal(f"{key} is set, and no step of this DAG reads it. Leave it out, or undo a preset with ~{key}.")

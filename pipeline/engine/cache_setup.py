@@ -50,6 +50,14 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
         StoreFolder(options.storage)
 
 
+def check_no_cache(options: CacheOptions, dtype: str, name: str) -> None:
+    """Refuse the options of a KV cache, for a job that has only text encoders. Their keys and values are in `dtype`."""
+    given = {key: getattr(options, key) for key in ("storage", "host_size", "device_size")}
+    given["dtype"] = options.dtype not in (None, dtype)
+    if key := next(filter(given.get, given), None):
+        raise Refusal(f"{name} is an encoder and keeps no KV cache, so cache.{key} has no effect. Leave it out.")
+
+
 def unstored_tokens(architecture: Architecture) -> int:
     """How many of a stored prompt's last tokens a later job may compute. No state is stored to save only a few."""
     return WORTH_SAVING if architecture.is_recurrent else 1

@@ -17,7 +17,7 @@ from tests.support.encoders import CONTEXT, embed, reference_states, save_encode
 from tests.support.engines import open_engine
 
 ROWS = [{"text": "one"}, {"text": "two"}]
-EMBED = "dag=embed", "prompt.template={{ text }}"
+EMBED = "dag=embed", "prompt.template={{ text }}", "prompt.chat=false"
 
 
 @pytest.fixture(scope="module")

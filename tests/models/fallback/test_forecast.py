@@ -23,7 +23,10 @@ def test_the_metrics_and_a_dry_run_name_the_route(run, tmp_path, name, route):
 
 @pytest.mark.parametrize(
     ("model_type", "option", "message"),
-    [("bert", "dataset.limit=1", "not a causal decoder"), ("bloom", "speculation=ngram", "speculation has no effect")],
+    [
+        ("bert-generation", "dataset.limit=1", "not a causal decoder"),
+        ("bloom", "speculation=ngram", "speculation has no effect"),
+    ],
 )
 def test_a_dry_run_refuses_in_the_words_of_the_run(run, tmp_path, model_type, option, message):
     path, messages = save_tiny(tmp_path / "model", model_type, **NO_HEADS), set()

@@ -111,9 +111,9 @@ def test_its_linear_layers_are_our_kernels(tmp_path):
     assert 1e-3 < logprob_errors(engine, path, tokens=3).mean() < 0.1
 
 
-def test_an_encoder_is_refused(run, tmp_path):
+def test_a_decoder_that_attends_both_ways_is_refused(run, tmp_path):
     with pytest.raises(Refusal, match="not a causal decoder"):
-        run(ROWS, f"model={save_tiny(tmp_path / 'bert', 'bert', head_dim=None, num_key_value_heads=None)}")
+        run(ROWS, f"model={save_tiny(tmp_path / 'model', is_causal=False)}")
 
 
 @pytest.mark.parametrize("option", ["cache.host_size=1MiB", "speculation=ngram"])

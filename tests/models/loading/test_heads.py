@@ -85,6 +85,6 @@ def test_of_request_lines_a_classifier_answers_only_embeddings(run, classifier):
 
 
 def test_an_encoder_is_refused_for_what_it_is_and_not_for_its_tokenizer(run, tmp_path):
-    AutoConfig.for_model("distilbert", architectures=["DistilBertForSequenceClassification"]).save_pretrained(tmp_path)
-    with pytest.raises(Refusal, match="not a text decoder"):
+    AutoConfig.for_model("albert", architectures=["AlbertForSequenceClassification"]).save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match="an encoder of a type that is not built in"):
         run(ROWS, f"model={tmp_path}")
