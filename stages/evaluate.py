@@ -29,6 +29,11 @@ class Evaluate(Stage):
     is_repeatable = True
 
     def plan(self, upstream: Upstream) -> StagePlan:
+        if upstream.split:
+            raise Refusal(
+                f"evaluate.gold has one right answer for each row, and {upstream.split.name!r} cuts the rows into "
+                "pieces. Gather them, and evaluate an answer that is made from them."
+            )
         gold, answer = self._gold_column(), self._answer_column(upstream)
         if not self.job.options.evaluate.answer and answer.name.endswith(NUMBERS):
             raise Refusal(f"evaluate.gold cannot be compared with {answer.name}. Name a column in evaluate.answer.")

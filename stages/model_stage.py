@@ -193,7 +193,7 @@ class ModelStage(Stage):
             yield pa.record_batch([])  # lets the executor cancel
             return
         config, count = self._task.config, self._task.spec.samples
-        names = ["error", *(field.name for field in (*self._task.spec.fields, *FIELDS))]
+        names = ["error", *(field.name.removeprefix(config.prefix) for field in self.planned.plan.adds)]
         samples = [sample for _, _, of_row in finished for sample in of_row]
         indexes = [index * count + at for _, index, _ in finished for at in range(count)]
         for start, batch in repeated(pa.concat_batches([row for row, _, _ in finished]), count):

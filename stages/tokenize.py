@@ -26,6 +26,7 @@ from pipeline.prompts.media.columns import FOLDER
 from pipeline.prompts.texts.format import Purpose
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt
 from pipeline.tables.columns import cell_names, scratch_field, with_columns
+from pipeline.tables.pieces import PIECE_TEXT
 from pipeline.tasks.task import Task, TaskConfig, only_transcribes
 from stages.prefill import Prefill
 
@@ -107,6 +108,8 @@ class Tokenize(Stage):
             earlier, own = follows.config.options, settings["prompt"]
             kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}
             options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
+        elif upstream.split and options.prompt.template is None and options.prompt.file is None:
+            options = replace(options, prompt=replace(options.prompt, template=f"{{{{ {PIECE_TEXT.name} }}}}"))
         # A later question about an answer should not be refused for the pictures that its model cannot see.
         is_blind = "prompt" in groups and not model.checkpoint.media
         is_new = model.checkpoint.media and not model.checkpoint.has_released_media
@@ -122,7 +125,8 @@ class Tokenize(Stage):
         given = self._settings
         if (name := given.get("follows")) is None:
             return None
-        tasks = upstream.tasks()
+        arriving = {stage.name for stage in upstream.sources() if not stage.plan.config}
+        tasks = {name: task for name, task in upstream.tasks().items() if name in arriving}
         task = tasks.get(str(name))
         if task and task.config.input_kind == "speech":
             raise only_transcribes(task.config.checkpoint, "take a follow-up turn")

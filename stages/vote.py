@@ -38,7 +38,7 @@ class Vote(Stage):
         upstream = self.planned.upstream
         column = self._answer_column(upstream)
         # Columns added before a row became several samples are the same in all, and may be large. One copy is kept.
-        names = {field.name for stage in upstream.stages() if stage.samples == 1 for field in stage.plan.adds}
+        names = {field.name for stage in upstream.sources() if stage.samples == 1 for field in stage.plan.adds}
         shared_names = sorted(names - {"row_index", "sample_index", "error", column.name})
         shared: dict[int, pa.RecordBatch] = {}
         waiting: dict[int, list[pa.RecordBatch]] = defaultdict(list)

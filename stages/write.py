@@ -20,7 +20,9 @@ from pipeline.results.update.state import Update
 from pipeline.results.update.writer import UpdateWriter
 from pipeline.results.writer import ResultWriter
 from pipeline.tables.columns import ResultLayout
+from pipeline.tables.pieces import NESTED, PiecesLayout
 from stages.evaluate import Evaluate
+from stages.gather import GatherForTable, gets_pieces
 
 FIRST_ROWS = 100  # if these all fail, the job gives up
 
@@ -33,19 +35,26 @@ class Write(Stage):
 
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
-        """Put an evaluate node before it, if the options ask for one and the DAG has none."""
-        if job.options.evaluate == EvaluateOptions() or any(is_a(other, Evaluate) for other in graph.before(node)):
-            return [node]
-        evaluate = Node(f"{node.name}.evaluate", Evaluate, node.inputs, {})
-        return [evaluate, replace(node, inputs=(evaluate.name,))]
+        """Put before it the nodes that the DAG lacks: one that evaluates, if asked to, and one that gathers pieces."""
+        is_evaluated = any(is_a(other, Evaluate) for other in graph.before(node))
+        before = []
+        if job.options.evaluate != EvaluateOptions() and not is_evaluated:
+            before.append(Node(f"{node.name}.evaluate", Evaluate, node.inputs, {}))
+        if gets_pieces(node, graph):
+            before.append(Node(f"{node.name}.gather", GatherForTable, (before[0].name,) if before else node.inputs, {}))
+        return [*before, replace(node, inputs=(before[-1].name,))] if before else [node]
 
     def plan(self, upstream: Upstream) -> StagePlan:
         options, answers = self.job.options.output, upstream.last_answers()
-        layout = ResultLayout(upstream.schema, options, upstream.samples)
+        split = upstream.inputs[0].upstream.split if NESTED in upstream.schema.names else None
+        if split and split.plan.split:
+            layout: ResultLayout = PiecesLayout(upstream.schema, options, split.plan.split.column)
+        else:
+            layout = ResultLayout(upstream.schema, options, upstream.samples)
         responses = None
         if options.format == "openai":
             task = answers[-1].task if answers and len(upstream.tasks()) == 1 else None
-            if not task or not task.spec.openai_body:
+            if split or not task or not task.spec.openai_body:
                 raise Refusal(
                     "output.format=openai holds one model step's completions or embeddings, and has no place for this "
                     "DAG's answers. Use dag=generate or dag=embed, or another output.format."

@@ -76,9 +76,8 @@ def run(tiny, tmp_path, write_rows):
             path = write_rows(dataset) if isinstance(dataset, list) else dataset
         output = tmp_path / f"result-{next(numbers)}"
         defaults = [f"model={tiny}", "hardware=cpu", f"output.path={output}"]
-        defaults += ["sampling.max_tokens=4"] * {"dag=classify", "dag=score", "dag=embed", "dag=rerank"}.isdisjoint(
-            overrides
-        )
+        writes_nothing = {"dag=classify", "dag=score", "dag=embed", "dag=embed_chunks", "dag=rerank"}
+        defaults += ["sampling.max_tokens=4"] * writes_nothing.isdisjoint(overrides)
         return pipeline.run(path, [*defaults, *overrides])
 
     return run_job

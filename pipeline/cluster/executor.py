@@ -84,13 +84,16 @@ def _split(operators: list[Operator]) -> tuple[list[Operator], list[Operator], l
     """The DAG's head, middle and tail. Every row leaves from the head's last stage, and returns to the tail's first.
 
     The middle runs on the workers. It is as short as it can be, so that other stages see all rows, as on one machine.
+    A text is split and gathered there too, so that only whole rows travel.
     """
     models = [index for index, operator in enumerate(operators) if operator.stage.runs_model]
     if not models:
         raise Refusal("No stage of this DAG runs a model, so executor=ray would have no work. Leave it out.")
+    stages = [operator.stage.planned for operator in operators]
+    remote = [*models, *(index for index, stage in enumerate(stages) if stage.split or stage.plan.gathers)]
     cuts = [index for index in range(len(operators)) if _is_cut(operators, index)]
-    first = max(index for index in cuts if index < models[0])
-    last = min(index for index in cuts if index > models[-1])
+    first = max(index for index in cuts if index < min(remote))
+    last = min(index for index in cuts if index > max(remote))
     return operators[: first + 1], operators[first + 1 : last], operators[last:]
 
 

@@ -98,9 +98,10 @@ class Worker:
         os.environ.update({"HOME": config.home} if config.home else {})
         if Path(config.folder).is_dir():
             os.chdir(config.folder)
-        graph = Graph({name: node for name, node in config.options.dag.items() if name in config.nodes})
+        names = {name.partition(".")[0] for name in config.nodes}  # a node may stand for several stages
+        graph = Graph({name: node for name, node in config.options.dag.items() if name in names})
         job = Job(config.options, config.dataset, time.perf_counter())
-        plan, operators = plan_job(graph, job, is_whole=False)
+        plan, operators = plan_job(graph, job, config.nodes)
         job.adopt(plan)
         ours, theirs = identity_of(plan).facts, config.identity.facts
         if changed := [key for key, value in ours.items() if value != theirs.get(key)]:

@@ -23,7 +23,7 @@ NAME_KEYS = frozenset(
         "prefix",
     }
     | {"model.adapter_column", "evaluate.gold", "evaluate.answer", "executor.address", "prompt.tool_choice"}
-    | {"output.export", "classify.choices_column", "embed.prompt_name"}
+    | {"output.export", "classify.choices_column", "embed.prompt_name", "split.column"}
     | {f"sampling.{name}_column" for name in ("max_tokens", "temperature", "stop", "json_schema")}
 )
 PATH_KEYS = frozenset(

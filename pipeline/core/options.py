@@ -217,6 +217,13 @@ class RerankOptions:
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
+class SplitOptions:
+    column: Text = "text"
+    tokens: Annotated[Count, Field(ge=8)] | None = None  # one character may be several
+    overlap: Whole = 0
+
+
+@dataclass(frozen=True, config=_NO_EXTRAS)
 class EvaluateOptions:
     gold: Text | None = None
     gold_as: Literal["auto", "text", "index", "number", "letter"] = "auto"
@@ -297,6 +304,7 @@ class Options:
     cascade: CascadeOptions = field(default_factory=CascadeOptions)
     embed: EmbedOptions = field(default_factory=EmbedOptions)
     rerank: RerankOptions = field(default_factory=RerankOptions)
+    split: SplitOptions = field(default_factory=SplitOptions)
     evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
     prefix_match: PrefixMatchOptions = field(default_factory=PrefixMatchOptions)
     scheduler: SchedulerOptions = field(default_factory=SchedulerOptions)

@@ -1,6 +1,7 @@
 """Plans a job: turns its graph's nodes into stages, asks each what it contributes, and gathers the frozen plan."""
 
 import inspect
+from collections.abc import Container
 from dataclasses import replace
 from functools import reduce
 from types import MappingProxyType
@@ -20,14 +21,15 @@ from pipeline.plan.tasks import plan_tasks
 from pipeline.prompts.media.columns import MediaColumns
 
 # The groups of options that a DAG may have no use for.
-TASK_GROUPS = ("prompt", "media", "sampling", "classify", "cascade", "embed", "rerank", "speculation")
+TASK_GROUPS = ("prompt", "media", "sampling", "classify", "cascade", "embed", "rerank", "split", "speculation")
 
 
-def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[Operator]]:
-    """The plan, and the stages that carry it out. A cluster worker's graph is not whole: it lacks the write node."""
+def plan_job(graph: Graph, job: Job, part: Container[str] | None = None) -> tuple[Plan, list[Operator]]:
+    """The plan, and the stages that carry it out. A cluster's worker plans only the stages in its `part`."""
     nodes: list[Node] = []
     for node in graph.nodes.values():
         nodes += node.target.expand(node, graph, job) if is_a(node, Target) else [node]
+    nodes, is_whole = [node for node in nodes if part is None or node.name in part], part is None
     stages = {node.name: _create(node, job) for node in nodes}
     if is_whole:
         _check_ending(nodes, stages)
@@ -49,6 +51,8 @@ def plan_job(graph: Graph, job: Job, is_whole: bool = True) -> tuple[Plan, list[
         targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),
     )
     if is_whole:
+        for check in filter(None, (stage.check for stage in parts)):
+            check(plan)
         _check_all_is_used(plan)
     if job.options.output.update and plan.noise_follows_rows and not job.dataset.key:
         raise Refusal(
@@ -96,12 +100,18 @@ def _upstream(node: Node, planned: dict[str, PlannedStage]) -> Upstream:
     """What arrives at a node. Branches that meet there must pair their samples, and may not add the same column."""
     inputs = tuple(planned[name] for name in node.inputs)
     if len(inputs) == 1:
-        return Upstream(inputs, inputs[0].schema, inputs[0].samples)
+        return Upstream(inputs, inputs[0].schema, inputs[0].samples, inputs[0].split)
+    split = next((source.split for source in inputs if source.split), None)
+    if split and (apart := [source.name for source in inputs if source.split is not split]):
+        raise Refusal(
+            f"The node {node.name!r} joins the pieces of {split.name!r} with {apart[0]!r}, which does not give them. "
+            "Gather the pieces first, or join before they are split."
+        )
     counts = {source.samples for source in inputs} - {1}
     fields = {field.name: field for source in inputs for field in source.schema}
-    upstream = Upstream(inputs, pa.schema(fields.values()), max(counts, default=1))
+    upstream = Upstream(inputs, pa.schema(fields.values()), max(counts, default=1), split)
     added_by: dict[str, str] = {}
-    for stage in upstream.stages():
+    for stage in upstream.sources():
         for field in stage.plan.adds:
             if (other := added_by.setdefault(field.name, stage.name)) != stage.name:
                 raise Refusal(
@@ -118,14 +128,15 @@ def _plan_stage(stage: Stage, upstream: Upstream) -> PlannedStage:
         if not upstream.schema.get_all_field_indices(column):
             raise Refusal(f"The node {stage.name!r} needs the column {column!r}, which no node before it makes.")
     plan = stage.plan(upstream)
+    rows = upstream.split.upstream if upstream.split and plan.gathers else upstream
     for field in plan.adds:
-        if upstream.schema.get_all_field_indices(field.name):
+        if rows.schema.get_all_field_indices(field.name):
             raise Refusal(
                 f"The node {stage.name!r} adds the column {field.name!r}, which is already there. "
                 "A model step takes a `prefix` for its columns."
             )
-    samples = upstream.samples * (plan.task.spec.samples if plan.task else 1)
-    planned = PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, upstream.schema), samples)
+    samples = 1 if plan.split else rows.samples * (plan.task.spec.samples if plan.task else 1)
+    planned = PlannedStage(stage.name, upstream, plan, reduce(pa.Schema.append, plan.adds, rows.schema), samples)
     if type(stage).__module__.partition(".")[0] in ("pipeline", "stages"):
         reads = stage.cells_read(upstream)
         return replace(planned, reads=None if reads is None else tuple(reads), is_repeatable=stage.is_repeatable)
@@ -154,7 +165,7 @@ def _unread_options(plan: Plan) -> list[str]:
     """The job's options that no task reads, and then each node's own that its task does not read."""
     of_job = non_default_options(plan.options, TASK_GROUPS)
     of_stages = [group for stage in plan.stages.values() for group in stage.plan.option_groups]
-    read, unread_of_nodes = set(non_default_options(plan.options, of_stages)), []
+    read, unread_of_nodes = {key for key in of_job if key in of_stages or key.partition(".")[0] in of_stages}, []
     for name, task in plan.tasks.items():
         for key, value in non_default_options(task.config.options, TASK_GROUPS).items():
             is_inherited = of_job.get(key) == value

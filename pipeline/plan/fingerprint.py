@@ -28,6 +28,7 @@ FINGERPRINTED_GROUPS = (
     "classify",
     "embed",
     "rerank",
+    "split",
     "evaluate",
     "output",
 )

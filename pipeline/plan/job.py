@@ -9,12 +9,14 @@ from pipeline.inputs.dataset import Dataset
 from pipeline.inputs.reader import Chunk
 from pipeline.plan.fingerprint import identity_of, row_file_hashes
 from pipeline.plan.model_pool import Keeper, ModelPool
+from pipeline.plan.pieces import PieceLimits
 from pipeline.plan.plan import Output, Plan
 from pipeline.plan.row_identity import RowIdentity
 from pipeline.report.metrics import Metrics
 from pipeline.results.job_record import JobRecord
 
 ROW_OVERHEAD_BYTES = 256
+BYTES_PER_TOKEN = 2  # of a text that is split, whose pieces are seldom full
 # A window's files are all read before its first row runs, so it should hold thousands and not millions.
 MEDIA_ROW_BYTES = 64 * 2**10
 
@@ -59,7 +61,13 @@ class Job:
 
     def row_bytes(self, chunk: Chunk) -> int:
         """An estimate of what one of these rows takes of a window. Each sample has its own copy of the cells."""
-        return int(chunk.rows.nbytes // len(chunk.rows) * self.output.layout.samples + self._added_bytes_per_row)
+        cells = chunk.rows.nbytes // len(chunk.rows)
+        pieces = sum(cells // (BYTES_PER_TOKEN * tokens) for tokens in self._piece_tokens)
+        return int(cells * self.output.layout.samples + (1 + pieces) * self._added_bytes_per_row)
+
+    @cached_property
+    def _piece_tokens(self) -> list[int]:
+        return [PieceLimits(self.plan, split).tokens for split in self.plan.splits]
 
     @cached_property
     def _added_bytes_per_row(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from pipeline.core.options import Options
+from pipeline.core.options import Options, SplitOptions
 from pipeline.errors import Refusal
 from pipeline.inputs.dataset import Dataset
 from pipeline.openai.responses import ResponseWriter
@@ -36,11 +36,14 @@ class StagePlan(NamedTuple):
     adds: tuple[pa.Field, ...] = ()
     answer: str | None = None  # the added column that a vote or an evaluation uses by default
     labels: TaskConfig | None = None  # of the task from whose choices that answer is picked
-    option_groups: tuple[str, ...] = ()  # that the stage itself reads
+    option_groups: tuple[str, ...] = ()  # the groups or single options that the stage itself reads
     config: TaskConfig | None = None  # of the task whose prompts the stage builds
     task: Task | None = None  # that the stage runs
     fused: tuple[str, ...] = ()  # the earlier nodes whose work it does too
+    split: SplitOptions | None = None  # if it turns each row into pieces, which go on as rows
+    gathers: bool = False  # the pieces into their rows again. Its `adds` then join the columns from before the split
     output: Output | None = None
+    check: "Callable[[Plan], None] | None" = None  # refuses what shows only once every task has its prompts
     identity: Mapping[str, Any] = MappingProxyType({})  # whatever shapes the table, beyond the options
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # notes that say the result is probably wrong
@@ -52,7 +55,7 @@ class PlannedStage:
     upstream: "Upstream" = field(repr=False)
     plan: StagePlan
     schema: pa.Schema  # of the batches that leave it
-    samples: int  # that leave it for each input row
+    samples: int  # that leave it for each input row, or for each piece
     reads: Sequence[str] | None = ()  # the cells that it reads, besides its task's. None is the whole row
     reads_position: bool = False  # what it adds may depend on `row_index`
     is_repeatable: bool = False  # an update can run it on stored answers, at little cost
@@ -61,6 +64,11 @@ class PlannedStage:
     def node_names(self) -> tuple[str, ...]:
         return *self.plan.fused, self.name
 
+    @property
+    def split(self) -> "PlannedStage | None":
+        """The stage whose pieces leave this one, or None if whole rows do."""
+        return self if self.plan.split else None if self.plan.gathers else self.upstream.split
+
 
 @dataclass(frozen=True, eq=False)
 class Upstream:
@@ -68,10 +76,15 @@ class Upstream:
 
     inputs: tuple[PlannedStage, ...]
     schema: pa.Schema
-    samples: int  # for each input row
+    samples: int  # for each input row, or for each piece
+    split: PlannedStage | None = None  # the stage whose pieces arrive, if they are not whole rows
 
     def stages(self) -> Iterator[PlannedStage]:
         return with_ancestors(self.inputs, _inputs_of)
+
+    def sources(self) -> Iterator[PlannedStage]:
+        """The stages whose columns arrive. Those that worked on pieces which have since been gathered are not."""
+        return (stage for stage in self.stages() if stage.split in (None, self.split))
 
     def tasks(self) -> dict[str, Task]:
         """The tasks that have run, by the name of the node that runs each."""
@@ -109,6 +122,7 @@ class PlannedTask:
     spec: TaskSpec
     chat: Chat
     prompts: Prompts
+    prompt_tokens: int  # the most that leave room for its answer, and for the turns that follow it
 
     def reads(self, option: str) -> bool:
         """Whether an option, or a group of options, has any effect on this task."""

@@ -57,15 +57,16 @@ class RowIdentity:
         if media is not None and len(media) < table.end:
             raise _cannot_tell(folder, f"its {MEDIA_HASHES} is missing")
         content, inputs = np.zeros(table.end, np.uint64), list(dict.fromkeys([*self._columns, *filter(None, [key])]))
+        error, sample_index = layout.prefix + "error", layout.prefix + "sample_index"
         for span in spans:
-            if not (part := folder.read_part(span.number, layout.format, [*inputs, layout.prefix + "error"])):
+            if not (part := folder.read_part(span.number, layout.format, [*inputs, error, sample_index])):
                 raise folder.damaged_part(span.number, layout.format)
             self._check_copy(folder, job, part[0], inputs)
-            rows = part[1].take(np.arange(0, len(part[1]), layout.samples))
+            rows = part[1].filter(part[1][sample_index].to_numpy() == 0)
             for at in range(0, len(rows), CHUNK_ROWS):
                 cells, start = rows.slice(at, CHUNK_ROWS).to_struct_array().combine_chunks(), span.first + at
                 # A failed row matches none, since the table does not say whether it was its reading that failed.
-                chunk = Chunk(cells, [error and "failed" for error in cells.field(len(inputs)).to_pylist()])
+                chunk = Chunk(cells, [cause and "failed" for cause in cells.field(error).to_pylist()])
                 keys = key_hashes(chunk, key, start) if key else np.empty(0, np.uint64)
                 content[start : start + len(cells)] = self._hashes(chunk, start, keys, media)
         return RowHashes(content)

@@ -124,7 +124,9 @@ def plan_tasks(stages: Sequence[StagePlan]) -> dict[str, PlannedTask]:
         spec, chat = (task.spec, task.chat) if task else (TaskSpec(), config.chat)
         room = spec.answer_tokens + later_tokens[config]
         prompts = _prompt_builder(config, chat, room)
-        planned[config.name] = PlannedTask(config, spec, chat, prompts)
+        context = config.checkpoint.architecture.context_length
+        prompt_tokens = context - max(min(room, context // 2), 1)
+        planned[config.name] = PlannedTask(config, spec, chat, prompts, prompt_tokens)
         if config.follows:
             turn, earlier = TURN_TOKENS + len((prompts.source or "").encode()), config.follows.config
             later_tokens[earlier] = max(later_tokens[earlier], turn + room)

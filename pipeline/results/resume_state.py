@@ -77,8 +77,7 @@ class ResumeState:
             layout = self._layout
             if not (part := self._folder.read_part(number, layout.format, layout.answer_names)):
                 raise self._folder.damaged_part(number, layout.format)
-            answers = part[1].rename_columns([name.removeprefix(layout.prefix) for name in part[1].schema.names])
-            tables.append(_select_rows(layout.conformed(answers), stored))
+            tables.append(_select_rows(layout.answers_in(part[1]), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
 
     def all_answers(self, rows: Rows) -> Iterator[pa.Table]:
@@ -98,7 +97,7 @@ class ResumeState:
                 continue
             table = table.rename_columns(["row_index", "error"])
             first, end = table["row_index"][0].as_py(), table["row_index"][-1].as_py() + 1
-            if len(table) == (end - first) * layout.samples and self._add_missing_spans(number, first):
+            if layout.has_all_rows(table["row_index"], end - first) and self._add_missing_spans(number, first):
                 self.spans.append(Span(number, first, end, on_disk=True, stays=stored_schema == schema))
                 failed.append(_failed_rows(table))
         self._failed = np.concatenate(failed)

@@ -12,6 +12,7 @@ from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.results.folder import UPDATE_JOURNAL, ResultFolder
 from pipeline.results.journal import INPUT_PREFIX, Journal, last_answers
+from pipeline.tables.pieces import unnested
 
 
 def stored_job(folder: ResultFolder) -> dict[str, Any]:
@@ -77,7 +78,8 @@ def _journal(folder: ResultFolder, job: dict[str, Any]) -> pa.Table | None:
             f"Their {prefix}row_index is their place in the dataset."
         )
     columns = {name.removeprefix(INPUT_PREFIX): table[name].take(first_samples) for name in inputs}
-    return pa.table(columns | {prefix + name: table[name] for name in table.column_names if name not in inputs})
+    columns |= {prefix + name: table[name] for name in table.column_names if name not in inputs}
+    return unnested(pa.table(columns), prefix)
 
 
 def _merged(parts: Iterator[pa.Table], journal: pa.Table | None, prefix: str) -> Iterator[pa.Table]:

@@ -34,14 +34,14 @@ def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapp
 
 def cell_names(stage_schema: pa.Schema) -> list[str]:
     """What a template or a function may ask for: the input's columns, and those that earlier stages have added."""
-    return list(dict.fromkeys([*(field.name for field in stage_schema.field("row").type), *_added_names(stage_schema)]))
+    return list(dict.fromkeys([*(field.name for field in stage_schema.field("row").type), *added_names(stage_schema)]))
 
 
 def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     """The named cells of each row, as Python values. An added column hides an input column of its name."""
     if not names:
         return [{} for _ in range(len(batch))]
-    added = set(_added_names(batch.schema)).intersection(names)
+    added = set(added_names(batch.schema)).intersection(names)
     rows = chunk_cells(batch["row"], batch["row_json"].to_pylist(), [name for name in names if name not in added])
     for name in added:
         for row, value in zip(rows, python_values(batch[name]), strict=True):
@@ -49,7 +49,8 @@ def cells(batch: pa.RecordBatch, names: Sequence[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def _added_names(stage_schema: pa.Schema) -> list[str]:
+def added_names(stage_schema: pa.Schema) -> list[str]:
+    """The columns that stages have added for the result."""
     return [field.name for field in stage_schema if field.metadata != _SCRATCH and field.name not in _BOOKKEEPING]
 
 
@@ -83,7 +84,7 @@ class AnswerColumn:
 
     def __init__(self, path: str, stage_schema: pa.Schema, option: str) -> None:
         self.path, (self.name, *self._fields) = path, path.split(".")
-        names, kind = _added_names(stage_schema), pa.struct(stage_schema)
+        names, kind = added_names(stage_schema), pa.struct(stage_schema)
         for name in (self.name, *self._fields):
             if name not in names:
                 known = f"{suggestion(name, names)} There are: {', '.join(names)}." if names else ""
@@ -134,6 +135,17 @@ class ResultLayout:
     def arrange(self, rows: pa.ChunkedArray, answers: pa.Table) -> pa.Table:
         inputs = pa.Table.from_struct_array(rows).select(self.kept)
         return pa.Table.from_arrays([*inputs.columns, *answers.columns], schema=self.schema)
+
+    def answers_in(self, part: pa.Table) -> pa.Table:
+        """The answers that `arrange` was given, from the `answer_names` columns of a stored part."""
+        return self.conformed(self._without_prefix(part))
+
+    def has_all_rows(self, row_indexes: pa.ChunkedArray, rows: int) -> bool:
+        """Whether a part with this `row_index` column holds that many input rows."""
+        return len(row_indexes) == rows * self.samples
+
+    def _without_prefix(self, part: pa.Table) -> pa.Table:
+        return part.rename_columns([name.removeprefix(self.prefix) for name in part.schema.names])
 
     def conformed(self, answers: pa.Table) -> pa.Table:
         """An earlier run's answers in this job's columns. A column that they lack is null."""

@@ -72,6 +72,8 @@ def check_same(ours, local):
         ["dag=score"],
         ["dag=sample_then_vote", "sampling.n=3"],
         ["dag=draft_then_judge"],
+        ["dag=map_reduce", "split.tokens=40", "sampling.temperature=1"],
+        ["dag=embed_chunks", "split.tokens=40"],
         ["dataset.limit=0"],
     ],
     ids=" ".join,
