@@ -67,7 +67,7 @@ class Job:
 
     @cached_property
     def _piece_tokens(self) -> list[int]:
-        return [PieceLimits(self.plan, split).tokens for split in self.plan.splits]
+        return [PieceLimits(self.plan, stage).tokens for stage in self.plan.stages.values() if stage.plan.split]
 
     @cached_property
     def _added_bytes_per_row(self) -> int:
