@@ -108,7 +108,7 @@ class Tokenize(Stage):
             earlier, own = follows.config.options, settings["prompt"]
             kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}
             options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
-        elif upstream.split and options.prompt.template is None and options.prompt.file is None:
+        elif upstream.split and self.purpose != "rerank" and not (options.prompt.template or options.prompt.file):
             options = replace(options, prompt=replace(options.prompt, template=f"{{{{ {PIECE_TEXT.name} }}}}"))
         # A later question about an answer should not be refused for the pictures that its model cannot see.
         is_blind = "prompt" in groups and not model.checkpoint.media

@@ -3,7 +3,7 @@
 dag:
   load: {_target_: stages.load.Load}
   split: {_target_: stages.split.Split, inputs: [load]}
-  embed: {_target_: stages.embed.Embed, inputs: [split], prefix: ""}
+  embed: {_target_: stages.embed.EmbedDocuments, inputs: [split], prefix: ""}
   write: {_target_: stages.write.Write, inputs: [embed]}
 prefix_match:
   window_size: 16MiB # pieces are not sorted across texts, so a large window would only take memory

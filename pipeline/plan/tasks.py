@@ -125,7 +125,7 @@ def plan_tasks(stages: Sequence[StagePlan]) -> dict[str, PlannedTask]:
         room = spec.answer_tokens + later_tokens[config]
         prompts = _prompt_builder(config, chat, room)
         context = config.checkpoint.architecture.context_length
-        prompt_tokens = context - max(min(room, context // 2), 1)
+        prompt_tokens = config.text.max_length if config.text else context - max(min(room, context // 2), 1)
         planned[config.name] = PlannedTask(config, spec, chat, prompts, prompt_tokens)
         if config.follows:
             turn, earlier = TURN_TOKENS + len((prompts.source or "").encode()), config.follows.config

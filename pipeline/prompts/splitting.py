@@ -12,6 +12,8 @@ from pipeline.errors import RowError
 FIRST_GUESS, MOST_CHARACTERS = 6, 48
 LOOKAHEAD = 64  # characters past a cut that may decide whether it is a boundary
 LEAST_SHARE = 0.25  # of its room that a piece fills, so that a heading stays with its text
+_WRAP = re.compile(r"(?<=[\w,])\r?\n(?=\w)")  # a line break inside a sentence, as in a PDF or an email
+_SENTENCE_END = re.compile(r"[.!?]\s|。")
 _WORD_START = re.compile(r"(?<=\s)\S")
 
 
@@ -83,5 +85,7 @@ def _boundary(text: str, least: int, most: int) -> int:
     if most == len(text) or most <= least:
         return most
     following = text[least : most + LOOKAHEAD].encode(errors="replace").decode()
+    if _SENTENCE_END.search(text, least, most):  # which is a better place than the end of a wrapped line
+        following = _WRAP.sub(lambda wrap: " " * len(wrap[0]), following)
     end = least + len(TextSplitter(most - least, trim=False).chunks(following)[0])
     return most - len(text[end:most].lstrip())  # the spaces after a boundary go with the piece before it

@@ -75,6 +75,11 @@ def test_the_best_boundary_is_taken():
     ]
 
 
+def test_a_sentence_ends_a_piece_rather_than_a_wrapped_line():
+    assert {piece[-3:-1] for piece in pieces("The cat sat\non the mat. " * 20, 40)} == {"t."}
+    assert {piece[-1] for piece in pieces("the cat sat on the mat\n" * 20, 40)} == {"\n"}
+
+
 def test_a_heading_stays_with_its_text_and_no_piece_is_blank():
     for tokens in range(30, 50):
         found = pieces("# A\n\n" + "The cat sat on the mat. " * 12 + "\n\n", tokens)
