@@ -11,6 +11,8 @@ from pipeline.report.answers.warnings import warnings_about
 from pipeline.report.summary import JobSummary
 
 NAMED_JOBS = 3
+# With other values of these options, the same file has other rows.
+READ_AS = ("sheet", "header_row", "delimiter", "quoted")
 
 
 class Contest(NamedTuple):
@@ -49,11 +51,12 @@ def p_text(p: float) -> str:
 
 
 def _contests(jobs: Sequence[JobSummary]) -> Iterator[Contest]:
-    groups = defaultdict[tuple[str, str], list[tuple[JobSummary, Analysis]]](list)
+    groups = defaultdict[tuple[object, ...], list[tuple[JobSummary, Analysis]]](list)
     for job in jobs:
         if job.analysis and job.analysis.judged:
             gold = job.analysis.reader.evaluate["gold"].strip().casefold()
-            groups[job.record["identity"]["dataset content"], gold].append((job, job.analysis))
+            read_as = map(job.record["config"]["dataset"].get, READ_AS)
+            groups[job.record["identity"]["dataset content"], *read_as, gold].append((job, job.analysis))
     for group in groups.values():
         leader, margins = compare([analysis.row_scores for _, analysis in group])
         yield Contest([job for job, _ in group], group[leader][0], margins)

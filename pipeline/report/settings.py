@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.core.options import Options
+from pipeline.inputs.in_memory import STAGING
 
 # Where and how the table is stored says nothing of the answers or the speed.
 IGNORED = ("output.", "dry_run")
@@ -47,7 +48,10 @@ def differences(records: Sequence[dict[str, Any]]) -> dict[str, list[str | None]
 
 def _settings(record: dict[str, Any]) -> dict[str, str | None]:
     config, facts = record["config"], record["identity"]
-    return _dotted(config) | {"dag": ", ".join(config["dag"])} | {key: facts.get(key, "")[:8] for key in CONTENTS}
+    settings = _dotted(config) | {"dag": ", ".join(config["dag"])} | {key: facts.get(key, "")[:8] for key in CONTENTS}
+    if (settings["dataset.path"] or "").startswith(STAGING):  # each call stages its data under a new name
+        settings["dataset.path"] = "(in memory)"
+    return settings
 
 
 def _dotted(config: dict[str, Any], start: str = "") -> dict[str, str | None]:

@@ -34,6 +34,12 @@ def reused_share(metrics: dict[str, Any]) -> float:
     return float(cached / max(metrics["input_tokens"], 1))
 
 
+def accuracy_text(metrics: dict[str, Any]) -> str:
+    low, high = metrics.get("accuracy_low"), metrics.get("accuracy_high")  # an earlier release's metrics lack them
+    interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
+    return f"Accuracy {metrics['accuracy']:.1%}{interval}"
+
+
 def show_result(
     console: Console,
     folder: ResultFolder,
@@ -66,9 +72,7 @@ def show_result(
         example = excerpt(next(column[0].as_py() for column in errors if len(column)))
         console.print(f"{metrics['rows_failed']:,} failed; see the {prefix}error column. The first: {example}")
     if metrics.get("accuracy") is not None:
-        low, high = metrics.get("accuracy_low"), metrics.get("accuracy_high")  # an earlier release's metrics lack them
-        interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
-        console.print(f"Accuracy {metrics['accuracy']:.1%}{interval}, macro F1 {metrics['macro_f1'] or 0:.3f}.")
+        console.print(f"{accuracy_text(metrics)}, macro F1 {metrics['macro_f1'] or 0:.3f}.")
     console.print(f"Table: {folder.url}/data.{output.table_format}")
     if output.format == "openai":
         console.print(f"Responses: {folder.url}/data.jsonl")

@@ -4,6 +4,7 @@ import tarfile
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import pipeline
@@ -51,6 +52,14 @@ def test_jobs_on_other_rows_are_not_ranked(stored):
     assert ("right on the same rows" in said, "not all answered the same rows" in said) == (True, True)
 
 
+def test_two_sheets_of_a_workbook_are_not_paired(stored):
+    folders = [stored(sheet, GOLD, GOLD) for sheet in ("May", "June")]
+    job = folders[0].read_json("job.json")
+    job["config"]["dataset"]["sheet"] = "May"
+    folders[0].write_json("job.json", job)
+    assert "are not compared" in verdict(*folders)
+
+
 def test_users_text_stays_text(stored, tmp_path):
     odd = "<img src=x>\"'</td></svg>{{ 7*7 }}$a_$\u202e"
     gold = [f"{odd}{at % 25}" for at in range(100)]
@@ -72,10 +81,11 @@ def test_users_text_stays_text(stored, tmp_path):
 def test_two_prompts_from_python(run, tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.chdir(tmp_path)
     settings = "dag=classify", "classify.choices=[a,b b b b b b]", "evaluate.gold=label", "output.prefix=m_"
-    first = run(ROWS, *settings, "prompt.template=First {{ text }}")
+    first = run(pa.Table.from_pylist(ROWS), *settings, "prompt.template=First {{ text }}")
     assert "one answer, 'a', was given to all 12 rows" in caplog.messages[-1]
     assert "one answer, 'a'" in Path(first.path, "prefold.log").read_text()
-    second = run(ROWS, *settings, "prompt.template=Second {{ text }}", "output.keep=[text]", "output.format=arrow")
+    others = "prompt.template=Second {{ text }}", "output.keep=[text]", "output.format=arrow"
+    second = run(pa.Table.from_pylist(ROWS), *settings, *others)
 
     built = pipeline.compare(first, second)
     assert capsys.readouterr().out == ""
@@ -107,6 +117,7 @@ def test_right_answers_that_are_letters(run):
     fixed, by_row = (gather(ResultFolder(result.path))[0] for result in results)
     assert [fixed.accuracy, by_row.accuracy] == [result.metrics["accuracy"] for result in results]
     assert [(label.name, label.support) for label in fixed.analysis.confusion.labels] == [("no", 4), ("yes", 8)]
+    assert (list(fixed.analysis.steps), list(by_row.analysis.steps)) == ([], ["choice_index"])
     assert (by_row.analysis.confusion, by_row.analysis.baseline) == (None, ("B", 2 / 3))
     assert by_row.analysis.wrong.rows[0].sample.gold.endswith("or so on")
     assert "In choice_index, one answer, '0', was given to all 12 rows." in Findings([by_row]).warnings

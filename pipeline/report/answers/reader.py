@@ -134,8 +134,10 @@ class AnswerReader:
         answer = self.prefix + answer if self.prefix + answer in added else answer
         has_answer = answer in added and not answer.endswith(NOT_ANSWERS)
         gold = find_column(self.evaluate["gold"], inputs) if self.evaluate["gold"] else None
-        if not gold and f"{self.prefix}right_choice" in added:  # output.keep has left the column out
-            gold = f"{self.prefix}right_choice"
+        right_choice = f"{self.prefix}right_choice"
+        if not gold and right_choice in added:  # output.keep has left the column out
+            gold = right_choice
+        choices = [name for name in added if name.endswith(("choice", "choice_index"))]
         stem = re.sub("(generated_text|parsed)$", "", answer)
         measures = [f"{answer}_probability", f"{answer}_share", f"{answer}_logprobs", f"{stem}logprobs"]
         return Columns(
@@ -145,7 +147,7 @@ class AnswerReader:
             gold=gold,
             confidence=next((name for name in measures if has_answer and name in added), None),
             inputs=self._prompt_columns([name for name in inputs if name != gold]),
-            steps=[name for name in added if name.endswith(("choice", "choice_index")) and name != answer],
+            steps=[name for name in choices if name not in (answer, right_choice)],
             finish_reasons=[name for name in added if name.endswith("finish_reason")],
         )
 
