@@ -22,7 +22,7 @@ from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
 from pipeline.dag.stage import Operator
 from pipeline.errors import BrokenRun, Interrupted, PipelineError, Refusal
-from pipeline.estimate.job import check_can_estimate, estimate_job
+from pipeline.estimate.job import estimate_job, options_to_estimate
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
 from pipeline.plan.job import Job
@@ -48,7 +48,7 @@ def run_job(
     """Plan the job, and run whatever of it is left. `kept` may have its model loaded already."""
     _check_output(options.output)
     if options.estimate:
-        check_can_estimate(options)
+        options = options_to_estimate(options, kept)
     if kept:
         kept.check_serves(options)
         if options.executor.backend == "ray":

@@ -1,8 +1,10 @@
 """Estimates a planned job: runs the sample, surveys the prompts, and adds up each model's forecast."""
 
+import logging
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import psutil
 import pyarrow as pa
 from rich.console import Console
 
-from pipeline.core.options import Options
+from pipeline.core.options import CacheOptions, Options
 from pipeline.dag.stage import Operator
 from pipeline.errors import Refusal
 from pipeline.estimate.excerpt import Excerpt, read_excerpt
@@ -21,7 +23,7 @@ from pipeline.estimate.scaling import scalings_of
 from pipeline.estimate.steps import StepRecorder
 from pipeline.models.loading import footprint
 from pipeline.plan.job import Job
-from pipeline.plan.model_pool import PooledModel
+from pipeline.plan.model_pool import Keeper, PooledModel
 from pipeline.report.estimate import Estimate
 from pipeline.report.progress import showing_progress
 from pipeline.report.terminal import excerpt as shortened
@@ -29,9 +31,11 @@ from pipeline.report.terminal import excerpt as shortened
 TIMING_ERROR = 0.2  # allowed for the fit, and for a machine's speed from one run to the next
 STANDARD_ERRORS = 2
 WINDOW_COPIES = 3  # one is being sorted while one runs and one is written
+STORAGE_STAGES = ("stages.publish.Publish", "stages.restore.Restore")
 
 
-def check_can_estimate(options: Options) -> None:
+def options_to_estimate(options: Options, kept: Keeper | None) -> Options:
+    """The job's options without its store, which the sample would write to. What cannot be estimated is refused."""
     if options.dry_run:
         raise Refusal("dry_run=true loads no model, and estimate=true runs one on a sample. Give one.")
     if options.executor.backend == "ray":
@@ -39,11 +43,20 @@ def check_can_estimate(options: Options) -> None:
             "estimate=true times this machine, and cannot foresee a cluster. "
             "Estimate with executor=local on a machine like a worker's, and divide by the number of workers."
         )
-    if options.cache.storage:
+    if any(node.get("_target_") in STORAGE_STAGES for node in options.dag.values()):
         raise Refusal(
-            "estimate=true writes nothing, so it cannot use cache.storage. Leave that out, to estimate a job that "
-            "computes its own prompts. For dag=prefill and dag=decode together, estimate dag=generate."
+            "estimate=true writes nothing, and dag=prefill and dag=decode work through cache.storage. "
+            "For the two together, estimate dag=generate."
         )
+    if not (cache := options.cache).storage:
+        return options
+    if isinstance(kept, PooledModel):
+        raise Refusal("estimate=true writes nothing, and this engine writes to cache.storage. Use pipeline.run.")
+    logging.getLogger("prefold").warning(
+        "Note: the estimate leaves out cache.storage. The job will take less if that holds its prompts."
+    )
+    policy = cache.write_policy if cache.host_size else CacheOptions().write_policy
+    return replace(options, cache=replace(cache, storage=None, storage_size=None, write_policy=policy))
 
 
 def estimate_job(job: Job, operators: Sequence[Operator], console: Console) -> tuple[Estimate, dict[str, Any]]:

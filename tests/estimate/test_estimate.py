@@ -18,6 +18,7 @@ from tests.support.jobs import break_after, snapshot
 from tests.support.media import encoded, picture, tone, wav
 
 EXACT_LENGTH = "sampling.ignore_eos=true"
+LABELS = "dag=classify", "classify.choices=[a long day,a long year,life]"
 
 
 def questions(documents=8, each=5):
@@ -41,14 +42,14 @@ def estimate_of(run, rows, *overrides):
     "overrides",
     [
         [EXACT_LENGTH],
-        [EXACT_LENGTH, "cache.enabled=false"],
+        pytest.param([EXACT_LENGTH, "cache.enabled=false"], marks=pytest.mark.slow),
         [EXACT_LENGTH, "sampling.n=3", "sampling.temperature=1", "scheduler.max_running=16"],
         pytest.param([EXACT_LENGTH, "dag=sample_then_vote"], marks=pytest.mark.slow),
         pytest.param([EXACT_LENGTH, "dag=draft_then_judge"], marks=pytest.mark.slow),
-        ["dag=classify", "classify.choices=[a long day,a long year,life]"],
-        ["dag=classify", "classify.choices=[a long day,a long year,life]", "classify.method=best"],
+        [*LABELS],
+        pytest.param([*LABELS, "classify.method=best"], marks=pytest.mark.slow),
         ["dag=score"],
-        ["dag=embed"],
+        pytest.param(["dag=embed"], marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )
@@ -171,11 +172,27 @@ def test_an_open_engine_times_prompts_that_it_had_cached(tiny, write_rows):
     assert first["prefill_tokens"] == second["prefill_tokens"]
 
 
-@pytest.mark.parametrize("option", ["dry_run=true", "executor=ray", "cache.storage={}/kv"])
+def test_a_store_is_left_out_of_the_estimate_and_not_of_the_job_after_it(tiny, tmp_path, caplog):
+    cache = {"storage": tmp_path / "kv", "storage_size": "1GiB", "write_policy": "write_through"}
+    job, options = {"model": tiny, "max_tokens": 1, "output": tmp_path / "out"}, {"hardware": "cpu", "cache": cache}
+    assert pipeline.run(questions(1), options=options | {"estimate": True}, **job).metrics["estimate"]["rows_sampled"]
+    assert "leaves out cache.storage" in caplog.text and not list(tmp_path.iterdir())
+    pipeline.run(questions(1), options=options, **job)
+    pipeline.unload_model()
+    assert list(tmp_path.glob("kv/**/*.kv"))
+
+
+@pytest.mark.parametrize("option", ["dry_run=true", "executor=ray", "dag=prefill"])
 def test_what_cannot_be_estimated_is_refused(run, tmp_path, option):
     with pytest.raises(Refusal, match="estimate=true"):
-        estimate_of(run, questions(1), option.format(tmp_path))
+        estimate_of(run, questions(1), option, f"cache.storage={tmp_path}/kv")
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_an_open_engine_with_a_store_refuses(tiny, tmp_path):
+    settings = [f"model={tiny}", "hardware=cpu", f"cache.storage={tmp_path}/kv"]
+    with pipeline.open_engine(settings) as engine, pytest.raises(Refusal, match="this engine writes to"):
+        engine.run(["one"], ["estimate=true"])
 
 
 def test_failed_rows_are_noted_and_a_sample_of_only_those_is_refused(run):
