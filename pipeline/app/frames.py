@@ -18,6 +18,14 @@ def as_polars(table: pa.Table) -> Any:
     return _library("polars").from_arrow(table)
 
 
+def categoricals_of(data: Any) -> dict[str, Any]:
+    """The categorical columns of a pandas frame or Series, which a result stores as plain values."""
+    if not hasattr(data, "iloc"):
+        return {}
+    columns = data.items() if hasattr(data, "columns") else [(data.name, data)]
+    return {str(name): cells.array.copy() for name, cells in columns if cells.dtype == "category"}
+
+
 def _series(pandas: Any, column: pa.ChunkedArray) -> Any:
     """Left to itself, Arrow makes floats of integers that have gaps, and NumPy arrays of the lists in a struct."""
     kind = column.type

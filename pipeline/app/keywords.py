@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, TypedDict, get_args, get_type_hints
 
 from pipeline.config.arguments import PATH_KEYS, Argument
 from pipeline.config.python_values import arguments_for
 from pipeline.errors import Refusal, suggestion
+from pipeline.results.export import WRITERS
 
 
 class Keywords(TypedDict, total=False):
@@ -46,6 +48,8 @@ def job_arguments(
         raise TypeError(f"run() got an unexpected keyword argument {unknown[0]!r}.{suggestion(unknown[0], KEYS)}")
     if not isinstance(options, Mapping | None):
         raise Refusal("options must be a mapping, as in options={'sampling.n': 2}. Strings go in overrides=.")
+    if PurePath(output := str(keywords.get("output"))).suffix.lower() in WRITERS:
+        raise Refusal(f"output= names the result's folder. For a file, call result.export({output!r}).")
     given = [(f"{name}=", KEYS[name], value) for name, value in keywords.items() if value is not None]
     given += [(f"options[{key!r}]", key, value) for key, value in (options or {}).items()]
 

@@ -8,13 +8,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.app.frames import categoricals_of
 from pipeline.app.keywords import option_set_by
 from pipeline.app.last_model import LAST_MODEL
 from pipeline.app.result import Origin, Result
 from pipeline.app.result_display import summary_of
 from pipeline.app.runner import run_job
+from pipeline.app.validation import warn_of_invalid_answers
 from pipeline.config.arguments import Argument
 from pipeline.config.compose import load_options
+from pipeline.config.python_values import SchemaArgument
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
 from pipeline.inputs.in_memory import STAGING, pandas_index, staged_for
@@ -45,8 +48,11 @@ def run_call(
         return result
     # The table is read on first use, perhaps from another working directory.
     url = result.path if "://" in result.path else str(Path(result.path).expanduser().absolute())
-    origin = Origin(stored_job(ResultFolder(url))["fingerprint"], *pandas_index(dataset))
+    origin = Origin(stored_job(ResultFolder(url))["fingerprint"], *pandas_index(dataset), categoricals_of(dataset))
     console.print(summary_of(result.metrics))
+    for argument in arguments:
+        if isinstance(argument, SchemaArgument) and argument.key == argument.option:  # and not one node's own
+            warn_of_invalid_answers(ResultFolder(url), argument.adapter)
     return replace(result, path=url, _origin=origin)
 
 

@@ -21,6 +21,7 @@ class Origin(NamedTuple):
     fingerprint: str
     index: Any  # of its dataset, if that came from pandas
     index_columns: list[str]  # the levels of that index that the table has as columns
+    categoricals: dict[str, Any]
 
 
 class Snapshot(NamedTuple):
@@ -55,10 +56,14 @@ class Result:
         job, table = self._snapshot
         self._check_is_own(job)
         frame = frames.as_pandas(table)
-        if self._origin and self._origin.index is not None:
-            frame = frame.drop(columns=self._origin.index_columns, errors="ignore")
-            frame.index = self._origin.index.take(_row_indices(table, job))
-        return frame
+        if not self._origin or self._origin.index is None:
+            return frame
+        # An answer may have the name of an input column that output.keep has left out.
+        rows, inputs = table[_row_index(job)].to_numpy(), frame.columns[: frame.columns.get_loc(_row_index(job))]
+        for name in inputs.intersection(list(self._origin.categoricals)):
+            frame[name] = self._origin.categoricals[name].take(rows)
+        frame.index = self._origin.index.take(rows)
+        return frame.drop(columns=inputs.intersection(self._origin.index_columns))
 
     def to_polars(self) -> Any:
         """The table as a Polars frame."""
@@ -107,7 +112,7 @@ class Result:
             self._check_is_own(job)
             if not table:
                 return Display(lines)
-            labels = _row_indices(table, job)
+            labels = table[_row_index(job)].to_numpy()
             if origin and origin.index is not None:
                 labels = origin.index.take(labels)
             return Display(lines, shown_rows(table, labels.tolist(), origin.index_columns if origin else ()))
@@ -115,8 +120,9 @@ class Result:
             return Display([*lines, str(error)])
 
 
-def _row_indices(table: pa.Table, job: dict[str, Any]) -> Any:
-    return table[f"{job['config']['output']['prefix'] or ''}row_index"].to_numpy()
+def _row_index(job: dict[str, Any]) -> str:
+    """The name of the first added column."""
+    return f"{job['config']['output']['prefix'] or ''}row_index"
 
 
 def read_result(url: str) -> Result:

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from pipeline.quoting import printable
 from pipeline.report.estimate import Estimate, show_estimate
+from pipeline.report.terminal import accuracy_text
 from pipeline.results.export.cells import flattened, rows_of
 
 SHOWN_ROWS = 5
@@ -50,11 +51,7 @@ def summary_of(metrics: dict[str, Any]) -> str:
         return f"{metrics['rows']:,} of {metrics['rows_total']:,} rows so far."
     failed = f", of which {metrics['rows_failed']:,} failed" if metrics["rows_failed"] else ""
     summary = f"{metrics['rows']:,} row{'s' * (metrics['rows'] != 1)} in {metrics['run_seconds']:.1f} s{failed}."
-    if metrics.get("accuracy") is None:
-        return summary
-    low, high = metrics.get("accuracy_low"), metrics.get("accuracy_high")  # an earlier release's metrics lack them
-    interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
-    return f"{summary} Accuracy {metrics['accuracy']:.1%}{interval}."
+    return summary if metrics.get("accuracy") is None else f"{summary} {accuracy_text(metrics)}."
 
 
 def lines_without_table(metrics: dict[str, Any]) -> list[str]:

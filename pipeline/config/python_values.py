@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
@@ -27,6 +27,13 @@ class ValueArgument(Argument):
         return self.content
 
 
+@dataclass(frozen=True)
+class SchemaArgument(ValueArgument):
+    """A schema that was given as a type, which may check more than its JSON schema says."""
+
+    adapter: TypeAdapter[Any]
+
+
 def arguments_for(key: object, value: object) -> Iterator[Argument]:
     """The arguments that set a key. A mapping given for a group of options sets each of its keys."""
     if not isinstance(key, str) or "=" in key or key.startswith(("+", "~")):
@@ -38,14 +45,18 @@ def arguments_for(key: object, value: object) -> Iterator[Argument]:
         return
     if isinstance(value, os.PathLike) and argument.option in TEXT_KEYS:
         raise Refusal(f"{key} takes the text itself, and not a file. Give path.read_text().")
-    is_schema = argument.option == "sampling.json_schema"
-    content = _plain(key, _json_schema(value) if is_schema else value)
-    text = content if isinstance(content, str) and not isinstance(value, os.PathLike) else None
     if "." in key or key in option_keys():
         check_key(key)
     elif key not in PATH_KEYS:  # a config group, whose choices only Hydra knows
-        yield replace(argument, value=str(content))
+        yield replace(argument, value=str(_plain(key, value)))
         return
+    if argument.option == "sampling.json_schema" and (isinstance(value, type) or get_origin(value)):
+        yield _schema_argument(key, value)
+        return
+    content = _plain(key, value)
+    if argument.option == "classify.choices" and isinstance(content, list):  # such as ratings, or True and False
+        content = [str(choice) if isinstance(choice, int) else choice for choice in content]
+    text = content if isinstance(content, str) and not isinstance(value, os.PathLike) else None
     yield ValueArgument("", key, text, content)
 
 
@@ -54,20 +65,22 @@ def _holds_options(argument: Argument) -> bool:
     return is_node or any(key.startswith(f"{argument.option}.") for key in option_keys())
 
 
-def _json_schema(schema: Any) -> Any:
-    """The JSON schema of a Pydantic class, or of a type that Pydantic can describe. Any other value stays as it is."""
+def _schema_argument(key: str, schema: Any) -> SchemaArgument:
+    """For a Pydantic class, which may write its own JSON schema, or a type that Pydantic can describe."""
     try:
-        if isinstance(schema, type) and issubclass(schema, BaseModel):
-            return schema.model_json_schema()
-        return TypeAdapter(schema).json_schema() if isinstance(schema, type) or get_origin(schema) else schema
+        adapter = TypeAdapter(schema)
+        content = getattr(schema, "model_json_schema", adapter.json_schema)()
     except PydanticUserError as error:
         raise Refusal(f"{schema} has no JSON schema: {first_line(error)}") from None
+    return SchemaArgument("", key, None, _plain(key, content), adapter)
 
 
 def _plain(key: str, value: Any) -> Any:
     """The value in JSON's own types."""
     if isinstance(value, Enum):
         return _plain(key, value.value)
+    if get_origin(value) is Literal:
+        return _plain(key, get_args(value))
     if isinstance(value, str | os.PathLike):
         Argument.parse(f"{key}={(text := str(os.fspath(value)))}")  # refuses what is not valid UTF-8
         return text
@@ -79,7 +92,7 @@ def _plain(key: str, value: Any) -> Any:
         return {name: _plain(key, item) for name, item in value.items()}
     if isinstance(value, set | frozenset):  # whose order differs from one process to the next
         return sorted((_plain(key, item) for item in value), key=str)
-    if isinstance(value, Iterable) and not isinstance(value, bytes | Mapping | BaseModel):
+    if isinstance(value, Iterable) and not (isinstance(value, bytes | Mapping | BaseModel) or get_origin(value)):
         return [_plain(key, item) for item in value]
     raise Refusal(
         f"{key} cannot take this {type(value).__name__}. An option takes text, a number, a path, None, a list or a "

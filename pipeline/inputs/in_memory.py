@@ -122,6 +122,9 @@ def _column(name: str, cells: Any) -> Any:
             return pa.array(_unify(list(cells), name), from_pandas=True)
         if isinstance(cells, pa.Array | pa.ChunkedArray):
             return cells
+        is_categorical = hasattr(cells, "iloc") and cells.dtype == "category"
+        if is_categorical and cells.cat.categories.inferred_type in ("interval", "period"):  # as from pandas.cut
+            cells = cells.cat.rename_categories(str)  # Arrow cannot read such categories back
         return cells.to_arrow() if hasattr(cells, "to_arrow") else pa.array(_plain_value(cells))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise Refusal(f"Column {name!r} cannot be stored as one type: {first_line(error)}") from None

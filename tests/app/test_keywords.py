@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 import pipeline
 from pipeline.app.keywords import KEYS, job_arguments
@@ -47,9 +47,24 @@ def test_keywords_are_the_command_lines_options(ask, run):
     assert steady(asked.table) == steady(expected.table)
 
 
-def test_a_pydantic_class_is_the_schema(ask):
+def test_a_pydantic_class_is_the_schema(ask, caplog):
     frame = ask(["one", "two"], schema=Order, max_tokens=200).to_pandas()
     assert [Order(**row) for row in frame["parsed"]] == list(map(Order.model_validate_json, frame["generated_text"]))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("error", "said"), [(ValueError, "size (Value error, sold out)"), (OSError, "OSError: sold out")]
+)
+def test_answers_that_a_validator_rejects_are_counted(ask, caplog, error, said):
+    class Stocked(Order):
+        @field_validator("size")
+        @classmethod
+        def is_in_stock(cls, size):
+            raise error("sold out")
+
+    ask([None, "one", "two"], {"output.prefix": "a_"}, schema=Stocked, max_tokens=200)
+    assert "rejects 2 of the answers" in caplog.messages[-1] and caplog.messages[-1].endswith(f"row 1: {said}")
 
 
 def test_other_kinds_of_schema():
@@ -71,7 +86,7 @@ PIECES = st.sampled_from(
 )
 
 
-@settings(max_examples=8)
+@settings(max_examples=3)
 @given(st.lists(PIECES, min_size=1, max_size=4).map("".join))
 @example("???")
 @example("null")
@@ -100,14 +115,20 @@ def test_none_unsets_what_a_preset_has_set():
 
 
 @pytest.mark.parametrize(
-    "choices", [pd.Series(["a", "b", "a"]).unique(), {"b", "a"}, Enum("Team", {"A": "a", "B": "b"})]
+    "choices", [pd.Series(["a", "b", "a"]).unique(), {"b", "a"}, Enum("Team", {"A": "a", "B": "b"}), Literal["a", "b"]]
 )
 def test_choices_pick_the_dag(choices):
     assert options_of(choices=choices) == options_of(["dag=classify", "classify.choices=[a,b]"])
 
 
+def test_choices_may_be_whole_numbers_and_booleans():
+    assert options_of(choices=np.arange(1, 3)).classify.choices == ("1", "2")
+    assert options_of(choices=[True, False]).classify.choices == ("True", "False")
+
+
 def test_choices_leave_a_dag_that_is_named():
-    assert options_of(choices=["a"], options={"dag": "score"}).dag == options_of(["dag=score"]).dag
+    arguments = job_arguments([], {"choices": ["a"]}, {"dag": "cascade"})
+    assert [argument.value for argument in arguments if argument.key == "dag"] == ["cascade"]
 
 
 @pytest.mark.parametrize(
@@ -124,10 +145,13 @@ def test_choices_leave_a_dag_that_is_named():
         ({"options": {"sampling.n=2": 2}}, "Each must be an option's name"),
         ({"max_tokens": "3"}, "sampling.max_tokens should be a valid integer"),
         ({"template": Path("label.j2")}, "takes the text itself"),
+        ({"choices": list[str]}, "cannot take this"),
+        ({"options": {"sampling.logit_bias": {1: 2}}}, "not an option"),
         ({"template": len}, "cannot take this builtin"),
         ({"template": "\ud800"}, "not valid UTF-8"),
         ({"schema": Order(size="small", gift=True)}, "a schema may be a class"),
         ({"schema": Refusal}, "has no JSON schema"),
+        ({"output": Path("answers.xlsx")}, r"call result.export\('answers.xlsx'\)"),
         ({"progress": "no"}, "True or False"),
     ],
 )

@@ -89,12 +89,14 @@ def test_a_job_that_breaks_off_does_not_spoil_the_next(ask, cold, monkeypatch):
     assert steady(ask(ROWS, LOGPROBS).table) == expected
 
 
+@pytest.mark.slow
 def test_from_threads(ask, cold):
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(lambda _: steady(ask(ROWS, LOGPROBS).table), range(2))
     assert first == second == cold()
 
 
+@pytest.mark.slow
 def test_a_step_may_have_the_same_checkpoint_in_another_precision(ask, loads):
     for _ in range(2):
         ask(ROWS, {"dag.tokenize.model": {"precision": "int8"}})

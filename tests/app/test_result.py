@@ -49,6 +49,19 @@ def test_columns_with_gaps_keep_their_kind(ask):
     assert result.to_polars().to_dicts() == result.table.to_pylist()
 
 
+def test_categories_come_back_and_no_answer_is_taken_for_a_column_that_was_left_out(ask):
+    sizes = pd.Categorical(["S", None, "L", "S"], ["S", "M", "L"], ordered=True)
+    frame = pd.DataFrame({"text": TEXTS, "size": sizes, "choice": sizes}, pd.Index([4, 3, 2, 1], name="error"))
+    frame["age"] = pd.cut([10, np.nan, 30, 70], [0, 18, 99])
+    frame["month"] = pd.Categorical(pd.period_range("2024-01", periods=4, freq="M"))
+    kept = ["size", "age", "month"]
+    result = ask(frame, {"output.keep": kept}, template="{{ text }}", choices=["a", "b"], limit=3)
+    assert result.table["age"].to_pylist() == ["(0, 18]", None, "(18, 99]"]
+    answers = result.to_pandas()
+    pd.testing.assert_frame_equal(answers[kept], frame[kept].iloc[:3])
+    assert answers["choice"].isin(["a", "b"]).all() and answers["error"].isna().all()
+
+
 def test_a_library_that_is_not_installed(ask, monkeypatch):
     result = ask(["one"])
     monkeypatch.setitem(sys.modules, "polars", None)
