@@ -73,12 +73,15 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 _NO_EXTRAS = ConfigDict(extra="forbid")
 
 
+DatasetFormat = Literal[
+    "csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "xls", "ods", "media", "documents"
+]
+
+
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class DatasetOptions:
     path: Text | None = None
-    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "arrow", "text", "xlsx", "media", "documents"] | None = (
-        None
-    )
+    format: DatasetFormat | None = None
     limit: Whole | None = None
     key: Text | None = None
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None

@@ -16,6 +16,7 @@ from pipeline.inputs import compression
 from pipeline.quoting import printable
 
 READ_ERRORS = (OSError, ValueError, KeyError, pa.ArrowException, *compression.ERRORS)
+WORKBOOKS = ("xlsx", "xls", "ods")  # formats
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class DataFile:
         """Open the content, decompressed. A failure to read it becomes an `OSError` that names the file."""
         opener = partial(self.filesystem.open, self.path, "rb")
         try:
-            with opener() if self.format in ("media", "xlsx") else compression.decompressed(opener) as stream:
+            with opener() if self.format in ("media", *WORKBOOKS) else compression.decompressed(opener) as stream:
                 yield stream
         except READ_ERRORS as error:
             raise OSError(f"{self.shown_path}: {first_line(error)}") from error

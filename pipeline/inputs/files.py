@@ -23,7 +23,7 @@ from pipeline.media.source import COLUMN_KINDS
 from pipeline.results.folder import is_result, is_sweep
 
 FORMAT_OF_SUFFIX = {f".{suffix}": name for name, format in FORMATS.items() for suffix in format.suffixes}
-UNSUPPORTED_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".fods", ".numbers")
+UNSUPPORTED_SPREADSHEETS = (".xlsb", ".fods", ".numbers")
 DOCUMENTATION = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?", re.IGNORECASE)
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 RESULT_FILE = re.compile(r"(.*)/(?:(?:job|metrics|sweep)\.json|data\.jsonl|data\.(?:parquet|arrow)/part-[^/]*)")

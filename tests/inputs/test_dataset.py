@@ -125,7 +125,7 @@ def test_a_bad_row_has_an_error_and_the_others_go_on(name, content, cause):
         ("cut.jsonl.zst", FILES["a.jsonl.zst"][:-9], "cut.jsonl.zst: Truncated"),
         ("cut.xlsx", FILES["a.xlsx"][:-99], "damaged"),
         ("book.csv", FILES["a.xlsx"], "dataset.format=xlsx"),
-        ("old.xls", "a", "Save it as .xlsx"),
+        ("old.xlsb", "a", "Save it as .xlsx"),
         ("unjoined.json", '[{"a": 1} {"a": 2}]', "not valid JSON after item 1"),
         ("table.txt", "a\tb\n1\t2\n", "dataset.format=tsv"),
         ("a.doc", "a", "dataset.format"),

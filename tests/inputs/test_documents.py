@@ -74,6 +74,7 @@ def test_another_reading_names_the_option(tmp_path, caplog, names):
         ("b.txt", "Привет, мир\nДля тебя".encode("cp1251"), "dataset.encoding"),
         ("b.md.gz", gzip.compress(b"hello")[:-9], "damaged"),
         ("b.html", b"<ul><li>" * 2000, "nested too deeply"),
+        ("b.html", b"<div>" * 10**6, "30,000 tags open"),
         ("b.pdf", b"<html>Not found</html>", "damaged, or is no PDF"),
         ("b.pdf", pdf(SCAN), "vision model"),
         ("b.pdf", pdf(SCAN + lines_at((50, 20, "Scanned with a phone"))), "vision model"),

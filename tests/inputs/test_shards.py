@@ -125,8 +125,8 @@ def test_only_a_whole_name_makes_a_note(tmp_path):
 
 @pytest.mark.parametrize("beside", ["jan.csv", "jan.png", "jan.txt"])
 def test_a_spreadsheet_that_cannot_be_read_is_not_passed_over(tmp_path, beside):
-    with pytest.raises(Refusal, match=r"mar\.ods is a kind of spreadsheet"):
-        read(filled(tmp_path, {beside: b"a\nx", "mar.ods": b"x"}))
+    with pytest.raises(Refusal, match=r"mar\.numbers is a kind of spreadsheet"):
+        read(filled(tmp_path, {beside: b"a\nx", "mar.numbers": b"x"}))
 
 
 def test_only_our_own_job_json_hides_a_folder(tmp_path):

@@ -40,7 +40,7 @@ def paragraph(content, properties=""):
     return f"<p><pPr>{properties}</pPr>{content if content.startswith('<') else run_of(content)}</p>"
 
 
-def docx(body, namespace=WORD, **parts):
+def docx(body, namespace=WORD, prologue="", **parts):
     """Each of `parts`, such as `footnotes`, is the content of that part's root. Its name is its id."""
 
     def xml(root, content):
@@ -58,7 +58,7 @@ def docx(body, namespace=WORD, **parts):
         archive.writestr("[Content_Types].xml", types)
         archive.writestr("_rels/.rels", links([("officeDocument", "word/document.xml")]))
         archive.writestr("word/_rels/document.xml.rels", links((name, f"{name}.xml") for name in parts))
-        archive.writestr("word/document.xml", xml("document", f"<body>{body}</body>"))
+        archive.writestr("word/document.xml", prologue + xml("document", f"<body>{body}</body>"))
         for name, content in parts.items():
             archive.writestr(f"word/{name}.xml", xml(name, content))
     return sink.getvalue()

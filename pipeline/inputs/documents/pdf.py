@@ -74,15 +74,30 @@ def _lines(layer: Any) -> Iterator[_Line]:
     # One by one, since the text that PDFium gives whole leaves characters out, and its indices then differ.
     codes = (raw.FPDFText_GetUnicode(layer.raw, index) for index in range(layer.count_chars()))
     characters = "".join(chr(code) if code <= 0x10FFFF else "\ufffd" for code in codes)
-    x, y, matrix = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX()
     for line in re.finditer(f"\\S[^\r\n{BROKEN_WORD}]*{BROKEN_WORD}?", characters):
-        raw.FPDFText_GetCharOrigin(layer, line.start(), x, y)
-        raw.FPDFText_GetMatrix(layer, line.start(), matrix)
-        size = abs(raw.FPDFText_GetFontSize(layer, line.start())) * math.hypot(matrix.c, matrix.d)
-        angle = math.atan2(matrix.b, matrix.a)  # measured along the line, for a page that lies on its side
-        cos, sin = math.cos(angle), math.sin(angle)
-        text = line[0].rstrip().encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        yield _Line(text, x.value * cos + y.value * sin, y.value * cos - x.value * sin, size or 1.0)
+        text = line[0].rstrip()
+        for digit in reversed(list(re.finditer(r"(?<=\d)[-\u2212]?\d", text))):
+            if _is_raised(layer, line.start() + digit.start()):  # or 10 squared would read as 102
+                text = f"{text[: digit.start()]}^{text[digit.start() :]}"
+        yield _Line(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), *_place(layer, line.start()))
+
+
+def _place(layer: Any, index: int) -> tuple[float, float, float]:
+    """A character's x, y and size. They are measured along its line, for a page that lies on its side."""
+    x, y, matrix = ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX()
+    raw.FPDFText_GetCharOrigin(layer.raw, index, x, y)
+    raw.FPDFText_GetMatrix(layer.raw, index, matrix)
+    size = abs(raw.FPDFText_GetFontSize(layer.raw, index)) * math.hypot(matrix.c, matrix.d)
+    angle = math.atan2(matrix.b, matrix.a)
+    cos, sin = math.cos(angle), math.sin(angle)
+    return x.value * cos + y.value * sin, y.value * cos - x.value * sin, size or 1.0
+
+
+def _is_raised(layer: Any, index: int) -> bool:
+    if raw.FPDFText_GetFontSize(layer.raw, index) == raw.FPDFText_GetFontSize(layer.raw, index - 1) != 1:
+        return False  # a fast path, for pages of figures. Some programs set all type at size 1, and scale it
+    (_, base, base_size), (_, y, size) = _place(layer, index - 1), _place(layer, index)
+    return size < 0.9 * base_size and y - base > 0.2 * base_size
 
 
 def _paragraphs(lines: list[_Line]) -> str:

@@ -8,9 +8,29 @@ from textwrap import indent
 import webencodings
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
+from pipeline.errors import RowError
 from pipeline.inputs.documents.blocks import MAX_SPAN, Block, heading, joined, numeral, raised, table
 from pipeline.inputs.documents.plain import plain_text
 
+MAX_DEPTH = 30_000
+NEED_NO_END = {
+    "br",
+    "col",
+    "dd",
+    "dt",
+    "hr",
+    "img",
+    "input",
+    "li",
+    "link",
+    "meta",
+    "option",
+    "p",
+    "td",
+    "th",
+    "tr",
+    "wbr",
+}
 UNSEEN = (
     "script, style, template, noscript, noframes, iframe, object, svg, canvas, audio, video, datalist, rt, rp, "
     "annotation, annotation-xml, dialog:not([open]), [hidden]:not([hidden=until-found])"
@@ -20,14 +40,17 @@ PARAGRAPHS = {
     *("figcaption", "figure", "footer", "form", "header", "hgroup", "hr", "legend", "main", "nav", "p", "section"),
     *("summary", "textarea", "dt", "dd"),
 }
+EQUATIONS = {"mfrac": "({})/({})", "msup": "{}^({})", "msub": "{}_({})", "msubsup": "{}_({})^({})"}  # in MathML
 LIST_TYPES = {"a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "upperRoman"}
 _DECLARED = re.compile(rb"""<(?:meta\s[^<>]{0,300}?charset|\?xml\s[^<>]{0,100}?encoding)\s*=\s*["']?([\w:.-]+)""", re.I)
 _HIDING_STYLE = re.compile(r"(?<![\w-])display\s*:\s*none", re.IGNORECASE)
+_TAG = re.compile(r"<(/?)([a-zA-Z][\w-]*+)[^<>]*+(?<!/)>")
 _SELF_CLOSED = re.compile(r"<(script|style|title|textarea|iframe)\b[^<>]*/>")
 
 
 def web_page_text(data: bytes, encoding: str | None) -> str:
     source = plain_text(data, encoding or _declared_encoding(data))
+    _check_depth(source)
     page = LexborHTMLParser(_SELF_CLOSED.sub("", source))  # XHTML has them, and HTML would take the rest as content
     title = " ".join(found.text().split()) if (found := page.css_first("head > title")) else ""
     if page.body is None:
@@ -38,6 +61,16 @@ def web_page_text(data: bytes, encoding: str | None) -> str:
             node.decompose(recursive=False)
     text = _text_of(_children(page.body))
     return f"{title}\n\n{text}" if text and title not in text[: len(title) + 200] else text
+
+
+def _check_depth(source: str) -> None:
+    """The time to parse a page grows with the square of its depth."""
+    unclosed, depth = Counter[str](), 0
+    for tag in _TAG.finditer(source):
+        if (name := tag[2].lower()) not in NEED_NO_END and (unclosed[name] or not tag[1]):
+            unclosed[name] += (step := -1 if tag[1] else 1)
+            if (depth := depth + step) > MAX_DEPTH:
+                raise RowError(f"it has more than {MAX_DEPTH:,} tags open at once")
 
 
 def _declared_encoding(data: bytes) -> str | None:
@@ -73,6 +106,8 @@ class _Flow:
                 self._inline.append("\n")
             case "sup":
                 self._inline.append(raised(node.text().replace("\n", " ")))
+            case _ if tag in EQUATIONS:
+                self._inline.append(EQUATIONS[tag].format(*(_text_of([part]) for part in node.iter()), "", "", ""))
             case "input" | "select" | "button":
                 self._inline.append(f" {_control_text(node)} ")
             case "h1" | "h2" | "h3" | "h4" | "h5" | "h6":
@@ -132,9 +167,9 @@ def _table(node: LexborNode) -> list[Block]:
         for cell in (cell for cell in row.iter() if cell.tag in ("td", "th")):
             while covered[len(cells)]:
                 cells.append("")
-            span = min(max(_whole(cell, "colspan", 1), 1), MAX_SPAN)
-            covered.update(dict.fromkeys(range(len(cells), len(cells) + span), max(_whole(cell, "rowspan", 1), 1)))
-            cells += [_text_of(_children(cell)), *[""] * (span - 1)]
+            columns = range(len(cells), min(len(cells) + max(_whole(cell, "colspan", 1), 1), MAX_SPAN))
+            covered.update(dict.fromkeys(columns, max(_whole(cell, "rowspan", 1), 1)))
+            cells += [_text_of(_children(cell)), *[""] * (len(columns) - 1)]
         covered = Counter({column: left - 1 for column, left in covered.items() if left > 1})
         rows.append(cells)
     return [Block(_text_of(part for part in parts if part.tag == "caption")), *table(rows)]

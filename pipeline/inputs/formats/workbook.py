@@ -3,13 +3,13 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal, first_line
 from pipeline.inputs.compression import check_expansion
 from pipeline.inputs.data_file import DataFile
@@ -23,40 +23,52 @@ _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # the parts of a number fo
 warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save again
 
 
+class Sheet(NamedTuple):
+    title: str
+    is_visible: bool
+    cells: Callable[[], Iterable[list[str]]]  # row by row, from the sheet's first row and column
+
+
 class WorkbookReader(GridReader):
     def read_grid(self, file: DataFile) -> Grid:
-        rows = _rows(file, self.options)
+        rows = self._rows(file)
         sample = list(islice(rows, SAMPLE_ROWS))
         width = max((len(cells) for _, cells, _ in sample), default=0)
         padded = ((number, cells + [""] * (width - len(cells)), None) for number, cells, _ in chain(sample, rows))
         return split_header(file, padded, self.options.header_row)
 
+    def sheets(self, stream: IO[bytes]) -> list[Sheet]:
+        import openpyxl  # its import takes a fifth of a second
 
-def _rows(file: DataFile, options: DatasetOptions) -> Iterator[RawRow]:
-    import openpyxl  # its import takes a fifth of a second
+        workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+        return [Sheet(each.title, each.sheet_state == "visible", partial(_cells, each)) for each in workbook.worksheets]
 
-    with file.open_seekable() as stream:
-        try:
-            if not stream.read(1):
-                raise OSError("it is empty.")
-            members = zipfile.ZipFile(stream).infolist()
-            check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
-            workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-            sheet = _choose_sheet(file, workbook.worksheets, options.sheet)
-            yield from (row for row in _rows_of(sheet) if row[0] >= (options.header_row or 0))
-        except (Refusal, OSError):
-            raise
-        except Exception as error:  # openpyxl lets damage surface as any exception
-            raise OSError(f"it is damaged, has a password or is no xlsx workbook ({first_line(error)})") from None
+    def _rows(self, file: DataFile) -> Iterator[RawRow]:
+        with file.open_seekable() as stream:
+            try:
+                if not stream.read(1):
+                    raise OSError("it is empty.")
+                if zipfile.is_zipfile(stream):
+                    members = zipfile.ZipFile(stream).infolist()
+                    check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
+                sheet = _choose_sheet(file, self.sheets(stream), self.options.sheet)
+                yield from (row for row in _rows_of(sheet) if row[0] >= (self.options.header_row or 0))
+            except (Refusal, OSError):
+                raise
+            except BaseException as error:  # the libraries let damage surface as any exception, or as Rust's panic
+                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                    raise
+                cause = first_line(error)
+                raise OSError(f"it is damaged, has a password or is no {file.format} workbook ({cause})") from None
 
 
-def _choose_sheet(file: DataFile, sheets: list[Any], name: str | None) -> Any:
+def _choose_sheet(file: DataFile, sheets: list[Sheet], name: str | None) -> Sheet:
     if name:
         found = [sheet for sheet in sheets if sheet.title.strip().casefold() == name.strip().casefold()]
         found = [sheet for sheet in found if sheet.title == name] or found
     else:
         filled = [sheet for sheet in sheets if any(_rows_of(sheet))]
-        found = [sheet for sheet in filled if sheet.sheet_state == "visible"] or filled or sheets[:1]
+        found = [sheet for sheet in filled if sheet.is_visible] or filled or sheets[:1]
     if len(found) == 1:
         return found[0]
     problem = "has several sheets with data" if found else f"has no sheet {name!r}"
@@ -64,20 +76,24 @@ def _choose_sheet(file: DataFile, sheets: list[Any], name: str | None) -> Any:
     raise Refusal(f"{file.shown_path} {problem}. Set dataset.sheet to one of {titles}.")
 
 
-def _rows_of(sheet: Any) -> Iterator[RawRow]:
-    sheet.reset_dimensions()  # some programs understate the dimensions, which would cut rows off
-    for number, row in enumerate(sheet.iter_rows(), 1):
+def _rows_of(sheet: Sheet) -> Iterator[RawRow]:
+    for number, cells in enumerate(sheet.cells(), 1):
         if number > MAX_ROWS:
             raise OSError(f"it has more than {MAX_ROWS:,} rows.")
-        cells = list(map(_cell_text, row))
         while cells and not cells[-1]:
             cells.pop()
         if any(map(str.strip, cells)):
             yield number, cells, None
 
 
-def _cell_text(cell: Any) -> str:
-    match value := cell.value:
+def _cells(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs understate the dimensions, which would cut rows off
+    for row in sheet.iter_rows():
+        yield [value_text(cell.value, "" if cell.data_type == "s" else cell.number_format or "") for cell in row]
+
+
+def value_text(value: object, number_format: str = "") -> str:
+    match value:
         case None:
             return ""
         case str():
@@ -85,8 +101,8 @@ def _cell_text(cell: Any) -> str:
         case bool():
             return str(value).upper()
         case int() | float():
-            return _number_text(value, cell.number_format)
-        case datetime() if value.time() == time() and "h" not in _LITERALS.sub("", cell.number_format).lower():
+            return _number_text(value, number_format)
+        case datetime() if value.time() == time() and "h" not in _LITERALS.sub("", number_format).lower():
             return value.date().isoformat()
         case timedelta():
             minutes, seconds = divmod(round(abs(value.total_seconds())), 60)

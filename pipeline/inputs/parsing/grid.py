@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from pipeline.errors import Refusal
 from pipeline.inputs.column_names import ColumnNames, strip_name
-from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.data_file import WORKBOOKS, DataFile
 from pipeline.inputs.parsing.header import Grid, RawRow
 from pipeline.inputs.reader import Chunk, Reader, in_chunks, is_unicode, replace_surrogates
 
@@ -75,7 +75,7 @@ class GridReader(Reader):
 def _checked(file: DataFile, row: RawRow, named: int, width: int) -> tuple[Sequence[str | None], str | None, int]:
     """The row's cells, padded or cut to `width`, with its error and its size. It must have the first `named` cells."""
     number, cells, problem = row
-    text, is_sheet = "".join(cells), file.format == "xlsx"
+    text, is_sheet = "".join(cells), file.format in WORKBOOKS
     if not is_unicode(text):
         cells, problem = list(map(replace_surrogates, cells)), "has bytes that do not decode; set dataset.encoding"
     if len(cells) != width and not problem and (len(cells) < named or "".join(cells[width:]).strip()):
