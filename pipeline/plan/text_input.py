@@ -18,11 +18,11 @@ def check_suits(purpose: Purpose, options: Options, checkpoint: Checkpoint) -> N
     """Refuse a model that is made for something else, before its prompts are looked at."""
     if purpose.startswith("embed"):
         # A decoder's hidden states have always been given, whatever its head.
-        suits = options.embed.pooling or not checkpoint.architecture.is_bidirectional or uses.embeds(checkpoint)
+        suits = bool(options.embed.pooling) or not checkpoint.architecture.is_bidirectional or uses.embeds(checkpoint)
     elif purpose == "rerank":
         suits = uses.reranks(checkpoint)
     else:
-        suits = not checkpoint.architecture.is_bidirectional or (purpose == "classify" and checkpoint.labels)
+        suits = not checkpoint.architecture.is_bidirectional or (purpose == "classify" and bool(checkpoint.labels))
     if not suits:
         raise Refusal(f"{uses.made_for(checkpoint)}.")
 
@@ -33,7 +33,7 @@ def modules_for(purpose: Purpose, checkpoint: Checkpoint, behaviour: Behaviour) 
         is_read = checkpoint.has_sentence_modules and behaviour.has(SENTENCE_MODULES)
         modules = checkpoint.sentence_modules if is_read else None
         return modules if modules and not modules.is_cross_encoder else None
-    is_read = purpose == "rerank" or (purpose == "classify" and checkpoint.labels)
+    is_read = purpose == "rerank" or (purpose == "classify" and bool(checkpoint.labels))
     modules = checkpoint.sentence_modules if is_read else None
     return modules if modules and modules.is_cross_encoder else None
 

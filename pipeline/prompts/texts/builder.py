@@ -15,6 +15,7 @@ from pipeline.prompts.texts.frame import Frame, longest_first
 from pipeline.prompts.tokenized_prompt import Cells, TokenizedPrompt, TooLong
 from pipeline.prompts.tokenizing.prompt_encoder import MAX_LENGTH, common_prefix_length
 from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
+from pipeline.prompts.truncation import Edit
 
 CHARACTERS_AT_ONCE = 2**18  # the tokenizer takes about a hundred bytes for each token of a batch
 MIN_CHARACTERS = 2**14  # that are read of a text, however few tokens are kept
@@ -36,7 +37,8 @@ class TextPrompts(Prompts):
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._special = SpecialTokens(self._tokenizer)
-        trust, self._escape = (str, str) if options.special_tokens else (self._special.trust, self._special.escape)
+        trust: Edit = str if options.special_tokens else self._special.trust
+        self._escape: Edit = str if options.special_tokens else self._special.escape
         self._frame = Frame(checkpoint.tokenizer, len(sources))
         self._keeps_end = checkpoint.tokenizer.truncation_side == "left"
         self._vocabulary_size = checkpoint.architecture.vocabulary_size
