@@ -21,7 +21,7 @@ def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
     if metrics.ready_at is None:
         metrics.mark_ready([], [])
     stages = {operator.name: operator.stage for operator in operators}
-    _rewrite(job, update, job.plan.repeated and stages[job.plan.repeated.name])
+    _rewrite(job, update, stages[job.plan.repeated.name] if job.plan.repeated else None)
     if metrics.ended_at:  # a cluster's run has stopped the clock
         metrics.ended_at += time.perf_counter() - start
 

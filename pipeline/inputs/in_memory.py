@@ -125,6 +125,8 @@ def _column(name: str, cells: Any) -> Any:
         is_categorical = hasattr(cells, "iloc") and cells.dtype == "category"
         if is_categorical and cells.cat.categories.inferred_type in ("interval", "period"):  # as from pandas.cut
             cells = cells.cat.rename_categories(str)  # Arrow cannot read such categories back
+        if str(getattr(cells, "dtype", "")).startswith("period["):  # Arrow would count the periods since 1970
+            cells = cells.astype("string")
         return cells.to_arrow() if hasattr(cells, "to_arrow") else pa.array(_plain_value(cells))
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise Refusal(f"Column {name!r} cannot be stored as one type: {first_line(error)}") from None

@@ -165,3 +165,8 @@ def test_a_nested_field_that_is_always_null_survives(run, tmp_path):
 )
 def test_one_column_is_a_dataset(data, columns):
     assert pa.Table.from_pylist(loaded(data)[1]).to_pydict() == columns
+
+
+def test_periods_are_text_and_not_their_ordinals():
+    _, rows = loaded(pd.DataFrame({"month": pd.PeriodIndex(["2024-01", None], freq="M"), "text": ["a", "b"]}))
+    assert [row["month"] for row in rows] == ["2024-01", None]

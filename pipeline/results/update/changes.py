@@ -25,11 +25,11 @@ class Changes(NamedTuple):
 def count_changes(old: RowHashes, new: RowHashes, is_known: NDArray[np.bool_], kept: int) -> Changes:
     """`old` has the rows that the table has finished. A row of `new` `is_known` if it is kept or retried."""
     if old.keys is not None and new.keys is not None and (stays := _is_in(old.keys, new.keys)).any():
-        changed, removed = np.count_nonzero(_is_in(new.keys[~is_known], old.keys)), np.count_nonzero(~stays)
+        changed, removed = int(_is_in(new.keys[~is_known], old.keys).sum()), int((~stays).sum())
     else:
         changed, removed = _by_place(old.content, new.content, is_known)
     known = int(np.count_nonzero(is_known))
-    return Changes(kept, len(is_known) - known - int(changed), int(changed), known - kept, int(removed))
+    return Changes(kept, len(is_known) - known - changed, changed, known - kept, removed)
 
 
 def _by_place(old: Hashes, new: Hashes, is_known: NDArray[np.bool_]) -> tuple[int, int]:
