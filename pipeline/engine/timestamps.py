@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class TimestampRules:
             scores[:zero] = scores[zero + self.timestamps.latest_first + 1 :] = -np.inf
         elif written[-1] < zero:  # inside a segment, which must have some length
             scores[zero : times[-1] + 1] = -np.inf
-        elif len(times) % 2:  # a segment has just opened
+        elif len(written) == 1 or written[-2] >= zero:  # a segment has just opened
             scores[zero:] = -np.inf
         else:  # one has just closed, so another opens or the transcript ends
             scores[: self.timestamps.text_end] = scores[zero : times[-1]] = -np.inf
@@ -70,20 +71,17 @@ def read_segments(tokens: Sequence[int], item: Item, timestamps: Timestamps, may
     def time(at: int) -> int:
         return min(first + (tokens[at] - timestamps.zero) * timestamps.step, last) if at < len(tokens) else last
 
-    segments = [
-        Segment(
-            time(opening), time(closing), [token for token in tokens[opening:closing] if token < timestamps.text_end]
-        )
-        for opening, closing in zip(places[::2], [*places[1::2], len(tokens)], strict=False)
-    ]
-    num_closed, is_open = divmod(len(places), 2)
-    if may_go_on and num_closed:
-        sounds, closed = item.sounds or (), segments[num_closed - 1]
-        begun, done = (_snap(edge, sounds, timestamps.rate) for edge in (closed.start, closed.end))
-        done = done if done > max(begun, closed.start) else closed.end  # never hear a whole segment again
-        tail = 0 if is_open else TAIL_SECONDS * timestamps.rate
+    segments, closings = [], []
+    for opening, closing in pairwise([*places, len(tokens)]):
+        if text := [token for token in tokens[opening:closing] if token < timestamps.text_end]:
+            segments.append(Segment(time(opening), time(closing), text))
+            closings += [closing] if closing < len(tokens) else []
+    if may_go_on and closings:
+        has_finished = closings[-1] == len(tokens) - 2  # only the end token follows
+        closed, sounds = segments[: len(closings)], item.sounds or ()
+        done, tail = _heard_until(closed[-1], sounds, timestamps.rate), has_finished * TAIL_SECONDS * timestamps.rate
         if any(start >= done or end > done + tail for start, end in sounds):
-            return Reading(segments[:num_closed], places[-1] + 1, (done, last))
+            return Reading(closed, places[-1] + 1, (done, last))
     return Reading(segments, len(tokens), None)
 
 
@@ -91,10 +89,9 @@ def fit_to_sounds(segments: Sequence[Segment], sounds: Sequence[Span], rate: int
     """Take the pauses off both ends of a stretch's segments. Words that are left with no time join a neighbour."""
     fitted: list[Segment] = []
     waiting: list[int] = []
-    for start, end, tokens in (segment for segment in segments if segment.tokens):
+    for start, end, tokens in segments:
         start, end = _snap(start, sounds, rate), _snap(end, sounds, rate)
-        heard = [(max(start, first), min(end, last)) for first, last in sounds if max(start, first) < min(end, last)]
-        if heard:
+        if heard := _within(sounds, start, end):
             fitted.append(Segment(heard[0][0], heard[-1][1], waiting + tokens))
             waiting = []
         elif fitted and not waiting and start <= fitted[-1].end:
@@ -107,7 +104,18 @@ def fit_to_sounds(segments: Sequence[Segment], sounds: Sequence[Span], rate: int
     return fitted
 
 
+def _heard_until(segment: Segment, sounds: Sequence[Span], rate: int) -> int:
+    """Where the next pass starts: at the edge of a sound if one is near, but never so as to repeat the segment."""
+    end = _snap(segment.end, sounds, rate)
+    return end if _within(sounds, segment.start, end) else segment.end
+
+
+def _within(sounds: Sequence[Span], start: int, end: int) -> list[Span]:
+    return [(max(start, first), min(end, last)) for first, last in sounds if max(start, first) < min(end, last)]
+
+
 def _snap(time: int, sounds: Sequence[Span], rate: int) -> int:
+    """The nearer edge of the sound that this time is in, if it is near enough."""
     for sound in sounds:
         edge = min(sound, key=lambda edge: abs(edge - time))
         if sound[0] < time < sound[1] and abs(edge - time) < SNAP_SECONDS * rate:

@@ -3,6 +3,7 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from math import log
 
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
@@ -15,6 +16,9 @@ from pipeline.models.families.media import Transcription
 
 # A recording may open with noise, so its language comes from the first stretch this loud, against the loudest.
 MIN_LOUDNESS = 0.25
+# Cutting at silences leaves a cough or a knock in a stretch of its own, for which the model would invent words. So a
+# stretch with no more sound than this is left out if the model finds it this likely that it is not speech.
+BRIEF_SECONDS, NO_SPEECH_LOGPROB = 5, log(0.6)
 
 
 @cache
@@ -50,9 +54,8 @@ class Transcriber:
             language, tokens = rules.languages[token], rules.prompt_in(token)
             detection = None if group.output.is_duplicate else request
 
-        if is_silent:  # its transcript ends at once
-            masks = TokenMasks(_mask(end_tokens, self.vocabulary_size, True))
-            stretch_params = [GenerateParams(params.sampling, params.stop, params.noise_key, masks=masks)]
+        if is_silent:
+            stretch_params = [self._ending_at_once(params)]
         else:
             suppressed = rules.suppressed + rules.suppressed_first, rules.suppressed
             masks = TokenMasks(*(_mask(named, self.vocabulary_size, False) for named in suppressed))
@@ -74,6 +77,10 @@ class Transcriber:
                 whole += part
         return RequestOutput(samples, language=language, segments=segments)
 
+    def _ending_at_once(self, params: GenerateParams) -> GenerateParams:
+        masks = TokenMasks(_mask(tuple(params.stop.end_tokens), self.vocabulary_size, True))
+        return GenerateParams(params.sampling, params.stop, params.noise_key, masks=masks)
+
     def _timed_group(self, sample_group: MakeSampleGroup, prompt: Prompt, params: GenerateParams) -> RequestGroup:
         return RequestGroup(self._timed_stretch(sample_group, prompt, params))
 
@@ -83,7 +90,7 @@ class Transcriber:
         assert timestamps
         rules = TimestampRules(timestamps, len(prompt.tokens), self.rules.suppressed)
         params = params._replace(constraints=Constraints(processor=rules))
-        first = sample_group(prompt, params)
+        first = RequestGroup(self._pass(sample_group, prompt, params))
         yield [first]
 
         passes: list[list[Request]] = [[] for _ in first.output.samples]
@@ -100,14 +107,31 @@ class Transcriber:
                     rest = Prompt(prompt.tokens, [MediaPlaceholder(replace(item, samples=reading.rest), runs)])
                     noise_key = f"{params.noise_key}/{sample}/{len(passes[sample])}"
                     one = params._replace(sampling=replace(params.sampling, n=1), noise_key=noise_key)
-                    groups[sample] = sample_group(rest, one)
+                    groups[sample] = RequestGroup(self._pass(sample_group, rest, one))
             if groups:
                 yield list(groups.values())
             finished = {sample: group.output.samples[0] for sample, group in groups.items()}
 
         samples = [_join(prompt, params, tuple(parts), None) for parts in passes]
-        samples[0].cached_tokens = first.output.num_cached_tokens()
+        samples[0].cached_tokens = first.output.parts[0].num_cached_tokens()
         return RequestOutput(samples, segments=[fit_to_sounds(own, item.sounds, timestamps.rate) for own in segments])
+
+    def _pass(self, sample_group: MakeSampleGroup, prompt: Prompt, params: GenerateParams) -> Rounds:
+        """Transcribe some audio, unless it is a brief noise. The first of the output's `parts` computed the audio."""
+        timestamps, item, parts = self.rules.timestamps, prompt.media[0].item, []
+        assert timestamps
+        sound = sum(max(end - max(start, item.samples[0]), 0) for start, end in item.sounds)
+        if timestamps.no_speech and sound <= BRIEF_SECONDS * timestamps.rate:
+            masks = TokenMasks(_mask((timestamps.no_speech,), self.vocabulary_size, True))
+            one_token = GenerateParams(SamplingOptions(max_tokens=1, logprobs=0), params.stop, masks=masks)
+            question = sample_group(_stretch(prompt, 0, self.rules.detection_prompt), one_token)
+            yield [question]
+            parts.append(question.output)
+            if any((answer.logprob or 0) > NO_SPEECH_LOGPROB for answer in question.output.samples[0].outputs):
+                params = self._ending_at_once(params)
+        group = sample_group(prompt, params)
+        yield [group]
+        return group.output._replace(parts=[*parts, group.output])
 
 
 def _shortened(request: Request, length: int) -> Request:

@@ -19,7 +19,7 @@ from pipeline.media.silence import cut_at_silences, is_silent
 from pipeline.media.source import Kind, Source, read, sniff
 
 MEASUREMENT_BYTES = 32 * 2**20
-# Caches, so that a recording is not decoded again for each segment, nor a document read again for each page.
+# Caches, so that a recording is not decoded again for each stretch, nor a document read again for each page.
 AUDIO_BYTES = DOCUMENT_BYTES = 64 * 2**20
 
 
@@ -28,7 +28,7 @@ class AcceptedMedia(NamedTuple):
 
     kinds: tuple[Kind, ...]
     sample_rate: int = 0
-    max_audio_samples: int = 0  # in one segment
+    max_audio_samples: int = 0  # in one stretch
 
 
 class _Measurement(NamedTuple):
@@ -85,7 +85,7 @@ class MediaLoader:
                 yield pictures.decode_picture(self._verified_bytes(item), item.source.page, self._options)
 
     def audio(self, item: Item) -> Samples:
-        """The samples of one audio segment."""
+        """The samples of one stretch of audio."""
         rate, options = self._accepted.sample_rate, self._options
         with _naming_in_errors(item.source):
             whole, _ = self._audio.get(item.digest, lambda: decode_audio(self._verified_bytes(item), rate, options))
@@ -109,7 +109,7 @@ class MediaLoader:
             clip = video.measure_clip(data, options)
             return _Measurement([replace(item, width=clip.width, height=clip.height, seconds=clip.seconds)], clip)
         if kind == "audio":
-            return _Measurement(list(self._audio_segments(item, data)))
+            return _Measurement(list(self._stretches(item, data)))
 
         items = []
         for page in [source.page] if source.page else self._pages(data):
@@ -118,7 +118,7 @@ class MediaLoader:
             items.append(replace(item, source=source, width=width, height=height, revision=int(is_form)))
         return _Measurement(items)
 
-    def _audio_segments(self, item: Item, data: bytes) -> Iterator[Item]:
+    def _stretches(self, item: Item, data: bytes) -> Iterator[Item]:
         rate = self._accepted.sample_rate
         whole, had_inverted_channel = self._audio.get(item.digest, lambda: decode_audio(data, rate, self._options))
         longest = self._accepted.max_audio_samples

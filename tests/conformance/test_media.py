@@ -6,7 +6,7 @@ from pipeline.media.audio import cut_at_pauses
 from tests.support.hardware import only
 from tests.support.jobs import steady
 from tests.support.media import picture, wav
-from tests.support.media_reference import reference_for
+from tests.support.media_reference import ONE_TIMED_PASS, reference_for
 from tests.support.media_rows import Clip, differ, distance, error_of, noise, row_of
 from tests.support.multimodal import QWEN3
 
@@ -125,6 +125,18 @@ def test_whisper(run, hardware, multimodal, tmp_path, options, settings):
     table = run(tmp_path, f"model={path}", *SETTINGS, *hardware.overrides(), *options).table.to_pylist()
     for row, samples in zip(table, recordings, strict=True):
         language, tokens, logprobs = reference_for(path).transcribe(samples, 6, **settings)
+        assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)
+        assert distance(row, logprobs) < BOUND
+    assert differ(table[0], table[1])
+
+
+def test_whisper_with_timestamps(run, hardware, multimodal):
+    """The recordings are too short for a second pass."""
+    path, recordings = multimodal("whisper timed"), [noise(0.5, seed) for seed in (1, 2)]
+    settings = *SETTINGS, "sampling.max_tokens=16", "media.timestamps=true", *hardware.overrides()
+    table = run([{"audio": wav(samples)} for samples in recordings], f"model={path}", *settings).table.to_pylist()
+    for row, samples in zip(table, recordings, strict=True):
+        language, tokens, logprobs = reference_for(path).transcribe(samples, 16, **ONE_TIMED_PASS)
         assert (f"<|{row['spoken_language']}|>", row["generated_tokens"]) == (language, tokens)
         assert distance(row, logprobs) < BOUND
     assert differ(table[0], table[1])

@@ -245,6 +245,9 @@ def test_long_sound_is_several_items_and_too_little_is_an_error(look, run, multi
         ("whisper", {"audio": "a.wav"}, ["prompt.template=Hi"], "only transcribes"),
         ("whisper", {"audio": "a.wav"}, ["media.language=Germn"], "Did you mean 'german'"),
         ("whisper", {"audio": "a.wav"}, ["cache.page_size=5"], "must divide"),
+        ("whisper", {"audio": "a.wav"}, ["media.timestamps=true"], "needs timestamp tokens"),
+        ("whisper timed", {"audio": "a.wav"}, ["media.timestamps=true", "sampling.stop=x"], "with sampling.stop:"),
+        ("qwen2_audio", {"audio": "a.wav", "text": "?"}, ["media.timestamps=true"], "timestamps does not apply"),
     ],
 )
 def test_refusals(run, multimodal, family, rows, options, message):

@@ -17,6 +17,8 @@ from tests.support.checkpoints import IMAGE
 from tests.support.llama4_tiles import tiles_of
 from tests.support.multimodal import QWEN3, TEMPLATE, model_class
 
+ONE_TIMED_PASS = {"return_timestamps": True, "force_unique_generate_call": True}
+
 
 def without_type_checks(processor_class):
     """A processor that takes a stand-in for its video processor, since transformers' own need torchvision."""
@@ -80,8 +82,9 @@ class Reference:
         features = spectrum(samples, sampling_rate=16_000, return_tensors="pt")["input_features"]
         settings = {"task": "transcribe", "max_new_tokens": tokens, "return_dict_in_generate": True} | settings
         (ids,) = self.model.generate(features, **settings).sequences
-        logits = self.model(features, decoder_input_ids=ids[None, :-1]).logits[0, 3:]
-        return self.tokenizer.decode(ids[1]), ids[4:].tolist(), logits.log_softmax(-1)
+        length = 3 if settings.get("return_timestamps") else 4  # of the prompt
+        logits = self.model(features, decoder_input_ids=ids[None, :-1]).logits[0, length - 1 :]
+        return self.tokenizer.decode(ids[1]), ids[length:].tolist(), logits.log_softmax(-1)
 
     def _chat(self, messages, template=None):
         return self.tokenizer.apply_chat_template(

@@ -182,13 +182,16 @@ def _qwen2_audio(_):
     return config, tokenizer, transformers.Qwen2AudioProcessor(_spectrum(), tokenizer)
 
 
-def _whisper(_):
+def _whisper(name):
     names = ["startoftranscript", *LANGUAGES, "translate", "transcribe", "startofprev", "notimestamps"]
     tokenizer = _tokenizer([f"<|{name}|>" for name in names])
     tokenizer.chat_template = None
     sizes = {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 80, "max_target_positions": 40}
     ids = {"decoder_start_token_id": tokenizer.convert_tokens_to_ids("<|startoftranscript|>")}
     ids |= {key: TEXT[key] for key in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
+    if name == "whisper timed":
+        tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(50 * WINDOW_SECONDS + 1)])
+        ids["vocab_size"] = len(tokenizer)
     config = transformers.WhisperConfig(max_source_positions=50 * WINDOW_SECONDS, **AUDIO, **sizes, **ids)
     return config, tokenizer, _spectrum()
 
@@ -206,6 +209,7 @@ MAKERS = {
     "llama4": _llama4,
     **dict.fromkeys(QWEN3, _qwen3),
     "whisper": _whisper,
+    "whisper timed": _whisper,
 }
 
 
@@ -235,7 +239,7 @@ def save_multimodal(model_type, folder):
         (folder / "processor_config.json").write_text(json.dumps({"use_default_system_prompt": True}))
     if model_type in QWEN3:
         (folder / "video_preprocessor_config.json").write_text(json.dumps({"size": CLIP_PIXELS}))
-    if model_type == "whisper":
+    if config.model_type == "whisper":
         token = tokenizer.convert_tokens_to_ids
         rules = {
             "decoder_start_token_id": config.decoder_start_token_id,
@@ -247,5 +251,8 @@ def save_multimodal(model_type, folder):
             "suppress_tokens": [*range(0, 256, 2), *range(IM_END + 1, VOCABULARY)],
             "begin_suppress_tokens": [*range(1, 200, 2), IM_END],
         }
+        if model_type == "whisper timed":
+            rules["suppress_tokens"] = [*range(0, 256, 2), *range(IM_END + 1, token("<|notimestamps|>"))]
+            rules["max_initial_timestamp_index"] = 10
         (folder / "generation_config.json").write_text(json.dumps(rules))
     return folder

@@ -32,6 +32,7 @@ class Timestamps:
     rate: int  # samples in a second
     latest_first: int  # the most steps after which a transcript may begin
     text_end: int  # the tokens below this one are text
+    no_speech: int | None  # what the model writes in place of a language, for a sound that is not speech
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,7 @@ class Whisper(MediaFamily):
                 "media.timestamps needs timestamp tokens, and this checkpoint has none or suppresses them. "
                 "Leave it out, or use model=whisper_base."
             )
+        added = self.tokenizer.get_added_vocab()
         latest_first = self.generation_config.get("max_initial_timestamp_index")
         return Timestamps(
             zero=zero,
@@ -105,6 +106,7 @@ class Whisper(MediaFamily):
             rate=self._extractor.sampling_rate,
             latest_first=positions if latest_first is None else latest_first,
             text_end=self.tokenizer.eos_token_id,
+            no_speech=added.get("<|nospeech|>") or added.get("<|nocaptions|>"),
         )
 
     def _languages(self, generation: dict[str, Any]) -> dict[str, int]:
