@@ -11,6 +11,7 @@ import pytest
 from pipeline.cluster.connection import Cluster
 from pipeline.cluster.worker import Worker
 from pipeline.errors import BrokenRun, Refusal, WorkersLost
+from tests.support.documents import text_pdf
 from tests.support.jobs import break_after, steady
 from tests.support.media import encoded, picture
 
@@ -110,6 +111,13 @@ def test_pictures_in_memory(run, multimodal):
     ours = run(rows, *options, *RAY)
     check_same(ours, run(rows, *options))
     assert ours.metrics["media_encoded"] == 2
+
+
+def test_a_folder_of_documents(run, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name, content in {"a.pdf": text_pdf("hello"), "b.md": b"# Title", "c.docx": b"damaged"}.items():
+        (folder / name).write_bytes(content)
+    check_same(run(folder, *RAY), run(folder))
 
 
 def test_a_task_that_is_retried_loses_and_doubles_nothing(run, monkeypatch):

@@ -190,14 +190,20 @@ def test_paragraphs_of_a_pdf(spacing, turn):
     assert pdf_text(pdf(page, lines_at((50, 700, "Next page")))) == (expected, [])
 
 
-def test_words_that_are_split_and_digits_that_are_raised():
-    page = lines_at(
-        (50, 700, "An example, an exam-"), (50, 688, "ple, a well-"), (50, 676, "known one"), (50, 664, "10")
-    )
-    assert (
-        pdf_text(pdf(page + lines_at((61.2, 668, "23"), size=6)))[0]
-        == "An example, an example, a well-known one\n10^23"
-    )
+@pytest.mark.parametrize(
+    ("lines", "text"),
+    [
+        (["A well-", "known one"], "A well-known one"),
+        (["An example, an exam-", "ple, a manip-", "ulation"], "An example, an example, a manipulation"),
+        (["A known example, a well-", "known exam-", "ple"], "A known example, a well-known example"),
+    ],
+)
+def test_words_that_are_split_over_lines(lines, text):
+    assert pdf_text(pdf(lines_at(*((50, 700 - 12 * at, line) for at, line in enumerate(lines)))))[0] == text
+
+
+def test_digits_that_are_raised():
+    assert pdf_text(pdf(lines_at((50, 664, "10")) + lines_at((61.2, 668, "23"), size=6)))[0] == "10^23"
 
 
 def test_scanned_pages_are_marked_and_blank_ones_are_not(caplog):

@@ -23,6 +23,7 @@ CONTENT = {
     ".png": encoded(picture()),
     ".gz": gzip.compress(b"hello"),
 }
+XFA = b"/Catalog /NeedsRendering true /AcroForm << /XFA [] >>"
 ENCRYPTED = f"/ID [<00> <00>] /Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'1' * 64}> /U <{'2' * 64}> >>"
 
 
@@ -79,6 +80,7 @@ def test_another_reading_names_the_option(tmp_path, caplog, names):
         ("b.pdf", pdf(SCAN), "vision model"),
         ("b.pdf", pdf(SCAN + lines_at((50, 20, "Scanned with a phone"))), "vision model"),
         ("b.pdf", pdf(lines_at((50, 700, "hello")), trailer=ENCRYPTED), "encrypted"),
+        ("b.pdf", text_pdf("Please wait").replace(b"/Catalog", XFA), "XFA form"),
         ("b.docx", CONTENT[".docx"][:300], "damaged"),
         ("b.docx", docx("<p>"), "damaged"),
         ("b.docx", docx("<altChunk/>"), "another format"),
@@ -163,6 +165,15 @@ def test_a_text_model_reads_the_text_of_pdfs_and_an_update_keeps_the_rest(run, t
     assert result.metrics["rows_reused"] == 2
     assert result.table["text"].to_pylist() == ["hello", "hello", "typed"]
     assert result.table["error"].null_count == 3
+
+
+def test_a_job_parses_each_file_once(run, tmp_path, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(documents, "plain_text", lambda data, _: parsed.append(data) or "hello")
+    settings = [f"output.path={tmp_path}/out", "output.update=true", "dataset.key=path"]
+    assert len(run(filled(tmp_path / "in", "a.md", "b.md"), *settings).table) == len(parsed) == 2
+    table = run(filled(tmp_path / "in", "c.md"), *settings).table
+    assert (table["text"].to_pylist(), len(parsed)) == (["hello"] * 3, 5)
 
 
 def test_a_prompt_without_the_text_is_still_refused(run, tmp_path):

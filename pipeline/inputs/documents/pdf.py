@@ -20,6 +20,7 @@ STAMP_CHARACTERS = 100  # a scanned page may have this much text: its number, or
 UNREAD_PAGE = "[Page {} has no text layer, and was not read.]"
 BROKEN_WORD = "\x02"  # PDFium's mark for a hyphen at the end of a line
 WAY_OUT = f"Show the pages to a vision model, with dataset.format=media and a model such as model={PRESET_FOR['image']}"
+_HALVES = re.compile(rf"\b(\w+){BROKEN_WORD}(\w+)")
 _NO_LETTER = re.compile("[\0\1\3-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")  # what a font without a map to Unicode gives
 
 
@@ -39,6 +40,8 @@ def pdf_text(data: bytes) -> tuple[str, list[int]]:
         with open_pdf(data) as document:
             if len(document) > MAX_PAGES:
                 raise RowError(f"it has {len(document):,} pages, and the limit is {MAX_PAGES:,}")
+            if document.get_formtype() == raw.FORMTYPE_XFA_FULL:  # its pages only ask for another viewer
+                raise RowError("it is an XFA form, which only Adobe's programs show. Print it to PDF from one")
             for index in range(len(document)):
                 text, is_whole = _page_text(document, index)
                 has_text = has_text or (is_whole and bool(text))
@@ -52,7 +55,7 @@ def pdf_text(data: bytes) -> tuple[str, list[int]]:
             raise RowError("it is encrypted. Save a copy without a password") from None
         raise RowError("it is damaged, or is no PDF") from None
     if not has_text:
-        raise RowError(f"it has no text layer, as with a scan. {WAY_OUT}")
+        raise RowError(f"it has no text layer, or only a few words over a picture. {WAY_OUT}")
     return _mend_words("\n\n".join(filter(None, pages))), unread
 
 
@@ -124,13 +127,19 @@ def _paragraphs(lines: list[_Line]) -> str:
 
 
 def _mend_words(text: str) -> str:
-    """Join each word that is split over two lines. It keeps its hyphen unless the document has it without one."""
-    words = set(re.findall(r"\w+", text.lower())) if BROKEN_WORD in text else set()
+    """Join each word that is split over two lines. The document's other words tell whether its hyphen belongs to it."""
+    if BROKEN_WORD not in text:
+        return text
+    words = set(re.findall(r"\w+", _HALVES.sub("", text).lower()))
+    # Browsers and word processors mostly split a word only at a hyphen of its own.
+    splits_syllables = any((start + end).lower() in words for start, end in _HALVES.findall(text))
 
     def mended(halves: re.Match[str]) -> str:
-        return halves[1] + ("" if (halves[1] + halves[2]).lower() in words else "-") + halves[2]
+        start, end = halves.groups()
+        is_syllable = splits_syllables and end.isalpha() and end.islower() and end not in words
+        return start + ("" if is_syllable or (start + end).lower() in words else "-") + end
 
-    return re.sub(rf"\b(\w+){BROKEN_WORD}(\w+)", mended, text).replace(BROKEN_WORD, "-")
+    return _HALVES.sub(mended, text).replace(BROKEN_WORD, "-")
 
 
 def _is_scan(page: Any) -> bool:

@@ -13,6 +13,7 @@ from pipeline.errors import RowError, first_line
 from pipeline.inputs import compression
 from pipeline.inputs.data_file import DataFile, escape_bad_bytes
 from pipeline.inputs.documents.plain import plain_text
+from pipeline.inputs.documents.spool import Spool
 from pipeline.inputs.file_versions import changed
 from pipeline.inputs.reader import Chunk, Reader, in_chunks, replace_surrogates
 
@@ -40,10 +41,11 @@ class _Row(NamedTuple):
 
 
 class DocumentReader(Reader):
-    """The scan needs only the names, and the fingerprint only the bytes. Files are parsed as their rows are read."""
+    """The scan needs only the names, and the fingerprint only the bytes. Each file is parsed once, for its row."""
 
     def scan(self, limit: int | None) -> tuple[pa.Schema, int]:
         self._digests: dict[str, int] = {}  # of each file, as it was first read
+        self._parsed = Spool()
         self._has_noted_pages = False
         return SCHEMA, len(self.files[:limit])
 
@@ -63,6 +65,12 @@ class DocumentReader(Reader):
         return digest.hexdigest()
 
     def _row(self, file: DataFile) -> _Row:
+        if file.path in self._parsed:
+            return _Row(*self._parsed[file.path])
+        row = self._parsed[file.path] = self._new_row(file)
+        return row
+
+    def _new_row(self, file: DataFile) -> _Row:
         path = escape_bad_bytes(file.relative_path)
         try:
             text = self._text(file, self._content(file))
