@@ -42,6 +42,12 @@ def _check_choices(value: object) -> object:
     return value
 
 
+def _check_answers(value: object) -> object:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("should be two words such as [yes,no]")
+    return value
+
+
 def _check_thinking(value: object) -> object:
     if value != "auto" and not isinstance(value, bool):
         raise ValueError("should be auto, true or false")
@@ -216,7 +222,7 @@ class RerankOptions:
     query: Text | None = None  # a column or a template, as is the document
     document: Text | None = None
     instruction: Text | None = None
-    answers: Annotated[Texts, Field(min_length=2, max_length=2)] | None = None
+    answers: Annotated[Texts, BeforeValidator(_check_answers)] | None = None
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

@@ -41,7 +41,6 @@ class Prompts(ABC):
     """Makes one task's prompts from its rows."""
 
     columns: list[str]  # that `build` reads
-    room: int  # the most tokens that a prompt of text may have
     reads_whole_row = False  # so that the order of the columns counts too
     settings_columns: Sequence[str] = ()  # that a row's own settings come from
     source: str | None = None  # of the template, if there is one
@@ -88,7 +87,6 @@ class PromptBuilder(Prompts):
         self._media = media
         self._truncates = options.overflow == "truncate"
         self._encoder = PromptEncoder(checkpoint, options.chat, answer_tokens if self._truncates else 0)
-        self.room = self._encoder.room
         trust: Edit = str if options.special_tokens else self._encoder.special.trust
         self._escape: Edit = str if options.special_tokens else self._encoder.special.escape
 

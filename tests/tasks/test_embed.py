@@ -11,7 +11,6 @@ from transformers import AutoModel, AutoTokenizer
 import pipeline
 from pipeline.core.compatibility import FIRST_VERSION
 from pipeline.errors import Refusal
-from pipeline.inputs.dataset import Dataset
 from tests.support import search_models as parts
 from tests.support.search_models import MAX_LENGTH, TEXTS, add_modules, column, save_model, text_rows
 
@@ -135,11 +134,12 @@ def test_a_bare_decoder_is_read_at_its_end_token_with_no_chat_template(run, tmp_
         run(text_rows(), f"model={model}")
 
 
-def test_a_folder_of_the_first_release_goes_on_without_the_modules(run, tiny, tmp_path, monkeypatch, caplog):
+def test_a_folder_of_the_first_release_goes_on_without_the_modules(run, tiny, tmp_path, caplog):
     model, folder = shutil.copytree(tiny, tmp_path / "model"), f"output.path={tmp_path / 'begun'}"
-    with monkeypatch.context() as patch:
-        patch.setattr("pipeline.app.runner.Dataset", lambda options: Dataset(options).as_of(FIRST_VERSION))
-        run(text_rows(), "dag=embed", f"model={model}", folder, "dataset.limit=2", "embed.pooling=last")
+    run(text_rows(), "dag=embed", f"model={model}", folder, "dataset.limit=2", "embed.pooling=last")
+    record = tmp_path / "begun/job.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"behaviour_version": FIRST_VERSION}))
+    assert not any(key.startswith("embed.") for key in json.loads(record.read_text())["identity"])
     plain = column(run(text_rows(), "dag=embed", f"model={model}"), "embedding")
     add_modules(model, ("Pooling", {"pooling_mode": "mean"}, None))
     extended = run(text_rows(), "dag=embed", f"model={model}", folder)

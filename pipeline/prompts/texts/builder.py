@@ -32,7 +32,7 @@ class TextPrompts(Prompts):
     def __init__(
         self, format: TextFormat, options: PromptOptions, checkpoint: Checkpoint, columns: Sequence[str]
     ) -> None:
-        self._format, self.room, sources = format, format.max_length, format.sources
+        self._format, self._room, sources = format, format.max_length, format.sources
         self._tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -42,7 +42,7 @@ class TextPrompts(Prompts):
         self._frame = Frame(checkpoint.tokenizer, len(sources))
         self._keeps_end = checkpoint.tokenizer.truncation_side == "left"
         self._vocabulary_size = checkpoint.architecture.vocabulary_size
-        self._max_characters = max(MAX_LENGTH * self.room, MIN_CHARACTERS)
+        self._max_characters = max(MAX_LENGTH * self._room, MIN_CHARACTERS)
 
         self._readers = [
             Template(source.text, source.option, columns, trust) if source.is_template else source.text
@@ -54,9 +54,9 @@ class TextPrompts(Prompts):
         self.reads_whole_row = any(template.reads_whole_row for template in templates)
         self.source = " ".join(source.text for source in sources if source.is_template) or None
         self.column = " ".join(source.text for source in sources if not source.is_template) or None
-        if (fixed := self._count(self._framed([""] * len(sources)))) + len(sources) > self.room:
+        if (fixed := self._length(self._encode(self._framed([""] * len(sources))))) + len(sources) > self._room:
             raise Refusal(
-                f"A prompt of {self.room} tokens has no room for a text, since the model's special tokens and "
+                f"A prompt of {self._room} tokens has no room for a text, since the model's special tokens and "
                 f"instruction take {fixed}. Raise prompt.max_length."
             )
 
@@ -77,10 +77,6 @@ class TextPrompts(Prompts):
                 prompts += self._tokenize(waiting)
                 waiting, characters = [], 0
         return prompts + self._tokenize(waiting)
-
-    def spare_tokens(self, cells: Cells) -> int:
-        """How many more tokens this row's texts could have without being cut. Raises `RowError`."""
-        return self.room - self._count(self._read(cells).texts)
 
     def _read(self, cells: Cells) -> _Texts:
         limit = self._max_characters
@@ -104,8 +100,9 @@ class TextPrompts(Prompts):
         # The tokenizer's own lowercasing has no rule for a final sigma.
         return [text.replace("Σ", "\u03c3").lower() for text in texts] if format.lowercases else texts
 
-    def _count(self, texts: list[str]) -> int:
-        return sum(map(len, self._encode(texts))) + (0 if self._format.chat else self._frame.num_tokens)
+    def _length(self, texts: list[list[int]]) -> int:
+        """Of the whole prompt. A chat template has written its special tokens itself."""
+        return sum(map(len, texts)) + (0 if self._format.chat else self._frame.num_tokens)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with no special token added."""
@@ -124,22 +121,22 @@ class TextPrompts(Prompts):
         ]
 
     def _prompt(self, texts: list[list[int]], is_clipped: bool) -> TokenizedPrompt | RowError:
-        length = sum(map(len, texts)) + (0 if self._format.chat else self._frame.num_tokens)
-        if length > self.room:
+        length = self._length(texts)
+        if length > self._room:
             if not self._format.truncates:
-                return TooLong(f"the prompt has {length} tokens, and the model takes {self.room}", length)
+                return TooLong(f"the prompt has {length} tokens, and the model takes {self._room}", length)
             texts = self._cut(texts)
         ids, types = (texts[0], b"") if self._format.chat else self._frame.around(texts)
         if not ids:
             return RowError("the prompt is empty")
         if max(ids) >= self._vocabulary_size:
             return RowError(f"the tokenizer gave token {max(ids)}, which the model does not have")
-        return TokenizedPrompt(ids, truncated=is_clipped or length > self.room, token_types=types)
+        return TokenizedPrompt(ids, truncated=is_clipped or length > self._room, token_types=types)
 
     def _cut(self, texts: list[list[int]]) -> list[list[int]]:
         if self._format.chat:
-            return [texts[0][: self.room - len(self._chat_ending)] + self._chat_ending]
-        kept = zip(texts, longest_first(list(map(len, texts)), self.room - self._frame.num_tokens), strict=True)
+            return [texts[0][: self._room - len(self._chat_ending)] + self._chat_ending]
+        kept = zip(texts, longest_first(list(map(len, texts)), self._room - self._frame.num_tokens), strict=True)
         return [ids[len(ids) - count :] if self._keeps_end else ids[:count] for ids, count in kept]
 
     @cached_property
