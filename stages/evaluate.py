@@ -11,6 +11,7 @@ from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
 from pipeline.plan.plan import StagePlan, Upstream
 from pipeline.prompts.columns.names import find_column
+from pipeline.results.identity import GOLD_READING
 from pipeline.tables.columns import AnswerColumn, cells, chunk_cells, with_columns
 from pipeline.tasks.choices import Choices
 from pipeline.tasks.evaluation import AnswerPattern, is_correct, label, scores
@@ -20,7 +21,6 @@ from pipeline.tasks.task import TaskConfig
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 RIGHT_CHOICE = pa.field("right_choice", pa.string())
 NUMBERS = ("embedding", "perplexity", "relevance", "prediction")  # answers that no right answer could equal
-READING = "evaluate.gold_as"
 INFERRED_ROWS = 10_000  # that decide it, if it is auto
 
 
@@ -67,7 +67,7 @@ class Evaluate(Stage):
             golds = [row.get(gold) for row in chunk_cells(batch["row"], batch["row_json"].to_pylist(), [gold])]
             answers, failed = self._answers(column.of(batch)), batch["error"].is_valid().to_pylist()
             values: dict[str, list[Any]] = {"correct": list(map(is_correct, answers, golds, failed))}
-            if labels and (reading := plan.identity.get(READING)):
+            if labels and (reading := plan.identity.get(GOLD_READING)):
                 rows = cells(batch, [labels.choices_column] if labels.choices_column else [])
                 right = [
                     right_choice(gold, _choices(labels, row), reading) for gold, row in zip(golds, rows, strict=True)
@@ -97,8 +97,10 @@ class Evaluate(Stage):
             unknown = (gold for gold, choices in self._with_choices(labels) if not right_choice(gold, choices, reading))
             warnings = self._warn_of_unknown(unknown, f"the row's choices, if it is {READINGS[reading]}")
         elif reading == "auto":
-            raise Refusal(f"A node makes {labels.choices_column!r}, so say what the right answers are in {READING}.")
-        identity, notes = MappingProxyType({READING: reading}), (note,) if note else ()
+            raise Refusal(
+                f"A node makes {labels.choices_column!r}, so say what the right answers are in {GOLD_READING}."
+            )
+        identity, notes = MappingProxyType({GOLD_READING: reading}), (note,) if note else ()
         return StagePlan((*self.adds, RIGHT_CHOICE), identity=identity, notes=notes, warnings=warnings)
 
     def _labels(self, upstream: Upstream) -> TaskConfig | None:
@@ -142,7 +144,7 @@ class Evaluate(Stage):
             f"in {rows:,} of {self.job.dataset.rows:,} rows, {self._gold_column()!r} is none of {choices}, "
             f"so they count as wrong whatever the model answers. It has values such as {', '.join(examples)}. "
             "Spell the choices as the column does, or add those that are missing. "
-            f"If it has positions or letters, set {READING}."
+            f"If it has positions or letters, set {GOLD_READING}."
         )
         return (warning,) if rows else ()
 

@@ -1,5 +1,6 @@
 """The end of an update: makes the new table from the dataset's rows and the stored answers."""
 
+import logging
 import time
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from pipeline.dag.stage import Operator, Stage
 from pipeline.errors import BrokenRun
 from pipeline.inputs.reader import Chunk
 from pipeline.plan.job import Job
+from pipeline.results.folder import UPDATE_JOURNAL
 from pipeline.results.update.state import Update
 from pipeline.tables.columns import scratch_field
 from pipeline.tables.repeats import repeated
@@ -24,6 +26,12 @@ def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
     _rewrite(job, update, stages[job.plan.repeated.name] if job.plan.repeated else None)
     if metrics.ended_at:  # a cluster's run has stopped the clock
         metrics.ended_at += time.perf_counter() - start
+    if update.spare_rows:
+        logging.getLogger("prefold").warning(
+            f"Warning: the dataset lacks most of the rows that had an answer ({update.spare_rows:,}). In case that is "
+            f"a mistake, their answers stay in {job.record.folder.url}/{UPDATE_JOURNAL}, for the next update. "
+            "If it is not, you can delete that folder."
+        )
 
 
 def _rewrite(job: Job, update: Update, last_stage: Stage | None) -> None:

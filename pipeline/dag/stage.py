@@ -43,9 +43,7 @@ class Stage(Target, ABC):
     buffer = 4  # batches that may wait for the next stage. With 0 this stage runs in the next one's thread, on demand
     runs_model = False
     writes_result = False
-    is_repeatable = (
-        False  # it needs only the row and the result's columns, and costs little, so an update runs it again
-    )
+    is_repeatable = False  # it is cheap and needs only the row and the result's columns, so an update runs it again
 
     def plan(self, upstream: Upstream) -> StagePlan:
         """Check what will arrive, before anything runs, and describe what this node contributes. It changes nothing."""

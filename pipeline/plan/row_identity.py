@@ -14,6 +14,7 @@ from pipeline.inputs.keys import check_unique, key_hashes
 from pipeline.inputs.reader import CHUNK_ROWS, Chunk
 from pipeline.plan.plan import Plan
 from pipeline.results.folder import MEDIA_HASHES, ResultFolder
+from pipeline.results.identity import UPDATABLE
 from pipeline.results.resume_state import ResumeState
 from pipeline.results.row_hashes import Hashes, RowHashes
 from pipeline.tables.columns import ResultLayout, chunk_cells
@@ -29,7 +30,11 @@ class RowIdentity:
         self._columns = schema.names if read is None else sorted(read.intersection(schema.names))
         # Which columns are read and added may depend on the dataset, and decides what every row's answer is.
         reading = [f"{field.name} {field.type}" for field in schema] if read is None else self._columns
-        self._seed = _hash([reading, sorted(layout.answer_schema.names)])
+        made_anew = [field.name for field in plan.repeated.plan.adds] if plan.repeated else []
+        self.answer_names = sorted(set(layout.answer_schema.names).difference(made_anew))  # that an update keeps
+        kept_stages = (stage for stage in plan.stages.values() if stage is not plan.repeated)
+        facts = [value for stage in kept_stages for key, value in stage.plan.identity.items() if key in UPDATABLE]
+        self._seed = _hash([reading, self.answer_names, *facts])
 
     @cached_property
     def of_dataset(self) -> RowHashes:
@@ -56,6 +61,8 @@ class RowIdentity:
         media = None if self._media_hashes is None else np.frombuffer(folder.read(MEDIA_HASHES) or b"", "<u8")
         if media is not None and len(media) < table.end:
             raise _cannot_tell(folder, f"its {MEDIA_HASHES} is missing")
+        if media is None and folder.exists(MEDIA_HASHES):
+            raise _cannot_tell(folder, "its answers were made with media, which the dataset no longer has")
         content, inputs = np.zeros(table.end, np.uint64), list(dict.fromkeys([*self._columns, *filter(None, [key])]))
         error, sample_index = layout.prefix + "error", layout.prefix + "sample_index"
         for span in spans:

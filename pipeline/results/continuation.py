@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.core.options import OutputOptions
 from pipeline.errors import EditedJob, Refusal
 from pipeline.results.folder import NUMBERED, ResultFolder
-from pipeline.results.identity import DATASET, Identity
+from pipeline.results.identity import UPDATABLE, Identity
 
 ADVICE = "Choose another output.path, or replace it with output.overwrite=true."
 UPDATE_ADVICE = "To keep the answers of the rows that have not changed, add output.update=true."
@@ -24,7 +24,7 @@ def continued_job(folder: ResultFolder, identity: Identity, options: OutputOptio
         return stored
     if not any(map(folder.numbered, NUMBERED)) or stored.get("gave_up") == "with no answers":
         return None
-    if options.update and changed == [DATASET]:
+    if options.update and UPDATABLE.issuperset(changed):
         return stored
     raise _another_job(folder, changed, options.update, more_tokens)
 
@@ -34,9 +34,9 @@ def _another_job(folder: ResultFolder, changed: list[str], is_update: bool, more
     if more_tokens:
         advice.append("To allow more tokens for its failed rows only, add output.retry_failed=true.")
     if is_update:
-        changed = [key for key in changed if key != DATASET]
+        changed = [key for key in changed if key not in UPDATABLE]
         advice.append("output.update=true allows only the dataset to change.")
-    elif DATASET in changed:
+    elif UPDATABLE.intersection(changed):
         advice.append(UPDATE_ADVICE)
     if "dataset.key" in changed:
         advice.append("A sampled job keeps the dataset.key of its first run, since its random numbers follow that.")

@@ -17,6 +17,9 @@ from pipeline.results.folder import ResultFolder
 OUTPUTS = Path("outputs")
 MAX_TOKENS = "sampling.max_tokens"
 DATASET = "dataset content"
+GOLD_READING = "evaluate.gold_as"
+# What may differ in an update. The reading is by default inferred from the rows, so it changes with them.
+UPDATABLE = frozenset({DATASET, GOLD_READING})
 
 
 class Identity:
@@ -32,8 +35,8 @@ class Identity:
     def differences(self, other: "Identity") -> list[str]:
         return [key for key in self.facts | other.facts if self.facts.get(key) != other.facts.get(key)]
 
-    def without_dataset(self) -> "Identity":
-        return Identity({key: value for key, value in self.facts.items() if key != DATASET})
+    def kept_by_updates(self) -> "Identity":
+        return Identity({key: value for key, value in self.facts.items() if key not in UPDATABLE})
 
     def only_allows_more_tokens(self, other: "Identity") -> bool:
         changed = self.differences(other)

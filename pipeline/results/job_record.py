@@ -14,11 +14,12 @@ from pipeline.core.options import Options
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.results.continuation import ADVICE, UPDATE_ADVICE, continued_job
 from pipeline.results.folder import LINES, LOG, MEDIA_HASHES, UPDATE_JOURNAL, Lineage, ResultFolder, file_name
-from pipeline.results.identity import DATASET, MAX_TOKENS, Identity, folder_for
+from pipeline.results.identity import MAX_TOKENS, UPDATABLE, Identity, folder_for
 from pipeline.results.journal import Journal
 from pipeline.results.lock import Lease, SystemLock, lock_folder
 from pipeline.results.resume_state import ResumeState
 from pipeline.results.row_hashes import RowHashes, read_hashes, write_hashes
+from pipeline.results.rows_so_far import is_updating
 from pipeline.results.update.state import Update
 from pipeline.results.update.store import AnswerStore
 from pipeline.tables.columns import ResultLayout
@@ -37,6 +38,8 @@ class JobDataset(Protocol):
 
 class RowHasher(Protocol):
     """What a record needs of `plan.row_identity.RowIdentity`."""
+
+    answer_names: list[str]
 
     @property
     def of_dataset(self) -> RowHashes: ...
@@ -100,8 +103,8 @@ class JobRecord:
             self._check_room_for_lines()
             stored = self._stored = self._continued_job()
             self._journal = Journal(self.folder, (stored or {}).get("fingerprint", self._identity.fingerprint))
-            if stored and "generation" in stored:
-                self._content["generation"] = stored["generation"]
+            if stored:
+                self._content |= {key: stored[key] for key in ("generation", "spare_bytes") if key in stored}
             metrics = self._go_on_from(stored) if stored else None
             if stored and metrics and self._options.update and not read_hashes(self.folder, stored["fingerprint"]):
                 write_hashes(self.folder, self._hasher.of_dataset, stored["fingerprint"])  # for the next update
@@ -147,11 +150,11 @@ class JobRecord:
         self.folder.remove_own_lines()
         # Readers watch the generation. It changes before the old parts go, and again before the new ones come.
         generation = self._stored.get("generation", 0) + 1
-        emptied = {"status": "running", "rows_done": 0, "generation": generation}
+        emptied = {"status": "running", "rows_done": 0, "generation": generation, "spare_bytes": 0}
         self.folder.write_json("job.json", self._stored | emptied)
         self.folder.clear(but=UPDATE_JOURNAL)
         self._journal = Journal(self.folder, self._identity.fingerprint)
-        self._save(generation=generation + 1)
+        self._save(generation=generation + 1, spare_bytes=0)
         self._write_hashes()
 
     def add_answers(self, frames: Iterable[pa.Table], rows_done: int) -> None:
@@ -191,8 +194,10 @@ class JobRecord:
         self._journal.forget_before(self._rows)
         self.folder.write_json("metrics.json", metrics)
         data_bytes = sum(self._part_sizes.values())
+        if self.update and self.update.spare_rows:
+            self._content["spare_bytes"] = sum(self.folder.numbered(UPDATE_JOURNAL).values())
         self._save(status="complete", rows_done=self._rows, data_bytes=data_bytes, lineage=lineage._asdict())
-        if self.update:
+        if self.update and not self.update.spare_rows:
             self.folder.remove_numbered(UPDATE_JOURNAL)
 
     def add_to_log(self, lines: str) -> None:
@@ -227,8 +232,8 @@ class JobRecord:
 
     def _is_update(self, stored: dict[str, Any]) -> bool:
         changed = self._identity.differences(Identity(stored["identity"]))
-        is_begun = self.folder.numbered(UPDATE_JOURNAL)
-        if self._options.update and changed in ([], [DATASET]):
+        is_begun = is_updating(self.folder)
+        if self._options.update and UPDATABLE.issuperset(changed):
             return bool(changed or is_begun or self._changed_media().size)
         if is_begun and stored["status"] != "complete":
             raise Refusal(f"An update of {self.folder.url} was stopped. Finish it first, with output.update=true.")
@@ -237,13 +242,14 @@ class JobRecord:
     def _plan_update(self, stored: dict[str, Any]) -> Update:
         table = ResumeState(self.folder, self._layout)
         table.recover(self._journal.recover(), retry_failed=False)
-        if self._limit == self._rows:  # a trial must not cost the whole job's answers
-            self._check_within_limit(table)
         old = read_hashes(self.folder, stored["fingerprint"]) if table.end else RowHashes(np.empty(0, np.uint64))
         old = old or self._hasher.of_table(self.folder, stored, table)
-        fingerprint = self._identity.without_dataset().fingerprint
-        store = AnswerStore(self.folder, self._layout, fingerprint, self._ready_to_write)
-        return Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
+        fingerprint = self._identity.kept_by_updates().fingerprint
+        store = AnswerStore(self.folder, self._layout, self._hasher.answer_names, fingerprint, self._ready_to_write)
+        update = Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
+        if self._limit == self._rows:  # a trial must not cost the whole job's answers
+            self._check_within_limit(max(table.end, store.end))
+        return update
 
     def _resume(self, stored: dict[str, Any]) -> dict[str, Any] | None:
         """Recover the rows that earlier runs finished. Returns the stored metrics if nothing is left to do."""
@@ -256,7 +262,7 @@ class JobRecord:
 
         state = self.resume_state
         state.recover(self._journal.recover(), self._options.retry_failed or "gave_up" in stored)
-        self._check_within_limit(state)
+        self._check_within_limit(state.end)
         if (stale := changed_media[state.has_answer(changed_media)]).size:
             files = f"the media of row {stale[0]}, or its adapter"
             raise Refusal(
@@ -272,8 +278,8 @@ class JobRecord:
             self._identity = before
         return metrics if is_done and state.rows_in_parts == self._rows else None
 
-    def _check_within_limit(self, table: ResumeState) -> None:
-        if table.end > self._rows:
+    def _check_within_limit(self, rows_in_folder: int) -> None:
+        if rows_in_folder > self._rows:
             raise Refusal(f"{self.folder.url} already has rows past dataset.limit={self._rows}. {ADVICE}")
 
     def _changed_media(self) -> NDArray[np.int64]:

@@ -31,6 +31,11 @@ class Journal:
         self._number = 0
         self._open_segment = b""
 
+    @property
+    def end(self) -> int:
+        """One past the highest row in the frames that have been recovered or appended."""
+        return max(self._last_rows.values(), default=-1) + 1
+
     def recover(self) -> Iterator[pa.Table]:
         """Yield every undamaged frame, oldest first. New frames then go to a new segment."""
         return (table for _, table in self.recover_numbered())

@@ -29,8 +29,9 @@ def table_format(job: dict[str, Any]) -> str:
 
 
 def is_updating(folder: ResultFolder) -> bool:
-    """Whether an update is running, or was stopped."""
-    return bool(folder.numbered(UPDATE_JOURNAL))
+    """Whether an update is running, or was stopped. A finished one may have left its journal, as `spare_bytes`."""
+    size = sum(folder.numbered(UPDATE_JOURNAL).values())
+    return size > 0 and size != (folder.read_json("job.json") or {}).get("spare_bytes")
 
 
 def rows_so_far(folder: ResultFolder) -> Iterator[pa.Table]:

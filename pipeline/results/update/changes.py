@@ -24,8 +24,8 @@ class Changes(NamedTuple):
 
 def count_changes(old: RowHashes, new: RowHashes, is_known: NDArray[np.bool_], kept: int) -> Changes:
     """`old` has the rows that the table has finished. A row of `new` `is_known` if it is kept or retried."""
-    if old.keys is not None and new.keys is not None and (stays := _is_in(old.keys, new.keys)).any():
-        changed, removed = int(_is_in(new.keys[~is_known], old.keys).sum()), int((~stays).sum())
+    if old.keys is not None and new.keys is not None and (stays := is_in(old.keys, new.keys)).any():
+        changed, removed = int(is_in(new.keys[~is_known], old.keys).sum()), int((~stays).sum())
     else:
         changed, removed = _by_place(old.content, new.content, is_known)
     known = int(np.count_nonzero(is_known))
@@ -35,10 +35,10 @@ def count_changes(old: RowHashes, new: RowHashes, is_known: NDArray[np.bool_], k
 def _by_place(old: Hashes, new: Hashes, is_known: NDArray[np.bool_]) -> tuple[int, int]:
     """Without keys, a row has changed if it stands where one has gone: after the same unchanged row, as in a diff."""
     old, new = _made_distinct(old), _made_distinct(new)
-    is_gone = ~_is_in(old, new)
-    gaps = _neighbours(old, ~is_gone, is_gone), _neighbours(new, _is_in(new, old), ~is_known)
+    is_gone = ~is_in(old, new)
+    gaps = _neighbours(old, ~is_gone, is_gone), _neighbours(new, is_in(new, old), ~is_known)
     (before, gone), (after, come) = (np.unique(neighbours, return_counts=True) for neighbours in gaps)
-    changed = int(np.minimum(gone[_is_in(before, after)], come[_is_in(after, before)]).sum())
+    changed = int(np.minimum(gone[is_in(before, after)], come[is_in(after, before)]).sum())
     return changed, int(np.count_nonzero(is_gone)) - changed
 
 
@@ -58,7 +58,7 @@ def _made_distinct(hashes: Hashes) -> Hashes:
     return result
 
 
-def _is_in(hashes: Hashes, others: Hashes) -> NDArray[np.bool_]:
+def is_in(hashes: Hashes, others: Hashes) -> NDArray[np.bool_]:
     """Like `np.isin`, in a fraction of its memory."""
     if not len(others):
         return np.zeros(len(hashes), bool)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from pipeline.results.resume_state import ResumeState
 from pipeline.results.row_hashes import RowHashes
-from pipeline.results.update.changes import count_changes
+from pipeline.results.update.changes import count_changes, is_in
 from pipeline.results.update.store import AnswerStore, Index
 
 FRAME_BYTES = 16 * 2**20
@@ -27,8 +27,14 @@ class Update:
         self.store, self._table, self._old, self.hashes = store, table, old.content, new.content
         self._done = np.flatnonzero(table.is_resumed(np.arange(len(old.content))))
         done = RowHashes(old.content[self._done], None if old.keys is None else old.keys[self._done])
-        in_table = self._table_index().find(new.content)
-        is_known, has_succeeded = map(np.logical_or, in_table, store.index().find(new.content))
+        indexes = self._table_index(), store.index()
+        is_known, has_succeeded = map(np.logical_or, *(index.find(new.content) for index in indexes))
+        answered = np.union1d(*(index.hashes[~index.failed] for index in indexes))
+        del indexes
+        gone = int(np.count_nonzero(~is_in(answered, new.content)))
+        # If most answers lose their rows, the dataset may be the wrong one, so the store outlives the update.
+        self.spare_rows = gone if 2 * gone > len(answered) else 0
+        del answered
         self.is_missing = ~(has_succeeded if retry else is_known)  # for each row: it must go through the DAG
         self.rows_failed = int(np.count_nonzero(~self.is_missing & ~has_succeeded))  # among those kept
         self.rows_resumed = int(np.count_nonzero(~self.is_missing))

@@ -47,17 +47,25 @@ class Index(NamedTuple):
 class AnswerStore:
     """A journal of its own, which only grows. A frame holds whole rows, each with its samples in order."""
 
-    def __init__(self, folder: ResultFolder, layout: ResultLayout, fingerprint: str, check: Callable[[], None]) -> None:
-        """`fingerprint` is that of the job without its dataset. `check` raises if the folder may not be written."""
-        self._check = check
+    def __init__(
+        self, folder: ResultFolder, layout: ResultLayout, needed: list[str], fingerprint: str, check: Callable[[], None]
+    ) -> None:
+        """An answer must have the `needed` columns. `check` raises if the folder may not be written."""
+        self._needed, self._check = set(needed), check
         self._journal, self._layout = Journal(folder, fingerprint, UPDATE_JOURNAL), layout
+
+    @property
+    def end(self) -> int:
+        """After `index`, one past the highest place that any of its rows had in its dataset."""
+        return self._journal.end
 
     def index(self) -> Index:
         """The segment of each answer. Call it before the first `add`, which then overwrites no segment."""
         found = [(np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, np.int64))]
         for number, frame in self._journal.recover_numbered():
-            hashes, failed, _ = _rows_of(frame)
-            found.append((hashes, failed, np.full(len(hashes), number)))
+            if self._is_usable(frame):
+                hashes, failed, _ = _rows_of(frame)
+                found.append((hashes, failed, np.full(len(hashes), number)))
         return Index.of(*map(np.concatenate, zip(*found, strict=True)))
 
     def add(self, answers: pa.Table, hashes: Hashes, frame_bytes: int) -> None:
@@ -71,7 +79,7 @@ class AnswerStore:
         segments, tables = index.places_of(hashes), []
         for number in np.unique(segments).tolist():
             wanted = hashes[segments == number]
-            for frame in self._journal.frames_of(number):
+            for frame in filter(self._is_usable, self._journal.frames_of(number)):
                 frame = frame.filter(np.isin(frame[HASH].to_numpy(), wanted))
                 tables.append(self._layout.conformed(frame).append_column(HASH, frame[HASH]))
         if not tables:
@@ -85,6 +93,10 @@ class AnswerStore:
         counts = np.diff(starts, append=len(table))[rows]
         samples = np.arange(counts.sum()) + np.repeat(starts[rows] - (np.cumsum(counts) - counts), counts)
         return table.drop_columns(HASH).take(samples)
+
+    def _is_usable(self, frame: pa.Table) -> bool:
+        """An update copies the old answers in its own columns, and its dataset may have given it fewer."""
+        return self._needed.issubset(frame.column_names)
 
 
 def _starts(table: pa.Table) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """Which rows an update keeps, what it says, and what it refuses."""
 
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -223,6 +224,92 @@ def test_a_damaged_part_or_record_costs_no_wrong_answer(update, run, asked, fold
 def test_an_empty_dataset(update):
     table = pa.Table.from_pylist(rows_of(0, 1))
     assert [len(update(rows).table) for rows in (table[:0], table, table[:0], table)] == [0, 2, 0, 2]
+
+
+def test_a_wrong_dataset_costs_no_answer(update, asked, folder, caplog):
+    rows = rows_of(*range(6))
+    whole = update(rows).table
+    for wrong in (rows[:1], rows_of(7, 8)):
+        caplog.clear()
+        assert ids(update(wrong).table.to_pylist()) == ids(wrong)
+        assert "lacks most of the rows" in caplog.text
+        assert pipeline.read(folder).is_complete
+    assert (update(rows).table, asked) == (whole, [])
+    assert not list(folder.glob("update.journal/*"))
+
+
+@pytest.mark.slow
+def test_spare_answers_outlast_a_resume_and_may_be_deleted(update, run, asked, folder):
+    update(rows_of(*range(10)))
+    update(rows := rows_of(0, 20, 21), "dataset.limit=10")
+    (folder / "metrics.json").unlink()
+    run(rows, *JOB, f"output.path={folder}")
+    assert pipeline.read(folder).is_complete
+    shutil.rmtree(folder / "update.journal")
+    assert pipeline.read(folder).is_complete
+    update(rows_of(0, 1, 20, 21))
+    assert ids(asked) == [1]
+
+
+@pytest.mark.slow
+def test_an_answer_that_was_copied_without_one_of_its_columns_is_not_kept(update):
+    job, rows = ("dag=classify", "classify.choices=[a,b]", JOB[0]), rows_of(0, 1)
+    first = update(rows, job=job).table
+    update([row | {"choice_probability": "mine"} for row in rows], job=job)
+    assert steady(update(rows, job=job).table) == steady(first)
+
+
+@pytest.mark.slow
+def test_a_trial_after_a_stopped_update_is_refused(update, monkeypatch):
+    update(rows_of(*range(8)))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(JobRecord, "add_part", lambda *_: 1 / 0)
+        update(rows := rows_of(*range(10)))
+    with pytest.raises(Refusal, match=r"past dataset\.limit=6"):
+        update(rows, "dataset.limit=6")
+
+
+def labelled(*golds):
+    return [row | {"options": "a|b|c", "note": gold} for row, gold in zip(rows_of(*range(9)), golds, strict=False)]
+
+
+def test_labels_that_come_later_are_read_anew(update, asked):
+    job = ("dag=classify", "classify.choices_column=options", "evaluate.gold=note", JOB[0])
+    update(labelled(None, None), job=job)
+    assert update(labelled(1, 2), job=job).table["right_choice"].to_pylist() == ["b", "c"]
+    assert update(labelled(1, 2, 3), job=job).table["right_choice"].to_pylist() == ["a", "b", "c"]
+    assert ids(asked) == [2]
+
+
+@pytest.mark.slow
+def test_another_reading_of_the_labels_counts_only_if_a_step_follows(update, run_graph, asked, tmp_path):
+    job = ("dag=classify", "classify.choices=[a,b,c]", "evaluate.gold=note", JOB[0])
+    update(rows := labelled(1, 2), job=job)
+    assert (update(rows, "evaluate.gold_as=index", job=job).table["right_choice"].to_pylist(), asked) == (
+        ["b", "c"],
+        [],
+    )
+
+    nodes = {
+        "first": {"_target_": "stages.classify.Classify", "inputs": ["load"]},
+        "check": {"_target_": "stages.evaluate.Evaluate", "inputs": ["first"]},
+        "last": DECODE | {"inputs": ["check"], "when": "not correct"},
+    }
+    for reading, right in (("index", ["b", "c"]), ("number", ["a", "b"])):
+        result = run_graph(
+            rows, nodes, *job[1:], f"output.path={tmp_path}/steps", UPDATE, f"evaluate.gold_as={reading}"
+        )
+        assert result.table["right_choice"].to_pylist() == right
+
+
+@pytest.mark.slow
+def test_a_table_without_hashes_is_not_kept_once_its_pictures_are_gone(update, multimodal, folder, tmp_path):
+    job = (f"model={multimodal('idefics3')}", "prompt.template={{ text }}")
+    (tmp_path / "0.png").write_bytes(encoded(picture(0)))
+    update([{"text": "What?", "image": "0.png"}], job=job)
+    (folder / "rows.hashes").unlink()
+    with pytest.raises(Refusal, match="made with media"):
+        update([{"text": "What?"}], job=job)
 
 
 @pytest.mark.slow
