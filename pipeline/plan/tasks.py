@@ -45,7 +45,7 @@ def configure_task(
 ) -> TaskConfig:
     """Settle everything about a task that does not depend on what it asks. `when` is its node's condition."""
     checkpoint, names = model.checkpoint, dataset.schema.names
-    choices = read_choices(options.classify.choices)
+    choices = read_choices(options.classify.choices, columns)
     has_lines = is_request_file(dataset.schema, options.prompt) and not follows
     kind: InputKind = "request lines" if has_lines else "rows"
     if checkpoint.transcription:

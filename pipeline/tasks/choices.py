@@ -20,9 +20,14 @@ class Choices(tuple[str, ...]):
         return ", ".join(self)
 
 
-def read_choices(option: str | tuple[str, ...] | None) -> Choices:
+def read_choices(option: str | tuple[str, ...] | None, columns: Sequence[str] = ()) -> Choices:
     if option is None:
         return Choices()
+    if isinstance(option, str) and find_column(option, columns) and not Path(option).is_file():
+        raise Refusal(
+            f"classify.choices={option} is a column, and not a list or a file. If it has each row's own choices, "
+            f"give dag=classify and classify.choices_column={option}."
+        )
     choices = Choices(_read_file(option) if isinstance(option, str) else option)
     if not 2 <= len(choices) <= MAX_CHOICES:
         raise Refusal(f"classify.choices needs from 2 to {MAX_CHOICES:,} choices, and has {len(choices):,}.")

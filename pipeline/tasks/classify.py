@@ -92,7 +92,8 @@ class Classify(Task):
             if state.lengths:
                 scores = [logprob / length for logprob, length in zip(scores, state.lengths, strict=True)]
             picked = scores.index(best := max(scores))
-            share = 1 / math.fsum(math.exp(score - best) for score in scores)
+            copies = state.choices.count(state.choices[picked])  # a row's own list may repeat a choice
+            share = copies / math.fsum(math.exp(score - best) for score in scores)
             values = {CHOICE_LOGPROBS.name: output.values, CHOICE_PROBABILITY.name: share}
         assert picked is not None
         return [{CHOICE.name: state.choices[picked], CHOICE_INDEX.name: picked, **values}]

@@ -49,6 +49,11 @@ def test_scores_and_accuracy_are_those_of_a_plain_reference(run, tiny, normalize
     assert "choice_probability" not in best.schema.names
 
 
+def test_a_repeated_choice_has_the_share_of_both_its_places(run):
+    table = run([{"q": "?", "options": ["a", "a"]}], *RAW).table
+    assert table["choice_probability"].to_pylist() == [1]
+
+
 @pytest.mark.parametrize("choices", [("Paris", "São Paulo"), ("12", "7"), ("12", "none")])
 def test_the_prompts_last_space_is_scored_with_words_and_with_numbers(choices):
     checkpoint = Checkpoint(ModelOptions(REAL_MODEL))
@@ -174,6 +179,7 @@ def test_right_answers_that_could_be_text_or_positions_need_the_option(run):
     ("overrides", "message"),
     [
         ([*OWN, "classify.choices=[a,b]"], "not both"),
+        (["dag=classify", "classify.choices=options"], r"is a column.*classify\.choices_column=options"),
         (["dag=classify", "classify.choices_column=option"], "Did you mean 'options'"),
         ([*OWN, "classify.method=greedy", "classify.normalize=tokens"], "Use classify.method=best"),
         ([OWN[1]], "classify.choices_column is set, and no step"),
