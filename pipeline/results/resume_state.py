@@ -77,7 +77,11 @@ class ResumeState:
             layout = self._layout
             if not (part := self._folder.read_part(number, layout.format, layout.answer_names)):
                 raise self._folder.damaged_part(number, layout.format)
-            tables.append(_select_rows(layout.answers_in(part[1]), stored))
+            # Before an update, the input may have had a column with the name of one of today's answers.
+            schema, table = part
+            inputs = schema.names[: schema.get_field_index(layout.answer_names[0])]
+            table = table.drop_columns([name for name in inputs if name in table.column_names])
+            tables.append(_select_rows(layout.answers_in(table), stored))
         return pa.concat_tables(tables).sort_by([("row_index", "ascending"), ("sample_index", "ascending")])
 
     def all_answers(self, rows: Rows) -> Iterator[pa.Table]:
