@@ -1,4 +1,4 @@
-"""Times embedding beside sentence-transformers, turn about. Each side is loaded and warm, and tokenises on the clock."""
+"""Times embedding beside sentence-transformers, turn about. Each is loaded and warm, and tokenises on the clock."""
 
 import json
 import subprocess

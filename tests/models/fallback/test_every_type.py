@@ -14,7 +14,7 @@ REFUSED = dict.fromkeys(NOT_CAUSAL, "not a causal decoder") | dict.fromkeys(
     ENCODER_DECODERS, "an encoder and a decoder"
 )
 REFUSED |= dict.fromkeys(["pi0", "pi05"], "does not give the sizes of a text decoder")  # they drive robots
-REFUSED |= {"idefics": "pixel_values"}
+REFUSED |= {"idefics": "pixel_values", "xlm": "an encoder of a type that is not built in"}
 REFUSED |= dict.fromkeys(["diffusion_gemma", "prophetnet"], "one prediction for each token")
 # transformers cannot make these from their defaults, or needs a package that we do not install.
 UNBUILT = ["evolla", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody", "shieldgemma2"]
