@@ -73,11 +73,17 @@ class WeightLoader(Protocol):
         """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""
 
     def matrix(
-        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self,
+        parts: Sequence[Weight],
+        biases: Sequence[Tensor] = (),
+        gated: bool = False,
+        exact: bool = False,
+        outliers: bool = False,
     ) -> Matrix:
         """Stack `parts` by rows. Each may be plain, or quantised in a layout of its own.
 
         A `gated` product is silu(first half) * second half. `exact` ignores `model.precision`.
+        `outliers` says that a few inputs dwarf the rest. A backend whose `int8` rounds inputs then uses `int16`.
         """
 
     def experts(

@@ -84,10 +84,17 @@ class CpuWeightLoader:
         return Table.of(weight) if isinstance(weight, Tensor) else tied_to or self.matrix([weight])
 
     def matrix(
-        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self,
+        parts: Sequence[Weight],
+        biases: Sequence[Tensor] = (),
+        gated: bool = False,
+        exact: bool = False,
+        outliers: bool = False,
     ) -> native.Matrix:
         bias = np.concatenate([Table.of(bias).floats() for bias in biases]) if biases else None
         precision = "full" if exact else self._precision
+        if outliers and precision == "int8" and all(isinstance(part, Tensor) for part in parts):
+            precision = "int16"
         runs = [list(run) for _, run in groupby(parts, layout_of)]
         if len(runs) == 1:
             return self._pack(runs[0], precision, bias, gated)

@@ -33,7 +33,12 @@ class MlxWeightLoader:
         return tied_to.parts[0] if tied_to and self._precision == "full" else self._load(weight, "full", is_table=True)
 
     def matrix(
-        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self,
+        parts: Sequence[Weight],
+        biases: Sequence[Tensor] = (),
+        gated: bool = False,
+        exact: bool = False,
+        outliers: bool = False,
     ) -> Matrix:
         bias = self._xp.from_torch(torch.cat(list(biases)), self._dtype) if biases else None
         return Matrix(self._joined(parts, "full" if exact else self._precision), sum(map(len, parts)), bias, gated)

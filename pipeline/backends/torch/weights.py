@@ -35,7 +35,12 @@ class TorchWeightLoader:
         return (tied_to if tied_to and self._precision == "full" else self.matrix([weight], exact=True)).parts[0]
 
     def matrix(
-        self, parts: Sequence[Weight], biases: Sequence[Tensor] = (), gated: bool = False, exact: bool = False
+        self,
+        parts: Sequence[Weight],
+        biases: Sequence[Tensor] = (),
+        gated: bool = False,
+        exact: bool = False,
+        outliers: bool = False,
     ) -> Matrix:
         runs = joined([self._upload(part, exact) for part in parts])
         weights = [DenseWeights(run) if isinstance(run, Tensor) else self._quantised([[run]]) for run in runs]

@@ -75,8 +75,8 @@ class LayerLoader:
     def unweighted_norm(self, size: int) -> Norm:
         return self.backend.weights.norm(torch.ones(size), self.norm_epsilon)
 
-    def matrix(self, stack: Stack, gated: bool = False, exact: bool = False) -> Matrix:
-        """`gated` and `exact` are as in `WeightLoader.matrix`."""
+    def matrix(self, stack: Stack, gated: bool = False, exact: bool = False, outliers: bool = False) -> Matrix:
+        """The flags are as in `WeightLoader.matrix`."""
         stack = stack.within(self.module)
         parts: list[Weight] = []
         biases: list[Tensor] = []
@@ -87,6 +87,6 @@ class LayerLoader:
         if stack.order is not None:
             parts = take_rows(parts, torch.as_tensor(stack.order))
             biases = [stack.ordered(torch.cat(biases))] if biases else []
-        matrix = self.backend.weights.matrix(parts, biases, gated, exact)
+        matrix = self.backend.weights.matrix(parts, biases, gated, exact, outliers)
         self.loaded.append((matrix, stack))
         return matrix

@@ -18,7 +18,7 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.layers.loader import LayerLoader, Stack
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
-from pipeline.models.text_encoder.spec import BranchNorms, EncoderMlpSpec, SelfAttentionSpec, TableSpec
+from pipeline.models.text_encoder.spec import EncoderMlpSpec, SelfAttentionSpec, TableSpec
 
 
 class Branch(NamedTuple):
@@ -133,18 +133,18 @@ class TextEncoder(PagedModel):
     def _layer(self, loader: LayerLoader, spec: SelfAttentionSpec, mlp: EncoderMlpSpec) -> Layer:
         hidden, size = loader.hidden_size, spec.attention.head_size
         queries, keys = spec.attention.heads * size, spec.attention.kv_heads * size
-        qkv = _stack(spec.qkv, (queries, keys, keys), hidden, spec.bias)
-        up = _stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias)
+        # A few columns of an encoder's states are huge. Rounding the others with them harms the scores most.
+        qkv = loader.matrix(_stack(spec.qkv, (queries, keys, keys), hidden, spec.bias), outliers=True)
+        output = loader.matrix(Stack({spec.output: hidden}, queries, spec.bias))
+        up = loader.matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
+        down = loader.matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
         return Layer(
             attention_spec=spec,
-            attention=self._branch(loader, qkv, Stack({spec.output: hidden}, queries, spec.bias), spec.norms),
+            attention=Branch(qkv, output, *(self._norm(loader, module) for module in spec.norms)),
             qk_norms=[loader.norm(module, size) for module in spec.qk_norms],
             mlp_spec=mlp,
-            mlp=self._branch(loader, up, Stack({mlp.down: hidden}, mlp.size, mlp.bias), mlp.norms),
+            mlp=Branch(up, down, *(self._norm(loader, module) for module in mlp.norms)),
         )
-
-    def _branch(self, loader: LayerLoader, inner: Stack, outer: Stack, norms: BranchNorms) -> Branch:
-        return Branch(loader.matrix(inner), loader.matrix(outer), *(self._norm(loader, module) for module in norms))
 
     def _norm(self, loader: LayerLoader, module: str | None) -> Norm | None:
         hidden, kind = loader.hidden_size, self._spec.norm
