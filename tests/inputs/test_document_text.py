@@ -21,6 +21,10 @@ def test_text_as_editors_save_it(encoding, ending):
     assert plain_text(GERMAN.replace("\n", ending).encode(encoding), None) == GERMAN
 
 
+def test_a_stray_nul_is_dropped():
+    assert plain_text(GERMAN.replace("aus", "a\0us").encode(), None) == GERMAN
+
+
 def test_a_chosen_encoding_leaves_the_utf_8_files_of_a_folder_alone():
     assert {plain_text("Привет".encode(saved), "cp1251") for saved in ("cp1251", "utf-8", "utf-16")} == {"Привет"}
 

@@ -7,6 +7,7 @@ from pipeline.errors import RowError
 from pipeline.inputs.parsing.text_file import detect_encoding
 
 MAX_BYTES = 32 * 2**20
+NOT_TEXT = "it is not plain text. Save it as UTF-8 text, HTML, docx or PDF"
 
 
 def plain_text(data: bytes, encoding: str | None) -> str:
@@ -17,13 +18,13 @@ def plain_text(data: bytes, encoding: str | None) -> str:
     try:
         text = data.decode(found or "utf-8").rstrip("\0\x1a").removeprefix("\ufeff")
     except UnicodeError:
-        if b"\0" not in data[:4096] or encoding:
-            advice = "Save it as UTF-8, or set dataset.encoding, as in cp1252, cp1251, gbk or shift_jis"
-            raise RowError(f"its bytes are not {found or 'utf-8'}. {advice}") from None
-        text = "\0"
-    if "\0" in text or text.startswith("{\\rtf"):
-        raise RowError("it is not plain text. Save it as UTF-8 text, HTML, docx or PDF")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        if b"\0" in data[:4096] and not encoding:
+            raise RowError(NOT_TEXT) from None
+        advice = "Save it as UTF-8, or set dataset.encoding, as in cp1252, cp1251, gbk or shift_jis"
+        raise RowError(f"its bytes are not {found or 'utf-8'}. {advice}") from None
+    if 20 * text.count("\0") > len(text) or text.startswith("{\\rtf"):  # a log may have a stray NUL
+        raise RowError(NOT_TEXT)
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_surely_utf_8(data: bytes) -> bool:
