@@ -191,3 +191,9 @@ def test_the_memory_and_quality_of_a_quantised_file(small, tiny, tmp_path):
     printed = benchmark("quality", *small, "--quantised", quantised)
     unrounded, rounded = map(float, re.findall(r"\.gguf, \w+ \| (\S+) \|", printed))
     assert 0 < unrounded < rounded < 1
+
+
+def test_search_finds_each_question_s_passage(write_rows):
+    texts = {"Cats purr when they are content.": "Why does a cat purr?", "Paris lies on the Seine.": "Where is Paris?"}
+    rows = [{"messages": [{"role": "user", "content": f"{text}\n\nQuestion: {texts[text]}"}]} for text in texts]
+    assert benchmark("search", write_rows(rows)).count("first for 2 of 2") == 3

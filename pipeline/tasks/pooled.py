@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from pipeline.engine.params import EmbedParams, Prompt
@@ -30,11 +31,15 @@ class PooledTask(Task):
     def values(self, outputs: Vector) -> Sample:
         """A row's columns, from what the head gave."""
 
+    @cached_property
+    def _params(self) -> list[EmbedParams]:
+        return [EmbedParams(pooling, self._skip) for pooling in self.head.poolings]
+
     def prepare(self) -> None:
         _ = self.head
 
     def pooling_requests(self, prompt: Prompt) -> Requests:
-        return [(prompt, EmbedParams(pooling, self._skip)) for pooling in self.head.poolings]
+        return [(prompt, params) for params in self._params]
 
     def requests(self, prompt: Prompt, row: Cells, prompts: Prompts, noise_key: str) -> tuple[Requests, None]:
         return self.pooling_requests(prompt), None

@@ -79,7 +79,7 @@ class Checkpoint:
         """What sentence-transformers saved with it, if anything. Raises `Refusal` for modules that we do not run."""
         if not self.has_sentence_modules:
             return None
-        return SentenceModules(self.name, self.files.read_file, self.architecture.hidden_size)
+        return SentenceModules(self.name, self.files.read_file, self.config.model_type, self.architecture.hidden_size)
 
     @cached_property
     def labels(self) -> Labels | None:

@@ -67,4 +67,4 @@ def layer_norm(read: ReadTensor, module: str, size: int, bias: bool, epsilon: fl
 
 def normalized(state: ArrayLike) -> Vector:
     vector = np.asarray(state, np.float64)
-    return np.asarray(vector / (np.linalg.norm(vector) or 1), "<f4")
+    return np.asarray(vector / (math.sqrt(vector.dot(vector)) or 1), "<f4")

@@ -16,9 +16,7 @@ from pipeline.models.pooled.head import Head, Layer, ReadTensor, Vector, dense, 
 
 T = TypeVar("T")
 MODULES_FILE = "modules.json"
-# Early versions named the first module's config after its model.
-TRANSFORMER_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert")]
-TRANSFORMER_FILES.append("sentence_xlm-roberta_config.json")
+TRANSFORMER_FILE = "sentence_bert_config.json"
 # Each mode's name, its flag in older files, and our name. Older files join several modes in this order.
 POOLINGS: dict[str, tuple[str, Pooling]] = {
     "cls": ("pooling_mode_cls_token", "first"),
@@ -86,7 +84,7 @@ class LogitScore(BaseModel):
 class SentenceModules:
     """`read_file` gives a file of the checkpoint, or None. `width` is that of the model's hidden states."""
 
-    def __init__(self, name: str, read_file: Callable[[str], bytes | None], width: int) -> None:
+    def __init__(self, name: str, read_file: Callable[[str], bytes | None], model_type: str, width: int) -> None:
         self._name, self._read_file, self._digest = name, read_file, xxhash.xxh3_128()
         model = self._parse("config_sentence_transformers.json", _Model)
         self.is_cross_encoder = model.model_type == "CrossEncoder"
@@ -98,7 +96,7 @@ class SentenceModules:
             raise self._not_run(f"the module {first.kind}")
         if first.path not in ("", "."):
             raise Refusal(f"{name} keeps its model in {first.path}. Save it again with a newer sentence-transformers.")
-        self._read_transformer()
+        self._read_transformer(model_type)
 
         self.head: Head | None = None  # None if it does not pool
         self.pools_prompt = True
@@ -109,8 +107,9 @@ class SentenceModules:
             raise Refusal(f"{name} has no Pooling module in its {MODULES_FILE}, so it gives no vector for a text.")
         self.digest = self._digest.hexdigest()
 
-    def _read_transformer(self) -> None:
-        file = next(filter(self._read_file, TRANSFORMER_FILES), TRANSFORMER_FILES[0])
+    def _read_transformer(self, model_type: str) -> None:
+        # Early versions named the file after the model's type.
+        file = TRANSFORMER_FILE if self._read_file(TRANSFORMER_FILE) else f"sentence_{model_type}_config.json"
         config = self._parse(file, _Transformer)
         processing = {key: dict(value) for key, value in config.processing_kwargs.items()}
         self.max_length: int | None = config.max_seq_length
