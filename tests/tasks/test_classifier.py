@@ -37,6 +37,7 @@ def logits(model, *texts):
         ("llama", {"tokenizer": bytes_with_end()}),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_head(run, tmp_path, family, settings):
     model = save_classifier(tmp_path / "model", family, **LABELS, **settings)
     result, expected = run(text_rows(), "dag=classify", f"model={model}", *unrounded(model)), logits(model, TEXTS)
@@ -67,6 +68,7 @@ def test_labels_that_do_not_exclude_each_other_and_have_no_names(run, tmp_path):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.slow
 def test_regression(run, tmp_path, outputs):
     model = save_classifier(tmp_path / "model", num_labels=outputs, problem_type="regression")
     predictions = column(run(text_rows(), "dag=classify", f"model={model}"), "prediction")

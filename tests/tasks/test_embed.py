@@ -102,6 +102,7 @@ def test_modules_that_are_not_run_are_refused_by_name(embed, encoder, tmp_path, 
         embed(f"model={copy}")
 
 
+@pytest.mark.slow
 def test_a_changed_module_makes_another_job_and_reloads_a_kept_model(encoder, tmp_path):
     copy, options = shutil.copytree(encoder, tmp_path / "copy"), {"dag": "embed", "hardware": "cpu"}
     pipeline.run(TEXTS, model=copy, options=options, output=tmp_path / "out")
@@ -134,6 +135,7 @@ def test_a_bare_decoder_is_read_at_its_end_token_with_no_chat_template(run, tmp_
         run(text_rows(), f"model={model}")
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_first_release_goes_on_without_the_modules(run, tiny, tmp_path, caplog):
     model, folder = shutil.copytree(tiny, tmp_path / "model"), f"output.path={tmp_path / 'begun'}"
     run(text_rows(), "dag=embed", f"model={model}", folder, "dataset.limit=2", "embed.pooling=last")

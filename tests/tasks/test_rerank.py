@@ -67,6 +67,7 @@ def test_a_language_model_is_asked_the_published_question_and_shares_its_query(r
     assert max(column(result, "num_cached_tokens")[:2]) == shared
 
 
+@pytest.mark.slow
 def test_another_family_is_asked_through_its_own_chat_template(run, tmp_path):
     model = save_judge(tmp_path / "model", "llama")
     result = run(
@@ -83,6 +84,7 @@ def test_a_template_and_answers_of_your_own(run, judge):
     np.testing.assert_allclose(column(result, "relevance"), expected, atol=5e-5)
 
 
+@pytest.mark.slow
 def test_it_is_a_step_of_a_graph(run_graph, cross_encoder):
     nodes = {"score": {"_target_": "stages.rerank.Rerank", "inputs": ["load"], "model": str(cross_encoder)}}
     relevances = column(run_graph(pair_rows(), nodes, f"model={cross_encoder}"), "score_relevance")
