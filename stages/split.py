@@ -28,7 +28,7 @@ from pipeline.tables.pieces import PIECE_FIELDS, PIECE_TEXT, WHOLE_ROW, piece_ce
 # Of a batch of pieces. Each batch is a window, which a later node sorts. In a larger one, a text's pieces would run far
 # apart, and the text would reach the journal late.
 BATCH_CHARACTERS, BATCH_PIECES, BATCH_BYTES = 2**17, 1024, 4 * 2**20
-TEXT_TYPES = (pa.string(), pa.large_string(), pa.null())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
 class Piece(NamedTuple):
@@ -78,7 +78,7 @@ class Split(Stage):
             row_bytes = blank.nbytes // len(batch)
             most = min(max(BATCH_BYTES // row_bytes, 1), BATCH_PIECES)
             for pieces in _in_batches(self._pieces(batch), most):
-                yield self._as_rows(batch, blank, pieces, window, first)
+                yield self._as_rows(batch, blank, pieces, window, first) if pieces else pa.record_batch([])
                 window, first = window + 1, first + len(pieces)
 
     def _options(self, upstream: Upstream) -> SplitOptions:
@@ -89,7 +89,8 @@ class Split(Stage):
                 f"Name one in split.column: {', '.join(names)}."
             )
         schema = upstream.schema if column in added_names(upstream.schema) else upstream.schema.field("row").type
-        if (kind := schema.field(column).type) not in TEXT_TYPES and not _is_other_text(kind):
+        kind = schema.field(column).type
+        if (kind.value_type if pa.types.is_dictionary(kind) else kind) not in TEXT_TYPES:
             raise Refusal(f"split.column is {column!r}, which holds {kind} and not text.")
         return replace(self._given, column=column)
 
@@ -105,7 +106,8 @@ class Split(Stage):
     def _column(self) -> str:
         return self._limits.options.column
 
-    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece]:
+    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece | None]:
+        """None comes now and then while a very long text is measured, which lets the executor cancel."""
         for at, error in enumerate(batch["error"].to_pylist()):
             if error:
                 yield Piece(at, 0, {}, error)
@@ -114,8 +116,11 @@ class Split(Stage):
             try:
                 if not (text := cell_text(row.get(self._column), self._column)).strip():
                     raise RowError(f"{self._column!r} is empty")
-                fits = partial(self._limits.fits, row, text)
-                spans = list(self._splitter.spans(text, self._limits.tokens_for(row), fits))
+                spans, fits = [], partial(self._limits.fits, row, text)
+                for span in self._splitter.spans(text, self._limits.tokens_for(row), fits):
+                    spans.append(span)
+                    if span[1] // BATCH_CHARACTERS > span[0] // BATCH_CHARACTERS:
+                        yield None
             except RowError as fault:
                 yield Piece(at, 0, {}, f"{self.name}: {fault}")
                 continue
@@ -142,13 +147,12 @@ class Split(Stage):
         return with_columns(rows, self.planned.plan.adds, values)
 
 
-def _is_other_text(kind: pa.DataType) -> bool:
-    return kind == pa.string_view() or (pa.types.is_dictionary(kind) and kind.value_type in TEXT_TYPES)
-
-
-def _in_batches(pieces: Iterator[Piece], most: int) -> Iterator[list[Piece]]:
+def _in_batches(pieces: Iterator[Piece | None], most: int) -> Iterator[list[Piece]]:
     held, characters = list[Piece](), 0
     for piece in pieces:
+        if piece is None:
+            yield []
+            continue
         held.append(piece)
         characters += len(piece.cells.get(PIECE_TEXT.name, ""))
         if len(held) == most or characters >= BATCH_CHARACTERS:

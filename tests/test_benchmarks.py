@@ -68,6 +68,12 @@ def test_report_memory(run):
     assert "2 jobs of 100 rows" in benchmark("report_memory", result.path, "--rows", 100)
 
 
+def test_long_texts(tiny, monkeypatch):
+    monkeypatch.setattr("benchmarks.long_texts.run_command", lambda arguments: pipeline.run(overrides=arguments))
+    printed = benchmark("long_texts", "--documents", 2, "--paragraphs", 2, "--model", tiny)
+    assert re.findall(r"^\| (\w+) \| 2 \|", printed, re.MULTILINE) == ["map_reduce", "embed_chunks"]
+
+
 def test_compare_with_mlx_lm(small):
     contenders = ["--contenders", "prefold:full", "mlx_lm:shared-prefix"]
     printed = benchmark("compare", *small, *contenders, "--hardware", "mlx", "--rounds", 1)

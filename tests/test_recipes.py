@@ -47,7 +47,7 @@ def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
     (tmp_path / "conf").symlink_to(ROOT / "conf")
     (tmp_path / "outputs").mkdir()
     recipes = blocks("recipes.md")
-    assert len(recipes) >= 24
+    assert len(recipes) >= 30
     for (language, code), (_, query) in zip(recipes[::2], recipes[1::2], strict=True):
         if language == "python":
             exec(code, {})
@@ -56,6 +56,17 @@ def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
         rows = duckdb.sql(query).fetchall()
         assert rows and all(None not in row for row in rows), query
     pipeline.unload_model()
+
+    def stored(columns, folder):
+        return duckdb.sql(f"select {columns} from 'outputs/{folder}/data.parquet' group by all order by all").fetchall()
+
+    assert stored("path, parsed.warranty_months", "products") == [
+        ("fan.md", 12),
+        ("kettle.md", 24),
+        ("toaster.html", 36),
+    ]
+    (_, descaling), (_, noise) = stored("query, arg_max(document, relevance)", "reranked")
+    assert "vinegar" in descaling and "rattles" in noise
 
 
 def test_the_example_on_the_python_page(tmp_path, monkeypatch, capsys):

@@ -42,7 +42,7 @@ Common options (docs/options.md has them all):
   prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
   prompt.thinking=      false keeps a reasoning model from thinking; also prompt.prefill= and prompt.tools=
   sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
-  dag=                  generate (default), classify, score, embed, rerank, or one with several model steps
+  dag=                  generate (default), classify, score, embed, rerank, map_reduce, embed_chunks and others
   executor=             local (default) or ray; also executor.address= and executor.workers=
   output.path=          a folder or URL; by default one under outputs/. The same command resumes there
   output.export=        also write a .csv, .xlsx or .jsonl file

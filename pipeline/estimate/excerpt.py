@@ -4,6 +4,7 @@ import heapq
 import random
 import time
 from collections.abc import Iterable, Sequence
+from itertools import tee
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.stage import Batches, Operator, Stage
 from pipeline.plan.job import Job
 from pipeline.tables.columns import with_columns
+from pipeline.tables.pieces import WHOLE_ROW
 
 MAX_ROWS = 2**15
 MAX_BYTES = 64 * 2**20
@@ -72,12 +74,32 @@ class _Unwritten(Stage):
         return batches
 
 
-def run_on(rows: pa.RecordBatch, operators: Sequence[Operator], job: Job) -> Iterable[pa.RecordBatch]:
-    """What the last of these stages gives for the rows. Nothing is written."""
+class _Watched(Stage):
+    """Stands in for a node that gathers pieces, and keeps their columns under the `row_index` of their rows."""
+
+    def __init__(self, gather: Stage, pieces: list[pa.Table]) -> None:
+        super().__init__(gather.job, gather.name)
+        self._gather, self._pieces = gather, pieces
+
+    def run(self, batches: Batches) -> Batches:
+        batches, kept = tee(batches)
+        yield from self._gather.run(batches)
+        table = pa.Table.from_batches(kept).sort_by("row_index")
+        rows = pc.fill_null_forward(pc.struct_field(table[WHOLE_ROW], "row_index"))
+        of_rows = {field.name for field in table[WHOLE_ROW].type} - {"sample_index", "error"}
+        self._pieces.append(table.drop_columns([*of_rows, WHOLE_ROW]).append_column("row_index", rows))
+
+
+def run_on(
+    rows: pa.RecordBatch, operators: Sequence[Operator], job: Job, pieces: list[pa.Table] | None = None
+) -> Iterable[pa.RecordBatch]:
+    """What the last of these stages gives for the rows. Nothing is written. Gathered pieces are added to `pieces`."""
 
     def stand_in(operator: Operator) -> Operator:
         if not operator.inputs:
             return operator._replace(stage=_Given(job, operator.name, rows))
+        if operator.stage.planned.plan.gathers and pieces is not None:
+            return operator._replace(stage=_Watched(operator.stage, pieces))
         return operator._replace(stage=_Unwritten(job, operator.name)) if operator.stage.writes_result else operator
 
     with LocalExecutor(list(map(stand_in, operators)), job.metrics.stage_seconds).running() as batches:

@@ -154,7 +154,8 @@ def _notes(job: Job, answers: pa.Table, recorders: Mapping[Hashable, StepRecorde
     if failed := job.metrics.counts["rows_failed"]:
         notes.append(f"{failed:,} of the sampled rows failed. {_an_error(answers)}")
     for name, task in job.plan.tasks.items():
-        if answers[task.config.column("input_ids")].null_count == len(answers):
+        ids = task.config.column("input_ids")
+        if ids in answers.column_names and answers[ids].null_count == len(answers):
             notes.append(f"No sampled row reached {name}, so the rows that do will add to the time.")
     if is_extrapolated:
         notes.append("If rows that lie far apart share a document or are equal, the job will take less.")

@@ -13,6 +13,7 @@ from pipeline.estimate.excerpt import Excerpt, run_on
 from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedStage
 from pipeline.tables.columns import with_columns
+from pipeline.tables.pieces import PIECE_INDEX
 from pipeline.tasks.task import Task
 
 SURVEY_SECONDS = 15.0
@@ -52,12 +53,13 @@ def prompts_of(stage: PlannedStage, batches: Iterable[pa.RecordBatch], job: Job)
     assert task
     merges, found = _merges_duplicates(task, job), {}
     for batch in batches:
-        places = zip(batch["row_index"].to_pylist(), batch["sample_index"].to_pylist(), strict=True)
+        pieces = batch[PIECE_INDEX.name].to_pylist() if stage.split else [0] * len(batch)
+        places = zip(batch["row_index"].to_pylist(), pieces, batch["sample_index"].to_pylist(), strict=True)
         # A row may have failed after its prompt was computed. One that failed before has no tokens.
         prompts = task.config.prompts_in(with_columns(batch, (), {"error": [None] * len(batch)}))
-        for (row, sample), prompt in zip(places, prompts, strict=True):
+        for (row, piece, sample), prompt in zip(places, prompts, strict=True):
             if prompt and prompt.tokens:
-                place = row, sample if stage.upstream.samples > 1 else 0  # its own samples repeat it
+                place = row, piece, sample if stage.upstream.samples > 1 else 0  # its own samples repeat it
                 found[place] = RowPrompt(_keys(prompt), merges, task.spec.reads_every_position)
     return list(found.values())
 

@@ -16,13 +16,14 @@ from pipeline.report.progress import showing_progress
 MAX_SHARE = 0.25
 MAX_ROWS = 2048
 FIRST_ROWS = 16
+FIRST_TEXTS = 2  # that are split, since each may be hundreds of prompts
 GROWTH = 4
 SAMPLE_SECONDS = 30.0
 
 
 class Wave(NamedTuple):
     rows: int
-    answers: pa.Table  # what would have been written
+    answers: pa.Table  # what would have been written, and below that the pieces of split texts
     stage_seconds: float  # outside the engines
     decode_steps: Mapping[Hashable, int]  # for each model, the steps with no prefill
 
@@ -39,9 +40,10 @@ def run_sample(
     console: Console,
 ) -> list[Wave]:
     """Every wave is run to its end, since stopping one would leave out its longest answers."""
-    left, waves, size = excerpt.sample(most_rows(excerpt)), list[Wave](), FIRST_ROWS
+    least = FIRST_TEXTS if any(stage.plan.split for stage in job.plan.stages.values()) else FIRST_ROWS
+    left, waves, size = excerpt.sample(most_rows(excerpt)), list[Wave](), least
     deadline = time.perf_counter() + SAMPLE_SECONDS
-    while len(left) and size >= FIRST_ROWS:
+    while len(left) and size >= least:
         rows, left = pa.concat_batches(left[:size].to_batches()), left[size:]
         start = time.perf_counter()
         with showing_progress(console, job.metrics, job.metrics.counts["rows"] + len(rows)):
@@ -58,8 +60,9 @@ def _run_wave(
         return time.perf_counter() - sum(recorder.seconds for recorder in recorders.values())
 
     start, firsts = outside_engines(), {key: len(recorder.steps) for key, recorder in recorders.items()}
-    batches = run_on(rows, operators, job)
-    seconds, answers = outside_engines() - start, pa.Table.from_batches(batches)
+    batches = run_on(rows, operators, job, pieces := list[pa.Table]())
+    seconds = outside_engines() - start
+    answers = pa.concat_tables([pa.Table.from_batches(batches), *pieces], promote_options="default")
     failed = answers["row_index"].filter(answers["error"].is_valid()).unique()
     job.metrics.add(rows=len(rows), rows_failed=len(failed))
     steps = {key: sum(not step.prompt_tokens for step in recorders[key].steps[firsts[key] :]) for key in recorders}

@@ -64,7 +64,9 @@ def scalings_of(
 
 
 def _stages_on(key: Hashable, job: Job) -> list[PlannedStage]:
-    return [stage for stage in job.plan.stages.values() if stage.plan.task and stage.plan.task.config.model_key == key]
+    """A stage that makes its own prompts has no column of them. Its work is taken to grow with the answers."""
+    stages = (stage for stage in job.plan.stages.values() if not stage.plan.config)
+    return [stage for stage in stages if stage.plan.task and stage.plan.task.config.model_key == key]
 
 
 def _follows(stage: PlannedStage) -> bool:

@@ -10,8 +10,9 @@ from pipeline.errors import RowError
 
 # Characters for each token of a piece. Some tokenizers give no token for a run of spaces, however long it is.
 FIRST_GUESS, MOST_CHARACTERS = 6, 48
-LOOKAHEAD = 64  # characters past a cut that may decide whether it is a boundary
-LEAST_SHARE = 0.25  # of its room that a piece fills, so that a heading stays with its text
+SURROUNDINGS = 128  # characters on each side of a place that may decide whether it is a boundary
+LEAST_SHARE = 0.25  # of its room that a piece fills, so that a short line does not make one
+_HEADING = re.compile(r"^#{1,6} .*\s+", re.MULTILINE)  # in Markdown. It stays with the text under it
 _WRAP = re.compile(r"(?<=[\w,])\r?\n(?=\w)")  # a line break inside a sentence, as in a PDF or an email
 _SENTENCE_END = re.compile(r"[.!?]\s|。")
 _WORD_START = re.compile(r"(?<=\s)\S")
@@ -84,8 +85,14 @@ def _boundary(text: str, least: int, most: int) -> int:
     """The best place to cut after `least` and up to `most`: between paragraphs, lines, sentences, words or letters."""
     if most == len(text) or most <= least:
         return most
-    following = text[least : most + LOOKAHEAD].encode(errors="replace").decode()
+    first = max(least - SURROUNDINGS, 0)
+    stretch = text[first : most + SURROUNDINGS].encode(errors="replace").decode()
+    stretch = _HEADING.sub(_without_breaks, stretch)
     if _SENTENCE_END.search(text, least, most):  # which is a better place than the end of a wrapped line
-        following = _WRAP.sub(lambda wrap: " " * len(wrap[0]), following)
-    end = least + len(TextSplitter(most - least, trim=False).chunks(following)[0])
+        stretch = _WRAP.sub(_without_breaks, stretch)
+    end = least + len(TextSplitter(most - least, trim=False).chunks(stretch[least - first :])[0])
     return most - len(text[end:most].lstrip())  # the spaces after a boundary go with the piece before it
+
+
+def _without_breaks(match: re.Match[str]) -> str:
+    return re.sub(r"\s", " ", match[0])

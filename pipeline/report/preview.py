@@ -12,6 +12,7 @@ from pipeline.engine.model_loader import Route
 from pipeline.quoting import printable
 from pipeline.report.metrics import Metrics
 from pipeline.report.terminal import excerpt
+from pipeline.tables.pieces import WHOLE_ROW
 
 SHOWN_PROMPTS = 3
 SHOWN_CHARACTERS = 2000
@@ -40,8 +41,9 @@ def show_preview(
     console: Console, batches: Iterable[pa.RecordBatch], prefix: str, tokenizer: Tokenizer, metrics: Metrics
 ) -> None:
     """Print the first prompts and the totals of the task whose columns have this prefix."""
-    longest, first_error = 0, None
+    longest, first_error, unit = 0, None, "row"
     for batch in batches:
+        unit = "piece" if WHOLE_ROW in batch.schema.names else unit
         errors = batch["error"].drop_null()
         metrics.add(rows=len(batch), rows_failed=len(errors))
         first_error = first_error or (errors[0].as_py() if len(errors) else None)
@@ -53,15 +55,15 @@ def show_preview(
         shown = pa.record_batch({"row_index": batch["row_index"], "input_ids": ids, "error": batch["error"]})
         first = shown.filter(pc.and_(pc.less(shown["row_index"], SHOWN_PROMPTS), ids.is_valid()))
         for row in first.sort_by("row_index").to_pylist():
-            console.print(f"\nRow {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
+            console.print(f"\n{unit.title()} {row['row_index']}, {len(row['input_ids']):,} tokens:", style="bold")
             console.print(_shortened(row["error"] or _decode(row["input_ids"], tokenizer)))
 
     rows, tokens = metrics.counts["rows"], metrics.counts["input_tokens"]
-    console.print(f"\n{rows:,} rows, {tokens:,} prompt tokens; the longest has {longest:,}.")
+    console.print(f"\n{rows:,} {unit}s, {tokens:,} prompt tokens; the longest has {longest:,}.")
     if distinct := metrics.counts["prefill_tokens_optimal"]:
         console.print(f"{1 - distinct / tokens:.0%} are shared, which leaves {distinct:,} to compute.")
     if first_error:
-        console.print(f"{metrics.counts['rows_failed']:,} rows would fail. One says: {excerpt(first_error)}")
+        console.print(f"{metrics.counts['rows_failed']:,} {unit}s would fail. One says: {excerpt(first_error)}")
     console.print("Dry run: no weights were loaded and nothing was written.")
 
 

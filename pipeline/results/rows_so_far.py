@@ -12,7 +12,7 @@ from pipeline.core.options import OutputOptions
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.results.folder import UPDATE_JOURNAL, ResultFolder
 from pipeline.results.journal import INPUT_PREFIX, Journal, last_answers
-from pipeline.tables.pieces import unnested
+from pipeline.tables.pieces import NESTED, unnested
 
 
 def stored_job(folder: ResultFolder) -> dict[str, Any]:
@@ -73,7 +73,8 @@ def _journal(folder: ResultFolder, job: dict[str, Any]) -> pa.Table | None:
 
     prefix, first_samples = job["config"]["output"]["prefix"] or "", np.arange(len(table)) // samples * samples
     inputs = [name for name in table.column_names if name.startswith(INPUT_PREFIX)]
-    if job["config"]["output"]["keep"] != [] and not (inputs and set(inputs) <= set(frames[0].column_names)):
+    may_keep_none = job["config"]["output"]["keep"] == [] or NESTED in table.column_names
+    if not may_keep_none and not (inputs and set(inputs) <= set(frames[0].column_names)):
         logging.getLogger("prefold").warning(
             "Note: some rows are in the journal of an earlier Prefold, which does not hold the input's cells. "
             f"Their {prefix}row_index is their place in the dataset."

@@ -125,7 +125,7 @@ def test_a_sweep_is_the_product_of_its_values(tmp_path):
 
 def test_the_reference_lists_every_option():
     page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    documented = set(re.findall(r"^\| `([a-z_]+\.[a-z_]+|dry_run)` \|", page, re.MULTILINE))
+    documented = set(re.findall(r"^\| `([a-z_]+\.[a-z_]+|dry_run|estimate)` \|", page, re.MULTILINE))
     assert documented == set(option_keys())
 
 

@@ -1,17 +1,22 @@
 """Graphs that split a text: dag=map_reduce, dag=embed_chunks and the users' own."""
 
 import json
+import random
 import re
 from itertools import pairwise
 
 import duckdb
 import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 import pipeline
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.tasks.generate import Generate
 from tests.support.checkpoints import save_tiny
 from tests.support.jobs import break_after, steady
+from tests.support.long_texts import texts
+from tests.support.search_models import MAX_LENGTH, add_modules, pooling, save_model
 
 CONTEXT = 160
 FILLER = "Nothing happened on that day. "
@@ -155,6 +160,38 @@ def test_a_job_resumes_and_updates(run, job, monkeypatch, tmp_path):
     changed = [{"id": 9, "text": FILLER * 6}, *ROWS[3:7], ROWS[1] | {"text": "Shorter."}]
     updated = run(changed, *job, folder, "output.update=true")
     assert steady(updated.table) == steady(run(changed, *job).table) and updated.metrics["rows_reused"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [(*MAP_REDUCE, "split.tokens=60"), CHUNKS], ids=["map_reduce", "embed_chunks"])
+def test_an_estimate_and_a_dry_run_count_the_pieces(run, job):
+    draw = random.Random(0)
+    rows = [{"text": " ".join(f"{draw.random():.9f}" for _ in range(draw.randint(10, 30)))} for _ in range(32)]
+    real, estimate = run(rows, *job), run(rows, *job, "estimate=true").metrics["estimate"]
+    assert estimate["rows_sampled"] == 8
+    assert estimate["prefill_tokens"] == pytest.approx(real.metrics["prefill_tokens"], rel=0.1)
+    pieces = len(real.table["pieces"].combine_chunks().flatten() if job != CHUNKS else real.table)
+    assert run(rows, *job, "dry_run=true").metrics["rows"] == pieces
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("embedder"), "bert")
+    return add_modules(folder, pooling("mean_tokens"), prompts={"passage": "passage: "})
+
+
+@settings(max_examples=3, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+@given(st.lists(texts.filter(str.strip), min_size=12, max_size=12), st.sampled_from([0, 5]))
+def test_an_embedding_model_truncates_no_piece(run, embedder, documents, overlap):
+    options = "dag=embed_chunks", f"model={embedder}", f"split.overlap={overlap}"
+    table = run([{"text": text} for text in [*documents, "a " * 99]], *options).table.to_pylist()
+    assert {(row["error"], row["prompt_truncated"]) for row in table} == {(None, False)}
+    assert max(row["num_input_tokens"] for row in table) == MAX_LENGTH
+    for at, text in enumerate(documents):
+        own = [row for row in table if row["row_index"] == at]
+        ends = [0, *(row["piece_end"] for row in own)]
+        new = (row["piece_text"][end - row["piece_start"] :] for row, end in zip(own, ends, strict=False))
+        assert "".join(new) == text
 
 
 def test_pieces_pass_through_functions_joins_and_samples(run_graph):

@@ -82,8 +82,9 @@ def test_a_sentence_ends_a_piece_rather_than_a_wrapped_line():
 
 def test_a_heading_stays_with_its_text_and_no_piece_is_blank():
     for tokens in range(30, 50):
-        found = pieces("# A\n\n" + "The cat sat on the mat. " * 12 + "\n\n", tokens)
-        assert "cat" in found[0] and all(piece.strip() for piece in found)
+        found = pieces("A\n\n" + "The cat sat on the mat.\n\n## Why\n\nword word word.\n\n" * 6, tokens)
+        assert all(piece.strip().endswith(".") for piece in found)
+        assert all(piece.strip() for piece in pieces("word " * 40 + "\n\n\n", tokens))
 
 
 def test_an_overlap_starts_at_a_word():
