@@ -10,11 +10,17 @@
 namespace prefold::PREFOLD_ISA {
 
 // Rounds a group to integers within `limit` and returns their scale, which is NaN unless all are finite.
+// With kPairs, the sum of each pair of neighbours is within the limit too, before it is rounded.
+template <bool kPairs = false>
 PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounded) {
   // As integers, magnitudes keep their order and a NaN is the largest of all.
   const auto larger = [](Floats a, Floats b) { return as<Ints>(a) > as<Ints>(b) ? a : b; };
   Floats peaks = abs(values[0]);
   for (int v = 1; v < kGroup / kLanes; ++v) peaks = larger(peaks, abs(values[v]));
+  if constexpr (kPairs) {
+    for (int v = 0; v < kGroup / kLanes; ++v)
+      peaks = larger(peaks, abs(values[v] + swap_lanes<1>(values[v], std::make_index_sequence<kLanes>{})));
+  }
   const float peak = reduce(peaks, larger);
   const float factor = limit / (peak > 1e-30f ? peak : 1e-30f);
   const Ints finite = splat(peak < kInfinity ? -1 : 0);
@@ -23,11 +29,11 @@ PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounde
 }
 
 // Codes say how one width of weight is chosen, stored and read. A lane holds kDepth consecutive inputs.
-template <class Number, int kWeightLimit>
+template <class Number, int kWeightLimit, int kWeightOffset = sizeof(Number) == 1 ? kByteOffset : 0>
 struct EvenCodes {
   using Input = Number;
   static constexpr int kDepth = 4 / sizeof(Number);
-  static constexpr int kOffset = sizeof(Number) == 1 ? kByteOffset : 0;
+  static constexpr int kOffset = kWeightOffset;
   using Stored = Number[kGroup / kDepth][kPanel][kDepth];
 
   static float encode(const float* values, int column, Stored& out) {
@@ -52,6 +58,12 @@ struct Int16Codes : EvenCodes<int16_t, 4095> {
 };
 
 struct Int8Codes : EvenCodes<int8_t, 127> {
+  static constexpr int kInputLimit = 127;
+};
+
+// For an instruction set with short sums. Two neighbouring inputs add up to at most 128, so their products
+// with unsigned weights fit 16 bits. That spares `dot_bytes` its work on signs.
+struct PairedCodes : EvenCodes<int8_t, 127, 128> {
   static constexpr int kInputLimit = 127;
 };
 
@@ -124,6 +136,7 @@ struct IntegerFormat {
   using Input = typename Codes::Input;
   static constexpr int kRows = kIntegerTileRows;
   static constexpr int kSteps = kGroup / Codes::kDepth;
+  static constexpr bool kPaired = std::is_same_v<Codes, PairedCodes>;
 
   struct Weights {
     typename Codes::Stored codes;
@@ -142,7 +155,7 @@ struct IntegerFormat {
   static PREFOLD_INLINE void pack_inputs(const Floats* values, int row, Inputs& out) {
     typedef Input Narrow __attribute__((vector_size(kLanes * sizeof(Input))));
     Ints rounded[kGroup / kLanes], total{};
-    out.scales[row] = round_group(values, Codes::kInputLimit, rounded);
+    out.scales[row] = round_group<kPaired>(values, Codes::kInputLimit, rounded);
     for (int v = 0; v < kGroup / kLanes; ++v) {
       write(out.values[row] + v * kLanes, __builtin_convertvector(rounded[v], Narrow));
       total += rounded[v];
@@ -176,8 +189,13 @@ struct IntegerFormat {
           const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
           PREFOLD_UNROLL
           for (int v = 0; v < kTileVectors; ++v) {
-            sums[r][v] =
-                sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
+            if constexpr (kPaired) {
+              sums[r][v] += widen_small(dot_small(Ints{}, w[v], x));
+              keep_in_order(sums[r][v]);
+            } else {
+              sums[r][v] =
+                  sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
+            }
           }
         }
       }

@@ -78,7 +78,7 @@ class TextSlice {
         keys_(reinterpret_cast<float*>(scratch)) {
     const ptrdiff_t keys = most_keys(attention, place.length);
     values_ = keys_ + keys * width_;
-    scores_ = {values_ + keys * width_, kBand, 0, keys + kLine};
+    scores_ = {values_ + keys * width_, kBand, 0, keys + kLine};  // so that rows fall in different sets
     mixed_ = scores_[kBand];
   }
 
@@ -93,8 +93,9 @@ class TextSlice {
 
  private:
   static constexpr int kPanelKeys = kAttentionVectors * kLanes, kBand = 4 * kAttentionRows;
+  static constexpr int kKeysAhead = 8;
   static constexpr int kMixedKeys = 128;  // their values stay in L1 from tile to tile
-  static constexpr int kLine = 16;  // pads rows of scores, which would else fall in one set of the cache
+  static constexpr int kLine = 16;        // numbers in a cache line
 
   static int most_keys(const TextAttention& attention, int length) {
     const int64_t seen = kMostQueries + int64_t{2} * attention.radius;
@@ -107,6 +108,11 @@ class TextSlice {
     return attention_.qkv[place_.start + token] + head * size_;
   }
 
+  // A token's heads are too far from the next one's for the processor to foresee them.
+  void prefetch(const float* head) const {
+    for (int d = 0; d < size_; d += kLine) __builtin_prefetch(head + d, 0, 2);
+  }
+
   // Keys become [panel][dimension][key], scaled for a softmax in base 2. Values become [key][dimension].
   void copy_keys_and_values(int kv_head) const {
     const int count = end_key(end_ - 1) - first_key_, head = attention_.heads + kv_head;
@@ -114,6 +120,10 @@ class TextSlice {
     std::fill_n(keys_ + ptrdiff_t{(count - 1) / kPanelKeys} * kPanelKeys * size_, kPanelKeys * size_, 0.f);
     for (int key = 0; key < count; ++key) {
       const float *from = head_of(first_key_ + key, head), *value = from + attention_.kv_heads * size_;
+      if (key + kKeysAhead < count) {
+        prefetch(from + kKeysAhead * attention_.qkv.stride);
+        prefetch(value + kKeysAhead * attention_.qkv.stride);
+      }
       float* to = keys_ + ptrdiff_t{key / kPanelKeys} * kPanelKeys * size_ + key % kPanelKeys;
       for (int d = 0; d < size_; ++d) to[d * kPanelKeys] = from[d] * scale;
       for (int d = 0; d < size_; d += kLanes)
@@ -132,7 +142,11 @@ class TextSlice {
       });
     }
     float totals[kBand];
-    for (int r = 0; r < rows; ++r) totals[r] = weigh(head, first + r, scores_[r], low, high);
+    for (int r = 0; r < rows; ++r) {
+      prefetch(out[place_.start + first + r] + head * size_);
+      prefetch(head_of(std::min(first + kBand + r, end_ - 1), head));
+      totals[r] = weigh(head, first + r, scores_[r], low, high);
+    }
     for (int key = low; key < high; key += kMixedKeys) {
       const Rows<const float> weights{scores_.data + key, rows, std::min(kMixedKeys, high - key),
                                       scores_.stride};

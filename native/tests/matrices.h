@@ -8,11 +8,11 @@
 namespace prefold::tests {
 
 constexpr int kGroup = 64;  // inputs that share a scale
-constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,
-                               Format::int16,   Format::int8,    Format::int4};
+constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,   Format::int16,
+                               Format::int8,    Format::int4,    Format::int8_paired};
 
 inline const char* name_of(Format format) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int16", "int8", "int4"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int16", "int8", "int4", "int8_paired"};
   return kNames[static_cast<int>(format)];
 }
 
@@ -39,7 +39,10 @@ inline Table on_even_grid(Random& random, int rows, int width, int limit) {
 
 inline Table exact_inputs(Random& random, Format format, int rows, int width) {
   if (!is_integer(format)) return Table(rows, width, random);
-  return on_even_grid(random, rows, width, format == Format::int16 ? 8191 : 127);
+  Table x = on_even_grid(random, rows, width, format == Format::int16 ? 8191 : 127);
+  if (format == Format::int8_paired)  // neighbours of opposite signs add up to no more than the peak
+    x.fill([&](int r, int c) { return c % 2 ? std::copysign(x[r][c], -x[r][c - 1]) : x[r][c]; });
+  return x;
 }
 
 inline Table exact_weights(Random& random, Format format, int rows, int width) {

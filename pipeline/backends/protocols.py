@@ -21,6 +21,7 @@ from pipeline.backends.specs import (
     EncoderActivation,
     Expert,
     ExpertBiases,
+    Int8Form,
     LogitTransform,
     MoeRouting,
     Rope,
@@ -78,12 +79,11 @@ class WeightLoader(Protocol):
         biases: Sequence[Tensor] = (),
         gated: bool = False,
         exact: bool = False,
-        outliers: bool = False,
+        int8_form: Int8Form = "int8",
     ) -> Matrix:
         """Stack `parts` by rows. Each may be plain, or quantised in a layout of its own.
 
         A `gated` product is silu(first half) * second half. `exact` ignores `model.precision`.
-        `outliers` says that a few inputs dwarf the rest. A backend whose `int8` rounds inputs then uses `int16`.
         """
 
     def experts(

@@ -18,7 +18,7 @@ from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, layout_of
 from pipeline.backends.quantised.codes import E4M3
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
 
 
 class Table(NamedTuple):
@@ -89,12 +89,12 @@ class CpuWeightLoader:
         biases: Sequence[Tensor] = (),
         gated: bool = False,
         exact: bool = False,
-        outliers: bool = False,
+        int8_form: Int8Form = "int8",
     ) -> native.Matrix:
         bias = np.concatenate([Table.of(bias).floats() for bias in biases]) if biases else None
         precision = "full" if exact else self._precision
-        if outliers and precision == "int8" and all(isinstance(part, Tensor) for part in parts):
-            precision = "int16"
+        if precision == "int8" and all(isinstance(part, Tensor) for part in parts):
+            precision = int8_form
         runs = [list(run) for _, run in groupby(parts, layout_of)]
         if len(runs) == 1:
             return self._pack(runs[0], precision, bias, gated)

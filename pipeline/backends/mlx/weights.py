@@ -15,7 +15,7 @@ from pipeline.backends.mlx.blocks import load_blocks, needs_dequantising
 from pipeline.backends.mlx.matrices import Format, Joined, MlxMatrix, Plain, Quantised, Reordered, Runs, map_arrays
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
 
 FORMATS = {"int8": Format(64, 8), "int4": Format(32, 4)}
 
@@ -38,7 +38,7 @@ class MlxWeightLoader:
         biases: Sequence[Tensor] = (),
         gated: bool = False,
         exact: bool = False,
-        outliers: bool = False,
+        int8_form: Int8Form = "int8",
     ) -> Matrix:
         bias = self._xp.from_torch(torch.cat(list(biases)), self._dtype) if biases else None
         return Matrix(self._joined(parts, "full" if exact else self._precision), sum(map(len, parts)), bias, gated)

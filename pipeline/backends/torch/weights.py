@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined, layout_of
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, MoeRouting
+from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.choose_products import ProductChooser
 from pipeline.backends.torch.matrices import DenseWeights, ExpertWeights, QuantisedWeights, Stack
@@ -40,7 +40,7 @@ class TorchWeightLoader:
         biases: Sequence[Tensor] = (),
         gated: bool = False,
         exact: bool = False,
-        outliers: bool = False,
+        int8_form: Int8Form = "int8",
     ) -> Matrix:
         runs = joined([self._upload(part, exact) for part in parts])
         weights = [DenseWeights(run) if isinstance(run, Tensor) else self._quantised([[run]]) for run in runs]

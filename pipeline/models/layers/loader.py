@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pipeline.backends.protocols import Backend, Matrix, Norm
 from pipeline.backends.quantised.blocks import Weight, take_rows
+from pipeline.backends.specs import Int8Form
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.loading.weights import Weights
 
@@ -75,8 +76,8 @@ class LayerLoader:
     def unweighted_norm(self, size: int) -> Norm:
         return self.backend.weights.norm(torch.ones(size), self.norm_epsilon)
 
-    def matrix(self, stack: Stack, gated: bool = False, exact: bool = False, outliers: bool = False) -> Matrix:
-        """The flags are as in `WeightLoader.matrix`."""
+    def matrix(self, stack: Stack, gated: bool = False, exact: bool = False, int8_form: Int8Form = "int8") -> Matrix:
+        """The other arguments are as in `WeightLoader.matrix`."""
         stack = stack.within(self.module)
         parts: list[Weight] = []
         biases: list[Tensor] = []
@@ -87,6 +88,6 @@ class LayerLoader:
         if stack.order is not None:
             parts = take_rows(parts, torch.as_tensor(stack.order))
             biases = [stack.ordered(torch.cat(biases))] if biases else []
-        matrix = self.backend.weights.matrix(parts, biases, gated, exact, outliers)
+        matrix = self.backend.weights.matrix(parts, biases, gated, exact, int8_form)
         self.loaded.append((matrix, stack))
         return matrix

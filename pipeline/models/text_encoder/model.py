@@ -134,10 +134,11 @@ class TextEncoder(PagedModel):
         hidden, size = loader.hidden_size, spec.attention.head_size
         queries, keys = spec.attention.heads * size, spec.attention.kv_heads * size
         # A few columns of an encoder's states are huge. Rounding the others with them harms the scores most.
-        qkv = loader.matrix(_stack(spec.qkv, (queries, keys, keys), hidden, spec.bias), outliers=True)
-        output = loader.matrix(Stack({spec.output: hidden}, queries, spec.bias))
-        up = loader.matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
-        down = loader.matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
+        qkv = loader.matrix(_stack(spec.qkv, (queries, keys, keys), hidden, spec.bias), int8_form="int16")
+        matrix = partial(loader.matrix, int8_form="int8_paired")
+        output = matrix(Stack({spec.output: hidden}, queries, spec.bias))
+        up = matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
+        down = matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
         return Layer(
             attention_spec=spec,
             attention=Branch(qkv, output, *(self._norm(loader, module) for module in spec.norms)),
