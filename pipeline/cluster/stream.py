@@ -102,7 +102,7 @@ class Stream:
                     f"A worker keeps dying, perhaps for want of memory, or Ray cannot go on: {first_line(cause)}"
                 ) from None
             if isinstance(error, RayTaskError) and not isinstance(cause, PipelineError | MemoryError):
-                cause.add_note(f"On a worker:\n{error.traceback_str}")
+                cause.add_note(f"On a worker:\n{error}")
             raise cause from None
 
     def close(self) -> None:

@@ -177,8 +177,6 @@ def _find_layout(options: Options, dataset: Dataset, columns: Sequence[str], med
     named += ["tools", "chat_template_kwargs"]
     settings = {find_column(name, dataset.schema.names) for name in named if name}
     pair = find_column(options.classify.text_pair, columns) if options.classify.text_pair else None
-    schema, columns = (
-        pa.schema(field for field in dataset.schema if field.name != pair),
-        [name for name in columns if name != pair],
-    )
+    schema = pa.schema(field for field in dataset.schema if field.name != pair)
+    columns = [name for name in columns if name != pair]
     return find_layout(schema, columns, media, settings, options.prompt.chat, dataset.behaviour)
