@@ -12,6 +12,7 @@ from pipeline.errors import RowError
 FIRST_GUESS, MOST_CHARACTERS = 6, 48
 SURROUNDINGS = 128  # characters on each side of a place that may decide whether it is a boundary
 LEAST_SHARE = 0.25  # of its room that a piece fills, so that a short line does not make one
+CLOSING = ".,;:!?)"
 _HEADING = re.compile(r"^#{1,6} .*\s+", re.MULTILINE)  # in Markdown. It stays with the text under it
 _WRAP = re.compile(r"(?<=[\w,])\r?\n(?=\w)")  # a line break inside a sentence, as in a PDF or an email
 _SENTENCE_END = re.compile(r"[.!?]\s|。")
@@ -91,6 +92,8 @@ def _boundary(text: str, least: int, most: int) -> int:
     if _SENTENCE_END.search(text, least, most):  # which is a better place than the end of a wrapped line
         stretch = _WRAP.sub(_without_breaks, stretch)
     end = least + len(TextSplitter(most - least, trim=False).chunks(stretch[least - first :])[0])
+    if text[end] in CLOSING and (space := text.rfind(" ", least, end)) > least:  # it belongs to the word before it
+        end = space
     return most - len(text[end:most].lstrip())  # the spaces after a boundary go with the piece before it
 
 

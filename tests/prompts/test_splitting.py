@@ -73,6 +73,7 @@ def test_the_best_boundary_is_taken():
         "A third dog that barks and barks",
         " and barks all day.",
     ]
+    assert next(plain.spans("A dog that barks. A cat.", 16, lambda *_: True)) == (0, len("A dog that "))
 
 
 def test_a_sentence_ends_a_piece_rather_than_a_wrapped_line():
