@@ -77,6 +77,27 @@ def test_the_example_on_the_python_page(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "orders.xlsx").exists() and "Paris" in capsys.readouterr().out
 
 
+def test_the_graphs_for_long_texts_run(tmp_path, tiny):
+    (tmp_path / "dag").mkdir()
+    graphs = [code for language, code in blocks("long-texts.md") if language == "yaml"]
+    for name, graph in zip(("look_up", "passages"), graphs, strict=True):
+        (tmp_path / "dag" / f"{name}.yaml").write_text(graph)
+    text = "The kettle holds two litres. " * 6 + "\n\nThe door code of the archive is 4817.\n\n" + "It rained. " * 20
+    rows = [{"text": text, "question": question} for question in ("What is the door code?", "Who painted the moon?")]
+
+    def table(dag, *options):
+        overrides = [f"model={tiny}", f"dag={dag}", f"output.path={tmp_path}/{dag}", *options]
+        return pipeline.run(rows, overrides, config_dir=tmp_path).table.to_pylist()
+
+    found, absent = table("look_up", "split.tokens=40")
+    (asked,) = (piece for piece in found["pieces"] if piece["map_generated_text"] is not None)
+    assert "4817" in text[asked["piece_start"] : asked["piece_end"]]
+    assert found["generated_text"] == asked["map_generated_text"]
+    assert (absent["generated_text"], absent["error"]) == (None, None)
+    assert [row["piece_index"] for row in table("passages") if row["topic_choice"]] == [0, 1, 2] * 2
+    pipeline.unload_model()
+
+
 def test_the_graph_in_the_docs_runs(tmp_path, tiny):
     (tmp_path / "dag").mkdir()
     (tmp_path / "dag" / "triage.yaml").write_text(blocks("graphs.md")[0][1])
