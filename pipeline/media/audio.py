@@ -55,9 +55,12 @@ class Clock:
         """The samples that are missing before the track's next frame, a second at a time."""
         if frame.time is None:
             return
-        gap = 0 if self._due is None else frame.time - self._due
+        due = frame.time if self._due is None else self._due
+        gap = frame.time - due
         is_gap = gap > SHORTEST_GAP and (gap < self._longest_gap or not self._has_started)
-        self._due, self._has_started = frame.time + frame.samples / frame.sample_rate, True
+        # A shorter gap stays owed, so that many lost packets add up to one that is filled.
+        start = due if abs(gap) <= SHORTEST_GAP else frame.time
+        self._due, self._has_started = start + frame.samples / frame.sample_rate, True
         for left in range(round(gap * frame.sample_rate) if is_gap else 0, 0, -frame.sample_rate):
             yield np.zeros((frame.layout.nb_channels, min(left, frame.sample_rate)), np.float32)
 

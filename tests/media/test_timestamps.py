@@ -51,7 +51,7 @@ def clip(format, pictures_at, tones_at):
         container.mux(pictures.encode())
         for start in tones_at:
             frame = av.AudioFrame.from_ndarray(tone()[None], format="flt", layout="mono")
-            frame.sample_rate, frame.pts, frame.time_base = RATE, start * RATE, Fraction(1, RATE)
+            frame.sample_rate, frame.pts, frame.time_base = RATE, round(start * RATE), Fraction(1, RATE)
             container.mux(sound.encode(frame))
         container.mux(sound.encode())
     return sink.getvalue()
@@ -94,6 +94,11 @@ def test_samples_are_counted_from_the_start_of_the_file(format, pictures_at, ton
     starts = [start / RATE for sounds in cut_at_silences(samples, RATE, 30 * RATE).values() for start, _ in sounds]
     assert starts == pytest.approx(expected, abs=0.2)
     assert len(decode_audio(data, RATE, MediaOptions())[0]) / RATE == pytest.approx(len(tones_at), abs=0.2)
+
+
+def test_many_short_gaps_add_up():
+    data = clip("matroska", 0, [1.06 * index for index in range(20)])
+    assert len(decode_audio(data, RATE, MediaOptions(timestamps=True))[0]) / RATE == pytest.approx(21.14, abs=0.11)
 
 
 def test_a_gap_counts_towards_the_longest_recording():
