@@ -17,6 +17,7 @@ from pipeline.quoting import printable
 
 READ_ERRORS = (OSError, ValueError, KeyError, pa.ArrowException, *compression.ERRORS)
 WORKBOOKS = ("xlsx", "xls", "ods")  # formats
+OLE = b"\xd0\xcf\x11\xe0"  # how .xls and .doc files begin, and newer Office files that have a password
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import xxhash
@@ -20,7 +19,7 @@ from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
 from pipeline.inputs.data_file import READ_ERRORS, DataFile
 from pipeline.inputs.file_versions import FileVersions
 from pipeline.inputs.files import file_notes, find_files, has_documents, would_find
-from pipeline.inputs.formats.documents import DocumentReader
+from pipeline.inputs.formats.documents import DocumentReader, document_kind
 from pipeline.inputs.formats.job_result import find_result, with_lineage
 from pipeline.inputs.formats.media_folder import MediaReader
 from pipeline.inputs.formats.registry import FORMATS
@@ -53,8 +52,8 @@ class Dataset:
         notes = file_notes(options.with_media(self.media_columns), self.files, left_out, self.schema.names)
         self.notes = list(filter(None, [*notes, self._reader.note]))  # for the user
         # PDFs, or documents beside pictures, which a job that cannot take them as media reads for their text.
-        paths = chain((file.path for file in self.files), left_out)
-        self.may_be_documents = self.is_media and not options.format and has_documents(paths)
+        has_text = any(document_kind(file.path) for file in self.files) or has_documents(left_out)
+        self.may_be_documents = self.is_media and not options.format and has_text
         if self._is_of_files:
             self._folders = [(0, self.folder)]
         if self.is_media:

@@ -172,6 +172,7 @@ def _has_table(paths: list[str], media: list[str], dataset: str) -> bool:
         raise Refusal(
             f"dataset={dataset} holds media files and {shown_name(posixpath.basename(min(tables)))}. "
             "Set dataset.format=media for a row for each media file, or dataset.format=json to read the rows from JSON."
+            + (" For the text of each PDF, set dataset.format=documents." if has_documents(media) else "")
         )
     return bool(tables)
 

@@ -67,6 +67,11 @@ def test_a_page_s_encoding(declaration, encoding, text):
             "10^2 on the 1st (1)/(2)",
         ),
         ("<input value=Lima><input type=checkbox checked><select><option>a<option selected>b</select>", "Lima ☒ b"),
+        ("<del>$20</del><ins>$15</ins> <s></s>now", "~~$20~~$15 now"),
+        ("<math><msqrt><mi>x</mi><mo>+</mo><mn>1</mn></msqrt></math>", "√(x+1)"),
+        ('<p style="white-space: pre-wrap">1\n2</p><textarea>3\n4</textarea>', "1\n2\n\n3\n4"),
+        ("<select multiple><option selected>a<option>b<option selected>c</select>", "a, c"),
+        ("<button><div>Free?</div><div>Yes</div></button>", "Free?\n\nYes"),
         pytest.param("<font>a" * 3000, "a" * 3000, id="never closed"),
     ],
 )
@@ -78,6 +83,7 @@ def cell(text, properties=""):
     return f"<tc><tcPr>{properties}</tcPr>{paragraph(text)}</tc>"
 
 
+RAISED, STRUCK, SYMBOL = '<vertAlign w:val="superscript"/>', "<strike/>", '<rFonts w:ascii="Symbol"/>'
 BOX = f"<txbxContent>{paragraph('boxed')}</txbxContent>"
 
 
@@ -111,6 +117,9 @@ BOX = f"<txbxContent>{paragraph('boxed')}</txbxContent>"
             ),
             "10^2μ",
         ),
+        (paragraph(run_of("10") + run_of("-", RAISED) + "<proofErr/>" + run_of("1", RAISED) * 2), "10^-11"),
+        (paragraph(run_of("3", STRUCK) + run_of("0", STRUCK) + run_of("60", '<strike w:val="0"/>')), "~~30~~60"),
+        (paragraph(run_of("5 m", SYMBOL) + run_of("g ") + run_of("\uf0b3\uf032", SYMBOL)), "5 μg ≥2"),
         (paragraph("<r><fldChar><ffData><checkBox><checked/></checkBox></ffData></fldChar></r>"), "☒"),
         (
             "<tbl><tr>"
@@ -165,6 +174,10 @@ def test_clauses_have_the_numbers_that_word_shows():
         *("# I. Terms", "  I.1 a\n    (a) b\n      - c", "plain", "  I.2 d\n    (a) e"),
         *("# II. Terms", "  II.1 f\nIX. g\nX. h"),
     ]
+
+
+def test_a_missing_picture_costs_no_text():
+    assert word_text(docx(paragraph("hello"), image=None)) == "hello"
 
 
 def test_a_word_file_cannot_read_another(tmp_path):

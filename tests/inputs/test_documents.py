@@ -10,7 +10,7 @@ from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.inputs.dataset import Dataset
 from pipeline.inputs.documents import pdf as pdf_module
-from pipeline.inputs.documents import word
+from pipeline.inputs.documents import word, word_package
 from pipeline.inputs.formats import documents
 from tests.inputs.saved import read, stored
 from tests.support.documents import SCAN, docx, lines_at, paragraph, pdf, text_pdf
@@ -101,15 +101,17 @@ def test_a_bad_file_fails_alone(tmp_path, name, content, cause):
 def test_a_pipe_and_a_broken_link_are_never_opened(tmp_path):
     os.mkfifo(filled(tmp_path, "a.md") / "b.md")
     (tmp_path / "c.md").symlink_to(tmp_path / "gone")
+    (tmp_path / "d.md").symlink_to(tmp_path / "d.md")
     assert Dataset(DatasetOptions(str(tmp_path))).fingerprint
     _, errors = read(tmp_path)
-    assert errors == [None, "b.md: it is not a regular file", "c.md: there is no such file"]
+    assert errors[:3] == [None, "b.md: it is not a regular file", "c.md: there is no such file"]
+    assert "leads back to itself" in errors[3]
 
 
 def test_files_past_a_limit_are_not_parsed(tmp_path, monkeypatch):
     monkeypatch.setattr(pdf_module, "_page_text", None)
-    monkeypatch.setattr(word, "OpcPackage", None)
-    monkeypatch.setattr(word, "MAX_XML_BYTES", 2**20)
+    monkeypatch.setattr(word._Document, "_blocks", None)
+    monkeypatch.setattr(word_package, "MAX_XML_BYTES", 2**20)
     with (tmp_path / "a.pdf").open("wb") as sparse:
         sparse.truncate(documents.MAX_BYTES + 1)
     (tmp_path / "b.pdf").write_bytes(pdf(*[""] * (pdf_module.MAX_PAGES + 1)))
@@ -174,6 +176,15 @@ def test_a_job_parses_each_file_once(run, tmp_path, monkeypatch):
     assert len(run(filled(tmp_path / "in", "a.md", "b.md"), *settings).table) == len(parsed) == 2
     table = run(filled(tmp_path / "in", "c.md"), *settings).table
     assert (table["text"].to_pylist(), len(parsed)) == (["hello"] * 3, 5)
+
+
+def test_a_pdf_with_the_name_of_a_readme_is_a_document(tmp_path):
+    assert Dataset(DatasetOptions(str(filled(tmp_path, "Notice.pdf")))).may_be_documents
+
+
+def test_pdfs_beside_a_json_file_name_the_option(tmp_path):
+    with pytest.raises(Refusal, match=r"dataset\.format=documents"):
+        read(filled(tmp_path, "a.pdf", "index.json"))
 
 
 def test_a_prompt_without_the_text_is_still_refused(run, tmp_path):

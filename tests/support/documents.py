@@ -41,7 +41,7 @@ def paragraph(content, properties=""):
 
 
 def docx(body, namespace=WORD, prologue="", **parts):
-    """Each of `parts`, such as `footnotes`, is the content of that part's root. Its name is its id."""
+    """Each of `parts`, such as `footnotes`, is the content of that part's root. Its name is its id. None is missing."""
 
     def xml(root, content):
         spaces = f'xmlns="{namespace}" xmlns:w="{namespace}" xmlns:r="{OFFICE}/relationships"'
@@ -60,5 +60,6 @@ def docx(body, namespace=WORD, prologue="", **parts):
         archive.writestr("word/_rels/document.xml.rels", links((name, f"{name}.xml") for name in parts))
         archive.writestr("word/document.xml", prologue + xml("document", f"<body>{body}</body>"))
         for name, content in parts.items():
-            archive.writestr(f"word/{name}.xml", xml(name, content))
+            if content is not None:
+                archive.writestr(f"word/{name}.xml", xml(name, content))
     return sink.getvalue()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 MAX_SPAN = 64  # columns; merged cells are padded with empty ones up to this
+STRUCK = "~~"  # around text that is crossed out, such as a former price
 LONG_CELL = 1000  # characters
 _ROMAN = dict(m=1000, cm=900, d=500, cd=400, c=100, xc=90, l=50, xl=40, x=10, ix=9, v=5, iv=4, i=1)  # noqa: C408
 

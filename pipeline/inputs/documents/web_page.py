@@ -9,27 +9,13 @@ import webencodings
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from pipeline.errors import RowError
-from pipeline.inputs.documents.blocks import MAX_SPAN, Block, heading, joined, numeral, raised, table
+from pipeline.inputs.documents.blocks import MAX_SPAN, STRUCK, Block, heading, joined, numeral, raised, table
 from pipeline.inputs.documents.plain import plain_text
 
 MAX_DEPTH = 30_000
 NEED_NO_END = {
-    "br",
-    "col",
-    "dd",
-    "dt",
-    "hr",
-    "img",
-    "input",
-    "li",
-    "link",
-    "meta",
-    "option",
-    "p",
-    "td",
-    "th",
-    "tr",
-    "wbr",
+    *("br", "col", "hr", "img", "input", "link", "meta", "wbr"),  # these have no content
+    *("dd", "dt", "li", "option", "p", "td", "th", "tr"),
 }
 UNSEEN = (
     "script, style, template, noscript, noframes, iframe, object, svg, canvas, audio, video, datalist, rt, rp, "
@@ -38,12 +24,13 @@ UNSEEN = (
 PARAGRAPHS = {
     *("address", "article", "aside", "blockquote", "caption", "center", "details", "dialog", "div", "dl", "fieldset"),
     *("figcaption", "figure", "footer", "form", "header", "hgroup", "hr", "legend", "main", "nav", "p", "section"),
-    *("summary", "textarea", "dt", "dd"),
+    *("summary", "dt", "dd"),
 }
 EQUATIONS = {"mfrac": "({})/({})", "msup": "{}^({})", "msub": "{}_({})", "msubsup": "{}_({})^({})"}  # in MathML
 LIST_TYPES = {"a": "lowerLetter", "A": "upperLetter", "i": "lowerRoman", "I": "upperRoman"}
 _DECLARED = re.compile(rb"""<(?:meta\s[^<>]{0,300}?charset|\?xml\s[^<>]{0,100}?encoding)\s*=\s*["']?([\w:.-]+)""", re.I)
 _HIDING_STYLE = re.compile(r"(?<![\w-])display\s*:\s*none", re.IGNORECASE)
+_KEEPS_LINES = re.compile(r"white-space\s*:\s*(pre|break-spaces)", re.IGNORECASE)
 _TAG = re.compile(r"<(/?)([a-zA-Z][\w-]*+)[^<>]*+(?<!/)>")
 _SELF_CLOSED = re.compile(r"<(script|style|title|textarea|iframe)\b[^<>]*/>")
 
@@ -86,33 +73,45 @@ class _Flow:
     def __init__(self, nodes: Iterable[LexborNode]) -> None:
         self.blocks: list[Block] = []
         self._inline: list[str] = []
-        # A stack and not recursion, since pages that never close their tags nest thousands deep. None ends a paragraph.
-        pending: list[LexborNode | None] = [None, *reversed(list(nodes))]
+        # A stack and not recursion, since pages that never close their tags nest thousands deep.
+        # None ends a paragraph, and a string is a closing mark.
+        pending: list[LexborNode | str | None] = [None, *reversed(list(nodes))]
         while pending:
             if (node := pending.pop()) is None:
                 self._add([])
+            elif isinstance(node, str):
+                self._inline.append(node)
             elif not self._takes(node):
                 if node.tag in PARAGRAPHS:
                     self._add([])
                     pending.append(None)
+                elif node.tag in ("del", "s", "strike") and node.text().strip():
+                    self._inline.append(STRUCK)
+                    pending.append(STRUCK)
                 pending += reversed(_children(node))
 
     def _takes(self, node: LexborNode) -> bool:
         """Write the node, unless it is only the sum of its children."""
         match tag := node.tag:
             case "-text":
-                self._inline.append(re.sub(r"[\t\n\f\r]", " ", node.text_content or ""))
+                keeps_lines = node.parent and _KEEPS_LINES.search(node.parent.attributes.get("style") or "")
+                text = re.sub(r"[\t\f\r]", " ", node.text_content or "")
+                self._inline.append(text if keeps_lines else text.replace("\n", " "))
             case "br":
                 self._inline.append("\n")
             case "sup":
                 self._inline.append(raised(node.text().replace("\n", " ")))
             case _ if tag in EQUATIONS:
                 self._inline.append(EQUATIONS[tag].format(*(_text_of([part]) for part in node.iter()), "", "", ""))
-            case "input" | "select" | "button":
+            case "msqrt":
+                self._inline.append(f"√({_text_of(_children(node))})")
+            case "button":
+                self._inline.append(f" {_text_of(_children(node))} ")
+            case "input" | "select":
                 self._inline.append(f" {_control_text(node)} ")
             case "h1" | "h2" | "h3" | "h4" | "h5" | "h6":
                 self._add([heading(_text_of(_children(node)), int(tag[1]))])
-            case "pre":
+            case "pre" | "textarea":
                 lines = ("\n" if part.tag == "br" else part.text_content or "" for part in node.traverse(True))
                 self._add([Block("".join(lines).strip("\n").rstrip())])
             case "ul" | "ol" | "menu":
@@ -177,9 +176,9 @@ def _table(node: LexborNode) -> list[Block]:
 
 def _control_text(node: LexborNode) -> str:
     """What a form's control shows."""
-    if node.tag != "input":
-        shown = node if node.tag == "button" else node.css_first("option[selected]") or node.css_first("option")
-        return " ".join(shown.text().split()) if shown else ""
+    if node.tag == "select":
+        shown = node.css("option[selected]") or ([] if "multiple" in node.attributes else node.css("option")[:1])
+        return ", ".join(" ".join(option.text().split()) for option in shown)
     kind = (node.attributes.get("type") or "").lower()
     if kind in ("checkbox", "radio"):
         return "☒" if "checked" in node.attributes else "☐"

@@ -1,24 +1,17 @@
 """The text of a docx file, with its tracked changes accepted.
 
-python-docx opens the file. Its own text would lack tracked insertions, notes, text boxes and the numbers of clauses.
+It is taken from the XML, since python-docx's lacks tracked insertions, notes, text boxes and the numbers of clauses.
 """
 
-import io
-import zipfile
 from collections.abc import Iterator
+from itertools import groupby
 from string import ascii_letters
 
-from docx.opc.package import OpcPackage
-from docx.opc.part import Part, XmlPart
-from docx.oxml.parser import parse_xml
-
 from pipeline.errors import RowError
-from pipeline.inputs.documents.blocks import MAX_SPAN, Block, heading, joined, raised, table
+from pipeline.inputs.data_file import OLE
+from pipeline.inputs.documents.blocks import MAX_SPAN, STRUCK, Block, heading, joined, raised, table
+from pipeline.inputs.documents.word_package import Package
 from pipeline.inputs.documents.word_styles import Element, Styles, attribute, children, find, is_on, whole
-
-MAX_UNPACKED_BYTES = 512 * 2**20
-MAX_XML_BYTES = 64 * 2**20
-OLE = b"\xd0\xcf\x11\xe0"  # the container of .doc files, and of docx files with a password
 
 CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 UNSEEN = {"del", "moveFrom", "rt", "pPr", "rPr", "sdtPr"}
@@ -37,22 +30,18 @@ def word_text(data: bytes) -> str:
         raise RowError(
             "it has a password. Save a copy without one" if has_password else "it is an old .doc file. Save it as .docx"
         )
-    members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    xml_bytes = sum(member.file_size for member in members if member.filename.lower().endswith((".xml", ".rels")))
-    if xml_bytes > MAX_XML_BYTES or sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-        raise RowError(
-            f"it unpacks to more than {MAX_XML_BYTES >> 20} MiB of XML, or {MAX_UNPACKED_BYTES >> 20} MiB in all"
-        )
-    return joined(_Document(_related(OpcPackage.open(io.BytesIO(data)))["officeDocument"]).blocks())
+    return joined(_Document(Package(data)).blocks())
 
 
 class _Document:
-    def __init__(self, main: Part) -> None:
-        self._main = main
+    def __init__(self, package: Package) -> None:
+        self._package = package
+        self._main = {link.kind: link.target for link in package.links()}["officeDocument"]
+        self._links = package.links(self._main)
         parts = {
-            kind: _xml(part)
-            for kind, part in _related(main).items()
-            if kind in ("styles", "numbering", "footnotes", "endnotes")
+            link.kind: package.xml(link.target)
+            for link in self._links
+            if link.kind in ("styles", "numbering", "footnotes", "endnotes")
         }
         self._styles = Styles(parts.get("styles"), parts.get("numbering"))
         self._notes = {
@@ -63,7 +52,7 @@ class _Document:
         self._note_numbers: dict[tuple[str, str], int] = {}
 
     def blocks(self) -> Iterator[Block]:
-        if (body := find(_xml(self._main), "body")) is None:
+        if (body := find(self._package.xml(self._main), "body")) is None:
             raise RowError("it is an Office file, but not one of Word")
         yield from self._margins(body, "header")
         yield from self._blocks(body)
@@ -78,8 +67,9 @@ class _Document:
             for reference in body.iter(f"{{*}}{kind}Reference")
             if attribute(reference, "type") != "first" or is_on(find(reference.getparent(), "titlePg"))
         )
-        parts = self._main.related_parts
-        return list(dict.fromkeys(Block(joined(self._blocks(_xml(parts[id])))) for id in ids if id in parts))
+        parts = {link.id: link.target for link in self._links}
+        margins = (self._package.xml(parts[id]) for id in ids if id in parts)
+        return list(dict.fromkeys(Block(joined(self._blocks(margin))) for margin in margins))
 
     def _blocks(self, parent: Element) -> Iterator[Block]:
         carried = ""  # the text of paragraphs whose ends are deleted
@@ -116,7 +106,8 @@ class _Document:
         """The text in a paragraph or a part of one. The paragraphs of its text boxes are added to `boxes`."""
         name = _name(element)
         if name == "t":
-            return str(element.text or "")
+            text, font = str(element.text or ""), attribute(find(element.getparent(), "rPr/rFonts"), "ascii")
+            return "".join(_symbol(character, font) for character in text) if font in SYMBOLS else text
         if name in CHARACTERS or name in UNSEEN or (name == "r" and is_on(find(element, "rPr/vanish"))):
             return CHARACTERS.get(name, "")
         if name == "txbxContent":
@@ -124,18 +115,36 @@ class _Document:
             return ""
         if name.endswith("noteReference") and (key := (name, attribute(element, "id"))) in self._notes:
             return f"[^{self._note_numbers.setdefault(key, len(self._note_numbers) + 1)}]"
-        text = _sign(name, element) + "".join(self._inline(child, boxes) for child in _shown_children(element))
-        if name == "r" and attribute(find(element, "rPr/vertAlign")) == "superscript":
-            return raised(text)
+        text = _sign(name, element)
+        pieces = ((_look(child), self._inline(child, boxes)) for child in _shown_children(element))
+        # Word divides even a number into several runs, so those that look alike are marked together.
+        for look, alike in groupby((piece for piece in pieces if piece[1]), key=lambda piece: piece[0]):
+            words = "".join(piece for _, piece in alike)
+            text += raised(words) if look == "raised" else f"{STRUCK}{words}{STRUCK}" if look == "struck" else words
         return text and EQUATION_PARTS.get(name, "{}").format(text)
+
+
+def _look(element: Element) -> str | None:
+    """How a run is set, where that changes what its text means."""
+    if (properties := find(element, "rPr")) is None:
+        return None
+    if is_on(find(properties, "strike")) or is_on(find(properties, "dstrike")):
+        return "struck"
+    return "raised" if attribute(find(properties, "vertAlign")) == "superscript" else None
+
+
+def _symbol(character: str, font: str) -> str:
+    """What a font with codes of its own shows. Word may store those codes in the private use area."""
+    code = chr(ord(character) & 0xFF) if "\uf000" <= character <= "\uf0ff" else character
+    is_as_usual = code > "\xff" or code == " " or (font == "Symbol" and code in "0123456789.,:;!?%&()[]+=<>/")
+    return SYMBOLS.get(font, {}).get(code, code if is_as_usual else "\ufffd")
 
 
 def _sign(name: str, element: Element) -> str:
     """What an element shows by its attributes alone."""
     match name:
         case "sym":
-            code = int(attribute(element, "char"), 16)
-            return SYMBOLS.get(attribute(element, "font"), {}).get(chr(code & 0xFF), "\ufffd")
+            return _symbol(chr(int(attribute(element, "char"), 16)), attribute(element, "font"))
         case "checkBox":
             state = find(element, "checked")
             return "☒" if is_on(find(element, "default") if state is None else state) else "☐"
@@ -163,12 +172,3 @@ def _shown_children(element: Element) -> list[Element]:
 
 def _name(element: Element) -> str:
     return str(element.tag.rpartition("}")[2])
-
-
-def _related(source: OpcPackage | Part) -> dict[str, Part]:
-    links = (link for link in source.rels.values() if not link.is_external)
-    return {link.reltype.rpartition("/")[2]: link.target_part for link in links}
-
-
-def _xml(part: Part) -> Element:
-    return part.element if isinstance(part, XmlPart) else parse_xml(part.blob)

@@ -1,5 +1,6 @@
 """Reads documents: a row for each file, with its `path` and its `text`."""
 
+import errno
 import io
 import logging
 from collections.abc import Iterator
@@ -99,9 +100,10 @@ class DocumentReader(Reader):
             if file.path.lower().endswith(compression.SUFFIXES):
                 with compression.decompressed(lambda: io.BytesIO(data)) as stream:
                     data = b"".join(_limited(stream))
-            kind = (
-                "PDF" if data.startswith(b"%PDF-") else "docx" if data.startswith(b"PK\3\4") and kind != "PDF" else kind
-            )
+            if data.startswith(b"%PDF-"):  # a download may have the wrong suffix
+                kind = "PDF"
+            elif data.startswith(b"PK\3\4") and kind != "PDF":
+                kind = "docx"
             text = self._parse(file, data, kind)
         except RowError:
             raise
@@ -157,10 +159,14 @@ def _blocks(file: DataFile) -> Iterator[bytes]:
         _check_size(info["size"] or 0)
         with file.filesystem.open(file.path, "rb") as stream:
             yield from _limited(stream)
-    except (FileNotFoundError, PermissionError) as error:
-        raise RowError(
-            "there is no such file" if isinstance(error, FileNotFoundError) else "it may not be read"
-        ) from None
+    except FileNotFoundError:
+        raise RowError("there is no such file") from None
+    except PermissionError:
+        raise RowError("it may not be read") from None
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise RowError("it is a link that leads back to itself") from None
+        raise
 
 
 def _limited(stream: IO[bytes]) -> Iterator[bytes]:

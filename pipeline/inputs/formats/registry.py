@@ -7,9 +7,10 @@ from pipeline.inputs.formats.delimited import DelimitedReader
 from pipeline.inputs.formats.documents import DocumentReader
 from pipeline.inputs.formats.json_rows import JsonReader
 from pipeline.inputs.formats.media_folder import MediaReader
-from pipeline.inputs.formats.other_workbooks import OtherWorkbookReader
+from pipeline.inputs.formats.ods import OdsReader
 from pipeline.inputs.formats.plain_text import PlainTextReader
 from pipeline.inputs.formats.workbook import WorkbookReader
+from pipeline.inputs.formats.xls import XlsReader
 from pipeline.inputs.reader import Reader
 
 
@@ -30,8 +31,8 @@ FORMATS = {
     "arrow": Format(ColumnarReader, ["arrow", "feather", "ipc"]),
     "text": Format(PlainTextReader, ["txt"], ("encoding",)),
     "xlsx": Format(WorkbookReader, ["xlsx", "xlsm"], ("header_row", "sheet")),
-    "xls": Format(OtherWorkbookReader, ["xls"], ("header_row", "sheet")),
-    "ods": Format(OtherWorkbookReader, ["ods"], ("header_row", "sheet")),
+    "xls": Format(XlsReader, ["xls"], ("header_row", "sheet")),
+    "ods": Format(OdsReader, ["ods"], ("header_row", "sheet")),
     "media": Format(MediaReader, []),  # `media_folder.is_media` knows their suffixes
     "documents": Format(DocumentReader, [], ("encoding",)),  # and `documents.document_kind` theirs
 }

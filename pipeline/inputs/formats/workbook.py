@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from pipeline.errors import Refusal, first_line
 from pipeline.inputs.compression import check_expansion
-from pipeline.inputs.data_file import DataFile
+from pipeline.inputs.data_file import OLE, DataFile
 from pipeline.inputs.parsing.grid import GridReader
 from pipeline.inputs.parsing.header import SAMPLE_ROWS, Grid, RawRow, split_header
 
@@ -46,18 +46,16 @@ class WorkbookReader(GridReader):
     def _rows(self, file: DataFile) -> Iterator[RawRow]:
         with file.open_seekable() as stream:
             try:
-                if not stream.read(1):
+                if not (start := stream.read(len(OLE))):
                     raise OSError("it is empty.")
-                if zipfile.is_zipfile(stream):
+                if start != OLE and zipfile.is_zipfile(stream):  # Excel keeps a zipped theme inside an .xls file
                     members = zipfile.ZipFile(stream).infolist()
                     check_expansion(stream.seek(0, 2), sum(member.file_size for member in members))
                 sheet = _choose_sheet(file, self.sheets(stream), self.options.sheet)
                 yield from (row for row in _rows_of(sheet) if row[0] >= (self.options.header_row or 0))
             except (Refusal, OSError):
                 raise
-            except BaseException as error:  # the libraries let damage surface as any exception, or as Rust's panic
-                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-                    raise
+            except Exception as error:  # the libraries let damage surface as any exception
                 cause = first_line(error)
                 raise OSError(f"it is damaged, has a password or is no {file.format} workbook ({cause})") from None
 
