@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 
 def run_prefold(model: str, precision: str, texts: list[str]) -> dict[str, Run]:
-    """The whole call of `pipeline.run`, from planning the job to writing its Parquet file."""
+    """The whole call, from reading the options to writing Parquet; and the run alone, without its planning."""
     fixed = [f"model={model}", "hardware=cpu", f"model.precision={precision}"]
     with pipeline.open_engine(fixed) as engine, tempfile.TemporaryDirectory() as folder:
         for part, name in (texts[:WARM_UP_ROWS], "warm"), (texts, "timed"):
@@ -38,7 +38,8 @@ def run_prefold(model: str, precision: str, texts: list[str]) -> dict[str, Run]:
             result = engine.run([{"text": text} for text in part], job)
             seconds = time.perf_counter() - start
         print(f"  {result.metrics['prefill_tokens']:,} tokens, {result.metrics['kernel_seconds']}", file=sys.stderr)
-        return {f"Prefold, `{precision}`": Run(seconds, np.array(result.table["embedding"].to_pylist()))}
+        name, vectors = f"Prefold, `{precision}`", np.array(result.table["embedding"].to_pylist())
+        return {name: Run(seconds, vectors), f"{name}, `run_seconds`": Run(result.metrics["run_seconds"], vectors)}
 
 
 def run_peer(python: str, model: str, backend: str, texts: list[str]) -> dict[str, Run]:

@@ -17,9 +17,9 @@ struct Half {
   uint16_t bits;
 };
 
-// The first three hold a checkpoint's numbers as they are; the others round them. int8_paired is int8, with
+// The first three hold a checkpoint's numbers as they are; the others round them. int8_short is int8, with
 // inputs a little coarser on an instruction set where that makes the product faster.
-enum class Format { float32, float16, bfloat16, int16, int8, int4, int8_paired };
+enum class Format { float32, float16, bfloat16, int16, int8, int4, int8_short };
 
 template <class T>
 struct Rows {

@@ -203,3 +203,8 @@ def test_search_finds_each_question_s_passage(write_rows):
     texts = {"Cats purr when they are content.": "Why does a cat purr?", "Paris lies on the Seine.": "Where is Paris?"}
     rows = [{"messages": [{"role": "user", "content": f"{text}\n\nQuestion: {texts[text]}"}]} for text in texts]
     assert benchmark("search", write_rows(rows)).count("first for 2 of 2") == 3
+
+
+def test_embed():
+    table = benchmark("embed", "--rows", 2, "--only", "math", "--rounds", 1, "--precisions", "full", "int8")
+    assert re.search(r"\| Prefold, `int8` \|.*\| 0\.999\d+ \|", table)

@@ -10,16 +10,20 @@
 namespace prefold::PREFOLD_ISA {
 
 // Rounds a group to integers within `limit` and returns their scale, which is NaN unless all are finite.
-// With kPairs, the sum of each pair of neighbours is within the limit too, before it is rounded.
-template <bool kPairs = false>
+// With kShortSums, so are the positive and the negative part of each short sum's inputs, before rounding.
+template <bool kShortSums = false>
 PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounded) {
   // As integers, magnitudes keep their order and a NaN is the largest of all.
   const auto larger = [](Floats a, Floats b) { return as<Ints>(a) > as<Ints>(b) ? a : b; };
   Floats peaks = abs(values[0]);
   for (int v = 1; v < kGroup / kLanes; ++v) peaks = larger(peaks, abs(values[v]));
-  if constexpr (kPairs) {
-    for (int v = 0; v < kGroup / kLanes; ++v)
-      peaks = larger(peaks, abs(values[v] + swap_lanes<1>(values[v], std::make_index_sequence<kLanes>{})));
+  if constexpr (kShortSums) {
+    for (int v = 0; v < kGroup / kLanes; ++v) {
+      for (Floats part : {max(values[v], Floats{}), max(-values[v], Floats{})}) {
+        part += swap_lanes<1>(part, std::make_index_sequence<kLanes>{});
+        peaks = larger(peaks, part + swap_lanes<4>(part, std::make_index_sequence<kLanes>{}));
+      }
+    }
   }
   const float peak = reduce(peaks, larger);
   const float factor = limit / (peak > 1e-30f ? peak : 1e-30f);
@@ -61,10 +65,11 @@ struct Int8Codes : EvenCodes<int8_t, 127> {
   static constexpr int kInputLimit = 127;
 };
 
-// For an instruction set with short sums. Two neighbouring inputs add up to at most 128, so their products
-// with unsigned weights fit 16 bits. That spares `dot_bytes` its work on signs.
-struct PairedCodes : EvenCodes<int8_t, 127, 128> {
-  static constexpr int kInputLimit = 127;
+// For an instruction set with short sums, each of which takes two inputs of each of two steps. Those of one
+// sign add up to at most 128, so their products with unsigned weights fit 16 bits. That halves the
+// multiplications of `dot_bytes`.
+struct ShortSumCodes : EvenCodes<int8_t, 127, 128> {
+  static constexpr int kInputLimit = 126;  // rounding the four adds up to 2
 };
 
 // Four bits pick one of 16 bytes. Weights are bell-shaped, so the levels crowd near zero. The scale's sign
@@ -136,7 +141,7 @@ struct IntegerFormat {
   using Input = typename Codes::Input;
   static constexpr int kRows = kIntegerTileRows;
   static constexpr int kSteps = kGroup / Codes::kDepth;
-  static constexpr bool kPaired = std::is_same_v<Codes, PairedCodes>;
+  static constexpr bool kShortSums = std::is_same_v<Codes, ShortSumCodes>;
 
   struct Weights {
     typename Codes::Stored codes;
@@ -155,7 +160,7 @@ struct IntegerFormat {
   static PREFOLD_INLINE void pack_inputs(const Floats* values, int row, Inputs& out) {
     typedef Input Narrow __attribute__((vector_size(kLanes * sizeof(Input))));
     Ints rounded[kGroup / kLanes], total{};
-    out.scales[row] = round_group<kPaired>(values, Codes::kInputLimit, rounded);
+    out.scales[row] = round_group<kShortSums>(values, Codes::kInputLimit, rounded);
     for (int v = 0; v < kGroup / kLanes; ++v) {
       write(out.values[row] + v * kLanes, __builtin_convertvector(rounded[v], Narrow));
       total += rounded[v];
@@ -163,6 +168,27 @@ struct IntegerFormat {
     if constexpr (Codes::kOffset != 0) {
       out.starts[row] =
           -Codes::kOffset * static_cast<int32_t>(sum_of(__builtin_convertvector(total, Floats)));
+    }
+  }
+
+  template <int kCount>
+  static PREFOLD_INLINE void add_short_sums(const Inputs& tile, const Weights& weights,
+                                            Ints (&sums)[kCount][kTileVectors], Prefetcher& next) {
+#pragma GCC unroll 1
+    for (int step = 0; step < kSteps; step += 2) {
+      next.advance();
+      next.advance();
+      PREFOLD_UNROLL
+      for (int r = 0; r < kCount; ++r) {
+        const Input* x = tile.values[r] + step * Codes::kDepth;
+        const Ints first = splat(read<int32_t>(x)), second = splat(read<int32_t>(x + Codes::kDepth));
+        PREFOLD_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          const Ints begun = dot_small(Ints{}, Codes::decode(weights.codes, step, v), first);
+          sums[r][v] += widen_small(dot_small(begun, Codes::decode(weights.codes, step + 1, v), second));
+          keep_in_order(sums[r][v]);
+        }
+      }
     }
   }
 
@@ -178,21 +204,20 @@ struct IntegerFormat {
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(Codes::kOffset ? tile.starts[r] : 0);
       }
+      if constexpr (kShortSums) {
+        add_short_sums<kCount>(tile, weights[group], sums, next);
+      } else {
 #pragma GCC unroll 2
-      for (int step = 0; step < kSteps; ++step) {
-        next.advance();
-        Ints w[kTileVectors];
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
-        PREFOLD_UNROLL
-        for (int r = 0; r < kCount; ++r) {
-          const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
+        for (int step = 0; step < kSteps; ++step) {
+          next.advance();
+          Ints w[kTileVectors];
           PREFOLD_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            if constexpr (kPaired) {
-              sums[r][v] += widen_small(dot_small(Ints{}, w[v], x));
-              keep_in_order(sums[r][v]);
-            } else {
+          for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
+          PREFOLD_UNROLL
+          for (int r = 0; r < kCount; ++r) {
+            const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
+            PREFOLD_UNROLL
+            for (int v = 0; v < kTileVectors; ++v) {
               sums[r][v] =
                   sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
             }

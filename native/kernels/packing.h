@@ -20,8 +20,8 @@ auto with_format(Format format, const Body& body) {
       return body(IntegerFormat<Int8Codes>{});
     case Format::int4:
       return body(IntegerFormat<Int4Codes>{});
-    case Format::int8_paired:
-      return body(IntegerFormat<std::conditional_t<kHasShortSums, PairedCodes, Int8Codes>>{});
+    case Format::int8_short:
+      return body(IntegerFormat<std::conditional_t<kHasShortSums, ShortSumCodes, Int8Codes>>{});
     case Format::float32:
       break;
   }

@@ -74,7 +74,7 @@ PREFOLD_TEST(linear_rounds_as_finely_as_the_format_allows) {
   for (const auto& [format, limit] : {std::pair{Format::int16, 0.00021},
                                       {Format::int8, 0.0083},
                                       {Format::int4, 0.075},
-                                      {Format::int8_paired, 0.0095}}) {
+                                      {Format::int8_short, 0.0115}}) {
     test.describe(name_of(format));
     const Table out = PackedMatrix(test, weights, format).linear(test.pool, x.in());
     double error = 0, size = 0;
@@ -120,8 +120,8 @@ PREFOLD_TEST(linear_survives_the_largest_integer_sums) {
       for (int r = 0; r < x.count; ++r) {
         for (int c = 0; c < weights.count; ++c) {
           const Estimate expected = dot(normed(x[r], x.width, {}), weights[c], 0);
-          // A pair of equal inputs becomes 64 and 64, where 63.5 would be exact.
-          const double rounding = format == Format::int8_paired ? std::abs(expected.value) / 127 : 0;
+          // Four equal inputs become 32 each, where 31.5 would be exact.
+          const double rounding = format == Format::int8_short ? std::abs(expected.value) / 62 : 0;
           test.near("product", out[r][c], expected.value, 3 * expected.bound + rounding);
         }
       }

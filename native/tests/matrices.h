@@ -8,11 +8,11 @@
 namespace prefold::tests {
 
 constexpr int kGroup = 64;  // inputs that share a scale
-constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,   Format::int16,
-                               Format::int8,    Format::int4,    Format::int8_paired};
+constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,  Format::int16,
+                               Format::int8,    Format::int4,    Format::int8_short};
 
 inline const char* name_of(Format format) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int16", "int8", "int4", "int8_paired"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int16", "int8", "int4", "int8_short"};
   return kNames[static_cast<int>(format)];
 }
 
@@ -39,10 +39,14 @@ inline Table on_even_grid(Random& random, int rows, int width, int limit) {
 
 inline Table exact_inputs(Random& random, Format format, int rows, int width) {
   if (!is_integer(format)) return Table(rows, width, random);
-  Table x = on_even_grid(random, rows, width, format == Format::int16 ? 8191 : 127);
-  if (format == Format::int8_paired)  // neighbours of opposite signs add up to no more than the peak
-    x.fill([&](int r, int c) { return c % 2 ? std::copysign(x[r][c], -x[r][c - 1]) : x[r][c]; });
-  return x;
+  if (format == Format::int8_short) {
+    // Its limit differs between instruction sets, so each group has only zeros and peaks, no two in a short
+    // sum.
+    Table x = on_grid(random, rows, width, 1, [&] { return random.sign(); });
+    x.fill([&](int r, int c) { return c % 8 == (r + c / 8) % 8 ? x[r][c] : 0; });
+    return x;
+  }
+  return on_even_grid(random, rows, width, format == Format::int16 ? 8191 : 127);
 }
 
 inline Table exact_weights(Random& random, Format format, int rows, int width) {

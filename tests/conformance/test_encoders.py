@@ -40,7 +40,7 @@ def assert_pools_alike(engine, path, prompts, bound=BOUND):
         torch.testing.assert_close(found, expected, atol=bound, rtol=bound)
 
 
-@only(*BACKENDS)
+@slow_on("torch", "mlx", "metal", "cuda", default=["cpu"])
 @pytest.mark.parametrize("name", ENCODERS)
 def test_a_family_matches_transformers(hardware, encoder, name):
     assert_pools_alike(hardware.engine(encoder(name)), encoder(name), texts_of(1, 2, 17, 30, 5, 140))
@@ -82,7 +82,7 @@ def test_a_text_that_is_not_finite_fails_alone(hardware, tmp_path):
     torch.testing.assert_close(torch.tensor([first, last]), expected, atol=BOUND, rtol=0)
 
 
-@only("torch", "mlx", "metal", "cuda")
+@slow_on("torch", "mlx", "metal", "cuda")
 @pytest.mark.parametrize("name", ["mpnet", "gemma3_text"])
 @pytest.mark.parametrize(("dtype", "precision"), [("bfloat16", "full"), ("float16", "full"), ("float32", "int8")])
 def test_narrow_numbers_stay_close(hardware, encoder, name, dtype, precision):
@@ -97,3 +97,11 @@ def test_the_real_minilm_matches_transformers(hardware):
     texts = ["How do I reset my password?", "Ça va très bien, merci.", "The river rose in the night. " * 6]
     prompts = [Prompt(tokens) for tokens in AutoTokenizer.from_pretrained(MINILM)(texts).input_ids]
     assert_pools_alike(hardware.engine(MINILM), MINILM, prompts)
+
+
+@only("cpu")
+def test_the_real_minilm_stays_close_at_int8(hardware):
+    texts = ["Where is my card?", "Why was I charged twice?", "Top up", "Can I change my PIN abroad?", "Help!"]
+    prompts = [Prompt(tokens) for tokens in AutoTokenizer.from_pretrained(MINILM)(texts).input_ids]
+    full, int8 = (embed(hardware.engine(MINILM, model={"precision": name}), prompts) for name in ("full", "int8"))
+    assert 0.999 < torch.cosine_similarity(torch.tensor(full), torch.tensor(int8)).min() < 0.99999

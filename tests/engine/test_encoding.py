@@ -17,7 +17,7 @@ from tests.support.encoders import CONTEXT, embed, reference_states, save_encode
 from tests.support.engines import open_engine
 
 ROWS = [{"text": "one"}, {"text": "two"}]
-EMBED = "dag=embed", "prompt.template={{ text }}", "prompt.chat=false"
+EMBED = "dag=embed", "prompt.template={{ text }}"
 
 
 @pytest.fixture(scope="module")
@@ -146,3 +146,10 @@ def test_a_decoder_of_an_encoders_type_takes_the_general_route(tmp_path, model_t
 def test_an_option_that_cannot_apply_is_refused(run, bert, tmp_path, options, message):
     with pytest.raises(Refusal, match=message):
         run(ROWS, f"model={bert}", *EMBED, *(option.format(folder=tmp_path) for option in options))
+
+
+def test_an_estimate_counts_every_distinct_text_whole(run, bert):
+    rows = [{"text": f"a long shared start {number % 40:02}"} for number in range(60)]
+    estimate = run(rows, f"model={bert}", *EMBED, "estimate=true").metrics["estimate"]
+    assert run(rows, f"model={bert}", *EMBED).metrics["prefill_tokens"] == 40 * 22
+    assert estimate["prefill_tokens"] == pytest.approx(40 * 22, rel=0.1)

@@ -338,3 +338,20 @@ def test_rows_leave_and_enter_a_cache_as_keys_and_then_values(dtype: str) -> Non
         device.put_rows(caches[:1], ints(0, 1, 40), [taken])
     with pytest.raises(ValueError, match="slot bytes"):
         device.take_rows(caches[:1], ints(0, 1, 2), [taken[:, :-1]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lengths": ints(2, 4)}, "add up to the rows"),
+        ({"lengths": ints(6, -1)}, "lengths holds -1"),
+        ({"kv_heads": 3}, "divide the heads"),
+        ({"heads": 3}, "whole heads"),
+        ({"radius": -1}, "radius"),
+        ({"bias": normal(2, 3)}, "reach across the longest text"),
+    ],
+)
+def test_attention_over_texts_checks_its_arguments(change: dict[str, Any], message: str) -> None:
+    arguments = {"qkv": normal(5, 16), "lengths": ints(2, 3), "heads": 2, "kv_heads": 1, "scale": 1.0}
+    with pytest.raises((ValueError, IndexError), match=message):
+        Device(1).attend_texts(**arguments | change)

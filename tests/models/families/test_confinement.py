@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from pipeline.models import families
+from pipeline.models.families.encoders import ENCODER_FAMILIES
 
 FAMILIES = Path(families.__file__).parent
 ROOT = FAMILIES.parents[2]
-MODEL_TYPES = {*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES}
+MODEL_TYPES = {*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES, *ENCODER_FAMILIES}
 # "gpt" by itself is also a role in ShareGPT's chats.
 NAMES = {re.match("gpt_oss|[a-z]+", model_type)[0].replace("_", ".?") for model_type in MODEL_TYPES}
 ANY_NAME = re.compile("|".join(NAMES), re.IGNORECASE)
