@@ -115,6 +115,10 @@ def plan_tasks(stages: Sequence[StagePlan]) -> dict[str, PlannedTask]:
     configs = [stage.config for stage in stages if stage.config]
     if not configs:
         raise Refusal("The DAG has no model step.")
+    by_prefix: dict[str, str] = {}
+    for config in configs:  # the fingerprint tells tasks apart by it, even if one's columns have been gathered
+        if (other := by_prefix.setdefault(config.prefix, config.name)) != config.name:
+            raise Refusal(f"The model steps {other!r} and {config.name!r} have the same `prefix`. Give one another.")
     tasks = {stage.task.config: stage.task for stage in stages if stage.task}
     planned, later_tokens = {}, defaultdict[TaskConfig, int](int)
     for config in reversed(configs):

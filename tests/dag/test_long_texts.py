@@ -142,6 +142,7 @@ def test_chunks_have_their_text_its_offsets_and_its_own_embedding(run):
     assert len(spans) > 1 and all(b["m_piece_start"] < a["m_piece_end"] for a, b in pairwise(spans))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [MAP_REDUCE, CHUNKS], ids=["map_reduce", "embed_chunks"])
 def test_a_job_resumes_and_updates(run, job, monkeypatch, tmp_path):
     small, folder = ("prefix_match.window_size=6000", "scheduler.max_running=2"), f"output.path={tmp_path}/kept"
@@ -180,6 +181,7 @@ def embedder(tmp_path_factory):
     return add_modules(folder, pooling("mean_tokens"), prompts={"passage": "passage: "})
 
 
+@pytest.mark.slow
 @settings(max_examples=3, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(st.lists(texts.filter(str.strip), min_size=12, max_size=12), st.sampled_from([0, 5]))
 def test_an_embedding_model_truncates_no_piece(run, embedder, documents, overlap):
@@ -194,6 +196,7 @@ def test_an_embedding_model_truncates_no_piece(run, embedder, documents, overlap
         assert "".join(new) == text
 
 
+@pytest.mark.slow
 def test_pieces_pass_through_functions_joins_and_samples(run_graph):
     sampled = {"n": 3, "temperature": 1, "max_tokens": 2, "regex": "[ab]"}
     nodes = {
@@ -227,6 +230,7 @@ def test_gathered_pieces_are_a_list_and_a_failed_one_fails_its_row(run_graph):
     assert null["pieces"] is None
 
 
+@pytest.mark.slow
 def test_an_earlier_answer_can_be_split(run_graph):
     long = {"max_tokens": 60, "regex": "[a-z ]{50}", "n": 2, "temperature": 1}
     nodes = {
@@ -254,6 +258,7 @@ def test_an_earlier_answer_can_be_split(run_graph):
         ([*MAP_REDUCE, "sampling.n=2", "sampling.temperature=1"], "Leave sampling.n out"),
         ([*MAP_REDUCE, "dag.combine.inputs=[map]", "~dag.pieces"], "after a split node, a decode node and a gather"),
         ([*MAP_REDUCE, "dag.pieces.inputs=[map,load]"], "joins the pieces of 'split' with 'load'"),
+        ([*MAP_REDUCE, "dag.combine.prefix=map_"], "the same `prefix`"),
         ([*CHUNKS, "evaluate.gold=id"], "one right answer for each row"),
         ([*CHUNKS, "output.format=openai"], "has no place"),
     ],
