@@ -14,6 +14,7 @@ ROOT = FAMILIES.parents[2]
 MODEL_TYPES = {*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES, *ENCODER_FAMILIES}
 # "gpt" by itself is also a role in ShareGPT's chats.
 NAMES = {re.match("gpt_oss|[a-z]+", model_type)[0].replace("_", ".?") for model_type in MODEL_TYPES}
+NAMES = NAMES - {"bert"} | {r"\bbert\b"}  # not as in "NumberType"
 ANY_NAME = re.compile("|".join(NAMES), re.IGNORECASE)
 
 
