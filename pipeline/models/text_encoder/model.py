@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.backends.host_sampling import of_states
 from pipeline.backends.protocols import Activations, Backend, Buffer, DistanceBias, Matrix, Norm, Table, TextPlan
 from pipeline.backends.specs import TextAttention
 from pipeline.core.pooling import pool
@@ -174,4 +173,4 @@ def _stack(modules: Sequence[str], rows: tuple[int, ...], inputs: int, bias: boo
 def _pooled_outputs(texts: Sequence[PooledText], wait: Callable[[], NDArray[Any]]) -> list[TokenOutput]:
     states, edges = wait(), accumulate((len(text.pooled_positions) for text in texts), initial=0)
     vectors = [pool(states[first:end], text) for (first, end), text in zip(pairwise(edges), texts, strict=True)]
-    return of_states(np.stack(vectors))
+    return [TokenOutput(0, values=vector) if np.isfinite(vector).all() else TokenOutput(-1) for vector in vectors]
