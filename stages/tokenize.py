@@ -234,8 +234,10 @@ def _fields(config: TaskConfig, notes: list[str]) -> list[pa.Field]:
     counts_frames = config.loader and (config.checkpoint.has_released_media or config.media_columns.needs)
     family = config.checkpoint.media if counts_frames else None
     is_marked = config.options.prompt.overflow == "truncate"
-    if config.text and config.text.truncates and not is_marked:  # the first release could embed with some such models
-        is_marked = config.is_name_free(TRUNCATED, notes)
+    if config.text and config.text.truncates and not is_marked:
+        has_embedding_modules = config.modules and not config.modules.is_cross_encoder
+        release_could_run = has_embedding_modules and not config.checkpoint.architecture.is_bidirectional
+        is_marked = not release_could_run or config.is_name_free(TRUNCATED, notes)
     optional = {
         scratch_field("media", MEDIA_CELL_TYPE): config.has_media,
         scratch_field("history_tokens", pa.int32()): config.follows,

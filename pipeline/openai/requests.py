@@ -51,6 +51,7 @@ class RequestPrompts(Prompts):
             self._messages = PromptBuilder(options, checkpoint, ["messages"], media, answer_tokens, chat=chat)
         raw = PromptOptions(chat=False, special_tokens=options.special_tokens, overflow=options.overflow)
         self._prompt = PromptBuilder(raw, checkpoint, ["text"], None, answer_tokens)
+        self._cuts_texts = bool(config.text and config.text.truncates)
         self._input = (
             TextPrompts(config.text, raw, checkpoint, ["text"])
             if config.text
@@ -63,7 +64,8 @@ class RequestPrompts(Prompts):
         if line.url != EMBEDDINGS and self._checkpoint.architecture.is_bidirectional:
             raise RowError(f"{self._checkpoint.name} is an encoder, and answers only {EMBEDDINGS}")
         if not line.is_chat:
-            return self._plain(line.url, line.prompts[0])
+            first = self._plain(line.url, line.prompts[0])
+            return first._replace(truncated=first.truncated or self._cuts_a_further_text(line))
         if not self._messages:
             raise RowError(f"{self._checkpoint.name} has no chat template; use /v1/completions")
         return self._messages.build({**cells, "messages": line.prompts[0]}, chat_settings_of(line, self._chat))
@@ -79,11 +81,17 @@ class RequestPrompts(Prompts):
                 raise RowError(f"body.{PROMPT_KEY[line.url]} has over {MAX_TOKENS:,} tokens; split the line")
             yield ids
 
+    def _cuts_a_further_text(self, line: Line) -> bool:
+        if not (self._cuts_texts and line.url == EMBEDDINGS):
+            return False
+        prompts = self._input.build_all([{"text": text} for text in line.prompts[1:] if isinstance(text, str)])
+        return any(isinstance(prompt, TokenizedPrompt) and prompt.truncated for prompt in prompts)
+
     def _plain(self, url: str, prompt: Any) -> TokenizedPrompt:
         if isinstance(prompt, str):
             return (self._input if url == EMBEDDINGS else self._prompt).build({"text": prompt})
         model = self._checkpoint.architecture
-        if len(prompt) >= model.context_length:
+        if len(prompt) > (model.context_length if model.is_bidirectional else model.context_length - 1):
             raise RowError(f"the prompt has {len(prompt)} tokens, and the model's context holds {model.context_length}")
         for token in prompt:
             if not 0 <= token < model.vocabulary_size:

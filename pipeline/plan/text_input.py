@@ -1,6 +1,7 @@
 """Decides whether a task's model is given plain texts or a conversation, and which texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pipeline.core.compatibility import SENTENCE_MODULES, Behaviour
 from pipeline.core.options import Options
@@ -25,6 +26,9 @@ def check_suits(purpose: Purpose, options: Options, checkpoint: Checkpoint) -> N
         suits = not checkpoint.architecture.is_bidirectional or (purpose == "classify" and bool(checkpoint.labels))
     if not suits:
         raise Refusal(f"{uses.made_for(checkpoint)}.")
+    is_scored = purpose == "rerank" or (purpose == "classify" and checkpoint.labels)
+    if is_scored and (fault := uses.unrun_code(checkpoint)):
+        raise Refusal(f"{fault}. If that code is the same as transformers', remove auto_map from config.json.")
 
 
 def modules_for(purpose: Purpose, checkpoint: Checkpoint, behaviour: Behaviour) -> SentenceModules | None:
@@ -54,12 +58,11 @@ def text_sources(
         return ()
     if layout and layout.messages:
         needs_chat = f"the conversation in {layout.column!r}; choose its text with prompt.template"
-    option = chat_option(options.prompt)
+    option = chat_option(replace(options.prompt, chat_template=None) if purpose == "rerank" else options.prompt)
     if purpose == "rerank":
         if template is not None and uses.answers_in_words(checkpoint):
             return ()
         needs_chat = "prompt.template; rerank.query and rerank.document may be templates" if template else needs_chat
-        option = None if option == "prompt.chat_template" else option
     if conflict := needs_chat or option:
         if is_encoder or not purpose.startswith("embed"):
             raise Refusal(f"{checkpoint.name} is given plain text, so it has no place for {conflict}.")

@@ -3,12 +3,12 @@
 import pyarrow as pa
 
 from pipeline.core.compatibility import SENTENCE_MODULES
-from pipeline.engine.params import EmbedParams
-from pipeline.errors import Refusal
+from pipeline.engine.params import EmbedParams, Prompt
+from pipeline.errors import Refusal, RowError
 from pipeline.models.pooled import uses
 from pipeline.models.pooled.head import Head, Vector, normalized
 from pipeline.tasks.pooled import PooledTask
-from pipeline.tasks.task import Sample, TaskConfig, TaskSpec
+from pipeline.tasks.task import Requests, Sample, TaskConfig, TaskSpec
 
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))  # not of fixed size: older pyarrow fails on its null rows
 # The cheapest request that computes a prompt's KV. It needs no logits, and fails if the numbers are not finite.
@@ -27,7 +27,12 @@ class Embed(PooledTask):
                 f"embed.{key} is for an embedding model that is given plain text. "
                 f"For this job on {checkpoint.name}, put the instruction in prompt.template."
             )
-        notes = []
+        notes, self._fault = [], None
+        if config.modules and (code := uses.unrun_code(checkpoint)):
+            notes.append(f"{code}. These vectors may not be those that it was trained to give.")
+            self._fault = None if options.pooling else f"{code}. For hidden states without it, give embed.pooling"
+        if self._fault and config.input_kind == "rows":  # request lines may ask for no embedding
+            raise Refusal(f"{self._fault}.")
         if config.modules and not config.text:
             notes.append(f"{checkpoint.name} was trained on plain text, and this job gives it a conversation.")
         is_as_released = checkpoint.has_sentence_modules and not config.dataset.behaviour.has(SENTENCE_MODULES)
@@ -49,6 +54,11 @@ class Embed(PooledTask):
     @property
     def head(self) -> Head:
         return self._head
+
+    def pooling_requests(self, prompt: Prompt) -> Requests:
+        if self._fault:
+            raise RowError(self._fault)
+        return super().pooling_requests(prompt)
 
     def values(self, outputs: Vector) -> Sample:
         return {EMBEDDING.name: outputs}

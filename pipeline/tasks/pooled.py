@@ -59,11 +59,13 @@ class ClassifierTask(PooledTask):
         return self.config.checkpoint.classifier_head
 
     def pooling_requests(self, prompt: Prompt) -> Requests:
-        """transformers reads a decoder's last token that is not padding, and some pad with their end token."""
+        """A head of transformers reads the last token that is not padding, and some models pad with their end token."""
         checkpoint = self.config.checkpoint
-        if not checkpoint.architecture.is_bidirectional:
-            padding, end = getattr(checkpoint.config.get_text_config(), "pad_token_id", None), len(prompt.tokens)
-            while end > 1 and prompt.tokens[end - 1] == padding:
-                end -= 1
-            prompt = Prompt(prompt.tokens[:end], prompt.media, prompt.adapter)
-        return super().pooling_requests(prompt)
+        if not checkpoint.labels or self.head.poolings != ("last",):
+            return super().pooling_requests(prompt)
+        padding, end = getattr(checkpoint.config.get_text_config(), "pad_token_id", None), len(prompt.tokens)
+        while end > 1 and prompt.tokens[end - 1] == padding:
+            end -= 1
+        if checkpoint.architecture.is_bidirectional:  # that token's state depends on those after it
+            return [(prompt, EmbedParams("first", skip=end - 1))]
+        return super().pooling_requests(Prompt(prompt.tokens[:end], prompt.media, prompt.adapter))

@@ -5,9 +5,10 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Gemma3TextConfig
 
 from pipeline.engine.params import EmbedParams, Prompt
+from pipeline.models.families.encoders.embedding_gemma import EmbeddingGemma
 from tests.support.encoders import CONTEXT, ENCODERS, embed, reference_states, save_encoder, texts_of
 from tests.support.hardware import only, slow_on
 
@@ -107,3 +108,18 @@ def test_the_real_minilm_stays_close_at_int8(hardware):
     cosines = torch.cosine_similarity(torch.tensor(full), torch.tensor(int8))
     assert 0.999 < cosines[:-1].min() < 0.99999
     assert cosines[-1] > 0.997  # one word has few tokens to average the rounding over
+
+
+def test_embedding_gemmas_window_is_the_same_under_earlier_versions_of_transformers(monkeypatch):
+    def radius():
+        config = Gemma3TextConfig(use_bidirectional_attention=True, sliding_window=512)
+        return EmbeddingGemma(config).attention(0).attention.radius
+
+    def with_exclusive_bound(config, **settings):
+        post_init(config, **settings)
+        config.sliding_window += 1
+
+    assert radius() == 256
+    post_init = Gemma3TextConfig.__post_init__
+    monkeypatch.setattr(Gemma3TextConfig, "__post_init__", with_exclusive_bound)
+    assert radius() == 256

@@ -113,9 +113,13 @@ def test_a_cross_encoder(run, st, tmp_path, family):
     check_relevances(run, st, saved)
 
 
-def test_a_cross_encoder_whose_head_is_made_of_modules(run, st, modules, tmp_path):
+@pytest.mark.parametrize(("family", "mode"), [("bert", "cls"), ("qwen3", "lasttoken")])
+def test_a_cross_encoder_whose_head_is_made_of_modules(run, st, modules, tmp_path, family, mode):
+    tokenizer = parts.bytes_with_end() if family == "qwen3" else parts.word_pieces()
+    tokenizer.chat_template = None
+    first = modules.Transformer(str(save_model(tmp_path / "base", family, tokenizer=tokenizer)))
     last = modules.Dense(32, 1, activation_function=None, module_output_name="scores")
-    layers = [modules.Transformer(str(save_model(tmp_path / "base", "bert"))), modules.Pooling(32, "cls"), last]
+    layers = [first, modules.Pooling(32, mode), last]
     st.CrossEncoder(modules=layers).save(str(saved := tmp_path / "saved"), create_model_card=False)
     check_relevances(run, st, saved)
 

@@ -35,6 +35,7 @@ def logits(model, *texts):
         ("roberta", {}),
         ("modernbert", {"classifier_pooling": "mean", "classifier_bias": True}),
         ("llama", {"tokenizer": bytes_with_end()}),
+        ("gemma3_text", {"tokenizer": bytes_with_end(), "use_bidirectional_attention": True}),
     ],
 )
 @pytest.mark.slow

@@ -61,6 +61,19 @@ def test_bad_rows_fail_alone_and_special_tokens_stay_text(embed):
     assert table["num_input_tokens"][4].as_py() == len("[SEP]") + 2
 
 
+def test_lower_case_spares_the_special_tokens_of_a_template(embed, encoder, tmp_path):
+    copy = shutil.copytree(encoder, tmp_path / "copy")
+    (copy / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    template = "prompt.template={{ text }} [SEP] {{ text }}"
+    lowered = embed(f"model={copy}", template, texts=["A Cat", "[SEP]"])
+    assert column(lowered, "embedding") == column(embed(template, texts=["a cat", "[sep]"]), "embedding")
+
+
+def test_no_text_is_cut_without_its_mark(run, encoder):
+    with pytest.raises(Refusal, match=r"prompt_truncated.*output\.prefix"):
+        run([{"text": TEXTS[3], "prompt_truncated": False}], "dag=embed", f"model={encoder}")
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -111,17 +124,40 @@ def test_a_changed_module_makes_another_job_and_reloads_a_kept_model(encoder, tm
         pipeline.run(TEXTS, model=copy, options=options, output=tmp_path / "out")
 
 
+def test_another_output_than_the_last_states_is_refused(embed, encoder, tmp_path):
+    copy, text = shutil.copytree(encoder, tmp_path / "copy"), {"method_output_name": ["hidden_states", -2]}
+    (copy / "sentence_bert_config.json").write_text(json.dumps({"modality_config": {"text": text}}))
+    with pytest.raises(Refusal, match=r"the output .*hidden_states"):
+        embed(f"model={copy}")
+
+
+def test_a_decoder_with_code_of_its_own_gives_no_vectors_unasked(run, tmp_path, caplog):
+    """As in stella_en_1.5B_v5, whose code makes the attention bidirectional."""
+    own = {"AutoModel": "modeling.Bidirectional", "AutoModelForCausalLM": "modeling.ForCausalLM"}
+    model = save_model(tmp_path / "model", "qwen3", tokenizer=parts.bytes_with_end(), auto_map=own)
+    add_modules(model, parts.pooling("mean_tokens"))
+    with pytest.raises(Refusal, match=r"code of its own, modeling\.Bidirectional"):
+        run(text_rows(), "dag=embed", f"model={model}")
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": "a"}}
+    assert "code of its own" in run([line], f"model={model}").table["error"][0].as_py()
+    assert all(column(run(text_rows(), "dag=embed", f"model={model}", "embed.pooling=mean"), "embedding"))
+    assert "may not be those that it was trained to give" in caplog.text
+
+
 def test_request_lines_get_the_same_vectors(run, embed, encoder):
     bodies = [("/v1/embeddings", {"input": [TEXTS[0], TEXTS[2]]}), ("/v1/embeddings", {"input": TEXTS[3]})]
-    bodies.append(("/v1/completions", {"prompt": "a"}))
+    bodies += [("/v1/completions", {"prompt": "a"}), ("/v1/embeddings", {"input": [5] * 64})]
     lines = [
         {"custom_id": str(at), "method": "POST", "url": url, "body": body} for at, (url, body) in enumerate(bodies)
     ]
-    both, long, completion = run(lines, f"model={encoder}").table.to_pylist()
+    both, long, completion, whole_context = run(lines, f"model={encoder}").table.to_pylist()
+    assert whole_context["error"] is None
     vectors = [item["embedding"] for item in json.loads(both["response"])["data"]]
     np.testing.assert_allclose(vectors, column(embed(), "embedding")[0:3:2], atol=1e-6)
     assert "the model takes 40" in long["error"]
     assert "answers only /v1/embeddings" in completion["error"]
+    lines[1]["body"]["input"] = [TEXTS[0], TEXTS[3]]
+    assert column(run(lines[:2], f"model={encoder}", "prompt.overflow=truncate"), "prompt_truncated") == [False, True]
 
 
 def test_a_bare_decoder_is_read_at_its_end_token_with_no_chat_template(run, tmp_path):

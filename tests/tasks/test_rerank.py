@@ -1,12 +1,14 @@
 """dag=rerank, with a cross-encoder and with a language model that answers yes or no."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from pipeline.errors import Refusal
-from tests.support.search_models import PAIRS, column, pair_rows, save_model
+from tests.support.search_models import PAIRS, add_modules, bytes_with_end, column, pair_rows, pooling, save_model
 from tests.support.templates import tokenizer_for
 
 # From the model card of Qwen3-Reranker.
@@ -58,6 +60,11 @@ def test_a_cross_encoder_gives_its_logit(run, cross_encoder):
     assert column(result, "prompt_truncated") == [False, True, True, True]
 
 
+def test_a_cell_that_is_no_text_fails_with_the_option_that_could_show_it(run, cross_encoder):
+    result = run([{"query": "who?", "document": ["a", "b"]}], "dag=rerank", f"model={cross_encoder}")
+    assert "say how to show it with rerank.document" in result.table["error"][0].as_py()
+
+
 def test_a_language_model_is_asked_the_published_question_and_shares_its_query(run, judge):
     result = run(pair_rows(), "dag=rerank", f"model={judge}", "prompt.max_length=400", "cache.dtype=float32")
     expected = log_odds(judge, published_prompts(judge, PAIRS, 400))
@@ -68,13 +75,57 @@ def test_a_language_model_is_asked_the_published_question_and_shares_its_query(r
 
 
 @pytest.mark.slow
-def test_another_family_is_asked_through_its_own_chat_template(run, tmp_path):
+def test_another_family_is_asked_through_its_own_chat_template(run, tmp_path, caplog):
     model = save_judge(tmp_path / "model", "llama")
     result = run(
         pair_rows(PAIRS[:1]), "dag=rerank", f"model={model}", "rerank.instruction=Be fair", "cache.dtype=float32"
     )
+    assert "is asked a general question" in caplog.text
     expected = log_odds(model, published_prompts(model, PAIRS[:1], instruction="Be fair"))
     np.testing.assert_allclose(column(result, "relevance"), expected, atol=5e-5)
+
+
+def test_a_cross_encoder_may_have_the_files_of_the_embedding_model_that_it_came_from(run, cross_encoder, tmp_path):
+    copy = add_modules(shutil.copytree(cross_encoder, tmp_path / "copy"), pooling("cls_token"))
+    one, other = (
+        column(run(pair_rows(), "dag=rerank", f"model={model}"), "relevance") for model in (cross_encoder, copy)
+    )
+    assert one == other
+
+
+def test_a_decoder_with_a_head_is_noted_to_get_no_question(run, tmp_path, caplog):
+    model = save_model(tmp_path / "model", "qwen3", AutoModelForSequenceClassification, bytes_with_end(), num_labels=1)
+    run(pair_rows(), "dag=rerank", f"model={model}")
+    assert "no question around them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "dag"),
+    [
+        (AutoModelForCausalLM, "AutoModel", "rerank"),  # as in jina-reranker-v3
+        (AutoModelForSequenceClassification, "AutoModelForSequenceClassification", "classify"),
+    ],
+)
+def test_a_model_that_scores_with_code_of_its_own_is_refused(run, tmp_path, kind, key, dag):
+    model = save_model(tmp_path / "model", "qwen3", kind, bytes_with_end(), auto_map={key: "modeling.ForRanking"})
+    with pytest.raises(Refusal, match=r"code of its own, modeling\.ForRanking"):
+        run(pair_rows(), f"dag={dag}", f"model={model}")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rerank.instruction=Be fair", "no place for rerank.instruction"),
+        ("prompt.prefill=Verdict", "no place for prompt.prefill"),
+        ("prompt.chat=false", "needs the whole question"),
+    ],
+)
+def test_an_option_that_a_template_for_pairs_would_not_heed_is_refused(run, judge, tmp_path, override, message):
+    template = shutil.copytree(judge, tmp_path / "model") / "chat_template.jinja"
+    template.write_text("{% for m in messages if m.role in ('query', 'document') %}{{ m.content }}\n{% endfor %}")
+    given = [f"prompt.chat_template={template}"] * ("prefill" in override)
+    with pytest.raises(Refusal, match=message):
+        run(pair_rows(), "dag=rerank", f"model={template.parent}", *given, override)
 
 
 def test_a_template_and_answers_of_your_own(run, judge):

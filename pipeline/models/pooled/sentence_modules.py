@@ -118,6 +118,9 @@ class SentenceModules:
         self.uses_chat_template = "message" in config.modality_config
         self.chat_takes_parts = config.modality_config.get("message", {}).get("format") == "structured"
         self.chat_variables = processing.get("chat_template", {})
+        output = config.modality_config.get("text", {}).get("method_output_name", "last_hidden_state")
+        if output not in ("last_hidden_state", "logits"):
+            raise self._not_run(f"the output {output} in {file}")
         given = {key: value for key, value in (config.model_extra or {}).items() if key.endswith(("_args", "_kwargs"))}
         for group, arguments in (given | {key: processing.get(key) for key in ("text", "common")}).items():
             for key, value in arguments.items() if isinstance(arguments, dict) else ():

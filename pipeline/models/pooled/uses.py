@@ -18,11 +18,20 @@ def answers_in_words(checkpoint: Checkpoint) -> bool:
 def reranks(checkpoint: Checkpoint) -> bool:
     """A head must have one output, or two that have no other meaning."""
     modules, labels = checkpoint.sentence_modules, checkpoint.labels
-    if modules and modules.head:
-        return modules.is_cross_encoder and modules.head.size <= 2
+    if modules and modules.head and modules.is_cross_encoder:
+        return modules.head.size <= 2
     if labels:
         return len(labels.names) == 1 or (len(labels.names) == 2 and labels.are_unnamed)
     return answers_in_words(checkpoint)
+
+
+def unrun_code(checkpoint: Checkpoint) -> str | None:
+    """Says that it has code of its own for its vectors or scores. Such code may make attention bidirectional."""
+    own = getattr(checkpoint.config, "auto_map", None) or {}
+    code = own.get("AutoModelForSequenceClassification" if checkpoint.labels else "AutoModel")
+    if not code or (answers_in_words(checkpoint) and "AutoModelForCausalLM" in own):
+        return None
+    return f"{checkpoint.name} computes its outputs with code of its own, {code!s:.100}, which Prefold does not run"
 
 
 def made_for(checkpoint: Checkpoint) -> str:

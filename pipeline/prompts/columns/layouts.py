@@ -92,11 +92,12 @@ def find_layout(
     return named_layout(columns, strings, media)
 
 
-def cell_text(cell: object, column: str | None) -> str:
+def cell_text(cell: object, column: str | None, option: str = "prompt.template") -> str:
+    """`option` is the one that could give a template for a cell that is not text."""
     if is_null(cell):
         raise RowError(f"{column!r} is null")
     if isinstance(cell, list | dict | bytes):
-        raise RowError(f"{column!r} is not text; say how to show it with prompt.template")
+        raise RowError(f"{column!r} is not text; say how to show it with {option}")
     return str(cell)
 
 

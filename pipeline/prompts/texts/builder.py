@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from tokenizers import Tokenizer, normalizers
+
 from pipeline.core.options import PromptOptions
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -36,6 +38,8 @@ class TextPrompts(Prompts):
         self._tokenizer = checkpoint.tokenizer.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        if format.lowercases:
+            self._tokenizer = _lowercasing(self._tokenizer)
         self._special = SpecialTokens(self._tokenizer)
         trust: Edit = str if options.special_tokens else self._special.trust
         self._escape: Edit = str if options.special_tokens else self._special.escape
@@ -45,11 +49,11 @@ class TextPrompts(Prompts):
         self._max_characters = max(MAX_LENGTH * self._room, MIN_CHARACTERS)
 
         self._readers = [
-            Template(source.text, source.option, columns, trust) if source.is_template else source.text
-            for source in sources
+            Template(source.text, source.option, columns, trust) if source.is_template else source for source in sources
         ]
         templates = [reader for reader in self._readers if isinstance(reader, Template)]
-        used = {*self._readers, *(column for template in templates for column in template.columns)}
+        used = {source.text for source in sources if not source.is_template}
+        used |= {column for template in templates for column in template.columns}
         self.columns = [column for column in columns if column in used]
         self.reads_whole_row = any(template.reads_whole_row for template in templates)
         self.source = " ".join(source.text for source in sources if source.is_template) or None
@@ -81,7 +85,9 @@ class TextPrompts(Prompts):
     def _read(self, cells: Cells) -> _Texts:
         limit = self._max_characters
         texts = [
-            reader.render(cells) if isinstance(reader, Template) else cell_text(cells.get(reader), reader)
+            reader.render(cells)
+            if isinstance(reader, Template)
+            else cell_text(cells.get(reader.text), reader.text, reader.option)
             for reader in self._readers
         ]
         if is_clipped := max(map(len, texts)) > limit:
@@ -96,9 +102,7 @@ class TextPrompts(Prompts):
 
     def _framed(self, texts: list[str]) -> list[str]:
         format = self._format
-        texts = [format.chat(texts)] if format.chat else [format.prefix + texts[0], *texts[1:]]
-        # The tokenizer's own lowercasing has no rule for a final sigma.
-        return [text.replace("Σ", "\u03c3").lower() for text in texts] if format.lowercases else texts
+        return [format.chat(texts)] if format.chat else [format.prefix + texts[0], *texts[1:]]
 
     def _length(self, texts: list[list[int]]) -> int:
         """Of the whole prompt. A chat template has written its special tokens itself."""
@@ -144,3 +148,11 @@ class TextPrompts(Prompts):
         """The tokens after the last text. A cut must keep them, since the model answers at the last."""
         one, other = (self._encode(self._framed([text] * len(self._readers)))[0] for text in ("0", "1"))
         return one[len(one) - common_prefix_length(one[::-1], other[::-1]) :]
+
+
+def _lowercasing(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that lowers the text once it has found the special tokens, so that `[SEP]` in a template stays one."""
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    own = [] if copy.normalizer is None else [copy.normalizer]
+    copy.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    return copy

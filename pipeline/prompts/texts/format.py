@@ -20,6 +20,14 @@ Purpose = Literal["reply", "embed", "embed documents", "classify", "rerank"]
 ChatFormat = Callable[[Sequence[str]], str]  # sets a row's texts out as a conversation. Raises `RowError`
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 PROBES = ("PrefoldQuery7319", "PrefoldDocument7319")
+BARE_PAIR = (
+    "is a decoder, and gets each query and document with no question around them. "
+    "If its model card has one, give it in prompt.chat_template, with the roles query and document."
+)
+BORROWED_QUESTION = (
+    "has no chat template for a query and a document, so it is asked a general question. "
+    "If it was trained on another, give that in prompt.template, and its two answers in rerank.answers."
+)
 
 
 @dataclass(frozen=True)
@@ -55,15 +63,15 @@ def text_format(
     """A job that `has_lines` of requests cuts no text unless told to, since a response could not say so."""
     role = "document" if purpose == "embed documents" else None
     if purpose.startswith("embed"):
-        role = options.embed.prompt_name or role
-        instruction, notes = _instruction(options.embed.prompt, role, checkpoint.name, modules)
+        role, own, option = options.embed.prompt_name or role, options.embed.prompt, "embed.prompt"
+        instruction, notes = _instruction(own, role, checkpoint.name, modules)
     else:
-        own = options.rerank.instruction if purpose == "rerank" else None
+        own, option = options.rerank.instruction if purpose == "rerank" else None, "rerank.instruction"
         instruction, notes = _instruction(own, None, checkpoint.name, modules)[0], ()
 
     chat = None
     if purpose == "rerank" and uses.answers_in_words(checkpoint):
-        chat = _reranker_chat(options.prompt, checkpoint, modules, instruction)
+        chat, notes = _reranker_chat(options.prompt, checkpoint, modules, instruction)
     elif options.prompt.chat_template or (modules and modules.uses_chat_template and options.prompt.chat):
         chat = _own_chat(options.prompt, checkpoint, modules, instruction)
         if not _shows(chat, PROBES[: len(sources)]):
@@ -71,6 +79,10 @@ def text_format(
                 f"The chat template of {checkpoint.name} leaves out the texts that it is given. "
                 "Give another in prompt.chat_template, or use prompt.chat=false."
             )
+    elif purpose == "rerank" and not checkpoint.architecture.is_bidirectional:
+        notes = () if any(source.is_template for source in sources) else (f"{checkpoint.name} {BARE_PAIR}",)
+    if chat and own and own.strip() not in chat(PROBES[: len(sources)]):
+        raise Refusal(f"The chat template of {checkpoint.name} has no place for {option}. Leave it out.")
 
     context, given = checkpoint.architecture.context_length, options.prompt.max_length
     if given and given > context:
@@ -123,22 +135,22 @@ def _own_chat(
 
 def _reranker_chat(
     options: PromptOptions, checkpoint: Checkpoint, modules: SentenceModules | None, instruction: str
-) -> ChatFormat | None:
-    """How a language model is asked whether a document is relevant: by its template, if that is made for pairs."""
+) -> tuple[ChatFormat | None, tuple[str, ...]]:
+    """How a language model is asked if a document is relevant, and a note if it may not have been trained on that."""
     if modules and not modules.uses_chat_template and not options.chat_template:
-        return None
+        return None, ()
     chat = Chat(options, checkpoint).for_labels()
-    # Many templates print any role that they are given, so a probe alone does not show what one was made for.
-    if modules or re.search(r"""(["'])query\1""", chat.template.source):
-        own = _own_chat(options, checkpoint, modules, instruction)
-        if _shows(own, PROBES):
-            return own
     turns = None if options.chat_template else rerankers.published_chat(checkpoint.config)
     if not options.chat or not (turns or chat.template.source):
         raise Refusal(
             f"Without a chat template, {checkpoint.name} needs the whole question in prompt.template, "
             "with prompt.chat=false."
         )
+    # Many templates print any role that they are given, so a probe alone does not show what one was made for.
+    if modules or re.search(r"""(["'])query\1""", chat.template.source):
+        own = _own_chat(options, checkpoint, modules, instruction)
+        if _shows(own, PROBES):
+            return own, ()
 
     def ask(texts: Sequence[str]) -> str:
         task = instruction or rerankers.INSTRUCTION
@@ -150,7 +162,7 @@ def _reranker_chat(
 
     if not _shows(ask, PROBES):
         raise Refusal(f"The chat template of {checkpoint.name} does not take the question. Give a prompt.template.")
-    return ask
+    return ask, () if turns else (f"{checkpoint.name} {BORROWED_QUESTION}",)
 
 
 def _shows(chat: ChatFormat, texts: Sequence[str]) -> bool:

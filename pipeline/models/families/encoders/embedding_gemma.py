@@ -1,6 +1,7 @@
 """EmbeddingGemma: Gemma 3's layers with bidirectional attention."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from pipeline.backends.specs import TextAttention
 from pipeline.errors import Refusal
@@ -21,6 +22,12 @@ class EmbeddingGemma(EncoderFamily):
     def norm_epsilon(self) -> float:
         return float(self.config.rms_norm_eps)
 
+    @cached_property
+    def radius(self) -> int:
+        """Half of the window in config.json. transformers halves it on loading, and its earlier versions add one."""
+        added = type(self.config)(use_bidirectional_attention=True, sliding_window=2).sliding_window - 1
+        return int(self.config.sliding_window - added)
+
     def architecture(self) -> Architecture:
         if self.config.attn_logit_softcapping:
             raise Refusal("The encoder sets attn_logit_softcapping, which is not supported.")
@@ -36,7 +43,7 @@ class EmbeddingGemma(EncoderFamily):
             kv_heads=config.num_key_value_heads,
             head_size=config.head_dim,
             scale=config.query_pre_attn_scalar**-0.5,
-            radius=config.sliding_window if kind == "sliding_attention" else None,  # half of that in config.json
+            radius=self.radius if kind == "sliding_attention" else None,
             rope=read_rope(config, config.head_dim, kind),
         )
         return SelfAttentionSpec(
