@@ -11,7 +11,6 @@ from pipeline.core.step import PooledText
 def pool(rows: ArrayLike, text: PooledText) -> NDArray[Any]:
     """There is a row for each of the text's `pooled_positions`. They are added in order, so the bits are fixed."""
     states = np.asarray(rows)
-    result: NDArray[Any]
     with np.errstate(all="ignore"):  # a text that is not finite fails later, by itself
         match text.pooling:
             case "first" | "last" | "max":
@@ -23,4 +22,4 @@ def pool(rows: ArrayLike, text: PooledText) -> NDArray[Any]:
             case "weighted_mean":
                 weights = np.array(text.pooled_positions, np.float32)[:, None] + 1
                 result = (states * weights).sum(0) / weights.sum()
-    return result
+    return np.asarray(result)
