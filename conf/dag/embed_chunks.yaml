@@ -6,6 +6,6 @@ dag:
   embed: {_target_: stages.embed.EmbedDocuments, inputs: [split], prefix: ""}
   write: {_target_: stages.write.Write, inputs: [embed]}
 prefix_match:
-  window_size: 16MiB # pieces are not sorted across texts, so a large window would only take memory
+  window_size: 4MiB # pieces are not sorted across texts, so a large window would only take memory
 sampling:
   stop: null # that of a dataset's preset, since nothing is generated

@@ -8,4 +8,4 @@ dag:
   combine: {_target_: stages.combine.Combine, inputs: [pieces], prefix: ""}
   write: {_target_: stages.write.Write, inputs: [combine]}
 prefix_match:
-  window_size: 16MiB # pieces are not sorted across texts, so a large window would only take memory
+  window_size: 4MiB # pieces are not sorted across texts, so a large window would only take memory
