@@ -18,16 +18,16 @@ REFUSED |= {"idefics": "pixel_values", "xlm": "an encoder of a type that is not 
 REFUSED |= dict.fromkeys(["diffusion_gemma", "prophetnet"], "one prediction for each token")
 # transformers cannot make these from their defaults, or needs a package that we do not install.
 UNBUILT = ["evolla", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody", "shieldgemma2"]
-UNBUILT += ["fast_vlm", "gemma3n", "inkling_mm_model", "perception_lm"]
+UNBUILT += ["fast_vlm", "gemma3n", "perception_lm"]
 # Any type that is not listed must run on our pages.
 PLAIN = """
 axk2 bailing_hybrid bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small blip bloom blt camembert
 data2vec-text deepseek_v32 deepseek_v4 doge dots3_note dots3_note_text falcon_h1 falcon_mamba git glm5_next glm_moe_dsa
-gpt_neo gpt_neox_japanese hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_loop_text inkling2_text inkling_text jamba
-kimi_linear kolibri1_1 kosmos-2 kosmos-2.5 lara_mini lfm3 lfm3_vl mamba mamba2 marian mbart megatron-bert minimax
-mistral_large4 mpt mvp nemotron_h nemotron_h_omni olmo_hybrid openai-gpt pegasus plbart qwen4 qwen4_exp qwen4_exp_text
-qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma reformer rembert roberta roberta-prelayernorm roformer rwkv trocr
-xglm xlm-roberta xlm-roberta-xl xlstm xmod zamba zamba2 zaya
+gpt_neo gpt_neox_japanese hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_loop_text inkling2_text inkling_mm_model
+inkling_text jamba kimi_linear kolibri1_1 kosmos-2 kosmos-2.5 lara_mini lfm3 lfm3_vl mamba mamba2 marian mbart
+megatron-bert minimax mistral_large4 mpt mvp nemotron_h nemotron_h_omni olmo_hybrid openai-gpt pegasus plbart qwen4
+qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma reformer rembert roberta
+roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta xlm-roberta-xl xlstm xmod zamba zamba2 zaya
 """.split()  # noqa: SIM905
 
 
