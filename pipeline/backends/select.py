@@ -15,7 +15,7 @@ _GPU_DEFAULTS: Limits = {
     "hardware.threads": [None],
     "model.precision": ["full", "int8", "int4"],
 }
-_NOT_TORCH: Limits = {"hardware.attention": ["auto"], "hardware.tensor_parallel": ["1"]}
+_NOT_TORCH: Limits = {"hardware.attention": ["auto"], "hardware.triton": ["True"], "hardware.tensor_parallel": ["1"]}
 _MLX = _GPU_DEFAULTS | _NOT_TORCH
 # The values that each kind of hardware takes, for the options where it does not take them all.
 LIMITS: dict[str, Limits] = {

@@ -126,6 +126,7 @@ class HardwareOptions:
     memory_share: Annotated[Number, Field(gt=0, le=1)] = 0.4
     instruction_set: Text | None = None
     attention: Literal["auto", "flash2", "flash3", "flash4", "stock"] = "auto"
+    triton: Flag = True
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

@@ -96,6 +96,7 @@ def test_what_the_user_sets_outranks_the_group_that_auto_takes(machine):
         ({}, "hardware=cuda hardware.threads=2", "Leave it out. It works on cpu"),
         ({}, "hardware=mlx model.precision=int16", "full, int8, int4"),
         ({}, "hardware=mlx hardware.attention=stock", "It works on cuda"),
+        ({}, "hardware=cpu hardware.triton=false", "It works on cuda"),
         ({}, "hardware=mlx +without=vector_kernels", "instruction_set=plain"),
         ({}, "hardware=cuda hardware.device=tpu", "should be cpu, gpu, cuda"),
     ],

@@ -281,7 +281,7 @@ def test_kernels_that_fail_their_trial_are_passed_over_with_one_warning(route, m
     else:
         check_matrix(route, random_blocks("Q4_0", 5, 32))
     (warning,) = caplog.messages
-    assert "the Triton kernels cannot run: their answers differ" in warning
+    assert "Triton's quantised product cannot run: its answers differ" in warning
 
 
 @pytest.mark.slow
@@ -326,7 +326,7 @@ def test_without_triton_a_gpu_warns_and_a_cpu_does_not(route, monkeypatch, caplo
     assert not caplog.messages
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     check_matrix(route, random_blocks("Q4_0", 5, 32))
-    assert "the Triton kernels cannot run: import of triton" in caplog.text
+    assert "Triton's quantised product cannot run: import of triton" in caplog.text
 
 
 @routes("plain")

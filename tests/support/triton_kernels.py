@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from unittest.mock import patch
 
 import pytest
 
+from pipeline.backends.torch import kernels
 from tests.support.tools import require
 
 
@@ -31,7 +33,8 @@ def interpreted():
     import triton.language as tl
     from triton.runtime import JITFunction, interpreter
 
-    importlib.import_module("pipeline.backends.torch.kernels.products")  # first, so that other tests can compile it
+    for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+        importlib.import_module(module.name)  # first, so that other tests can compile them
     twin = cache(interpreter.InterpretedFunction)
     language = interpreter._patch_lang(tl.sum.fn)  # a call of such a function would leave the language patched
     try:
@@ -60,7 +63,7 @@ def compiled_for(capability):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    kernels, run = [], JITFunction.run
+    compiled, run = [], JITFunction.run
     absent = SimpleNamespace(
         get_current_device=lambda: f"sm{capability}",
         get_current_stream=lambda device: None,
@@ -68,10 +71,10 @@ def compiled_for(capability):
     )
 
     def compile_only(kernel, *given, warmup, **named):
-        kernels.append(_described(run(kernel, *given, warmup=True, **named)))
+        compiled.append(_described(run(kernel, *given, warmup=True, **named)))
 
     with patch.object(driver, "_active", absent), patch.object(JITFunction, "run", compile_only):
-        yield kernels
+        yield compiled
 
 
 def _described(kernel):

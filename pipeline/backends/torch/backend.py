@@ -15,6 +15,7 @@ from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.caches import TorchCaches
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.backends.torch.recurrence import TorchRecurrence
+from pipeline.backends.torch.trials import Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -40,12 +41,13 @@ class TorchBackend:
         if not self._on_gpu:
             torch.set_num_threads(hardware.threads or machine.usable_cores())
 
+        self.trials = Trials(self._device, hardware.triton)
         xp, share_prefixes = TorchArrays(self._device), options.scheduler.share_attention
         with self.active():
             self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
             self.recurrence = TorchRecurrence(xp, self.dtype)
             kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
-        self.weights = TorchWeightLoader(xp, self.dtype, options.model.precision)
+        self.weights = TorchWeightLoader(xp, self.dtype, options.model.precision, self.trials)
         self.ops = DeviceOperations(xp, self.dtype)
         self.attention = TorchAttention(self.ops, self.cache_dtype, share_prefixes, StockAttention(xp))
         self.attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}

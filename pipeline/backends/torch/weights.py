@@ -18,6 +18,7 @@ from pipeline.backends.torch.choose_products import ProductChooser
 from pipeline.backends.torch.matrices import DenseWeights, ExpertWeights, QuantisedWeights, Stack
 from pipeline.backends.torch.products import WORKING_BYTES
 from pipeline.backends.torch.rounding import rounded
+from pipeline.backends.torch.trials import Trials
 from pipeline.errors import Refusal, first_line
 
 Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of one layout
@@ -26,9 +27,9 @@ Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of 
 class TorchWeightLoader:
     quantised_precisions = ("full",)  # `int8` would round the activations, and these products never do
 
-    def __init__(self, xp: TorchArrays, dtype: str, precision: str) -> None:
+    def __init__(self, xp: TorchArrays, dtype: str, precision: str, trials: Trials) -> None:
         self._xp, self._dtype, self._precision = xp, dtype, precision
-        self._chooser = ProductChooser(xp.device, getattr(torch, dtype))
+        self._chooser = ProductChooser(trials, getattr(torch, dtype))
         self.working_bytes = 0  # what a product may need to dequantise the weights that have been loaded
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:

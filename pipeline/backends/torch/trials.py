@@ -1,0 +1,72 @@
+"""Start-up trials: a fast path is used only if it runs here, and gives stock PyTorch's answer on the model's shapes."""
+
+import logging
+import os
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeline.errors import first_line
+
+# Shares of the largest result. That of float32 is too small for TF32 to pass.
+TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+DISAGREES = "its answers differ from stock PyTorch's"
+log = logging.getLogger("prefold")
+
+Trial = Callable[[], bool]  # imports and runs the fast path, and says whether it agreed
+
+
+class Outcome(NamedTuple):
+    name: str
+    shape: Hashable
+    fault: str  # empty if it passed
+
+
+class Trials:
+    """Those of one backend. Each runs once, while the model loads, and never inside a step."""
+
+    def __init__(self, device: torch.device, triton: bool = True) -> None:
+        self.tries_triton = triton and (device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1")
+        self._faults: dict[tuple[str, Hashable], str] = {}
+        self._warned: set[str] = set()
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [Outcome(name, shape, fault) for (name, shape), fault in self._faults.items()]
+
+    @property
+    def dropped(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.fault]
+
+    def passes(self, name: str, shape: Hashable, trial: Trial) -> bool:
+        """Whether `name`, as in "Triton's RMS norm", may serve this shape. Each new fault gives one warning."""
+        fault = self.fault(name, shape, trial)
+        # A fault of Triton itself, such as its absence, is the same for every kernel.
+        if fault and (cause := name if fault == DISAGREES else fault) not in self._warned:
+            self._warned.add(cause)
+            log.warning(f"Warning: {name} cannot run: {fault}. A slower path takes its place.")
+        return not fault
+
+    def fault(self, name: str, shape: Hashable, trial: Trial) -> str:
+        """Why it may not, or an empty string. This gives no warning."""
+        if (name, shape) not in self._faults:
+            self._faults[name, shape] = _fault(trial)
+        return self._faults[name, shape]
+
+
+def _fault(trial: Trial) -> str:
+    try:
+        with torch.inference_mode():
+            return "" if trial() else DISAGREES
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing package, no C compiler, a GPU that it does not know
+        return first_line(error).rstrip(".")
+
+
+def agree(found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Equal but for the rounding of `dtype`, which is that of `found` unless it is given. NaN agrees with nothing."""
+    bound = TOLERANCES[dtype or found.dtype] * expected.abs().max().float()
+    return found.shape == expected.shape and bool((found.float() - expected.float()).abs().max() <= bound)
