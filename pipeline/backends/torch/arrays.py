@@ -1,7 +1,9 @@
 """`Arrays` in torch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -12,15 +14,55 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class EagerStep(Exception):
+    """A step that was being prepared for a CUDA graph cannot be one. Its message says why."""
+
+
+class UploadTarget(Protocol):
+    def add(self, values: NDArray[Any], ragged: bool) -> Tensor: ...
+
+
+class _Redirection(threading.local):  # other threads upload cached KV while a step is prepared
+    target: UploadTarget | None = None
+
+
 class TorchArrays:
+    """It also carries what the parts of a model tell CUDA graphs. docs/cuda.md says what a graph needs of them."""
+
     broadcast_to, exp = staticmethod(torch.broadcast_to), staticmethod(torch.exp)
     tanh, sigmoid = staticmethod(torch.tanh), staticmethod(torch.sigmoid)
     silu, gelu = staticmethod(torch.nn.functional.silu), staticmethod(torch.nn.functional.gelu)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.graph_obstacle = ""
+        self._redirection = _Redirection()
+
+    def model_is_eager(self, reason: str) -> None:
+        """While the model loads: no step of it can be captured. `reason` completes "There are no graphs, since"."""
+        self.graph_obstacle = self.graph_obstacle or reason
+
+    def step_is_eager(self, reason: str) -> None:
+        """While a step is prepared: it cannot be captured. If it was meant to be, it is prepared again, unpadded."""
+        if self._redirection.target:
+            raise EagerStep(reason)
+
+    @contextmanager
+    def uploading_to(self, target: UploadTarget) -> Iterator[None]:
+        self._redirection.target = target
+        try:
+            yield
+        finally:
+            self._redirection.target = None
+
+    def upload_ragged(self, values: NDArray[Any]) -> Tensor:
+        """Upload a flat array whose length varies between steps of equal rows. The result may be longer than it."""
+        target = self._redirection.target
+        return target.add(values, ragged=True) if target else self.upload(values)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
+        if target := self._redirection.target:
+            return target.add(values, ragged=False)
         host = torch.from_numpy(values)
         # Only a copy from pinned memory is queued. Any other waits for the device.
         return (host.pin_memory() if self.device.type == "cuda" else host).to(self.device, non_blocking=True)
