@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from copy import copy, deepcopy
 from dataclasses import asdict
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -28,6 +28,7 @@ from pipeline.errors import Refusal, first_line, suggestion
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package when installed, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+CACHED_CONFIGS = 32
 
 ConfigStore.instance().store("prefold_defaults", asdict(Options()))
 OmegaConf.register_new_resolver("prefold.conf", lambda: str(CONF), replace=True)
@@ -41,11 +42,11 @@ def load_options(arguments: Sequence[str | Argument], config_dir: str | None = N
 
 
 def default_model() -> str:
-    return str(_built_in().compose([]).model.path)
+    return str(_built_in().compose().model.path)
 
 
 class _ConfigFiles:
-    """The config files. It caches each choice of groups, which takes Hydra 0.1 s, since a sweep's jobs share them."""
+    """The config files. Hydra takes 0.1 s to compose them, so what a sweep's jobs or repeated calls share is cached."""
 
     def __init__(self, config_dir: str | None) -> None:
         search_path = create_config_search_path(str(CONF))
@@ -60,10 +61,20 @@ class _ConfigFiles:
         cast(Any, self.loader.repository.get_schema_source()).store = store
         self.groups = self.loader.list_groups("")
         self.choices = cache(self.loader.repository.get_group_options)
-        self._composed = cache(lambda groups: self.loader.load_configuration("config", list(groups), RunMode.RUN))
+        self._composed = cache(self._compose_groups)
+        self.compose = lru_cache(CACHED_CONFIGS)(self._compose)  # callers must not change the result
 
-    def compose(self, overrides: list[str]) -> DictConfig:
-        parsed = OverridesParser.create(self.loader).parse_overrides(overrides)
+    def _compose_groups(self, groups: tuple[str, ...]) -> DictConfig:
+        config: DictConfig = self.loader.load_configuration("config", list(groups), RunMode.RUN)
+        # Hydra's own settings are most of the config, and slow to copy. Only these two are read.
+        own = {"runtime": {"choices": config.hydra.runtime.choices}, "sweeper": {"params": config.hydra.sweeper.params}}
+        with open_dict(config):
+            del config["hydra"]
+            config.hydra = own
+        return config
+
+    def _compose(self, *overrides: str) -> DictConfig:
+        parsed = OverridesParser.create(self.loader).parse_overrides(list(overrides))
         self.loader.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=True)
         groups = tuple(str(item.input_line) for item in parsed if self.choices(item.key_or_group))
         config: DictConfig = deepcopy(self._composed(groups))
@@ -96,7 +107,7 @@ class Composition:
 
     def _load(self, overrides: list[str]) -> DictConfig:
         try:
-            return self._files.compose(overrides)
+            return self._files.compose(*overrides)
         except OverrideParseException as error:
             raise Refusal(f"Cannot read {error.override.lstrip('+')}: {first_line(error)}") from None
         except (HydraException, YAMLError, ValueError) as error:

@@ -138,3 +138,13 @@ def test_a_users_experiment_inherits_nothing_from_the_demo(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\ndataset: {path: a.csv}\n")
     assert load_options(["+experiment=mine"], str(tmp_path)) == load_options(["dataset=a.csv"])
+
+
+def test_one_jobs_values_do_not_reach_the_next():
+    """These differ only in literal values, so they share one composed config."""
+    plain = load_options(["dag=generate"])
+    other = load_options(
+        ["dag=generate", "dag.decode.model=other/model", "prompt.system=Be brief.", "output.path=there"]
+    )
+    assert other != plain
+    assert load_options(["dag=generate"]) == plain
