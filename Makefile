@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 NATIVE := $(shell find native -type f)
 
-.PHONY: demo setup test test-slow lint format
+.PHONY: demo setup test test-slow test-exhaustive lint format
 
 demo: setup
 	$(BIN)/python -m pipeline output.overwrite=true
@@ -19,7 +19,10 @@ test: setup
 	$(PYTEST) --dist loadfile
 
 test-slow: setup
-	$(PYTEST) --dist worksteal -m 'slow and not metal and not cuda'
+	$(PYTEST) --dist worksteal -m 'slow and not exhaustive and not metal and not cuda'
+
+test-exhaustive: setup
+	$(PYTEST) --dist worksteal -m 'exhaustive and not metal and not cuda'
 
 lint: setup
 	$(BIN)/ruff check

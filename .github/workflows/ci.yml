@@ -12,7 +12,7 @@ jobs:
   linux:
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm # .ci/run installs Debian's packages
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v2
@@ -21,6 +21,7 @@ jobs:
       # The checkout belongs to the runner's user, and a test clones it as the container's.
       - run: git config --global safe.directory '*'
       - run: .ci/run
+      - run: make test-exhaustive
 
   macos:
     runs-on: macos-15 # Apple silicon

@@ -40,6 +40,7 @@ def sweep(tiny, tmp_path_factory):
     return folder / "jobs", done
 
 
+@pytest.mark.slow
 def test_every_job_runs_and_the_worst_code_is_the_sweeps(sweep):
     folder, done = sweep
     assert (done.returncode, "2 of 4 jobs succeeded" in done.stdout) == (2, True)
@@ -47,10 +48,12 @@ def test_every_job_runs_and_the_worst_code_is_the_sweeps(sweep):
     assert on == off
 
 
+@pytest.mark.slow
 def test_each_job_exports_to_a_file_of_its_own(sweep):
     assert sorted(path.name for path in sweep[0].parent.glob("all*")) == ["all-2.csv", "all-3.csv"]
 
 
+@pytest.mark.slow
 def test_jobs_that_run_together_divide_the_machine_and_keep_their_lines_apart(sweep):
     folder, done = sweep
     hardware = ResultFolder(str(folder / "2")).read_json("job.json")["config"]["hardware"]
@@ -72,6 +75,7 @@ def test_a_launcher_that_cannot_run_is_refused(arguments, message):
         run_sweep(arguments, None, plain_console(quiet=True))
 
 
+@pytest.mark.slow
 def test_the_summary_has_a_row_for_each_job(sweep):
     summary = pq.read_table(sweep[0] / "summary.parquet").to_pydict()
     assert summary["cache.enabled"] == [True, False, True, False]
@@ -81,6 +85,7 @@ def test_the_summary_has_a_row_for_each_job(sweep):
     assert min(summary["stage_seconds.prefill"][2:] + summary["stage_seconds.decode"][2:]) > 0
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_keeps_names_as_text(sweep):
     page = (sweep[0] / "report.html").read_text()
     assert page.count("<svg") == 4
@@ -141,6 +146,7 @@ def test_a_sweep_that_another_argument_cancels_is_refused(arguments):
         expand_sweep(arguments, None)
 
 
+@pytest.mark.slow
 def test_another_sweep_cannot_take_over_the_folder(sweep):
     before = (sweep[0] / "sweep.json").read_bytes()
     with pytest.raises(Refusal, match="holds another sweep"):

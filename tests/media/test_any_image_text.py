@@ -18,6 +18,7 @@ from tests.support.image_text import TALL, WIDE, picture_error, save_image_text
 from tests.support.media import encoded
 from tests.support.media_rows import Clip, row_of
 from tests.support.multimodal import TEXT
+from tests.support.sampled import sampled
 
 BOUND = 1e-3
 ROW = [{"image": encoded(WIDE), "text": "?"}]
@@ -26,6 +27,7 @@ aria aya_vision deepseek_ocr2 deepseek_vl exaone4_5 glm46v glm4v glm4v_moe glm_o
 internvl lighton_ocr llava llava_next llava_next_video llava_onevision minicpmv4_6 paddleocr_vl qianfan_ocr qwen2_5_vl
 qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl video_llama_3 video_llava vipllava
 """.split()  # noqa: SIM905
+LARGE_PICTURES = ["aria", "deepseek_ocr2", "got_ocr2", "internvl", "llava_next_video", "qianfan_ocr"]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def test_pictures_match_transformers(saved, model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", IMAGE_TEXT_TYPES)
+@pytest.mark.parametrize("model_type", sampled(IMAGE_TEXT_TYPES, every=2, costly=LARGE_PICTURES))
 def test_a_picture_matches_transformers_or_gets_a_reason(run, saved, model_type):
     if model_type in MATCHING:
         assert picture_error(saved(model_type)) < BOUND

@@ -161,7 +161,8 @@ def test_the_bound_catches_a_part_that_goes_missing_after_loading(name, damage, 
 
 
 @pytest.mark.parametrize(
-    ("precision", "largest", "mean"), [("full", 0.05, 0.002), ("int16", 0.05, 0.003), ("int8", 1.5, 0.08)]
+    ("precision", "largest", "mean"),
+    [("full", 0.05, 0.002), pytest.param("int16", 0.05, 0.003, marks=pytest.mark.slow), ("int8", 1.5, 0.08)],
 )
 def test_a_real_model_from_file_to_table(precision, largest, mean, write_rows, tmp_path):
     """At int8 the worst token varies threefold between instruction sets, so there the mean is the tight bound."""

@@ -76,6 +76,7 @@ def wait_for(pattern, server):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_job_reads_writes_resumes_and_outlives_a_restart(run, tiny, server):
     dataset, job = "s3://bucket/rows.jsonl", [f"model={tiny}", "hardware=cpu", "output.path=s3://bucket/out", *SETTINGS]
     # Not during an upload of job.json: S3 would keep the old file, but rclone's server deletes it.

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.any_type import IMAGE_TEXT_TYPES, TEXT_TYPES, save_any
+from tests.support.sampled import sampled
 from tests.support.survey import FIRST, survey
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ roberta-prelayernorm roformer rwkv trocr xglm xlm-roberta xlm-roberta-xl xlstm x
 """.split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("model_type", TEXT_TYPES + IMAGE_TEXT_TYPES)
+@pytest.mark.parametrize("model_type", sampled(TEXT_TYPES + IMAGE_TEXT_TYPES, every=3))
 def test_a_type_matches_transformers_or_is_refused(model_type, tmp_path):
     outcome = survey(model_type, tmp_path)
     if outcome.route == "unbuilt" and model_type in UNBUILT:
