@@ -4,6 +4,7 @@ project(prefold_native LANGUAGES CXX)
 option(PREFOLD_STRICT "Treat warnings as errors" OFF)
 option(PREFOLD_TESTS "Build kernel_tests, which checks the kernels against plain references" OFF)
 option(PREFOLD_EMULATE_AVX512 "Build the AVX-512 kernels through SIMDe, to test them on AVX2" OFF)
+set(PREFOLD_INSTRUCTION_SETS "" CACHE STRING "Build only these kernels, which is quicker. Empty builds all")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,6 +20,11 @@ add_library(runtime OBJECT runtime/dispatch.cpp runtime/memory.cpp runtime/threa
 set(KERNEL_OBJECTS $<TARGET_OBJECTS:runtime>)
 
 function(add_kernels isa)
+  if(PREFOLD_INSTRUCTION_SETS AND NOT isa IN_LIST PREFOLD_INSTRUCTION_SETS)
+    return()
+  endif()
+  string(TOUPPER ${isa} name)
+  target_compile_definitions(runtime PRIVATE PREFOLD_HAS_${name})
   add_library(${isa} OBJECT kernels/build.cpp)
   target_compile_definitions(${isa} PRIVATE
     PREFOLD_ISA=${isa} PREFOLD_ISA_NAME="${isa}" PREFOLD_ISA_HEADER="simd/${isa}.h")

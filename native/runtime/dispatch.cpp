@@ -18,22 +18,24 @@ PREFOLD_DECLARE(plain)
 
 std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> found;
-#if defined(__x86_64__)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#if defined(PREFOLD_EMULATE_AVX512)
-  const bool has_avx512 = has_avx2;
-#else
-  const bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#if defined(PREFOLD_HAS_AVX512) && defined(PREFOLD_EMULATE_AVX512)
+  found.push_back(avx512::kernels());
+#elif defined(PREFOLD_HAS_AVX512)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+    found.push_back(avx512::kernels());
 #endif
-  if (has_avx512) found.push_back(avx512::kernels());
-  if (has_avx2) found.push_back(avx2::kernels());
-#elif defined(__aarch64__) && defined(__APPLE__)
+#if defined(PREFOLD_HAS_AVX2)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2::kernels());
+#endif
+#if defined(PREFOLD_HAS_NEON) && defined(__APPLE__)
   found.push_back(neon::kernels());
-#elif defined(__aarch64__) && defined(__linux__)
+#elif defined(PREFOLD_HAS_NEON) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(neon::kernels());
 #endif
+#if defined(PREFOLD_HAS_PLAIN)
   found.push_back(plain::kernels());
+#endif
   return found;
 }
 

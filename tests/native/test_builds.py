@@ -13,6 +13,7 @@ import pytest
 from tests.support.tools import require, run, tool
 
 NATIVE = Path(__file__).parents[2] / "native"
+SANITIZERS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="stands in for other processors on x86-64 Linux"
@@ -34,14 +35,25 @@ def build(directory: Path, compiler: str, flags: str = "-O3", options: Sequence[
     return directory / "kernel_tests"
 
 
+def only(*instruction_sets: str) -> str:
+    """Each instruction set takes about a minute to compile."""
+    return f"PREFOLD_INSTRUCTION_SETS={';'.join(instruction_sets)}"
+
+
 def passed(output: list[str]) -> list[str]:
     return [line.removeprefix("passed ") for line in output if line.startswith("passed ")]
 
 
 @pytest.mark.slow
 def test_gcc_under_sanitizers(tmp_path: Path) -> None:
-    flags = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-    assert passed(run(build(tmp_path, "g++", flags))) == prefold_native.instruction_sets()
+    best = prefold_native.instruction_sets()[0]
+    assert passed(run(build(tmp_path, "g++", SANITIZERS, [only(best)]))) == [best]
+
+
+@pytest.mark.exhaustive
+def test_the_other_instruction_sets_under_sanitizers(tmp_path: Path) -> None:
+    others = prefold_native.instruction_sets()[1:] or ["plain"]
+    assert passed(run(build(tmp_path, "g++", SANITIZERS, [only(*others)]))) == others
 
 
 @pytest.mark.slow
@@ -80,8 +92,8 @@ def test_neon_under_qemu(tmp_path: Path) -> None:
     qemu = tool("qemu-aarch64")
     # Static, so that qemu needs no path to the target's libraries.
     options = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_EXE_LINKER_FLAGS=-static"]
-    program = build(tmp_path, "aarch64-linux-gnu-g++", options=options)
-    assert passed(run(qemu, "-cpu", "neoverse-n1", program)) == ["neon", "plain"]
+    program = build(tmp_path, "aarch64-linux-gnu-g++", options=[*options, only("neon")])
+    assert passed(run(qemu, "-cpu", "neoverse-n1", program)) == ["neon"]
 
 
 @pytest.mark.slow
@@ -95,7 +107,7 @@ def test_avx512_through_simde(tmp_path: Path) -> None:
         check=False,
     )
     require(probe.returncode == 0, "SIMDe")
-    output = run(build(tmp_path, "g++", "-O1", ["PREFOLD_EMULATE_AVX512=ON"]), "avx512")
+    output = run(build(tmp_path, "g++", "-O1", ["PREFOLD_EMULATE_AVX512=ON", only("avx512")]), "avx512")
     assert "avx512 is emulated" in output
     assert passed(output) == ["avx512"]
 
