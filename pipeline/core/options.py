@@ -125,7 +125,7 @@ class HardwareOptions:
     tensor_parallel: Annotated[Count, Field(le=64)] = 1
     memory_share: Annotated[Number, Field(gt=0, le=1)] = 0.4
     instruction_set: Text | None = None
-    attention: Literal["auto", "flash2", "flash3", "flash4", "stock"] = "auto"
+    attention: Literal["auto", "triton", "flash2", "flash3", "flash4", "stock"] = "auto"
     triton: Flag = True
 
 

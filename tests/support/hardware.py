@@ -9,18 +9,20 @@ import pytest
 from pipeline.backends.torch.flash import FlashAttention
 from tests.support.engines import merged, open_engine
 from tests.support.flash_kernel import flash_kernel_on_cpu
+from tests.support.triton_kernels import interpreted
 
 SETTINGS = {
     "cpu": {"backend": "cpu"},
     "mlx": {"backend": "mlx", "device": "cpu"},
     "torch": {"backend": "cuda", "device": "cpu"},
     "torch flash": {"backend": "cuda", "device": "cpu"},
+    "torch triton": {"backend": "cuda", "device": "cpu", "attention": "triton"},
     "metal": {"backend": "metal"},
     "cuda": {"backend": "cuda"},
     "cuda stock": {"backend": "cuda", "attention": "stock"},
 }
 MLX = ("mlx", "metal")
-TORCH = ("torch", "torch flash", "cuda", "cuda stock")
+TORCH = ("torch", "torch flash", "torch triton", "cuda", "cuda stock")
 DEVICES = MLX + TORCH
 
 
@@ -64,6 +66,8 @@ def using(name):
     with ExitStack() as stack:
         if name == "torch flash":
             stack.enter_context(flash_kernel_on_cpu())
-            choice = "pipeline.backends.torch.backend.choose_attention"
+            choice = "pipeline.backends.torch.detect.choose_attention"
             stack.enter_context(patch(choice, lambda arrays, *_: FlashAttention(arrays, "flash2")))
+        if name == "torch triton":
+            stack.enter_context(interpreted())
         yield Hardware(name)

@@ -6,10 +6,11 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from pipeline.backends.device.attention import DeviceAttention, Rotate
+from pipeline.backends.device.attention import Batch, DeviceAttention, Rotate
 from pipeline.backends.device.blocks import BlockKernel, Call
 from pipeline.backends.specs import Rope
-from pipeline.backends.torch.arrays import ATTENTION_KERNELS
+from pipeline.backends.torch.arrays import ATTENTION_KERNELS, TorchArrays
+from pipeline.core.step import Step
 
 SINK_DIMENSIONS = 8  # one would do, but the fused kernels want a head size that is a multiple of 8
 
@@ -46,6 +47,18 @@ def _with_sink_key(rows: Tensor, queries: Tensor, mask: Tensor, products: Tensor
 
 
 class TorchAttention(DeviceAttention):
+    """Paged attention from torch's own operators, around a kernel that is given gathered keys."""
+
+    _xp: TorchArrays
+
+    @property
+    def name(self) -> str:
+        return getattr(next(iter(self.fast_kernels.values()), None), "name", StockAttention.name)
+
+    def prepare(self, step: Step) -> Batch:
+        self._xp.step_is_eager("its attention is not Triton's")
+        return super().prepare(step)
+
     def _rotation(self, positions: Tensor, rope: Rope) -> Rotate:
         # A head's first half rotates the other way, which leaves its cosines alone and negates its sines.
         half = positions[:, None] * self._xp.upload(np.array(rope.frequencies, np.float32))

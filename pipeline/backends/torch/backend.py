@@ -11,9 +11,8 @@ from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.caches import TorchCaches
-from pipeline.backends.torch.detect import choose_attention
+from pipeline.backends.torch.detect import open_attention
 from pipeline.backends.torch.recurrence import TorchRecurrence
 from pipeline.backends.torch.trials import Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
@@ -42,19 +41,17 @@ class TorchBackend:
             torch.set_num_threads(hardware.threads or machine.usable_cores())
 
         self.trials = Trials(self._device, hardware.triton)
-        xp, share_prefixes = TorchArrays(self._device), options.scheduler.share_attention
+        xp = TorchArrays(self._device)
         with self.active():
             self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
             self.recurrence = TorchRecurrence(xp, self.dtype)
-            kernel = choose_attention(xp, generation, getattr(torch, self.dtype), layers, hardware.attention)
+            self.attention = open_attention(xp, self.trials, options, layers, self.dtype, self.cache_dtype)
         self.weights = TorchWeightLoader(xp, self.dtype, options.model.precision, self.trials)
         self.ops = DeviceOperations(xp, self.dtype)
-        self.attention = TorchAttention(self.ops, self.cache_dtype, share_prefixes, StockAttention(xp))
-        self.attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
         self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
-        self.device = f"{self._device} ({model}, {self.dtype}, {kernel.name} attention)"
+        self.device = f"{self._device} ({model}, {self.dtype}, {self.attention.name} attention)"
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -1,22 +1,73 @@
 """Finds the best attention kernel that is installed, suits the GPU, and gives stock PyTorch's answer."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.attention as registry
 
+from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.queries import Queries
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.backends.torch.attention import StockAttention
+from pipeline.backends.torch.attention import StockAttention, TorchAttention
+from pipeline.backends.torch.attention_trial import AttentionTrial, trial_shape
 from pipeline.backends.torch.flash import FlashAttention
+from pipeline.backends.torch.trials import Trial, Trials
+from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
+
+if TYPE_CHECKING:
+    from pipeline.backends.torch.triton_attention import TritonAttention
 
 # Best first, with the major compute capabilities that each is written for. The last is built into torch.
 FLASH_GENERATIONS = {"flash3": range(9, 10), "flash4": range(9, 11), "flash2": range(8, 100)}
 TOLERANCE = 0.05
 TRIAL_WINDOW = 24
+TRITON = "Triton's attention"
+TRITON_GENERATION = 8  # it uses no tensor cores before Ampere
+
+
+def open_attention(
+    xp: TorchArrays, trials: Trials, options: Options, layers: Sequence[Attention], dtype: str, cache_dtype: str
+) -> "TritonAttention | TorchAttention":
+    """Triton's kernels for every layer, or else torch's operators around the best kernel that it has for each."""
+    wanted, share_prefixes = options.hardware.attention, options.scheduler.share_attention
+    generation = torch.cuda.get_device_capability(xp.device)[0] if xp.device.type == "cuda" else 0
+
+    def in_triton() -> "TritonAttention":
+        from pipeline.backends.torch.triton_attention import TritonAttention
+
+        return TritonAttention(xp, dtype, cache_dtype, share_prefixes)
+
+    def trial(shape: Attention) -> Trial:
+        return lambda: AttentionTrial(xp, shape, options.cache.page_size, dtype, cache_dtype).agrees(in_triton())
+
+    shapes, obstacle = dict.fromkeys(map(trial_shape, layers)), _triton_obstacle(trials, options, generation, layers)
+    if wanted == "triton":
+        faults = (trials.fault(TRITON, shape, trial(shape)) for shape in shapes)
+        if fault := obstacle or next(filter(None, faults), ""):
+            raise Refusal(f"hardware.attention=triton cannot run: {fault}. Leave it at auto.")
+        return in_triton()
+    if wanted == "auto" and not obstacle and all(trials.passes(TRITON, shape, trial(shape)) for shape in shapes):
+        return in_triton()
+
+    attention = TorchAttention(DeviceOperations(xp, dtype), cache_dtype, share_prefixes, StockAttention(xp))
+    kernel = choose_attention(xp, generation, getattr(torch, dtype), layers, wanted)
+    attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
+    return attention
+
+
+def _triton_obstacle(trials: Trials, options: Options, generation: int, layers: Sequence[Attention]) -> str:
+    """Why Triton's attention is not even to be tried, or an empty string."""
+    if not options.hardware.triton:
+        return "hardware.triton=false turns it off"
+    if not trials.tries_triton:
+        return "on a CPU it needs TRITON_INTERPRET=1"
+    if 0 < generation < TRITON_GENERATION:
+        return "it is not written for this device"
+    return "" if layers else "the model's attention is not of a kind that it computes"
 
 
 def choose_attention(

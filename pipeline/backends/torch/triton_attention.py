@@ -4,7 +4,7 @@ In a step where every row has one token, all shapes follow from the number of ro
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention_tiles import TileSize, tile
 from pipeline.backends.torch.caches import TorchPool
 from pipeline.backends.torch.kernels import attention as kernels
-from pipeline.backends.torch.kernels.cache_write import Heads, Rotation, write
+from pipeline.backends.torch.kernels.cache_write import Heads, Rotation, Writes, write
 from pipeline.core.step import Step
 
 PROGRAMS_PER_PROCESSOR = 8  # two run at once, and several rounds of them even out their lengths
@@ -32,9 +32,9 @@ class Batch:
     step: Step
     queries: Queries
     pages: Tensor
-    writes: Tensor
+    writes: Writes
     load_slots: Tensor | None
-    finite: list[Tensor] = field(default_factory=list)  # for each layer, whether each token's KV was finite
+    finite: list[Tensor]  # one array for all layers, of whether each token's KV was finite
 
 
 class Plan(NamedTuple):
@@ -54,13 +54,10 @@ class TritonAttention:
         self._ample_programs = PROGRAMS_PER_PROCESSOR * processors
 
     def prepare(self, step: Step) -> Batch:
-        xp = self._xp
-        load_slots = xp.upload(np.array(step.load_slots, np.int64)) if step.load_slots else None
-        pages = xp.upload_ragged(np.array(step.pages, np.int32))
-        return Batch(step, Queries.of(step), pages, xp.upload(_writes(step)), load_slots)
+        return self._batch(step, self._xp.upload(np.ones((len(step.tokens), 1), np.bool_)))
 
     def prepare_windows(self, batch: Batch) -> Batch:
-        return replace(self.prepare(in_window_pages(batch.step)), finite=batch.finite)
+        return self._batch(in_window_pages(batch.step), batch.writes.finite)
 
     def rope_table(self, batch: Batch, rope: Rope, only: Sequence[int] | None = None) -> Rotation:
         step, count = batch.step, len(rope.frequencies)
@@ -96,13 +93,11 @@ class TritonAttention:
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * width, width, width], 1)
         query_norm, key_norm = norms or (None, None)
         parts = Heads(queries, query_norm), Heads(keys, key_norm), Heads(values, value_norm)
-        rotated, finite = write(cache.rows, parts, rope, batch.writes)
-        batch.finite.append(finite)
-        return rotated
+        return write(cache.rows, parts, rope, batch.writes)
 
     def rotate_queries(self, cache: TorchPool, queries: Tensor, rope: Rotation, norm: Norm | None = None) -> Tensor:
-        heads, no_writes = Heads(queries, norm), rope.positions[:0]
-        return write(cache.rows, (heads, heads, heads), rope, no_writes)[0]
+        heads, no_writes = Heads(queries, norm), Writes(*(queries.new_empty(0, dtype=kind) for kind in (torch.int32, torch.bool)))
+        return write(cache.rows, (heads, heads, heads), rope, no_writes)
 
     def write_latent(
         self,
@@ -116,12 +111,16 @@ class TritonAttention:
         (tokens, rank), (of_queries, of_key) = latent.shape, rope_parts
         queries = torch.cat([absorbed.reshape(tokens, -1, rank), of_queries.unflatten(1, (-1, of_key.shape[1]))], 2)
         key = Heads(torch.cat([latent, of_key], 1))
-        rotated, finite = write(cache.rows, (Heads(queries.flatten(1)), key, key), rope, batch.writes, rope_start=rank)
-        batch.finite.append(finite)
-        return rotated
+        return write(cache.rows, (Heads(queries.flatten(1)), key, key), rope, batch.writes, rope_start=rank)
 
     def attend(self, cache: TorchPool, queries: Tensor, plan: Plan, sinks: Tensor | None = None) -> Tensor:
         return kernels.attend(cache.rows, queries, plan.tables, plan.layout, plan.attention, sinks)
+
+    def _batch(self, step: Step, finite: Tensor) -> Batch:
+        xp = self._xp
+        load_slots = xp.upload(np.array(step.load_slots, np.int64)) if step.load_slots else None
+        pages, writes = xp.upload_ragged(np.asarray(step.pages)), Writes(xp.upload(_writes(step)), finite)
+        return Batch(step, Queries.of(step), pages, writes, load_slots, [finite])
 
 
 def _writes(step: Step) -> NDArray[np.int32]:

@@ -123,7 +123,7 @@ def _attend(
         tokens = first + tl.minimum(rows // layout.tile_heads, count - 1)
         heads = kv_head * group + tl.minimum(in_group, group - 1)
         first_keys, last_keys = tl.load(of_queries + tokens * 4), tl.load(of_queries + tokens * 4 + 1)
-        # Both bounds ascend, so every query sees the keys between these.
+        # Every query sees the keys between these, since the bounds ascend in a row and all see their prefix.
         common_first, common_last = tl.load(of_queries + (first + count - 1) * 4), tl.load(of_queries + first * 4 + 1)
         last_keys, common_last = tl.minimum(last_keys, end - 1), tl.minimum(common_last, end - 1)
 

@@ -7,7 +7,6 @@ Programs run in any order, so a copy never reads a slot that this step writes: i
 from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,6 +32,12 @@ class Heads(NamedTuple):
     norm: Norm | None = None
 
 
+class Writes(NamedTuple):
+    # Rows of a source and a slot. A source is a token's index, or ~slot. A row with a negative slot is skipped.
+    table: Tensor
+    finite: Tensor  # a flag for each token, which is cleared if its KV is not finite
+
+
 class Layout(NamedTuple):
     heads: int
     kv_heads: int
@@ -55,36 +60,32 @@ def _layout(heads: int, slot_shape: tuple[int, int], rope_start: int) -> Layout:
 
 
 def write(
-    pool: Tensor, parts: tuple[Heads, Heads, Heads], rotation: Rotation, writes: Tensor, rope_start: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Return the rotated queries, and whether each token's KV was finite. `parts` are the queries, keys and values.
-
-    A row of `writes` is a source and a slot. The source is a token's index, or ~slot. The tokens' own rows come first,
-    and a negative slot is skipped. A latent pool has no values.
-    """
+    pool: Tensor, parts: tuple[Heads, Heads, Heads], rotation: Rotation, writes: Writes, rope_start: int = 0
+) -> Tensor:
+    """Return the rotated queries. `parts` are the queries, the keys and the values, of which a latent pool has none."""
     queries = parts[0].rows
     layout = _layout(queries.shape[1] // pool.shape[2], pool.shape[1:], rope_start)
-    rotated, finite = queries.new_empty(queries.shape), queries.new_empty((len(queries), 1), dtype=torch.bool)
+    rotated, counts = queries.new_empty(queries.shape), (len(queries), len(writes.table))
     # Norms and RoPE are not variants of the kernel, so that the trial's code is the model's.
     arguments = [
         argument
         for rows, norm in parts
         for argument in (rows, rows.stride(0), *((norm.weight, float(norm.epsilon)) if norm else (rotated, -1.0)))
     ]
-    programs = triton.cdiv(len(queries), layout.tokens) + triton.cdiv(len(writes), layout.tokens)
-    _write[(programs,)](pool, rotated, finite, writes, len(queries), len(writes), *rotation, *arguments, layout)
-    return rotated, finite
+    programs = sum(triton.cdiv(count, layout.tokens) for count in counts)
+    _write[(programs,)](pool, rotated, *writes, *counts, *rotation, *arguments, layout)
+    return rotated
 
 
 @triton.jit(
     do_not_specialize=["token_count", "write_count"],
-    do_not_specialize_on_alignment=["writes", "positions", "frequencies"],
+    do_not_specialize_on_alignment=["writes", "finite", "positions", "frequencies"],
 )
 def _write(
     pool,
     rotated,
-    finite,
     writes,
+    finite,
     token_count,
     write_count,
     positions,
@@ -141,7 +142,7 @@ def _write(
                     value *= _inverse_rms(value, value_epsilon, size) * weight
                 faults |= _store(target + part_size, value, is_new, source + part_size, is_old)
         is_faulty = tl.max(tl.max(faults.to(tl.int32), 2, keep_dims=True), 1, keep_dims=True)
-        tl.store(finite + entries, is_faulty == 0, (entries < token_count) & (entries < write_count))
+        tl.store(finite + sources, False, is_faulty != 0)
 
 
 @triton.jit
