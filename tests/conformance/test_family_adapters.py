@@ -58,7 +58,7 @@ def test_rows_match_peft(run, hardware, name, tmp_path):
 
 
 @pytest.mark.slow
-@only("cpu", "mlx", "torch", "metal", "cuda")
+@only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 @pytest.mark.parametrize("name", TARGETS)
 def test_rows_match_peft_on_every_backend(run, hardware, name, tmp_path):
     check_against_peft(run, hardware, name, tmp_path)

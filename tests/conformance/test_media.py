@@ -62,7 +62,7 @@ def test_newer_families(run, hardware, multimodal, name):
 
 
 @pytest.mark.slow
-@only("mlx", "torch", "metal", "cuda")
+@only("mlx", "torch", "torch triton", "metal", "cuda")
 @pytest.mark.parametrize("name", NEWER)
 def test_newer_families_on_devices(run, hardware, multimodal, name):
     assert answers(run, hardware, multimodal(name), name) < BOUND
@@ -85,7 +85,7 @@ def test_the_bound_catches_a_newer_family_without(run, hardware, multimodal, mon
     assert answers(run, hardware, multimodal(name), name) > 10 * BOUND
 
 
-@only("mlx", "torch", "metal", "cuda")
+@only("mlx", "torch", "torch triton", "metal", "cuda")
 @pytest.mark.parametrize("name", ["smolvlm", "janus", "qwen2_5_vl clips", "qwen2_audio"])
 def test_families_in_bfloat16(run, hardware, multimodal, name):
     assert answers(run, hardware, multimodal(CASES[name][0]), name, "bfloat16") < 0.6

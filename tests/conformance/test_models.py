@@ -46,13 +46,13 @@ def test_float32(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")
 
 
-@slow_on("mlx", "torch", "metal", "cuda", "cuda stock", default=["cpu"])
+@slow_on("mlx", "torch", "torch triton", "metal", "cuda", "cuda stock", default=["cpu"])
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
 def test_float32_of_more_families(hardware, checkpoints, name):
     check_under_pressure(hardware, checkpoints(name), "float32")
 
 
-@slow_on("cpu", "mlx", "torch", "metal", "cuda")
+@slow_on("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 @pytest.mark.parametrize("name", SLOW_ON_DEVICES)
 def test_forks(hardware, checkpoints, name):
     """The prompts are longer than any window, and the samples part ways inside a page."""
@@ -63,7 +63,7 @@ def test_forks(hardware, checkpoints, name):
     assert held_pages(engine) == 0
 
 
-@only("cpu", "mlx", "torch", "metal", "cuda")
+@only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 def test_long_rope_before_across_and_past_its_limit(hardware, checkpoints):
     """The limit is 128, and the rows share their first tokens. transformers sees each length by itself."""
     path, tokens = checkpoints("phi3 longrope"), random_tokens(140, seed=3)
@@ -90,7 +90,7 @@ def test_a_cache_narrower_than_the_activations(hardware, tiny):
     assert 1e-3 < logprob_errors(hardware.engine(tiny, cache={"dtype": "float16"}), tiny).max() < 0.05
 
 
-@only("cpu", *MLX, "torch", "cuda")
+@only("cpu", *MLX, "torch", "torch triton", "cuda")
 def test_each_precision_rounds_more_than_the_last(hardware, tiny):
     engines = (hardware.engine(tiny, model={"precision": precision}) for precision in ("int8", "int4"))
     int8, int4 = (logprob_errors(engine, tiny).mean() for engine in engines)
@@ -117,7 +117,7 @@ def test_a_real_model(hardware):
     assert real_errors(hardware, "float32", 4).max() < 1e-3
 
 
-@only("cpu", "mlx", "torch", "metal", "cuda")
+@only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 def test_a_real_model_on_the_general_route(hardware):
     path = "distilbert/distilgpt2"
     prompts = [AutoTokenizer.from_pretrained(path).encode(f"The capital of {land} is") for land in ("France", "Peru")]
@@ -133,7 +133,7 @@ def test_mla_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
     assert logprob_errors(hardware.engine(path), path, PROMPTS, 3).max() < BOUNDS["float32"][0]
 
 
-@only("mlx", "torch", "metal", "cuda")
+@only("mlx", "torch", "torch triton", "metal", "cuda")
 def test_a_real_model_in_bfloat16(hardware):
     assert real_errors(hardware, "bfloat16", 4).max() < BOUNDS["bfloat16"][0]
 

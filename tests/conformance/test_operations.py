@@ -125,7 +125,7 @@ def test_the_routings_epsilon_shrinks_small_weights(hardware):
         assert distance(backend.ops.moe(given(hardware, x), loaded), expected) < 1e-4
 
 
-@only("cpu", *MLX, "torch", "cuda")
+@only("cpu", *MLX, "torch", "torch triton", "cuda")
 def test_rounded_experts(hardware):
     backend, x, router = backend_on(hardware, model={"precision": "int8"}), noise(9, 72), noise(5, 72) / 8
     experts = [
@@ -164,7 +164,7 @@ def test_layer_norm_and_gelu(hardware):
         assert distance(found, gelu(layer_norm(x, [72], scale, shift, 0.1) @ weight.T)) < 1e-4
 
 
-@only("cpu", *MLX, "torch", "cuda")
+@only("cpu", *MLX, "torch", "torch triton", "cuda")
 @pytest.mark.parametrize(("precision", "least", "most"), [("int8", 0.001, 0.06), ("int4", 0.06, 0.6)])
 @pytest.mark.parametrize("inputs", [128, 100])
 def test_rounded_products(hardware, precision, least, most, inputs):
@@ -331,7 +331,7 @@ ROPES = {
 @pytest.mark.parametrize("name", ROPES)
 def test_norms_and_rope_of_queries_and_of_the_stored_kv(hardware, name):
     """The KV is read as the lower tiers read it, so this also holds a head's dimensions to their natural order."""
-    rope, attention, step = ROPES[name], Attention(3, KvCacheSpec(2, 16)), one_row(12, long_context=[(2, 3), (8, 4)])
+    rope, attention, step = ROPES[name], Attention(2, KvCacheSpec(2, 16)), one_row(12, long_context=[(2, 3), (8, 4)])
     positions, frequencies = torch.arange(12)[:, None].repeat(1, 3), torch.tensor(rope.frequencies).repeat(12, 1)
     if rope.axes or not rope.frequencies:
         step.mrope_positions = [(4, [(4, 9, 5), (4, 7, 11), (5, 3, 8)])]

@@ -68,7 +68,7 @@ def test_draft_tokens_change_no_bit(hybrid):
     assert 0 < engine.speculator.num_accepted < engine.speculator.num_drafted
 
 
-@only("cpu", "mlx", "torch", "metal", "cuda")
+@only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 def test_states_come_back_from_the_host_and_from_storage(hardware, hybrid, tmp_path):
     lower = {"host_size": "4MiB", "storage": str(tmp_path)}
     with (

@@ -27,8 +27,10 @@ DEVICES = MLX + TORCH
 
 
 def _marked(names):
-    markers = {"metal": [pytest.mark.metal], "cuda": [pytest.mark.cuda]}
-    return [pytest.param(name, marks=markers.get(name.split()[0], [])) for name in names]
+    """Triton's interpreter is slow, so it joins a test of all the backends only in `make test-exhaustive`."""
+    markers = {"metal": [pytest.mark.metal], "cuda": [pytest.mark.cuda], "cuda stock": [pytest.mark.cuda]}
+    markers["torch triton"] = [pytest.mark.exhaustive] if "mlx" in names else []
+    return [pytest.param(name, marks=markers.get(name, [])) for name in names]
 
 
 EVERYWHERE = _marked(SETTINGS)
@@ -49,16 +51,21 @@ class Hardware:
     name: str
 
     def groups(self, dtype="float32"):
-        return {"hardware": SETTINGS[self.name] | {"dtype": dtype}, "cache": {"dtype": dtype}}
+        return {"hardware": self._settings(dtype), "cache": {"dtype": dtype}}
 
     def engine(self, path, dtype="float32", **groups):
         # A GPU's whole memory would go to the first engine of a test.
         return open_engine(path, **merged(self.groups(dtype), {"hardware": {"memory_share": 0.1}}, groups))
 
     def overrides(self, dtype="float32"):
-        settings = dict(SETTINGS[self.name], memory_share=0.1, dtype=dtype)
+        settings = dict(self._settings(dtype), memory_share=0.1)
         group = f"+hardware={settings.pop('backend')}"
         return [group, f"cache.dtype={dtype}", *(f"hardware.{key}={value}" for key, value in settings.items())]
+
+    def _settings(self, dtype):
+        if (self.name, dtype) == ("torch triton", "bfloat16"):
+            pytest.skip("Triton's interpreter has no bfloat16")
+        return SETTINGS[self.name] | {"dtype": dtype}
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def _worthwhile_prefixes(runs: Runs, leaders: Integers, members: Integers, size:
 
 
 def _cut(firsts: Integers, counts: Integers, most: int) -> tuple[Integers, Integers, Integers]:
-    """Cut spans of queries into pieces of at most `most`. For each piece: its span, its first query, and their number."""
+    """Cut spans of queries into pieces of at most `most`. For each: its span, its first query, and their number."""
     pieces = _ceil(counts, most)
     span, offsets = np.repeat(np.arange(len(pieces)), pieces), ranges(0, pieces) * most
     return span, firsts[span] + offsets, np.minimum(counts[span] - offsets, most)

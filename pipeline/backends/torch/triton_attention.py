@@ -50,7 +50,9 @@ class TritonAttention:
         self._xp, self._share_prefixes = xp, share_prefixes
         self._item_size = max(getattr(torch, name).itemsize for name in (dtype, cache_dtype))
         on_gpu = xp.device.type == "cuda"
-        processors = torch.cuda.get_device_properties(xp.device).multi_processor_count if on_gpu else PROCESSORS_OF_A_CPU
+        processors = (
+            torch.cuda.get_device_properties(xp.device).multi_processor_count if on_gpu else PROCESSORS_OF_A_CPU
+        )
         self._ample_programs = PROGRAMS_PER_PROCESSOR * processors
 
     def prepare(self, step: Step) -> Batch:
@@ -96,7 +98,10 @@ class TritonAttention:
         return write(cache.rows, parts, rope, batch.writes)
 
     def rotate_queries(self, cache: TorchPool, queries: Tensor, rope: Rotation, norm: Norm | None = None) -> Tensor:
-        heads, no_writes = Heads(queries, norm), Writes(*(queries.new_empty(0, dtype=kind) for kind in (torch.int32, torch.bool)))
+        heads, no_writes = (
+            Heads(queries, norm),
+            Writes(*(queries.new_empty(0, dtype=kind) for kind in (torch.int32, torch.bool))),
+        )
         return write(cache.rows, (heads, heads, heads), rope, no_writes)
 
     def write_latent(
@@ -124,7 +129,7 @@ class TritonAttention:
 
 
 def _writes(step: Step) -> NDArray[np.int32]:
-    """The source and slot of each token, and then of each copy. A copy of a slot that the step writes names its token."""
+    """The source and slot of each token, and then of each copy. A slot that the step writes is named by its token."""
     slots, originals = np.array(step.slots, np.int32), np.array(step.copy_from, np.int32)
     own = np.stack([np.arange(len(slots), dtype=np.int32), slots], 1)
     if not step.copy_from:
