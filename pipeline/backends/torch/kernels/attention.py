@@ -137,7 +137,7 @@ def _attend(
         takes_sink = (has_sinks != 0) & (result == 0) & is_real
         peak = tl.where(takes_sink, tl.load(sinks + heads, takes_sink, 0).to(tl.float32) * LOG2_E, NO_PEAK)
         total = takes_sink.to(tl.float32)
-        mixed = tl.zeros((layout.block.rows, layout.value_width), tl.float32)
+        mixed = tl.full((layout.block.rows, layout.value_width), 0, tl.float32)
         factor = (cap if layout.capped else scale) * LOG2_E
         offsets = tl.arange(0, layout.block.keys)
         next_pages = tl.load(table + (start + offsets) // layout.page_size, start + offsets < end, 0)
@@ -191,8 +191,8 @@ def _merge(results, log_sums, of_queries, layout: tl.constexpr, height: tl.const
         columns = tl.arange(0, layout.value_width)[None, None, :]
         is_head, is_column = heads < layout.heads, columns < layout.value_size
         peak = tl.full((height, 1, 1), NO_PEAK, tl.float32)
-        total = tl.zeros((height, 1, 1), tl.float32)
-        mixed = tl.zeros((height, 1, layout.value_width), tl.float32)
+        total = tl.full((height, 1, 1), 0, tl.float32)
+        mixed = tl.full((height, 1, layout.value_width), 0, tl.float32)
         for at in range(0, count + 1, depth):
             numbers = at + tl.arange(0, depth)[None, :, None]
             places = tl.where(numbers == 0, token, further + numbers - 1) * layout.heads + heads

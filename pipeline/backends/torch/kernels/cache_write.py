@@ -128,7 +128,7 @@ def _write(
         turn = _turn(positions, frequencies, half, sources, sources >= 0, layout)
         part_size: tl.constexpr = layout.kv_heads * size
         slot_size: tl.constexpr = part_size * (2 if layout.has_values else 1)
-        faults = tl.zeros((layout.tokens, layout.kv_height, layout.width), tl.int1)
+        faults = tl.full((layout.tokens, layout.kv_height, layout.width), 0, tl.int1)
         for first in range(0, layout.kv_heads, layout.kv_height):
             heads = first + tl.arange(0, layout.kv_height)[None, :, None]
             is_real = (slots >= 0) & (heads < layout.kv_heads) & (columns < size)
