@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import transformers
 import xxhash
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import CONFIG_MAPPING, AutoConfig, is_torchvision_available
@@ -49,6 +50,10 @@ DESCRIPTION_FILES = [
 CODE_FILES = ["*.py"]
 NO_VISION_ENCODER = "it has no vision encoder. mlx-lm leaves that out of a conversion, and mlx-vlm keeps it"
 NEEDS_TORCHVISION = "its processor needs torchvision, which comes with `pip install 'prefold[vision]'`"
+UNKNOWN_TYPE = (
+    f"which transformers {transformers.__version__} does not know. "
+    "A later release may: run `pip install --upgrade transformers`."
+)
 
 
 class TransformersFolder:
@@ -81,6 +86,7 @@ class TransformersFolder:
             self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=runs_own_config)
             self.tokenizer = tokenizer = load_tokenizer(self.folder, self.config, trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
+            self._check_parts_known(error)
             raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
         self.architecture = read_architecture(name, self.config)
         if says_quantised(self.config) or "model.safetensors.index.json" in self._descriptions:
@@ -238,11 +244,15 @@ class TransformersFolder:
     def _check_known(self, model_type: Any, trusts_code: bool) -> None:
         has_code = bool(self._json("config.json").get("auto_map"))
         if str(model_type) not in CONFIG_MAPPING and not (has_code and trusts_code):
-            mend = "It brings code of its own. If you trust that, add model.trust_remote_code=true."
-            raise Refusal(
-                f"{self._name} is a {model_type} model, which transformers does not know. "
-                + (mend if has_code else "Try a newer transformers.")
-            )
+            own_code = " It also brings code of its own. If you trust that, add model.trust_remote_code=true."
+            raise Refusal(f"{self._name} is a {model_type} model, {UNKNOWN_TYPE}" + own_code * has_code)
+
+    def _check_parts_known(self, error: Exception) -> None:
+        """Only some configs look up their parts by type, so an unknown type is at fault only if the error names it."""
+        for part in self._json("config.json").values():
+            model_type = part.get("model_type") if isinstance(part, dict) else None
+            if model_type and str(model_type) not in CONFIG_MAPPING and str(model_type) in first_line(error):
+                raise Refusal(f"A part of {self._name} is a {model_type} model, {UNKNOWN_TYPE}") from None
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

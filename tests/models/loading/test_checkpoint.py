@@ -2,11 +2,14 @@ import json
 import shutil
 
 import pytest
+from transformers import CONFIG_MAPPING
 
 import pipeline
 from pipeline.errors import Refusal
+from pipeline.models.families import MEDIA_FAMILIES, TEXT_FAMILIES
 
 ROWS = [{"text": "a"}]
+UPGRADE = r"which transformers 5\.\S+ does not know.*`pip install --upgrade transformers`\."
 MUSIC = {"model_type": "musicgen", "text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
 MUSIC |= {"decoder": {}}
 
@@ -19,7 +22,9 @@ def copy(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "marmot"}, "marmot model, which transformers does not know"),
+        ({"model_type": "marmot"}, f"marmot model, {UPGRADE}$"),
+        ({"model_type": "marmot", "auto_map": {"AutoConfig": "own.Config"}}, f"{UPGRADE}.*trust_remote_code=true"),
+        ({"model_type": "llava", "text_config": {"model_type": "marmot"}}, f"A part of .* marmot model, {UPGRADE}"),
         ({"model_type": "t5"}, "t5 model: not a text decoder"),
         ({"model_type": "phi"}, "no weight lm_head.bias"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "already quantised"),
@@ -33,6 +38,11 @@ def test_a_config_that_we_cannot_run_is_refused(run, copy, change, message):
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | change))
     with pytest.raises(Refusal, match=message):
         run(ROWS, f"model={copy}")
+
+
+def test_transformers_knows_every_built_in_family():
+    """Under `make test-lowest`, this says when a new family must raise the bound on transformers."""
+    assert [name for name in (*TEXT_FAMILIES, *MEDIA_FAMILIES) if name not in CONFIG_MAPPING] == []
 
 
 @pytest.mark.parametrize(
