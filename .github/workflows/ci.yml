@@ -42,3 +42,24 @@ jobs:
         timeout-minutes: 15
       - if: steps.metal.outcome == 'failure'
         run: echo "::warning::The Metal tests failed on the runner's virtual GPU. Run 'pytest -m metal' on a real Mac."
+
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { versions: lowest, python: "3.11" }
+          - { versions: newest, python: "3.14" }
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends espeak-ng
+      - run: micromamba create -y -p "$PWD/build/tools" -c conda-forge rclone
+      - run: PATH=$PWD/build/tools/bin:$PATH make test-${{ matrix.versions }}
