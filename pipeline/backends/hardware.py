@@ -2,12 +2,15 @@
 
 import ctypes
 import platform
+import re
 import sys
+import warnings
 from typing import NamedTuple
 
 from pipeline.errors import first_line
 
 INSTALL_MLX = "pip install 'mlx[cpu]'" if sys.platform == "linux" else "pip install mlx"
+_TARGET = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
 
 
 class Absence(NamedTuple):
@@ -20,6 +23,26 @@ class Absence(NamedTuple):
 class Detection(NamedTuple):
     name: str
     reason: str
+
+
+class _Target(NamedTuple):
+    """A GPU that torch was compiled for."""
+
+    kind: str
+    major: str
+    minor: str
+    suffix: str  # "a" is for that GPU alone, and "f" for its generation
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return int(self.major), int(self.minor)
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        """Machine code runs on the later GPUs of its own generation, and PTX, of kind "compute", on all later ones."""
+        if self.suffix == "a":
+            return capability == self.capability
+        is_portable = self.kind == "compute" and not self.suffix
+        return capability >= self.capability and (is_portable or capability[0] == self.capability[0])
 
 
 def detect(device: str | None) -> Detection:
@@ -41,9 +64,28 @@ def missing_cuda(device: str = "cuda") -> Absence | None:
         return Absence(f"torch {torch.__version__} was built without CUDA", "Install a CUDA build of torch")
     if not torch.cuda.is_available():
         return Absence("torch sees no usable GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    if int(device.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):
+    if (index := int(device.partition(":")[2] or 0)) >= (count := torch.cuda.device_count()):
         return Absence(f"there is no {device}", f"Set hardware.device to at most cuda:{count - 1}")
-    return None
+    return _missing_kernels(index)
+
+
+def _missing_kernels(index: int) -> Absence | None:
+    """A GPU that torch has no code for counts as available, and fails at its first kernel."""
+    import torch
+
+    targets = [_Target(*found.groups()) for name in torch.cuda.get_arch_list() if (found := _TARGET.fullmatch(name))]
+    with warnings.catch_warnings(action="ignore"):  # torch warns of the same, at length
+        capability = torch.cuda.get_device_capability(index)
+    if not targets or any(target.runs_on(capability) for target in targets):
+        return None
+    is_too_old = all(capability < target.capability for target in targets)
+    known = ", ".join(dict.fromkeys("{}.{}".format(*target.capability) for target in targets))
+    return Absence(
+        "torch {} has no kernels for this GPU of compute capability {}.{}, only for {}".format(
+            torch.__version__, *capability, known
+        ),
+        f"Install a build of torch for {'an older' if is_too_old else 'a newer'} CUDA than {torch.version.cuda}",
+    )
 
 
 def missing_metal() -> Absence | None:

@@ -259,6 +259,31 @@ class Sampler(Protocol):
         """
 
 
+class ForwardPass(Protocol):
+    """A model whose forward pass reads only what it has prepared, and so can be captured."""
+
+    def prepare(self, step: Step, tokens: Any) -> Any:
+        """`tokens` is from `Sampler.input_tokens`. The result has the step's `batch`."""
+
+    def forward(self, inputs: Any) -> Any: ...
+
+
+class Graphs(Protocol):
+    """Captures the forward passes of one model's decode steps, and replays them."""
+
+    def start(self, miniature: Callable[[int, int], ForwardPass], rows: int, page_size: int) -> str:
+        """Try a graph for steps of up to `rows`, and set their memory aside. If there can be none, return the reason.
+
+        `miniature` makes a copy of the model with one layer of each kind, and caches of so many slots and states.
+        """
+
+    def run(self, model: ForwardPass, step: Step, tokens: Buffer) -> tuple[Batch, Activations] | None:
+        """The step's batch and its forward pass, which the next step overwrites. None if it must run eagerly."""
+
+    def forget(self) -> None:
+        """Drop the graphs so far, since the caches that they write to are gone."""
+
+
 class Backend(Protocol):
     """One device, and the parts that run a model on it."""
 
@@ -278,6 +303,7 @@ class Backend(Protocol):
     recurrence: Recurrence
     encoding: Encoding
     sampler: Sampler
+    graphs: Graphs | None
 
     def active(self) -> AbstractContextManager[None]:
         """The context in which weights are loaded and steps are run. It raises `MemoryError` for a full device."""

@@ -15,7 +15,12 @@ _GPU_DEFAULTS: Limits = {
     "hardware.threads": [None],
     "model.precision": ["full", "int8", "int4"],
 }
-_NOT_TORCH: Limits = {"hardware.attention": ["auto"], "hardware.triton": ["True"], "hardware.tensor_parallel": ["1"]}
+_NOT_TORCH: Limits = {
+    "hardware.attention": ["auto"],
+    "hardware.triton": [None],
+    "hardware.cuda_graphs": [None],
+    "hardware.tensor_parallel": ["1"],
+}
 _MLX = _GPU_DEFAULTS | _NOT_TORCH
 # The values that each kind of hardware takes, for the options where it does not take them all.
 LIMITS: dict[str, Limits] = {
@@ -50,6 +55,8 @@ def check_hardware(options: Options) -> str:
         value = getattr(getattr(options, group), option)
         if key == "hardware.threads" and (chosen, device) == ("cuda", "cpu"):
             continue
+        if isinstance(value, bool):
+            value = None if value else "false"  # they are on by default
         if (value and str(value).partition(":")[0]) not in allowed:
             choices = ", ".join(filter(None, allowed))
             others = " or ".join(other for other, limits in LIMITS.items() if value in limits.get(key, [value]))

@@ -127,6 +127,7 @@ class HardwareOptions:
     instruction_set: Text | None = None
     attention: Literal["auto", "triton", "flash2", "flash3", "flash4", "stock"] = "auto"
     triton: Flag = True
+    cuda_graphs: Flag = True
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

@@ -15,6 +15,7 @@ from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.encoding import EncoderEngine
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import check_plain_batches, load_model, open_model, refuse_media
+from pipeline.engine.profile_run import ANY_JOB, JobSize
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter, Speculator
@@ -38,6 +39,7 @@ class Loaded:
     model: PagedModel | None = None
     encoder: Encoder | None = None
     cache: CacheManager | None = None
+    leaves_room_for: JobSize = ANY_JOB  # the largest job whose steps fit beside the cache
 
     def load_encoder(self, checkpoint: Checkpoint, backend: Backend) -> Encoder:
         assert checkpoint.media and self.model
@@ -45,6 +47,12 @@ class Loaded:
             raise Refusal(f"the model runs in plain batches, which take no media, since {self.model.not_paged}")
         self.encoder = self.encoder or Encoder(checkpoint.media, checkpoint.architecture, checkpoint.weights, backend)
         return self.encoder
+
+    def free_cache(self) -> None:
+        assert self.cache and self.model
+        self.cache.close()
+        self.cache = None
+        self.model.allocate_cache(0)
 
     def clear(self) -> None:
         if self.cache:
@@ -61,12 +69,16 @@ def assemble_engine(
     loader: MediaLoader | None = None,
     models: int = 1,
     loaded: Loaded | None = None,
+    job: JobSize = ANY_JOB,
 ) -> Engine:
     """Build an engine whose cache takes one of `models` shares of memory. Without a `loader`, no encoder is loaded."""
     media, embedder, loaded = checkpoint.media, None, loaded or Loaded()
     speculator, needs_encoder = None, bool(loader and loader.is_needed)
+    if loaded.cache and not loaded.leaves_room_for.covers(job):
+        loaded.free_cache()
+        job = JobSize(decodes=job.decodes or loaded.leaves_room_for.decodes)  # of any size, so that this seldom recurs
     if options.speculation.method != "none":
-        drafter = _open_drafter(checkpoint, options, models)
+        drafter = _open_drafter(checkpoint, options, models, job)
         speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
     if not loaded.model:
         footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder)
@@ -89,9 +101,12 @@ def assemble_engine(
             elif backend.has_own_memory:  # the KV pool will leave no room for it
                 with suppress(Refusal):
                     load_encoder()
+        advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
+        if backend.graphs and job.decodes:  # first, since the cache takes what they leave
+            _start_graphs(model, checkpoint, options, job)
         if not loaded.cache:
-            advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-            sizes = size_cache(model, checkpoint, options, models)
+            sizes = size_cache(model, checkpoint, options, models, job)
+            loaded.leaves_room_for = job if backend.has_own_memory and not options.cache.device_size else ANY_JOB
             advice = "The cache does not fit in memory. Lower cache.device_size."
             model.allocate_cache(sizes.pool.capacity_tokens, sizes.states, sizes.window_pages * sizes.pool.page_size)
             loaded.cache = open_cache(sizes, model, checkpoint, options)
@@ -109,6 +124,12 @@ def assemble_engine(
         Transcriber(rules, checkpoint.architecture.vocabulary_size) if rules else None,
         checkpoint.architecture.long_rope_after,
     )
+
+
+def _start_graphs(model: PagedModel, checkpoint: Checkpoint, options: Options, job: JobSize) -> None:
+    if reason := model.start_graphs(job.rows(options), options.cache.page_size):
+        note = f"hardware.cuda_graphs has no effect on {checkpoint.name}, since {reason}"
+        logging.getLogger("prefold").warning(f"Note: {note}. Steps of few rows will be slower.")
 
 
 def _for_static_batching(checkpoint: Checkpoint, options: Options, reason: str) -> Options:
@@ -137,7 +158,7 @@ def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
         raise Refusal(f"{DRAFT_OPTION}: {fault}.")
 
 
-def _open_drafter(checkpoint: Checkpoint, options: Options, models: int) -> Drafter:
+def _open_drafter(checkpoint: Checkpoint, options: Options, models: int, job: JobSize) -> Drafter:
     if not options.speculation.model:
         return NgramDrafter()
     draft_options = replace(
@@ -150,6 +171,6 @@ def _open_drafter(checkpoint: Checkpoint, options: Options, models: int) -> Draf
     small, backend = open_model(draft_options, DRAFT_OPTION)
     if small.head_fault:
         raise Refusal(f"{DRAFT_OPTION}: {small.head_fault}.")
-    engine = assemble_engine(small, backend, draft_options, models=models * DRAFT_POOL_DIVISOR)
+    engine = assemble_engine(small, backend, draft_options, models=models * DRAFT_POOL_DIVISOR, job=job)
     vocabulary_size = min(small.architecture.vocabulary_size, checkpoint.architecture.vocabulary_size)
     return ModelDrafter(engine, small.architecture.context_length, vocabulary_size, backend.close)

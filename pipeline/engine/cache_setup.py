@@ -16,6 +16,7 @@ from pipeline.cache.windows import WindowCache, least_pages
 from pipeline.core import machine
 from pipeline.core.options import CacheOptions, Options
 from pipeline.engine import profile_run
+from pipeline.engine.profile_run import JobSize
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -69,13 +70,13 @@ class CacheSizes(NamedTuple):
     window_pages: int = 0  # if sliding-window layers have a pool of their own
 
 
-def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int) -> CacheSizes:
+def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int, job: JobSize) -> CacheSizes:
     """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
     architecture, page_size, rows = model.architecture, options.cache.page_size, options.scheduler.max_running
     token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes) * model.backend.recurrence.slot_copies
 
     def run_profile() -> None:
-        steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size)
+        steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size, job)
         model.profile_run(steps, profile_run.PAGES * page_size, max(len(step.recurrent_spans) for step in steps))
 
     if not (size := options.cache.device_size or 0):

@@ -2,9 +2,11 @@
 
 from array import array
 from dataclasses import replace
+from typing import NamedTuple
 
 from pipeline.core.options import Options
 from pipeline.core.step import RecurrentSpan, SamplingMetadata, Step
+from pipeline.engine.params import NO_LIMIT
 
 # Backends bound the KV entries that they gather at once, and this is well past their bounds.
 AMPLE_KEYS = 2**21
@@ -12,14 +14,32 @@ MIN_LENGTH = 2**11  # past a speech model's audio positions, at which no token c
 PAGES = 2
 
 
-def largest_steps(options: Options, context_length: int, vocabulary_size: int) -> list[Step]:
-    """Steps that need as much memory as any that the scheduler can make.
+class JobSize(NamedTuple):
+    """Bounds on what a job can ask of an engine. The defaults are for a job of which nothing is known."""
+
+    requests: int = NO_LIMIT  # at once
+    length: int = NO_LIMIT  # of a request, with its answer
+    decodes: bool = True
+
+    def covers(self, other: "JobSize") -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
+
+    def rows(self, options: Options) -> int:
+        """The most that share a step."""
+        return min(self.requests, options.scheduler.max_running, options.scheduler.chunk_tokens)
+
+
+ANY_JOB = JobSize()
+
+
+def largest_steps(options: Options, context_length: int, vocabulary_size: int, job: JobSize = ANY_JOB) -> list[Step]:
+    """Steps that need as much memory as any that the scheduler can make of this job.
 
     They are: a full prefill chunk at the end of the context; as many rows as may run, sharing nothing; short rows that
     want every token's logits; and the same rows wanting every token's hidden state.
     """
-    tokens, sampling = options.scheduler.chunk_tokens, options.sampling
-    rows = min(options.scheduler.max_running, tokens)
+    sampling, rows, context_length = options.sampling, job.rows(options), min(context_length, job.length)
+    tokens = min(options.scheduler.chunk_tokens, job.requests * context_length)
     constrained = sampling.json_schema or sampling.json_schema_column or sampling.regex
     metadata = SamplingMetadata(
         1.0 if sampling.temperature_column else sampling.temperature,
@@ -38,7 +58,7 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int) -
         chunk = min(-(-tokens // count), context_length)
         length = max(chunk, min(context_length, max(AMPLE_KEYS // count, MIN_LENGTH)))
         step = _step(options, count, range(length - chunk, length))
-        outputs = max(count, min(count * sampling.n, tokens))
+        outputs = max(count, min(count * sampling.n, tokens, job.requests))
         step.logits_indexes.extend((at % count + 1) * chunk - 1 for at in range(outputs))
         step.sampling = [metadata] * outputs
         steps.append(step)

@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Norm
+from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Graphs, Norm
 from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step
@@ -77,6 +77,7 @@ class Decoder(PagedModel):
             self.fuses_gate = False
         self._last_writer = max(index for index, spec in enumerate(specs) if spec.mixer.cache)
         self._kinds: list[LayerKind] = []
+        self._graphs: Graphs | None = None
         epsilon, offset = architecture.norm_epsilon, architecture.norm_offset
         loader = LayerLoader(weights, backend, hidden, names, epsilon, offset, self.fuses_gate)
         with backend.active():
@@ -91,11 +92,21 @@ class Decoder(PagedModel):
     def reaches(self) -> list[int | None]:
         return [_reach(layer.spec.mixer) for layer in self.layers if isinstance(layer.cache, CacheSpec)]
 
-    def prepare(self, step: Step) -> DecoderInputs:
-        """Do all the planning and uploads that `forward` needs."""
-        backend, wanted, embeddings = self.backend, step.output_indexes, self.architecture.per_layer_embeddings
+    def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
+        if self._graphs:
+            self._graphs.forget()
+        super().allocate_cache(slots, states, window_slots)
+
+    def start_graphs(self, rows: int, page_size: int) -> str:
+        assert self.backend.graphs
+        self._graphs = self.backend.graphs
+        with self.backend.active():
+            return self._graphs.start(self._miniature, rows, page_size)
+
+    def prepare(self, step: Step, tokens: Buffer) -> DecoderInputs:
+        """Do all the planning and uploads that `forward` needs besides the `tokens`."""
+        backend, wanted = self.backend, step.output_indexes
         batch = backend.attention.prepare(step)
-        tokens = backend.sampler.input_tokens(embeddings.without_placeholders(step) if embeddings else step)
         every = Rows(None, self._linear(step, range(len(step.tokens))))
         if len(wanted) == len(step.tokens) and wanted == array("i", range(len(wanted))):
             return DecoderInputs(batch, tokens, self._plans(batch, None), every, every)
@@ -125,8 +136,17 @@ class Decoder(PagedModel):
         return x
 
     def _execute(self, step: Step) -> PendingOutputs:
-        inputs = self.prepare(step)
+        embeddings = self.architecture.per_layer_embeddings
+        tokens = self.backend.sampler.input_tokens(embeddings.without_placeholders(step) if embeddings else step)
+        if self._graphs and (replayed := self._graphs.run(self, step, tokens)):
+            return self._submit(*replayed)
+        inputs = self.prepare(step, tokens)
         return self._submit(inputs.batch, self.forward(inputs))
+
+    def _miniature(self, slots: int, states: int) -> Self:
+        model = super()._miniature(slots, states)
+        model._graphs = None  # they are for this model's own layers and caches
+        return model
 
     def _layer(self, index: int, loader: LayerLoader) -> Layer:
         spec, names, hidden = self.architecture.layers[index], loader.names, loader.hidden_size

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from typing import Any
+from typing import Any, Self
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
 from pipeline.backends.recurrence import StatePool, StateSpec
@@ -68,12 +68,14 @@ class PagedModel(ABC):
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         """Run steps only to measure their memory, on a few layers with caches of their own."""
-        model = copy(self)
-        model.layers = self._profiled_layers()
-        PagedModel.allocate_cache(model, slots, states)  # not an override, which may tell other ranks to allocate
+        model = self._miniature(slots, states)
         with self.backend.active():
             for step in steps:
                 model._execute(step)
+
+    def start_graphs(self, rows: int, page_size: int) -> str:
+        """Have the backend's graphs run its decode steps of up to `rows`. If they cannot, return the reason."""
+        return "only the built-in decoder can be captured"
 
     def close(self) -> None:  # noqa: B027
         """Release what lives outside this process."""
@@ -100,6 +102,13 @@ class PagedModel(ABC):
         for at, rows, first, end in batch.step.embeddings:
             x[at : at + end - first] = rows[first:end, : x.shape[1]]  # any further columns are for later layers
         return x
+
+    def _miniature(self, slots: int, states: int) -> Self:
+        """A copy with a few of the layers, and caches of its own."""
+        model = copy(self)
+        model.layers = self._profiled_layers()
+        PagedModel.allocate_cache(model, slots, states)  # not an override, which may tell other ranks to allocate
+        return model
 
     def _profiled_layers(self) -> Sequence[Any]:
         return self.layers

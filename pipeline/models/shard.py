@@ -100,6 +100,9 @@ class Shard(Decoder):
         self._leads = rank == 0
         super().__init__(divided(whole, ranks), ShardWeights(weights, rank, ranks), backend)
 
+    def start_graphs(self, rows: int, page_size: int) -> str:
+        return "the all-reduces of hardware.tensor_parallel are not captured"
+
     def _load_vocabulary(self, weights: Weights) -> None:
         if self._leads:
             super()._load_vocabulary(weights)

@@ -14,6 +14,7 @@ from pipeline.engine.model_loader import Route, backend_for, check_plain_batches
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
+from pipeline.plan.job_size import job_size
 from pipeline.plan.plan import Plan
 
 FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
@@ -114,7 +115,9 @@ class PooledModel:
         if self._loaded.model and needed != self._loaded_for:
             self.unload()
         self._loaded_for = needed
-        self._engine = assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded)
+        self._engine = assemble_engine(
+            self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded, job_size(plan, self.key)
+        )
         self._route = route_of(self._engine.model)
         return self._engine
 

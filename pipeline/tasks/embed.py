@@ -43,6 +43,7 @@ class Embed(PooledTask):
             fields=(EMBEDDING,),
             answer_column=EMBEDDING.name,
             option_groups=("embed",),
+            requests=len(head.poolings),
             answer_bytes=4 * head.size,
             reads_every_position=head.poolings != ("last",),
             openai_body="embedding",

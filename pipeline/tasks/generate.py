@@ -45,6 +45,7 @@ class Generate(Task):
             # Rows under a constraint get no draft tokens.
             option_groups=("sampling",) if is_constrained or forces_tokens else ("sampling", "speculation"),
             samples=sampling.n,
+            requests=sampling.n,
             answer_tokens=sampling.max_tokens,
             answer_bytes=longest * BYTES_PER_TOKEN * (1 + (sampling.logprobs or 0)),
             openai_body="chat" if options.prompt.chat else "text",

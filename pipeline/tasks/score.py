@@ -20,7 +20,7 @@ class Score(Task):
     params = ScoreParams()
 
     def __init__(self, config: TaskConfig) -> None:
-        super().__init__(config, TaskSpec(FIELDS, "perplexity", reads_every_position=True))
+        super().__init__(config, TaskSpec(FIELDS, "perplexity", requests=1, reads_every_position=True))
 
     def read(self, output: RequestOutput, state: None) -> list[Sample]:
         prompt = output.samples[0].prompt

@@ -131,6 +131,7 @@ class TaskSpec(NamedTuple):
     reply_column: str | None = None  # what a follow-up turn goes on from, if one can
     option_groups: tuple[str, ...] = ()  # the groups or single options that it reads, besides `prompt` and `media`
     samples: int = 1  # for each prompt
+    requests: int | None = None  # the most that a row's prompt becomes in the engine, if that is known
     answer_tokens: int = 0  # the most that an answer takes of the context
     answer_bytes: int = 0  # an estimate, for sizing windows
     reads_every_position: bool = False  # so a prompt is computed again even if its KV is cached

@@ -26,7 +26,7 @@ def sizes(options):
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(system="linux", processor="arm64", driver=True, build="13.0", gpus=1, metal=True, mlx=True):
+    def pretend(system="linux", processor="arm64", driver=True, build="13.0", gpus=1, metal=True, mlx=True, **gpu):
         def load(name):
             if not driver:
                 raise OSError(name)
@@ -37,6 +37,8 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", build)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: gpu.get("targets", "sm_75 sm_86 sm_90").split())
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: gpu.get("capability", (8, 9)))
         monkeypatch.setattr(mx.metal, "is_available", lambda: metal)
         if not mlx:
             monkeypatch.setitem(sys.modules, "mlx.core", None)
@@ -60,6 +62,12 @@ def test_each_group_has_its_own_defaults():
         ({"gpus": 2}, ["hardware.device=cuda:1"], "cuda", "hardware.device is cuda:1"),
         ({"driver": False}, [], "cpu", "no NVIDIA driver"),
         ({"build": None}, [], "cpu", "built without CUDA"),
+        ({"capability": (7, 0)}, [], "cpu", "no kernels for this GPU of compute capability 7.0, only for 7.5, 8.6"),
+        ({"capability": (8, 0)}, [], "cpu", "no kernels"),
+        ({"capability": (12, 0)}, [], "cpu", "no kernels"),
+        ({"capability": (12, 0), "targets": "sm_90 compute_90"}, [], "cuda", "its GPU is here"),
+        ({"capability": (10, 3), "targets": "sm_100"}, [], "cuda", "its GPU is here"),
+        ({"capability": (10, 3), "targets": "sm_100a compute_90a"}, [], "cpu", "no kernels"),
         ({"system": "darwin"}, ["+hardware=auto", "dataset=a.csv"], "metal", "its GPU is here"),
         ({"system": "darwin", "mlx": False}, [], "cpu", "MLX does not import"),
     ],
@@ -83,6 +91,8 @@ def test_what_the_user_sets_outranks_the_group_that_auto_takes(machine):
         ({"driver": False}, "+hardware=cuda", "no NVIDIA driver"),
         ({"build": None}, "+hardware=cuda", "Install a CUDA build of torch"),
         ({"gpus": 0}, "+hardware=cuda", "CUDA_VISIBLE_DEVICES"),
+        ({"capability": (6, 1)}, "+hardware=cuda", "6.1.* Install a build of torch for an older CUDA than 13.0"),
+        ({"capability": (12, 0)}, "hardware.device=cuda", "a newer CUDA than 13.0, or use hardware=cpu"),
         ({}, "hardware.device=cuda:1", "at most cuda:0"),
         ({}, "+hardware=metal", "only on a Mac. Use hardware=mlx"),
         ({"system": "darwin", "processor": "x86_64"}, "+hardware=metal", "arm64 Python"),
@@ -97,6 +107,7 @@ def test_what_the_user_sets_outranks_the_group_that_auto_takes(machine):
         ({}, "hardware=mlx model.precision=int16", "full, int8, int4"),
         ({}, "hardware=mlx hardware.attention=stock", "It works on cuda"),
         ({}, "hardware=cpu hardware.triton=false", "It works on cuda"),
+        ({}, "hardware=mlx hardware.cuda_graphs=false", "cuda_graphs=false. Leave it out. It works on cuda"),
         ({}, "hardware=mlx +without=vector_kernels", "instruction_set=plain"),
         ({}, "hardware=cuda hardware.device=tpu", "should be cpu, gpu, cuda"),
     ],

@@ -24,6 +24,7 @@ class MlxBackend:
     has_own_memory = False
     memory_bound_rows = 8
     overlap_scheduling = True
+    graphs = None
 
     def __init__(self, options: Options) -> None:
         wanted = "gpu" if options.hardware.backend == "metal" else options.hardware.device

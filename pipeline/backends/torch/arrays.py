@@ -39,7 +39,7 @@ class TorchArrays:
         self._redirection = _Redirection()
 
     def model_is_eager(self, reason: str) -> None:
-        """While the model loads: no step of it can be captured. `reason` completes "There are no graphs, since"."""
+        """While the model loads: no step of it can be captured. `reason` tells the user why, after "since"."""
         self.graph_obstacle = self.graph_obstacle or reason
 
     def step_is_eager(self, reason: str) -> None:
@@ -63,9 +63,16 @@ class TorchArrays:
     def upload(self, values: NDArray[Any]) -> Tensor:
         if target := self._redirection.target:
             return target.add(values, ragged=False)
+        return self._pinned(values).to(self.device, non_blocking=True)
+
+    def upload_into(self, target: Tensor, values: NDArray[Any]) -> None:
+        """`values` may be changed as soon as this returns."""
+        target.copy_(self._pinned(values), non_blocking=True)
+
+    def _pinned(self, values: NDArray[Any]) -> Tensor:
+        """Only a copy from pinned memory is queued. Any other waits for the device."""
         host = torch.from_numpy(values)
-        # Only a copy from pinned memory is queued. Any other waits for the device.
-        return (host.pin_memory() if self.device.type == "cuda" else host).to(self.device, non_blocking=True)
+        return host.pin_memory() if self.device.type == "cuda" else host
 
     def download(self, arrays: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         copies = [array.to("cpu", non_blocking=True) for array in arrays]

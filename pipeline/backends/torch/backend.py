@@ -13,7 +13,10 @@ from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.caches import TorchCaches
 from pipeline.backends.torch.detect import open_attention
+from pipeline.backends.torch.graphs.capture import capture_on
+from pipeline.backends.torch.graphs.runner import DecodeGraphs
 from pipeline.backends.torch.recurrence import TorchRecurrence
+from pipeline.backends.torch.tf32 import without_tf32
 from pipeline.backends.torch.trials import Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
 from pipeline.core import machine
@@ -50,13 +53,16 @@ class TorchBackend:
         self.ops = DeviceOperations(xp, self.dtype)
         self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
+        capture = capture_on(self._device) if hardware.cuda_graphs else None
+        self.graphs = DecodeGraphs(xp, self.trials, capture) if capture else None
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
         self.device = f"{self._device} ({model}, {self.dtype}, {self.attention.name} attention)"
 
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with torch.inference_mode(), torch.cuda.device(self._device) if self._on_gpu else nullcontext():
+            on_device = torch.cuda.device(self._device) if self._on_gpu else nullcontext()
+            with torch.inference_mode(), without_tf32, on_device:
                 yield
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -76,4 +82,4 @@ class TorchBackend:
         return {}  # timing a kernel would mean waiting for it
 
     def close(self) -> None:
-        self.sampler.last_tokens = None
+        self.sampler.last_tokens = self.graphs = None

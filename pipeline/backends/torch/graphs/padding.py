@@ -1,0 +1,51 @@
+"""Which steps a graph can run, and how they are padded to one of a few sizes."""
+
+from array import array
+from dataclasses import replace
+
+from pipeline.core.step import NO_STATE, RecurrentSpan, Step
+
+MAX_ROWS = 1024  # a larger step keeps the device busy for longer than the host takes to launch it
+NO_SLOT = -1
+_INDEXES = array("i", range(MAX_ROWS))
+_PADDING_SPANS = [RecurrentSpan(at, at + 1, NO_STATE, NO_STATE) for at in _INDEXES]
+
+
+def bucket_of(rows: int) -> int:
+    """A power of two up to 16, then a multiple of 16 up to 256, and then one of eight sizes for each doubling."""
+    power = 1 << (rows - 1).bit_length()
+    stride = max(min(power, 16), power // 16)
+    return -(-rows // stride) * stride
+
+
+def only_decodes(step: Step) -> bool:
+    """Whether every row has one token and wants its logits, with no other work in the step, and at most one adapter."""
+    rows = len(step.tokens)
+    has_more = step.copy_to or step.load_slots or step.wait_for_layer or step.embeddings or step.bidirectional
+    return (
+        rows <= MAX_ROWS
+        and not (has_more or step.state_indexes)
+        and step.logits_indexes == _INDEXES[:rows]
+        and len(set(step.table_starts)) == rows
+        and all(len(indexes) == rows for indexes in step.adapters.values())
+    )
+
+
+def padded(step: Step, rows: int) -> Step:
+    """A padding row writes nothing. It reads one key: the first in a page that this step writes to."""
+    real = len(step.tokens)
+
+    def longer(column: "array[int]", value: int) -> "array[int]":
+        return column + array("i", [value]) * (rows - real)
+
+    return replace(
+        step,
+        tokens=longer(step.tokens, 0),
+        positions=longer(step.positions, 0),
+        slots=longer(step.slots, NO_SLOT),
+        table_starts=longer(step.table_starts, len(step.pages)),
+        pages=step.pages + array("i", [step.slots[0] // step.page_size]),
+        logits_indexes=_INDEXES[:rows],
+        recurrent_spans=step.recurrent_spans and step.recurrent_spans + _PADDING_SPANS[real:rows],
+        adapters={adapter: _INDEXES[:rows].tolist() for adapter in step.adapters},
+    )
