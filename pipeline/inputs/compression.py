@@ -14,17 +14,11 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".zip")
 FREE_BYTES = 2**30  # up to this decompressed size, any compression ratio is allowed
 HIGHEST_RATIO = 500
 READ_AHEAD_BYTES = 2**18  # a codec may have read this far past the input that it has used
-ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, zstd.ZstdError)
-_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` needs
+ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 class _LimitedReader(io.RawIOBase):
@@ -46,6 +40,25 @@ class _LimitedReader(io.RawIOBase):
         return count
 
 
+class _ZstdReader:
+    """It imports its library, and keeps that library's errors to itself, so that other files are read without it."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long=31` needs
+        self._file, self._error = zstd.open(stream, options=options), zstd.ZstdError
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._file.readinto(buffer)
+        except self._error as error:
+            raise OSError(error) from None
+
+
 def _only_member(stream: IO[bytes]) -> IO[bytes]:
     """Open the one file in a zip archive."""
     archive = zipfile.ZipFile(stream)
@@ -64,7 +77,7 @@ _CODECS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00|\]\x00\x00": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": lambda stream: zstd.open(stream, options=_ZSTD_OPTIONS),
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": _ZstdReader,
     rb'\x04"M\x18': lambda stream: pa.CompressedInputStream(stream, "lz4"),
     rb"PK\x03\x04": _only_member,
 }

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 
-from semantic_text_splitter import TextSplitter
 from tokenizers import Encoding, Tokenizer
 
 from pipeline.errors import RowError
@@ -84,6 +83,8 @@ def _from_the_last(items: list[int]) -> Iterator[int]:
 
 def _boundary(text: str, least: int, most: int) -> int:
     """The best place to cut after `least` and up to `most`: between paragraphs, lines, sentences, words or letters."""
+    from semantic_text_splitter import TextSplitter  # here, so that a job that splits nothing does without it
+
     if most == len(text) or most <= least:
         return most
     first = max(least - SURROUNDINGS, 0)

@@ -11,8 +11,6 @@ from functools import partial
 from itertools import chain, repeat
 from typing import IO, Any
 
-from lxml import etree
-
 from pipeline.inputs.formats.workbook import Sheet, WorkbookReader, value_text
 
 MAX_CELLS = 2**24  # a few bytes can repeat a cell, or a space, a million times
@@ -47,6 +45,8 @@ class _Book:
         self._size = 0
 
     def read(self, xml: IO[bytes]) -> None:
+        from lxml import etree  # here, so that other formats do without it
+
         handlers = {
             f"{OFFICE}styles": self._add_styles,
             f"{OFFICE}automatic-styles": self._add_styles,
