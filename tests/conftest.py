@@ -7,17 +7,25 @@ from itertools import count
 
 import pytest
 import torch
-from hypothesis import settings
 
 import pipeline
 from pipeline.core.options import ModelOptions
 from pipeline.models.loading.checkpoint import Checkpoint
+from tests.support import absent, gpu_files
 from tests.support.checkpoints import save_tiny
 from tests.support.hardware import EVERYWHERE, using
 from tests.support.templates import save_with_template
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # a GPU's tests run without the dev extras
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(pluginmanager):
+    pluginmanager.register(absent)
+    pluginmanager.register(gpu_files)
 
 
 def pytest_configure():

@@ -4,7 +4,6 @@ import io
 import re
 from collections import Counter
 
-import mlx.core as mx
 import pytest
 import torch
 
@@ -36,6 +35,8 @@ def decoding(hardware, tiny, rows, **sampling):
 
 
 def mlx_counts(engine, monkeypatch):
+    import mlx.core as mx  # here, so that the tests of CUDA run without it
+
     counts = Counter()
 
     def counted(name, function):

@@ -3,11 +3,9 @@
 from dataclasses import replace
 from functools import cache
 
-import mlx.core as mx
 import prefold_native
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 from pipeline.backends.cpu.recurrence import CpuRecurrence
@@ -188,6 +186,8 @@ def test_a_checkpoint_in_bfloat16(tmp_path):
 
 @only("mlx", "metal")
 def test_no_step_copies_the_pool_of_states(hardware, saved):
+    import mlx.core as mx
+
     engine = hardware.engine(saved("qwen3_5_text"), scheduler={"max_running": 4, "chunk_tokens": 16})
     pools = engine.model.backend.recurrence.pools
     for states in pools:
@@ -236,6 +236,8 @@ def test_what_is_left_to_the_general_route(saved, settings):
     ],
 )
 def test_an_adapter_matches_peft(run, hardware, saved, name, targets, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
     path = saved(name)
     torch.manual_seed(0)
     adapted = get_peft_model(reference_model(path), LoraConfig(init_lora_weights=False, target_modules=targets, r=3))

@@ -5,7 +5,6 @@ import random
 import wave
 from fractions import Fraction
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -42,6 +41,8 @@ def wav(samples, rate=16_000):
 
 def sound(samples, rate=16_000, format="flac", codec="flac", cover=None):
     """Mono floats in any codec, with a picture as cover art if one is given."""
+    import av  # here, so that tests of pictures run without it
+
     with av.open(sink := io.BytesIO(), "w", format) as container:
         track = container.add_stream(codec, rate, layout="mono")
         if cover:
@@ -54,6 +55,8 @@ def sound(samples, rate=16_000, format="flac", codec="flac", cover=None):
 
 def video(images, rate=10, format="mp4", codec="libx264", times=None, rotation=0, samples=None, **muxing):
     """`times` in seconds makes the rate variable, `rotation` is anticlockwise, and `samples` are at 16 kHz."""
+    import av
+
     with av.open(sink := io.BytesIO(), "w", format, options=muxing) as container:
         track = container.add_stream(codec, rate, width=images[0].width, height=images[0].height)
         track.codec_context.thread_count = 1
@@ -87,6 +90,8 @@ def _layout(samples):
 
 
 def _add_samples(container, track, samples, rate):
+    import av
+
     interleaved = np.asarray(samples, np.float32).T.reshape(1, -1)
     frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=_layout(samples))
     frame.sample_rate, frame.pts = rate, 0
