@@ -64,3 +64,8 @@ lint: setup
 format: setup
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(filter %.h %.cpp,$(NATIVE))
+
+# It installs nothing, so that it works with no network: it runs in .venv if that is there, unless PYTHON is given.
+.PHONY: gpu-check
+gpu-check:
+	$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

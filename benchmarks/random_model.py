@@ -1,12 +1,15 @@
 """Models with random weights, for when a real one is too slow."""
 
+import json
 import re
 import tempfile
 from argparse import ArgumentTypeError
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 HEAD_SIZE = 64
+DRAWN_NUMBERS = 16_777_259  # a prime, so that no row of a matrix repeats another
 
 
 def random_llama(size: str, tokenizer_of: str, scratch: Path) -> Path:
@@ -74,4 +77,43 @@ def random_shaped(shape: dict[str, Any], tokenizer_of: str, folder: Path) -> Pat
         for part in (AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokenizer):
             part.save_pretrained(unfinished)
         unfinished.rename(folder)
+    return folder
+
+
+def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
+    """A dense model in bfloat16, at the speed of the disk and with no download. Its tokenizer has only a few words.
+
+    Drawing billions of numbers takes minutes, so each matrix is cut from one long draw, at a place of its own.
+    """
+    import numpy as np
+    import torch
+    from safetensors.torch import save_file
+    from tokenizers import Tokenizer, models
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    config = AutoConfig.for_model(**{"tie_word_embeddings": True} | shape, dtype="bfloat16")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    # mlx-lm looks for the base of RoPE where published configs have it.
+    config.update({"architectures": [type(model).__name__], "rope_theta": config.rope_parameters["rope_theta"]})
+    config.save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({"<end>": 0, "yes": 1, "no": 2}, unk_token="<end>"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+
+    torch.manual_seed(0)
+    drawn = (torch.randn(DRAWN_NUMBERS) * config.initializer_range).bfloat16().view(torch.int16).numpy()
+
+    def filled(like: torch.Tensor) -> torch.Tensor:
+        if like.dim() == 1:  # a norm's
+            return torch.ones(like.shape, dtype=torch.bfloat16)
+        numbers = np.roll(drawn, int(torch.randint(DRAWN_NUMBERS, ())))[: like.numel()]
+        return torch.from_numpy(np.resize(numbers, tuple(like.shape))).view(torch.bfloat16)
+
+    layers = [dict(group) for _, group in groupby(model.named_parameters(), lambda named: named[0].split(".")[:3])]
+    files: dict[str, str] = {}
+    for number, layer in enumerate(layers, 1):
+        file = f"model-{number:05}-of-{len(layers):05}.safetensors"
+        save_file({name: filled(like) for name, like in layer.items()}, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(layer, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder

@@ -35,6 +35,8 @@ QWEN3_4B = QWEN3_0_6B | {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
 }
+QWEN3_1_7B = QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
 SHAPES = {"qwen3-0.6b": QWEN3_0_6B, "qwen3-4b": QWEN3_4B, "qwen3.5-0.8b": QWEN3_5_0_8B}
 
 

@@ -18,6 +18,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each is one token after a space, in most vocabularies.
 WORDS = "time year people way day man thing woman life child world school state family group country hand part".split()  # noqa: SIM905
 
+TEMPLATE_HEAD, TEMPLATE_TAIL = 24, 6  # the tokens that the chat template of `MODEL` puts around a user's text
+
 
 class Shape(NamedTuple):
     """Lengths in words: of the text that all rows share, that a group shares, and that is a row's own."""
@@ -28,6 +30,23 @@ class Shape(NamedTuple):
     group_rows: int
     group: int
     own: int
+
+    @property
+    def prompt_tokens(self) -> int:
+        return TEMPLATE_HEAD + self.shared + self.group + self.own + TEMPLATE_TAIL
+
+    def token_rows(self, rows: int, vocabulary: int, seed: int) -> list[list[int]]:
+        """Shuffled prompts of random tokens, for when there is no tokenizer."""
+        rng = random.Random(seed)
+
+        def tokens(count: int) -> list[int]:
+            return rng.choices(range(vocabulary), k=count)
+
+        shared, tail = tokens(TEMPLATE_HEAD + self.shared), tokens(TEMPLATE_TAIL)
+        groups = [tokens(self.group) for _ in range(0, rows, self.group_rows)]
+        prompts = [shared + groups[row // self.group_rows] + tokens(self.own) + tail for row in range(rows)]
+        rng.shuffle(prompts)
+        return prompts
 
 
 SHAPES = {

@@ -43,14 +43,18 @@ def generate(model: Any, prompts: list[list[int]], tokens: int, job: dict[str, A
     return {"seconds": seconds, "generated_tokens": generated}
 
 
-def main(job: dict[str, Any]) -> None:
+def load_model(job: dict[str, Any]) -> Any:
     loaded: Any = load(job["model"], return_config=True)
     model, _, config = loaded
-    model.set_dtype(mx.bfloat16 if mx.default_device() == mx.gpu else mx.float32)
+    model.set_dtype(getattr(mx, job.get("dtype", "bfloat16" if mx.default_device() == mx.gpu else "float32")))
     if job["variant"] in BITS:
         quantize_model(model, config, group_size=None, bits=BITS[job["variant"]])
     mx.eval(model.parameters())
+    return model
 
+
+def main(job: dict[str, Any]) -> None:
+    model = load_model(job)
     generate(model, [job["warm_up"], job["warm_up"][:32]], 4, job)  # two lengths, to reach the masked kernels
     prompts = sorted(job["prompts"], key=len)  # for the least padding
     print(json.dumps(generate(model, prompts, job["tokens"], job)))

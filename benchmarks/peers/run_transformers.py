@@ -11,7 +11,12 @@ from transformers import AutoModelForCausalLM
 DEVICES = {"cpu": "cpu", "cuda": "cuda", "metal": "mps"}
 
 
-def generate(model: Any, prompts: list[list[int]], tokens: int) -> int:
+def load_model(job: dict[str, Any]) -> Any:
+    model: Any = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["variant"])
+    return model.to(DEVICES[job["hardware"]])
+
+
+def generate_batch(model: Any, prompts: list[list[int]], tokens: int) -> int:
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
@@ -20,14 +25,17 @@ def generate(model: Any, prompts: list[list[int]], tokens: int) -> int:
     return int(output[:, width:].numel())
 
 
+def generate(model: Any, prompts: list[list[int]], tokens: int, job: dict[str, Any]) -> dict[str, float]:
+    start, size = time.perf_counter(), job["rows_in_flight"]
+    generated = sum(generate_batch(model, prompts[at : at + size], tokens) for at in range(0, len(prompts), size))
+    return {"seconds": time.perf_counter() - start, "generated_tokens": generated}
+
+
 def main(job: dict[str, Any]) -> None:
-    model: Any = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["variant"])
-    model.to(DEVICES[job["hardware"]])
-    prompts, size = sorted(job["prompts"], key=len), job["rows_in_flight"]  # by length, for the least padding
-    generate(model, [job["warm_up"], job["warm_up"][:32]], 4)  # two lengths, to reach the masked kernels
-    start = time.perf_counter()
-    generated = sum(generate(model, prompts[at : at + size], job["tokens"]) for at in range(0, len(prompts), size))
-    print(json.dumps({"seconds": time.perf_counter() - start, "generated_tokens": generated}))
+    model = load_model(job)
+    generate_batch(model, [job["warm_up"], job["warm_up"][:32]], 4)  # two lengths, to reach the masked kernels
+    prompts = sorted(job["prompts"], key=len)  # for the least padding
+    print(json.dumps(generate(model, prompts, job["tokens"], job)))
 
 
 if __name__ == "__main__":
