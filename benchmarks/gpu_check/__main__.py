@@ -18,7 +18,7 @@ from benchmarks.workloads import ROOT, SCRATCH, count
 
 SECONDS = 465
 # The most of the whole time that each part may take. The tests come last, and have all that is left.
-SHARES = {"machine": 0.1, "weights": 0.12, "prefold": 0.35, "transformers": 0.14, "vllm": 0.25, "mlx_lm": 0.14}
+SHARES = {"machine": 0.2, "weights": 0.15, "prefold": 0.35, "transformers": 0.14, "vllm": 0.25, "mlx_lm": 0.14}
 KEPT_FOR_TESTS = 0.3
 OPTIONAL = ("prefold", "transformers", "vllm", "mlx_lm", "tests")
 ENVIRONMENT = {
@@ -40,16 +40,17 @@ class Check:
 
     def run(self) -> None:
         self._run("machine")
-        if plan := Plan.read(self._journal):
-            engines = [name for name in ("prefold", *PEERS[plan.hardware]) if self._is_wanted(name)]
-            has_weights = bool(engines) and self._run("weights")
+        if hardware := self._journal.last("hardware"):
+            engines = [name for name in ("prefold", *PEERS[hardware["name"]]) if self._is_wanted(name)]
+            has_weights = bool(engines and Plan.read(self._journal)) and self._run("weights")
             for name in engines:
                 if has_weights:
                     self._run(name)
                 else:
-                    self._note(name, "not run", note="there are no weights")
+                    self._note(name, "not run", note="there is no model to time")
             if self._is_wanted("tests"):
-                self._run_commands("tests", test_commands(plan, self._journal), self._ends_at, ONE_THREAD)
+                commands = pytest_commands(hardware["name"], hardware["test_processes"], self._journal.folder)
+                self._run_commands("tests", commands, self._ends_at, ONE_THREAD)
         self._journal.add("end", at=time.time())
         self.write_report()
 
@@ -85,13 +86,12 @@ class Check:
         print(f"{name}: {status}{f' after {seconds:.0f} s' * bool(seconds)}{f' ({note})' * bool(note)}", flush=True)
 
 
-def test_commands(plan: Plan, journal: Journal) -> list[list[str]]:
-    chosen = ["-m", plan.hardware]
-    if plan.is_rehearsal:
-        chosen = ["tests/conformance/test_answers.py", "-k", f"[{plan.hardware}]"]
+def pytest_commands(hardware: str, shares: int, folder: Path) -> list[list[str]]:
+    chosen = ["-m", hardware]
+    if hardware in REHEARSALS:
+        chosen = ["tests/conformance/test_answers.py", "-k", f"[{hardware}]"]
     command = [sys.executable, "-m", "pytest", *chosen, "-q", "--tb=short", "--no-summary", "-p", "no:cacheprovider"]
     command += ["--continue-on-collection-errors", "-p", "benchmarks.gpu_check.pytest_plugin"]
-    folder, shares = journal.folder, plan.test_processes
     return [
         [*command, f"--journal={folder}", f"--share={share}/{shares}", f"--basetemp={folder}/tests-{share}"]
         for share in range(shares)

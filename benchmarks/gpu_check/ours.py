@@ -36,7 +36,7 @@ class Runner:
     """Gives an engine rows of tokens, and takes greedy answers of a fixed length."""
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
-        self._engine, self._vocabulary, self._random = engine, vocabulary, random.Random(0)
+        self._engine, self._vocabulary, self._random = engine, vocabulary, random.Random("not a workload's")
 
     def random_rows(self, rows: int, length: int) -> list[list[int]]:
         return [self._random.choices(range(self._vocabulary), k=length) for _ in range(rows)]

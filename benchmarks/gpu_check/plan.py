@@ -1,4 +1,4 @@
-"""What a check runs on this machine. Its first part decides that, and the others read it."""
+"""What a check times on this machine. Its first part decides that, and the others read it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,6 @@ class Plan:
     divisor: int  # of each workload's rows
     rounds: int
     batch_tokens: int
-    test_processes: int
 
     @staticmethod
     def read(journal: Journal) -> "Plan | None":

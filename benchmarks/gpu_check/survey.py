@@ -18,7 +18,7 @@ from pipeline.config.compose import load_options
 from pipeline.core import machine
 
 PACKAGES = ("prefold", "torch", "triton", "mlx", "transformers", "numpy", "vllm", "mlx-lm")
-TRIES = 5
+TRIES, ROUNDS = 5, 3  # of a peak, and of an engine's timings
 MOST_TEST_PROCESSES, TEST_PROCESS_BYTES, TEST_PROCESS_CORES = 8, 3 * 2**30, 2
 
 
@@ -28,6 +28,7 @@ def survey(journal: Journal) -> None:
         hardware, reason = detect(None)
         if hardware == "cpu":
             sys.exit(f"There is no GPU to check: {reason}. To rehearse on the CPU, add ARGS=--rehearse=torch.")
+    journal.add("hardware", name=hardware, test_processes=1)  # the tests run even if what follows fails
     dtype = open_backend(load_options(HARDWARE[hardware]), []).dtype
     device = open_device(hardware, dtype)
     journal.add("machine", **device.facts())
@@ -35,12 +36,13 @@ def survey(journal: Journal) -> None:
     journal.add("peaks", **peaks._asdict())
 
     if hardware in REHEARSALS:
-        name, config, divisor, rounds, processes = "a tiny Qwen3", sizing.TINY, sizing.LAST_DIVISORS[-1], 1, 1
+        name, config, divisor, rounds = "a tiny Qwen3", sizing.TINY, sizing.LAST_DIVISORS[-1], 1
     else:
         name, divisor = sizing.choose(memory, shutil.disk_usage(journal.folder).free, peaks)
-        config, rounds, processes = sizing.MODELS[name], 3, _test_processes(memory)
+        config, rounds = sizing.MODELS[name], ROUNDS
+        journal.add("hardware", name=hardware, test_processes=_test_processes(memory))
     batch_tokens = sizing.Model(config).batch_tokens(memory)
-    journal.add("plan", **asdict(Plan(hardware, dtype, name, config, divisor, rounds, batch_tokens, processes)))
+    journal.add("plan", **asdict(Plan(hardware, dtype, name, config, divisor, rounds, batch_tokens)))
 
 
 def _host_facts() -> dict[str, str]:
