@@ -13,7 +13,7 @@ class Router:
 
     def __init__(self, xp: Arrays, routing: MoeRouting, experts: int) -> None:
         """`experts` counts the shared experts, which are numbered after the routed ones."""
-        self.routing, self._xp, routed = routing, xp, experts - routing.shared
+        self.routing, self.count, self._xp, routed = routing, experts, xp, experts - routing.shared
         self._bias, self._logit_bias, self._expert_scales = (
             xp.upload(np.array(values, np.float32)) if values else None
             for values in (routing.bias, routing.logit_bias, routing.expert_scales)

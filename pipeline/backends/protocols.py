@@ -21,6 +21,7 @@ from pipeline.backends.specs import (
     EncoderActivation,
     Expert,
     ExpertBiases,
+    GateActivation,
     Int8Form,
     LogitTransform,
     MoeRouting,
@@ -131,6 +132,14 @@ class Operations(Protocol):
         """Normalise `x`, multiply, and add to `add_to`, which may be overwritten."""
 
     def normalise(self, x: Activations, norm: Norm) -> Activations: ...
+
+    def add_residual(
+        self, x: Activations, y: Activations, norm: Norm | None = None, scale: float | None = None
+    ) -> Activations:
+        """Normalise `y`, scale it, and add it to `x`."""
+
+    def expect_gate(self, activation: GateActivation, size: int) -> None:
+        """While the model loads: it has a gate with this many values, for which a kernel may be tried now."""
 
     def gate(self, x: Activations, activation: Activation, values: Activations | None = None) -> Activations:
         """The activation of `x`, which may be one column, times `values`. By default they are the halves of `x`."""

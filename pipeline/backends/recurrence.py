@@ -71,6 +71,9 @@ class Recurrence(Protocol):
 
     def constants(self, weight: Tensor) -> Constants: ...
 
+    def expect_layer(self, spec: StateSpec, columns: int, mix: Callable[[Any, Any, Any], Any]) -> None:
+        """While the model loads: kernels may be tried on this layer. `mix` runs it on `columns`, a pool and a plan."""
+
     def plan(self, step: Step) -> RecurrencePlan:
         """Prepare for all recurrent layers. No span may be empty."""
 

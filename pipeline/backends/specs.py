@@ -21,6 +21,7 @@ class ClampedSwiglu:
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
 EncoderActivation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+GateActivation = Activation | EncoderActivation
 # What `model.precision=int8` makes of a plain matrix on a backend that rounds inputs too. Stored answers of decoders
 # have the bits of "int8". "int8_short" is faster on some processors, and "int16" is for inputs with outliers.
 Int8Form = Literal["int8", "int8_short", "int16"]

@@ -210,8 +210,7 @@ class Decoder(PagedModel):
         return self._add_residual(x, branch(add_to=None), norm)
 
     def _add_residual(self, x: Activations, y: Activations, norm: Norm | None) -> Activations:
-        y, scale = y if norm is None else self.backend.ops.normalise(y, norm), self.architecture.residual_scale
-        return x + (y * scale if scale else y)
+        return self.backend.ops.add_residual(x, y, norm, self.architecture.residual_scale)
 
     def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
         """End the step. The rows of `x` that want logits come first, and then those that want hidden states."""

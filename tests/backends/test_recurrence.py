@@ -10,11 +10,13 @@ from torch.nn.functional import normalize, silu, softplus
 from pipeline.backends.device.waves import plan_waves
 from pipeline.backends.recurrence import Convolution, Scan, StateSpec
 from pipeline.backends.select import open_backend
+from pipeline.backends.torch.chains import Field, plan_chains
 from pipeline.config.validate import validate
 from pipeline.core.step import NO_STATE, RecurrentSpan, Step
+from pipeline.models.layers.recurrent import split_columns
 from tests.support.hardware import only
 
-BACKENDS = only("cpu", "mlx", "torch", "metal", "cuda")
+BACKENDS = only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
 KINDS = pytest.mark.parametrize("kind", ["convolve", "gated_delta", "mamba2"])
 KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE, TAPS, SLOTS = 2, 4, 8, 20, 4, 5
 KEYS, VALUES = KEY_HEADS * KEY_SIZE, HEADS * VALUE_SIZE
@@ -69,24 +71,25 @@ class Layer:
         self.backend, self.kind = open_backend(validate(hardware.groups()), []), kind
         self.recurrence = self.backend.recurrence
         self.pool = self.recurrence.allocate(SPEC, SLOTS)
+        with self.backend.active():
+            self.recurrence.expect_layer(SPEC, sum(WIDTHS), self.mix)
+
+    def mix(self, x, pool, plan):
+        recurrence, constants = self.recurrence, self.recurrence.constants
+        *qkv, gate, other_gate, steps, strengths = split_columns(x, *WIDTHS)
+        if self.kind == "convolve":
+            convolution = Convolution(constants(FILTER), constants(BIAS))
+            return recurrence.convolve(pool, qkv[2], convolution, plan, (gate, other_gate))
+        scan = Scan(KEY_HEADS, *map(constants, (RATES, STEP_BIAS, NORM)), EPSILON, LIMITS)
+        if self.kind == "mamba2":
+            return recurrence.mamba2(pool, qkv, steps, constants(SKIP), gate, scan, plan)
+        return recurrence.gated_delta(pool, qkv, steps, strengths, gate, scan, plan)
 
     def run(self, spans, x):
-        recurrence, ops, constants = self.recurrence, self.backend.ops, self.recurrence.constants
-        device = "cuda" if self.backend.has_own_memory else "cpu"
+        ops, device = self.backend.ops, "cuda" if self.backend.has_own_memory else "cpu"
         with self.backend.active():
-            *qkv, gate, other_gate, steps, strengths = (
-                ops.from_torch(p.to(device)) for p in x.clone().split(WIDTHS, 1)
-            )
-            plan = recurrence.plan(Step(1, recurrent_spans=spans))
-            scan = Scan(KEY_HEADS, *map(constants, (RATES, STEP_BIAS, NORM)), EPSILON, LIMITS)
-            if self.kind == "convolve":
-                convolution = Convolution(constants(FILTER), constants(BIAS))
-                y = recurrence.convolve(self.pool, qkv[2], convolution, plan, (gate, other_gate))
-            elif self.kind == "mamba2":
-                y = recurrence.mamba2(self.pool, qkv, steps, constants(SKIP), gate, scan, plan)
-            else:
-                y = recurrence.gated_delta(self.pool, qkv, steps, strengths, gate, scan, plan)
-            return ops.to_torch(y).cpu().clone()
+            plan = self.recurrence.plan(Step(1, recurrent_spans=spans))
+            return ops.to_torch(self.mix(ops.from_torch(x.to(device, copy=True)), self.pool, plan)).cpu().clone()
 
 
 def spans_of(*entries):
@@ -165,3 +168,60 @@ def test_a_reused_slot_does_not_make_a_span_wait():
     families = [(9, 0, 1), (5, 1, 2)] * 10
     (blocks,) = plan_waves(spans_of(*families), 64, np.asarray).rounds
     assert [block.tokens.shape for block in blocks] == [(10, 9), (10, 5)]
+
+
+@only("torch triton", "cuda")
+@KINDS
+def test_decoding_rows_update_their_states_in_place(hardware, kind, monkeypatch):
+    layer, slots = Layer(hardware, kind), {}
+    assert [outcome.fault for outcome in layer.backend.trials.outcomes] == [""]
+    for states in layer.pool:  # as unwritten memory may be
+        states.rows.fill_(torch.nan)
+    # Beside prompts, and then alone: a fork whose source is overwritten, a draft token, and padding.
+    x = inputs(spans := spans_of((3, NO_STATE, 0), (1, NO_STATE, 2), (1, 0, 1), (2, NO_STATE, NO_STATE)))
+    torch.testing.assert_close(layer.run(spans, x), expected(kind, slots, spans, x), atol=2e-4, rtol=0)
+    monkeypatch.setattr(layer.recurrence, "_run", lambda *arguments: pytest.fail("it took the stock path"))
+    for entries in ([(0, 3), (1, 0), (2, 2), (2, 1), (NO_STATE, NO_STATE)], [(slot, NO_STATE) for slot in range(4)]):
+        x = inputs(spans := spans_of(*((1, *entry) for entry in entries)), seed=1)
+        torch.testing.assert_close(layer.run(spans, x), expected(kind, slots, spans, x), atol=2e-4, rtol=0)
+    assert all(states.rows[4].isnan().all() for states in layer.pool)
+
+
+@only("cuda")
+@KINDS
+def test_many_rows_that_share_slots_do_not_race(hardware, kind):
+    layer, slots, rng = Layer(hardware, kind), {}, random.Random(0)
+    entries = [(1, NO_STATE, slot) for slot in range(SLOTS)]
+    entries += [(1, rng.randrange(SLOTS), rng.randrange(NO_STATE, SLOTS)) for _ in range(500)]
+    x = inputs(spans := spans_of(*entries))
+    torch.testing.assert_close(layer.run(spans, x), expected(kind, slots, spans, x), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_chains_give_the_same_states_in_any_order(seed):
+    """A state here is the list of the tokens that it has seen."""
+    rng, count = random.Random(seed), 3 + seed
+    entries = [(rng.choice([1] * 9 + [3]), *rng.choices(range(NO_STATE, count), k=2)) for _ in range(20)]
+    table, other_tokens, other_spans = plan_chains(spans := spans_of(*entries))
+
+    def run(spans):
+        states, seen = {slot: [f"slot {slot}"] for slot in range(count)}, {}
+        for tokens, source, target in spans:
+            seen[tokens[0]] = states.get(source, []) + tokens
+            states |= {} if target == NO_STATE else {target: seen[tokens[0]]}
+        return states, seen
+
+    chains = [[(other_tokens[first:end].tolist(), *slots) for first, end, *slots in other_spans]]
+    for row in np.flatnonzero(table[:, Field.IS_FIRST]):
+        chains.append([])
+        while row >= 0:
+            token, source, target, row, _ = table[row].tolist()
+            chains[-1].append(([token], source, target))
+    in_turn = run([(list(range(first, end)), *slots) for first, end, *slots in spans])
+    for order in (chains, chains[::-1]):
+        assert run([span for chain in order for span in chain]) == in_turn
+
+
+def test_rows_that_only_read_one_slot_or_none_run_at_once():
+    table = plan_chains(spans_of((1, 0, 1), (1, 0, 2), (1, 3, 3), *[(1, NO_STATE, NO_STATE)] * 2)).table
+    assert table[:, Field.IS_FIRST].all()

@@ -11,7 +11,6 @@ from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from pipeline.backends.bridge import to_mlx, to_numpy, to_torch
 from pipeline.backends.device import blocks, online_softmax
-from pipeline.backends.moe_routing import Router
 from pipeline.backends.select import open_backend
 from pipeline.backends.specs import (
     GELU_TANH,
@@ -64,6 +63,15 @@ def test_linear_with_norm_bias_gate_and_residual(hardware, rows, gated):
         )
 
 
+@pytest.mark.parametrize(("has_norm", "scale"), [(True, None), (True, 0.3), (False, 0.3), (False, None)])
+def test_a_branch_joins_the_residual_stream(hardware, has_norm, scale):
+    backend, x, y, weight = backend_on(hardware), noise(9, 72), noise(9, 72, seed=1), noise(72)
+    expected = x + (rms_norm(y, [72], weight, 0.1) if has_norm else y) * (scale or 1)
+    with backend.active():
+        norm = backend.weights.norm(weight, 0.1) if has_norm else None
+        assert distance(backend.ops.add_residual(given(hardware, x), given(hardware, y), norm, scale), expected) < 1e-4
+
+
 CLAMPED = ClampedSwiglu(alpha=1.7, limit=0.8)
 GATES = {
     "silu": lambda x, values: silu(x) * values,
@@ -78,6 +86,8 @@ def test_gates(hardware, activation):
     backend, x, plain = backend_on(hardware), 3 * noise(9, 100), GATES[activation]
     x[0, 0], x[1, 0] = 200, -200
     with backend.active():
+        for size in (30, 50, 99):
+            backend.ops.expect_gate(activation, size)
         both, gate = given(hardware, x), backend.ops.gate
         assert distance(gate(both, activation), plain(x[:, :50], x[:, 50:])) < 1e-4
         assert distance(gate(both[:, 70:], activation, both[:, 5:35]), plain(x[:, 70:], x[:, 5:35])) < 1e-4
@@ -144,10 +154,11 @@ def test_rounded_experts(hardware):
 @only(*DEVICES)
 def test_a_routers_logits_are_not_rounded(hardware, monkeypatch):
     backend, x, weight = backend_on(hardware, dtype="bfloat16"), noise(9, 72).bfloat16(), noise(5, 72)
-    experts, logits, route = [(noise(8, 72), noise(8, 72), noise(72, 8))] * 5, [], Router.route
-    monkeypatch.setattr(Router, "route", lambda router, found: logits.append(found) or route(router, found))
+    experts, logits = [(noise(8, 72), noise(8, 72), noise(72, 8))] * 5, []
     with backend.active():
         loaded = backend.weights.experts(weight, experts, MoeRouting(2, normalised=False))
+        route = loaded.router.route
+        monkeypatch.setattr(loaded.router, "route", lambda found: logits.append(found) or route(found))
         backend.ops.moe(given(hardware, x, "bfloat16"), loaded)
         assert distance(logits[0], x.float() @ weight.T) < 1e-4
 

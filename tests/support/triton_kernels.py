@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from pipeline.backends.torch import kernels
@@ -40,6 +41,7 @@ def interpreted():
     try:
         with (
             patch.dict(os.environ, TRITON_INTERPRET="1"),
+            np.errstate(all="ignore"),  # as a GPU, which gives inf or NaN in silence
             patch.object(JITFunction, "run", lambda kernel, *given, **named: twin(kernel.fn).run(*given, **named)),
             patch.object(JITFunction, "__call__", lambda kernel, *given, **named: twin(kernel.fn)(*given, **named)),
         ):
@@ -75,6 +77,13 @@ def compiled_for(capability):
 
     with patch.object(driver, "_active", absent), patch.object(JITFunction, "run", compile_only):
         yield compiled
+
+
+def assert_fit(compiled):
+    """Within the shared memory of sm89, which has the least, and with no spills and no TF32."""
+    for kernel in compiled:
+        assert (kernel.name, kernel.spilled_bytes) == (kernel.name, 0)
+        assert kernel.shared_bytes <= 99 * 2**10 and "tf32" not in kernel.ptx, kernel.name
 
 
 def _described(kernel):

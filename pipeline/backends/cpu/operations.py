@@ -10,7 +10,7 @@ from pipeline.backends.cpu import gates
 from pipeline.backends.cpu.attention import Batch
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
 from pipeline.backends.host_sampling import Floats
-from pipeline.backends.specs import Activation, LogitTransform
+from pipeline.backends.specs import Activation, GateActivation, LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 64 * 2**20  # the most logits held at once
@@ -69,6 +69,13 @@ class CpuOperations:
             np.divide(x, np.sqrt(result.mean(1, keepdims=True) + np.float32(rms_norm.epsilon)), out=result)
             result *= rms_norm.weight
         return result
+
+    def add_residual(self, x: Floats, y: Floats, norm: Norm | None = None, scale: float | None = None) -> Floats:
+        y = y if norm is None else self.normalise(y, norm)
+        return x + (y * scale if scale else y)
+
+    def expect_gate(self, activation: GateActivation, size: int) -> None:
+        pass
 
     def gate(self, x: Floats, activation: Activation, values: Floats | None = None) -> Floats:
         if values is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import prefold_native as native
@@ -49,6 +49,9 @@ class CpuRecurrence:
 
     def constants(self, weight: Tensor) -> Floats:
         return weight.float().contiguous().numpy()
+
+    def expect_layer(self, spec: StateSpec, columns: int, mix: Callable[[Any, Any, Any], Any]) -> None:
+        pass
 
     def plan(self, step: Step) -> Integers:
         if fresh := {span.target for span in step.recurrent_spans} - self._resident:

@@ -77,16 +77,10 @@ class DeviceEncoding:
         return xp.concatenate(results, 0)[plan.places]
 
     def normalise(self, x: Array, norm: Norm, add_to: Array | None = None) -> Array:
-        y = self._ops.normalise(x, norm)
-        return y if add_to is None else add_to + y
+        return self._ops.normalise(x, norm) if add_to is None else self._ops.add_residual(add_to, x, norm)
 
     def activate(self, x: Array, activation: EncoderActivation, gated: bool) -> Array:
-        half = x.shape[1] // 2
-        if gated:
-            return self.activate(x[:, :half], activation, gated=False) * x[:, half:]
-        if activation == "gelu":
-            return self._xp.gelu(x)
-        return x * (x > 0) if activation == "relu" else self._ops.gate(x, activation, 1)
+        return self._ops.gate(x, activation) if gated else self._ops.activate(x, activation)
 
     def download(self, x: Array) -> Callable[[], NDArray[np.float32]]:
         wait = self._xp.download([self._xp.cast(x, "float32")])

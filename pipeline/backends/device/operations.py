@@ -1,15 +1,15 @@
 """The arithmetic on each token, for torch and MLX, and the forms in which they hold weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.moe_routing import Router
-from pipeline.backends.specs import GELU_TANH, Activation, ClampedSwiglu
+from pipeline.backends.specs import GELU_TANH, Activation, ClampedSwiglu, EncoderActivation, GateActivation
 
 
 class DeviceWeights(Protocol):
@@ -47,6 +47,7 @@ class Experts(NamedTuple):
     down: GroupedWeights
     activation: Activation
     biases: tuple[Array, Array] | None  # of `gate_up` and of `down`, with a row for each expert
+    kernel: Callable[[Array, "Experts", Array, Array], Array] | None = None  # that takes the place of `mix_experts`
 
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
@@ -92,19 +93,30 @@ class DeviceOperations:
             return self.xp.rms_norm(x, norm.weight, norm.epsilon)
         return self.xp.layer_norm(x, norm.weight, norm.bias, norm.epsilon)
 
-    def gate(self, x: Array, activation: Activation, values: Array | None = None) -> Array:
+    def add_residual(self, x: Array, y: Array, norm: Norm | None = None, scale: float | None = None) -> Array:
+        y = self.normalise(y, norm) if norm else y
+        return x + (y * scale if scale else y)
+
+    def expect_gate(self, activation: GateActivation, size: int) -> None:
+        pass
+
+    def gate(self, x: Array, activation: GateActivation, values: Array | None = None) -> Array:
         xp = self.xp
         if values is None:
             x, values = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
         if isinstance(activation, ClampedSwiglu):
             x, values = xp.clip(x, None, activation.limit), xp.clip(values, -activation.limit, activation.limit)
             return x * xp.sigmoid(x * activation.alpha) * (values + 1)
-        if activation == "silu":
-            return xp.silu(x) * values
-        if activation == "sigmoid":
-            return xp.sigmoid(x) * values
-        wide = xp.cast(x, "float32")
-        return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype) * values
+        return self.activate(x, activation) * values
+
+    def activate(self, x: Array, activation: EncoderActivation | Literal["sigmoid"]) -> Array:
+        xp = self.xp
+        if activation == "gelu_tanh":
+            wide = xp.cast(x, "float32")
+            return xp.cast(wide / (1 + xp.exp(-wide * (GELU_TANH[0] + GELU_TANH[1] * wide * wide))), self.dtype)
+        if activation == "relu":
+            return x * (x > 0)
+        return xp.gelu(x) if activation == "gelu" else xp.silu(x) if activation == "silu" else xp.sigmoid(x)
 
     def multiply_heads(self, x: Array, matrices: Array) -> Array:
         by_head = x.reshape(x.shape[0], matrices.shape[0], -1).swapaxes(0, 1)
@@ -114,10 +126,14 @@ class DeviceOperations:
         return self.xp.cast(x * factors.reshape(-1, *[1] * (x.ndim - 1)), self.dtype)
 
     def moe(self, x: Array, experts: Experts, router_input: Array | None = None) -> Array:
+        logits = experts.router_matrix.multiply(self.xp.cast(x if router_input is None else router_input, "float32"))
+        return self.mix_experts(x, experts, *experts.router.route(logits))
+
+    def mix_experts(self, x: Array, experts: Experts, picked: Array, weights: Array) -> Array:
         """The pairs of a row and an expert are sorted by expert, so that each projection is one grouped product."""
+        if experts.kernel:
+            return experts.kernel(x, experts, picked, weights)
         xp, weighs_inputs = self.xp, experts.router.routing.weighs_inputs
-        logits = experts.router_matrix.multiply(xp.cast(x if router_input is None else router_input, "float32"))
-        picked, weights = experts.router.route(logits)
         order = xp.argsort(-picked.reshape(1, -1))
         groups, rows = picked.reshape(-1)[order[0]], x[order[0] // picked.shape[1]]
         weights = xp.cast(weights, self.dtype).reshape(-1, 1)[order[0]]

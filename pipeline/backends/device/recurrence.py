@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.backends.device.arrays import Array, Arrays
 from pipeline.backends.device.scan import ChunkedScan, scan_one_token
 from pipeline.backends.device.waves import POOL, ZEROS, Block, Waves, plan_waves
-from pipeline.backends.recurrence import L2_EPSILON, Convolution, Scan
+from pipeline.backends.recurrence import L2_EPSILON, Convolution, Scan, StateSpec
 from pipeline.core.step import StateRows, Step
 
 Qkv = tuple[Array, Array, Array]
@@ -46,6 +46,9 @@ class DeviceRecurrence(ABC):
 
     def constants(self, weight: Tensor) -> Array:
         return self._xp.upload(weight.float().contiguous().numpy())
+
+    def expect_layer(self, spec: StateSpec, columns: int, mix: Callable[[Any, Any, Any], Any]) -> None:  # noqa: B027
+        pass
 
     def plan(self, step: Step) -> Waves:
         return plan_waves(step.recurrent_spans, self.round_spans, self._xp.upload)

@@ -7,15 +7,15 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from pipeline.backends.device.encoding import DeviceEncoding
-from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.caches import TorchCaches
 from pipeline.backends.torch.detect import open_attention
+from pipeline.backends.torch.fused_recurrence import FusedRecurrence
 from pipeline.backends.torch.graphs.capture import capture_on
 from pipeline.backends.torch.graphs.runner import DecodeGraphs
-from pipeline.backends.torch.recurrence import TorchRecurrence
+from pipeline.backends.torch.operations import FusedOperations
 from pipeline.backends.torch.tf32 import without_tf32
 from pipeline.backends.torch.trials import Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
@@ -47,10 +47,10 @@ class TorchBackend:
         xp = TorchArrays(self._device)
         with self.active():
             self.caches = TorchCaches(xp, getattr(torch, self.cache_dtype), self.active)
-            self.recurrence = TorchRecurrence(xp, self.dtype)
+            self.recurrence = FusedRecurrence(xp, self.dtype, self.trials)
             self.attention = open_attention(xp, self.trials, options, layers, self.dtype, self.cache_dtype)
-        self.weights = TorchWeightLoader(xp, self.dtype, options.model.precision, self.trials)
-        self.ops = DeviceOperations(xp, self.dtype)
+        self.ops = FusedOperations(xp, self.dtype, self.trials)
+        self.weights = TorchWeightLoader(self.ops, options.model.precision, self.trials)
         self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
         capture = capture_on(self._device) if hardware.cuda_graphs else None

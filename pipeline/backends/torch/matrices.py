@@ -1,6 +1,6 @@
 """The forms of a matrix on the device: plain or quantised, and alone or in a stack with one for each expert."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,10 @@ from pipeline.backends.torch.products import PlainProducts, Spans
 
 class DenseWeights(NamedTuple):
     tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
 
     def multiply(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.tensor)
@@ -28,11 +32,18 @@ class QuantisedWeights(NamedTuple):
     dtype: torch.dtype
     input_orders: Tensor | None  # a row for each matrix
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A stack's matrices follow each other by rows."""
+        return len(self.products.blocks), self.products.blocks.columns
+
     def multiply(self, x: Tensor) -> Tensor:
         return self.products.multiply(x if self.input_orders is None else x[:, self.input_orders[0]])
 
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
-        spans = Spans(*(torch.searchsorted(groups, members, right=right, out_int32=True) for right in (False, True)))
+        return self.multiply_spans(x, Spans.of(groups, members))
+
+    def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
         if self.input_orders is not None:
             x = x.gather(1, self.input_orders[spans.owners(len(x))])
         return self.products.multiply_spans(x, spans)
@@ -58,6 +69,17 @@ class ExpertWeights(NamedTuple):
     """A matrix for each expert. Nearly always there is one part, with one stack."""
 
     parts: Sequence[Sequence[Stack]]  # their results lie side by side
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [stack for part in self.parts for stack in part]
+
+    def with_plain_stacks(self, form: Callable[[Tensor], DenseWeights]) -> "ExpertWeights":
+        def changed(stack: Stack) -> Stack:
+            weights = stack.weights
+            return stack._replace(weights=form(weights.tensor)) if isinstance(weights, DenseWeights) else stack
+
+        return ExpertWeights([[changed(stack) for stack in part] for part in self.parts])
 
     def multiply_groups(self, x: Tensor, groups: Tensor) -> Tensor:
         results = []

@@ -18,10 +18,20 @@ class Spans(NamedTuple):
     starts: Tensor
     ends: Tensor
 
+    @staticmethod
+    def of(groups: Tensor, members: Tensor) -> "Spans":
+        """The rows of each of `members`, given the group of each row. Both ascend."""
+        return Spans(*(torch.searchsorted(groups, members, right=right, out_int32=True) for right in (False, True)))
+
     def owners(self, rows: int) -> Tensor:
         """The matrix of each row. A row in a gap is given a neighbour's."""
         places = torch.arange(rows, device=self.ends.device)
         return torch.searchsorted(self.ends, places, right=True).clamp_(max=len(self.ends) - 1)
+
+
+def most_tiles(rows: int, spans: int, height: int) -> int:
+    """However the rows fall into spans."""
+    return (rows + min(spans, rows) * (height - 1)) // height
 
 
 class PlainProducts:
@@ -63,7 +73,7 @@ class PlainProducts:
         counts = (spans.ends - spans.starts + height - 1) // height
         tile_ends = counts.cumsum(0)
         tiles = Spans(tile_ends - counts, tile_ends)
-        matrices = tiles.owners(self.most_tiles(rows, height))
+        matrices = tiles.owners(most_tiles(rows, self.count, height))
         within = torch.arange(len(matrices), device=x.device) - tiles.starts[matrices]
         places = (spans.starts[matrices] + within * height)[:, None] + torch.arange(height, device=x.device)
         places = torch.where(places < spans.ends[matrices, None], places, rows)  # padding goes to a spare row
@@ -77,10 +87,6 @@ class PlainProducts:
                     tile_inputs @ self.dequantise(chosen.flatten(), x.dtype).view(*chosen.shape, -1).mT
                 )
         return y[:rows]
-
-    def most_tiles(self, rows: int, height: int) -> int:
-        """However the rows fall into spans."""
-        return (rows + min(self.count, rows) * (height - 1)) // height
 
     def _slices(self, count: int, weights_each: int) -> list[slice]:
         step = max(1, self.slice_weights // weights_each)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,6 +64,11 @@ def _fault(trial: Trial) -> str:
         raise
     except Exception as error:  # a missing package, no C compiler, a GPU that it does not know
         return first_line(error).rstrip(".")
+
+
+def noise(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A trial's input, which is the same in every run."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:

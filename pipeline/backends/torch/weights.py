@@ -13,13 +13,13 @@ from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, 
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined, layout_of
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
-from pipeline.backends.torch.arrays import TorchArrays
+from pipeline.backends.torch.choose_experts import ExpertChooser
 from pipeline.backends.torch.choose_products import ProductChooser
 from pipeline.backends.torch.matrices import DenseWeights, ExpertWeights, QuantisedWeights, Stack
+from pipeline.backends.torch.operations import FusedOperations
 from pipeline.backends.torch.products import WORKING_BYTES
 from pipeline.backends.torch.rounding import rounded
 from pipeline.backends.torch.trials import Trials
-from pipeline.errors import Refusal, first_line
 
 Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of one layout
 
@@ -27,9 +27,12 @@ Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of 
 class TorchWeightLoader:
     quantised_precisions = ("full",)  # `int8` would round the activations, and these products never do
 
-    def __init__(self, xp: TorchArrays, dtype: str, precision: str, trials: Trials) -> None:
-        self._xp, self._dtype, self._precision = xp, dtype, precision
-        self._chooser = ProductChooser(trials, getattr(torch, dtype))
+    def __init__(self, ops: FusedOperations, precision: str, trials: Trials) -> None:
+        self._ops, self._xp, self._dtype, self._precision = ops, ops.xp, ops.dtype, precision
+        self._chooser, self._expert_chooser = (
+            ProductChooser(trials, getattr(torch, ops.dtype)),
+            ExpertChooser(ops, trials),
+        )
         self.working_bytes = 0  # what a product may need to dequantise the weights that have been loaded
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> DeviceWeights:
@@ -45,7 +48,10 @@ class TorchWeightLoader:
     ) -> Matrix:
         runs = joined([self._upload(part, exact) for part in parts])
         weights = [DenseWeights(run) if isinstance(run, Tensor) else self._quantised([[run]]) for run in runs]
-        return Matrix(weights, sum(map(len, runs)), self._stacked(biases) if biases else None, gated)
+        outputs = sum(map(len, runs))
+        if gated:
+            self._ops.expect_gate("silu", outputs // 2)
+        return Matrix(weights, outputs, self._stacked(biases) if biases else None, gated)
 
     def experts(
         self,
@@ -59,13 +65,16 @@ class TorchWeightLoader:
         gate_up, down = self._grouped(gates, ups), self._grouped(downs)
         router_matrix = DenseWeights(router.to(self._xp.device, torch.float32, copy=True))
         loaded = (self._stacked([torch.cat(biases[:2], 1)]), self._stacked([biases.down])) if biases else None
-        return Experts(router_matrix, Router(self._xp, routing, len(downs)), gate_up, down, activation, loaded)
+        stock = Experts(router_matrix, Router(self._xp, routing, len(downs)), gate_up, down, activation, loaded)
+        return self._expert_chooser.choose(stock)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return self._stacked([weights])
 
     def norm(self, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Norm:
-        return Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
+        norm = Norm(self._stacked([weight]), epsilon, None if bias is None else self._stacked([bias]))
+        self._ops.expect_norm(norm)
+        return norm
 
     def sinks(self, scores: Tensor) -> Tensor:
         return self._stacked([scores])
@@ -104,17 +113,7 @@ class TorchWeightLoader:
 
     def _plain(self, matrices: Sequence[Pieces]) -> DenseWeights:
         rows = torch.cat([cast(Tensor, piece) for pieces in matrices for piece in pieces])
-        stack = DenseWeights(rows.view(len(matrices), -1, rows.shape[1]))
-        if any(size % 8 for size in stack.tensor.shape[1:]):
-            raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
-        try:
-            stack.multiply_members(rows[:8].clone(), self._xp.arange(8) // 8, self._xp.arange(len(matrices)))
-        except (AttributeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            mend = "Try a newer torch, or hardware.dtype=bfloat16"
-            raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
-        return stack
+        return DenseWeights(rows.view(len(matrices), -1, rows.shape[1]))
 
     def _quantised(self, matrices: Sequence[Pieces], grouped: bool = False) -> QuantisedWeights:
         quantised = cast(Sequence[Sequence[QuantisedBlocks]], matrices)

@@ -25,6 +25,7 @@ class MlpSpec:
         gate_up, down = self.stacks(loader.hidden_size, loader.names)
         fused = loader.fuses_gate and self.activation == "silu"
         activation = None if fused else self.activation
+        loader.backend.ops.expect_gate(self.activation, self.size)
         return Mlp(loader.matrix(gate_up, gated=fused), loader.matrix(down), activation, loader.backend.ops)
 
 

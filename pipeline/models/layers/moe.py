@@ -33,8 +33,10 @@ class SharedMlpSpec:
 
     def load(self, loader: LayerLoader) -> "SharedMlp":
         mlp = self.mlp.load(replace(loader, names=replace(loader.names, mlp=self.module)))
-        gate = loader.matrix(Stack({self.gate: 1}, loader.hidden_size), exact=True) if self.gate else None
-        return SharedMlp(mlp, gate)
+        if not self.gate:
+            return SharedMlp(mlp, None)
+        loader.backend.ops.expect_gate("sigmoid", loader.hidden_size)
+        return SharedMlp(mlp, loader.matrix(Stack({self.gate: 1}, loader.hidden_size), exact=True))
 
 
 class SharedMlp(NamedTuple):

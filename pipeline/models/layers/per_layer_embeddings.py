@@ -47,6 +47,7 @@ class PerLayerEmbeddings:
         self._table = loader.backend.weights.table(table)
         self._projection, self._projection_scale = loader.matrix(spec.stack(hidden)), hidden**-0.5
         self._norm = loader.norm("per_layer_projection_norm", spec.size)
+        self._ops.expect_gate(spec.activation, spec.size)
         self._branches = []
         for index in range(spec.layers):
             layer = loader.within(f"layers.{index}")
@@ -65,4 +66,4 @@ class PerLayerEmbeddings:
     def add(self, layer: int, x: Activations, embeddings: Activations, linear: Linear) -> Activations:
         branch = self._branches[layer]
         gated = self._ops.gate(linear(x, branch.gate), self._spec.activation, embeddings)
-        return x + self._ops.normalise(linear(gated, branch.output), branch.norm)
+        return self._ops.add_residual(x, linear(gated, branch.output), branch.norm)

@@ -57,6 +57,8 @@ class Qkv:
         size = attention.cache.head_size
         self._spec, self._attention, self._gate_columns = spec, loader.backend.attention, attention.heads * size
         self.matrix = loader.matrix(spec.stack(attention, loader.hidden_size, loader.names))
+        if spec.gated:
+            loader.backend.ops.expect_gate("sigmoid", self._gate_columns)
         self.norms: list[Norm] = []  # of the queries, and of any keys
         if spec.qk_norm:
             for name in loader.names.qk_norms[: 1 if spec.only_queries else 2]:

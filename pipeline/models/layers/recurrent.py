@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Matrix
-from pipeline.backends.recurrence import Convolution, RecurrencePlan, Scan, StatePool
+from pipeline.backends.recurrence import Convolution, RecurrencePlan, Scan, StatePool, StateSpec
 from pipeline.models.layers.loader import LayerLoader, Stack
 from pipeline.models.layers.names import WeightNames
 from pipeline.models.layers.parts import Project
@@ -31,6 +31,10 @@ class RecurrentMixer(NamedTuple):
 class RecurrentSpec(ABC):
     """The base of a recurrent mixer's spec."""
 
+    @property
+    @abstractmethod
+    def cache(self) -> StateSpec: ...
+
     @abstractmethod
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         """The projection in, and the projection out."""
@@ -40,6 +44,8 @@ class RecurrentSpec(ABC):
 
     def load(self, loader: LayerLoader) -> RecurrentMixer:
         mix, (first, second) = self.load_mix(loader), self.stacks(loader.hidden_size, loader.names)
+        columns = sum(rows for rows, _ in first.shapes.values())
+        loader.backend.recurrence.expect_layer(self.cache, columns, mix)
         return RecurrentMixer(loader.matrix(first), mix, loader.matrix(second))
 
     def prepare(self, backend: Backend, batch: Batch, only: Sequence[int] | None) -> RecurrencePlan:

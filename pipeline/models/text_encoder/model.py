@@ -138,6 +138,8 @@ class TextEncoder(PagedModel):
         output = matrix(Stack({spec.output: hidden}, queries, spec.bias))
         up = matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
         down = matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
+        if mlp.gated:
+            loader.backend.ops.expect_gate(mlp.activation, mlp.size)
         return Layer(
             attention_spec=spec,
             attention=Branch(qkv, output, *(self._norm(loader, module) for module in spec.norms)),

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pipeline.backends.quantised.blocks import QuantisedBlocks
 from pipeline.backends.torch.kernels.blocks import dequantise_tile, kernel_arguments
-from pipeline.backends.torch.products import PlainProducts, Spans
+from pipeline.backends.torch.kernels.spans import find_tile
+from pipeline.backends.torch.products import PlainProducts, Spans, most_tiles
 
 
 class Tile(NamedTuple):
@@ -64,7 +65,7 @@ class TritonProducts(PlainProducts):
 
     def _launch(self, x: Tensor, spans: Spans | None) -> Tensor:
         tile, y = self._tile(x), x.new_empty(len(x), self.outputs)
-        grid = self.most_tiles(len(x), tile.rows), triton.cdiv(self.outputs, tile.outputs)
+        grid = most_tiles(len(x), self.count, tile.rows), triton.cdiv(self.outputs, tile.outputs)
         constants = self._layout, self.count, triton.next_power_of_2(self.count), tile
         _multiply[grid](
             x.contiguous(), y, len(x), spans, self._pointers, *constants, num_warps=WARPS, num_stages=STAGES
@@ -88,7 +89,7 @@ def _multiply(
     """A tile of `y`. Without `spans` there is one matrix, and it takes all rows up to `end`."""
     matrix, start = 0, tl.program_id(0) * tile.rows
     if spans is not None:
-        matrix, start, end = _find_tile(spans, count, padded, tile.rows)
+        matrix, start, end = find_tile(spans, tl.program_id(0), count, padded, tile.rows)
     if start < end:
         rows = start.to(tl.int64) + tl.arange(0, tile.rows)[:, None]
         outputs = tl.program_id(1) * tile.outputs + tl.arange(0, tile.outputs)
@@ -101,16 +102,3 @@ def _multiply(
             sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
         outputs = outputs[None, :]
         tl.store(y + rows * layout.outputs + outputs, sums, (rows < end) & (outputs < layout.outputs))
-
-
-@triton.jit
-def _find_tile(spans, count: tl.constexpr, padded: tl.constexpr, height: tl.constexpr):
-    """This program's matrix, its first row, and the end of its span. A program past the last tile gets no rows."""
-    matrices = tl.arange(0, padded)
-    starts = tl.load(spans.starts + matrices, matrices < count, 0)
-    ends = tl.load(spans.ends + matrices, matrices < count, 0)
-    tiles = (ends - starts + height - 1) // height
-    within = tl.program_id(0) - (tl.cumsum(tiles, 0) - tiles)
-    is_mine = (within >= 0) & (within < tiles)
-    start, end = tl.sum(tl.where(is_mine, starts + within * height, 0)), tl.sum(tl.where(is_mine, ends, 0))
-    return tl.sum(tl.where(is_mine, matrices, 0)), start, end
