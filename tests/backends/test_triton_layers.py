@@ -19,14 +19,20 @@ from tests.support.hybrids import save_hybrid
 from tests.support.torch_operations import WAITING, TorchOperations
 
 TRITON = only("torch triton", "cuda")
-TYPES = pytest.mark.parametrize("dtype", ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.cuda)])
+ON_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.cuda) for dtype in ("float32", "float16", "bfloat16")]
 BOUNDS = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 KERNELS = "pipeline.backends.torch.kernels"
 
 
+def in_each_type(*float16_marks):
+    interpreted = [("torch triton", "float32"), pytest.param("torch triton", "float16", marks=float16_marks)]
+    return pytest.mark.parametrize(("hardware", "dtype"), interpreted + ON_GPU, indirect=["hardware"])
+
+
 class Device:
-    def __init__(self, hardware, dtype="float32", **groups):
-        self.backend, self.dtype = open_backend(validate(merged(hardware.groups(dtype), groups)), []), dtype
+    def __init__(self, hardware, dtype="float32", **settings):
+        groups = merged(hardware.groups(dtype), {"hardware": {"attention": "stock", **settings}})
+        self.backend, self.dtype = open_backend(validate(groups), []), dtype
         self.ops, self.weights = self.backend.ops, self.backend.weights
 
     def noise(self, *shape, seed=0):
@@ -53,8 +59,7 @@ def launches():
         yield names
 
 
-@TRITON
-@TYPES
+@in_each_type()
 @pytest.mark.parametrize("size", [72, 2500])
 def test_norms_of_some_columns_and_of_heads(hardware, dtype, size):
     device = Device(hardware, dtype)
@@ -82,8 +87,7 @@ GATES = {
 }
 
 
-@TRITON
-@TYPES
+@in_each_type()
 @pytest.mark.parametrize("activation", GATES, ids=str)
 def test_gates_hide_no_nan(hardware, dtype, activation):
     device, size = Device(hardware, dtype), 2100 if activation == "silu" else 50
@@ -159,16 +163,13 @@ def load_experts(device, routing, activation="silu", count=3, hidden=72, size=20
     return loaded, plain
 
 
-@TRITON
-@pytest.mark.parametrize(
-    ("dtype", "routing", "activation"),
-    [
-        ("float32", MoeRouting(1, False, sigmoid=True, shared=1, weighs_inputs=True), "silu"),
-        pytest.param("float16", MoeRouting(2, True), CLAMPED, marks=pytest.mark.slow),
-        pytest.param("bfloat16", MoeRouting(2, True), "gelu_tanh", marks=pytest.mark.cuda),
-    ],
-)
-def test_experts_of_odd_sizes_in_every_kind_of_tile(hardware, dtype, routing, activation, monkeypatch):
+@in_each_type(pytest.mark.slow)
+def test_experts_of_odd_sizes_in_every_kind_of_tile(hardware, dtype, monkeypatch):
+    routing, activation = {
+        "float32": (MoeRouting(1, False, sigmoid=True, shared=1, weighs_inputs=True), "silu"),
+        "float16": (MoeRouting(2, True), CLAMPED),
+        "bfloat16": (MoeRouting(2, True), "gelu_tanh"),
+    }[dtype]
     monkeypatch.setattr(f"{KERNELS}.experts.SORTED_AT_ONCE", 64)
     device = Device(hardware, dtype)
     loaded, plain = load_experts(device, routing, activation)
@@ -207,7 +208,7 @@ def test_many_experts_repeat_to_the_bit_and_never_synchronise(hardware, dtype):
 
 @only("torch triton")
 def test_the_option_leaves_out_every_kernel(hardware):
-    device = Device(hardware, hardware={"triton": False, "attention": "auto"})
+    device = Device(hardware, triton=False)
     with launches() as names:
         loaded, plain = load_experts(device, MoeRouting(2, True), size=24)
         norm, x = device.weights.norm(torch.ones(72), 0.1), device.noise(4, 72)
