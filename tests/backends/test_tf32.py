@@ -4,23 +4,23 @@ import threading
 
 import pytest
 
-from pipeline.backends.torch.tf32 import switches
+from pipeline.backends.torch.tf32 import SETTINGS
 from tests.support.engines import generate
 from tests.support.hardware import only
 
 
 def rounds():
-    return [getattr(switch.owner, switch.name) == switch.on for switch in switches()]
+    return [setting.fp32_precision == "tf32" for setting in SETTINGS]
 
 
 @pytest.fixture
 def tf32_on():
-    before = [getattr(switch.owner, switch.name) for switch in switches()]
-    for switch in switches():
-        setattr(switch.owner, switch.name, switch.on)
+    before = [setting.fp32_precision for setting in SETTINGS]
+    for setting in SETTINGS:
+        setting.fp32_precision = "tf32"
     yield
-    for switch, value in zip(switches(), before, strict=True):
-        setattr(switch.owner, switch.name, value)
+    for setting, precision in zip(SETTINGS, before, strict=True):
+        setting.fp32_precision = precision
 
 
 @only("torch", "cuda")

@@ -75,7 +75,7 @@ class TorchArrays:
         return host.pin_memory() if self.device.type == "cuda" else host
 
     def download(self, arrays: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
-        copies = [array.to("cpu", non_blocking=True) for array in arrays]
+        copies = [array.to("cpu", non_blocking=True, copy=True) for array in arrays]
         copied = torch.get_device_module(self.device).Event()
         copied.record()
 
