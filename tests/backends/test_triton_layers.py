@@ -242,6 +242,15 @@ def break_kernel(name, monkeypatch, raises):
 
 
 @only("torch triton")
+def test_experts_keep_their_kernels_when_the_routing_is_dropped(hardware, monkeypatch):
+    break_kernel("routing", monkeypatch, raises=True)
+    device = Device(hardware)
+    (loaded, plain), x = load_experts(device, MoeRouting(2, True), hidden=16, size=7), device.noise(5, 16)
+    assert [outcome.name for outcome in device.backend.trials.dropped] == ["Triton's routing"]
+    torch.testing.assert_close(device.ops.moe(x, loaded), plain(x))
+
+
+@only("torch triton")
 @pytest.mark.parametrize("raises", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_kernels_that_fail_their_trials_are_dropped_with_a_warning(hardware, raises, tmp_path, monkeypatch, caplog):
     def logprobs(**settings):

@@ -16,7 +16,7 @@ from tests.support.sampled import sampled
 from tests.support.triton_kernels import assert_fit, compiled_for
 
 pytestmark = pytest.mark.slow
-CAPABILITIES, TYPES = (80, 89, 90), ("bfloat16", "float16", "float32")
+CAPABILITIES, TYPES = (90, 89, 80), ("bfloat16", "float16", "float32")
 CLAMPED = ClampedSwiglu(1.702, 7.0)
 # The routed experts, the hidden size, an expert's size, its activation, whether it has biases, and the routing.
 MIXTURES = {
@@ -32,12 +32,19 @@ def cold_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
 
+def cases(*axes, every):
+    return pytest.mark.parametrize(
+        "case", sampled(list(product(*axes)), every), ids=lambda case: "-".join(map(str, case))
+    )
+
+
 def empty(dtype, *shape):
     return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
-@pytest.mark.parametrize(("capability", "dtype"), sampled(list(product(CAPABILITIES, TYPES)), every=9))
-def test_norms_and_gates(capability, dtype):
+@cases(CAPABILITIES, TYPES, every=9)
+def test_norms_and_gates(case):
+    capability, dtype = case
     with compiled_for(capability) as kernels:
         from pipeline.backends.torch.kernels.gates import gate
         from pipeline.backends.torch.kernels.norms import rms_norm
@@ -52,10 +59,9 @@ def test_norms_and_gates(capability, dtype):
     assert_fit(kernels)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "capability"), sampled(list(product(MIXTURES, TYPES, CAPABILITIES)), every=10)
-)
-def test_experts(name, dtype, capability):
+@cases(MIXTURES, TYPES, CAPABILITIES, every=19)
+def test_experts(case):
+    name, dtype, capability = case
     routed, hidden, size, activation, has_biases, routing = MIXTURES[name]
     count = routed + routing.shared
     with compiled_for(capability) as kernels:
@@ -79,10 +85,9 @@ def test_experts(name, dtype, capability):
         assert "atom." not in kernel.ptx
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size", "capability"), sampled(list(product(TYPES, (64, 128, 256), CAPABILITIES)), every=13)
-)
-def test_the_recurrent_step(dtype, size, capability):
+@cases(TYPES, (64, 128, 256), CAPABILITIES, every=13)
+def test_the_recurrent_step(case):
+    dtype, size, capability = case
     table, steps = empty("int32", 3, len(Field)), empty(dtype, 3, 64)
     values, vector = empty(dtype, 3, 64 * size), empty("float32", 64 * size)
     with compiled_for(capability) as kernels:

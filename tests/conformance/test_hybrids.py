@@ -20,12 +20,13 @@ from tests.support.engines import COLD, bits, branching_prompts, generate, held_
 from tests.support.hardware import only, slow_on
 from tests.support.hybrids import HYBRIDS, LINEAR, edit_config, edit_weights, save_hybrid
 from tests.support.parity import largest_error_of_forks, logprob_errors
+from tests.support.sampled import sampled
 from tests.support.torch_operations import WAITING, TorchOperations
 
 PROMPTS = sorted(branching_prompts(6, seed=2))
 BOUND = 5e-4
 ONE_OF_EACH_LAYER = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
-DEVICES = "mlx", "torch", "metal", "cuda"
+DEVICES = "mlx", "torch", "torch triton", "metal", "cuda"
 EXACT = {"cache": {"dtype": "float32"}}
 
 
@@ -58,6 +59,15 @@ def test_chunks_hits_forks_and_preemption(hardware, saved, name, monkeypatch):
     assert engine.scheduler.preemptions
     assert engine.prefill_tokens < sum(map(len, PROMPTS))
     assert held_pages(engine) == 0
+
+
+@slow_on("torch triton", "cuda")
+@pytest.mark.parametrize("name", sampled(list(HYBRIDS), every=5))
+def test_triton_passes_its_trials_and_decodes_as_transformers_does(hardware, saved, name):
+    engine = hardware.engine(saved(name))
+    assert logprob_errors(engine, saved(name), [prompt[:9] for prompt in PROMPTS[:2]], 3).max() < BOUND
+    trials = engine.model.backend.trials
+    assert "Triton's recurrent step" in {outcome.name for outcome in trials.outcomes} and not trials.dropped
 
 
 @slow_on(*DEVICES)

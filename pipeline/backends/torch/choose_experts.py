@@ -65,14 +65,16 @@ class ExpertChooser:
     def _checked(self, tensor: Tensor) -> DenseWeights:
         stack, xp = DenseWeights(tensor), self._xp
         if any(size % 8 for size in tensor.shape[1:]):
-            raise Refusal("torch's grouped products need experts whose sizes are multiples of 8. Use hardware=cpu.")
+            raise Refusal("Without Triton, experts need sizes that are multiples of 8. Use hardware=cpu.")
         try:
             stack.multiply_members(tensor[0, :8].clone(), xp.arange(8) // 8, xp.arange(len(tensor)))
         except (AttributeError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            mend = "Try a newer torch, or hardware.dtype=bfloat16"
-            raise Refusal(f"Experts need torch's grouped_mm, which fails here: {first_line(error)}. {mend}.") from None
+            mend = "Try Triton, a newer torch, or hardware.dtype=bfloat16"
+            raise Refusal(
+                f"Without Triton, experts need grouped_mm, which fails: {first_line(error)}. {mend}."
+            ) from None
         xp.model_is_eager("torch's grouped products of experts may wait for the host")
         return stack
 

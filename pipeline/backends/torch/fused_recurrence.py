@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     """The kernels take the spans in `table`. Any other tokens, such as those of prompts, go through `waves`."""
 
     table: Tensor
-    others: Tensor | None = None
+    others: Tensor | slice | None = None
     waves: Waves | None = None
 
 
@@ -54,11 +54,12 @@ class FusedRecurrence(TorchRecurrence):
         if chains and not chains.other_spans:
             return Plan(self._xp.upload(chains.table))
         self._xp.step_is_eager("its recurrent layers are stock PyTorch's")
-        if chains and len(chains.table):
-            return Plan(
-                self._xp.upload(chains.table), self._xp.upload(chains.other_tokens), self._waves(chains.other_spans)
-            )
-        return self._waves(step.recurrent_spans)
+        if not chains or not len(chains.table):
+            return self._waves(step.recurrent_spans)
+        tokens = chains.other_tokens
+        first, end = int(tokens[0]), int(tokens[-1]) + 1
+        others = slice(first, end) if end - first == len(tokens) else self._xp.upload(tokens)  # a slice copies nothing
+        return Plan(self._xp.upload(chains.table), others, self._waves(chains.other_spans))
 
     def convolve(
         self, pool: Pool, x: Tensor, convolution: Convolution, plan: Any, gates: tuple[Tensor, Tensor] | None = None
@@ -100,5 +101,5 @@ class FusedRecurrence(TorchRecurrence):
         return plan_waves(spans, self.round_spans, self._xp.upload)
 
 
-def _rows_of(qkv: Qkv, tokens: Tensor) -> Qkv:
+def _rows_of(qkv: Qkv, tokens: Tensor | slice | None) -> Qkv:
     return qkv[0][tokens], qkv[1][tokens], qkv[2][tokens]
