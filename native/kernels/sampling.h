@@ -134,8 +134,10 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
     if (!draw.allowed.empty()) {
       // Masked logits stay finite, since an infinite one fails the row. Multiplying by zero keeps a NaN.
       constexpr float kForbidden = std::numeric_limits<float>::lowest() / 2;
-      for (int i = 0; i < count; ++i)
-        penalised[i] = draw.allowed[i] ? adjusted[i] : adjusted[i] * 0 + kForbidden;
+      for (int i = 0; i < count; ++i) {
+        const bool allowed = static_cast<uint8_t>(draw.allowed[i / 8]) >> i % 8 & 1;
+        penalised[i] = allowed ? adjusted[i] : adjusted[i] * 0 + kForbidden;
+      }
       adjusted = penalised;
     }
     const float peak = finite_peak(adjusted, count);

@@ -375,8 +375,8 @@ class Device {
     require(masks.empty() || masks.size() == draws.size(), "masks", "must have one entry for each row");
     for (size_t row = 0; row < masks.size(); ++row) {
       const auto allowed = draws[row].allowed = std::string_view(masks[row]);
-      require(allowed.empty() || std::ssize(allowed) == rows.width, "a mask",
-              "must have a byte for each token");
+      require(allowed.empty() || std::ssize(allowed) == (rows.width + 31) / 32 * 4, "a mask",
+              "must have a bit for each token, in whole words of 32");
     }
     require(processed.empty() || processed.size() == draws.size(), "processed",
             "must have one entry for each row");

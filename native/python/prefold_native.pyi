@@ -204,7 +204,7 @@ class Device:
     ) -> tuple[_Ints, _Floats, _Ints, _Floats]:
         """Tokens, their logprobs, and the `top` likeliest tokens with theirs. A row not all finite gives -1 and NaN.
 
-        A row's mask has a byte for each token, and zero forbids it. An empty one forbids nothing.
+        A row's mask has a bit for each token, in words of 32, and zero forbids it. An empty one forbids nothing.
         A `processed` row's logprobs are of the distribution drawn from, and its top list is padded with -1 and -inf.
         """
 

@@ -250,6 +250,9 @@ class Encoding(Protocol):
 class Sampler(Protocol):
     """Turns the last hidden states into a step's outputs."""
 
+    def expect(self, vocabulary_size: int, transform: LogitTransform | None) -> None:
+        """Get ready for a model's logits, before its first step."""
+
     def input_tokens(self, step: Step) -> Buffer:
         """Prepare the step's tokens, with each output placeholder filled from the step before."""
 

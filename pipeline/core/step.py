@@ -5,9 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from pipeline.core.masks import Mask
+
 
 def _integers() -> "array[int]":
     return array("i")
+
+
+class Biases(NamedTuple):
+    """Numbers to add to the logits of some tokens, after the repetition penalty. A token comes at most twice."""
+
+    tokens: "array[int]"
+    values: "array[float]"
+
+
+Settle = Callable[["SamplingMetadata"], tuple["SamplingMetadata", Mask]]
 
 
 class SamplingMetadata(NamedTuple):
@@ -18,21 +30,27 @@ class SamplingMetadata(NamedTuple):
     top_p: float
     min_p: float
     repetition_penalty: float
-    uniform: float  # the random number to sample with, in [0, 1)
-    penalised: list[int]  # the tokens that the repetition penalty applies to
-    allowed: bytes = b""  # a mask with a byte for each token, where zero forbids it
+    penalised: Sequence[int] = ()  # the tokens that the repetition penalty applies to, once however often they come
+    allowed: bytes = b""  # a mask, as in `pipeline.core.masks`
     processed: bool = False  # report logprobs after the penalty, temperature and cut-offs
     processor: Callable[[Any], Any] | None = None  # a logit processor, run on the host. It may raise `RowError`
     logprob_tokens: Sequence[int] = ()
+    biases: Biases | None = None
+    # For a constrained row: gives its true metadata and its mask, which depend on the token of the step before.
+    settle: Settle | None = None
 
     @staticmethod
     def for_logprobs(tokens: Sequence[int]) -> "SamplingMetadata":
         """Ask for the logprobs of these tokens, and not for a sample."""
-        return SamplingMetadata(0, 0, 1, 0, 1, 0, [], logprob_tokens=tokens)
+        return SamplingMetadata(0, 0, 1, 0, 1, logprob_tokens=tokens)
+
+    def settled_by(self, settle: Settle) -> "SamplingMetadata":
+        return tuple.__new__(SamplingMetadata, (*self[:-1], settle))  # `_replace` takes four times as long
 
     @property
     def is_argmax(self) -> bool:
-        return not (self.temperature or self.penalised or self.allowed or self.processor or self.logprob_tokens)
+        """Whether it takes the largest logit that its mask allows."""
+        return not (self.temperature or self.penalised or self.biases or self.processor or self.logprob_tokens)
 
 
 class TokenOutput(NamedTuple):
@@ -146,6 +164,9 @@ class Step:
     # Indexes of the tokens whose logits are wanted, and what to do with each. Samples of one prompt repeat an index.
     logits_indexes: "array[int]" = field(default_factory=_integers)
     sampling: list[SamplingMetadata] = field(default_factory=list)
+    uniforms: "array[float]" = field(default_factory=lambda: array("d"))  # the noise of each, in [0, 1). Empty is zeros
+    # Waits for the step before, and gives its requests their outputs. It must come before any `settle`.
+    catch_up: Callable[[], None] | None = None
     top_logprobs: int | None = None  # None when no logprob is wanted
     state_indexes: "array[int]" = field(default_factory=_integers)  # of the tokens whose last hidden state is wanted
 

@@ -88,6 +88,7 @@ def assemble_engine(
         model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
         if model.architecture.is_bidirectional:
             return EncoderEngine(model, options.scheduler)
+        backend.sampler.expect(model.architecture.vocabulary_size, model.architecture.logit_transform)
         if model.not_paged:
             check_plain_batches(checkpoint, options, model.not_paged, needs_encoder)
             options = _for_static_batching(checkpoint, options, model.not_paged)

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from pipeline.core.masks import Mask
+from pipeline.engine.biases import LogitAdjustment
+
 
 class Constraint(Protocol):
     """The state of a grammar for one sample. Only the scheduler's thread calls it."""
 
-    def allowed(self) -> bytes:
-        """The mask for the next token: a byte for each in the vocabulary, where zero forbids it. Empty allows all."""
+    def allowed(self) -> Mask:
+        """The mask for the next token."""
 
     def forced(self) -> list[int]:
         """Consume and return the tokens that must come next. Called at the start and after each `accept`."""
@@ -26,6 +29,7 @@ class Constraints(NamedTuple):
 
     constraint: Callable[[], Constraint] | None = None
     processor: Callable[[], Processor] | None = None
+    adjustment: LogitAdjustment | None = None  # applied after the processor
 
 
 UNCONSTRAINED = Constraints()

@@ -141,11 +141,12 @@ class Engine:
             self.embedder.expect(_upcoming_items(self.scheduler.waiting))
         start = time.perf_counter()
         if step.tokens:
+            step.catch_up = self._update if self._in_flight else None
             self._in_flight.append(self.model.run(step))
             self.steps += 1
             self.prefill_tokens += step.prompt_tokens
         if len(self._in_flight) > (1 if self.overlap_scheduling and step.tokens else 0):
-            self.sampled_tokens += self.scheduler.update(self._in_flight.popleft()())
+            self._update()
         self._prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
         outputs = self._collect(self.scheduler.take_finished())
         if self.observer:
@@ -164,6 +165,10 @@ class Engine:
         self.stop()
         self.cache.close()
         self.model.close()
+
+    def _update(self) -> None:
+        """Wait for the oldest step in flight, and give its requests their outputs."""
+        self.sampled_tokens += self.scheduler.update(self._in_flight.popleft()())
 
     def _make_group(self, prompt: Prompt, params: Params) -> RequestGroup:
         if not prompt.tokens:

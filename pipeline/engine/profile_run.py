@@ -4,6 +4,7 @@ from array import array
 from dataclasses import replace
 from typing import NamedTuple
 
+from pipeline.core.masks import packed
 from pipeline.core.options import Options
 from pipeline.core.step import RecurrentSpan, SamplingMetadata, Step
 from pipeline.engine.params import NO_LIMIT
@@ -47,9 +48,8 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int, j
         sampling.top_p,
         sampling.min_p,
         sampling.repetition_penalty,
-        uniform=0.5,
         penalised=[] if sampling.repetition_penalty == 1 else list(range(min(vocabulary_size, context_length))),
-        allowed=b"\1" * vocabulary_size if constrained else b"",
+        allowed=packed([True] * vocabulary_size) if constrained else b"",
         processed=sampling.logprobs_mode == "processed",
         processor=(lambda logits: logits) if sampling.processors else None,
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ class Request(CachedSequence):
     """
 
     wants_states: ClassVar[bool] = False  # its outputs are hidden states, not logits
-    can_overlap: ClassVar[bool] = True  # its next step can be scheduled before its last token is known
+    can_overlap = True  # its next step can be scheduled before its last token is known
 
     prompt: Prompt
     sampling: SamplingOptions = _GREEDY
@@ -63,8 +64,10 @@ class Request(CachedSequence):
         sampling = self.sampling
         self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
         self._loop_detector = LoopDetector() if sampling.stop_repetition else None
-        self._metadata_varies = bool(sampling.temperature or sampling.repetition_penalty != 1 or any(self.masks))
+        self._metadata_varies = sampling.repetition_penalty != 1 or any(self.masks)
         self._metadata: SamplingMetadata | None = None
+        self._seen: array[int] | None = None  # the first `_num_seen` tokens, for the repetition penalty
+        self._num_seen = 0
         self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
             for start, length in runs:
@@ -123,8 +126,7 @@ class Request(CachedSequence):
             sampling.top_p,
             sampling.min_p,
             sampling.repetition_penalty,
-            self._uniform() if sampling.temperature else 0.0,
-            [] if sampling.repetition_penalty == 1 else [*set(self.tokens), *self.output_placeholders],
+            () if sampling.repetition_penalty == 1 else self._penalised(),
             self.masks[position >= self.prompt_length],
             sampling.logprobs is not None and sampling.logprobs_mode == "processed",
         )
@@ -187,7 +189,18 @@ class Request(CachedSequence):
         if error is not None:
             self.error = f"{'decode' if self.outputs else 'prefill'}: {error}"
 
-    def _uniform(self) -> float:
+    def _penalised(self) -> "array[int]":
+        """The tokens that its repetition penalty applies to. Those of its prompt come only once."""
+        if self._seen is None:
+            self._seen = array("i", set(self.tokens))
+        else:
+            self._seen.extend(self.tokens[self._num_seen :])
+        self._num_seen = len(self.tokens)
+        return self._seen + array("i", self.output_placeholders)
+
+    def uniform(self) -> float:
         """The random number for its next token. It is a hash, so that no other row or order of work can change it."""
+        if not self.sampling.temperature:
+            return 0.0
         message = f"{self.sampling.seed}/{self.noise_key}/{self.length}".encode()
         return (int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11) / 2**53

@@ -100,6 +100,7 @@ class StepBuilder:
             return
         self._for_logits.append(request)
         step.sampling.append(request.sampling_metadata(position))
+        step.uniforms.append(request.uniform())
         if request.generates and position + 1 >= len(request.tokens):
             request.output_placeholders.append(~len(step.logits_indexes))
         step.logits_indexes.append(at)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import log
 
+from pipeline.core.masks import packed
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.constraints import Constraints
@@ -25,7 +26,7 @@ BRIEF_SECONDS, NO_SPEECH_LOGPROB = 5, log(0.6)
 def _mask(tokens: tuple[int, ...], vocabulary_size: int, allowed: bool) -> bytes:
     """Allow only these tokens, or all but these."""
     named = set(tokens)
-    return bytes((token in named) == allowed for token in range(vocabulary_size))
+    return packed((token in named) == allowed for token in range(vocabulary_size))
 
 
 @dataclass

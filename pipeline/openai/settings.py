@@ -1,12 +1,11 @@
 """A body's settings, laid over the job's sampling options."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.options import SamplingOptions
-from pipeline.engine.constraints import Processor
+from pipeline.engine.biases import LogitAdjustment
 from pipeline.errors import RowError
 from pipeline.openai.keys import MAX_ANSWERS
 from pipeline.openai.line import Line
@@ -104,29 +103,8 @@ def in_terms_of(line: Line, message: str) -> str:
     return re.sub(r"\bsampling\.(\w+)", name, message)
 
 
-@dataclass(frozen=True)
-class LogitAdjustment:
-    """A body's logit biases and penalties. Calling it makes a logit processor. Duplicate lines have equal ones."""
-
-    biases: tuple[tuple[int, float], ...]
-    presence: float
-    frequency: float
-    prompt_length: int = 0  # the penalties count only generated tokens
-
-    def __call__(self) -> Processor:
-        biased, biases = [token for token, _ in self.biases], [bias for _, bias in self.biases]
-
-        def process(tokens: list[int], logits: Any) -> Any:
-            logits, counts = logits.copy(), Counter(tokens[self.prompt_length :])
-            logits[biased] += biases
-            logits[list(counts)] -= [self.presence + self.frequency * count for count in counts.values()]
-            return logits
-
-        return process
-
-
 def logit_adjustment_of(line: Line, vocabulary_size: int) -> LogitAdjustment | None:
-    """None if the body changes no logit. The caller sets `prompt_length`. Raises `RowError`."""
+    """None if the body changes no logit. Raises `RowError`."""
     body = line.body
     biases = {int(token): float(bias) for token, bias in body.get("logit_bias", {}).items()}
     if (last := max(biases, default=0)) >= vocabulary_size:

@@ -3,8 +3,6 @@
 A line is one row, however many prompts or choices it has.
 """
 
-from dataclasses import replace
-
 import pyarrow as pa
 
 from pipeline.engine.params import Prompt
@@ -106,8 +104,5 @@ class AnswerLines(Task):
                 spec = generation.spec_for({}, part.tokens, settings, sampling)
             except RowError as error:
                 raise RowError(in_terms_of(line, str(error))) from None
-            if adjustment:
-                length = len(spec.amended_prompt or part.tokens)
-                spec = generation.with_processor(spec, replace(adjustment, prompt_length=length))
-            specs.append(spec)
+            specs.append(spec._replace(constraints=spec.constraints._replace(adjustment=adjustment)))
         return specs

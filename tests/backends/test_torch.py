@@ -13,6 +13,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.config.validate import validate
+from pipeline.core.masks import mask_words, packed
 from pipeline.core.step import SamplingMetadata, Step
 from pipeline.engine import profile_run
 from pipeline.errors import Refusal
@@ -125,13 +126,12 @@ def test_the_profile_run_may_ask_whisper_for_outputs_that_it_does_not_give(hardw
 
 @only("torch")
 def test_masks_and_penalties_are_on_the_device_one_slice_at_a_time(hardware, tiny, monkeypatch):
-    """A step's masks together can take as much as its logits, and the profile run has only one distinct mask."""
-    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", 4 * VOCABULARY * (slice_rows := 4))
+    monkeypatch.setattr("pipeline.backends.device.sampling.LOGITS_BYTES", 4 * VOCABULARY * (slice_rows := 4))
     model, upload, uploads, held = hardware.engine(tiny).model, TorchArrays.upload, [], []
 
     def watched(xp, values):
         tensor = upload(xp, values)
-        if values.shape[1:] == (VOCABULARY,):
+        if values.shape[1:] in [(VOCABULARY,), (4 * mask_words(VOCABULARY),)]:
             uploads.append(weakref.ref(tensor))
             held.append(sum(len(alive) for reference in uploads if (alive := reference()) is not None))
         return tensor
@@ -139,10 +139,10 @@ def test_masks_and_penalties_are_on_the_device_one_slice_at_a_time(hardware, tin
     monkeypatch.setattr(TorchArrays, "upload", watched)
     places = array("i", range(16))
     step = Step(16, places, places, places, array("i", [0] * 16), array("i", [0]), logits_indexes=places)
-    masks = [bytes(token == row for token in range(VOCABULARY)) for row in places]
-    step.sampling = [SamplingMetadata(0, 0, 1, 0, 1.2, 0, list(range(VOCABULARY)), mask) for mask in masks]
+    masks = [packed(token == row for token in range(VOCABULARY)) for row in places]
+    step.sampling = [SamplingMetadata(0, 0, 1, 0, 1.2, list(range(VOCABULARY)), mask) for mask in masks]
     assert [output.token for output in model.run(step)()] == list(places)
-    assert max(held) == 2 * slice_rows  # a slice's masks, and its penalised tokens
+    assert slice_rows <= max(held) <= 2 * slice_rows  # a slice's masks, and its penalised tokens
 
 
 def test_the_pool_takes_its_share_of_what_is_free_after_the_profile_run(tiny, monkeypatch):

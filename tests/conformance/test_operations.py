@@ -24,7 +24,8 @@ from pipeline.backends.specs import (
 )
 from pipeline.backends.torch import flash
 from pipeline.config.validate import validate
-from pipeline.core.step import SamplingMetadata, Step
+from pipeline.core.masks import packed, unpacked
+from pipeline.core.step import Biases, SamplingMetadata, Step
 from tests.support.engines import merged
 from tests.support.hardware import DEVICES, MLX, TORCH, only
 
@@ -370,12 +371,14 @@ def test_norms_and_rope_of_queries_and_of_the_stored_kv(hardware, name):
     backend.close()
 
 
-def sampled(hardware, logits, sampling, top, transform=None):
+def sampled(hardware, logits, sampling, top, transform=None, uniforms=()):
     """An identity head, so that the rows of `logits` reach the sampler as they are."""
     rows, vocabulary = logits.shape
     attention = Attention(1, KvCacheSpec(1, 16))
     step = one_row(rows, logits_indexes=array("i", range(rows)), sampling=sampling, top_logprobs=top)
+    step.uniforms.extend(uniforms)
     backend = backend_on(hardware, [attention])
+    backend.sampler.expect(vocabulary, transform)
     with backend.active():
         cache, head = backend.caches.allocate(attention.cache, rows), backend.weights.matrix([torch.eye(vocabulary)])
         batch, sampler = backend.attention.prepare(step), backend.sampler
@@ -384,7 +387,7 @@ def sampled(hardware, logits, sampling, top, transform=None):
         return sampler.submit(batch, given(hardware, logits), (head, None), None, transform)()
 
 
-GREEDY = SamplingMetadata(0, 0, 1, 0, 1, 0, [])
+GREEDY = SamplingMetadata(0, 0, 1, 0, 1)
 
 
 @pytest.mark.parametrize(("scale", "soft_cap"), [(0.25, None), (-2.0, None), (1.0, 4.0), (0.3, 2.0)])
@@ -402,6 +405,17 @@ def test_a_tie_that_the_soft_cap_makes_is_broken_alike_with_and_without_logprobs
     assert [sampled(hardware, logits, [GREEDY], top, transform)[0].token for top in (None, 0)] == [1, 1]
 
 
+def test_biases_are_added_after_the_processor_and_change_no_raw_logprob(hardware):
+    logits, biases = torch.tensor([[0.0, 1, 4]]), Biases(array("i", [1, 0, 1]), array("d", [1, 1.75, 0.5]))
+    (output,) = sampled(hardware, logits, [GREEDY._replace(processor=lambda scores: scores / 2, biases=biases)], 0)
+    assert (output.token, output.logprob) == (1, pytest.approx(logits.log_softmax(1)[0, 1].item(), abs=1e-5))
+
+
+def random_biases(rng):
+    tokens = rng.sample(range(90), rng.randint(1, 9)) + rng.sample(range(90), rng.randint(0, 40))
+    return Biases(array("i", tokens), array("d", [rng.uniform(-4, 4) for _ in tokens]))
+
+
 def random_metadata(rng):
     penalty = rng.choice([1, 1.7, 0.5])
     return SamplingMetadata(
@@ -410,9 +424,9 @@ def random_metadata(rng):
         top_p=rng.choice([1, 1, 0.8, 1e-50]),
         min_p=rng.choice([0, 0, 0.1, 1]),
         repetition_penalty=penalty,
-        uniform=rng.random(),
         penalised=rng.sample(range(90), rng.randint(1, 40)) if penalty != 1 else [],
-        allowed=rng.choice([b"", b"", bytes(token % 3 == 1 for token in range(90)), bytes(89) + b"\1"]),
+        allowed=rng.choice([b"", b"", packed(token % 3 == 1 for token in range(90)), packed([False] * 89 + [True])]),
+        biases=rng.choice([None, random_biases(rng)]),
         processed=rng.random() < 0.5,
     )
 
@@ -420,15 +434,17 @@ def random_metadata(rng):
 @only(*DEVICES)
 @pytest.mark.parametrize("top", [None, 0, 5, 1024])
 def test_the_sampler_samples_what_the_native_one_does(hardware, top, monkeypatch):
-    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", 4 * 90 * 70)
+    monkeypatch.setattr("pipeline.backends.device.sampling.LOGITS_BYTES", 4 * 90 * 70)
     rng, logits = random.Random(top or 0), 3 * noise(300, 90)
     logits[7, 3], logits[100, 0] = torch.nan, torch.inf
-    sampling = [random_metadata(rng) for _ in logits]
-    found, expected = (sampled(where, logits, sampling, top) for where in (hardware, type(hardware)("cpu")))
+    sampling, uniforms = [random_metadata(rng) for _ in logits], [rng.random() for _ in logits]
+    found, expected = (
+        sampled(where, logits, sampling, top, None, uniforms) for where in (hardware, type(hardware)("cpu"))
+    )
     assert [output.token for output in found] == [output.token for output in expected]
     assert found[7].token == found[100].token == -1
     assert all(
-        metadata.allowed[output.token]
+        unpacked(metadata.allowed, 90)[output.token]
         for metadata, output in zip(sampling, found, strict=True)
         if metadata.allowed and output.token >= 0
     )
@@ -443,5 +459,5 @@ def test_the_sampler_samples_what_the_native_one_does(hardware, top, monkeypatch
 )
 def test_ties_and_the_ends_of_the_noise(hardware, settings, tokens):
     logits = torch.tensor([[-500.0, 2, 2, -500, 2, -500]] * 2)
-    sampling = [SamplingMetadata(1, 0, 1, 0, 1, uniform, [])._replace(**settings) for uniform in (0, 1 - 2**-53)]
-    assert [output.token for output in sampled(hardware, logits, sampling, None)] == tokens
+    sampling = [SamplingMetadata(1, 0, 1, 0, 1)._replace(**settings)] * 2
+    assert [output.token for output in sampled(hardware, logits, sampling, None, None, [0, 1 - 2**-53])] == tokens

@@ -219,7 +219,7 @@ def test_scoring_a_long_text_over_a_large_vocabulary_in_bounded_memory(hardware,
 def test_mlx_holds_few_slices_of_logits_at_once(hardware, wide, monkeypatch):
     import mlx.core as mx
 
-    monkeypatch.setattr("pipeline.backends.device.sampler.LOGITS_BYTES", slice_bytes := 4 * 150_000 * 2)
+    monkeypatch.setattr("pipeline.backends.device.sampling.LOGITS_BYTES", slice_bytes := 4 * 150_000 * 2)
     engine = hardware.engine(wide)
     mx.reset_peak_memory()
     before = mx.get_active_memory()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pipeline.core.masks import packed
 from pipeline.core.options import SamplingOptions, SchedulerOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.constraints import Constraints
@@ -16,7 +17,7 @@ from pipeline.engine.transcription import Transcriber
 from pipeline.errors import RowError
 from pipeline.models.families.media import Transcription
 from tests.support.engines import Script, add_generate, generate, held_pages, outputs
-from tests.support.fake_engine import checked_step, fake_engine
+from tests.support.fake_engine import fake_engine
 
 END = 3
 ANY = {0, 1, 2}
@@ -53,11 +54,17 @@ def test_rows_with_other_constraints_do_not_merge():
     ]
 
 
-def test_a_constrained_row_does_not_hold_back_one_that_runs_ahead():
-    engine, sampling = fake_engine(100, 4, overlap=True), SamplingOptions(max_tokens=10)
-    add_generate(engine, [0], sampling, ENDING, constraints=scripted(*[ANY] * 10))
-    free = add_generate(engine, [1], sampling, ENDING)
-    assert [answer.request_id for _ in range(11) for answer in checked_step(engine)] == [free]
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_a_constrained_row_is_launched_before_its_last_token_is_known(logprobs):
+    engine, entries = fake_engine(100, 4, overlap=True), [ANY, {1}, ANY, [2, 2], {0}, ANY]
+    run, steps = engine.model.run, []
+    engine.model.run = lambda step: steps.append(step.tokens.tolist()) or run(step)
+    found, expected = (
+        generate(each, [[0]], 7, constraints=scripted(*entries), logprobs=logprobs)[0][0].outputs
+        for each in (engine, fake_engine(100, 4))
+    )
+    assert found == expected
+    assert steps == [[0], [~0], [~0], [~0], [2, 2], [~0 if logprobs is None else ~1]]
 
 
 class Broken(Script):
@@ -108,7 +115,7 @@ def test_speech_is_processed_and_goes_on_to_the_next_segment_after_a_loop():
     while not (finished := engine.step()):
         pass
     assert (len(finished[0].samples[0].generated), finished[0].samples[0].finish_reason) == (256, "repetition")
-    assert all(metadata.processor and metadata.allowed == b"\1\1\0" for metadata in sampled)
+    assert all(metadata.processor and metadata.allowed == packed([True, True, False]) for metadata in sampled)
 
 
 def ends_in_a_loop(tokens):

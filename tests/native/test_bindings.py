@@ -149,7 +149,9 @@ def test_sample(device: Device) -> None:
 def test_sample_reports_the_distribution_drawn_from_for_the_rows_that_ask(device: Device) -> None:
     logits = np.log(np.tile(np.array([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (3, 1)))
     draws = [(0.5, 2, 1.0, 0.0, 1.0, 0.9, ()), (0.0, 1, 1.0, 0.0, 1.0, 0.0, ()), (0.5, 2, 1.0, 0.0, 1.0, 0.9, ())]
-    tokens, logprobs, top_tokens, top = device.sample(logits, draws, 3, [b"", b"\1\0\0\1", b""], [True, True, False])
+    tokens, logprobs, top_tokens, top = device.sample(
+        logits, draws, 3, [b"", bytes([0b1001, 0, 0, 0]), b""], [True, True, False]
+    )
     assert (tokens.tolist(), top_tokens.tolist()) == ([3, 3, 3], [[1, 3, -1], [3, 0, -1], [1, 3, 2]])
     assert_allclose(np.exp(logprobs), [0.36, 0.75, 0.3], atol=1e-6)
     assert_allclose(np.exp(top), [[0.64, 0.36, 0], [0.75, 0.25, 0], [0.4, 0.3, 0.2]], atol=1e-6)

@@ -1,6 +1,7 @@
 import random
 
 from pipeline.config.validate import validate
+from pipeline.core.masks import packed
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.assemble import assemble_engine
 from pipeline.engine.constraints import UNCONSTRAINED
@@ -81,7 +82,7 @@ class Script:
     def allowed(self):
         if self._entries and isinstance(self._entries[0], Exception):
             raise self._entries[0]
-        return bytes(token in self._entries[0] for token in range(self._vocabulary)) if self._entries else b""
+        return packed(token in self._entries[0] for token in range(self._vocabulary)) if self._entries else b""
 
     def forced(self):
         tokens = []

@@ -8,6 +8,7 @@ from collections import Counter
 import fsspec
 import numpy as np
 
+from pipeline.backends.draws import draws_of
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
@@ -18,6 +19,7 @@ from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import StoreFolder
 from pipeline.cache.windows import NO_PAGE, WindowCache, least_pages
+from pipeline.core.masks import unpacked
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import NO_STATE, TokenOutput
 from pipeline.engine.engine import Engine
@@ -30,7 +32,7 @@ LONG = 100  # added to a token that is computed with long RoPE
 
 
 def next_token(history, uniform, allowed=b""):
-    tokens = [token for token in range(3) if not allowed or allowed[token]] or [0]
+    tokens = [token for token in range(3) if not allowed or unpacked(allowed, 3)[token]] or [0]
     return tokens[hash((*history, uniform)) % len(tokens)]
 
 
@@ -43,12 +45,12 @@ def state(history):
     return np.array([logprob(history, -1), len(history)])
 
 
-def _output(history, metadata):
+def _output(history, metadata=None, uniform=0.0, mask=b""):
     if POISON in history:
         return TokenOutput(-1)
     if metadata is None:
         return TokenOutput(0, values=state(history))
-    token = next_token(history, metadata.uniform, metadata.allowed)
+    token = next_token(history, uniform, mask)
     return TokenOutput(
         token, logprob(history, token), values=[logprob(history, wanted) for wanted in metadata.logprob_tokens]
     )
@@ -96,8 +98,12 @@ class FakeModel:
         for i, metadata in zip(step.logits_indexes, step.sampling, strict=True):
             penalised = {token if token >= 0 else self.sampled[~token] for token in metadata.penalised}
             assert penalised == (set(histories[i]) if metadata.repetition_penalty != 1 else set())
-        sampling = step.sampling + [None] * len(step.state_indexes)
-        outputs = [_output(histories[i], metadata) for i, metadata in zip(step.output_indexes, sampling, strict=True)]
+        draws = draws_of(step, 3)
+        outputs = [
+            _output(histories[i], draws.rows[row], draws.uniforms[row].item(), draws.mask(row))
+            for row, i in enumerate(step.logits_indexes)
+        ]
+        outputs += [_output(histories[i]) for i in step.state_indexes]
         self.sampled = [max(output.token, 0) for output in outputs[: len(step.logits_indexes)]]
         return lambda: outputs
 

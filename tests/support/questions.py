@@ -52,7 +52,7 @@ def generated(prompt, sampling, entries, key):
     while True:
         if not (run := script.forced()):
             history = [*prompt, *tokens]
-            uniform = Request(Prompt(history), sampling, ENDING, key).sampling_metadata(0).uniform
+            uniform = Request(Prompt(history), sampling, ENDING, key).uniform()
             run = [next_token(history, uniform, script.allowed())]
             script.accept(run[0])
         for token in run:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from pipeline.core.masks import unpacked
 from pipeline.core.options import ModelOptions, PromptOptions, SamplingOptions
 from pipeline.engine.params import Prompt
 from pipeline.engine.request import Request
@@ -85,8 +86,7 @@ class Asking:
             if due:
                 tokens.append(due.pop(0))
             else:
-                mask = (constraint and constraint.allowed()) or b"\1" * size
-                assert len(mask) == size
+                mask = unpacked(bytes(constraint.allowed()) if constraint else b"", size).tolist()
                 tokens.append(choose(tokens, list(compress(count(), mask))))
                 if constraint:
                     constraint.accept(tokens[-1])

@@ -9,6 +9,7 @@ from pipeline.backends import host_sampling
 from pipeline.backends.cpu import gates
 from pipeline.backends.cpu.attention import Batch
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
+from pipeline.backends.draws import draws_of
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.specs import Activation, GateActivation, LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
@@ -119,6 +120,9 @@ class CpuSampler:
     def __init__(self, kernels: native.Device) -> None:
         self._kernels = kernels
 
+    def expect(self, vocabulary_size: int, transform: LogitTransform | None) -> None:
+        pass
+
     def input_tokens(self, step: Step) -> NDArray[np.int32]:
         return np.array(step.tokens, np.int32)
 
@@ -136,17 +140,18 @@ class CpuSampler:
         return lambda: outputs
 
     def _sample(self, x: Floats, head: Head | None, transform: LogitTransform | None, step: Step) -> list[TokenOutput]:
-        kernels, sampling, top = self._kernels, step.sampling, step.top_logprobs
+        kernels, top = self._kernels, step.top_logprobs
+        draws = draws_of(step, head[0].outputs if head else x.shape[1])
         if head is None:
-            return host_sampling.sample(kernels, _transformed(x, transform), sampling, top)
+            return host_sampling.sample(kernels, _transformed(x, transform), draws, top)
         matrix, norm = head
         x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
-        if top is None and keeps_argmax and all(metadata.is_argmax for metadata in sampling):
+        if top is None and keeps_argmax and draws.masks is None and all(row.is_argmax for row in draws.rows):
             return [TokenOutput(token) for token in kernels.linear_argmax(x, matrix, rms_norm).tolist()]
 
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):
             logits = _transformed(kernels.linear(x[start : start + rows], matrix, rms_norm), transform)
-            outputs += host_sampling.sample(kernels, logits, sampling[start : start + rows], top)
+            outputs += host_sampling.sample(kernels, logits, draws.part(start, rows), top)
         return outputs

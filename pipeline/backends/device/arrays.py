@@ -32,6 +32,9 @@ class Arrays(Protocol):
     def upload(self, values: NDArray[Any]) -> Array:
         """Copy to the device, without waiting for it."""
 
+    def launch(self, arrays: Sequence[Array]) -> None:
+        """Have a lazy library start to compute them, without waiting for it."""
+
     def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
         """Start to copy to the host, and return a function that waits for the values."""
 

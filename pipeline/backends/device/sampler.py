@@ -14,11 +14,10 @@ from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.attention import Batch
 from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
 from pipeline.backends.device.queries import Integers, Queries
-from pipeline.backends.device.sampling import sample
+from pipeline.backends.device.sampling import Columns, SamplingKernel, StockSampling, transformed
+from pipeline.backends.draws import Draws, any_has, draws_of
 from pipeline.backends.specs import LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
-
-LOGITS_BYTES = 128 * 2**20  # the most logits held at once
 
 Head = tuple[Matrix, Norm | None]
 
@@ -58,6 +57,11 @@ class DeviceSampler:
         self._non_finite_slots = NonFiniteSlots()
         self._host_kernels = native.Device(1)
         self.last_tokens: Array = None  # those that the last step sampled
+        self._stock = StockSampling(ops.xp, self._upload_tokens)
+        self._kernels: dict[int, SamplingKernel] = {}  # faster ones, by the size of the vocabulary
+
+    def expect(self, vocabulary_size: int, transform: LogitTransform | None) -> None:
+        pass
 
     def input_tokens(self, step: Step) -> Array:
         return self._upload_tokens(np.array(step.tokens, np.int64))
@@ -70,40 +74,47 @@ class DeviceSampler:
         states: Array | None,
         transform: LogitTransform | None = None,
     ) -> PendingOutputs:
-        step, columns = batch.step, {}
+        step, columns, draws = batch.step, {}, None
+        kernel: SamplingKernel = self._stock
         if x is not None:
-            columns = self._sample(x, head, transform, step)
-            self.last_tokens = columns["tokens"]
+            kernel = self._kernels.get(_vocabulary_size(x, head), kernel)
+            columns, draws = self._sample(kernel, x, head, transform, step)
+            self.last_tokens = columns["tokens"][:, :1]
         if batch.finite:
-            columns["finite_kv"] = self._xp.concatenate(batch.finite, 1).all(-1)
+            flags = self._xp.concatenate(batch.finite, 1)
+            columns["finite_kv"] = flags if len(batch.finite) == 1 else flags.all(-1)[:, None]
         if states is not None:
             columns["states"] = self._xp.cast(states, "float32")
         names, wait = list(columns), self._xp.download(list(columns.values()))
 
         def outputs() -> list[TokenOutput]:
             with self._active():
-                return self._outputs(step, dict(zip(names, wait(), strict=True)))
+                return self._outputs(step, draws, kernel.read(dict(zip(names, wait(), strict=True))))
 
         return outputs
 
-    def _sample(self, x: Array, head: Head | None, transform: LogitTransform | None, step: Step) -> dict[str, Array]:
-        """Sample a slice of rows at a time. Masks are as wide as the logits, so they too are uploaded by the slice."""
-        xp, size = self._xp, max(1, LOGITS_BYTES // (4 * (head[0].outputs if head else x.shape[1])))
+    def _sample(
+        self, kernel: SamplingKernel, x: Array, head: Head | None, transform: LogitTransform | None, step: Step
+    ) -> tuple[dict[str, Array], Draws]:
+        """Sample a slice of rows at a time. The masks are computed while the device works towards the first logits."""
+        xp, size = self._xp, kernel.most_rows(_vocabulary_size(x, head))
         parts: dict[str, list[Array]] = {}
         columns: dict[str, Array] = {}
         for start in range(0, x.shape[0], size):
             rows = xp.after(x[start : start + size], [*columns.values()])
-            logits = xp.cast(self._ops.linear(rows, *head) if head else rows, "float32")
-            logits = self._transformed(logits, transform) if transform else logits
-            columns = sample(xp, logits, step.sampling[start : start + size], step.top_logprobs, self._upload_tokens)
+            logits = self._ops.linear(rows, *head) if head else rows
+            if start == 0:
+                if any_has(step.sampling, "settle"):
+                    xp.launch([logits])
+                draws = draws_of(step, logits.shape[1], kernel.new_masks)
+            part = draws.part(start, size)
+            columns = kernel.sample(logits, transform, part, step.top_logprobs)
+            if any_has(part.rows, "processor"):
+                processed = xp.upload(np.flatnonzero([bool(row.processor) for row in part.rows]))
+                columns["logits"] = transformed(xp, logits[processed], transform)
             for name, column in columns.items():
                 parts.setdefault(name, []).append(column)
-        return {name: xp.concatenate(column, 0) for name, column in parts.items()}
-
-    def _transformed(self, logits: Array, transform: LogitTransform) -> Array:
-        if transform.soft_cap:
-            return self._xp.tanh(logits * (transform.scale / transform.soft_cap)) * transform.soft_cap
-        return logits * transform.scale
+        return {name: xp.concatenate(column, 0) for name, column in parts.items()}, draws
 
     def _upload_tokens(self, tokens: Integers) -> Array:
         """Output placeholders are filled from the last step's samples, which never leave the device for this."""
@@ -113,27 +124,32 @@ class DeviceSampler:
         sampled = self.last_tokens.reshape(-1)[xp.upload(np.where(is_placeholder, ~tokens, 0))]
         return xp.where(xp.upload(is_placeholder), sampled, xp.upload(tokens))
 
-    def _outputs(self, step: Step, columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
-        outputs = _sampled(columns) if step.logits_indexes else []
+    def _outputs(self, step: Step, draws: Draws | None, columns: Columns) -> list[TokenOutput]:
+        outputs = _sampled(columns) if draws else []
         if "states" in columns:
             outputs += host_sampling.of_states(columns["states"])
         if "finite_kv" in columns:
-            for index in self._non_finite_slots.failed_outputs(step, columns["finite_kv"]):
+            for index in self._non_finite_slots.failed_outputs(step, columns["finite_kv"].all(-1)):
                 outputs[index] = TokenOutput(-1)
-        if "asked_logprobs" in columns:
+        if draws and "asked_logprobs" in columns:
             logprobs = iter(columns["asked_logprobs"].tolist())
-            for index, metadata in enumerate(step.sampling):
+            for index, metadata in enumerate(draws.rows):
                 if metadata.logprob_tokens:
                     outputs[index] = outputs[index]._replace(values=[*islice(logprobs, len(metadata.logprob_tokens))])
-        if "logits" in columns:
-            with_processor = [(index, metadata) for index, metadata in enumerate(step.sampling) if metadata.processor]
-            for (index, metadata), logits in zip(with_processor, columns["logits"], strict=True):
+        if draws and "logits" in columns:
+            with_processor = [index for index, metadata in enumerate(draws.rows) if metadata.processor]
+            for index, logits in zip(with_processor, columns["logits"], strict=True):
                 if outputs[index].token >= 0:
-                    outputs[index] = host_sampling.process(self._host_kernels, logits, metadata, step.top_logprobs)
+                    draw = draws.part(index, 1)
+                    outputs[index] = host_sampling.process(self._host_kernels, logits, draw, step.top_logprobs)
         return outputs
 
 
-def _sampled(columns: dict[str, NDArray[Any]]) -> list[TokenOutput]:
+def _vocabulary_size(x: Array, head: Head | None) -> int:
+    return int(head[0].outputs if head else x.shape[1])
+
+
+def _sampled(columns: Columns) -> list[TokenOutput]:
     tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
     if "logprobs" not in columns:
         return [TokenOutput(token) for token in tokens]

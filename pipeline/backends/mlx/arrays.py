@@ -29,6 +29,9 @@ class MlxArrays:
     def upload(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values.astype(np.int32) if values.dtype == np.int64 else values)
 
+    def launch(self, arrays: Sequence[mx.array]) -> None:
+        self._launch(arrays)
+
     def download(self, arrays: Sequence[mx.array]) -> Callable[[], list[NDArray[Any]]]:
         self._launch(arrays)
         return lambda: [np.array(array) for array in arrays]

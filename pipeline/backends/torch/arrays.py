@@ -74,6 +74,9 @@ class TorchArrays:
         host = torch.from_numpy(values)
         return host.pin_memory() if self.device.type == "cuda" else host
 
+    def launch(self, arrays: Sequence[Tensor]) -> None:
+        pass
+
     def download(self, arrays: Sequence[Tensor]) -> Callable[[], list[NDArray[Any]]]:
         copies = [array.to("cpu", non_blocking=True, copy=True) for array in arrays]
         copied = torch.get_device_module(self.device).Event()

@@ -156,7 +156,7 @@ class Leader(Shard):
 
 
 def _for_followers(step: Step) -> Step:
-    return replace(step, tokens=array("i", [0]) * len(step.tokens), embeddings=[], sampling=[])
+    return replace(step, tokens=array("i", [0]) * len(step.tokens), embeddings=[], sampling=[], catch_up=None)
 
 
 def _follow(leader: Connection) -> None:

@@ -1,6 +1,6 @@
 """Decides how each row's text is generated, and turns the generated tokens into the result's columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from pipeline.core.options import SamplingOptions
-from pipeline.engine.constraints import Constraints, Processor
+from pipeline.engine.constraints import Constraints
 from pipeline.engine.request import Request
 from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -119,10 +119,6 @@ class Generation:
         constraints = Constraints(output.constraint, ProcessorChain(self._processors) if self._processors else None)
         fits_column = output.grammar and sampling.json_schema and self._shape in (JSON, output.grammar.shape)
         return GenerationSpec(sampling, constraints, output, self._shape if fits_column else None, amended)
-
-    def with_processor(self, spec: GenerationSpec, extra: Callable[[], Processor]) -> GenerationSpec:
-        chain = ProcessorChain((*self._processors, extra))
-        return spec._replace(constraints=spec.constraints._replace(processor=chain))
 
     def values(self, spec: GenerationSpec, request: Request) -> dict[str, Any]:
         """The value of each of `fields`, and of `error`, for one finished request."""

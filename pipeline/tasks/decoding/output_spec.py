@@ -5,9 +5,8 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from pipeline.core.compatibility import LEADING_SPACE
+from pipeline.core.masks import Mask, both, forbids_all, packed
 from pipeline.core.options import SamplingOptions
 from pipeline.engine.constraints import Constraint
 from pipeline.engine.params import StopConditions
@@ -167,7 +166,7 @@ class OutputSpecFactory:
             return None, key.lead
         if key.continues and key.lead and not key.heals:
             exact = self.grammars.of_regex(key.regex, "")
-            if any(map(min, exact().allowed(), self._space_mask)):  # the regex itself allows a leading space
+            if not forbids_all(both(bytes(exact().allowed()), self._space_mask)):  # the regex allows a leading space
                 return exact, ""
         return self.grammars.of_regex(key.regex, key.lead), key.lead
 
@@ -186,14 +185,14 @@ class OutputSpecFactory:
 
     @cached_property
     def _joins_spaces_to_words(self) -> bool:
-        pieces = map(self._vocabulary.piece, range(len(self._space_mask)))
+        pieces = map(self._vocabulary.piece, range(self._checkpoint.architecture.vocabulary_size))
         return self._vocabulary.is_known_kind and any(piece[:1] == b" " and piece.strip() for piece in pieces)
 
     @cached_property
     def _space_mask(self) -> bytes:
         """A mask of the tokens that start with a space."""
         pieces = map(self._vocabulary.piece, range(self._checkpoint.architecture.vocabulary_size))
-        return bytes(piece.startswith(b" ") for piece in pieces)
+        return packed(piece.startswith(b" ") for piece in pieces)
 
 
 class _FirstTokenMask:
@@ -202,11 +201,9 @@ class _FirstTokenMask:
     def __init__(self, mask: bytes, other: Callable[[], Constraint] | None) -> None:
         self._mask, self._other = mask, other() if other else None
 
-    def allowed(self) -> bytes:
+    def allowed(self) -> Mask:
         other = self._other.allowed() if self._other else b""
-        if not (self._mask and other):
-            return self._mask or other
-        return (np.frombuffer(self._mask, np.uint8) * np.frombuffer(other, np.uint8)).tobytes()
+        return both(self._mask, bytes(other)) if self._mask else other
 
     def forced(self) -> list[int]:
         return self._other.forced() if self._other and not self._mask else []

@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cache
 from itertools import takewhile
 
+from pipeline.core.masks import Mask, mask_words, packed, with_tokens
 from pipeline.engine.constraints import Constraint
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat.reasoning_formats import ReasoningFormat
@@ -27,6 +28,7 @@ class ReasoningTokens:
     def __init__(self, format: ReasoningFormat, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
         self.format, self.vocabulary = format, vocabulary
         self.vocabulary_size = checkpoint.architecture.vocabulary_size
+        self.no_tokens = bytes(4 * mask_words(self.vocabulary_size))  # a mask
         self.encode = cache(vocabulary.encode_markup)
         self.mask = cache(self._mask)
         self.closing, self.to_answer = format.closing.encode(), format.to_answer.encode()
@@ -64,7 +66,7 @@ class ReasoningTokens:
         pieces = map(self.vocabulary.piece, range(self.vocabulary_size))
         past_tag = ((begun + piece).partition(self.closing)[2] for piece in pieces)
         ends = self._end_tokens
-        return bytes(token not in ends and self.to_answer.startswith(rest) for token, rest in enumerate(past_tag))
+        return packed(token not in ends and self.to_answer.startswith(rest) for token, rest in enumerate(past_tag))
 
 
 class _ReasoningTracker:
@@ -135,7 +137,7 @@ class ReasonThenAnswer(_ReasoningTracker):
         if phase is Phase.START and budget == 0 and self._header:
             self._phase, self._pending = Phase.ANSWER, self._pending + self._header
 
-    def allowed(self) -> bytes:
+    def allowed(self) -> Mask:
         closing = self._tags.closing
         if self._phase is Phase.REASONING:
             starts = (closing[:end] for end in range(len(closing)))
@@ -143,10 +145,8 @@ class ReasonThenAnswer(_ReasoningTracker):
             return self._tags.mask(begun)
         if self._phase is Phase.ANSWER:
             return self._answer.allowed()
-        mask = bytearray(self._tags.vocabulary_size if self._header else self._answer.allowed())
-        for token in (self._opening[0], *self._header[:1]):
-            mask[token] = 1
-        return bytes(mask)
+        answer = self._tags.no_tokens if self._header else bytes(self._answer.allowed())
+        return with_tokens(answer, (self._opening[0], *self._header[:1]))
 
     def forced(self) -> list[int]:
         pending, self._pending = self._pending + self._close_if_spent(self._tags.format.to_answer), []

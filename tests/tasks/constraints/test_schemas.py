@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from pipeline.core.masks import unpacked
 from pipeline.errors import Refusal
 from tests.tasks.support import (
     FLAG,
@@ -193,9 +194,10 @@ def test_a_sentencepiece_model_may_start_with_its_usual_space(tmp_path):
 
 def test_each_end_token_may_end_an_answer_and_no_other_control_token_is_allowed(checkpoint):
     constraint = Asking(checkpoint, regex="(?s).+").spec_for({}, []).constraints.constraint()
-    assert not any(constraint.allowed()[256:])
+    size = checkpoint.architecture.vocabulary_size
+    assert not any(unpacked(bytes(constraint.allowed()), size)[256:])
     constraint.accept(*encode(checkpoint, "a"))
-    allowed = {token for token, byte in enumerate(constraint.allowed()) if byte and token >= 256}
+    allowed = {token for token, bit in enumerate(unpacked(bytes(constraint.allowed()), size)) if bit and token >= 256}
     assert allowed == checkpoint.end_tokens == set(encode(checkpoint, "<s><|im_end|>"))
 
 

@@ -1,6 +1,5 @@
 """Users' logit processors, in whole jobs."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer, LogitsProcessorList, NoRepeatNGramLogitsProcessor
@@ -85,14 +84,3 @@ def test_a_processors_source_is_part_of_the_job(checkpoint, tmp_path, monkeypatc
         Asking(checkpoint, processors=f"scale_{name}.scale").generation.identity for name in ("first", "same", "edited")
     )
     assert first == same != edited
-
-
-def test_an_extra_processor_runs_last(checkpoint):
-    asking = Asking(checkpoint, processors=[{"_target_": f"{HERE}.favour", "tokens": [1]}])
-
-    def halve():
-        return lambda tokens, logits: logits / 2
-
-    first, second = (asking.generation.with_processor(asking.spec_for({}, []), halve).constraints for _ in range(2))
-    assert first == second
-    assert first.processor()([7], np.ones(2, np.float32)).tolist() == [0.5, 15.5]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pipeline.core.masks import unpacked
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.tasks.support import FLAG, Asking, Forbidden, byte_level, describe, encode, record, sentencepiece
 
@@ -67,7 +68,8 @@ def test_a_token_may_run_past_the_closing_tag_only_into_the_gap(tmp_path):
     constraint = asking.spec_for({}, encode(asking.checkpoint, "<think>")).constraints.constraint()
     for token in encode(asking.checkpoint, "</think"):
         constraint.accept(token)
-    assert [bool(constraint.allowed()[encode(asking.checkpoint, text)[0]]) for text in (">\n", ">y")] == [True, False]
+    allowed = unpacked(constraint.allowed(), asking.checkpoint.architecture.vocabulary_size)
+    assert [allowed[encode(asking.checkpoint, text)[0]] for text in (">\n", ">y")] == [True, False]
 
 
 def test_reasoning_cut_short(thinker):

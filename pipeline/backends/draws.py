@@ -1,0 +1,65 @@
+"""What a sampler is to draw from a step's logits. Constraints are asked only now, while the device computes those."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.core.masks import LazyMask, mask_words
+from pipeline.core.step import SamplingMetadata, Step
+
+# Allocates int32 on the host, in this shape. NumPy must be able to view it, as it can a pinned tensor.
+NewMasks = Callable[[tuple[int, int]], Any]
+new_numpy_masks: NewMasks = partial(np.empty, dtype=np.int32)
+
+
+class Draws(NamedTuple):
+    """An entry for each row of logits. `masks` replaces `SamplingMetadata.allowed`, and is None if no row has one."""
+
+    rows: list[SamplingMetadata]
+    uniforms: NDArray[np.float64]
+    masks: Any = None
+
+    def part(self, start: int, count: int) -> "Draws":
+        rows = slice(start, start + count)
+        return Draws(self.rows[rows], self.uniforms[rows], None if self.masks is None else self.masks[rows])
+
+    def mask(self, row: int) -> bytes:
+        """One row's mask, which is empty if it forbids nothing."""
+        words = None if self.masks is None else np.asarray(self.masks[row])
+        return b"" if words is None or (words == -1).all() else words.tobytes()
+
+
+def any_has(rows: list[SamplingMetadata], field: str) -> bool:
+    return any(map(attrgetter(field), rows))
+
+
+def draws_of(step: Step, vocabulary_size: int, new_masks: NewMasks = new_numpy_masks) -> Draws:
+    """Call it once for a step, after its forward pass has been launched. It may wait for the step before."""
+    uniforms = np.array(step.uniforms) if step.uniforms else np.zeros(len(step.sampling))
+    if any_has(step.sampling, "settle"):
+        if step.catch_up:
+            step.catch_up()
+    elif not any_has(step.sampling, "allowed"):
+        return Draws(step.sampling, uniforms)
+
+    rows, lazy, known = step.sampling.copy(), dict[int, LazyMask](), dict[bytes, list[int]]()
+    for index, row in enumerate(step.sampling):
+        rows[index], mask = row.settle(row) if row.settle else (row, row.allowed)
+        if isinstance(mask, bytes):
+            known.setdefault(mask, []).append(index)
+        else:
+            lazy[index] = mask
+    if not (lazy or any(known)):
+        return Draws(rows, uniforms)
+
+    masks = new_masks((len(rows), mask_words(vocabulary_size)))
+    words = np.asarray(masks)
+    for mask, indexes in known.items():
+        words[indexes] = np.frombuffer(mask, np.int32) if mask else -1
+    if lazy:
+        next(iter(lazy.values())).fill(lazy, words)
+    return Draws(rows, uniforms, masks)
