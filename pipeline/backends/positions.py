@@ -51,10 +51,10 @@ def in_window_pages(step: Step) -> Step:
     table, size = np.array(step.window_pages, np.int32).clip(0), step.page_size
 
     def slots(main: "array[int]") -> "array[int]":
-        pages, offsets = np.divmod(np.array(main, np.int32), size)
-        return array("i", (table[pages] * size + offsets).tobytes())
+        pages, offsets = np.divmod(np.asarray(main), size)
+        return array("i", np.where(pages < 0, main, table[pages] * size + offsets).tobytes())  # padding stays so
 
-    pages = array("i", table[np.array(step.pages, np.int32)].tobytes())
+    pages = array("i", table.take(step.pages).tobytes())
     return replace(
         step, pages=pages, slots=slots(step.slots), copy_from=slots(step.copy_from), copy_to=slots(step.copy_to)
     )

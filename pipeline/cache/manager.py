@@ -149,6 +149,15 @@ class CacheManager:
                 self.share(sequence)
             self.states.advance(sequence, start, step, is_last)
 
+    def is_steady(self, sequence: CachedSequence) -> bool:
+        """Whether its next tokens may each go through `advance_steadily`, with `allocate` only for a new page."""
+        return not self.states or self.states.is_steady(sequence)
+
+    def advance_steadily(self, sequences: Sequence[CachedSequence], step: Step) -> None:
+        """The step has been given one token of each, and none is its sequence's last."""
+        if self.states:
+            self.states.advance_steadily(sequences, step)
+
     def advance_tentatively(self, sequence: CachedSequence, start: int, step: Step) -> None:
         """The same for tokens that `allocate_if_free` made room for. It may later go back to any of them."""
         if self.states:

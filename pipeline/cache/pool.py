@@ -1,5 +1,6 @@
 """The allocator of KV cache pages. A page holds `page_size` tokens, and a slot is one token's place in the pool."""
 
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 
@@ -11,6 +12,7 @@ class PagePool:
         self.ref_counts: list[int] = []
         self.on_free: Callable[[int], None] | None = None
         self._freed: list[int] = []
+        self._slots = array("i")  # 0, 1, 2 and so on. A slice of it is made far sooner than the same range
 
     @property
     def free_pages(self) -> int:
@@ -20,10 +22,13 @@ class PagePool:
         """Whether taking this many would touch a page that has never been used."""
         return len(self._freed) < min(pages, self.free_pages)
 
-    def slots(self, page_table: Sequence[int], start: int, end: int) -> list[int]:
+    def slots(self, page_table: Sequence[int], start: int, end: int) -> "array[int]":
         """The slots of the positions from `start` up to `end`."""
-        size = self.page_size
-        return [page_table[at // size] * size + at % size for at in range(start, end)]
+        size, every, slots = self.page_size, self._slots, array("i")
+        every.extend(range(len(every), len(self.ref_counts) * size))
+        for page in page_table[start // size : -(-end // size)]:
+            slots += every[page * size : page * size + size]
+        return slots[start % size : start % size + end - start]
 
     def take(self) -> int:
         assert self.free_pages, "the caller makes room first"

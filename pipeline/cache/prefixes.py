@@ -3,13 +3,17 @@
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 
+STRETCH = 128  # keys that are compared at once
+
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of their common prefix."""
     shortest = min(len(first), len(second))
-    if first[:shortest] == second[:shortest]:
-        return shortest
-    return next((at for at in range(shortest) if first[at] != second[at]), shortest)
+    for start in range(0, shortest, STRETCH):
+        end = min(start + STRETCH, shortest)
+        if first[start:end] != second[start:end]:
+            return next((at for at in range(start, end) if first[at] != second[at]), shortest)
+    return shortest
 
 
 class WaitingPrompts:

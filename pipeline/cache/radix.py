@@ -83,7 +83,7 @@ class RadixTree:
                 child = child if shared == len(child.keys) else self._split(child, shared)
             else:
                 child = node.children[keys[node.end]] = Node(keys[node.end : length], array("i"), node, length)
-            child.slots = array("i", self.pool.slots(pages, node.end, child.end))
+            child.slots = self.pool.slots(pages, node.end, child.end)
             self.pool.retain(self.pages_of(child))
             node = child
         self._lock(node)
@@ -124,7 +124,8 @@ class RadixTree:
             del node.parent.children[node.keys[0]]
 
     def pages_of(self, node: Node) -> set[int]:
-        return {slot // self.pool.page_size for slot in node.slots}
+        size = self.pool.page_size
+        return {slot // size for slot in node.slots[::size] + node.slots[-1:]}
 
     def _is_wanted(self, node: Node) -> bool:
         """Whether a waiting request will read any of this node."""

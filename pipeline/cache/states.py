@@ -5,7 +5,7 @@ coming rows will leave a prompt, so states are saved at just those positions.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -117,6 +117,18 @@ class StateCache:
         if start < end:
             run(end, self._hold(slots.own))
         slots.by_position = {end: source}
+
+    def is_steady(self, sequence: CachedSequence) -> bool:
+        """Whether its state is in its own slot, and has no saves to come."""
+        slots = self._sequences[sequence]
+        return not slots.save_at and slots.by_position == {sequence.num_computed: slots.own}
+
+    def advance_steadily(self, sequences: Sequence[CachedSequence], step: Step) -> None:
+        """Add a span for each of the step's last tokens, which updates its sequence's own slot in place."""
+        for at, sequence in enumerate(sequences, len(step.tokens) - len(sequences)):
+            slots = self._sequences[sequence]
+            slots.by_position = {sequence.num_computed: slots.own}
+            step.recurrent_spans.append(RecurrentSpan(at, at + 1, slots.own, slots.own))
 
     def room_for_drafts(self, count: int) -> int:
         self._make_room(count)

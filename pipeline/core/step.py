@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from pipeline.core.masks import Mask
@@ -61,6 +62,12 @@ class TokenOutput(NamedTuple):
     top: list[tuple[int, float]] | None = None
     values: Any = None  # the logprobs of `logprob_tokens` as a list, or a hidden state as a NumPy row
     error: str | None = None  # for a failure other than logits that are not finite
+
+    @staticmethod
+    @cache
+    def of(token: int) -> "TokenOutput":
+        """A token alone. Rows share these, so that decoding makes nothing for the garbage collector to go through."""
+        return TokenOutput(token)
 
     def as_forced(self, token: int) -> "TokenOutput":
         """The output as if `token`, the only one whose logprob was asked for, had been sampled."""

@@ -39,6 +39,8 @@ class Request(CachedSequence):
     output_placeholders: list[int] = field(default_factory=list)
     num_draft_tokens: int = 0  # in that step
     num_stale_outputs: int = 0  # outputs of that step which follow a rejected draft token
+    # While `num_computed` is below this, its decoding is steady: a step takes its last token, and samples one more.
+    steady_until: int = 0
 
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the media items still to be prefilled
     bidirectional: bool = False  # the tokens of a run of media placeholders all attend to each other
@@ -103,6 +105,15 @@ class Request(CachedSequence):
         if self.outgrew_rope:
             first = ~int.from_bytes(hashlib.sha256(f"long RoPE/{self.keys[0]}".encode()).digest())
             self.keys, self.has_long_rope = [first, *self.keys[1:]], True
+
+    def steady_end(self) -> int:
+        """For `steady_until`, once its known tokens are scheduled: its last position, or the first with other RoPE.
+
+        A subclass has none, since any output may change what it needs next.
+        """
+        if type(self) is not Request:
+            return 0
+        return self._max_length - 2 if self.has_long_rope else min(self._max_length - 2, self.prompt.long_rope_after)
 
     def fork_points(self) -> list[int]:
         return [len(self.tokens)] if self.forks and self.tokens_left > 1 else []

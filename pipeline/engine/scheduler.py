@@ -87,7 +87,7 @@ class Scheduler:
 
     def _free_fully_scheduled(self) -> None:
         """A request whose last step is in flight makes way now, unless a rejected draft may give it more to do."""
-        for request in self.running:
+        for request in [request for request in self.running if request.num_computed >= request.steady_until]:
             if request.is_fully_scheduled and not request.num_draft_tokens and self.cache.can_free_early(request):
                 self._free(request)
         self.running = [request for request in self.running if request.node is not None]
@@ -98,7 +98,11 @@ class Scheduler:
         index = 0
         while index < len(self.running) and self._budget(builder.step):
             request = self.running[index]
-            if request.output_placeholders and (
+            if request.steady_until and not drafts and (steady := self._steady_from(index, self._budget(builder.step))):
+                builder.add_steady(steady)
+                self.cache.advance_steadily(steady, builder.step)
+                index += len(steady)
+            elif request.output_placeholders and (
                 not request.can_overlap or request.num_draft_tokens or request in drafts or request.outgrew_rope
             ):
                 index += 1  # it must see the outputs of the step in flight
@@ -114,6 +118,16 @@ class Scheduler:
                 index += 1
             else:
                 self._preempt(self.running.pop())
+
+    def _steady_from(self, first: int, most: int) -> list[Request]:
+        """The running requests from index `first` whose decoding is steady, with room made for each one's token."""
+        running, size, end = self.running, self.cache.pool.page_size, min(first + most, len(self.running))
+        for index in range(first, end):
+            request = running[index]
+            position = request.num_computed
+            if position >= request.steady_until or not (position % size or self.cache.allocate(request, position + 1)):
+                return running[first:index]
+        return running[first:end]
 
     def _schedule_waiting(self, builder: StepBuilder, may_admit: bool) -> None:
         step, capacity = builder.step, self.cache.capacity_tokens
@@ -148,7 +162,9 @@ class Scheduler:
         if start < request.prompt_length or request.forks:
             self.cache.share(request)  # before it is computed, so that later rows of this very step can read it
         self.cache.advance(request, start, builder.step, request.is_fully_scheduled)
-        if request.num_computed == length:
+        has_caught_up = request.num_computed == length
+        request.steady_until = request.steady_end() if has_caught_up and self.cache.is_steady(request) else 0
+        if has_caught_up:
             if request.forks:
                 request.detach_forks()
             if following := request.on_scheduled():

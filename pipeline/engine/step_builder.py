@@ -1,5 +1,7 @@
 """Packs the tokens that the scheduler picks into a `Step`, and records which request gets each of its outputs."""
 
+from itertools import accumulate
+
 from pipeline.cache.pool import PagePool
 from pipeline.core.step import InputEmbeddings, Step
 from pipeline.engine.request import Request
@@ -20,8 +22,8 @@ class StepBuilder:
         step, start, size, pages = self.step, request.num_computed, self.step.page_size, request.pages
         if request.embeddings:
             end = self._add_embeddings(request, end)
-        self._begin_span(request, end)
-        if end - start == 1:  # decoding, which most calls are
+        self._begin_span(request, end, len(step.tokens))
+        if end - start == 1:
             step.tokens.append(request.output_placeholders[0] if request.output_placeholders else request.tokens[start])
             step.positions.append(start)
             step.slots.append(pages[start // size] * size + start % size)
@@ -40,13 +42,40 @@ class StepBuilder:
             for fork in request.forks:
                 self._add_output(fork, position, at)
 
+    def add_steady(self, requests: list[Request]) -> None:
+        """The same as `add_tokens` for each of these, whose decoding is steady. It fills the step a column at a time."""
+        step, size = self.step, self.step.page_size
+        first, tokens, positions, slots = len(step.tokens), [], [], []
+        to_output, sampling = len(step.logits_indexes) - first, step.sampling
+        for at, request in enumerate(requests, first):
+            position, placeholders = request.num_computed, request.output_placeholders
+            tokens.append(placeholders[0] if placeholders else request.tokens[position])
+            positions.append(position)
+            slots.append(request.pages[position // size] * size + position % size)
+            sampling.append(request.sampling_metadata(position))
+            step.uniforms.append(request.uniform())
+            placeholders.append(~(at + to_output))
+            if request.mrope_positions or request.has_long_rope or request.prompt.adapter:
+                self._begin_span(request, position + 1, at)
+            if request.sampling.logprobs is not None:
+                step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
+            request.num_computed = request.next_output = position + 1
+        tables = [request.pages for request in requests]
+        step.tokens.fromlist(tokens)
+        step.positions.fromlist(positions)
+        step.slots.fromlist(slots)
+        step.table_starts.fromlist([*accumulate(map(len, tables[:-1]), initial=len(step.pages))])
+        step.pages.frombytes(b"".join(tables))
+        step.logits_indexes.fromlist([*range(first, len(step.tokens))])
+        self._for_logits += requests
+
     def add_drafts(self, request: Request, tokens: list[int]) -> None:
         """Add draft tokens straight after `add_tokens`. The request may have been given more pages for them."""
         if not tokens:
             return
         step, start, table = self.step, request.num_computed, self.step.table_starts[-1]
-        self._begin_span(request, start + len(tokens))
-        request.num_draft_tokens = len(tokens)
+        self._begin_span(request, start + len(tokens), len(step.tokens))
+        request.num_draft_tokens, request.steady_until = len(tokens), 0
         step.pages += request.pages[len(step.pages) - table :]
         step.slots.extend(self._pool.slots(request.pages, start, start + len(tokens)))
         for position, token in enumerate(tokens, start):
@@ -78,9 +107,9 @@ class StepBuilder:
             request.embeddings = {}
         return end
 
-    def _begin_span(self, request: Request, end: int) -> None:
-        """Record the RoPE positions and the adapter of the tokens to come, and count those as computed."""
-        step, start, at = self.step, request.num_computed, len(self.step.tokens)
+    def _begin_span(self, request: Request, end: int, at: int) -> None:
+        """Record the RoPE positions and the adapter of the tokens from index `at`, and count those as computed."""
+        step, start = self.step, request.num_computed
         if known := request.mrope_positions:
             shift = max(known[-1]) + 1 - len(known)  # later tokens go on from the prompt's largest position
             later = [(position + shift,) * 3 for position in range(max(start, len(known)), end)]

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from pipeline.backends.device.arrays import Array
@@ -13,6 +14,8 @@ from pipeline.backends.specs import Attention
 from pipeline.core.step import Step
 
 Integers = NDArray[np.int64]
+
+PAGES_AT_ONCE = 64  # of each page table, when tables are compared
 
 
 def ranges(starts: Integers | int, counts: Integers) -> Integers:
@@ -38,17 +41,15 @@ class Queries:
 
     positions: Integers
     tables: Integers
-    pages: Integers
+    pages: NDArray[np.int32]  # a view of the step's
     page_size: int
     last_keys: Integers
     source_slots: Array | None = None  # where to read each slot, on a backend that has not yet made the step's copies
 
     @classmethod
     def of(cls, step: Step) -> "Queries":
-        positions, tables, pages = (
-            np.array(ints, np.int64) for ints in (step.positions, step.table_starts, step.pages)
-        )
-        return cls(positions, tables, pages, step.page_size, last_keys(step).astype(np.int64))
+        positions, tables = np.array(step.positions, np.int64), np.array(step.table_starts, np.int64)
+        return cls(positions, tables, np.asarray(step.pages, np.int32), step.page_size, last_keys(step).astype(np.int64))
 
     def only(self, indexes: Integers) -> "Queries":
         positions, tables, last = self.positions[indexes], self.tables[indexes], self.last_keys[indexes]
@@ -73,7 +74,7 @@ class Queries:
         first_keys, last = attention.first_keys(self.positions), first + count - 1
 
         sees_all = first_keys[last] == 0
-        group, shared = _group(self._common_prefixes(table, np.where(sees_all & share, position, 0)).tolist())
+        group, shared = _group(self._common_prefixes(table, np.where(sees_all & share, position, 0)))
         start, end = np.where(sees_all, shared, first_keys[first]), self.last_keys[last] + 1
         return Runs(first, count, table, group, shared, start, end)
 
@@ -83,25 +84,39 @@ class Queries:
 
     def _common_prefixes(self, tables: Integers, limits: Integers) -> Integers:
         """How many keys each table shares with the next, in whole pages."""
-        common = np.minimum(limits[:-1], limits[1:]) // self.page_size
-        pairs, offsets = np.repeat(np.arange(len(common)), common), ranges(0, common)
-        differs = self.pages[tables[pairs] + offsets] != self.pages[tables[pairs + 1] + offsets]
-        np.minimum.at(common, pairs[differs], offsets[differs])
-        return np.asarray(common * self.page_size)
+        common, firsts = np.minimum(limits[:-1], limits[1:]) // self.page_size, self.pages[tables]
+        common[firsts[:-1] != firsts[1:]] = 0
+        if not common.any():
+            return common
+        stretches = sliding_window_view(np.append(self.pages, np.zeros(PAGES_AT_ONCE, np.int32)), PAGES_AT_ONCE)
+        compared = 0
+        while len(pairs := np.flatnonzero(common > compared)):
+            differs = stretches[tables[pairs] + compared] != stretches[tables[pairs + 1] + compared]
+            part = pairs[has_end := differs.any(1)]
+            common[part] = np.minimum(common[part], compared + differs.argmax(1)[has_end])
+            compared += PAGES_AT_ONCE
+        return common * self.page_size
 
 
-def _group(common: list[int]) -> tuple[Integers, Integers]:
+def _group(common: Integers) -> tuple[Integers, Integers]:
     """Each run's group and that group's prefix, given how many keys each run shares with the next.
 
     A run joins the group before it if that saves reads, unless it shares far more with the run after it.
     """
-    sizes, prefixes = [1], [0]
-    for before, after in zip(common, [*common[1:], 0], strict=False):
-        size, prefix = sizes[-1], prefixes[-1]
-        joint = min(prefix, before) if size > 1 else before
-        if size * joint > (size - 1) * prefix and 2 * before >= after:
-            sizes[-1], prefixes[-1] = size + 1, joint
+    afters = np.append(common[1:], 0)
+    # Once two equal numbers in a row have settled a group's prefix, more of them change nothing but its size.
+    is_settled = np.zeros(len(common), np.bool_)
+    is_settled[2:] = (common[2:] == common[1:-1]) & (common[2:] == common[:-2])
+    may_join = (common > 0) & (2 * common >= afters)
+    joins, prefixes = np.append(False, may_join), np.zeros(len(common) + 1, np.int64)
+    first = prefix = 0
+    undecided = np.flatnonzero(may_join & ~is_settled)
+    for before, shared in zip(undecided.tolist(), common[undecided].tolist(), strict=True):
+        if not joins[before]:
+            first, prefix = before, shared
+        size, joint = before - first + 1, min(prefix, shared)
+        if size * joint > (size - 1) * prefix:
+            prefixes[first] = prefix = joint
         else:
-            sizes.append(1)
-            prefixes.append(0)
-    return np.repeat(np.arange(len(sizes)), sizes), np.repeat(prefixes, sizes)
+            joins[before + 1] = False
+    return np.cumsum(~joins) - 1, prefixes[np.maximum.accumulate(np.arange(len(joins)) * ~joins)]
