@@ -115,6 +115,10 @@ class ModelStage(Stage):
     def _is_followed(self) -> bool:
         return any(task.config.follows is self._task for task in self.job.plan.tasks.values())
 
+    @cached_property
+    def _is_read_again(self) -> bool:
+        return self.job.plan.is_read_again(self._task)
+
     def _is_full(self, batch: pa.RecordBatch) -> bool:
         """Whether to run the engine before taking more rows. Waiting rows are taken to be the size of this batch's."""
         waiting, max_running = len(self._waiting), self.job.options.scheduler.max_running
@@ -152,7 +156,7 @@ class ModelStage(Stage):
         """A follow-up turn goes to the front of the queue, while its history is still cached."""
         engine, first = self._model.engine, bool(self._task.config.follows)
         for prompt, _ in requests:
-            prompt.is_continued = self._is_followed
+            prompt.is_continued, prompt.will_return = self._is_followed, self._is_read_again
         return engine.add_request(*requests[0], first) if len(requests) == 1 else engine.add_requests(requests, first)
 
     def _advance(self) -> Batches:

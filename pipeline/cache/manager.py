@@ -44,6 +44,7 @@ class Tiers(Protocol):
     def end_step(self, step: Step, upcoming: Iterable[list[int]]) -> None: ...
     def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit: ...
     def load(self, hit: PrefixHit) -> None: ...
+    def expect(self, keys: list[int]) -> None: ...
     def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None: ...
     def before_eviction(self, node: Node) -> None: ...
     def flush(self, is_last: bool) -> StorageStatus: ...
@@ -88,6 +89,11 @@ class CacheManager:
 
     def remove_waiting(self, sequence: CachedSequence) -> None:
         self.tree.waiting.discard(sequence.keys)
+
+    def expect(self, sequence: CachedSequence) -> None:
+        """It, or a request that starts like it, will join the queue later."""
+        if self.tiers:
+            self.tiers.expect(sequence.keys)
 
     def can_admit(self, step: Step) -> bool:
         """False once the step loads as much from the lower tiers as one step may."""
@@ -181,7 +187,7 @@ class CacheManager:
 
     def can_free_early(self, sequence: CachedSequence) -> bool:
         """Whether it may go before its last step returns. What a tier or the next turn needs could then be evicted."""
-        return not (self.tiers and sequence.num_unchecked) and not (self.states and sequence.continued_length)
+        return not (self.tiers and sequence.num_unchecked) and not ((self.tiers or self.states) and sequence.continued_length)
 
     def free(self, sequence: CachedSequence) -> None:
         """Take back its pages. What it computed stays in the prefix cache until it is evicted."""

@@ -8,6 +8,7 @@ from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
 from pipeline.cache.states import IDLE_STATES, MIN_SLOTS, StateCache
 from pipeline.cache.tiers.controller import Controller, HostPool
+from pipeline.cache.tiers.forecast import Forecast
 from pipeline.cache.tiers.lower_tiers import MAX_LOAD_BYTES, WORTH_SAVING, LowerTiers
 from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
@@ -160,8 +161,11 @@ def _open_tiers(
         folder, identity = StoreFolder(cache.storage, cache.storage_size), _identity(model, checkpoint, options)
         store = Store(folder, identity, model.row_bytes, 2 * MAX_LOAD_BYTES)
         state_store = StateStore(store, folder, identity, model.state_bytes, MAX_LOAD_BYTES)
-    states = LowerStates(tree, controller, host_states, state_store, cache.write_policy) if sizes.states else None
-    return LowerTiers(tree, controller, store, cache.write_policy, states)
+    is_asked_for = cache.host_size is not None or cache.write_policy != CacheOptions().write_policy
+    forecast = Forecast(tree, host_tokens) if host_tokens and not is_asked_for else None
+    policy = "write_back" if forecast and not store else cache.write_policy
+    states = LowerStates(tree, controller, host_states, state_store, policy, forecast) if sizes.states else None
+    return LowerTiers(tree, controller, store, policy, states, forecast)
 
 
 def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[int, int]:

@@ -18,6 +18,7 @@ class Prompt:
     """Token ids, with the media that their placeholders stand for, and the LoRA adapter to run them with."""
 
     is_continued = False  # a later turn will go on from it, or from its reply
+    will_return = False  # a later task of the job is sure to have a prompt that starts like it
     long_rope_after = NO_LIMIT  # set by the engine: a longer sequence has the model's long RoPE
 
     def __init__(

@@ -194,6 +194,8 @@ class Scheduler:
         return self.waiting.popleft()
 
     def _free(self, request: Request) -> None:
+        if request.prompt.will_return:
+            self.cache.expect(request)
         self.cache.free(request)
         request.embeddings = {}
 
@@ -202,6 +204,8 @@ class Scheduler:
         # Otherwise the step in flight decides: `update` finishes it, or queues it once its token is known.
         if not request.output_placeholders and not request.is_fully_scheduled:
             self.add(request, first=True)
+        elif not request.is_fully_scheduled:
+            self.cache.expect(request)
         self.preemptions += 1
 
     def _fail(self, request: Request, cause: str) -> None:

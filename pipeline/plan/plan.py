@@ -1,7 +1,7 @@
 """A job's plan: what each stage and task will do. Planning builds it from return values, and nothing changes it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from types import MappingProxyType
@@ -124,6 +124,12 @@ class PlannedTask:
     prompts: Prompts
     prompt_tokens: int  # the most that leave room for its answer, and for the turns that follow it
 
+    @property
+    def opening(self) -> Hashable:
+        """Equal for tasks whose prompts for a row are the same as far as the template's first value."""
+        prompt, start = self.config.options.prompt, (self.prompts.source or "").partition("}}")[0]
+        return self.config.model_key, prompt.chat, prompt.system, self.prompts.column, "".join(start.split())
+
     def reads(self, option: str) -> bool:
         """Whether an option, or a group of options, has any effect on this task."""
         groups = {"prompt", "media", *self.spec.option_groups}
@@ -150,6 +156,16 @@ class Plan:
     @property
     def first_task(self) -> PlannedTask:
         return next(iter(self.tasks.values()))
+
+    def is_read_again(self, task: Task) -> bool:
+        """Whether a later task gives the same model, for every row, a prompt that starts like this task's."""
+        opening = self.tasks[task.config.name].opening
+        for stage in self.stages.values():
+            if stage.plan.task and not (config := stage.plan.task.config).is_conditional:
+                is_alike = config.follows is task if config.follows else self.tasks[config.name].opening == opening
+                if is_alike and task in stage.upstream.tasks().values():
+                    return True
+        return False
 
     @property
     def noise_follows_rows(self) -> bool:

@@ -13,6 +13,7 @@ from pipeline.cache.manager import PrefixHit, StorageStatus
 from pipeline.cache.prefixes import shared_length
 from pipeline.cache.radix import Node, RadixTree
 from pipeline.cache.tiers.controller import Controller, wait_for_copy
+from pipeline.cache.tiers.forecast import Forecast
 from pipeline.cache.tiers.states import LowerStates
 from pipeline.cache.tiers.store import Store
 from pipeline.core.options import WritePolicy
@@ -25,7 +26,10 @@ PREFETCH_ROWS = 64
 
 
 class LowerTiers:
-    """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying."""
+    """The `Tiers` of a cache manager. It decides what to copy, and the controller does the copying.
+
+    With a `forecast`, the policy is for storage alone. The host then takes only what will return, as it is evicted.
+    """
 
     def __init__(
         self,
@@ -34,10 +38,11 @@ class LowerTiers:
         store: Store | None,
         policy: WritePolicy,
         states: LowerStates | None = None,
+        forecast: Forecast | None = None,
     ) -> None:
         self.tree, self.controller, self.host, self.store = tree, controller, controller.host, store
         self.max_load_tokens = max(1, MAX_LOAD_BYTES // controller.token_bytes)
-        self.states, self._policy = states, policy
+        self.states, self._policy, self._forecast = states, policy, forecast
         self._host_tokens = 0  # in nodes. Copies in flight may hold more
         self._to_load: list[array[int] | list[KvRows]] = []
         self._held_slots: list[int] = []  # the host's, that the last step loads from
@@ -82,6 +87,8 @@ class LowerTiers:
 
     def match(self, node: Node, keys: list[int], limit: int) -> PrefixHit:
         """Continue a match of `keys[:limit]` that ends at `node` on the device. It holds until the tree changes."""
+        if self._forecast:
+            self._forecast.arrived(keys[:limit])
         slots, last = node.path_slots(), self.tree.descend(node, keys, limit, on_device=False)
         self._touch(last)
         host_slots = array("i")
@@ -93,6 +100,11 @@ class LowerTiers:
         self.controller.dispatch()  # an entry that is still being written is read from memory
         return PrefixHit(slots, host_slots, wait_for_copy(partial(self.store.read, keys, last.end, limit)))
 
+    def expect(self, keys: list[int]) -> None:
+        """A request that starts with these keys will join the queue later."""
+        if self._forecast:
+            self._forecast.expect(keys)
+
     def save_prompt(self, keys: list[int], length: int, num_cached: int) -> None:
         """Apply the write policy to the prompt `keys[:length]`, whose first `num_cached` tokens were a cache hit."""
         has_media = min(keys[max(num_cached, 1) : length], default=0) < 0  # the first key may be an adapter's
@@ -102,7 +114,7 @@ class LowerTiers:
             self.states.mark_path(node, WORTH_SAVING)
         for ancestor in reversed(list(node.lineage())):
             ancestor.should_save = True
-            if self._policy != "write_back":
+            if self._policy != "write_back" and not self._forecast:
                 self._save_on_host(ancestor)
         if self._policy != "write_back":
             self._save_in_storage(node)
@@ -112,7 +124,10 @@ class LowerTiers:
     def before_eviction(self, node: Node) -> None:
         """Save a node that is about to leave the device. If the host does not take it, its descendants are lost too."""
         if node.should_save:
-            self._save_on_host(node)
+            if not self._forecast or node.host_slots or node.children or self._forecast.will_return(node):
+                self._save_on_host(node)  # any children are on the host, and could not be reached without it
+            else:
+                self._forecast.dropped(node)
             if self._policy == "write_back":
                 self._save_in_storage(node)
         if not node.host_slots:

@@ -11,6 +11,7 @@ from pipeline.cache.radix import Node, RadixTree
 from pipeline.cache.states import StateHit
 from pipeline.cache.tiers.controller import Controller, wait_for_copy
 from pipeline.cache.tiers.entry import MAX_TOKENS, Entry
+from pipeline.cache.tiers.forecast import Forecast
 from pipeline.cache.tiers.store import Store
 from pipeline.cache.tiers.store_folder import LINK_DIGITS, StoreFolder
 from pipeline.core.options import WritePolicy
@@ -57,11 +58,15 @@ class StateStore(Store):
 
 
 class LowerStates:
-    """The `StateTiers` of a state cache. The host holds up to `host_states`, and drops the least recently used."""
+    """The `StateTiers` of a state cache. The host holds up to `host_states`, and drops the least recently used.
+
+    With a `forecast`, the host takes only the states that will return.
+    """
 
     def __init__(
-        self, tree: RadixTree, controller: Controller, host_states: int, store: StateStore | None, policy: WritePolicy
+        self, tree: RadixTree, controller: Controller, host_states: int, store: StateStore | None, policy: WritePolicy, forecast: Forecast | None = None
     ) -> None:
+        self._forecast = forecast
         self._tree, self._controller, self._store, self._policy = tree, controller, store, policy
         self.host = cachetools.LRUCache[Node, Future[StateRows]](host_states)
         self._due: set[Node] = set()  # those whose states are on the device, known to be finite, and not yet written
@@ -107,9 +112,11 @@ class LowerStates:
     def write_path(self, node: Node) -> None:
         """Write the chosen states on the way to this node. In storage, the KV before each goes first."""
         for ancestor in reversed([ancestor for ancestor in node.lineage() if ancestor in self._due]):
-            self._due.remove(ancestor)
-            if self.host.maxsize:
+            if self.host.maxsize and (not self._forecast or self._forecast.state_will_return(ancestor)):
                 self.host[ancestor] = self._controller.read_state(ancestor.state)
+            elif not self._store and ancestor is not node:
+                continue  # it is still on the device, and may be wanted by the time that it leaves
+            self._due.remove(ancestor)
             if self._store:
                 prefix, ancestor.is_state_stored = ancestor.path_keys(), True
                 self._store.kv.extend(prefix, ancestor.path_slots(), self._controller)

@@ -1,0 +1,59 @@
+"""Says which prefixes will be read again. A host tier that nobody asked for takes only those.
+
+Copying a token's KV to the host can take as long as a GPU takes to compute it, and most prompts are never read again.
+"""
+
+import cachetools
+
+from pipeline.cache.radix import Node, RadixTree
+
+BLOCK = 32  # keys. A prefix is known by a hash for each of its whole blocks, which covers the blocks before it too
+
+
+class Forecast:
+    """A prefix will return if a waiting row has it, if it was announced with `expect`, or if it has returned before."""
+
+    def __init__(self, tree: RadixTree, host_tokens: int) -> None:
+        self._tree, blocks = tree, max(host_tokens // BLOCK, 1)
+        self._expected = cachetools.LRUCache[int, None](blocks)
+        # A ghost cache, of what the host would hold had it taken everything. True for a block that has returned.
+        self._ghosts = cachetools.LRUCache[int, bool](blocks)
+
+    def expect(self, keys: list[int]) -> None:
+        """A request that starts with these keys will come, and is not in the queue yet."""
+        self._expected.update(dict.fromkeys(_hashes(keys)))
+
+    def arrived(self, keys: list[int]) -> None:
+        """A request is looking for these keys in the cache."""
+        for block in _hashes(keys):
+            self._expected.pop(block, None)
+            if block in self._ghosts:
+                self._ghosts[block] = True
+
+    def will_return(self, node: Node) -> bool:
+        """Whether most of the node will be read again."""
+        keys, start = node.path_keys(), node.end - len(node.keys)
+        if self._tree.waiting.any_starts_with(keys[: (start + node.end) // 2 + 1]):
+            return True
+        blocks = _hashes(keys)[start // BLOCK :]
+        return 2 * sum(map(self._is_foreseen, blocks)) > len(blocks)
+
+    def state_will_return(self, node: Node) -> bool:
+        """Whether the recurrent state at its end will, which is of use only to a request with all of its path."""
+        keys = node.path_keys()
+        return self._tree.waiting.any_starts_with(keys) or any(map(self._is_foreseen, _hashes(keys)[-1:]))
+
+    def dropped(self, node: Node) -> None:
+        """The node leaves the device, and the host has not taken it."""
+        blocks = _hashes(node.path_keys())[(node.end - len(node.keys)) // BLOCK :]
+        self._ghosts.update({block: False for block in blocks if block not in self._ghosts})
+
+    def _is_foreseen(self, block: int) -> bool:
+        return block in self._expected or self._ghosts.get(block, False)
+
+
+def _hashes(keys: list[int]) -> list[int]:
+    hashes = [0]
+    for end in range(BLOCK, len(keys) + 1, BLOCK):
+        hashes.append(hash((hashes[-1], *keys[end - BLOCK : end])))
+    return hashes[1:]
