@@ -43,7 +43,7 @@ class StepBuilder:
                 self._add_output(fork, position, at)
 
     def add_steady(self, requests: list[Request]) -> None:
-        """The same as `add_tokens` for each of these, whose decoding is steady. It fills the step a column at a time."""
+        """The same as `add_tokens` for each of these, whose decoding is steady, in far fewer calls."""
         step, size = self.step, self.step.page_size
         first, tokens, positions, slots = len(step.tokens), [], [], []
         to_output, sampling = len(step.logits_indexes) - first, step.sampling
@@ -53,7 +53,6 @@ class StepBuilder:
             positions.append(position)
             slots.append(request.pages[position // size] * size + position % size)
             sampling.append(request.sampling_metadata(position))
-            step.uniforms.append(request.uniform())
             placeholders.append(~(at + to_output))
             if request.mrope_positions or request.has_long_rope or request.prompt.adapter:
                 self._begin_span(request, position + 1, at)

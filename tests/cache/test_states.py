@@ -75,10 +75,14 @@ def test_states_with_speculation_and_tiers(monkeypatch):
         host=st.sampled_from([0, 20, 200]),
         policy=st.sampled_from(POLICIES),
         overlap=st.booleans(),
+        forecasts=st.booleans(),
         sizes=SIZES,
     )
-    def run(rows, capacity, page_size, states, host, policy, overlap, sizes):
-        lower, settings = (host, new_store(), policy), {"overlap": overlap, "states": states, **sizes}
+    def run(rows, capacity, page_size, states, host, policy, overlap, forecasts, sizes):
+        lower, settings = (
+            (host, new_store(), policy),
+            {"overlap": overlap, "states": states, "forecasts": forecasts, **sizes},
+        )
         for _ in range(2):
             with closing(tiered(capacity // page_size, page_size, *lower, drafter=Oracle(0.3), **settings)) as engine:
                 check_mix(engine, rows, longest_answer=20)

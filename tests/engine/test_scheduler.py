@@ -10,6 +10,8 @@ from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.engine import MAX_DUPLICATES
 from pipeline.engine.params import StopConditions
+from pipeline.engine.request import Request
+from pipeline.engine.step_builder import StepBuilder
 from tests.support.engines import add_generate, distinct_tokens, generate, held_pages
 from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token
 
@@ -124,6 +126,24 @@ def test_overlap_scheduling_hands_over_a_step_before_it_waits_for_the_last():
     engine.model.run = recorded
     generate(engine, [[1, 2]], 3)
     assert events == ["run 0", "run 1", "wait 0", "run 2", "wait 1", "wait 2"]
+
+
+@pytest.mark.parametrize("states", [0, 8])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_steady_rows_make_the_steps_that_they_would_make_one_by_one(monkeypatch, overlap, states):
+    def steps():
+        engine, made = fake_engine(30, 3, overlap=overlap, states=states, long_rope_after=20, chunk_tokens=7), []
+        engine.observer = SimpleNamespace(added=lambda *_: None, stepped=lambda step, _: made.append(step))
+        generate(engine, [[0] * 6 + [row % 3] * row for row in range(6)], 25, temperature=1.0)
+        assert engine.scheduler.preemptions
+        return made
+
+    in_bulk, add_steady = [], StepBuilder.add_steady
+    monkeypatch.setattr(StepBuilder, "add_steady", lambda *given: in_bulk.extend(given[1]) or add_steady(*given))
+    found = steps()
+    assert len(in_bulk) > 6 * 20
+    monkeypatch.setattr(Request, "steady_end", lambda _: 0)
+    assert found == steps()
 
 
 def test_a_step_mixes_decoding_with_prefill():

@@ -14,6 +14,7 @@ from pipeline.cache.pool import PagePool
 from pipeline.cache.radix import RadixTree
 from pipeline.cache.states import StateCache
 from pipeline.cache.tiers.controller import Controller, HostPool
+from pipeline.cache.tiers.forecast import Forecast
 from pipeline.cache.tiers.lower_tiers import LowerTiers
 from pipeline.cache.tiers.states import LowerStates, StateStore
 from pipeline.cache.tiers.store import Store
@@ -252,6 +253,7 @@ def tiered(
     drafter=None,
     memory=400,
     states=0,
+    forecasts=False,
     **options,
 ):
     """A fake engine with `host` tokens of host memory and a store at `url`. `hazard` is called before each copy."""
@@ -264,9 +266,9 @@ def tiered(
         folder.hazard = hazard
         store = Store(folder, "fake", model.row_bytes, memory)
         state_store = StateStore(store, folder, "fake", model.state_bytes, memory)
-    controller = Controller(model, pool)
-    lower_states = LowerStates(tree, controller, host // 10, state_store, policy) if states else None
-    tiers = LowerTiers(tree, controller, store, policy, lower_states)
+    controller, forecast = Controller(model, pool), Forecast(tree, host) if forecasts else None
+    lower_states = LowerStates(tree, controller, host // 10, state_store, policy, forecast) if states else None
+    tiers = LowerTiers(tree, controller, store, policy, lower_states, forecast)
     cache = CacheManager(tree, tiers, states=StateCache(tree, states, lower_states) if states else None)
     return _engine(model, cache, overlap, drafter, options)
 

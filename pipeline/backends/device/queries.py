@@ -49,7 +49,9 @@ class Queries:
     @classmethod
     def of(cls, step: Step) -> "Queries":
         positions, tables = np.array(step.positions, np.int64), np.array(step.table_starts, np.int64)
-        return cls(positions, tables, np.asarray(step.pages, np.int32), step.page_size, last_keys(step).astype(np.int64))
+        return cls(
+            positions, tables, np.asarray(step.pages, np.int32), step.page_size, last_keys(step).astype(np.int64)
+        )
 
     def only(self, indexes: Integers) -> "Queries":
         positions, tables, last = self.positions[indexes], self.tables[indexes], self.last_keys[indexes]

@@ -35,8 +35,10 @@ class Forecast:
         keys, start = node.path_keys(), node.end - len(node.keys)
         if self._tree.waiting.any_starts_with(keys[: (start + node.end) // 2 + 1]):
             return True
-        blocks = _hashes(keys)[start // BLOCK :]
-        return 2 * sum(map(self._is_foreseen, blocks)) > len(blocks)
+        path = _hashes(keys)
+        if blocks := path[start // BLOCK :]:
+            return 2 * sum(map(self._is_foreseen, blocks)) > len(blocks)
+        return bool(path) and path[-1] in self._expected  # the short end of a prompt, where its state may be
 
     def state_will_return(self, node: Node) -> bool:
         """Whether the recurrent state at its end will, which is of use only to a request with all of its path."""

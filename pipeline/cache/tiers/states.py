@@ -64,7 +64,13 @@ class LowerStates:
     """
 
     def __init__(
-        self, tree: RadixTree, controller: Controller, host_states: int, store: StateStore | None, policy: WritePolicy, forecast: Forecast | None = None
+        self,
+        tree: RadixTree,
+        controller: Controller,
+        host_states: int,
+        store: StateStore | None,
+        policy: WritePolicy,
+        forecast: Forecast | None = None,
     ) -> None:
         self._forecast = forecast
         self._tree, self._controller, self._store, self._policy = tree, controller, store, policy

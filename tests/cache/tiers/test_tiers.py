@@ -73,19 +73,28 @@ ROWS = st.tuples(
     policy=st.sampled_from(POLICIES),
     failing=st.sampled_from([None, None, "storage", "device"]),
     overlap=st.booleans(),
+    forecasts=st.booleans(),
     sizes=st.fixed_dictionaries({"chunk_tokens": st.integers(5, 60), "max_running": st.integers(1, 6)}),
     transfer=st.sampled_from([64, 2**20]),
     seed=st.integers(0, 99),
 )
 def test_no_leak_stall_or_read_of_a_page_in_flight(
-    rows, capacity, page_size, host, stores, policy, failing, overlap, sizes, transfer, seed
+    rows, capacity, page_size, host, stores, policy, failing, overlap, forecasts, sizes, transfer, seed
 ):
     threads, url = threading.active_count(), new_store() if stores or not host else None
     for _ in range(2):  # the second engine finds the first one's store
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(controller, "TRANSFER_BYTES", transfer)
             engine = tiered(
-                capacity // page_size, page_size, host, url, policy, hazards(seed, failing), overlap, **sizes
+                capacity // page_size,
+                page_size,
+                host,
+                url,
+                policy,
+                hazards(seed, failing),
+                overlap,
+                forecasts=forecasts,
+                **sizes,
             )
         cache, expected, answers = engine.cache, {}, []
         with closing(engine):
