@@ -53,6 +53,7 @@ class StepBuilder:
             positions.append(position)
             slots.append(request.pages[position // size] * size + position % size)
             sampling.append(request.sampling_metadata(position))
+            step.uniforms.append(request.uniform())
             placeholders.append(~(at + to_output))
             if request.mrope_positions or request.has_long_rope or request.prompt.adapter:
                 self._begin_span(request, position + 1, at)
