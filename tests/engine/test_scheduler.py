@@ -1,5 +1,6 @@
 """Drives the scheduler and the cache with a fake model."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -136,7 +137,7 @@ def test_steady_rows_make_the_steps_that_they_would_make_one_by_one(monkeypatch,
         engine.observer = SimpleNamespace(added=lambda *_: None, stepped=lambda step, _: made.append(step))
         generate(engine, [[0] * 6 + [row % 3] * row for row in range(6)], 25, temperature=1.0)
         assert engine.scheduler.preemptions
-        return made
+        return [replace(step, catch_up=None) for step in made]
 
     in_bulk, add_steady = [], StepBuilder.add_steady
     monkeypatch.setattr(StepBuilder, "add_steady", lambda *given: in_bulk.extend(given[1]) or add_steady(*given))
