@@ -21,8 +21,8 @@ class TileSize(NamedTuple):
     ample: int  # this many tiles keep the whole device busy
 
     def most_tiles(self, queries: int) -> int:
-        """Each query alone, the prefix tiles of the most wasteful groups, and the splits."""
-        return queries + queries * 2 // 3 + self.ample
+        """Each query alone, a prefix for each pair, and the splits."""
+        return queries + queries // 2 + self.ample
 
     def most_results(self, queries: int) -> int:
         return 2 * queries + self.ample * min(self.queries, queries)
@@ -69,9 +69,9 @@ def tile(queries: Queries, attention: Attention, share: bool, size: TileSize) ->
 
 
 def _worthwhile_prefixes(runs: Runs, leaders: Integers, members: Integers, size: TileSize) -> Integers:
-    """Each group's prefix, or 0 if it is less than a block or the group's rows fill their own tiles as well."""
+    """Each group's prefix, or 0 if it is less than a block or sharing would not even halve its reads."""
     prefixes, alone = runs.shared[leaders], np.add.reduceat(_ceil(runs.size, size.queries), leaders)
-    return np.where((prefixes >= size.keys) & (3 * _ceil(members, size.queries) <= 2 * alone), prefixes, 0)
+    return np.where((prefixes >= size.keys) & (2 * _ceil(members, size.queries) <= alone), prefixes, 0)
 
 
 def _cut(firsts: Integers, counts: Integers, most: int) -> tuple[Integers, Integers, Integers]:

@@ -18,7 +18,8 @@ from pipeline.backends.specs import Attention, LatentCacheSpec
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a query which sees none of a block's keys gets no NaN
 MIN_DEPTH = 16  # of a product on tensor cores
-MERGED_RESULTS, MERGED_NUMBERS = 8, 512  # a program of the merge takes this many results of this size at a time
+WHOLE_HEAD = 64  # a head up to this size is in one part
+MERGED_NUMBERS = 1024  # of a result, for one program of the merge
 
 
 class Block(NamedTuple):
@@ -30,21 +31,26 @@ class Block(NamedTuple):
     stages: int
 
 
-# By the widest values that each serves. They fit the 99 KiB of shared memory of the smallest GPUs, and spill nothing.
-BLOCKS = {64: Block(64, 64, 4, 3), 128: Block(64, 64, 4, 3), 256: Block(32, 32, 4, 3), 512: Block(16, 32, 8, 2)}
+# By the most numbers that each serves in a key and its value. They fit the 99 KiB of shared memory of the smallest GPUs.
+BLOCKS = {256: Block(64, 64, 4, 3), 512: Block(32, 32, 4, 3), 640: Block(16, 32, 4, 3), 1024: Block(16, 16, 4, 3)}
 # Without tensor cores, a thread holds the whole depth of its operands.
-FLOAT32_BLOCKS = {32: Block(32, 32, 4, 2), 128: Block(16, 32, 8, 2), 512: Block(16, 16, 8, 1)}
+FLOAT32_BLOCKS = {64: Block(64, 64, 8, 2), 256: Block(16, 32, 8, 2), 1024: Block(16, 16, 8, 1)}
 
 
 class Layout(NamedTuple):
-    """A kernel is compiled for each. Triton's tensors have sides that are powers of two, which are called widths."""
+    """A kernel is compiled for each.
+
+    A head is in two parts, each padded to a power of two, so that few sizes waste any work. The front of a latent row is
+    its value. Halves of 64 also let each warp keep its own rows from the first product to the second.
+    """
 
     heads: int
     kv_heads: int
     head_size: int
     value_size: int
-    value_width: int
-    tail_width: int  # of what a latent row holds after its value. It is 0 where keys and values are apart
+    is_latent: bool
+    front: int
+    back: int  # may be 0
     slot_size: int
     page_size: int
     capped: bool
@@ -68,14 +74,15 @@ def layout_of(attention: Attention, page_size: int, item_size: int) -> Layout:
     """`item_size` is that of the activations or of the cache, whichever is larger."""
     spec, group = attention.cache, attention.heads // attention.cache.kv_heads
     value_size = spec.rank if isinstance(spec, LatentCacheSpec) else spec.head_size
-    blocks = FLOAT32_BLOCKS if item_size == torch.float32.itemsize else BLOCKS
-    if value_size > max(blocks):
-        raise ValueError(f"it takes heads of up to {max(blocks)} numbers, and the model's have {value_size}")
-    block = blocks[min(width for width in blocks if width >= value_size)]
-    tail_width = _width(spec.head_size - value_size) if isinstance(spec, LatentCacheSpec) else 0
-    sizes = spec.head_size, value_size, _width(value_size), tail_width, math.prod(spec.slot_shape), page_size
+    blocks, slot_size = FLOAT32_BLOCKS if item_size == torch.float32.itemsize else BLOCKS, math.prod(spec.slot_shape)
+    block = next((block for most, block in blocks.items() if slot_size <= most * spec.kv_heads), None)
+    if block is None:
+        raise ValueError(f"the model's heads of {spec.head_size} are too wide for it")
+    is_whole = isinstance(spec, LatentCacheSpec) or value_size <= WHOLE_HEAD
+    front = value_size if is_whole else triton.next_power_of_2(value_size) // 2
+    head = spec.head_size, value_size, isinstance(spec, LatentCacheSpec), front, spec.head_size - front
     tiles = min(group, block.rows), triton.cdiv(group, block.rows)
-    return Layout(attention.heads, spec.kv_heads, *sizes, bool(attention.soft_cap), *tiles, block)
+    return Layout(attention.heads, spec.kv_heads, *head, slot_size, page_size, bool(attention.soft_cap), *tiles, block)
 
 
 def attend(
@@ -93,14 +100,16 @@ def attend(
         num_stages=layout.block.stages,
     )
     if tables.merges:
-        heads = min(MERGED_NUMBERS // layout.value_width, triton.next_power_of_2(layout.heads))
-        grid = len(queries), triton.cdiv(layout.heads, heads)
-        _merge[grid](results, log_sums, tables.queries, layout, heads, MERGED_RESULTS)
+        width = triton.next_power_of_2(layout.value_size)
+        height = min(MERGED_NUMBERS // width, triton.next_power_of_2(layout.heads))
+        grid = len(queries), triton.cdiv(layout.heads, height)
+        _merge[grid](results, log_sums, tables.queries, layout, height, width)
     return results[: len(queries)]
 
 
-def _width(size: int) -> int:
-    return max(MIN_DEPTH, int(triton.next_power_of_2(size)))
+@triton.constexpr_function
+def _width(size):
+    return max(MIN_DEPTH, 1 << (size - 1).bit_length())
 
 
 @triton.jit(do_not_specialize=["has_sinks"], do_not_specialize_on_alignment=["tiles", "of_queries", "pages", "sinks"])
@@ -123,86 +132,95 @@ def _attend(
         tokens = first + tl.minimum(rows // layout.tile_heads, count - 1)
         heads = kv_head * group + tl.minimum(in_group, group - 1)
         first_keys, last_keys = tl.load(of_queries + tokens * 4), tl.load(of_queries + tokens * 4 + 1)
-        # Every query sees the keys between these, since the bounds ascend in a row and all see their prefix.
-        common_first, common_last = tl.load(of_queries + (first + count - 1) * 4), tl.load(of_queries + first * 4 + 1)
-        last_keys, common_last = tl.minimum(last_keys, end - 1), tl.minimum(common_last, end - 1)
+        last_keys = tl.minimum(last_keys, end - 1)
 
         own = queries + (tokens.to(tl.int64) * layout.heads + heads) * layout.head_size
-        query = _load_rows(own, is_real, layout.value_size, layout.value_width)
-        tail_size: tl.constexpr = layout.head_size - layout.value_size
-        if layout.tail_width:
-            query_tail = _load_rows(own + layout.value_size, is_real, tail_size, layout.tail_width)
+        query = _load_rows(own, is_real, layout.front)
+        mixed = tl.full((layout.block.rows, _width(layout.front)), 0, tl.float32)
+        if layout.back:
+            query_back = _load_rows(own + layout.front, is_real, layout.back)
+            mixed_back = tl.full((layout.block.rows, _width(layout.back)), 0, tl.float32)
 
         # A sink is a key with no value, which the first result starts from.
         takes_sink = (has_sinks != 0) & (result == 0) & is_real
         peak = tl.where(takes_sink, tl.load(sinks + heads, takes_sink, 0).to(tl.float32) * LOG2_E, NO_PEAK)
         total = takes_sink.to(tl.float32)
-        mixed = tl.full((layout.block.rows, layout.value_width), 0, tl.float32)
         factor = (cap if layout.capped else scale) * LOG2_E
         offsets = tl.arange(0, layout.block.keys)
-        next_pages = tl.load(table + (start + offsets) // layout.page_size, start + offsets < end, 0)
+        next_pages = _pages(table, start + offsets, end, layout.page_size)
         for at in range(start, end, layout.block.keys):
             # Pages are looked up a block ahead. Otherwise that would take a stage from the reading of keys.
-            positions, ahead = at + offsets, at + layout.block.keys + offsets
-            slots = next_pages.to(tl.int64) * layout.page_size + positions % layout.page_size
-            next_pages = tl.load(table + ahead // layout.page_size, ahead < end, 0)
-            stored, is_written = pool + slots * layout.slot_size + kv_head * layout.head_size, positions < end
-            keys = _load_rows(stored, is_written, layout.value_size, layout.value_width).to(query.dtype)
+            positions = at + offsets
+            slots = next_pages * layout.page_size + (positions.to(tl.uint32) % layout.page_size).to(tl.int32)
+            next_pages = _pages(table, positions + layout.block.keys, end, layout.page_size)
+            stored, is_written = (
+                pool + slots.to(tl.int64) * layout.slot_size + kv_head * layout.head_size,
+                positions < end,
+            )
+            keys = _load_rows(stored, is_written, layout.front).to(query.dtype)
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-            if layout.tail_width:
-                tails = _load_rows(stored + layout.value_size, is_written, tail_size, layout.tail_width)
-                scores = tl.dot(query_tail, tl.trans(tails.to(query.dtype)), scores, input_precision="ieee")
-                values = keys
-            else:
-                values = _load_rows(stored + layout.slot_size // 2, is_written, layout.value_size, layout.value_width)
+            if layout.back:
+                keys_back = _load_rows(stored + layout.front, is_written, layout.back).to(query.dtype)
+                scores = tl.dot(query_back, tl.trans(keys_back), scores, input_precision="ieee")
             if layout.capped:
                 scores = 1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / cap)) + 1)  # tanh
-            if (at < common_first) | (at + layout.block.keys - 1 > common_last):
-                sees = (positions[None, :] >= first_keys[:, None]) & (positions[None, :] <= last_keys[:, None])
-                scores = tl.where(sees, scores, -float("inf"))
+            # A branch around the mask would hide from Triton that one product feeds the next.
+            sees = (positions[None, :] >= first_keys[:, None]) & (positions[None, :] <= last_keys[:, None])
+            scores = tl.where(sees, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights, rescale = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * rescale + tl.sum(weights, 1)
-            mixed *= rescale[:, None]
-            mixed = tl.dot(weights.to(query.dtype), values.to(query.dtype), mixed, input_precision="ieee")
+            weights, stored = weights.to(query.dtype), stored + layout.slot_size // 2
+            values = keys if layout.is_latent else _load_rows(stored, is_written, layout.front).to(query.dtype)
+            mixed = tl.dot(weights, values, mixed * rescale[:, None], input_precision="ieee")
+            if layout.front < layout.value_size:
+                values_back = _load_rows(stored + layout.front, is_written, layout.back).to(query.dtype)
+                mixed_back = tl.dot(weights, values_back, mixed_back * rescale[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1, total)  # a split may lie wholly outside what a query sees
         places = tl.where(result == 0, tokens, tl.load(of_queries + tokens * 4 + 2) + result - 1)
         places = places.to(tl.int64) * layout.heads + heads
-        columns = tl.arange(0, layout.value_width)[None, :]
-        is_kept = is_real[:, None] & (columns < layout.value_size)
-        tl.store(results + places[:, None] * layout.value_size + columns, mixed * (1 / total)[:, None], is_kept)
+        kept, share = results + places * layout.value_size, (1 / total)[:, None]
+        _store_rows(kept, mixed * share, is_real, layout.front)
+        if layout.front < layout.value_size:
+            _store_rows(kept + layout.front, mixed_back * share, is_real, layout.back)
         tl.store(log_sums + places, peak + tl.log2(total), is_real)
 
 
 @triton.jit
-def _load_rows(starts, is_real, size: tl.constexpr, width: tl.constexpr):
-    columns = tl.arange(0, width)[None, :]
+def _pages(table, positions, end, page_size: tl.constexpr):
+    return tl.load(table + (positions.to(tl.uint32) // page_size).to(tl.int32), positions < end, 0)
+
+
+@triton.jit
+def _load_rows(starts, is_real, size: tl.constexpr):
+    columns = tl.arange(0, _width(size))[None, :]
     return tl.load(starts[:, None] + columns, is_real[:, None] & (columns < size), 0)
 
 
+@triton.jit
+def _store_rows(starts, rows, is_real, size: tl.constexpr):
+    columns = tl.arange(0, _width(size))[None, :]
+    tl.store(starts[:, None] + columns, rows, is_real[:, None] & (columns < size))
+
+
 @triton.jit(do_not_specialize_on_alignment=["of_queries"])
-def _merge(results, log_sums, of_queries, layout: tl.constexpr, height: tl.constexpr, depth: tl.constexpr):
-    """Merge a query's further results into its first, for `height` of its heads, `depth` results at a time."""
+def _merge(results, log_sums, of_queries, layout: tl.constexpr, height: tl.constexpr, width: tl.constexpr):
+    """Merge a query's further results into its first, for `height` of its heads."""
     token = tl.program_id(0).to(tl.int64)
-    further, count = tl.load(of_queries + token * 4 + 2), tl.load(of_queries + token * 4 + 3)
+    further, count = tl.load(of_queries + token * 4 + 2).to(tl.int64), tl.load(of_queries + token * 4 + 3)
     if count > 0:
-        heads = tl.program_id(1) * height + tl.arange(0, height)[:, None, None]
-        columns = tl.arange(0, layout.value_width)[None, None, :]
-        is_head, is_column = heads < layout.heads, columns < layout.value_size
-        peak = tl.full((height, 1, 1), NO_PEAK, tl.float32)
-        total = tl.full((height, 1, 1), 0, tl.float32)
-        mixed = tl.full((height, 1, layout.value_width), 0, tl.float32)
-        for at in range(0, count + 1, depth):
-            numbers = at + tl.arange(0, depth)[None, :, None]
-            places = tl.where(numbers == 0, token, further + numbers - 1) * layout.heads + heads
-            is_real = is_head & (numbers <= count)
-            sums = tl.load(log_sums + places, is_real, NO_PEAK)
-            parts = tl.load(results + places * layout.value_size + columns, is_real & is_column, 0)
-            new_peak = tl.maximum(peak, tl.max(sums, 1, keep_dims=True))
-            weights, rescale = tl.exp2(sums - new_peak), tl.exp2(peak - new_peak)
-            peak, total = new_peak, total * rescale + tl.sum(weights, 1, keep_dims=True)
-            mixed = mixed * rescale + tl.sum(weights * parts.to(tl.float32), 1, keep_dims=True)
-        tl.debug_barrier()  # the first result is overwritten, and other threads may have read it
-        own = results + (token * layout.heads + heads) * layout.value_size
-        tl.store(own + columns, mixed / total, is_head & is_column)
+        heads = tl.program_id(1) * height + tl.arange(0, height)[:, None]
+        columns = tl.arange(0, width)[None, :]
+        is_head, offsets = heads < layout.heads, heads * layout.value_size + columns
+        is_real, size = is_head & (columns < layout.value_size), layout.heads * layout.value_size
+        peak, total = tl.load(log_sums + token * layout.heads + heads, is_head, 0), tl.full((height, 1), 1, tl.float32)
+        mixed = tl.load(results + token * size + offsets, is_real, 0).to(tl.float32)
+        for at in tl.range(count, loop_unroll_factor=8):  # so that a long context's many results are read together
+            log_sum = tl.load(log_sums + (further + at) * layout.heads + heads, is_head, 0)
+            part = tl.load(results + (further + at) * size + offsets, is_real, 0)
+            new_peak = tl.maximum(peak, log_sum)
+            weight, rescale = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
+            peak, total, mixed = new_peak, total * rescale + weight, mixed * rescale + weight * part
+        tl.debug_barrier()  # several threads may have read a number that one now overwrites
+        tl.store(results + token * size + offsets, mixed / total, is_real)
