@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,13 +38,16 @@ def interpreted():
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)  # first, so that other tests can compile them
     twin = cache(interpreter.InterpretedFunction)
+    # Patching the language again at each call, and checks of overflow that are never read, take 40% of the time.
+    body, builder = cache(lambda function: twin(function).rewrite()), interpreter.interpreter_builder
     language = interpreter._patch_lang(tl.sum.fn)  # a call of such a function would leave the language patched
     try:
         with (
             patch.dict(os.environ, TRITON_INTERPRET="1"),
             np.errstate(all="ignore"),  # as a GPU, which gives inf or NaN in silence
             patch.object(JITFunction, "run", lambda kernel, *given, **named: twin(kernel.fn).run(*given, **named)),
-            patch.object(JITFunction, "__call__", lambda kernel, *given, **named: twin(kernel.fn)(*given, **named)),
+            patch.object(JITFunction, "__call__", lambda kernel, *given, **named: body(kernel.fn)(*given, **named)),
+            patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         ):
             yield
     finally:

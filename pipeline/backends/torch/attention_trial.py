@@ -44,8 +44,8 @@ class AttentionTrial:
         batch, stock_batch = kernels.prepare(step), stock.prepare(step)
         given = self._noise(len(step.tokens), (shape.heads + spec.slot_shape[0]) * spec.head_size)
         weights = 1 + self._noise(3, spec.head_size) / 4
-        queries = self._write(kernels, cache, batch, given, weights)
-        expected = self._write(stock, stock_cache, stock_batch, given.float(), weights.float()).flatten(1)
+        queries = write(kernels, shape, cache, batch, given, weights)
+        expected = write(stock, shape, stock_cache, stock_batch, given.float(), weights.float()).flatten(1)
         coarser = max(self._dtype, self._cache_dtype, key=TOLERANCES.__getitem__)
         if not (agree(queries, expected) and agree(pool, stock_cache.rows, coarser) and batch.finite[0].all()):
             return False
@@ -61,17 +61,19 @@ class AttentionTrial:
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(*shape, generator=self._generator).to(self._xp.device, self._dtype)
 
-    def _write(self, paged: Any, cache: TorchPool, batch: Any, given: Tensor, weights: Tensor) -> Any:
-        spec, heads = self._shape.cache, self._shape.heads
-        rank = spec.rank if isinstance(spec, LatentCacheSpec) else 0
-        half = (spec.head_size - rank) // 2
-        rope = Rope(tuple(1e4 ** (-at / half) for at in range(half)), 1.1, tuple(at % 3 for at in range(half)))
-        table = paged.rope_table(batch, rope)
-        if rank:
-            latent, absorbed, *rope_parts = given.split([rank, heads * rank, heads * 2 * half, 2 * half], 1)
-            return paged.write_latent(cache, latent, absorbed, rope_parts, batch, table)
-        query_norm, key_norm, value_norm = (Norm(weight.clone(), 0.1, None) for weight in weights)
-        return paged.write_kv(cache, given, batch, table, (query_norm, key_norm), value_norm)
+
+def write(paged: Any, shape: Attention, cache: TorchPool, batch: Any, given: Tensor, weights: Tensor) -> Any:
+    """Store a projection with every norm and a multimodal RoPE, and return its queries."""
+    spec, heads = shape.cache, shape.heads
+    rank = spec.rank if isinstance(spec, LatentCacheSpec) else 0
+    half = (spec.head_size - rank) // 2
+    rope = Rope(tuple(1e4 ** (-at / half) for at in range(half)), 1.1, tuple(at % 3 for at in range(half)))
+    table = paged.rope_table(batch, rope)
+    if rank:
+        latent, absorbed, *rope_parts = given.split([rank, heads * rank, heads * 2 * half, 2 * half], 1)
+        return paged.write_latent(cache, latent, absorbed, rope_parts, batch, table)
+    query_norm, key_norm, value_norm = (Norm(weight.clone(), 0.1, None) for weight in weights)
+    return paged.write_kv(cache, given, batch, table, (query_norm, key_norm), value_norm)
 
 
 def _step(page_size: int) -> Step:

@@ -31,8 +31,14 @@ class Block(NamedTuple):
     stages: int
 
 
-# By the most numbers that each serves in a key and its value. They fit the 99 KiB of shared memory of the smallest GPUs.
-BLOCKS = {256: Block(64, 64, 4, 3), 512: Block(32, 32, 4, 3), 640: Block(16, 32, 4, 3), 1024: Block(16, 16, 4, 3)}
+# By the most numbers that each serves in a key and its value. All fit the 99 KiB of shared memory of an sm89 GPU.
+BLOCKS = {
+    128: Block(64, 64, 4, 3),
+    256: Block(64, 32, 4, 3),
+    512: Block(32, 32, 4, 3),
+    640: Block(16, 32, 4, 3),
+    1024: Block(16, 16, 4, 3),
+}
 # Without tensor cores, a thread holds the whole depth of its operands.
 FLOAT32_BLOCKS = {64: Block(64, 64, 8, 2), 256: Block(16, 32, 8, 2), 1024: Block(16, 16, 8, 1)}
 
@@ -40,8 +46,8 @@ FLOAT32_BLOCKS = {64: Block(64, 64, 8, 2), 256: Block(16, 32, 8, 2), 1024: Block
 class Layout(NamedTuple):
     """A kernel is compiled for each.
 
-    A head is in two parts, each padded to a power of two, so that few sizes waste any work. The front of a latent row is
-    its value. Halves of 64 also let each warp keep its own rows from the first product to the second.
+    A head is in two parts, each padded to a power of two, so that few sizes waste any work. The front of a latent row
+    is its value. Halves of 64 also let each warp keep its own rows from the first product to the second.
     """
 
     heads: int

@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.backends.device.operations import Norm
 
 BLOCK_NUMBERS = 2048  # what a program holds at once
+REGISTERS = 128  # left to itself, the assembler takes fewer and spills
 MAX_TOKENS = 16  # for one program, where heads are few and narrow
 
 
@@ -75,7 +76,7 @@ def write(
         for argument in (rows, rows.stride(0), *((norm.weight, float(norm.epsilon)) if norm else (rotated, -1.0)))
     ]
     programs = sum(triton.cdiv(count, layout.tokens) for count in counts)
-    _write[(programs,)](pool, rotated, *writes, *counts, *rotation, *arguments, layout)
+    _write[(programs,)](pool, rotated, *writes, *counts, *rotation, *arguments, layout, maxnreg=REGISTERS)
     return rotated
 
 
