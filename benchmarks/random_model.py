@@ -4,7 +4,6 @@ import json
 import re
 import tempfile
 from argparse import ArgumentTypeError
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -81,13 +80,8 @@ def random_shaped(shape: dict[str, Any], tokenizer_of: str, folder: Path) -> Pat
 
 
 def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
-    """A dense model in bfloat16, at the speed of the disk and with no download. Its tokenizer has only a few words.
-
-    Drawing billions of numbers takes minutes, so each matrix is cut from one long draw, at a place of its own.
-    """
-    import numpy as np
+    """A dense model in bfloat16, at the speed of the disk and with no download. Its tokenizer has only a few words."""
     import torch
-    from safetensors.torch import save_file
     from tokenizers import Tokenizer, models
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -99,21 +93,29 @@ def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
     config.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<end>": 0, "yes": 1, "no": 2}, unk_token="<end>"))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+    _write_weights(dict(model.named_parameters()), config.initializer_range, folder / "model.safetensors")
+    return folder
+
+
+def _write_weights(parameters: dict[str, Any], deviation: float, file: Path) -> None:
+    """Drawing billions of numbers takes minutes, so each matrix is cut from one long draw, at a place of its own.
+
+    The safetensors library would need every tensor in memory, and making those takes longer than writing them.
+    """
+    import torch
 
     torch.manual_seed(0)
-    drawn = (torch.randn(DRAWN_NUMBERS) * config.initializer_range).bfloat16().view(torch.int16).numpy()
-
-    def filled(like: torch.Tensor) -> torch.Tensor:
-        if like.dim() == 1:  # a norm's
-            return torch.ones(like.shape, dtype=torch.bfloat16)
-        numbers = np.roll(drawn, int(torch.randint(DRAWN_NUMBERS, ())))[: like.numel()]
-        return torch.from_numpy(np.resize(numbers, tuple(like.shape))).view(torch.bfloat16)
-
-    layers = [dict(group) for _, group in groupby(model.named_parameters(), lambda named: named[0].split(".")[:3])]
-    files: dict[str, str] = {}
-    for number, layer in enumerate(layers, 1):
-        file = f"model-{number:05}-of-{len(layers):05}.safetensors"
-        save_file({name: filled(like) for name, like in layer.items()}, folder / file, {"format": "pt"})
-        files |= dict.fromkeys(layer, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return folder
+    drawn = (torch.randn(DRAWN_NUMBERS) * deviation).bfloat16()
+    entries, end = {}, 0
+    for name, like in parameters.items():
+        entries[name] = {"dtype": "BF16", "shape": like.shape, "data_offsets": [end, end := end + 2 * like.numel()]}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for like in parameters.values():
+            is_norm, left = like.dim() == 1, like.numel()
+            piece = drawn.new_ones(left) if is_norm else drawn[int(torch.randint(DRAWN_NUMBERS, ())) :]
+            while left:
+                left -= stream.write(piece[:left].view(torch.uint8).numpy().data) // 2
+                piece = drawn

@@ -19,6 +19,7 @@ from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.part import run_part
 from benchmarks.gpu_check.processes import FAILED, PASSED, TIMED_OUT, Ending, run_until
 from benchmarks.gpu_check.sizing import MODELS, TINY, Model, Peaks, choose
+from benchmarks.random_model import save_quickly
 from benchmarks.workloads import ROOT, SHAPES
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.errors import Refusal
@@ -26,6 +27,7 @@ from tests.support.absent import what_is_absent
 from tests.support.engines import distinct_tokens
 
 GB = 10**9
+QUICK = {"docqa": SHAPES["docqa"]}
 
 
 @pytest.fixture
@@ -48,15 +50,16 @@ def check(tmp_path, monkeypatch):
         return output.read_text()
 
     monkeypatch.setattr(command, "run_until", here)
+    monkeypatch.setattr("benchmarks.gpu_check.rounds.SHAPES", QUICK)
     threads = torch.get_num_threads()
     yield rehearse
     torch.set_num_threads(threads)
 
 
-def assert_has_figures(text, peers):
+def assert_has_figures(text, peers, workloads=QUICK):
     assert "**Passed.**" in text, text
     assert len(re.findall(r"^\| (Decode|Prefill).* [\d.]+% \| (70|55)%", text, re.MULTILINE)) == 3
-    for name in SHAPES:
+    for name in workloads:
         assert re.search(
             rf"^\| {name} .* \(1\) \|( [\d.]+ \(1\), [\d.]+x Prefold's \|){{{peers}}}$", text, re.MULTILINE
         )
@@ -82,7 +85,7 @@ def test_a_rehearsal_on_mlx(check):
 def test_the_command_itself(library, peers, tmp_path):
     arguments = f"ARGS=--rehearse {library} --seconds 3000 --output {tmp_path}/report.md"
     run_command(["make", "gpu-check", f"PYTHON={sys.executable}", arguments], cwd=ROOT, check=True)
-    assert_has_figures((tmp_path / "report.md").read_text(), peers)
+    assert_has_figures((tmp_path / "report.md").read_text(), peers, SHAPES)
 
 
 @pytest.mark.slow
@@ -93,7 +96,6 @@ def test_a_dropped_kernel_fails_its_part_and_the_next_part_still_runs(check, mon
         backend.trials.passes("a bad kernel", (3, 4), lambda: False)
 
     monkeypatch.setattr(TorchBackend, "__init__", with_a_bad_kernel)
-    monkeypatch.setattr("benchmarks.gpu_check.rounds.SHAPES", {"intent": SHAPES["intent"]})
     text = check("torch", "tests")
     assert "**Failed: prefold (failed).**" in text
     assert "| a good kernel | (1, 2) | passed |" in text
@@ -164,6 +166,19 @@ def test_the_least_work_is_counted_from_the_models_own_matrices(config):
 )
 def test_a_smaller_or_slower_device_gets_less_to_do(memory, disk, rate, teraflops, expected):
     assert choose(memory * GB, disk * GB, Peaks(rate * GB, teraflops * 1e12)) == expected
+
+
+def test_quick_weights_are_a_checkpoint_of_distinct_random_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.random_model.DRAWN_NUMBERS", 4099)  # fewer than a matrix has
+    folder = save_quickly(TINY | {"tie_word_embeddings": False}, tmp_path)
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            assert (weight == 1).all()
+        else:
+            assert weight.float().std().item() == pytest.approx(0.02, rel=0.1)
+            assert len(weight.detach().float().unique(dim=0)) == len(weight)
 
 
 def test_rows_of_tokens_have_the_sharing_of_their_shape():

@@ -16,7 +16,7 @@ from benchmarks.gpu_check.plan import REHEARSALS, Plan
 from benchmarks.gpu_check.processes import PASSED, run_until
 from benchmarks.workloads import ROOT, SCRATCH, count
 
-SECONDS = 465
+SECONDS = 450  # and a few more for ending processes and deleting the weights
 # The most of the whole time that each part may take. The tests come last, and have all that is left.
 SHARES = {"machine": 0.2, "weights": 0.15, "prefold": 0.35, "transformers": 0.14, "vllm": 0.25, "mlx_lm": 0.14}
 KEPT_FOR_TESTS = 0.3

@@ -1,5 +1,6 @@
 """Has pytest run one share of its tests, and write each outcome to a check's journal."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -42,4 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     share, shares = map(int, config.option.share.split("/"))
+    if hasattr(os, "sched_setaffinity"):  # the threads of the CPU backend would spin against the other shares'
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[share::shares] or cores)
     config.pluginmanager.register(Recorder(Journal(config.option.journal), share, shares))

@@ -19,7 +19,7 @@ from pipeline.core import machine
 
 PACKAGES = ("prefold", "torch", "triton", "mlx", "transformers", "numpy", "vllm", "mlx-lm")
 TRIES, ROUNDS = 5, 3  # of a peak, and of an engine's timings
-MOST_TEST_PROCESSES, TEST_PROCESS_BYTES, TEST_PROCESS_CORES = 8, 3 * 2**30, 2
+MOST_TEST_PROCESSES, TEST_PROCESS_BYTES = 8, 3 * 2**30
 
 
 def survey(journal: Journal) -> None:
@@ -78,4 +78,4 @@ def _seconds(work: Work) -> float:
 def _test_processes(device_memory: int) -> int:
     """The tests wait for the host, in transformers and in Triton's compiler, so several can share a GPU."""
     by_memory = min(device_memory, machine.free_memory()) // TEST_PROCESS_BYTES
-    return max(min(by_memory, machine.usable_cores() // TEST_PROCESS_CORES, MOST_TEST_PROCESSES), 1)
+    return max(min(by_memory, machine.usable_cores(), MOST_TEST_PROCESSES), 1)
