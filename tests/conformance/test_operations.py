@@ -437,6 +437,7 @@ def test_the_sampler_samples_what_the_native_one_does(hardware, top, monkeypatch
     monkeypatch.setattr("pipeline.backends.device.sampling.LOGITS_BYTES", 4 * 90 * 70)
     rng, logits = random.Random(top or 0), 3 * noise(300, 90)
     logits[7, 3], logits[100, 0] = torch.nan, torch.inf
+    logits = logits[: 104 if hardware.name == "torch triton" else None]  # the interpreter is slow
     sampling, uniforms = [random_metadata(rng) for _ in logits], [rng.random() for _ in logits]
     found, expected = (
         sampled(where, logits, sampling, top, None, uniforms) for where in (hardware, type(hardware)("cpu"))

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from pipeline.backends.torch.flash import FlashAttention
+from pipeline.backends.torch.sampler import TorchSampler
 from tests.support.engines import merged, open_engine
 from tests.support.flash_kernel import flash_kernel_on_cpu
 from tests.support.triton_kernels import interpreted
@@ -77,4 +78,5 @@ def using(name):
             stack.enter_context(patch(choice, lambda arrays, *_: FlashAttention(arrays, "flash2")))
         if name == "torch triton":
             stack.enter_context(interpreted())
+            stack.enter_context(patch.object(TorchSampler, "_agrees", lambda *_: True))  # a second for each engine
         yield Hardware(name)

@@ -13,8 +13,8 @@ from pipeline.backends import host_sampling
 from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.attention import Batch
 from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
-from pipeline.backends.device.queries import Integers, Queries
-from pipeline.backends.device.sampling import Columns, SamplingKernel, StockSampling, transformed
+from pipeline.backends.device.queries import Queries
+from pipeline.backends.device.sampling import Columns, SamplingKernel, StockSampling, transformed, upload_tokens
 from pipeline.backends.draws import Draws, any_has, draws_of
 from pipeline.backends.specs import LogitTransform
 from pipeline.core.step import PendingOutputs, Step, TokenOutput
@@ -57,14 +57,14 @@ class DeviceSampler:
         self._non_finite_slots = NonFiniteSlots()
         self._host_kernels = native.Device(1)
         self.last_tokens: Array = None  # those that the last step sampled
-        self._stock = StockSampling(ops.xp, self._upload_tokens)
+        self._stock = StockSampling(ops.xp)
         self._kernels: dict[int, SamplingKernel] = {}  # faster ones, by the size of the vocabulary
 
     def expect(self, vocabulary_size: int, transform: LogitTransform | None) -> None:
         pass
 
     def input_tokens(self, step: Step) -> Array:
-        return self._upload_tokens(np.array(step.tokens, np.int64))
+        return upload_tokens(self._xp, np.array(step.tokens, np.int64), self.last_tokens)
 
     def submit(
         self,
@@ -89,7 +89,8 @@ class DeviceSampler:
 
         def outputs() -> list[TokenOutput]:
             with self._active():
-                return self._outputs(step, draws, kernel.read(dict(zip(names, wait(), strict=True))))
+                on_host = dict(zip(names, wait(), strict=True))
+                return self._outputs(step, draws, kernel.read(on_host, step.top_logprobs))
 
         return outputs
 
@@ -108,7 +109,7 @@ class DeviceSampler:
                     xp.launch([logits])
                 draws = draws_of(step, logits.shape[1], kernel.new_masks)
             part = draws.part(start, size)
-            columns = kernel.sample(logits, transform, part, step.top_logprobs)
+            columns = kernel.sample(logits, transform, part, step.top_logprobs, self.last_tokens)
             if any_has(part.rows, "processor"):
                 processed = xp.upload(np.flatnonzero([bool(row.processor) for row in part.rows]))
                 columns["logits"] = transformed(xp, logits[processed], transform)
@@ -116,26 +117,13 @@ class DeviceSampler:
                 parts.setdefault(name, []).append(column)
         return {name: xp.concatenate(column, 0) for name, column in parts.items()}, draws
 
-    def _upload_tokens(self, tokens: Integers) -> Array:
-        """Output placeholders are filled from the last step's samples, which never leave the device for this."""
-        xp, is_placeholder = self._xp, tokens < 0
-        if not is_placeholder.any():
-            return xp.upload(tokens)
-        sampled = self.last_tokens.reshape(-1)[xp.upload(np.where(is_placeholder, ~tokens, 0))]
-        return xp.where(xp.upload(is_placeholder), sampled, xp.upload(tokens))
-
     def _outputs(self, step: Step, draws: Draws | None, columns: Columns) -> list[TokenOutput]:
-        outputs = _sampled(columns) if draws else []
+        outputs = sampled_outputs(columns, draws) if draws else []
         if "states" in columns:
             outputs += host_sampling.of_states(columns["states"])
         if "finite_kv" in columns:
             for index in self._non_finite_slots.failed_outputs(step, columns["finite_kv"].all(-1)):
                 outputs[index] = TokenOutput(-1)
-        if draws and "asked_logprobs" in columns:
-            logprobs = iter(columns["asked_logprobs"].tolist())
-            for index, metadata in enumerate(draws.rows):
-                if metadata.logprob_tokens:
-                    outputs[index] = outputs[index]._replace(values=[*islice(logprobs, len(metadata.logprob_tokens))])
         if draws and "logits" in columns:
             with_processor = [index for index, metadata in enumerate(draws.rows) if metadata.processor]
             for index, logits in zip(with_processor, columns["logits"], strict=True):
@@ -147,6 +135,16 @@ class DeviceSampler:
 
 def _vocabulary_size(x: Array, head: Head | None) -> int:
     return int(head[0].outputs if head else x.shape[1])
+
+
+def sampled_outputs(columns: Columns, draws: Draws) -> list[TokenOutput]:
+    outputs = _sampled(columns)
+    if "asked_logprobs" in columns:
+        logprobs = iter(columns["asked_logprobs"].tolist())
+        for index, metadata in enumerate(draws.rows):
+            if metadata.logprob_tokens:
+                outputs[index] = outputs[index]._replace(values=[*islice(logprobs, len(metadata.logprob_tokens))])
+    return outputs
 
 
 def _sampled(columns: Columns) -> list[TokenOutput]:

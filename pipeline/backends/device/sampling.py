@@ -1,6 +1,6 @@
 """Sampling on the device. It follows the native sampler's rules, so that a seed means the same on every backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import Any, Protocol
 
@@ -18,7 +18,6 @@ BELOW_ONE = 1 - 2**-22
 MIN_TEMPERATURE = 1e-30  # devices flush smaller numbers to zero
 SOFTMAX = SamplingMetadata(1, 0, 1, 0, 1)  # the distribution that a greedy row reports as its processed one
 
-UploadTokens = Callable[[Integers], Array]  # an upload that fills output placeholders
 Columns = dict[str, NDArray[Any]]
 
 
@@ -32,19 +31,19 @@ class SamplingKernel(Protocol):
         """As `NewMasks`, in the memory that it uploads from."""
 
     def sample(
-        self, logits: Array, transform: LogitTransform | None, draws: Draws, top: int | None
+        self, logits: Array, transform: LogitTransform | None, draws: Draws, top: int | None, last_tokens: Array
     ) -> dict[str, Array]:
         """Named arrays to download, to which those of later rows are joined. `tokens` starts with their column."""
 
-    def read(self, columns: Columns) -> Columns:
+    def read(self, columns: Columns, top: int | None) -> Columns:
         """Those arrays, on the host, as `StockSampling` names and shapes them."""
 
 
 class StockSampling:
     """In the library's own operations. Top-k and top-p sort the vocabulary."""
 
-    def __init__(self, xp: Arrays, upload_tokens: UploadTokens) -> None:
-        self._xp, self._upload_tokens = xp, upload_tokens
+    def __init__(self, xp: Arrays) -> None:
+        self._xp = xp
 
     def most_rows(self, vocabulary_size: int) -> int:
         return max(1, LOGITS_BYTES // (4 * vocabulary_size))
@@ -53,12 +52,21 @@ class StockSampling:
         return new_numpy_masks(shape)
 
     def sample(
-        self, logits: Array, transform: LogitTransform | None, draws: Draws, top: int | None
+        self, logits: Array, transform: LogitTransform | None, draws: Draws, top: int | None, last_tokens: Array
     ) -> dict[str, Array]:
-        return _sample(self._xp, transformed(self._xp, logits, transform), draws, top, self._upload_tokens)
+        return _sample(self._xp, transformed(self._xp, logits, transform), draws, top, last_tokens)
 
-    def read(self, columns: Columns) -> Columns:
+    def read(self, columns: Columns, top: int | None) -> Columns:
         return columns
+
+
+def upload_tokens(xp: Arrays, tokens: Integers, last_tokens: Array) -> Array:
+    """Output placeholders are filled from the last step's samples, which never leave the device for this."""
+    is_placeholder = tokens < 0
+    if not is_placeholder.any():
+        return xp.upload(tokens)
+    sampled = last_tokens.reshape(-1)[xp.upload(np.where(is_placeholder, ~tokens, 0))]
+    return xp.where(xp.upload(is_placeholder), sampled, xp.upload(tokens))
 
 
 def transformed(xp: Arrays, logits: Array, transform: LogitTransform | None) -> Array:
@@ -69,11 +77,11 @@ def transformed(xp: Arrays, logits: Array, transform: LogitTransform | None) -> 
     return logits * transform.scale if transform else logits
 
 
-def _sample(xp: Arrays, logits: Array, draws: Draws, top: int | None, upload_tokens: UploadTokens) -> dict[str, Array]:
+def _sample(xp: Arrays, logits: Array, draws: Draws, top: int | None, last_tokens: Array) -> dict[str, Array]:
     """The results, as named columns. `asked_logprobs` covers only the rows that ask."""
     rows = draws.rows
     finite = abs(logits.sum(-1)[:, None]) < inf
-    scores, reported = _edited(xp, logits, draws, upload_tokens), logits
+    scores, reported = _edited(xp, logits, draws, last_tokens), logits
     tokens = xp.argmax(scores)
     if any(row.temperature or row.processed for row in rows):
         scaled, weights, order = _weigh(xp, xp.where(finite, scores, 0.0), rows)
@@ -99,12 +107,12 @@ def _column(xp: Arrays, values: Sequence[float], dtype: type = np.float32) -> Ar
     return xp.upload(np.array(values, dtype)[:, None])
 
 
-def _edited(xp: Arrays, scores: Array, draws: Draws, upload_tokens: UploadTokens) -> Array:
+def _edited(xp: Arrays, scores: Array, draws: Draws, last_tokens: Array) -> Array:
     """The logits after their repetition penalties, biases and masks."""
     rows = draws.rows
     if width := max(len(row.penalised) for row in rows):
         # Short lists are padded with repeats, which get the same penalised value twice.
-        tokens = upload_tokens(np.array([np.resize(row.penalised, width) for row in rows], np.int64))
+        tokens = upload_tokens(xp, np.array([np.resize(row.penalised, width) for row in rows], np.int64), last_tokens)
         seen, penalties = xp.take(scores, tokens), _column(xp, [row.repetition_penalty for row in rows])
         scores = xp.put(scores, tokens, xp.where(seen < 0, seen * penalties, seen / penalties))
     if any_has(rows, "biases"):

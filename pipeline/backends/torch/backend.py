@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from pipeline.backends.device.encoding import DeviceEncoding
-from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.caches import TorchCaches
@@ -16,6 +15,7 @@ from pipeline.backends.torch.fused_recurrence import FusedRecurrence
 from pipeline.backends.torch.graphs.capture import capture_on
 from pipeline.backends.torch.graphs.runner import DecodeGraphs
 from pipeline.backends.torch.operations import FusedOperations
+from pipeline.backends.torch.sampler import TorchSampler
 from pipeline.backends.torch.tf32 import without_tf32
 from pipeline.backends.torch.trials import Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
@@ -52,7 +52,7 @@ class TorchBackend:
         self.ops = FusedOperations(xp, self.dtype, self.trials)
         self.weights = TorchWeightLoader(self.ops, options.model.precision, self.trials)
         self.encoding = DeviceEncoding(self.ops, self.active)
-        self.sampler = DeviceSampler(self.ops, self.active)
+        self.sampler = TorchSampler(self.ops, self.active, self.trials)
         capture = capture_on(self._device) if hardware.cuda_graphs else None
         self.graphs = DecodeGraphs(xp, self.trials, capture) if capture else None
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"
