@@ -42,17 +42,20 @@ def mlx_counts(engine, monkeypatch):
     def counted(name, function):
         def call(*arrays):
             counts[name] += 1
-            if arrays:
+            if name != "synchronize":
                 mx.export_to_dot(graph := io.StringIO(), *arrays)
                 counts.update(re.findall(r'label ="(\w+)"', graph.getvalue()))
             return function(*arrays)
 
         return call
 
+    stream = engine.model.backend._stream  # whose thread evaluates the steps
+    stream.wait()
     with monkeypatch.context() as patches:
         for name in ("eval", "async_eval", "synchronize"):
             patches.setattr(mx, name, counted(name, getattr(mx, name)))
         engine.step()
+        stream.wait()
     return counts
 
 

@@ -26,7 +26,7 @@ def test_the_pool_is_updated_in_place(hardware, tiny):
     generate(engine, [[1, 2]], 1)
 
     def addresses():
-        mx.synchronize()
+        engine.model.backend._stream.wait()
         return [to_torch(rows).data_ptr() for rows in pools(engine)]
 
     before, run, seen = addresses(), engine.model.run, []
@@ -46,7 +46,7 @@ def test_no_step_needs_a_second_copy_of_the_pool(hardware, tiny):
     engine = hardware.engine(tiny, scheduler={"max_running": 4})
     for cache in engine.model._caches:
         cache.grow(200_000)
-    mx.synchronize()
+    mx.eval(pools(engine))
     mx.reset_peak_memory()
     held = mx.get_active_memory()
     generate(engine, sorted(branching_prompts(12, seed=1)), 5)

@@ -200,10 +200,12 @@ def test_no_step_copies_the_pool_of_states(hardware, saved):
 
     engine = hardware.engine(saved("qwen3_5_text"), scheduler={"max_running": 4, "chunk_tokens": 16})
     pools = engine.model.backend.recurrence.pools
-    for states in pools:
-        states.capacity = 8000
-        states.settle(states.capacity)
-    mx.synchronize()
+    with engine.model.backend.active():
+        for states in pools:
+            states.capacity = 8000
+            states.settle(states.capacity)
+        mx.eval([states.rows for states in pools])
+        mx.synchronize()
     mx.reset_peak_memory()
     held = mx.get_active_memory()
     generate(engine, [prompt[:10] + prompt[-4:] for prompt in PROMPTS], 4)

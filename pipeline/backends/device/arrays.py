@@ -56,5 +56,8 @@ class Arrays(Protocol):
     def attend(self, queries: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
         """Attention over [blocks, heads, tokens, size], with `mask` added to the scores. KV heads may be fewer."""
 
+    def fused(self, function: Callable[..., Array], /, *arguments: Any) -> Array:
+        """The result of an elementwise function, which the library may make one kernel. It must capture no array."""
+
     def after(self, x: Array, earlier: Sequence[Array]) -> Array:
         """`x`, but a lazy library starts no work on it until `earlier` is computed. This bounds the peak memory."""

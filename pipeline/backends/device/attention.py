@@ -152,10 +152,14 @@ class DeviceAttention(ABC):
     def _store(self, cache: Pool, rows: Array, batch: Batch) -> None:
         """Store zeros for a token whose KV is not finite, and flag it for `NonFiniteSlots`."""
         rows = self._xp.cast(rows, self._cache_dtype)
-        finite = (abs(rows) < inf).reshape(rows.shape[0], 1, -1).all(-1)
+        finite = self._xp.fused(_is_finite, rows).reshape(rows.shape[0], 1, -1).all(-1)
         batch.finite.append(finite)
         cache.store(batch.slots, self._xp.where(finite[:, None], rows, 0.0), batch.copies)
 
     @abstractmethod
     def _rotation(self, positions: Array, rope: Rope) -> Rotate:
         """`positions` has one column, or for multimodal RoPE a column for each frequency."""
+
+
+def _is_finite(x: Array) -> Array:
+    return abs(x) < inf

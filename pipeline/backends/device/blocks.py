@@ -15,7 +15,8 @@ from pipeline.backends.device.queries import Integers, Queries, Runs, ranges
 from pipeline.backends.specs import Attention, KvCacheSpec
 
 # Costs are counted in products of one query with one key.
-READ_COST = 4  # of gathering a key
+READ_COST = 4  # of reading a key that has been gathered
+GATHER_COST = 20  # of gathering it too
 CALL_COST = 2**15
 # How far padding may multiply a call's work. Decoding rows have little work each, so fewer calls matter more.
 PADDING_OF_DECODING, PADDING_OF_PROMPTS = 2, 1.2
@@ -37,17 +38,33 @@ class Plan(NamedTuple):
     places: Array  # each query's index in the calls' concatenated results
 
 
-@dataclass
-class _Block:
+class Block(NamedTuple):
     runs: range
     shared: int
     queries: int
     keys: int
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.queries == len(self.runs)
+
 
 def keys_within(size: int, attention: Attention) -> int:
     """How many keys, with their values, fit in `size` bytes at 16 bits."""
     return max(1, size // (4 * attention.cache.kv_heads * attention.cache.head_size))
+
+
+def most_queries(queries: Queries) -> int:
+    """How many a block may have in this step."""
+    return int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
+
+
+def places(order: list[Integers], count: int) -> Integers:
+    """Each query's index among the results, given the query of each result, or -1 for padding."""
+    joined, found = np.concatenate([part.ravel() for part in order]), np.empty(count, np.int64)
+    real = np.flatnonzero(joined >= 0)
+    found[joined[real]] = real
+    return found
 
 
 @dataclass
@@ -60,21 +77,17 @@ class BlockKernel(ABC):
         return isinstance(attention.cache, KvCacheSpec) and not attention.soft_cap
 
     def plan(self, queries: Queries, attention: Attention, share: bool) -> Plan:
-        most_queries = int(np.clip(MAX_PRODUCTS // (queries.positions.max() + 1), 1, MAX_QUERIES))
-        xp, runs = self.xp, queries.runs(attention, share, most_queries)
-        calls, places, results = [], np.empty_like(queries.positions), 0
-        for blocks in _batches(_blocks(runs, most_queries), keys_within(GATHERED_BYTES, attention)):
-            indexes, keys, (shared, start, end) = _lay_out(queries, runs, blocks, attention)
-            real = np.flatnonzero(indexes >= 0)
-            places[indexes.ravel()[real]] = results + real
-            results += indexes.size
-
+        xp, longest, calls, order = self.xp, most_queries(queries), [], []
+        runs = queries.runs(attention, share, longest)
+        for blocks in batches(form_blocks(runs, longest), keys_within(GATHERED_BYTES, attention)):
+            indexes, keys, (shared, start, end) = lay_out(queries, runs, blocks, attention)
+            order.append(indexes)
             at = xp.arange(keys.shape[1])
             shared, start, end = (xp.upload(bound[:, None, :, None]) for bound in (shared, start, end))
             mask = (at < shared) | ((at >= start) & (at < end))
             slots = xp.upload(keys) if queries.source_slots is None else queries.source_slots[xp.upload(keys)]
             calls.append(Call(xp.upload(indexes.clip(0)), slots, mask))
-        return Plan(calls, xp.upload(places))
+        return Plan(calls, xp.upload(places(order, len(queries.positions))))
 
     def attend(self, pool: Array, queries: Array, plan: Plan, sinks: Array | None = None) -> Array:
         return self.xp.concatenate([self._run(pool, queries, call, sinks) for call in plan.calls], 0)[plan.places]
@@ -84,47 +97,54 @@ class BlockKernel(ABC):
         """One call's results, as [blocks * queries, heads, size]."""
 
 
-def _blocks(runs: Runs, most_queries: int) -> list[_Block]:
-    """Merge runs into blocks, while the products that the mask discards cost less than gathering the prefix again."""
-    blocks: list[_Block] = []
+def form_blocks(runs: Runs, longest: int) -> list[Block]:
+    """Merge runs into blocks, while the products that the mask discards cost less than a block for each would.
+
+    A run joins if it discards less than reading the prefix costs, or the whole block less than gathering it.
+    """
+    blocks, in_block = list[Block](), 0
     columns = (np.diff(runs.group, prepend=-1) == 0, runs.shared, runs.size, runs.end - runs.start)
     for run, (same_group, shared, count, own) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         if same_group:
             last = blocks[-1]
             discarded = last.queries * own + count * (last.keys - shared)
-            if discarded <= READ_COST * shared and last.queries + count <= most_queries:
-                blocks[-1] = _Block(range(last.runs.start, run + 1), shared, last.queries + count, last.keys + own)
+            in_block += discarded
+            is_worth_it = discarded <= READ_COST * shared or in_block <= GATHER_COST * shared
+            if is_worth_it and last.queries + count <= longest:
+                blocks[-1] = Block(range(last.runs.start, run + 1), shared, last.queries + count, last.keys + own)
                 continue
-        blocks.append(_Block(range(run, run + 1), shared, count, shared + own))
+        blocks.append(Block(range(run, run + 1), shared, count, shared + own))
+        in_block = 0
     return blocks
 
 
-def _batches(blocks: list[_Block], most_keys: int) -> list[list[_Block]]:
-    decoding = [block for block in blocks if block.queries == len(block.runs)]
-    prompts = [block for block in blocks if block.queries > len(block.runs)]
+def batches(blocks: list[Block], most_keys: int) -> list[list[Block]]:
+    """The blocks of each call."""
+    decoding = [block for block in blocks if block.is_decoding]
+    prompts = [block for block in blocks if not block.is_decoding]
     return _padded(decoding, PADDING_OF_DECODING, most_keys) + _padded(prompts, PADDING_OF_PROMPTS, most_keys)
 
 
-def _padded(blocks: list[_Block], allowance: float, most_keys: int) -> list[list[_Block]]:
+def _padded(blocks: list[Block], allowance: float, most_keys: int) -> list[list[Block]]:
     """Batch the blocks. A new batch starts when padding would pass the allowance, or memory its bounds."""
-    batches: list[list[_Block]] = []
+    calls: list[list[Block]] = []
     queries = keys = work = 0
     for block in sorted(blocks, key=lambda block: (block.queries.bit_length(), block.keys), reverse=True):
         own_work = (block.queries + READ_COST) * block.keys
         queries, keys, work = max(queries, block.queries), max(keys, block.keys), work + own_work
-        if batches:
-            gathered = (len(batches[-1]) + 1) * keys
+        if calls:
+            gathered = (len(calls[-1]) + 1) * keys
             fits = gathered <= most_keys and gathered * queries <= MAX_PRODUCTS
             if fits and gathered * (queries + READ_COST) <= allowance * work + CALL_COST:
-                batches[-1].append(block)
+                calls[-1].append(block)
                 continue
-        batches.append([block])
+        calls.append([block])
         queries, keys, work = block.queries, block.keys, own_work
-    return batches
+    return calls
 
 
-def _lay_out(
-    queries: Queries, all_runs: Runs, blocks: list[_Block], attention: Attention
+def lay_out(
+    queries: Queries, all_runs: Runs, blocks: list[Block], attention: Attention
 ) -> tuple[Integers, Integers, Integers]:
     """The blocks' query indexes (-1 is padding), their slots, and the three bounds of what each query sees."""
     sizes = np.array([len(block.runs) for block in blocks])

@@ -61,19 +61,19 @@ class DeviceRecurrence(ABC):
 
         def advance(block: Block, history: Array) -> tuple[Array, Array]:
             spans, length = block.tokens.shape
-            joined, total = xp.concatenate([history, self._wide(inputs[block.tokens])], 1), bias
-            for tap in range(taps.shape[0]):
-                total = total + joined[:, tap : tap + length] * taps[tap]
+            joined = xp.concatenate([history, self._wide(inputs[block.tokens])], 1)
+            factors = (part for tap in range(taps.shape[0]) for part in (joined[:, tap : tap + length], taps[tap]))
+            total = xp.fused(_add_products, bias, *factors)
             return total, joined[xp.arange(spans)[:, None], block.lengths[:, None] + xp.arange(history.shape[1])]
 
         y = self._run(pool[0], plan, advance)
-        return xp.cast(xp.silu(y) if gates is None else y * gates[1], self._dtype)
+        return xp.fused(self._activated, y) if gates is None else xp.cast(y * gates[1], self._dtype)
 
     def gated_delta(
         self, pool: Pool, qkv: Qkv, steps: Array, strengths: Array, gate: Array, scan: Scan, plan: Waves
     ) -> Array:
         xp, (queries, keys, values) = self._xp, self._by_head(qkv, scan)
-        queries, keys = (x * ((x * x).sum(-1)[..., None] + L2_EPSILON) ** -0.5 for x in (queries, keys))
+        queries, keys = self._of_unit_length(queries), self._of_unit_length(keys)
         queries, strengths = queries * keys.shape[-1] ** -0.5, xp.sigmoid(self._wide(strengths))
         log_decays = self._steps(steps, scan) * scan.rates
 
@@ -82,7 +82,7 @@ class DeviceRecurrence(ABC):
             return self._delta_rule(states, padded, self._masked(log_decays, block), self._masked(strengths, block))
 
         y = self._normalised(self._run(pool[1], plan, advance), scan)
-        return xp.cast(y * xp.silu(self._wide(gate)), self._dtype)
+        return xp.fused(self._gated, y, gate, self._dtype)
 
     def mamba2(self, pool: Pool, qkv: Qkv, steps: Array, skip: Array, gate: Array, scan: Scan, plan: Waves) -> Array:
         xp, (queries, keys, values), steps = self._xp, self._by_head(qkv, scan), self._steps(steps, scan)
@@ -96,7 +96,7 @@ class DeviceRecurrence(ABC):
             return chunks.run(states, chunks.split(writes))
 
         y = self._run(pool[1], plan, advance) + values * skip[:, None]
-        y = y * xp.silu(self._wide(gate)).reshape(y.shape)
+        y = xp.fused(self._gated, y, gate.reshape(y.shape), "float32")
         return xp.cast(self._normalised(y.reshape(y.shape[0], scan.key_heads, -1), scan), self._dtype)
 
     @abstractmethod
@@ -129,7 +129,19 @@ class DeviceRecurrence(ABC):
         return [self._wide(x).reshape(x.shape[0], count, -1) for x, count in zip(qkv, heads, strict=True)]
 
     def _steps(self, steps: Array, scan: Scan) -> Array:
-        return self._xp.clip(self._softplus(self._wide(steps) + scan.step_bias), *scan.step_limits)
+        return self._xp.fused(self._limited_steps, steps, scan.step_bias, *scan.step_limits)
+
+    def _limited_steps(self, steps: Array, bias: Array, low: float, high: float) -> Array:
+        return self._xp.clip(self._softplus(self._wide(steps) + bias), low, high)
+
+    def _activated(self, y: Array) -> Array:
+        return self._xp.cast(self._xp.silu(y), self._dtype)
+
+    def _gated(self, y: Array, gate: Array, dtype: str) -> Array:
+        return self._xp.cast(y * self._xp.silu(self._wide(gate)), dtype)
+
+    def _of_unit_length(self, x: Array) -> Array:
+        return x * ((x * x).sum(-1)[..., None] + L2_EPSILON) ** -0.5
 
     def _masked(self, factors: Array, block: Block) -> Array:
         """Each head's factor at the block's tokens. It is zero at padding, which then leaves the state as it is."""
@@ -139,3 +151,9 @@ class DeviceRecurrence(ABC):
         """The RMS norm of each group of [tokens, groups, size], as rows."""
         scaled = groups * ((groups * groups).mean(-1)[..., None] + scan.norm_epsilon) ** -0.5
         return scaled.reshape(groups.shape[0], -1) * scan.norm_weight
+
+
+def _add_products(total: Array, *factors: Array) -> Array:
+    for left, right in zip(factors[::2], factors[1::2], strict=True):
+        total = total + left * right
+    return total

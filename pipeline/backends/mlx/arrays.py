@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.backends import bridge
+from pipeline.backends.mlx.fusion import Fusion
+from pipeline.backends.mlx.stream import StepStream, evaluate, to_mlx, to_torch
 
 
 class MlxArrays:
@@ -16,25 +17,25 @@ class MlxArrays:
     tanh, sigmoid, clip = staticmethod(mx.tanh), staticmethod(mx.sigmoid), staticmethod(mx.clip)
     concatenate = staticmethod(mx.concatenate)
     rms_norm, layer_norm = staticmethod(mx.fast.rms_norm), staticmethod(mx.fast.layer_norm)
-    to_torch = staticmethod(bridge.to_torch)
+    to_torch = staticmethod(to_torch)
 
-    def __init__(self, launch: Callable[[Sequence[mx.array]], None]) -> None:
-        self._launch = launch  # MLX is lazy, so nothing runs until a download calls this
+    def __init__(self, stream: StepStream, fused: Fusion, writes: Callable[[], list[mx.array]]) -> None:
+        """MLX is lazy, so nothing runs until a download, which ends a step and computes its `writes` too."""
+        self._stream, self.fused, self._writes = stream, fused, writes
 
     def from_torch(self, tensor: Tensor, dtype: str) -> mx.array:
-        array = self.cast(bridge.to_mlx(tensor), dtype)
-        mx.eval(array)
+        array = self.cast(to_mlx(tensor), dtype)
+        evaluate(array)
         return array
 
     def upload(self, values: NDArray[Any]) -> mx.array:
         return mx.array(values.astype(np.int32) if values.dtype == np.int64 else values)
 
-    def launch(self, arrays: Sequence[mx.array]) -> None:
-        self._launch(arrays)
-
     def download(self, arrays: Sequence[mx.array]) -> Callable[[], list[NDArray[Any]]]:
-        self._launch(arrays)
-        return lambda: [np.array(array) for array in arrays]
+        return self._stream.finish(arrays, self._writes())
+
+    def launch(self, arrays: Sequence[mx.array]) -> None:
+        self._stream.launch(arrays)
 
     def cast(self, x: mx.array, dtype: str) -> mx.array:
         return x.astype(getattr(mx, dtype))
@@ -46,7 +47,7 @@ class MlxArrays:
         return x * mx.sigmoid(x)
 
     def gelu(self, x: mx.array) -> mx.array:
-        return x * (1 + mx.erf(x * 0.5**0.5)) / 2
+        return self.fused(_gelu, x)
 
     def max(self, x: mx.array) -> mx.array:
         return x.max(-1, keepdims=True)
@@ -72,3 +73,7 @@ class MlxArrays:
 
     def put(self, x: mx.array, indexes: mx.array, values: mx.array) -> mx.array:
         return mx.put_along_axis(x, indexes, values, -1)
+
+
+def _gelu(x: mx.array) -> mx.array:
+    return x * (1 + mx.erf(x * 0.5**0.5)) / 2

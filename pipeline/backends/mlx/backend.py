@@ -1,17 +1,20 @@
 """The MLX backend, for Metal. It also runs on a CPU, for the tests."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 
 from pipeline.backends.device.encoding import DeviceEncoding
-from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import DeviceSampler
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.attention import MlxAttention
 from pipeline.backends.mlx.caches import MlxCaches
+from pipeline.backends.mlx.fusion import Fusion
+from pipeline.backends.mlx.operations import MlxOperations
 from pipeline.backends.mlx.recurrence import MlxRecurrence
+from pipeline.backends.mlx.stream import StepStream
+from pipeline.backends.mlx.trials import Trials
 from pipeline.backends.mlx.weights import MlxWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -28,9 +31,9 @@ class MlxBackend:
 
     def __init__(self, options: Options) -> None:
         wanted = "gpu" if options.hardware.backend == "metal" else options.hardware.device
-        self._device = mx.Device(getattr(mx, wanted)) if wanted else mx.default_device()
+        device = mx.Device(getattr(mx, wanted)) if wanted else mx.default_device()
         self._memory_share = options.hardware.memory_share
-        on_gpu, info = self._device.type == mx.gpu, mx.device_info(self._device)
+        on_gpu, info = device.type == mx.gpu, mx.device_info(device)
         self._working_set = int(info.get("max_recommended_working_set_size", 0))  # only Metal has one
         self.dtype = options.hardware.dtype or ("bfloat16" if on_gpu else "float32")
         self.cache_dtype = options.cache.dtype or self.dtype
@@ -39,10 +42,13 @@ class MlxBackend:
         self.device = f"{kind} ({info.get('device_name', 'unknown')}, MLX, {self.dtype})"
 
         self.caches = MlxCaches(self.cache_dtype, self._working_set)
-        xp = MlxArrays(self._launch)
+        self.trials = Trials(are_needed=on_gpu)
+        self._stream = StepStream(device, self.trials)
+        # On a CPU, MLX would need a C++ compiler for each kernel.
+        xp = MlxArrays(self._stream, Fusion(self.trials, is_on=on_gpu), self._writes)
         self.weights = MlxWeightLoader(xp, self.dtype, options.model.precision, on_gpu, bool(self._working_set))
-        self.ops = DeviceOperations(xp, self.dtype)
-        self.attention = MlxAttention(self.ops, self.caches, options.scheduler.share_attention)
+        self.ops = MlxOperations(xp, self.dtype)
+        self.attention = MlxAttention(self.ops, self.caches, options.scheduler.share_attention, self.trials)
         self.recurrence = MlxRecurrence(xp, self.dtype)
         self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = DeviceSampler(self.ops, self.active)
@@ -50,8 +56,7 @@ class MlxBackend:
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            # Recent GPUs would otherwise round the inputs of a float32 product to 10 bits.
-            with mx.stream(self._device), mx.config.scoped_update(MLX_ENABLE_TF32=0):
+            with self._stream.entered():
                 yield
         except RuntimeError as error:
             if any(words in str(error) for words in ALLOCATION_FAILURES):
@@ -69,10 +74,9 @@ class MlxBackend:
         return {}  # timing a kernel would mean waiting for it
 
     def close(self) -> None:
+        self._stream.close()
         self.recurrence.pools.clear()
-        with suppress(RuntimeError):  # the step's own outputs report a failure
-            self.caches.close()
+        self.caches.close()
 
-    def _launch(self, results: Sequence[mx.array]) -> None:
-        self.caches.launch(results)
-        self.recurrence.launch()
+    def _writes(self) -> list[mx.array]:
+        return self.caches.writes() + self.recurrence.writes()

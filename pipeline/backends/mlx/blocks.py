@@ -12,8 +12,8 @@ from mlx.utils import tree_flatten
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.backends.bridge import to_mlx
 from pipeline.backends.mlx.matrices import Format, Plain, Quantised, map_arrays
+from pipeline.backends.mlx.stream import to_mlx, values_of
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Scales
 from pipeline.backends.quantised.codes import E2M1, E4M3, Levels, integers, pack_codes
 
@@ -95,7 +95,7 @@ class Blocks(NamedTuple):
         """To dequantise only the experts in use, this waits for `groups`."""
         if self.layout.affine_format:
             return self._after(x).affine().multiply_groups(x, groups)
-        used, places = np.unique(np.array(groups), return_inverse=True)
+        used, places = np.unique(values_of(groups), return_inverse=True)
         step, results = max(1, self.layout.slice_rows // self.codes.shape[1]), [x]
         for start in range(0, len(used), step):
             at, end = np.searchsorted(places, [start, start + step]).tolist()

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.backends.device.attention import Batch, Copies
+from pipeline.backends.mlx.stream import evaluate
 from pipeline.backends.specs import CacheSpec
 from pipeline.core import machine
 from pipeline.core.step import KvRows
@@ -20,6 +21,16 @@ from pipeline.core.step import KvRows
 FIRST_SLOTS = 4096
 # Steps differ in shape, so MLX would otherwise keep freed buffers of every size until memory ran out.
 SPARE_BUFFERS_SHARE = 0.1
+# A layer's pool is held twice while it grows. Past this size the host waits for each, so that only one is.
+LARGE_POOL_BYTES = 64 * 2**20
+
+
+def grown(rows: mx.array, slots: int) -> mx.array:
+    """A pool's rows, and zeros up to this many."""
+    larger = mx.concatenate([rows, mx.broadcast_to(mx.array(0, rows.dtype), (slots - len(rows), *rows.shape[1:]))])
+    if rows.nbytes > LARGE_POOL_BYTES:
+        evaluate(larger)
+    return larger
 
 
 @dataclass
@@ -31,11 +42,8 @@ class MlxPool:
 
     def grow(self, slots: int) -> None:
         """Hold at least this many slots. MLX fills what it allocates, so the pool doubles as the job needs it."""
-        held, *shape = self.rows.shape
-        if min(slots, self.capacity) > held:
-            wanted = min(self.capacity, max(slots, 2 * held, FIRST_SLOTS))
-            self.rows = mx.concatenate([self.rows, mx.zeros((wanted - held, *shape), self.rows.dtype)])
-            mx.eval(self.rows)  # so that only one layer is held twice
+        if min(slots, self.capacity) > (held := len(self.rows)):
+            self.rows = grown(self.rows, min(self.capacity, max(slots, 2 * held, FIRST_SLOTS)))
 
     def store(self, slots: mx.array, rows: mx.array, copies: Copies) -> None:
         if self.postponed:
@@ -48,7 +56,6 @@ class MlxCaches:
     def __init__(self, dtype: str, working_set: int) -> None:
         self.dtype, self._working_set = dtype, working_set
         self.pools: list[MlxPool] = []
-        self._running: Sequence[mx.array] = []
         self._limits = ExitStack()
 
     def slot_bytes(self, spec: CacheSpec) -> int:
@@ -57,35 +64,30 @@ class MlxCaches:
     def allocate(self, spec: CacheSpec, slots: int) -> MlxPool:
         if not self.pools:
             self._limit_memory()
-        empty = mx.zeros((0, *spec.slot_shape), getattr(mx, self.dtype))
-        mx.eval(empty)  # a lazy array belongs to the thread that made it
-        self.pools.append(MlxPool(empty, slots))
+        self.pools.append(MlxPool(mx.zeros((0, *spec.slot_shape), getattr(mx, self.dtype)), slots))
         return self.pools[-1]
 
     def read(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         """This copies at once, since a gather that was still pending would make the next step copy the pool."""
         index = mx.array(list(slots))
         gathered = [cache.rows[index].flatten(1).view(mx.uint8) for cache in caches]
-        mx.eval(gathered)
+        evaluate(gathered)
         layers = [np.array(layer) for layer in gathered]
         return lambda: layers
 
     def stage(self, rows: KvRows) -> KvRows:
-        return rows  # MLX's streams belong to threads, and the device reads the host's memory
+        return rows  # the device reads the host's memory
 
     def load(self, cache: MlxPool, batch: Batch, staged: KvRows) -> None:
         cache.store(batch.load_slots, mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.rows.shape[1:]), None)
 
-    def launch(self, results: Sequence[mx.array]) -> None:
-        """Start to compute a step's results and its writes to the pools, once the step before has ended."""
-        mx.synchronize()
-        mx.async_eval(list(results), [array for pool in self.pools for array in (pool.rows, *(pool.postponed or ()))])
-        self._running = results
+    def writes(self) -> list[mx.array]:
+        """What a step must compute, though its outputs may not need it."""
+        return [array for pool in self.pools for array in (pool.rows, *(pool.postponed or ()))]
 
     def close(self) -> None:
-        with self._limits:
-            mx.eval(list(self._running))
-            self.pools, self._running = [], []
+        self.pools = []
+        self._limits.close()
 
     def _limit_memory(self) -> None:
         """MLX's limits belong to the whole process, so `close` puts them back."""

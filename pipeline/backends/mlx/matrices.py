@@ -12,6 +12,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from pipeline.backends.device.operations import DeviceWeights, GroupedWeights
+from pipeline.backends.mlx.stream import values_of
 
 Tree = TypeVar("Tree")
 
@@ -116,7 +117,7 @@ class Runs(NamedTuple):
 
     def multiply_groups(self, x: mx.array, groups: mx.array) -> mx.array:
         """This waits for `groups`. Without them, every stack would have to multiply every row."""
-        bounds = [*np.searchsorted(np.array(groups), self.starts).tolist(), len(x)]
+        bounds = [*np.searchsorted(values_of(groups), self.starts).tolist(), len(x)]
         runs = zip(self.stacks, self.starts, pairwise(bounds), strict=True)
         return mx.concatenate(
             [stack.multiply_groups(x[at:end], groups[at:end] - first) for stack, first, (at, end) in runs if at < end]

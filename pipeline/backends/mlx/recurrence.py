@@ -11,10 +11,13 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
+from pipeline.backends.device.arrays import Array
 from pipeline.backends.device.recurrence import DeviceRecurrence, Pool, Qkv
 from pipeline.backends.device.waves import Waves
 from pipeline.backends.mlx.arrays import MlxArrays
-from pipeline.backends.recurrence import StateSpec
+from pipeline.backends.mlx.caches import grown
+from pipeline.backends.mlx.stream import evaluate
+from pipeline.backends.recurrence import L2_EPSILON, Scan, StateSpec
 from pipeline.core.step import StateRows, Step
 
 
@@ -25,14 +28,12 @@ class MlxStates:
     postponed: list[tuple[mx.array, mx.array]] = field(default_factory=list)  # slots, and their rows
 
     def store(self, slots: mx.array, rows: mx.array) -> None:
-        self.postponed.append((slots, rows))
+        self.postponed.append((slots, mx.contiguous(rows)))  # a result of its own, as `stream` needs
 
     def settle(self, slots: int) -> None:
         """Hold this many slots, and make the postponed writes. MLX fills what it allocates, so the pool doubles."""
-        held, *shape = self.rows.shape
-        if slots > held:
-            self.rows = mx.concatenate([self.rows, mx.zeros((min(self.capacity, max(slots, 2 * held)) - held, *shape))])
-            mx.eval(self.rows)  # so that only one layer is held twice
+        if slots > (held := len(self.rows)):
+            self.rows = grown(self.rows, min(self.capacity, max(slots, 2 * held)))
         for written, rows in self.postponed:
             self.rows[written] = rows
         self.postponed = []
@@ -49,16 +50,14 @@ class MlxRecurrence(DeviceRecurrence):
 
     def allocate(self, spec: StateSpec, slots: int) -> list[MlxStates]:
         pool = [MlxStates(mx.zeros((0, *shape)), slots) for shape in spec.shapes]
-        mx.eval([states.rows for states in pool])  # a lazy array belongs to the thread that made it
         self.pools += pool
         return pool
 
     def read(self, pools: Sequence[list[MlxStates]], slot: int) -> Callable[[], StateRows]:
         """This copies at once, since a gather that was still pending would make the next step copy the pool."""
-        mx.synchronize()
         self._settle()
         gathered = [mx.concatenate([states.rows[mx.array([slot])].flatten() for states in pool]) for pool in pools]
-        mx.eval(gathered)
+        evaluate(gathered)
         rows = [np.array(row).view(np.uint8) for row in gathered]
         return lambda: rows
 
@@ -71,10 +70,9 @@ class MlxRecurrence(DeviceRecurrence):
         self._settle()
         return super().plan(step)
 
-    def launch(self) -> None:
-        """Start to compute the states of a step, which its outputs may not need."""
-        if self.pools:
-            mx.async_eval([(states.rows, states.postponed) for states in self.pools])
+    def writes(self) -> list[mx.array]:
+        """What a step must compute, though its outputs may not need it."""
+        return [array for states in self.pools for array in (states.rows, *(rows for _, rows in states.postponed))]
 
     def _settle(self) -> None:
         for states in self.pools:
@@ -88,3 +86,9 @@ class MlxRecurrence(DeviceRecurrence):
 
     def _softplus(self, x: mx.array) -> mx.array:
         return mx.logaddexp(x, 0)
+
+    def _of_unit_length(self, x: mx.array) -> mx.array:
+        return mx.fast.rms_norm(x, None, L2_EPSILON / x.shape[-1]) * x.shape[-1] ** -0.5
+
+    def _normalised(self, groups: mx.array, scan: Scan) -> Array:
+        return mx.fast.rms_norm(groups, None, scan.norm_epsilon).flatten(1) * scan.norm_weight

@@ -8,11 +8,11 @@ import mlx.core as mx
 import torch
 from torch import Tensor, nn
 
-from pipeline.backends.bridge import to_mlx
 from pipeline.backends.device.operations import DeviceWeights, Experts, GroupedWeights, Matrix, Norm, move_modules
 from pipeline.backends.mlx.arrays import MlxArrays
 from pipeline.backends.mlx.blocks import load_blocks, needs_dequantising
 from pipeline.backends.mlx.matrices import Format, Joined, MlxMatrix, Plain, Quantised, Reordered, Runs, map_arrays
+from pipeline.backends.mlx.stream import evaluate, to_mlx
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
@@ -87,7 +87,7 @@ class MlxWeightLoader:
             loaded = self._load_plain(weight, precision)
         else:
             loaded = self._load_quantised(weight, is_table)
-        mx.eval(loaded)
+        evaluate(loaded)
         return loaded
 
     def _load_plain(self, weight: Tensor, precision: str) -> MlxMatrix:
@@ -115,6 +115,6 @@ def _stacked(experts: Sequence[GroupedWeights]) -> GroupedWeights:
     alike = groupby(experts, lambda expert: map_arrays(lambda array: (array.shape, str(array.dtype)), expert))
     runs = [list(run) for _, run in alike]
     stacks = tuple(map_arrays(lambda *arrays: mx.stack(list(arrays)), *run) for run in runs)
-    mx.eval(stacks)
+    evaluate(stacks)
     starts = tuple(accumulate(map(len, runs[:-1]), initial=0))
     return stacks[0] if len(stacks) == 1 else Runs(stacks, starts)

@@ -135,6 +135,9 @@ class TorchArrays:
         with sdpa_kernel(ATTENTION_KERNELS):
             return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return function(*arguments)
+
     def after(self, x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         return x
 
