@@ -12,6 +12,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from benchmarks.workloads import SCRATCH, Workload, argument_parser, chosen_workloads, count
+from pipeline.backends.hardware import emulates_bfloat16
 from pipeline.core.machine import usable_cores
 from pipeline.core.options import ModelOptions
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -122,6 +123,8 @@ class Referee:
         job = {"model": self._model, "variant": variant, "scratch": str(SCRATCH), "warm_up": list(range(100, 164))}
         job |= {"hardware": self._hardware, "prompts": prompts, "tokens": workload.tokens_to_generate}
         job |= {"llama_server": self._llama_server, "threads": usable_cores()}
+        if emulates_bfloat16(self._hardware, None):  # where float16 is our default too
+            job["dtype"] = "float16"
         return Peer(engine, job, self._pythons.get(engine, sys.executable))
 
 

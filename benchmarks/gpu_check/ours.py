@@ -108,7 +108,7 @@ def _greedy(tokens: int) -> GenerateParams:
 
 
 def _add_trials(journal: Journal, backend: Backend) -> None:
-    """Only the torch backend has trials."""
+    """The CPU backend has no trials."""
     outcomes = backend.trials.outcomes if hasattr(backend, "trials") else []
     journal.add("trials", outcomes=[(name, str(shape), fault) for name, shape, fault in outcomes])
 

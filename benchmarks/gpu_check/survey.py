@@ -12,7 +12,7 @@ from benchmarks.gpu_check import sizing
 from benchmarks.gpu_check.devices import REPEATS, Device, Work, open_device
 from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.plan import HARDWARE, REHEARSALS, Plan
-from pipeline.backends.hardware import detect
+from pipeline.backends.hardware import detect, emulates_bfloat16
 from pipeline.backends.select import open_backend
 from pipeline.config.compose import load_options
 from pipeline.core import machine
@@ -29,7 +29,8 @@ def survey(journal: Journal) -> None:
         if hardware == "cpu":
             sys.exit(f"There is no GPU to check: {reason}. To rehearse on the CPU, add ARGS=--rehearse=torch.")
     journal.add("hardware", name=hardware, test_processes=1)  # the tests run even if what follows fails
-    dtype = open_backend(load_options(HARDWARE[hardware]), []).dtype
+    options = load_options(HARDWARE[hardware])
+    dtype = "float16" if emulates_bfloat16(hardware, options.hardware.device) else open_backend(options, []).dtype
     device = open_device(hardware, dtype)
     journal.add("machine", **device.facts())
     memory, peaks = device.free_memory(), _peaks(device)

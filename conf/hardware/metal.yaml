@@ -4,4 +4,3 @@ defaults:
   - _self_
 hardware:
   backend: metal
-  dtype: bfloat16

@@ -1,7 +1,7 @@
 # @package _global_
 hardware:
   backend: mlx
-  dtype: null # bfloat16 on a GPU, and float32 on a CPU
+  dtype: null # float16 on an M1 or M2, bfloat16 on another GPU, and float32 on a CPU
   memory_share: 0.6 # other programs use the same memory
 scheduler:
   max_running: 256

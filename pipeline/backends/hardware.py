@@ -110,3 +110,12 @@ def missing_mlx(device: str | None = None) -> Absence | None:
     if device == "gpu" and not mx.is_available(mx.Device(mx.gpu)):
         return Absence("MLX sees no GPU", "Leave hardware.device out")
     return None
+
+
+def emulates_bfloat16(name: str, device: str | None) -> bool:
+    """Whether this hardware, which is present, is the GPU of an M1 or M2. Those have no bfloat16 of their own."""
+    if name not in ("metal", "mlx") or device == "cpu" or missing_metal():
+        return False
+    import mlx.core as mx
+
+    return bool(re.match(r"Apple M[12]\b", str(mx.device_info(mx.gpu).get("device_name"))))

@@ -27,6 +27,7 @@ LEADING_SPACE = Change(2, "gives an answer under a regex or schema no leading sp
 PROBABILITY_COLUMN = Change(2, "has no column choice_probability")
 SENTENCE_MODULES = Change(2, "embeds without the pooling, layers and prompts that sentence-transformers saved")
 MORE_MEDIA = Change(2, "shows this model no pictures, clips or audio")
+FLOAT16 = Change(2, "computes in bfloat16, which this chip emulates")
 
 
 @dataclass

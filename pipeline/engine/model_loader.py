@@ -1,13 +1,16 @@
 """Opens a checkpoint and its backend, and loads the model that suits them."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple, NoReturn
 
+from pipeline.backends import hardware
 from pipeline.backends.protocols import Backend
 from pipeline.backends.select import check_hardware, open_backend
-from pipeline.core.options import CacheOptions, Options
+from pipeline.core.options import CacheOptions, NumberType, Options
 from pipeline.engine.cache_setup import check_tiers
 from pipeline.engine.parallel import ranks
 from pipeline.errors import Refusal
+from pipeline.models import families
 from pipeline.models.adapted_decoder import AdaptedDecoder
 from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
@@ -37,7 +40,19 @@ def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Bac
     return checkpoint, backend
 
 
+def defaults_to_float16(checkpoint: Checkpoint, options: Options) -> bool:
+    """Whether the number type is left to us, and float16 is the faster one for a model not known to overflow it."""
+    if options.hardware.dtype or families.overflows_float16(checkpoint.config):
+        return False
+    return hardware.emulates_bfloat16(check_hardware(options), options.hardware.device)
+
+
+def with_dtype(options: Options, dtype: NumberType) -> Options:
+    return replace(options, hardware=replace(options.hardware, dtype=dtype))
+
+
 def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
+    options = with_dtype(options, "float16") if defaults_to_float16(checkpoint, options) else options
     architecture, count = checkpoint.architecture, options.hardware.tensor_parallel
     if count == 1:
         return open_backend(options, architecture.attentions)

@@ -1,16 +1,29 @@
 """The models of a run. Tasks that name the same model share its weights, its KV cache and its engine."""
 
-from collections.abc import Container, Hashable
+import gc
+from collections.abc import Callable, Container, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from pipeline.backends.protocols import Backend
+from pipeline.core.compatibility import FLOAT16, Behaviour
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import Route, backend_for, check_plain_batches, forecast_route, open_model, route_of
+from pipeline.engine.model_loader import (
+    Route,
+    backend_for,
+    check_plain_batches,
+    defaults_to_float16,
+    forecast_route,
+    open_model,
+    route_of,
+    with_dtype,
+)
+from pipeline.engine.overflow import OverflowGuard
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
@@ -37,6 +50,8 @@ class PooledModel:
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
         self.key = model_key(options)
+        self._defaults_to_float16 = defaults_to_float16(self.checkpoint, self.options)
+        self._is_widened = False  # whether bfloat16 has taken the place of that default
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -86,6 +101,13 @@ class PooledModel:
         self.check_serves(options)
         self.options, self._loader, self._finished = replace(options, media=self.options.media), None, []
 
+    def choose_dtype(self, behaviour: Behaviour) -> None:
+        """Take the number type that a job starts in, whatever an earlier job on this model ended in."""
+        is_widened = self._defaults_to_float16 and not behaviour.has(FLOAT16)
+        if is_widened != self._is_widened:
+            self._is_widened = is_widened
+            self.unload()
+
     def media_loader(self, folder: str) -> MediaLoader:
         """The loader that its tasks share. The media encoder is loaded only if a task has asked for this."""
         assert self.checkpoint.media
@@ -115,11 +137,26 @@ class PooledModel:
         if self._loaded.model and needed != self._loaded_for:
             self.unload()
         self._loaded_for = needed
-        self._engine = assemble_engine(
-            self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded, job_size(plan, self.key)
-        )
+        size = job_size(plan, self.key)
+
+        def assemble() -> Engine:
+            typed = self._typed(options)
+            return assemble_engine(self.checkpoint, self.backend, typed, self._loader, pool_size, self._loaded, size)
+
+        self._engine = assemble()
+        if self._defaults_to_float16 and not self._is_widened:
+            self._engine = cast(Engine, OverflowGuard(self._engine, partial(self._widen, assemble)))
         self._route = route_of(self._engine.model)
         return self._engine
+
+    def _widen(self, assemble: Callable[[], Engine]) -> Engine:
+        self._is_widened = True
+        self.unload()
+        gc.collect()  # so that the weights are never held twice
+        return assemble()
+
+    def _typed(self, options: Options) -> Options:
+        return with_dtype(options, "bfloat16") if self._is_widened else options
 
     def _engine_options(self, plan: Plan) -> Options:
         """The options of an engine that serves all of this model's tasks."""
@@ -156,7 +193,7 @@ class PooledModel:
     def unload(self) -> None:
         """Free the weights and the cache. The next job loads the checkpoint again."""
         self.close()
-        self.backend = backend_for(self.checkpoint, self.options)
+        self.backend = backend_for(self.checkpoint, self._typed(self.options))
 
     def close(self) -> None:
         self._loaded.clear()

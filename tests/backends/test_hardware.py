@@ -51,7 +51,7 @@ def test_each_group_has_its_own_defaults():
     assert [options.hardware.backend for options in groups.values()] == list(groups)
     assert len({sizes(options) for options in groups.values()}) == 3
     assert sizes(groups["metal"]) == sizes(groups["mlx"])
-    assert groups["metal"].hardware.dtype == "bfloat16"
+    assert groups["metal"].hardware.dtype is None  # the chip and the model decide
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ MEDIA_FAMILIES = {
 }
 # The first release's media families. Their text goes to the chat template as parts even in a job with no media.
 RELEASED_MEDIA_TYPES = {"gemma3", "idefics3", "janus", "llama4", "qwen2_5_vl", "qwen2_audio", "smolvlm", "whisper"}
+# The beginnings of the types whose activations are known to pass 65,504.
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "plamo2")
 PRESET_FOR = {"image": "smolvlm_256m", "video": "smolvlm2_256m", "audio": "whisper_base"}
 
 
@@ -68,6 +70,10 @@ def is_multimodal(config: Any) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES  # slow
 
     return config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+
+def overflows_float16(config: Any) -> bool:
+    return str(config.get_text_config().model_type).startswith(OVERFLOW_FLOAT16)
 
 
 def media_family(config: Any, architecture: Architecture) -> type[MediaFamily]:
