@@ -1,9 +1,11 @@
 """`make gpu-check`, rehearsed on a CPU. No test looks at a time."""
 
+import ast
 import re
 import sys
 import time
 from argparse import Namespace
+from functools import cache
 from pathlib import Path
 from subprocess import run as run_command
 
@@ -25,6 +27,7 @@ from pipeline.backends.torch.backend import TorchBackend
 from pipeline.errors import Refusal
 from tests.support.absent import what_is_absent
 from tests.support.engines import distinct_tokens
+from tests.support.gpu_files import may_have_gpu_tests
 
 GB = 10**9
 QUICK = {"docqa": SHAPES["docqa"]}
@@ -185,6 +188,31 @@ def test_rows_of_tokens_have_the_sharing_of_their_shape():
     rows = SHAPES["docqa"].token_rows(160, 50_000, seed=0)
     assert sum(map(len, rows)) == pytest.approx(38_000, rel=0.05)
     assert distinct_tokens(rows) == pytest.approx(9_100, rel=0.05)
+
+
+@cache
+def packages_imported_by(file):
+    """At its top level, and through the other files of the tests."""
+    found = set()
+    for line in ast.parse(file.read_text()).body:
+        if isinstance(line, ast.Import | ast.ImportFrom):
+            parents = [line.module] if isinstance(line, ast.ImportFrom) else []
+            for name in [*parents, *(".".join([*parents, alias.name]) for alias in line.names)]:
+                other = ROOT / f"{name.replace('.', '/')}.py"
+                is_ours = name.startswith("tests.") and other.is_file()
+                found |= packages_imported_by(other) if is_ours else {name.partition(".")[0]}
+    return found
+
+
+def test_no_file_of_gpu_tests_is_skipped_whole_for_a_package_that_only_some_of_them_need():
+    optional = {"av", "compressed_tensors", "gguf", "hypothesis", "jsonschema", "llguidance", "mlx", "peft", "triton"}
+    files = [file for folder in ("backends", "conformance") for file in (ROOT / "tests" / folder).glob("test_*.py")]
+    needing = {
+        file.stem.removeprefix("test_")
+        for file in filter(may_have_gpu_tests, files)
+        if "mlx" not in file.stem and packages_imported_by(file) & optional
+    }
+    assert needing == {"bridge", "family_adapters", "hardware", "quantised_safetensors", "torch_quantised_models"}
 
 
 def test_only_a_missing_package_or_model_is_a_reason_to_skip():

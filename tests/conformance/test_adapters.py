@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
 from pipeline.errors import Refusal
@@ -29,6 +28,8 @@ BY_ROW = *SETTINGS, "model.adapter_column=lora"
 
 
 def save_adapter(tiny, folder, seed=0, **config):
+    from peft import LoraConfig, get_peft_model  # here, so that the files that import this one run without it
+
     torch.manual_seed(seed)
     get_peft_model(reference_model(tiny), LoraConfig(init_lora_weights=False, **config)).save_pretrained(folder)
     return folder
@@ -36,6 +37,8 @@ def save_adapter(tiny, folder, seed=0, **config):
 
 @pytest.fixture(scope="module")
 def saved(tiny, tmp_path_factory):
+    from peft import PeftModel
+
     folder = tmp_path_factory.mktemp("adapters")
     models = {None: reference_model(tiny)}
     for name, config in CONFIGS.items():
