@@ -305,6 +305,7 @@ class Backend(Protocol):
     cache_dtype: str
     arithmetic: str  # equal for backends whose KV caches may stand in for each other
     has_own_memory: bool  # apart from the host's
+    gathers_kv: bool  # whether attention copies keys and values out of the pool
     memory_bound_rows: int  # up to about this many rows, a decode step takes as long as reading the weights
     overlap_scheduling: bool  # whether it accepts a step while the one before is running
 

@@ -77,7 +77,8 @@ def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, mode
     token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes) * model.backend.recurrence.slot_copies
 
     def run_profile() -> None:
-        steps = profile_run.largest_steps(options, architecture.context_length, architecture.vocabulary_size, job)
+        sizes = architecture.context_length, architecture.vocabulary_size
+        steps = profile_run.largest_steps(options, *sizes, job, model.backend.gathers_kv)
         model.profile_run(steps, profile_run.PAGES * page_size, max(len(step.recurrent_spans) for step in steps))
 
     if not (size := options.cache.device_size or 0):

@@ -33,11 +33,14 @@ class JobSize(NamedTuple):
 ANY_JOB = JobSize()
 
 
-def largest_steps(options: Options, context_length: int, vocabulary_size: int, job: JobSize = ANY_JOB) -> list[Step]:
+def largest_steps(
+    options: Options, context_length: int, vocabulary_size: int, job: JobSize = ANY_JOB, gathers_kv: bool = True
+) -> list[Step]:
     """Steps that need as much memory as any that the scheduler can make of this job.
 
     They are: a full prefill chunk at the end of the context; as many rows as may run, sharing nothing; short rows that
-    want every token's logits; and the same rows wanting every token's hidden state.
+    want every token's logits; and the same rows wanting every token's hidden state. Unless attention `gathers_kv`,
+    its memory does not grow with the context, and the rows are short.
     """
     sampling, rows, context_length = options.sampling, job.rows(options), min(context_length, job.length)
     tokens = min(options.scheduler.chunk_tokens, job.requests * context_length)
@@ -53,10 +56,10 @@ def largest_steps(options: Options, context_length: int, vocabulary_size: int, j
         processed=sampling.logprobs_mode == "processed",
         processor=(lambda logits: logits) if sampling.processors else None,
     )
-    steps = []
+    steps, keys = [], AMPLE_KEYS if gathers_kv else 0
     for count in (-(-tokens // context_length), rows):
         chunk = min(-(-tokens // count), context_length)
-        length = max(chunk, min(context_length, max(AMPLE_KEYS // count, MIN_LENGTH)))
+        length = max(chunk, min(context_length, max(keys // count, MIN_LENGTH)))
         step = _step(options, count, range(length - chunk, length))
         outputs = max(count, min(count * sampling.n, tokens, job.requests))
         step.logits_indexes.extend((at % count + 1) * chunk - 1 for at in range(outputs))

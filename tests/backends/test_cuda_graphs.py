@@ -1,6 +1,7 @@
 """Decode steps that are replayed give what eager ones do. With no GPU, a recording stands in for each graph."""
 
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 
@@ -26,6 +27,7 @@ from tests.support.triton_kernels import require_triton
 
 # They reach new pages at different steps. One stops early, so the others move up and a padding row takes its place.
 PROMPTS, LENGTHS = [random_tokens(length, length) for length in (3, 6, 22, 9)], [3, 5, 5, 5]
+SMALL = {"num_hidden_layers": 1, "num_key_value_heads": 1}  # the interpreter is slow
 GROUPS = {"scheduler": {"max_running": 4, "chunk_tokens": 40}, "cache": {"page_size": 4, "device_size": "1MiB"}}
 
 
@@ -43,7 +45,7 @@ def recordings(monkeypatch, request):
 
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("one"), "qwen3", num_hidden_layers=1, num_key_value_heads=1)
+    return save_tiny(tmp_path_factory.mktemp("one"), "qwen3", **SMALL)
 
 
 def answers(engine, prompts=PROMPTS, lengths=LENGTHS):
@@ -73,15 +75,22 @@ def test_a_step_is_recorded_and_replayed_on_the_next_steps_buffers(hardware, one
 
 
 @slow_on("torch triton", "cuda")
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_text"])
-def test_experts_and_recurrent_layers_are_replayed(hardware, name, tmp_path):
-    assert_replays_give_eager_answers(hardware, (save_hybrid if name in HYBRIDS else save_named)(name, tmp_path))
+def test_experts_are_replayed(hardware, tmp_path):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": []}
+    assert_replays_give_eager_answers(hardware, save_named("qwen3_moe", tmp_path, **SMALL, **experts))
+
+
+@slow_on("torch triton", "cuda")
+def test_recurrent_layers_are_replayed(hardware, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    assert_replays_give_eager_answers(hardware, save_hybrid("qwen3_5_text", tmp_path, **SMALL | layers | heads))
 
 
 @slow_on("torch triton", "cuda")
 def test_windows_with_pages_of_their_own_are_replayed(hardware, tmp_path, monkeypatch):
     monkeypatch.setattr(cache_setup, "_window_pages", lambda *_: 40)
-    path = save_named("qwen3 windows", tmp_path, num_hidden_layers=2)
+    path = save_named("qwen3 windows", tmp_path, **SMALL | {"num_hidden_layers": 2, "sliding_window": 7})
     assert assert_replays_give_eager_answers(hardware, path).cache.windows
 
 
@@ -97,11 +106,12 @@ def test_the_other_kinds_of_layer_are_replayed(hardware, name, tmp_path):
 
 @slow_on("torch triton", "cuda")
 def test_graphs_do_not_outlive_their_caches(hardware, one_layer):
-    engine = assert_replays_give_eager_answers(hardware, one_layer)
+    engine, length = hardware.engine(one_layer, **GROUPS), 2 + runner.EAGER_STEPS
+    answers(engine, PROMPTS[:1], length)
     engine.cache.evict_all()
     engine.model.allocate_cache(engine.cache.pool.capacity_tokens)
-    others = [prompt[::-1] for prompt in PROMPTS]
-    np.testing.assert_allclose(answers(engine, others), eager_answers(one_layer, others), atol=2e-4)
+    given = PROMPTS[1:2], length
+    np.testing.assert_allclose(answers(engine, *given), eager_answers(one_layer, *given), atol=2e-4)
 
 
 @slow_on("torch triton", "cuda")
@@ -115,7 +125,7 @@ def test_a_replayed_row_whose_kv_is_not_finite_fails_alone(hardware, one_layer, 
         tensors["model.embed_tokens.weight"][spoilt] = torch.inf
         return tensors
 
-    edit_weights(save_tiny(tmp_path, "qwen3", num_hidden_layers=1, num_key_value_heads=1), overflowing)
+    edit_weights(save_tiny(tmp_path, "qwen3", **SMALL), overflowing)
     found = generate(hardware.engine(tmp_path, **GROUPS), PROMPTS[:3], lengths)
     assert [bool(row.error) for (row,) in found] == [False, True, False]
     assert [found[0][0].generated, found[2][0].generated] == rows[::2]
@@ -132,6 +142,20 @@ def test_a_job_with_an_adapter_is_replayed(run, hardware, one_layer, tmp_path, m
     assert any(graph.inputs.batch.step.adapters for graph in seen)
 
 
+@only("cuda")
+def test_a_graph_is_captured_while_another_thread_copies_to_the_gpu(hardware, one_layer):
+    backend, x = hardware.engine(one_layer, **GROUPS).model.backend, torch.zeros(4, device="cuda")
+    with ThreadPoolExecutor(1) as other:
+
+        def work():
+            x.add_(1)
+            other.submit(lambda: backend.caches.stage(np.ones((2, 2**22), np.uint8))[1].synchronize()).result()
+
+        replay = torch_backend.capture_on(x.device)(work)
+    replay()
+    assert x.tolist() == [1] * 4
+
+
 def replays_the_first_result(work):
     work()
     return lambda: None
@@ -141,11 +165,8 @@ def fails(work):
     raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
 
-@only("torch triton")
-@pytest.mark.parametrize(
-    ("capture", "fault"),
-    [(fails, "not permitted"), pytest.param(replays_the_first_result, "answers differ", marks=pytest.mark.slow)],
-)
+@slow_on("torch triton")
+@pytest.mark.parametrize(("capture", "fault"), [(fails, "not permitted"), (replays_the_first_result, "answers differ")])
 def test_graphs_that_fail_their_trial_are_dropped(hardware, one_layer, capture, fault, monkeypatch, caplog):
     monkeypatch.setattr(torch_backend, "capture_on", lambda device: capture)
     engine = hardware.engine(one_layer, **GROUPS)

@@ -2,6 +2,7 @@
 
 import shutil
 from array import array
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 
 from pipeline.backends.torch.trials import Trials
 from pipeline.config.validate import validate
-from pipeline.core.step import SamplingMetadata, Step
+from pipeline.core.masks import packed
+from pipeline.core.step import Biases, SamplingMetadata, Step
 from pipeline.engine.model_loader import open_model
 from pipeline.models.decoder import Decoder
 from tests.support.hardware import Hardware
@@ -20,7 +22,7 @@ from tests.support.triton_kernels import interpreted
 QWEN3_8B = {"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_288}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40_960}
 ROWS, PAGE, LAYERS = 1024, 16, 3
-GREEDY = SamplingMetadata.for_logprobs(())
+GREEDY, MASK = SamplingMetadata(0, 0, 1, 0, 1), packed([True] * QWEN3_8B["vocab_size"])
 
 
 class Shapes:
@@ -52,6 +54,7 @@ def model(tiny, tmp_path_factory):
         backend.ops.xp.device, backend.ops.xp.download = torch.device("meta"), lambda arrays: None
         decoder = Decoder(checkpoint.architecture, Shapes(), backend)
         decoder.allocate_cache(2**26)
+        backend.sampler.expect(QWEN3_8B["vocab_size"], None)
         yield decoder
 
 
@@ -88,3 +91,24 @@ def test_a_layer_is_at_most_12_launches_whatever_the_context_and_none_copies_kv(
     pools = [cache.rows.untyped_storage() for cache in model._caches]
     readers = [call for call in passes[2].calls if any(tensor.untyped_storage() in pools for tensor in call.inputs)]
     assert [call.result for call in readers] == [None] * 2 * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("metadata", "top_logprobs"),
+    [
+        (GREEDY, None),
+        (SamplingMetadata(0.8, 0, 0.9, 0, 1), None),
+        (SamplingMetadata(0.8, 40, 0.9, 0.05, 1.2, [1, 2], MASK, biases=Biases(array("i", [3]), array("d", [1]))), 5),
+    ],
+    ids=["greedy", "top-p", "everything"],
+)
+def test_sampling_is_at_most_10_launches_and_sorts_nothing(model, metadata, top_logprobs):
+    """With the last norm, the head's product and the uploads."""
+    step = replace(decode_step(20), sampling=[metadata] * ROWS, top_logprobs=top_logprobs)
+    _, batch, x = forward_pass(model, step)
+    with model.backend.active(), (launches := Launches()).watching():
+        model._submit(batch, x)
+    names = [call.name for call in launches.launched]
+    assert "mm" in names
+    assert len(names) <= 10, names
+    assert not {"sort", "argsort", "topk"} & set(names)

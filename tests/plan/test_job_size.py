@@ -1,5 +1,7 @@
 """The profile run is as large as the job can be, and a kept model makes room again for a larger job."""
 
+import shutil
+
 import pytest
 
 import pipeline
@@ -13,10 +15,23 @@ from pipeline.plan import model_pool
 from tests.support.checkpoints import VOCABULARY
 from tests.support.engines import generate, random_tokens
 from tests.support.hardware import only
+from tests.support.search_models import add_modules, pooling
 from tests.support.torch_operations import LargestTensor
 
 ROWS = [{"text": f"Row {index}."} for index in range(3)]
-LINE = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hello", "n": 5, "max_tokens": 2}}
+LINE = {
+    "custom_id": "a",
+    "method": "POST",
+    "url": "/v1/completions",
+    "body": {"prompt": "Hello", "n": 5, "max_tokens": 2},
+}
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    found, size = [], model_pool.job_size
+    monkeypatch.setattr(model_pool, "job_size", lambda *arguments: found.append(size(*arguments)) or found[-1])
+    return found
 
 
 @pytest.mark.parametrize(
@@ -25,17 +40,28 @@ LINE = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hello", 
         (ROWS, ["sampling.n=2", "sampling.temperature=1"], JobSize(6)),
         (ROWS, ["sampling.max_tokens=1"], JobSize(3, decodes=False)),
         (ROWS, ["dag=score"], JobSize(3, decodes=False)),
-        (ROWS, ["dag=embed", "prompt.max_length=20"], JobSize(3, 20, decodes=False)),
         (ROWS, ["dag=classify", "classify.choices=[yes,no]"], JobSize(NO_LIMIT)),
         (ROWS, ["dag=embed_chunks"], JobSize(NO_LIMIT, decodes=False)),
         ([LINE], [], JobSize(NO_LIMIT)),
     ],
 )
-def test_a_plan_bounds_its_requests_and_their_lengths_where_it_can(run, monkeypatch, rows, given, expected):
-    sizes, size = [], model_pool.job_size
-    monkeypatch.setattr(model_pool, "job_size", lambda *arguments: sizes.append(size(*arguments)) or sizes[-1])
+def test_a_plan_bounds_its_requests_where_it_can(run, sizes, rows, given, expected):
     run(rows, *given)
     assert sizes == [expected]
+
+
+def test_a_search_models_texts_have_a_known_length(run, sizes, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "embedder")
+    add_modules(folder, pooling("lasttoken", word_embedding_dimension=72))
+    run(ROWS, f"model={folder}", "dag=embed", "prompt.max_length=20")
+    assert sizes == [JobSize(3, 20, decodes=False)]
+
+
+def test_attention_that_reads_in_place_is_not_profiled_at_the_end_of_the_context():
+    options = validate({"scheduler": {"chunk_tokens": 4096}})
+    gathering, in_place = (profile_run.largest_steps(options, 2**17, 10, gathers_kv=flag) for flag in (True, False))
+    assert [len(step.tokens) for step in in_place] == [len(step.tokens) for step in gathering]
+    assert [max(max(step.positions) for step in steps) + 1 for steps in (gathering, in_place)] == [2**17, 4096]
 
 
 @only("torch")

@@ -21,6 +21,7 @@ class CpuBackend:
     has_own_memory = False
     memory_bound_rows = 4
     overlap_scheduling = False
+    gathers_kv = False
     graphs = None
 
     def __init__(self, options: Options) -> None:

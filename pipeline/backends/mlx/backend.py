@@ -27,6 +27,7 @@ class MlxBackend:
     has_own_memory = False
     memory_bound_rows = 8
     overlap_scheduling = True
+    gathers_kv = True
     graphs = None
 
     def __init__(self, options: Options) -> None:

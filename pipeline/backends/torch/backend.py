@@ -53,6 +53,7 @@ class TorchBackend:
         self.weights = TorchWeightLoader(self.ops, options.model.precision, self.trials)
         self.encoding = DeviceEncoding(self.ops, self.active)
         self.sampler = TorchSampler(self.ops, self.active, self.trials)
+        self.gathers_kv = self.attention.name != "triton"
         capture = capture_on(self._device) if hardware.cuda_graphs else None
         self.graphs = DecodeGraphs(xp, self.trials, capture) if capture else None
         model = torch.cuda.get_device_name(self._device) if self._on_gpu else "torch"

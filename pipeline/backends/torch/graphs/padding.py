@@ -48,4 +48,6 @@ def padded(step: Step, rows: int) -> Step:
         logits_indexes=_INDEXES[:rows],
         recurrent_spans=step.recurrent_spans and step.recurrent_spans + _PADDING_SPANS[real:rows],
         adapters={adapter: _INDEXES[:rows].tolist() for adapter in step.adapters},
+        sampling=[],  # this and the next lead to the requests, which a graph would keep alive
+        catch_up=None,
     )
