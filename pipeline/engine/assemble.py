@@ -76,7 +76,7 @@ def assemble_engine(
     speculator, needs_encoder = None, bool(loader and loader.is_needed)
     if loaded.cache and not loaded.leaves_room_for.covers(job):
         loaded.free_cache()
-        job = JobSize(decodes=job.decodes or loaded.leaves_room_for.decodes)  # of any size, so that this seldom recurs
+        job = JobSize(decodes=job.decodes)  # of any size, so that this seldom recurs
     if options.speculation.method != "none":
         drafter = _open_drafter(checkpoint, options, models, job)
         speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
@@ -103,7 +103,7 @@ def assemble_engine(
                 with suppress(Refusal):
                     load_encoder()
         advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
-        if backend.graphs and job.decodes:  # first, since the cache takes what they leave
+        if backend.graphs:  # first, since the cache takes what they leave
             _start_graphs(model, checkpoint, options, job)
         if not loaded.cache:
             sizes = size_cache(model, checkpoint, options, models, job)
@@ -128,7 +128,8 @@ def assemble_engine(
 
 
 def _start_graphs(model: PagedModel, checkpoint: Checkpoint, options: Options, job: JobSize) -> None:
-    if reason := model.start_graphs(job.rows(options), options.cache.page_size):
+    reason = model.start_graphs(job.rows(options) if job.decodes else 0, options.cache.page_size)
+    if reason and job.decodes:
         note = f"hardware.cuda_graphs has no effect on {checkpoint.name}, since {reason}"
         logging.getLogger("prefold").warning(f"Note: {note}. Steps of few rows will be slower.")
 

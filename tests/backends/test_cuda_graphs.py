@@ -198,6 +198,12 @@ def test_the_user_is_told_why_there_are_no_graphs(hardware, one_layer, multimoda
     assert "only the built-in decoder" in caplog.text
 
 
+@only("torch")
+def test_a_job_that_does_not_decode_has_no_graphs_and_no_note(run, hardware, caplog):
+    assert run([{"text": "Hello"}], "dag=score", *hardware.overrides()).table["perplexity"].null_count == 0
+    assert "graph" not in caplog.text
+
+
 def test_buckets_are_few_and_waste_little():
     buckets = {rows: bucket_of(rows) for rows in range(1, MAX_ROWS + 1)}
     assert len(set(buckets.values())) == 36

@@ -26,8 +26,10 @@ class CudaCapture:
         gc.disable()  # freeing an old graph would spoil the capture
         try:
             with torch.cuda.stream(self._stream):
-                # Other threads may go on copying the cache's tiers.
-                graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
+                # Tensors that it makes for torch's random generator must stay writable for the program's own graphs.
+                with torch.inference_mode(False):
+                    # Other threads may go on copying the cache's tiers.
+                    graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
                 try:
                     work()
                 finally:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ EAGER_STEPS = 2
 
 
 class Prepared(NamedTuple):
+    """A padded step, whose uploads are in the static buffers."""
+
     inputs: Any
     key: Hashable  # equal for steps that launch the same operations on the same memory
 
@@ -37,13 +40,14 @@ class Graph(NamedTuple):
 
 
 class DecodeGraphs:
-    """A step is padded whether or not its graph exists yet, so the moment of capture never changes an answer."""
+    """`Graphs`. A step is padded whether or not its graph exists yet, so the moment of capture changes no answer."""
 
     def __init__(self, xp: TorchArrays, trials: Trials, capture: Capture) -> None:
         self._xp, self._trials, self._capture = xp, trials, capture
         self._buffers = StaticBuffers(xp)
         self._results: Tensor | None = None  # where every graph leaves its result, so that the pool holds none
-        self._most_rows = 0  # that have passed the trial
+        self._tried_rows = 0  # the largest size that has had a trial
+        self._most_rows = 0  # for this job. An earlier one's graphs must not change which of its steps are padded
         self._is_dropped = False
         self._graphs: dict[Hashable, Graph] = {}
         self._uses = Counter[Hashable]()
@@ -53,16 +57,16 @@ class DecodeGraphs:
     def start(self, miniature: Callable[[int, int], ForwardPass], rows: int, page_size: int) -> str:
         if self._xp.graph_obstacle:
             return self._xp.graph_obstacle
-        bucket = bucket_of(min(rows, MAX_ROWS))
-        if self._is_dropped or bucket <= self._most_rows:
-            return ""
-        script = trial.script(rows, page_size)
-        eager, replayed = (miniature(script.slots, script.states) for _ in range(2))
-        try:
-            self._prepare(replayed, script.decodes[0], self._tokens_of(script.decodes[0]), bucket)
-        except EagerStep as reason:
-            return str(reason)
-        self._is_dropped = not self._trials.passes(NAME, bucket, lambda: self._agrees(eager, replayed, script, bucket))
+        bucket = rows and bucket_of(min(rows, MAX_ROWS))
+        if bucket > self._tried_rows and not self._is_dropped:
+            script = trial.script(rows, page_size)
+            eager, replayed = (miniature(script.slots, script.states) for _ in range(2))
+            try:
+                self._prepare(replayed, script.decodes[0], self._tokens_of(script.decodes[0]), bucket)
+            except EagerStep as reason:
+                return str(reason)
+            agrees = partial(self._agrees, eager, replayed, script, bucket)
+            self._is_dropped, self._tried_rows = not self._trials.passes(NAME, bucket, agrees), bucket
         self._most_rows = 0 if self._is_dropped else bucket
         return ""
 
