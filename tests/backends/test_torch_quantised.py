@@ -64,7 +64,7 @@ def route(request, monkeypatch):
 def no_trial(route, monkeypatch):
     """In the interpreter a trial takes longer than the test, which checks the same thing."""
     if route.device == "cpu":
-        monkeypatch.setattr("pipeline.backends.torch.choose_products.ProductChooser._trials", lambda *arguments: [])
+        monkeypatch.setattr("pipeline.backends.torch.trials.Trials.fault", lambda *arguments: "")
 
 
 def floats(x):
@@ -78,6 +78,10 @@ def check_matrix(route, blocks, dtype="float32", rows=(1, 19)):
     for count in rows:
         x = route.noise(count, blocks.columns)
         route.check(ops.linear(x, matrix), floats(x) @ expected.T)
+    residual = route.noise(count, len(blocks)) * expected.abs().max().item()
+    total = floats(residual) + floats(x) @ expected.T
+    route.check(ops.linear(x, matrix, add_to=residual), total)
+    route.check(residual, total)  # in place, so that it takes no launch of its own
     tokens = torch.tensor([len(blocks) - 1, 0, 2, 0])
     route.check(ops.embed(weights.table(blocks, matrix), tokens.to(route.device)), expected[tokens])
 

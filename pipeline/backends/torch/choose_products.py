@@ -1,6 +1,7 @@
 """Gives a quantised matrix Triton's products if they agree with stock PyTorch's on it, and otherwise those."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,11 @@ class ProductChooser:
                 yield methodcaller("multiply_spans", x, Spans(ends - sizes, ends))
             else:
                 yield methodcaller("multiply", x)
+                yield partial(_doubled, x)
+
+
+def _doubled(x: Tensor, products: PlainProducts) -> Tensor:
+    return products.multiply(x, products.multiply(x))
 
 
 def _in_triton(plain: PlainProducts) -> "TritonProducts":

@@ -19,6 +19,9 @@ class DenseWeights(NamedTuple):
     def multiply(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.tensor)
 
+    def add_product(self, x: Tensor, add_to: Tensor) -> Tensor:
+        return add_to.addmm_(x, self.tensor.T)
+
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
         ends = torch.searchsorted(groups, members, right=True, out_int32=True)
         return nn.functional.grouped_mm(x, self.tensor.transpose(1, 2), offs=ends)
@@ -38,7 +41,10 @@ class QuantisedWeights(NamedTuple):
         return len(self.products.blocks), self.products.blocks.columns
 
     def multiply(self, x: Tensor) -> Tensor:
-        return self.products.multiply(x if self.input_orders is None else x[:, self.input_orders[0]])
+        return self.products.multiply(self._ordered(x))
+
+    def add_product(self, x: Tensor, add_to: Tensor) -> Tensor:
+        return self.products.multiply(self._ordered(x), add_to.contiguous())
 
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
         return self.multiply_spans(x, Spans.of(groups, members))
@@ -51,6 +57,9 @@ class QuantisedWeights(NamedTuple):
     def rows(self, indexes: Tensor) -> Tensor:
         rows = self.products.dequantise(indexes, self.dtype)
         return rows if self.input_orders is None else torch.empty_like(rows).index_copy_(1, self.input_orders[0], rows)
+
+    def _ordered(self, x: Tensor) -> Tensor:
+        return x if self.input_orders is None else x[:, self.input_orders[0]]
 
 
 class Stack(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeline.backends.device.operations import DeviceOperations, Matrix, Norm
 from pipeline.backends.specs import GateActivation
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.backends.torch.matrices import DenseWeights
+from pipeline.backends.torch.matrices import DenseWeights, QuantisedWeights
 from pipeline.backends.torch.trials import Trials, agree, noise
 
 TRIAL_ROWS = 5
@@ -53,12 +53,12 @@ class FusedOperations(DeviceOperations):
             self._gates.add((activation, size))
 
     def linear(self, x: Tensor, matrix: Matrix, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        weights, *others = matrix.parts
-        if others or not isinstance(weights, DenseWeights):
-            return cast(Tensor, super().linear(x, matrix, norm, add_to))
         x = self.normalise(x, norm) if norm else x
-        if add_to is not None and matrix.bias is None and not matrix.gated:  # cuBLAS adds one or the other
-            return add_to.addmm_(x, weights.tensor.T)
+        weights, *others = cast(list[DenseWeights | QuantisedWeights], matrix.parts)
+        if add_to is not None and not others and matrix.bias is None and not matrix.gated:
+            return weights.add_product(x, add_to)
+        if others or not isinstance(weights, DenseWeights):
+            return cast(Tensor, super().linear(x, matrix, None, add_to))
         y = torch.nn.functional.linear(x, weights.tensor, matrix.bias)
         y = self.gate(y, "silu") if matrix.gated else y
         return y if add_to is None else add_to + y

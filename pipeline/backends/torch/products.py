@@ -58,10 +58,12 @@ class PlainProducts:
             weights[part] = numbers
         return weights
 
-    def multiply(self, x: Tensor) -> Tensor:
-        y, outputs = x.new_empty(len(x), self.outputs), torch.arange(self.outputs, device=x.device)
+    def multiply(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """The product is added to `add_to`, which is contiguous, in place."""
+        y = x.new_empty(len(x), self.outputs) if add_to is None else add_to
+        outputs = torch.arange(self.outputs, device=x.device)
         for part in self._slices(self.outputs, self.blocks.columns):
-            torch.mm(x, self.dequantise(outputs[part], x.dtype).T, out=y[:, part])
+            y[:, part].addmm_(x, self.dequantise(outputs[part], x.dtype).T, beta=0 if add_to is None else 1)
         return y
 
     def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:

@@ -52,8 +52,9 @@ class TritonProducts(PlainProducts):
         _dequantise[grid](rows.contiguous(), weights, len(rows), self._pointers, self._layout, height, width)
         return weights
 
-    def multiply(self, x: Tensor) -> Tensor:
-        return super().multiply(x) if len(x) > MAX_ROW_TILES * self._tile(x).rows else self._launch(x, None)
+    def multiply(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        is_long = len(x) > MAX_ROW_TILES * self._tile(x).rows
+        return super().multiply(x, add_to) if is_long else self._launch(x, None, add_to)
 
     def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
         return self._launch(x, spans)
@@ -63,13 +64,12 @@ class TritonProducts(PlainProducts):
             return SHALLOW
         return FEW_ROWS if len(x) <= FEW_ROWS.rows * self.count else MANY_ROWS
 
-    def _launch(self, x: Tensor, spans: Spans | None) -> Tensor:
-        tile, y = self._tile(x), x.new_empty(len(x), self.outputs)
+    def _launch(self, x: Tensor, spans: Spans | None, add_to: Tensor | None = None) -> Tensor:
+        tile, y = self._tile(x), x.new_empty(len(x), self.outputs) if add_to is None else add_to
         grid = most_tiles(len(x), self.count, tile.rows), triton.cdiv(self.outputs, tile.outputs)
         constants = self._layout, self.count, triton.next_power_of_2(self.count), tile
-        _multiply[grid](
-            x.contiguous(), y, len(x), spans, self._pointers, *constants, num_warps=WARPS, num_stages=STAGES
-        )
+        arguments = x.contiguous(), y, len(x), int(add_to is not None), spans, self._pointers
+        _multiply[grid](*arguments, *constants, num_warps=WARPS, num_stages=STAGES)
         return y
 
 
@@ -82,9 +82,18 @@ def _dequantise(indexes, weights, count, pointers, layout: tl.constexpr, height:
     tl.store(weights + places * layout.inputs + columns, tile, (places < count) & (columns < layout.inputs))
 
 
-@triton.jit(do_not_specialize=["end"])
+@triton.jit(do_not_specialize=["end", "adds"])
 def _multiply(
-    x, y, end, spans, pointers, layout: tl.constexpr, count: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr
+    x,
+    y,
+    end,
+    adds,
+    spans,
+    pointers,
+    layout: tl.constexpr,
+    count: tl.constexpr,
+    padded: tl.constexpr,
+    tile: tl.constexpr,
 ):
     """A tile of `y`. Without `spans` there is one matrix, and it takes all rows up to `end`."""
     matrix, start = 0, tl.program_id(0) * tile.rows
@@ -101,4 +110,8 @@ def _multiply(
             weights = dequantise_tile(pointers, layout, weight_rows, first, tile.inputs).to(inputs.dtype)
             sums = tl.dot(inputs, tl.trans(weights), sums, input_precision="ieee")
         outputs = outputs[None, :]
-        tl.store(y + rows * layout.outputs + outputs, sums, (rows < end) & (outputs < layout.outputs))
+        places, inside = y + rows * layout.outputs + outputs, (rows < end) & (outputs < layout.outputs)
+        if adds:
+            sums += tl.load(places, inside, 0).to(tl.float32)
+            tl.debug_barrier()  # two threads may hold one number, and neither may read what the other stored
+        tl.store(places, sums, inside)
