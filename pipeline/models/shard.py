@@ -125,5 +125,5 @@ class Shard(Decoder):
 
     def _submit(self, batch: Batch, x: Activations | None) -> PendingOutputs:
         finite = cast(DeviceBatch, batch).finite  # a row must fail if its KV was not finite on any rank
-        finite[:] = [~self.group.any(~torch.cat(finite, 1))]
+        finite[:] = [~self.group.any(~torch.cat(finite, 1).all(1, keepdim=True))]  # one shape, whatever its kernels
         return super()._submit(batch, x) if self._leads else list

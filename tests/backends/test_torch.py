@@ -21,6 +21,7 @@ from tests.support import flash_kernel
 from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.engines import generate, open_engine, random_tokens, results
 from tests.support.hardware import only
+from tests.support.parity import logprob_errors
 from tests.support.torch_operations import LargestTensor
 
 LAYERS = [Attention(6, KvCacheSpec(2, 24)), Attention(6, KvCacheSpec(2, 24), window=4096)]
@@ -88,7 +89,10 @@ def test_a_kernel_that_fails_its_trial_is_passed_over_or_refused(kernel, fault):
 @only("cuda")
 def test_a_recent_gpu_passes_the_trial(hardware, tiny):
     recent = torch.cuda.get_device_capability()[0] >= 8
-    assert ("flash" in hardware.engine(tiny, "float16").model.backend.device) == recent
+    assert ("triton attention" in hardware.engine(tiny, "float16").model.backend.device) == recent
+    without_triton = hardware.engine(tiny, "float16", hardware={"triton": False})
+    assert ("flash" in without_triton.model.backend.device) == recent
+    assert logprob_errors(without_triton, tiny).max() < 0.08
 
 
 @only("torch", "torch flash")

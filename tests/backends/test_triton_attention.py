@@ -49,6 +49,7 @@ def test_it_is_the_default_once_it_passes_its_trial():
     [
         (False, {}, "on a CPU it needs TRITON_INTERPRET=1"),
         (True, {"triton": False}, "hardware.triton=false turns it off"),
+        (True, {"dtype": "bfloat16"}, "Triton's interpreter has no bfloat16"),
         (True, {"layers": []}, "the model's attention is not of a kind"),
         (True, {"layers": [Attention(1, KvCacheSpec(1, 1024))]}, "the model's heads of 1024 are too wide"),
     ],

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
+from pipeline.backends.torch.detect import choose_attention
 from pipeline.backends.torch.flash import FlashAttention
 from pipeline.backends.torch.sampler import TorchSampler
 from tests.support.engines import merged, open_engine
@@ -17,7 +18,7 @@ SETTINGS = {
     "mlx": {"backend": "mlx", "device": "cpu"},
     "torch": {"backend": "cuda", "device": "cpu"},
     "torch flash": {"backend": "cuda", "device": "cpu"},
-    "torch triton": {"backend": "cuda", "device": "cpu", "attention": "triton"},
+    "torch triton": {"backend": "cuda", "device": "cpu"},
     "metal": {"backend": "metal"},
     "cuda": {"backend": "cuda"},
     "cuda stock": {"backend": "cuda", "attention": "stock"},
@@ -69,14 +70,20 @@ class Hardware:
         return SETTINGS[self.name] | {"dtype": dtype}
 
 
+def _never_in_tritons_place(arrays, generation, dtype, layers, wanted):
+    assert wanted != "auto" or not layers, "Triton's attention was dropped"
+    return choose_attention(arrays, generation, dtype, layers, wanted)
+
+
 @contextmanager
 def using(name):
     with ExitStack() as stack:
+        choice = "pipeline.backends.torch.detect.choose_attention"
         if name == "torch flash":
             stack.enter_context(flash_kernel_on_cpu())
-            choice = "pipeline.backends.torch.detect.choose_attention"
             stack.enter_context(patch(choice, lambda arrays, *_: FlashAttention(arrays, "flash2")))
         if name == "torch triton":
             stack.enter_context(interpreted())
             stack.enter_context(patch.object(TorchSampler, "_agrees", lambda *_: True))  # a second for each engine
+            stack.enter_context(patch(choice, _never_in_tritons_place))
         yield Hardware(name)

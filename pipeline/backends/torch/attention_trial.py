@@ -38,6 +38,8 @@ class AttentionTrial:
 
     def agrees(self, kernels: "TritonAttention") -> bool:
         """Both attend over what the kernels wrote, so that its rounding is not counted twice."""
+        if self._xp.device.type == "cpu" and self._dtype == torch.bfloat16:
+            raise ValueError("Triton's interpreter has no bfloat16, so it needs another hardware.dtype")
         shape, step, stock, spec = self._shape, self._step, self._stock, self._shape.cache
         pool = self._noise((max(step.pages) + 1) * step.page_size, *spec.slot_shape).to(self._cache_dtype)
         cache, stock_cache = TorchPool(pool), TorchPool(pool.to(torch.float32, copy=True))

@@ -67,11 +67,7 @@ def _triton_obstacle(trials: Trials, options: Options, generation: int, layers: 
         return "on a CPU it needs TRITON_INTERPRET=1"
     if 0 < generation < TRITON_GENERATION:
         return "it is not written for this device"
-    return (
-        ""
-        if layers or options.hardware.attention == "triton"
-        else "the model's attention is not of a kind that it computes"
-    )
+    return "" if layers else "the model's attention is not of a kind that it computes"
 
 
 def choose_attention(

@@ -55,8 +55,8 @@ class Layout(NamedTuple):
     head_size: int
     value_size: int
     is_latent: bool
-    front: int
-    back: int  # may be 0
+    front: int  # the size of each part
+    back: int  # 0 if there is only one
     slot_size: int
     page_size: int
     capped: bool
@@ -79,14 +79,14 @@ class Tables(NamedTuple):
 def layout_of(attention: Attention, page_size: int, item_size: int) -> Layout:
     """`item_size` is that of the activations or of the cache, whichever is larger."""
     spec, group = attention.cache, attention.heads // attention.cache.kv_heads
+    is_latent = isinstance(spec, LatentCacheSpec)
     value_size = spec.rank if isinstance(spec, LatentCacheSpec) else spec.head_size
     blocks, slot_size = FLOAT32_BLOCKS if item_size == torch.float32.itemsize else BLOCKS, math.prod(spec.slot_shape)
     block = next((block for most, block in blocks.items() if slot_size <= most * spec.kv_heads), None)
     if block is None:
         raise ValueError(f"the model's heads of {spec.head_size} are too wide for it")
-    is_whole = isinstance(spec, LatentCacheSpec) or value_size <= WHOLE_HEAD
-    front = value_size if is_whole else triton.next_power_of_2(value_size) // 2
-    head = spec.head_size, value_size, isinstance(spec, LatentCacheSpec), front, spec.head_size - front
+    front = value_size if is_latent or value_size <= WHOLE_HEAD else triton.next_power_of_2(value_size) // 2
+    head = spec.head_size, value_size, is_latent, front, spec.head_size - front
     tiles = min(group, block.rows), triton.cdiv(group, block.rows)
     return Layout(attention.heads, spec.kv_heads, *head, slot_size, page_size, bool(attention.soft_cap), *tiles, block)
 
@@ -159,10 +159,8 @@ def _attend(
             positions = at + offsets
             slots = next_pages * layout.page_size + (positions.to(tl.uint32) % layout.page_size).to(tl.int32)
             next_pages = _pages(table, positions + layout.block.keys, end, layout.page_size)
-            stored, is_written = (
-                pool + slots.to(tl.int64) * layout.slot_size + kv_head * layout.head_size,
-                positions < end,
-            )
+            stored = pool + slots.to(tl.int64) * layout.slot_size + kv_head * layout.head_size
+            is_written = positions < end  # other slots may hold NaN, which a weight of zero would not hide
             keys = _load_rows(stored, is_written, layout.front).to(query.dtype)
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if layout.back:
