@@ -23,7 +23,7 @@ from pipeline.backends.torch.kernels import attention as kernels
 from pipeline.backends.torch.kernels.cache_write import Heads, Rotation, Writes, write
 from pipeline.core.step import Step
 
-PROGRAMS_PER_PROCESSOR = 8  # two run at once, and several rounds of them even out their lengths
+PROGRAMS_PER_PROCESSOR = 8  # two or three run at once, and several rounds of them even out their lengths
 PROCESSORS_OF_A_CPU = 8  # for the interpreter
 
 
@@ -49,11 +49,8 @@ class TritonAttention:
     def __init__(self, xp: TorchArrays, dtype: str, cache_dtype: str, share_prefixes: bool) -> None:
         self._xp, self._share_prefixes = xp, share_prefixes
         self._item_size = max(getattr(torch, name).itemsize for name in (dtype, cache_dtype))
-        on_gpu = xp.device.type == "cuda"
-        processors = (
-            torch.cuda.get_device_properties(xp.device).multi_processor_count if on_gpu else PROCESSORS_OF_A_CPU
-        )
-        self._ample_programs = PROGRAMS_PER_PROCESSOR * processors
+        gpu = torch.cuda.get_device_properties(xp.device) if xp.device.type == "cuda" else None
+        self._ample_programs = PROGRAMS_PER_PROCESSOR * (gpu.multi_processor_count if gpu else PROCESSORS_OF_A_CPU)
 
     def prepare(self, step: Step) -> Batch:
         return self._batch(step, self._xp.upload(np.ones((len(step.tokens), 1), np.bool_)))
@@ -98,10 +95,8 @@ class TritonAttention:
         return write(cache.rows, parts, rope, batch.writes)
 
     def rotate_queries(self, cache: TorchPool, queries: Tensor, rope: Rotation, norm: Norm | None = None) -> Tensor:
-        heads, no_writes = (
-            Heads(queries, norm),
-            Writes(*(queries.new_empty(0, dtype=kind) for kind in (torch.int32, torch.bool))),
-        )
+        heads = Heads(queries, norm)
+        no_writes = Writes(queries.new_empty(0, dtype=torch.int32), queries.new_empty(0, dtype=torch.bool))
         return write(cache.rows, (heads, heads, heads), rope, no_writes)
 
     def write_latent(

@@ -57,9 +57,8 @@ def _layout(heads: int, slot_shape: tuple[int, int], rope_start: int) -> Layout:
     (rows, size), power = slot_shape, triton.next_power_of_2
     kv_heads, most = max(1, rows // 2), max(1, BLOCK_NUMBERS // power(size))
     heights = min(most, power(heads)), min(most, power(kv_heads))
-    return Layout(
-        heads, kv_heads, size, rows > 1, rope_start, min(MAX_TOKENS, most // heights[0]), *heights, power(size)
-    )
+    tokens = min(MAX_TOKENS, most // heights[0])
+    return Layout(heads, kv_heads, size, rows > 1, rope_start, tokens, *heights, power(size))
 
 
 def write(
@@ -136,9 +135,8 @@ def _write(
             is_new, is_old = is_real & (sources >= 0), is_real & (sources < 0)
             source = pool + (-1 - sources) * slot_size + heads * size + columns
             target = pool + slots * slot_size + heads * size + columns
-            key = _rotated(
-                keys + sources * key_stride + heads * size, is_new, key_weight, key_epsilon, half, turn, layout
-            )
+            given = keys + sources * key_stride + heads * size
+            key = _rotated(given, is_new, key_weight, key_epsilon, half, turn, layout)
             faults |= _store(target, key, is_new, source, is_old)
             if layout.has_values:
                 value = tl.load(values + sources * value_stride + heads * size + columns, is_new, 0).to(tl.float32)
@@ -158,13 +156,9 @@ def _turn(positions, frequencies, half, tokens, is_real, layout: tl.constexpr):
     own = frequencies + tl.where(dimensions < half, dimensions, dimensions - half)
     axes = tl.load(own + 2 * half, turns, 0)
     of_token = positions + tokens * 4
-    time, height, width = (
-        tl.load(of_token, is_real, 0),
-        tl.load(of_token + 1, is_real, 0),
-        tl.load(of_token + 2, is_real, 0),
-    )
+    time, height = tl.load(of_token, is_real, 0), tl.load(of_token + 1, is_real, 0)
+    width, is_long = tl.load(of_token + 2, is_real, 0), tl.load(of_token + 3, is_real, 0)
     position = tl.where(axes == 0, time, tl.where(axes == 1, height, width))
-    is_long = tl.load(of_token + 3, is_real, 0)
     angles = position.to(tl.float32) * tl.load(own + is_long * half, turns, 0)
     scale = tl.load(frequencies + 3 * half)
     return tl.where(turns, tl.cos(angles) * scale, 1), tl.sin(angles) * tl.where(dimensions < half, -scale, scale)
