@@ -8,7 +8,7 @@ from typing import ClassVar
 from pipeline.cache.radix import Node, RadixTree
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
 class CachedSequence:
     generates: ClassVar[bool] = True  # the output at its last known token is its next token
     lookahead: ClassVar[int] = 0  # how many of the following tokens a position's output depends on

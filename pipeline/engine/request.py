@@ -3,7 +3,9 @@
 import hashlib
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from pipeline.cache.sequence import CachedSequence
@@ -14,9 +16,10 @@ from pipeline.engine.repetition import LoopDetector
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
 _GREEDY, _NEVER_STOP = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
+_NOISE = hashlib.blake2b(digest_size=8)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)  # a step visits a thousand of these, so they should be small
 class Request(CachedSequence):
     """One sample of one row. There is no prefill or decode phase: each step brings `num_computed` closer to `length`.
 
@@ -58,18 +61,30 @@ class Request(CachedSequence):
     first_token_at: float | None = None
     finished_at: float | None = None
 
+    tokens: list[int] = field(init=False)
+    prompt_length: int = field(init=False)
+    next_output: int = field(init=False)  # the first position whose output is wanted and not yet scheduled
+    _first_generated: int = field(init=False)
+    _max_length: int = field(init=False)
+    _loop_detector: LoopDetector | None = field(init=False)
+    _metadata: SamplingMetadata | None = field(init=False)  # if it is the same at every position
+    _noise_prefix: bytes = field(init=False)  # empty if it is greedy
+    _seen: "array[int] | None" = field(init=False)  # the first `_num_seen` tokens, for the repetition penalty
+    _num_seen: int = field(init=False)
+
     def __post_init__(self) -> None:
         self.tokens = self.prompt.token_list.copy()  # not an array: they double as cache keys, of up to 256 bits
         self.prompt_length = self.num_unchecked = self._first_generated = len(self.tokens)
-        self.next_output = self.prompt_length - 1  # the first position whose output is wanted and not yet scheduled
+        self.next_output = self.prompt_length - 1
         self.continued_length = self.prompt_length if self.prompt.is_continued else 0
         sampling = self.sampling
         self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
         self._loop_detector = LoopDetector() if sampling.stop_repetition else None
-        self._metadata_varies = sampling.repetition_penalty != 1 or any(self.masks)
-        self._metadata: SamplingMetadata | None = None
-        self._seen: array[int] | None = None  # the first `_num_seen` tokens, for the repetition penalty
-        self._num_seen = 0
+        self._metadata = (
+            None if sampling.repetition_penalty != 1 or any(self.masks) else _shared(_metadata_of(sampling))
+        )
+        self._noise_prefix = f"{sampling.seed}/{self.noise_key}/".encode() if sampling.temperature else b""
+        self._seen, self._num_seen = None, 0
         self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
             for start, length in runs:
@@ -128,20 +143,18 @@ class Request(CachedSequence):
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         """What the sampler should do with the logits at this position."""
-        if self._metadata and not self._metadata_varies:
+        if self._metadata:
             return self._metadata
-        sampling = self.sampling
-        self._metadata = SamplingMetadata(
-            sampling.temperature,
-            sampling.top_k or 0,
-            sampling.top_p,
-            sampling.min_p,
-            sampling.repetition_penalty,
-            () if sampling.repetition_penalty == 1 else self._penalised(),
-            self.masks[position >= self.prompt_length],
-            sampling.logprobs is not None and sampling.logprobs_mode == "processed",
-        )
-        return self._metadata
+        penalised = () if self.sampling.repetition_penalty == 1 else self._penalised()
+        return _metadata_of(self.sampling, penalised, self.masks[position >= self.prompt_length])
+
+    def uniform(self) -> float:
+        """The random number for its next token. It is a hash, so that no other row or order of work can change it."""
+        if not self._noise_prefix:
+            return 0.0
+        noise = _NOISE.copy()  # which is quicker than making one
+        noise.update(b"%b%d" % (self._noise_prefix, self.length))
+        return (int.from_bytes(noise.digest()) >> 11) * 2.0**-53
 
     def add_output(self, output: TokenOutput) -> None:
         """Take the oldest of its outputs in flight."""
@@ -209,9 +222,14 @@ class Request(CachedSequence):
         self._num_seen = len(self.tokens)
         return self._seen + array("i", self.output_placeholders)
 
-    def uniform(self) -> float:
-        """The random number for its next token. It is a hash, so that no other row or order of work can change it."""
-        if not self.sampling.temperature:
-            return 0.0
-        message = f"{self.sampling.seed}/{self.noise_key}/{self.length}".encode()
-        return (int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11) / 2**53
+
+def _metadata_of(sampling: SamplingOptions, penalised: Sequence[int] = (), allowed: bytes = b"") -> SamplingMetadata:
+    cuts = sampling.top_k or 0, sampling.top_p, sampling.min_p
+    processed = sampling.logprobs is not None and sampling.logprobs_mode == "processed"
+    return SamplingMetadata(sampling.temperature, *cuts, sampling.repetition_penalty, penalised, allowed, processed)
+
+
+@lru_cache
+def _shared(metadata: SamplingMetadata) -> SamplingMetadata:
+    """One object for equal settings, so that a sampler sees at a glance that a step's rows are alike."""
+    return metadata
