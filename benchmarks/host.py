@@ -1,8 +1,8 @@
 """What the host costs a GPU job, timed with no GPU: a decode step of 1,024 rows, and the host tier during prefill.
 
-The decode step is `Engine.step` on the torch backend, with Triton's attention and sampling and with graphs. The model has
-Qwen3-8B's heads and vocabulary, and one narrow layer: a replayed graph costs the host the same whatever it holds. Left
-out are the driver's time for a replay, two launches and a few copies; pinning memory; and the stages around the engine.
+The decode step is `Engine.step` on the torch backend, with Triton's attention and sampling and with graphs. The model
+has Qwen3-8B's heads and vocabulary, and one narrow layer: a replayed graph is one launch whatever it holds. Left out
+are the time that Triton and the driver take to launch and to copy, pinning memory, and the stages around the engine.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., 
 
 
 def prefill(arguments: argparse.Namespace, cache: dict[str, Any], questions: int) -> tuple[float, int, int]:
-    """Seconds, tokens computed and tokens copied. Each round of questions goes through twice as much as the pool holds."""
+    """Seconds, tokens computed and tokens copied. A round of questions covers twice what the pool holds."""
     options, model = validate({"scheduler": SCHEDULER, "cache": cache}), SimulatedGpu(arguments.tokens_per_second)
     pool = PagePool(POOL_DOCUMENTS * DOCUMENT_TOKENS // options.cache.page_size, options.cache.page_size)
     manager = open_cache(CacheSizes(pool, 0), model, None, options)  # type: ignore[arg-type]
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=["decode", "tiers"], default=["decode", "tiers"])
     parser.add_argument("--rows", type=count, default=SCHEDULER["max_running"])
     parser.add_argument("--steps", type=count, default=200)
-    parser.add_argument("--documents", type=count, default=192, help=f"of {DOCUMENT_TOKENS:,} tokens each")
+    parser.add_argument("--documents", type=count, default=96, help=f"of {DOCUMENT_TOKENS:,} tokens each")
     parser.add_argument("--tokens-per-second", type=count, default=33_000, help="55%% of an H100's peak on Qwen3-8B")
     parser.add_argument("--rounds", type=count, default=3)
     arguments = parser.parse_args()

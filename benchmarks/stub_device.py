@@ -26,7 +26,7 @@ def likely_tokens(shape: int | tuple[int, int], seed: int) -> Any:
 
 @contextmanager
 def idle_kernels() -> Iterator[None]:
-    """The torch backend on a CPU runs all of its host code for CUDA, but its kernels, products and graphs do nothing."""
+    """The torch backend on a CPU runs its host code for CUDA, but its kernels, products and graphs do nothing."""
     from pipeline.backends.torch.kernels.sampling import TritonSampling
     from triton.runtime import JITFunction
 

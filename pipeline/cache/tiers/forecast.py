@@ -3,6 +3,8 @@
 Copying a token's KV to the host can take as long as a GPU takes to compute it, and most prompts are never read again.
 """
 
+from collections.abc import Iterable
+
 import cachetools
 
 from pipeline.cache.radix import Node, RadixTree
@@ -32,26 +34,34 @@ class Forecast:
 
     def will_return(self, node: Node) -> bool:
         """Whether most of the node will be read again."""
-        keys, start = node.path_keys(), node.end - len(node.keys)
-        if self._tree.waiting.any_starts_with(keys[: (start + node.end) // 2 + 1]):
+        return self.is_awaited(node) or _most(map(self._ghosts.get, _blocks_of(node)))
+
+    def is_awaited(self, node: Node) -> bool:
+        """Whether a request that is known to come will read most of it."""
+        keys = node.path_keys()
+        if self._tree.waiting.any_starts_with(keys[: node.end - len(node.keys) // 2]):
             return True
-        path = _hashes(keys)
-        if blocks := path[start // BLOCK :]:
-            return 2 * sum(map(self._is_foreseen, blocks)) > len(blocks)
-        return bool(path) and path[-1] in self._expected  # the short end of a prompt, where its state may be
+        # The short end of a prompt, where its recurrent state may be, goes by the block before it.
+        return _most(block in self._expected for block in _blocks_of(node) or _hashes(keys)[-1:])
 
     def state_will_return(self, node: Node) -> bool:
         """Whether the recurrent state at its end will, which is of use only to a request with all of its path."""
         keys = node.path_keys()
-        return self._tree.waiting.any_starts_with(keys) or any(map(self._is_foreseen, _hashes(keys)[-1:]))
+        is_foreseen = any(block in self._expected or self._ghosts.get(block) for block in _hashes(keys)[-1:])
+        return is_foreseen or self._tree.waiting.any_starts_with(keys)
 
     def dropped(self, node: Node) -> None:
         """The node leaves the device, and the host has not taken it."""
-        blocks = _hashes(node.path_keys())[(node.end - len(node.keys)) // BLOCK :]
-        self._ghosts.update({block: False for block in blocks if block not in self._ghosts})
+        self._ghosts.update({block: False for block in _blocks_of(node) if block not in self._ghosts})
 
-    def _is_foreseen(self, block: int) -> bool:
-        return block in self._expected or self._ghosts.get(block, False)
+
+def _most(flags: Iterable[object]) -> bool:
+    return sum(1 if flag else -1 for flag in flags) > 0
+
+
+def _blocks_of(node: Node) -> list[int]:
+    """The hashes of the blocks that end in it."""
+    return _hashes(node.path_keys())[(node.end - len(node.keys)) // BLOCK :]
 
 
 def _hashes(keys: list[int]) -> list[int]:

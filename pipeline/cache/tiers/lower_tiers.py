@@ -143,6 +143,9 @@ class LowerTiers:
         if node.host_slots or tokens > host.pages:
             return
         while self._host_tokens + tokens > host.pages and (oldest := self.tree.host_order.pop()):
+            if self._forecast and self._forecast.is_awaited(oldest):  # else copies would only replace each other
+                self.tree.host_order.add(oldest)
+                return
             self._evict_from_host(oldest)
         if host.free_pages < tokens:
             self.controller.wait_for_writes(storage=False)

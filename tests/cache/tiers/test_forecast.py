@@ -30,11 +30,10 @@ def copied(monkeypatch):
     forget_stores()
 
 
-def small(states=0, url=None, **options):
+def small(states=0, url=None, host=10_000):
     """Its device holds two documents."""
     policy = "write_through_selective" if url else "write_back"
-    options = {"max_running": 2, "overlap": True} | options
-    return closing(tiered(60, 4, 10_000, url, policy, states=states, forecasts=True, **options))
+    return closing(tiered(60, 4, host, url, policy, overlap=True, states=states, forecasts=True, max_running=2))
 
 
 @HYBRID_OR_NOT
@@ -51,6 +50,12 @@ def test_what_waiting_rows_need_is_computed_once(states):
     with small(states) as engine:
         generate(engine, prompts, 2)
         assert engine.prefill_tokens == distinct_tokens(prompts)
+
+
+def test_a_full_host_keeps_what_it_has_for_the_waiting_rows(copied):
+    with small(host=320) as engine:
+        generate(engine, asking(1) + asking(2), 2)
+        assert (sum(copied), engine.cache.hits["host"]) == (3 * 105, 3 * 100)
 
 
 def test_a_prefix_that_returns_unforeseen_is_kept_from_then_on(copied):
