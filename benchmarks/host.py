@@ -6,6 +6,7 @@ are the time that Triton and the driver take to launch and to copy, pinning memo
 """
 
 import argparse
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -115,6 +116,8 @@ def main() -> None:
     if arguments.rows > SCHEDULER["max_running"] or arguments.steps > 2**9:
         parser.error(f"the pool holds at most {SCHEDULER['max_running']:,} rows for {2**9} steps")
 
+    gc.freeze()  # as the command line does
+    gc.set_threshold(10_000)
     if "decode" in arguments.cases:
         print(
             f"\n| {arguments.rows:,} rows, ms | Prompt tokens | Schedule | Plan and launch | Outputs | Step | Worst |"

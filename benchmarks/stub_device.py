@@ -27,8 +27,9 @@ def likely_tokens(shape: int | tuple[int, int], seed: int) -> Any:
 @contextmanager
 def idle_kernels() -> Iterator[None]:
     """The torch backend on a CPU runs its host code for CUDA, but its kernels, products and graphs do nothing."""
-    from pipeline.backends.torch.kernels.sampling import TritonSampling
     from triton.runtime import JITFunction
+
+    from pipeline.backends.torch.kernels.sampling import TritonSampling
 
     tokens, sample = torch.from_numpy(likely_tokens(2**20, 0)), TritonSampling.sample
     starts = iter(range(0, 2**62, 1031))

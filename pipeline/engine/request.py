@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 from pipeline.cache.sequence import CachedSequence
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MRopePosition, SamplingMetadata, TokenOutput
+from pipeline.engine.noise import uniforms
 from pipeline.engine.params import Prompt, StopConditions, TokenMasks
 from pipeline.engine.repetition import LoopDetector
 
 NOT_FINITE = "the model's logits are not finite; try float32 as hardware.dtype and cache.dtype"
 _GREEDY, _NEVER_STOP = SamplingOptions(max_tokens=2**31 - 1), StopConditions(2**31)
-_NOISE = hashlib.blake2b(digest_size=8)
 
 
 @dataclass(eq=False, slots=True)  # a step visits a thousand of these, so they should be small
@@ -44,6 +44,7 @@ class Request(CachedSequence):
     num_stale_outputs: int = 0  # outputs of that step which follow a rejected draft token
     # While `num_computed` is below this, its decoding is steady: a step takes its last token, and samples one more.
     steady_until: int = 0
+    is_plain: bool = True  # a steady step needs no logprobs for it, and no adapter or RoPE of its own
 
     embeddings: dict[int, Any] = field(default_factory=dict)  # by key, of the media items still to be prefilled
     bidirectional: bool = False  # the tokens of a run of media placeholders all attend to each other
@@ -64,11 +65,11 @@ class Request(CachedSequence):
     tokens: list[int] = field(init=False)
     prompt_length: int = field(init=False)
     next_output: int = field(init=False)  # the first position whose output is wanted and not yet scheduled
+    fixed_metadata: SamplingMetadata | None = field(init=False)  # if it is the same at every position
+    noise_seed: bytes = field(init=False)  # empty if it is greedy
     _first_generated: int = field(init=False)
     _max_length: int = field(init=False)
     _loop_detector: LoopDetector | None = field(init=False)
-    _metadata: SamplingMetadata | None = field(init=False)  # if it is the same at every position
-    _noise_prefix: bytes = field(init=False)  # empty if it is greedy
     _seen: "array[int] | None" = field(init=False)  # the first `_num_seen` tokens, for the repetition penalty
     _num_seen: int = field(init=False)
 
@@ -80,10 +81,10 @@ class Request(CachedSequence):
         sampling = self.sampling
         self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
         self._loop_detector = LoopDetector() if sampling.stop_repetition else None
-        self._metadata = (
+        self.fixed_metadata = (
             None if sampling.repetition_penalty != 1 or any(self.masks) else _shared(_metadata_of(sampling))
         )
-        self._noise_prefix = f"{sampling.seed}/{self.noise_key}/".encode() if sampling.temperature else b""
+        self.noise_seed = f"{sampling.seed}/{self.noise_key}/".encode() if sampling.temperature else b""
         self._seen, self._num_seen = None, 0
         self.keys = self.tokens.copy() if self.prompt.media or self.prompt.adapter else self.tokens
         for item, runs in self.prompt.media:
@@ -121,14 +122,13 @@ class Request(CachedSequence):
             first = ~int.from_bytes(hashlib.sha256(f"long RoPE/{self.keys[0]}".encode()).digest())
             self.keys, self.has_long_rope = [first, *self.keys[1:]], True
 
-    def steady_end(self) -> int:
-        """For `steady_until`, once its known tokens are scheduled: its last position, or the first with other RoPE.
-
-        A subclass has none, since any output may change what it needs next.
-        """
-        if type(self) is not Request:
-            return 0
-        return self._max_length - 2 if self.has_long_rope else min(self._max_length - 2, self.prompt.long_rope_after)
+    def begin_steady(self) -> None:
+        """All its known tokens are scheduled. It is steady up to its last position, or the first with other RoPE."""
+        if type(self) is Request:  # any output may change what a subclass needs next
+            last, prompt = self._max_length - 2, self.prompt
+            self.steady_until = last if self.has_long_rope else min(last, prompt.long_rope_after)
+            has_own = self.mrope_positions or self.has_long_rope or prompt.adapter
+            self.is_plain = not has_own and self.sampling.logprobs is None
 
     def fork_points(self) -> list[int]:
         return [len(self.tokens)] if self.forks and self.tokens_left > 1 else []
@@ -143,18 +143,14 @@ class Request(CachedSequence):
 
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         """What the sampler should do with the logits at this position."""
-        if self._metadata:
-            return self._metadata
+        if self.fixed_metadata:
+            return self.fixed_metadata
         penalised = () if self.sampling.repetition_penalty == 1 else self._penalised()
         return _metadata_of(self.sampling, penalised, self.masks[position >= self.prompt_length])
 
     def uniform(self) -> float:
-        """The random number for its next token. It is a hash, so that no other row or order of work can change it."""
-        if not self._noise_prefix:
-            return 0.0
-        noise = _NOISE.copy()  # which is quicker than making one
-        noise.update(b"%b%d" % (self._noise_prefix, self.length))
-        return (int.from_bytes(noise.digest()) >> 11) * 2.0**-53
+        """The random number for its next token."""
+        return uniforms([self.noise_seed], [self.length - 1])[0] if self.noise_seed else 0.0
 
     def add_output(self, output: TokenOutput) -> None:
         """Take the oldest of its outputs in flight."""
@@ -164,6 +160,16 @@ class Request(CachedSequence):
             self.fail(output.error or NOT_FINITE)
         elif reason := self._append(output):
             self._finish(reason)
+
+    def add_steady_output(self, output: TokenOutput) -> bool:
+        """`add_output` while its decoding is steady. False, with nothing done, for its first or one that may end it."""
+        token, stop = output.token, self.stop
+        if token < 0 or token in stop.end_tokens or stop.reached_stop or self._loop_detector or self.num_unchecked:
+            return False
+        del self.output_placeholders[0]
+        self._append_token(token)
+        self.outputs.append(output)
+        return True
 
     def reject_drafts(self) -> None:
         """Its last token differs from the draft, so that position and those after it must be computed again."""

@@ -60,6 +60,9 @@ class Scheduler:
         """Give the outputs of the oldest step in flight to their requests. Returns how many tokens they sampled."""
         to_requeue, num_sampled = [], 0
         for request, output in zip(self._in_flight.popleft().output_requests(), outputs, strict=True):
+            if request.num_computed < request.steady_until and request.add_steady_output(output):
+                num_sampled += 1
+                continue
             if request.finish_reason:  # it had ended by the time that this step ran
                 continue
             known = len(request.tokens)
@@ -78,7 +81,8 @@ class Scheduler:
                 to_requeue.append(request)  # a new fork, or a request that was preempted during the step
         for request in reversed(to_requeue):
             self.add(request, first=True)
-        self.running = [request for request in self.running if not request.finish_reason]
+        if self._finished:
+            self.running = [request for request in self.running if not request.finish_reason]
         return num_sampled
 
     def take_finished(self) -> list[Request]:
@@ -87,10 +91,11 @@ class Scheduler:
 
     def _free_fully_scheduled(self) -> None:
         """A request whose last step is in flight makes way now, unless a rejected draft may give it more to do."""
-        for request in [request for request in self.running if request.num_computed >= request.steady_until]:
-            if request.is_fully_scheduled and not request.num_draft_tokens and self.cache.can_free_early(request):
-                self._free(request)
-        self.running = [request for request in self.running if request.node is not None]
+        if unsteady := [request for request in self.running if request.num_computed >= request.steady_until]:
+            for request in unsteady:
+                if request.is_fully_scheduled and not request.num_draft_tokens and self.cache.can_free_early(request):
+                    self._free(request)
+            self.running = [request for request in self.running if request.node is not None]
 
     def _schedule_running(self, builder: StepBuilder) -> None:
         no_prefill = not self.waiting or len(self.running) == self.options.max_running
@@ -162,9 +167,10 @@ class Scheduler:
         if start < request.prompt_length or request.forks:
             self.cache.share(request)  # before it is computed, so that later rows of this very step can read it
         self.cache.advance(request, start, builder.step, request.is_fully_scheduled)
-        has_caught_up = request.num_computed == length
-        request.steady_until = request.steady_end() if has_caught_up and self.cache.is_steady(request) else 0
-        if has_caught_up:
+        request.steady_until = 0
+        if request.num_computed == length:
+            if self.cache.is_steady(request):
+                request.begin_steady()
             if request.forks:
                 request.detach_forks()
             if following := request.on_scheduled():
@@ -197,7 +203,7 @@ class Scheduler:
         if request.prompt.will_return:
             self.cache.expect(request)
         self.cache.free(request)
-        request.embeddings = {}
+        request.embeddings, request.steady_until = {}, 0
 
     def _preempt(self, request: Request) -> None:
         self._free(request)

@@ -1,9 +1,13 @@
 """Packs the tokens that the scheduler picks into a `Step`, and records which request gets each of its outputs."""
 
+import struct
+from array import array
+from collections.abc import Sequence
 from itertools import accumulate
 
 from pipeline.cache.pool import PagePool
 from pipeline.core.step import InputEmbeddings, Step
+from pipeline.engine.noise import uniforms
 from pipeline.engine.request import Request
 
 
@@ -44,29 +48,30 @@ class StepBuilder:
 
     def add_steady(self, requests: list[Request]) -> None:
         """The same as `add_tokens` for each of these, whose decoding is steady, in far fewer calls."""
-        step, size = self.step, self.step.page_size
-        first, tokens, positions, slots = len(step.tokens), [], [], []
-        to_output, sampling = len(step.logits_indexes) - first, step.sampling
-        for at, request in enumerate(requests, first):
-            position, placeholders = request.num_computed, request.output_placeholders
+        step, size, first = self.step, self.step.page_size, len(self.step.tokens)
+        tokens, positions, slots, tables, seeds = [], [], [], [], []
+        sampling, placeholder = step.sampling, ~len(step.logits_indexes)
+        for request in requests:
+            position, pages, placeholders = request.num_computed, request.pages, request.output_placeholders
+            if not request.is_plain:
+                self._begin_span(request, position + 1, first + len(tokens))
+                self._want_logprobs(request)
             tokens.append(placeholders[0] if placeholders else request.tokens[position])
             positions.append(position)
-            slots.append(request.pages[position // size] * size + position % size)
-            sampling.append(request.sampling_metadata(position))
-            step.uniforms.append(request.uniform())
-            placeholders.append(~(at + to_output))
-            if request.mrope_positions or request.has_long_rope or request.prompt.adapter:
-                self._begin_span(request, position + 1, at)
-            if request.sampling.logprobs is not None:
-                step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
+            slots.append(pages[position // size] * size + position % size)
+            tables.append(pages)
+            seeds.append(request.noise_seed)
+            sampling.append(request.fixed_metadata or request.sampling_metadata(position))
+            placeholders.append(placeholder)
+            placeholder -= 1
             request.num_computed = request.next_output = position + 1
-        tables = [request.pages for request in requests]
-        step.tokens.fromlist(tokens)
-        step.positions.fromlist(positions)
-        step.slots.fromlist(slots)
-        step.table_starts.fromlist([*accumulate(map(len, tables[:-1]), initial=len(step.pages))])
+        step.tokens += _packed(tokens)
+        step.positions += _packed(positions)
+        step.slots += _packed(slots)
+        step.table_starts += _packed([*accumulate(map(len, tables), initial=len(step.pages))][:-1])
         step.pages.frombytes(b"".join(tables))
-        step.logits_indexes.fromlist([*range(first, len(step.tokens))])
+        step.logits_indexes += _packed(range(first, len(step.tokens)))
+        step.uniforms += uniforms(seeds, positions)
         self._for_logits += requests
 
     def add_drafts(self, request: Request, tokens: list[int]) -> None:
@@ -133,5 +138,13 @@ class StepBuilder:
         if request.generates and position + 1 >= len(request.tokens):
             request.output_placeholders.append(~len(step.logits_indexes))
         step.logits_indexes.append(at)
+        self._want_logprobs(request)
+
+    def _want_logprobs(self, request: Request) -> None:
         if request.sampling.logprobs is not None:
-            step.top_logprobs = max(step.top_logprobs or 0, request.sampling.logprobs)
+            self.step.top_logprobs = max(self.step.top_logprobs or 0, request.sampling.logprobs)
+
+
+def _packed(integers: Sequence[int]) -> "array[int]":
+    """This takes half the time of the array's own conversion."""
+    return array("i", struct.pack(f"{len(integers)}i", *integers))

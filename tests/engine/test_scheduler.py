@@ -143,7 +143,7 @@ def test_steady_rows_make_the_steps_that_they_would_make_one_by_one(monkeypatch,
     monkeypatch.setattr(StepBuilder, "add_steady", lambda *given: in_bulk.extend(given[1]) or add_steady(*given))
     found = steps()
     assert len(in_bulk) > 6 * 20
-    monkeypatch.setattr(Request, "steady_end", lambda _: 0)
+    monkeypatch.setattr(Request, "begin_steady", lambda _: None)
     assert found == steps()
 
 

@@ -148,7 +148,7 @@ class CpuSampler:
         x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
         if top is None and keeps_argmax and draws.masks is None and all(row.is_argmax for row in draws.rows):
-            return [TokenOutput(token) for token in kernels.linear_argmax(x, matrix, rms_norm).tolist()]
+            return [*map(TokenOutput.of, kernels.linear_argmax(x, matrix, rms_norm).tolist())]
 
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):

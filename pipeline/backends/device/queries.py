@@ -88,15 +88,15 @@ class Queries:
         """How many keys each table shares with the next, in whole pages."""
         common, firsts = np.minimum(limits[:-1], limits[1:]) // self.page_size, self.pages[tables]
         common[firsts[:-1] != firsts[1:]] = 0
-        if not common.any():
-            return common
-        stretches = sliding_window_view(np.append(self.pages, np.zeros(PAGES_AT_ONCE, np.int32)), PAGES_AT_ONCE)
         compared = 0
         while len(pairs := np.flatnonzero(common > compared)):
-            differs = stretches[tables[pairs] + compared] != stretches[tables[pairs + 1] + compared]
-            part = pairs[has_end := differs.any(1)]
-            common[part] = np.minimum(common[part], compared + differs.argmax(1)[has_end])
-            compared += PAGES_AT_ONCE
+            starts = np.stack([tables[pairs], tables[pairs + 1]]) + compared
+            width = min(PAGES_AT_ONCE, len(self.pages) - starts.max())
+            differs = np.not_equal(*sliding_window_view(self.pages, width)[starts])
+            ends = differs.argmax(1)
+            has_end = differs[np.arange(len(pairs)), ends]
+            common[pairs[has_end]] = np.minimum(common[pairs], compared + ends)[has_end]
+            compared += width
         return common * self.page_size
 
 

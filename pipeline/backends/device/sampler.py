@@ -150,6 +150,6 @@ def sampled_outputs(columns: Columns, draws: Draws) -> list[TokenOutput]:
 def _sampled(columns: Columns) -> list[TokenOutput]:
     tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
     if "logprobs" not in columns:
-        return [TokenOutput(token) for token in tokens]
+        return [*map(TokenOutput.of, tokens)]
     tops = map(host_sampling.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
     return [*map(TokenOutput, tokens, columns["logprobs"].ravel().tolist(), tops)]
