@@ -85,7 +85,8 @@ def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
     from tokenizers import Tokenizer, models
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    config = AutoConfig.for_model(**{"tie_word_embeddings": True} | shape, dtype="bfloat16")
+    settings: dict[str, Any] = {"tie_word_embeddings": True, "dtype": "bfloat16", **shape}
+    config = AutoConfig.for_model(**settings)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     # mlx-lm looks for the base of RoPE where published configs have it.

@@ -62,8 +62,7 @@ class TorchDevice:
         return self._repeated(lambda: target.copy_(source))
 
     def profile(self, work: Work) -> Profile:
-        from torch.autograd import DeviceType
-        from torch.profiler import ProfilerActivity, profile
+        from torch.profiler import DeviceType, ProfilerActivity, profile
 
         with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]) as profiler:
             work()

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any, cast
 
 from benchmarks.gpu_check.devices import Device, Profile, Work, open_device
 from benchmarks.gpu_check.journal import Journal
@@ -108,8 +109,7 @@ def _greedy(tokens: int) -> GenerateParams:
 
 
 def _add_trials(journal: Journal, backend: Backend) -> None:
-    """The CPU backend has no trials."""
-    outcomes = backend.trials.outcomes if hasattr(backend, "trials") else []
+    outcomes = cast(Any, backend).trials.outcomes  # both of the GPUs' backends have them
     journal.add("trials", outcomes=[(name, str(shape), fault) for name, shape, fault in outcomes])
 
 

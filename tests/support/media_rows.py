@@ -1,6 +1,7 @@
 """One content in two forms: a row for a job, and what transformers is given."""
 
 import base64
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,8 +19,13 @@ def noise(seconds, seed):
 
 class Clip:
     def __init__(self, frames, seed=0, rate=2, images=None):
-        self.data = video(images or [picture(100 * seed + at) for at in range(frames)], rate)
+        self._images = images or [picture(100 * seed + at) for at in range(frames)]
         self.frames, self.rate = frames, rate
+
+    @cached_property
+    def data(self):
+        """Made when it is used, so that a file's other tests run without a codec."""
+        return video(self._images, self.rate)
 
     def sampled(self, count):
         indexes = np.rint(np.linspace(0, self.frames - 1, count)).astype(int).tolist()

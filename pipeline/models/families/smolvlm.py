@@ -3,7 +3,6 @@
 from datetime import timedelta
 from typing import ClassVar
 
-from num2words import num2words
 from torch import nn
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
@@ -76,6 +75,8 @@ class SmolVLM2(SmolVLM):
     def lay_out(self, item: Item) -> str:
         if item.kind != "video":
             return super().lay_out(item)
+        from num2words import num2words  # here, so that a job of pictures does without it
+
         count, length = num2words(len(item.frames)), timedelta(seconds=int(item.seconds))
         opening = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
         frames = ("\nFrame from {:02}:{:02}:".format(*divmod(int(time), 60)) + self._whole() for time in item.times)
