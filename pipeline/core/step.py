@@ -45,9 +45,6 @@ class SamplingMetadata(NamedTuple):
         """Ask for the logprobs of these tokens, and not for a sample."""
         return SamplingMetadata(0, 0, 1, 0, 1, logprob_tokens=tokens)
 
-    def settled_by(self, settle: Settle) -> "SamplingMetadata":
-        return tuple.__new__(SamplingMetadata, (*self[:-1], settle))  # `_replace` takes four times as long
-
     @property
     def is_argmax(self) -> bool:
         """Whether it takes the largest logit that its mask allows."""

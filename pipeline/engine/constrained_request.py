@@ -20,6 +20,7 @@ class ConstrainedRequest(Request):
     _constraint: Constraint | None = None
     _processor: Processor | None = None
     _biases: BiasTracker | None = None
+    _unsettled: SamplingMetadata | None = None
     _lazy_mask: LazyMask | None = None  # of its next output
     _is_overtaken = False  # its next output is for a position whose token was forced, and is of no use
     _num_unscored = 0  # forced tokens, at the end of `outputs`, whose logprobs have yet to arrive
@@ -44,10 +45,11 @@ class ConstrainedRequest(Request):
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         if position + 1 < len(self.tokens):
             return SamplingMetadata.for_logprobs([self.tokens[position + 1]])
-        metadata = super().sampling_metadata(position)
-        if self._processor:
-            metadata = metadata._replace(processor=partial(self._processor, self.tokens.copy()))
-        return metadata.settled_by(self._settle)
+        if self._unsettled and not (self._metadata_varies or self._processor):
+            return self._unsettled
+        processor = partial(self._processor, self.tokens.copy()) if self._processor else None
+        self._unsettled = super().sampling_metadata(position)._replace(processor=processor, settle=self._settle)
+        return self._unsettled
 
     def add_output(self, output: TokenOutput) -> None:
         if self._is_overtaken:
@@ -78,7 +80,8 @@ class ConstrainedRequest(Request):
             self._pending_error, mask = str(error), b""
         if not isinstance(mask, bytes):
             self._lazy_mask = mask
-        elif forbids_all(mask):
+            return metadata, mask
+        if forbids_all(mask):
             self._pending_error = "the constraint forbids every token"
         return metadata, mask or metadata.allowed
 
@@ -89,6 +92,10 @@ class ConstrainedRequest(Request):
                 mask.check()
         except RowError as error:
             self._pending_error = str(error)
+
+    def _finish(self, reason: str, error: str | None = None) -> None:
+        super()._finish(reason, error)
+        self._unsettled = None  # no cycle is left for the garbage collector
 
     def _append_token(self, token: int) -> None:
         super()._append_token(token)

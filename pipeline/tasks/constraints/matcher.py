@@ -50,17 +50,19 @@ class JumpForward:
 
     def candidates(self, forced: bytes) -> Iterator[int]:
         """The tokens that could come next: those that spell a prefix of `forced`, or all of it and more."""
+        pieces, order = self._pieces, self._order
         for end in range(1, len(forced) + 1):
             start = forced[:end]
-            for index in range(bisect_left(self._sorted, (start,)), len(self._sorted)):
-                piece, token = self._sorted[index]
+            for index in range(bisect_left(order, start, key=pieces.__getitem__), len(order)):
+                piece = pieces[order[index]]
                 if piece != start and not piece.startswith(forced):
                     break
-                yield token
+                yield order[index]
 
     @cached_property
-    def _sorted(self) -> list[tuple[bytes, int]]:
-        return sorted((piece, token) for token, piece in enumerate(self._pieces))
+    def _order(self) -> list[int]:
+        """The tokens, sorted by their bytes."""
+        return sorted(range(len(self._pieces)), key=self._pieces.__getitem__)
 
 
 class MaskFiller:
