@@ -174,6 +174,11 @@ def test_schemas_counts_the_replies_that_hold_the_answer(tiny, write_rows):
     assert benchmark("schemas", path, f"model={tiny}", closing).count("| 1 of 2 | 0 |") == 3
 
 
+def test_masks_are_timed_beside_llguidance(tiny, write_rows):
+    path = write_rows([{"schema": schema} for schema in ('{"type": "object"}', '{"type": "number"}', "false")])
+    assert re.search(r"\| 2 (\| [\d.]+ ){3}\|$", benchmark("masks", path, tiny, "--rows", 8, "--steps", 6).strip())
+
+
 def test_hybrid(small, tiny, tmp_path):
     shape = DELTA | {"model_type": "qwen3_5_text", "num_hidden_layers": 3, "hidden_size": 32, "intermediate_size": 32}
     models = "--dense", tiny, "--hybrid", random_shaped(shape | {"vocab_size": 49152}, MODEL, tmp_path / "hybrid")

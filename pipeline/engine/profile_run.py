@@ -51,7 +51,7 @@ def largest_steps(
         sampling.top_p,
         sampling.min_p,
         sampling.repetition_penalty,
-        penalised=[] if sampling.repetition_penalty == 1 else list(range(min(vocabulary_size, context_length))),
+        penalised=array("i", range(0 if sampling.repetition_penalty == 1 else min(vocabulary_size, context_length))),
         allowed=packed([True] * vocabulary_size) if constrained else b"",
         processed=sampling.logprobs_mode == "processed",
         processor=(lambda logits: logits) if sampling.processors else None,
