@@ -14,8 +14,10 @@ from pipeline.backends.select import open_backend
 from pipeline.backends.specs import ClampedSwiglu, ExpertBiases, MoeRouting
 from pipeline.config.validate import validate
 from tests.support.engines import generate, merged
-from tests.support.hardware import only
+from tests.support.hardware import only, slow_on
 from tests.support.hybrids import save_hybrid
+from tests.support.parity import save_named
+from tests.support.sampled import sampled
 from tests.support.torch_operations import WAITING, TorchOperations
 
 TRITON = only("torch triton", "cuda")
@@ -215,6 +217,17 @@ def test_the_option_leaves_out_every_kernel(hardware):
         device.check(device.ops.moe(device.ops.normalise(x, norm), loaded), plain(rms_norm(x, [72], None, 0.1)))
     assert not names and not device.backend.trials.outcomes
     assert "grouped products" in device.ops.xp.graph_obstacle
+
+
+FAMILIES = ["deepseek_v3", "deepseek_v2", "llama4_text", "gpt_oss", "gemma4_text experts", "gemma4_text small"]
+
+
+@slow_on("torch triton", "cuda")
+@pytest.mark.parametrize("name", sampled(FAMILIES, every=len(FAMILIES)))
+def test_a_family_drops_no_kernel(hardware, name, tmp_path):
+    """Its answers would be right all the same, so the conformance tests would not notice."""
+    backend = hardware.engine(save_named(name, tmp_path), hardware={"attention": "stock"}).model.backend
+    assert len(backend.trials.outcomes) > 2 and not backend.trials.dropped
 
 
 BREAKABLE = {
