@@ -44,6 +44,7 @@ def test_the_pool_is_updated_in_place(hardware, tiny):
 def test_no_step_needs_a_second_copy_of_the_pool(hardware, tiny):
     """Unlike the test above, this one never waits between steps."""
     engine = hardware.engine(tiny, scheduler={"max_running": 4})
+    generate(engine, [[1, 2]], 1)  # a GPU's trials take memory too
     for cache in engine.model._caches:
         cache.grow(200_000)
     mx.eval(pools(engine))

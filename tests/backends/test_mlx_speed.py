@@ -150,7 +150,7 @@ def test_how_often_a_prefix_is_gathered(arrays, rows, most):
     assert sum((gather.keys == fifth_slot).sum().item() for gather in plan.gathers) == most
 
 
-@only(*MLX)
+@slow_on(*MLX)
 def test_a_long_prompt_has_the_built_in_window_and_sinks(hardware, tmp_path, monkeypatch):
     path, attend, calls = save_named("gpt_oss", tmp_path), mx.fast.scaled_dot_product_attention, []
     monkeypatch.setattr(

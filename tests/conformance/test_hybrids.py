@@ -200,6 +200,7 @@ def test_no_step_copies_the_pool_of_states(hardware, saved):
 
     engine = hardware.engine(saved("qwen3_5_text"), scheduler={"max_running": 4, "chunk_tokens": 16})
     pools = engine.model.backend.recurrence.pools
+    generate(engine, [[1, 2]], 1)  # a GPU's trials take memory too
     with engine.model.backend.active():
         for states in pools:
             states.capacity = 8000

@@ -1,6 +1,7 @@
 """Float16 as the default of a chip that emulates bfloat16. MLX's CPU stands in for one."""
 
 import json
+import weakref
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ import pytest
 import pipeline
 from pipeline.backends import hardware
 from pipeline.core.compatibility import FIRST_VERSION
+from pipeline.plan import model_pool
 from tests.support.checkpoints import byte_tokenizer, save_tiny
 from tests.support.hybrids import edit_weights
 from tests.support.parity import save_named
@@ -77,6 +79,20 @@ def test_no_row_fails_that_bfloat16_answers(on_an_m1, run, overflowing, job, col
     assert result.metrics["prefill_tokens"] > asked_for.metrics["prefill_tokens"]  # both engines are counted
 
 
+def test_the_weights_are_never_held_twice(on_an_m1, run, overflowing, monkeypatch):
+    assemble, models = model_pool.assemble_engine, []
+
+    def watched(*arguments):
+        assert not any(model() for model in models)
+        engine = assemble(*arguments)
+        models.append(weakref.ref(engine.model))
+        return engine
+
+    monkeypatch.setattr(model_pool, "assemble_engine", watched)
+    run(ROWS, *GENERATE, f"model={overflowing}", "speculation=ngram")
+    assert len(models) == 2
+
+
 def test_a_row_that_bfloat16_cannot_answer_still_fails_alone(on_an_m1, run, tmp_path):
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][byte_tokenizer().encode("~")[-1]] = float("nan")
@@ -87,6 +103,7 @@ def test_a_row_that_bfloat16_cannot_answer_still_fails_alone(on_an_m1, run, tmp_
     assert [bool(error) for error in errors] == ["~" in row["text"] for row in ROWS]
 
 
+@pytest.mark.slow
 def test_an_overflow_changes_no_later_job_of_a_kept_model(on_an_m1, overflowing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pipeline.open_engine([*GENERATE, f"model={overflowing}"]) as engine:
