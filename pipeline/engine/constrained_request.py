@@ -45,7 +45,7 @@ class ConstrainedRequest(Request):
     def sampling_metadata(self, position: int) -> SamplingMetadata:
         if position + 1 < len(self.tokens):
             return SamplingMetadata.for_logprobs([self.tokens[position + 1]])
-        if self._unsettled and not (self._metadata_varies or self._processor):
+        if self._unsettled and self.fixed_metadata and not self._processor:
             return self._unsettled
         processor = partial(self._processor, self.tokens.copy()) if self._processor else None
         self._unsettled = super().sampling_metadata(position)._replace(processor=processor, settle=self._settle)

@@ -151,6 +151,6 @@ def _only(step: Step, indexes: list[int]) -> Step:
         table_starts=_integers(step.table_starts[at] for at in indexes),
         logits_indexes=_integers(moved[at] for at in step.logits_indexes if at in moved),
         sampling=[metadata for at, metadata in zip(step.logits_indexes, step.sampling, strict=True) if at in moved],
-        uniforms=array("d", (u for at, u in zip(step.logits_indexes, step.uniforms, strict=True) if at in moved)),
+        uniforms=array("d", (u for at, u in zip(step.logits_indexes, step.uniforms, strict=False) if at in moved)),
         embeddings=[span._replace(at=moved[span.at]) for span in step.embeddings if span.at in moved],
     )
