@@ -32,6 +32,8 @@ def tone(seconds=1.0, rate=16_000, hertz=440):
 
 def wav(samples, rate=16_000):
     """16-bit PCM, from one channel of floats or a list of channels."""
+    import av  # noqa: F401 (without it a job would only fail the row, and the test would not be skipped)
+
     channels = np.atleast_2d(samples)
     with wave.open(sink := io.BytesIO(), "wb") as file:
         file.setparams((len(channels), 2, rate, 0, "NONE", ""))
