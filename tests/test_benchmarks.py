@@ -213,3 +213,12 @@ def test_search_finds_each_question_s_passage(write_rows):
 def test_embed():
     table = benchmark("embed", "--rows", 2, "--only", "math", "--rounds", 1, "--precisions", "full", "int8")
     assert re.search(r"\| Prefold, `int8` \|.*\| 0\.999\d+ \|", table)
+
+
+def test_host(monkeypatch):
+    monkeypatch.setattr("benchmarks.host.TIERS", {"None": {"host_size": 0}, "Default": {}})
+    monkeypatch.setattr("benchmarks.host.DOCUMENT_TOKENS", 100)
+    printed = benchmark("host", "--rows", 5, "--steps", 3, "--documents", 48, "--rounds", 1)
+    assert len(re.findall(r"^\| (Greedy|Top-p) \|", printed, re.MULTILINE)) == 4
+    unused, returning = re.findall(r"^\| Default \|.* ([\d,]+) \|$", printed, re.MULTILINE)
+    assert (unused, returning != "0") == ("0", True)

@@ -187,9 +187,9 @@ class CacheManager:
 
     def can_free_early(self, sequence: CachedSequence) -> bool:
         """Whether it may go before its last step returns. What a tier or the next turn needs could then be evicted."""
-        return not (self.tiers and sequence.num_unchecked) and not (
-            (self.tiers or self.states) and sequence.continued_length
-        )
+        if self.tiers:
+            return not (sequence.num_unchecked or sequence.continued_length)
+        return not (self.states and sequence.continued_length)
 
     def free(self, sequence: CachedSequence) -> None:
         """Take back its pages. What it computed stays in the prefix cache until it is evicted."""

@@ -66,7 +66,7 @@ class WindowCache:
             self._pin(page)
 
     def slide(self, sequence: CachedSequence) -> None:
-        """Unpin what has fallen out of its window. Call it before the sequence joins a step."""
+        """Unpin what has fallen out of its window. Call it before the sequence takes pages for a step."""
         window = self._sequences[sequence]
         if sequence.num_computed <= window.start:
             return

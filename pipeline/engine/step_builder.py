@@ -146,5 +146,5 @@ class StepBuilder:
 
 
 def _packed(integers: Sequence[int]) -> "array[int]":
-    """This takes half the time of the array's own conversion."""
+    """This is quicker than the array's own conversion."""
     return array("i", struct.pack(f"{len(integers)}i", *integers))

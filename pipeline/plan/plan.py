@@ -161,7 +161,8 @@ class Plan:
         """Whether a later task gives the same model, for every row, a prompt that starts like this task's."""
         opening = self.tasks[task.config.name].opening
         for stage in self.stages.values():
-            if stage.plan.task and not (config := stage.plan.task.config).is_conditional:
+            if (later := stage.plan.task) and not (later.config.is_conditional or later.spec.reads_every_position):
+                config = later.config
                 is_alike = config.follows is task if config.follows else self.tasks[config.name].opening == opening
                 if is_alike and task in stage.upstream.tasks().values():
                     return True

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from collections import Counter
@@ -6,6 +7,10 @@ import pytest
 import torch
 import transformers
 
+from pipeline.core.options import SamplingOptions
+from pipeline.engine.noise import uniforms
+from pipeline.engine.params import Prompt
+from pipeline.engine.request import Request
 from tests.support.checkpoints import reference_logprobs, reference_model
 from tests.support.engines import generate, open_engine, random_tokens
 
@@ -46,6 +51,16 @@ def test_repetition_penalty(tiny, penalty):
     )
     assert ours == theirs[0, len(PROMPT) :].tolist()
     assert ours != generate(engine, [PROMPT], 40)[0][0].generated
+
+
+def test_random_numbers_are_those_of_the_first_release():
+    def released(position):
+        digest = hashlib.blake2b(f"7/décode/3/0/{position + 1}".encode(), digest_size=8).digest()
+        return (int.from_bytes(digest) >> 11) / 2**53
+
+    request = Request(Prompt([1, 2, 3]), SamplingOptions(temperature=1, seed=7), noise_key="décode/3/0")
+    assert request.uniform() == released(2)
+    assert list(uniforms([b"", request.noise_seed], [5, 999])) == [0, released(999)]
 
 
 @pytest.mark.parametrize("cache", ["true", "false"])
