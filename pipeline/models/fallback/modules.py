@@ -76,7 +76,7 @@ class Modules:
             plain.clear()
             backend.weights.place(self.model)
             if not stays_stored:
-                self.model.set_experts_implementation("auto")
+                self.model.set_experts_implementation(None)  # transformers' own choice
 
     def _modules_called(self) -> set[nn.Module]:
         called: set[nn.Module] = set()

@@ -11,6 +11,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import (
     get_aspect_ratio_preserving_size,
 )
 from transformers.models.gemma4.modeling_gemma4 import Gemma4AudioModel, Gemma4MultimodalEmbedder, Gemma4VisionModel
+from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
 
 from pipeline.errors import Refusal, RowError
 from pipeline.media.item import Item
@@ -134,8 +135,6 @@ class Gemma4Unified(Gemma4):
     hears = False
 
     def modules(self) -> dict[str, nn.Module]:
-        from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder  # newer
-
         return {"vision": Gemma4UnifiedVisionEmbedder(self.config.vision_config, self.config.text_config)}
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:

@@ -18,11 +18,13 @@ class GptOss(TextFamily):
 
     def mlp(self, index: int) -> MoeSpec:
         config = self.config
+        # Published configs have no alpha, and the earlier versions of transformers have no default for either.
+        alpha, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
         return MoeSpec(
             config.num_local_experts,
             config.intermediate_size,
             MoeRouting(config.num_experts_per_tok, normalised=True),
-            activation=ClampedSwiglu(config.swiglu_alpha, config.swiglu_limit),
+            activation=ClampedSwiglu(alpha, limit),
             bias=True,
             interleaved_gate=True,
         )
