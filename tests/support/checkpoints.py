@@ -55,7 +55,10 @@ def save_tiny(folder, model_type="llama", dtype=torch.float32, tokenizer=None, s
 
 
 def reference_model(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    for layer in model.model.layers if model.config.model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)  # transformers 5.17 ignores the config's
+    return model
 
 
 @torch.inference_mode()

@@ -1,11 +1,14 @@
 """What transformers makes of a prompt with media."""
 
 from functools import cache
+from inspect import signature
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
@@ -18,6 +21,7 @@ from tests.support.llama4_tiles import tiles_of
 from tests.support.multimodal import QWEN3, TEMPLATE, model_class
 
 ONE_TIMED_PASS = {"return_timestamps": True, "force_unique_generate_call": True}
+MAY_MISPLACE_CLIPS = Version(transformers.__version__) < Version("5.27")  # 5.17 has two faults with Qwen's
 
 
 def without_type_checks(processor_class):
@@ -115,11 +119,10 @@ class Reference:
             if type(entry) is tuple:
                 frames, times, seconds = entry
                 metadata = SimpleNamespace(fps=1, timestamps=times, duration=seconds)
-                text = text.replace(
-                    "<video>", SmolVLMProcessor.replace_video_token(names, {"video_metadata": [metadata]}, 0), 1
-                )
                 pictures = processor.image_processor
                 pixels.append(pictures(frames, size=pictures.max_image_size, return_tensors="pt")["pixel_values"])
+                clip = {"video_metadata": [metadata], "pixel_values": pixels[-1]}
+                text = text.replace("<video>", SmolVLMProcessor.replace_video_token(names, clip, 0), 1)
             elif type(entry) is not str:
                 pixels.append(processor.image_processor(entry, return_tensors="pt")["pixel_values"])
         return {
@@ -160,6 +163,8 @@ class Reference:
         if media.image:
             inputs |= pictures(media.image, return_tensors="pt")
         if media.video:
+            if MAY_MISPLACE_CLIPS:
+                pytest.skip("this transformers may round the time between a clip's frames down to whole seconds")
             patches, grids = zip(*(self._patches(frames, pictures) for frames, _, _ in media.video), strict=True)
             steps = [2 * seconds / len(frames) for frames, _, seconds in media.video]
             inputs |= {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
@@ -183,7 +188,10 @@ class Reference:
                 SimpleNamespace(fps=1, frames_indices=[*clip[1]]) for clip in media.video
             ]
         processor = without_type_checks(transformers.Qwen3VLProcessor)(pictures, self.tokenizer, clips)
-        return self._processed(processor, messages, media)
+        text = self._chat(messages)
+        if MAY_MISPLACE_CLIPS:  # it would keep these around the frames, which have their own
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        return self._processed(processor, text, media)
 
     _qwen3_vl_moe = _qwen3_5 = _qwen3_5_moe = _qwen3_vl
 
@@ -204,12 +212,17 @@ class Reference:
             }
         extractor = transformers.Gemma4AudioFeatureExtractor.from_pretrained(self.path)
         processor = without_type_checks(transformers.Gemma4Processor)(extractor, pictures, self.tokenizer, clips)
-        return self._processed(processor, messages, media)
+        inputs = self._processed(processor, self._chat(messages), media)
+        if media.video and "num_frames_per_video" not in signature(self.model.forward).parameters:
+            lengths = inputs.pop("num_frames_per_video").tolist()  # earlier versions take an axis of equal clips
+            for name in ("pixel_values_videos", "video_position_ids"):
+                inputs[name] = torch.stack(inputs[name].split(lengths))
+        return inputs
 
-    def _processed(self, processor, messages, media):
+    def _processed(self, processor, text, media):
         given = {"images": media.image, "videos": [np.stack(clip[0]) for clip in media.video], "audio": media.audio}
         given = {key: items for key, items in given.items() if items}
-        return processor(text=[self._chat(messages)], return_tensors="pt", **given)
+        return processor(text=[text], return_tensors="pt", **given)
 
     def _patches(self, frames, pictures):
         pixels = torch.tensor(np.stack(frames + frames[-1:] * (len(frames) % 2))) / 255

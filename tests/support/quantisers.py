@@ -142,7 +142,7 @@ def fp8(block=(32, 32), scale_fmt="float"):
         rows, columns = weight.shape
         padded = pad(weight, (0, -columns % block[1], 0, -rows % block[0])) if block else weight
         codes, scales = Fp8Quantize(quantiser).convert({"a.weight": padded}).values()
-        restored = Fp8Dequantize(quantiser).convert({"weight": codes, "weight_scale_inv": scales.float()})["weight"]
+        restored = Fp8Dequantize(quantiser)._dequantize_one(codes, scales.float())  # `convert` differs by version
         parts = {"weight": codes[:rows, :columns], "weight_scale_inv": scales}
         if not block:
             parts |= {"weight_scale_inv": scales.squeeze(), "activation_scale": torch.tensor(0.1)}
