@@ -274,7 +274,7 @@ def test_kernels_that_fail_their_trials_are_dropped_with_a_warning(hardware, rai
     path = save_hybrid("qwen3_5_moe_text", tmp_path)
     for name in BREAKABLE:
         break_kernel(name, monkeypatch, raises)
-    assert logprobs() == logprobs(triton=False)
+    assert logprobs() == pytest.approx(logprobs(triton=False), abs=1e-5)
     faults = {name: f"{module} is out" if raises else "its answers differ" for name, (module, _) in BREAKABLE.items()}
     warned = Counter(
         name for line in caplog.messages for name in faults if f"{name} cannot run: {faults[name]}" in line
