@@ -53,7 +53,9 @@ def answers(engine, prompts=PROMPTS, lengths=LENGTHS):
 
 
 def eager_engine(path):
-    return Hardware("torch").engine(path, hardware={"cuda_graphs": False, "triton": False}, **GROUPS)
+    return Hardware("torch").engine(
+        path, hardware={"cuda_graphs": False, "triton": False, "attention": "stock"}, **GROUPS
+    )
 
 
 def eager_answers(path, *given):

@@ -145,7 +145,8 @@ class DecodeGraphs:
             graph = graph or self._captured(replayed, inputs)
             results = self._replayed(graph), forward(eager, padded(step, bucket))
             # A model that overflows does so on both paths, and its rows get their own error.
-            if not agree(*(x[: len(step.tokens)].nan_to_num(0, 0, 0) for x in results)):
+            found, expected = (x[: len(step.tokens)].nan_to_num(0, 0, 0) for x in results)
+            if not agree(found, expected):
                 return False
         return True
 
