@@ -49,7 +49,7 @@ class StepBuilder:
     def add_steady(self, requests: list[Request]) -> None:
         """The same as `add_tokens` for each of these, whose decoding is steady, in far fewer calls."""
         step, size, first = self.step, self.step.page_size, len(self.step.tokens)
-        tokens, positions, slots, tables, seeds = [], [], [], [], []
+        tokens, positions, slots, tables, seeds = list[int](), [], [], [], []
         sampling, placeholder = step.sampling, ~len(step.logits_indexes)
         for request in requests:
             position, pages, placeholders = request.num_computed, request.pages, request.output_placeholders

@@ -97,7 +97,7 @@ class Queries:
             has_end = differs[np.arange(len(pairs)), ends]
             common[pairs[has_end]] = np.minimum(common[pairs], compared + ends)[has_end]
             compared += width
-        return common * self.page_size
+        return np.asarray(common * self.page_size)
 
 
 def _group(common: Integers) -> tuple[Integers, Integers]:
