@@ -85,9 +85,8 @@ def compiled_for(capability):
 
 def assert_fit(compiled):
     """Within the shared memory of sm89, which has the least, and with no spills and no TF32."""
-    for kernel in compiled:
-        assert (kernel.name, kernel.spilled_bytes) == (kernel.name, 0)
-        assert kernel.shared_bytes <= 99 * 2**10 and "tf32" not in kernel.ptx, kernel.name
+    misfits = {one[:4] for one in compiled if one.spilled_bytes or one.shared_bytes > 99 * 2**10 or "tf32" in one.ptx}
+    assert not misfits, misfits
 
 
 def _described(kernel):

@@ -18,7 +18,7 @@ from pipeline.backends.torch.kernels.rows import row_tile
 from pipeline.backends.torch.matrices import ExpertWeights, QuantisedWeights
 from pipeline.backends.torch.products import Spans
 
-SORTED_AT_ONCE, SORT_WARPS = 2048, 8
+SORTED_AT_ONCE, SORT_WARPS = 2048, 16
 SUMMED_COLUMNS = 1024
 
 
