@@ -133,8 +133,8 @@ class _Planner:
     def _mask(self, first: int, end: int, bounds: Integers) -> mx.array:
         """For the keys at these places, counted from the start of the prefix."""
         at, (shared, start, stop) = mx.arange(first, end), (self._xp.upload(one[:, None, :, None]) for one in bounds)
-        in_prefix = (at >= 0) & (at < shared) if first else at < shared
-        return in_prefix | ((at >= start) & (at < stop))
+        in_prefix: mx.array = (at >= 0) & (at < shared) if first else at < shared
+        return mx.logical_or(in_prefix, (at >= start) & (at < stop))
 
     def _block_indexes(self, indexes: Integers) -> mx.array:
         return self._indexes(np.where(indexes < 0, -1, self._left[indexes]))
@@ -200,7 +200,7 @@ def views_agree(xp: Arrays, attention: Attention, dtype: mx.Dtype) -> bool:
     pool = random_array(rng, (2 * prefix, *attention.cache.slot_shape), dtype)
     # Each step is a few rows over one prefix: how many, their own keys, and how many of those are queries.
     for rows, own, count in ((1, 300, 300), (1, 20, 20), (1, 3, 3), (1, 1, 1), (4, 70, 70), (4, 1100, 1)):
-        pages = rng.integers(len(pool) // page_size, size=(rows, -(-(prefix + own) // page_size)))
+        pages = rng.integers(len(pool) // page_size, size=(rows, -(-(prefix + own) // page_size)), dtype=np.int32)
         pages[:, : prefix // page_size] = pages[0, : prefix // page_size]
         positions = np.tile(np.arange(prefix + own - count, prefix + own), rows)
         step = Queries(
