@@ -54,7 +54,7 @@ def tile(queries: Queries, attention: Attention, share: bool, size: TileSize) ->
 
     # No split is longer than an even share of all the work, so at most `ample` tiles are added.
     blocks = _ceil(end - start, size.keys)
-    longest = max(MIN_SPLIT_BLOCKS, _ceil(blocks.sum(), size.ample))
+    longest = max(MIN_SPLIT_BLOCKS, int(_ceil(blocks.sum(), size.ample)))
     splits, prefix_splits = _ceil(blocks, longest), _ceil(_ceil(shared, size.keys), longest)
     whole, split = np.repeat(np.arange(len(splits)), splits), ranges(0, splits)
     low, high = (start[whole] + blocks[whole] * edge // splits[whole] * size.keys for edge in (split, split + 1))

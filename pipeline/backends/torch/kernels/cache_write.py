@@ -23,7 +23,7 @@ class Rotation(NamedTuple):
 
     positions: Tensor  # [tokens, 4]: on each of three axes, and then 1 for a token with the long frequencies
     frequencies: Tensor  # the short ones, the long ones, the axis of each, and last the scale
-    count: int  # of the frequencies
+    half: int  # the number of frequencies, which is half of the dimensions that it covers
 
 
 class Heads(NamedTuple):
