@@ -79,7 +79,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _arrays(trees: tuple[Any, ...]) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(trees) if _is_array(leaf)]  # type: ignore[misc]
+    return list(filter(_is_array, dict(tree_flatten(trees)).values()))
 
 
 def _noting(owner: Any, name: str, note: Callable[..., Any]) -> Any:

@@ -87,7 +87,7 @@ class MlxRecurrence(DeviceRecurrence):
     def _softplus(self, x: mx.array) -> mx.array:
         return mx.logaddexp(x, 0)
 
-    def _of_unit_length(self, x: mx.array) -> mx.array:
+    def _of_unit_length(self, x: mx.array) -> Array:
         return mx.fast.rms_norm(x, None, L2_EPSILON / x.shape[-1]) * x.shape[-1] ** -0.5
 
     def _normalised(self, groups: mx.array, scan: Scan) -> Array:
