@@ -74,7 +74,7 @@ class DeviceSampler:
         states: Array | None,
         transform: LogitTransform | None = None,
     ) -> PendingOutputs:
-        step, columns, draws = batch.step, {}, None
+        step, columns, draws = batch.step, dict[str, Array](), None
         kernel: SamplingKernel = self._stock
         if x is not None:
             kernel = self._kernels.get(_vocabulary_size(x, head), kernel)
@@ -122,7 +122,7 @@ class DeviceSampler:
         if "states" in columns:
             outputs += host_sampling.of_states(columns["states"])
         if "finite_kv" in columns:
-            for index in self._non_finite_slots.failed_outputs(step, columns["finite_kv"].all(-1)):
+            for index in self._non_finite_slots.failed_outputs(step, np.asarray(columns["finite_kv"].all(-1))):
                 outputs[index] = TokenOutput(-1)
         if draws and "logits" in columns:
             with_processor = [index for index, metadata in enumerate(draws.rows) if metadata.processor]

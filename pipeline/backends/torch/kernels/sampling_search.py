@@ -4,6 +4,9 @@ Each pass sums what lies at or above each of a few pivots, and keeps the interva
 reads only the listed words, whose largest score is not below that interval. They are few after a pass or two.
 """
 
+# Triton has tuples and no lists, so these grow.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton
