@@ -152,8 +152,8 @@ def load_blocks(weight: QuantisedBlocks, dtype: mx.Dtype, on_gpu: bool) -> Quant
     words = to_mlx(_padded(codes, width * bits // 8)).view(mx.uint32)
     if found := _float_format(weight, size, width):
         format, scales, factors = found
-        loaded = None if factors is None else to_mlx(factors)
-        return Quantised(words, to_mlx(scales), None, loaded, format, weight.columns, on_gpu)
+        by_row = None if factors is None else to_mlx(factors)
+        return Quantised(words, to_mlx(scales), None, by_row, format, weight.columns, on_gpu)
     layout = Layout(weight.levels, bits, size, weight.columns, dtype, on_gpu)
     offsets = _load_scales(weight.offsets) if weight.offsets else None
     loaded = Blocks(words, _load_scales(weight.scales), offsets, layout)
