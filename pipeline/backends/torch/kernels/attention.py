@@ -148,7 +148,7 @@ def _attend(
             mixed_back = tl.full((layout.block.rows, _width(layout.back)), 0, tl.float32)
 
         # A sink is a key with no value, which the first result starts from.
-        takes_sink = (has_sinks != 0) & (result == 0) & is_real
+        takes_sink = tl.where(is_real, result, 1) < has_sinks
         peak = tl.where(takes_sink, tl.load(sinks + heads, takes_sink, 0).to(tl.float32) * LOG2_E, NO_PEAK)
         total = takes_sink.to(tl.float32)
         factor = (cap if layout.capped else scale) * LOG2_E
