@@ -35,7 +35,8 @@ CLOSING_CHANCE = 0.15  # of a quote, where one is allowed. Otherwise a random st
 class Row:
     """A request under a schema, and a bare matcher that follows it."""
 
-    def __init__(self, grammar: Grammar, twin: Grammar, stop: StopConditions) -> None:
+    def __init__(self, pair: tuple[Grammar, ...], stop: StopConditions) -> None:
+        grammar, twin = pair
         self.request = ConstrainedRequest(Prompt([0]), SamplingOptions(max_tokens=256), stop)
         self.request.start(Constraints(grammar))
         self.twin = twin.start.deep_copy()
@@ -75,7 +76,7 @@ def measure(model: str, schemas: list[str], num_rows: int, steps: int) -> str:
     vocabulary, size = Vocabulary(checkpoint.tokenizer.backend_tokenizer), checkpoint.architecture.vocabulary_size
     pairs = list(zip(*(compiled(checkpoint, vocabulary, schemas) for _ in range(2)), strict=True))
     stop, noise, turns = StopConditions(2**20, checkpoint.end_tokens), np.random.default_rng(0), numbers()
-    pairs = [pair for pair in pairs if not Row(*pair, stop).request.finish_reason]  # some schemas leave no choice
+    pairs = [pair for pair in pairs if not Row(pair, stop).request.finish_reason]  # some schemas leave no choice
     quote, executor = vocabulary.encode('"')[-1], pairs[0][1].filler.executor
     theirs, ours = (allocate_token_bitmask(num_rows, size) for _ in range(2))
 
@@ -89,7 +90,7 @@ def measure(model: str, schemas: list[str], num_rows: int, steps: int) -> str:
     rows, seconds = list[Row](), {fill_theirs: 0.0, fill_ours: 0.0}
     for step in range(steps):
         rows = [row for row in rows if not row.request.finish_reason]
-        rows += [Row(*pairs[next(turns) % len(pairs)], stop) for _ in range(num_rows - len(rows))]
+        rows += [Row(pairs[next(turns) % len(pairs)], stop) for _ in range(num_rows - len(rows))]
         twins, requests = [(row.twin, index) for index, row in enumerate(rows)], [row.request for row in rows]
         for request in requests:
             request.output_placeholders.append(~0)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.core.masks import LazyMask, mask_words
-from pipeline.core.step import SamplingMetadata, Step
+from pipeline.core.masks import mask_words
+from pipeline.core.step import LazyMask, SamplingMetadata, Step
 
 # Allocates int32 on the host, in this shape. NumPy must be able to view it, as it can a pinned tensor.
 NewMasks = Callable[[tuple[int, int]], Any]

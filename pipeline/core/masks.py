@@ -3,29 +3,12 @@
 A zero forbids its token, and a mask of no bytes forbids nothing.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Protocol, Self
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 MaskRows = NDArray[np.int32]  # a mask in each row
-
-
-class LazyMask(Protocol):
-    """A mask that is yet to be computed, which is quicker for many at once."""
-
-    def __bytes__(self) -> bytes:
-        """Compute it alone. Raises `RowError`."""
-
-    def fill(self, masks: Mapping[int, Self], rows: MaskRows) -> None:
-        """Compute each of `masks`, of which this is one, into the row that is its key."""
-
-    def check(self) -> None:
-        """Raise `RowError` if `fill` could not compute it."""
-
-
-Mask = bytes | LazyMask
 
 
 def mask_words(vocabulary_size: int) -> int:

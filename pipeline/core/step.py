@@ -1,16 +1,30 @@
 """One forward pass and its outputs, as plain data. The scheduler fills a `Step`, and a model runs it."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, NamedTuple
-
-from pipeline.core.masks import Mask
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 
 def _integers() -> "array[int]":
     return array("i")
+
+
+class LazyMask(Protocol):
+    """A mask that is yet to be computed, which is quicker for many at once."""
+
+    def __bytes__(self) -> bytes:
+        """Compute it alone. Raises `RowError`."""
+
+    def fill(self, masks: Mapping[int, Self], rows: Any) -> None:
+        """Compute each of `masks`, of which this is one, into the row of `MaskRows` that is its key."""
+
+    def check(self) -> None:
+        """Raise `RowError` if `fill` could not compute it."""
+
+
+Mask = bytes | LazyMask
 
 
 class Biases(NamedTuple):

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from pipeline.core.masks import LazyMask, Mask, forbids_all
-from pipeline.core.step import SamplingMetadata, TokenOutput
+from pipeline.core.masks import forbids_all
+from pipeline.core.step import LazyMask, Mask, SamplingMetadata, TokenOutput
 from pipeline.engine.biases import BiasTracker
 from pipeline.engine.constraints import Constraint, Constraints, Processor
 from pipeline.engine.request import NOT_FINITE, Request

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from pipeline.core.masks import Mask
+from pipeline.core.step import Mask
 from pipeline.engine.biases import LogitAdjustment
 
 

@@ -6,8 +6,9 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.core.compatibility import LEADING_SPACE
-from pipeline.core.masks import Mask, both, forbids_all, packed
+from pipeline.core.masks import both, forbids_all, packed
 from pipeline.core.options import SamplingOptions
+from pipeline.core.step import Mask
 from pipeline.engine.constraints import Constraint
 from pipeline.engine.params import StopConditions
 from pipeline.errors import Refusal, RowError

@@ -6,7 +6,8 @@ from enum import Enum
 from functools import cache
 from itertools import takewhile
 
-from pipeline.core.masks import Mask, mask_words, packed, with_tokens
+from pipeline.core.masks import mask_words, packed, with_tokens
+from pipeline.core.step import Mask
 from pipeline.engine.constraints import Constraint
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat.reasoning_formats import ReasoningFormat

@@ -27,7 +27,7 @@ from pipeline.core.masks import mask_words
 from pipeline.core.step import SamplingMetadata
 
 MOST_LOGITS = 2**28  # held at once: 1,024 rows of the largest vocabularies
-CHUNK_GROUPS, SCAN_WARPS = 512, 4
+CHUNK_GROUPS, SCAN_WARPS = 512, 8
 TILE_GROUPS, PICK_WARPS = 512, 8
 # A fused multiply-add in only one of the places that compute a score would make it differ from itself.
 OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}

@@ -127,7 +127,9 @@ def _measure(row, search, listed, pivots, ceiling, is_count, sizes: tl.constexpr
     """The count or mass from each pivot up, the least score from the first up, and the greatest below `ceiling`."""
     zeros = tl.full((sizes.tile,), 0, tl.float32)
     least, greatest, at = zeros + INFINITY, zeros - INFINITY, 0
-    sums = (zeros,) * PIVOTS
+    sums = ()
+    for _pivot in tl.static_range(PIVOTS):
+        sums += (zeros,)
     while at < listed:
         _, scores = listed_tile(row, search, at, listed, sizes)
         measures, added = tl.where(is_count, 1.0, weight(search, scores)), ()
