@@ -1,9 +1,12 @@
 """Decode steps that are replayed give what eager ones do. With no GPU, a recording stands in for each graph."""
 
+import gc
+import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import torch
 from pipeline.backends.torch import backend as torch_backend
 from pipeline.backends.torch.arrays import EagerStep, TorchArrays
 from pipeline.backends.torch.graphs import buffers, runner, trial
+from pipeline.backends.torch.graphs.capture import CudaCapture
 from pipeline.backends.torch.graphs.padding import MAX_ROWS, bucket_of, only_decodes
 from pipeline.backends.torch.trials import Trials
 from pipeline.core.step import InputEmbeddings
@@ -158,6 +162,26 @@ def test_a_graph_is_captured_while_another_thread_copies_to_the_gpu(hardware, on
     assert x.tolist() == [1] * 4
 
 
+def test_two_models_capture_in_turn_and_with_no_garbage_collection(monkeypatch):
+    for name in ("Stream", "stream", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    first, second = (CudaCapture(torch.device("cuda")) for _ in range(2))
+    has_begun, seen = threading.Event(), []
+
+    def later():
+        has_begun.set()
+        seen.append(gc.isenabled())
+
+    with ThreadPoolExecutor(1) as other:
+
+        def earlier():
+            other.submit(second, later)
+            seen.extend([has_begun.wait(0.05), gc.isenabled()])
+
+        first(earlier)
+    assert seen == [False] * 3 and gc.isenabled()
+
+
 def replays_the_first_result(work):
     work()
     return lambda: None
@@ -188,6 +212,7 @@ def test_a_capture_waits_for_its_size_to_recur_and_may_fail_then(hardware, one_l
     given = PROMPTS[1:2], 4
     np.testing.assert_allclose(answers(engine, *given), eager_answers(one_layer, *given), atol=2e-4)
     assert caplog.text.count("a CUDA graph cannot run: CUDA error") == 1
+    assert [outcome.name for outcome in engine.model.backend.trials.dropped] == [runner.NAME]
 
 
 @only("torch")

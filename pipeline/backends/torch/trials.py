@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline.errors import first_line
+from pipeline.errors import Refusal, first_line
 
 # Shares of the largest result. That of float32 is too small for TF32 to pass.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -29,6 +29,7 @@ class Trials:
 
     def __init__(self, device: torch.device, triton: bool = True) -> None:
         self.tries_triton = triton and (device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1")
+        self._device = device
         self._faults: dict[tuple[str, Hashable], str] = {}
         self._warned: set[str] = set()
 
@@ -41,18 +42,28 @@ class Trials:
         return [outcome for outcome in self.outcomes if outcome.fault]
 
     def passes(self, name: str, shape: Hashable, trial: Trial) -> bool:
-        """Whether `name`, as in "Triton's RMS norm", may serve this shape. Each new fault gives one warning."""
-        fault = self.fault(name, shape, trial)
+        """Whether `name`, as in "Triton's RMS norm", may serve this shape. If not, it is dropped."""
+        if fault := self.fault(name, shape, trial):
+            self.drop(name, shape, fault)
+        return not fault
+
+    def drop(self, name: str, shape: Hashable, fault: str) -> None:
+        """Record a fault, which may have come after the trial. Each new one gives one warning."""
+        self._faults[name, shape] = fault
         # A fault of Triton itself, such as its absence, is the same for every kernel.
-        if fault and (cause := name if fault == DISAGREES else fault) not in self._warned:
+        if (cause := name if fault == DISAGREES else fault) not in self._warned:
             self._warned.add(cause)
             log.warning(f"Warning: {name} cannot run: {fault}. A slower path takes its place.")
-        return not fault
 
     def fault(self, name: str, shape: Hashable, trial: Trial) -> str:
         """Why it may not, or an empty string. This gives no warning."""
         if (name, shape) not in self._faults:
-            self._faults[name, shape] = _fault(trial)
+            if (fault := _fault(trial)) and not _still_works(self._device):
+                raise Refusal(
+                    f"The trial of {name} failed, and this process can no longer use the GPU: {fault}. "
+                    "Start again with hardware.triton=false."
+                )
+            self._faults[name, shape] = fault
         return self._faults[name, shape]
 
 
@@ -64,6 +75,14 @@ def _fault(trial: Trial) -> str:
         raise
     except Exception as error:  # a missing package, no C compiler, a GPU that it does not know
         return first_line(error).rstrip(".")
+
+
+def _still_works(device: torch.device) -> bool:
+    """After an error such as an illegal address, CUDA fails every later call, so no slower path can take over."""
+    try:
+        return bool(torch.ones(1, device=device))
+    except RuntimeError:
+        return False
 
 
 def noise(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """Runs a model's decode steps through graphs, each of which is captured once its size of step has come a few times."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -123,7 +122,7 @@ class DecodeGraphs:
         return self._results
 
     def _drop(self, fault: str) -> None:
-        logging.getLogger("prefold").warning(f"Warning: {NAME} cannot run: {fault}. A slower path takes its place.")
+        self._trials.drop(NAME, self._tried_rows, fault)
         self._is_dropped, self._most_rows = True, 0
         self.forget()
 
@@ -140,6 +139,7 @@ class DecodeGraphs:
             x = forward(model, padded(first, bucket))
         self.forget()  # the graphs so far write to the results that are replaced here
         self._results, graph = torch.empty_like(x), None
+        torch.cuda.empty_cache()  # a capture cannot reclaim what torch has cached, such as an earlier job's KV pool
         for step in later:
             inputs = self._prepare(replayed, step, self._tokens_of(step), bucket).inputs
             graph = graph or self._captured(replayed, inputs)
