@@ -111,8 +111,8 @@ class Scheduler:
                 not request.can_overlap or request.num_draft_tokens or request in drafts or request.outgrew_rope
             ):
                 index += 1  # it must see the outputs of the step in flight
-            elif request.num_unchecked and request.is_fully_scheduled:
-                index += 1  # it is here only to keep its prompt cached
+            elif request.is_fully_scheduled:
+                index += 1  # it is here only to keep its tokens cached
             elif request.outgrew_rope:  # none of its KV holds any longer
                 self._free(self.running.pop(index))
                 self.add(request, first=True)

@@ -1,6 +1,7 @@
 """Drives the scheduler and the cache with a fake model."""
 
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,11 @@ from hypothesis import strategies as st
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder
 from pipeline.engine.engine import MAX_DUPLICATES
-from pipeline.engine.params import StopConditions
+from pipeline.engine.params import ChooseParams, GenerateParams, Prompt, StopConditions
 from pipeline.engine.request import Request
 from pipeline.engine.step_builder import StepBuilder
-from tests.support.engines import add_generate, distinct_tokens, generate, held_pages
-from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token
+from tests.support.engines import NO_STOP, add_generate, distinct_tokens, generate, held_pages
+from tests.support.fake_engine import check_books, checked_step, fake_engine, next_token, tiered
 
 ROWS = st.lists(
     st.tuples(
@@ -145,6 +146,30 @@ def test_steady_rows_make_the_steps_that_they_would_make_one_by_one(monkeypatch,
     assert len(in_bulk) > 6 * 20
     monkeypatch.setattr(Request, "begin_steady", lambda _: None)
     assert found == steps()
+
+
+@pytest.mark.parametrize(
+    "params",
+    [ChooseParams(tuple(product(range(2), repeat=3))), GenerateParams(SamplingOptions(max_tokens=3), NO_STOP)],
+    ids=["choose", "generate"],
+)
+@pytest.mark.parametrize("has_states", [False, True], ids=["host tier", "states"])
+def test_a_request_that_stays_for_the_next_turn_is_not_scheduled_again(has_states, params):
+    def tokens_computed(overlap):
+        engine = fake_engine(99, 4, overlap=overlap, states=40)
+        engine = engine if has_states else tiered(99, 4, 400, None, "write_back", overlap=overlap)
+        counts, prompt = [], Prompt([1, 2, 0])
+        engine.observer = SimpleNamespace(
+            added=lambda *_: None, stepped=lambda step, _: counts.append(len(step.tokens))
+        )
+        prompt.is_continued = True
+        engine.add_request(prompt, params)
+        while engine.busy:
+            engine.step()
+        engine.close()
+        return sum(counts)
+
+    assert tokens_computed(overlap=True) == tokens_computed(overlap=False)
 
 
 def test_a_step_mixes_decoding_with_prefill():
