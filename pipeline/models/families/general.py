@@ -127,7 +127,11 @@ class AnyImageText(MediaFamily):
         # A processor may add tokens or turn padding on, so it gets a tokenizer of its own.
         tokenizer = load_tokenizer(self.folder, self.config)
         parts = {name: tokenizer if "tokenizer" in name else pictures for name in whole.get_attributes()}
-        lenient: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+        overrides = {
+            "check_argument_for_proper_class": lambda *_: None,
+            "_get_arguments_from_pretrained": lambda *_, **__: list(parts.values()),  # or 5.17 loads each part again
+        }
+        lenient: Any = type(whole.__name__, (whole,), overrides)
         return lenient.from_pretrained(self.folder, trust_remote_code=False, **parts)
 
     def _process(self, text: str, pictures: list[Image.Image]) -> Inputs:
