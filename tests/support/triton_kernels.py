@@ -40,6 +40,12 @@ def interpreted():
     twin = cache(interpreter.InterpretedFunction)
     # Patching the language again at each call, and checks of overflow that are never read, take 40% of the time.
     body, builder = cache(lambda function: twin(function).rewrite()), interpreter.interpreter_builder
+    splat = builder.create_splat
+
+    def splat_flags_as_flags(shape, scalar):
+        """The interpreter gives a comparison its operands' type, and in Triton 3.9 refuses that as a mask."""
+        return splat(shape, interpreter.TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
     language = interpreter._patch_lang(tl.sum.fn)  # a call of such a function would leave the language patched
     try:
         with (
@@ -48,6 +54,7 @@ def interpreted():
             patch.object(JITFunction, "run", lambda kernel, *given, **named: twin(kernel.fn).run(*given, **named)),
             patch.object(JITFunction, "__call__", lambda kernel, *given, **named: body(kernel.fn)(*given, **named)),
             patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+            patch.object(builder, "create_splat", splat_flags_as_flags),
         ):
             yield
     finally:
