@@ -98,7 +98,9 @@ def load_processor(folder, model_type):
         processor_class_from_name(PROCESSOR_MAPPING_NAMES[BORROWED.get(model_type, model_type)])
     )
     parts = dict.fromkeys(whole.get_attributes(), AutoImageProcessor.from_pretrained(folder, backend="pil"))
-    return whole.from_pretrained(folder, **parts | {"tokenizer": AutoTokenizer.from_pretrained(folder)})
+    parts["tokenizer"] = AutoTokenizer.from_pretrained(folder)
+    whole._get_arguments_from_pretrained = lambda *_, **__: list(parts.values())  # or 5.17 loads each part again
+    return whole.from_pretrained(folder, **parts)
 
 
 @torch.inference_mode()
