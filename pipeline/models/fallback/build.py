@@ -44,6 +44,7 @@ def with_weights(config: Any, weights: Weights, trusts_code: bool) -> tuple[Any,
             state_dict=tensors,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            use_kernels=False,  # or transformers may fetch code from the hub and run it
             **SETTINGS,
         )
     if mismatched := report["mismatched_keys"]:

@@ -66,7 +66,7 @@ def hollow_model(config: Any, weights: Weights | None = None) -> Any:
         vars(part).pop("quantization_config", None)  # transformers is given floats
     with _quietly():  # or it would list every weight of the decoder as unexpected
         model, report = hollow.from_pretrained(
-            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True, use_kernels=False
         )
     if missing := report["missing_keys"]:
         raise Refusal(f"The checkpoint has no weight {min(missing)}, which its config.json calls for.")
