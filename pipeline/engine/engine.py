@@ -149,6 +149,8 @@ class Engine:
             self._update()
         self._prefill_seconds += (time.perf_counter() - start) * step.prompt_tokens / max(len(step.tokens), 1)
         outputs = self._collect(self.scheduler.take_finished())
+        if self._in_flight and not self._rows:  # it was launched in vain, and would leave the engine `busy`
+            self._update()
         if self.observer:
             self.observer.stepped(step, started_at)
         return outputs

@@ -172,6 +172,15 @@ def test_a_request_that_stays_for_the_next_turn_is_not_scheduled_again(has_state
     assert tokens_computed(overlap=True) == tokens_computed(overlap=False)
 
 
+def test_an_engine_is_idle_once_it_has_given_its_last_output():
+    """Or a kept model would take the job to have broken off, and load its weights again."""
+    engine = fake_engine(100, 4, overlap=True)
+    add_generate(engine, [1, 2], SamplingOptions(max_tokens=9), StopConditions(100, frozenset(range(3))))
+    while not engine.step():
+        pass
+    assert (engine.steps, engine.busy) == (2, False)
+
+
 def test_a_step_mixes_decoding_with_prefill():
     engine = fake_engine(100, 4, chunk_tokens=8)
     for prompt in ([1, 2], [2] * 30):
