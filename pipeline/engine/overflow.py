@@ -84,6 +84,7 @@ class OverflowGuard:
     def _widen(self) -> None:
         assert self._open_wider
         logging.getLogger("prefold").warning(WARNING)
+        self._present.cache.flush()  # closing it would drop the finished rows' writes to storage
         observer, counts, seconds = self.observer, Counter(self.counts()), self.prompt_seconds
         self.stop()
         self._engine, self._earlier_counts, self._earlier_seconds = None, counts, seconds

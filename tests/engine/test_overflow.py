@@ -93,6 +93,14 @@ def test_the_weights_are_never_held_twice(on_an_m1, run, overflowing, monkeypatc
     assert len(models) == 2
 
 
+def test_the_rows_that_finished_in_float16_are_stored(on_an_m1, run, overflowing, tmp_path):
+    job = [*GENERATE, f"model={overflowing}", f"cache.storage={tmp_path / 'store'}", "cache.write_policy=write_through"]
+    rows = [{"text": text} for text in ("finite", "x~")]
+    run(rows, *job, "dag=prefill")
+    table = run(rows[:1], *job, "dag=decode").table
+    assert table["num_cached_tokens"][0].as_py() == table["num_input_tokens"][0].as_py() - 1
+
+
 def test_a_row_that_bfloat16_cannot_answer_still_fails_alone(on_an_m1, run, tmp_path):
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][byte_tokenizer().encode("~")[-1]] = float("nan")
