@@ -53,7 +53,7 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 if(PREFOLD_TESTS)
   add_executable(kernel_tests
     tests/main.cpp tests/attention.cpp tests/blocks.cpp tests/cache_write.cpp tests/linear.cpp tests/recurrence.cpp
-    tests/sampling.cpp tests/text_encoder.cpp)
+    tests/sampling.cpp tests/screen.cpp tests/text_encoder.cpp)
   target_link_libraries(kernel_tests PRIVATE kernels)
 endif()
 

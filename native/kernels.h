@@ -96,6 +96,7 @@ struct Matrix {
   bool gated;   // the product is silu(gate) * value
   std::optional<Blocks> blocks = {};
   std::byte* packed = nullptr;
+  std::byte* screen = nullptr;  // see kernels/screen.h
 };
 
 // Slots are stored in blocks of 16, whatever the page size. For each block and head the keys come first, as
@@ -229,6 +230,12 @@ class Kernels {
   // The first largest column of each row of that product, which is never stored.
   virtual void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                              int32_t* out) const = 0;
+  // The same, sooner, for a matrix whose screen is packed. Returns how many rows the screen settled.
+  virtual int screened_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
+                              int32_t* out) const = 0;
+  // 0 unless the matrix is of plain floats, with no gate.
+  virtual size_t screen_bytes(const Matrix& matrix) const = 0;
+  virtual void pack_screen(ThreadPool& pool, const Matrix& matrix) const = 0;
   // out = silu(x's first half) * its second half, or out += the same.
   virtual void gate(ThreadPool& pool, Rows<const float> x, Rows<float> out, bool accumulate) const = 0;
   // Applies QK norm and RoPE, writes the KV cache, then copies slots.

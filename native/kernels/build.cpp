@@ -8,6 +8,7 @@
 #include "kernels/row_operations.h"
 #include "kernels/sampling.h"
 #include "kernels/scan.h"
+#include "kernels/screen.h"
 #include "kernels/text_attention.h"
 
 namespace prefold::PREFOLD_ISA {
@@ -51,6 +52,26 @@ class Build final : public Kernels {
   void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                      int32_t* out) const override {
     with_product(matrix, [&](const auto& packed) { isa::linear_argmax(pool, x, norm, packed, out); });
+  }
+
+  int screened_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
+                      int32_t* out) const override {
+    int settled = 0;
+    with_floats(matrix, [&](const auto& exact) { settled = isa::screened_argmax(pool, x, norm, exact, Screen(matrix), out); });
+    return settled;
+  }
+
+  size_t screen_bytes(const Matrix& matrix) const override {
+    size_t bytes = 0;
+    with_floats(matrix, [&](const auto&) { bytes = Screen(matrix).bytes(); });
+    return bytes;
+  }
+
+  void pack_screen(ThreadPool& pool, const Matrix& matrix) const override {
+    const Screen screen(matrix);
+    with_floats(matrix, [&](const auto& exact) {
+      pool.run(screen.panels, [&](int panel, int) { screen.pack_panel(panel, exact); });
+    });
   }
 
   void gate(ThreadPool& pool, Rows<const float> x, Rows<float> out, bool accumulate) const override {

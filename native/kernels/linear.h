@@ -86,6 +86,18 @@ struct Leader {
   void offer(float other, int32_t other_column) {
     if (other > value || (other == value && other_column < column)) *this = {other, other_column};
   }
+
+  // A sum that is not finite beats all others, as `kNoToken`.
+  PREFOLD_INLINE void offer_panel(int panel, const Floats* sums, int outputs) {
+    Floats peaks = splat(-kInfinity);
+    for (int v = 0; v < kTileVectors; ++v)
+      peaks = max(peaks, abs(sums[v]) < kInfinity ? sums[v] : splat(kInfinity));
+    if (max_of(peaks) < value) return;
+    for (int i = 0; i < std::min(kPanel, outputs - panel * kPanel); ++i) {
+      const float sum = sums[i / kLanes][i % kLanes];
+      std::isfinite(sum) ? offer(sum, panel * kPanel + i) : offer(kInfinity, kNoToken);
+    }
+  }
 };
 
 template <class Product>
@@ -94,19 +106,8 @@ void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Produ
   const auto leaders = [&](int thread) { return reinterpret_cast<Leader*>(pool.thread_scratch(thread)); };
   for (int thread = 0; thread < pool.size(); ++thread) std::fill_n(leaders(thread), x.count, Leader{});
 
-  const auto offer = [&](int row, int panel, const Floats* sums, int thread) {
-    Leader& leader = leaders(thread)[row];
-    Floats peaks = splat(-kInfinity);
-    for (int v = 0; v < kTileVectors; ++v)
-      peaks = max(peaks, abs(sums[v]) < kInfinity ? sums[v] : splat(kInfinity));
-    if (max_of(peaks) < leader.value) return;
-    for (int i = 0; i < std::min(kPanel, packed.outputs - panel * kPanel); ++i) {
-      const float value = sums[i / kLanes][i % kLanes];
-      std::isfinite(value) ? leader.offer(value, panel * kPanel + i) : leader.offer(kInfinity, kNoToken);
-    }
-  };
   multiply(pool, x, norm, packed, [&](int first, int rows, int panel, Floats* sums, int thread) {
-    for (int r = 0; r < rows; ++r) offer(first + r, panel, sums + r * kTileVectors, thread);
+    for (int r = 0; r < rows; ++r) leaders(thread)[first + r].offer_panel(panel, sums + r * kTileVectors, packed.outputs);
   });
 
   for (int row = 0; row < x.count; ++row) {

@@ -115,6 +115,17 @@ class PackedMatrix {
     return out;
   }
 
+  // The columns, and how many of them the screen settled.
+  std::pair<std::vector<int32_t>, int> screened_argmax(ThreadPool& pool, Rows<const float> x, Norm norm = {}) const {
+    std::vector<std::byte> screen(kernels_.screen_bytes(matrix_), std::byte{0xff});
+    Matrix screened = matrix_;
+    screened.screen = screen.data();
+    kernels_.pack_screen(pool, screened);
+    std::vector<int32_t> out(x.count, -2);
+    const int settled = kernels_.screened_argmax(pool, x, norm, screened, out.data());
+    return {out, settled};
+  }
+
  private:
   template <class AnySource>
   void pack(Test& test, const AnySource& source) {
