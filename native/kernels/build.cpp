@@ -57,7 +57,9 @@ class Build final : public Kernels {
   int screened_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix,
                       int32_t* out) const override {
     int settled = 0;
-    with_floats(matrix, [&](const auto& exact) { settled = isa::screened_argmax(pool, x, norm, exact, Screen(matrix), out); });
+    with_floats(matrix, [&](const auto& exact) {
+      settled = isa::screened_argmax(pool, x, norm, exact, Screen(matrix), out);
+    });
     return settled;
   }
 

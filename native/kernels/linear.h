@@ -107,7 +107,8 @@ void linear_argmax(ThreadPool& pool, Rows<const float> x, Norm norm, const Produ
   for (int thread = 0; thread < pool.size(); ++thread) std::fill_n(leaders(thread), x.count, Leader{});
 
   multiply(pool, x, norm, packed, [&](int first, int rows, int panel, Floats* sums, int thread) {
-    for (int r = 0; r < rows; ++r) leaders(thread)[first + r].offer_panel(panel, sums + r * kTileVectors, packed.outputs);
+    for (int r = 0; r < rows; ++r)
+      leaders(thread)[first + r].offer_panel(panel, sums + r * kTileVectors, packed.outputs);
   });
 
   for (int row = 0; row < x.count; ++row) {

@@ -9,7 +9,9 @@
 #include <tuple>
 
 #include "kernels/cache_rows.h"
+#include "python/attention_arguments.h"
 #include "python/block_arguments.h"
+#include "python/dense_layer.h"
 #include "python/encoder_arguments.h"
 #include "python/latent_arguments.h"
 #include "python/owned.h"
@@ -32,13 +34,6 @@ inline int latent_head_groups(int heads) {
   int groups = 1;
   while (heads % groups || heads / groups > kMostHeads) ++groups;
   return groups;
-}
-
-inline Rows<const float> angles_for(const py::array& angles, int tokens, int head_size) {
-  const auto rows = rows_of<const float>(angles, "angles");
-  require(rows.count == tokens && rows.width <= head_size && rows.width % 2 == 0, "angles",
-          "must be [tokens, an even number up to the head size]");
-  return rows;
 }
 
 inline const float* biases_for(const std::optional<py::array>& bias, size_t rows) {
@@ -138,30 +133,72 @@ class Device {
     const auto out = rows_of<float>(result, "add_to");
     require(out.count == rows.count && out.width == matrix.outputs, "add_to",
             "must have the shape of the product");
-    const bool gates_later = matrix.gated && matrix.parts.size() > 1;
-    const py::array ungated = gates_later ? activations(rows.count, 2 * matrix.outputs) : result;
-    const auto all = rows_of<float>(ungated, "out");
-    run("linear", [&] {
-      for (int first = 0; const Matrix& part : matrix.parts) {
-        const Rows<float> own{all.data + first, all.count, part.outputs, all.stride};
-        kernels_.linear(pool_, rows, scale, part, own, add_to && !gates_later);
-        first += part.outputs;
-      }
-      if (gates_later)
-        kernels_.gate(pool_, {all.data, all.count, all.width, all.stride}, out, add_to.has_value());
-    });
+    const py::array ungated = matrix.gates_later() ? activations(rows.count, 2 * matrix.outputs) : result;
+    float* room = rows_of<float>(ungated, "out").data;
+    run("linear", [&] { multiply(rows, scale, matrix, out, add_to.has_value(), room); });
     return result;
   }
 
-  py::array linear_argmax(const py::array& x, const OwnedMatrix& matrix, const OwnedNorm* norm) {
+  py::array linear_argmax(const py::array& x, OwnedMatrix& matrix, const OwnedNorm* norm) {
     const auto rows = inputs_for(x, matrix);
     const Norm scale = view(norm, rows.width);
     require(!matrix.gated, "matrix", "must not be gated");
     require(matrix.parts.size() == 1, "matrix", "must have one format");
+    OwnedMatrix::Part& part = matrix.parts[0];
+    // Without vector instructions, bytes are slower to multiply than floats.
+    if (!part.screen && kernels_.name() != "plain") add_screen(part);
+    const Matrix packed = part;
     py::array_t<int32_t> result(rows.count);
     int32_t* out = result.mutable_data();
-    run("linear_argmax", [&] { kernels_.linear_argmax(pool_, rows, scale, matrix.parts[0], out); });
+    run("linear_argmax", [&] {
+      if (packed.screen) {
+        kernels_.screened_argmax(pool_, rows, scale, packed, out);
+      } else {
+        kernels_.linear_argmax(pool_, rows, scale, packed, out);
+      }
+    });
     return result;
+  }
+
+  void run_layers(const py::array& x, const std::vector<const DenseLayer*>& layers, const py::array& angles,
+                  const py::array& slots, const py::array& copy_from, const py::array& copy_to,
+                  const AttentionPlan& plan) {
+    const auto stream = rows_of<float>(x, "x");
+    require(!layers.empty(), "layers", "must not be empty");
+    for (const DenseLayer* layer : layers) {
+      require(layer && layer->has_shape_of(*layers[0]), "layers", "must have one shape");
+      require_own(layer->qkv);
+    }
+    const DenseLayer& shape = *layers[0];
+    require(stream.width == shape.qkv.inputs, "x", "must be as wide as the layers");
+    std::vector<py::array> loans;
+    const auto borrow = [&](int width) {
+      return rows_of<float>(loans.emplace_back(activations(stream.count, width)), "out");
+    };
+    const Rows<float> qkv = borrow(shape.qkv.outputs), attended = borrow(shape.output.inputs),
+                      inner = borrow(shape.down.inputs);
+    const bool needs_room =
+        std::any_of(layers.begin(), layers.end(), [](auto* layer) { return layer->gate_up.gates_later(); });
+    float* room = needs_room ? borrow(2 * inner.width).data : nullptr;
+    CacheWrite write = cache_write_of(shape.cache, qkv, angles, slots, copy_from, copy_to);
+    const Attention attention =
+        attention_of(shape.cache, {qkv.data, qkv.count, attended.width, qkv.stride}, plan);
+
+    run_each(layers, [&](const DenseLayer& layer) {
+      const auto linear = [&](Rows<float> in, const OwnedNorm* norm, const OwnedMatrix& matrix,
+                              Rows<float> out, bool adds) {
+        timed("linear", [&] {
+          multiply({in.data, in.count, in.width, in.stride}, view(norm, in.width), matrix, out, adds, room);
+        });
+      };
+      layer.set_norms(write);
+      linear(stream, &layer.attention_norm, layer.qkv, qkv, false);
+      timed("write_cache", [&] { kernels_.write_cache(pool_, write, layer.cache); });
+      timed("attend", [&] { kernels_.attend(pool_, attention, layer.cache, attended); });
+      linear(attended, nullptr, layer.output, stream, true);
+      linear(stream, &layer.mlp_norm, layer.gate_up, inner, false);
+      linear(inner, nullptr, layer.down, stream, true);
+    });
   }
 
   py::array angles(const py::array& positions, const py::array& frequencies, float scale) {
@@ -224,24 +261,8 @@ class Device {
   void write_cache(OwnedCache& cache, const py::array& qkv, const py::array& angles, const py::array& slots,
                    const py::array& copy_from, const py::array& copy_to, const OwnedNorm* query_norm,
                    const OwnedNorm* key_norm, const OwnedNorm* value_norm) {
-    require_blocks(&cache);
-    const auto targets = span_of<int32_t>(slots, "slots");
-    const auto rows = rows_of<float>(qkv, "qkv");
-    const CacheWrite write{rows,
-                           angles_for(angles, rows.count, cache.head_size),
-                           view(query_norm, cache.head_size),
-                           view(key_norm, cache.head_size),
-                           targets.data(),
-                           span_of<int32_t>(copy_from, "copy_from"),
-                           span_of<int32_t>(copy_to, "copy_to"),
-                           view(value_norm, cache.head_size)};
-    require(write.qkv.width % cache.head_size == 0 && write.qkv.width / cache.head_size > 2 * cache.heads,
-            "qkv", "must hold whole heads of queries, keys and values");
-    require(std::ssize(targets) == write.qkv.count, "slots", "must have one entry for each token");
-    require(write.copy_from.size() == write.copy_to.size(), "copy_from", "must be as long as copy_to");
-    require_within(targets, INT_MIN, cache.slots, "slots");
-    require_within(write.copy_from, 0, cache.slots, "copy_from");
-    require_within(write.copy_to, 0, cache.slots, "copy_to");
+    CacheWrite write = cache_write_of(cache, rows_of<float>(qkv, "qkv"), angles, slots, copy_from, copy_to);
+    set_norms(write, cache, query_norm, key_norm, value_norm);
     run("write_cache", [&] { kernels_.write_cache(pool_, write, cache); });
   }
 
@@ -264,32 +285,15 @@ class Device {
                    const std::optional<py::array>& first_keys, float scale, bool share_prefixes,
                    float soft_cap, const std::optional<py::array>& sinks) {
     const auto rows = rows_of<const float>(queries, "queries");
-    const auto at = span_of<int32_t>(positions, "positions"),
-               starts = span_of<int32_t>(table_starts, "table_starts");
-    const auto tables = span_of<int32_t>(pages, "pages");
-    const auto firsts = first_keys ? span_of<int32_t>(*first_keys, "first_keys") : std::span<const int32_t>();
-    require(page_size > 0, "page_size", "must be positive");
-    require(rows.width > 0 && rows.width % (cache.heads * cache.head_size) == 0, "queries",
-            "must hold the same number of heads for each key head");
-    require(std::ssize(at) == rows.count && std::ssize(starts) == rows.count &&
-                (!first_keys || firsts.size() == at.size()),
-            "positions, first_keys and table_starts", "must have one entry for each query");
-    require_within(tables, 0, cache.slots / page_size, "pages");
-    require_within(at, 0, 1 << 30, "positions");
-    for (int i = 0; i < rows.count; ++i) {
-      require(starts[i] >= 0 && int64_t{starts[i]} + at[i] / page_size < std::ssize(tables), "a page table",
-              "ends before its query's position");
-      require(!first_keys || (firsts[i] >= 0 && firsts[i] <= at[i]), "first_keys",
-              "must lie from 0 to positions");
-    }
+    Attention attention = attention_of(
+        cache, rows,
+        {positions, table_starts, pages, page_size, first_keys, scale, share_prefixes, soft_cap});
     const int heads = rows.width / cache.head_size;
     const auto sink_scores = sinks ? span_of<float>(*sinks, "sinks") : std::span<const float>();
     require(!sinks || std::ssize(sink_scores) == heads, "sinks", "must have one entry for each query head");
-    require(soft_cap >= 0 && std::isfinite(soft_cap), "soft_cap", "must be finite and not negative");
+    attention.sinks = sink_scores.data();
     const py::array result = activations(rows.count, heads * cache.value_size());
     const auto out = rows_of<float>(result, "out");
-    const Attention attention{rows,      at.data(), firsts.data(),  starts.data(), tables.data(),
-                              page_size, scale,     share_prefixes, soft_cap,      sink_scores.data()};
     LayerCache shape = cache;
     if (cache.latent) shape.heads = latent_head_groups(heads);
     run("attend", [&] { kernels_.attend(pool_, attention, shape, out); });
@@ -411,9 +415,52 @@ class Device {
   void run(std::string_view kernel, const Body& body) {
     const py::gil_scoped_release release;
     const std::lock_guard lock(mutex_);
+    timed(kernel, body);
+  }
+
+  // A large model's step takes many seconds, so Python's signal handlers get a turn now and then.
+  template <class Body>
+  void run_each(const std::vector<const DenseLayer*>& layers, const Body& body) {
+    for (auto next = layers.begin(); next != layers.end();) {
+      if (PyErr_CheckSignals()) throw py::error_already_set();
+      const py::gil_scoped_release release;
+      const std::lock_guard lock(mutex_);
+      const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(250);
+      do body(**next++);
+      while (next != layers.end() && std::chrono::steady_clock::now() < until);
+    }
+  }
+
+  template <class Body>
+  void timed(std::string_view kernel, const Body& body) {
     const auto start = std::chrono::steady_clock::now();
     body();
     seconds_[kernel] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  // If the matrix `gates_later`, `room` must hold its gates and values.
+  void multiply(Rows<const float> x, Norm norm, const OwnedMatrix& matrix, Rows<float> out, bool accumulate,
+                float* room) {
+    const bool gates_later = matrix.gates_later();
+    const Rows<float> all = gates_later ? Rows<float>{room, out.count, 2 * out.width, 2 * out.width} : out;
+    for (int first = 0; const Matrix& part : matrix.parts) {
+      const Rows<float> own{all.data + first, all.count, part.outputs, all.stride};
+      kernels_.linear(pool_, x, norm, part, own, accumulate && !gates_later);
+      first += part.outputs;
+    }
+    if (gates_later) kernels_.gate(pool_, {all.data, all.count, all.width, all.stride}, out, accumulate);
+  }
+
+  // Made on first use, so that a job with no greedy rows spends no memory on it.
+  void add_screen(OwnedMatrix::Part& part) {
+    const Region memory(kernels_.screen_bytes(part));
+    if (!memory.size()) return;
+    Matrix screened = part;
+    screened.screen = memory.data();
+    run("linear_argmax", [&] { kernels_.pack_screen(pool_, screened); });
+    if (part.screen) return;  // another thread made one meanwhile
+    part.screen_memory = memory;
+    part.screen = memory.data();
   }
 
   py::array run_scan(std::string_view kernel, const Scan& scan, const py::array& states,

@@ -39,6 +39,10 @@ PYBIND11_MODULE(prefold_native, module) {
       .def(py::init<const py::array&, int>(), "rows"_a.noconvert(), "latent"_a, py::keep_alive<1, 2>())
       .def_static("slot_bytes", &OwnedCache::slot_bytes, "heads"_a, "head_size"_a, "dtype"_a);
 
+  py::class_<DenseLayer>(module, "DenseLayer")
+      .def(py::init(&DenseLayer::checked), "cache"_a, "attention_norm"_a, "qkv"_a, "query_norm"_a,
+           "key_norm"_a, "value_norm"_a, "output"_a, "mlp_norm"_a, "gate_up"_a, "down"_a);
+
   py::class_<Device>(module, "Device")
       .def(py::init<int, const std::optional<std::string>&>(), "threads"_a, "instruction_set"_a = py::none())
       .def_property_readonly("instruction_set", &Device::instruction_set)
@@ -50,6 +54,8 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("dequantise", &Device::dequantise, "matrix"_a, "outputs"_a)
       .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
+      .def("run_layers", &Device::run_layers, "x"_a, "layers"_a, "angles"_a, "slots"_a, "copy_from"_a,
+           "copy_to"_a, "plan"_a)
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
       .def("gelu", &Device::gelu, "x"_a)
       .def("touch", &Device::touch, "caches"_a, "end_slot"_a)

@@ -15,12 +15,15 @@ namespace prefold {
 struct OwnedMatrix {
   struct Part : Matrix {
     std::shared_ptr<std::byte> memory;
+    Region screen_memory = {};
   };
   std::vector<Part> parts;
   int inputs, outputs;
   bool gated;
   const Kernels* packer;
   size_t bytes;
+
+  bool gates_later() const { return gated && parts.size() > 1; }
 };
 
 struct OwnedNorm {

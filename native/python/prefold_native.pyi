@@ -15,6 +15,8 @@ _ScanWeights: TypeAlias = tuple[int, _Floats, _Floats, _Floats, float, tuple[flo
 _ScaleTypes: TypeAlias = tuple[Sequence[str], int]  # torch's names for the types of values and any factors; the span
 # columns, levels, block size, the types of the scales and of any offsets, and any input order
 _BlockLayout: TypeAlias = tuple[int, _Floats, int, Sequence[_ScaleTypes], _Ints | None]
+# the arguments of `Device.attend`, from the positions to the soft cap
+_AttentionPlan: TypeAlias = tuple[_Ints, _Ints, _Ints, int, _Ints | None, float, bool, float]
 
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
@@ -47,6 +49,24 @@ class LayerCache:
 
     @staticmethod
     def slot_bytes(heads: int, head_size: int, dtype: str) -> int: ...
+
+@final
+class DenseLayer:
+    """Attention and a gated MLP, each after an RMS norm and added to the residual stream. It shares their memory."""
+
+    def __init__(
+        self,
+        cache: LayerCache,
+        attention_norm: Norm,
+        qkv: Matrix,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        value_norm: Norm | None,
+        output: Matrix,
+        mlp_norm: Norm,
+        gate_up: Matrix,
+        down: Matrix,
+    ) -> None: ...
 
 @final
 class Device:
@@ -90,7 +110,22 @@ class Device:
         """norm(x) @ matrix.T, added in place to `add_to` if that is given."""
 
     def linear_argmax(self, x: _Floats, matrix: Matrix, norm: Norm | None = None) -> _Ints:
-        """The first largest column of each row of the product, or -1 unless the row is all finite."""
+        """The first largest column of each row of the product, or -1 unless the row is all finite.
+
+        The first call gives a matrix of plain floats a screen, which takes 1.06 bytes more for each weight.
+        """
+
+    def run_layers(
+        self,
+        x: _Floats,
+        layers: Sequence[DenseLayer],
+        angles: _Floats,
+        slots: _Ints,
+        copy_from: _Ints,
+        copy_to: _Ints,
+        plan: _AttentionPlan,
+    ) -> None:
+        """Takes `x` through layers of one shape, in place, with the kernels of `linear`, `write_cache` and `attend`."""
 
     def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
         """The RoPE table: for each position its cosines, then its sines."""

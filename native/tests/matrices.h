@@ -116,7 +116,8 @@ class PackedMatrix {
   }
 
   // The columns, and how many of them the screen settled.
-  std::pair<std::vector<int32_t>, int> screened_argmax(ThreadPool& pool, Rows<const float> x, Norm norm = {}) const {
+  std::pair<std::vector<int32_t>, int> screened_argmax(ThreadPool& pool, Rows<const float> x,
+                                                       Norm norm = {}) const {
     std::vector<std::byte> screen(kernels_.screen_bytes(matrix_), std::byte{0xff});
     Matrix screened = matrix_;
     screened.screen = screen.data();

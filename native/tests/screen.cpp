@@ -34,9 +34,11 @@ PREFOLD_TEST(screen_keeps_ties_and_near_ties) {
     x.fill([&](int r, int c) { return r % 2 ? x[r][c] : r % 4 ? test.random.sign() : r == 0; });
     const auto places = test.random.permutation(kColumns);
     for (int i = 0; i < 3 * x.count; ++i) {
-      for (int c = 0; c < x.width; ++c) weights[places[i]][c] = x[i / 3][c] * (1 + noise * test.random.bell());
+      for (int c = 0; c < x.width; ++c)
+        weights[places[i]][c] = x[i / 3][c] * (1 + noise * test.random.bell());
     }
-    test.holds("most rows are settled", check_screen(test, PackedMatrix(test, weights, Format::float32), x) > 12);
+    test.holds("most rows are settled",
+               check_screen(test, PackedMatrix(test, weights, Format::float32), x) > 12);
   }
 }
 

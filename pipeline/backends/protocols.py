@@ -6,7 +6,7 @@ forward pass then reads only what was prepared. Last, the sampler turns its resu
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NewType, Protocol, Self
+from typing import Any, NamedTuple, NewType, Protocol, Self
 
 import torch
 from numpy.typing import NDArray
@@ -44,6 +44,7 @@ LayerCache = NewType("LayerCache", object)
 DistanceBias = NewType("DistanceBias", object)
 TextPlan = NewType("TextPlan", object)
 StagedRows = NewType("StagedRows", object)
+FusedLayers = NewType("FusedLayers", object)
 
 Head = tuple[Matrix, Norm]  # the language-model head, and the norm before it
 
@@ -296,6 +297,31 @@ class Graphs(Protocol):
         """Drop the graphs so far, since the caches that they write to are gone."""
 
 
+class DenseLayer(NamedTuple):
+    """Attention and an MLP with a fused gate, each after its norm and added straight to the residual stream."""
+
+    cache: LayerCache
+    attention_norm: Norm
+    qkv: Matrix
+    query_norm: Norm | None
+    key_norm: Norm | None
+    value_norm: Norm | None
+    output: Matrix
+    mlp_norm: Norm
+    gate_up: Matrix
+    down: Matrix
+
+
+class Fusion(Protocol):
+    """Runs several dense layers in one call, with the same bits as their operations give one by one."""
+
+    def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
+        """The layers have one shape. None if the backend cannot fuse them."""
+
+    def run(self, layers: FusedLayers, x: Activations, batch: Batch, rope: RopeTable, plan: AttentionPlan) -> None:
+        """Take `x` through the layers, in place."""
+
+
 class Backend(Protocol):
     """One device, and the parts that run a model on it."""
 
@@ -317,6 +343,7 @@ class Backend(Protocol):
     encoding: Encoding
     sampler: Sampler
     graphs: Graphs | None
+    fusion: Fusion | None
 
     def active(self) -> AbstractContextManager[None]:
         """The context in which weights are loaded and steps are run. It raises `MemoryError` for a full device."""

@@ -13,6 +13,7 @@ from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.models.architecture import Architecture, LayerSpec
+from pipeline.models.fused_runs import FusedRun, fused_runs
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.loader import LayerLoader
 from pipeline.models.layers.mlp import MlpSpec
@@ -78,6 +79,7 @@ class Decoder(PagedModel):
         self._last_writer = max(index for index, spec in enumerate(specs) if spec.mixer.cache)
         self._kinds: list[LayerKind] = []
         self._graphs: Graphs | None = None
+        self._fused: dict[int, FusedRun] = {}  # by the index of its first layer
         epsilon, offset = architecture.norm_epsilon, architecture.norm_offset
         loader = LayerLoader(weights, backend, hidden, names, epsilon, offset, self.fuses_gate)
         with backend.active():
@@ -96,6 +98,9 @@ class Decoder(PagedModel):
         if self._graphs:
             self._graphs.forget()
         super().allocate_cache(slots, states, window_slots)
+        adds_plainly = self.fuses_residual and not (self.architecture.residual_scale or self._per_layer)
+        if self.backend.fusion and adds_plainly:
+            self._fused = fused_runs(self.backend.fusion, self.layers, self._caches)
 
     def start_graphs(self, rows: int, page_size: int) -> str:
         assert self.backend.graphs
@@ -118,9 +123,14 @@ class Decoder(PagedModel):
         x, rows, caches = self._embed(inputs.batch, inputs.tokens), inputs.every, dict[int, Any]()
         per_layer = self._per_layer.embed(inputs.tokens, x, rows.linear) if self._per_layer else []
         deepstack = self._deepstack(inputs.batch.step, x)
+        fused, fused_end = self._fused_for(inputs, len(deepstack)), 0
         for layer, own_cache in self._loaded_layers(inputs.batch):
             index, mixer, plan = layer.index, layer.mixer, inputs.plans[layer.kind]
             cache = caches[index] = own_cache if layer.spec.cache_of is None else caches[layer.spec.cache_of]
+            if index in fused:
+                fused_end = fused[index].run(x, plan)
+            if index < fused_end:
+                continue
             written = mixer.write(partial(rows.linear, x, norm=layer.mixer_norm), cache, plan)
             if index == self._last_writer:
                 if inputs.outputs is None:
@@ -145,7 +155,7 @@ class Decoder(PagedModel):
 
     def _miniature(self, slots: int, states: int) -> Self:
         model = super()._miniature(slots, states)
-        model._graphs = None  # they are for this model's own layers and caches
+        model._graphs, model._fused = None, {}  # they are for this model's own layers and caches
         return model
 
     def _layer(self, index: int, loader: LayerLoader) -> Layer:
@@ -185,6 +195,13 @@ class Decoder(PagedModel):
             elif outputs or spec.cache:  # with no outputs, the pass ends at the last write
                 plans[kind] = spec.prepare(self.backend, own, outputs)
         return plans
+
+    def _fused_for(self, inputs: DecoderInputs, first: int) -> dict[int, FusedRun]:
+        """The runs from layer `first` on that this step can use: it must do nothing between their operations."""
+        if not self._fused or inputs.batch.step.wait_for_layer or inputs.batch.step.adapters:
+            return {}
+        end = len(self.layers) if inputs.outputs is inputs.every else self._last_writer
+        return {start: run for start, run in self._fused.items() if start >= first and run.end <= end}
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
         """Prepare the product for activations that have a row for each of these indexes into the step's tokens."""

@@ -7,6 +7,7 @@ import prefold_native as native
 
 from pipeline.backends.cpu.attention import CpuAttention, CpuCaches
 from pipeline.backends.cpu.encoding import CpuEncoding
+from pipeline.backends.cpu.fusion import CpuFusion
 from pipeline.backends.cpu.operations import CpuOperations, CpuSampler
 from pipeline.backends.cpu.recurrence import CpuRecurrence
 from pipeline.backends.cpu.weights import CpuWeightLoader
@@ -42,6 +43,7 @@ class CpuBackend:
         self.recurrence = CpuRecurrence(kernels)
         self.encoding = CpuEncoding(kernels)
         self.sampler = CpuSampler(kernels)
+        self.fusion = CpuFusion(kernels)
 
     def active(self) -> nullcontext[None]:
         return nullcontext()

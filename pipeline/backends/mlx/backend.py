@@ -29,6 +29,7 @@ class MlxBackend:
     overlap_scheduling = True
     gathers_kv = True
     graphs = None
+    fusion = None
 
     def __init__(self, options: Options) -> None:
         wanted = "gpu" if options.hardware.backend == "metal" else options.hardware.device

@@ -28,6 +28,7 @@ class TorchBackend:
     name = "torch"
     memory_bound_rows = 8
     overlap_scheduling = True
+    fusion = None
 
     def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
         hardware = options.hardware

@@ -64,7 +64,7 @@ class Qkv:
             for name in loader.names.qk_norms[: 1 if spec.only_queries else 2]:
                 weighted = spec.qk_norm == "weighted"
                 self.norms.append(loader.norm(name, size) if weighted else loader.unweighted_norm(size))
-        self._value_norm = loader.unweighted_norm(size) if spec.value_norm else None
+        self.value_norm = loader.unweighted_norm(size) if spec.value_norm else None
 
     def write_cache(
         self, cache: LayerCache, projected: Activations, batch: Batch, rope: RopeTable
@@ -76,7 +76,7 @@ class Qkv:
         if self._spec.only_queries:
             return [self._attention.rotate_queries(cache, projected, rope, *self.norms), *gates]
         norms = (self.norms[0], self.norms[1]) if self.norms else None
-        return [self._attention.write_kv(cache, projected, batch, rope, norms, self._value_norm), *gates]
+        return [self._attention.write_kv(cache, projected, batch, rope, norms, self.value_norm), *gates]
 
     def values(self, attended: Activations) -> Activations:
         """The heads' results, from what attention gave."""
