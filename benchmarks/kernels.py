@@ -12,13 +12,16 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.backends.cpu.blocks import pack_blocks
+from pipeline.backends.cpu.operations import CpuOperations
+from pipeline.backends.cpu.weights import CpuWeightLoader
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Scales
 from pipeline.backends.quantised.codes import E2M1, E4M3, integers
+from pipeline.backends.specs import MoeRouting
 from pipeline.core.machine import usable_cores
 
 # The hidden size, the MLP's size, and the width of queries, keys and values together.
 MODELS = {"135M": (576, 1536, 960), "1B": (2048, 8192, 3072), "8B": (4096, 14336, 6144)}
-FORMATS = {"full": "bfloat16", "int16": "int16", "int8": "int8", "int4": "int4"}
+FORMATS = {"full": "bfloat16", "int16": "int16", "int8": "int8_short", "int4": "int4_short"}
 # Levels, the size of a block, the types of its scale and of any factor for 256 weights, and whether it has an offset.
 LAYOUTS = {
     "Q4_K": (integers(4), 32, torch.uint8, torch.float16, True),
@@ -37,6 +40,9 @@ ATTENTION = {
     "decode, shared prefix": (64, 1024, 64, 1),
     "decode, nothing shared": (64, 0, 512, 1),
 }
+# The hidden size, an expert's size, the number of experts, and how many of them a token takes.
+MIXTURES = {"1B-A400M": (1024, 512, 32, 8), "30B-A3B": (2048, 768, 128, 8)}
+MIXTURE_TOKENS = 512
 RNG = np.random.default_rng(0)
 
 Work = Callable[[], float]
@@ -90,7 +96,7 @@ def quantised_matrix(
     factors = torch.ones(outputs, -(-inputs // 256), dtype=factor_type) if factor_type else None
     scales = Scales(values, factors, 256 // size)
     blocks = QuantisedBlocks(torch.from_numpy(codes), inputs, levels, size, scales, scales if has_offsets else None)
-    return pack_blocks(device, [blocks] * parts, format == "int8", None, parts == 2)
+    return pack_blocks(device, [blocks] * parts, format == FORMATS["int8"], None, parts == 2)
 
 
 def packers(device: native.Device, precisions: list[str], layouts: list[str]) -> Iterator[tuple[str, str, Pack]]:
@@ -124,6 +130,32 @@ def matrix_shares(
     yield share_of(read, product(1, sum(matrix.nbytes for _, matrix in matrices)), "GB/s")
     for rows in (64, 512):
         yield share_of(multiplying(device, format), product(rows, 2 * rows * weights * layers), "Gop/s")
+
+
+def mixture_share(device: native.Device, precision: str, hidden: int, size: int, count: int, per_token: int) -> str:
+    """One layer with its routing, held against a dense MLP that does as many operations."""
+    loader, ops = CpuWeightLoader(device, precision), CpuOperations(device)
+
+    def mlp(width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        up = torch.from_numpy(bfloat16_bits(width, hidden)).view(torch.bfloat16)
+        return up, up, up.view(hidden, width)
+
+    router = torch.from_numpy(RNG.standard_normal((count, hidden), np.float32))
+    experts = loader.experts(router, [mlp(size)] * count, MoeRouting(per_token, normalised=True))
+    gate, up, down = mlp(size * per_token)
+    first, second = loader.matrix([gate, up], gated=True), loader.matrix([down])
+    x = RNG.standard_normal((MIXTURE_TOKENS, hidden), np.float32)
+    amount = 6 * x.size * size * per_token
+
+    def dense() -> float:
+        ops.linear(ops.linear(x, first), second)
+        return amount
+
+    def mixed() -> float:
+        ops.moe(x, experts)
+        return amount
+
+    return share_of(dense, mixed, "Gop/s")
 
 
 def attention_share(device: native.Device, read: Work, rows: int, shared: int, own: int, queries: int) -> str:
@@ -160,13 +192,14 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=[], help="of quantised checkpoints")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--mixtures", nargs="*", choices=MIXTURES, default=list(MIXTURES), help="of experts")
     arguments = parser.parse_args()
     device = native.Device(arguments.threads, arguments.instruction_set)
     read = reading(device)
 
     peaks = [
-        f"{name} {max(rate(multiplying(device, name)) for _ in range(5)) / 1e9:,.0f} Gop/s"
-        for name in ("float32", "int16", "int8")
+        f"{name} {max(rate(multiplying(device, FORMATS[name])) for _ in range(5)) / 1e9:,.0f} Gop/s"
+        for name in ("full", "int16", "int8")
     ]
     print(
         f"{device.instruction_set}, {arguments.threads} threads: {', '.join(peaks)}, memory {rate(read) / 1e9:.0f} GB/s"
@@ -176,6 +209,10 @@ def main() -> None:
         for model in arguments.models:
             shares = matrix_shares(device, read, format, pack, *MODELS[model])
             print(f"| {name}, {model} | {' | '.join(shares)} |", flush=True)
+    print(f"\n| Experts, against a dense MLP | {MIXTURE_TOKENS} tokens |\n|---|--:|")
+    for precision in arguments.precisions:
+        for name in arguments.mixtures:
+            print(f"| {precision}, {name} | {mixture_share(device, precision, *MIXTURES[name])} |", flush=True)
     print("\n| Attention | |\n|---|--:|")
     for name, shape in ATTENTION.items():
         print(f"| {name} | {attention_share(device, read, *shape)} |")

@@ -17,9 +17,9 @@ struct Half {
   uint16_t bits;
 };
 
-// The first three hold a checkpoint's numbers as they are; the others round them. int8_short is int8, with
-// inputs a little coarser on an instruction set where that makes the product faster.
-enum class Format { float32, float16, bfloat16, int16, int8, int4, int8_short };
+// The first three hold a checkpoint's numbers as they are; the others round them. The last two differ
+// from int8 and int4 only on an instruction set where sums of 16 bits make the product faster.
+enum class Format { float32, float16, bfloat16, int16, int8, int4, int8_short, int4_short };
 
 template <class T>
 struct Rows {

@@ -98,8 +98,9 @@ def test_quality_ranks_the_precisions(small):
 
 def test_kernels_and_resources(small, monkeypatch):
     monkeypatch.setattr("benchmarks.kernels.MIN_WEIGHTS", 1)
+    monkeypatch.setattr("benchmarks.kernels.MIXTURES", {"tiny": (64, 32, 4, 2)})
     monkeypatch.setattr("benchmarks.kernels.rate", lambda work: work())
-    assert benchmark("kernels", "--models", "135M", "--precisions", "int8", "--layouts", "Q4_K").count("%") == 12
+    assert benchmark("kernels", "--models", "135M", "--precisions", "int8", "--layouts", "Q4_K").count("%") == 13
     assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
 
 

@@ -1,15 +1,13 @@
 // How a quantised matrix's codes and scales are stored, as narrow as its checkpoint has them, and read back.
 #pragma once
 
-#include "kernels/float_formats.h"
+#include "kernels/integer_formats.h"
 
 namespace prefold::PREFOLD_ISA {
 
 // A step is four neighbouring codes of each output, a byte for each in the output's lane. A run is eight
 // steps.
 constexpr int kStep = 4, kRunSteps = 8, kRun = kStep * kRunSteps;
-
-constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
 
 // A run of codes in planes of 8, 4, 2 or 1 of their bits, so that any width fills whole vectors and a few
 // shifts and masks read it. Six bits are a plane of the low four and one of the high two.

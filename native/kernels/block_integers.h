@@ -30,14 +30,13 @@ struct SpanFormat {
   int span, centre;
 
   PREFOLD_INLINE void pack_inputs(const Floats* values, int row, Inputs& out) const {
-    typedef int8_t Narrow __attribute__((vector_size(kLanes)));
     Ints rounded[kGroup / kLanes];
-    int8_t negated[kGroup];
     out.scales[row] = round_group(values, 127, rounded);
-    for (int v = 0; v < kGroup / kLanes; ++v) {
-      const auto bytes = __builtin_convertvector(rounded[v], Narrow);
-      write(out.values[row] + v * kLanes, bytes);
-      write(negated + v * kLanes, -bytes);
+    const auto wide = read<std::array<int32_t, kGroup>>(rounded);
+    int8_t negated[kGroup];
+    for (int k = 0; k < kGroup; ++k) {
+      out.values[row][k] = static_cast<int8_t>(wide[k]);
+      negated[k] = static_cast<int8_t>(-wide[k]);
     }
     const Ints ones = splat(int32_t{each_byte(1)}), centres = ones * (small ? centre : 0);
     for (int index = 0; index * span < kGroup; ++index) {

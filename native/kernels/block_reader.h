@@ -8,7 +8,6 @@
 
 namespace prefold::PREFOLD_ISA {
 
-constexpr int kWidenedBytes = 16 << 10;
 // So few rows take each weight straight from its register, with the same arithmetic.
 constexpr int kFewRows = 4;
 

@@ -31,6 +31,8 @@ inline int64_t multiply_only(Format format, int64_t rounds) {
     return repeat<Floats>(rounds, [](Floats x, Floats y) { return fma(x, y, y); });
   if (format == Format::int16)
     return 2 * repeat<Ints>(rounds, [](Ints x, Ints y) { return dot_shorts(x, y, x); });
+  if (format >= Format::int8_short)
+    return 4 * repeat<Ints>(rounds, [](Ints x, Ints y) { return dot_small(x, y, x); });
   return 4 * repeat<Ints>(rounds, [](Ints x, Ints y) { return dot_bytes(x, y, x); });
 }
 

@@ -9,22 +9,14 @@
 
 namespace prefold::PREFOLD_ISA {
 
+constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
+
 // Rounds a group to integers within `limit` and returns their scale, which is NaN unless all are finite.
-// With kShortSums, so are the positive and the negative part of each short sum's inputs, before rounding.
-template <bool kShortSums = false>
 PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounded) {
   // As integers, magnitudes keep their order and a NaN is the largest of all.
   const auto larger = [](Floats a, Floats b) { return as<Ints>(a) > as<Ints>(b) ? a : b; };
   Floats peaks = abs(values[0]);
   for (int v = 1; v < kGroup / kLanes; ++v) peaks = larger(peaks, abs(values[v]));
-  if constexpr (kShortSums) {
-    for (int v = 0; v < kGroup / kLanes; ++v) {
-      for (Floats part : {max(values[v], Floats{}), max(-values[v], Floats{})}) {
-        part += swap_lanes<1>(part, std::make_index_sequence<kLanes>{});
-        peaks = larger(peaks, part + swap_lanes<4>(part, std::make_index_sequence<kLanes>{}));
-      }
-    }
-  }
   const float peak = reduce(peaks, larger);
   const float factor = limit / (peak > 1e-30f ? peak : 1e-30f);
   const Ints finite = splat(peak < kInfinity ? -1 : 0);
@@ -33,11 +25,11 @@ PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounde
 }
 
 // Codes say how one width of weight is chosen, stored and read. A lane holds kDepth consecutive inputs.
-template <class Number, int kWeightLimit, int kWeightOffset = sizeof(Number) == 1 ? kByteOffset : 0>
+template <class Number, int kWeightLimit>
 struct EvenCodes {
   using Input = Number;
   static constexpr int kDepth = 4 / sizeof(Number);
-  static constexpr int kOffset = kWeightOffset;
+  static constexpr int kOffset = sizeof(Number) == 1 ? kByteOffset : 0;
   using Stored = Number[kGroup / kDepth][kPanel][kDepth];
 
   static float encode(const float* values, int column, Stored& out) {
@@ -65,22 +57,14 @@ struct Int8Codes : EvenCodes<int8_t, 127> {
   static constexpr int kInputLimit = 127;
 };
 
-// For an instruction set with short sums, each of which takes two inputs of each of two steps. Those of one
-// sign add up to at most 128, so their products with unsigned weights fit 16 bits. That halves the
-// multiplications of `dot_bytes`.
-struct ShortSumCodes : EvenCodes<int8_t, 127, 128> {
-  static constexpr int kInputLimit = 126;  // rounding the four adds up to 2
-};
-
 // Four bits pick one of 16 bytes. Weights are bell-shaped, so the levels crowd near zero. The scale's sign
 // puts a group's peak on the side that has one more level.
-struct Int4Codes {
+template <std::array<int, 16> kLevels, int kWeightOffset>
+struct UnevenCodes {
   using Input = int8_t;
-  static constexpr int kDepth = 4, kOffset = kByteOffset, kInputLimit = 127;
+  static constexpr int kDepth = 4, kOffset = kWeightOffset;
   using Stored = uint8_t[kGroup / kDepth / 2][kPanel][kDepth];
 
-  static constexpr int kLevels[16] = {-127, -100, -79, -62, -47, -34, -22, -11,
-                                      0,    11,   23,  36,  50,  67,  87,  113};
   static constexpr auto kBytes = [] {
     std::array<uint8_t, 16> bytes{};
     for (int code = 0; code < 16; ++code) bytes[code] = static_cast<uint8_t>(kLevels[code] + kOffset);
@@ -116,7 +100,7 @@ struct Int4Codes {
   static float encode(const float* values, int column, Stored& out) {
     const float peak = *std::max_element(values, values + kGroup,
                                          [](float a, float b) { return std::abs(a) < std::abs(b); });
-    const float unit = std::abs(peak) > 1e-30f ? -1 / peak : 0;
+    const float unit = std::abs(peak) > 1e-30f ? kLevels[0] / 127.f / peak : 0;
     Fit best = fit(values, 127 * unit);
     for (const float height : {106.f, 113.f, 120.f, 134.f, 141.f, 148.f}) {
       if (const Fit other = fit(values, height * unit); other.gain > best.gain) best = other;
@@ -136,12 +120,17 @@ struct Int4Codes {
   }
 };
 
+constexpr std::array kByteLevels = {-127, -100, -79, -62, -47, -34, -22, -11, 0, 11, 23, 36, 50, 67, 87, 113};
+
+struct Int4Codes : UnevenCodes<kByteLevels, kByteOffset> {
+  static constexpr int kInputLimit = 127;
+};
+
 template <class Codes>
 struct IntegerFormat {
   using Input = typename Codes::Input;
   static constexpr int kRows = kIntegerTileRows;
   static constexpr int kSteps = kGroup / Codes::kDepth;
-  static constexpr bool kShortSums = std::is_same_v<Codes, ShortSumCodes>;
 
   struct Weights {
     typename Codes::Stored codes;
@@ -160,7 +149,7 @@ struct IntegerFormat {
   static PREFOLD_INLINE void pack_inputs(const Floats* values, int row, Inputs& out) {
     typedef Input Narrow __attribute__((vector_size(kLanes * sizeof(Input))));
     Ints rounded[kGroup / kLanes], total{};
-    out.scales[row] = round_group<kShortSums>(values, Codes::kInputLimit, rounded);
+    out.scales[row] = round_group(values, Codes::kInputLimit, rounded);
     for (int v = 0; v < kGroup / kLanes; ++v) {
       write(out.values[row] + v * kLanes, __builtin_convertvector(rounded[v], Narrow));
       total += rounded[v];
@@ -168,27 +157,6 @@ struct IntegerFormat {
     if constexpr (Codes::kOffset != 0) {
       out.starts[row] =
           -Codes::kOffset * static_cast<int32_t>(sum_of(__builtin_convertvector(total, Floats)));
-    }
-  }
-
-  template <int kCount>
-  static PREFOLD_INLINE void add_short_sums(const Inputs& tile, const Weights& weights,
-                                            Ints (&sums)[kCount][kTileVectors], Prefetcher& next) {
-#pragma GCC unroll 1
-    for (int step = 0; step < kSteps; step += 2) {
-      next.advance();
-      next.advance();
-      PREFOLD_UNROLL
-      for (int r = 0; r < kCount; ++r) {
-        const Input* x = tile.values[r] + step * Codes::kDepth;
-        const Ints first = splat(read<int32_t>(x)), second = splat(read<int32_t>(x + Codes::kDepth));
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Ints begun = dot_small(Ints{}, Codes::decode(weights.codes, step, v), first);
-          sums[r][v] += widen_small(dot_small(begun, Codes::decode(weights.codes, step + 1, v), second));
-          keep_in_order(sums[r][v]);
-        }
-      }
     }
   }
 
@@ -204,23 +172,19 @@ struct IntegerFormat {
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(Codes::kOffset ? tile.starts[r] : 0);
       }
-      if constexpr (kShortSums) {
-        add_short_sums<kCount>(tile, weights[group], sums, next);
-      } else {
 #pragma GCC unroll 2
-        for (int step = 0; step < kSteps; ++step) {
-          next.advance();
-          Ints w[kTileVectors];
+      for (int step = 0; step < kSteps; ++step) {
+        next.advance();
+        Ints w[kTileVectors];
+        PREFOLD_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
+        PREFOLD_UNROLL
+        for (int r = 0; r < kCount; ++r) {
+          const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
           PREFOLD_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
-          PREFOLD_UNROLL
-          for (int r = 0; r < kCount; ++r) {
-            const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
-            PREFOLD_UNROLL
-            for (int v = 0; v < kTileVectors; ++v) {
-              sums[r][v] =
-                  sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
-            }
+          for (int v = 0; v < kTileVectors; ++v) {
+            sums[r][v] =
+                sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
           }
         }
       }

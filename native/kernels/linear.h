@@ -32,8 +32,10 @@ void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& p
     const int first_row = first_tile * F::kRows, rows = std::min(band_tiles * F::kRows, x.count - first_row);
 
     Floats sums[kMostBandRows * kTileVectors];
-    for (int r = 0; r < rows; ++r)
-      std::memcpy(sums + r * kTileVectors, packed.bias(panel), kPanel * sizeof(float));
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Floats bias = load(packed.bias(panel) + v * kLanes);
+      for (int r = 0; r < rows; ++r) sums[r * kTileVectors + v] = bias;
+    }
 
     packed.multiply(panel, {inputs + ptrdiff_t{first_tile} * packed.groups, rows, packed.groups, sums});
     finish(first_row, rows, panel, sums, thread);

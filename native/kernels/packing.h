@@ -4,6 +4,7 @@
 
 #include "kernels/float_formats.h"
 #include "kernels/integer_formats.h"
+#include "kernels/short_formats.h"
 
 namespace prefold::PREFOLD_ISA {
 
@@ -21,7 +22,9 @@ auto with_format(Format format, const Body& body) {
     case Format::int4:
       return body(IntegerFormat<Int4Codes>{});
     case Format::int8_short:
-      return body(IntegerFormat<std::conditional_t<kHasShortSums, ShortSumCodes, Int8Codes>>{});
+      return body(std::conditional_t<kHasShortSums, ShortInt8, IntegerFormat<Int8Codes>>{});
+    case Format::int4_short:
+      return body(std::conditional_t<kHasShortSums, ShortInt4, IntegerFormat<Int4Codes>>{});
     case Format::float32:
       break;
   }
@@ -87,6 +90,8 @@ struct Tiles {
 
 // A panel is walked in stretches, so that the current one and the prefetched one both fit in cache.
 constexpr size_t kStretchBytes = 40 << 10;
+// A stretch whose weights are widened before use stays in the first-level cache.
+constexpr int kWidenedBytes = 16 << 10;
 
 template <class F>
 struct Packed : Panels {
@@ -100,16 +105,39 @@ struct Packed : Panels {
   }
 
   void multiply(int panel, const Tiles<F>& band) const {
-    constexpr int kBytes = sizeof(typename F::Weights);
-    const int stretch = ceil_div(groups, ceil_div(groups, kStretchBytes / kBytes));
-    for (int group = 0; group < groups; group += stretch) {
-      const int count = std::min(stretch, groups - group);
-      const auto* from = weights(panel) + group;
+    if constexpr (requires { typename F::Wide; }) {
+      if (band.rows > F::kRows) return multiply_widened<typename F::Wide>(panel, band);
+    }
+    for_stretches(panel, kStretchBytes / kBytes, [&](int group, int count, const auto* from) {
       band.for_each(group, count, from + count, kBytes,
                     [&](auto rows, auto* inputs, Floats* sums, auto next) {
                       F::template multiply<rows()>(inputs, from, count, sums, next);
                     });
-    }
+    });
+  }
+
+ private:
+  static constexpr int kBytes = sizeof(typename F::Weights);
+
+  template <class Body>
+  PREFOLD_INLINE void for_stretches(int panel, int most_groups, const Body& body) const {
+    const int stretch = ceil_div(groups, ceil_div(groups, most_groups));
+    for (int group = 0; group < groups; group += stretch)
+      body(group, std::min(stretch, groups - group), weights(panel) + group);
+  }
+
+  // Decodes the weights once for all the tiles.
+  template <class Wide>
+  void multiply_widened(int panel, const Tiles<F>& band) const {
+    constexpr int kMostGroups = ceil_div(kWidenedBytes, sizeof(typename Wide::Weights));
+    alignas(Floats) typename Wide::Weights wide[kMostGroups];
+    for_stretches(panel, kMostGroups, [&](int group, int count, const auto* from) {
+      for (int i = 0; i < count; ++i) F::widen(from[i], wide[i]);
+      band.for_each(group, count, from + count, kBytes,
+                    [&](auto rows, auto* inputs, Floats* sums, auto next) {
+                      Wide::template multiply<rows()>(inputs, wide, count, sums, next);
+                    });
+    });
   }
 };
 

@@ -59,6 +59,7 @@ PREFOLD_TEST(linear_matches_reference) {
   constexpr Shape kShapes[] = {{1, 1, 1},    {1, 577, 65},  {7, 65, 577},  {65, 7, 65},
                                {577, 65, 7}, {577, 1, 300}, {24, 128, 64}, {14, 5000, 3}};
   for (const Format format : kFormats) {
+    if (is_short(format)) continue;
     for (const Shape shape : kShapes) {
       check_product(test, format, shape, 0);
       if (shape.inputs > 1 || shape.rows == 1) check_product(test, format, shape, kEverything);
@@ -70,22 +71,25 @@ PREFOLD_TEST(linear_matches_reference) {
 }
 
 PREFOLD_TEST(linear_rounds_as_finely_as_the_format_allows) {
-  const Table x(16, 577, test.random), weights(65, 577, test.random);
-  for (const auto& [format, limit] : {std::pair{Format::int16, 0.00021},
-                                      {Format::int8, 0.0083},
-                                      {Format::int4, 0.075},
-                                      {Format::int8_short, 0.0115}}) {
-    test.describe(name_of(format));
-    const Table out = PackedMatrix(test, weights, format).linear(test.pool, x.in());
-    double error = 0, size = 0;
-    for (int r = 0; r < out.count; ++r) {
-      for (int c = 0; c < out.width; ++c) {
-        const double expected = dot(normed(x[r], x.width, {}), weights[c], 0).value;
-        error += std::pow(out[r][c] - expected, 2);
-        size += expected * expected;
+  for (const Shape shape : {Shape{16, 577, 65}, {5, 2500, 130}, {13, 1100, 67}}) {
+    const Table x(shape.rows, shape.inputs, test.random), weights(shape.outputs, shape.inputs, test.random);
+    for (const auto& [format, limit] : {std::pair{Format::int16, 0.00021},
+                                        {Format::int8, 0.0083},
+                                        {Format::int4, 0.083},
+                                        {Format::int8_short, 0.016},
+                                        {Format::int4_short, 0.09}}) {
+      test.describe(name_of(format), shape.rows, shape.inputs, shape.outputs);
+      const Table out = PackedMatrix(test, weights, format).linear(test.pool, x.in());
+      double error = 0, size = 0;
+      for (int r = 0; r < out.count; ++r) {
+        for (int c = 0; c < out.width; ++c) {
+          const double expected = dot(normed(x[r], x.width, {}), weights[c], 0).value;
+          error += std::pow(out[r][c] - expected, 2);
+          size += expected * expected;
+        }
       }
+      test.near("relative error", std::sqrt(error / size), 0, limit);
     }
-    test.near("relative error", std::sqrt(error / size), 0, limit);
   }
 }
 
@@ -110,6 +114,7 @@ PREFOLD_TEST(linear_survives_the_largest_integer_sums) {
     return patterns[row];
   };
   for (const Format format : kFormats) {
+    if (is_short(format)) continue;
     for (const float size : {0x1p-60f, 1.f, 0x1p60f}) {
       test.describe(name_of(format), size);
       Table x(5, 4096), weights(5, 4096);
@@ -120,10 +125,36 @@ PREFOLD_TEST(linear_survives_the_largest_integer_sums) {
       for (int r = 0; r < x.count; ++r) {
         for (int c = 0; c < weights.count; ++c) {
           const Estimate expected = dot(normed(x[r], x.width, {}), weights[c], 0);
-          // Four equal inputs become 32 each, where 31.5 would be exact.
-          const double rounding = format == Format::int8_short ? std::abs(expected.value) / 62 : 0;
-          test.near("product", out[r][c], expected.value, 3 * expected.bound + rounding);
+          test.near("product", out[r][c], expected.value, 3 * expected.bound);
         }
+      }
+    }
+  }
+}
+
+// Each row of inputs meets itself and its negative as weights, which is where Cauchy-Schwarz is tight. The
+// rows are spikes, which rotate to values of one size, and sums of Hadamard's rows, which rotate to spikes.
+PREFOLD_TEST(short_sums_never_overflow) {
+  Table patterns(320, kGroup, test.random);
+  const auto hadamard = [](int row, int i) {
+    return std::popcount(static_cast<unsigned>(row % kGroup & i)) % 2 ? -1 : 1;
+  };
+  patterns.fill([&](int r, int i) -> double {
+    const double choices[] = {1. * (i == r % kGroup), 1. * hadamard(r, i),
+                              1. * hadamard(r, i) + hadamard(r ^ 8, i),
+                              1. * (i == r % kGroup) + (i == (r ^ 16) % kGroup), patterns[r][i]};
+    return choices[r / kGroup];
+  });
+  for (const auto& [format, limit] : {std::pair{Format::int8_short, 0.03}, {Format::int4_short, 0.06}}) {
+    const PackedMatrix matrix(test, patterns, format);
+    for (const float size : {0x1p-40f, 1.f, -1.f, 0x1p40f, 0.f}) {
+      test.describe(name_of(format), size);
+      Table x = patterns;
+      x.fill([&](int r, int i) { return size * x[r][i]; });
+      const Table out = matrix.linear(test.pool, x.in());
+      for (int r = 0; r < x.count; ++r) {
+        const double expected = dot(normed(x[r], kGroup, {}), patterns[r], 0).value;
+        test.near("product", out[r][r], expected, limit * std::abs(expected));
       }
     }
   }

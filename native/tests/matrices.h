@@ -8,15 +8,18 @@
 namespace prefold::tests {
 
 constexpr int kGroup = 64;  // inputs that share a scale
-constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,  Format::int16,
-                               Format::int8,    Format::int4,    Format::int8_short};
+constexpr Format kFormats[] = {Format::float32, Format::float16, Format::bfloat16,   Format::int16,
+                               Format::int8,    Format::int4,    Format::int8_short, Format::int4_short};
 
 inline const char* name_of(Format format) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int16", "int8", "int4", "int8_short"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16",   "int16",
+                                    "int8",    "int4",    "int8_short", "int4_short"};
   return kNames[static_cast<int>(format)];
 }
 
 inline bool is_integer(Format format) { return format > Format::bfloat16; }
+// These hold no table of numbers exactly.
+inline bool is_short(Format format) { return format >= Format::int8_short; }
 
 // Multiples of a scale that changes from group to group. One in each group is `-limit` times the scale, so
 // rounding recovers them all, and integer formats can be held to the bound of float32.
@@ -39,13 +42,6 @@ inline Table on_even_grid(Random& random, int rows, int width, int limit) {
 
 inline Table exact_inputs(Random& random, Format format, int rows, int width) {
   if (!is_integer(format)) return Table(rows, width, random);
-  if (format == Format::int8_short) {
-    // Its limit differs between instruction sets, so each group has only zeros and peaks, no two in a short
-    // sum.
-    Table x = on_grid(random, rows, width, 1, [&] { return random.sign(); });
-    x.fill([&](int r, int c) { return c % 8 == (r + c / 8) % 8 ? x[r][c] : 0; });
-    return x;
-  }
   return on_even_grid(random, rows, width, format == Format::int16 ? 8191 : 127);
 }
 

@@ -71,6 +71,7 @@ class WeightLoader(Protocol):
     """Puts a checkpoint's weights on the device, in the form that its kernels read."""
 
     quantised_precisions: Sequence[str]  # the values of `model.precision` that it takes for a quantised checkpoint
+    sums_short: bool  # whether `model.short_sums` changes its matrices
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
         """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""

@@ -22,9 +22,9 @@ class ClampedSwiglu:
 Activation = Literal["silu", "gelu_tanh", "sigmoid"] | ClampedSwiglu
 EncoderActivation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 GateActivation = Activation | EncoderActivation
-# What `model.precision=int8` makes of a plain matrix on a backend that rounds inputs too. Stored answers of decoders
-# have the bits of "int8". "int8_short" is faster on some processors, and "int16" is for inputs with outliers.
-Int8Form = Literal["int8", "int8_short", "int16"]
+# What `model.precision=int8` makes of a plain matrix on a backend that rounds inputs too. "int16" is for inputs with
+# outliers.
+Int8Form = Literal["int8", "int16"]
 # The a and b of gelu_tanh(x) = x * sigmoid(x * (a + b * x * x)).
 GELU_TANH = 2 * (2 / math.pi) ** 0.5, 2 * (2 / math.pi) ** 0.5 * 0.044715
 

@@ -28,6 +28,7 @@ PROBABILITY_COLUMN = Change(2, "has no column choice_probability")
 SENTENCE_MODULES = Change(2, "embeds without the pooling, layers and prompts that sentence-transformers saved")
 MORE_MEDIA = Change(2, "shows this model no pictures, clips or audio")
 FLOAT16 = Change(2, "computes in bfloat16, which this chip emulates")
+SHORT_SUMS = Change(2, "rounds its matrices as model.short_sums=false does, which is slower")
 
 
 @dataclass

@@ -107,6 +107,7 @@ class ModelOptions:
     path: Text | None = None
     revision: Text | None = None
     precision: Literal["full", "int16", "int8", "int4"] = "full"
+    short_sums: Flag = True
     adapter: Text | None = None
     adapter_column: Text | None = None
     trust_remote_code: Flag = False

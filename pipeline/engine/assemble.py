@@ -165,7 +165,9 @@ def _open_drafter(checkpoint: Checkpoint, options: Options, models: int, job: Jo
         return NgramDrafter()
     draft_options = replace(
         options,
-        model=ModelOptions(options.speculation.model, precision=options.model.precision),
+        model=ModelOptions(
+            options.speculation.model, precision=options.model.precision, short_sums=options.model.short_sums
+        ),
         hardware=replace(options.hardware, tensor_parallel=1),
         speculation=SpeculationOptions(),
         cache=CacheOptions(page_size=options.cache.page_size, dtype=options.cache.dtype, host_size=0),

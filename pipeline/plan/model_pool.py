@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from pipeline.backends.protocols import Backend
-from pipeline.core.compatibility import FLOAT16, Behaviour
+from pipeline.core.compatibility import FLOAT16, SHORT_SUMS, Behaviour
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
@@ -52,6 +52,7 @@ class PooledModel:
         self.key = model_key(options)
         self._defaults_to_float16 = defaults_to_float16(self.checkpoint, self.options)
         self._is_widened = False  # whether bfloat16 has taken the place of that default
+        self._may_sum_short = self._sums_short = self.backend.weights.sums_short
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -104,8 +105,9 @@ class PooledModel:
     def choose_dtype(self, behaviour: Behaviour) -> None:
         """Take the number type that a job starts in, whatever an earlier job on this model ended in."""
         is_widened = self._defaults_to_float16 and not behaviour.has(FLOAT16)
-        if is_widened != self._is_widened:
-            self._is_widened = is_widened
+        sums_short = self._may_sum_short and behaviour.has(SHORT_SUMS)
+        if (is_widened, sums_short) != (self._is_widened, self._sums_short):
+            self._is_widened, self._sums_short = is_widened, sums_short
             self.unload()
 
     def media_loader(self, folder: str) -> MediaLoader:
@@ -156,6 +158,7 @@ class PooledModel:
         return assemble()
 
     def _typed(self, options: Options) -> Options:
+        options = replace(options, model=replace(options.model, short_sums=self._sums_short))
         return with_dtype(options, "bfloat16") if self._is_widened else options
 
     def _engine_options(self, plan: Plan) -> Options:

@@ -94,7 +94,8 @@ def test_a_cache_narrower_than_the_activations(hardware, tiny):
 def test_each_precision_rounds_more_than_the_last(hardware, tiny):
     engines = (hardware.engine(tiny, model={"precision": precision}) for precision in ("int8", "int4"))
     int8, int4 = (logprob_errors(engine, tiny).mean() for engine in engines)
-    assert 1e-3 < int8 < 0.1 < int4 < 1
+    # Short sums cost the most on a random model, which has no outliers for the rotation to tame.
+    assert 1e-3 < int8 < (0.15 if hardware.name == "cpu" else 0.1) < int4 < 1
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 64])

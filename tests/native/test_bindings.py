@@ -61,6 +61,8 @@ def test_the_fastest_instruction_set_is_the_default() -> None:
         ("float32", "int16", 3e-4),
         ("float16", "int8", 0.012),
         ("bfloat16", "int4", 0.1),
+        ("float16", "int8_short", 0.02),
+        ("bfloat16", "int4_short", 0.1),
     ],
 )
 def test_linear(device: Device, dtype: str, stored: str, error: float) -> None:

@@ -33,10 +33,10 @@ class CpuBackend:
         self._kernels = kernels = native.Device(threads, wanted)
         self._memory_share = options.hardware.memory_share
         self.cache_dtype: str = options.cache.dtype or "float16"
-        self.arithmetic = f"cpu {kernels.instruction_set}"
         self.device = f"cpu ({kernels.instruction_set}, {threads} {'threads' if threads > 1 else 'thread'})"
 
-        self.weights = CpuWeightLoader(kernels, options.model.precision)
+        self.weights = CpuWeightLoader(kernels, options.model.precision, options.model.short_sums)
+        self.arithmetic = f"cpu {kernels.instruction_set}" + (" short sums" if self.weights.sums_short else "")
         self.ops = CpuOperations(kernels)
         self.caches = CpuCaches(kernels, self.cache_dtype)
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)

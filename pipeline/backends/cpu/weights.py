@@ -20,6 +20,8 @@ from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, layout_o
 from pipeline.backends.quantised.codes import E4M3
 from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
 
+SHORT_FORMATS = {"int8": "int8_short", "int4": "int4_short"}
+
 
 class Table(NamedTuple):
     """Numbers in the checkpoint's own type. NumPy has no bfloat16, so 16-bit ones are held as their bits."""
@@ -74,8 +76,9 @@ class _RoutingArrays:
 class CpuWeightLoader:
     quantised_precisions = ("full", "int8")
 
-    def __init__(self, kernels: native.Device, precision: str) -> None:
+    def __init__(self, kernels: native.Device, precision: str, short_sums: bool = True) -> None:
         self._kernels, self._precision = kernels, precision
+        self.sums_short = short_sums and precision in SHORT_FORMATS and kernels.instruction_set == "avx2"
         self._has_noted_fp8 = False
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
 
@@ -133,7 +136,7 @@ class CpuWeightLoader:
             from pipeline.backends.cpu.encoder import swap_kernels  # slow to import, and only media needs it
 
             precision = "int8" if self._precision == "int4" else self._precision
-            swap_kernels(modules, self._kernels, CpuWeightLoader(self._kernels, precision).matrix)
+            swap_kernels(modules, self._kernels, CpuWeightLoader(self._kernels, precision, self.sums_short).matrix)
         # torch's idle threads would spin against ours, and their number would change the bits.
         self.torch_threads.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
@@ -149,7 +152,8 @@ class CpuWeightLoader:
         if len({part.dtype for part in parts}) > 1:
             parts = [part.float() for part in parts]
         raw, (dtype, *_) = zip(*map(Table.of, parts), strict=True)
-        return self._kernels.pack(list(raw), dtype, dtype if precision == "full" else precision, bias, gated)
+        format = SHORT_FORMATS.get(precision, precision) if self.sums_short else precision
+        return self._kernels.pack(list(raw), dtype, dtype if precision == "full" else format, bias, gated)
 
     def _note_fp8(self) -> None:
         if not self._has_noted_fp8:

@@ -134,10 +134,9 @@ class TextEncoder(PagedModel):
         queries, keys = spec.attention.heads * size, spec.attention.kv_heads * size
         # A few columns of an encoder's states are huge. Rounding the others with them harms the scores most.
         qkv = loader.matrix(_stack(spec.qkv, (queries, keys, keys), hidden, spec.bias), int8_form="int16")
-        matrix = partial(loader.matrix, int8_form="int8_short")
-        output = matrix(Stack({spec.output: hidden}, queries, spec.bias))
-        up = matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
-        down = matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
+        output = loader.matrix(Stack({spec.output: hidden}, queries, spec.bias))
+        up = loader.matrix(_stack(mlp.up, (mlp.size,) * (2 if mlp.gated else 1), hidden, mlp.bias))
+        down = loader.matrix(Stack({mlp.down: hidden}, mlp.size, mlp.bias))
         if mlp.gated:
             loader.backend.ops.expect_gate(mlp.activation, mlp.size)
         return Layer(

@@ -1,0 +1,41 @@
+"""Short sums change the bits of `int8` and `int4` on AVX2, so earlier folders and stored KV keep apart."""
+
+import json
+from pathlib import Path
+
+import prefold_native
+import pytest
+
+from pipeline.core.compatibility import FIRST_VERSION
+from pipeline.errors import Refusal
+
+pytestmark = pytest.mark.skipif("avx2" not in prefold_native.instruction_sets(), reason="only AVX2 has short sums")
+
+ROWS = [{"text": f"Row {number} has a text that is long enough to fill a few pages."} for number in range(4)]
+JOB = ["hardware.instruction_set=avx2", "cache.dtype=float32", "sampling.max_tokens=3", "sampling.logprobs=0"]
+
+
+def logprobs(result):
+    return result.table["logprobs"].to_pylist()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_folder_of_the_release_goes_on_without_them(run, tmp_path, caplog, precision):
+    job, folder = [*JOB, f"model.precision={precision}"], f"output.path={tmp_path / 'begun'}"
+    without = logprobs(run(ROWS, *job, "model.short_sums=false"))
+    begun = run(ROWS, *job, folder, "dataset.limit=1")
+    assert logprobs(begun) != without[:1]
+    with pytest.raises(Refusal, match=r"model\.short_sums"):
+        run(ROWS, *job, folder, "model.short_sums=false")
+
+    record = Path(begun.path, "job.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"behaviour_version": FIRST_VERSION}))
+    assert logprobs(run(ROWS, *job, folder))[1:] == without[1:]
+    assert "still rounds its matrices as model.short_sums=false does" in caplog.text
+
+
+def test_stored_kv_serves_only_the_arithmetic_that_made_it(run, tmp_path):
+    job = [*JOB, "model.precision=int8", f"cache.storage={tmp_path / 'kv'}", "cache.write_policy=write_through"]
+    flags = ["false", "true", "false"]
+    results = [run(ROWS, *job, f"model.short_sums={flag}", "output.overwrite=true") for flag in flags]
+    assert [result.metrics["cached_tokens_storage"] > 0 for result in results] == [False, False, True]
