@@ -33,8 +33,13 @@ class Draws(NamedTuple):
         return b"" if words is None or (words == -1).all() else words.tobytes()
 
 
+def are_alike(rows: list[SamplingMetadata]) -> bool:
+    """True if they are all one object, as those of a plain job are, which is quick to see."""
+    return bool(rows) and rows[0] is rows[-1] and rows.count(rows[0]) == len(rows)
+
+
 def any_has(rows: list[SamplingMetadata], field: str) -> bool:
-    return any(map(attrgetter(field), rows))
+    return any(map(attrgetter(field), rows[:1] if are_alike(rows) else rows))
 
 
 def draws_of(step: Step, vocabulary_size: int, new_masks: NewMasks = new_numpy_masks) -> Draws:

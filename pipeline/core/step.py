@@ -1,14 +1,20 @@
 """One forward pass and its outputs, as plain data. The scheduler fills a `Step`, and a model runs it."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol, Self
+
+_COUNTING = array("i", range(2**13))
 
 
 def _integers() -> "array[int]":
     return array("i")
+
+
+def consecutive(start: int, end: int) -> "array[int]":
+    """A range as an array. A slice is made far sooner."""
+    return _COUNTING[start:end] if end <= len(_COUNTING) else array("i", range(start, end))
 
 
 class LazyMask(Protocol):
@@ -74,15 +80,25 @@ class TokenOutput(NamedTuple):
     values: Any = None  # the logprobs of `logprob_tokens` as a list, or a hidden state as a NumPy row
     error: str | None = None  # for a failure other than logits that are not finite
 
-    @staticmethod
-    @cache
-    def of(token: int) -> "TokenOutput":
-        """A token alone. Rows share these, so that decoding makes nothing for the garbage collector to go through."""
-        return TokenOutput(token)
-
     def as_forced(self, token: int) -> "TokenOutput":
         """The output as if `token`, the only one whose logprob was asked for, had been sampled."""
         return TokenOutput(token, self.values[0], self.top)
+
+
+@dataclass(frozen=True)
+class BareTokens(Sequence[TokenOutput]):
+    """The outputs of a step that only sampled. An object for each row would cost more than the rest of its update."""
+
+    tokens: list[int]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: Any) -> Any:
+        return BareTokens(self.tokens[index]) if isinstance(index, slice) else TokenOutput(self.tokens[index])
+
+    def __iter__(self) -> Iterator[TokenOutput]:
+        return map(TokenOutput, self.tokens)
 
 
 class MediaPlaceholder(NamedTuple):
@@ -136,7 +152,7 @@ class RecurrentSpan(NamedTuple):
 StateRows = Sequence[Any]  # one recurrent state, as a flat NumPy array of bytes for each recurrent layer
 KvRows = Any  # one layer's KV cache entries as a NumPy array of bytes, with a row for each token
 MRopePosition = tuple[int, int, int]  # a multimodal RoPE position: time, height and width
-PendingOutputs = Callable[[], list[TokenOutput]]  # waits for a step, and returns one for each of its `output_indexes`
+PendingOutputs = Callable[[], Sequence[TokenOutput]]  # waits for a step. There is one for each of its `output_indexes`
 
 
 @dataclass

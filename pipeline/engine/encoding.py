@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from pipeline.cache.manager import CacheManager
 from pipeline.cache.pool import PagePool
@@ -64,7 +65,7 @@ class TextScheduler(Scheduler):
             self._steps.append(requests)
         return step
 
-    def update(self, outputs: list[TokenOutput]) -> int:
+    def update(self, outputs: Sequence[TokenOutput]) -> int:
         for request, output in zip(self._steps.popleft(), outputs, strict=True):
             request.add_output(output)
             self._finished.append(request)

@@ -51,7 +51,8 @@ class Request(CachedSequence):
     mrope_positions: list[MRopePosition] | None = None  # of the prompt's tokens
     has_long_rope: bool = False  # its keys and its KV are those of a sequence longer than `Prompt.long_rope_after`
 
-    outputs: list[TokenOutput] = field(default_factory=list)  # one for each generated token
+    outputs: list[TokenOutput] = field(default_factory=list)  # one for each generated token, if it wants logprobs
+    has_generated: bool = False
     values: list[float] | None = None  # as in `RequestOutput`
     picked: int | None = None
     finish_reason: str | None = None
@@ -67,6 +68,7 @@ class Request(CachedSequence):
     next_output: int = field(init=False)  # the first position whose output is wanted and not yet scheduled
     fixed_metadata: SamplingMetadata | None = field(init=False)  # if it is the same at every position
     noise_seed: bytes = field(init=False)  # empty if it is greedy
+    needs_only_tokens: bool = field(init=False)  # it wants no logprobs, and has no stop string or loop to look for
     _first_generated: int = field(init=False)
     _max_length: int = field(init=False)
     _loop_detector: LoopDetector | None = field(init=False)
@@ -81,6 +83,7 @@ class Request(CachedSequence):
         sampling = self.sampling
         self._max_length = min(self.prompt_length + sampling.max_tokens, self.stop.context_length)
         self._loop_detector = LoopDetector() if sampling.stop_repetition else None
+        self.needs_only_tokens = sampling.logprobs is None and not (self.stop.reached_stop or self._loop_detector)
         self.fixed_metadata = (
             None if sampling.repetition_penalty != 1 or any(self.masks) else _shared(_metadata_of(sampling))
         )
@@ -161,16 +164,6 @@ class Request(CachedSequence):
         elif reason := self._append(output):
             self._finish(reason)
 
-    def add_steady_output(self, output: TokenOutput) -> bool:
-        """`add_output` while its decoding is steady. False, with nothing done, for its first or one that may end it."""
-        token, stop = output.token, self.stop
-        if token < 0 or token in stop.end_tokens or stop.reached_stop or self._loop_detector or self.num_unchecked:
-            return False
-        del self.output_placeholders[0]
-        self._append_token(token)
-        self.outputs.append(output)
-        return True
-
     def reject_drafts(self) -> None:
         """Its last token differs from the draft, so that position and those after it must be computed again."""
         self.num_stale_outputs, self.output_placeholders = len(self.output_placeholders), []
@@ -207,7 +200,9 @@ class Request(CachedSequence):
         """Add a generated token. Returns the finish reason, if it ends the sample."""
         token, stop = output.token, self.stop
         self._append_token(token)
-        self.outputs.append(output)
+        self.has_generated = True
+        if self.sampling.logprobs is not None:
+            self.outputs.append(output)
         if token in stop.end_tokens or (stop.reached_stop and stop.reached_stop(self.generated)):
             return "stop"
         if self._loop_detector and self._loop_detector.add(token):
@@ -217,7 +212,7 @@ class Request(CachedSequence):
     def _finish(self, reason: str, error: str | None = None) -> None:
         self.finish_reason, self.finished_at = "error" if error is not None else reason, time.perf_counter()
         if error is not None:
-            self.error = f"{'decode' if self.outputs else 'prefill'}: {error}"
+            self.error = f"{'decode' if self.has_generated else 'prefill'}: {error}"
 
     def _penalised(self) -> "array[int]":
         """The tokens that its repetition penalty applies to. Those of its prompt come only once."""
@@ -227,6 +222,21 @@ class Request(CachedSequence):
             self._seen.extend(self.tokens[self._num_seen :])
         self._num_seen = len(self.tokens)
         return self._seen + array("i", self.output_placeholders)
+
+
+def add_steady_tokens(requests: list[Request], tokens: list[int]) -> list[int]:
+    """`add_output` in one pass, where decoding is steady and the token ends nothing. Returns the others' indexes."""
+    others = []
+    for index, (request, token) in enumerate(zip(requests, tokens, strict=True)):
+        is_steady = request.num_computed < request.steady_until and request.has_generated
+        if is_steady and request.needs_only_tokens and token >= 0 and token not in request.stop.end_tokens:
+            del request.output_placeholders[0]
+            request.tokens.append(token)
+            if request.keys is not request.tokens:
+                request.keys.append(token)
+        else:
+            others.append(index)
+    return others
 
 
 def _metadata_of(sampling: SamplingOptions, penalised: Sequence[int] = (), allowed: bytes = b"") -> SamplingMetadata:

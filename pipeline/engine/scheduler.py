@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
-from pipeline.core.step import Step, TokenOutput
-from pipeline.engine.request import Request
+from pipeline.core.step import BareTokens, Step, TokenOutput
+from pipeline.engine.request import Request, add_steady_tokens
 from pipeline.engine.speculative.speculator import Speculator
 from pipeline.engine.step_builder import StepBuilder
 from pipeline.errors import RowError
@@ -56,13 +56,14 @@ class Scheduler:
             self._in_flight.append(builder)
         return builder.step
 
-    def update(self, outputs: list[TokenOutput]) -> int:
+    def update(self, outputs: Sequence[TokenOutput]) -> int:
         """Give the outputs of the oldest step in flight to their requests. Returns how many tokens they sampled."""
-        to_requeue, num_sampled = [], 0
-        for request, output in zip(self._in_flight.popleft().output_requests(), outputs, strict=True):
-            if request.num_computed < request.steady_until and request.add_steady_output(output):
-                num_sampled += 1
-                continue
+        requests = self._in_flight.popleft().output_requests()
+        tokens = outputs.tokens if isinstance(outputs, BareTokens) else [output.token for output in outputs]
+        others = add_steady_tokens(requests, tokens)
+        to_requeue, num_sampled = [], len(requests) - len(others)
+        for index in others:
+            request, output = requests[index], outputs[index]
             if request.finish_reason:  # it had ended by the time that this step ran
                 continue
             known = len(request.tokens)

@@ -2,11 +2,10 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
 from itertools import accumulate
 
 from pipeline.cache.pool import PagePool
-from pipeline.core.step import InputEmbeddings, Step
+from pipeline.core.step import InputEmbeddings, Step, consecutive
 from pipeline.engine.noise import uniforms
 from pipeline.engine.request import Request
 
@@ -34,7 +33,7 @@ class StepBuilder:
             step.table_starts.append(len(step.pages))
         else:
             step.tokens.extend(request.tokens[start:end])
-            step.positions.extend(range(start, end))
+            step.positions += consecutive(start, end)
             step.slots.extend(self._pool.slots(pages, start, end))
             step.table_starts.extend([len(step.pages)] * (end - start))
         step.pages += pages
@@ -70,7 +69,7 @@ class StepBuilder:
         step.slots += _packed(slots)
         step.table_starts += _packed([*accumulate(map(len, tables), initial=len(step.pages))][:-1])
         step.pages.frombytes(b"".join(tables))
-        step.logits_indexes += _packed(range(first, len(step.tokens)))
+        step.logits_indexes += consecutive(first, len(step.tokens))
         step.uniforms += uniforms(seeds, positions)
         self._for_logits += requests
 
@@ -145,6 +144,6 @@ class StepBuilder:
             self.step.top_logprobs = max(self.step.top_logprobs or 0, request.sampling.logprobs)
 
 
-def _packed(integers: Sequence[int]) -> "array[int]":
+def _packed(integers: list[int]) -> "array[int]":
     """This is quicker than the array's own conversion."""
     return array("i", struct.pack(f"{len(integers)}i", *integers))

@@ -137,7 +137,8 @@ class Transcriber:
 
 def _shortened(request: Request, length: int) -> Request:
     """A copy with only this many of its outputs before the last. Duplicate rows share the request itself."""
-    shortened = copy(request)
+    shortened, generated = copy(request), request.generated
+    shortened.tokens = request.tokens[: len(request.tokens) - len(generated)] + generated[:length] + generated[-1:]
     shortened.outputs = request.outputs[:length] + request.outputs[-1:]
     return shortened
 
@@ -156,10 +157,11 @@ def _join(prompt: Prompt, params: GenerateParams, parts: tuple[Request, ...], de
     whole.first_token_at, whole.finished_at = parts[0].first_token_at, max(part.finished_at or 0 for part in parts)
     for part in parts:
         ended = part.finish_reason == "stop" and part.tokens[-1] in whole.stop.end_tokens
-        whole.outputs += part.outputs[:-1] if ended and part is not parts[-1] else part.outputs
+        kept = slice(-1 if ended and part is not parts[-1] else None)
+        whole.tokens += part.generated[kept]
+        whole.outputs += part.outputs[kept]
         if part.finish_reason != "stop":
             whole.finish_reason, whole.error = part.finish_reason, part.error
         if not ended and part.finish_reason not in ("length", "repetition"):  # an error, or a stop string
             break
-    whole.tokens += [output.token for output in whole.outputs]
     return whole

@@ -1,6 +1,5 @@
 """The decoder that the built-in text families share. It is assembled from layer specs, and knows no family."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Graphs, Norm
 from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import CacheSpec
-from pipeline.core.step import PendingOutputs, Step
+from pipeline.core.step import PendingOutputs, Step, consecutive
 from pipeline.models.architecture import Architecture, LayerSpec
 from pipeline.models.fused_runs import FusedRun, fused_runs
 from pipeline.models.layers.attention import AttentionSpec
@@ -113,7 +112,7 @@ class Decoder(PagedModel):
         backend, wanted = self.backend, step.output_indexes
         batch = backend.attention.prepare(step)
         every = Rows(None, self._linear(step, range(len(step.tokens))))
-        if len(wanted) == len(step.tokens) and wanted == array("i", range(len(wanted))):
+        if len(wanted) == len(step.tokens) and wanted == consecutive(0, len(wanted)):
             return DecoderInputs(batch, tokens, self._plans(batch, None), every, every)
         outputs = Rows(backend.ops.upload(np.array(wanted, np.int64)), self._linear(step, wanted)) if wanted else None
         return DecoderInputs(batch, tokens, self._plans(batch, wanted), every, outputs)

@@ -16,7 +16,7 @@ from pipeline.engine.repetition import LONGEST_BLOCK, MIN_REPEATS, MIN_TOKENS, L
 from pipeline.engine.transcription import Transcriber
 from pipeline.errors import RowError
 from pipeline.models.families.media import Transcription
-from tests.support.engines import Script, add_generate, generate, held_pages, outputs
+from tests.support.engines import Script, add_generate, bits, generate, held_pages, outputs
 from tests.support.fake_engine import fake_engine
 
 END = 3
@@ -39,7 +39,7 @@ def test_a_forced_run_takes_no_step_of_its_own(n, sampling, steps):
     (samples,) = generate(
         engine, [[0, 1]], 50, constraints=constraints, ending=ENDING, n=n, temperature=1.0, **sampling
     )
-    assert {(len(sample.outputs), sample.finish_reason) for sample in samples} == {(16, "stop")}
+    assert {(len(sample.generated), sample.finish_reason) for sample in samples} == {(16, "stop")}
     assert (engine.steps, engine.prefill_tokens) == (steps, 2)
 
 
@@ -60,7 +60,7 @@ def test_a_constrained_row_is_launched_before_its_last_token_is_known(logprobs):
     run, steps = engine.model.run, []
     engine.model.run = lambda step: steps.append(step.tokens.tolist()) or run(step)
     found, expected = (
-        generate(each, [[0]], 7, constraints=scripted(*entries), logprobs=logprobs)[0][0].outputs
+        bits(generate(each, [[0]], 7, constraints=scripted(*entries), logprobs=logprobs))
         for each in (engine, fake_engine(100, 4))
     )
     assert found == expected

@@ -3,6 +3,7 @@ import random
 from pipeline.config.validate import validate
 from pipeline.core.masks import packed
 from pipeline.core.options import SamplingOptions
+from pipeline.core.step import TokenOutput
 from pipeline.engine.assemble import assemble_engine
 from pipeline.engine.constraints import UNCONSTRAINED
 from pipeline.engine.model_loader import open_model
@@ -99,7 +100,10 @@ def distinct_tokens(prompts):
 
 
 def bits(rows):
-    return [[sample.error or sample.outputs for sample in samples] for samples in rows]
+    return [
+        [sample.error or sample.outputs or [*map(TokenOutput, sample.generated)] for sample in samples]
+        for samples in rows
+    ]
 
 
 def random_tokens(count, seed):

@@ -1,5 +1,7 @@
 """The CPU's arithmetic on each token, up to sampling. A row's bits never depend on the other rows of its step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import prefold_native as native
 import torch
@@ -12,7 +14,7 @@ from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
 from pipeline.backends.draws import draws_of
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.specs import Activation, GateActivation, LogitTransform
-from pipeline.core.step import PendingOutputs, Step, TokenOutput
+from pipeline.core.step import BareTokens, PendingOutputs, Step, TokenOutput
 
 LOGITS_BYTES = 64 * 2**20  # the most logits held at once
 
@@ -136,10 +138,12 @@ class CpuSampler:
     ) -> PendingOutputs:
         outputs = [] if x is None else self._sample(x, head, transform, batch.step)
         if states is not None:
-            outputs += host_sampling.of_states(states)
+            outputs = [*outputs, *host_sampling.of_states(states)]
         return lambda: outputs
 
-    def _sample(self, x: Floats, head: Head | None, transform: LogitTransform | None, step: Step) -> list[TokenOutput]:
+    def _sample(
+        self, x: Floats, head: Head | None, transform: LogitTransform | None, step: Step
+    ) -> Sequence[TokenOutput]:
         kernels, top = self._kernels, step.top_logprobs
         draws = draws_of(step, head[0].outputs if head else x.shape[1])
         if head is None:
@@ -148,7 +152,7 @@ class CpuSampler:
         x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
         if top is None and keeps_argmax and draws.masks is None and all(row.is_argmax for row in draws.rows):
-            return [*map(TokenOutput.of, kernels.linear_argmax(x, matrix, rms_norm).tolist())]
+            return BareTokens(kernels.linear_argmax(x, matrix, rms_norm).tolist())
 
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):

@@ -15,12 +15,13 @@ from pipeline.core.step import Step
 
 Integers = NDArray[np.int64]
 
-PAGES_AT_ONCE = 64  # of each page table, when tables are compared
+PAGES_AT_ONCE = 128  # of each page table, when tables are compared
 
 
 def ranges(starts: Integers | int, counts: Integers) -> Integers:
     """`range(start, start + count)` for each pair, concatenated."""
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    return shifts + np.arange(len(shifts))
 
 
 class Runs(NamedTuple):
@@ -65,13 +66,14 @@ class Queries:
     def runs(self, attention: Attention, share: bool, longest: int | None = None) -> Runs:
         """Split the queries into runs of at most `longest`. With `share`, group the runs by their common prefixes."""
         indexes = np.arange(len(self.positions))
-        begins = (np.diff(self.tables, prepend=-1) != 0) | (np.diff(self.positions, prepend=-2) != 1)
+        begins = np.ones(len(indexes), np.bool_)
+        begins[1:] = (self.tables[1:] != self.tables[:-1]) | (self.positions[1:] != self.positions[:-1] + 1)
         if attention.chunk:
             begins |= self.positions % attention.chunk == 0
         if longest:
             begins = (indexes - np.maximum.accumulate(indexes * begins)) % longest == 0
         first = indexes[begins]
-        count = np.diff(first, append=len(indexes))
+        count = np.concatenate([first[1:], [len(indexes)]]) - first
         table, position = self.tables[first], self.positions[first]
         first_keys, last = attention.first_keys(self.positions), first + count - 1
 
@@ -89,10 +91,13 @@ class Queries:
         common, firsts = np.minimum(limits[:-1], limits[1:]) // self.page_size, self.pages[tables]
         common[firsts[:-1] != firsts[1:]] = 0
         compared = 0
-        while len(pairs := np.flatnonzero(common > compared)):
-            starts = np.stack([tables[pairs], tables[pairs + 1]]) + compared
-            width = min(PAGES_AT_ONCE, len(self.pages) - starts.max())
-            differs = np.not_equal(*sliding_window_view(self.pages, width)[starts])
+        while (is_open := common > compared).any():
+            # Each table is gathered once. A pair of neighbours here that is not open is already at its limit.
+            rows = (np.concatenate([is_open, [False]]) | np.concatenate([[False], is_open])).nonzero()[0]
+            starts, pairs = tables[rows] + compared, rows[:-1]
+            width = min(PAGES_AT_ONCE, common.max() - compared, len(self.pages) - starts.max())
+            pages = sliding_window_view(self.pages, width)[starts]
+            differs = pages[:-1] != pages[1:]
             ends = differs.argmax(1)
             has_end = differs[np.arange(len(pairs)), ends]
             common[pairs[has_end]] = np.minimum(common[pairs], compared + ends)[has_end]
@@ -105,6 +110,8 @@ def _group(common: Integers) -> tuple[Integers, Integers]:
 
     A run joins the group before it if that saves reads, unless it shares far more with the run after it.
     """
+    if not common.any():
+        return np.arange(len(common) + 1), np.zeros(len(common) + 1, np.int64)
     afters = np.append(common[1:], 0)
     # Once two equal numbers in a row have settled a group's prefix, more of them change nothing but its size.
     is_settled = np.zeros(len(common), np.bool_)

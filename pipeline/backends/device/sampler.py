@@ -1,6 +1,6 @@
 """Ends a step on torch or MLX: samples on the device, and reads the outputs back only when they are asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ from pipeline.backends.device.queries import Queries
 from pipeline.backends.device.sampling import Columns, SamplingKernel, StockSampling, transformed, upload_tokens
 from pipeline.backends.draws import Draws, any_has, draws_of
 from pipeline.backends.specs import LogitTransform
-from pipeline.core.step import PendingOutputs, Step, TokenOutput
+from pipeline.core.step import BareTokens, PendingOutputs, Step, TokenOutput
 
 Head = tuple[Matrix, Norm | None]
 
@@ -87,7 +87,7 @@ class DeviceSampler:
             columns["states"] = self._xp.cast(states, "float32")
         names, wait = list(columns), self._xp.download(list(columns.values()))
 
-        def outputs() -> list[TokenOutput]:
+        def outputs() -> Sequence[TokenOutput]:
             with self._active():
                 on_host = dict(zip(names, wait(), strict=True))
                 return self._outputs(step, draws, kernel.read(on_host, step.top_logprobs))
@@ -117,13 +117,16 @@ class DeviceSampler:
                 parts.setdefault(name, []).append(column)
         return {name: xp.concatenate(column, 0) for name, column in parts.items()}, draws
 
-    def _outputs(self, step: Step, draws: Draws | None, columns: Columns) -> list[TokenOutput]:
+    def _outputs(self, step: Step, draws: Draws | None, columns: Columns) -> Sequence[TokenOutput]:
+        finite = columns.get("finite_kv")
+        failed = set() if finite is None else self._non_finite_slots.failed_outputs(step, np.asarray(finite.all(-1)))
+        if draws and not failed and columns.keys() <= {"tokens", "finite", "finite_kv"}:
+            return BareTokens(_tokens(columns))
         outputs = sampled_outputs(columns, draws) if draws else []
         if "states" in columns:
             outputs += host_sampling.of_states(columns["states"])
-        if "finite_kv" in columns:
-            for index in self._non_finite_slots.failed_outputs(step, np.asarray(columns["finite_kv"].all(-1))):
-                outputs[index] = TokenOutput(-1)
+        for index in failed:
+            outputs[index] = TokenOutput(-1)
         if draws and "logits" in columns:
             with_processor = [index for index, metadata in enumerate(draws.rows) if metadata.processor]
             for index, logits in zip(with_processor, columns["logits"], strict=True):
@@ -147,9 +150,14 @@ def sampled_outputs(columns: Columns, draws: Draws) -> list[TokenOutput]:
     return outputs
 
 
+def _tokens(columns: Columns) -> list[int]:
+    tokens: list[int] = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
+    return tokens
+
+
 def _sampled(columns: Columns) -> list[TokenOutput]:
-    tokens = np.where(columns["finite"], columns["tokens"], -1).ravel().tolist()
+    tokens = _tokens(columns)
     if "logprobs" not in columns:
-        return [*map(TokenOutput.of, tokens)]
+        return [*map(TokenOutput, tokens)]
     tops = map(host_sampling.top_list, columns["top"].tolist(), columns["top_logprobs"].tolist())
     return [*map(TokenOutput, tokens, columns["logprobs"].ravel().tolist(), tops)]

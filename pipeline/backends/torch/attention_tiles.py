@@ -40,10 +40,10 @@ class Tiling(NamedTuple):
 
 def tile(queries: Queries, attention: Attention, share: bool, size: TileSize) -> Tiling:
     runs, first_keys = queries.runs(attention, share), attention.first_keys(queries.positions)
-    leaders = np.flatnonzero(np.diff(runs.group, prepend=-1))
+    leaders = np.concatenate([[True], runs.group[1:] != runs.group[:-1]]).nonzero()[0]
     members = np.add.reduceat(runs.size, leaders)
     prefixes = _worthwhile_prefixes(runs, leaders, members, size)
-    shared = np.repeat(prefixes, members)
+    shared = prefixes.repeat(members)
 
     run, first, count = _cut(runs.first, runs.size, size.queries)
     last = first + count - 1
@@ -56,16 +56,16 @@ def tile(queries: Queries, attention: Attention, share: bool, size: TileSize) ->
     blocks = _ceil(end - start, size.keys)
     longest = max(MIN_SPLIT_BLOCKS, int(_ceil(blocks.sum(), size.ample)))
     splits, prefix_splits = _ceil(blocks, longest), _ceil(_ceil(shared, size.keys), longest)
-    whole, split = np.repeat(np.arange(len(splits)), splits), ranges(0, splits)
-    low, high = (start[whole] + blocks[whole] * edge // splits[whole] * size.keys for edge in (split, split + 1))
+    whole, split = np.arange(len(splits)).repeat(splits), ranges(0, splits)
+    low, high = start[whole] + blocks[whole] * np.array([split, split + 1]) // splits[whole] * size.keys
     high = np.minimum(high, end[whole])
     result = split + np.where(whole < len(run), prefix_splits[first[whole]], 0)
-    tiles = np.stack([first[whole], count[whole], table[whole], low, high, result], 1, dtype=np.int32)
+    tiles = np.array([first[whole], count[whole], table[whole], low, high, result], np.int32).T
 
-    further = prefix_splits + np.repeat(splits[: len(run)], count[: len(run)]) - 1
-    columns = first_keys, queries.last_keys, len(further) + np.cumsum(further) - further, further
+    further = prefix_splits + splits[: len(run)].repeat(count[: len(run)]) - 1
+    columns = first_keys, queries.last_keys, len(further) + further.cumsum() - further, further
     longest_first = np.argsort(_ceil(high - low, size.keys) * -1, kind="stable")  # so that no long one runs alone
-    return Tiling(tiles[longest_first], np.stack(columns, 1, dtype=np.int32), len(runs.first) == len(further))
+    return Tiling(tiles.take(longest_first, 0), np.array(columns, np.int32).T.copy(), len(runs.first) == len(further))
 
 
 def _worthwhile_prefixes(runs: Runs, leaders: Integers, members: Integers, size: TileSize) -> Integers:
@@ -77,7 +77,7 @@ def _worthwhile_prefixes(runs: Runs, leaders: Integers, members: Integers, size:
 def _cut(firsts: Integers, counts: Integers, most: int) -> tuple[Integers, Integers, Integers]:
     """Cut spans of queries into pieces of at most `most`. For each: its span, its first query, and their number."""
     pieces = _ceil(counts, most)
-    span, offsets = np.repeat(np.arange(len(pieces)), pieces), ranges(0, pieces) * most
+    span, offsets = np.arange(len(pieces)).repeat(pieces), ranges(0, pieces) * most
     return span, firsts[span] + offsets, np.minimum(counts[span] - offsets, most)
 
 

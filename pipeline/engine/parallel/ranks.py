@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
@@ -99,7 +99,7 @@ class Leader(Shard):
         with self._together("run", _for_followers(step)):
             result = super().run(step)
 
-        def outputs() -> list[TokenOutput]:
+        def outputs() -> Sequence[TokenOutput]:
             with self._together():
                 return result()
 

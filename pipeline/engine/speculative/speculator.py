@@ -41,7 +41,7 @@ class Speculator:
 
     def propose(self, running: Sequence[Request]) -> dict[Request, list[int]]:
         """The draft tokens of the requests that should have some. Those whose last token is in flight get none yet."""
-        if len(running) > self._max_rows or not all(request.outputs for request in running):
+        if len(running) > self._max_rows or not all(request.has_generated for request in running):
             return {}
         drafts: dict[Request, list[int]] = {request: [] for request in running if self._is_eligible(request)}
         if ready := [request for request in drafts if not request.output_placeholders]:

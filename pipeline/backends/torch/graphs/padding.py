@@ -3,12 +3,11 @@
 from array import array
 from dataclasses import replace
 
-from pipeline.core.step import NO_STATE, RecurrentSpan, Step
+from pipeline.core.step import NO_STATE, RecurrentSpan, Step, consecutive
 
 MAX_ROWS = 1024  # a larger step keeps the device busy for longer than the host takes to launch it
 NO_SLOT = -1
-_INDEXES = array("i", range(MAX_ROWS))
-_PADDING_SPANS = [RecurrentSpan(at, at + 1, NO_STATE, NO_STATE) for at in _INDEXES]
+_PADDING_SPANS = [RecurrentSpan(at, at + 1, NO_STATE, NO_STATE) for at in range(MAX_ROWS)]
 
 
 def bucket_of(rows: int) -> int:
@@ -25,7 +24,7 @@ def only_decodes(step: Step) -> bool:
     return (
         rows <= MAX_ROWS
         and not (has_more or step.state_indexes)
-        and step.logits_indexes == _INDEXES[:rows]
+        and step.logits_indexes == consecutive(0, rows)
         and len(set(step.table_starts)) == rows
         and all(len(indexes) == rows for indexes in step.adapters.values())
     )
@@ -43,11 +42,10 @@ def padded(step: Step, rows: int) -> Step:
         tokens=longer(step.tokens, 0),
         positions=longer(step.positions, 0),
         slots=longer(step.slots, NO_SLOT),
-        table_starts=longer(step.table_starts, len(step.pages)),
-        pages=step.pages + array("i", [step.slots[0] // step.page_size]),
-        logits_indexes=_INDEXES[:rows],
+        table_starts=longer(step.table_starts, step.table_starts[0] + step.positions[0] // step.page_size),
+        logits_indexes=consecutive(0, rows),
         recurrent_spans=step.recurrent_spans and step.recurrent_spans + _PADDING_SPANS[real:rows],
-        adapters={adapter: _INDEXES[:rows].tolist() for adapter in step.adapters},
+        adapters={adapter: list(range(rows)) for adapter in step.adapters},
         sampling=[],  # this and the next lead to the requests, which a graph would keep alive
         catch_up=None,
     )

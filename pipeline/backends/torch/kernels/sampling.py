@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.backends.device.sampling import BELOW_ONE, MIN_TEMPERATURE, SOFTMAX, Columns
-from pipeline.backends.draws import Draws, any_has
+from pipeline.backends.draws import Draws, any_has, are_alike
 from pipeline.backends.specs import LogitTransform
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.kernels import sampling_scores as layout
@@ -112,7 +112,7 @@ def _table(draws: Draws, vocabulary_size: int) -> tuple[NDArray[np.int32], tuple
     """`Inputs.table`, and how many penalised tokens, biases and asked tokens it lists."""
     rows = draws.rows
     lines = np.zeros((layout.LINES, len(rows) + 1), np.int32)
-    distinct = rows[:1] if rows.count(rows[0]) == len(rows) else rows
+    distinct = rows[:1] if are_alike(rows) else rows
     settings = np.fromiter(chain.from_iterable(map(_settings_of, distinct)), np.float64).reshape(len(distinct), -1).T
     is_random = settings[0] > 0
     temperature, top_k, top_p, min_p = np.where(is_random, settings[:4], np.array(SOFTMAX[:4])[:, None])
