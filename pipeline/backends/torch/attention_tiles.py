@@ -56,16 +56,26 @@ def tile(queries: Queries, attention: Attention, share: bool, size: TileSize) ->
     blocks = _ceil(end - start, size.keys)
     longest = max(MIN_SPLIT_BLOCKS, int(_ceil(blocks.sum(), size.ample)))
     splits, prefix_splits = _ceil(blocks, longest), _ceil(_ceil(shared, size.keys), longest)
-    whole, split = np.arange(len(splits)).repeat(splits), ranges(0, splits)
-    low, high = start[whole] + blocks[whole] * np.array([split, split + 1]) // splits[whole] * size.keys
-    high = np.minimum(high, end[whole])
-    result = split + np.where(whole < len(run), prefix_splits[first[whole]], 0)
-    tiles = np.array([first[whole], count[whole], table[whole], low, high, result], np.int32).T
+    result = np.concatenate([prefix_splits[own[0]], np.zeros(len(group), np.int64)])
+    tiles = np.array([first, count, table, start, end, result], np.int32).T
 
     further = prefix_splits + splits[: len(run)].repeat(count[: len(run)]) - 1
     columns = first_keys, queries.last_keys, len(further) + further.cumsum() - further, further
-    longest_first = np.argsort(_ceil(high - low, size.keys) * -1, kind="stable")  # so that no long one runs alone
+    if splits.max() > 1:
+        tiles, blocks = _split(tiles, blocks, splits, size.keys)
+    longest_first = (-blocks).argsort(kind="stable")  # so that no long one runs alone
     return Tiling(tiles.take(longest_first, 0), np.array(columns, np.int32).T.copy(), len(runs.first) == len(further))
+
+
+def _split(
+    tiles: NDArray[np.int32], blocks: Integers, splits: Integers, keys: int
+) -> tuple[NDArray[np.int32], Integers]:
+    """Divide each tile's blocks of `keys` evenly among its splits. Returns those, and the blocks of each."""
+    parts, split = tiles.repeat(splits, 0), ranges(0, splits)
+    low, high = blocks.repeat(splits) * np.array([split, split + 1]) // splits.repeat(splits)
+    start, end, result = parts.T[3:]
+    parts.T[3:] = start + low * keys, np.minimum(start + high * keys, end), result + split
+    return parts, high - low
 
 
 def _worthwhile_prefixes(runs: Runs, leaders: Integers, members: Integers, size: TileSize) -> Integers:

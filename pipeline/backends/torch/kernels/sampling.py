@@ -6,6 +6,7 @@ a program for each row reads again only the words that can matter. Sums have a f
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -111,26 +112,34 @@ class TritonSampling:
 def _table(draws: Draws, vocabulary_size: int) -> tuple[NDArray[np.int32], tuple[int, int, int]]:
     """`Inputs.table`, and how many penalised tokens, biases and asked tokens it lists."""
     rows = draws.rows
-    lines = np.zeros((layout.LINES, len(rows) + 1), np.int32)
     distinct = rows[:1] if are_alike(rows) else rows
-    settings = np.fromiter(chain.from_iterable(map(_settings_of, distinct)), np.float64).reshape(len(distinct), -1).T
-    is_random = settings[0] > 0
-    temperature, top_k, top_p, min_p = np.where(is_random, settings[:4], np.array(SOFTMAX[:4])[:, None])
-    floats = lines.view(np.float32)[:, :-1]
-    floats[layout.TEMPERATURE.value] = temperature.clip(MIN_TEMPERATURE, 1 / MIN_TEMPERATURE)
-    floats[layout.TOP_K.value] = np.where(top_k < vocabulary_size, top_k, 0)
-    floats[layout.TOP_P.value], floats[layout.MIN_P.value], floats[layout.PENALTY.value] = top_p, min_p, settings[4]
-    floats[layout.UNIFORM.value] = draws.uniforms.clip(max=BELOW_ONE)
-    lines[layout.IS_RANDOM.value, :-1], lines[layout.IS_PROCESSED.value, :-1] = is_random, settings[5]
+    lines = np.zeros((layout.LINES, len(rows) + 1), np.int32)
+    lines[:, :-1] = _settings(tuple(map(_settings_of, distinct)), vocabulary_size)
+    lines.view(np.float32)[layout.UNIFORM.value, :-1] = np.minimum(draws.uniforms, BELOW_ONE)
 
     lists, end = [], lines.size
     for line, field, listed in _LISTS:
-        lengths, values = listed(rows) if any_has(distinct, field) else (0, lines[0, :0])
-        lines[line, 1:] = lengths
-        lines[line] = end + lines[line].cumsum()
+        lines[line], values = end, lines[0, :0]
+        if any_has(distinct, field):
+            lengths, values = listed(rows)
+            lines[line, 1:] += np.cumsum(lengths)
         lists.append(values)
         end += len(values)
     return np.concatenate([lines.ravel(), *lists]), (len(lists[0]), len(lists[1]) // 2, len(lists[2]))
+
+
+@lru_cache(1)
+def _settings(rows: tuple[tuple[float, ...], ...], vocabulary_size: int) -> NDArray[np.int32]:
+    """The table's column for each of these settings, without its noise and its lists. Most steps repeat the last's."""
+    settings = np.fromiter(chain.from_iterable(rows), np.float64).reshape(len(rows), -1).T
+    is_random, lines = settings[0] > 0, np.zeros((layout.LINES, len(rows)), np.int32)
+    temperature, top_k, top_p, min_p = np.where(is_random, settings[:4], np.array(SOFTMAX[:4])[:, None])
+    floats = lines.view(np.float32)
+    floats[layout.TEMPERATURE.value] = temperature.clip(MIN_TEMPERATURE, 1 / MIN_TEMPERATURE)
+    floats[layout.TOP_K.value] = np.where(top_k < vocabulary_size, top_k, 0)
+    floats[layout.TOP_P.value], floats[layout.MIN_P.value], floats[layout.PENALTY.value] = top_p, min_p, settings[4]
+    lines[layout.IS_RANDOM.value], lines[layout.IS_PROCESSED.value] = is_random, settings[5]
+    return lines
 
 
 def _joined(lists: Sequence[Sequence[int]]) -> tuple[list[int], NDArray[np.int32]]:
