@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.random_model import random_shaped
 from benchmarks.shapes import QWEN3_4B
-from benchmarks.stub_device import SimulatedGpu, idle_kernels, likely_tokens
+from benchmarks.stub_device import GPUS, SimulatedGpu, idle_kernels, likely_tokens
 from benchmarks.workloads import MODEL, SCRATCH, count
 from pipeline.cache.pool import PagePool
 from pipeline.config.validate import validate
@@ -45,7 +45,7 @@ def decode_step(arguments: argparse.Namespace, lengths: tuple[int, int, int], sa
     """Milliseconds of the host's processor: the mean of each part of a step, and the mean and worst of the whole."""
     folder, (shared, shortest, longest) = random_shaped(NARROW_8B, MODEL, SCRATCH / "narrow-8b"), lengths
     hardware = {"backend": "cuda", "device": "cpu", "threads": 1}
-    groups = {"hardware": hardware, "scheduler": SCHEDULER, "cache": {"device_size": "8GiB"}}  # which is never touched
+    groups = {"hardware": hardware, "scheduler": SCHEDULER, "cache": {"device_size": "9GiB"}}  # which is never touched
     options = validate({"model": {"path": str(folder)}, **groups})
     with idle_kernels(), closing(assemble_engine(*open_model(options), options)) as engine:
         settings, prefix = SamplingOptions(max_tokens=2**12, **sampling), likely_tokens(shared, 0)
@@ -86,7 +86,7 @@ def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., 
 
 def prefill(arguments: argparse.Namespace, cache: dict[str, Any], questions: int) -> tuple[float, int, int]:
     """Seconds, tokens computed and tokens copied. A round of questions covers twice what the pool holds."""
-    options, model = validate({"scheduler": SCHEDULER, "cache": cache}), SimulatedGpu(arguments.tokens_per_second)
+    options, model = validate({"scheduler": SCHEDULER, "cache": cache}), SimulatedGpu(GPUS[arguments.gpu])
     pool = PagePool(POOL_DOCUMENTS * DOCUMENT_TOKENS // options.cache.page_size, options.cache.page_size)
     manager = open_cache(CacheSizes(pool, 0), model, None, options)  # type: ignore[arg-type]
     with closing(Engine(model, manager, options.scheduler, overlap_scheduling=True)) as engine:  # type: ignore[arg-type]
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--rows", type=count, default=SCHEDULER["max_running"])
     parser.add_argument("--steps", type=count, default=200)
     parser.add_argument("--documents", type=count, default=96, help=f"of {DOCUMENT_TOKENS:,} tokens each")
-    parser.add_argument("--tokens-per-second", type=count, default=33_000, help="55%% of an H100's peak on Qwen3-8B")
+    parser.add_argument("--gpu", choices=GPUS, default="H100", help="the one simulated for the tiers")
     parser.add_argument("--rounds", type=count, default=3)
     arguments = parser.parse_args()
     if arguments.rows > SCHEDULER["max_running"] or arguments.steps > 2**9:
@@ -133,7 +133,8 @@ def main() -> None:
         }
         seconds = {name: median(run[0] for run in rounds) for name, rounds in runs.items()}
         job = "no prefix returns" if questions == 1 else "each document returns once, unsorted"
-        print(f"\n| Host tier; {job} | Seconds | Cost | Tokens computed | Tokens copied |\n|---|--:|--:|--:|--:|")
+        print(f"\n| Host tier, {arguments.gpu}; {job} | Seconds | Cost | Tokens computed | Tokens copied |")
+        print("|---|--:|--:|--:|--:|")
         for name, ((_, computed, copied), *_) in runs.items():
             cost = seconds[name] / seconds["None"] - 1
             print(f"| {name} | {seconds[name]:.2f} | {cost:+.1%} | {computed:,} | {copied:,} |")

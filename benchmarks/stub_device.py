@@ -4,19 +4,29 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from pipeline.backends.torch.graphs import runner
+from pipeline.backends.torch.peak import peak_flops
 from pipeline.backends.torch.trials import Trial, Trials
-from pipeline.core.step import KvRows, PendingOutputs, Step, TokenOutput
+from pipeline.core.step import FillRows, KvRows, PendingOutputs, Step, TokenOutput
 
 LAYERS, KV_ROW_BYTES, VOCABULARY = 36, 2 * 8 * 128 * 2, 151_936  # Qwen3-8B's
-PROCESSORS = 132  # an H100's
+FLOPS_PER_TOKEN = 2 * LAYERS * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
 PCIE_BYTES_PER_SECOND = 25e9
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+    tokens_per_second: int  # 55% of the maker's peak in bfloat16, at two operations for each of Qwen3-8B's weights
+
+
+GPUS = {"H100": Gpu((9, 0), 132, 33_000), "L4": Gpu((8, 9), 58, 4_000)}
 
 
 def likely_tokens(shape: int | tuple[int, int], seed: int) -> Any:
@@ -52,7 +62,7 @@ def idle_kernels() -> Iterator[None]:
     stubs = {
         "backend.Trials": Passing,
         "backend.capture_on": lambda _: lambda work: lambda: None,
-        "triton_attention.PROCESSORS_OF_A_CPU": PROCESSORS,
+        "triton_attention.PROCESSORS_OF_A_CPU": GPUS["H100"].processors,
         "operations.FusedOperations.linear": lambda _, x, matrix, *__, **___: x.new_empty(len(x), matrix.outputs),
         "kernels.sampling.TritonSampling.sample": sample_likely,
     }
@@ -67,12 +77,15 @@ class SimulatedGpu:
     """A model with Qwen3-8B's KV, whose steps and transfers take time and no processor. The host's copies are real."""
 
     row_bytes, state_bytes = [KV_ROW_BYTES] * LAYERS, ()
-    backend = SimpleNamespace(has_own_memory=True)
+    architecture = SimpleNamespace(flops_per_token=FLOPS_PER_TOKEN)
 
-    def __init__(self, tokens_per_second: float) -> None:
+    def __init__(self, gpu: Gpu) -> None:
+        peak = peak_flops(gpu.capability, gpu.processors, "bfloat16")
+        self.backend = SimpleNamespace(has_own_memory=True, peak_flops=peak)
         self.tokens_read = 0
-        self._rate, self._busy_until, self._bus_busy_until = tokens_per_second, 0.0, 0.0
+        self._rate, self._busy_until, self._bus_busy_until = gpu.tokens_per_second, 0.0, 0.0
         self._rows = np.ones((LAYERS, 2**10, KV_ROW_BYTES), np.uint8)  # as pinned memory, it is used again and again
+        self._staged = np.ones((2**13, KV_ROW_BYTES), np.uint8)
 
     def run(self, step: Step) -> PendingOutputs:
         for layer in range(LAYERS if step.wait_for_layer else 0):
@@ -87,7 +100,8 @@ class SimulatedGpu:
         self._bus_busy_until = start + len(slots) * sum(self.row_bytes) / PCIE_BYTES_PER_SECOND
         return _at(self._bus_busy_until, list(self._rows[:, : len(slots)]))
 
-    def stage_kv(self, rows: KvRows) -> None:
+    def stage_kv(self, shape: tuple[int, int], fill: FillRows) -> None:
+        fill(rows := self._staged[: shape[0]])
         time.sleep(rows.nbytes / PCIE_BYTES_PER_SECOND)
 
     def close(self) -> None:

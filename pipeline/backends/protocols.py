@@ -28,7 +28,7 @@ from pipeline.backends.specs import (
     Rope,
     TextAttention,
 )
-from pipeline.core.step import KvRows, PendingOutputs, Step
+from pipeline.core.step import FillRows, KvRows, PendingOutputs, Step
 
 # Handles. Each backend has its own type behind each of them, and a model only hands them back.
 Table = NewType("Table", object)
@@ -220,8 +220,8 @@ class Caches(Protocol):
     def read(self, caches: Sequence[LayerCache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         """Start to copy slots out, as the steps so far leave them. Any thread may call the result to wait for them."""
 
-    def stage(self, rows: KvRows) -> StagedRows:
-        """Bring one layer's rows to the device, for `load`. Any thread may call this."""
+    def stage(self, shape: tuple[int, int], fill: FillRows) -> StagedRows:
+        """Have `fill` write one layer's rows where the device can take them, for `load`. Any thread may call this."""
 
     def load(self, cache: LayerCache, batch: Batch, staged: StagedRows) -> None:
         """Write staged rows to the step's `load_slots`."""
@@ -332,6 +332,7 @@ class Backend(Protocol):
     cache_dtype: str
     arithmetic: str  # equal for backends whose KV caches may stand in for each other
     has_own_memory: bool  # apart from the host's
+    peak_flops: float  # nominal, in matrix products. Only a device with its own memory has it, and the others have 0
     gathers_kv: bool  # whether attention copies keys and values out of the pool
     memory_bound_rows: int  # up to about this many rows, a decode step takes as long as reading the weights
     overlap_scheduling: bool  # whether it accepts a step while the one before is running

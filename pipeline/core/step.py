@@ -151,6 +151,7 @@ class RecurrentSpan(NamedTuple):
 
 StateRows = Sequence[Any]  # one recurrent state, as a flat NumPy array of bytes for each recurrent layer
 KvRows = Any  # one layer's KV cache entries as a NumPy array of bytes, with a row for each token
+FillRows = Callable[[KvRows], object]  # writes such rows into the array that it is given
 MRopePosition = tuple[int, int, int]  # a multimodal RoPE position: time, height and width
 PendingOutputs = Callable[[], Sequence[TokenOutput]]  # waits for a step. There is one for each of its `output_indexes`
 

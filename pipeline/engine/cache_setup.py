@@ -35,6 +35,8 @@ MAX_BIDIRECTIONAL = 2**11  # tokens in one span. It is more than any family's pi
 MAX_POOL_TOKENS = 2**30  # slots are 32-bit
 HOST_SHARE = 0.25  # of free memory, times `hardware.memory_share`
 HOST_TO_DEVICE = 4  # the host's pool is by default at most this many times the device's
+HOST_BYTES_PER_SECOND = 2e9  # a cautious rate for one thread's copy, into fresh pages too
+PREFILL_SHARE = 0.6  # of a GPU's nominal rate, at best
 
 
 def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
@@ -162,8 +164,7 @@ def _open_tiers(
         folder, identity = StoreFolder(cache.storage, cache.storage_size), _identity(model, checkpoint, options)
         store = Store(folder, identity, model.row_bytes, 2 * MAX_LOAD_BYTES)
         state_store = StateStore(store, folder, identity, model.state_bytes, MAX_LOAD_BYTES)
-    is_asked_for = cache.host_size is not None or cache.write_policy != CacheOptions().write_policy
-    forecast = Forecast(tree, host_tokens) if host_tokens and not is_asked_for else None
+    forecast = Forecast(tree, host_tokens) if host_tokens and not _asks_for_host(cache) else None
     policy = "write_back" if forecast and not store else cache.write_policy
     states = LowerStates(tree, controller, host_states, state_store, policy, forecast) if sizes.states else None
     return LowerTiers(tree, controller, store, policy, states, forecast)
@@ -177,7 +178,8 @@ def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[
     elif size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)
         on_device = sizes.pool.capacity_tokens * token_bytes + sizes.states * state_bytes
-        size = min(spare, HOST_TO_DEVICE * on_device) if model.backend.has_own_memory else 0
+        is_wanted = model.backend.has_own_memory and (_asks_for_host(options.cache) or _a_hit_pays(model))
+        size = min(spare, HOST_TO_DEVICE * on_device) if is_wanted else 0
     elif 0 < size < token_bytes + state_bytes:
         also = f" and one recurrent state of {state_bytes:,} bytes" if state_bytes else ""
         raise Refusal(
@@ -185,6 +187,20 @@ def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[
         )
     states = max(int(size * STATE_SHARE) // state_bytes, 1) if 0 < state_bytes < size else 0
     return min((size - states * state_bytes) // token_bytes, MAX_POOL_TOKENS), states
+
+
+def _asks_for_host(options: CacheOptions) -> bool:
+    return options.host_size is not None or options.write_policy != CacheOptions().write_policy
+
+
+def _a_hit_pays(model: PagedModel) -> bool:
+    """Whether the host copies a token out and back sooner than the GPU computes it.
+
+    Nothing is timed, since the same command must give the same steps.
+    """
+    token_bytes = sum(model.row_bytes) + sum(model.state_bytes) / AMPLE_ROW_TOKENS  # a prompt has one state
+    copied_per_second = HOST_BYTES_PER_SECOND / (2 * token_bytes)
+    return copied_per_second * model.architecture.flops_per_token > PREFILL_SHARE * model.backend.peak_flops
 
 
 def _identity(model: PagedModel, checkpoint: Checkpoint, options: Options) -> str:

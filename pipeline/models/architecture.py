@@ -84,5 +84,11 @@ class Architecture:
             stacks += [stack.within(f"layers.{index}") for stack in own]
         return {module: shape for stack in stacks for module, shape in stack.within("model").shapes.items()}
 
+    @property
+    def flops_per_token(self) -> int:
+        """Those of the layers' matrix products, without attention's own. Zero if the model runs on other code."""
+        routed = 3 * self.hidden_size * sum(layer.mlp.routed_size for layer in self.layers)  # gate, up and down
+        return 2 * (sum(outputs * inputs for outputs, inputs in self.projection_shapes.values()) + routed)
+
     def _attention_specs(self) -> list[AttentionSpec]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
 from pipeline.backends.recurrence import StatePool, StateSpec
 from pipeline.backends.specs import CacheSpec
-from pipeline.core.step import KvRows, PendingOutputs, StateRows, Step
+from pipeline.core.step import FillRows, KvRows, PendingOutputs, StateRows, Step
 from pipeline.models.architecture import Architecture
 from pipeline.models.loading.heads import is_headless
 from pipeline.models.loading.weights import Weights
@@ -63,8 +63,8 @@ class PagedModel(ABC):
         with self.backend.active():
             return self.backend.caches.read(self._caches, slots)
 
-    def stage_kv(self, rows: KvRows) -> StagedRows:
-        return self.backend.caches.stage(rows)
+    def stage_kv(self, shape: tuple[int, int], fill: FillRows) -> StagedRows:
+        return self.backend.caches.stage(shape, fill)
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         """Run steps only to measure their memory, on a few layers with caches of their own."""

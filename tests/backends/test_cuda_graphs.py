@@ -155,7 +155,7 @@ def test_a_graph_is_captured_while_another_thread_copies_to_the_gpu(hardware, on
 
         def work():
             x.add_(1)
-            other.submit(lambda: backend.caches.stage(np.ones((2, 2**22), np.uint8))[1].synchronize()).result()
+            other.submit(lambda: backend.caches.stage((2, 2**22), lambda rows: rows.fill(1))[1].synchronize()).result()
 
         replay = torch_backend.capture_on(x.device)(work)
     replay()

@@ -86,11 +86,11 @@ def test_layer_0_computes_while_a_later_layer_is_still_loading(hardware, tiny):
         backend, events, attended = engine.model.backend, [], threading.Event()
         stage, attend = backend.caches.stage, backend.attention.attend
 
-        def held_back(rows):
+        def held_back(*arguments):
             if "loaded" in events:
                 assert attended.wait(30), "the model waited for a layer that it had not reached"
             events.append("loaded")
-            return stage(rows)
+            return stage(*arguments)
 
         def noted(*arguments):
             result = attend(*arguments)

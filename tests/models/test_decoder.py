@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from pipeline.errors import Refusal
+from tests.support.checkpoints import reference_model
 from tests.support.engines import COLD, bits, branching_prompts, generate, open_engine, results
 from tests.support.hardware import Hardware
 from tests.support.hybrids import FULL, save_hybrid
@@ -33,6 +34,18 @@ def test_layers_that_share_kv_have_no_cache_and_run_only_for_outputs(tmp_path, m
     generate(engine, PROMPTS[:1], 1)
     assert len(engine.model.row_bytes) == 3
     assert rows == [70, 70, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_token_takes_two_operations_for_each_weight_that_it_meets(name, tmp_path):
+    path = save_named(name, tmp_path)
+    model, weights = reference_model(path), 0
+    for key, matrix in model.model.layers.named_parameters():
+        if ".experts." in key:
+            weights += matrix.numel() * model.config.num_experts_per_tok // model.config.num_experts
+        elif key.endswith("proj.weight"):
+            weights += matrix.numel()
+    assert open_engine(path).model.architecture.flops_per_token == 2 * weights
 
 
 @pytest.mark.slow

@@ -156,7 +156,8 @@ class Movable(FakeModel):
         rows = np.array(numbers)[:, None]
         return lambda: self.hazard("device") or [rows.view(np.uint8), (-rows).view(np.uint8)]
 
-    def stage_kv(self, rows):
+    def stage_kv(self, shape, fill):
+        fill(rows := np.empty(shape, np.uint8))
         return self.hazard("device") or rows.view(np.int64).ravel().tolist()
 
     def run(self, step):

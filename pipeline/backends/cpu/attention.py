@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.positions import in_long_context, in_window_pages, last_keys, positions_by_axis, selection
 from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
-from pipeline.core.step import KvRows, Step
+from pipeline.core.step import FillRows, KvRows, Step
 
 Integers = NDArray[np.int32]
 
@@ -77,7 +77,8 @@ class CpuCaches:
             self._kernels.take_rows(sources, index, targets)
         return lambda: layers
 
-    def stage(self, rows: KvRows) -> KvRows:
+    def stage(self, shape: tuple[int, int], fill: FillRows) -> KvRows:
+        fill(rows := np.empty(shape, np.uint8))
         return rows
 
     def load(self, cache: Cache, batch: Batch, staged: KvRows) -> None:

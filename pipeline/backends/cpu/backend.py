@@ -20,6 +20,7 @@ class CpuBackend:
     name = "cpu"
     dtype = "float32"
     has_own_memory = False
+    peak_flops = 0.0
     memory_bound_rows = 4
     overlap_scheduling = False
     gathers_kv = False

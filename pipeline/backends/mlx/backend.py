@@ -25,6 +25,7 @@ ALLOCATION_FAILURES = ("malloc", "Insufficient Memory")
 class MlxBackend:
     name = "mlx"
     has_own_memory = False
+    peak_flops = 0.0
     memory_bound_rows = 8
     overlap_scheduling = True
     gathers_kv = True

@@ -16,7 +16,7 @@ from pipeline.backends.device.attention import Batch, Copies
 from pipeline.backends.mlx.stream import evaluate
 from pipeline.backends.specs import CacheSpec
 from pipeline.core import machine
-from pipeline.core.step import KvRows
+from pipeline.core.step import FillRows, KvRows
 
 FIRST_SLOTS = 4096
 # Steps differ in shape, so MLX would otherwise keep freed buffers of every size until memory ran out.
@@ -75,7 +75,8 @@ class MlxCaches:
         layers = [np.array(layer) for layer in gathered]
         return lambda: layers
 
-    def stage(self, rows: KvRows) -> KvRows:
+    def stage(self, shape: tuple[int, int], fill: FillRows) -> KvRows:
+        fill(rows := np.empty(shape, np.uint8))
         return rows  # the device reads the host's memory
 
     def load(self, cache: MlxPool, batch: Batch, staged: KvRows) -> None:

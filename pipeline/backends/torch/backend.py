@@ -15,6 +15,7 @@ from pipeline.backends.torch.fused_recurrence import FusedRecurrence
 from pipeline.backends.torch.graphs.capture import capture_on
 from pipeline.backends.torch.graphs.runner import DecodeGraphs
 from pipeline.backends.torch.operations import FusedOperations
+from pipeline.backends.torch.peak import peak_flops
 from pipeline.backends.torch.sampler import TorchSampler
 from pipeline.backends.torch.tf32 import without_tf32
 from pipeline.backends.torch.trials import Trials
@@ -41,7 +42,11 @@ class TorchBackend:
         self.dtype = hardware.dtype or ("bfloat16" if has_bfloat16 else "float16")
         self.cache_dtype = options.cache.dtype or self.dtype
         self.arithmetic = f"torch {self.dtype}"
-        if not self._on_gpu:
+        if self._on_gpu:
+            gpu = torch.cuda.get_device_properties(self._device)
+            self.peak_flops = peak_flops((gpu.major, gpu.minor), gpu.multi_processor_count, self.dtype)
+        else:
+            self.peak_flops = 0.0
             torch.set_num_threads(hardware.threads or machine.usable_cores())
 
         self.trials = Trials(self._device, hardware.triton)

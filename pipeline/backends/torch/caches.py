@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.backends.device.attention import Batch, Copies
 from pipeline.backends.specs import CacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
-from pipeline.core.step import KvRows
+from pipeline.core.step import FillRows, KvRows
 
 Staged = tuple[Tensor, torch.Event]  # rows on the device, and the event of their arrival
 
@@ -55,9 +55,11 @@ class TorchCaches:
 
         return wait
 
-    def stage(self, rows: KvRows) -> Staged:
+    def stage(self, shape: tuple[int, int], fill: FillRows) -> Staged:
         with self._active(), self._module.stream(self._uploads):
-            staged = self._xp.upload(rows)
+            rows = torch.empty(shape, dtype=torch.uint8, pin_memory=self._xp.device.type == "cuda")
+            fill(rows.numpy())
+            staged = rows.to(self._xp.device, non_blocking=True)
             (arrived := self._module.Event()).record()
         return staged, arrived
 

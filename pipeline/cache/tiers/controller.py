@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from pipeline.cache.pool import PagePool
-from pipeline.core.step import KvRows, StateRows
+from pipeline.core.step import FillRows, KvRows, StateRows
 from pipeline.errors import BrokenRun, first_line
 
 T = TypeVar("T")
@@ -45,8 +46,8 @@ class Device(Protocol):
     def read_kv(self, slots: Sequence[int]) -> PendingRows:
         """Start to copy these slots as the steps so far leave them. Any thread may wait with the function returned."""
 
-    def stage_kv(self, rows: KvRows) -> Any:
-        """Bring one layer's rows to where a step can write them into the pool. Any thread may call it."""
+    def stage_kv(self, shape: tuple[int, int], fill: FillRows) -> Any:
+        """Have `fill` write one layer's rows where a step can take them into the pool. Any thread may call it."""
 
 
 class HostPool(PagePool):
@@ -111,13 +112,19 @@ class Controller:
         """Start to load host slots and stored rows. Returns `Step.wait_for_layer`, which takes the layers in order."""
         writes = [transfer.rows for transfer in self._transfers if not host_slots.isdisjoint(transfer.host_slots)]
         layers, staged = len(self._device.row_bytes), dict[int, Future[Any]]()
+        edges = [0, *accumulate(len(part[0] if isinstance(part, list) else part) for part in parts)]
+
+        def fill(layer: int, rows: KvRows) -> None:
+            for part, start, end in zip(parts, edges, edges[1:], strict=False):
+                if isinstance(part, list):
+                    rows[start:end] = part[layer]
+                else:  # in its default mode, `take` goes through a buffer
+                    self.host.layers[layer].take(part, 0, rows[start:end], mode="clip")
 
         def stage(layer: int) -> Any:
             for write in writes:
                 write.result()
-            host = self.host.layers[layer]
-            rows = [part[layer] if isinstance(part, list) else np.take(host, part, 0) for part in parts]
-            return self._device.stage_kv(np.concatenate(rows))
+            return self._device.stage_kv((edges[-1], self.host.layers[layer].shape[1]), partial(fill, layer))
 
         def wait_for_layer(layer: int) -> Any:
             if (ahead := layer + LAYERS_AHEAD) < layers:

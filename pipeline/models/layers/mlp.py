@@ -15,6 +15,7 @@ class MlpSpec:
     size: int
     activation: Activation
     bias: bool = False
+    routed_size = 0
 
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         rows = (self.size, self.size) if len(names.gate_up) == 1 else self.size

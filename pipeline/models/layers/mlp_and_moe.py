@@ -18,6 +18,10 @@ class MlpAndMoeSpec:
     mlp: MlpSpec
     moe: MoeSpec
 
+    @property
+    def routed_size(self) -> int:
+        return self.moe.routed_size
+
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         return self.mlp.stacks(hidden, names)
 

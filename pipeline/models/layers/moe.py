@@ -64,6 +64,10 @@ class MoeSpec:
     interleaved_gate: bool = False  # the outputs of a fused expert alternate between gate and up
     shared: SharedMlpSpec | None = None
 
+    @property
+    def routed_size(self) -> int:
+        return self.routing.per_token * self.size
+
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         return self.shared.stacks(hidden, names) if self.shared else []
 

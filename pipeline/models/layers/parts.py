@@ -63,6 +63,10 @@ class FeedForward(Protocol):
 
 
 class FeedForwardSpec(Protocol):
+    @property
+    def routed_size(self) -> int:
+        """The summed sizes of the experts that one token is routed to. They are not among the `stacks`."""
+
     def stacks(self, hidden: int, names: WeightNames) -> Sequence[Stack]:
         """As for a mixer."""
 

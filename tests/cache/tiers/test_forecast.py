@@ -108,6 +108,22 @@ def test_a_tier_that_was_asked_for_takes_every_prompt(tiny, monkeypatch, copied,
 
 
 @pytest.mark.parametrize(
+    ("peak_flops", "cache", "has_tier"),
+    [
+        (1e9, {}, True),
+        (1e15, {}, False),
+        (1e15, {"host_size": "4MiB"}, True),
+        (1e15, {"write_policy": "write_back"}, True),
+    ],
+)
+def test_a_gpu_that_outruns_the_hosts_copies_has_no_tier_unless_asked(tiny, monkeypatch, peak_flops, cache, has_tier):
+    monkeypatch.setattr(CpuBackend, "has_own_memory", True)
+    monkeypatch.setattr(CpuBackend, "peak_flops", peak_flops)
+    with closing(open_engine(tiny, cache={"device_size": "128KiB"} | cache)) as engine:
+        assert bool(engine.cache.tiers) == has_tier
+
+
+@pytest.mark.parametrize(
     ("later", "is_expected"),
     [
         (ask("Sure?", "first", follows="first"), True),
