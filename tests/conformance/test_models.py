@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 from transformers import AutoTokenizer
 
+from pipeline.engine.params import StopConditions
 from tests.support.checkpoints import REAL_MODEL, reference_logprobs, reference_model
 from tests.support.engines import branching_prompts, generate, held_pages, random_tokens
 from tests.support.hardware import DEVICES, MLX, only, slow_on
@@ -24,6 +25,19 @@ BOUNDS = {"float32": (5e-4, 5e-5), "float16": (0.08, 0.008), "bfloat16": (0.6, 0
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
     return cache(lambda name: save_named(name, tmp_path_factory.mktemp("model")))
+
+
+@only("cpu", "mlx", "torch", "metal", "cuda")
+@pytest.mark.parametrize("temperature", [0, 0.9])
+def test_rows_without_logprobs_get_the_same_tokens_and_stop_alike(hardware, checkpoints, temperature):
+    def answers(**settings):
+        rows = generate(hardware.engine(checkpoints("llama")), PROMPTS[:3], 8, temperature=temperature, **settings)
+        return [(sample.generated, sample.finish_reason) for (sample,) in rows]
+
+    ending = StopConditions(1024, frozenset({answers()[0][0][4]}))
+    expected = answers(ending=ending)
+    assert expected[0][1] == "stop"
+    assert answers(ending=ending, logprobs=None) == expected
 
 
 def check_under_pressure(hardware, path, dtype):

@@ -20,7 +20,7 @@ PAGES_AT_ONCE = 128  # of each page table, when tables are compared
 
 def ranges(starts: Integers | int, counts: Integers) -> Integers:
     """`range(start, start + count)` for each pair, concatenated."""
-    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    shifts: Integers = (starts - counts.cumsum() + counts).repeat(counts)
     return shifts + np.arange(len(shifts))
 
 
