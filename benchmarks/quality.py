@@ -54,7 +54,8 @@ class Replayer:
 
     def __init__(self, checkpoint: Checkpoint, precision: Any) -> None:
         options = Options(model=ModelOptions(precision=precision), hardware=HardwareOptions(backend="cpu"))
-        self._model = RecordingDecoder(checkpoint.architecture, checkpoint.weights, open_backend(options, []))
+        backend = open_backend(options, checkpoint.architecture.attentions)
+        self._model = RecordingDecoder(checkpoint.architecture, checkpoint.weights, backend)
         self._length = -(-checkpoint.architecture.context_length // 16) * 16
         self._model.allocate_cache(self._length)
 

@@ -99,16 +99,19 @@ struct Matrix {
   std::byte* screen = nullptr;  // see kernels/screen.h
 };
 
-// Slots are stored in blocks of 16, whatever the page size. For each block and head the keys come first, as
-// [width][16] so that one vector holds one dimension of many keys, and then the values, as [16][width].
+// Slots are stored in blocks of 16, whatever the page size. kernels/cache_slots.h lays a block out.
 constexpr int kBlockSlots = 16;
+
+// k16v8 holds integers, which attention multiplies as they are: 16 bits for a key, and 8 for a value.
+enum class CacheType { float32, float16, k16v8 };
 
 struct LayerCache {
   void* data;
-  bool half;
+  CacheType type;
   int heads;
   int head_size;
-  // For MLA: the cache is plain rows. Every head's key is the whole row, and its value this much of it.
+  // For MLA: the cache is plain rows of floats. Every head's key is the whole row, and its value this much of
+  // it.
   int latent = 0;
 
   int value_size() const { return latent ? latent : head_size; }
@@ -116,9 +119,14 @@ struct LayerCache {
   // Padded so that a value is a whole number of vectors on every instruction set.
   int width() const { return (head_size + 15) / 16 * 16; }
 
-  template <class T>
-  T* keys(int block, int head) const {
-    return static_cast<T*>(data) + (ptrdiff_t{block} * heads + head) * 2 * kBlockSlots * width();
+  // Of one head of one slot: its key, its value, and in integers a scale for each.
+  ptrdiff_t head_bytes() const {
+    if (type == CacheType::k16v8) return 3 * width() + 2 * sizeof(float);
+    return 2 * width() * (type == CacheType::float16 ? sizeof(Half) : sizeof(float));
+  }
+
+  std::byte* block(int index, int head) const {
+    return static_cast<std::byte*>(data) + (ptrdiff_t{index} * heads + head) * kBlockSlots * head_bytes();
   }
 };
 

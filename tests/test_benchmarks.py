@@ -96,6 +96,11 @@ def test_quality_ranks_the_precisions(small):
     assert full < 1e-4 < int8 < int4
 
 
+def test_attention():
+    table = benchmark("attention", "--models", "SmolLM2-135M", "--layers", 1, "--rounds", 1)
+    assert len(re.findall(r"\| SmolLM2-135M, [\w, ]+ (?:\| [\d.]+ ){3}\|", table)) == 4
+
+
 def test_kernels_and_resources(small, monkeypatch):
     monkeypatch.setattr("benchmarks.kernels.MIN_WEIGHTS", 1)
     monkeypatch.setattr("benchmarks.kernels.MIXTURES", {"tiny": (64, 32, 4, 2)})

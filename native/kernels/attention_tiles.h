@@ -11,20 +11,24 @@ namespace prefold::PREFOLD_ISA {
 constexpr int kChunkBlocks = 4;
 constexpr int kChunk = kChunkBlocks * kBlockSlots;
 
-template <class T>
 struct Chunk {
-  const T* blocks[kChunkBlocks];
+  const std::byte* blocks[kChunkBlocks];
+
+  template <class T>
+  const T* block(ptrdiff_t index) const {
+    return reinterpret_cast<const T*>(blocks[index]);
+  }
 };
 
 // Scores kRows queries against kVectors vectors of keys, from key `first` of the chunk on.
 template <int kRows, int kVectors, class T>
-void score_tile(const float* queries, int width, const Chunk<T>& chunk, const Chunk<T>& next, int first,
+void score_tile(const float* queries, int width, const Chunk& chunk, const Chunk& next, int first,
                 float* scores, ptrdiff_t stride) {
   const T *keys[kVectors], *ahead[kVectors];
   for (int v = 0; v < kVectors; ++v) {
     const int key = first + v * kLanes;
-    keys[v] = chunk.blocks[key / kBlockSlots] + key % kBlockSlots;
-    ahead[v] = next.blocks[key / kBlockSlots];
+    keys[v] = chunk.block<T>(key / kBlockSlots) + key % kBlockSlots;
+    ahead[v] = next.block<T>(key / kBlockSlots);
   }
   Floats sums[kRows][kVectors] = {};
   for (int pair = 0; pair < width; pair += 2) {
@@ -54,7 +58,7 @@ void score_tile(const float* queries, int width, const Chunk<T>& chunk, const Ch
 
 // Adds the weighted values of keys [first, end) of the chunk to kVectors vectors of kRows outputs.
 template <int kRows, int kVectors, class T>
-void mix_tile(const float* weights, ptrdiff_t stride, const Chunk<T>& chunk, const Chunk<T>& next, int first,
+void mix_tile(const float* weights, ptrdiff_t stride, const Chunk& chunk, const Chunk& next, int first,
               int end, int width, int dimension, float* outputs) {
   Floats sums[kRows][kVectors];
   PREFOLD_UNROLL
@@ -65,7 +69,7 @@ void mix_tile(const float* weights, ptrdiff_t stride, const Chunk<T>& chunk, con
   for (ptrdiff_t key = first; key < end;) {
     const ptrdiff_t block = key / kBlockSlots, stop = std::min<ptrdiff_t>(end, (block + 1) * kBlockSlots);
     const ptrdiff_t offset = (kBlockSlots + key % kBlockSlots) * width + dimension;
-    const T *value = chunk.blocks[block] + offset, *ahead = next.blocks[block] + offset;
+    const T *value = chunk.block<T>(block) + offset, *ahead = next.block<T>(block) + offset;
     for (; key < stop; ++key, value += width, ahead += width) {
       PREFOLD_UNROLL
       for (int d = 0; d < kVectors * kLanes; d += 64 / sizeof(T)) __builtin_prefetch(ahead + d, 0, 2);
@@ -97,17 +101,24 @@ inline void cap_scores(float* scores, int first, int end, float cap) {
   }
 }
 
-// Turns base-2 scores [first, end) into unnormalised weights, and returns their sum with the sink's. A sink
-// of minus infinity adds nothing. A key's lane is fixed by its position.
-inline float exponentiate(float* scores, int first, int end, float sink) {
+// The largest of scores [first, end) and the sink. The rest of their vectors becomes minus infinity.
+inline float find_peak(float* scores, int first, int end, float sink) {
   const int start = first / kLanes * kLanes, stop = round_up(end, kLanes);
   std::fill(scores + start, scores + first, -kInfinity);
   std::fill(scores + end, scores + stop, -kInfinity);
   // From both ends at once, which halves the chain of comparisons.
-  Floats peaks = splat(sink), total{};
+  Floats peaks = splat(sink);
   for (int i = start, j = stop - kLanes; i <= j; i += kLanes, j -= kLanes)
     peaks = max(peaks, max(load(scores + i), load(scores + j)));
-  const float peak = max_of(peaks);
+  return max_of(peaks);
+}
+
+// Turns base-2 scores [first, end) into unnormalised weights, and returns their sum with the sink's. A sink
+// of minus infinity adds nothing. A key's lane is fixed by its position.
+inline float exponentiate(float* scores, int first, int end, float sink) {
+  const int start = first / kLanes * kLanes, stop = round_up(end, kLanes);
+  const float peak = find_peak(scores, first, end, sink);
+  Floats total{};
 #pragma GCC unroll 4
   for (int i = start; i < stop; i += kLanes) {
     const Floats weights = exp2(load(scores + i) - peak);

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with PREFOLD_ISA naming its namespace.
 #include "kernels/attention.h"
+#include "kernels/attention_integers.h"
 #include "kernels/block_floats.h"
 #include "kernels/block_integers.h"
 #include "kernels/cache_write.h"
@@ -81,7 +82,7 @@ class Build final : public Kernels {
   }
 
   void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) const override {
-    cache.half ? isa::write_cache<Half>(pool, write, cache) : isa::write_cache<float>(pool, write, cache);
+    with_slots(cache, [&]<class S>() { isa::write_cache<S>(pool, write, cache); });
   }
 
   void rotate(ThreadPool& pool, Rows<float> heads, int head_size, Norm norm,
@@ -91,8 +92,14 @@ class Build final : public Kernels {
 
   void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cache,
               Rows<float> out) const override {
-    cache.half ? isa::attend<Half>(pool, attention, cache, out)
-               : isa::attend<float>(pool, attention, cache, out);
+    switch (cache.type) {
+      case CacheType::float32:
+        return isa::attend<FloatAttention<float>>(pool, attention, cache, out);
+      case CacheType::float16:
+        return isa::attend<FloatAttention<Half>>(pool, attention, cache, out);
+      case CacheType::k16v8:
+        return isa::attend<IntegerAttention>(pool, attention, cache, out);
+    }
   }
 
   void attend_texts(ThreadPool& pool, const TextAttention& attention, Rows<float> out) const override {

@@ -1,39 +1,58 @@
 // Copies KV cache slots to and from plain rows, which hold a token's key heads and then its value heads.
+// A head of integers is followed by its scale.
 #pragma once
 
-#include <cstring>
 #include <span>
 #include <type_traits>
 
-#include "kernels.h"
+#include "kernels/cache_slots.h"
 
 namespace prefold {
 
-// From the rows if they are const, and else to them.
+// Copies from the row if it is const, and else to it, and moves on.
 template <class T, class Byte>
-void copy_rows_of(const LayerCache& cache, std::span<const int32_t> slots, Rows<Byte> rows) {
-  const auto copy = [](T* cached, Byte* row, size_t count) {
-    if constexpr (std::is_const_v<Byte>) {
-      std::memcpy(cached, row, count * sizeof(T));
-    } else {
-      std::memcpy(row, cached, count * sizeof(T));
-    }
-  };
-  const int width = cache.width();
-  for (int token = 0; token < rows.count; ++token) {
-    const int offset = slots[token] % kBlockSlots;
-    for (int head = 0; head < cache.heads; ++head) {
-      T* block = cache.keys<T>(slots[token] / kBlockSlots, head);
-      Byte* key = rows[token] + sizeof(T) * head * width;
-      for (int d = 0; d < width; ++d) copy(block + d * kBlockSlots + offset, key + sizeof(T) * d, 1);
-      copy(block + (kBlockSlots + offset) * width, key + sizeof(T) * cache.heads * width, width);
-    }
+void copy_next(Byte*& row, T* cached, size_t count = 1) {
+  if constexpr (std::is_const_v<Byte>) {
+    std::memcpy(cached, row, count * sizeof(T));
+  } else {
+    std::memcpy(row, cached, count * sizeof(T));
   }
+  row += count * sizeof(T);
+}
+
+template <class T, class Byte>
+void copy_key(Byte*& row, const Slot<T>& slot, int width) {
+  for (int d = 0; d < width; ++d) copy_next(row, slot.key + d * kBlockSlots);
+}
+
+template <class T, class Byte>
+void copy_value(Byte*& row, const Slot<T>& slot, int width) {
+  copy_next(row, slot.value, width);
+}
+
+template <class Byte>
+void copy_key(Byte*& row, const IntegerSlot& slot, int width) {
+  for (int d = 0; d < width; d += 2) copy_next(row, slot.key + d * kBlockSlots, 2);
+  copy_next(row, slot.key_scale);
+}
+
+template <class Byte>
+void copy_value(Byte*& row, const IntegerSlot& slot, int width) {
+  for (int d = 0; d < width; ++d) copy_next(row, slot.value + 4 * d);
+  copy_next(row, slot.value_scale);
 }
 
 template <class Byte>
 void copy_rows(const LayerCache& cache, std::span<const int32_t> slots, Rows<Byte> rows) {
-  cache.half ? copy_rows_of<uint16_t>(cache, slots, rows) : copy_rows_of<uint32_t>(cache, slots, rows);
+  with_slots(cache, [&]<class S>() {
+    for (int token = 0; token < rows.count; ++token) {
+      Byte* row = rows[token];
+      for (int head = 0; head < cache.heads; ++head)
+        copy_key(row, slot_of<S>(cache, slots[token], head), cache.width());
+      for (int head = 0; head < cache.heads; ++head)
+        copy_value(row, slot_of<S>(cache, slots[token], head), cache.width());
+    }
+  });
 }
 
 }  // namespace prefold

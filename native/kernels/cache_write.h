@@ -1,26 +1,10 @@
 // QK norm, RoPE and the write to the KV cache, in one pass over a step's tokens.
 #pragma once
 
-#include "simd/vector.h"
+#include "kernels/cache_rounding.h"
+#include "kernels/cache_slots.h"
 
 namespace prefold::PREFOLD_ISA {
-
-// One head of one slot.
-template <class T>
-struct Slot {
-  T* key;  // with a stride of kBlockSlots
-  T* value;
-
-  Slot(T* block, int width, int offset)
-      : key(block + offset), value(block + (kBlockSlots + offset) * width) {}
-  Slot(const LayerCache& cache, int slot, int head)
-      : Slot(cache.keys<T>(slot / kBlockSlots, head), cache.width(), slot % kBlockSlots) {}
-
-  void copy_from(const Slot& other, int width) const {
-    for (int d = 0; d < width; ++d) key[d * kBlockSlots] = other.key[d * kBlockSlots];
-    std::memmove(value, other.value, width * sizeof(T));
-  }
-};
 
 inline void normalise_head(float* head, int size, Norm norm) {
   if (!norm.weight) return;
@@ -59,7 +43,12 @@ void store_head(const float* key, const float* value, int size, const Slot<T>& s
   }
 }
 
-template <class T>
+inline void store_head(const float* key, const float* value, int size, const IntegerSlot& slot) {
+  *slot.key_scale = round_by_length<2 * kBlockSlots>(key, size, slot.key);
+  *slot.value_scale = round_by_peak<4>(value, size, slot.value);
+}
+
+template <class S>
 void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) {
   const int size = cache.head_size, query_heads = write.qkv.width / size - 2 * cache.heads;
   pool.run(ceil_div(write.qkv.count, kBlockSlots), [&](int task, int) {
@@ -74,7 +63,7 @@ void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& ca
         rotate_head(key, size, write.key_norm, write.angles[token], write.angles.width);
         normalise_head(value, size, write.value_norm);
         if (write.slots[token] < 0) continue;
-        store_head(key, value, size, Slot<T>(cache, write.slots[token], head));
+        store_head(key, value, size, slot_of<S>(cache, write.slots[token], head));
       }
     }
   });
@@ -83,8 +72,8 @@ void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& ca
   if (write.copy_from.empty()) return;
   pool.run(cache.heads, [&](int head, int) {
     for (size_t i = 0; i < write.copy_from.size(); ++i) {
-      Slot<T>(cache, write.copy_to[i], head)
-          .copy_from(Slot<T>(cache, write.copy_from[i], head), cache.width());
+      slot_of<S>(cache, write.copy_to[i], head)
+          .copy_from(slot_of<S>(cache, write.copy_from[i], head), cache.width());
     }
   });
 }

@@ -249,11 +249,8 @@ class Device {
     for (const OwnedCache* cache : caches) {
       require_blocks(cache);
       const auto& layer = layers.emplace_back(rows_of<Byte>(rows[layers.size()], "rows"));
-      require(
-          layer.count == std::ssize(places) &&
-              static_cast<size_t>(layer.width) ==
-                  OwnedCache::slot_bytes(cache->heads, cache->head_size, cache->half ? "float16" : "float32"),
-          "rows", "must be [slots, slot bytes]");
+      require(layer.count == std::ssize(places) && layer.width == cache->heads * cache->head_bytes(), "rows",
+              "must be [slots, slot bytes]");
       require_within(places, 0, cache->slots, "slots");
     }
     run("copy_rows", [&] {

@@ -45,23 +45,27 @@ struct OwnedCache : LayerCache {
   void touch(int end_slot) {
     const size_t blocks =
         (static_cast<size_t>(std::clamp(end_slot, 0, slots)) + kBlockSlots - 1) / kBlockSlots;
-    const size_t end = blocks * kBlockSlots * slot_bytes(heads, head_size, half ? "float16" : "float32");
+    const size_t end = blocks * kBlockSlots * heads * head_bytes();
     if (end <= touched_bytes) return;
     touch_pages(memory.data() + touched_bytes, end - touched_bytes);
     touched_bytes = end;
   }
 
+  static CacheType type_named(const std::string& dtype) {
+    if (dtype == "k16v8") return CacheType::k16v8;
+    require(dtype == "float16" || dtype == "float32", "dtype", "must be float16, float32 or k16v8");
+    return dtype == "float16" ? CacheType::float16 : CacheType::float32;
+  }
+
   static size_t slot_bytes(int heads, int head_size, const std::string& dtype) {
-    require(dtype == "float16" || dtype == "float32", "dtype", "must be float16 or float32");
     require(heads > 0 && head_size > 0 && head_size % 2 == 0, "a cache", "needs heads of an even size");
     // Keeps a row's width within an int, and a whole cache's bytes within a size_t.
     require(int64_t{heads} * head_size <= 1 << 24, "a cache's heads", "are too large");
-    return size_t{dtype == "float16" ? 4u : 8u} * heads *
-           LayerCache{nullptr, false, heads, head_size}.width();
+    return heads * LayerCache{nullptr, type_named(dtype), heads, head_size}.head_bytes();
   }
 
   OwnedCache(int slot_count, int head_count, int size, const std::string& dtype)
-      : LayerCache{nullptr, dtype == "float16", head_count, size}, slots(slot_count) {
+      : LayerCache{nullptr, type_named(dtype), head_count, size}, slots(slot_count) {
     require(slots > 0, "slots", "must be positive");
     const size_t blocks = (static_cast<size_t>(slots) + kBlockSlots - 1) / kBlockSlots;
     memory = Region(blocks * kBlockSlots * slot_bytes(heads, head_size, dtype));
@@ -70,7 +74,8 @@ struct OwnedCache : LayerCache {
 
   // A view of an MLA cache's rows.
   OwnedCache(const py::array& rows, int latent_size)
-      : LayerCache{nullptr, rows.itemsize() == sizeof(Half), 1, 0, latent_size} {
+      : LayerCache{nullptr, rows.itemsize() == sizeof(Half) ? CacheType::float16 : CacheType::float32, 1, 0,
+                   latent_size} {
     const Buffer buffer = buffer_of(rows, "rows");
     require(buffer.kind == 'f' && buffer.item_bytes <= 4 && buffer.dimensions == 2 &&
                 rows.flags() & py::array::c_style &&

@@ -27,7 +27,7 @@ struct Query {
 // The numbers of a step, apart from where they are stored.
 struct Batch {
   Heads heads;
-  bool half;
+  CacheType type;
   std::vector<Sequence> sequences;
   std::vector<Table> tokens;  // in the layout that `OwnedCache::store` takes
   std::vector<Query> places;
@@ -35,13 +35,13 @@ struct Batch {
   float soft_cap = 0;
   std::vector<float> sinks;
 
-  Batch(Random& random, Heads shape, bool half_cache, const std::vector<Sequence>& all, float spread = 1)
-      : heads(shape), half(half_cache), sequences(all) {
+  Batch(Random& random, Heads shape, CacheType cache_type, const std::vector<Sequence>& all, float spread = 1)
+      : heads(shape), type(cache_type), sequences(all) {
     for (const Sequence& sequence : all) {
       Table own(sequence.length, (1 + 2 * heads.keys) * heads.size);
       own.fill([&](int r, int c) -> double {
         if (r < sequence.shared) return tokens[0][r][c];
-        return half ? round_to_half(random.bell()) : random.bell();
+        return type == float16 ? round_to_half(random.bell()) : random.bell();
       });
       for (int position = sequence.length - sequence.queries; position < sequence.length; ++position) {
         places.push_back({static_cast<int>(tokens.size()), position});
@@ -65,7 +65,7 @@ class Paged {
       : kernels_(test.kernels),
         batch_(batch),
         page_size_(page_size),
-        cache_(count_pages() * page_size, batch.heads.keys, batch.heads.size, batch.half) {
+        cache_(count_pages() * page_size, batch.heads.keys, batch.heads.size, batch.type) {
     const int slots = count_pages() * page_size;
     cache_.store(test, Table(slots, batch.tokens[0].width), test.random.permutation(slots));
     auto free = test.random.permutation(count_pages());
@@ -150,9 +150,12 @@ std::vector<double> reference(const Batch& batch, int row, int head, int window)
   return mixed;
 }
 
-// Values have unit variance, so the bound is absolute.
+constexpr double kByteBound = 0.1;
+
+// Values have unit variance, so the bound is absolute. In bytes, a value of up to 3 is off by up to 0.012.
 void check_row(Test& test, const Batch& batch, const Table& out, int row, int window, double bound = 3e-6) {
   const int size = batch.heads.size;
+  if (batch.type == k16v8) bound = kByteBound;
   for (int head = 0; head < out.width / size; ++head) {
     const auto expected = reference(batch, row, head, window);
     for (int d = 0; d < size; ++d) test.near("output", out[row][head * size + d], expected[d], bound);
@@ -162,11 +165,11 @@ void check_row(Test& test, const Batch& batch, const Table& out, int row, int wi
 PREFOLD_TEST(attend_matches_reference) {
   int turn = 0;
   for (const Heads heads : {Heads{1, 1, 2}, {3, 3, 6}, {2, 7, 24}, {2, 2, 64}, {1, 1, 130}, {1, 100, 2}}) {
-    for (const bool half : {false, true}) {
-      const Batch batch(test.random, heads, half, kMixed);
+    for (const CacheType type : {float32, float16, k16v8}) {
+      const Batch batch(test.random, heads, type, kMixed);
       for (const int window : {0, std::array{1, 5, 64, 100, 17}[turn % 5]}) {
         const int page_size = std::array{1, 3, 16, 64, 48, 128, 16}[turn++ % 7];
-        test.describe("heads", heads.keys, heads.group, heads.size, "half", half, "window", window, "page",
+        test.describe("heads", heads.keys, heads.group, heads.size, name_of(type), "window", window, "page",
                       page_size);
         const Table out = Paged(test, batch, page_size).attend(test.pool, window);
         for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window);
@@ -177,23 +180,25 @@ PREFOLD_TEST(attend_matches_reference) {
 }
 
 PREFOLD_TEST(attend_handles_wide_heads) {
-  for (const Heads heads : {Heads{2, 4, 256}, {1, 8, 512}}) {
-    test.describe("head size", heads.size);
-    const Batch batch(test.random, heads, true, {{70, 0, 13}, {67, 64, 1}});
-    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
-    for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+  for (const CacheType type : {float16, k16v8}) {
+    for (const Heads heads : {Heads{2, 4, 256}, {1, 8, 512}}) {
+      test.describe(name_of(type), "head size", heads.size);
+      const Batch batch(test.random, heads, type, {{70, 0, 13}, {67, 64, 1}});
+      const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+      for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+    }
   }
 }
 
 // The smallest cap saturates, and the largest must leave the scores as precise as they were.
 PREFOLD_TEST(attend_applies_soft_caps_and_sinks) {
   for (const float cap : {0.f, 0.01f, 1.5f, 50.f, 1e5f}) {
-    for (const bool sinks : {false, true}) {
-      Batch batch(test.random, {2, 3, 24}, sinks, kMixed);
+    for (const auto& [type, sinks] : {std::pair{float32, false}, {float16, true}, {k16v8, true}}) {
+      Batch batch(test.random, {2, 3, 24}, type, kMixed);
       batch.soft_cap = cap;
       if (sinks) batch.add_sinks(test.random);
       for (const int window : {0, 21}) {
-        test.describe("cap", cap, "sinks", sinks, "window", window);
+        test.describe(name_of(type), "cap", cap, "sinks", sinks, "window", window);
         const Table out = Paged(test, batch, 16).attend(test.pool, window);
         for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window);
       }
@@ -202,26 +207,32 @@ PREFOLD_TEST(attend_applies_soft_caps_and_sinks) {
 }
 
 PREFOLD_TEST(attend_handles_sinks_far_from_the_scores) {
-  Batch batch(test.random, {1, 3, 16}, false, kMixed);
-  batch.sinks = {500, -500, -kInfinity};
-  const Table out = Paged(test, batch, 16).attend(test.pool, 0);
-  for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+  for (const CacheType type : {float32, k16v8}) {
+    test.describe(name_of(type));
+    Batch batch(test.random, {1, 3, 16}, type, kMixed);
+    batch.sinks = {500, -500, -kInfinity};
+    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+    for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0);
+  }
 }
 
 PREFOLD_TEST(attend_hides_no_spoiled_key_under_a_soft_cap) {
-  for (const float spoiled : {kNaN, kInfinity}) {
-    Batch batch(test.random, {1, 2, 8}, true, {{40, 0, 40}});
-    batch.soft_cap = 2;
-    batch.tokens[0][21][8] = spoiled;
-    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
-    for (int row = 0; row < out.count; ++row)
-      row >= 21 ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, 0);
+  for (const CacheType type : {float16, k16v8}) {
+    test.describe(name_of(type));
+    for (const float spoiled : {kNaN, kInfinity}) {
+      Batch batch(test.random, {1, 2, 8}, type, {{40, 0, 40}});
+      batch.soft_cap = 2;
+      batch.tokens[0][21][8] = spoiled;
+      const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+      for (int row = 0; row < out.count; ++row)
+        row >= 21 ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, 0);
+    }
   }
 }
 
 PREFOLD_TEST(attend_reads_latent_rows) {
   constexpr int kWidth = 26, kLatent = 20, kTokens = 150;
-  Batch batch(test.random, {1, 6, kWidth}, false, {{kTokens, 0, 9}});
+  Batch batch(test.random, {1, 6, kWidth}, float32, {{kTokens, 0, 9}});
   std::vector<float> rows;
   for (int token = 0; token < kTokens; ++token) {
     float* key = batch.tokens[0][token] + kWidth;
@@ -233,7 +244,7 @@ PREFOLD_TEST(attend_reads_latent_rows) {
   const Attention attention{batch.queries.in(0, 9), positions.data(), nullptr,       zeros.data(),
                             zeros.data(),           kTokens,          batch.scale(), true};
   Table out(9, 6 * kLatent);
-  test.kernels.attend(test.pool, attention, {rows.data(), false, 2, kWidth, kLatent}, out.out());
+  test.kernels.attend(test.pool, attention, {rows.data(), float32, 2, kWidth, kLatent}, out.out());
   for (int row = 0; row < out.count; ++row) {
     for (int at = 0; at < out.width; ++at)
       test.near("output", out[row][at], reference(batch, row, at / kLatent, 0)[at % kLatent], 3e-6);
@@ -241,47 +252,105 @@ PREFOLD_TEST(attend_reads_latent_rows) {
 }
 
 PREFOLD_TEST(attend_handles_long_contexts) {
-  const Batch batch(test.random, {1, 2, 16}, true, {{9001, 0, 5}, {8200, 8192, 2}, {3, 0, 1}});
-  for (const int page_size : {3, 16}) {
-    const Paged paged(test, batch, page_size);
-    for (const int window : {0, 4096}) {
-      test.describe("page", page_size, "window", window);
-      const Table out = paged.attend(test.pool, window);
-      for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window, 1e-6);
+  for (const CacheType type : {float16, k16v8}) {
+    const Batch batch(test.random, {1, 2, 16}, type, {{9001, 0, 5}, {8200, 8192, 2}, {3, 0, 1}});
+    for (const int page_size : {3, 16}) {
+      const Paged paged(test, batch, page_size);
+      for (const int window : {0, 4096}) {
+        test.describe(name_of(type), "page", page_size, "window", window);
+        const Table out = paged.attend(test.pool, window);
+        for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window, 1e-6);
+      }
     }
   }
 }
 
 // Scores in the hundreds overflow exp unless their peak is subtracted, and carry errors in proportion.
 PREFOLD_TEST(attend_handles_large_scores) {
-  const Batch batch(test.random, {1, 2, 16}, false, kMixed, 100);
-  const Table out = Paged(test, batch, 16).attend(test.pool, 0);
-  for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0, 1e-4);
+  for (const CacheType type : {float32, k16v8}) {
+    test.describe(name_of(type));
+    const Batch batch(test.random, {1, 2, 16}, type, kMixed, 100);
+    const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+    for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, 0, 1e-4);
+  }
 }
 
 PREFOLD_TEST(attend_spreads_nan_only_to_queries_that_see_it) {
-  constexpr int kSpoiled = 70;
-  for (const int column : {8, 16}) {  // the key, then the value
-    Batch batch(test.random, {1, 2, 8}, true, {{140, 0, 140}, {90, 64, 30}});
-    batch.tokens[0][kSpoiled][column] = kNaN;
-    for (const int page_size : {3, 16}) {
-      for (const int window : {0, 2, 9}) {
-        test.describe("column", column, "page", page_size, "window", window);
-        const Table out = Paged(test, batch, page_size).attend(test.pool, window);
-        for (int row = 0; row < out.count; ++row) {
-          const int behind = batch.places[row].position - kSpoiled;
-          const bool sees = batch.places[row].sequence == 0 && behind >= 0 && (!window || behind < window);
-          sees ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, window);
+  for (const CacheType type : {float16, k16v8}) {
+    constexpr int kSpoiled = 70;
+    for (const int column : {8, 16}) {  // the key, then the value
+      Batch batch(test.random, {1, 2, 8}, type, {{140, 0, 140}, {90, 64, 30}});
+      batch.tokens[0][kSpoiled][column] = kNaN;
+      for (const int page_size : {3, 16}) {
+        for (const int window : {0, 2, 9}) {
+          test.describe(name_of(type), "column", column, "page", page_size, "window", window);
+          const Table out = Paged(test, batch, page_size).attend(test.pool, window);
+          for (int row = 0; row < out.count; ++row) {
+            const int behind = batch.places[row].position - kSpoiled;
+            const bool sees = batch.places[row].sequence == 0 && behind >= 0 && (!window || behind < window);
+            sees ? test.holds("NaN", std::isnan(out[row][0])) : check_row(test, batch, out, row, window);
+          }
         }
       }
     }
   }
 }
 
+// The root mean square of the outputs' errors, over that of the outputs.
+double relative_error(const Batch& batch, const Table& out) {
+  const int size = batch.heads.size;
+  double errors = 0, squares = 0;
+  for (int row = 0; row < out.count; ++row) {
+    for (int head = 0; head < out.width / size; ++head) {
+      const auto expected = reference(batch, row, head, 0);
+      for (int d = 0; d < size; ++d) {
+        errors += std::pow(out[row][head * size + d] - expected[d], 2);
+        squares += std::pow(expected[d], 2);
+      }
+    }
+  }
+  return std::sqrt(errors / squares);
+}
+
+// Some models' keys have dimensions hundreds of times the others, and their values pass the largest float16.
+PREFOLD_TEST(attend_in_integers_bears_outliers) {
+  Batch batch(test.random, {1, 2, 128}, k16v8, {{150, 0, 20}}, 3);
+  for (int token = 0; token < 150; ++token) {
+    float *key = batch.tokens[0][token] + 128, *value = key + 128;
+    key[5] += 300;
+    for (int d = 0; d < 128; ++d) value[d] *= token % 3 ? 1e5f : 1e-20f;
+  }
+  test.near("error", relative_error(batch, Paged(test, batch, 16).attend(test.pool, 0)), 0, 0.03);
+}
+
+// Equal keys along the query and equal values give the largest sums. The first key takes nearly all the
+// weight, or the others' weights are each less than half a step and still count.
+PREFOLD_TEST(attend_in_integers_neither_overflows_nor_loses_small_weights) {
+  for (const float lead : {0.f, 3.f, 6.5f, 40.f}) {
+    for (const float sign : {-1.f, 1.f}) {
+      test.describe("lead", lead, "sign", sign);
+      Batch batch(test.random, {1, 1, 256}, k16v8, {{200, 0, 200}});
+      batch.queries.fill([](int, int) { return 1; });
+      batch.tokens[0].fill(
+          [&](int token, int column) { return column >= 512 ? sign : sign + (token ? 0 : lead / 16); });
+      const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+      for (int row = 0; row < out.count; ++row) test.near("output", out[row][0], sign, 0.03);
+    }
+  }
+}
+
+PREFOLD_TEST(attend_in_integers_takes_zeros) {
+  Batch batch(test.random, {1, 2, 16}, k16v8, {{70, 0, 70}}, 0);
+  batch.tokens[0].fill([](int, int) { return 0; });
+  const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+  for (int row = 0; row < out.count; ++row) test.equal("output", out[row][0], 0);
+}
+
 PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
   ThreadPool one(1), five(5);
-  for (const auto& [half, capped] : {std::pair{false, false}, {true, false}, {true, true}}) {
-    Batch batch(test.random, {2, half ? 3 : 1, half ? 12 : 40}, half, kMixed);
+  for (const auto& [type, capped] :
+       {std::pair{float32, false}, {float16, false}, {float16, true}, {k16v8, false}, {k16v8, true}}) {
+    Batch batch(test.random, type == float32 ? Heads{2, 1, 40} : Heads{2, 3, 12}, type, kMixed);
     if (capped) {
       batch.soft_cap = 2;
       batch.add_sinks(test.random);
@@ -297,8 +366,8 @@ PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
         const Paged paged(test, batch, page_size);
         for (const bool share : {false, true}) {
           for (ThreadPool* pool : {&one, &five}) {
-            test.describe("half", half, "capped", capped, "window", window, "page", page_size, "share", share,
-                          "threads", pool->size());
+            test.describe(name_of(type), "capped", capped, "window", window, "page", page_size, "share",
+                          share, "threads", pool->size());
             const Table out = paged.attend(*pool, window, share);
             for (int row = 0; row < out.count; ++row)
               test.same_bits("output", out[row], alone[row][0], out.width);

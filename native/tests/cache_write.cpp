@@ -19,8 +19,8 @@ void check_rotation(Test& test, const float* actual, const float* before, int si
   }
 }
 
-void check_write(Test& test, int size, int rotated, bool half, bool norms, bool norms_values = false) {
-  test.describe("head size", size, "rotated", rotated, "half", half, "norms", norms, norms_values);
+void check_write(Test& test, int size, int rotated, CacheType type, bool norms, bool norms_values = false) {
+  test.describe("head size", size, "rotated", rotated, name_of(type), "norms", norms, norms_values);
   const Table before(kTokens, (kQueryHeads + 2 * kKeyHeads) * size, test.random),
       scales(3, size, test.random);
   const Norm query_norm = norms ? Norm{scales[0], 0.01f} : Norm{},
@@ -34,7 +34,7 @@ void check_write(Test& test, int size, int rotated, bool half, bool norms, bool 
   // Two copies of a slot written in this call, and an empty slot over a written one.
   const std::vector<int32_t> from = {slots[0], slots[0], slots[36], slots[50]};
   const std::vector<int32_t> to = {slots[40], slots[41], slots[42], slots[1]};
-  const OwnedCache cache(kSlots, kKeyHeads, size, half);
+  const OwnedCache cache(kSlots, kKeyHeads, size, type);
   test.kernels.write_cache(test.pool,
                            {qkv.out(), angles.in(), query_norm, key_norm, slots.data(), from, to, value_norm},
                            cache.view);
@@ -59,13 +59,19 @@ void check_write(Test& test, int size, int rotated, bool half, bool norms, bool 
 
   for (int slot = 0; slot < kSlots; ++slot) {
     for (int head = 0; head < kKeyHeads; ++head) {
+      const auto expected = [&](int first_head, int d) {
+        const bool empty = token_in[slot] < 0 || d >= size;
+        return empty ? 0 : cache.rounded(qkv[token_in[slot]][(first_head + head) * size + d]);
+      };
+      double length = 0, peak = 0;
+      for (int d = 0; type == k16v8 && d < size; ++d) {
+        length = std::hypot(length, expected(kQueryHeads, d));
+        peak = std::max(peak, std::abs(expected(kQueryHeads + kKeyHeads, d)));
+      }
       for (int d = 0; d < cache.view.width(); ++d) {
-        const auto expected = [&](int first_head) {
-          const bool empty = token_in[slot] < 0 || d >= size;
-          return empty ? 0 : cache.rounded(qkv[token_in[slot]][(first_head + head) * size + d]);
-        };
-        test.equal("stored key", cache.key(slot, head, d), expected(kQueryHeads));
-        test.equal("stored value", cache.value(slot, head, d), expected(kQueryHeads + kKeyHeads));
+        test.near("stored key", cache.key(slot, head, d), expected(kQueryHeads, d), 0.51 * length / 32767);
+        test.near("stored value", cache.value(slot, head, d), expected(kQueryHeads + kKeyHeads, d),
+                  0.501 * peak / 127);
       }
     }
   }
@@ -73,21 +79,21 @@ void check_write(Test& test, int size, int rotated, bool half, bool norms, bool 
 
 PREFOLD_TEST(write_cache_matches_reference) {
   for (const int size : {2, 6, 24, 64, 130}) {
-    for (const bool half : {false, true}) {
-      for (const bool norms : {false, true}) check_write(test, size, size, half, norms);
+    for (const CacheType type : {float32, float16, k16v8}) {
+      for (const bool norms : {false, true}) check_write(test, size, size, type, norms);
     }
   }
 }
 
 PREFOLD_TEST(write_cache_rotates_part_of_a_head) {
   for (const auto& [size, rotated] : {std::pair{6, 0}, {6, 2}, {24, 18}, {256, 64}}) {
-    for (const bool norms : {false, true}) check_write(test, size, rotated, true, norms);
+    for (const bool norms : {false, true}) check_write(test, size, rotated, float16, norms);
   }
 }
 
 PREFOLD_TEST(write_cache_normalises_values) {
   for (const int size : {6, 512}) {
-    for (const bool half : {false, true}) check_write(test, size, size, half, true, true);
+    for (const CacheType type : {float32, float16, k16v8}) check_write(test, size, size, type, true, true);
   }
 }
 
@@ -98,7 +104,7 @@ PREFOLD_TEST(rotate_gives_the_bits_of_write_cache) {
   Table written = before, rotated = before;
   const auto slots = test.random.permutation(kTokens);
   const Norm norm{scales[0], 1e-6f};
-  const OwnedCache cache(kTokens, 1, kSize, false);
+  const OwnedCache cache(kTokens, 1, kSize, float32);
   test.kernels.write_cache(test.pool, {written.out(), angles.in(), norm, norm, slots.data(), {}, {}},
                            cache.view);
   Rows<float> queries = rotated.out();
@@ -121,7 +127,7 @@ PREFOLD_TEST(write_cache_rounds_to_the_nearest_half) {
   qkv[0][2 * kSize] = kInfinity;
   qkv[0][2 * kSize + 1] = kNaN;
   const auto slots = test.random.permutation(kExponents);
-  const OwnedCache cache(kExponents, 1, kSize, true);
+  const OwnedCache cache(kExponents, 1, kSize, float16);
   cache.store(test, qkv, slots);
   for (int row = 0; row < kExponents; ++row) {
     for (int d = 0; d < kSize; ++d) {
@@ -139,7 +145,7 @@ PREFOLD_TEST(write_cache_bits_ignore_batch_and_threads) {
   Table together(kTokens, 3 * kSize, test.random), alone = together;
   const auto slots = test.random.permutation(kTokens);
   const Norm norm{scales[0], 1e-6f};
-  const OwnedCache cache(kTokens, 1, kSize, false);
+  const OwnedCache cache(kTokens, 1, kSize, float32);
   test.kernels.write_cache(five, {together.out(), angles.in(), norm, norm, slots.data(), {}, {}}, cache.view);
   for (int token = 0; token < kTokens; ++token) {
     const Rows<float> row{alone[token], 1, alone.width, 0};

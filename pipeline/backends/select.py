@@ -13,6 +13,7 @@ Limits = dict[str, Sequence[str | None]]
 _GPU_DEFAULTS: Limits = {
     "hardware.instruction_set": [None],
     "hardware.threads": [None],
+    "cache.dtype": [None, "bfloat16", "float16", "float32"],
     "model.precision": ["full", "int8", "int4"],
 }
 _NOT_TORCH: Limits = {
@@ -27,7 +28,7 @@ LIMITS: dict[str, Limits] = {
     "cpu": {
         "hardware.device": [None, "cpu"],
         "hardware.dtype": [None, "float32"],
-        "cache.dtype": [None, "float16", "float32"],
+        "cache.dtype": [None, "float16", "float32", "k16v8"],
         **_NOT_TORCH,
     },
     "cuda": {"hardware.device": [None, "cuda", "cpu"], **_GPU_DEFAULTS},
@@ -81,4 +82,4 @@ def open_backend(options: Options, layers: Sequence[Attention]) -> Backend:
         from pipeline.backends.cpu.backend import CpuBackend
     except ModuleNotFoundError as error:
         raise Refusal(f"The native kernels are not built ({error}). Run `make setup` or `pip install .`.") from None
-    return cast(Backend, CpuBackend(options))
+    return cast(Backend, CpuBackend(options, layers))

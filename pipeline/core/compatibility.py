@@ -29,6 +29,7 @@ SENTENCE_MODULES = Change(2, "embeds without the pooling, layers and prompts tha
 MORE_MEDIA = Change(2, "shows this model no pictures, clips or audio")
 FLOAT16 = Change(2, "computes in bfloat16, which this chip emulates")
 SHORT_SUMS = Change(2, "rounds its matrices as model.short_sums=false does, which is slower")
+INTEGER_KV = Change(2, "attends in floats as cache.dtype=float16 does, which is slower")
 
 
 @dataclass

@@ -269,7 +269,7 @@ class SpeculationOptions:
 class CacheOptions:
     enabled: Flag = True
     page_size: Annotated[Count, Field(le=4096)] = 16
-    dtype: NumberType | None = None
+    dtype: Literal[NumberType, "k16v8"] | None = None
     device_size: Size | None = None
     host_size: Annotated[Whole, BeforeValidator(parse_size)] | None = None
     storage: Text | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from pipeline.backends.protocols import Backend
-from pipeline.core.compatibility import FLOAT16, SHORT_SUMS, Behaviour
+from pipeline.core.compatibility import FLOAT16, INTEGER_KV, SHORT_SUMS, Behaviour
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
@@ -53,6 +53,8 @@ class PooledModel:
         self._defaults_to_float16 = defaults_to_float16(self.checkpoint, self.options)
         self._is_widened = False  # whether bfloat16 has taken the place of that default
         self._may_sum_short = self._sums_short = self.backend.weights.sums_short
+        self._defaults_to_integer_kv = self.backend.cache_dtype == "k16v8" and not options.cache.dtype
+        self._cache_options = options.cache  # of the backend: float16 may take the place of that default
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -106,8 +108,10 @@ class PooledModel:
         """Take the number type that a job starts in, whatever an earlier job on this model ended in."""
         is_widened = self._defaults_to_float16 and not behaviour.has(FLOAT16)
         sums_short = self._may_sum_short and behaviour.has(SHORT_SUMS)
-        if (is_widened, sums_short) != (self._is_widened, self._sums_short):
-            self._is_widened, self._sums_short = is_widened, sums_short
+        keeps_floats = self._defaults_to_integer_kv and not behaviour.has(INTEGER_KV)
+        cache = replace(self.options.cache, dtype="float16") if keeps_floats else self.options.cache
+        if (is_widened, sums_short, cache) != (self._is_widened, self._sums_short, self._cache_options):
+            self._is_widened, self._sums_short, self._cache_options = is_widened, sums_short, cache
             self.unload()
 
     def media_loader(self, folder: str) -> MediaLoader:
@@ -196,7 +200,7 @@ class PooledModel:
     def unload(self) -> None:
         """Free the weights and the cache. The next job loads the checkpoint again."""
         self.close()
-        self.backend = backend_for(self.checkpoint, self._typed(self.options))
+        self.backend = backend_for(self.checkpoint, replace(self._typed(self.options), cache=self._cache_options))
 
     def close(self) -> None:
         self._loaded.clear()

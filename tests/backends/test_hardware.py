@@ -101,6 +101,7 @@ def test_what_the_user_sets_outranks_the_group_that_auto_takes(machine):
         ({"mlx": False}, "+hardware=mlx", "pip install"),
         ({}, "hardware=cpu hardware.dtype=bfloat16", "choices are: float32. It works on cuda or metal or mlx"),
         ({}, "hardware=cpu cache.dtype=bfloat16", "float16, float32"),
+        ({}, "hardware=cuda cache.dtype=k16v8", "bfloat16, float16, float32. It works on cpu"),
         ({}, "hardware=cpu hardware.device=cuda", "choices are: cpu"),
         ({}, "model.precision=int16", r"cuda \(chosen by hardware=auto\) does not take model.precision=int16"),
         ({}, "hardware=cuda hardware.threads=2", "Leave it out. It works on cpu"),

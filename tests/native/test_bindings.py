@@ -299,7 +299,7 @@ def test_bad_arguments(kernel: str, change: dict[str, Any], error: type[Exceptio
         (Device, (1, "mmx"), "cannot run mmx"),
         (LayerCache, (0, 1, 2, "float16"), "slots must be positive"),
         (LayerCache, (1, 1, 3, "float16"), "heads of an even size"),
-        (LayerCache, (1, 1, 2, "int8"), "dtype must be float16 or float32"),
+        (LayerCache, (1, 1, 2, "int8"), "dtype must be float16, float32 or k16v8"),
         # Its size in bytes is a multiple of 2**64.
         (LayerCache, (16, 2**30, 2**30, "float32"), "heads are too large"),
     ],
@@ -342,6 +342,19 @@ def test_rows_leave_and_enter_a_cache_as_keys_and_then_values(dtype: str) -> Non
         device.put_rows(caches[:1], ints(0, 1, 40), [taken])
     with pytest.raises(ValueError, match="slot bytes"):
         device.take_rows(caches[:1], ints(0, 1, 2), [taken[:, :-1]])
+
+
+def test_a_row_of_integers_has_a_scale_after_each_head() -> None:
+    device, cache, qkv = Device(1), LayerCache(20, 2, 16, "k16v8"), normal(3, 6 * 16)
+    device.write_cache(cache, qkv, np.tile(np.repeat(np.float32([1, 0]), 8), (3, 1)), ints(19, 0, 6), ints(), ints())
+    taken = np.empty((3, LayerCache.slot_bytes(2, 16, "k16v8")), np.uint8)
+    device.take_rows([cache], ints(19, 0, 6), [taken])
+    for rows, kind, given, bound in (
+        (taken[:, :72], "i2", qkv[:, 32:64], 2e-4),
+        (taken[:, 72:], "i1", qkv[:, 64:], 0.02),
+    ):
+        heads = rows.copy().view([("integers", kind, 16), ("scale", "f4", (1,))])
+        assert_allclose((heads["integers"] * heads["scale"]).reshape(3, 32), given, atol=bound)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import prefold_native
 import pyarrow as pa
 import pytest
 
@@ -118,6 +119,17 @@ def test_the_stored_cache_of_an_int8_job_still_serves(release):
     result = release.run("int8", "output.overwrite=true")
     assert result.metrics["cached_tokens_storage"] > 500
     release.assert_whole("int8", result)
+
+
+@pytest.mark.skipif("avx2" not in prefold_native.instruction_sets(), reason="needs AVX2")
+def test_an_int8_job_keeps_its_float_attention_where_a_new_one_would_not(release, caplog):
+    release.enter("half")
+    resumed = release.run("int8", "hardware.instruction_set=avx2")
+    assert (Path(resumed.path), resumed.metrics["rows_resumed"]) == (release.folder("int8"), 7)
+    assert "still attends in floats" in caplog.text
+    fresh = release.run("int8", "hardware.instruction_set=avx2", "output.overwrite=true")
+    records = [json.loads(Path(result.path, "job.json").read_text()) for result in (resumed, fresh)]
+    assert [record["config"]["cache"]["dtype"] for record in records] == ["float16", "k16v8"]
 
 
 def test_the_old_behaviour_outlasts_a_second_break_and_a_note_names_the_new(release, monkeypatch, caplog):

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.positions import in_long_context, in_window_pages, last_keys, positions_by_axis, selection
 from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
+from pipeline.core.options import Options
 from pipeline.core.step import FillRows, KvRows, Step
+from pipeline.errors import Refusal
 
 Integers = NDArray[np.int32]
 
@@ -45,6 +47,16 @@ class Plan(NamedTuple):
     scale: float
     share_prefixes: bool
     soft_cap: float
+
+
+def choose_cache_dtype(options: Options, layers: Sequence[Attention], instruction_set: str) -> str:
+    """By default KV is in integers where activations are bytes anyway, and where that is faster."""
+    is_latent = any(isinstance(layer.cache, LatentCacheSpec) for layer in layers)
+    if is_latent and options.cache.dtype == "k16v8":
+        raise Refusal("cache.dtype=k16v8 cannot hold this model's latent attention. Use float16 or float32.")
+    is_faster = instruction_set.startswith(("avx", "amx"))  # elsewhere 16-bit products are no faster than floats
+    rounds = options.model.precision in ("int8", "int4") and is_faster and layers and not is_latent
+    return options.cache.dtype or ("k16v8" if rounds else "float16")
 
 
 class CpuCaches:

@@ -1,16 +1,17 @@
 """The CPU backend: our C++ kernels over NumPy arrays, with float32 activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import prefold_native as native
 
-from pipeline.backends.cpu.attention import CpuAttention, CpuCaches
+from pipeline.backends.cpu.attention import CpuAttention, CpuCaches, choose_cache_dtype
 from pipeline.backends.cpu.encoding import CpuEncoding
 from pipeline.backends.cpu.fusion import CpuFusion
 from pipeline.backends.cpu.operations import CpuOperations, CpuSampler
 from pipeline.backends.cpu.recurrence import CpuRecurrence
 from pipeline.backends.cpu.weights import CpuWeightLoader
+from pipeline.backends.specs import Attention
 from pipeline.core import machine
 from pipeline.core.options import Options
 from pipeline.errors import Refusal
@@ -26,14 +27,14 @@ class CpuBackend:
     gathers_kv = False
     graphs = None
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
         wanted, available = options.hardware.instruction_set, native.instruction_sets()
         if wanted and wanted not in available:
             raise Refusal(f"hardware.instruction_set={wanted}: this processor runs {', '.join(available)}.")
         threads = options.hardware.threads or machine.usable_cores()
         self._kernels = kernels = native.Device(threads, wanted)
         self._memory_share = options.hardware.memory_share
-        self.cache_dtype: str = options.cache.dtype or "float16"
+        self.cache_dtype = choose_cache_dtype(options, layers, kernels.instruction_set)
         self.device = f"cpu ({kernels.instruction_set}, {threads} {'threads' if threads > 1 else 'thread'})"
 
         self.weights = CpuWeightLoader(kernels, options.model.precision, options.model.short_sums)
