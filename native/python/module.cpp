@@ -57,6 +57,8 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("run_layers", &Device::run_layers, "x"_a, "layers"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "plan"_a)
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
+      .def("gather", &Device::gather, "x"_a, "rows"_a)
+      .def("scatter_add", &Device::scatter_add, "x"_a, "weights"_a, "rows"_a, "add_to"_a)
       .def("gelu", &Device::gelu, "x"_a)
       .def("touch", &Device::touch, "caches"_a, "end_slot"_a)
       .def("take_rows", &Device::copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)

@@ -130,6 +130,12 @@ class Device:
     def angles(self, positions: _Ints, frequencies: _Floats, scale: float) -> _Floats:
         """The RoPE table: for each position its cosines, then its sines."""
 
+    def gather(self, x: _Floats, rows: _Ints) -> _Floats:
+        """`x[rows]`, on all the threads."""
+
+    def scatter_add(self, x: _Floats, weights: _Floats, rows: _Ints, add_to: _Floats) -> None:
+        """`add_to[rows] += x * weights[:, None]`, on all the threads. The rows must ascend."""
+
     def gelu(self, x: _Floats) -> None:
         """Exact GELU, in place."""
 

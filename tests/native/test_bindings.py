@@ -46,6 +46,25 @@ def narrow(weights: Array, dtype: str) -> tuple[Array, Array]:
     return (rounded.view(np.uint16) if dtype == "float16" else rounded), rounded
 
 
+def test_gather_and_scatter_add_have_the_bits_of_numpy() -> None:
+    device, x, rows, weights = Device(2), normal(9, 80)[:, :37], ints(0, 3, 4, 8), normal(4)
+    chosen = device.gather(x, rows)
+    assert_array_equal(chosen, x[rows])
+    total, expected = normal(9, 37), normal(9, 37)
+    expected[rows] += chosen * weights[:, None]
+    device.scatter_add(chosen, weights, rows, total)
+    assert_array_equal(total, expected)
+
+    with pytest.raises(IndexError, match="holds 9"):
+        device.gather(x, ints(9))
+    with pytest.raises(IndexError, match="holds 9"):
+        device.scatter_add(chosen, weights, rows + 1, total)
+    with pytest.raises(ValueError, match="must ascend"):
+        device.scatter_add(chosen, weights, ints(0, 3, 3, 8), total)
+    with pytest.raises(ValueError, match="a weight and a place"):
+        device.scatter_add(chosen, weights[:3], rows, total)
+
+
 def test_the_fastest_instruction_set_is_the_default() -> None:
     assert instruction_sets()[-1] == "plain"
     assert Device(1).instruction_set == instruction_sets()[0]

@@ -108,11 +108,12 @@ class CpuOperations:
             order = np.argsort(picked, None, kind="stable")
             used, starts = np.unique(picked.ravel()[order], return_index=True)
             for expert, pairs in zip(used.tolist(), np.split(order, starts[1:]), strict=True):
-                rows, weight = pairs // picked.shape[1], weights.ravel()[pairs, None]
+                rows, weight = (pairs // picked.shape[1]).astype(np.int32), weights.ravel()[pairs]
+                inputs = self._kernels.gather(x, rows)
                 gate_up, down = experts.matrices[expert]
-                inner = self.linear(x[rows] * weight if weighs_inputs else x[rows], gate_up)
+                inner = self.linear(inputs * weight[:, None] if weighs_inputs else inputs, gate_up)
                 y = self.linear(self.gate(inner, experts.activation) if experts.activation else inner, down)
-                total[rows] += y if weighs_inputs else y * weight
+                self._kernels.scatter_add(y, np.ones_like(weight) if weighs_inputs else weight, rows, total)
         return total
 
 
