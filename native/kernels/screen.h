@@ -30,7 +30,7 @@ struct ScreenFormat {
     float peak, half_length;
   };
   static constexpr Limits kWeightLimits{63, 150}, kInputLimits{127, 211};
-  static constexpr int kRows = kTileRows, kDepth = 4, kSteps = kGroup / kDepth, kOffset = 64;
+  static constexpr int kRows = kIntegerTileRows, kDepth = 4, kSteps = kGroup / kDepth, kOffset = 64;
 
   struct Weights {
     uint8_t codes[kSteps][kPanel][kDepth];
@@ -108,8 +108,8 @@ struct ScreenFormat {
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(tile.starts[r]);
       }
-#pragma GCC unroll 2
-      for (int step = 0; step < kSteps; ++step) {
+      PREFOLD_UNROLL  // in a loop, GCC copies or spills the sums
+          for (int step = 0; step < kSteps; ++step) {
         next.advance();
         Ints w[kTileVectors];
         PREFOLD_UNROLL
