@@ -143,25 +143,37 @@ class Device {
     return result;
   }
 
-  py::array linear_argmax(const py::array& x, OwnedMatrix& matrix, const OwnedNorm* norm) {
+  py::array linear_argmax(const py::array& x, const OwnedMatrix& matrix, const OwnedNorm* norm) {
     const auto rows = inputs_for(x, matrix);
     const Norm scale = view(norm, rows.width);
     require(!matrix.gated, "matrix", "must not be gated");
     require(matrix.parts.size() == 1, "matrix", "must have one format");
-    OwnedMatrix::Part& part = matrix.parts[0];
-    // Without vector instructions, bytes are slower to multiply than floats.
-    if (!part.screen && kernels_.name() != "plain") add_screen(part);
-    const Matrix packed = part;
     py::array_t<int32_t> result(rows.count);
     int32_t* out = result.mutable_data();
-    run("linear_argmax", [&] {
-      if (packed.screen) {
-        kernels_.screened_argmax(pool_, rows, scale, packed, out);
-      } else {
-        kernels_.linear_argmax(pool_, rows, scale, packed, out);
-      }
-    });
+    run("linear_argmax", [&] { kernels_.linear_argmax(pool_, rows, scale, matrix.parts[0], out); });
     return result;
+  }
+
+  std::optional<OwnedScreen> screen(const OwnedMatrix& matrix, size_t most_bytes) {
+    require_own(matrix);
+    const size_t bytes = matrix.parts.size() == 1 ? kernels_.screen_bytes(matrix.parts[0]) : 0;
+    if (bytes == 0 || bytes > most_bytes) return {};
+    OwnedScreen result{matrix, Region(bytes)};
+    result.matrix.parts[0].screen = result.memory.data();
+    run("linear_argmax", [&] { kernels_.pack_screen(pool_, result.matrix.parts[0]); });
+    return result;
+  }
+
+  std::pair<py::array, int> screened_argmax(const py::array& x, const OwnedScreen& screen,
+                                            const OwnedNorm* norm) {
+    const auto rows = inputs_for(x, screen.matrix);
+    const Norm scale = view(norm, rows.width);
+    py::array_t<int32_t> result(rows.count);
+    int32_t* out = result.mutable_data();
+    int settled = 0;
+    run("linear_argmax",
+        [&] { settled = kernels_.screened_argmax(pool_, rows, scale, screen.matrix.parts[0], out); });
+    return {result, settled};
   }
 
   void run_layers(const py::array& x, const std::vector<const DenseLayer*>& layers, const py::array& angles,
@@ -482,18 +494,6 @@ class Device {
       first += part.outputs;
     }
     if (gates_later) kernels_.gate(pool_, {all.data, all.count, all.width, all.stride}, out, accumulate);
-  }
-
-  // Made on first use, so that a job with no greedy rows spends no memory on it.
-  void add_screen(OwnedMatrix::Part& part) {
-    const Region memory(kernels_.screen_bytes(part));
-    if (!memory.size()) return;
-    Matrix screened = part;
-    screened.screen = memory.data();
-    run("linear_argmax", [&] { kernels_.pack_screen(pool_, screened); });
-    if (part.screen) return;  // another thread made one meanwhile
-    part.screen_memory = memory;
-    part.screen = memory.data();
   }
 
   py::array run_scan(std::string_view kernel, const Scan& scan, const py::array& states,

@@ -23,6 +23,10 @@ PYBIND11_MODULE(prefold_native, module) {
       .def_readonly("outputs", &OwnedMatrix::outputs)
       .def_readonly("nbytes", &OwnedMatrix::bytes);
 
+  py::class_<OwnedScreen>(module, "Screen").def_property_readonly("nbytes", [](const OwnedScreen& screen) {
+    return screen.memory.size();
+  });
+
   py::class_<OwnedNorm>(module, "Norm")
       .def(py::init([](const py::array& weight, float epsilon) {
              const auto values = span_of<float>(weight, "weight");
@@ -54,6 +58,8 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("dequantise", &Device::dequantise, "matrix"_a, "outputs"_a)
       .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
+      .def("screen", &Device::screen, "matrix"_a, "most_bytes"_a)
+      .def("screened_argmax", &Device::screened_argmax, "x"_a, "screen"_a, "norm"_a = py::none())
       .def("run_layers", &Device::run_layers, "x"_a, "layers"_a, "angles"_a, "slots"_a, "copy_from"_a,
            "copy_to"_a, "plan"_a)
       .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)

@@ -15,7 +15,6 @@ namespace prefold {
 struct OwnedMatrix {
   struct Part : Matrix {
     std::shared_ptr<std::byte> memory;
-    Region screen_memory = {};
   };
   std::vector<Part> parts;
   int inputs, outputs;
@@ -24,6 +23,12 @@ struct OwnedMatrix {
   size_t bytes;
 
   bool gates_later() const { return gated && parts.size() > 1; }
+};
+
+// A matrix of one part, whose `screen` points to `memory`.
+struct OwnedScreen {
+  OwnedMatrix matrix;
+  Region memory;
 };
 
 struct OwnedNorm {

@@ -32,6 +32,11 @@ class Matrix:
     def nbytes(self) -> int: ...
 
 @final
+class Screen:
+    @property
+    def nbytes(self) -> int: ...
+
+@final
 class Norm:
     def __init__(self, weight: _Floats, epsilon: float) -> None: ...
     @property
@@ -110,10 +115,13 @@ class Device:
         """norm(x) @ matrix.T, added in place to `add_to` if that is given."""
 
     def linear_argmax(self, x: _Floats, matrix: Matrix, norm: Norm | None = None) -> _Ints:
-        """The first largest column of each row of the product, or -1 unless the row is all finite.
+        """The first largest column of each row of the product, or -1 unless the row is all finite."""
 
-        The first call gives a matrix of plain floats a screen, which takes 1.06 bytes more for each weight.
-        """
+    def screen(self, matrix: Matrix, most_bytes: int) -> Screen | None:
+        """A coarse copy of the matrix in bytes, if that is of plain floats with no gate, and the copy fits."""
+
+    def screened_argmax(self, x: _Floats, screen: Screen, norm: Norm | None = None) -> tuple[_Ints, int]:
+        """What `linear_argmax` gives, and for how many rows the screen spared the whole product."""
 
     def run_layers(
         self,

@@ -44,7 +44,7 @@ class CpuBackend:
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)
         self.recurrence = CpuRecurrence(kernels)
         self.encoding = CpuEncoding(kernels)
-        self.sampler = CpuSampler(kernels)
+        self.sampler = CpuSampler(kernels, self._memory_share)
         self.fusion = CpuFusion(kernels)
 
     def active(self) -> nullcontext[None]:
@@ -59,4 +59,5 @@ class CpuBackend:
     def close(self) -> None:
         self.caches.kv_caches.clear()
         self.recurrence.pools.clear()
+        self.sampler.greedy_heads.clear()
         self.weights.torch_threads.close()

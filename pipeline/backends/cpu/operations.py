@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pipeline.backends import host_sampling
 from pipeline.backends.cpu import gates
 from pipeline.backends.cpu.attention import Batch
+from pipeline.backends.cpu.greedy_head import GreedyHead
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
 from pipeline.backends.draws import draws_of
 from pipeline.backends.host_sampling import Floats
@@ -120,8 +121,9 @@ class CpuOperations:
 class CpuSampler:
     """Steps are never overlapped here, so there are no placeholders to fill and nothing to wait for."""
 
-    def __init__(self, kernels: native.Device) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: native.Device, memory_share: float) -> None:
+        self._kernels, self._memory_share = kernels, memory_share
+        self.greedy_heads: dict[native.Matrix, GreedyHead] = {}
 
     def expect(self, vocabulary_size: int, transform: LogitTransform | None) -> None:
         pass
@@ -153,7 +155,9 @@ class CpuSampler:
         x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
         if top is None and keeps_argmax and draws.masks is None and all(row.is_argmax for row in draws.rows):
-            return BareTokens(kernels.linear_argmax(x, matrix, rms_norm).tolist())
+            if matrix not in self.greedy_heads:  # only now, so that a job with no greedy rows needs no screen
+                self.greedy_heads[matrix] = GreedyHead(kernels, matrix, self._memory_share)
+            return BareTokens(self.greedy_heads[matrix].argmax(x, rms_norm).tolist())
 
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):
