@@ -60,7 +60,7 @@ PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return dot_parts<8>(sums, weights, inputs);
 }
 
-// As `dot_bytes`, for weights from 0 to 64 with no offset. The sums may be held as two halves of 16 bits,
+// As `dot_bytes`, for weights from 0 to 127 with no offset. The sums may be held as two halves of 16 bits,
 // which wrap: one of a lane's first two products, and one of its last two. `widen_small` adds the halves.
 // Where `kHasShortSums`, weights may reach 255 if the sizes of each pair of inputs add up to at most 128.
 PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {

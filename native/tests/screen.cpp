@@ -65,6 +65,19 @@ PREFOLD_TEST(screen_keeps_a_winner_that_rounding_hides) {
   }
 }
 
+// Bytes hold all these numbers exactly. But near 2^25 the float product rounds each 3 that it adds up to 4.
+PREFOLD_TEST(screen_keeps_a_winner_that_float_rounding_makes) {
+  Table x(1, kGroup), weights(kColumns, kGroup);
+  x.fill([](int, int c) { return c == 0 ? 127 : c == 1 ? 0 : 3; });
+  weights.fill([](int r, int c) { return r != 1000 || c == 0 ? 0 : c == 1 ? 63 : 1; });
+  std::vector<float> bias(kColumns);
+  bias[0] = 0x1p25f + 220;
+  bias[1000] = 0x1p25f;
+  const PackedMatrix matrix(test, weights, Format::float32, bias.data());
+  test.equal("winner", matrix.argmax(test.pool, x.in())[0], 1000);
+  test.equal("settled", check_screen(test, matrix, x), 1);
+}
+
 PREFOLD_TEST(screen_holds_across_the_range_of_floats) {
   constexpr float kSizes[] = {0, 0x1p-140f, 0x1p-75f, 0x1p-55f, 0x1p-30f, 1, 0x1p45f, 0x1p63f, 0x1p125f};
   Table x(std::size(kSizes), 65, test.random);
