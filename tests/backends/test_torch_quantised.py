@@ -351,7 +351,8 @@ def test_rounding_gives_the_weights_of_the_cpu_backend(route, precision, monkeyp
     weights, ops = route.open(model={"precision": precision})
     weight, identity = floats(route.noise(50, 201)), torch.eye(201)
     weight[3], weight[4, :64] = 0, weight[4, :64] * 1e-6
-    cpu = open_backend(validate({"hardware": {"backend": "cpu"}, "model": {"precision": precision}}), [])
+    model = {"precision": precision, "short_sums": False}
+    cpu = open_backend(validate({"hardware": {"backend": "cpu"}, "model": model}), [])
     expected = cpu.ops.to_torch(cpu.ops.linear(identity.numpy(), cpu.weights.matrix([weight])))
     cpu.close()
     found = ops.linear(identity.to(route.device), weights.matrix([weight]))

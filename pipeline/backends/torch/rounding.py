@@ -1,4 +1,4 @@
-"""Rounds a plain matrix to quantised blocks on the device, as the CPU's kernels do for `int8` and `int4`."""
+"""Rounds a plain matrix to quantised blocks on the device, as the CPU's formats `int8` and `int4` do."""
 
 from itertools import pairwise
 
