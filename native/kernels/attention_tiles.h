@@ -69,8 +69,11 @@ void mix_tile(const float* weights, ptrdiff_t stride, const Chunk& chunk, const 
   for (ptrdiff_t key = first; key < end;) {
     const ptrdiff_t block = key / kBlockSlots, stop = std::min<ptrdiff_t>(end, (block + 1) * kBlockSlots);
     const ptrdiff_t offset = (kBlockSlots + key % kBlockSlots) * width + dimension;
-    const T *value = chunk.block<T>(block) + offset, *ahead = next.block<T>(block) + offset;
-    for (; key < stop; ++key, value += width, ahead += width) {
+    const T* value = chunk.block<T>(block) + offset;
+    // The passes over a block's dimensions fetch the next one in the order of its addresses.
+    const T* ahead =
+        next.block<T>(block) + kBlockSlots * (width + dimension) + key % kBlockSlots * kVectors * kLanes;
+    for (; key < stop; ++key, value += width, ahead += kVectors * kLanes) {
       PREFOLD_UNROLL
       for (int d = 0; d < kVectors * kLanes; d += 64 / sizeof(T)) __builtin_prefetch(ahead + d, 0, 2);
       Floats x[kVectors];
