@@ -150,16 +150,31 @@ std::vector<double> reference(const Batch& batch, int row, int head, int window)
   return mixed;
 }
 
-constexpr double kByteBound = 0.1;
-
-// Values have unit variance, so the bound is absolute. In bytes, a value of up to 3 is off by up to 0.012.
+// Values have unit variance, so the bound is absolute. Bytes err far more, most where few keys share the
+// weight.
 void check_row(Test& test, const Batch& batch, const Table& out, int row, int window, double bound = 3e-6) {
   const int size = batch.heads.size;
-  if (batch.type == k16v8) bound = kByteBound;
+  if (batch.type == k16v8) bound = 0.1;
   for (int head = 0; head < out.width / size; ++head) {
     const auto expected = reference(batch, row, head, window);
     for (int d = 0; d < size; ++d) test.near("output", out[row][head * size + d], expected[d], bound);
   }
+}
+
+// The root mean square of the outputs' errors, over that of the outputs.
+double relative_error(const Batch& batch, const Table& out, int window = 0) {
+  const int size = batch.heads.size;
+  double errors = 0, squares = 0;
+  for (int row = 0; row < out.count; ++row) {
+    for (int head = 0; head < out.width / size; ++head) {
+      const auto expected = reference(batch, row, head, window);
+      for (int d = 0; d < size; ++d) {
+        errors += std::pow(out[row][head * size + d] - expected[d], 2);
+        squares += std::pow(expected[d], 2);
+      }
+    }
+  }
+  return std::sqrt(errors / squares);
 }
 
 PREFOLD_TEST(attend_matches_reference) {
@@ -173,6 +188,7 @@ PREFOLD_TEST(attend_matches_reference) {
                       page_size);
         const Table out = Paged(test, batch, page_size).attend(test.pool, window);
         for (int row = 0; row < out.count; ++row) check_row(test, batch, out, row, window);
+        test.near("relative error", relative_error(batch, out, window), 0, 0.05);
         test.gaps_untouched(out);
       }
     }
@@ -294,22 +310,6 @@ PREFOLD_TEST(attend_spreads_nan_only_to_queries_that_see_it) {
       }
     }
   }
-}
-
-// The root mean square of the outputs' errors, over that of the outputs.
-double relative_error(const Batch& batch, const Table& out) {
-  const int size = batch.heads.size;
-  double errors = 0, squares = 0;
-  for (int row = 0; row < out.count; ++row) {
-    for (int head = 0; head < out.width / size; ++head) {
-      const auto expected = reference(batch, row, head, 0);
-      for (int d = 0; d < size; ++d) {
-        errors += std::pow(out[row][head * size + d] - expected[d], 2);
-        squares += std::pow(expected[d], 2);
-      }
-    }
-  }
-  return std::sqrt(errors / squares);
 }
 
 // Some models' keys have dimensions hundreds of times the others, and their values pass the largest float16.
