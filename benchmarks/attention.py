@@ -48,7 +48,7 @@ def timer(device: native.Device, heads: Heads, case: Case, dtype: str, layers: i
     rng, none = np.random.default_rng(0), np.zeros(0, np.int32)
     caches = [native.LayerCache(case.slots, heads.keys, heads.size, dtype) for _ in range(layers)]
     qkv = rng.standard_normal((case.slots, (1 + 2 * heads.keys) * heads.size), np.float32)
-    unturned = np.tile(np.repeat(np.float32([1, 0]), heads.size // 2), (case.slots, 1))
+    unturned = np.tile(np.repeat(np.array([1, 0], np.float32), heads.size // 2), (case.slots, 1))
     for cache in caches:
         device.write_cache(cache, qkv, unturned, np.arange(case.slots, dtype=np.int32), none, none)
 
