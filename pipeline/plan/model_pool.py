@@ -9,25 +9,17 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from pipeline.backends.protocols import Backend
-from pipeline.core.compatibility import FLOAT16, INTEGER_KV, SHORT_SUMS, Behaviour
+from pipeline.core.compatibility import FLOAT16, Behaviour, Change
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import (
-    Route,
-    backend_for,
-    check_plain_batches,
-    defaults_to_float16,
-    forecast_route,
-    open_model,
-    route_of,
-    with_dtype,
-)
+from pipeline.engine.model_loader import Route, backend_for, check_plain_batches, forecast_route, open_model, route_of
 from pipeline.engine.overflow import OverflowGuard
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
 from pipeline.plan.job_size import job_size
+from pipeline.plan.number_types import newer_defaults, without
 from pipeline.plan.plan import Plan
 
 FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
@@ -50,11 +42,8 @@ class PooledModel:
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
         self.key = model_key(options)
-        self._defaults_to_float16 = defaults_to_float16(self.checkpoint, self.options)
-        self._is_widened = False  # whether bfloat16 has taken the place of that default
-        self._may_sum_short = self._sums_short = self.backend.weights.sums_short
-        self._defaults_to_integer_kv = self.backend.cache_dtype == "k16v8" and not options.cache.dtype
-        self._cache_options = options.cache  # of the backend: float16 may take the place of that default
+        self._newer_defaults = newer_defaults(self.checkpoint, self.backend, self.options)
+        self._undone: set[Change] = set()  # those of them that the backend goes without
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -105,13 +94,10 @@ class PooledModel:
         self.options, self._loader, self._finished = replace(options, media=self.options.media), None, []
 
     def choose_dtype(self, behaviour: Behaviour) -> None:
-        """Take the number type that a job starts in, whatever an earlier job on this model ended in."""
-        is_widened = self._defaults_to_float16 and not behaviour.has(FLOAT16)
-        sums_short = self._may_sum_short and behaviour.has(SHORT_SUMS)
-        keeps_floats = self._defaults_to_integer_kv and not behaviour.has(INTEGER_KV)
-        cache = replace(self.options.cache, dtype="float16") if keeps_floats else self.options.cache
-        if (is_widened, sums_short, cache) != (self._is_widened, self._sums_short, self._cache_options):
-            self._is_widened, self._sums_short, self._cache_options = is_widened, sums_short, cache
+        """Take the number types that a job starts in, whatever an earlier job on this model ended in."""
+        undone = {change for change in self._newer_defaults if not behaviour.has(change)}
+        if undone != self._undone:
+            self._undone = undone
             self.unload()
 
     def media_loader(self, folder: str) -> MediaLoader:
@@ -146,24 +132,19 @@ class PooledModel:
         size = job_size(plan, self.key)
 
         def assemble() -> Engine:
-            typed = self._typed(options)
-            return assemble_engine(self.checkpoint, self.backend, typed, self._loader, pool_size, self._loaded, size)
+            return assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded, size)
 
         self._engine = assemble()
-        if self._defaults_to_float16 and not self._is_widened:
+        if FLOAT16 in self._newer_defaults - self._undone:
             self._engine = cast(Engine, OverflowGuard(self._engine, partial(self._widen, assemble)))
         self._route = route_of(self._engine.model)
         return self._engine
 
     def _widen(self, assemble: Callable[[], Engine]) -> Engine:
-        self._is_widened = True
+        self._undone.add(FLOAT16)
         self.unload()
         gc.collect()  # so that the weights are never held twice
         return assemble()
-
-    def _typed(self, options: Options) -> Options:
-        options = replace(options, model=replace(options.model, short_sums=self._sums_short))
-        return with_dtype(options, "bfloat16") if self._is_widened else options
 
     def _engine_options(self, plan: Plan) -> Options:
         """The options of an engine that serves all of this model's tasks."""
@@ -200,7 +181,7 @@ class PooledModel:
     def unload(self) -> None:
         """Free the weights and the cache. The next job loads the checkpoint again."""
         self.close()
-        self.backend = backend_for(self.checkpoint, replace(self._typed(self.options), cache=self._cache_options))
+        self.backend = backend_for(self.checkpoint, without(self._undone, self.options))
 
     def close(self) -> None:
         self._loaded.clear()

@@ -18,7 +18,7 @@ from pipeline.backends.torch.operations import FusedOperations
 from pipeline.backends.torch.peak import peak_flops
 from pipeline.backends.torch.sampler import TorchSampler
 from pipeline.backends.torch.tf32 import without_tf32
-from pipeline.backends.torch.trials import Trials
+from pipeline.backends.torch.trials import AMPERE, Trials
 from pipeline.backends.torch.weights import TorchWeightLoader
 from pipeline.core import machine
 from pipeline.core.options import Options
@@ -36,7 +36,7 @@ class TorchBackend:
         self._device, self._memory_share = torch.device(hardware.device or "cuda"), hardware.memory_share
         self.has_own_memory = self._on_gpu = self._device.type == "cuda"
         generation = torch.cuda.get_device_capability(self._device)[0] if self._on_gpu else 0
-        has_bfloat16 = generation >= 8 or not self._on_gpu
+        has_bfloat16 = generation >= AMPERE or not self._on_gpu
         if hardware.dtype == "bfloat16" and not has_bfloat16:
             raise Refusal("This GPU is older than Ampere, and has no bfloat16. Use hardware.dtype=float16.")
         self.dtype = hardware.dtype or ("bfloat16" if has_bfloat16 else "float16")

@@ -14,7 +14,7 @@ from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.attention_trial import AttentionTrial, trial_shape
 from pipeline.backends.torch.flash import FlashAttention
-from pipeline.backends.torch.trials import Trial, Trials
+from pipeline.backends.torch.trials import AMPERE, Trial, Trials
 from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
 
@@ -26,7 +26,6 @@ FLASH_GENERATIONS = {"flash3": range(9, 10), "flash4": range(9, 11), "flash2": r
 TOLERANCE = 0.05
 TRIAL_WINDOW = 24
 TRITON = "Triton's attention"
-TRITON_GENERATION = 8  # it uses no tensor cores before Ampere
 
 
 def open_attention(
@@ -65,7 +64,7 @@ def _triton_obstacle(trials: Trials, options: Options, generation: int, layers: 
         return "hardware.triton=false turns it off"
     if not trials.tries_triton:
         return "on a CPU it needs TRITON_INTERPRET=1"
-    if 0 < generation < TRITON_GENERATION:
+    if 0 < generation < AMPERE:
         return "it is not written for this device"
     return "" if layers else "the model's attention is not of a kind that it computes"
 

@@ -12,6 +12,7 @@ from pipeline.errors import Refusal, first_line
 
 # Shares of the largest result. That of float32 is too small for TF32 to pass.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+AMPERE = 8  # its major compute capability. Earlier GPUs have no bfloat16, and Triton uses no tensor cores on them
 DISAGREES = "its answers differ from stock PyTorch's"
 log = logging.getLogger("prefold")
 

@@ -14,6 +14,7 @@ from pipeline.backends.torch.kernels.gates import Gate, gated
 from pipeline.backends.torch.kernels.spans import find_tile
 from pipeline.backends.torch.matrices import DenseWeights
 from pipeline.backends.torch.products import Spans, most_tiles
+from pipeline.backends.torch.trials import AMPERE
 
 
 class Tile(NamedTuple):
@@ -29,7 +30,6 @@ TILES = Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 
 # Triton uses no tensor cores in float32 or before Ampere, and a thread then holds the whole depth of its operands.
 SHALLOW = Tile(32, 64, 16, 4, 2)
 BAND = tl.constexpr(8)  # tiles of rows that run together, so that both they and their weights stay in the L2 cache
-AMPERE = 8
 
 
 class Fused(NamedTuple):

@@ -14,6 +14,7 @@ from pipeline.backends.quantised.blocks import QuantisedBlocks
 from pipeline.backends.torch.kernels.blocks import dequantise_tile, kernel_arguments
 from pipeline.backends.torch.kernels.spans import find_tile
 from pipeline.backends.torch.products import PlainProducts, Spans, most_tiles
+from pipeline.backends.torch.trials import AMPERE
 
 
 class Tile(NamedTuple):
@@ -28,7 +29,6 @@ FEW_ROWS, MANY_ROWS = Tile(16, 32, 256), Tile(64, 64, 64)
 SHALLOW = Tile(16, 32, 32)
 DEQUANTISED_TILE = 16, 128
 WARPS, STAGES = 4, 3
-AMPERE = 8
 MAX_ROW_TILES = 4  # past this, dequantising once for cuBLAS costs less than doing so for each tile of rows
 
 

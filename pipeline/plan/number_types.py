@@ -1,0 +1,30 @@
+"""The defaults of a model's arithmetic that are newer than a release, and the options that undo each."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from pipeline.backends.protocols import Backend
+from pipeline.core.compatibility import FLOAT16, INTEGER_KV, SHORT_SUMS, Change
+from pipeline.core.options import Options
+from pipeline.engine.model_loader import defaults_to_float16, with_dtype
+from pipeline.models.loading.checkpoint import Checkpoint
+
+
+def newer_defaults(checkpoint: Checkpoint, backend: Backend, options: Options) -> set[Change]:
+    """Those that this backend took when it was opened with these options."""
+    is_taken = {
+        FLOAT16: defaults_to_float16(checkpoint, options),
+        SHORT_SUMS: backend.weights.sums_short,
+        INTEGER_KV: backend.cache_dtype == "k16v8" and not options.cache.dtype,
+    }
+    return {change for change in is_taken if is_taken[change]}
+
+
+def without(changes: Container[Change], options: Options) -> Options:
+    if FLOAT16 in changes:
+        options = with_dtype(options, "bfloat16")
+    if SHORT_SUMS in changes:
+        options = replace(options, model=replace(options.model, short_sums=False))
+    if INTEGER_KV in changes:
+        options = replace(options, cache=replace(options.cache, dtype="float16"))
+    return options
