@@ -224,7 +224,7 @@ def test_embed():
 def test_host(monkeypatch):
     monkeypatch.setattr("benchmarks.host.TIERS", {"None": {"host_size": 0}, "Default": {}})
     monkeypatch.setattr("benchmarks.host.DOCUMENT_TOKENS", 100)
-    printed = benchmark("host", "--rows", 5, "--steps", 3, "--documents", 48, "--rounds", 1)
+    printed = benchmark("host", "--rows", 5, "--steps", 3, "--documents", 48, "--rounds", 1, "--gpu", "L4")
     assert len(re.findall(r"^\| (Greedy|Top-p) \|", printed, re.MULTILINE)) == 4
     unused, returning = re.findall(r"^\| Default \|.* ([\d,]+) \|$", printed, re.MULTILINE)
     assert (unused, returning != "0") == ("0", True)
