@@ -15,10 +15,11 @@ from pipeline.backends.specs import Attention, KvCacheSpec, LatentCacheSpec, Rop
 from pipeline.backends.torch.attention_trial import AttentionTrial, trial_shape
 from pipeline.backends.torch.trials import Trials
 from pipeline.core.step import Step
-from tests.conformance import test_operations as operations
-from tests.conformance.test_operations import backend_on, check_attention, given, noise, one_row
+from tests.conformance import test_attention as attention_tests
+from tests.conformance.test_attention import check_attention
 from tests.support.engines import random_tokens
 from tests.support.hardware import only, slow_on
+from tests.support.operations import backend_on, given, noise, one_row
 from tests.support.parity import logprob_errors, save_named
 
 SMALL = Attention(2, KvCacheSpec(1, 16))
@@ -45,15 +46,15 @@ def test_more_steps(hardware, seed, dtype, bound):
 
 
 @only("torch triton")
-@pytest.mark.parametrize("name", operations.ROPES)
+@pytest.mark.parametrize("name", attention_tests.ROPES)
 def test_norms_and_rope(hardware, name):
-    operations.test_norms_and_rope_of_queries_and_of_the_stored_kv(hardware, name)
+    attention_tests.test_norms_and_rope_of_queries_and_of_the_stored_kv(hardware, name)
 
 
 @only("torch triton")
 @pytest.mark.parametrize("causal", [False, True])
 def test_bidirectional_spans(hardware, causal):
-    operations.test_a_causal_layer_ignores_bidirectional_spans(hardware, causal)
+    attention_tests.test_a_causal_layer_ignores_bidirectional_spans(hardware, causal)
 
 
 @slow_on("torch triton", "cuda")
@@ -130,7 +131,7 @@ def test_angles_are_accurate_at_long_positions(hardware):
     positions, rope, qkv = [131_071, 1_000_003, 9_999_999], Rope(tuple(0.6**at for at in range(8))), noise(3, 64)
     _, queries, _ = written(hardware, replace(one_row(3), positions=array("i", positions)), qkv, rope)
     angles = (torch.tensor(positions)[:, None] * torch.tensor(rope.frequencies)).double()
-    expected = operations.rotated(qkv[:, :32].view(3, 2, 16).double(), angles, 1.0)
+    expected = attention_tests.rotated(qkv[:, :32].view(3, 2, 16).double(), angles, 1.0)
     assert (queries - expected.flatten(1)).abs().max() < 1e-5
 
 
