@@ -50,6 +50,19 @@ Rows<T> rows_of(const py::array& array, const char* name) {
   return rows;
 }
 
+template <class T>
+Rows<T> shaped_rows(const py::array& array, int count, int width, const char* name) {
+  const Rows<T> rows = rows_of<T>(array, name);
+  require(rows.count == count && rows.width == width, name, "has the wrong shape");
+  return rows;
+}
+
+inline const float* sized_floats(const py::array& array, int size, const char* name) {
+  const auto values = span_of<float>(array, name);
+  require(std::ssize(values) == size, name, "has the wrong size");
+  return values.data();
+}
+
 inline void require_within(std::span<const int32_t> values, int64_t low, int64_t end, const char* name) {
   for (const int32_t value : values) {
     if (value < low || value >= end) {

@@ -1,4 +1,4 @@
-// A decoder layer's matrices, norms and cache, checked against each other once for `Device::run_layers`.
+// A decoder layer's matrices, norms and cache, checked against each other once for `run_layers`.
 #pragma once
 
 #include <optional>

@@ -2,9 +2,17 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "python/device.h"
+#include "python/operations/attention.h"
+#include "python/operations/ceilings.h"
+#include "python/operations/encoders.h"
+#include "python/operations/experts.h"
+#include "python/operations/layers.h"
+#include "python/operations/matrices.h"
+#include "python/operations/recurrence.h"
+#include "python/operations/sampling.h"
+#include "python/operations/screen.h"
 
-namespace prefold {
+namespace prefold::operations {
 
 using namespace py::literals;
 
@@ -51,46 +59,45 @@ PYBIND11_MODULE(prefold_native, module) {
       .def(py::init<int, const std::optional<std::string>&>(), "threads"_a, "instruction_set"_a = py::none())
       .def_property_readonly("instruction_set", &Device::instruction_set)
       .def("seconds", &Device::seconds)
-      .def("pack", &Device::pack, "parts"_a, "dtype"_a, "format"_a, "bias"_a = py::none(), "gated"_a = false)
-      .def("pack_blocks", &Device::pack_blocks, "parts"_a, "layout"_a, "round_inputs"_a,
-           "bias"_a = py::none(), "gated"_a = false)
-      .def("stack", &Device::stack, "matrices"_a, "gated"_a = false)
-      .def("dequantise", &Device::dequantise, "matrix"_a, "outputs"_a)
-      .def("linear", &Device::linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
-      .def("linear_argmax", &Device::linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
-      .def("screen", &Device::screen, "matrix"_a, "most_bytes"_a)
-      .def("screened_argmax", &Device::screened_argmax, "x"_a, "screen"_a, "norm"_a = py::none())
-      .def("run_layers", &Device::run_layers, "x"_a, "layers"_a, "angles"_a, "slots"_a, "copy_from"_a,
-           "copy_to"_a, "plan"_a)
-      .def("angles", &Device::angles, "positions"_a, "frequencies"_a, "scale"_a)
-      .def("gather", &Device::gather, "x"_a, "rows"_a)
-      .def("scatter_add", &Device::scatter_add, "x"_a, "weights"_a, "rows"_a, "add_to"_a)
-      .def("gelu", &Device::gelu, "x"_a)
-      .def("touch", &Device::touch, "caches"_a, "end_slot"_a)
-      .def("take_rows", &Device::copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)
-      .def("put_rows", &Device::copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)
-      .def("write_cache", &Device::write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a,
-           "copy_to"_a, "query_norm"_a = py::none(), "key_norm"_a = py::none(), "value_norm"_a = py::none())
-      .def("rotate", &Device::rotate, "heads"_a, "head_size"_a, "angles"_a, "norm"_a = py::none())
-      .def("write_latent", &Device::write_latent, "latent"_a, "rotary"_a, "cache"_a, "slots"_a)
-      .def("attend", &Device::attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
+      .def("pack", &pack, "parts"_a, "dtype"_a, "format"_a, "bias"_a = py::none(), "gated"_a = false)
+      .def("pack_blocks", &pack_blocks, "parts"_a, "layout"_a, "round_inputs"_a, "bias"_a = py::none(),
+           "gated"_a = false)
+      .def("stack", &stack, "matrices"_a, "gated"_a = false)
+      .def("dequantise", &dequantise, "matrix"_a, "outputs"_a)
+      .def("linear", &linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
+      .def("linear_argmax", &linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
+      .def("screen", &screen, "matrix"_a, "most_bytes"_a)
+      .def("screened_argmax", &screened_argmax, "x"_a, "screen"_a, "norm"_a = py::none())
+      .def("run_layers", &run_layers, "x"_a, "layers"_a, "angles"_a, "slots"_a, "copy_from"_a, "copy_to"_a,
+           "plan"_a)
+      .def("angles", &angles, "positions"_a, "frequencies"_a, "scale"_a)
+      .def("gather", &gather, "x"_a, "rows"_a)
+      .def("scatter_add", &scatter_add, "x"_a, "weights"_a, "rows"_a, "add_to"_a)
+      .def("gelu", &gelu, "x"_a)
+      .def("touch", &touch, "caches"_a, "end_slot"_a)
+      .def("take_rows", &copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)
+      .def("put_rows", &copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)
+      .def("write_cache", &write_cache, "cache"_a, "qkv"_a, "angles"_a, "slots"_a, "copy_from"_a, "copy_to"_a,
+           "query_norm"_a = py::none(), "key_norm"_a = py::none(), "value_norm"_a = py::none())
+      .def("rotate", &rotate, "heads"_a, "head_size"_a, "angles"_a, "norm"_a = py::none())
+      .def("write_latent", &write_latent, "latent"_a, "rotary"_a, "cache"_a, "slots"_a)
+      .def("attend", &attend, "cache"_a, "queries"_a, "positions"_a, "table_starts"_a, "pages"_a,
            "page_size"_a, "first_keys"_a, "scale"_a, "share_prefixes"_a = true, "soft_cap"_a = 0.f,
            "sinks"_a = py::none())
-      .def("attend_texts", &Device::attend_texts, "qkv"_a, "lengths"_a, "heads"_a, "kv_heads"_a, "scale"_a,
+      .def("attend_texts", &attend_texts, "qkv"_a, "lengths"_a, "heads"_a, "kv_heads"_a, "scale"_a,
            "radius"_a = py::none(), "bias"_a = py::none())
-      .def("normalise", &Device::normalise, "x"_a, "weight"_a, "epsilon"_a, "bias"_a = py::none(),
+      .def("normalise", &normalise, "x"_a, "weight"_a, "epsilon"_a, "bias"_a = py::none(),
            "add_to"_a = py::none())
-      .def("activate", &Device::activate, "x"_a, "activation"_a, "gated"_a = false)
-      .def("touch_rows", &Device::touch_rows, "arrays"_a, "rows"_a)
-      .def("convolve", &Device::convolve, "states"_a, "spans"_a, "x"_a, "taps"_a, "bias"_a,
-           "gates"_a = py::none())
-      .def("gated_delta", &Device::gated_delta, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "strengths"_a,
+      .def("activate", &activate, "x"_a, "activation"_a, "gated"_a = false)
+      .def("touch_rows", &touch_rows, "arrays"_a, "rows"_a)
+      .def("convolve", &convolve, "states"_a, "spans"_a, "x"_a, "taps"_a, "bias"_a, "gates"_a = py::none())
+      .def("gated_delta", &gated_delta, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "strengths"_a,
            "length_epsilon"_a)
-      .def("mamba2", &Device::mamba2, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "skip"_a)
-      .def("sample", &Device::sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
+      .def("mamba2", &mamba2, "states"_a, "spans"_a, "inputs"_a, "weights"_a, "skip"_a)
+      .def("sample", &sample, "logits"_a, "draws"_a, "top"_a, "masks"_a = std::vector<py::bytes>(),
            "processed"_a = std::vector<bool>())
-      .def("multiply_only", &Device::multiply_only, "format"_a, "rounds"_a)
-      .def("read_only", &Device::read_only, "data"_a);
+      .def("multiply_only", &multiply_only, "format"_a, "rounds"_a)
+      .def("read_only", &read_only, "data"_a);
 }
 
-}  // namespace prefold
+}  // namespace prefold::operations

@@ -14,19 +14,6 @@ using ScanInputs = std::tuple<py::array, py::array, py::array, py::array, py::ar
 // The fields of `pipeline.backends.recurrence.Scan`.
 using ScanWeights = std::tuple<int, py::array, py::array, py::array, float, std::pair<float, float>>;
 
-template <class T>
-Rows<T> shaped_rows(const py::array& array, int count, int width, const char* name) {
-  const Rows<T> rows = rows_of<T>(array, name);
-  require(rows.count == count && rows.width == width, name, "has the wrong shape");
-  return rows;
-}
-
-inline const float* sized_floats(const py::array& array, int size, const char* name) {
-  const auto values = span_of<float>(array, name);
-  require(std::ssize(values) == size, name, "has the wrong size");
-  return values.data();
-}
-
 inline States states_of(const py::array& slots, const py::array& spans, int tokens, int64_t state_size) {
   const auto table = rows_of<const int32_t>(spans, "spans");
   require(table.width == 4 && spans.flags() & py::array::c_style, "spans", "must be a dense [spans, 4]");
