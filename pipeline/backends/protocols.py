@@ -19,6 +19,7 @@ from pipeline.backends.specs import (
     Attention,
     CacheSpec,
     EncoderActivation,
+    EncoderLayers,
     Expert,
     ExpertBiases,
     GateActivation,
@@ -72,6 +73,7 @@ class WeightLoader(Protocol):
 
     quantised_precisions: Sequence[str]  # the values of `model.precision` that it takes for a quantised checkpoint
     sums_short: bool  # whether `model.short_sums` changes its matrices
+    in_integers: bool  # whether products and attention both are. Only then may a speed-up change a media model's bits
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
         """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""
@@ -111,8 +113,14 @@ class WeightLoader(Protocol):
     def sinks(self, scores: Tensor) -> Sinks:
         """A layer's attention sinks: for each query head, a score that joins its softmax and has no value."""
 
-    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
-        """Move transformers' modules here, and return where their inputs go. An encoder may be given our kernels."""
+    def place(
+        self, modules: nn.Module, encoder_layers: EncoderLayers | None = None
+    ) -> tuple[torch.device, torch.dtype]:
+        """Move transformers' modules here, and return where their inputs go.
+
+        A media encoder may be given our kernels. It comes with `encoder_layers`: those of its layers, if any, that
+        may be replaced whole, and run in place.
+        """
 
 
 class Operations(Protocol):

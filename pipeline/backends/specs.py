@@ -1,12 +1,13 @@
 """Plain data that tells a backend what a layer computes: its cache, attention, RoPE, MoE routing and weights."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeline.backends.quantised.blocks import Weight
 
@@ -155,3 +156,20 @@ class LogitTransform:
 
 
 Expert = tuple[Weight, Weight, Weight]  # its gate, up and down matrices
+
+
+class PreNormLayer(NamedTuple):
+    """The parts of a media encoder's layer that adds attention to its input, and then an MLP, each after a norm."""
+
+    attention_norm: nn.LayerNorm
+    qkv: tuple[nn.Linear, nn.Linear, nn.Linear]
+    output: nn.Linear
+    mlp_norm: nn.LayerNorm
+    up: nn.Linear
+    activation: nn.Module
+    down: nn.Linear
+    heads: int
+    scales_queries: bool = False  # and not the scores, which can round differently
+
+
+EncoderLayers = Mapping[nn.Module, PreNormLayer]

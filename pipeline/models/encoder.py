@@ -17,7 +17,7 @@ class Encoder:
         self._backend, self._hidden_size = backend, architecture.hidden_size
         self._modules = family.load(weights, architecture).eval().requires_grad_(False)
         with backend.active():
-            self._device, self._dtype = backend.weights.place(self._modules, is_encoder=True)
+            self._device, self._dtype = backend.weights.place(self._modules, family.pre_norm_layers(self._modules))
         family.check(self.encode)
 
     def encode(self, calls: Sequence[Inputs]) -> Activations:

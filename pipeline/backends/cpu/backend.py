@@ -37,7 +37,8 @@ class CpuBackend:
         self.cache_dtype = choose_cache_dtype(options, layers, kernels.instruction_set)
         self.device = f"cpu ({kernels.instruction_set}, {threads} {'threads' if threads > 1 else 'thread'})"
 
-        self.weights = CpuWeightLoader(kernels, options.model.precision, options.model.short_sums)
+        model = options.model
+        self.weights = CpuWeightLoader(kernels, model.precision, model.short_sums, self.cache_dtype, threads)
         self.arithmetic = f"cpu {kernels.instruction_set}" + (" short sums" if self.weights.sums_short else "")
         self.ops = CpuOperations(kernels)
         self.caches = CpuCaches(kernels, self.cache_dtype)

@@ -18,7 +18,7 @@ from pipeline.backends.host_sampling import Floats
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, layout_of
 from pipeline.backends.quantised.codes import E4M3
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
+from pipeline.backends.specs import Activation, EncoderLayers, Expert, ExpertBiases, Int8Form, MoeRouting
 
 SHORT_FORMATS = {"int8": "int8_short", "int4": "int4_short"}
 
@@ -76,8 +76,16 @@ class _RoutingArrays:
 class CpuWeightLoader:
     quantised_precisions = ("full", "int8")
 
-    def __init__(self, kernels: native.Device, precision: str, short_sums: bool = True) -> None:
-        self._kernels, self._precision = kernels, precision
+    def __init__(
+        self,
+        kernels: native.Device,
+        precision: str,
+        short_sums: bool = True,
+        cache_dtype: str = "float16",
+        threads: int = 1,
+    ) -> None:
+        self._kernels, self._precision, self._threads = kernels, precision, threads
+        self.in_integers = precision in ("int8", "int4") and cache_dtype == "k16v8"
         self.sums_short = short_sums and precision in SHORT_FORMATS and kernels.instruction_set == "avx2"
         self._has_noted_fp8 = False
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
@@ -131,12 +139,15 @@ class CpuWeightLoader:
     def sinks(self, scores: Tensor) -> Floats:
         return Table.of(scores).floats()
 
-    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
-        if is_encoder:
-            from pipeline.backends.cpu.encoder import swap_kernels  # slow to import, and only media needs it
+    def place(
+        self, modules: nn.Module, encoder_layers: EncoderLayers | None = None
+    ) -> tuple[torch.device, torch.dtype]:
+        if encoder_layers is not None:
+            from pipeline.backends.cpu.media_encoder.swap import Swapper  # slow to import, and only media needs it
 
             precision = "int8" if self._precision == "int4" else self._precision
-            swap_kernels(modules, self._kernels, CpuWeightLoader(self._kernels, precision, self.sums_short).matrix)
+            pack = CpuWeightLoader(self._kernels, precision, self.sums_short).matrix
+            Swapper(self._kernels, pack, self._threads, self.in_integers, encoder_layers).swap_within(modules)
         # torch's idle threads would spin against ours, and their number would change the bits.
         self.torch_threads.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

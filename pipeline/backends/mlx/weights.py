@@ -15,7 +15,7 @@ from pipeline.backends.mlx.matrices import Format, Joined, MlxMatrix, Plain, Qua
 from pipeline.backends.mlx.stream import evaluate, to_mlx
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
+from pipeline.backends.specs import Activation, EncoderLayers, Expert, ExpertBiases, Int8Form, MoeRouting
 
 FORMATS = {"int8": Format(64, 8), "int4": Format(32, 4)}
 
@@ -24,7 +24,7 @@ class MlxWeightLoader:
     """Evaluates each weight as it loads, so that its source is freed and any thread may use it."""
 
     quantised_precisions = ("full",)  # MLX's products do not round activations to integers
-    sums_short = False
+    sums_short = in_integers = False
 
     def __init__(self, xp: MlxArrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
         self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal
@@ -72,7 +72,9 @@ class MlxWeightLoader:
     def sinks(self, scores: Tensor) -> mx.array:
         return self._xp.from_torch(scores, self._dtype)
 
-    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
+    def place(
+        self, modules: nn.Module, encoder_layers: EncoderLayers | None = None
+    ) -> tuple[torch.device, torch.dtype]:
         """The modules stay in torch: on the same GPU if torch can reach it, and otherwise on the CPU."""
         if self._on_metal and torch.backends.mps.is_available():
             return move_modules(modules, torch.device("mps"), self._dtype)

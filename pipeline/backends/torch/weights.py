@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.backends.device.operations import DeviceWeights, Experts, Matrix, Norm, move_modules
 from pipeline.backends.moe_routing import Router
 from pipeline.backends.quantised.blocks import QuantisedBlocks, Weight, joined, layout_of
-from pipeline.backends.specs import Activation, Expert, ExpertBiases, Int8Form, MoeRouting
+from pipeline.backends.specs import Activation, EncoderLayers, Expert, ExpertBiases, Int8Form, MoeRouting
 from pipeline.backends.torch.choose_experts import ExpertChooser
 from pipeline.backends.torch.choose_products import ProductChooser
 from pipeline.backends.torch.matrices import DenseWeights, ExpertWeights, QuantisedWeights, Stack
@@ -26,7 +26,7 @@ Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of 
 
 class TorchWeightLoader:
     quantised_precisions = ("full",)  # `int8` would round the activations, and these products never do
-    sums_short = False
+    sums_short = in_integers = False
 
     def __init__(self, ops: FusedOperations, precision: str, trials: Trials) -> None:
         self._ops, self._xp, self._dtype, self._precision = ops, ops.xp, ops.dtype, precision
@@ -80,7 +80,9 @@ class TorchWeightLoader:
     def sinks(self, scores: Tensor) -> Tensor:
         return self._stacked([scores])
 
-    def place(self, modules: nn.Module, is_encoder: bool = False) -> tuple[torch.device, torch.dtype]:
+    def place(
+        self, modules: nn.Module, encoder_layers: EncoderLayers | None = None
+    ) -> tuple[torch.device, torch.dtype]:
         return move_modules(modules, self._xp.device, self._dtype)
 
     def _stacked(self, parts: Sequence[Tensor]) -> Tensor:

@@ -7,10 +7,12 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.siglip.modeling_siglip import SiglipVisionModel
 
+from pipeline.backends.specs import EncoderLayers
 from pipeline.media.item import Item
 from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.towers import siglip_layers
 
 
 class Gemma3(MediaFamily):
@@ -51,3 +53,6 @@ class Gemma3(MediaFamily):
         self.config.vision_config.vision_use_head = False  # its output is never read
         vision = SiglipVisionModel(self.config.vision_config)
         return {"vision": getattr(vision, "vision_model", vision), "projector": Gemma3MultiModalProjector(self.config)}
+
+    def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
+        return siglip_layers(modules.get_submodule("vision.encoder.layers"))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
+from pipeline.backends.specs import EncoderLayers
 from pipeline.core.options import MediaOptions
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.media.item import Item
@@ -128,6 +129,10 @@ class MediaFamily(ABC):
         shapes = {name: tensor.shape for name, tensor in modules.state_dict().items()}
         modules.load_state_dict({name: weights.get(name, *shape) for name, shape in shapes.items()}, assign=True)
         return modules
+
+    def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
+        """The encoder's layers of that form, which a backend may run whole. Nothing else may read their outputs."""
+        return {}
 
     def check(self, encode: Callable[[list[Inputs]], object]) -> None:  # noqa: B027
         """Try the loaded encoder, if anything is in doubt. Raises `Refusal`."""

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from transformers import Qwen2AudioProcessor
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder, Qwen2AudioMultiModalProjector
 
+from pipeline.backends.specs import EncoderLayers
 from pipeline.errors import RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.towers import whisper_layers
 
 
 class Qwen2Audio(MediaFamily):
@@ -51,6 +53,9 @@ class Qwen2Audio(MediaFamily):
             "audio_tower": Qwen2AudioEncoder(self.config.audio_config),
             "multi_modal_projector": Qwen2AudioMultiModalProjector(self.config),
         }
+
+    def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
+        return whisper_layers(modules.get_submodule("audio_tower.layers"))
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         states = modules["audio_tower"](inputs["features"], inputs["mask"][None, None, None]).last_hidden_state

@@ -7,10 +7,12 @@ from torch import nn
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from pipeline.backends.specs import EncoderLayers
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.media.source import Kind
 from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.towers import siglip_layers
 
 EDGE = "<fake_token_around_image>"
 
@@ -48,6 +50,9 @@ class SmolVLM(MediaFamily):
     def modules(self) -> dict[str, nn.Module]:
         vision = Idefics3VisionTransformer(self.config.vision_config)
         return {"vision": vision, "projector": Idefics3Connector(self.config)}
+
+    def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
+        return siglip_layers(modules.get_submodule("vision.encoder.layers"))
 
     def _grid(self, item: Item) -> tuple[int, int]:
         _, rows, columns = self._processor.get_number_of_image_patches(item.height, item.width, {})

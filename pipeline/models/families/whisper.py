@@ -7,13 +7,14 @@ from transformers import WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from pipeline.backends.specs import Attention, KvCacheSpec
+from pipeline.backends.specs import Attention, EncoderLayers, KvCacheSpec
 from pipeline.errors import NotBuiltIn, Refusal, suggestion
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
 from pipeline.models.architecture import Architecture
 from pipeline.models.families.media import Inputs, MediaFamily, Timestamps, Transcription
 from pipeline.models.families.text import TextFamily
+from pipeline.models.families.towers import whisper_layers
 from pipeline.models.families.whisper_decoder import WhisperDecoder
 
 MULTILINGUAL_VOCABULARY = 51865
@@ -84,6 +85,9 @@ class Whisper(MediaFamily):
 
     def modules(self) -> dict[str, nn.Module]:
         return {"encoder": WhisperEncoder(self.config)}
+
+    def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
+        return whisper_layers(modules.get_submodule("encoder.layers"))
 
     def encode(self, modules: nn.ModuleDict, inputs: dict[str, Tensor]) -> Tensor:
         states = modules["encoder"](inputs["features"]).last_hidden_state[0]
