@@ -209,7 +209,7 @@ struct Draw {
   float top_p, min_p, repetition_penalty;
   double uniform;
   std::span<const int32_t> seen;
-  std::string_view allowed = {};  // a bit for each token, lowest first, or empty to allow them all
+  std::string_view allowed = {};  // a bit for each token, lowest first, in words of 32. Empty allows all
   bool processed = false;         // report logprobs after the penalty, temperature and cut-offs
 };
 

@@ -28,6 +28,18 @@ inline void top_k(const float* values, int count, int k, Candidate* out) {
   std::sort_heap(out, out + k);
 }
 
+// Masked logits stay finite, since an infinite one fails the row. Multiplying by zero keeps a NaN.
+inline void apply_mask(const float* logits, int count, std::string_view allowed, float* out) {
+  constexpr float kForbidden = std::numeric_limits<float>::lowest() / 2;
+  Ints lane_bits{};
+  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1 << lane;
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints bits = splat(read<int32_t>(allowed.data() + i / 32 * 4) >> i % 32) & lane_bits;
+    const Floats x = load_some(logits + i, count - i, 0);
+    store_some(out + i, count - i, bits != 0 ? x : x * 0.f + kForbidden);
+  }
+}
+
 // NaN unless all are finite.
 inline float finite_peak(const float* values, int count) {
   Floats peaks = splat(values[0]), poison{};
@@ -132,12 +144,7 @@ inline void sample(ThreadPool& pool, Rows<const float> all_logits, const Draw* d
       adjusted = penalised;
     }
     if (!draw.allowed.empty()) {
-      // Masked logits stay finite, since an infinite one fails the row. Multiplying by zero keeps a NaN.
-      constexpr float kForbidden = std::numeric_limits<float>::lowest() / 2;
-      for (int i = 0; i < count; ++i) {
-        const bool allowed = static_cast<uint8_t>(draw.allowed[i / 8]) >> i % 8 & 1;
-        penalised[i] = allowed ? adjusted[i] : adjusted[i] * 0 + kForbidden;
-      }
+      apply_mask(adjusted, count, draw.allowed, penalised);
       adjusted = penalised;
     }
     const float peak = finite_peak(adjusted, count);

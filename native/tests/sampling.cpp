@@ -151,6 +151,20 @@ PREFOLD_TEST(sample_reports_logprobs_of_the_unadjusted_logits) {
   }
 }
 
+PREFOLD_TEST(sample_takes_the_likeliest_token_that_a_mask_allows) {
+  for (const int count : {1, 7, 33, 90}) {
+    const Table logits(1, count, test.random);
+    std::vector<char> mask((count + 31) / 32 * 4);
+    const Draw draw{0, 0, 1, 0, 1, 0, {}, {mask.data(), mask.size()}};
+    const auto order = likeliest_first({logits[0], logits[0] + count});
+    for (auto token = order.rbegin(); token != order.rend(); ++token) {
+      test.describe("vocabulary", count, "token", *token);
+      mask[*token / 8] |= static_cast<char>(1 << *token % 8);
+      test.equal("token", Sampled(test, test.pool, logits.in(), &draw, 1).tokens[0], *token);
+    }
+  }
+}
+
 PREFOLD_TEST(sample_marks_rows_that_are_not_finite) {
   for (const float poison : {kNaN, kInfinity, -kInfinity}) {
     for (const float temperature : {0.f, 1.f}) {
