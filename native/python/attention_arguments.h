@@ -33,7 +33,7 @@ inline CacheWrite cache_write_of(const OwnedCache& cache, Rows<float> qkv, const
                          targets.data(),
                          span_of<int32_t>(copy_from, "copy_from"),
                          span_of<int32_t>(copy_to, "copy_to")};
-  require(write.qkv.width % cache.head_size == 0 && write.qkv.width / cache.head_size > 2 * cache.heads,
+  require(write.qkv.width % cache.head_size == 0 && write.qkv.width / cache.head_size >= 2 * cache.heads,
           "qkv", "must hold whole heads of queries, keys and values");
   require(std::ssize(targets) == write.qkv.count, "slots", "must have one entry for each token");
   require(write.copy_from.size() == write.copy_to.size(), "copy_from", "must be as long as copy_to");

@@ -191,7 +191,7 @@ class PagedAttention(Protocol):
     ) -> Activations:
         """Apply the QK `norms` and RoPE, store the keys and values, make the step's copies, and return the queries.
 
-        A norm covers one whole head. `qkv` may be overwritten.
+        A norm covers one whole head. `qkv` may be overwritten. If it has no queries, the result means nothing.
         """
 
     def rotate_queries(

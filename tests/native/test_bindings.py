@@ -268,7 +268,7 @@ OVERLAPPING = np.lib.stride_tricks.as_strided(normal(4), (2, 3), (4, 4))
         ("linear", {"add_to": OVERLAPPING}, ValueError, "add_to must not have overlapping rows"),
         ("linear_argmax", {"x": normal(2, 3)}, ValueError, "x must be as wide"),
         ("angles", {"positions": np.zeros(1, dtype=np.int64)}, TypeError, "positions must be int32"),
-        ("write_cache", {"qkv": normal(2, 16)}, ValueError, "qkv must hold whole heads"),
+        ("write_cache", {"qkv": normal(2, 12)}, ValueError, "qkv must hold whole heads"),
         ("write_cache", {"angles": normal(2, 3)}, ValueError, "angles must be"),
         ("write_cache", {"angles": normal(2, 6)}, ValueError, "angles must be"),
         ("write_cache", {"slots": ints(0)}, ValueError, "slots must have one entry"),

@@ -91,6 +91,7 @@ class TritonAttention:
         width = cache.rows.shape[1] // 2 * cache.rows.shape[2]
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * width, width, width], 1)
         query_norm, key_norm = norms or (None, None)
+        queries = queries if queries.shape[1] else keys  # the kernel needs some
         parts = Heads(queries, query_norm), Heads(keys, key_norm), Heads(values, value_norm)
         return write(cache.rows, parts, rope, batch.writes)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pipeline.backends.protocols import Activations, AttentionPlan, Backend, Batch, Buffer, Matrix, Norm, RopeTable
 from pipeline.backends.specs import CacheSpec
@@ -28,7 +29,7 @@ class WhisperLayer(NamedTuple):
     attention_output: Matrix
     cross_norm: Norm
     cross_query: Matrix
-    audio_qkv: Matrix  # `write_kv` takes queries too, which go unused
+    audio_kv: Matrix
     cross_output: Matrix
     mlp_norm: Norm
     up: Matrix
@@ -88,9 +89,8 @@ class WhisperDecoder(PagedModel):
 
     def _execute(self, step: Step) -> PendingOutputs:
         """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""
-        first_text = self.architecture.encoder_positions
-        audio = _only(step, [at for at, position in enumerate(step.positions) if position < first_text])
-        text = _only(step, [at for at, position in enumerate(step.positions) if position >= first_text])
+        is_audio = np.array(step.positions) < self.architecture.encoder_positions
+        audio, text = _only(step, is_audio), _only(step, ~is_audio)
         if audio.tokens and text.tokens:
             audio, text = replace(audio, copy_from=array("i"), copy_to=array("i")), replace(text, wait_for_layer=None)
         pending = [self._store_audio(audio)] if audio.tokens else []
@@ -103,7 +103,7 @@ class WhisperDecoder(PagedModel):
         attention, sampler, batch = self.backend.attention, self.backend.sampler, self.backend.attention.prepare(step)
         states, rope = self._embed(batch, sampler.input_tokens(step)), attention.rope_table(batch, self._rope)
         for layer, cache in self._loaded_layers(batch):
-            attention.write_kv(cache, self.backend.ops.linear(states, layer.audio_qkv), batch, rope)
+            attention.write_kv(cache, self.backend.ops.linear(states, layer.audio_kv), batch, rope)
         return sampler.submit(batch, None, None, None)
 
     def _profiled_layers(self) -> Sequence[WhisperLayer]:
@@ -119,7 +119,7 @@ class WhisperDecoder(PagedModel):
             attention_output=self._matrix([f"{own}.out_proj"], width, width),
             cross_norm=self._layer_norm(f"{cross}_layer_norm"),
             cross_query=self._matrix([f"{cross}.q_proj"], width, width),
-            audio_qkv=self._matrix([f"{cross}.{letter}_proj" for letter in "qkv"], width, width),
+            audio_kv=self._matrix([f"{cross}.{letter}_proj" for letter in "kv"], width, width),
             cross_output=self._matrix([f"{cross}.out_proj"], width, width),
             mlp_norm=self._layer_norm(f"{name}.final_layer_norm"),
             up=self._matrix([f"{name}.fc1"], mlp, width),
@@ -140,17 +140,23 @@ def _integers(values: Iterable[int]) -> "array[int]":
     return array("i", values)
 
 
-def _only(step: Step, indexes: list[int]) -> Step:
+def _only(step: Step, is_kept: NDArray[np.bool_]) -> Step:
     """The part of a step that concerns these of its tokens."""
-    moved = {old: new for new, old in enumerate(indexes)}
+    if is_kept.all():
+        return step
+
+    def kept(values: "array[int]") -> "array[int]":
+        return array("i", np.array(values, np.int32)[is_kept].tobytes())
+
+    moved = np.cumsum(is_kept) - 1
     return replace(
         step,
-        tokens=_integers(step.tokens[at] for at in indexes),
-        positions=_integers(step.positions[at] for at in indexes),
-        slots=_integers(step.slots[at] for at in indexes),
-        table_starts=_integers(step.table_starts[at] for at in indexes),
-        logits_indexes=_integers(moved[at] for at in step.logits_indexes if at in moved),
-        sampling=[metadata for at, metadata in zip(step.logits_indexes, step.sampling, strict=True) if at in moved],
-        uniforms=array("d", (u for at, u in zip(step.logits_indexes, step.uniforms, strict=False) if at in moved)),
-        embeddings=[span._replace(at=moved[span.at]) for span in step.embeddings if span.at in moved],
+        tokens=kept(step.tokens),
+        positions=kept(step.positions),
+        slots=kept(step.slots),
+        table_starts=kept(step.table_starts),
+        logits_indexes=_integers(moved[at] for at in step.logits_indexes if is_kept[at]),
+        sampling=[metadata for at, metadata in zip(step.logits_indexes, step.sampling, strict=True) if is_kept[at]],
+        uniforms=array("d", (u for at, u in zip(step.logits_indexes, step.uniforms, strict=False) if is_kept[at])),
+        embeddings=[span._replace(at=int(moved[span.at])) for span in step.embeddings if is_kept[span.at]],
     )
