@@ -10,9 +10,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from pipeline.backends.device.trials import Trial
 from pipeline.backends.torch.graphs import runner
 from pipeline.backends.torch.peak import peak_flops
-from pipeline.backends.torch.trials import Trial, Trials
+from pipeline.backends.torch.trials import Trials
 from pipeline.core.step import FillRows, KvRows, PendingOutputs, Step, TokenOutput
 
 LAYERS, KV_ROW_BYTES, VOCABULARY = 36, 2 * 8 * 128 * 2, 151_936  # Qwen3-8B's

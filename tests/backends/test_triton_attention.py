@@ -85,7 +85,7 @@ def test_a_kernel_that_disagrees_is_dropped_with_a_warning(part, broken, monkeyp
         name = f"pipeline.backends.torch.{part}"
         monkeypatch.setattr(name, broken(resolve_name(name)))
         assert "stock attention" in opened().device
-    assert "Triton's attention cannot run: its answers differ from stock PyTorch's" in caplog.text
+    assert "Triton's attention cannot run: its answers differ from the plain path's" in caplog.text
 
 
 def decoding(lengths, shared_pages):

@@ -15,11 +15,12 @@ from pipeline.backends import host_sampling
 from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.sampler import sampled_outputs
 from pipeline.backends.device.sampling import transformed
+from pipeline.backends.device.trials import DISAGREES
 from pipeline.backends.draws import draws_of
 from pipeline.backends.specs import LogitTransform
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.sampler import TorchSampler
-from pipeline.backends.torch.trials import DISAGREES, Trials
+from pipeline.backends.torch.trials import Trials
 from pipeline.core.masks import packed
 from pipeline.core.step import Biases, SamplingMetadata, Step
 from tests.support.triton_kernels import assert_fit, compiled_for, interpreted, require_triton

@@ -1,47 +1,30 @@
-"""Start-up trials: on a GPU, a fast path is used only if it gives the plain path's answer there."""
+"""Start-up trials of the MLX backend, which only a GPU needs."""
 
-import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import mlx.core as mx
 import numpy as np
 
+from pipeline.backends.device.trials import DISAGREES, DeviceTrials, Trial
 from pipeline.errors import first_line
 
 # Shares of the largest result.
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
-DISAGREES = "its answers differ from the plain path's"
 
 
-class Trials:
-    """Those of one backend. Each runs once, before the first use of its fast path."""
-
+class Trials(DeviceTrials):
     def __init__(self, are_needed: bool) -> None:
+        super().__init__()
         self.are_needed = are_needed
-        self._faults: dict[tuple[str, Hashable], str] = {}
 
-    @property
-    def outcomes(self) -> list[tuple[str, Hashable, str]]:
-        """The name, shape and fault of each. The fault is empty if it passed."""
-        return [(name, shape, fault) for (name, shape), fault in self._faults.items()]
+    def passes(self, name: str, shape: Hashable, trial: Trial) -> bool:
+        return not self.are_needed or super().passes(name, shape, trial)
 
-    def passes(self, name: str, shape: Hashable, trial: Callable[[], bool]) -> bool:
-        """Whether `name` may serve this shape. The first fault of each name gives a warning."""
-        if self.are_needed and (name, shape) not in self._faults:
-            fault = _fault(trial)
-            if fault and not any(earlier for other, _, earlier in self.outcomes if other == name):
-                logging.getLogger("prefold").warning(
-                    f"Warning: {name} cannot run: {fault}. A slower path takes its place."
-                )
-            self._faults[name, shape] = fault
-        return not self._faults.get((name, shape))
-
-
-def _fault(trial: Callable[[], bool]) -> str:
-    try:
-        return "" if trial() else DISAGREES
-    except (RuntimeError, ValueError) as error:  # a kernel that does not build, or arguments that it does not take
-        return first_line(error).rstrip(".")
+    def _run(self, name: str, trial: Trial) -> str:
+        try:
+            return "" if trial() else DISAGREES
+        except (RuntimeError, ValueError) as error:  # a kernel that does not build, or arguments that it does not take
+            return first_line(error).rstrip(".")
 
 
 def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:

@@ -9,12 +9,13 @@ import torch.nn.attention as registry
 
 from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.queries import Queries
+from pipeline.backends.device.trials import DISAGREES, Trial
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention import StockAttention, TorchAttention
 from pipeline.backends.torch.attention_trial import AttentionTrial, trial_shape
 from pipeline.backends.torch.flash import FlashAttention
-from pipeline.backends.torch.trials import AMPERE, Trial, Trials
+from pipeline.backends.torch.trials import AMPERE, Trials
 from pipeline.core.options import Options
 from pipeline.errors import Refusal, first_line
 
@@ -99,7 +100,7 @@ def _fault(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, layers: 
         shapes |= {Attention(layer.heads, layer.cache) for layer in layers}
         if all(_agrees(kernel, xp, dtype, shape) for shape in shapes):
             return ""
-        fault = "its answers differ from stock PyTorch's"
+        fault = DISAGREES
     except Exception as error:  # a missing package, a head size that it was not built for, a compiler's failure
         fault = first_line(error).rstrip(".")
     _activate("flash2")
