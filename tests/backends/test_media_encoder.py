@@ -12,7 +12,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLRMSNorm
 from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 from transformers.models.whisper.modeling_whisper import WhisperEncoderLayer
 
-from pipeline.backends.cpu.media_encoder.modules import InBands, LayerNorm, Patches
+from pipeline.backends.cpu.media_encoder.modules import Convolution, InBands, LayerNorm, Patches
 from pipeline.backends.cpu.weights import CpuWeightLoader
 from pipeline.models.families.towers import siglip_layers, whisper_layers
 
@@ -102,6 +102,10 @@ def test_a_whole_layer_refuses_a_mask_with_holes():
         (lambda: nn.LayerNorm(37, bias=False), (2, 9, 37), InBands),
         (lambda: nn.Conv2d(3, 20, (4, 2), (4, 2)), (2, 3, 18, 11), Patches),
         (lambda: nn.Conv3d(3, 20, (2, 4, 4), (2, 4, 4), bias=False), (7, 3, 2, 4, 4), Patches),
+        (lambda: nn.Conv1d(5, 20, 3, padding=1), (1, 5, 31), Convolution),
+        (lambda: nn.Conv1d(5, 20, 4, 3, bias=False), (2, 5, 31), Convolution),
+        (lambda: nn.Conv1d(5, 20, 3, dilation=2), (1, 5, 31), nn.Conv1d),
+        (lambda: nn.Conv1d(5, 20, 3, padding=1, padding_mode="reflect"), (1, 5, 31), nn.Conv1d),
         (lambda: nn.Conv2d(3, 20, 4, 2), (1, 3, 16, 16), nn.Conv2d),
         (lambda: nn.Conv2d(3, 20, 4, 4, padding=1), (1, 3, 16, 16), nn.Conv2d),
     ],
@@ -113,3 +117,8 @@ def test_the_kernels_of_a_model_in_integers_round_no_norm_or_patch(make, shape, 
     assert stand_in.weight.dtype == torch.float32
     assert error(stand_in(x), module(x)) < 1e-5
     assert type(swapped(module, precision="int8")) in (InBands, type(module))
+
+
+def test_a_later_convolution_is_rounded_like_any_product():
+    module, x = randomised(nn.Conv1d(40, 40, 3, 2, 1)), torch.randn(1, 40, 50)
+    assert 1e-4 < error(swapped(module, precision="int8", cache_dtype="k16v8")(x), module(x)) < 0.03

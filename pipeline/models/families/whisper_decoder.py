@@ -80,12 +80,22 @@ class WhisperDecoder(PagedModel):
         ops, attention = self.backend.ops, self.backend.attention
         x = ops.embed(self.embedding, text.tokens) + ops.embed(self._positions, text.positions)
         for layer, cache in self._loaded_layers(text.batch):
-            queries = attention.write_kv(cache, ops.linear(x, layer.qkv, layer.attention_norm), text.batch, text.rope)
+            queries = attention.write_kv(cache, self._linear(x, layer.qkv, layer.attention_norm), text.batch, text.rope)
             x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
-            queries = ops.linear(x, layer.cross_query, layer.cross_norm)
+            queries = self._linear(x, layer.cross_query, layer.cross_norm)
             x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
-            x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
+            x = ops.linear(self._gelu(self._linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
         return None if text.logits_indexes is None else x[text.logits_indexes]
+
+    def _linear(self, x: Activations, matrix: Matrix, norm: Norm) -> Activations:
+        """An encoder's kernels for norms and GELU are faster, and round differently."""
+        if self.backend.weights.in_integers:
+            return self.backend.ops.linear(self.backend.encoding.normalise(x, norm), matrix)
+        return self.backend.ops.linear(x, matrix, norm)
+
+    def _gelu(self, x: Activations) -> Activations:
+        backend = self.backend
+        return backend.encoding.activate(x, "gelu", False) if backend.weights.in_integers else backend.ops.gelu(x)
 
     def _execute(self, step: Step) -> PendingOutputs:
         """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""

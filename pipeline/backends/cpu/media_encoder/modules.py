@@ -92,6 +92,23 @@ class Patches(StandIn):
         return product.view(*patches.shape[:-1], -1).movedim(-1, -axes - 1)
 
 
+class Convolution(StandIn):
+    """A convolution over time, as a matrix product. With a row for each frame, a window is a run of numbers."""
+
+    def __init__(self, kernels: native.Device, pack: Pack, original: nn.Conv1d) -> None:
+        super().__init__(original)
+        biases = [] if original.bias is None else [original.bias]
+        is_first = original.in_channels < original.out_channels  # bytes would blur the spectrogram that it reads
+        self._kernels, self._matrix = kernels, pack([original.weight.mT.flatten(1)], biases, exact=is_first)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (size,), (stride,), (padding,) = self.kernel_size, self.stride, self.padding
+        frames = nn.functional.pad(x.mT, (0, 0, padding, padding)).contiguous().flatten(1)
+        windows = frames.unfold(1, size * self.in_channels, stride * self.in_channels)
+        product = torch.from_numpy(self._kernels.linear(windows.flatten(0, 1).numpy(), self._matrix))
+        return product.view(*windows.shape[:2], -1).mT
+
+
 class WholeLayer(nn.Module):
     """A `PreNormLayer` with one product for queries, keys and values, and its sums within the products.
 

@@ -6,7 +6,15 @@ from transformers import activations
 
 from pipeline.backends.cpu.media_encoder.attention import ATTENTION_NAME, Attention
 from pipeline.backends.cpu.media_encoder.bands import Bands
-from pipeline.backends.cpu.media_encoder.modules import InBands, LayerNorm, Linear, Pack, Patches, WholeLayer
+from pipeline.backends.cpu.media_encoder.modules import (
+    Convolution,
+    InBands,
+    LayerNorm,
+    Linear,
+    Pack,
+    Patches,
+    WholeLayer,
+)
 from pipeline.backends.specs import EncoderActivation, EncoderLayers, PreNormLayer
 
 KERNEL_ACTIVATIONS: dict[type[nn.Module], EncoderActivation] = {
@@ -47,6 +55,8 @@ class Swapper:
             return InBands(self._bands, module)
         if self._in_integers and (type(module) is nn.Conv2d or type(module) is nn.Conv3d) and _cuts_patches(module):
             return Patches(self._kernels, self._pack, module)
+        if self._in_integers and type(module) is nn.Conv1d and _is_plain(module):
+            return Convolution(self._kernels, self._pack, module)
         self.swap_within(module)
         return module
 
@@ -61,6 +71,11 @@ def _is_rms_norm(module: nn.Module) -> bool:
     """Each of transformers' models has a class of its own."""
     kind = type(module)
     return kind.__module__.startswith("transformers.") and kind.__name__.endswith("RMSNorm")
+
+
+def _is_plain(layer: nn.Conv1d) -> bool:
+    pads_zeros = layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return layer.groups == max(layer.dilation) == 1 and pads_zeros
 
 
 def _cuts_patches(layer: nn.Conv2d | nn.Conv3d) -> bool:
