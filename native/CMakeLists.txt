@@ -4,6 +4,7 @@ project(prefold_native LANGUAGES CXX)
 option(PREFOLD_STRICT "Treat warnings as errors" OFF)
 option(PREFOLD_TESTS "Build kernel_tests, which checks the kernels against plain references" OFF)
 option(PREFOLD_EMULATE_AVX512 "Build the AVX-512 kernels through SIMDe, to test them on AVX2" OFF)
+option(PREFOLD_MODEL_EXTENSIONS "Replace AVX-VNNI and AMX by plain models, to test them anywhere" OFF)
 set(PREFOLD_INSTRUCTION_SETS "" CACHE STRING "Build only these kernels, which is quicker. Empty builds all")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,9 +15,11 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 include_directories(${PROJECT_SOURCE_DIR})
 # Without contraction the source alone decides which products are fused, so every tile shape rounds alike.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno $<$<BOOL:${PREFOLD_STRICT}>:-Werror>)
+add_compile_definitions($<$<BOOL:${PREFOLD_MODEL_EXTENSIONS}>:PREFOLD_MODEL_EXTENSIONS>)
 find_package(Threads REQUIRED)
+include(CheckCXXSourceCompiles)
 
-add_library(runtime OBJECT runtime/dispatch.cpp runtime/memory.cpp runtime/thread_pool.cpp)
+add_library(runtime OBJECT runtime/dispatch.cpp runtime/extensions.cpp runtime/memory.cpp runtime/thread_pool.cpp)
 set(KERNEL_OBJECTS $<TARGET_OBJECTS:runtime>)
 
 function(add_kernels isa)
@@ -32,6 +35,18 @@ function(add_kernels isa)
   set(KERNEL_OBJECTS ${KERNEL_OBJECTS} $<TARGET_OBJECTS:${isa}> PARENT_SCOPE)
 endfunction()
 
+# An extension is compiled into the kernels that it extends, unless the assembler is too old for its instruction.
+function(add_extension isa extension instruction)
+  string(TOUPPER PREFOLD_HAS_${extension} has_extension)
+  if(TARGET ${isa})
+    check_cxx_source_compiles("int main() { asm(\"${instruction}\"); }" ${has_extension})
+    if(${has_extension})
+      target_compile_definitions(runtime PRIVATE ${has_extension})
+      target_compile_definitions(${isa} PRIVATE PREFOLD_EXTENSION_HEADER="kernels/extensions/${extension}.h")
+    endif()
+  endif()
+endfunction()
+
 # Oldest first: the linker keeps the first copy of a standard-library function, which then runs everywhere.
 add_kernels(plain)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
@@ -42,8 +57,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   else()
     add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
   endif()
+  add_extension(avx2 avxvnni "{vex} vpdpbusd %ymm0, %ymm1, %ymm2")
+  add_extension(avx512 amx "tdpbsud %tmm0, %tmm1, %tmm2")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
+  add_extension(neon i8mm [[.arch armv8.6-a\\n smmla v0.4s, v1.16b, v2.16b]])
 endif()
 
 # A library, so that its objects are linked after those of the program that uses it.
@@ -52,7 +70,7 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 
 if(PREFOLD_TESTS)
   add_executable(kernel_tests
-    tests/main.cpp tests/attention.cpp tests/blocks.cpp tests/cache_write.cpp tests/linear.cpp tests/recurrence.cpp
+    tests/main.cpp tests/attention.cpp tests/blocks.cpp tests/cache_write.cpp tests/extensions.cpp tests/linear.cpp tests/recurrence.cpp
     tests/sampling.cpp tests/screen.cpp tests/text_encoder.cpp)
   target_link_libraries(kernel_tests PRIVATE kernels)
 endif()

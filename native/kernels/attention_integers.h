@@ -8,6 +8,7 @@
 #include "kernels/attention_bands.h"
 #include "kernels/cache_rounding.h"
 #include "kernels/cache_slots.h"
+#include "kernels/dots.h"
 
 namespace prefold::PREFOLD_ISA {
 
@@ -21,6 +22,7 @@ PREFOLD_INLINE Floats rough_exp2(Floats x) {
   return series * as<Floats>(as<Bits>(rounded) << 23);
 }
 
+template <class Dots>
 class IntegerAttention : public BandAttention {
  public:
   using BandAttention::BandAttention;
@@ -97,10 +99,10 @@ class IntegerAttention : public BandAttention {
         }
         PREFOLD_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Ints query = splat(read<int32_t>(queries + r * width + d));
+          const auto query = read<int32_t>(queries + r * width + d);
           PREFOLD_UNROLL
           for (int v = 0; v < kAttentionVectors; ++v) {
-            sums[r][v] = dot_shorts(sums[r][v], pairs[v], query);
+            sums[r][v] = Dots::shorts(sums[r][v], pairs[v], query);
             keep_in_order(sums[r][v]);
           }
         }
@@ -188,7 +190,7 @@ class IntegerAttention : public BandAttention {
             const Ints weight = splat(read<int32_t>(weights.bytes[r] + block * kBlockSlots + key));
             PREFOLD_UNROLL
             for (int v = 0; v < kVectors; ++v) {
-              sums[r][v] = dot_small(sums[r][v], weight, quads[v]);
+              sums[r][v] = Dots::small(sums[r][v], weight, quads[v]);
               keep_in_order(sums[r][v]);
             }
           }
@@ -200,7 +202,7 @@ class IntegerAttention : public BandAttention {
         PREFOLD_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           float* output = outputs + r * width + d + v * kLanes;
-          store(output, fma(__builtin_convertvector(widen_small(sums[r][v]), Floats), scale, load(output)));
+          store(output, fma(__builtin_convertvector(Dots::widen(sums[r][v]), Floats), scale, load(output)));
         }
       }
     }

@@ -5,6 +5,7 @@
 #include "kernels/block_integers.h"
 #include "kernels/cache_write.h"
 #include "kernels/ceiling.h"
+#include "kernels/extensions/extension.h"
 #include "kernels/linear.h"
 #include "kernels/row_operations.h"
 #include "kernels/sampling.h"
@@ -17,14 +18,25 @@ namespace {
 
 namespace isa = PREFOLD_ISA;
 
-template <class Body>
-void with_product(const Matrix& matrix, const Body& body) {
-  if (!matrix.blocks) return with_format(matrix.format, [&]<class F>(F) { body(Packed<F>(matrix)); });
-  matrix.format == Format::int8 ? body(IntegerBlocks(matrix)) : body(FloatBlocks(matrix));
-}
-
 class Build final : public Kernels {
-  std::string_view name() const override { return PREFOLD_ISA_NAME; }
+ public:
+  constexpr explicit Build(bool is_extended) : is_extended_(is_extended) {}
+
+ private:
+  const bool is_extended_;
+
+  template <class Body>
+  auto with_format(Format format, const Body& body) const {
+    return is_extended_ ? with_extended_format(format, body) : isa::with_format(format, body);
+  }
+
+  template <class Body>
+  void with_product(const Matrix& matrix, const Body& body) const {
+    if (!matrix.blocks) return with_format(matrix.format, [&]<class F>(F) { body(Packed<F>(matrix)); });
+    matrix.format == Format::int8 ? body(IntegerBlocks(matrix)) : body(FloatBlocks(matrix));
+  }
+
+  std::string_view name() const override { return is_extended_ ? Extension::kName : PREFOLD_ISA_NAME; }
 
   size_t packed_bytes(const Matrix& matrix) const override {
     if (matrix.blocks) return PackedBlocks(matrix).bytes();
@@ -98,7 +110,8 @@ class Build final : public Kernels {
       case CacheType::float16:
         return isa::attend<FloatAttention<Half>>(pool, attention, cache, out);
       case CacheType::k16v8:
-        return isa::attend<IntegerAttention>(pool, attention, cache, out);
+        if (is_extended_) return isa::attend<IntegerAttention<Extension::Dots>>(pool, attention, cache, out);
+        return isa::attend<IntegerAttention<OrdinaryDots>>(pool, attention, cache, out);
     }
   }
 
@@ -130,16 +143,18 @@ class Build final : public Kernels {
   }
 
   int64_t multiply_only(Format format, int64_t rounds) const override {
-    return isa::multiply_only(format, rounds);
+    const bool extends = is_extended_ && format >= Format::int16 && format <= Format::int4;
+    return extends ? Extension::multiply_only(format, rounds) : isa::multiply_only(format, rounds);
   }
 
   void read_only(std::span<const std::byte> bytes) const override { isa::read_only(bytes); }
 };
 
-constinit const Build kBuild{};
+constinit const Build kOrdinary(false), kExtended(true);
 
 }  // namespace
 
-const Kernels* kernels() { return &kBuild; }
+const Kernels* kernels() { return &kOrdinary; }
+const Kernels* extended_kernels() { return &kExtended; }
 
 }  // namespace prefold::PREFOLD_ISA

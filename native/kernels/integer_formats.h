@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "kernels/dots.h"
 #include "kernels/float_formats.h"
 
 namespace prefold::PREFOLD_ISA {
@@ -24,12 +25,12 @@ PREFOLD_INLINE float round_group(const Floats* values, float limit, Ints* rounde
   return peak * (1 / limit) + (peak - peak);
 }
 
-// Codes say how one width of weight is chosen, stored and read. A lane holds kDepth consecutive inputs.
-template <class Number, int kWeightLimit>
+// Codes say how one width of weight is chosen, stored and read. A step holds kDepth consecutive inputs of
+// each column.
+template <class Number, int kWeightLimit, int kWeightOffset, int kStepDepth>
 struct EvenCodes {
   using Input = Number;
-  static constexpr int kDepth = 4 / sizeof(Number);
-  static constexpr int kOffset = sizeof(Number) == 1 ? kByteOffset : 0;
+  static constexpr int kDepth = kStepDepth, kOffset = kWeightOffset;
   using Stored = Number[kGroup / kDepth][kPanel][kDepth];
 
   static float encode(const float* values, int column, Stored& out) {
@@ -44,25 +45,28 @@ struct EvenCodes {
   }
 
   static PREFOLD_INLINE Ints decode(const Stored& stored, int step, int vector) {
-    return read<Ints>(stored[step][vector * kLanes]);
+    return read<Ints>(stored[step] + vector * sizeof(Ints) / sizeof stored[0][0]);
   }
 };
 
 // 64 * 4095 * 8191 is just below 2^31.
-struct Int16Codes : EvenCodes<int16_t, 4095> {
+struct Int16Codes : EvenCodes<int16_t, 4095, 0, 2> {
   static constexpr int kInputLimit = 8191;
 };
 
-struct Int8Codes : EvenCodes<int8_t, 127> {
+template <int kOffset, int kDepth = 4>
+struct ByteCodes : EvenCodes<int8_t, 127, kOffset, kDepth> {
   static constexpr int kInputLimit = 127;
 };
 
+using Int8Codes = ByteCodes<kByteOffset>;
+
 // Four bits pick one of 16 bytes. Weights are bell-shaped, so the levels crowd near zero. The scale's sign
 // puts a group's peak on the side that has one more level.
-template <std::array<int, 16> kLevels, int kWeightOffset>
+template <std::array<int, 16> kLevels, int kWeightOffset, int kStepDepth = 4>
 struct UnevenCodes {
   using Input = int8_t;
-  static constexpr int kDepth = 4, kOffset = kWeightOffset;
+  static constexpr int kDepth = kStepDepth, kOffset = kWeightOffset;
   using Stored = uint8_t[kGroup / kDepth / 2][kPanel][kDepth];
 
   static constexpr auto kBytes = [] {
@@ -115,32 +119,39 @@ struct UnevenCodes {
   }
 
   static PREFOLD_INLINE Ints decode(const Stored& stored, int step, int vector) {
-    const auto both = read<Bits>(stored[step / 2][vector * kLanes]);
+    const auto both = read<Bits>(stored[step / 2] + vector * sizeof(Bits) / kDepth);
     return look_up(kBytes.data(), as<Ints>((step % 2 ? both >> 4 : both) & 0x0f0f0f0f));
   }
 };
 
 constexpr std::array kByteLevels = {-127, -100, -79, -62, -47, -34, -22, -11, 0, 11, 23, 36, 50, 67, 87, 113};
 
-struct Int4Codes : UnevenCodes<kByteLevels, kByteOffset> {
+template <int kOffset, int kDepth = 4>
+struct NibbleCodes : UnevenCodes<kByteLevels, kOffset, kDepth> {
   static constexpr int kInputLimit = 127;
 };
 
-template <class Codes>
+using Int4Codes = NibbleCodes<kByteOffset>;
+
+template <class Input, int kRows>
+struct IntegerInputs {
+  Input values[kRows][kGroup];
+  float scales[kRows];
+  int32_t starts[kRows];  // cancels the weights' offset
+};
+
+template <class WeightCodes, class Dots = OrdinaryDots>
 struct IntegerFormat {
+  using Codes = WeightCodes;
   using Input = typename Codes::Input;
-  static constexpr int kRows = kIntegerTileRows;
+  static constexpr int kRows = Dots::kRows;
   static constexpr int kSteps = kGroup / Codes::kDepth;
 
   struct Weights {
     typename Codes::Stored codes;
     float scales[kPanel];
   };
-  struct Inputs {
-    Input values[kRows][kGroup];
-    float scales[kRows];
-    int32_t starts[kRows];  // cancels the weights' offset
-  };
+  using Inputs = IntegerInputs<Input, kRows>;
 
   static void pack_weights(const float* values, int column, Weights& out) {
     out.scales[column] = Codes::encode(values, column, out.codes);
@@ -172,21 +183,28 @@ struct IntegerFormat {
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(Codes::kOffset ? tile.starts[r] : 0);
       }
-#pragma GCC unroll 2
-      for (int step = 0; step < kSteps; ++step) {
+      const auto add_step = [&](int step) PREFOLD_INLINE_LAMBDA {
         next.advance();
         Ints w[kTileVectors];
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) w[v] = Codes::decode(weights[group].codes, step, v);
         PREFOLD_UNROLL
         for (int r = 0; r < kCount; ++r) {
-          const Ints x = splat(read<int32_t>(tile.values[r] + step * Codes::kDepth));
+          const auto x = read<int32_t>(tile.values[r] + step * Codes::kDepth);
           PREFOLD_UNROLL
           for (int v = 0; v < kTileVectors; ++v) {
             sums[r][v] =
-                sizeof(Input) == 1 ? dot_bytes(sums[r][v], w[v], x) : dot_shorts(sums[r][v], w[v], x);
+                sizeof(Input) == 1 ? Dots::bytes(sums[r][v], w[v], x) : Dots::shorts(sums[r][v], w[v], x);
+            if constexpr (Dots::kUnrolls) keep_in_order(sums[r][v]);
           }
         }
+      };
+      if constexpr (Dots::kUnrolls) {
+        PREFOLD_UNROLL
+        for (int step = 0; step < kSteps; ++step) add_step(step);
+      } else {
+#pragma GCC unroll 2
+        for (int step = 0; step < kSteps; ++step) add_step(step);
       }
       asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
       // Read once: for all that the compiler knows, each store to the totals changes the scales.
@@ -203,6 +221,24 @@ struct IntegerFormat {
         }
       }
     }
+  }
+};
+
+// A format of four bits that a tall band decodes once, to a format of bytes.
+template <class Narrow, class Bytes>
+struct Widening : Narrow {
+  using Wide = Bytes;
+
+  static PREFOLD_INLINE void widen(const typename Narrow::Weights& __restrict from,
+                                   typename Wide::Weights& __restrict to) {
+    constexpr int kVectors = sizeof to.codes[0] / sizeof(Ints);
+#pragma GCC unroll 2
+    for (int step = 0; step < Narrow::kSteps; ++step) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        write(to.codes[step] + v * kPanel / kVectors, Narrow::Codes::decode(from.codes, step, v));
+    }
+    std::memcpy(to.scales, from.scales, sizeof to.scales);
   }
 };
 

@@ -11,6 +11,7 @@
 #include "python/operations/recurrence.h"
 #include "python/operations/sampling.h"
 #include "python/operations/screen.h"
+#include "runtime/extensions.h"
 
 namespace prefold::operations {
 
@@ -23,6 +24,13 @@ PYBIND11_MODULE(prefold_native, module) {
     std::vector<std::string_view> names;
     for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name());
     return names;
+  });
+
+  module.def("extensions", [] {
+    std::vector<std::tuple<std::string_view, std::string_view, bool>> found;
+    for (const auto& extension : available_extensions())
+      found.emplace_back(extension.kernels->name(), extension.ordinary->name(), extension.agrees);
+    return found;
   });
 
   module.def("zeros", &zeros, "rows"_a, "width"_a);

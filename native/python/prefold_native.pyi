@@ -21,6 +21,9 @@ _AttentionPlan: TypeAlias = tuple[_Ints, _Ints, _Ints, int, _Ints | None, float,
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
 
+def extensions() -> list[tuple[str, str, bool]]:
+    """Each extension that this processor has, the build that it extends, and whether a check found the same bits."""
+
 def zeros(rows: int, width: int) -> _Floats:
     """An array that starts on a page, and takes no memory until it is touched."""
 

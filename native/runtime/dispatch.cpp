@@ -1,42 +1,69 @@
-// Lists the kernel builds that this processor can run, by asking it for its instruction sets.
-#include "kernels.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+// Lists the kernel builds that this processor can run.
+#include "runtime/extensions.h"
+#include "runtime/processor.h"
 
 namespace prefold {
 
-#define PREFOLD_DECLARE(isa) \
-  namespace isa {            \
-  const Kernels* kernels();  \
+#define PREFOLD_DECLARE(isa)         \
+  namespace isa {                    \
+  const Kernels* kernels();          \
+  const Kernels* extended_kernels(); \
   }
 PREFOLD_DECLARE(avx512)
 PREFOLD_DECLARE(avx2)
 PREFOLD_DECLARE(neon)
 PREFOLD_DECLARE(plain)
 
-std::vector<const Kernels*> available_kernels() {
-  std::vector<const Kernels*> found;
-#if defined(PREFOLD_HAS_AVX512) && defined(PREFOLD_EMULATE_AVX512)
-  found.push_back(avx512::kernels());
-#elif defined(PREFOLD_HAS_AVX512)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    found.push_back(avx512::kernels());
+namespace {
+
+struct Builds {
+  std::vector<const Kernels*> kernels;
+  std::vector<CheckedExtension> extensions;
+
+  Builds() {
+#ifdef PREFOLD_HAS_AVX512
+    if (processor::has_avx512()) {
+      kernels.push_back(avx512::kernels());
+#ifdef PREFOLD_HAS_AMX
+      if (processor::has_amx()) extend_last(avx512::extended_kernels());
 #endif
-#if defined(PREFOLD_HAS_AVX2)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2::kernels());
+    }
 #endif
-#if defined(PREFOLD_HAS_NEON) && defined(__APPLE__)
-  found.push_back(neon::kernels());
-#elif defined(PREFOLD_HAS_NEON) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(neon::kernels());
+#ifdef PREFOLD_HAS_AVX2
+    if (processor::has_avx2()) {
+      kernels.push_back(avx2::kernels());
+#ifdef PREFOLD_HAS_AVXVNNI
+      if (processor::has_avxvnni()) extend_last(avx2::extended_kernels());
 #endif
-#if defined(PREFOLD_HAS_PLAIN)
-  found.push_back(plain::kernels());
+    }
 #endif
+#ifdef PREFOLD_HAS_NEON
+    if (processor::has_neon()) {
+      kernels.push_back(neon::kernels());
+#ifdef PREFOLD_HAS_I8MM
+      if (processor::has_i8mm()) extend_last(neon::extended_kernels(), processor::gains_from_i8mm());
+#endif
+    }
+#endif
+#ifdef PREFOLD_HAS_PLAIN
+    kernels.push_back(plain::kernels());
+#endif
+  }
+
+  void extend_last(const Kernels* extended, bool is_faster = true) {
+    extensions.push_back(check_extension(extended, kernels.back()));
+    if (extensions.back().agrees) kernels.insert(kernels.end() - is_faster, extended);
+  }
+};
+
+const Builds& builds() {
+  static const Builds found;
   return found;
 }
+
+}  // namespace
+
+std::vector<const Kernels*> available_kernels() { return builds().kernels; }
+std::span<const CheckedExtension> available_extensions() { return builds().extensions; }
 
 }  // namespace prefold

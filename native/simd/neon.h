@@ -41,6 +41,12 @@ PREFOLD_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints inputs) {
   return vdotq_s32(sums, as<int8x16_t>(weights), as<int8x16_t>(inputs));
 }
 
+// The compiler would copy the inputs to every lane first, on a unit that could be multiplying.
+PREFOLD_INLINE Ints dot_same_bytes(Ints sums, Ints weights, int32_t inputs) {
+  asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(as<float>(inputs)));
+  return sums;
+}
+
 PREFOLD_INLINE Ints dot_small(Ints sums, Ints weights, Ints inputs) {
   return dot_bytes(sums, weights, inputs);
 }

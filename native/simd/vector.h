@@ -35,6 +35,12 @@ PREFOLD_INLINE Ints load_integers(const T* from) {
              PREFOLD_INLINE_LAMBDA { return Ints{narrow[kLane]...}; }(std::make_index_sequence<kLanes>{});
 }
 
+// `dot_bytes` with the same four inputs in every lane.
+template <class Word>
+PREFOLD_INLINE Ints dot_same_bytes(Ints sums, Ints weights, Word inputs) {
+  return dot_bytes(sums, weights, splat(inputs));
+}
+
 // For the end of a row: these touch only the first `count` lanes' memory.
 PREFOLD_INLINE Floats load_some(const float* from, int count, float filler) {
   if (count >= kLanes) return load(from);

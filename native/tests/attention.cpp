@@ -378,5 +378,18 @@ PREFOLD_TEST(attend_bits_ignore_batch_threads_pages_and_sharing) {
   }
 }
 
+PREFOLD_TEST(extension_matches_in_attention) {
+  Test ordinary(*ordinary_of(test.kernels), test.pool);
+  for (const Heads heads : {Heads{2, 3, 64}, {1, 1, 40}}) {
+    for (const float spread : {0.01f, 8.f}) {  // even weights, and one that takes all
+      test.describe(heads.size, spread);
+      const Batch batch(test.random, heads, CacheType::k16v8, kMixed, spread);
+      const Table out = Paged(test, batch, 16).attend(test.pool, 0);
+      const Table expected = Paged(ordinary, batch, 16).attend(test.pool, 0);
+      for (int r = 0; r < out.count; ++r) test.same_bits("output", out[r], expected[r], out.width);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace prefold::tests

@@ -99,6 +99,9 @@ class Test {
   std::string case_;
 };
 
+// The kernels that these extend, or null.
+const Kernels* ordinary_of(const Kernels& kernels);
+
 bool add_test(const char* name, void (*body)(Test&));
 
 #define PREFOLD_TEST(name)                         \

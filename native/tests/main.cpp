@@ -1,8 +1,11 @@
 // Usage: kernel_tests [instruction set]...   With none named, tests all that this processor can run.
+//        kernel_tests --list                 Names them, and any extension that fails its check.
+//        kernel_tests --list-broken          The same with a fault in the models of extensions.
 #include <algorithm>
 #include <cstdio>
 #include <map>
 
+#include "runtime/extensions.h"
 #include "tests/harness.h"
 
 namespace prefold::tests {
@@ -20,6 +23,8 @@ bool passes(const Kernels& kernels) {
   ThreadPool pool(2);
   bool all = true;
   for (const auto& [name, body] : registry()) {
+    // An extension need only give the bits of its ordinary kernels, which have the other tests.
+    if (name.starts_with("extension_") != (ordinary_of(kernels) != nullptr)) continue;
     Test test(kernels, pool);
     body(test);
     const bool passed = test.checks > 0 && test.failures == 0;
@@ -32,7 +37,21 @@ bool passes(const Kernels& kernels) {
   return all;
 }
 
+void list() {
+  for (const Kernels* kernels : available_kernels()) std::puts(std::string(kernels->name()).c_str());
+  for (const auto& extension : available_extensions()) {
+    if (!extension.agrees) std::printf("%s disagrees\n", std::string(extension.kernels->name()).c_str());
+  }
+}
+
 }  // namespace
+
+const Kernels* ordinary_of(const Kernels& kernels) {
+  for (const auto& extension : available_extensions()) {
+    if (extension.kernels == &kernels) return extension.ordinary;
+  }
+  return nullptr;
+}
 
 bool add_test(const char* name, void (*body)(Test&)) { return registry().emplace(name, body).second; }
 
@@ -58,6 +77,11 @@ void Test::gaps_untouched(const Table& table) {
 }  // namespace prefold::tests
 
 int main(int argc, char** argv) {
+  if (const std::string_view mode = argc == 2 ? argv[1] : ""; mode.starts_with("--list")) {
+    prefold::models_are_broken = mode == "--list-broken";
+    prefold::tests::list();
+    return 0;
+  }
   const auto available = prefold::available_kernels();
   auto chosen = argc > 1 ? decltype(available){} : available;
   for (int i = 1; i < argc; ++i) {

@@ -14,6 +14,8 @@ from tests.support.tools import require, run, tool
 
 NATIVE = Path(__file__).parents[2] / "native"
 SANITIZERS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+MODELS = "PREFOLD_MODEL_EXTENSIONS=ON"
+MODELLED = {"avx512": "amx", "avx2": "avxvnni"}
 
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="stands in for other processors on x86-64 Linux"
@@ -44,16 +46,40 @@ def passed(output: list[str]) -> list[str]:
     return [line.removeprefix("passed ") for line in output if line.startswith("passed ")]
 
 
+def check_with_models(program: Path, instruction_sets: Sequence[str]) -> list[str]:
+    """Each modelled extension passes its tests, and with one wrong bit in the model it is not offered."""
+    output = run(program)
+    extensions = [MODELLED[name] for name in instruction_sets if name in MODELLED]
+    assert set(passed(output)) - {"i8mm"} == {*instruction_sets, *extensions}
+    if extensions:
+        assert run(program, "--list")[0] == extensions[0]
+        assert run(program, "--list-broken") == [*instruction_sets, *(f"{name} disagrees" for name in extensions)]
+    return output
+
+
+def ordinary_sets() -> list[str]:
+    extensions = [name for name, _, _ in prefold_native.extensions()]
+    return [name for name in prefold_native.instruction_sets() if name not in extensions]
+
+
 @pytest.mark.slow
 def test_gcc_under_sanitizers(tmp_path: Path) -> None:
-    best = prefold_native.instruction_sets()[0]
-    assert passed(run(build(tmp_path, "g++", SANITIZERS, [only(best)]))) == [best]
+    best = ordinary_sets()[0]
+    check_with_models(build(tmp_path, "g++", SANITIZERS, [only(best), MODELS]), [best])
 
 
 @pytest.mark.exhaustive
 def test_the_other_instruction_sets_under_sanitizers(tmp_path: Path) -> None:
-    others = prefold_native.instruction_sets()[1:] or ["plain"]
-    assert passed(run(build(tmp_path, "g++", SANITIZERS, [only(*others)]))) == others
+    others = ordinary_sets()[1:] or ["plain"]
+    check_with_models(build(tmp_path, "g++", SANITIZERS, [only(*others), MODELS]), others)
+
+
+@pytest.mark.exhaustive
+@on_x86_linux
+def test_an_assembler_too_old_for_an_extension_builds_the_rest(tmp_path: Path) -> None:
+    require("avx2" in prefold_native.instruction_sets(), "AVX2")
+    program = build(tmp_path, "g++", "-O1 -Wa,-march=generic64+avx2+fma+f16c+xsave+ibt", [only("avx2"), MODELS])
+    assert run(program, "--list") == ["avx2"]
 
 
 @pytest.mark.slow
@@ -82,23 +108,28 @@ def test_clang_accepts_neon() -> None:
     """Clang is stricter than GCC about mixing vector types."""
     target = ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"]
     isa = ["-DPREFOLD_ISA=neon", '-DPREFOLD_ISA_NAME="neon"', '-DPREFOLD_ISA_HEADER="simd/neon.h"']
+    isa.append('-DPREFOLD_EXTENSION_HEADER="kernels/extensions/i8mm.h"')
     checks = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
     assert run(tool("clang++"), *target, *isa, *checks, "-I.", "kernels/build.cpp", cwd=NATIVE) == []
 
 
 @pytest.mark.slow
 @on_x86_linux
-def test_neon_under_qemu(tmp_path: Path) -> None:
+def test_neon_and_i8mm_under_qemu(tmp_path: Path) -> None:
     qemu = tool("qemu-aarch64")
     # Static, so that qemu needs no path to the target's libraries.
     options = ["CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64", "CMAKE_EXE_LINKER_FLAGS=-static"]
     program = build(tmp_path, "aarch64-linux-gnu-g++", options=[*options, only("neon")])
     assert passed(run(qemu, "-cpu", "neoverse-n1", program)) == ["neon"]
+    assert passed(run(qemu, "-cpu", "max", program, "i8mm")) == ["i8mm"]
+    # It is the default on a Neoverse V1, but not on an Apple M2.
+    assert run(qemu, "-cpu", "max,midr=0x411fd401", program, "--list") == ["i8mm", "neon"]
+    assert run(qemu, "-cpu", "max,midr=0x611f0330", program, "--list") == ["neon", "i8mm"]
 
 
 @pytest.mark.slow
 @on_x86_linux
-def test_avx512_through_simde(tmp_path: Path) -> None:
+def test_avx512_through_simde_and_a_model_of_amx(tmp_path: Path) -> None:
     require("avx2" in prefold_native.instruction_sets(), "AVX2")
     probe = subprocess.run(
         [tool("g++"), "-E", "-x", "c++", "-"],
@@ -107,9 +138,8 @@ def test_avx512_through_simde(tmp_path: Path) -> None:
         check=False,
     )
     require(probe.returncode == 0, "SIMDe")
-    output = run(build(tmp_path, "g++", "-O1", ["PREFOLD_EMULATE_AVX512=ON", only("avx512")]), "avx512")
-    assert "avx512 is emulated" in output
-    assert passed(output) == ["avx512"]
+    program = build(tmp_path, "g++", "-O1", ["PREFOLD_EMULATE_AVX512=ON", only("avx512"), MODELS])
+    assert "avx512 is emulated" in check_with_models(program, ["avx512"])
 
 
 def test_sources_are_formatted() -> None:

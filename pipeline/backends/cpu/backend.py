@@ -8,13 +8,13 @@ import prefold_native as native
 from pipeline.backends.cpu.attention import CpuAttention, CpuCaches, choose_cache_dtype
 from pipeline.backends.cpu.encoding import CpuEncoding
 from pipeline.backends.cpu.fusion import CpuFusion
+from pipeline.backends.cpu.instruction_sets import choose_instruction_set, ordinary_set
 from pipeline.backends.cpu.operations import CpuOperations, CpuSampler
 from pipeline.backends.cpu.recurrence import CpuRecurrence
 from pipeline.backends.cpu.weights import CpuWeightLoader
 from pipeline.backends.specs import Attention
 from pipeline.core import machine
 from pipeline.core.options import Options
-from pipeline.errors import Refusal
 
 
 class CpuBackend:
@@ -28,18 +28,16 @@ class CpuBackend:
     graphs = None
 
     def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
-        wanted, available = options.hardware.instruction_set, native.instruction_sets()
-        if wanted and wanted not in available:
-            raise Refusal(f"hardware.instruction_set={wanted}: this processor runs {', '.join(available)}.")
+        instruction_set = choose_instruction_set(options.hardware.instruction_set)
         threads = options.hardware.threads or machine.usable_cores()
-        self._kernels = kernels = native.Device(threads, wanted)
+        self._kernels = kernels = native.Device(threads, instruction_set)
         self._memory_share = options.hardware.memory_share
         self.cache_dtype = choose_cache_dtype(options, layers, kernels.instruction_set)
         self.device = f"cpu ({kernels.instruction_set}, {threads} {'threads' if threads > 1 else 'thread'})"
 
         model = options.model
         self.weights = CpuWeightLoader(kernels, model.precision, model.short_sums, self.cache_dtype, threads)
-        self.arithmetic = f"cpu {kernels.instruction_set}" + (" short sums" if self.weights.sums_short else "")
+        self.arithmetic = f"cpu {ordinary_set(instruction_set)}" + (" short sums" if self.weights.sums_short else "")
         self.ops = CpuOperations(kernels)
         self.caches = CpuCaches(kernels, self.cache_dtype)
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)

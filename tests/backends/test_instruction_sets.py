@@ -1,0 +1,44 @@
+"""The choice between an instruction set and its extension."""
+
+import prefold_native
+import pytest
+
+from pipeline.backends.cpu.instruction_sets import choose_instruction_set
+from pipeline.errors import Refusal
+from tests.support.engines import open_engine
+
+
+def pretend(monkeypatch, available, extensions):
+    monkeypatch.setattr(prefold_native, "instruction_sets", lambda: available)
+    monkeypatch.setattr(prefold_native, "extensions", lambda: extensions)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "chosen", "faulty"),
+    [(None, "avx512", "amx"), ("amx", "avx512", "amx"), ("avxvnni", "avx2", "avxvnni"), ("avx512", "avx512", None)],
+)
+def test_an_extension_that_fails_its_check_gives_way_with_a_warning(monkeypatch, caplog, wanted, chosen, faulty):
+    pretend(monkeypatch, ["avx512", "avx2", "plain"], [("amx", "avx512", False), ("avxvnni", "avx2", False)])
+    assert choose_instruction_set(wanted) == chosen
+    assert [message.split()[1] for message in caplog.messages] == ([faulty] if faulty else [])
+
+
+def test_an_extension_that_passes_is_taken_quietly_and_an_absent_one_is_refused(monkeypatch, caplog):
+    pretend(monkeypatch, ["avxvnni", "avx2", "plain"], [("avxvnni", "avx2", True)])
+    assert [choose_instruction_set(wanted) for wanted in (None, "avx2")] == ["avxvnni", "avx2"]
+    assert not caplog.messages
+    with pytest.raises(Refusal, match="amx: this processor runs avxvnni, avx2, plain"):
+        choose_instruction_set("amx")
+
+
+def test_an_extension_shares_the_stored_kv_of_its_ordinary_kernels(tiny, monkeypatch):
+    best = prefold_native.instruction_sets()[0]
+    pretend(monkeypatch, [best], [(best, "older", True)])
+    assert open_engine(tiny).model.backend.arithmetic == "cpu older"
+
+
+def test_every_extension_of_this_processor_passes_its_check():
+    extensions = prefold_native.extensions()
+    if not extensions:
+        pytest.skip("this processor has no extension")
+    assert [name for name, _, agrees in extensions if not agrees] == []
