@@ -1,7 +1,7 @@
 """Decodes audio, mixes it down to mono at a model's sampling rate, and splits long recordings at pauses."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import groupby
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -143,14 +143,27 @@ def cut_at_pauses(samples: Samples, longest: int) -> list[tuple[int, int]]:
 
 
 def _float_frames(frames: Iterable[Any], clock: Clock | None) -> Iterator[Samples]:
-    """Each frame as floats, with a row for each channel. FFmpeg's own downmix is avoided, since it is louder."""
-    from av import AudioResampler
+    """The frames as floats, with a row for each channel. FFmpeg's own downmix is avoided, since it is louder.
 
-    to_floats = AudioResampler("flt")
-    for frame in chain.from_iterable(map(to_floats.resample, frames)):
-        if frame.samples:
-            yield from clock.silence_before(frame) if clock else ()
-            yield np.asarray(frame.to_ndarray(), np.float32).reshape(frame.samples, -1).T
+    They are converted a second at a time, because a conversion of one frame costs more than decoding it.
+    """
+    from av import AudioFifo, AudioResampler
+
+    held, to_floats = AudioFifo(), AudioResampler("flt")
+
+    def release() -> Iterator[Samples]:
+        for joined in to_floats.resample(held.read()) if held.samples else ():
+            yield np.asarray(joined.to_ndarray(), np.float32).reshape(joined.samples, -1).T
+
+    for frame in filter(attrgetter("samples"), frames):
+        for silence in clock.silence_before(frame) if clock else ():
+            yield from release()
+            yield silence
+        frame.pts = None  # or the queue refuses a frame after a gap
+        held.write(frame)
+        if held.samples >= frame.sample_rate:
+            yield from release()
+    yield from release()
 
 
 def _resample(resampler: Any, samples: Samples, source_rate: int) -> bytes:
