@@ -63,12 +63,15 @@ class Peer:
     job: dict[str, Any]
     python: str = sys.executable
 
-    def time(self, settings: dict[str, Any]) -> float:
+    def run(self, settings: dict[str, Any]) -> Any:
         command = [self.python, str(Path(__file__).parent / "peers" / f"run_{self.name}.py")]
         done = subprocess.run(command, input=json.dumps(self.job | settings), capture_output=True, text=True)
         if done.returncode:
             raise PeerFailed(f"{self.name} failed with {settings}:\n{done.stderr[-2000:]}")
-        result = json.loads(done.stdout.splitlines()[-1])
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def time(self, settings: dict[str, Any]) -> float:
+        result = self.run(settings)
         if result["generated_tokens"] != len(self.job["prompts"]) * self.job["tokens"]:
             sys.exit(f"{self.name} generated {result['generated_tokens']} tokens, so it did not do the same work.")
         print(f"  {self.name}:{self.job['variant']} with {settings}: {result['seconds']:.2f} s", file=sys.stderr)

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 import pipeline
 from benchmarks.random_model import random_llama, random_shaped
+from benchmarks.speech import word_error_rate
 from benchmarks.workloads import MODEL, Workload, chosen_workloads
 from tests.support.gguf_files import gguf_contents, save_gguf, write_gguf
 from tests.support.hybrids import DELTA
@@ -120,6 +121,17 @@ def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
     cases = ["--only", "distinct", "memory", "--rounds", 1, "--pictures", 5]
     printed = benchmark("media", "--workload", path, "--model", multimodal("idefics3"), *cases)
     assert re.findall(r"\| (\S+) \| (\d+) \|", printed) == [("rows-distinct", "3"), ("5", "5")]  # media_encoded
+
+
+def test_speech():
+    printed = benchmark("speech", "--model", "openai/whisper-tiny", "--clips", 1, "--precisions", "int8", "--rounds", 1)
+    tokens, errors = re.search(r"\| prefold:int8 \| [\d.]+ \| 1.00 \| (\d+) \| ([\d.]+)% \|", printed).groups()
+    assert int(tokens) > 50 and float(errors) < 40
+
+
+def test_the_word_error_rate_counts_words_that_are_changed_lost_and_added():
+    heard = ["one, Two three four.", "one too three four", "two three", "one two three four five", ""]
+    assert [word_error_rate("One two three four", text) for text in heard] == [0, 0.25, 0.5, 0.25, 1]
 
 
 def test_cache_and_classify(small, tiny, tmp_path):

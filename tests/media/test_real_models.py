@@ -92,6 +92,18 @@ def test_whisper_detects_the_language_and_transcribes(run):
 
 
 @pytest.mark.slow
+def test_whisper_in_integers_says_the_same_with_the_same_bits(run):
+    rows = [{"audio": wav(spoken(text))} for text in ("The weather is nice today.", "Please come to the market.")]
+    job = rows, "model=whisper_tiny", "hardware=cpu", *SETTINGS
+    integers = *job, "model.precision=int8", "cache.dtype=k16v8"
+    full, rounded = (run(*settings).table.to_pydict() for settings in (job, integers))
+    assert rounded["generated_text"] == full["generated_text"]
+    assert 0 < np.abs(np.concatenate(rounded["logprobs"]) - np.concatenate(full["logprobs"])).max() < 0.3
+    alone = run(*integers, "scheduler.max_running=1", "scheduler.chunk_tokens=100", "hardware.threads=1").table
+    assert alone["logprobs"].to_pylist() == rounded["logprobs"]
+
+
+@pytest.mark.slow
 def test_whisper_hears_the_whole_of_any_length(run):
     words = ["morning", "weather", "country", "computer", "family"]
     sentences = [spoken(f"This sentence is about the {word}.") for word in words]
