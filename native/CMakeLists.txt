@@ -61,7 +61,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_extension(avx512 amx "tdpbsud %tmm0, %tmm1, %tmm2")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
-  add_extension(neon i8mm [[.arch armv8.6-a\\n smmla v0.4s, v1.16b, v2.16b]])
+  add_extension(neon i8mm [[.arch armv8.6-a+simd+i8mm\\n smmla v0.4s, v1.16b, v2.16b]])
 endif()
 
 # A library, so that its objects are linked after those of the program that uses it.

@@ -5,7 +5,7 @@ import pytest
 
 from pipeline.backends.cpu.instruction_sets import choose_instruction_set
 from pipeline.errors import Refusal
-from tests.support.engines import open_engine
+from tests.support.engines import bits, branching_prompts, generate, open_engine
 
 
 def pretend(monkeypatch, available, extensions):
@@ -37,8 +37,14 @@ def test_an_extension_shares_the_stored_kv_of_its_ordinary_kernels(tiny, monkeyp
     assert open_engine(tiny).model.backend.arithmetic == "cpu older"
 
 
-def test_every_extension_of_this_processor_passes_its_check():
-    extensions = prefold_native.extensions()
-    if not extensions:
-        pytest.skip("this processor has no extension")
-    assert [name for name, _, agrees in extensions if not agrees] == []
+@pytest.mark.parametrize("precision", ["int16", "int8", "int4"])
+@pytest.mark.parametrize("extension", prefold_native.extensions(), ids=lambda extension: extension[0])
+def test_an_extension_gives_the_answers_of_its_ordinary_kernels(tiny, extension, precision):
+    def answers(instruction_set):
+        model = {"precision": precision, "short_sums": False}
+        engine = open_engine(tiny, model=model, hardware={"instruction_set": instruction_set})
+        return engine.model.backend.arithmetic, bits(generate(engine, branching_prompts(10, seed=1), 6))
+
+    name, ordinary, agrees = extension
+    assert agrees
+    assert answers(name) == answers(ordinary)

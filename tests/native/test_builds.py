@@ -104,13 +104,21 @@ def test_clang_with_libcxx(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> N
 
 @pytest.mark.slow
 @on_x86_linux
-def test_clang_accepts_neon() -> None:
+def test_clang_accepts_neon(tmp_path: Path) -> None:
     """Clang is stricter than GCC about mixing vector types."""
     target = ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod"]
     isa = ["-DPREFOLD_ISA=neon", '-DPREFOLD_ISA_NAME="neon"', '-DPREFOLD_ISA_HEADER="simd/neon.h"']
     isa.append('-DPREFOLD_EXTENSION_HEADER="kernels/extensions/i8mm.h"')
-    checks = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
-    assert run(tool("clang++"), *target, *isa, *checks, "-I.", "kernels/build.cpp", cwd=NATIVE) == []
+    checks = ["-std=c++20", "-Wall", "-Wextra", "-Werror"]
+    clang = [tool("clang++"), *target, *isa, *checks, f"-I{NATIVE}"]
+    assert run(*clang, "-fsyntax-only", NATIVE / "kernels/build.cpp") == []
+
+    (tmp_path / "assembly.cpp").write_text(
+        '#include "simd/i8mm.h"\n'
+        "using namespace prefold::neon;\n"
+        "Ints both(Ints x) { return dot_same_bytes(i8mm::dot_pairs(x, x, x), x, 1); }\n"
+    )
+    assert run(*clang, "-c", "assembly.cpp", cwd=tmp_path) == []
 
 
 @pytest.mark.slow
