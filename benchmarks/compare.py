@@ -137,6 +137,18 @@ def print_table(title: str, names: list[str], rows: dict[str, list[float]]) -> N
         print(f"| {label} | {' | '.join(f'{value:.2f}' for value in [*values, geometric_mean(values)])} |")
 
 
+def print_comparison(names: list[str], medians: dict[str, list[float]]) -> None:
+    print_table("Seconds", names, medians)
+    ours = [name for name in medians if name.startswith("prefold")]
+    ratios = {
+        f"{our} against {peer}": [slow / fast for slow, fast in zip(medians[peer], medians[our], strict=True)]
+        for our in ours
+        for peer in medians
+        if peer not in ours
+    }
+    print_table("Times as fast", names, ratios)
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--hardware", choices=CONTENDERS, default="cpu")
@@ -168,15 +180,7 @@ def main() -> None:
 
     names = [workload.name for workload in workloads]
     medians = {name: [median(times[name, workload]) for workload in workloads] for name in arguments.contenders}
-    print_table("Seconds", names, medians)
-    ours = [name for name in medians if name.startswith("prefold")]
-    ratios = {
-        f"{our} against {peer}": [slow / fast for slow, fast in zip(medians[peer], medians[our], strict=True)]
-        for our in ours
-        for peer in medians
-        if peer not in ours
-    }
-    print_table("Times as fast", names, ratios)
+    print_comparison(names, medians)
     if arguments.chart:
         arguments.chart.write_text(grouped_bars(names, "seconds (shorter is faster)", medians, "{:.1f}"))
 

@@ -1,24 +1,31 @@
-"""Times questions on pictures beside transformers, turn about, and measures how memory grows with the pictures."""
+"""Times questions on pictures beside other engines, turn about, and measures how memory grows with the pictures."""
 
 import json
 import random
 import sys
 import tempfile
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from PIL import Image, ImageDraw
 
-from benchmarks.compare import Peer, PeerFailed
+from benchmarks.compare import Peer, PeerFailed, print_comparison
 from benchmarks.random_model import tiny_smolvlm
 from benchmarks.workloads import SCRATCH, Workload, count
+from pipeline.core.machine import usable_cores
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOKENS = 24
 QUESTIONS = ["Describe this picture.", "What is in the middle?", "Which colour stands out?", "Is it day or night here?"]
-PEER_DTYPES = {"cpu": "float32", "cuda": "bfloat16", "metal": "bfloat16"}  # the same as ours
+ON_A_GPU = ["prefold:full", "transformers:bfloat16"]
+CONTENDERS = {"cpu": ["prefold:full", "prefold:int8", "transformers:float32"], "cuda": ON_A_GPU, "metal": ON_A_GPU}
+OPENVINO = ["openvino:float32", "openvino:default", "openvino:int8"]
 BATCH_SIZES = (4, 12, 32, 256)
 # The tiny model fills both within 100 pictures: each has 16 KiB of embeddings, and 64 tokens of 256 bytes or more.
 CACHES = (f"media.cache_size={2**20}", f"cache.device_size={3 * 2**19}")
@@ -28,7 +35,7 @@ Row = dict[str, str]
 
 
 def read_rows(workload: Workload) -> list[Row]:
-    rows = map(json.loads, workload.path.read_text().splitlines())
+    rows = map(json.loads, workload.path.read_text().splitlines()[: workload.rows])
     return [{"image": str(workload.path.parent / row["image"]), "prompt": row["prompt"]} for row in rows]
 
 
@@ -60,25 +67,40 @@ def made_distinct(workload: Workload) -> Workload:
     return save(SCRATCH / f"{workload.name}-distinct", asked)
 
 
-def one_round(workload: Workload, model: str, hardware: str) -> tuple[int, float, float]:
-    """The pictures that we encoded, our seconds and transformers'."""
-    rows = read_rows(workload)
-    ours = workload.measure(f"model={model}", ONE_TILE, hardware=hardware)
+def time_prefold(precision: str, workload: Workload, arguments: Namespace) -> float:
+    rows, settings = read_rows(workload), (f"model={arguments.model}", f"model.precision={precision}", ONE_TILE)
+    ours = workload.measure(*settings, hardware=arguments.hardware)
     if ours["generated_tokens"] != len(rows) * TOKENS:
         sys.exit(f"Prefold generated {ours['generated_tokens']} tokens, so it did not do the same work.")
-    print(f"{workload.name}, prefold: {ours['run_seconds']:.2f} s", file=sys.stderr)
-    job = {"model": model, "variant": PEER_DTYPES[hardware], "hardware": hardware, "prompts": rows, "tokens": TOKENS}
-    peer = Peer("transformers_pictures", job)
+    print(f"  prefold:{precision} encoded {ours['media_encoded']} pictures", file=sys.stderr)
+    return float(ours["run_seconds"])
+
+
+def time_peer(engine: str, variant: str, workload: Workload, arguments: Namespace) -> float:
+    rows, is_openvino = read_rows(workload), engine == "openvino"
+    job = {"model": arguments.model, "variant": variant, "hardware": arguments.hardware, "scratch": str(SCRATCH)}
+    python = arguments.openvino_python if is_openvino else sys.executable
+    peer = Peer(f"{engine}_pictures", job | {"prompts": rows, "tokens": TOKENS}, python)
     candidates = [{"rows_in_flight": size} for size in sorted({min(size, len(rows)) for size in BATCH_SIZES})]
-    return ours["media_encoded"], ours["run_seconds"], peer.time(peer.best_settings(candidates, workload))
+    if is_openvino:  # its encoder takes a picture on all the cores, or one on each
+        candidates = [batch | {"streams": streams} for batch in candidates for streams in sorted({1, usable_cores()})]
+    return peer.time(peer.best_settings(candidates, workload))
 
 
-def print_speed(workloads: list[Workload], model: str, hardware: str, rounds: int) -> None:
-    results = [[one_round(workload, model, hardware) for workload in workloads] for _ in range(rounds)]
-    print("\n| | media_encoded | Prefold, s | transformers, s | Times as fast |\n|---|--:|--:|--:|--:|")
-    for workload, *figures in zip(workloads, *results, strict=True):
-        encoded, ours, theirs = map(median, zip(*figures, strict=True))
-        print(f"| {workload.name} | {encoded:g} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} |", flush=True)
+def print_speed(workloads: list[Workload], arguments: Namespace) -> None:
+    times: dict[tuple[str, Workload], list[float]] = defaultdict(list)
+    for number, workload, contender in product(range(arguments.rounds), workloads, arguments.contenders):
+        engine, variant = contender.split(":")
+        timer = time_prefold if engine == "prefold" else partial(time_peer, engine)
+        times[contender, workload].append(seconds := timer(variant, workload, arguments))
+        print(f"round {number + 1}, {workload.name}, {contender}: {seconds:.2f} s", file=sys.stderr)
+
+    def label(workload: Workload) -> str:
+        rows = read_rows(workload)
+        return f"{workload.name}: {len(rows)} rows on {len({row['image'] for row in rows})} pictures"
+
+    medians = {name: [median(times[name, workload]) for workload in workloads] for name in arguments.contenders}
+    print_comparison(list(map(label, workloads)), medians)
 
 
 def print_memory(counts: list[int], like: str, hardware: str) -> None:
@@ -97,18 +119,28 @@ def main() -> None:
     parser.add_argument("--workload", type=Path, help="JSON Lines with image and prompt; by default it is generated")
     parser.add_argument("--only", nargs="+", choices=(cases := ["shared", "distinct", "memory"]), default=cases)
     parser.add_argument("--model", default=MODEL, help="a SmolVLM: a hub id or a folder")
-    parser.add_argument("--hardware", choices=PEER_DTYPES, default="cpu")
+    parser.add_argument("--hardware", choices=CONTENDERS, default="cpu")
+    parser.add_argument("--contenders", nargs="+", metavar="ENGINE:VARIANT", help="by default, all that can run")
+    parser.add_argument("--openvino-python", help="the interpreter of an environment that has optimum-intel")
+    parser.add_argument("--rows", type=count, metavar="N", help="only the first rows of the timed cases")
     parser.add_argument("--rounds", type=count, default=3, help="of the timed cases")
     parser.add_argument("--pictures", type=count, nargs="+", default=[200, 2000], help="in the memory case's runs")
     arguments = parser.parse_args()
     if arguments.workload and not arguments.workload.is_file():
         parser.error(f"there is no {arguments.workload}")
+    possible = CONTENDERS[arguments.hardware] + (OPENVINO if arguments.openvino_python else [])
+    arguments.contenders = arguments.contenders or possible
+    if not set(arguments.contenders) <= set(possible):
+        parser.error(f"the contenders are {', '.join(possible)}. OpenVINO's need --openvino-python")
+    if arguments.openvino_python and (arguments.hardware != "cpu" or set(OPENVINO).isdisjoint(arguments.contenders)):
+        parser.error("--openvino-python needs one of OpenVINO's variants among the contenders, on the CPU")
 
     if timed := [case for case in arguments.only if case != "memory"]:
         given = arguments.workload
         shared = Workload(given.resolve(), TOKENS) if given else blurs(SCRATCH / "blurs", 6, QUESTIONS)
+        shared = replace(shared, rows=arguments.rows)
         workloads = [shared if case == "shared" else made_distinct(shared) for case in timed]
-        print_speed(workloads, arguments.model, arguments.hardware, arguments.rounds)
+        print_speed(workloads, arguments)
     if "memory" in arguments.only:
         print_memory(arguments.pictures, arguments.model, arguments.hardware)
 

@@ -115,12 +115,14 @@ def test_the_estimate_is_held_against_a_run(small):
     assert re.search(r"^\| rows \| \d+ of \d+ \|.* [+-]\d+% \| ([\d,]+), \1 \|", printed, re.MULTILINE)
 
 
-def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path):
+def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path, capsys):
     picture().save(tmp_path / "one.png")
-    path = write_rows([{"image": "one.png", "prompt": text} for text in ("What?", "And where?", "Why?")])
-    cases = ["--only", "distinct", "memory", "--rounds", 1, "--pictures", 5]
+    path = write_rows([{"image": "one.png", "prompt": text} for text in ("What?", "And where?", "Why?", "How?")])
+    cases = ["--only", "distinct", "memory", "--rounds", 1, "--rows", 3, "--pictures", 5]
     printed = benchmark("media", "--workload", path, "--model", multimodal("idefics3"), *cases)
-    assert re.findall(r"\| (\S+) \| (\d+) \|", printed) == [("rows-distinct", "3"), ("5", "5")]  # media_encoded
+    assert "prefold:int8 encoded 3 pictures" in capsys.readouterr().err
+    assert "| prefold:full against transformers:float32 |" in printed
+    assert re.findall(r"\| (\d+) \| (\d+) \|", printed) == [("5", "5")]  # media_encoded
 
 
 def test_speech():
