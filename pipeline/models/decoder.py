@@ -1,6 +1,6 @@
 """The decoder that the built-in text families share. It is assembled from layer specs, and knows no family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,7 @@ from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import CacheSpec
 from pipeline.core.step import PendingOutputs, Step, consecutive
 from pipeline.models.architecture import Architecture, LayerSpec
-from pipeline.models.fused_runs import FusedRun, fused_runs
+from pipeline.models.fused_runs import CachedLayer, FusedRun, with_fused_runs
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.loader import LayerLoader
 from pipeline.models.layers.mlp import MlpSpec
@@ -29,6 +29,7 @@ class LayerKind(NamedTuple):
 
     mixer: MixerSpec
     only_outputs: bool  # no later layer writes a cache, so only the tokens with outputs read this one's
+    first_alike: int  # the first kind with this mixer
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Decoder(PagedModel):
         self._last_writer = max(index for index, spec in enumerate(specs) if spec.mixer.cache)
         self._kinds: list[LayerKind] = []
         self._graphs: Graphs | None = None
-        self._fused: dict[int, FusedRun] = {}  # by the index of its first layer
+        self._fused: list[CachedLayer | FusedRun] = []  # the layers, if the backend may fuse some
         epsilon, offset = architecture.norm_epsilon, architecture.norm_offset
         loader = LayerLoader(weights, backend, hidden, names, epsilon, offset, self.fuses_gate)
         with backend.active():
@@ -99,7 +100,7 @@ class Decoder(PagedModel):
         super().allocate_cache(slots, states, window_slots)
         adds_plainly = self.fuses_residual and not (self.architecture.residual_scale or self._per_layer)
         if self.backend.fusion and adds_plainly:
-            self._fused = fused_runs(self.backend.fusion, self.layers, self._caches)
+            self._fused = list(with_fused_runs(self.backend.fusion, self._cached_layers()))
 
     def start_graphs(self, rows: int, page_size: int) -> str:
         assert self.backend.graphs
@@ -119,17 +120,17 @@ class Decoder(PagedModel):
 
     def forward(self, inputs: DecoderInputs) -> Activations | None:
         """The last layer's result at each of the step's `output_indexes`, or None if it has none."""
-        x, rows, caches = self._embed(inputs.batch, inputs.tokens), inputs.every, dict[int, Any]()
+        x, rows = self._embed(inputs.batch, inputs.tokens), inputs.every
+        caches: dict[int, Any] = {}
         per_layer = self._per_layer.embed(inputs.tokens, x, rows.linear) if self._per_layer else []
         deepstack = self._deepstack(inputs.batch.step, x)
-        fused, fused_end = self._fused_for(inputs, len(deepstack)), 0
-        for layer, own_cache in self._loaded_layers(inputs.batch):
+        for entry in self._layers_for(inputs, len(deepstack)):
+            if isinstance(entry, FusedRun):
+                entry.forward(x, inputs.plans)
+                continue
+            layer, own_cache = entry
             index, mixer, plan = layer.index, layer.mixer, inputs.plans[layer.kind]
             cache = caches[index] = own_cache if layer.spec.cache_of is None else caches[layer.spec.cache_of]
-            if index in fused:
-                fused_end = fused[index].run(x, plan)
-            if index < fused_end:
-                continue
             written = mixer.write(partial(rows.linear, x, norm=layer.mixer_norm), cache, plan)
             if index == self._last_writer:
                 if inputs.outputs is None:
@@ -154,12 +155,13 @@ class Decoder(PagedModel):
 
     def _miniature(self, slots: int, states: int) -> Self:
         model = super()._miniature(slots, states)
-        model._graphs, model._fused = None, {}  # they are for this model's own layers and caches
+        model._graphs, model._fused = None, []  # they are for this model's own layers and caches
         return model
 
     def _layer(self, index: int, loader: LayerLoader) -> Layer:
         spec, names, hidden = self.architecture.layers[index], loader.names, loader.hidden_size
-        if (kind := LayerKind(spec.mixer, index >= self._last_writer)) not in self._kinds:
+        mixers = [*(kind.mixer for kind in self._kinds), spec.mixer]
+        if (kind := LayerKind(spec.mixer, index >= self._last_writer, mixers.index(spec.mixer))) not in self._kinds:
             self._kinds.append(kind)
         return Layer(
             index=index,
@@ -183,24 +185,24 @@ class Decoder(PagedModel):
 
     def _plans(self, batch: Batch, outputs: Sequence[int] | None) -> dict[int, Any]:
         """A plan for each kind. `outputs` is None if every token has one, and equal mixers then share a plan."""
-        plans, shared = {}, dict[MixerSpec, Any]()
+        plans: dict[int, Any] = {}
         windowed = batch if batch.step.window_pages is None else self.backend.attention.prepare_windows(batch)
-        for kind, (spec, only_outputs) in enumerate(self._kinds):
+        for kind, (spec, only_outputs, first_alike) in enumerate(self._kinds):
             own = windowed if _reach(spec) else batch
             if outputs is None or not only_outputs:
-                if spec not in shared:
-                    shared[spec] = spec.prepare(self.backend, own, None)
-                plans[kind] = shared[spec]
+                plans[kind] = plans[first_alike] if first_alike < kind else spec.prepare(self.backend, own, None)
             elif outputs or spec.cache:  # with no outputs, the pass ends at the last write
                 plans[kind] = spec.prepare(self.backend, own, outputs)
         return plans
 
-    def _fused_for(self, inputs: DecoderInputs, first: int) -> dict[int, FusedRun]:
-        """The runs from layer `first` on that this step can use: it must do nothing between their operations."""
+    def _layers_for(self, inputs: DecoderInputs, first: int) -> Iterator[CachedLayer | FusedRun]:
+        """A run stays fused if it starts at layer `first` or later, and the step does nothing within it."""
         if not self._fused or inputs.batch.step.wait_for_layer or inputs.batch.step.adapters:
-            return {}
-        end = len(self.layers) if inputs.outputs is inputs.every else self._last_writer
-        return {start: run for start, run in self._fused.items() if start >= first and run.end <= end}
+            yield from self._loaded_layers(inputs.batch)
+            return
+        plain = range(first, len(self.layers) if inputs.outputs is inputs.every else self._last_writer)
+        for entry in self._fused:
+            yield from entry.layers if isinstance(entry, FusedRun) and not entry.lies_in(plain) else [entry]
 
     def _linear(self, step: Step, tokens: Sequence[int]) -> Linear:
         """Prepare the product for activations that have a row for each of these indexes into the step's tokens."""
@@ -208,7 +210,8 @@ class Decoder(PagedModel):
 
     def _deepstack(self, step: Step, x: Activations) -> list[Activations]:
         """What to add after each of the first layers: the columns of an encoder's rows that are past the embedding."""
-        hidden, additions = self.architecture.hidden_size, list[Activations]()
+        hidden = self.architecture.hidden_size
+        additions: list[Activations] = []
         for at, rows, first, end in step.embeddings:
             for layer, start in enumerate(range(hidden, rows.shape[1], hidden)):
                 if layer == len(additions):

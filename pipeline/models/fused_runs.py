@@ -1,11 +1,10 @@
 """Finds the runs of a decoder's layers that a backend can take in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipeline.backends.protocols import Activations, DenseLayer, FusedLayers, Fusion, LayerCache
-from pipeline.backends.specs import CacheSpec
 from pipeline.models.layers.attention import AttentionInputs, AttentionMixer, AttentionSpec
 from pipeline.models.layers.mlp import Mlp
 from pipeline.models.layers.qkv import Qkv, QkvSpec
@@ -13,29 +12,34 @@ from pipeline.models.layers.qkv import Qkv, QkvSpec
 if TYPE_CHECKING:
     from pipeline.models.decoder import Layer
 
+CachedLayer = tuple["Layer", Any]  # with its own cache or states, if it has any
+
 
 class FusedRun(NamedTuple):
+    """Stands for its `layers` in the decoder's list."""
+
     fusion: Fusion
-    layers: FusedLayers
-    end: int  # the index of the layer after it
+    fused: FusedLayers
+    layers: Sequence[CachedLayer]
 
-    def run(self, x: Activations, inputs: AttentionInputs) -> int:
-        """Take `x` through the layers in place, and return `end`."""
+    def lies_in(self, indexes: range) -> bool:
+        return self.layers[0][0].index in indexes and self.layers[-1][0].index in indexes
+
+    def forward(self, x: Activations, plans: dict[int, AttentionInputs]) -> None:
+        """Take `x` through the layers, in place."""
+        inputs = plans[self.layers[0][0].kind]
         assert inputs.plan is not None
-        self.fusion.run(self.layers, x, inputs.batch, inputs.rope, inputs.plan)
-        return self.end
+        self.fusion.run(self.fused, x, inputs.batch, inputs.rope, inputs.plan)
 
 
-def fused_runs(fusion: Fusion, layers: Sequence["Layer"], caches: Sequence[LayerCache]) -> dict[int, FusedRun]:
-    """Each run of dense layers of one spec, by the index of its first. `caches` are those of the paged layers."""
-    paged = [layer.index for layer in layers if isinstance(layer.cache, CacheSpec)]
-    own_caches, runs = dict(zip(paged, caches, strict=True)), {}
-    for _, group in groupby(layers, lambda layer: (layer.kind, layer.spec)):
+def with_fused_runs(fusion: Fusion, layers: Sequence[CachedLayer]) -> Iterator[CachedLayer | FusedRun]:
+    """The layers, with one entry for each run of dense ones of one spec whose caches no other layer reads."""
+    lenders = {layer.spec.cache_of for layer, _ in layers}
+    for _, group in groupby(layers, lambda entry: (entry[0].kind, entry[0].spec)):
         alike = list(group)
-        dense = [parts for layer in alike if (parts := _dense(layer, own_caches.get(layer.index)))]
-        if len(dense) == len(alike) and (fused := fusion.fuse(dense)):
-            runs[alike[0].index] = FusedRun(fusion, fused, alike[-1].index + 1)
-    return runs
+        dense = [parts for layer, cache in alike if layer.index not in lenders and (parts := _dense(layer, cache))]
+        fused = fusion.fuse(dense) if len(dense) == len(alike) else None
+        yield from [FusedRun(fusion, fused, alike)] if fused else alike
 
 
 def _dense(layer: "Layer", cache: LayerCache | None) -> DenseLayer | None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from itertools import count
 from typing import Any, Self
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
@@ -116,14 +117,18 @@ class PagedModel(ABC):
     def _specs(self) -> list[CacheSpec | StateSpec | None]:
         return [layer.cache for layer in self.layers]
 
+    def _cached_layers(self) -> list[tuple[Any, Any]]:
+        """Each layer and its own cache or states, if it has any."""
+        caches, states = iter(self._caches), iter(self._states)
+        return [
+            (layer, next(caches if isinstance(layer.cache, CacheSpec) else states) if layer.cache else None)
+            for layer in self.layers
+        ]
+
     def _loaded_layers(self, batch: Batch) -> Iterator[tuple[Any, Any]]:
-        """Each layer and its own cache, if any, once that has the slots that the step loads. Others load meanwhile."""
-        caches, states = enumerate(self._caches), iter(self._states)
-        for layer in self.layers:
-            if not isinstance(layer.cache, CacheSpec):
-                yield layer, next(states) if layer.cache else None
-                continue
-            index, cache = next(caches)
-            if batch.step.wait_for_layer:
-                self.backend.caches.load(cache, batch, batch.step.wait_for_layer(index))
+        """The same, each once its cache has the slots that the step loads. Others load meanwhile."""
+        indexes = count()
+        for layer, cache in self._cached_layers():
+            if batch.step.wait_for_layer and isinstance(layer.cache, CacheSpec):
+                self.backend.caches.load(cache, batch, batch.step.wait_for_layer(next(indexes)))
             yield layer, cache
