@@ -31,7 +31,8 @@ class Generate(Task):
         has_lines = config.input_kind == "request lines"
         reads_calls = has_lines or (config.chat.may_call and _is_name_free(TOOL_CALLS, config, notes))
         sampling = replace(options.sampling, json_whitespace=_json_whitespace(config))
-        self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls)
+        threads = options.hardware.threads
+        self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls, threads)
         fields = [field for field in self.generation.fields if _is_stored(field, config, notes)]
         # The first release wrote compact JSON, and its fingerprint had no such entry.
         identity = {"sampling.json_whitespace": "natural"} if sampling.json_whitespace == "natural" else {}

@@ -61,14 +61,14 @@ class Compiler:
     A `lead` is whitespace that may come before the answer, and is no part of it.
     """
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, threads: int | None = None) -> None:
         size, eos = checkpoint.architecture.vocabulary_size, checkpoint.tokenizer.eos_token_id
         ends = sorted((token for token in checkpoint.end_tokens if token < size), key=lambda t: (t != eos, t))
         if not ends:
             raise Unenforceable(f"needs an end-of-sequence token, and {checkpoint.name} names none")
         if not vocabulary.is_known_kind:
             raise Unenforceable(f"needs a byte-level or sentencepiece tokenizer, which {checkpoint.name} lacks")
-        self._end_token, self._filler = ends[0], MaskFiller(size)
+        self._end_token, self._filler = ends[0], MaskFiller(size, threads)
         tokens = _Tokens(vocabulary, size, ends)
         self._tokenizer = LLTokenizer(tokens, eos_token=ends)  # type: ignore[arg-type]
         self._jump_forward = JumpForward(vocabulary, tokens.tokens)

@@ -22,8 +22,11 @@ CACHE_SIZE = 64
 class GrammarCache:
     """Rows with equal settings get the same `Grammar` object, which lets duplicate rows merge."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, whitespace: Whitespace) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Vocabulary, whitespace: Whitespace, threads: int | None
+    ) -> None:
         self._checkpoint, self._vocabulary, self._whitespace = checkpoint, vocabulary, whitespace
+        self._threads = threads
         self._warn = warn = Notices("schemas").warn
         self.of_schema = lru_cache(CACHE_SIZE)(lambda text, lead: self.compiler.schema(text, whitespace, lead, warn))
         self.of_regex = lru_cache(CACHE_SIZE)(lambda pattern, lead: self.compiler.regex(pattern, lead))
@@ -33,7 +36,7 @@ class GrammarCache:
     def compiler(self) -> "Compiler":
         from pipeline.tasks.constraints.grammar import Compiler  # so that other jobs never load llguidance
 
-        return Compiler(self._checkpoint, self._vocabulary)
+        return Compiler(self._checkpoint, self._vocabulary, self._threads)
 
     def check_call(self, call: dict[str, str], tools: Tools) -> None:
         """Raise `RowError` unless the call names one of the tools, with arguments that fit its schema."""

@@ -68,12 +68,13 @@ class JumpForward:
 class MaskFiller:
     """The threads that compute the masks of one tokenizer's grammars."""
 
-    def __init__(self, vocabulary_size: int) -> None:
+    def __init__(self, vocabulary_size: int, threads: int | None) -> None:
         self.words = mask_words(vocabulary_size)
+        self._threads = min(threads or machine.usable_cores(), MAX_THREADS)
 
     @cached_property
     def executor(self) -> LLExecutor:
-        return LLExecutor(min(machine.usable_cores(), MAX_THREADS))
+        return LLExecutor(self._threads)
 
 
 class Matcher:

@@ -48,13 +48,19 @@ class Generation:
     """One task's generation settings. Unless it `finds_calls`, tool calls stay in the text. Raises `Refusal`."""
 
     def __init__(
-        self, sampling: SamplingOptions, checkpoint: Checkpoint, columns: Sequence[str], chat: Chat, finds_calls: bool
+        self,
+        sampling: SamplingOptions,
+        checkpoint: Checkpoint,
+        columns: Sequence[str],
+        chat: Chat,
+        finds_calls: bool,
+        threads: int | None = None,
     ) -> None:
         self._chat = chat
         self._is_speech = bool(checkpoint.transcription)
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
-        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls)
+        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls, threads)
         budget = sampling.max_reasoning_tokens
         if budget is not None and not self._outputs.reasoning_format:
             raise Refusal(

@@ -59,10 +59,12 @@ class _Key(NamedTuple):
 class OutputSpecFactory:
     """Makes and caches the `OutputSpec` of each row of one task. Raises `Refusal` for an unsuitable tokenizer."""
 
-    def __init__(self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, finds_calls: bool) -> None:
+    def __init__(
+        self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, finds_calls: bool, threads: int | None
+    ) -> None:
         self._checkpoint, self._chat, self._finds_calls = checkpoint, chat, finds_calls
         self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
-        self.grammars = GrammarCache(checkpoint, self._vocabulary, sampling.json_whitespace or "natural")
+        self.grammars = GrammarCache(checkpoint, self._vocabulary, sampling.json_whitespace or "natural", threads)
         self._tags_of = cache(lambda format: ReasoningTokens(format, checkpoint, self._vocabulary))
         self._cached = lru_cache(CACHE_SIZE)(self._new_spec)
         self.reasoning_format: ReasoningFormat | None = None
