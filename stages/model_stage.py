@@ -31,6 +31,7 @@ FIELDS = (
     pa.field("queue_seconds", pa.float32()),
     pa.field("prefill_seconds", pa.float32()),
 )
+NO_ROWS = pa.record_batch([])
 ROWS_AT_ONCE = 256
 MEDIA_ROWS_AT_ONCE = 16  # a long recording is hundreds of requests
 MIN_WAITING_BYTES = 8 * 2**20  # so that a small window does not leave the engine's steps half empty
@@ -194,7 +195,7 @@ class ModelStage(Stage):
     def _as_batches(self, finished: Finished) -> Batches:
         """Repeat each row for its samples, and add their columns."""
         if not finished:
-            yield pa.record_batch([])  # lets the executor cancel
+            yield NO_ROWS  # lets the executor cancel
             return
         config, count = self._task.config, self._task.spec.samples
         names = ["error", *(field.name.removeprefix(config.prefix) for field in self.planned.plan.adds)]

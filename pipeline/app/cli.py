@@ -128,7 +128,7 @@ def _run(flags: argparse.Namespace) -> int:
     from pipeline.app.runner import run_job
 
     gc.freeze()
-    gc.set_threshold(10_000)  # transformers imports as many again when the model is opened
+    gc.set_threshold(10_000, 100)  # transformers imports as many again when the model is opened
     gc.enable()
     return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
 

@@ -42,6 +42,10 @@ def any_has(rows: list[SamplingMetadata], field: str) -> bool:
     return any(map(attrgetter(field), rows[:1] if are_alike(rows) else rows))
 
 
+def all_have(rows: list[SamplingMetadata], field: str) -> bool:
+    return all(map(attrgetter(field), rows[:1] if are_alike(rows) else rows))
+
+
 def draws_of(step: Step, vocabulary_size: int, new_masks: NewMasks = new_numpy_masks) -> Draws:
     """Call it once for a step, after its forward pass has been launched. It may wait for the step before."""
     uniforms = np.array(step.uniforms) if step.uniforms else np.zeros(len(step.sampling))

@@ -26,7 +26,7 @@ class PrefixHit(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        return self.piece_ends[-1]
+        return self.piece_ends[-1] if self.stored else len(self.device_slots) + len(self.host_slots)
 
     @property
     def piece_ends(self) -> list[int]:
@@ -132,7 +132,8 @@ class CacheManager:
             step.load_slots.extend(self.pool.slots(sequence.pages, on_device, sequence.num_computed))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed
-            self.hits.update(host=len(hit.host_slots), storage=hit.num_tokens - on_device - len(hit.host_slots))
+            self.hits["host"] += len(hit.host_slots)
+            self.hits["storage"] += sequence.num_computed - on_device - len(hit.host_slots)
 
     def allocate(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
         """Before it joins a step, give it pages for `length` tokens, evicting as needed. False if there is no room."""

@@ -3,17 +3,14 @@
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 
-STRETCH = 128  # keys that are compared at once
-
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The length of their common prefix."""
-    shortest = min(len(first), len(second))
-    for start in range(0, shortest, STRETCH):
-        end = min(start + STRETCH, shortest)
-        if first[start:end] != second[start:end]:
-            return next((at for at in range(start, end) if first[at] != second[at]), shortest)
-    return shortest
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # it bisects, since slices are compared far sooner than their keys one by one
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
 
 
 class WaitingPrompts:

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 _COUNTING = array("i", range(2**13))
-
-
-def _integers() -> "array[int]":
-    return array("i")
+_integers = array("i").__copy__
 
 
 def consecutive(start: int, end: int) -> "array[int]":

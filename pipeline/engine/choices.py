@@ -83,6 +83,7 @@ class PathRequest(Request):
     """The prompt and a path of the trie. At each of `nodes`, which end the path, it reads their children's logprobs."""
 
     generates = False
+    can_be_steady = False
 
     def __init__(self, row: _Row, tokens: tuple[int, ...], nodes: list[Node]) -> None:
         super().__init__(row.prompt)
@@ -152,6 +153,7 @@ class WalkRequest(Request):
     """Takes the likeliest child wherever the trie forks. For long lists, logprobs take far less memory than masks."""
 
     can_overlap = False
+    can_be_steady = False
 
     def __init__(self, prompt: Prompt, trie: Trie) -> None:
         super().__init__(prompt)

@@ -17,6 +17,8 @@ class ConstrainedRequest(Request):
     follow it, that step samples nothing, and they go in the next.
     """
 
+    can_be_steady = False
+
     _constraint: Constraint | None = None
     _processor: Processor | None = None
     _biases: BiasTracker | None = None

@@ -87,6 +87,7 @@ class Engine:
         self._prefill_seconds = 0.0  # a mixed step's time is divided by tokens
         self._in_flight: deque[PendingOutputs] = deque()
         self._ids = count()
+        self._last_tokens: tuple[Sequence[int], list[int]] = (), []  # of the last prompt
         self._rows: dict[RequestGroup, int] = {}  # the id of each unfinished row
         self._num_duplicates = self._copied_tokens = 0
         self._copies: dict[Request, int] = {}  # the prompt length of each unfinished request that was queued here
@@ -177,6 +178,8 @@ class Engine:
             raise ValueError("a prompt needs at least one token")
         if self.observer:
             self.observer.added(prompt, params)
+        prompt.share_start_with(*self._last_tokens)
+        self._last_tokens = prompt.tokens, prompt.token_list
         return self._group_for(prompt, params)
 
     def _group_for(self, prompt: Prompt, params: Params) -> RequestGroup:
@@ -251,6 +254,8 @@ class Engine:
 
     def _collect(self, requests: list[Request]) -> list[RequestOutput]:
         """Count finished requests off their groups, and finished groups off theirs, up to the rows."""
+        if not requests:
+            return []
         for request in requests:
             self._copied_tokens -= self._copies.pop(request, 0)
             if request.sampling.n * request.prompt_length > MAX_COPIED_TOKENS:  # it must wait for the other samples

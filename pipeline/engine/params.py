@@ -1,11 +1,12 @@
 """What a caller gives `Engine.add_request`: a prompt, and a frozen description of what to compute for it."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from pipeline.cache.prefixes import shared_length
 from pipeline.core.options import SamplingOptions
 from pipeline.core.step import MediaPlaceholder, Pooling
 from pipeline.engine.constraints import UNCONSTRAINED, Constraints
@@ -41,6 +42,11 @@ class Prompt:
     def token_list(self) -> list[int]:
         """Its requests all copy this list, and so share its ints, which take four times the memory of a copy."""
         return self.tokens.tolist()
+
+    def share_start_with(self, tokens: Sequence[int], token_list: list[int]) -> None:
+        """Reuse another prompt's ints for their common prefix. Lists of the same objects are quicker to compare."""
+        shared = shared_length(self.tokens, tokens)
+        self.token_list = token_list[:shared] + self.tokens[shared:].tolist()
 
     def identity(self) -> Hashable:
         """A value that is equal for prompts which give the same outputs."""

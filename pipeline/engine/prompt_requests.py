@@ -27,6 +27,7 @@ class EveryPositionRequest(Request, ABC):
     """A request with a result at every position of its prompt."""
 
     generates = False
+    can_be_steady = False
 
     def __init__(self, prompt: Prompt, previous: PreviousPrompt) -> None:
         super().__init__(prompt)
@@ -119,6 +120,7 @@ class LastPoolingRequest(Request):
     """The hidden state of the last token."""
 
     generates = False
+    can_be_steady = False
     wants_states = True
 
     def add_output(self, output: TokenOutput) -> None:

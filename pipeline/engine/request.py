@@ -28,6 +28,7 @@ class Request(CachedSequence):
 
     wants_states: ClassVar[bool] = False  # its outputs are hidden states, not logits
     can_overlap = True  # its next step can be scheduled before its last token is known
+    can_be_steady: ClassVar[bool] = True  # it needs one token after another, whatever they are
 
     prompt: Prompt
     sampling: SamplingOptions = _GREEDY
@@ -127,7 +128,7 @@ class Request(CachedSequence):
 
     def begin_steady(self) -> None:
         """All its known tokens are scheduled. It is steady up to its last position, or the first with other RoPE."""
-        if type(self) is Request:  # any output may change what a subclass needs next
+        if self.can_be_steady:
             last, prompt = self._max_length - 2, self.prompt
             self.steady_until = last if self.has_long_rope else min(last, prompt.long_rope_after)
             has_own = self.mrope_positions or self.has_long_rope or prompt.adapter

@@ -32,10 +32,10 @@ class StepBuilder:
             step.slots.append(pages[start // size] * size + start % size)
             step.table_starts.append(len(step.pages))
         else:
-            step.tokens.extend(request.tokens[start:end])
+            step.tokens += _packed(request.tokens[start:end])
             step.positions += consecutive(start, end)
             step.slots.extend(self._pool.slots(pages, start, end))
-            step.table_starts.extend([len(step.pages)] * (end - start))
+            step.table_starts += array("i", [len(step.pages)]) * (end - start)
         step.pages += pages
         if start < request.prompt_length:
             step.prompt_tokens += min(end, request.prompt_length) - start
@@ -48,7 +48,8 @@ class StepBuilder:
     def add_steady(self, requests: list[Request]) -> None:
         """The same as `add_tokens` for each of these, whose decoding is steady, in far fewer calls."""
         step, size, first = self.step, self.step.page_size, len(self.step.tokens)
-        tokens, positions, slots, tables, seeds = list[int](), [], [], [], []
+        tokens: list[int] = []
+        positions, slots, tables, seeds = [], [], [], []
         sampling, placeholder = step.sampling, ~len(step.logits_indexes)
         for request in requests:
             position, pages, placeholders = request.num_computed, request.pages, request.output_placeholders

@@ -162,7 +162,8 @@ class JobRecord:
             self._ready_to_write()
             for frame in filter(len, frames):
                 self._journal.append(frame)
-            self._save(rows_done=rows_done)
+            if rows_done < self._rows or self._journal.end:  # else they are all in parts, and `finish` says so
+                self._save(rows_done=rows_done)
 
     def add_part(self, number: int, table: pa.Table, rows_in_parts: int) -> None:
         """Write one part. With it, the first `rows_in_parts` rows are all in parts, and can leave the journal."""
