@@ -19,7 +19,8 @@ add_compile_definitions($<$<BOOL:${PREFOLD_MODEL_EXTENSIONS}>:PREFOLD_MODEL_EXTE
 find_package(Threads REQUIRED)
 include(CheckCXXSourceCompiles)
 
-add_library(runtime OBJECT runtime/dispatch.cpp runtime/extensions.cpp runtime/memory.cpp runtime/thread_pool.cpp)
+add_library(runtime OBJECT
+  runtime/dispatch.cpp runtime/extensions.cpp runtime/memory.cpp runtime/placement.cpp runtime/thread_pool.cpp)
 set(KERNEL_OBJECTS $<TARGET_OBJECTS:runtime>)
 
 function(add_kernels isa)

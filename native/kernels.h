@@ -232,6 +232,7 @@ class Kernels {
   // The weights of these outputs of a matrix that has blocks and no gate.
   virtual void dequantise(ThreadPool& pool, const Matrix& matrix, const int32_t* outputs,
                           Rows<float> out) const = 0;
+  virtual void widen(ThreadPool& pool, const Source& source, Rows<float> out) const = 0;
   // out = norm(x) matrix^T, or out += the same.
   virtual void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
                       bool accumulate) const = 0;

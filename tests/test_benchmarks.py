@@ -107,7 +107,10 @@ def test_kernels_and_resources(small, monkeypatch):
     monkeypatch.setattr("benchmarks.kernels.MIXTURES", {"tiny": (64, 32, 4, 2)})
     monkeypatch.setattr("benchmarks.kernels.rate", lambda work: work())
     assert benchmark("kernels", "--models", "135M", "--precisions", "int8", "--layouts", "Q4_K").count("%") == 13
-    assert "One row of rows decodes at" in benchmark("resources", *small, "--rounds", 1)
+    printed = benchmark("resources", *small, "--rounds", 1)
+    share, speedup, projected = map(float, printed.splitlines()[2].split("|")[4:7])
+    assert 0 < share < 100 and 1 <= speedup < 16 and projected >= int(share)
+    assert "One row of rows decodes at" in printed
 
 
 def test_the_estimate_is_held_against_a_run(small):

@@ -39,6 +39,8 @@ inline std::vector<Band> plan_bands(const Attention& attention, int group, int k
   const int even_share =
       round_up(ceil_div(tokens, ceil_div(kTasksPerThread * threads, key_heads)), tile_tokens);
   std::vector<Band> bands;
+  ptrdiff_t stride = 0,
+            most_tokens = 0;  // kept from token to token, since the other threads wait for this loop
   for (int token = 0; token < tokens; ++token) {
     const KeyRange seen = visible_keys(attention, token);
     const KeyRange keys{seen.first / kChunk * kChunk, round_up(seen.end, kChunk)};
@@ -48,10 +50,13 @@ inline std::vector<Band> plan_bands(const Attention& attention, int group, int k
       const Band grown{last.first_token,
                        token + 1,
                        {std::min(last.keys.first, keys.first), std::max(last.keys.end, keys.end)}};
-      const auto queries =
-          std::clamp<ptrdiff_t>(kBandScores / grown.stride(), kFewestBandQueries, kMostBandQueries);
-      if (token - last.first_token <
-          std::min<ptrdiff_t>(even_share, queries / kAttentionRows * kAttentionRows / group)) {
+      if (grown.stride() != stride) {
+        stride = grown.stride();
+        const auto queries =
+            std::clamp<ptrdiff_t>(kBandScores / stride, kFewestBandQueries, kMostBandQueries);
+        most_tokens = std::min<ptrdiff_t>(even_share, queries / kAttentionRows * kAttentionRows / group);
+      }
+      if (token - last.first_token < most_tokens) {
         last = grown;
         continue;
       }

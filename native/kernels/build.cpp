@@ -57,6 +57,17 @@ class Build final : public Kernels {
     pool.run(out.count, [&](int row, int) { packed.dequantise(outputs[row], out[row]); });
   }
 
+  void widen(ThreadPool& pool, const Source& source, Rows<float> out) const override {
+    pool.run(out.count, [&](int row, int) {
+      for (int first = 0; first < out.width; first += kGroup) {
+        const int count = std::min(kGroup, out.width - first);
+        float values[kGroup];
+        widen_group(source.format, source.rows[row], first, count, values);
+        std::copy_n(values, count, out[row] + first);
+      }
+    });
+  }
+
   void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Matrix& matrix, Rows<float> out,
               bool accumulate) const override {
     with_product(matrix, [&](const auto& packed) { isa::linear(pool, x, norm, packed, out, accumulate); });

@@ -24,12 +24,19 @@ inline void rotate_head(float* head, int size, Norm norm, const float* angles, i
   }
 }
 
+// The tokens of a block share cache lines, so a task takes as many unless that would leave threads idle.
+template <class Body>
+void for_each_token(ThreadPool& pool, int tokens, const Body& body) {
+  const int share = std::clamp(tokens / pool.size(), 1, kBlockSlots);
+  pool.run(ceil_div(tokens, share), [&](int task, int) {
+    for (int token = task * share; token < std::min((task + 1) * share, tokens); ++token) body(token);
+  });
+}
+
 inline void rotate(ThreadPool& pool, Rows<float> heads, int size, Norm norm, Rows<const float> angles) {
-  pool.run(ceil_div(heads.count, kBlockSlots), [&](int task, int) {
-    for (int token = task * kBlockSlots; token < std::min((task + 1) * kBlockSlots, heads.count); ++token) {
-      for (int first = 0; first < heads.width; first += size)
-        rotate_head(heads[token] + first, size, norm, angles[token], angles.width);
-    }
+  for_each_token(pool, heads.count, [&](int token) {
+    for (int first = 0; first < heads.width; first += size)
+      rotate_head(heads[token] + first, size, norm, angles[token], angles.width);
   });
 }
 
@@ -51,20 +58,17 @@ inline void store_head(const float* key, const float* value, int size, const Int
 template <class S>
 void write_cache(ThreadPool& pool, const CacheWrite& write, const LayerCache& cache) {
   const int size = cache.head_size, query_heads = write.qkv.width / size - 2 * cache.heads;
-  pool.run(ceil_div(write.qkv.count, kBlockSlots), [&](int task, int) {
-    for (int token = task * kBlockSlots; token < std::min((task + 1) * kBlockSlots, write.qkv.count);
-         ++token) {
-      float* queries = write.qkv[token];
-      for (int head = 0; head < query_heads; ++head) {
-        rotate_head(queries + head * size, size, write.query_norm, write.angles[token], write.angles.width);
-      }
-      for (int head = 0; head < cache.heads; ++head) {
-        float *key = queries + (query_heads + head) * size, *value = key + cache.heads * size;
-        rotate_head(key, size, write.key_norm, write.angles[token], write.angles.width);
-        normalise_head(value, size, write.value_norm);
-        if (write.slots[token] < 0) continue;
-        store_head(key, value, size, slot_of<S>(cache, write.slots[token], head));
-      }
+  for_each_token(pool, write.qkv.count, [&](int token) {
+    float* queries = write.qkv[token];
+    for (int head = 0; head < query_heads; ++head) {
+      rotate_head(queries + head * size, size, write.query_norm, write.angles[token], write.angles.width);
+    }
+    for (int head = 0; head < cache.heads; ++head) {
+      float *key = queries + (query_heads + head) * size, *value = key + cache.heads * size;
+      rotate_head(key, size, write.key_norm, write.angles[token], write.angles.width);
+      normalise_head(value, size, write.value_norm);
+      if (write.slots[token] < 0) continue;
+      store_head(key, value, size, slot_of<S>(cache, write.slots[token], head));
     }
   });
 

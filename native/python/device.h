@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "python/owned.h"
+#include "runtime/placement.h"
 
 namespace prefold {
 
@@ -18,10 +19,26 @@ inline const Kernels& kernels_named(const std::optional<std::string>& name) {
   throw py::value_error("this processor cannot run " + *name);
 }
 
+using Processors = std::vector<std::vector<int>>;
+constexpr int kMostProcessors = 1 << 16;
+
+inline const Processors& checked(const Processors& processors, int threads) {
+  require(processors.empty() || std::ssize(processors) == threads, "processors",
+          "must have a list for each thread");
+  for (const auto& own : processors) require_within(own, 0, kMostProcessors, "processors");
+  return processors;
+}
+
 class Device {
  public:
-  Device(int threads, const std::optional<std::string>& instruction_set)
-      : kernels(kernels_named(instruction_set)), pool(threads) {}
+  Device(int threads, const std::optional<std::string>& instruction_set, const Processors& processors,
+         const std::vector<int>& nodes)
+      : kernels(kernels_named(instruction_set)),
+        pool(threads, checked(processors, threads)),
+        arena(nodes),
+        nodes_(nodes) {
+    require_within(nodes, 0, kMostProcessors, "nodes");
+  }
 
   std::string_view instruction_set() const { return kernels.name(); }
 
@@ -29,6 +46,10 @@ class Device {
     const std::lock_guard lock(mutex_);
     return {seconds_.begin(), seconds_.end()};
   }
+
+  double threaded_seconds() const { return pool.threaded_seconds(); }
+
+  void interleave(const Region& region) const { prefold::interleave(region, nodes_); }
 
   template <class Body>
   void run(std::string_view kernel, const Body& body) {
@@ -78,6 +99,7 @@ class Device {
   Arena arena;
 
  private:
+  const std::vector<int> nodes_;
   std::shared_ptr<Recycler> recycler_ = std::make_shared<Recycler>();
   std::mutex mutex_;
   std::map<std::string_view, double> seconds_;

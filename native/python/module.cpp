@@ -64,14 +64,18 @@ PYBIND11_MODULE(prefold_native, module) {
            "key_norm"_a, "value_norm"_a, "output"_a, "mlp_norm"_a, "gate_up"_a, "down"_a);
 
   py::class_<Device>(module, "Device")
-      .def(py::init<int, const std::optional<std::string>&>(), "threads"_a, "instruction_set"_a = py::none())
+      .def(py::init<int, const std::optional<std::string>&, const Processors&, const std::vector<int>&>(),
+           "threads"_a, "instruction_set"_a = py::none(), "processors"_a = Processors(),
+           "nodes"_a = std::vector<int>())
       .def_property_readonly("instruction_set", &Device::instruction_set)
       .def("seconds", &Device::seconds)
+      .def("threaded_seconds", &Device::threaded_seconds)
       .def("pack", &pack, "parts"_a, "dtype"_a, "format"_a, "bias"_a = py::none(), "gated"_a = false)
       .def("pack_blocks", &pack_blocks, "parts"_a, "layout"_a, "round_inputs"_a, "bias"_a = py::none(),
            "gated"_a = false)
       .def("stack", &stack, "matrices"_a, "gated"_a = false)
       .def("dequantise", &dequantise, "matrix"_a, "outputs"_a)
+      .def("widen", &widen, "table"_a, "dtype"_a, "rows"_a)
       .def("linear", &linear, "x"_a, "matrix"_a, "norm"_a = py::none(), "add_to"_a = py::none())
       .def("linear_argmax", &linear_argmax, "x"_a, "matrix"_a, "norm"_a = py::none())
       .def("screen", &screen, "matrix"_a, "most_bytes"_a)
@@ -82,6 +86,7 @@ PYBIND11_MODULE(prefold_native, module) {
       .def("gather", &gather, "x"_a, "rows"_a)
       .def("scatter_add", &scatter_add, "x"_a, "weights"_a, "rows"_a, "add_to"_a)
       .def("gelu", &gelu, "x"_a)
+      .def("interleave", &interleave, "cache"_a)
       .def("touch", &touch, "caches"_a, "end_slot"_a)
       .def("take_rows", &copy_rows<uint8_t>, "caches"_a, "slots"_a, "rows"_a)
       .def("put_rows", &copy_rows<const uint8_t>, "caches"_a, "slots"_a, "rows"_a)

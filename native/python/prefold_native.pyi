@@ -78,11 +78,22 @@ class DenseLayer:
 
 @final
 class Device:
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None: ...
+    def __init__(
+        self,
+        threads: int,
+        instruction_set: str | None = None,
+        processors: Sequence[Sequence[int]] = (),
+        nodes: Sequence[int] = (),
+    ) -> None:
+        """The last two are those of a `pipeline.core.topology.Placement`."""
+
     @property
     def instruction_set(self) -> str: ...
     def seconds(self) -> dict[str, float]:
         """Time spent so far in each kernel."""
+
+    def threaded_seconds(self) -> float:
+        """Time spent so far in work that was divided among the threads."""
 
     def pack(
         self,
@@ -113,6 +124,9 @@ class Device:
 
     def dequantise(self, matrix: Matrix, outputs: _Ints) -> _Floats:
         """These rows of a matrix from `pack_blocks`."""
+
+    def widen(self, table: _Floats | NDArray[np.uint16], dtype: str, rows: _Ints) -> _Floats:
+        """These rows of a table, which comes as a part does to `pack`."""
 
     def linear(self, x: _Floats, matrix: Matrix, norm: Norm | None = None, add_to: _Floats | None = None) -> _Floats:
         """norm(x) @ matrix.T, added in place to `add_to` if that is given."""
@@ -149,6 +163,9 @@ class Device:
 
     def gelu(self, x: _Floats) -> None:
         """Exact GELU, in place."""
+
+    def interleave(self, cache: LayerCache) -> None:
+        """Spreads a new cache over the device's NUMA nodes, as its matrices are."""
 
     def touch(self, caches: Sequence[LayerCache], end_slot: int) -> None:
         """Makes the memory of the slots before `end_slot` resident, in parallel. Changes no content."""

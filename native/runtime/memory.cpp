@@ -7,6 +7,8 @@
 #include <bit>
 #include <new>
 
+#include "runtime/placement.h"
+
 namespace prefold {
 
 Region::Region(size_t bytes) : size_(bytes) {
@@ -36,6 +38,7 @@ std::shared_ptr<std::byte> Arena::take(size_t bytes) {
   bytes = (bytes + 63) / 64 * 64;
   if (!current_ || used_ + bytes > current_->size()) {
     current_ = std::make_shared<Region>(std::max(bytes, kRegionBytes));
+    interleave(*current_, nodes_);
     used_ = 0;
   }
   used_ += bytes;

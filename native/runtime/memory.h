@@ -27,9 +27,12 @@ void touch_pages(void* start, size_t bytes);
 // Lays matrices end to end, so that ones smaller than a huge page still sit on huge pages.
 class Arena {
  public:
+  explicit Arena(std::vector<int> nodes) : nodes_(std::move(nodes)) {}
+
   std::shared_ptr<std::byte> take(size_t bytes);
 
  private:
+  std::vector<int> nodes_;  // the NUMA nodes that share it
   std::shared_ptr<Region> current_;
   size_t used_ = 0;
 };

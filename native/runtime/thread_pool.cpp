@@ -5,6 +5,8 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "runtime/placement.h"
+
 namespace prefold {
 namespace {
 
@@ -42,10 +44,16 @@ void grow(Region& region, size_t bytes) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads)
+ThreadPool::ThreadPool(int threads, const std::vector<std::vector<int>>& processors)
     : shares_(threads > 0 ? threads : throw std::invalid_argument("threads must be at least 1")) {
   try {
-    for (int thread = 1; thread < threads; ++thread) threads_.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; ++thread) {
+      threads_.emplace_back(
+          [this, thread, own = processors.empty() ? std::vector<int>() : processors.at(thread)] {
+            place_thread(own);
+            serve(thread);
+          });
+    }
   } catch (...) {
     stop();
     throw;
@@ -74,8 +82,20 @@ void ThreadPool::reserve_thread_scratch(size_t bytes) {
 }
 
 void ThreadPool::dispatch(int tasks, const void* body, Call call) {
-  body_ = body;
-  call_ = call;
+  if (tasks == 1) return call(body, 0, 0);
+  const auto start = std::chrono::steady_clock::now();
+  if (size() == 1) {
+    for (int task = 0; task < tasks; ++task) call(body, task, 0);
+  } else {
+    body_ = body;
+    call_ = call;
+    share_out(tasks);
+  }
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+  threaded_seconds_ = threaded_seconds_ + spent.count();
+}
+
+void ThreadPool::share_out(int tasks) {
   unfinished_ = tasks;
   const auto edge = [&](int thread) { return (static_cast<uint64_t>(tasks) * thread + size() - 1) / size(); };
   for (int thread = 0; thread < size(); ++thread)

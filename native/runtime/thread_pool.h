@@ -18,7 +18,8 @@ namespace prefold {
 // takes from the far end of the others' shares, so a thread that the system has paused delays nobody.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // `processors` is empty, or lists for each thread where it may run. The caller is left where it is.
+  explicit ThreadPool(int threads, const std::vector<std::vector<int>>& processors = {});
   ~ThreadPool();
 
   int size() const { return static_cast<int>(shares_.size()); }
@@ -26,13 +27,12 @@ class ThreadPool {
   // Calls body(task, thread) for every task and returns when all are done. The body must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    if (tasks == 1 || size() == 1) {
-      for (int task = 0; task < tasks; ++task) body(task, 0);
-    } else {
-      dispatch(tasks, &body,
-               [](const void* f, int task, int thread) { (*static_cast<const Body*>(f))(task, thread); });
-    }
+    dispatch(tasks, &body,
+             [](const void* f, int task, int thread) { (*static_cast<const Body*>(f))(task, thread); });
   }
+
+  // The time so far in runs of several tasks, which is all that more threads could shorten.
+  double threaded_seconds() const { return threaded_seconds_; }
 
   // Both invalidate what they held before.
   std::byte* shared_scratch(size_t bytes);
@@ -49,6 +49,7 @@ class ThreadPool {
   };
 
   void dispatch(int tasks, const void* body, Call call);
+  void share_out(int tasks);
   void drain(int thread);
   void serve(int thread);
   void stop();
@@ -57,6 +58,7 @@ class ThreadPool {
   Region shared_scratch_;
   const void* body_ = nullptr;
   Call call_ = nullptr;
+  alignas(128) std::atomic<double> threaded_seconds_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint64_t> round_{0};
   std::atomic<int> sleepers_{0};

@@ -363,4 +363,7 @@ class Backend(Protocol):
 
     def kernel_seconds(self) -> dict[str, float]: ...
 
+    def threaded_seconds(self) -> float:
+        """The part of `kernel_seconds` in which the work was divided among threads."""
+
     def close(self) -> None: ...

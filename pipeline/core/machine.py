@@ -20,7 +20,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 SWITCH_SECONDS = 2e-4
 
 
-def _read_words(path: Path) -> list[str]:
+def read_words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
@@ -29,7 +29,7 @@ def _read_words(path: Path) -> list[str]:
 
 def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's groups and their ancestors, for cgroup versions 1 and 2."""
-    for line in _read_words(MEMBERSHIP):
+    for line in read_words(MEMBERSHIP):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             inner = Path(group.lstrip("/"))
@@ -65,16 +65,16 @@ def headroom() -> Headroom:
 
 def _limits() -> Iterator[Headroom]:
     for group in _control_groups("memory"):
-        limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
-        used = _read_words(group / "memory.current") or _read_words(group / "memory.usage_in_bytes")
+        limit = read_words(group / "memory.max") or read_words(group / "memory.limit_in_bytes")
+        used = read_words(group / "memory.current") or read_words(group / "memory.usage_in_bytes")
         if limit and used and limit[0].isdigit():
-            words = _read_words(group / "memory.stat")
+            words = read_words(group / "memory.stat")
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             # The page cache counts as used, but the kernel frees it on demand.
             files = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             size = int(limit[0])
             yield Headroom(size - int(used[0]) + files, f"the container's limit of {format_bytes(size)}")
-    status = _read_words(Path("/proc/self/status"))
+    status = read_words(Path("/proc/self/status"))
     for flag, kind, counter in (("-v", resource.RLIMIT_AS, "VmSize:"), ("-d", resource.RLIMIT_DATA, "VmData:")):
         size = resource.getrlimit(kind)[0]
         if size != resource.RLIM_INFINITY and counter in status:
@@ -85,8 +85,8 @@ def _limits() -> Iterator[Headroom]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _control_groups("cpu"):
-        version_1 = _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
-        quota = _read_words(group / "cpu.max") or version_1
+        version_1 = read_words(group / "cpu.cfs_quota_us") + read_words(group / "cpu.cfs_period_us")
+        quota = read_words(group / "cpu.max") or version_1
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
@@ -94,7 +94,7 @@ def usable_cores() -> int:
 
 def peak_memory() -> int:
     # On Linux getrusage would also count what the parent held before exec.
-    status = _read_words(Path("/proc/self/status"))
+    status = read_words(Path("/proc/self/status"))
     if "VmHWM:" in status:
         return int(status[status.index("VmHWM:") + 1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

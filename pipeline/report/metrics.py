@@ -70,6 +70,7 @@ class Metrics:
             "run_seconds": now - ready_at,
             "stage_seconds": self.stage_seconds,
             "kernel_seconds": _group(totals, "kernel_seconds"),
+            "threaded_seconds": float(totals["threaded_seconds"]),
             "peak_memory_bytes": machine.peak_memory(),
             "backend": backend.name,
             "device": backend.device,
@@ -83,6 +84,7 @@ class Metrics:
             totals.update(engine.counts())
         for backend in self._backends:
             totals.update({f"kernel_seconds.{name}": value for name, value in backend.kernel_seconds().items()})
+            totals.update({"threaded_seconds": backend.threaded_seconds()})
         return totals
 
 

@@ -65,6 +65,14 @@ def test_gather_and_scatter_add_have_the_bits_of_numpy() -> None:
         device.scatter_add(chosen, weights[:3], rows, total)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_widen_gives_a_tables_rows_exactly(device: Device, dtype: str) -> None:
+    (raw, numbers), rows = narrow(normal(9, 150), dtype), ints(8, 0, 8, 3)
+    assert_array_equal(device.widen(raw, dtype, rows), numbers[rows])
+    with pytest.raises(IndexError, match="rows holds 9"):
+        device.widen(raw, dtype, rows + 1)
+
+
 def test_the_fastest_instruction_set_is_the_default() -> None:
     assert instruction_sets()[-1] == "plain"
     assert Device(1).instruction_set == instruction_sets()[0]

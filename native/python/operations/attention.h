@@ -30,6 +30,8 @@ inline py::array angles(Device& device, const py::array& positions, const py::ar
   return result;
 }
 
+inline void interleave(const Device& device, const OwnedCache& cache) { device.interleave(cache.memory); }
+
 // Left to `write_cache`, every thread would wait on the one that faults in a layer's next huge page.
 inline void touch(Device& device, const std::vector<OwnedCache*>& caches, int end_slot) {
   std::for_each(caches.begin(), caches.end(), require_blocks);

@@ -85,6 +85,25 @@ inline py::array dequantise(Device& device, const OwnedMatrix& matrix, const py:
   return result;
 }
 
+inline py::array widen(Device& device, const py::array& table, const std::string& dtype,
+                       const py::array& rows) {
+  const Format format = format_named(dtype);
+  require(format <= Format::bfloat16, "dtype", "must be a float type");
+  const auto chosen = span_of<int32_t>(rows, "rows");
+  std::vector<const void*> sources;
+  const auto choose = [&](auto all) {
+    require_within(chosen, 0, all.count, "rows");
+    for (const int32_t row : chosen) sources.push_back(all[row]);
+    return all.width;
+  };
+  const int width = format == Format::float32 ? choose(rows_of<const float>(table, "table"))
+                                              : choose(rows_of<const uint16_t>(table, "table"));
+  const py::array result = device.activations(static_cast<int>(chosen.size()), width);
+  const auto out = rows_of<float>(result, "out");
+  device.run("embed", [&] { device.kernels.widen(device.pool, {format, sources, nullptr}, out); });
+  return result;
+}
+
 // If the matrix `gates_later`, `room` must hold its gates and values.
 inline void multiply(Device& device, Rows<const float> x, Norm norm, const OwnedMatrix& matrix,
                      Rows<float> out, bool accumulate, float* room) {

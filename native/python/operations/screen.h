@@ -12,6 +12,7 @@ inline std::optional<OwnedScreen> screen(Device& device, const OwnedMatrix& matr
   const size_t bytes = matrix.parts.size() == 1 ? device.kernels.screen_bytes(matrix.parts[0]) : 0;
   if (bytes == 0 || bytes > most_bytes) return {};
   OwnedScreen result{matrix, Region(bytes)};
+  device.interleave(result.memory);
   result.matrix.parts[0].screen = result.memory.data();
   device.run("linear_argmax", [&] { device.kernels.pack_screen(device.pool, result.matrix.parts[0]); });
   return result;

@@ -74,6 +74,7 @@ class CpuCaches:
             rows = np.empty((slots, spec.head_size), self._dtype)
             return Cache(spec, native.LayerCache(rows, spec.rank), rows)
         self.kv_caches.append(native.LayerCache(slots, spec.kv_heads, spec.head_size, self._dtype))
+        self._kernels.interleave(self.kv_caches[-1])
         return Cache(spec, self.kv_caches[-1])
 
     def read(self, caches: Sequence[Cache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
@@ -108,7 +109,8 @@ class CpuAttention:
 
     def prepare(self, step: Step) -> Batch:
         self._kernels.touch(self._caches.kv_caches, max(step.slots) + 1)
-        return Batch(step, last_keys(step), *(np.array(getattr(step, name), np.int32) for name in Batch._fields[2:]))
+        positions, *others = [np.frombuffer(getattr(step, name), np.int32) for name in Batch._fields[2:]]
+        return Batch(step, last_keys(step) if step.bidirectional else positions, positions, *others)
 
     def prepare_windows(self, batch: Batch) -> Batch:
         return self.prepare(in_window_pages(batch.step))

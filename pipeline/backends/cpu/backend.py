@@ -15,6 +15,7 @@ from pipeline.backends.cpu.weights import CpuWeightLoader
 from pipeline.backends.specs import Attention
 from pipeline.core import machine
 from pipeline.core.options import Options
+from pipeline.core.topology import placement_for
 
 
 class CpuBackend:
@@ -30,7 +31,7 @@ class CpuBackend:
     def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
         instruction_set = choose_instruction_set(options.hardware.instruction_set)
         threads = options.hardware.threads or machine.usable_cores()
-        self._kernels = kernels = native.Device(threads, instruction_set)
+        self._kernels = kernels = native.Device(threads, instruction_set, *placement_for(threads))
         self._memory_share = options.hardware.memory_share
         self.cache_dtype = choose_cache_dtype(options, layers, kernels.instruction_set)
         self.device = f"cpu ({kernels.instruction_set}, {threads} {'threads' if threads > 1 else 'thread'})"
@@ -54,6 +55,9 @@ class CpuBackend:
 
     def kernel_seconds(self) -> dict[str, float]:
         return {kernel: seconds for kernel, seconds in self._kernels.seconds().items() if kernel != "pack"}
+
+    def threaded_seconds(self) -> float:
+        return self._kernels.threaded_seconds()
 
     def close(self) -> None:
         self.caches.kv_caches.clear()

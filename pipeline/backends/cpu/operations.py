@@ -12,7 +12,7 @@ from pipeline.backends.cpu import gates
 from pipeline.backends.cpu.attention import Batch
 from pipeline.backends.cpu.greedy_head import GreedyHead
 from pipeline.backends.cpu.weights import Experts, LayerNorm, Norm, Table
-from pipeline.backends.draws import draws_of
+from pipeline.backends.draws import all_have, draws_of
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.specs import Activation, GateActivation, LogitTransform
 from pipeline.core.step import BareTokens, PendingOutputs, Step, TokenOutput
@@ -56,7 +56,9 @@ class CpuOperations:
         return torch.from_numpy(x)
 
     def embed(self, table: Table | native.Matrix, tokens: NDArray[np.int32]) -> Floats:
-        return table.floats(tokens) if isinstance(table, Table) else self._kernels.dequantise(table, tokens)
+        if isinstance(table, Table):
+            return self._kernels.widen(table.raw, table.dtype, tokens)
+        return self._kernels.dequantise(table, tokens)
 
     def linear(
         self, x: Floats, matrix: native.Matrix, norm: Norm | None = None, add_to: Floats | None = None
@@ -129,7 +131,7 @@ class CpuSampler:
         pass
 
     def input_tokens(self, step: Step) -> NDArray[np.int32]:
-        return np.array(step.tokens, np.int32)
+        return np.frombuffer(step.tokens, np.int32)
 
     def submit(
         self,
@@ -154,7 +156,7 @@ class CpuSampler:
         matrix, norm = head
         x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
-        if top is None and keeps_argmax and draws.masks is None and all(row.is_argmax for row in draws.rows):
+        if top is None and keeps_argmax and draws.masks is None and all_have(draws.rows, "is_argmax"):
             if matrix not in self.greedy_heads:  # only now, so that a job with no greedy rows needs no screen
                 self.greedy_heads[matrix] = GreedyHead(kernels, matrix, self._memory_share)
             return BareTokens(self.greedy_heads[matrix].argmax(x, rms_norm).tolist())

@@ -34,11 +34,11 @@ class Table(NamedTuple):
         bits = weight if weight.dtype == torch.float32 else weight.view(torch.uint16)
         return cls(bits.numpy(), str(weight.dtype).removeprefix("torch."))
 
-    def floats(self, rows: NDArray[Any] | slice = slice(None)) -> Floats:
-        """Widen rows to float32. Not with torch, whose idle threads would spin against ours."""
+    def floats(self) -> Floats:
+        """Widen it to float32. Not with torch, whose idle threads would spin against ours."""
         if self.dtype == "bfloat16":
-            return (self.raw[rows].astype(np.uint32) << 16).view(np.float32)
-        return self.raw[rows].view(self.dtype).astype(np.float32)
+            return (self.raw.astype(np.uint32) << 16).view(np.float32)
+        return self.raw.view(self.dtype).astype(np.float32)
 
 
 class LayerNorm(NamedTuple):
@@ -92,7 +92,7 @@ class CpuWeightLoader:
 
     def table(self, weight: Weight, tied_to: native.Matrix | None = None) -> Table | native.Matrix:
         """A quantised table is a packed matrix, whose rows the kernels dequantise."""
-        return Table.of(weight) if isinstance(weight, Tensor) else tied_to or self.matrix([weight])
+        return Table.of(weight.contiguous()) if isinstance(weight, Tensor) else tied_to or self.matrix([weight])
 
     def matrix(
         self,

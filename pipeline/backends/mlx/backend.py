@@ -76,6 +76,9 @@ class MlxBackend:
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it
 
+    def threaded_seconds(self) -> float:
+        return 0.0
+
     def close(self) -> None:
         self._stream.close()
         self.recurrence.pools.clear()

@@ -88,5 +88,8 @@ class TorchBackend:
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it
 
+    def threaded_seconds(self) -> float:
+        return 0.0
+
     def close(self) -> None:
         self.sampler.last_tokens = self.graphs = None
