@@ -9,8 +9,7 @@
 
 namespace prefold::PREFOLD_ISA {
 
-constexpr int kSlabShift = 8, kSlab = 1 << kSlabShift, kSlabGroups = kSlab / kGroup,
-              kGroupRuns = kGroup / kRun;
+constexpr int kGroupRuns = kGroup / kRun;
 // Blocks are padded to a multiple of this, with inputs of zero.
 constexpr int kLeastBlock = 16;
 
@@ -43,7 +42,7 @@ struct SlabScales {
 
 struct PackedBlocks : Panels {
   const Blocks& blocks;
-  int inputs, block_places, places;
+  int inputs, block_places;
   SlabScales scales, offsets;
   int header_bytes, group_bytes;  // a slab's scales and offsets, and a group's codes
 
@@ -52,7 +51,6 @@ struct PackedBlocks : Panels {
         blocks(*matrix.blocks),
         inputs(matrix.inputs),
         block_places(block_places_of(matrix)),
-        places(places_of(matrix)),
         scales(blocks.scales, block_places, places, 0),
         offsets(blocks.offsets, block_places, places, scales.factors.end()),
         header_bytes(round_up(offsets.factors.end(), sizeof(Bits))),

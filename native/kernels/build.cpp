@@ -7,6 +7,7 @@
 #include "kernels/ceiling.h"
 #include "kernels/extensions/extension.h"
 #include "kernels/linear.h"
+#include "kernels/nibble_packing.h"
 #include "kernels/row_operations.h"
 #include "kernels/sampling.h"
 #include "kernels/scan.h"
@@ -25,14 +26,19 @@ class Build final : public Kernels {
  private:
   const bool is_extended_;
 
+  // For a matrix that is not of blocks.
   template <class Body>
-  auto with_format(Format format, const Body& body) const {
-    return is_extended_ ? with_extended_format(format, body) : isa::with_format(format, body);
+  auto with_packed(const Matrix& matrix, const Body& body) const {
+    if constexpr (kHasShortSums) {
+      if (matrix.format == Format::int4_short && !is_extended_) return body(PackedNibbles(matrix));
+    }
+    const auto use = [&]<class F>(F) { return body(Packed<F>(matrix)); };
+    return is_extended_ ? with_extended_format(matrix.format, use) : with_format(matrix.format, use);
   }
 
   template <class Body>
   void with_product(const Matrix& matrix, const Body& body) const {
-    if (!matrix.blocks) return with_format(matrix.format, [&]<class F>(F) { body(Packed<F>(matrix)); });
+    if (!matrix.blocks) return with_packed(matrix, body);
     matrix.format == Format::int8 ? body(IntegerBlocks(matrix)) : body(FloatBlocks(matrix));
   }
 
@@ -40,11 +46,11 @@ class Build final : public Kernels {
 
   size_t packed_bytes(const Matrix& matrix) const override {
     if (matrix.blocks) return PackedBlocks(matrix).bytes();
-    return with_format(matrix.format, [&]<class F>(F) { return Packed<F>(matrix).bytes(); });
+    return with_packed(matrix, [](const auto& packed) { return packed.bytes(); });
   }
 
   void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) const override {
-    with_format(matrix.format, [&]<class F>(F) { isa::pack<F>(pool, source, matrix); });
+    with_packed(matrix, [&](const auto& packed) { isa::pack(pool, source, packed); });
   }
 
   void pack(ThreadPool& pool, const BlockSource& source, const Matrix& matrix) const override {

@@ -20,6 +20,11 @@ class Prefetcher {
         step_(std::min<size_t>((bytes - 1) / steps + 1, kLine)),
         surplus_lines_(bytes > steps * kLine ? (bytes - 1) / kLine + 1 - steps : 0) {}
 
+  // The same walk, for a multiplication that calls `advance` in only every so many of its steps.
+  PREFOLD_INLINE Prefetcher in_fewer_steps(size_t steps, size_t every) const {
+    return {address_, step_ * (steps + surplus_lines_), steps / every};
+  }
+
   // Only a band of very few tiles has more lines to fetch than steps to fetch them in.
   PREFOLD_INLINE void begin_group() {
     for (size_t line = 0; line < surplus_lines_; ++line) advance();

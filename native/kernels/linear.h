@@ -18,10 +18,11 @@ int count_bands(int tiles, const Panels& packed, int threads) {
 }
 
 // Calls finish(first_row, rows, panel, sums, thread) once for each band of each panel of the product.
+// Returns the packed inputs, which last until the pool's shared scratch is taken again.
 template <class Product, class Finish>
-void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, const Finish& finish) {
+auto multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, const Finish& finish) {
   using F = decltype(packed.format);
-  if (x.count == 0) return;
+  if (x.count == 0) return static_cast<const typename F::Inputs*>(nullptr);
   const auto* inputs = pack_inputs(pool, x, norm, packed.format, packed);
   const int tiles = ceil_div(x.count, F::kRows), bands = count_bands<F>(tiles, packed, pool.size());
 
@@ -40,6 +41,7 @@ void multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& p
     packed.multiply(panel, {inputs + ptrdiff_t{first_tile} * packed.groups, rows, packed.groups, sums});
     finish(first_row, rows, panel, sums, thread);
   });
+  return inputs;
 }
 
 template <class Product>

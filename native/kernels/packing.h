@@ -20,31 +20,34 @@ auto with_format(Format format, const Body& body) {
     case Format::int8:
       return body(IntegerFormat<Int8Codes>{});
     case Format::int4:
+    case Format::int4_short:  // unless `PackedNibbles` takes it
       return body(IntegerFormat<Int4Codes>{});
     case Format::int8_short:
       return body(std::conditional_t<kHasShortSums, ShortInt8, IntegerFormat<Int8Codes>>{});
-    case Format::int4_short:
-      return body(std::conditional_t<kHasShortSums, ShortInt4, IntegerFormat<Int4Codes>>{});
     case Format::float32:
       break;
   }
   return body(FloatFormat<float>{});
 }
 
+// A slab is four groups, which some layouts store behind one header.
+constexpr int kSlabShift = 8, kSlab = 1 << kSlabShift, kSlabGroups = kSlab / kGroup;
+
 // What every packed matrix has, whatever its weights.
 struct Panels {
   int outputs;
   bool gated;
   int panel_outputs;  // a gated panel holds half as many: their gates, then their values
-  int panels, groups;
+  int panels, places, groups;  // a place is an input, or padding between inputs
   std::byte* start;
   const int32_t* order = nullptr;  // the input at each place of the groups, or -1. Null if they are in order
 
-  Panels(const Matrix& matrix, int places)
+  Panels(const Matrix& matrix, int place_count)
       : outputs(matrix.outputs),
         gated(matrix.gated),
         panel_outputs(gated ? kPanel / 2 : kPanel),
         panels(ceil_div(outputs, panel_outputs)),
+        places(place_count),
         groups(ceil_div(places, kGroup)),
         start(matrix.packed) {}
 
@@ -156,12 +159,11 @@ inline void widen_group(Format format, const void* row, int first, int count, fl
 }
 
 template <class F>
-void pack(ThreadPool& pool, const Source& source, const Matrix& matrix) {
-  const Packed<F> packed(matrix);
+void pack(ThreadPool& pool, const Source& source, const Packed<F>& packed) {
   pool.run(packed.panels, [&](int panel, int) {
     const auto rows = packed.begin_panel(panel, source.bias);
     for (int group = 0; group < packed.groups; ++group) {
-      const int first = group * kGroup, count = std::min(kGroup, matrix.inputs - first);
+      const int first = group * kGroup, count = std::min(kGroup, packed.places - first);
       for (int column = 0; column < kPanel; ++column) {
         float values[kGroup] = {};
         if (rows[column] >= 0) widen_group(source.format, source.rows[rows[column]], first, count, values);
@@ -196,15 +198,22 @@ const typename F::Inputs* pack_inputs(ThreadPool& pool, Rows<const float> x, Nor
     for (int r = 0; r < std::min(F::kRows, x.count - tile * F::kRows); ++r) {
       const float* row = x[tile * F::kRows + r];
       const float scale = norm.weight ? inverse_rms(row, x.width, norm.epsilon) : 1;
-      for (int group = 0; group < groups; ++group) {
-        Floats values[kGroup / kLanes];
+      const auto read_group = [&](int group, Floats* values) PREFOLD_INLINE_LAMBDA {
         load_group(row, x.width, packed.order, group, values);
-        if (norm.weight) {
-          Floats weights[kGroup / kLanes];
-          load_group(norm.weight, x.width, packed.order, group, weights);
-          for (int v = 0; v < kGroup / kLanes; ++v) values[v] = values[v] * scale * weights[v];
+        if (!norm.weight) return;
+        Floats weights[kGroup / kLanes];
+        load_group(norm.weight, x.width, packed.order, group, weights);
+        for (int v = 0; v < kGroup / kLanes; ++v) values[v] = values[v] * scale * weights[v];
+      };
+      auto* out = inputs + ptrdiff_t{tile} * groups;
+      if constexpr (requires { format.pack_row(read_group, groups, r, out); }) {
+        format.pack_row(read_group, groups, r, out);
+      } else {
+        for (int group = 0; group < groups; ++group) {
+          Floats values[kGroup / kLanes];
+          read_group(group, values);
+          format.pack_inputs(values, r, out[group]);
         }
-        format.pack_inputs(values, r, inputs[ptrdiff_t{tile} * groups + group]);
       }
     }
   });

@@ -22,119 +22,64 @@ struct Squares {
   static Floats length(Floats squares) { return min(square_root(squares) + 0x1p-40f, splat(kInfinity)); }
 };
 
+// The same for one row of inputs.
+struct RowSquares {
+  float values = 0, errors = 0;
+};
+
 // A whole group is summed by `dot_small`, which may keep two halves of 16 bits. A half's sum is at most the
 // product of the lengths of its 32 weights and inputs, so those are limited. Rounding adds at most 2.83 to
 // each, and 152.83 * 213.83 is below 2^15. The weights' offset may wrap a sum, since it is taken off again.
-struct ScreenFormat {
-  struct Limits {
-    float peak, half_length;
-  };
-  static constexpr Limits kWeightLimits{63, 150}, kInputLimits{127, 211};
-  static constexpr int kRows = kIntegerTileRows, kDepth = 4, kSteps = kGroup / kDepth, kOffset = 64;
+struct ScreenFormat : ShortSums {
+  static constexpr float kWeightPeak = 63, kWeightLength = 150, kInputPeak = 127, kInputLength = 211;
+  static constexpr float kLeastScale = 0x1p-50f;
+  static constexpr int kOffset = 64;
 
-  struct Weights {
-    uint8_t codes[kSteps][kPanel][kDepth];
-    float scales[kPanel];
-  };
-  struct Inputs {
-    int8_t codes[kRows][kGroup];
-    float scales[kRows];
-    int32_t starts[kRows];  // cancels the weights' offset
+  struct Inputs : ShortSums::Inputs {
+    RowSquares squares[kRows];
   };
 
-  static constexpr int half_of(int input) { return input % kDepth / 2; }
-
-  // Rounds a group in each lane, and returns the scales.
-  static Floats round(const Floats* values, Limits limits, Ints* codes, Squares& squares) {
+  // Rounds a group in each lane.
+  static void pack_weights(const Floats* values, int vector, Weights& out, Squares& squares) {
     Floats peaks{}, halves[2] = {}, errors{};
-    PREFOLD_UNROLL
-    for (int k = 0; k < kGroup; ++k) {
-      peaks = max(peaks, abs(values[k]));
-      halves[half_of(k)] = fma(values[k], values[k], halves[half_of(k)]);
+    for (int step = 0; step < kSteps; ++step) {
+      for (int byte = 0; byte < 4; ++byte) {
+        const Floats x = values[HalvedGroup::input_at(step, byte)];
+        peaks = max(peaks, abs(x));
+        halves[byte / 2] = fma(x, x, halves[byte / 2]);
+      }
     }
     const Floats longest = square_root(max(halves[0], halves[1]));
-    const Floats scales = max(max(peaks / limits.peak, longest / limits.half_length), splat(0x1p-50f));
+    const Floats scales = max(max(peaks / kWeightPeak, longest / kWeightLength), splat(kLeastScale));
     const Floats factors = 1.f / scales;
-    for (int k = 0; k < kGroup; ++k) {
-      codes[k] = nearest(values[k] * factors);
-      const Floats error = values[k] - __builtin_convertvector(codes[k], Floats) * scales;
-      errors = fma(error, error, errors);
-    }
-    squares.values += halves[0] + halves[1];
-    squares.errors += errors;
-    return scales;
-  }
-
-  static void pack_weights(const Floats* values, int vector, Weights& out, Squares& squares) {
-    Ints codes[kGroup];
-    store(out.scales + vector * kLanes, round(values, kWeightLimits, codes, squares));
     for (int step = 0; step < kSteps; ++step) {
       Bits bytes{};
-      for (int i = 0; i < kDepth; ++i) bytes |= (as<Bits>(codes[step * kDepth + i]) + kOffset) << 8 * i;
-      write(out.codes[step][vector * kLanes], bytes);
+      for (int byte = 0; byte < 4; ++byte) {
+        const Floats x = values[HalvedGroup::input_at(step, byte)];
+        const Ints codes = nearest(x * factors);
+        const Floats error = x - __builtin_convertvector(codes, Floats) * scales;
+        errors = fma(error, error, errors);
+        bytes |= (as<Bits>(codes) + kOffset) << 8 * byte;
+      }
+      write(out.steps[step] + vector * kLanes, bytes);
     }
+    store(out.scales + vector * kLanes, scales);
+    squares.values += halves[0] + halves[1];
+    squares.errors += errors;
   }
 
-  // Every lane holds the same group.
-  static float round_inputs(const float* values, Ints* codes, Squares& squares) {
-    Floats copies[kGroup];
-    for (int k = 0; k < kGroup; ++k) copies[k] = splat(values[k]);
-    return round(copies, kInputLimits, codes, squares)[0];
-  }
-
-  static void pack_inputs(const Floats* vectors, int row, Inputs& out) {
-    float values[kGroup];
-    std::memcpy(values, vectors, sizeof values);
-    Ints codes[kGroup];
-    Squares unused;
-    out.scales[row] = round_inputs(values, codes, unused);
-    int32_t starts[2] = {};
-    for (int k = 0; k < kGroup; ++k) {
-      out.codes[row][k] = static_cast<int8_t>(codes[k][0]);
-      starts[half_of(k)] -= kOffset * out.codes[row][k];
+  static void pack_inputs(const Floats* values, int row, Inputs& out) {
+    const HalvedGroup group(values);
+    const float longest = HalfSquares(group).rms() * std::sqrt(kGroup / 2.f);
+    const float scale = std::max({max_of(group.peaks()) / kInputPeak, longest / kInputLength, kLeastScale});
+    out.put(row, group, scale, kOffset);
+    Squares squares;
+    for (int v = 0; v < HalvedGroup::kVectors; ++v) {
+      const Floats error = values[v] - floats_of_byte(read<Ints>(out.steps[row] + v / 4 * kLanes), v % 4) * scale;
+      squares.values = fma(values[v], values[v], squares.values);
+      squares.errors = fma(error, error, squares.errors);
     }
-    out.starts[row] = kHasShortSums ? (starts[0] & 0xffff) | starts[1] << 16 : starts[0] + starts[1];
-  }
-
-  template <int kCount>
-  PREFOLD_NOINLINE static void multiply(const Inputs* inputs, const Weights* weights, int groups,
-                                        Floats* totals, Prefetcher next) {
-    for (int group = 0; group < groups; ++group) {
-      const Inputs& tile = inputs[group];
-      next.begin_group();
-      Ints sums[kCount][kTileVectors];
-      PREFOLD_UNROLL
-      for (int r = 0; r < kCount; ++r) {
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(tile.starts[r]);
-      }
-      PREFOLD_UNROLL  // in a loop, GCC copies or spills the sums
-          for (int step = 0; step < kSteps; ++step) {
-        next.advance();
-        Ints w[kTileVectors];
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) w[v] = read<Ints>(weights[group].codes[step][v * kLanes]);
-        PREFOLD_UNROLL
-        for (int r = 0; r < kCount; ++r) {
-          const Ints x = splat(read<int32_t>(tile.codes[r] + step * kDepth));
-          PREFOLD_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            sums[r][v] = dot_small(sums[r][v], w[v], x);
-            keep_in_order(sums[r][v]);
-          }
-        }
-      }
-      asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
-      PREFOLD_UNROLL
-      for (int r = 0; r < kCount; ++r) {
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Floats scales = load(weights[group].scales + v * kLanes) * tile.scales[r];
-          Floats& total = totals[r * kTileVectors + v];
-          total = fma(__builtin_convertvector(widen_small(sums[r][v]), Floats), scales, total);
-        }
-      }
-    }
+    out.squares[row] = {sum_of(squares.values), sum_of(squares.errors)};
   }
 };
 
@@ -176,8 +121,8 @@ struct Screen : Packed<ScreenFormat> {
   //
   // With x' and w' rounded, x.w - x'.w' = x.(w - w') + (x - x').w', and neither term exceeds the product of
   // its lengths. Float rounding, in both products and in the lengths, adds under 8 roundoffs an input.
-  void raise_to_ceilings(const Squares& row, float* peaks) const {
-    const float length = Squares::length(row.values)[0], error = Squares::length(row.errors)[0];
+  void raise_to_ceilings(RowSquares row, float* peaks) const {
+    const float length = Squares::length(splat(row.values))[0], error = Squares::length(splat(row.errors))[0];
     const float roundoff = 8 * 0x1p-24f * kGroup * static_cast<float>(groups);
     for (int panel = 0; panel < panels; ++panel) {
       const Sizes weights = sizes()[panel];
@@ -211,16 +156,25 @@ std::optional<int32_t> find_leader(const Packed<F>& exact, const typename F::Inp
   return leader.column;
 }
 
-// Each row's largest rounded product in each panel.
-inline void find_peaks(ThreadPool& pool, Rows<const float> x, Norm norm, const Screen& screen,
+// Finds each row's largest rounded product in each panel, and returns the rows' squares.
+inline std::vector<RowSquares> find_peaks(ThreadPool& pool, Rows<const float> x, Norm norm, const Screen& screen,
                        Rows<float> peaks) {
-  multiply(pool, x, norm, screen, [&](int first, int rows, int panel, const Floats* sums, int) {
+  const auto* tiles = multiply(pool, x, norm, screen, [&](int first, int rows, int panel, const Floats* sums, int) {
     for (int r = 0; r < rows; ++r, sums += kTileVectors) {
       Floats largest = sums[0];
       for (int v = 1; v < kTileVectors; ++v) largest = max(largest, sums[v]);
       peaks[first + r][panel] = max_of(largest);
     }
   });
+  std::vector<RowSquares> rows(x.count);
+  for (int row = 0; row < x.count; ++row) {
+    for (int group = 0; group < screen.groups; ++group) {
+      const RowSquares part = tiles[row / ScreenFormat::kRows * screen.groups + group].squares[row % ScreenFormat::kRows];
+      rows[row].values += part.values;
+      rows[row].errors += part.errors;
+    }
+  }
+  return rows;
 }
 
 template <class F>
@@ -228,20 +182,17 @@ void find_leaders(ThreadPool& pool, Rows<const float> x, Norm norm, const Packed
                   const Screen& screen, std::optional<int32_t>* leaders) {
   const std::unique_ptr<float[]> memory(new float[size_t{1} * x.count * screen.panels]);
   const Rows<float> peaks{memory.get(), x.count, screen.panels, screen.panels};
-  find_peaks(pool, x, norm, screen, peaks);
+  const auto squares = find_peaks(pool, x, norm, screen, peaks);
 
   const auto* tiles = pack_inputs(pool, x, norm, exact.format, exact);
   pool.reserve_thread_scratch(sizeof(typename F::Inputs) * exact.groups);
   pool.run(x.count, [&](int row, int thread) {
     auto* alone = reinterpret_cast<typename F::Inputs*>(pool.thread_scratch(thread));
-    Squares squares;
     for (int group = 0; group < exact.groups; ++group) {
       const float* values = tiles[row / F::kRows * exact.groups + group].values[row % F::kRows];
       std::copy_n(values, kGroup, alone[group].values[0]);
-      Ints codes[kGroup];
-      ScreenFormat::round_inputs(values, codes, squares);
     }
-    screen.raise_to_ceilings(squares, peaks[row]);
+    screen.raise_to_ceilings(squares[row], peaks[row]);
     leaders[row] = find_leader(exact, alone, peaks[row]);
   });
 }

@@ -44,7 +44,9 @@ PREFOLD_INLINE Ints widen_small(Ints sums) {
 
 template <class Vector>
 PREFOLD_INLINE void keep_in_order(Vector& sums) {
-  asm volatile("" : "+x"(sums));
+  Vector copy = sums;  // GCC leaves an array in memory if an operand is part of it
+  asm volatile("" : "+x"(copy));
+  sums = copy;
 }
 
 PREFOLD_INLINE Ints look_up(const uint8_t* table, Ints nibbles) {

@@ -77,7 +77,7 @@ PREFOLD_TEST(linear_rounds_as_finely_as_the_format_allows) {
                                         {Format::int8, 0.0083},
                                         {Format::int4, 0.083},
                                         {Format::int8_short, 0.016},
-                                        {Format::int4_short, 0.09}}) {
+                                        {Format::int4_short, 0.085}}) {
       test.describe(name_of(format), shape.rows, shape.inputs, shape.outputs);
       const Table out = PackedMatrix(test, weights, format).linear(test.pool, x.in());
       double error = 0, size = 0;
@@ -135,14 +135,16 @@ PREFOLD_TEST(linear_survives_the_largest_integer_sums) {
 // Each row of inputs meets itself and its negative as weights, which is where Cauchy-Schwarz is tight. The
 // rows are spikes, which rotate to values of one size, and sums of Hadamard's rows, which rotate to spikes.
 PREFOLD_TEST(short_sums_never_overflow) {
-  Table patterns(320, kGroup, test.random);
+  const Table noise(320, kGroup, test.random);
+  Table patterns(noise.count, 5 * kGroup);  // four bits sum four groups at once
   const auto hadamard = [](int row, int i) {
     return std::popcount(static_cast<unsigned>(row % kGroup & i)) % 2 ? -1 : 1;
   };
-  patterns.fill([&](int r, int i) -> double {
+  patterns.fill([&](int r, int input) -> double {
+    const int i = input % kGroup;
     const double choices[] = {1. * (i == r % kGroup), 1. * hadamard(r, i),
                               1. * hadamard(r, i) + hadamard(r ^ 8, i),
-                              1. * (i == r % kGroup) + (i == (r ^ 16) % kGroup), patterns[r][i]};
+                              1. * (i == r % kGroup) + (i == (r ^ 16) % kGroup), noise[r][i]};
     return choices[r / kGroup];
   });
   for (const auto& [format, limit] : {std::pair{Format::int8_short, 0.03}, {Format::int4_short, 0.06}}) {
@@ -153,7 +155,7 @@ PREFOLD_TEST(short_sums_never_overflow) {
       x.fill([&](int r, int i) { return size * x[r][i]; });
       const Table out = matrix.linear(test.pool, x.in());
       for (int r = 0; r < x.count; ++r) {
-        const double expected = dot(normed(x[r], kGroup, {}), patterns[r], 0).value;
+        const double expected = dot(normed(x[r], x.width, {}), patterns[r], 0).value;
         test.near("product", out[r][r], expected, limit * std::abs(expected));
       }
     }
