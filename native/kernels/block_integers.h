@@ -4,12 +4,14 @@
 #pragma once
 
 #include "kernels/block_reader.h"
+#include "kernels/halved_group.h"
 
 namespace prefold::PREFOLD_ISA {
 
 // Inputs rounded as the int8 format rounds them, with what each span of blocks needs besides.
 struct SpanFormat {
   static constexpr int kRows = kIntegerTileRows, kSteps = kGroup / kStep / 2;
+  static constexpr int kRunsSteps = kGroup / kStep;  // of the prefetcher, in `multiply_runs`
   static_assert(kFewRows <= kRows);
 
   struct Inputs {
@@ -23,7 +25,6 @@ struct SpanFormat {
     const std::byte* codes;
     int groups;
     const PanelFloats *scales, *offsets;  // the second may be null
-    const uint8_t* table;
   };
 
   bool small;
@@ -33,21 +34,24 @@ struct SpanFormat {
     Ints rounded[kGroup / kLanes];
     out.scales[row] = round_group(values, 127, rounded);
     const auto wide = read<std::array<int32_t, kGroup>>(rounded);
-    int8_t negated[kGroup];
-    for (int k = 0; k < kGroup; ++k) {
-      out.values[row][k] = static_cast<int8_t>(wide[k]);
-      negated[k] = static_cast<int8_t>(-wide[k]);
-    }
+    for (int k = 0; k < kGroup; ++k) out.values[row][k] = static_cast<int8_t>(wide[k]);
+
+    // For each step, the sums of all the steps of its least block.
+    int32_t totals[kGroup / kStep], centred[kGroup / kStep];
     const Ints ones = splat(int32_t{each_byte(1)}), centres = ones * (small ? centre : 0);
+    for (int step = 0; step < kGroup / kStep; step += kLanes) {
+      const auto x = read<Ints>(out.values[row] + step * kStep);
+      write(totals + step, sum_fours(widen_small(dot_small(Ints{}, ones, x))));
+      write(centred + step, sum_fours(as<SmallSums>(dot_small(Ints{}, centres, x))));
+    }
     for (int index = 0; index * span < kGroup; ++index) {
-      Ints sum{}, start{};
-      for (int k = index * span; k < (index + 1) * span; k += kStep) {
-        const Ints x = splat(read<int32_t>(negated + k));
-        sum = dot_small(sum, ones, x);
-        start = dot_small(start, centres, x);
+      int total = 0;
+      SmallSums start{};
+      for (int k = index * span; k < (index + 1) * span; k += kLeastBlock) {
+        total += totals[k / kStep];
+        start -= as<SmallSums>(splat(centred[k / kStep]));
       }
-      const int total = -widen_small(sum)[0];
-      out.starts[index][row] = small ? start[0] : -centre * total;
+      out.starts[index][row] = small ? as<Ints>(start)[0] : -centre * total;
       out.sums[index][row] = static_cast<float>(total);
     }
   }
@@ -77,41 +81,51 @@ struct SpanFormat {
 
   // For a few rows, which would not repay the widening of the codes.
   template <class R, int kSpan, int kCount>
-  PREFOLD_NOINLINE static void multiply_runs(const Inputs* inputs, const Stretch stretch, Floats* totals,
+  PREFOLD_NOINLINE static void multiply_runs(const Inputs* inputs, const Stretch& given, Floats* totals,
                                              Prefetcher next) {
-    constexpr int kSpanSteps = kSpan / kStep;
+    const Stretch stretch = given;
+    constexpr int kSpans = kGroup / kSpan, kSpanSteps = kSpan / kStep;
     const auto* runs = reinterpret_cast<const R*>(stretch.codes);
-    for (int run = 0; run < stretch.groups * kGroupRuns; ++run) {
-      if (run % kGroupRuns == 0) next.begin_group();
+    for (int group = 0; group < stretch.groups; ++group, runs += kGroupRuns) {
+      next.begin_group();
       PREFOLD_UNROLL
-      for (int first = 0; first < kRun; first += kSpan) {
-        const int place = run % kGroupRuns * kRun;
-        Tile<true, kCount> tile(inputs[run / kGroupRuns], (place + first) / kSpan);
+      for (int index = 0; index < kSpans; ++index) {
+        Tile<true, kCount> tile(inputs[group], index);
         PREFOLD_UNROLL
         for (int offset = 0; offset < kSpanSteps; ++offset) {
-          const int step = first / kStep + offset;
-          if (step % 2 == 0) next.advance();
-          tile.add_step(place + step * kStep, [&](int v) { return runs[run].get(step, v, stretch.table); });
+          const int step = index * kSpanSteps + offset;
+          next.advance();
+          tile.add_step(step * kStep,
+                        [&](int v) { return runs[step / kRunSteps].get(step % kRunSteps, v, nullptr); });
         }
         asm volatile("" ::: "memory");
-        tile.finish(stretch, (run * kRun + first) / kSpan, totals);
+        tile.finish(stretch, group * kSpans + index, totals);
       }
     }
   }
 
  private:
+  // Each lane gets the sum of the four that it is among.
+  template <class Vector>
+  static PREFOLD_INLINE Vector sum_fours(Vector x) {
+    constexpr std::make_index_sequence<kLanes> kAll;
+    x += as<Vector>(swap_lanes<1>(as<Floats>(x), kAll));
+    return x + as<Vector>(swap_lanes<2>(as<Floats>(x), kAll));
+  }
+
   // The integer sums of one span, in registers.
   template <bool kSmall, int kCount>
   struct Tile {
     const Inputs& inputs;
     int index;
-    Ints sums[kCount][kTileVectors];
+    using Sums = std::conditional_t<kSmall, SmallSums, Ints>;
+    Sums sums[kCount][kTileVectors];
 
     PREFOLD_INLINE Tile(const Inputs& group, int span_index) : inputs(group), index(span_index) {
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
         PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(inputs.starts[index][r]);
+        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = as<Sums>(splat(inputs.starts[index][r]));
       }
     }
 
@@ -123,10 +137,14 @@ struct SpanFormat {
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
         const Ints x = splat(read<int32_t>(inputs.values[r] + place));
-        PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          sums[r][v] = kSmall ? dot_small(sums[r][v], w[v], x) : dot_bytes(sums[r][v], w[v], x);
-          keep_in_order(sums[r][v]);
+        if constexpr (kSmall) {
+          add_small_products(sums[r], w, x);
+        } else {
+          PREFOLD_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) {
+            sums[r][v] = dot_bytes(sums[r][v], w[v], x);
+            keep_in_order(sums[r][v]);
+          }
         }
       }
     }
@@ -143,7 +161,8 @@ struct SpanFormat {
         const Floats scale = splat(inputs.scales[r]), sum = splat(inputs.sums[index][r]);
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
-          const auto dot = __builtin_convertvector(kSmall ? widen_small(sums[r][v]) : sums[r][v], Floats);
+          const auto dot = __builtin_convertvector(
+              kSmall ? widen_small(as<Ints>(sums[r][v])) : as<Ints>(sums[r][v]), Floats);
           const Floats product = kOffsets ? fma(dot, scales[v], sum * offsets[v]) : dot * scales[v];
           totals[r * kTileVectors + v] = fma(product, scale, totals[r * kTileVectors + v]);
         }
@@ -161,6 +180,13 @@ struct IntegerBlocks : BlockReader {
   using BlockReader::BlockReader;
 
   PREFOLD_NOINLINE void multiply(int panel, const Tiles<F>& band) const {
+    const auto multiply_few = [&]<class R, int kSpan>(std::type_identity<R>,
+                                                      std::integral_constant<int, kSpan>) {
+      with_constant<kFewRows>(
+          band.rows, [&](auto rows) { multiply_runs(panel, band, F::multiply_runs<R, kSpan, rows()>); });
+    };
+    if (band.rows <= kFewRows && with_common_run(multiply_few)) return;
+
     SpanScales<kStretch> spans;
     ByteRun runs[kStretch * kGroupRuns];
     // A lone tile may read the codes where they lie, and those are contiguous only within a slab.
@@ -173,33 +199,42 @@ struct IntegerBlocks : BlockReader {
         const int first = within * kGroup / span;
         widen_centred_scales(from + bytes_of(within), spans.scales + first, spans.offsets + first);
       }
-      F::Stretch stretch{from + header_bytes, count, spans.scales,
-                         has_offsets() || base ? spans.offsets : nullptr, table};
-      const auto for_tiles = [&](const auto& multiply) {
-        band.for_each(group, count, from + bytes_of(kStretch), static_cast<int>(bytes_of(count)) / count,
-                      multiply);
-      };
-      const auto multiply_runs = [&]<class R, int kSpan>(std::type_identity<R>,
-                                                         std::integral_constant<int, kSpan>) {
-        for_tiles([&](auto rows, auto* x, Floats* sums, auto next) {
-          if constexpr (rows() <= kFewRows) F::multiply_runs<R, kSpan, rows()>(x, stretch, sums, next);
-        });
-      };
-      if (band.rows <= kFewRows && with_common_run(multiply_runs)) continue;
+      F::Stretch stretch{from + header_bytes, count, spans.scales, adds_offsets() ? spans.offsets : nullptr};
       if (!is_lone || stored_bits(blocks.levels.bits) < 8) {
         for (int within = 0; within < count; within += kSlabGroups)
           widen_codes(from + bytes_of(within) + header_bytes, std::min(kSlabGroups, count - within),
                       runs + within * kGroupRuns);
         stretch.codes = reinterpret_cast<std::byte*>(runs);
       }
-      for_tiles([&](auto rows, auto* x, Floats* sums, auto next) {
-        small ? F::multiply_bytes<true, rows()>(x, stretch, span, sums, next)
-              : F::multiply_bytes<!kHasShortSums, rows()>(x, stretch, span, sums, next);
-      });
+      band.for_each(group, count, from + bytes_of(kStretch), ceil_div(bytes_of(count), count),
+                    [&](auto rows, auto* x, Floats* sums, auto next) {
+                      small ? F::multiply_bytes<true, rows()>(x, stretch, span, sums, next)
+                            : F::multiply_bytes<!kHasShortSums, rows()>(x, stretch, span, sums, next);
+                    });
     }
   }
 
  private:
+  static constexpr size_t kAheadBytes = 16 << 10;
+  using RunsKernel = void (*)(const F::Inputs*, const F::Stretch&, Floats*, Prefetcher);
+
+  bool adds_offsets() const { return has_offsets() || base != 0; }
+
+  PREFOLD_NOINLINE void multiply_runs(int panel, const Tiles<F>& band, RunsKernel kernel) const {
+    SpanScales<kSlabGroups> spans;
+    const size_t slab_bytes = bytes_of(kSlabGroups);
+    const std::byte* from = slab(panel, 0);
+    F::Stretch stretch{nullptr, 0, spans.scales, adds_offsets() ? spans.offsets : nullptr};
+    for (int group = 0; group < groups; group += kSlabGroups, from += slab_bytes) {
+      widen_centred_scales(from, spans.scales, spans.offsets);
+      stretch.codes = from + header_bytes;
+      stretch.groups = std::min(kSlabGroups, groups - group);
+      const Prefetcher next(reinterpret_cast<uintptr_t>(from) + kAheadBytes, slab_bytes / kSlabGroups,
+                            F::kRunsSteps);
+      kernel(band.inputs + group, stretch, band.sums, next);
+    }
+  }
+
   // Only the layouts in wide use have a kernel that reads their runs, since each is slow to compile.
   template <class Body>
   bool with_common_run(const Body& body) const {
@@ -211,6 +246,7 @@ struct IntegerBlocks : BlockReader {
     constexpr std::integral_constant<int, kLeastBlock> kHalf;
     const int bits = blocks.levels.kind == Levels::integers ? blocks.levels.bits : 0;
     return run_if(bits == 4, std::type_identity<Run<4>>{}, kWhole) ||
+           run_if(bits == 5, std::type_identity<Run<5>>{}, kWhole) ||
            run_if(bits == 6, std::type_identity<Run<6>>{}, kHalf);
   }
 

@@ -33,6 +33,24 @@ PREFOLD_NOINLINE inline void widen_numbers(const SlabNumbers& stored, const std:
   });
 }
 
+// The same for the usual case, in which each span has a value, and they share any factor.
+PREFOLD_NOINLINE inline void widen_span_numbers(const SlabScales& stored, const std::byte* slab, float unit,
+                                                PanelFloats* out) {
+  PanelFloats factors;
+  with_numbers(stored.factors.type, slab + stored.factors.start, [&](const auto& numbers) {
+    for (int v = 0; v < kTileVectors; ++v) factors[v] = numbers(v * kLanes) * unit;
+  });
+  const int spans = kSlab >> stored.values.shift;
+  with_numbers(stored.values.type, slab + stored.values.start, [&](const auto& numbers) {
+    for (int first = 0; first < spans; first += kSlabGroups) {
+      PREFOLD_UNROLL
+      for (int i = 0; i < kSlabGroups * kTileVectors; ++i)
+        out[first + i / kTileVectors][i % kTileVectors] =
+            numbers(first * kPanel + i * kLanes) * factors[i % kTileVectors];
+    }
+  });
+}
+
 // Reads a packed matrix as bytes: a level is (byte - centre + base) * unit.
 struct BlockReader : PackedBlocks {
   // A span of small bytes, centred, fits `dot_small`: each half sums span / 2 products with inputs up to 127.
@@ -92,6 +110,8 @@ struct BlockReader : PackedBlocks {
 
  private:
   void widen(const SlabScales& stored, const std::byte* slab, float unit, PanelFloats* out) const {
+    if (1 << stored.values.shift == span && stored.factors.shift == kSlabShift)
+      return widen_span_numbers(stored, slab, unit, out);
     PanelFloats units, factors[kSlab / kLeastBlock];
     std::fill_n(units, kTileVectors, splat(unit));
     widen_numbers(stored.factors, slab, 1 << stored.factors.shift, &units, kSlabShift, factors);

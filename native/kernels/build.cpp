@@ -30,7 +30,7 @@ class Build final : public Kernels {
   template <class Body>
   auto with_packed(const Matrix& matrix, const Body& body) const {
     if constexpr (kHasShortSums) {
-      if (matrix.format == Format::int4_short && !is_extended_) return body(PackedNibbles(matrix));
+      if (matrix.format == Format::int4_short) return body(PackedNibbles(matrix));
     }
     const auto use = [&]<class F>(F) { return body(Packed<F>(matrix)); };
     return is_extended_ ? with_extended_format(matrix.format, use) : with_format(matrix.format, use);

@@ -9,14 +9,25 @@ namespace prefold::PREFOLD_ISA {
 using Halves = uint16_t __attribute__((vector_size(sizeof(Ints))));
 using SmallSums = std::conditional_t<kHasShortSums, Halves, Bits>;
 
-template <class Vector>
-PREFOLD_INLINE Vector add_small(Vector a, Vector b) {
-  return as<Vector>(as<SmallSums>(a) + as<SmallSums>(b));
+// For one row of a tile. With the multiplications side by side, Zen 3 sends fewer additions to their ports.
+PREFOLD_INLINE void add_small_products(SmallSums* sums, const Ints* weights, Ints inputs) {
+  SmallSums products[kTileVectors];
+  PREFOLD_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    products[v] = as<SmallSums>(dot_small(kHasShortSums ? Ints{} : as<Ints>(sums[v]), weights[v], inputs));
+    keep_in_order(products[v]);
+  }
+  PREFOLD_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    sums[v] = kHasShortSums ? sums[v] + products[v] : products[v];
+    keep_in_order(sums[v]);
+  }
 }
 
 // Where a sum starts, so that those of all these lanes are taken off it.
 PREFOLD_INLINE int32_t start_against(Ints sums) {
-  return as<int32_t>(reduce(as<Floats>(-as<SmallSums>(sums)), add_small<Floats>));
+  const auto add = [](Floats a, Floats b) { return as<Floats>(as<SmallSums>(a) + as<SmallSums>(b)); };
+  return as<int32_t>(reduce(as<Floats>(-as<SmallSums>(sums)), add));
 }
 
 // One of the four signed bytes of each lane.
@@ -31,7 +42,9 @@ struct HalvedGroup {
   Floats values[kVectors];
 
   // Which of the group's inputs a byte of a step is.
-  static constexpr int input_at(int step, int byte) { return (step / kLanes * 4 + byte) * kLanes + step % kLanes; }
+  static constexpr int input_at(int step, int byte) {
+    return (step / kLanes * 4 + byte) * kLanes + step % kLanes;
+  }
 
   HalvedGroup() = default;
   PREFOLD_INLINE explicit HalvedGroup(const void* from) {

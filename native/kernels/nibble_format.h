@@ -72,7 +72,8 @@ struct NibbleFormat {
     PREFOLD_INLINE Levels levels(int group, int pair, int vector) const {
       const auto* table = reinterpret_cast<const uint8_t*>(kNibbleLevels[tables[group][pair][vector]].data());
       const auto both = read<Bits>(codes[group][pair] + vector * kLanes);
-      return {look_up(table, as<Ints>(both & each_byte(15))), look_up(table, as<Ints>(both >> 4 & each_byte(15)))};
+      return {look_up(table, as<Ints>(both & each_byte(15))),
+              look_up(table, as<Ints>(both >> 4 & each_byte(15)))};
     }
   };
 
@@ -88,14 +89,17 @@ struct NibbleFormat {
     return as<Ints>(as<Bytes>(a) + as<Bytes>(b));
   }
 
-  static PREFOLD_INLINE Ints with_offset(Ints bytes) { return add_bytes(bytes, splat(int32_t{each_byte(kOffset)})); }
+  static PREFOLD_INLINE Ints with_offset(Ints bytes) {
+    return add_bytes(bytes, splat(int32_t{each_byte(kOffset)}));
+  }
 
   template <class Read>
   static PREFOLD_INLINE void pack_row(const Read& read_group, int groups, int row, Inputs* out) {
     for (int first = 0; first < groups; first += kSlabGroups) {
       const int count = std::min(kSlabGroups, groups - first);
       const RotatedSlab slab(first, count, read_group);
-      const float scale = std::max(slab.squares.rms(kSlabGroups) * (1.f / kInputRms), slab.peak * (1.f / kInputPeak));
+      const float scale =
+          std::max(slab.squares.rms(kSlabGroups) * (1.f / kInputRms), slab.peak * (1.f / kInputPeak));
       Ints products{};
       for (int i = 0; i < count; ++i) {
         uint32_t* steps = out[first + i].steps[row];
@@ -133,7 +137,8 @@ struct NibbleFormat {
       for (int r = 0; r < kCount; ++r) {
         PREFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v)
-          sums[r][v] = as<SmallSums>(splat(inputs->starts[r])) + read<SmallSums>(slab->header.starts + v * kLanes);
+          sums[r][v] =
+              as<SmallSums>(splat(inputs->starts[r])) + read<SmallSums>(slab->header.starts + v * kLanes);
       }
       int group = 0;
       do {
@@ -167,7 +172,8 @@ struct NibbleFormat {
     const Ints x = splat(read<int32_t>(steps)), y = splat(read<int32_t>(steps + kPairs));
     PREFOLD_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      sums[v] += as<SmallSums>(dot_small(Ints{}, add_bytes(x, levels[v].second), add_bytes(y, levels[v].first)));
+      sums[v] +=
+          as<SmallSums>(dot_small(Ints{}, add_bytes(x, levels[v].second), add_bytes(y, levels[v].first)));
       keep_in_order(sums[v]);
     }
   }

@@ -34,7 +34,8 @@ struct PackedNibbles : Panels {
   void pack_panel(int panel, const Source& source) const {
     const auto rows = begin_panel(panel, source.bias);
     for (int group = 0; group < groups; group += kSlabGroups) {
-      for (int v = 0; v < kTileVectors; ++v) pack_vector(source, &rows[v * kLanes], group, v, *slab(panel, group));
+      for (int v = 0; v < kTileVectors; ++v)
+        pack_vector(source, &rows[v * kLanes], group, v, *slab(panel, group));
     }
   }
 
@@ -56,7 +57,8 @@ struct PackedNibbles : Panels {
     RotatedSlab slab(first, count, [&](int group, Floats* out) {
       float values[kGroup] = {};
       const int place = group * kGroup;
-      if (row >= 0) widen_group(source.format, source.rows[row], place, std::min(kGroup, places - place), values);
+      if (row >= 0)
+        widen_group(source.format, source.rows[row], place, std::min(kGroup, places - place), values);
       std::memcpy(out, values, sizeof values);
     });
     const float unit = std::max(slab.squares.rms(count) / kNibbleRms, slab.peak / kNibblePeak);
@@ -73,7 +75,8 @@ struct PackedNibbles : Panels {
     const int count = std::min(kSlabGroups, groups - first);
     Bins bins[kLanes];
     Floats units, squares{}, products{};
-    for (int lane = 0; lane < kLanes; ++lane) units[lane] = find_bins(source, rows[lane], first, count, bins[lane]);
+    for (int lane = 0; lane < kLanes; ++lane)
+      units[lane] = find_bins(source, rows[lane], first, count, bins[lane]);
 
     Ints starts{};
     for (int group = 0; group < count; ++group) {

@@ -1,13 +1,13 @@
-// Rounds bell-shaped weights to four bits. Each block of 64 picks the best of 256 tables of levels, which errs
-// less than a scale of its own would, and leaves the levels of all the blocks in one unit.
+// Rounds bell-shaped weights to four bits. Each block of 64 picks the best of 256 tables of levels, which
+// errs less than a scale of its own would, and leaves the levels of all the blocks in one unit.
 #pragma once
 
 #include "kernels/integer_formats.h"
 
 namespace prefold::PREFOLD_ISA {
 
-// The tables suit weights of this root mean square and this peak. No level is larger than kMostLevel, and none
-// that is chosen is larger than its weight by more than half of kWidestGap.
+// The tables suit weights of this root mean square and this peak. No level is larger than kMostLevel, and
+// none that is chosen is larger than its weight by more than half of kWidestGap.
 constexpr int kNibbleRms = 12, kNibblePeak = 45, kMostLevel = 42, kWidestGap = 9;
 constexpr int kNibbleTables = 256;
 
@@ -50,12 +50,14 @@ class NibbleRounder {
       Errors sums[kVectors] = {};
       for (const int bin : bins) {
         PREFOLD_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[v] += read<Errors>(errors_[index_of(bin)] + first + v * 2 * kLanes);
+        for (int v = 0; v < kVectors; ++v)
+          sums[v] += read<Errors>(errors_[index_of(bin)] + first + v * 2 * kLanes);
       }
       std::memcpy(errors + first, sums, sizeof sums);
     }
     uint32_t best = ~0u;
-    for (uint32_t table = 0; table < kNibbleTables; ++table) best = std::min(best, uint32_t{errors[table]} << 8 | table);
+    for (uint32_t table = 0; table < kNibbleTables; ++table)
+      best = std::min(best, uint32_t{errors[table]} << 8 | table);
     return best & 255;
   }
 
@@ -75,7 +77,8 @@ class NibbleRounder {
         while (code < 15 && bin >= levels[code] + levels[code + 1]) ++code;
         const float error = middle_of(bin) - levels[code];
         codes_[table][index_of(bin)] = static_cast<uint8_t>(code);
-        errors_[index_of(bin)][table] = static_cast<uint16_t>(std::min<float>(2 * error * error, 0xffff / kBlock));
+        errors_[index_of(bin)][table] =
+            static_cast<uint16_t>(std::min<float>(2 * error * error, 0xffff / kBlock));
       }
     }
   }

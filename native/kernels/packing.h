@@ -37,7 +37,7 @@ constexpr int kSlabShift = 8, kSlab = 1 << kSlabShift, kSlabGroups = kSlab / kGr
 struct Panels {
   int outputs;
   bool gated;
-  int panel_outputs;  // a gated panel holds half as many: their gates, then their values
+  int panel_outputs;           // a gated panel holds half as many: their gates, then their values
   int panels, places, groups;  // a place is an input, or padding between inputs
   std::byte* start;
   const int32_t* order = nullptr;  // the input at each place of the groups, or -1. Null if they are in order

@@ -75,7 +75,8 @@ struct ScreenFormat : ShortSums {
     out.put(row, group, scale, kOffset);
     Squares squares;
     for (int v = 0; v < HalvedGroup::kVectors; ++v) {
-      const Floats error = values[v] - floats_of_byte(read<Ints>(out.steps[row] + v / 4 * kLanes), v % 4) * scale;
+      const Floats error =
+          values[v] - floats_of_byte(read<Ints>(out.steps[row] + v / 4 * kLanes), v % 4) * scale;
       squares.values = fma(values[v], values[v], squares.values);
       squares.errors = fma(error, error, squares.errors);
     }
@@ -157,19 +158,21 @@ std::optional<int32_t> find_leader(const Packed<F>& exact, const typename F::Inp
 }
 
 // Finds each row's largest rounded product in each panel, and returns the rows' squares.
-inline std::vector<RowSquares> find_peaks(ThreadPool& pool, Rows<const float> x, Norm norm, const Screen& screen,
-                       Rows<float> peaks) {
-  const auto* tiles = multiply(pool, x, norm, screen, [&](int first, int rows, int panel, const Floats* sums, int) {
-    for (int r = 0; r < rows; ++r, sums += kTileVectors) {
-      Floats largest = sums[0];
-      for (int v = 1; v < kTileVectors; ++v) largest = max(largest, sums[v]);
-      peaks[first + r][panel] = max_of(largest);
-    }
-  });
+inline std::vector<RowSquares> find_peaks(ThreadPool& pool, Rows<const float> x, Norm norm,
+                                          const Screen& screen, Rows<float> peaks) {
+  const auto* tiles =
+      multiply(pool, x, norm, screen, [&](int first, int rows, int panel, const Floats* sums, int) {
+        for (int r = 0; r < rows; ++r, sums += kTileVectors) {
+          Floats largest = sums[0];
+          for (int v = 1; v < kTileVectors; ++v) largest = max(largest, sums[v]);
+          peaks[first + r][panel] = max_of(largest);
+        }
+      });
   std::vector<RowSquares> rows(x.count);
   for (int row = 0; row < x.count; ++row) {
     for (int group = 0; group < screen.groups; ++group) {
-      const RowSquares part = tiles[row / ScreenFormat::kRows * screen.groups + group].squares[row % ScreenFormat::kRows];
+      const RowSquares part =
+          tiles[row / ScreenFormat::kRows * screen.groups + group].squares[row % ScreenFormat::kRows];
       rows[row].values += part.values;
       rows[row].errors += part.errors;
     }

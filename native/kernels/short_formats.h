@@ -27,7 +27,8 @@ struct ShortSums {
       group.round_to_bytes(scale, steps[row]);
       Ints offsets{};
       for (int step = 0; step < kSteps; step += kLanes)
-        offsets = dot_small(offsets, splat(as<int32_t>(each_byte(weight_offset))), read<Ints>(steps[row] + step));
+        offsets =
+            dot_small(offsets, splat(as<int32_t>(each_byte(weight_offset))), read<Ints>(steps[row] + step));
       starts[row] = start_against(offsets);
     }
   };
@@ -36,25 +37,30 @@ struct ShortSums {
   PREFOLD_NOINLINE static void multiply(const Tile* inputs, const Weights* weights, int groups,
                                         Floats* totals, Prefetcher next) {
     // A few rows wait for memory, which is faster when asked evenly. Many have no time for so many requests.
-    constexpr int kEvery = kCount < kRows ? 1 : 4;
+    constexpr int kEvery = kCount < kRows ? 1 : 4, kUnrolled = kCount < kRows ? 2 : kSteps;
     next = next.in_fewer_steps(kSteps, kEvery);
     for (int group = 0; group < groups; ++group) {
       const Inputs& tile = inputs[group];
       next.begin_group();
-      Ints sums[kCount][kTileVectors];
+      SmallSums sums[kCount][kTileVectors];
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
         PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = splat(tile.starts[r]);
+        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = as<SmallSums>(splat(tile.starts[r]));
       }
-      PREFOLD_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        if (step % kEvery == 0) next.advance();
-        Ints w[kTileVectors];
+#pragma GCC unroll 1
+      for (int first = 0; first < kSteps; first += kUnrolled) {
         PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) w[v] = read<Ints>(weights[group].steps[step] + v * kLanes);
-        PREFOLD_UNROLL
-        for (int r = 0; r < kCount; ++r) add_products(sums[r], w, splat(read<int32_t>(tile.steps[r] + step)));
+        for (int offset = 0; offset < kUnrolled; ++offset) {
+          const int step = first + offset;
+          if (offset % kEvery == 0) next.advance();
+          Ints w[kTileVectors];
+          PREFOLD_UNROLL
+          for (int v = 0; v < kTileVectors; ++v) w[v] = read<Ints>(weights[group].steps[step] + v * kLanes);
+          PREFOLD_UNROLL
+          for (int r = 0; r < kCount; ++r)
+            add_small_products(sums[r], w, splat(read<int32_t>(tile.steps[r] + step)));
+        }
       }
       asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
       PREFOLD_UNROLL
@@ -62,27 +68,11 @@ struct ShortSums {
         const Floats weight_scales = load(weights[group].scales + v * kLanes);
         PREFOLD_UNROLL
         for (int r = 0; r < kCount; ++r) {
-          const auto dot = __builtin_convertvector(widen_small(sums[r][v]), Floats);
+          const auto dot = __builtin_convertvector(widen_small(as<Ints>(sums[r][v])), Floats);
           Floats& total = totals[r * kTileVectors + v];
           total = fma(dot, weight_scales * tile.scales[r], total);
         }
       }
-    }
-  }
-
- private:
-  // With the multiplications side by side, Zen 3 sends fewer additions to their ports.
-  static PREFOLD_INLINE void add_products(Ints* sums, const Ints* weights, Ints inputs) {
-    Ints products[kTileVectors];
-    PREFOLD_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      products[v] = dot_small(kHasShortSums ? Ints{} : sums[v], weights[v], inputs);
-      keep_in_order(products[v]);
-    }
-    PREFOLD_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      sums[v] = kHasShortSums ? add_small(sums[v], products[v]) : products[v];
-      keep_in_order(sums[v]);
     }
   }
 };
@@ -112,7 +102,8 @@ struct ShortInt8 : ShortSums {
     PREFOLD_UNROLL
     for (int v = 0; v < HalvedGroup::kVectors; v += 2)
       pairs = max(pairs, abs(group.values[v]) + abs(group.values[v + 1]));
-    out.put(row, group, std::max(HalfSquares(group).rms() * (1.f / kRms), max_of(pairs) * (1.f / 126)), kOffset);
+    out.put(row, group, std::max(HalfSquares(group).rms() * (1.f / kRms), max_of(pairs) * (1.f / 126)),
+            kOffset);
   }
 };
 
