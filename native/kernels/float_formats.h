@@ -35,6 +35,14 @@ class Prefetcher {
     address_ += step_;
   }
 
+  // For a kernel of a few long steps, in place of both the others: its surplus is too large to fetch at once.
+  PREFOLD_INLINE void advance_evenly(size_t steps) {
+    advance();
+    if (surplus_lines_ == 0) [[likely]]
+      return;
+    for (size_t line = 0; line < surplus_lines_; line += steps) advance();
+  }
+
  private:
   static constexpr size_t kLine = 64;
   uintptr_t address_;
@@ -56,7 +64,9 @@ struct FloatFormat {
     float values[kRows][kGroup];
   };
 
-  static constexpr int kSteps = kGroup;
+  // The inputs of one step. Beside another thread on the same core, the count of instructions sets the speed,
+  // so a step is long and has one prefetch.
+  static constexpr int kDepth = 8, kSteps = kGroup / kDepth;
 
   // `values` came from this format, so narrowing them is exact.
   static void pack_weights(const float* values, int column, Weights& out) {
@@ -94,18 +104,14 @@ struct FloatFormat {
       for (int v = 0; v < kTileVectors; ++v) sums[r][v] = totals[r * kTileVectors + v];
     }
     for (int group = 0; group < groups; ++group) {
-      next.begin_group();
-#pragma GCC unroll 2
-      for (int k = 0; k < kGroup; ++k) {
-        next.advance();
-        Floats w[kTileVectors];
+#pragma GCC unroll 1
+      for (ptrdiff_t first = 0; first < kGroup; first += kDepth) {
+        next.advance_evenly(kSteps);
         PREFOLD_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) w[v] = widen(weights[group].values[k], v);
-        PREFOLD_UNROLL
-        for (int r = 0; r < kCount; ++r) {
-          const Floats x = splat(inputs[group].values[r][k]);
-          PREFOLD_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fma(x, w[v], sums[r][v]);
+        for (int k = 0; k < kDepth; ++k) {
+          add_products(sums, &inputs[group].values[0][first + k], kGroup, [&](int v) PREFOLD_INLINE_LAMBDA {
+            return widen(weights[group].values[first + k], v);
+          });
         }
       }
     }

@@ -17,10 +17,12 @@ int count_bands(int tiles, const Panels& packed, int threads) {
   return std::min(tiles, std::max(ceil_div(tiles, most_tiles), ceil_div(4 * threads, packed.panels)));
 }
 
-// Calls finish(first_row, rows, panel, sums, thread) once for each band of each panel of the product.
+// Calls finish(first_row, rows, panel, sums, thread) once for each band of each panel of the product. If that
+// writes to `out`, its places there are fetched in time.
 // Returns the packed inputs, which last until the pool's shared scratch is taken again.
 template <class Product, class Finish>
-auto multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, const Finish& finish) {
+auto multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, const Finish& finish,
+              Rows<float> out = {}) {
   using F = decltype(packed.format);
   if (x.count == 0) return static_cast<const typename F::Inputs*>(nullptr);
   const auto* inputs = pack_inputs(pool, x, norm, packed.format, packed);
@@ -38,7 +40,11 @@ auto multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& p
       for (int r = 0; r < rows; ++r) sums[r * kTileVectors + v] = bias;
     }
 
-    packed.multiply(panel, {inputs + ptrdiff_t{first_tile} * packed.groups, rows, packed.groups, sums});
+    Rows<float> targets{};
+    if (out.data)
+      targets = {out[first_row] + panel * packed.panel_outputs, rows, packed.panel_outputs, out.stride};
+    packed.multiply(panel,
+                    {inputs + ptrdiff_t{first_tile} * packed.groups, rows, packed.groups, sums, targets});
     finish(first_row, rows, panel, sums, thread);
   });
   return inputs;
@@ -47,7 +53,7 @@ auto multiply(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& p
 template <class Product>
 void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& packed, Rows<float> out,
             bool accumulate) {
-  multiply(pool, x, norm, packed, [&](int first_row, int rows, int panel, Floats* sums, int) {
+  const auto finish = [&](int first_row, int rows, int panel, Floats* sums, int) {
     const int first = panel * packed.panel_outputs, count = std::min(packed.panel_outputs, out.width - first);
     // Copies, which the compiler need not read again after every store.
     const Rows<float> targets = out;
@@ -67,7 +73,8 @@ void linear(ThreadPool& pool, Rows<const float> x, Norm norm, const Product& pac
         store_some(target + v * kLanes, count - v * kLanes, result);
       }
     }
-  });
+  };
+  multiply(pool, x, norm, packed, finish, out);
 }
 
 // For gates and values that cannot share a panel, because their formats differ.

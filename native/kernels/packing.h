@@ -72,6 +72,7 @@ struct Tiles {
   const typename F::Inputs* inputs;  // as [tile][group]
   int rows, tile_groups;
   Floats* sums;
+  Rows<float> targets = {};  // where the sums will go, if anywhere
 
   // Calls multiply(rows, inputs, sums, prefetcher) on each tile, from `group` on. Together the tiles fetch as
   // many groups again from `next`.
@@ -84,9 +85,17 @@ struct Tiles {
       const Prefetcher prefetcher(reinterpret_cast<uintptr_t>(next) + tile * groups * share, share,
                                   F::kSteps);
       with_constant<F::kRows>(rows - tile * F::kRows, [&](auto count) {
+        if (group + groups == tile_groups) fetch_targets(tile * F::kRows, count);
         multiply(count, inputs + ptrdiff_t{tile} * tile_groups + group, sums + tile * F::kRows * kTileVectors,
                  prefetcher);
       });
+    }
+  }
+
+  // Each row's are on a cache line of their own, which no hardware prefetcher foresees.
+  PREFOLD_INLINE void fetch_targets(int first_row, int count) const {
+    for (int column = 0; column < targets.width; column += 16) {
+      for (int r = 0; r < count; ++r) __builtin_prefetch(targets[first_row + r] + column, 1, 2);
     }
   }
 };

@@ -27,6 +27,31 @@ PREFOLD_INLINE void with_constant(int count, const Body& body) {
 PREFOLD_INLINE Floats load(const float* from) { return read<Floats>(from); }
 PREFOLD_INLINE void store(float* to, Floats x) { write(to, x); }
 
+// Adds factors[r * stride] times vector(v) to each sums[r][v]. The shorter side is loaded first. Holding an
+// operand past its last product stops the compiler from moving a sum into its register, and then spilling.
+template <int kRows, int kVectors, class Vector>
+PREFOLD_INLINE void add_products(Floats (&sums)[kRows][kVectors], const float* factors, ptrdiff_t stride,
+                                 const Vector& vector) {
+  constexpr bool kHoldsRows = kRows < kVectors;
+  constexpr int kHeld = std::min(kRows, kVectors), kOthers = std::max(kRows, kVectors);
+  Floats held[kHeld];
+  PREFOLD_UNROLL
+  for (int i = 0; i < kHeld; ++i) held[i] = kHoldsRows ? splat(factors[i * stride]) : vector(i);
+  PREFOLD_UNROLL
+  for (int j = 0; j < kOthers; ++j) {
+    Floats other = kHoldsRows ? vector(j) : splat(factors[j * stride]);
+    PREFOLD_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      Floats& sum = kHoldsRows ? sums[i][j] : sums[j][i];
+      sum = fma(other, held[i], sum);
+      keep_in_order(sum);
+    }
+    keep_in_order(other);
+  }
+  PREFOLD_UNROLL
+  for (int i = 0; i < kHeld; ++i) keep_in_order(held[i]);
+}
+
 template <class T>
 PREFOLD_INLINE Ints load_integers(const T* from) {
   typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
