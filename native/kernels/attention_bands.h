@@ -71,7 +71,7 @@ class BandAttention {
  public:
   static size_t scratch_bytes(const Band& band, int group, int width) {
     const size_t rows = static_cast<size_t>(band.end_token - band.first_token) * group;
-    return (2 * kChunk * width + rows * (2 * width + band.stride() + 1)) * sizeof(float);
+    return (2 * kChunk * width + rows * (2 * width + band.stride() + kLanes + 2)) * sizeof(float);
   }
 
   BandAttention(const Attention& attention, const LayerCache& cache, const Band& band, int group, int head,
@@ -88,7 +88,9 @@ class BandAttention {
         queries_(reinterpret_cast<float*>(scratch) + 2 * kChunk * width_),
         outputs_(queries_ + rows_ * width_),
         scores_(outputs_ + rows_ * width_),
-        totals_(scores_ + rows_ * band.stride()) {}
+        lane_totals_(scores_ + rows_ * band.stride()),
+        peaks_(lane_totals_ + rows_ * kLanes),
+        query_scales_(peaks_ + rows_) {}
 
  protected:
   // Tokens that read the same pages for the chunk at `position`. `longest` reaches furthest into it.
@@ -102,7 +104,7 @@ class BandAttention {
     int position, first_row, rows;
     KeyRange common, any;
     const Chunk &chunk, &next;
-    bool is_first;  // of its run
+    bool fetches;  // no earlier tile has fetched `next`
   };
 
   int token_of(int row) const { return band_.first_token + row / group_; }
@@ -199,7 +201,10 @@ class BandAttention {
   template <class Gather, class Visit>
   void for_each_tile(const Gather& gather, const Visit& visit) const {
     Run run = run_from(band_.keys.first, band_.first_token);
-    Chunk next = locate(run);
+    Chunk next = locate(run), later;
+    // Chunks past the shared ones come from memory for few rows each. So the shared ones' spare tiles fetch
+    // them.
+    Run unshared = run_from(std::max(shared_.end / kChunk * kChunk, band_.keys.first), band_.first_token);
     while (run.first_token < run.end_token) {
       for (int key = 0; gathers() && key < keys_in_chunk(run.longest, run.position).end; ++key)
         gather(slot(run.longest, run.position + key), gathered(key / kBlockSlots), key % kBlockSlots);
@@ -210,7 +215,19 @@ class BandAttention {
       const int first_row = (run.first_token - band_.first_token) * group_;
       for (int row = first_row; row < end_row; row += kAttentionRows) {
         const int rows = std::min(kAttentionRows, end_row - row);
-        Tile tile{run.position, row, rows, {0, kChunk}, {0, kChunk}, chunk, next, row == first_row};
+        const bool is_spare = run.sees_all && row > first_row && unshared.first_token < unshared.end_token;
+        if (is_spare) {
+          later = locate(unshared);
+          unshared = run_from(unshared.position, unshared.end_token);
+        }
+        Tile tile{run.position,
+                  row,
+                  rows,
+                  {0, kChunk},
+                  {0, kChunk},
+                  chunk,
+                  is_spare ? later : next,
+                  is_spare || row == first_row};
         if (!run.sees_all) narrow(tile);
         visit(tile);
       }
@@ -222,21 +239,25 @@ class BandAttention {
     return attention_.sinks ? attention_.sinks[query_head(row)] * kLog2E : -kInfinity;
   }
 
-  // Applies any soft cap to a row's scores, and gives them to `find_peak` or `exponentiate`.
-  template <class Reduce>
-  float reduce_scores(int row, const Reduce& reduce) const {
-    const KeyRange keys = visible_keys(attention_, token_of(row));
-    const int first = keys.first - band_.keys.first, end = keys.end - band_.keys.first;
-    float* row_scores = scores_ + row * band_.stride();
-    if (attention_.soft_cap > 0) cap_scores(row_scores, first, end, attention_.soft_cap * kLog2E);
-    return reduce(row_scores, first, end, sink(row));
+  // Applies any soft cap to the scores, and readies the softmax.
+  void find_peaks() const {
+    for (int row = 0; row < rows_; ++row) {
+      const KeyRange keys = visible_keys(attention_, token_of(row));
+      const int first = keys.first - band_.keys.first, end = keys.end - band_.keys.first;
+      float* row_scores = scores_ + row * band_.stride();
+      if (attention_.soft_cap > 0) cap_scores(row_scores, first, end, attention_.soft_cap * kLog2E);
+      peaks_[row] = find_peak(row_scores, first, end, sink(row));
+    }
+    std::fill_n(lane_totals_, rows_ * kLanes, 0.f);
   }
 
   void write_outputs(Rows<float> out) const {
     const int size = cache_.value_size();
     for (int row = 0; row < rows_; ++row) {
       float* target = out[token_of(row)] + query_head(row) * size;
-      const float scale = 1 / totals_[row];
+      // A sink of minus infinity adds nothing.
+      const float scale =
+          1 / (sum_of(load(lane_totals_ + row * kLanes)) + exp2(splat(sink(row) - peaks_[row]))[0]);
       for (int d = 0; d < size; ++d) target[d] = outputs_[row * width_ + d] * scale;
     }
   }
@@ -247,8 +268,10 @@ class BandAttention {
   const KeyRange shared_;
   const int group_, head_, width_, rows_;
   std::byte* const gathered_;
-  float *const queries_, *const outputs_, *const scores_,
-                                              *const totals_;  // a total is the denominator of a softmax
+  float *const queries_, *const outputs_, *const scores_;
+  float* const lane_totals_;  // a vector for each row, whose sum is the denominator of its softmax
+  float* const peaks_;
+  float* const query_scales_;  // of integers
 };
 
 template <class Arithmetic>
@@ -257,7 +280,7 @@ void attend(ThreadPool& pool, const Attention& attention, const LayerCache& cach
   const std::vector<Band> bands = plan_bands(attention, group, cache.heads, pool.size());
   size_t scratch = 0;
   for (const Band& band : bands)
-    scratch = std::max(scratch, Arithmetic::scratch_bytes(band, group, cache.width()));
+    scratch = std::max(scratch, BandAttention::scratch_bytes(band, group, cache.width()));
   pool.reserve_thread_scratch(scratch);
   // Head by head, so that a thread finds a shared prefix still in its cache for the next band.
   const int count = static_cast<int>(bands.size());

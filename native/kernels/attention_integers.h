@@ -27,11 +27,6 @@ class IntegerAttention : public BandAttention {
  public:
   using BandAttention::BandAttention;
 
-  static size_t scratch_bytes(const Band& band, int group, int width) {
-    const size_t rows = static_cast<size_t>(band.end_token - band.first_token) * group;
-    return BandAttention::scratch_bytes(band, group, width) + rows * (2 + kLanes) * sizeof(float);
-  }
-
   void run(Rows<float> out) {
     const auto gather = [&](int from, std::byte* block, int offset) {
       IntegerSlot(block, width_, offset).copy_from(slot_of<IntegerSlot>(cache_, from, head_), width_);
@@ -45,12 +40,9 @@ class IntegerAttention : public BandAttention {
     for_each_tile(gather, [&](const Tile& tile) {
       with_constant<kAttentionRows>(tile.rows, [&](auto rows) { score<rows()>(tile); });
     });
-    for (int row = 0; row < rows_; ++row) peaks_[row] = reduce_scores(row, find_peak);
-    std::fill_n(lane_totals_, rows_ * kLanes, 0.f);
+    find_peaks();
     std::fill(outputs_, scores_, 0.f);
     for_each_tile(gather, [&](const Tile& tile) { mix(tile); });
-    for (int row = 0; row < rows_; ++row)
-      totals_[row] = sum_of(load(lane_totals_ + row * kLanes)) + exp2(splat(sink(row) - peaks_[row]))[0];
     write_outputs(out);
   }
 
@@ -77,7 +69,7 @@ class IntegerAttention : public BandAttention {
     const int16_t* queries = integer_query(tile.first_row);
     const float* scales = query_scales_ + tile.first_row;
     float* const to = scores(tile.first_row, tile.position);
-    const bool prefetches = tile.is_first;
+    const bool prefetches = tile.fetches;
     for (size_t first = tile.any.first / kTileWidth * kTileWidth, end = tile.any.end; first < end;
          first += kTileWidth) {
       const auto block = [&](const Chunk& chunk, int v) {
@@ -170,7 +162,7 @@ class IntegerAttention : public BandAttention {
     const ptrdiff_t width = width_;
     const size_t first_block = tile.any.first / kBlockSlots, end_block = ceil_div(tile.any.end, kBlockSlots);
     float* const outputs = outputs_ + tile.first_row * width;
-    const bool prefetches = tile.is_first;
+    const bool prefetches = tile.fetches;
     for (ptrdiff_t d = first; d < end; d += kVectors * kLanes) {
       Ints sums[kRows][kVectors] = {};
       for (size_t block = first_block; block < end_block; ++block) {
@@ -217,10 +209,6 @@ class IntegerAttention : public BandAttention {
       if constexpr (kTileWidth > 16) mix<rows(), 16 / kLanes>(tile, weights, whole, width_);
     });
   }
-
-  float* const query_scales_ = totals_ + rows_;
-  float* const peaks_ = query_scales_ + rows_;
-  float* const lane_totals_ = peaks_ + rows_;  // a vector for each row
 };
 
 }  // namespace prefold::PREFOLD_ISA

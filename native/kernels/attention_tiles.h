@@ -12,7 +12,7 @@ constexpr int kChunkBlocks = 4;
 constexpr int kChunk = kChunkBlocks * kBlockSlots;
 
 struct Chunk {
-  const std::byte* blocks[kChunkBlocks];
+  const std::byte* blocks[kChunkBlocks];  // past the last one in use, that one again
 
   template <class T>
   const T* block(ptrdiff_t index) const {
@@ -20,77 +20,99 @@ struct Chunk {
   }
 };
 
-// Scores kRows queries against kVectors vectors of keys, from key `first` of the chunk on.
-template <int kRows, int kVectors, class T>
-void score_tile(const float* queries, int width, const Chunk& chunk, const Chunk& next, int first,
-                float* scores, ptrdiff_t stride) {
-  const T *keys[kVectors], *ahead[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    const int key = first + v * kLanes;
-    keys[v] = chunk.block<T>(key / kBlockSlots) + key % kBlockSlots;
-    ahead[v] = next.block<T>(key / kBlockSlots);
-  }
-  Floats sums[kRows][kVectors] = {};
-  for (int pair = 0; pair < width; pair += 2) {
-    PREFOLD_UNROLL
-    for (int v = 0; v < kVectors; v += kBlockSlots / kLanes)
-      __builtin_prefetch(ahead[v] + pair * kBlockSlots, 0, 2);
-    PREFOLD_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const ptrdiff_t d = pair + i;
-      Floats k[kVectors];
-      PREFOLD_UNROLL
-      for (int v = 0; v < kVectors; ++v) k[v] = load(keys[v] + d * kBlockSlots);
-      PREFOLD_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Floats q = splat(queries[ptrdiff_t{r} * width + d]);
-        PREFOLD_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(q, k[v], sums[r][v]);
-      }
-    }
-  }
+// The most blocks that a tile spans: 16 keys each when it scores, and 16 dimensions when it mixes. A tile of
+// few rows is wider, so that it has enough sums in flight.
+constexpr int kBlockVectors = kBlockSlots / kLanes;
+constexpr int tile_blocks(int rows) { return ceil_div(rows <= 3 ? 4 : kAttentionVectors, kBlockVectors); }
+
+// Only the largest tiles are unrolled far, since they do most of the work and each shape is compiled apart.
+constexpr int unrolled_steps(int sums) {
+  return sums == kAttentionRows * kAttentionVectors ? kBlockSlots : 2;
+}
+
+// Fetches the cache lines that begin in one of several rows of kWidth numbers.
+template <int kWidth, class T>
+PREFOLD_INLINE void prefetch_row(const T* rows, int row) {
+  constexpr int kLine = 64 / sizeof(T);
   PREFOLD_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    PREFOLD_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(scores + r * stride + first + v * kLanes, sums[r][v]);
+  for (int i = 0; i < kWidth; i += kBlockSlots) {
+    if ((row * kWidth + i) % kLine == 0) __builtin_prefetch(rows + row * kWidth + i, 0, 2);
   }
 }
 
-// Adds the weighted values of keys [first, end) of the chunk to kVectors vectors of kRows outputs.
-template <int kRows, int kVectors, class T>
-void mix_tile(const float* weights, ptrdiff_t stride, const Chunk& chunk, const Chunk& next, int first,
-              int end, int width, int dimension, float* outputs) {
-  Floats sums[kRows][kVectors];
-  PREFOLD_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+// Queries are stored as [width / 16][rows][16], so that a tile finds its own at fixed offsets.
+constexpr ptrdiff_t query_offset(ptrdiff_t rows, ptrdiff_t row, size_t d) {
+  return (d / kBlockSlots * rows + row) * kBlockSlots + d % kBlockSlots;
+}
+
+// Scores kRows of `rows` queries against blocks [first, end) of the chunk, kBlocks at a time. Meanwhile it
+// fetches those blocks of `next`.
+template <int kRows, int kBlocks, class T>
+PREFOLD_NOINLINE void score_tile(const float* queries, ptrdiff_t rows, ptrdiff_t width, const Chunk& chunk,
+                                 const Chunk& next, size_t first, size_t end, float* scores,
+                                 ptrdiff_t stride) {
+  constexpr int kVectors = kBlocks * kBlockVectors, kSteps = unrolled_steps(kRows * kVectors);
+  if (width <= 0) __builtin_unreachable();  // or GCC keeps the sums twice
+  for (size_t block = first; block < end; block += kBlocks) {
+    const T *keys[kBlocks], *ahead[kBlocks];
     PREFOLD_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = load(outputs + r * width + dimension + v * kLanes);
-  }
-  for (ptrdiff_t key = first; key < end;) {
-    const ptrdiff_t block = key / kBlockSlots, stop = std::min<ptrdiff_t>(end, (block + 1) * kBlockSlots);
-    const ptrdiff_t offset = (kBlockSlots + key % kBlockSlots) * width + dimension;
-    const T* value = chunk.block<T>(block) + offset;
-    // The passes over a block's dimensions fetch the next one in the order of its addresses.
-    const T* ahead =
-        next.block<T>(block) + kBlockSlots * (width + dimension) + key % kBlockSlots * kVectors * kLanes;
-    for (; key < stop; ++key, value += width, ahead += kVectors * kLanes) {
+    for (int b = 0; b < kBlocks; ++b)
+      keys[b] = chunk.block<T>(block + b), ahead[b] = next.block<T>(block + b);
+    Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll 1
+    for (ptrdiff_t d = 0; d < width; d += kSteps) {
+      const float* factors = queries + query_offset(rows, 0, d);
       PREFOLD_UNROLL
-      for (int d = 0; d < kVectors * kLanes; d += 64 / sizeof(T)) __builtin_prefetch(ahead + d, 0, 2);
-      Floats x[kVectors];
-      PREFOLD_UNROLL
-      for (int v = 0; v < kVectors; ++v) x[v] = load(value + v * kLanes);
-      PREFOLD_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Floats weight = splat(weights[r * stride + key]);
+      for (int step = 0; step < kSteps; ++step) {
         PREFOLD_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, x[v], sums[r][v]);
+        for (int b = 0; b < kBlocks; ++b) prefetch_row<kBlockSlots>(ahead[b] + d * kBlockSlots, step);
+        add_products(sums, factors + step, kBlockSlots, [&](int v) PREFOLD_INLINE_LAMBDA {
+          return load(keys[v / kBlockVectors] + (d + step) * kBlockSlots + v % kBlockVectors * kLanes);
+        });
       }
     }
-  }
-  PREFOLD_UNROLL
-  for (int r = 0; r < kRows; ++r) {
     PREFOLD_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(outputs + r * width + dimension + v * kLanes, sums[r][v]);
+    for (int r = 0; r < kRows; ++r) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store(scores + r * stride + block * kBlockSlots + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+// Adds the weighted values of keys [first, end) of the chunk to blocks [from, to) of kRows outputs, kBlocks
+// at a time. The keys are whole blocks if kWhole, and otherwise lie within one.
+template <int kRows, int kBlocks, class T, bool kWhole>
+PREFOLD_NOINLINE void mix_tile(const float* weights, const Chunk& chunk, const Chunk& next, size_t first,
+                               size_t end, ptrdiff_t width, ptrdiff_t from, ptrdiff_t to, float* outputs) {
+  constexpr int kVectors = kBlocks * kBlockVectors, kWidth = kVectors * kLanes;
+  constexpr int kSteps = kWhole ? unrolled_steps(kRows * kVectors) : 1;
+  if (first >= end) __builtin_unreachable();
+  for (ptrdiff_t d = from * kBlockSlots; d < to * kBlockSlots; d += kWidth) {
+    Floats sums[kRows][kVectors];
+    PREFOLD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load(outputs + r * width + d + v * kLanes);
+    }
+#pragma GCC unroll 1
+    for (size_t key = first; key < end; key += kSteps) {
+      const size_t block = (kWhole ? key : first) / kBlockSlots,
+                   slot = kSteps == kBlockSlots ? 0 : key - block * kBlockSlots;
+      const T* value = chunk.block<T>(block) + (kBlockSlots + slot) * width + d;
+      // The passes over a block's dimensions fetch the next one in the order of its addresses.
+      const T* ahead = next.block<T>(block) + kBlockSlots * (width + d) + slot * kWidth;
+      PREFOLD_UNROLL
+      for (int step = 0; step < kSteps; ++step, value += width) {
+        prefetch_row<kWidth>(ahead, step);
+        add_products(sums, weights + key + step, kChunk, [value](int v) { return load(value + v * kLanes); });
+      }
+    }
+    PREFOLD_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PREFOLD_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(outputs + r * width + d + v * kLanes, sums[r][v]);
+    }
   }
 }
 
