@@ -37,8 +37,15 @@ inline void run_layers(Device& device, const py::array& x, const std::vector<con
   const auto borrow = [&](int width) {
     return rows_of<float>(loans.emplace_back(device.activations(stream.count, width)), "out");
   };
-  const Rows<float> qkv = borrow(shape.qkv.outputs), attended = borrow(shape.output.inputs),
-                    inner = borrow(shape.down.inputs);
+  // Widths are often multiples of a page, so a spare cache line keeps the rows out of each other's cache
+  // sets.
+  const auto borrow_spaced = [&](int width) {
+    Rows<float> rows = borrow(width + 16);
+    rows.width = width;
+    return rows;
+  };
+  const Rows<float> qkv = borrow_spaced(shape.qkv.outputs), attended = borrow_spaced(shape.output.inputs),
+                    inner = borrow_spaced(shape.down.inputs);
   const bool needs_room =
       std::any_of(layers.begin(), layers.end(), [](auto* layer) { return layer->gate_up.gates_later(); });
   float* room = needs_room ? borrow(2 * inner.width).data : nullptr;
