@@ -202,8 +202,7 @@ class BandAttention {
   void for_each_tile(const Gather& gather, const Visit& visit) const {
     Run run = run_from(band_.keys.first, band_.first_token);
     Chunk next = locate(run), later;
-    // Chunks past the shared ones come from memory for few rows each. So the shared ones' spare tiles fetch
-    // them.
+    // The rows' own chunks will come from memory, so tiles of the shared ones with nothing to fetch get them.
     Run unshared = run_from(std::max(shared_.end / kChunk * kChunk, band_.keys.first), band_.first_token);
     while (run.first_token < run.end_token) {
       for (int key = 0; gathers() && key < keys_in_chunk(run.longest, run.position).end; ++key)
@@ -220,14 +219,8 @@ class BandAttention {
           later = locate(unshared);
           unshared = run_from(unshared.position, unshared.end_token);
         }
-        Tile tile{run.position,
-                  row,
-                  rows,
-                  {0, kChunk},
-                  {0, kChunk},
-                  chunk,
-                  is_spare ? later : next,
-                  is_spare || row == first_row};
+        const bool fetches = is_spare || row == first_row;
+        Tile tile{run.position, row, rows, {0, kChunk}, {0, kChunk}, chunk, is_spare ? later : next, fetches};
         if (!run.sees_all) narrow(tile);
         visit(tile);
       }
