@@ -215,7 +215,7 @@ struct IntegerBlocks : BlockReader {
   }
 
  private:
-  static constexpr size_t kAheadBytes = 16 << 10;
+  static constexpr size_t kAheadBytes = 16 << 10;  // how far a lone tile prefetches
   using RunsKernel = void (*)(const F::Inputs*, const F::Stretch&, Floats*, Prefetcher);
 
   bool adds_offsets() const { return has_offsets() || base != 0; }

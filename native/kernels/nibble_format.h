@@ -56,10 +56,11 @@ struct NibbleFormat {
 
   struct Header {
     float scales[kPanel];
-    int32_t starts[kPanel];
+    int32_t starts[kPanel];  // cancel v w, and what the offset adds
   };
 
-  struct Levels {
+  // The levels of a pair, for one vector of outputs: w, and then v.
+  struct Pair {
     Ints first, second;
   };
 
@@ -69,7 +70,7 @@ struct NibbleFormat {
     uint8_t tables[kSlabGroups][kPairs][kTileVectors];
     uint32_t codes[kSlabGroups][kPairs][kPanel];
 
-    PREFOLD_INLINE Levels levels(int group, int pair, int vector) const {
+    PREFOLD_INLINE Pair levels(int group, int pair, int vector) const {
       const auto* table = reinterpret_cast<const uint8_t*>(kNibbleLevels[tables[group][pair][vector]].data());
       const auto both = read<Bits>(codes[group][pair] + vector * kLanes);
       return {look_up(table, as<Ints>(both & each_byte(15))),
@@ -79,9 +80,9 @@ struct NibbleFormat {
 
   struct WideSlab {
     Header header;
-    Levels pairs[kSlabGroups][kPairs][kTileVectors];
+    Pair pairs[kSlabGroups][kPairs][kTileVectors];
 
-    PREFOLD_INLINE Levels levels(int group, int pair, int vector) const { return pairs[group][pair][vector]; }
+    PREFOLD_INLINE Pair levels(int group, int pair, int vector) const { return pairs[group][pair][vector]; }
   };
 
   static PREFOLD_INLINE Ints add_bytes(Ints a, Ints b) {
@@ -146,7 +147,7 @@ struct NibbleFormat {
         PREFOLD_UNROLL
         for (int pair = 0; pair < kPairs; ++pair) {
           if (pair % (kPairs / kSteps) == 0) next.advance();
-          Levels levels[kTileVectors];
+          Pair levels[kTileVectors];
           PREFOLD_UNROLL
           for (int v = 0; v < kTileVectors; ++v) levels[v] = slab->levels(group, pair, v);
           PREFOLD_UNROLL
@@ -168,7 +169,7 @@ struct NibbleFormat {
   }
 
  private:
-  static PREFOLD_INLINE void add_products(SmallSums* sums, const Levels* levels, const uint32_t* steps) {
+  static PREFOLD_INLINE void add_products(SmallSums* sums, const Pair* levels, const uint32_t* steps) {
     const Ints x = splat(read<int32_t>(steps)), y = splat(read<int32_t>(steps + kPairs));
     PREFOLD_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
