@@ -154,6 +154,7 @@ def _introduce(job: Job, console: Console) -> None:
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     notes = [note for stage in plan.stages.values() for note in stage.plan.notes]
+    notes += [note for model in job.models.values() for note in model.notes]
     notes += [note for task in reversed(list(plan.tasks.values())) for note in reasoning_warnings(task.chat)]
     for note in dict.fromkeys([*notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")

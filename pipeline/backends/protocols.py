@@ -72,7 +72,7 @@ class WeightLoader(Protocol):
     """Puts a checkpoint's weights on the device, in the form that its kernels read."""
 
     quantised_precisions: Sequence[str]  # the values of `model.precision` that it takes for a quantised checkpoint
-    sums_short: bool  # whether `model.short_sums` changes its matrices
+    has_short_sums: bool  # whether `model.short_sums` changes its matrices
     in_integers: bool  # whether products and attention both are. Only then may a speed-up change a media model's bits
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:

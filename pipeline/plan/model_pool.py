@@ -19,7 +19,7 @@ from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
 from pipeline.plan.job_size import job_size
-from pipeline.plan.number_types import newer_defaults, without
+from pipeline.plan.number_types import newer_defaults, notes_on, without
 from pipeline.plan.plan import Plan
 
 FIXED = "{} is fixed when an engine is opened. Give it to pipeline.open_engine."
@@ -42,6 +42,7 @@ class PooledModel:
         self.options = replace(options, media=replace(options.media, enabled=True))
         self.checkpoint, self.backend = open_model(self.options)
         self.key = model_key(options)
+        self.notes = notes_on(self.checkpoint, self.backend, self.options)
         self._newer_defaults = newer_defaults(self.checkpoint, self.backend, self.options)
         self._undone: set[Change] = set()  # those of them that the backend goes without
         self._is_kept, self._loaded = is_kept, Loaded()

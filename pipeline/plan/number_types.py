@@ -14,7 +14,7 @@ def newer_defaults(checkpoint: Checkpoint, backend: Backend, options: Options) -
     """Those that this backend took when it was opened with these options."""
     is_taken = {
         FLOAT16: defaults_to_float16(checkpoint, options),
-        SHORT_SUMS: backend.weights.sums_short,
+        SHORT_SUMS: backend.weights.has_short_sums and options.model.short_sums,
         INTEGER_KV: backend.cache_dtype == "k16v8" and not options.cache.dtype,
     }
     return {change for change in is_taken if is_taken[change]}
@@ -28,3 +28,14 @@ def without(changes: Container[Change], options: Options) -> Options:
     if INTEGER_KV in changes:
         options = replace(options, cache=replace(options.cache, dtype="float16"))
     return options
+
+
+def notes_on(checkpoint: Checkpoint, backend: Backend, options: Options) -> list[str]:
+    """On an option that undoes a default which this model does not have."""
+    if options.model.short_sums:
+        return []
+    if not backend.weights.has_short_sums:
+        return ["model.short_sums=false has no effect. Only int8 and int4 have short sums, and only on avx2."]
+    if checkpoint.is_quantised:
+        return [f"model.short_sums=false has no effect on those weights of {checkpoint.name} that come quantised."]
+    return []

@@ -39,3 +39,17 @@ def test_stored_kv_serves_only_the_arithmetic_that_made_it(run, tmp_path):
     flags = ["false", "true", "false"]
     results = [run(ROWS, *job, f"model.short_sums={flag}", "output.overwrite=true") for flag in flags]
     assert [result.metrics["cached_tokens_storage"] > 0 for result in results] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("precision", "instruction_set", "is_idle"),
+    [("int8", "avx2", False), ("full", "avx2", True), ("int8", "plain", True)],
+)
+def test_the_user_is_told_where_there_are_none_to_turn_off(run, caplog, precision, instruction_set, is_idle):
+    run(
+        ROWS[:1],
+        f"model.precision={precision}",
+        f"hardware.instruction_set={instruction_set}",
+        "model.short_sums=false",
+    )
+    assert ("model.short_sums=false has no effect" in caplog.text) == is_idle

@@ -86,7 +86,8 @@ class CpuWeightLoader:
     ) -> None:
         self._kernels, self._precision, self._threads = kernels, precision, threads
         self.in_integers = precision in ("int8", "int4") and cache_dtype == "k16v8"
-        self.sums_short = short_sums and precision in SHORT_FORMATS and kernels.instruction_set == "avx2"
+        self.has_short_sums = precision in SHORT_FORMATS and kernels.instruction_set == "avx2"
+        self.sums_short = short_sums and self.has_short_sums
         self._has_noted_fp8 = False
         self.torch_threads = ExitStack()  # closing it gives torch back the threads that `place` took
 
