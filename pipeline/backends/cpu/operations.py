@@ -1,6 +1,7 @@
 """The CPU's arithmetic on each token, up to sampling. A row's bits never depend on the other rows of its step."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import prefold_native as native
@@ -110,8 +111,10 @@ class CpuOperations:
             picked, weights = experts.router.route(logits)
             order = np.argsort(picked, None, kind="stable")
             used, starts = np.unique(picked.ravel()[order], return_index=True)
-            for expert, pairs in zip(used.tolist(), np.split(order, starts[1:]), strict=True):
-                rows, weight = (pairs // picked.shape[1]).astype(np.int32), weights.ravel()[pairs]
+            # Indexed once for all, since between two products numpy finds the processor's caches cold.
+            all_rows, all_weights = (order // picked.shape[1]).astype(np.int32), weights.ravel()[order]
+            for expert, (start, end) in zip(used.tolist(), pairwise([*starts.tolist(), len(order)]), strict=True):
+                rows, weight = all_rows[start:end], all_weights[start:end]
                 inputs = self._kernels.gather(x, rows)
                 gate_up, down = experts.matrices[expert]
                 inner = self.linear(inputs * weight[:, None] if weighs_inputs else inputs, gate_up)
