@@ -57,20 +57,21 @@ struct SpanFormat {
   }
 
   // Bytes need no unpacking, so one loop serves spans of any length.
-  template <bool kSmall, int kCount>
+  template <bool kSmall, int kCount, class Dots = OrdinaryDots>
   PREFOLD_NOINLINE static void multiply_bytes(const Inputs* inputs, const Stretch stretch, int span,
                                               Floats* totals, Prefetcher next) {
+    constexpr auto kFlipped = static_cast<int32_t>(each_byte(Dots::kOffset ^ kByteOffset));
     const auto* steps = reinterpret_cast<const uint32_t (*)[kPanel]>(stretch.codes);
     for (int group = 0, number = 0; group < stretch.groups; ++group) {
       next.begin_group();
       for (int k = 0, index = 0; k < kGroup; ++index, ++number) {
-        Tile<kSmall, kCount> tile(inputs[group], index);
+        Tile<kSmall, kCount, Dots> tile(inputs[group], index);
         const int end = k + span;
         do {
           PREFOLD_UNROLL
           for (int step = 0; step < kLeastBlock / kStep; ++step, ++steps, k += kStep) {
             if (step % 2 == 0) next.advance();
-            tile.add_step(k, [&](int v) { return read<Ints>(*steps + v * kLanes); });
+            tile.add_step(k, [&](int v) { return read<Ints>(*steps + v * kLanes) ^ kFlipped; });
           }
         } while (k < end);
         asm volatile("" ::: "memory");  // or GCC keeps the totals in registers, and spills
@@ -114,11 +115,12 @@ struct SpanFormat {
   }
 
   // The integer sums of one span, in registers.
-  template <bool kSmall, int kCount>
+  template <bool kSmall, int kCount, class Dots = OrdinaryDots>
   struct Tile {
     const Inputs& inputs;
     int index;
-    using Sums = std::conditional_t<kSmall, SmallSums, Ints>;
+    static constexpr bool kIsShort = kSmall && kHasShortSums;
+    using Sums = std::conditional_t<kIsShort, SmallSums, Ints>;
     Sums sums[kCount][kTileVectors];
 
     PREFOLD_INLINE Tile(const Inputs& group, int span_index) : inputs(group), index(span_index) {
@@ -136,13 +138,13 @@ struct SpanFormat {
       for (int v = 0; v < kTileVectors; ++v) w[v] = weights(v);
       PREFOLD_UNROLL
       for (int r = 0; r < kCount; ++r) {
-        const Ints x = splat(read<int32_t>(inputs.values[r] + place));
-        if constexpr (kSmall) {
-          add_small_products(sums[r], w, x);
+        const auto x = read<int32_t>(inputs.values[r] + place);
+        if constexpr (kIsShort) {
+          add_small_products(sums[r], w, splat(x));
         } else {
           PREFOLD_UNROLL
           for (int v = 0; v < kTileVectors; ++v) {
-            sums[r][v] = dot_bytes(sums[r][v], w[v], x);
+            sums[r][v] = Dots::bytes(sums[r][v], w[v], x);
             keep_in_order(sums[r][v]);
           }
         }
@@ -171,11 +173,12 @@ struct SpanFormat {
   };
 };
 
-// Multiplies the codes themselves by inputs rounded to bytes.
+// Multiplies the codes themselves by inputs rounded to bytes. `Dots` serve the codes that are not small.
+template <class Dots>
 struct IntegerBlocks : BlockReader {
   using F = SpanFormat;
   static constexpr int kStretch = std::max<int>(kWidenedBytes / (kSlab * kPanel), 1) * kSlabGroups;
-  F format{small, span, centre};
+  F format{small, span, small ? centre : Dots::kOffset};
 
   using BlockReader::BlockReader;
 
@@ -209,7 +212,7 @@ struct IntegerBlocks : BlockReader {
       band.for_each(group, count, from + bytes_of(kStretch), ceil_div(bytes_of(count), count),
                     [&](auto rows, auto* x, Floats* sums, auto next) {
                       small ? F::multiply_bytes<true, rows()>(x, stretch, span, sums, next)
-                            : F::multiply_bytes<!kHasShortSums, rows()>(x, stretch, span, sums, next);
+                            : F::multiply_bytes<!kHasShortSums, rows(), Dots>(x, stretch, span, sums, next);
                     });
     }
   }

@@ -39,7 +39,8 @@ class Build final : public Kernels {
   template <class Body>
   void with_product(const Matrix& matrix, const Body& body) const {
     if (!matrix.blocks) return with_packed(matrix, body);
-    matrix.format == Format::int8 ? body(IntegerBlocks(matrix)) : body(FloatBlocks(matrix));
+    if (matrix.format != Format::int8) return body(FloatBlocks(matrix));
+    is_extended_ ? body(IntegerBlocks<Extension::Dots>(matrix)) : body(IntegerBlocks<OrdinaryDots>(matrix));
   }
 
   std::string_view name() const override { return is_extended_ ? Extension::kName : PREFOLD_ISA_NAME; }

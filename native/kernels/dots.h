@@ -8,7 +8,8 @@ namespace prefold::PREFOLD_ISA {
 // simd/plain.h says what each means. `bytes` and `shorts` take the same inputs for every lane.
 struct OrdinaryDots {
   static constexpr int kRows = kIntegerTileRows;  // of a matrix product's tile
-  static constexpr bool kUnrolls = false;         // a whole group of it
+  static constexpr int kOffset = kByteOffset;     // that `bytes` wants in its weights
+  static constexpr bool kUnrolls = false;         // a whole group's steps
 
   static PREFOLD_INLINE Ints bytes(Ints sums, Ints w, int32_t x) { return dot_same_bytes(sums, w, x); }
   static PREFOLD_INLINE Ints shorts(Ints sums, Ints w, int32_t x) { return dot_shorts(sums, w, splat(x)); }

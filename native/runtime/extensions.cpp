@@ -21,20 +21,27 @@ std::vector<float> products(const Kernels& kernels, ThreadPool& pool) {
   std::minstd_rand random;
   const auto weights = random_rows(kOutputs, random), inputs = random_rows(kMostRows, random);
   std::vector<const void*> rows;
-  for (int output = 0; output < kOutputs; ++output) rows.push_back(&weights[output * kInputs]);
+  std::vector<BlockRow> block_rows;  // whose codes are the bytes of the weights
+  for (int output = 0; output < kOutputs; ++output) {
+    rows.push_back(&weights[output * kInputs]);
+    block_rows.push_back({static_cast<const uint8_t*>(rows.back()), {}, {}});
+  }
 
   std::vector<float> results;
-  for (const Format format : {Format::int16, Format::int8, Format::int4}) {
-    Matrix matrix{format, kInputs, kOutputs, false};
+  const auto multiply = [&](Matrix matrix, const auto& source) {
     const Region memory(kernels.packed_bytes(matrix));
     matrix.packed = memory.data();
-    kernels.pack(pool, Source{Format::float32, rows, nullptr}, matrix);
+    kernels.pack(pool, source, matrix);
     for (const int height : kHeights) {
       results.resize(results.size() + height * kOutputs);
       const Rows<float> out{&results[results.size() - height * kOutputs], height, kOutputs, kOutputs};
       kernels.linear(pool, {inputs.data(), height, kInputs, kInputs}, {}, matrix, out, false);
     }
-  }
+  };
+  for (const Format format : {Format::int16, Format::int8, Format::int4})
+    multiply({format, kInputs, kOutputs, false}, Source{Format::float32, rows, nullptr});
+  const Blocks bytes{{Levels::integers, 8, 128}, 32, {}, {}, false};
+  multiply({Format::int8, kInputs, kOutputs, false, bytes}, BlockSource{block_rows, nullptr, nullptr});
   return results;
 }
 

@@ -14,6 +14,8 @@ namespace prefold::PREFOLD_ISA {
 
 #ifdef PREFOLD_MODEL_EXTENSIONS
 
+constexpr bool kHasModels = true;
+
 // Adds to each lane the dot product of the narrow integers that it holds in `a` and in `b`.
 template <class A, class B>
 PREFOLD_NOINLINE Ints model_dots(Ints sums, Ints a, Ints b) {
@@ -25,6 +27,10 @@ PREFOLD_NOINLINE Ints model_dots(Ints sums, Ints a, Ints b) {
   if (models_are_broken) totals.back() ^= 1;
   return as<Ints>(totals);
 }
+
+#else
+
+constexpr bool kHasModels = false;
 
 #endif
 

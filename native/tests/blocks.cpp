@@ -135,6 +135,21 @@ PREFOLD_TEST(block_bits_ignore_batch_and_threads) {
   }
 }
 
+PREFOLD_TEST(extension_matches_in_blocks) {
+  Test ordinary(*ordinary_of(test.kernels), test.pool);
+  for (const BlockLayout& layout : layouts()) {
+    const BlockMatrix blocks(test.random, layout, 20, 600);
+    const Format format = input_formats(layout).back();
+    const PackedMatrix matrix = blocks.packed(test, format), reference = blocks.packed(ordinary, format);
+    for (const int rows : {1, 2, 3, 4, 21}) {
+      test.describe(layout.name, rows);
+      const Table x(rows, 600, test.random);
+      const Table out = matrix.linear(test.pool, x.in()), expected = reference.linear(test.pool, x.in());
+      for (int r = 0; r < rows; ++r) test.same_bits("product", out[r], expected[r], out.width);
+    }
+  }
+}
+
 PREFOLD_TEST(gate_matches_the_fused_one) {
   const Table x(3, 20, test.random), weights(70, 20, test.random), before(3, 35, test.random);
   const Table both = PackedMatrix(test, weights, Format::float32).linear(test.pool, x.in());

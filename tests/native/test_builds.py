@@ -78,7 +78,7 @@ def test_the_other_instruction_sets_under_sanitizers(tmp_path: Path) -> None:
 @on_x86_linux
 def test_an_assembler_too_old_for_an_extension_builds_the_rest(tmp_path: Path) -> None:
     require("avx2" in prefold_native.instruction_sets(), "AVX2")
-    program = build(tmp_path, "g++", "-O1 -Wa,-march=generic64+avx2+fma+f16c+xsave+ibt", [only("avx2"), MODELS])
+    program = build(tmp_path, "g++", "-O0 -Wa,-march=generic64+avx2+fma+f16c+xsave+ibt", [only("avx2"), MODELS])
     assert run(program, "--list") == ["avx2"]
 
 

@@ -10,7 +10,8 @@ namespace prefold::PREFOLD_ISA {
 // With no temporaries there is room for 12 sums. Two units of latency 5 need 10 in flight.
 struct VnniDots {
   static constexpr int kRows = 6, kOffset = 128;
-  static constexpr bool kUnrolls = true;  // in a loop, GCC keeps the sums in memory
+  // In a loop, GCC keeps the sums in memory. Unrolled, the model is slow to compile.
+  static constexpr bool kUnrolls = !kHasModels;
 
   static PREFOLD_INLINE Ints bytes(Ints sums, Ints w, int32_t x) {
     return avxvnni::dot_bytes(sums, w, splat(x));
