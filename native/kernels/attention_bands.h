@@ -39,8 +39,8 @@ inline std::vector<Band> plan_bands(const Attention& attention, int group, int k
   const int even_share =
       round_up(ceil_div(tokens, ceil_div(kTasksPerThread * threads, key_heads)), tile_tokens);
   std::vector<Band> bands;
-  ptrdiff_t stride = 0,
-            most_tokens = 0;  // kept from token to token, since the other threads wait for this loop
+  // Kept from token to token, since the other threads wait for this loop.
+  ptrdiff_t stride = 0, most_tokens = 0;
   for (int token = 0; token < tokens; ++token) {
     const KeyRange seen = visible_keys(attention, token);
     const KeyRange keys{seen.first / kChunk * kChunk, round_up(seen.end, kChunk)};

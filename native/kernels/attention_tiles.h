@@ -138,11 +138,11 @@ inline float find_peak(float* scores, int first, int end, float sink) {
   return max_of(peaks);
 }
 
-// Turns base-2 scores [first, end) into unnormalised weights, and returns their sum with the sink's. A sink
-// of minus infinity adds nothing. A key's lane is fixed by its position.
-inline float exponentiate(float* scores, int first, int end, float sink) {
+// Turns base-2 scores [first, end) into unnormalised weights, and returns their sum. A key's lane is fixed by
+// its position.
+inline float exponentiate(float* scores, int first, int end) {
   const int start = first / kLanes * kLanes, stop = round_up(end, kLanes);
-  const float peak = find_peak(scores, first, end, sink);
+  const float peak = find_peak(scores, first, end, -kInfinity);
   Floats total{};
 #pragma GCC unroll 4
   for (int i = start; i < stop; i += kLanes) {
@@ -150,7 +150,7 @@ inline float exponentiate(float* scores, int first, int end, float sink) {
     store(scores + i, weights);
     total += weights;
   }
-  return sum_of(total) + exp2(splat(sink - peak))[0];
+  return sum_of(total);
 }
 
 }  // namespace prefold::PREFOLD_ISA

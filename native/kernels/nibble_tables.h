@@ -27,8 +27,9 @@ alignas(64) inline constexpr auto kNibbleLevels = [] {
   return tables;
 }();
 
-static_assert(std::ranges::all_of(kNibbleLevels, [](const auto& levels) {
-  return std::ranges::adjacent_find(levels, [](int a, int b) { return b - a > kWidestGap; }) == levels.end();
+static_assert(std::all_of(kNibbleLevels.begin(), kNibbleLevels.end(), [](const auto& levels) {
+  const auto is_wide = [](int a, int b) { return b - a > kWidestGap; };
+  return std::adjacent_find(levels.begin(), levels.end(), is_wide) == levels.end();
 }));
 
 // A weight is known by its bin: twice its size, rounded down. The edges between levels are edges of bins.

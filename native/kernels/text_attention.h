@@ -172,7 +172,7 @@ class TextSlice {
       const float* bias = attention_.bias[head] + (attention_.bias.width / 2 + first_key(query) - query);
       for (int i = 0; i < end - first; ++i) scores[first + i] += bias[i] * kLog2E;
     }
-    const float total = exponentiate(scores, first, end, -kInfinity);
+    const float total = exponentiate(scores, first, end);
     std::fill(scores + low, scores + first, 0.f);
     std::fill(scores + end, scores + high, 0.f);
     return total;
