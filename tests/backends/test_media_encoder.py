@@ -35,9 +35,9 @@ def randomised(module):
     return module.eval().requires_grad_(False)
 
 
-def swapped(module, layers_of=lambda _: {}, precision="full", cache_dtype="float16", threads=3):
+def swapped(module, layers_of=lambda _: {}, precision="full", cache_dtype="float16", threads=3, short_sums=True):
     modules = nn.ModuleList([copy.deepcopy(module)])
-    loader = CpuWeightLoader(native.Device(threads), precision, True, cache_dtype, threads)
+    loader = CpuWeightLoader(native.Device(threads), precision, short_sums, cache_dtype, threads)
     loader.place(modules, layers_of(modules))
     return modules[0]
 
@@ -68,14 +68,16 @@ def test_bands_keep_torchs_bits(name, shape):
     assert torch.equal(x, before)
 
 
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize(
+    ("precision", "short_sums"), [("full", True), ("int16", True), ("int8", False), ("int8", True)]
+)
 @pytest.mark.parametrize("width", [32, 40])
 @pytest.mark.parametrize("make", [siglip, whisper])
-def test_a_whole_layer_has_the_bits_of_its_parts(make, width, precision):
+def test_a_whole_layer_has_the_bits_of_its_parts(make, width, precision, short_sums):
     (layer, layers_of), x = make(width), torch.randn(2, width, 150).mT
     mask = (torch.arange(150) < torch.tensor([[150], [70]]))[:, None, None]
-    whole = swapped(layer, layers_of, precision)(x.clone(), mask)
-    parts = swapped(layer, precision=precision, threads=1)
+    whole = swapped(layer, layers_of, precision, short_sums=short_sums)(x.clone(), mask)
+    parts = swapped(layer, precision=precision, threads=1, short_sums=short_sums)
     assert torch.equal(whole, parts(x, mask))
     assert error(whole, layer(x, mask)) < (1e-5 if precision == "full" else 0.05)
 
