@@ -26,10 +26,14 @@ PYBIND11_MODULE(prefold_native, module) {
     return names;
   });
 
+  py::class_<Extension>(module, "Extension")
+      .def_property_readonly("ordinary",
+                             [](const Extension& extension) { return extension.ordinary->name(); })
+      .def("passes_check", &Extension::passes_check);
+
   module.def("extensions", [] {
-    std::vector<std::tuple<std::string_view, std::string_view, bool>> found;
-    for (const auto& extension : available_extensions())
-      found.emplace_back(extension.kernels->name(), extension.ordinary->name(), extension.agrees);
+    std::map<std::string_view, Extension> found;
+    for (const auto& extension : available_extensions()) found.emplace(extension.kernels->name(), extension);
     return found;
   });
 

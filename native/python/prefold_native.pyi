@@ -21,8 +21,16 @@ _AttentionPlan: TypeAlias = tuple[_Ints, _Ints, _Ints, int, _Ints | None, float,
 def instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
 
-def extensions() -> list[tuple[str, str, bool]]:
-    """Each extension that this processor has, the build that it extends, and whether a check found the same bits."""
+class Extension:
+    @property
+    def ordinary(self) -> str:
+        """The build that it extends."""
+
+    def passes_check(self) -> bool:
+        """Whether small products and a small attention give the bits of the ordinary build."""
+
+def extensions() -> dict[str, Extension]:
+    """Those of the builds that extend another."""
 
 def zeros(rows: int, width: int) -> _Floats:
     """An array that starts on a page, and takes no memory until it is touched."""

@@ -18,7 +18,7 @@ namespace {
 
 struct Builds {
   std::vector<const Kernels*> kernels;
-  std::vector<CheckedExtension> extensions;
+  std::vector<Extension> extensions;
 
   Builds() {
 #ifdef PREFOLD_HAS_AVX512
@@ -51,8 +51,8 @@ struct Builds {
   }
 
   void extend_last(const Kernels* extended, bool is_faster = true) {
-    extensions.push_back(check_extension(extended, kernels.back()));
-    if (extensions.back().agrees) kernels.insert(kernels.end() - is_faster, extended);
+    extensions.push_back({extended, kernels.back()});
+    kernels.insert(kernels.end() - is_faster, extended);
   }
 };
 
@@ -64,6 +64,6 @@ const Builds& builds() {
 }  // namespace
 
 std::vector<const Kernels*> available_kernels() { return builds().kernels; }
-std::span<const CheckedExtension> available_extensions() { return builds().extensions; }
+std::span<const Extension> available_extensions() { return builds().extensions; }
 
 }  // namespace prefold

@@ -7,7 +7,7 @@ namespace prefold {
 namespace {
 
 // Whole and partial groups, panels and tiles of every extension, alone and in a band.
-constexpr int kInputs = 200, kOutputs = 70, kHeights[] = {1, 6, 11, 37}, kMostRows = 37;
+constexpr int kInputs = 200, kOutputs = 70, kHeights[] = {1, 2, 3, 4, 5, 6, 7, 11, 37}, kMostRows = 37;
 
 // The first two rows are all of one size, and give the largest sums.
 std::vector<float> random_rows(int rows, std::minstd_rand& random) {
@@ -67,12 +67,12 @@ std::vector<float> attention(const Kernels& kernels, ThreadPool& pool) {
 
 }  // namespace
 
-CheckedExtension check_extension(const Kernels* kernels, const Kernels* ordinary) {
+bool Extension::passes_check() const {
   ThreadPool pool(1);
   const auto agrees = [&](const auto& compute) {
     return compute(*kernels, pool) == compute(*ordinary, pool);
   };
-  return {kernels, ordinary, agrees(products) && agrees(attention)};
+  return agrees(products) && agrees(attention);
 }
 
 }  // namespace prefold

@@ -1,4 +1,4 @@
-// Extensions are checked against their ordinary kernels before they are offered. Integer sums are exact, so
+// An extension is checked against its ordinary kernels before a job uses it. Integer sums are exact, so
 // one bit of difference is a fault of the processor, the compiler or the kernel.
 #pragma once
 
@@ -6,15 +6,16 @@
 
 namespace prefold {
 
-struct CheckedExtension {
+struct Extension {
   const Kernels *kernels, *ordinary;
-  bool agrees;
+
+  // Run only on request, so that a job which names the ordinary kernels meets none of the extension's
+  // instructions.
+  bool passes_check() const;
 };
 
-CheckedExtension check_extension(const Kernels* kernels, const Kernels* ordinary);
-
-// Those that this processor has. `available_kernels` leaves out any that disagree.
-std::span<const CheckedExtension> available_extensions();
+// Those that this processor has.
+std::span<const Extension> available_extensions();
 
 // For tests: makes the models of simd/models.h wrong in one bit.
 inline bool models_are_broken = false;

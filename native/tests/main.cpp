@@ -40,7 +40,8 @@ bool passes(const Kernels& kernels) {
 void list() {
   for (const Kernels* kernels : available_kernels()) std::puts(std::string(kernels->name()).c_str());
   for (const auto& extension : available_extensions()) {
-    if (!extension.agrees) std::printf("%s disagrees\n", std::string(extension.kernels->name()).c_str());
+    if (!extension.passes_check())
+      std::printf("%s disagrees\n", std::string(extension.kernels->name()).c_str());
   }
 }
 

@@ -28,7 +28,7 @@ class Downmix:
     has_flipped = False
 
     def mix(self, frames: Iterable[NDArray[np.floating]], rate: int) -> Iterator[NDArray[np.float32]]:
-        """Yield mono samples from frames that have a row for each channel. Polarity is checked once a second."""
+        """Yield mono samples from frames that have a row for each channel. Polarity is checked every second or two."""
         flipped: set[int] = set()
         for channels in _one_second_blocks(frames, rate):
             channels[list(flipped)] *= -1

@@ -47,19 +47,19 @@ def passed(output: list[str]) -> list[str]:
 
 
 def check_with_models(program: Path, instruction_sets: Sequence[str]) -> list[str]:
-    """Each modelled extension passes its tests, and with one wrong bit in the model it is not offered."""
+    """Each modelled extension passes its tests, and with one wrong bit in the model it fails its check."""
     output = run(program)
     extensions = [MODELLED[name] for name in instruction_sets if name in MODELLED]
     assert set(passed(output)) - {"i8mm"} == {*instruction_sets, *extensions}
     if extensions:
-        assert run(program, "--list")[0] == extensions[0]
-        assert run(program, "--list-broken") == [*instruction_sets, *(f"{name} disagrees" for name in extensions)]
+        listed = run(program, "--list")
+        assert listed[0] == extensions[0] and sorted(listed) == sorted([*instruction_sets, *extensions])
+        assert run(program, "--list-broken") == [*listed, *(f"{name} disagrees" for name in extensions)]
     return output
 
 
 def ordinary_sets() -> list[str]:
-    extensions = [name for name, _, _ in prefold_native.extensions()]
-    return [name for name in prefold_native.instruction_sets() if name not in extensions]
+    return [name for name in prefold_native.instruction_sets() if name not in prefold_native.extensions()]
 
 
 @pytest.mark.slow
