@@ -132,7 +132,7 @@ def test_a_real_model(hardware):
     assert real_errors(hardware, "float32", 4).max() < 1e-3
 
 
-@only("cpu", "mlx", "torch", "torch triton", "metal", "cuda")
+@slow_on("mlx", "torch", "torch triton", "metal", "cuda", default=["cpu"])
 def test_a_real_model_on_the_general_route(hardware):
     path = "distilbert/distilgpt2"
     prompts = [AutoTokenizer.from_pretrained(path).encode(f"The capital of {land} is") for land in ("France", "Peru")]
@@ -148,7 +148,7 @@ def test_mla_takes_its_keys_in_pieces(hardware, checkpoints, monkeypatch):
     assert logprob_errors(hardware.engine(path), path, PROMPTS, 3).max() < BOUNDS["float32"][0]
 
 
-@only("mlx", "torch", "torch triton", "metal", "cuda")
+@slow_on("mlx", "torch", "torch triton", "metal", "cuda")
 def test_a_real_model_in_bfloat16(hardware):
     assert real_errors(hardware, "bfloat16", 4).max() < BOUNDS["bfloat16"][0]
 

@@ -36,7 +36,7 @@ def disc(colour, size=(320, 240), left=60):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("split", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_smolvlm(run, split):
     size = (1000, 240) if split else (320, 240)  # a row of four tiles
     contents = [[disc(colour, size), "What colour is the circle?"] for colour in ("red", "blue")]
@@ -137,7 +137,7 @@ def test_whisper_finds_the_language_after_silence_and_without_a_list_of_language
     assert table["spoken_language"].to_pylist() == ["es"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_granite_docling_reads_the_demos_receipt_as_doctags(tmp_path):
     rows = [{"image": str(CONF / "dataset/media/receipt.png"), "text": "Convert this page to docling."}]
     settings = ["model=granite_docling_258m", "hardware=cpu", f"output.path={tmp_path}/result"]

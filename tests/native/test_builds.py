@@ -83,23 +83,26 @@ def test_an_assembler_too_old_for_an_extension_builds_the_rest(tmp_path: Path) -
 
 
 @pytest.mark.slow
-def test_clang_with_libcxx(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.mark.parametrize("which", ["the best", pytest.param("all", marks=pytest.mark.exhaustive)])
+def test_clang_with_libcxx(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, which: str) -> None:
     """The compiler and library of a Mac. One build gives both the module and the kernel tests."""
+    built = ordinary_sets() if which == "all" else ordinary_sets()[:1]
     monkeypatch.setenv("CXX", tool("clang++"))
     monkeypatch.setenv("CXXFLAGS", "-stdlib=libc++")
     settings = [
         f"-Cbuild-dir={tmp_path / 'build'}",
         "-Ccmake.define.PREFOLD_TESTS=ON",
         "-Ccmake.define.PREFOLD_STRICT=ON",
+        f"-Ccmake.define.{only(*built)}",
     ]
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *settings, NATIVE.parent)
-    assert passed(run(tmp_path / "build" / "kernel_tests")) == prefold_native.instruction_sets()
 
     script = "import prefold_native as n; print(n.__file__, *n.instruction_sets(), sep='\\n')"
     module, *instruction_sets = run(sys.executable, "-S", "-c", script, cwd=tmp_path)  # -S hides the installed one
     assert Path(module).parent == tmp_path
     assert b"libc++" in Path(module).read_bytes()
-    assert instruction_sets == prefold_native.instruction_sets()
+    assert [name for name in instruction_sets if name not in prefold_native.extensions()] == built
+    assert passed(run(tmp_path / "build" / "kernel_tests")) == instruction_sets
 
 
 @pytest.mark.slow
