@@ -100,7 +100,7 @@ class Decoder(PagedModel):
         super().allocate_cache(slots, states, window_slots)
         adds_plainly = self.fuses_residual and not (self.architecture.residual_scale or self._per_layer)
         if self.backend.fusion and adds_plainly:
-            self._fused = list(with_fused_runs(self.backend.fusion, self._cached_layers()))
+            self._fused = list(with_fused_runs(self.backend.fusion, self._cached_layers))
 
     def start_graphs(self, rows: int, page_size: int) -> str:
         assert self.backend.graphs

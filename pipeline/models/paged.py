@@ -26,6 +26,7 @@ class PagedModel(ABC):
         self.backend = backend
         self._caches: list[LayerCache] = []
         self._states: list[StatePool] = []
+        self._cached_layers: list[tuple[Any, Any]] = []  # each layer and its own cache or states, if it has any
 
     def run(self, step: Step) -> PendingOutputs:
         with self.backend.active():
@@ -55,6 +56,11 @@ class PagedModel(ABC):
         with backend.active():
             self._caches = [backend.caches.allocate(spec, (reach and window_slots) or slots) for spec, reach in paged]
             self._states = [backend.recurrence.allocate(spec, states) for spec in specs if isinstance(spec, StateSpec)]
+        caches, pools = iter(self._caches), iter(self._states)
+        self._cached_layers = [
+            (layer, next(caches if isinstance(layer.cache, CacheSpec) else pools) if layer.cache else None)
+            for layer in self.layers
+        ]
 
     def read_state(self, slot: int) -> Callable[[], StateRows]:
         with self.backend.active():
@@ -117,18 +123,10 @@ class PagedModel(ABC):
     def _specs(self) -> list[CacheSpec | StateSpec | None]:
         return [layer.cache for layer in self.layers]
 
-    def _cached_layers(self) -> list[tuple[Any, Any]]:
-        """Each layer and its own cache or states, if it has any."""
-        caches, states = iter(self._caches), iter(self._states)
-        return [
-            (layer, next(caches if isinstance(layer.cache, CacheSpec) else states) if layer.cache else None)
-            for layer in self.layers
-        ]
-
     def _loaded_layers(self, batch: Batch) -> Iterator[tuple[Any, Any]]:
-        """The same, each once its cache has the slots that the step loads. Others load meanwhile."""
+        """The `_cached_layers`, each once its cache has the slots that the step loads. Others load meanwhile."""
         indexes = count()
-        for layer, cache in self._cached_layers():
+        for layer, cache in self._cached_layers:
             if batch.step.wait_for_layer and isinstance(layer.cache, CacheSpec):
                 self.backend.caches.load(cache, batch, batch.step.wait_for_layer(next(indexes)))
             yield layer, cache

@@ -95,6 +95,7 @@ def test_the_bound_catches_a_lost_cap_or_sink(tmp_path, model_type):
     model = engine.model
     model.layers = [Layer(replace(layer.attention, soft_cap=None), None) for layer in model.layers]
     model._sinks = [None] * len(model.layers)
+    model.allocate_cache(engine.cache.capacity_tokens)
     assert logprob_errors(engine, path, tokens=2).max() > 0.01
 
 
