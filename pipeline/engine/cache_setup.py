@@ -75,34 +75,46 @@ class CacheSizes(NamedTuple):
 
 def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int, job: JobSize) -> CacheSizes:
     """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
-    architecture, page_size, rows = model.architecture, options.cache.page_size, options.scheduler.max_running
-    token_bytes, state_bytes = sum(model.row_bytes), sum(model.state_bytes) * model.backend.recurrence.slot_copies
-
-    def run_profile() -> None:
-        sizes = architecture.context_length, architecture.vocabulary_size
-        steps = profile_run.largest_steps(options, *sizes, job, model.backend.gathers_kv)
-        model.profile_run(steps, profile_run.PAGES * page_size, max(len(step.recurrent_spans) for step in steps))
-
-    if not (size := options.cache.device_size or 0):
-        with model.backend.active():
-            size = model.backend.cache_budget(run_profile) // models
-    states = (
-        max(min(int(size * STATE_SHARE) // state_bytes, _ample_states(model, options)), MIN_SLOTS) if state_bytes else 0
-    )
-    ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * rows, architecture.context_length)
+    page_size, token_bytes = options.cache.page_size, sum(model.row_bytes)
+    state_bytes = sum(model.state_bytes) * model.backend.recurrence.slot_copies
+    size = options.cache.device_size or _budget(model, options, job) // models
+    states = _state_slots(model, options, size, state_bytes)
+    ample = max(AMPLE_POOL_TOKENS, AMPLE_ROW_TOKENS * options.scheduler.max_running, model.architecture.context_length)
     tokens = min((size - states * state_bytes) // token_bytes, MAX_POOL_TOKENS if options.cache.device_size else ample)
     if tokens < page_size:
-        also = f" and {states} recurrent states of {state_bytes:,} bytes" if states else ""
-        raise Refusal(
-            f"The cache has no room for one page of {page_size * token_bytes} bytes{also}. "
-            "Raise cache.device_size or hardware.memory_share, or free some memory."
-        )
+        raise _no_room(page_size * token_bytes, states, state_bytes)
     window_pages = 0 if states or tokens >= ample else _window_pages(model, checkpoint, options, tokens // page_size)
     if window_pages:
-        window_bytes = sum(width for width, reach in zip(model.row_bytes, model.reaches, strict=True) if reach)
-        left, full_bytes = size - window_pages * page_size * window_bytes, token_bytes - window_bytes
-        tokens = min(left // full_bytes, ample) if full_bytes else ample
+        tokens = _tokens_beside_windows(model, size, window_pages * page_size, ample)
     return CacheSizes(PagePool(tokens // page_size, page_size), states, window_pages)
+
+
+def _budget(model: PagedModel, options: Options, job: JobSize) -> int:
+    """The bytes that the job's largest steps leave for caches."""
+
+    def run_profile() -> None:
+        sizes = model.architecture.context_length, model.architecture.vocabulary_size
+        steps = profile_run.largest_steps(options, *sizes, job, model.backend.gathers_kv)
+        states = max(len(step.recurrent_spans) for step in steps)
+        model.profile_run(steps, profile_run.PAGES * options.cache.page_size, states)
+
+    with model.backend.active():
+        return model.backend.cache_budget(run_profile)
+
+
+def _no_room(page_bytes: int, states: int, state_bytes: int) -> Refusal:
+    also = f" and {states} recurrent states of {state_bytes:,} bytes" if states else ""
+    return Refusal(
+        f"The cache has no room for one page of {page_bytes} bytes{also}. "
+        "Raise cache.device_size or hardware.memory_share, or free some memory."
+    )
+
+
+def _state_slots(model: PagedModel, options: Options, size: int, state_bytes: int) -> int:
+    """How many recurrent states a cache of `size` bytes holds."""
+    if not state_bytes:
+        return 0
+    return max(min(int(size * STATE_SHARE) // state_bytes, _ample_states(model, options)), MIN_SLOTS)
 
 
 def _ample_states(model: PagedModel, options: Options) -> int:
@@ -128,6 +140,13 @@ def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, p
         for_rows = least + options.scheduler.max_running * least_pages(window, 0, page_size)
         pages = int(min(max(for_rows, pages * WINDOW_SHARES[0]), pages * WINDOW_SHARES[1]))
     return pages if pages >= least else 0
+
+
+def _tokens_beside_windows(model: PagedModel, size: int, window_slots: int, most: int) -> int:
+    """How many tokens the other layers hold in `size` bytes, once the sliding-window layers have their slots."""
+    window_bytes = sum(width for width, reach in zip(model.row_bytes, model.reaches, strict=True) if reach)
+    full_bytes = sum(model.row_bytes) - window_bytes
+    return min((size - window_slots * window_bytes) // full_bytes, most) if full_bytes else most
 
 
 def _window(model: PagedModel) -> int:
