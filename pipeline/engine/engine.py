@@ -97,6 +97,11 @@ class Engine:
         self._previous = defaultdict[type[EveryPositionRequest], PreviousPrompt](PreviousPrompt)
 
     @property
+    def local(self) -> "Engine":
+        """As a `JobEngine`, it stands for no other."""
+        return self
+
+    @property
     def busy(self) -> bool:
         return bool(self._rows or self._in_flight)
 

@@ -4,10 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any
 
+from pipeline.cache.manager import CacheManager
 from pipeline.engine import encoding, request
 from pipeline.engine.engine import Engine, Observer
+from pipeline.engine.job_engine import JobEngine
 from pipeline.engine.params import Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 
@@ -16,21 +17,30 @@ WARNING = (
     "To have every row in that type, give hardware.dtype=bfloat16."
 )
 
-AddRow = Callable[[Engine], int]
+AddRow = Callable[[JobEngine], int]
 
 
 class OverflowGuard:
-    """Stands in for an engine. At the first row that is not finite, it moves the unfinished rows to a second one."""
+    """A `JobEngine`. At the first row that is not finite, it moves the unfinished rows to a second engine."""
 
-    def __init__(self, engine: Engine, open_wider: Callable[[], Engine]) -> None:
-        self._engine: Engine | None = engine  # None while the second loads, and if that fails
-        self._open_wider: Callable[[], Engine] | None = open_wider
+    def __init__(self, engine: JobEngine, open_wider: Callable[[], JobEngine]) -> None:
+        self._engine: JobEngine | None = engine  # None while the second loads, and if that fails
+        self._open_wider: Callable[[], JobEngine] | None = open_wider
         self._rows: dict[int, tuple[int, AddRow]] = {}  # by the engine's id: our own, and how to add the row again
         self._num_added = 0
         self._earlier_counts, self._earlier_seconds = Counter[str](), 0.0
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+    @property
+    def local(self) -> Engine:
+        return self._present.local
+
+    @property
+    def cache(self) -> CacheManager:
+        return self._present.cache
+
+    @property
+    def wants_rows(self) -> bool:
+        return self._present.wants_rows
 
     @property
     def busy(self) -> bool:
@@ -72,7 +82,7 @@ class OverflowGuard:
             self._engine.stop()
 
     @property
-    def _present(self) -> Engine:
+    def _present(self) -> JobEngine:
         assert self._engine, "the model is not loaded"
         return self._engine
 

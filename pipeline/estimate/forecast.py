@@ -27,7 +27,7 @@ class Forecast(NamedTuple):
 
 def forecast(recorder: StepRecorder, scaling: Scaling, options: SchedulerOptions) -> Forecast:
     """The prompts' work is counted. Whatever else the sample did grows with the number of answers."""
-    steps, engine, sampled, whole = recorder.steps, recorder.engine, scaling.sampled, scaling.whole
+    steps, engine, sampled, whole = recorder.steps, recorder.engine.local, scaling.sampled, scaling.whole
     if not steps:
         return Forecast()
     measured = np.sum([step.work for step in steps], axis=0).tolist()

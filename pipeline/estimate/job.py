@@ -136,7 +136,7 @@ def _sampling_error(job: Job, answers: pa.Table, total: Forecast) -> float:
 
 def _device_bytes(model: PooledModel) -> int:
     """The weights and the pools, which a device sets aside whole."""
-    engine, cache = model.engine, model.engine.cache
+    engine, cache = model.engine.local, model.engine.cache
     weights = footprint.loaded_bytes(
         model.checkpoint, model.backend, model.options.model.precision, bool(engine.embedder)
     )
@@ -161,6 +161,6 @@ def _notes(job: Job, answers: pa.Table, recorders: Mapping[Hashable, StepRecorde
         notes.append("If rows that lie far apart share a document or are equal, the job will take less.")
     if not job.options.prefix_match.enabled:
         notes.append("Unsorted rows may find their prefix evicted, and then the job will take longer.")
-    if any(recorder.engine.speculator for recorder in recorders.values()):
+    if any(recorder.engine.local.speculator for recorder in recorders.values()):
         notes.append("Speculation does more in the sample's thin batches than it will in the job's, so this is rough.")
     return notes

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.core.step import Step
-from pipeline.engine.engine import Engine
+from pipeline.engine.job_engine import JobEngine
 from pipeline.engine.params import GenerateParams, Params, Prompt
 
 WIDE_TOKENS = 10  # that each copy of a row generates, to time wide steps
@@ -39,7 +39,7 @@ class TimedStep(NamedTuple):
 class StepRecorder:
     """An engine's observer, which keeps the work and the time of each step. Encoding media is not part of that time."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: JobEngine) -> None:
         self.engine, engine.observer = engine, self
         self.steps: list[TimedStep] = []
         self.seconds = 0.0  # in the engine and here
@@ -51,10 +51,11 @@ class StepRecorder:
             self._generating.append((prompt, params))
 
     def stepped(self, step: Step, started_at: float) -> None:
-        encoding = (self.engine.embedder.seconds if self.engine.embedder else 0) - self.encoding_seconds
+        engine = self.engine.local
+        encoding = (engine.embedder.seconds if engine.embedder else 0) - self.encoding_seconds
         seconds = time.perf_counter() - started_at - encoding
         self.encoding_seconds += encoding
-        if self.steps and (self.engine.overlap_scheduling or not step.tokens):  # it waited for the step before
+        if self.steps and (engine.overlap_scheduling or not step.tokens):  # it waited for the step before
             self.steps[-1], seconds = self.steps[-1]._replace(seconds=self.steps[-1].seconds + seconds), 0
         if count := len(step.tokens):
             outputs, cache_reads = len(set(step.output_indexes)), len(set(step.pages)) * step.page_size

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
 from pipeline.backends.protocols import Backend
 from pipeline.core.compatibility import FLOAT16, Behaviour, Change
 from pipeline.core.options import MediaOptions, ModelOptions, Options, SpeculationOptions
 from pipeline.engine.assemble import Loaded, assemble_engine
-from pipeline.engine.engine import Engine
+from pipeline.engine.job_engine import JobEngine
 from pipeline.engine.model_loader import Route, backend_for, check_plain_batches, forecast_route, open_model, route_of
 from pipeline.engine.overflow import OverflowGuard
 from pipeline.engine.request_group import RequestOutput
@@ -48,12 +48,12 @@ class PooledModel:
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
-        self._engine: Engine | None = None
+        self._engine: JobEngine | None = None
         self._route: Route | None = None
         self._finished: list[RequestOutput] = []
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> JobEngine:
         assert self._engine, "the model is not loaded"
         return self._engine
 
@@ -113,7 +113,7 @@ class PooledModel:
             has_media = bool(self._loader and self._loader.is_needed)
             check_plain_batches(self.checkpoint, self._engine_options(plan), self.route.reason, has_media)
 
-    def load(self, plan: Plan, pool_size: int) -> Engine:
+    def load(self, plan: Plan, pool_size: int) -> JobEngine:
         """Build an engine with room for its tasks' largest step. The pool's models divide the memory equally."""
         options = self._engine_options(plan)
         # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
@@ -132,16 +132,16 @@ class PooledModel:
         self._loaded_for = needed
         size = job_size(plan, self.key)
 
-        def assemble() -> Engine:
+        def assemble() -> JobEngine:
             return assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded, size)
 
         self._engine = assemble()
         if FLOAT16 in self._newer_defaults - self._undone:
-            self._engine = cast(Engine, OverflowGuard(self._engine, partial(self._widen, assemble)))
-        self._route = route_of(self._engine.model)
+            self._engine = OverflowGuard(self._engine, partial(self._widen, assemble))
+        self._route = route_of(self._engine.local.model)
         return self._engine
 
-    def _widen(self, assemble: Callable[[], Engine]) -> Engine:
+    def _widen(self, assemble: Callable[[], JobEngine]) -> JobEngine:
         self._undone.add(FLOAT16)
         self.unload()
         gc.collect()  # so that the weights are never held twice

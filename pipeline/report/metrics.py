@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.backends.protocols import Backend
 from pipeline.core import machine
-from pipeline.engine.engine import Engine
+from pipeline.engine.job_engine import JobEngine
 from pipeline.models.loading.weights import ReadProgress
 
 COUNTS = (
@@ -30,11 +30,11 @@ class Metrics:
     # What the stages have counted, plus other processes' work, minus what the engines did for earlier jobs.
     counts: Counter[str] = field(default_factory=Counter)
     stage_seconds: dict[str, float] = field(default_factory=dict)
-    _engines: Sequence[Engine] = ()
+    _engines: Sequence[JobEngine] = ()
     _backends: Sequence[Backend] = ()
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def mark_ready(self, engines: Sequence[Engine], backends: Sequence[Backend]) -> None:
+    def mark_ready(self, engines: Sequence[JobEngine], backends: Sequence[Backend]) -> None:
         self._engines, self._backends = engines, backends
         with self._lock:
             self.counts.subtract(self._engine_totals())  # a cache and a backend may have served an earlier job
