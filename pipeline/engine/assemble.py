@@ -9,26 +9,24 @@ from functools import partial
 from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
 from pipeline.core import machine
-from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
+from pipeline.core.options import Options
 from pipeline.engine.cache_setup import open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.encoding import EncoderEngine
 from pipeline.engine.engine import Engine
-from pipeline.engine.model_loader import check_plain_batches, load_model, open_model, refuse_media
+from pipeline.engine.model_loader import check_plain_batches, load_model, refuse_media
 from pipeline.engine.profile_run import ANY_JOB, JobSize
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
-from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
-from pipeline.engine.speculative.speculator import Drafter, Speculator
+from pipeline.engine.speculative.setup import open_drafter
+from pipeline.engine.speculative.speculator import Speculator
 from pipeline.engine.transcription import Transcriber
 from pipeline.errors import Refusal
 from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
-from pipeline.models.loading import footprint, heads
+from pipeline.models.loading import footprint
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
 
-DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
-DRAFT_OPTION = "speculation.model"
 STATIC_BATCH_TOKENS = 2**12  # of the prompts that start together under static batching
 
 
@@ -78,7 +76,7 @@ def assemble_engine(
         loaded.free_cache()
         job = JobSize(decodes=job.decodes)  # of any size, so that this seldom recurs
     if options.speculation.method != "none":
-        drafter = _open_drafter(checkpoint, options, models, job)
+        drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
         speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
     if not loaded.model:
         footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder)
@@ -140,41 +138,3 @@ def _for_static_batching(checkpoint: Checkpoint, options: Options, reason: str) 
     logging.getLogger("prefold").warning(f"Note: {route}. Prefixes are not reused.")
     scheduler = replace(options.scheduler, chunk_tokens=max(options.scheduler.chunk_tokens, STATIC_BATCH_TOKENS))
     return replace(options, cache=replace(cache, enabled=False, host_size=0), scheduler=scheduler)
-
-
-def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
-    """Refuse speculation options that conflict, or a draft model that does not suit this one."""
-    speculation = options.speculation
-    if speculation.method == "none" and speculation != SpeculationOptions():
-        raise Refusal("The options of speculation need speculation=ngram or speculation=draft.")
-    if (speculation.method == "draft") != bool(speculation.model):
-        raise Refusal("speculation.model names the small model of speculation=draft. Give both or neither.")
-    if speculation.model and checkpoint.has_released_media:
-        raise Refusal(
-            f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
-        )
-    small = Checkpoint(ModelOptions(speculation.model), option=DRAFT_OPTION) if speculation.model else None
-    if small and (small.has_released_media or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
-        raise Refusal(f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}.")
-    if small and (fault := heads.fault_in_config(small.name, small.config)):
-        raise Refusal(f"{DRAFT_OPTION}: {fault}.")
-
-
-def _open_drafter(checkpoint: Checkpoint, options: Options, models: int, job: JobSize) -> Drafter:
-    if not options.speculation.model:
-        return NgramDrafter()
-    draft_options = replace(
-        options,
-        model=ModelOptions(
-            options.speculation.model, precision=options.model.precision, short_sums=options.model.short_sums
-        ),
-        hardware=replace(options.hardware, tensor_parallel=1),
-        speculation=SpeculationOptions(),
-        cache=CacheOptions(page_size=options.cache.page_size, dtype=options.cache.dtype, host_size=0),
-    )
-    small, backend = open_model(draft_options, DRAFT_OPTION)
-    if small.head_fault:
-        raise Refusal(f"{DRAFT_OPTION}: {small.head_fault}.")
-    engine = assemble_engine(small, backend, draft_options, models=models * DRAFT_POOL_DIVISOR, job=job)
-    vocabulary_size = min(small.architecture.vocabulary_size, checkpoint.architecture.vocabulary_size)
-    return ModelDrafter(engine, small.architecture.context_length, vocabulary_size, backend.close)

@@ -8,9 +8,9 @@ from typing import Literal
 import pyarrow as pa
 
 from pipeline.core.compatibility import CALLS_COLUMN, JSON_WHITESPACE
-from pipeline.engine.assemble import check_speculation
 from pipeline.engine.params import GenerateParams, Params, Prompt
 from pipeline.engine.request_group import RequestOutput
+from pipeline.engine.speculative.setup import check_speculation
 from pipeline.errors import Refusal
 from pipeline.prompts.builder import Prompts
 from pipeline.prompts.chat.reasoning_formats import THINK

@@ -1,0 +1,54 @@
+"""Checks the speculation options, and opens the drafter that they ask for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from pipeline.core.options import CacheOptions, ModelOptions, Options, SpeculationOptions
+from pipeline.engine.engine import Engine
+from pipeline.engine.model_loader import open_model
+from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
+from pipeline.engine.speculative.speculator import Drafter
+from pipeline.errors import Refusal
+from pipeline.models.loading import heads
+from pipeline.models.loading.checkpoint import Checkpoint
+
+DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
+DRAFT_OPTION = "speculation.model"
+
+
+def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
+    """Refuse speculation options that conflict, or a draft model that does not suit this one."""
+    speculation = options.speculation
+    if speculation.method == "none" and speculation != SpeculationOptions():
+        raise Refusal("The options of speculation need speculation=ngram or speculation=draft.")
+    if (speculation.method == "draft") != bool(speculation.model):
+        raise Refusal("speculation.model names the small model of speculation=draft. Give both or neither.")
+    if speculation.model and checkpoint.has_released_media:
+        raise Refusal(
+            f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
+        )
+    small = Checkpoint(ModelOptions(speculation.model), option=DRAFT_OPTION) if speculation.model else None
+    if small and (small.has_released_media or small.tokenizer.get_vocab() != checkpoint.tokenizer.get_vocab()):
+        raise Refusal(f"speculation.model={small.name} must be a text model with the tokenizer of {checkpoint.name}.")
+    if small and (fault := heads.fault_in_config(small.name, small.config)):
+        raise Refusal(f"{DRAFT_OPTION}: {fault}.")
+
+
+def open_drafter(checkpoint: Checkpoint, options: Options, models: int, assemble: Callable[..., Engine]) -> Drafter:
+    if not options.speculation.model:
+        return NgramDrafter()
+    draft_options = replace(
+        options,
+        model=ModelOptions(
+            options.speculation.model, precision=options.model.precision, short_sums=options.model.short_sums
+        ),
+        hardware=replace(options.hardware, tensor_parallel=1),
+        speculation=SpeculationOptions(),
+        cache=CacheOptions(page_size=options.cache.page_size, dtype=options.cache.dtype, host_size=0),
+    )
+    small, backend = open_model(draft_options, DRAFT_OPTION)
+    if small.head_fault:
+        raise Refusal(f"{DRAFT_OPTION}: {small.head_fault}.")
+    engine = assemble(small, backend, draft_options, models=models * DRAFT_POOL_DIVISOR)
+    vocabulary_size = min(small.architecture.vocabulary_size, checkpoint.architecture.vocabulary_size)
+    return ModelDrafter(engine, small.architecture.context_length, vocabulary_size, backend.close)
