@@ -156,6 +156,9 @@ class Operations(Protocol):
 
     def gelu(self, x: Activations) -> Activations: ...
 
+    def join(self, parts: Sequence[Activations]) -> Activations:
+        """Their columns side by side."""
+
     def multiply_heads(self, x: Activations, matrices: HeadMatrices) -> Activations:
         """Multiply each head's columns by that head's matrix."""
 
@@ -234,6 +237,11 @@ class Caches(Protocol):
     def load(self, cache: LayerCache, batch: Batch, staged: StagedRows) -> None:
         """Write staged rows to the step's `load_slots`."""
 
+    def write_hidden(self, cache: LayerCache, x: Activations, slots: Buffer, copies: Sequence[Buffer]) -> None:
+        """Store hidden states, and then make any copies, from one buffer of slots to another. Padding has slot -1."""
+
+    def read_hidden(self, cache: LayerCache, slots: Buffer, dtype: str) -> Activations: ...
+
 
 class Encoding(Protocol):
     """What a text encoder needs besides products. Its texts follow each other, and a token sees only its own text."""
@@ -279,6 +287,9 @@ class Sampler(Protocol):
         Either is None if the step wants no such outputs. Without a `head`, `x` is already the logits.
         `transform` changes the logits, perhaps in place, before anything reads them.
         """
+
+    def argmax(self, x: Activations, head: Head) -> list[int]:
+        """Wait for the index of each row's largest logit. This is no step, so it changes no output placeholder."""
 
 
 class ForwardPass(Protocol):

@@ -55,7 +55,19 @@ class LatentCacheSpec:
         return 1, self.head_size
 
 
-CacheSpec = KvCacheSpec | LatentCacheSpec
+@dataclass(frozen=True)
+class HiddenCacheSpec:
+    """A paged cache of hidden states, for a draft head. A slot holds one row, and nothing attends over it."""
+
+    head_size: int
+    kv_heads = 1
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        return 1, self.head_size
+
+
+CacheSpec = KvCacheSpec | LatentCacheSpec | HiddenCacheSpec
 
 
 @dataclass(frozen=True)

@@ -260,9 +260,14 @@ class SchedulerOptions:
 
 @dataclass(frozen=True, config=_NO_EXTRAS)
 class SpeculationOptions:
-    method: Literal["none", "ngram", "draft"] = "none"
+    method: Literal["none", "ngram", "draft", "mtp", "eagle"] = "none"
     model: Text | None = None
     max_tokens: Annotated[Count, Field(le=256)] = 16
+
+    @property
+    def uses_head(self) -> bool:
+        """Whether a trained head drafts from the model's hidden states."""
+        return self.method in ("mtp", "eagle")
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

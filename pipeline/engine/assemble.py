@@ -17,7 +17,8 @@ from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import check_plain_batches, load_model, refuse_media
 from pipeline.engine.profile_run import ANY_JOB, JobSize
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
-from pipeline.engine.speculative.setup import open_drafter
+from pipeline.engine.speculative.head_drafter import HeadDrafter
+from pipeline.engine.speculative.setup import attach_head, find_head, open_drafter
 from pipeline.engine.speculative.speculator import Speculator
 from pipeline.engine.transcription import Transcriber
 from pipeline.errors import Refusal
@@ -71,19 +72,23 @@ def assemble_engine(
 ) -> Engine:
     """Build an engine whose cache takes one of `models` shares of memory. Without a `loader`, no encoder is loaded."""
     media, embedder, loaded = checkpoint.media, None, loaded or Loaded()
-    speculator, needs_encoder = None, bool(loader and loader.is_needed)
+    needs_encoder = bool(loader and loader.is_needed)
     if loaded.cache and not loaded.leaves_room_for.covers(job):
         loaded.free_cache()
         job = JobSize(decodes=job.decodes)  # of any size, so that this seldom recurs
-    if options.speculation.method != "none":
-        drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
-        speculator = Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows)
+    drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
+    head = None if loaded.model else find_head(options, checkpoint)
     if not loaded.model:
-        footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder)
+        footprint.check_fits(
+            checkpoint, backend, options.model.precision, needs_encoder, head.parameters if head else 0
+        )
     size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder))
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
-        model = loaded.model = loaded.model or load_model(checkpoint, backend, options)
+        model = loaded.model or load_model(checkpoint, backend, options)
+        if head:
+            attach_head(model, head)
+        loaded.model = model
         if model.architecture.is_bidirectional:
             return EncoderEngine(model, options.scheduler)
         backend.sampler.expect(model.architecture.vocabulary_size, model.architecture.logit_transform)
@@ -111,6 +116,8 @@ def assemble_engine(
             loaded.cache = open_cache(sizes, model, checkpoint, options)
     except MemoryError:
         raise Refusal(advice) from None
+    if model.draft_head:
+        drafter = HeadDrafter(model.draft_head, loaded.cache.pool, options.scheduler.chunk_tokens)
     rules = checkpoint.transcription
     return Engine(
         model,
@@ -118,7 +125,7 @@ def assemble_engine(
         options.scheduler,
         backend.overlap_scheduling and model.takes_placeholders,
         embedder,
-        speculator,
+        Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows) if drafter else None,
         StaticScheduler if model.not_paged else Scheduler,
         Transcriber(rules, checkpoint.architecture.vocabulary_size) if rules else None,
         checkpoint.architecture.long_rope_after,

@@ -75,7 +75,7 @@ class CacheSizes(NamedTuple):
 
 def size_cache(model: PagedModel, checkpoint: Checkpoint, options: Options, models: int, job: JobSize) -> CacheSizes:
     """The device's pools share `cache.device_size`, or else one of `models` shares of what a profile run leaves."""
-    page_size, token_bytes = options.cache.page_size, sum(model.row_bytes)
+    page_size, token_bytes = options.cache.page_size, model.token_bytes
     state_bytes = sum(model.state_bytes) * model.backend.recurrence.slot_copies
     size = options.cache.device_size or _budget(model, options, job) // models
     states = _state_slots(model, options, size, state_bytes)
@@ -145,7 +145,7 @@ def _window_pages(model: PagedModel, checkpoint: Checkpoint, options: Options, p
 def _tokens_beside_windows(model: PagedModel, size: int, window_slots: int, most: int) -> int:
     """How many tokens the other layers hold in `size` bytes, once the sliding-window layers have their slots."""
     window_bytes = sum(width for width, reach in zip(model.row_bytes, model.reaches, strict=True) if reach)
-    full_bytes = sum(model.row_bytes) - window_bytes
+    full_bytes = model.token_bytes - window_bytes
     return min((size - window_slots * window_bytes) // full_bytes, most) if full_bytes else most
 
 
@@ -227,4 +227,6 @@ def _identity(model: PagedModel, checkpoint: Checkpoint, options: Options) -> st
     backend, media = model.backend, options.media
     facts: list[object] = [checkpoint.fingerprint, options.model.precision, backend.arithmetic, backend.cache_dtype]
     facts += [media.split_images, media.max_image_tokens]
+    if model.draft_head:  # its entries have hidden states too
+        facts.append({"taps": model.draft_head.taps})
     return json.dumps(facts if model.fuses_gate else [*facts, "unfused"])

@@ -100,7 +100,9 @@ class Scheduler:
 
     def _schedule_running(self, builder: StepBuilder) -> None:
         no_prefill = not self.waiting or len(self.running) == self.options.max_running
-        drafts = self._speculator.propose(self.running) if self._speculator and no_prefill else {}
+        drafts = (
+            self._speculator.propose(self.running, self.options.chunk_tokens) if self._speculator and no_prefill else {}
+        )
         index = 0
         while index < len(self.running) and self._budget(builder.step):
             request = self.running[index]

@@ -113,16 +113,8 @@ class StepBuilder:
         return end
 
     def _begin_span(self, request: Request, end: int, at: int) -> None:
-        """Record the RoPE positions and the adapter of the tokens from index `at`, and count those as computed."""
-        step, start = self.step, request.num_computed
-        if known := request.mrope_positions:
-            shift = max(known[-1]) + 1 - len(known)  # later tokens go on from the prompt's largest position
-            later = [(position + shift,) * 3 for position in range(max(start, len(known)), end)]
-            step.mrope_positions.append((at, known[start:end] + later))
-        if request.has_long_rope:
-            step.long_context.append((at, end - start))
-        if request.prompt.adapter:
-            step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
+        """Describe the tokens from index `at`, and count them as computed."""
+        describe_span(self.step, request, request.num_computed, end, at)
         request.num_computed = end
 
     def _add_output(self, request: Request, position: int, at: int) -> None:
@@ -143,6 +135,18 @@ class StepBuilder:
     def _want_logprobs(self, request: Request) -> None:
         if request.sampling.logprobs is not None:
             self.step.top_logprobs = max(self.step.top_logprobs or 0, request.sampling.logprobs)
+
+
+def describe_span(step: Step, request: Request, start: int, end: int, at: int) -> None:
+    """Record the RoPE positions and the adapter of a request's positions, which are the step's tokens from `at`."""
+    if known := request.mrope_positions:
+        shift = max(known[-1]) + 1 - len(known)  # later tokens go on from the prompt's largest position
+        later = [(position + shift,) * 3 for position in range(max(start, len(known)), end)]
+        step.mrope_positions.append((at, known[start:end] + later))
+    if request.has_long_rope:
+        step.long_context.append((at, end - start))
+    if request.prompt.adapter:
+        step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
 
 
 def _packed(integers: list[int]) -> "array[int]":

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pipeline.backends.recurrence import StateSpec
 from pipeline.backends.specs import Attention, LogitTransform
+from pipeline.models.draft_heads.specs import MtpSpec
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.loader import Stack
 from pipeline.models.layers.mla import MlaSpec
@@ -40,6 +41,7 @@ class Architecture:
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     per_layer_embeddings: PerLayerEmbeddingSpec | None = None
+    mtp: MtpSpec | None = None  # the draft head that the family's checkpoints may carry
 
     # For a model that runs on other code, and so has no `layers`.
     text_encoder: EncoderSpec | None = None

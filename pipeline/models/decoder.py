@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Graphs, Norm
+from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, Graphs, LayerCache, Norm
 from pipeline.backends.recurrence import StateSpec
-from pipeline.backends.specs import CacheSpec
+from pipeline.backends.specs import CacheSpec, HiddenCacheSpec
 from pipeline.core.step import PendingOutputs, Step, consecutive
 from pipeline.models.architecture import Architecture, LayerSpec
 from pipeline.models.fused_runs import CachedLayer, FusedRun, with_fused_runs
@@ -20,6 +20,9 @@ from pipeline.models.layers.parts import FeedForward, Linear, Mixer, MixerSpec
 from pipeline.models.layers.per_layer_embeddings import PerLayerEmbeddings
 from pipeline.models.loading.weights import Weights
 from pipeline.models.paged import PagedModel
+
+if TYPE_CHECKING:
+    from pipeline.models.draft_heads.head import DraftHead
 
 Branch = Callable[..., Activations]  # computes what a mixer or an MLP adds to the residual stream. It takes `add_to`
 
@@ -65,6 +68,7 @@ class DecoderInputs(NamedTuple):
     plans: dict[int, Any]  # by `Layer.kind`
     every: Rows
     outputs: Rows | None  # the tokens whose logits or hidden states are wanted. Only they go on past the last write
+    tap_slots: Sequence[Buffer] = ()  # for a draft head: the step's slots, and then any `copy_from` and `copy_to`
 
 
 class Decoder(PagedModel):
@@ -92,15 +96,27 @@ class Decoder(PagedModel):
 
     @property
     def reaches(self) -> list[int | None]:
-        return [_reach(layer.spec.mixer) for layer in self.layers if isinstance(layer.cache, CacheSpec)]
+        reaches = [_reach(layer.spec.mixer) for layer in self.layers if isinstance(layer.cache, CacheSpec)]
+        return [*reaches, None] if self.taps else reaches
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose inputs are kept for a draft head, side by side in one more paged cache, which comes last."""
+        return self.draft_head.taps if self.draft_head else ()
+
+    def attach(self, head: "DraftHead") -> None:
+        """Keep the hidden states that this head reads. It must come before the cache is sized."""
+        self.draft_head = head
 
     def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
         if self._graphs:
             self._graphs.forget()
         super().allocate_cache(slots, states, window_slots)
+        if self.draft_head:
+            self.draft_head.allocate_cache(slots)
         adds_plainly = self.fuses_residual and not (self.architecture.residual_scale or self._per_layer)
         if self.backend.fusion and adds_plainly:
-            self._fused = list(with_fused_runs(self.backend.fusion, self._cached_layers))
+            self._fused = list(with_fused_runs(self.backend.fusion, self._cached_layers, self.taps))
 
     def start_graphs(self, rows: int, page_size: int) -> str:
         assert self.backend.graphs
@@ -113,18 +129,48 @@ class Decoder(PagedModel):
         backend, wanted = self.backend, step.output_indexes
         batch = backend.attention.prepare(step)
         every = Rows(None, self._linear(step, range(len(step.tokens))))
+        slots = [step.slots, step.copy_from, step.copy_to] if self.taps else []
+        tap_slots = [backend.ops.upload(np.array(part, np.int64)) for part in slots if part]
         if len(wanted) == len(step.tokens) and wanted == consecutive(0, len(wanted)):
-            return DecoderInputs(batch, tokens, self._plans(batch, None), every, every)
+            return DecoderInputs(batch, tokens, self._plans(batch, None), every, every, tap_slots)
         outputs = Rows(backend.ops.upload(np.array(wanted, np.int64)), self._linear(step, wanted)) if wanted else None
-        return DecoderInputs(batch, tokens, self._plans(batch, wanted), every, outputs)
+        return DecoderInputs(batch, tokens, self._plans(batch, wanted), every, outputs, tap_slots)
 
     def forward(self, inputs: DecoderInputs) -> Activations | None:
         """The last layer's result at each of the step's `output_indexes`, or None if it has none."""
+        tapped: dict[int, Activations] = {}
+        x = self._run_layers(inputs, tapped)
+        if self.taps:
+            caches, cache, (slots, *copies) = self.backend.caches, self._caches[-1], inputs.tap_slots
+            if wait_for_layer := inputs.batch.step.wait_for_layer:
+                caches.load(cache, inputs.batch, wait_for_layer(len(self._caches) - 1))
+            caches.write_hidden(cache, self.backend.ops.join([tapped[tap] for tap in self.taps]), slots, copies)
+        return x
+
+    def tapped(self, step: Step) -> Activations:
+        """What was kept of the `taps` when the step's slots were computed."""
+        slots = self.backend.ops.upload(np.array(step.slots, np.int64))
+        return self.backend.caches.read_hidden(self._caches[-1], slots, self.backend.dtype)
+
+    def finish_last_layer(self, step: Step, x: Activations, spare: LayerCache, spare_plan: Any) -> Activations:
+        """The final states of cached tokens, from the last layer's inputs. Their KV goes to a `spare` cache."""
+        (layer, cache), backend = self._cached_layers[-1], self.backend
+        plan = layer.spec.mixer.prepare(backend, backend.attention.prepare(step), None)
+        linear = self._linear(step, range(len(step.tokens)))
+        written = layer.mixer.write(partial(linear, x, norm=layer.mixer_norm), spare, spare_plan)
+        mixed = partial(linear, layer.mixer.read(written, cache, plan), layer.mixer.output)
+        x = self._feed_forward(self._add_branch(x, mixed, layer.after_mixer), layer, linear, None)
+        return backend.ops.normalise(x, self.final_norm)
+
+    def _run_layers(self, inputs: DecoderInputs, tapped: dict[int, Activations]) -> Activations | None:
+        taps = self.taps
         x, rows = self._embed(inputs.batch, inputs.tokens), inputs.every
         caches: dict[int, Any] = {}
         per_layer = self._per_layer.embed(inputs.tokens, x, rows.linear) if self._per_layer else []
         deepstack = self._deepstack(inputs.batch.step, x)
         for entry in self._layers_for(inputs, len(deepstack)):
+            if taps and (first := (entry.layers[0] if isinstance(entry, FusedRun) else entry)[0].index) in taps:
+                tapped[first] = x * 1.0  # a copy, since the layer may overwrite it
             if isinstance(entry, FusedRun):
                 entry.forward(x, inputs.plans)
                 continue
@@ -178,10 +224,14 @@ class Decoder(PagedModel):
         )
 
     def _profiled_layers(self) -> Sequence[Layer]:
-        """Layers reuse their memory, so one of each kind will do, with those whose caches others read."""
+        """Layers reuse their memory, so one of each kind will do, with those that others read or that are tapped."""
         kinds = {(layer.kind, layer.spec.mlp): layer.index for layer in self.layers}
-        needed = {*kinds.values(), *(layer.spec.cache_of for layer in self.layers)}
+        needed = {*kinds.values(), *self.taps, *(layer.spec.cache_of for layer in self.layers)}
         return [layer for layer in self.layers if layer.index in needed]
+
+    def _specs(self) -> list[CacheSpec | StateSpec | None]:
+        hidden = HiddenCacheSpec(len(self.taps) * self.architecture.hidden_size)
+        return [*super()._specs(), hidden] if self.taps else super()._specs()
 
     def _plans(self, batch: Batch, outputs: Sequence[int] | None) -> dict[int, Any]:
         """A plan for each kind. `outputs` is None if every token has one, and equal mixers then share a plan."""

@@ -1,5 +1,6 @@
 """Finds the runs of a decoder's layers that a backend can take in one call."""
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,10 +33,15 @@ class FusedRun(NamedTuple):
         self.fusion.run(self.fused, x, inputs.batch, inputs.rope, inputs.plan)
 
 
-def with_fused_runs(fusion: Fusion, layers: Sequence[CachedLayer]) -> Iterator[CachedLayer | FusedRun]:
-    """The layers, with one entry for each run of dense ones of one spec whose caches no other layer reads."""
+def with_fused_runs(
+    fusion: Fusion, layers: Sequence[CachedLayer], starts: Sequence[int] = ()
+) -> Iterator[CachedLayer | FusedRun]:
+    """The layers, with one entry for each run of dense ones of one spec whose caches no other layer reads.
+
+    A new run begins at each of the sorted `starts`.
+    """
     lenders = {layer.spec.cache_of for layer, _ in layers}
-    for _, group in groupby(layers, lambda entry: (entry[0].kind, entry[0].spec)):
+    for _, group in groupby(layers, lambda entry: (entry[0].kind, entry[0].spec, bisect(starts, entry[0].index))):
         alike = list(group)
         dense = [parts for layer, cache in alike if layer.index not in lenders and (parts := _dense(layer, cache))]
         fused = fusion.fuse(dense) if len(dense) == len(alike) else None

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from itertools import count
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.backends.protocols import Activations, Backend, Batch, Buffer, LayerCache, StagedRows
 from pipeline.backends.recurrence import StatePool, StateSpec
@@ -14,12 +14,16 @@ from pipeline.models.architecture import Architecture
 from pipeline.models.loading.heads import is_headless
 from pipeline.models.loading.weights import Weights
 
+if TYPE_CHECKING:
+    from pipeline.models.draft_heads.head import DraftHead
+
 
 class PagedModel(ABC):
     layers: Sequence[Any]  # of a subclass's own type. Its `cache` is a `CacheSpec`, a `StateSpec` or None
     fuses_gate = True  # whether an MLP's gate is fused into its product. This changes the bits of the KV cache
     takes_placeholders = True  # whether a step may hold output placeholders, as overlap scheduling needs
     not_paged = ""  # for a model that keeps its own state and not our pages, the reason why
+    draft_head: "DraftHead | None" = None
 
     def __init__(self, architecture: Architecture, backend: Backend) -> None:
         self.architecture = architecture
@@ -38,6 +42,11 @@ class PagedModel(ABC):
     def row_bytes(self) -> list[int]:
         """The size of one token's slot in each paged cache."""
         return [self.backend.caches.slot_bytes(spec) for spec in self._specs() if isinstance(spec, CacheSpec)]
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token of the cache's capacity takes on the device. A draft head has as many slots as the model."""
+        return sum(self.row_bytes) + (self.draft_head.slot_bytes if self.draft_head else 0)
 
     @property
     def state_bytes(self) -> list[int]:

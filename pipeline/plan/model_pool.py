@@ -126,7 +126,8 @@ class PooledModel:
         )
         by_rows = architecture.is_recurrent or any(attention.reach for attention in architecture.attentions)
         by_profile = self.backend.has_own_memory and not options.cache.device_size
-        needed = options.model.is_adapted, by_profile and step_size, by_rows and rows
+        head = options.speculation.uses_head and (options.speculation.method, options.speculation.model)
+        needed = options.model.is_adapted, head, by_profile and step_size, by_rows and rows
         if self._loaded.model and needed != self._loaded_for:
             self.unload()
         self._loaded_for = needed

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.backends.host_sampling import Floats
 from pipeline.backends.positions import in_long_context, in_window_pages, last_keys, positions_by_axis, selection
-from pipeline.backends.specs import Attention, CacheSpec, LatentCacheSpec, Rope
+from pipeline.backends.specs import Attention, CacheSpec, HiddenCacheSpec, LatentCacheSpec, Rope
 from pipeline.core.options import Options
 from pipeline.core.step import FillRows, KvRows, Step
 from pipeline.errors import Refusal
@@ -21,6 +21,12 @@ class Cache(NamedTuple):
     spec: CacheSpec
     memory: native.LayerCache
     latent_rows: NDArray[Any] | None = None  # for MLA, the array that `memory` is a view of
+
+
+class HiddenCache(NamedTuple):
+    """It is in float32 whatever the KV is in, since a residual stream can pass the range of float16."""
+
+    rows: Floats
 
 
 class Batch(NamedTuple):
@@ -65,11 +71,15 @@ class CpuCaches:
         self.kv_caches: list[native.LayerCache] = []
 
     def slot_bytes(self, spec: CacheSpec) -> int:
+        if isinstance(spec, HiddenCacheSpec):
+            return spec.head_size * np.dtype(np.float32).itemsize
         if isinstance(spec, LatentCacheSpec):
             return spec.head_size * np.dtype(self._dtype).itemsize
         return native.LayerCache.slot_bytes(spec.kv_heads, spec.head_size, self._dtype)
 
-    def allocate(self, spec: CacheSpec, slots: int) -> Cache:
+    def allocate(self, spec: CacheSpec, slots: int) -> Cache | HiddenCache:
+        if isinstance(spec, HiddenCacheSpec):
+            return HiddenCache(np.empty((slots, spec.head_size), np.float32))
         if isinstance(spec, LatentCacheSpec):
             rows = np.empty((slots, spec.head_size), self._dtype)
             return Cache(spec, native.LayerCache(rows, spec.rank), rows)
@@ -77,10 +87,12 @@ class CpuCaches:
         self._kernels.interleave(self.kv_caches[-1])
         return Cache(spec, self.kv_caches[-1])
 
-    def read(self, caches: Sequence[Cache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
+    def read(self, caches: Sequence[Cache | HiddenCache], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
         index, layers, sources, targets = np.array(slots, np.int32), list[KvRows](), [], []
         for cache in caches:
-            if cache.latent_rows is None:
+            if isinstance(cache, HiddenCache):
+                layers.append(cache.rows[index].view(np.uint8))
+            elif cache.latent_rows is None:
                 layers.append(np.empty((len(slots), self.slot_bytes(cache.spec)), np.uint8))
                 sources.append(cache.memory)
                 targets.append(layers[-1])
@@ -94,11 +106,21 @@ class CpuCaches:
         fill(rows := np.empty(shape, np.uint8))
         return rows
 
-    def load(self, cache: Cache, batch: Batch, staged: KvRows) -> None:
-        if cache.latent_rows is None:
+    def load(self, cache: Cache | HiddenCache, batch: Batch, staged: KvRows) -> None:
+        if isinstance(cache, HiddenCache):
+            cache.rows.view(np.uint8)[batch.load_slots] = staged
+        elif cache.latent_rows is None:
             self._kernels.put_rows([cache.memory], batch.load_slots, [staged])
         else:
             cache.latent_rows.view(np.uint8)[batch.load_slots] = staged
+
+    def write_hidden(self, cache: HiddenCache, x: Floats, slots: Integers, copies: Sequence[Integers]) -> None:
+        cache.rows[slots] = x
+        if copies:
+            cache.rows[copies[1]] = cache.rows[copies[0]]
+
+    def read_hidden(self, cache: HiddenCache, slots: Integers, dtype: str) -> Floats:
+        return cache.rows[slots]
 
 
 class CpuAttention:

@@ -93,6 +93,9 @@ class CpuOperations:
         self._kernels.gelu(x)
         return x
 
+    def join(self, parts: Sequence[Floats]) -> Floats:
+        return np.concatenate(parts, 1)
+
     def multiply_heads(self, x: Floats, matrices: list[native.Matrix]) -> Floats:
         inputs = x.reshape(len(x), len(matrices), -1)
         outputs = np.zeros((len(x), len(matrices), matrices[0].outputs), np.float32)
@@ -149,6 +152,13 @@ class CpuSampler:
             outputs = [*outputs, *host_sampling.of_states(states)]
         return lambda: outputs
 
+    def argmax(self, x: Floats, head: Head) -> list[int]:
+        matrix, norm = head
+        if matrix not in self.greedy_heads:  # only now, so that a job with no greedy rows needs no screen
+            self.greedy_heads[matrix] = GreedyHead(self._kernels, matrix, self._memory_share)
+        tokens: list[int] = self.greedy_heads[matrix].argmax(*_apply_layer_norm(x, norm)).tolist()
+        return tokens
+
     def _sample(
         self, x: Floats, head: Head | None, transform: LogitTransform | None, step: Step
     ) -> Sequence[TokenOutput]:
@@ -156,14 +166,12 @@ class CpuSampler:
         draws = draws_of(step, head[0].outputs if head else x.shape[1])
         if head is None:
             return host_sampling.sample(kernels, _transformed(x, transform), draws, top)
-        matrix, norm = head
-        x, rms_norm = _apply_layer_norm(x, norm)
         keeps_argmax = transform is None or transform.keeps_argmax
         if top is None and keeps_argmax and draws.masks is None and all_have(draws.rows, "is_argmax"):
-            if matrix not in self.greedy_heads:  # only now, so that a job with no greedy rows needs no screen
-                self.greedy_heads[matrix] = GreedyHead(kernels, matrix, self._memory_share)
-            return BareTokens(self.greedy_heads[matrix].argmax(x, rms_norm).tolist())
+            return BareTokens(self.argmax(x, head))
 
+        matrix, norm = head
+        x, rms_norm = _apply_layer_norm(x, norm)
         outputs, rows = [], max(1, LOGITS_BYTES // (4 * matrix.outputs))
         for start in range(0, len(x), rows):
             logits = _transformed(kernels.linear(x[start : start + rows], matrix, rms_norm), transform)

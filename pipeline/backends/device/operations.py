@@ -77,6 +77,9 @@ class DeviceOperations:
     def gelu(self, x: Array) -> Array:
         return self.xp.gelu(x)
 
+    def join(self, parts: Sequence[Array]) -> Array:
+        return self.xp.concatenate(list(parts), 1)
+
     def embed(self, table: DeviceWeights, tokens: Array) -> Array:
         return self.xp.cast(table.rows(tokens), self.dtype)
 

@@ -94,6 +94,11 @@ class DeviceSampler:
 
         return outputs
 
+    def argmax(self, x: Array, head: Head) -> list[int]:
+        (indexes,) = self._xp.download([self._xp.argmax(self._ops.linear(x, *head))])()
+        tokens: list[int] = indexes.ravel().tolist()
+        return tokens
+
     def _sample(
         self, kernel: SamplingKernel, x: Array, head: Head | None, transform: LogitTransform | None, step: Step
     ) -> tuple[dict[str, Array], Draws]:

@@ -30,6 +30,7 @@ class MlxAttention(DeviceAttention):
         pools, slots = self._caches.pools, (max(step.pages) + 1) * step.page_size
         for pool in pools:
             pool.grow(slots)
+            pool.finish_copies()  # a draft head's step reads pools that it does not write
         batch = super().prepare(step)
         if batch.copies and pools:  # they are postponed to the next step, so attention must read their sources
             sources = mx.arange(slots)

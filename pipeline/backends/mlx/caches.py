@@ -45,9 +45,12 @@ class MlxPool:
         if min(slots, self.capacity) > (held := len(self.rows)):
             self.rows = grown(self.rows, min(self.capacity, max(slots, 2 * held, FIRST_SLOTS)))
 
-    def store(self, slots: mx.array, rows: mx.array, copies: Copies) -> None:
+    def finish_copies(self) -> None:
         if self.postponed:
-            self.rows[self.postponed[0]] = self.postponed[1]
+            self.rows[self.postponed[0]], self.postponed = self.postponed[1], None
+
+    def store(self, slots: mx.array, rows: mx.array, copies: Copies) -> None:
+        self.finish_copies()
         self.rows[slots] = rows
         self.postponed = (copies[1], self.rows[copies[0]]) if copies else None
 
@@ -81,6 +84,12 @@ class MlxCaches:
 
     def load(self, cache: MlxPool, batch: Batch, staged: KvRows) -> None:
         cache.store(batch.load_slots, mx.array(staged).view(cache.rows.dtype).reshape(-1, *cache.rows.shape[1:]), None)
+
+    def write_hidden(self, cache: MlxPool, x: mx.array, slots: mx.array, copies: Sequence[mx.array]) -> None:
+        cache.store(slots, x[:, None].astype(cache.rows.dtype), (copies[0], copies[1]) if copies else None)
+
+    def read_hidden(self, cache: MlxPool, slots: mx.array, dtype: str) -> mx.array:
+        return cache.rows[slots][:, 0].astype(getattr(mx, dtype))
 
     def writes(self) -> list[mx.array]:
         """What a step must compute, though its outputs may not need it."""

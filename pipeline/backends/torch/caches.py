@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.backends.device.attention import Batch, Copies
-from pipeline.backends.specs import CacheSpec
+from pipeline.backends.specs import CacheSpec, HiddenCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.core.step import FillRows, KvRows
 
@@ -37,6 +37,7 @@ class TorchCaches:
         return prod(spec.slot_shape) * self._dtype.itemsize
 
     def allocate(self, spec: CacheSpec, slots: int) -> TorchPool:
+        slots += isinstance(spec, HiddenCacheSpec)  # a last one, for padding to write to
         # Not zeroed: attention reads only slots that were written, for its padding too.
         return TorchPool(torch.empty((slots, *spec.slot_shape), dtype=self._dtype, device=self._xp.device))
 
@@ -69,3 +70,11 @@ class TorchCaches:
         if rows.is_cuda:
             rows.record_stream(stream)
         cache.store(batch.load_slots, rows.view(self._dtype).view(-1, *cache.rows.shape[1:]), None)
+
+    def write_hidden(self, cache: TorchPool, x: Tensor, slots: Tensor, copies: Sequence[Tensor]) -> None:
+        cache.rows[slots] = x[:, None].to(self._dtype)
+        if copies:
+            cache.rows[copies[1]] = cache.rows[copies[0]]
+
+    def read_hidden(self, cache: TorchPool, slots: Tensor, dtype: str) -> Tensor:
+        return self._xp.cast(cache.rows[slots][:, 0], dtype)

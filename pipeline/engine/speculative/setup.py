@@ -9,20 +9,30 @@ from pipeline.engine.model_loader import open_model
 from pipeline.engine.speculative.drafters import ModelDrafter, NgramDrafter
 from pipeline.engine.speculative.speculator import Drafter
 from pipeline.errors import Refusal
+from pipeline.models.decoder import Decoder
+from pipeline.models.draft_heads.eagle import StoredEagle
+from pipeline.models.draft_heads.head import StoredHead
+from pipeline.models.draft_heads.mtp import StoredMtp
 from pipeline.models.loading import heads
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.paged import PagedModel
 
 DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
 DRAFT_OPTION = "speculation.model"
 
 
 def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
-    """Refuse speculation options that conflict, or a draft model that does not suit this one."""
+    """Refuse speculation options that conflict, or a draft model or head that does not suit this one."""
     speculation = options.speculation
     if speculation.method == "none" and speculation != SpeculationOptions():
-        raise Refusal("The options of speculation need speculation=ngram or speculation=draft.")
-    if (speculation.method == "draft") != bool(speculation.model):
-        raise Refusal("speculation.model names the small model of speculation=draft. Give both or neither.")
+        raise Refusal("The options of speculation need speculation=ngram, draft, mtp or eagle.")
+    if (speculation.method in ("draft", "eagle")) != bool(speculation.model):
+        raise Refusal(
+            "speculation.model names the small model of speculation=draft, or the head of speculation=eagle. "
+            "Give both or neither."
+        )
+    if find_head(options, checkpoint):
+        return
     if speculation.model and checkpoint.has_released_media:
         raise Refusal(
             f"speculation=draft is for text models, and {checkpoint.name} takes media. Use speculation=ngram."
@@ -34,7 +44,33 @@ def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
         raise Refusal(f"{DRAFT_OPTION}: {fault}.")
 
 
-def open_drafter(checkpoint: Checkpoint, options: Options, models: int, assemble: Callable[..., Engine]) -> Drafter:
+def find_head(options: Options, checkpoint: Checkpoint) -> StoredHead | None:
+    """The draft head that the options ask for, if any. No weight is fetched."""
+    speculation = options.speculation
+    if not speculation.uses_head:
+        return None
+    asked, otherwise = f"speculation={speculation.method}", "Use speculation=ngram or draft"
+    if not checkpoint.architecture.layers:
+        raise Refusal(
+            f"{asked} reads the built-in decoder's states, and {checkpoint.name} runs on other code. {otherwise}."
+        )
+    if options.hardware.tensor_parallel > 1:
+        raise Refusal(f"{asked} runs on one device, and hardware.tensor_parallel divides the model. {otherwise}.")
+    return StoredEagle(speculation.model, DRAFT_OPTION, checkpoint) if speculation.model else StoredMtp(checkpoint)
+
+
+def attach_head(model: PagedModel, stored: StoredHead) -> None:
+    assert isinstance(model, Decoder)
+    with model.backend.active():
+        model.attach(stored.load(model))
+
+
+def open_drafter(
+    checkpoint: Checkpoint, options: Options, models: int, assemble: Callable[..., Engine]
+) -> Drafter | None:
+    """The drafter that needs nothing of the model, if the options ask for one. `assemble` builds an engine."""
+    if options.speculation.method == "none" or options.speculation.uses_head:
+        return None
     if not options.speculation.model:
         return NgramDrafter()
     draft_options = replace(

@@ -13,6 +13,7 @@ from pipeline.engine.request import Request
 
 FIRST_DRAFT_LENGTH = 2
 LONGEST_PAUSE = 32  # tokens
+DRAFTS_PER_ROW = 4  # a step has room for this many draft tokens for each of the rows that keep it memory-bound
 
 
 class Drafter(Protocol):
@@ -39,14 +40,18 @@ class Speculator:
         self.num_drafted = self.num_accepted = 0
         self._history: WeakKeyDictionary[Request, _History] = WeakKeyDictionary()
 
-    def propose(self, running: Sequence[Request]) -> dict[Request, list[int]]:
-        """The draft tokens of the requests that should have some. Those whose last token is in flight get none yet."""
+    def propose(self, running: Sequence[Request], budget: int) -> dict[Request, list[int]]:
+        """The draft tokens of the requests that should have some, in a step of at most `budget` tokens.
+
+        Those whose last token is in flight get none yet.
+        """
         if len(running) > self._max_rows or not all(request.has_generated for request in running):
             return {}
-        drafts: dict[Request, list[int]] = {request: [] for request in running if self._is_eligible(request)}
+        room = min(max(DRAFTS_PER_ROW * self._max_rows, self._max_tokens), budget - len(running))
+        lengths = self._draft_lengths([request for request in running if self._is_eligible(request)], room)
+        drafts: dict[Request, list[int]] = {request: [] for request in running if lengths.get(request)}
         if ready := [request for request in drafts if not request.output_placeholders]:
-            counts = [min(self._history[request].draft_length, self._max_tokens, _room(request)) for request in ready]
-            drafts.update(zip(ready, self.drafter.draft(ready, counts), strict=True))
+            drafts.update(zip(ready, self.drafter.draft(ready, [lengths[request] for request in ready]), strict=True))
         return drafts
 
     def verify(self, request: Request, output: TokenOutput) -> None:
@@ -68,6 +73,14 @@ class Speculator:
         if type(request) is not Request or _room(request) < 1:
             return False
         return len(request.tokens) >= self._history.setdefault(request, _History()).paused_until
+
+    def _draft_lengths(self, requests: list[Request], room: int) -> dict[Request, int]:
+        """What each has earned by its acceptance so far, up to an equal share of the room that the others leave."""
+        lengths = {each: min(self._history[each].draft_length, self._max_tokens, _room(each)) for each in requests}
+        for done, request in enumerate(sorted(requests, key=lengths.__getitem__)):
+            lengths[request] = min(lengths[request], max(room, 0) // (len(requests) - done))
+            room -= lengths[request]
+        return lengths
 
     def _adapt(self, request: Request, drafted: int, accepted: int) -> None:
         """Double the draft length after a full success, and pause for ever longer after failures."""

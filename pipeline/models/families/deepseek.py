@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from pipeline.backends.specs import Attention, LatentCacheSpec, MoeRouting
 from pipeline.errors import NotBuiltIn
+from pipeline.models.architecture import Architecture
+from pipeline.models.draft_heads.specs import MtpSpec
 from pipeline.models.families.text import TextFamily
 from pipeline.models.layers.attention import AttentionSpec
 from pipeline.models.layers.mla import MlaSpec
@@ -13,6 +15,12 @@ from pipeline.models.layers.moe import MoeSpec
 
 
 class DeepSeekV3(TextFamily):
+    def architecture(self) -> Architecture:
+        """The MTP head is saved as one more layer."""
+        architecture, index = super().architecture(), self.config.num_hidden_layers
+        mtp = MtpSpec(self.layer(index), f"model.layers.{index}", "", "eh_proj", "enorm", "hnorm", "shared_head.norm")
+        return replace(architecture, mtp=mtp)
+
     def attention(self, index: int) -> AttentionSpec:
         config, rope, bias = self.config, self.config.rope_parameters, self.attention_bias
         scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
@@ -42,7 +50,10 @@ class DeepSeekV3(TextFamily):
 
 
 class DeepSeekV2(DeepSeekV3):
-    """It routes by a plain softmax, with no bias."""
+    """It routes by a plain softmax, with no bias, and has no MTP head."""
+
+    def architecture(self) -> Architecture:
+        return TextFamily.architecture(self)
 
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         config, spec = self.config, super().mlp(index)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from pipeline.backends.specs import MoeRouting, Rope
-from pipeline.models.architecture import Architecture
+from pipeline.models.architecture import Architecture, LayerSpec
+from pipeline.models.draft_heads.specs import MtpSpec
 from pipeline.models.families.hybrid import HybridFamily
 from pipeline.models.families.mrope import interleaved_axes
 from pipeline.models.families.qwen import has_experts
@@ -19,7 +20,9 @@ class QwenHybrid(HybridFamily):
     partial_rope = True
 
     def architecture(self) -> Architecture:
-        return replace(super().architecture(), norm_offset=1)
+        architecture, norms = super().architecture(), ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        mtp = MtpSpec(LayerSpec(self.attention(0), self.mlp(0)), "mtp", "layers.0", "fc", *norms)
+        return replace(architecture, norm_offset=1, mtp=mtp)
 
     def attention(self, index: int) -> AttentionSpec:
         return replace(super().attention(index), projections=QkvSpec(self.attention_bias, "weighted", gated=True))

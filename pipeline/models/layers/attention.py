@@ -1,7 +1,7 @@
 """Attention as a token mixer. Its projections are the usual ones of `qkv`, or those of `mla`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class AttentionSpec:
     output_bias: bool = False
     temperature: AttentionTemperature | None = None
     sinks: bool = False  # each head has a learnt score that joins the softmax, and has no value
+    input_size: int | None = None  # if it is not that of the residual stream
 
     @property
     def cache(self) -> CacheSpec | None:
@@ -64,12 +65,13 @@ class AttentionSpec:
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         stacks = [self._output_stack(hidden, names)]
         if isinstance(self.projections, QkvSpec):
-            stacks.append(self.projections.stack(self.attention, hidden, names))
+            stacks.append(self.projections.stack(self.attention, self.input_size or hidden, names))
         return [stack.within(MODULE) for stack in stacks]
 
     def load(self, loader: LayerLoader) -> "AttentionMixer":
         loader, backend = loader.within(MODULE), loader.backend
-        projections = self.projections.load(self.attention, loader)
+        inputs = self.input_size or loader.hidden_size
+        projections = self.projections.load(self.attention, replace(loader, hidden_size=inputs))
         output = loader.matrix(self._output_stack(loader.hidden_size, loader.names))
         sinks = backend.weights.sinks(loader.tensor("sinks", self.attention.heads)) if self.sinks else None
         return AttentionMixer(projections, output, sinks, backend)

@@ -16,18 +16,26 @@ EMBEDDING = "model.embed_tokens.weight"
 TABLES = (EMBEDDING, "model.embed_tokens_per_layer.weight")
 LAYER = re.compile(r"model\.layers\.(\d+)\.")
 MEDIA_PARTS = re.compile("vision|visual|image|video|audio|vq_?model|projector")
-DRAFT_HEADS = re.compile(r"\bmtp")  # for multi-token prediction. They are never loaded
+DRAFT_HEADS = re.compile(r"\bmtp")  # for multi-token prediction. They are loaded only to speculate
 
 
-def check_fits(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> None:
+def check_fits(
+    checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool, head_parameters: int = 0
+) -> None:
+    """`head_parameters` are those of a draft head."""
     if backend.has_own_memory and not checkpoint.architecture.is_fallback:
         return  # a full GPU raises an error of its own
-    needed, room = loaded_bytes(checkpoint, backend, precision, with_encoder), machine.headroom()
+
+    def needed_at(precision: str) -> int:
+        head_bytes = head_parameters * ROUNDED_BYTES.get("int4" if checkpoint.is_quantised else precision, 2)
+        return loaded_bytes(checkpoint, backend, precision, with_encoder) + int(head_bytes)
+
+    needed, room = needed_at(precision), machine.headroom()
     if needed > room.size:
         mend = "Use a smaller model, or allow the job more memory."
         if not checkpoint.is_quantised and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
-            size = machine.format_bytes(loaded_bytes(checkpoint, backend, lower, with_encoder))
+            size = machine.format_bytes(needed_at(lower))
             mend += f" With model.precision={lower} it needs about {size}."
         raise Refusal(
             f"{checkpoint.name} needs about {machine.format_bytes(needed)} for its weights, and {room}. {mend}"

@@ -19,6 +19,10 @@ class ReadProgress:
         self._unread = {name: stored.nbytes for name, stored in tensors.items()}
         self.done, self.total = 0, sum(self._unread.values())
 
+    @property
+    def unread(self) -> set[str]:
+        return set(self._unread)
+
     def add(self, name: str) -> None:
         self.done += self._unread.pop(name, 0)
 

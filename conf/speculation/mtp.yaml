@@ -1,0 +1,2 @@
+# Guesses with the head for multi-token prediction that the checkpoint carries.
+method: mtp

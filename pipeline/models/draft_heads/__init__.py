@@ -1,0 +1,1 @@
+"""Trained heads that draft a model's next tokens from its hidden states."""
