@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, NewType, Protocol, Self
 
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from pipeline.backends.quantised.blocks import Weight
 from pipeline.backends.recurrence import Recurrence
+from pipeline.backends.resampling import Size
 from pipeline.backends.specs import (
     Activation,
     Attention,
@@ -342,6 +344,23 @@ class Fusion(Protocol):
         """Take `x` through the layers, in place."""
 
 
+class Pictures(Protocol):
+    """Resizes pictures on the device, to the bytes of `resize_on_host`. After `start`, nothing waits for the device."""
+
+    def start(self, filter_name: str) -> bool:
+        """Whether it can resize with this filter. If so, `cache_budget` leaves it room from now on."""
+
+    def has_room_for(self, size: Size) -> bool: ...
+
+    def stage(self, picture: Image) -> Tensor:
+        """Its bytes as [height, width, 3], where `upload` can take them without a copy. Any thread may call this."""
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """It may be on the device already."""
+
+    def resize(self, pixels: Tensor, size: Size, filter_name: str) -> Tensor: ...
+
+
 class Backend(Protocol):
     """One device, and the parts that run a model on it."""
 
@@ -365,6 +384,7 @@ class Backend(Protocol):
     sampler: Sampler
     graphs: Graphs | None
     fusion: Fusion | None
+    pictures: Pictures | None
 
     def active(self) -> AbstractContextManager[None]:
         """The context in which weights are loaded and steps are run. It raises `MemoryError` for a full device."""

@@ -27,6 +27,7 @@ from pipeline.models.encoder import Encoder
 from pipeline.models.loading import footprint
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
+from pipeline.models.preprocessor import Preprocessor
 
 STATIC_BATCH_TOKENS = 2**12  # of the prompts that start together under static batching
 
@@ -99,7 +100,8 @@ def assemble_engine(
             load_encoder: Callable[[], Encoder] = partial(loaded.load_encoder, checkpoint, backend)
             if model.not_paged:  # a row may still bring media in its messages, and then fails
                 load_encoder = partial(refuse_media, checkpoint, model.not_paged)
-            embedder = MediaEmbedder(media, load_encoder, loader, options.media.cache_size)
+            preprocessor = Preprocessor(media, loader, backend.pictures)
+            embedder = MediaEmbedder(media, load_encoder, preprocessor, options.media.cache_size)
             if needs_encoder:
                 load_encoder()
             elif backend.has_own_memory:  # the KV pool will leave no room for it

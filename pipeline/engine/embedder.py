@@ -10,15 +10,17 @@ from pipeline.core import machine
 from pipeline.core.lru_cache import LruCache
 from pipeline.errors import Refusal, RowError
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader
 from pipeline.models.encoder import Encoder
-from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.media import MediaFamily
+from pipeline.models.preprocessor import Calls, Preprocessor
 
 MAX_THREADS = 8
 
 
 class MediaEmbedder:
-    def __init__(self, family: MediaFamily, load: Callable[[], Encoder], loader: MediaLoader, cache_size: int) -> None:
+    def __init__(
+        self, family: MediaFamily, load: Callable[[], Encoder], preprocessor: Preprocessor, cache_size: int
+    ) -> None:
         """`load` is called for the first item, so that conversations with no media never load the encoder."""
         self.encoded = 0
         self.seconds = 0.0
@@ -26,15 +28,15 @@ class MediaEmbedder:
         self.mrope_positions = family.mrope_positions
         self._family = family
         self._load = load
-        self._prepare = partial(family.prepare, loader=loader)
+        self._prepare = preprocessor.prepare
         self._cache: LruCache[Activations] = LruCache(cache_size, lambda rows: rows.nbytes)
         self._thread_count = min(machine.usable_cores(), MAX_THREADS)
         self._threads = ThreadPoolExecutor(self._thread_count, "media")
-        self._ahead: dict[int, Future[list[Inputs]]] = {}
+        self._ahead: dict[int, Future[Calls]] = {}
 
     def expect(self, items: Iterable[Item]) -> None:
         """Decode the first few of the items that come next. Any other that was decoded is forgotten."""
-        ahead: dict[int, Future[list[Inputs]]] = {}
+        ahead: dict[int, Future[Calls]] = {}
         for item in items:
             if len(ahead) > self._thread_count:
                 break

@@ -1,14 +1,17 @@
 """Runs a family's media encoder, which is made of transformers' modules, on a backend's device."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from pipeline.backends.protocols import Activations, Backend
 from pipeline.errors import RowError, first_line
 from pipeline.models.architecture import Architecture
-from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.media import MediaFamily
 from pipeline.models.loading.weights import Weights
+from pipeline.models.preprocessor import Calls
 
 
 class Encoder:
@@ -20,7 +23,7 @@ class Encoder:
             self._device, self._dtype = backend.weights.place(self._modules, family.pre_norm_layers(self._modules))
         family.check(self.encode)
 
-    def encode(self, calls: Sequence[Inputs]) -> Activations:
+    def encode(self, calls: Calls) -> Activations:
         """An item's embeddings. Calls are never batched, so that its bits do not depend on the other items."""
         try:
             rows = self._run(calls)
@@ -32,11 +35,13 @@ class Encoder:
             )
         return rows
 
-    def _run(self, calls: Sequence[Inputs]) -> Activations:
+    def _run(self, calls: Calls) -> Activations:
         with self._backend.active(), torch.inference_mode():
-            parts = []
-            for call in calls:
-                tensors = {name: torch.tensor(array, device=self._device) for name, array in call.items()}
-                cast = {name: x.to(self._dtype) if x.is_floating_point() else x for name, x in tensors.items()}
-                parts.append(self._family.encode(self._modules, cast))
+            inputs = ({name: self._placed(value) for name, value in call.items()} for call in calls)
+            parts = [self._family.encode(self._modules, each) for each in inputs]
             return self._backend.ops.from_torch(torch.cat(parts))
+
+    def _placed(self, value: NDArray[Any] | Tensor) -> Tensor:
+        """What the host has prepared is an array, and what the device has is a tensor."""
+        tensor = value if isinstance(value, Tensor) else torch.tensor(value, device=self._device)
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor

@@ -1,14 +1,18 @@
 """Every way to run a model. Those on a real GPU carry its marker, and fail where it is absent."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
+import torch
 
+from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.detect import choose_attention
 from pipeline.backends.torch.flash import FlashAttention
+from pipeline.backends.torch.pictures import TorchPictures
 from pipeline.backends.torch.sampler import TorchSampler
+from pipeline.backends.torch.trials import Trials
 from tests.support.engines import merged, open_engine
 from tests.support.flash_kernel import flash_kernel_on_cpu
 from tests.support.triton_kernels import interpreted
@@ -26,6 +30,7 @@ SETTINGS = {
 MLX = ("mlx", "metal")
 TORCH = ("torch", "torch flash", "torch triton", "cuda", "cuda stock")
 DEVICES = MLX + TORCH
+TORCH_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def _marked(names):
@@ -87,3 +92,9 @@ def using(name):
             stack.enter_context(patch.object(TorchSampler, "_agrees", lambda *_: True))  # a second for each engine
             stack.enter_context(patch(choice, _never_in_tritons_place))
         yield Hardware(name)
+
+
+def pictures_on(name):
+    """The torch backend's resizing of pictures, without a model."""
+    device = torch.device(name)
+    return TorchPictures(TorchArrays(device), Trials(device), nullcontext)

@@ -27,6 +27,7 @@ class CpuBackend:
     overlap_scheduling = False
     gathers_kv = False
     graphs = None
+    pictures = None
 
     def __init__(self, options: Options, layers: Sequence[Attention]) -> None:
         instruction_set = choose_instruction_set(options.hardware.instruction_set)

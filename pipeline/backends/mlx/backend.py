@@ -31,6 +31,7 @@ class MlxBackend:
     gathers_kv = True
     graphs = None
     fusion = None
+    pictures = None
 
     def __init__(self, options: Options) -> None:
         wanted = "gpu" if options.hardware.backend == "metal" else options.hardware.device

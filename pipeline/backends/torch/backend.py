@@ -16,6 +16,7 @@ from pipeline.backends.torch.graphs.capture import capture_on
 from pipeline.backends.torch.graphs.runner import DecodeGraphs
 from pipeline.backends.torch.operations import FusedOperations
 from pipeline.backends.torch.peak import peak_flops
+from pipeline.backends.torch.pictures import TorchPictures
 from pipeline.backends.torch.sampler import TorchSampler
 from pipeline.backends.torch.tf32 import without_tf32
 from pipeline.backends.torch.trials import AMPERE, Trials
@@ -58,6 +59,7 @@ class TorchBackend:
         self.ops = FusedOperations(xp, self.dtype, self.trials)
         self.weights = TorchWeightLoader(self.ops, options.model.precision, self.trials)
         self.encoding = DeviceEncoding(self.ops, self.active)
+        self.pictures = TorchPictures(xp, self.trials, self.active)
         self.sampler = TorchSampler(self.ops, self.active, self.trials)
         self.gathers_kv = self.attention.name != "triton"
         capture = capture_on(self._device) if hardware.cuda_graphs else None
@@ -83,7 +85,8 @@ class TorchBackend:
         torch.cuda.empty_cache()
         run_profile()  # torch keeps what the largest step took, so what is free after it can be spared
         # The run has one layer of each kind, and another's layout may need more room to be dequantised.
-        return int(max(0, torch.cuda.mem_get_info()[0] - self.weights.working_bytes) * self._memory_share)
+        reserved = self.weights.working_bytes + self.pictures.working_bytes
+        return int(max(0, torch.cuda.mem_get_info()[0] - reserved) * self._memory_share)
 
     def kernel_seconds(self) -> dict[str, float]:
         return {}  # timing a kernel would mean waiting for it

@@ -1,9 +1,9 @@
 """Gemma 4's pictures, clips and audio. A picture keeps its proportions, and is scaled to a budget of tokens."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-import numpy as np
-from PIL.Image import Image
+import torch
 from torch import Tensor, nn
 from transformers import Gemma4AudioFeatureExtractor
 from transformers.models.gemma4.image_processing_pil_gemma4 import (
@@ -13,18 +13,19 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import (
 from transformers.models.gemma4.modeling_gemma4 import Gemma4AudioModel, Gemma4MultimodalEmbedder, Gemma4VisionModel
 from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
 
+from pipeline.backends.resampling import Size
 from pipeline.errors import Refusal, RowError
 from pipeline.media.item import Item
 from pipeline.media.loader import AcceptedMedia, MediaLoader
-from pipeline.media.source import Kind
-from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.media import Inputs
+from pipeline.models.families.pictures import Call, PictureFamily, PixelOps
 
 BUDGETS = (70, 140, 280, 560, 1120)  # the numbers of tokens for a picture that the model was trained with
 SEGMENT_SECONDS = 30
 SPECTRA_PER_TOKEN = 4
 
 
-class Gemma4(MediaFamily):
+class Gemma4(PictureFamily):
     renames: ClassVar = {
         "model.language_model.": "model.",
         "model.vision_tower.": "vision.",
@@ -48,6 +49,7 @@ class Gemma4(MediaFamily):
         self.accepted_media = AcceptedMedia(("image", "video"))
         self._start, self._end = spell([config.boi_token_id, config.eoi_token_id])
         self._processor = self._load_processor()
+        self.follow(self._processor)
         clips = self.settings_of("video_processor", "video_preprocessor_config.json")
         self._budgets = {"image": self._processor.max_soft_tokens, "video": clips.get("max_soft_tokens", BUDGETS[0])}
         if most := self.options.max_image_tokens:
@@ -83,9 +85,18 @@ class Gemma4(MediaFamily):
 
     def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
         if item.kind != "audio":
-            return [self._patches(picture, item.kind) for picture in loader.pictures(item)]
+            return super().prepare(item, loader)
         found = self._extractor([loader.audio(item)], max_length=None, truncation=False, return_tensors="np")
         return [{"features": found["input_features"], "mask": found["input_features_mask"]}]
+
+    def preprocess(self, item: Item, pictures: Iterable[Tensor], ops: PixelOps) -> Iterator[Call]:
+        """transformers pads a picture's patches to the budget, which an item that is encoded alone does not need."""
+        (height, width), patch = self._size(item), self._processor.patch_size
+        rows, columns = height // patch, width // patch
+        places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)  # as x and y
+        for picture in pictures:
+            cut = ops.normalised(ops.resized(picture, height, width)).view(3, rows, patch, columns, patch)
+            yield {"patches": torch.einsum("chywx->hwyxc", cut).reshape(1, rows * columns, -1), "places": places[None]}
 
     def modules(self) -> dict[str, nn.Module]:
         vision, audio, text = self.config.vision_config, self.config.audio_config, self.config.text_config
@@ -106,19 +117,17 @@ class Gemma4(MediaFamily):
         return Gemma4ImageProcessorPil.from_pretrained(self.folder)
 
     def _picture_tokens(self, item: Item) -> int:
+        height, width = self._size(item)
+        return int(height * width // (self._processor.patch_size * self._processor.pooling_kernel_size) ** 2)
+
+    def _size(self, item: Item) -> Size:
+        """The height and width to which a picture or a frame is resized."""
         patch, pool = self._processor.patch_size, self._processor.pooling_kernel_size
         try:
             most_patches = self._budgets[item.kind] * pool**2
-            height, width = get_aspect_ratio_preserving_size(item.height, item.width, patch, most_patches, pool)
+            return get_aspect_ratio_preserving_size(item.height, item.width, patch, most_patches, pool)
         except ValueError as error:
             raise RowError(f"{item.source.name}: {error}") from None
-        return int(height * width // (patch * pool) ** 2)
-
-    def _patches(self, picture: Image, kind: Kind) -> Inputs:
-        """The processor pads a picture's patches to the budget, which an item that is encoded alone does not need."""
-        found = self._processor(picture, max_soft_tokens=self._budgets[kind], return_tensors="np")
-        is_real = np.all(found["image_position_ids"] >= 0, -1)
-        return {"patches": found["pixel_values"][is_real][None], "places": found["image_position_ids"][is_real][None]}
 
 
 class Gemma4Unified(Gemma4):

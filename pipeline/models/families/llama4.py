@@ -1,18 +1,17 @@
 """Llama 4's pictures. Each is one square tile, or a grid of tiles followed by the whole picture in one."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, pad
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
+from pipeline.backends.resampling import TORCH_BILINEAR
 from pipeline.media.item import Item
-from pipeline.media.loader import MediaLoader
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.pictures import Call, PictureFamily, PixelOps
 
 DEFAULTS: dict[str, Any] = {
     "max_patches": 16,
@@ -23,7 +22,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-class Llama4(MediaFamily):
+class Llama4(PictureFamily):
     """transformers' image processor needs torchvision, so the tiling is ours."""
 
     renames: ClassVar = {"language_model.": "", "vision_model.": "vision.", "multi_modal_projector.": "projector."}
@@ -34,6 +33,7 @@ class Llama4(MediaFamily):
         own_file = self.folder / "preprocessor_config.json"
         given = self.processor_config.get("image_processor") or json.loads(own_file.read_bytes())
         self._settings: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
+        self.filter_name, self.levels = TORCH_BILINEAR, self._levels()
         most = int(self._settings["max_patches"]) if self.options.split_images else 1
         self._grids = [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
         vision = self.config.vision_config
@@ -53,16 +53,13 @@ class Llama4(MediaFamily):
         grid = line * rows if rows * columns > 1 else ""
         return f"<|image_start|>{grid}<|image|>{tile}<|image_end|>"
 
-    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        (picture,) = loader.pictures(item)
-        pixels, side = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None], self._side
-        rows, columns = self._grid(item)
-        height, width = self._fitted(item, rows * side, columns * side)
-        canvas = pad(_resized(pixels, height, width), [0, columns * side - width, 0, rows * side - height])
-        tiles = [tile for line in canvas.split(side, 2) for tile in line.split(side, 3)]
-        if len(tiles) > 1:
-            tiles.append(_resized(pixels, side, side))
-        return [{"pixels": self._normalised(tile).float().numpy()} for tile in tiles]
+    def preprocess(self, item: Item, pictures: Iterable[Tensor], ops: PixelOps) -> Iterator[Call]:
+        (pixels,), (rows, columns), side = pictures, self._grid(item), self._side
+        canvas = rows * side, columns * side
+        fitted = ops.padded(ops.resized(pixels, *self._fitted(item, *canvas)), canvas)
+        yield from ({"pixels": tile[None]} for tile in ops.tiles(fitted, side))
+        if rows * columns > 1:
+            yield {"pixels": ops.normalised(ops.resized(pixels, side, side))[None]}
 
     def modules(self) -> dict[str, nn.Module]:
         vision = Llama4VisionModel(self.config.vision_config)
@@ -86,12 +83,8 @@ class Llama4(MediaFamily):
             return max(min(int(item.height * (width / item.width)), height), 1), width
         return height, max(min(int(item.width * (height / item.height)), width), 1)
 
-    def _normalised(self, tile: Tensor) -> Tensor:
-        """Normalise the colours in bfloat16, as the model was trained."""
-        mean, std = (torch.tensor(self._settings[key]).bfloat16()[:, None, None] for key in ("image_mean", "image_std"))
-        return (tile.bfloat16() * float(self._settings["rescale_factor"]) - mean) / std
-
-
-def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
-    resized: Tensor = interpolate(pixels, (height, width), mode="bilinear", antialias=True)
-    return resized
+    def _levels(self) -> Tensor:
+        """The colours are normalised in bfloat16, as the model was trained."""
+        mean, std = (torch.tensor(self._settings[key]).bfloat16()[:, None] for key in ("image_mean", "image_std"))
+        scaled = torch.arange(256).bfloat16().expand(3, -1) * float(self._settings["rescale_factor"])
+        return ((scaled - mean) / std).float()

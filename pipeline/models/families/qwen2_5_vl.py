@@ -1,13 +1,13 @@
 """Qwen2.5-VL. A picture or clip is a grid of patches near its own size, with multimodal RoPE positions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import ClassVar
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
@@ -16,10 +16,10 @@ from pipeline.backends.specs import Rope
 from pipeline.core.step import MediaPlaceholder, MRopePosition
 from pipeline.errors import RowError
 from pipeline.media.item import Item
-from pipeline.media.loader import AcceptedMedia, MediaLoader
+from pipeline.media.loader import AcceptedMedia
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Inputs, MediaFamily
 from pipeline.models.families.mrope import Span, prompt_positions
+from pipeline.models.families.pictures import Call, PictureFamily, PixelOps
 from pipeline.models.families.qwen import Qwen2
 
 MAX_FRAME_TOKENS = 768
@@ -32,7 +32,7 @@ class Qwen25VLText(Qwen2):
         return replace(super().rope, axes=tuple(index % 3 for index, size in enumerate(sections) for _ in range(size)))
 
 
-class Qwen25VL(MediaFamily):
+class Qwen25VL(PictureFamily):
     renames: ClassVar = {"model.language_model.": "model.", "model.visual.": "visual.", "vision_tower.": "visual."}
     extra_options = ("max_image_tokens",)
     accepted_media = AcceptedMedia(("image", "video"))
@@ -40,6 +40,7 @@ class Qwen25VL(MediaFamily):
     def __post_init__(self) -> None:
         self.placeholders = {"image": self.config.image_token_id, "video": self.config.video_token_id}
         self._processor = Qwen2VLImageProcessorPil.from_pretrained(self.folder)
+        self.follow(self._processor)
         self._most_tokens = self.options.max_image_tokens
         self._vision = self.config.vision_config
         self._cell: int = self._vision.patch_size * self._vision.spatial_merge_size  # the side of one token, in pixels
@@ -53,19 +54,17 @@ class Qwen25VL(MediaFamily):
     def mrope_positions(self, length: int, media: Sequence[MediaPlaceholder]) -> list[MRopePosition]:
         return prompt_positions(length, (span for placeholder in media for span in self._spans(placeholder)))
 
-    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        """A patch spans a few frames, and the processor repeats a picture for them. Each group is encoded alone."""
+    def preprocess(self, item: Item, pictures: Iterable[Tensor], ops: PixelOps) -> Iterator[Call]:
+        """A patch spans a few frames, and the last frame or a picture is repeated to fill it. Each group is a call."""
         _, height, width = self._grid(item)
-        depth, merge = self._vision.temporal_patch_size, self._vision.spatial_merge_size
-        frames = []
-        for picture in loader.pictures(item):
-            resized = picture.resize((width * self._cell, height * self._cell), self._processor.resample)
-            patches = self._processor(resized, do_resize=False, return_tensors="np")["pixel_values"]
-            frames.append(patches.reshape(len(patches), 3, depth, -1)[:, :, 0].copy())
-        frames += frames[-1:] * (-len(frames) % depth)
-        groups = (np.stack(frames[at : at + depth], axis=2) for at in range(0, len(frames), depth))
-        grid = np.array([[1, height * merge, width * merge]])
-        return [{"patches": group.reshape(len(group), -1), "grid": grid} for group in groups]
+        depth, merge, patch = self._vision.temporal_patch_size, self._vision.spatial_merge_size, self._vision.patch_size
+        frames = (ops.normalised(ops.resized(picture, height * self._cell, width * self._cell)) for picture in pictures)
+        grid = torch.tensor([[1, height * merge, width * merge]])
+        while group := list(islice(frames, depth)):
+            group += group[-1:] * (depth - len(group))
+            cut = torch.stack(group).view(depth, 3, height, merge, patch, width, merge, patch)
+            # The patches of one token follow each other.
+            yield {"patches": torch.einsum("fchiywjx->hwijcfyx", cut).flatten(4).flatten(0, 3), "grid": grid}
 
     def modules(self) -> dict[str, nn.Module]:
         return {"visual": Qwen2_5_VisionTransformerPretrainedModel(self._vision)}

@@ -1,23 +1,30 @@
 """SmolVLM (Idefics3) and SmolVLM2. A picture is one square tile, which a grid of tiles may come before."""
 
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import ClassVar
+from math import ceil
+from typing import Any, ClassVar
 
-from torch import nn
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+import numpy as np
+from torch import Tensor, nn
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from pipeline.backends.resampling import Size
 from pipeline.backends.specs import EncoderLayers
 from pipeline.media.item import Item
-from pipeline.media.loader import AcceptedMedia, MediaLoader
+from pipeline.media.loader import AcceptedMedia
 from pipeline.media.source import Kind
-from pipeline.models.families.media import Inputs, MediaFamily
+from pipeline.models.families.pictures import Call, PictureFamily, PixelOps
 from pipeline.models.families.towers import siglip_layers
 
 EDGE = "<fake_token_around_image>"
 
 
-class SmolVLM(MediaFamily):
+class SmolVLM(PictureFamily):
     renames: ClassVar = {
         "model.text_model.": "model.",
         "model.vision_model.": "vision.",
@@ -31,6 +38,8 @@ class SmolVLM(MediaFamily):
         self.placeholders = dict.fromkeys(self.accepted_media.kinds, self.config.image_token_id)
         vision, splits = self.config.vision_config, self.options.split_images
         self._processor = Idefics3ImageProcessorPil.from_pretrained(self.folder, do_image_splitting=splits)
+        self.follow(self._processor)
+        self._side: int = self._processor.max_image_size["longest_edge"]
         self._tile_tokens: int = (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
 
     def count(self, item: Item) -> int:
@@ -43,9 +52,14 @@ class SmolVLM(MediaFamily):
         grid = "".join("".join(line) + "\n" for line in lines)
         return f"{grid}\n{self._whole()}" if rows else self._whole()
 
-    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
-        (tiles,) = self._processor(list(loader.pictures(item)), return_tensors="np")["pixel_values"]
-        return [{"pixels": tile[None]} for tile in tiles]
+    def preprocess(self, item: Item, pictures: Iterable[Tensor], ops: PixelOps) -> Iterator[Call]:
+        (rows, columns), side = self._grid(item), self._side
+        for picture in pictures:
+            pixels = ops.resized(picture, *self._first_size(item))
+            if rows:
+                pixels = ops.resized(pixels, rows * side, columns * side)
+                yield from ({"pixels": tile[None]} for tile in ops.tiles(pixels, side))
+            yield {"pixels": ops.normalised(ops.resized(pixels, side, side))[None]}
 
     def modules(self) -> dict[str, nn.Module]:
         vision = Idefics3VisionTransformer(self.config.vision_config)
@@ -54,9 +68,31 @@ class SmolVLM(MediaFamily):
     def pre_norm_layers(self, modules: nn.ModuleDict) -> EncoderLayers:
         return siglip_layers(modules.get_submodule("vision.encoder.layers"))
 
+    def _limit(self, item: Item) -> Any:
+        """The processor's setting for the first resize."""
+        return self._processor.size
+
+    def _first_size(self, item: Item) -> Size:
+        """The processor resizes a picture to this, and then again to whole tiles."""
+        limit = self._limit(item)
+        if not self._processor.do_resize:
+            return item.height, item.width
+        if not limit.get("longest_edge"):
+            return limit["height"], limit["width"]
+        blank = np.broadcast_to(np.uint8(0), (3, item.height, item.width))  # only its shape is read
+        return get_resize_output_image_size(blank, limit["longest_edge"])
+
     def _grid(self, item: Item) -> tuple[int, int]:
-        _, rows, columns = self._processor.get_number_of_image_patches(item.height, item.width, {})
-        return rows, columns
+        """The rows and columns of tiles, or zeros. The longer side is rounded up first, and the other follows."""
+        if item.kind == "video" or not self._processor.do_image_splitting:
+            return 0, 0
+        (height, width), side = self._first_size(item), self._side
+        along, ratio = ceil(max(height, width) / side), width / height
+        if along == 1:
+            return 0, 0
+        if width >= height:
+            return ceil(int(along * side / ratio) / side), along
+        return along, ceil(int(along * side * ratio) / side)
 
     def _tile(self, label: str) -> str:
         return EDGE + label + self.placeholder("image") * self._tile_tokens
@@ -87,9 +123,7 @@ class SmolVLM2(SmolVLM):
         frames = ("\nFrame from {:02}:{:02}:".format(*divmod(int(time), 60)) + self._whole() for time in item.times)
         return opening + "".join(frames) + "\n\n"
 
-    def prepare(self, item: Item, loader: MediaLoader) -> list[Inputs]:
+    def _limit(self, item: Item) -> Any:
         if item.kind != "video":
-            return super().prepare(item, loader)
-        size = getattr(self._processor, "video_sampling", {}).get("video_size", self._processor.max_image_size)
-        settings = {"do_image_splitting": False, "size": size, "return_tensors": "np"}
-        return [{"pixels": self._processor(frame, **settings)["pixel_values"][0]} for frame in loader.pictures(item)]
+            return super()._limit(item)
+        return getattr(self._processor, "video_sampling", {}).get("video_size", self._processor.max_image_size)
