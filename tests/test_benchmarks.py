@@ -128,6 +128,13 @@ def test_media_makes_every_picture_distinct(multimodal, write_rows, tmp_path, ca
     assert re.findall(r"\| (\d+) \| (\d+) \|", printed) == [("5", "5")]  # media_encoded
 
 
+def test_preprocessing(multimodal, monkeypatch):
+    monkeypatch.setattr("benchmarks.preprocessing.SIZES", [(80, 60)])
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    printed = benchmark("preprocessing", "--model", multimodal("idefics3"), "--rounds", 1)
+    assert re.findall(r"^\| 80 x 60 \| (\d) (?:\| [\d.]+ ){3}\| Not run \|$", printed, re.MULTILINE) == ["1", "5"]
+
+
 def test_speech():
     printed = benchmark("speech", "--model", "openai/whisper-tiny", "--clips", 1, "--precisions", "int8", "--rounds", 1)
     tokens, errors = re.search(r"\| prefold:int8 \| [\d.]+ \| 1.00 \| (\d+) \| ([\d.]+)% \|", printed).groups()
