@@ -104,7 +104,6 @@ class Tokenize(Stage):
         groups = {name: settings[name] for name in GROUPS if name in settings}
         options, follows = _task_options(job.options, self._node, groups), self._followed(upstream)
         model = job.models[follows.config.model_key] if follows else job.models.open(options)
-        model.choose_dtype(job.dataset.behaviour)
         if follows:
             earlier, own = follows.config.options, settings["prompt"]
             kept = {name: getattr(earlier.prompt, name) for name in ("chat", *CHAT_CONTROLS) if name not in own}

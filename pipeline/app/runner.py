@@ -81,7 +81,7 @@ def run_job(
                     metrics["rows_reused"] = metrics["rows"]
                 warn_of_one_label(record.folder)
             else:
-                done, device = record.earlier.rows_resumed, job.models.backends[0].device
+                done, device = record.earlier.rows_resumed, job.plan.device
                 if record.update:
                     console.print(f"Updating {url}: {record.update.changes}")
                 else:
@@ -150,7 +150,7 @@ def _introduce(job: Job, console: Console) -> None:
     if hardware.backend == "auto":
         console.print("hardware=auto chose {}, since {}.".format(*detect(hardware.device)))
     models = " and ".join(dict.fromkeys(task.checkpoint.name for task in tasks))
-    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {job.models.backends[0].device}")
+    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {plan.device}")
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     notes = [note for stage in plan.stages.values() for note in stage.plan.notes]

@@ -38,7 +38,9 @@ def plan_job(graph: Graph, job: Job, part: Container[str] | None = None) -> tupl
     for node in nodes:
         planned[node.name] = _plan_stage(stages[node.name], _upstream(node, planned))
     parts = [stage.plan for stage in planned.values()]
-    tasks, backend = plan_tasks(parts), job.models.backends[0]
+    tasks = plan_tasks(parts)
+    # Every model is asked, so that the job notes each new default that one of them goes without.
+    backend, *_ = [model.backend_with(job.dataset.behaviour) for model in job.models.values()]
     plan = Plan(
         options=job.options,
         dataset=job.dataset,
@@ -46,6 +48,7 @@ def plan_job(graph: Graph, job: Job, part: Container[str] | None = None) -> tupl
         tasks=MappingProxyType(tasks),
         output=next((part.output for part in parts if part.output), None),
         backend=backend.name,
+        device=backend.device,
         dtype=backend.dtype,
         cache_dtype=backend.cache_dtype,
         targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),

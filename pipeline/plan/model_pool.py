@@ -94,12 +94,10 @@ class PooledModel:
         self.check_serves(options)
         self.options, self._loader, self._finished = replace(options, media=self.options.media), None, []
 
-    def choose_dtype(self, behaviour: Behaviour) -> None:
-        """Take the number types that a job starts in, whatever an earlier job on this model ended in."""
-        undone = {change for change in self._newer_defaults if not behaviour.has(change)}
-        if undone != self._undone:
-            self._undone = undone
-            self.unload()
+    def backend_with(self, behaviour: Behaviour) -> Backend:
+        """A backend with the number types that a job would start in. The model takes them only when it loads."""
+        undone = self._lacking_in(behaviour)
+        return self.backend if undone == self._undone else backend_for(self.checkpoint, without(undone, self.options))
 
     def media_loader(self, folder: str) -> MediaLoader:
         """The loader that its tasks share. The media encoder is loaded only if a task has asked for this."""
@@ -116,6 +114,9 @@ class PooledModel:
     def load(self, plan: Plan, pool_size: int) -> JobEngine:
         """Build an engine with room for its tasks' largest step. The pool's models divide the memory equally."""
         options = self._engine_options(plan)
+        if (undone := self._lacking_in(plan.dataset.behaviour)) != self._undone:  # also if an earlier job overflowed
+            self._undone = undone
+            self.unload()
         # A GPU's KV pool took all the memory that the previous job's largest step left, so another size needs a reload.
         sampling = replace(options.sampling, seed=0)
         step_size = options.scheduler, sampling, options.speculation, pool_size, bool(self._loader)
@@ -141,6 +142,9 @@ class PooledModel:
             self._engine = OverflowGuard(self._engine, partial(self._widen, assemble))
         self._route = route_of(self._engine.local.model)
         return self._engine
+
+    def _lacking_in(self, behaviour: Behaviour) -> set[Change]:
+        return {change for change in self._newer_defaults if not behaviour.has(change)}
 
     def _widen(self, assemble: Callable[[], JobEngine]) -> JobEngine:
         self._undone.add(FLOAT16)
