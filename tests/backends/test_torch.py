@@ -12,6 +12,7 @@ from pipeline.backends.specs import Attention, KvCacheSpec
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.backend import TorchBackend
 from pipeline.backends.torch.detect import choose_attention
+from pipeline.backends.torch.trials import Trials
 from pipeline.config.validate import validate
 from pipeline.core.masks import mask_words, packed
 from pipeline.core.step import SamplingMetadata, Step
@@ -28,8 +29,9 @@ LAYERS = [Attention(6, KvCacheSpec(2, 24)), Attention(6, KvCacheSpec(2, 24), win
 ON_CPU = {"backend": "cuda", "device": "cpu"}
 
 
-def chosen(generation, dtype=torch.bfloat16, wanted="auto"):
-    return choose_attention(TorchArrays(torch.device("cpu")), generation, dtype, LAYERS, wanted).name
+def chosen(generation, dtype=torch.bfloat16, wanted="auto", layers=LAYERS):
+    device = torch.device("cpu")
+    return choose_attention(TorchArrays(device), Trials(device), generation, dtype, layers, wanted).name
 
 
 @pytest.mark.parametrize(
@@ -45,22 +47,22 @@ def chosen(generation, dtype=torch.bfloat16, wanted="auto"):
         (12, ["FA3", "FA4"], "flash2"),
     ],
 )
-def test_attention_is_both_installed_and_suited(generation, installed, best, monkeypatch):
+def test_attention_is_both_installed_and_suited(generation, installed, best, monkeypatch, caplog):
     activate = registry.activate_flash_attention_impl
     monkeypatch.setattr(registry, "activate_flash_attention_impl", lambda name: name in installed or activate("absent"))
     with flash_kernel.flash_kernel_on_cpu():
         assert chosen(generation) == best
         assert chosen(generation, torch.float32) == chosen(generation, wanted="stock") == "stock"
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("beyond", [Attention(6, KvCacheSpec(1, 512)), Attention(6, KvCacheSpec(2, 24), soft_cap=50)])
 def test_flash_attention_is_chosen_only_for_the_layers_that_it_computes(beyond):
-    xp = TorchArrays(torch.device("cpu"))
     with flash_kernel.flash_kernel_on_cpu():
-        assert choose_attention(xp, 8, torch.bfloat16, [*LAYERS, beyond], "auto").name == "flash2"
-        assert choose_attention(xp, 8, torch.bfloat16, [beyond], "auto").name == "stock"
+        assert chosen(8, layers=[*LAYERS, beyond]) == "flash2"
+        assert chosen(8, layers=[beyond]) == "stock"
         with pytest.raises(Refusal, match="not of a kind that it computes"):
-            choose_attention(xp, 8, torch.bfloat16, [beyond], "flash2")
+            chosen(8, wanted="flash2", layers=[beyond])
 
 
 def without_window(*arguments, **window):
@@ -79,9 +81,10 @@ def not_built(*arguments, **window):
 @pytest.mark.parametrize(
     ("kernel", "fault"), [(without_window, "differ"), (in_base_2, "differ"), (not_built, "no kernel image")]
 )
-def test_a_kernel_that_fails_its_trial_is_passed_over_or_refused(kernel, fault):
+def test_a_kernel_that_fails_its_trial_is_passed_over_or_refused(kernel, fault, caplog):
     with flash_kernel.flash_kernel_on_cpu(kernel):
         assert chosen(8) == "stock"
+        assert "FlashAttention 2 cannot run" in caplog.text and fault in caplog.text
         with pytest.raises(Refusal, match=f"hardware.attention=flash2 cannot run: .*{fault}"):
             chosen(8, wanted="flash2")
 

@@ -75,9 +75,9 @@ class Hardware:
         return SETTINGS[self.name] | {"dtype": dtype}
 
 
-def _never_in_tritons_place(arrays, generation, dtype, layers, wanted):
+def _never_in_tritons_place(arrays, trials, generation, dtype, layers, wanted):
     assert wanted != "auto" or not layers, "Triton's attention was dropped"
-    return choose_attention(arrays, generation, dtype, layers, wanted)
+    return choose_attention(arrays, trials, generation, dtype, layers, wanted)
 
 
 @contextmanager

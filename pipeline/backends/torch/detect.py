@@ -1,6 +1,7 @@
 """Finds the best attention kernel that is installed, suits the GPU, and gives stock PyTorch's answer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.nn.attention as registry
 
 from pipeline.backends.device.operations import DeviceOperations
 from pipeline.backends.device.queries import Queries
-from pipeline.backends.device.trials import DISAGREES, Trial
+from pipeline.backends.device.trials import Trial
 from pipeline.backends.specs import Attention
 from pipeline.backends.torch.arrays import TorchArrays
 from pipeline.backends.torch.attention import StockAttention, TorchAttention
@@ -54,7 +55,7 @@ def open_attention(
         return in_triton()
 
     attention = TorchAttention(DeviceOperations(xp, dtype), cache_dtype, share_prefixes, StockAttention(xp))
-    kernel = choose_attention(xp, generation, getattr(torch, dtype), layers, wanted)
+    kernel = choose_attention(xp, trials, generation, getattr(torch, dtype), layers, wanted)
     attention.fast_kernels = {(layer.heads, layer.cache): kernel for layer in layers}
     return attention
 
@@ -71,48 +72,51 @@ def _triton_obstacle(trials: Trials, options: Options, generation: int, layers: 
 
 
 def choose_attention(
-    xp: TorchArrays, generation: int, dtype: torch.dtype, layers: Sequence[Attention], wanted: str
+    xp: TorchArrays, trials: Trials, generation: int, dtype: torch.dtype, layers: Sequence[Attention], wanted: str
 ) -> FlashAttention | StockAttention:
-    if wanted == "stock":
-        return StockAttention(xp)
-    for name, generations in FLASH_GENERATIONS.items():
-        if wanted in (name, "auto"):
-            kernel = FlashAttention(xp, name)
-            if generation not in generations:
-                fault = "it is not written for this device"
-            elif not (fault := _fault(kernel, xp, dtype, layers)):
-                return kernel
+    """The best FlashAttention that passes its trial on those of the layers whose attention it computes."""
+    for name in (name for name in FLASH_GENERATIONS if wanted in (name, "auto")):
+        kernel, title = FlashAttention(xp, name), name.replace("flash", "FlashAttention ")
+        shapes = _flash_shapes([layer for layer in layers if kernel.computes(layer)])
+        fault = _flash_obstacle(name, generation, dtype, shapes) or _activate(name)
+        if not fault:
+            shape_trials = [(shape, partial(_agrees, kernel, xp, dtype, shape)) for shape in shapes]
             if wanted == name:
-                raise Refusal(f"hardware.attention={name} cannot run: {fault}. Leave it at auto.")
+                fault = next(filter(None, (trials.fault(title, *each) for each in shape_trials)), "")
+            if not fault and all(trials.passes(title, *each) for each in shape_trials):
+                return kernel
+            _activate("flash2")
+        if wanted == name:
+            raise Refusal(f"hardware.attention={name} cannot run: {fault}. Leave it at auto.")
     return StockAttention(xp)
 
 
-def _fault(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, layers: Sequence[Attention]) -> str:
-    """Why the kernel cannot serve those of the layers whose attention it computes, or an empty string if it can."""
+def _flash_shapes(layers: Sequence[Attention]) -> list[Attention]:
+    """What to try for these layers. A window is tried at a length that the trial's prompts exceed."""
+    windowed = (Attention(layer.heads, layer.cache, TRIAL_WINDOW) for layer in layers if layer.window)
+    return list(dict.fromkeys([*(Attention(layer.heads, layer.cache) for layer in layers), *windowed]))
+
+
+def _flash_obstacle(name: str, generation: int, dtype: torch.dtype, shapes: Sequence[Attention]) -> str:
+    """Why this FlashAttention is not even to be tried, or an empty string."""
+    if generation not in FLASH_GENERATIONS[name]:
+        return "it is not written for this device"
     if dtype == torch.float32:
         return "it needs a 16-bit hardware.dtype"
-    layers = [layer for layer in layers if kernel.computes(layer)]
-    if not layers:
-        return "the model's attention is not of a kind that it computes"
-    try:
-        _activate(kernel.name)
-        shapes = {Attention(layer.heads, layer.cache, TRIAL_WINDOW) for layer in layers if layer.window}
-        shapes |= {Attention(layer.heads, layer.cache) for layer in layers}
-        if all(_agrees(kernel, xp, dtype, shape) for shape in shapes):
-            return ""
-        fault = DISAGREES
-    except Exception as error:  # a missing package, a head size that it was not built for, a compiler's failure
-        fault = first_line(error).rstrip(".")
-    _activate("flash2")
-    return fault
+    return "" if shapes else "the model's attention is not of a kind that it computes"
 
 
-def _activate(name: str) -> None:
-    """Versions 3 and 4 take the place of torch's own operator, for the whole process."""
+def _activate(name: str) -> str:
+    """Versions 3 and 4 take the place of torch's own operator, for the whole process. Returns any fault."""
     if name != "flash2":
-        registry.activate_flash_attention_impl(name.replace("flash", "FA"))
+        try:
+            registry.activate_flash_attention_impl(name.replace("flash", "FA"))
+        except Exception as error:  # a package that is missing, or built for another torch
+            _activate("flash2")
+            return first_line(error).rstrip(".")
     elif getattr(registry, "current_flash_attention_impl", lambda: None)():
         registry.restore_flash_attention_impl()
+    return ""
 
 
 def _agrees(kernel: FlashAttention, xp: TorchArrays, dtype: torch.dtype, attention: Attention) -> bool:

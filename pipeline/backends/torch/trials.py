@@ -26,7 +26,7 @@ class Trials(DeviceTrials):
         if (fault := _fault(trial)) and not _still_works(self._device):
             raise Refusal(
                 f"The trial of {name} failed, and this process can no longer use the GPU: {fault}. "
-                "Start again with hardware.triton=false."
+                "Start again with hardware.triton=false, and if that fails too, add hardware.attention=stock."
             )
         return fault
 
