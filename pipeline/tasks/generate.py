@@ -15,6 +15,7 @@ from pipeline.errors import Refusal
 from pipeline.prompts.builder import Prompts
 from pipeline.prompts.chat.reasoning_formats import THINK
 from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tasks.constraints.grammar_cache import GrammarCache
 from pipeline.tasks.decoding.generation import REASONING, TOOL_CALLS, Generation, GenerationSpec
 from pipeline.tasks.task import Requests, Sample, Task, TaskConfig, TaskSpec
 
@@ -31,8 +32,8 @@ class Generate(Task):
         has_lines = config.input_kind == "request lines"
         reads_calls = has_lines or (config.chat.may_call and _is_name_free(TOOL_CALLS, config, notes))
         sampling = replace(options.sampling, json_whitespace=_json_whitespace(config))
-        threads = options.hardware.threads
-        self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls, threads)
+        grammars = GrammarCache(checkpoint, sampling.json_whitespace or "natural", options.hardware.threads)
+        self.generation = Generation(sampling, checkpoint, config.columns, config.chat, reads_calls, grammars)
         fields = [field for field in self.generation.fields if _is_stored(field, config, notes)]
         # The first release wrote compact JSON, and its fingerprint had no such entry.
         identity = {"sampling.json_whitespace": "natural"} if sampling.json_whitespace == "natural" else {}

@@ -14,6 +14,7 @@ from pipeline.engine.params import Prompt
 from pipeline.engine.request import Request
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat.formatter import Chat
+from pipeline.tasks.constraints.grammar_cache import GrammarCache
 from pipeline.tasks.decoding.generation import Generation
 from tests.support.checkpoints import CHAT_TEMPLATE, CONTROL_TOKENS
 
@@ -68,7 +69,9 @@ def encode(checkpoint, text):
 class Asking:
     def __init__(self, checkpoint, columns=(), prompt=None, **sampling):
         self.checkpoint, self.chat = checkpoint, Chat(PromptOptions(**prompt or {}), checkpoint)
-        self.generation = Generation(SamplingOptions(**sampling), checkpoint, columns, self.chat, self.chat.may_call)
+        options = SamplingOptions(**sampling)
+        grammars = GrammarCache(checkpoint, options.json_whitespace or "natural")
+        self.generation = Generation(options, checkpoint, columns, self.chat, self.chat.may_call, grammars)
         self.types = {field.name: field.type for field in self.generation.fields}
 
     def spec_for(self, cells, prompt, sampling=None):

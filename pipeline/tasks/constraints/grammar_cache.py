@@ -22,11 +22,10 @@ CACHE_SIZE = 64
 class GrammarCache:
     """Rows with equal settings get the same `Grammar` object, which lets duplicate rows merge."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, vocabulary: Vocabulary, whitespace: Whitespace, threads: int | None
-    ) -> None:
-        self._checkpoint, self._vocabulary, self._whitespace = checkpoint, vocabulary, whitespace
-        self._threads = threads
+    def __init__(self, checkpoint: Checkpoint, whitespace: Whitespace, threads: int | None = None) -> None:
+        """`threads` compute the masks."""
+        self._checkpoint, self._whitespace, self._threads = checkpoint, whitespace, threads
+        self.vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
         self._warn = warn = Notices("schemas").warn
         self.of_schema = lru_cache(CACHE_SIZE)(lambda text, lead: self.compiler.schema(text, whitespace, lead, warn))
         self.of_regex = lru_cache(CACHE_SIZE)(lambda pattern, lead: self.compiler.regex(pattern, lead))
@@ -36,7 +35,7 @@ class GrammarCache:
     def compiler(self) -> "Compiler":
         from pipeline.tasks.constraints.grammar import Compiler  # so that other jobs never load llguidance
 
-        return Compiler(self._checkpoint, self._vocabulary, self._threads)
+        return Compiler(self._checkpoint, self.vocabulary, self._threads)
 
     def check_call(self, call: dict[str, str], tools: Tools) -> None:
         """Raise `RowError` unless the call names one of the tools, with arguments that fit its schema."""
@@ -57,7 +56,7 @@ class GrammarCache:
     def _of_call(self, tools: Tools, format: CallFormat) -> "Grammar":
         """The grammar of a forced tool call. Raises `RowError`."""
         schemas = {name: self._of_tool(name, tools).closed_schema for name in tools.forced}
-        lark = CallGrammar(format, self._vocabulary, self._whitespace).lark(schemas)
+        lark = CallGrammar(format, self.vocabulary, self._whitespace).lark(schemas)
         try:
             return self.compiler.lark(lark)
         except Unenforceable as error:

@@ -14,6 +14,7 @@ from pipeline.errors import Refusal, RowError
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.prompts.chat.formatter import Chat, ChatSettings
 from pipeline.prompts.tokenized_prompt import Cells
+from pipeline.tasks.constraints.grammar_cache import GrammarCache
 from pipeline.tasks.constraints.schema.arrow_type import JSON, Shape, arrow_type
 from pipeline.tasks.constraints.schema.loading import Unenforceable, read_schema
 from pipeline.tasks.decoding.logit_processors import ProcessorChain, ProcessorFactory, source_hash
@@ -54,13 +55,13 @@ class Generation:
         columns: Sequence[str],
         chat: Chat,
         finds_calls: bool,
-        threads: int | None = None,
+        grammars: GrammarCache,
     ) -> None:
-        self._chat = chat
+        self._chat, self._grammars = chat, grammars
         self._is_speech = bool(checkpoint.transcription)
         if problem := conflict(sampling, self._is_speech):
             raise Refusal(f"{problem}.")
-        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls, threads)
+        self._outputs = OutputSpecFactory(sampling, checkpoint, chat, finds_calls, grammars)
         budget = sampling.max_reasoning_tokens
         if budget is not None and not self._outputs.reasoning_format:
             raise Refusal(
@@ -81,7 +82,7 @@ class Generation:
                 raise Refusal(f"{problem}.")
             grammar = self._outputs.spec_for(self.sampling, chat.defaults, []).grammar
             if sampling.json_schema_column:
-                _ = self._outputs.grammars.compiler  # refuse an unsuitable tokenizer now, and not row by row
+                _ = grammars.compiler  # refuse an unsuitable tokenizer now, and not row by row
         except Unenforceable as error:
             raise Refusal(f"sampling.{'regex' if sampling.regex else 'json_schema'} {error}.") from None
         except RowError as error:
@@ -153,7 +154,7 @@ class Generation:
                 calls = [call for block in parts.calls for call in parse_calls(format, block, output.tools.parameters)]
                 values |= {"generated_text": parts.answer, "tool_calls": calls}
                 for call in calls:
-                    self._outputs.grammars.check_call(call, output.tools)
+                    self._grammars.check_call(call, output.tools)
             elif output.grammar:
                 values["parsed"] = output.grammar.parse(output.json_start + parts.answer, spec.shape)
         except RowError as error:

@@ -17,7 +17,6 @@ from pipeline.prompts.chat.formatter import Chat, ChatSettings
 from pipeline.prompts.chat.reasoning_formats import THINK, ReasoningFormat
 from pipeline.prompts.chat.tools import Tools
 from pipeline.prompts.tokenizing.detokenizer import Detokenizer
-from pipeline.prompts.tokenizing.vocabulary import Vocabulary
 from pipeline.tasks.constraints.grammar_cache import CACHE_SIZE, GrammarCache
 from pipeline.tasks.decoding.output_parser import OutputParser
 from pipeline.tasks.decoding.reasoning import Phase, ReasoningBudget, ReasoningTokens, ReasonThenAnswer
@@ -60,11 +59,10 @@ class OutputSpecFactory:
     """Makes and caches the `OutputSpec` of each row of one task. Raises `Refusal` for an unsuitable tokenizer."""
 
     def __init__(
-        self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, finds_calls: bool, threads: int | None
+        self, sampling: SamplingOptions, checkpoint: Checkpoint, chat: Chat, finds_calls: bool, grammars: GrammarCache
     ) -> None:
         self._checkpoint, self._chat, self._finds_calls = checkpoint, chat, finds_calls
-        self._vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
-        self.grammars = GrammarCache(checkpoint, self._vocabulary, sampling.json_whitespace or "natural", threads)
+        self._grammars, self._vocabulary = grammars, grammars.vocabulary
         self._tags_of = cache(lambda format: ReasoningTokens(format, checkpoint, self._vocabulary))
         self._cached = lru_cache(CACHE_SIZE)(self._new_spec)
         self.reasoning_format: ReasoningFormat | None = None
@@ -162,16 +160,16 @@ class OutputSpecFactory:
     def _grammar(self, key: _Key) -> "tuple[Grammar | None, str]":
         """The answer's grammar, if it has one, and the whitespace that may come before the answer."""
         if key.tools and key.tools.forced:
-            return self.grammars.of_call(key.tools, self._call_format), ""
+            return self._grammars.of_call(key.tools, self._call_format), ""
         if key.schema:
-            return self.grammars.of_schema(key.schema, key.lead), key.lead
+            return self._grammars.of_schema(key.schema, key.lead), key.lead
         if not key.regex:
             return None, key.lead
         if key.continues and key.lead and not key.heals:
-            exact = self.grammars.of_regex(key.regex, "")
+            exact = self._grammars.of_regex(key.regex, "")
             if not forbids_all(both(bytes(exact().allowed()), self._space_mask)):  # the regex allows a leading space
                 return exact, ""
-        return self.grammars.of_regex(key.regex, key.lead), key.lead
+        return self._grammars.of_regex(key.regex, key.lead), key.lead
 
     @cached_property
     def _call_format(self) -> formats.CallFormat:
