@@ -75,7 +75,6 @@ class WeightLoader(Protocol):
 
     quantised_precisions: Sequence[str]  # the values of `model.precision` that it takes for a quantised checkpoint
     has_short_sums: bool  # whether `model.short_sums` changes its matrices
-    in_integers: bool  # whether products and attention both are. Only then may a speed-up change a media model's bits
 
     def table(self, weight: Weight, tied_to: Matrix | None = None) -> Table:
         """An embedding table. `tied_to` is a matrix of the same weight, whose memory the table may share."""

@@ -1,12 +1,21 @@
 """One forward pass and its outputs, as plain data. The scheduler fills a `Step`, and a model runs it."""
 
+import struct
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 _COUNTING = array("i", range(2**13))
-_integers = array("i").__copy__
+
+
+def _no_integers() -> "array[int]":
+    return array("i")
+
+
+def packed_integers(values: list[int]) -> "array[int]":
+    """A list as an array. This is quicker than the array's own conversion."""
+    return array("i", struct.pack(f"{len(values)}i", *values))
 
 
 def consecutive(start: int, end: int) -> "array[int]":
@@ -161,11 +170,11 @@ class Step:
 
     # One entry for each token. A slot is page * page_size + offset. With overlap scheduling, ~i is a placeholder for
     # the i-th output of the step before, here and in `SamplingMetadata.penalised`.
-    tokens: "array[int]" = field(default_factory=_integers)
-    positions: "array[int]" = field(default_factory=_integers)
-    slots: "array[int]" = field(default_factory=_integers)
-    table_starts: "array[int]" = field(default_factory=_integers)  # where its page table starts in `pages`
-    pages: "array[int]" = field(default_factory=_integers)
+    tokens: "array[int]" = field(default_factory=_no_integers)
+    positions: "array[int]" = field(default_factory=_no_integers)
+    slots: "array[int]" = field(default_factory=_no_integers)
+    table_starts: "array[int]" = field(default_factory=_no_integers)  # where its page table starts in `pages`
+    pages: "array[int]" = field(default_factory=_no_integers)
     # If sliding-window layers have a pool of their own, their page for each page of the main one. Read it at once.
     window_pages: "array[int] | None" = None
     prompt_tokens: int = 0  # how many of the tokens are prefill
@@ -187,20 +196,20 @@ class Step:
     state_loads: list[tuple[int, StateRows]] = field(default_factory=list)  # slots to fill before any span runs
 
     # Slots to fill from the host or storage, before a layer writes. `wait_for_layer` returns that layer's rows.
-    load_slots: "array[int]" = field(default_factory=_integers)
+    load_slots: "array[int]" = field(default_factory=_no_integers)
     wait_for_layer: Callable[[int], Any] | None = None
     # Slots to copy after this step's KV is written, and before it is read.
-    copy_from: "array[int]" = field(default_factory=_integers)
-    copy_to: "array[int]" = field(default_factory=_integers)
+    copy_from: "array[int]" = field(default_factory=_no_integers)
+    copy_to: "array[int]" = field(default_factory=_no_integers)
 
     # Indexes of the tokens whose logits are wanted, and what to do with each. Samples of one prompt repeat an index.
-    logits_indexes: "array[int]" = field(default_factory=_integers)
+    logits_indexes: "array[int]" = field(default_factory=_no_integers)
     sampling: list[SamplingMetadata] = field(default_factory=list)
     uniforms: "array[float]" = field(default_factory=lambda: array("d"))  # the noise of each, in [0, 1). Empty is zeros
     # Waits for the step before, and gives its requests their outputs. It must come before any `settle`.
     catch_up: Callable[[], None] | None = None
     top_logprobs: int | None = None  # None when no logprob is wanted
-    state_indexes: "array[int]" = field(default_factory=_integers)  # of the tokens whose last hidden state is wanted
+    state_indexes: "array[int]" = field(default_factory=_no_integers)  # of the tokens whose last hidden state is wanted
 
     @property
     def output_indexes(self) -> "array[int]":

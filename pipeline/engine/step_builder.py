@@ -1,11 +1,10 @@
 """Packs the tokens that the scheduler picks into a `Step`, and records which request gets each of its outputs."""
 
-import struct
 from array import array
 from itertools import accumulate
 
 from pipeline.cache.pool import PagePool
-from pipeline.core.step import InputEmbeddings, Step, consecutive
+from pipeline.core.step import InputEmbeddings, Step, consecutive, packed_integers
 from pipeline.engine.noise import uniforms
 from pipeline.engine.request import Request
 
@@ -32,7 +31,7 @@ class StepBuilder:
             step.slots.append(pages[start // size] * size + start % size)
             step.table_starts.append(len(step.pages))
         else:
-            step.tokens += _packed(request.tokens[start:end])
+            step.tokens += packed_integers(request.tokens[start:end])
             step.positions += consecutive(start, end)
             step.slots.extend(self._pool.slots(pages, start, end))
             step.table_starts += array("i", [len(step.pages)]) * (end - start)
@@ -65,10 +64,10 @@ class StepBuilder:
             placeholders.append(placeholder)
             placeholder -= 1
             request.num_computed = request.next_output = position + 1
-        step.tokens += _packed(tokens)
-        step.positions += _packed(positions)
-        step.slots += _packed(slots)
-        step.table_starts += _packed([*accumulate(map(len, tables), initial=len(step.pages))][:-1])
+        step.tokens += packed_integers(tokens)
+        step.positions += packed_integers(positions)
+        step.slots += packed_integers(slots)
+        step.table_starts += packed_integers([*accumulate(map(len, tables), initial=len(step.pages))][:-1])
         step.pages.frombytes(b"".join(tables))
         step.logits_indexes += consecutive(first, len(step.tokens))
         step.uniforms += uniforms(seeds, positions)
@@ -147,8 +146,3 @@ def describe_span(step: Step, request: Request, start: int, end: int, at: int) -
         step.long_context.append((at, end - start))
     if request.prompt.adapter:
         step.adapters.setdefault(request.prompt.adapter, []).extend(range(at, at + end - start))
-
-
-def _packed(integers: list[int]) -> "array[int]":
-    """This is quicker than the array's own conversion."""
-    return array("i", struct.pack(f"{len(integers)}i", *integers))

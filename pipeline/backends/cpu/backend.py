@@ -40,7 +40,7 @@ class CpuBackend:
         model = options.model
         self.weights = CpuWeightLoader(kernels, model.precision, model.short_sums, self.cache_dtype, threads)
         self.arithmetic = f"cpu {ordinary_set(instruction_set)}" + (" short sums" if self.weights.sums_short else "")
-        self.ops = CpuOperations(kernels)
+        self.ops = CpuOperations(kernels, self.weights.in_integers)
         self.caches = CpuCaches(kernels, self.cache_dtype)
         self.attention = CpuAttention(kernels, self.caches, options.scheduler.share_attention)
         self.recurrence = CpuRecurrence(kernels)

@@ -44,8 +44,10 @@ def _transformed(logits: Floats, transform: LogitTransform | None) -> Floats:
 
 
 class CpuOperations:
-    def __init__(self, kernels: native.Device) -> None:
-        self._kernels = kernels
+    """A model `in_integers` gets the encoders' kernels for layer norms and GELU, faster but with other bits."""
+
+    def __init__(self, kernels: native.Device, in_integers: bool = False) -> None:
+        self._kernels, self._in_integers = kernels, in_integers
 
     def upload(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
         return values
@@ -64,6 +66,8 @@ class CpuOperations:
     def linear(
         self, x: Floats, matrix: native.Matrix, norm: Norm | None = None, add_to: Floats | None = None
     ) -> Floats:
+        if self._in_integers and isinstance(norm, LayerNorm):
+            x, norm = self._kernels.normalise(x, norm.weight, norm.epsilon, norm.bias, None), None
         x, rms_norm = _apply_layer_norm(x, norm)
         return self._kernels.linear(x, matrix, rms_norm, add_to)
 
@@ -90,7 +94,10 @@ class CpuOperations:
         return gates.gate(x, activation, values)
 
     def gelu(self, x: Floats) -> Floats:
-        self._kernels.gelu(x)
+        if self._in_integers:
+            self._kernels.activate(x, "gelu", False)
+        else:
+            self._kernels.gelu(x)
         return x
 
     def join(self, parts: Sequence[Floats]) -> Floats:

@@ -85,6 +85,7 @@ class CpuWeightLoader:
         threads: int = 1,
     ) -> None:
         self._kernels, self._precision, self._threads = kernels, precision, threads
+        # Whether products and attention both are. Only then may a speed-up change a media model's released bits.
         self.in_integers = precision in ("int8", "int4") and cache_dtype == "k16v8"
         self.has_short_sums = precision in SHORT_FORMATS and kernels.instruction_set == "avx2"
         self.sums_short = short_sums and self.has_short_sums

@@ -24,7 +24,7 @@ class MlxWeightLoader:
     """Evaluates each weight as it loads, so that its source is freed and any thread may use it."""
 
     quantised_precisions = ("full",)  # MLX's products do not round activations to integers
-    has_short_sums = in_integers = False
+    has_short_sums = False
 
     def __init__(self, xp: MlxArrays, dtype: str, precision: str, on_gpu: bool, on_metal: bool) -> None:
         self._xp, self._dtype, self._precision, self._on_gpu, self._on_metal = xp, dtype, precision, on_gpu, on_metal

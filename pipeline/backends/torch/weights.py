@@ -26,7 +26,7 @@ Pieces = Sequence[Weight]  # of one matrix, in the order of its rows and all of 
 
 class TorchWeightLoader:
     quantised_precisions = ("full",)  # `int8` would round the activations, and these products never do
-    has_short_sums = in_integers = False
+    has_short_sums = False
 
     def __init__(self, ops: FusedOperations, precision: str, trials: Trials) -> None:
         self._ops, self._xp, self._dtype, self._precision = ops, ops.xp, ops.dtype, precision

@@ -5,7 +5,7 @@ and language detection share them as they would any prefix. The text tokens foll
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline.backends.protocols import Activations, AttentionPlan, Backend, Batch, Buffer, Matrix, Norm, RopeTable
 from pipeline.backends.specs import CacheSpec
-from pipeline.core.step import PendingOutputs, Step
+from pipeline.core.step import PendingOutputs, Step, packed_integers
 from pipeline.models.architecture import Architecture
 from pipeline.models.layers.rope import no_rope
 from pipeline.models.loading.weights import Weights
@@ -65,9 +65,9 @@ class WhisperDecoder(PagedModel):
     def prepare(self, step: Step) -> TextInputs:
         attention, upload = self.backend.attention, self.backend.ops.upload
         first_text = self.architecture.encoder_positions
-        positions = _integers(position - first_text for position in step.positions)
-        text_tables = _integers(start + first_text // step.page_size for start in step.table_starts)
-        last_audio = _integers([self._config.max_source_positions - 1] * len(positions))
+        positions = packed_integers([position - first_text for position in step.positions])
+        text_tables = packed_integers([start + first_text // step.page_size for start in step.table_starts])
+        last_audio = packed_integers([self._config.max_source_positions - 1] * len(positions))
         # Self-attention skips the audio's pages. Cross-attention puts every query at the audio's last position.
         views = replace(step, positions=positions, table_starts=text_tables), replace(step, positions=last_audio)
         own, cross = (attention.plan(attention.prepare(view), self._attention) for view in views)
@@ -80,22 +80,12 @@ class WhisperDecoder(PagedModel):
         ops, attention = self.backend.ops, self.backend.attention
         x = ops.embed(self.embedding, text.tokens) + ops.embed(self._positions, text.positions)
         for layer, cache in self._loaded_layers(text.batch):
-            queries = attention.write_kv(cache, self._linear(x, layer.qkv, layer.attention_norm), text.batch, text.rope)
+            queries = attention.write_kv(cache, ops.linear(x, layer.qkv, layer.attention_norm), text.batch, text.rope)
             x = ops.linear(attention.attend(cache, queries, text.self_attention), layer.attention_output, add_to=x)
-            queries = self._linear(x, layer.cross_query, layer.cross_norm)
+            queries = ops.linear(x, layer.cross_query, layer.cross_norm)
             x = ops.linear(attention.attend(cache, queries, text.cross_attention), layer.cross_output, add_to=x)
-            x = ops.linear(self._gelu(self._linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
+            x = ops.linear(ops.gelu(ops.linear(x, layer.up, layer.mlp_norm)), layer.down, add_to=x)
         return None if text.logits_indexes is None else x[text.logits_indexes]
-
-    def _linear(self, x: Activations, matrix: Matrix, norm: Norm) -> Activations:
-        """An encoder's kernels for norms and GELU are faster, and round differently."""
-        if self.backend.weights.in_integers:
-            return self.backend.ops.linear(self.backend.encoding.normalise(x, norm), matrix)
-        return self.backend.ops.linear(x, matrix, norm)
-
-    def _gelu(self, x: Activations) -> Activations:
-        backend = self.backend
-        return backend.encoding.activate(x, "gelu", False) if backend.weights.in_integers else backend.ops.gelu(x)
 
     def _execute(self, step: Step) -> PendingOutputs:
         """Split the step in two passes. The first one loads from the lower tiers, and the last makes the copies."""
@@ -146,10 +136,6 @@ class WhisperDecoder(PagedModel):
         return self.backend.weights.norm(weight, self.architecture.norm_epsilon, bias)
 
 
-def _integers(values: Iterable[int]) -> "array[int]":
-    return array("i", values)
-
-
 def _only(step: Step, is_kept: NDArray[np.bool_]) -> Step:
     """The part of a step that concerns these of its tokens."""
     if is_kept.all():
@@ -165,7 +151,7 @@ def _only(step: Step, is_kept: NDArray[np.bool_]) -> Step:
         positions=kept(step.positions),
         slots=kept(step.slots),
         table_starts=kept(step.table_starts),
-        logits_indexes=_integers(moved[at] for at in step.logits_indexes if is_kept[at]),
+        logits_indexes=packed_integers([moved[at] for at in step.logits_indexes if is_kept[at]]),
         sampling=[metadata for at, metadata in zip(step.logits_indexes, step.sampling, strict=True) if is_kept[at]],
         uniforms=array("d", (u for at, u in zip(step.logits_indexes, step.uniforms, strict=False) if is_kept[at])),
         embeddings=[span._replace(at=int(moved[span.at])) for span in step.embeddings if is_kept[span.at]],
