@@ -1,31 +1,14 @@
 """Times OpenVINO GenAI on the job given as JSON on standard input, and prints the result as JSON."""
 
 import json
-import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino
 import openvino_genai
-
-# Left to itself, OpenVINO multiplies in bfloat16 wherever the processor can.
-VARIANTS = {
-    "float32": ("fp16", {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32"}),
-    "default": ("fp16", {"KV_CACHE_PRECISION": "f16"}),
-    "int8": ("int8", {}),
-}
-
-
-def exported(model: str, weights: str, scratch: str) -> Path:
-    folder = Path(scratch, f"openvino-{weights}-{model.replace('/', '-')}")
-    if not (folder / "openvino_model.xml").exists():
-        exporter = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", model]
-        options = ["--task", "text-generation-with-past", "--weight-format", weights]
-        subprocess.run([*exporter, *options, str(folder)], check=True, stdout=sys.stderr)
-    return folder
+from openvino_export import VARIANTS, exported
 
 
 def generate(engine: Any, prompts: list[list[int]], tokens: int, rows_in_flight: int, paced: bool) -> int:
@@ -52,7 +35,7 @@ def main(job: dict[str, Any]) -> None:
     scheduler.cache_size = 4  # GB
     scheduler.max_num_seqs = job["rows_in_flight"]
     scheduler.max_num_batched_tokens = job["step_tokens"]
-    folder = exported(job["model"], weights, job["scratch"])
+    folder = exported(job["model"], weights, job["scratch"], "text-generation-with-past", "openvino_model.xml")
     engine = openvino_genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
 
     generate(engine, [job["warm_up"]], 4, 1, False)

@@ -5,7 +5,6 @@ the encoder is run here, at a fixed shape and once for each file.
 """
 
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,26 +13,12 @@ from typing import Any
 import numpy as np
 import openvino
 import torch
+from openvino_export import VARIANTS, exported
 from optimum.intel import OVModelForVisualCausalLM
 from transformers import AutoTokenizer, Idefics3ImageProcessor
 from transformers.image_utils import load_image
 
-# Left to itself, OpenVINO multiplies in bfloat16 wherever the processor can.
-VARIANTS = {
-    "float32": ("fp16", {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32"}),
-    "default": ("fp16", {"KV_CACHE_PRECISION": "f16"}),
-    "int8": ("int8", {}),
-}
 ENCODER_FILE = "openvino_vision_embeddings_model.xml"
-
-
-def exported(model: str, weights: str, scratch: str) -> Path:
-    folder = Path(scratch, f"openvino-{weights}-{model.replace('/', '-')}")
-    if not (folder / ENCODER_FILE).exists():
-        exporter = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", model]
-        options = ["--task", "image-text-to-text", "--weight-format", weights]
-        subprocess.run([*exporter, *options, str(folder)], check=True, stdout=sys.stderr)
-    return folder
 
 
 class Encoder:
@@ -74,7 +59,7 @@ def generate(model: Any, tokenizer: Any, prompts: list[str], embeddings: torch.T
 
 def main(job: dict[str, Any]) -> None:
     weights, properties = VARIANTS[job["variant"]]
-    folder = exported(job["model"], weights, job["scratch"])
+    folder = exported(job["model"], weights, job["scratch"], "image-text-to-text", ENCODER_FILE)
     torch.set_num_threads(1)  # or its idle threads spin against OpenVINO's
     model = OVModelForVisualCausalLM.from_pretrained(folder, ov_config=properties, compile=False)
     encoder = Encoder(folder, model.config.vision_config, properties | {"NUM_STREAMS": str(job["streams"])})
