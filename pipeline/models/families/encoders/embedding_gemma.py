@@ -6,17 +6,13 @@ from functools import cached_property
 from pipeline.backends.specs import TextAttention
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
-from pipeline.models.families.encoders.family import EncoderFamily
-from pipeline.models.layers.rope import read_rope, usable_context
+from pipeline.models.families.encoders.family import RopeEncoderFamily
+from pipeline.models.layers.rope import read_rope
 from pipeline.models.text_encoder.spec import BranchNorms, EncoderMlpSpec, EncoderSpec, SelfAttentionSpec
 
 
-class EmbeddingGemma(EncoderFamily):
+class EmbeddingGemma(RopeEncoderFamily):
     activation_key = "hidden_activation"
-
-    @property
-    def context_length(self) -> int:
-        return usable_context(self.config, super().context_length)
 
     @property
     def norm_epsilon(self) -> float:

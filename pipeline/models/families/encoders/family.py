@@ -6,6 +6,7 @@ from typing import Any
 from pipeline.backends.specs import EncoderActivation, TextAttention
 from pipeline.errors import Refusal
 from pipeline.models.architecture import Architecture
+from pipeline.models.layers.rope import usable_context
 from pipeline.models.text_encoder.spec import EncoderMlpSpec, EncoderSpec, SelfAttentionSpec
 
 ACTIVATIONS: dict[str, EncoderActivation] = {
@@ -72,3 +73,11 @@ class EncoderFamily(ABC):
         if (name := getattr(self.config, self.activation_key)) not in ACTIVATIONS:
             raise Refusal(f"The encoder's activation is {name}, which is not supported.")
         return ACTIVATIONS[name]
+
+
+class RopeEncoderFamily(EncoderFamily):
+    """It has no table of positions, so its RoPE decides how long a text may be."""
+
+    @property
+    def context_length(self) -> int:
+        return usable_context(self.config, super().context_length)

@@ -2,17 +2,13 @@
 
 from dataclasses import replace
 
-from pipeline.models.families.encoders.family import EncoderFamily
-from pipeline.models.layers.rope import read_rope, usable_context
+from pipeline.models.families.encoders.family import RopeEncoderFamily
+from pipeline.models.layers.rope import read_rope
 from pipeline.models.text_encoder.spec import BranchNorms, EncoderMlpSpec, EncoderSpec, SelfAttentionSpec
 
 
-class ModernBert(EncoderFamily):
+class ModernBert(RopeEncoderFamily):
     activation_key = "hidden_activation"
-
-    @property
-    def context_length(self) -> int:
-        return usable_context(self.config, super().context_length)
 
     @property
     def norm_epsilon(self) -> float:
