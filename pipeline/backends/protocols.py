@@ -89,7 +89,8 @@ class WeightLoader(Protocol):
     ) -> Matrix:
         """Stack `parts` by rows. Each may be plain, or quantised in a layout of its own.
 
-        A `gated` product is silu(first half) * second half. `exact` ignores `model.precision`.
+        A `gated` product is silu(first half) * second half. `exact` ignores `model.precision`. `int8_form` is for a
+        backend whose `int8` also rounds activations: "int16" says that this matrix's inputs would not bear that.
         """
 
     def experts(

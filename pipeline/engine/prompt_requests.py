@@ -89,7 +89,10 @@ class ScoreRequest(EveryPositionRequest):
 
 
 class MeanPoolingRequest(EveryPositionRequest):
-    """The mean hidden state. A position's result is the running sum, so chunks and copies cannot reorder additions."""
+    """The mean hidden state. A position's result is the running sum, so chunks and copies cannot reorder additions.
+
+    A row thus adds only its own positions, where a `PoolingRequest` would add up a shared prefix again for every row.
+    """
 
     wants_states = True
 
