@@ -109,14 +109,17 @@ class ConstrainedRequest(Request):
         if not (forced := self._constraint.forced() if self._constraint else []):
             return
         wants_logprobs = sampling.logprobs is not None and sampling.logprobs_mode == "raw"
-        self._is_overtaken = bool(self.output_placeholders) and not wants_logprobs
+        is_launched = bool(self.output_placeholders)
         self.output_placeholders.clear()
         for token in forced:
             self._num_unscored += wants_logprobs
             if reason := self._append(TokenOutput(token, 0.0, [(token, 0.0)])):
                 break
+        # The step in flight can score the first forced token, unless they have made the sequence too long for its RoPE.
+        self._is_overtaken = is_launched and (not wants_logprobs or self.outgrew_rope)
         if wants_logprobs:
             self._pending_finish = reason
+            self.next_output -= self._is_overtaken
         elif reason:
             self._finish(reason)
         else:
