@@ -25,6 +25,7 @@ from pipeline.errors import BrokenRun, Interrupted, PipelineError, Refusal
 from pipeline.estimate.job import estimate_job, options_to_estimate
 from pipeline.inputs.dataset import Dataset
 from pipeline.plan.fingerprint import identity_of
+from pipeline.plan.idle_options import notes_on_idle_options
 from pipeline.plan.job import Job
 from pipeline.plan.model_pool import Keeper
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
@@ -154,7 +155,7 @@ def _introduce(job: Job, console: Console) -> None:
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     notes = [note for stage in plan.stages.values() for note in stage.plan.notes]
-    notes += [note for model in job.models.values() for note in model.notes]
+    notes += [note for model in job.models.values() for note in model.notes] + notes_on_idle_options(plan)
     notes += [note for task in reversed(list(plan.tasks.values())) for note in reasoning_warnings(task.chat)]
     for note in dict.fromkeys([*notes, *job.dataset.behaviour.notes()]):
         logging.getLogger("prefold").warning(f"Note: {note}")
