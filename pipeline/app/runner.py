@@ -87,6 +87,7 @@ def run_job(
                     console.print(f"Updating {url}: {record.update.changes}")
                 else:
                     console.print(f"Resuming in {url}, where {done:,} rows are done" if done else f"Writing to {url}")
+                _note_other_arithmetic(job)
                 opening = f"Started on {device}, with {done:,} of {job.dataset.rows:,} rows done."
                 with logged(opening, warnings, record.add_to_log):
                     metrics = _execute(job, operators, executor, console)
@@ -161,6 +162,16 @@ def _introduce(job: Job, console: Console) -> None:
         logging.getLogger("prefold").warning(f"Note: {note}")
     for warning in dict.fromkeys(warning for stage in plan.stages.values() for warning in stage.plan.warnings):
         logging.getLogger("prefold").warning(f"Warning: {warning}")
+
+
+def _note_other_arithmetic(job: Job) -> None:
+    """The fingerprint leaves out the instruction set, so that a job can be finished on another machine."""
+    first, own = job.record.first_arithmetic, job.plan.arithmetic
+    if first and first != own and job.options.executor.backend == "local":
+        logging.getLogger("prefold").warning(
+            f"Note: this folder was begun on {first}, and goes on with {own}. The two round differently, so an answer "
+            "may depend on which computed it. For one rounding throughout, add output.overwrite=true."
+        )
 
 
 def _executor(job: Job, operators: list[Operator]) -> LocalExecutor | RayExecutor:

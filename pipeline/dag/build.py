@@ -49,6 +49,7 @@ def plan_job(graph: Graph, job: Job, part: Container[str] | None = None) -> tupl
         output=next((part.output for part in parts if part.output), None),
         backend=backend.name,
         device=backend.device,
+        arithmetic=backend.arithmetic,
         dtype=backend.dtype,
         cache_dtype=backend.cache_dtype,
         targets=MappingProxyType({name: node.target for name, node in graph.nodes.items()}),

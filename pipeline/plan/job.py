@@ -57,7 +57,10 @@ class Job:
         config["hardware"]["dtype"], config["cache"]["dtype"] = plan.dtype, plan.cache_dtype
         identity, layout, files = identity_of(plan), self.output.layout, row_file_hashes(plan)
         rows = RowIdentity(plan, layout, files)
-        return JobRecord(self.options, config, identity, self.dataset, layout, files, rows, self.output.answer)
+        arithmetic = plan.arithmetic if self.options.executor.backend == "local" else None  # workers have their own
+        return JobRecord(
+            self.options, config, identity, self.dataset, layout, files, rows, self.output.answer, arithmetic
+        )
 
     def row_bytes(self, chunk: Chunk) -> int:
         """An estimate of what one of these rows takes of a window. Each sample has its own copy of the cells."""

@@ -148,8 +148,9 @@ class Plan:
     stages: Mapping[str, PlannedStage]  # in topological order
     tasks: Mapping[str, PlannedTask]
     output: Output | None  # None on a cluster's worker, which plans no write stage
-    backend: str  # the first model's, as are the device and the two number types
+    backend: str  # the first model's, as are the next four
     device: str
+    arithmetic: str
     dtype: str
     cache_dtype: str
     targets: Mapping[str, Any]  # the class or function of each node of the DAG

@@ -62,8 +62,12 @@ class JobRecord:
         media_hashes: NDArray[np.uint64] | None,
         hasher: RowHasher,
         answer: str | None = None,
+        arithmetic: str | None = None,
     ) -> None:
-        """`media_hashes` has, for each row, a hash of the files that it names. `answer` is the DAG's last answer."""
+        """`media_hashes` has, for each row, a hash of the files that it names. `answer` is the DAG's last answer.
+
+        `arithmetic` is that of the backend which computes the rows, if that is known.
+        """
         self.folder = ResultFolder(folder_for(identity, options.output, dataset.name))
         self.resume_state = ResumeState(self.folder, layout)
         self.update: Update | None = None  # set by `claim` if the dataset has changed. Nothing is then resumed
@@ -82,6 +86,7 @@ class JobRecord:
             "rows_total": dataset.rows,
             "behaviour_version": dataset.behaviour.version,
             "answer": answer,
+            "arithmetic": arithmetic,
             "config": config,
         }
 
@@ -89,6 +94,11 @@ class JobRecord:
     def earlier(self) -> ResumeState | Update:
         """Either says how many rows need not be computed, and how many of those have failed."""
         return self.update or self.resume_state
+
+    @property
+    def first_arithmetic(self) -> str | None:
+        """The arithmetic that computed the folder's first rows, if it is known. A later run may have another."""
+        return self._content.get("arithmetic")
 
     def claim(self) -> dict[str, Any] | None:
         """Lock the folder and find what is left to do, changing no row. Returns the metrics if the job is complete."""
@@ -106,6 +116,8 @@ class JobRecord:
             if stored:
                 self._content |= {key: stored[key] for key in ("generation", "spare_bytes") if key in stored}
             metrics = self._go_on_from(stored) if stored else None
+            if stored and self.earlier.rows_resumed:
+                self._content["arithmetic"] = stored.get("arithmetic")
             if stored and metrics and self._options.update and not read_hashes(self.folder, stored["fingerprint"]):
                 write_hashes(self.folder, self._hasher.of_dataset, stored["fingerprint"])  # for the next update
         except BrokenRun as error:
