@@ -79,8 +79,11 @@ def random_shaped(shape: dict[str, Any], tokenizer_of: str, folder: Path) -> Pat
     return folder
 
 
-def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
-    """A dense model in bfloat16, at the speed of the disk and with no download. Its tokenizer has only a few words."""
+def save_quickly(shape: dict[str, Any], folder: Path, extra: dict[str, Any] | None = None) -> Path:
+    """A dense model in bfloat16, at the speed of the disk and with no download. Its tokenizer has only a few words.
+
+    It also gets weights with the names and shapes of the `extra` tensors.
+    """
     import torch
     from tokenizers import Tokenizer, models
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -94,11 +97,12 @@ def save_quickly(shape: dict[str, Any], folder: Path) -> Path:
     config.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<end>": 0, "yes": 1, "no": 2}, unk_token="<end>"))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
-    _write_weights(dict(model.named_parameters()), config.initializer_range, folder / "model.safetensors")
+    parameters = dict(model.named_parameters()) | (extra or {})
+    write_weights(parameters, config.initializer_range, folder / "model.safetensors")
     return folder
 
 
-def _write_weights(parameters: dict[str, Any], deviation: float, file: Path) -> None:
+def write_weights(parameters: dict[str, Any], deviation: float, file: Path) -> None:
     """Drawing billions of numbers takes minutes, so each matrix is cut from one long draw, at a place of its own.
 
     The safetensors library would need every tensor in memory, and making those takes longer than writing them.

@@ -1,7 +1,8 @@
-"""Each kind of speculation against plain decoding."""
+"""Each kind of speculation against plain decoding, or with --heads what the trained heads cost in full steps."""
 
 from statistics import median
 
+from benchmarks.draft_heads import SHAPES, compare_full_steps
 from benchmarks.workloads import argument_parser, chosen_workloads, count
 
 
@@ -9,7 +10,13 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--methods", nargs="+", choices=["ngram", "draft"], default=["ngram", "draft"])
     parser.add_argument("--rounds", type=count, default=3)
+    parser.add_argument("--heads", nargs="+", choices=SHAPES, help="time these on shapes and rows of their own")
+    parser.add_argument("--precision", default="full", help="for --heads")
+    parser.add_argument("--small", action="store_true", help="for --heads: tiny shapes, to see that it runs")
     arguments = parser.parse_args()
+    if arguments.heads:
+        compare_full_steps(arguments.heads, arguments.precision, arguments.small)
+        return
 
     print(
         "| Workload | `speculation=` | Seconds | Times as fast | Steps | Guesses accepted |\n|---|---|--:|--:|--:|--:|"

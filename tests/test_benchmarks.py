@@ -182,6 +182,13 @@ def test_samples():
     assert len(re.findall(r"^\| \d+ \|", benchmark("samples", "--shrink", 100), re.MULTILINE)) == 2
 
 
+def test_draft_heads():
+    printed = benchmark("speculation", "--heads", "mtp", "eagle", "--small")
+    rows = [line for line in printed.splitlines() if "| small |" in line]
+    assert len(rows) == 2
+    assert all(row.endswith("| 0 |") for row in rows)  # the steps were full
+
+
 def test_speculation(small):
     printed = benchmark("speculation", *small, "--rounds", 1, "--methods", "ngram")
     assert re.search(r"\| rows \| ngram \| [\d.]+ \|", printed)

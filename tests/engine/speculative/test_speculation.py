@@ -79,6 +79,39 @@ def test_right_drafts_save_steps(overlap):
     assert engine.speculator.num_accepted == engine.speculator.num_drafted >= 75
 
 
+class Scripted(Oracle):
+    """The first `right` tokens of each draft are right, and the rest are wrong. It notes the counts asked for."""
+
+    def __init__(self, right):
+        super().__init__(wrong=0)
+        self._right, self.counts = right, []
+
+    def draft(self, requests, counts):
+        self.counts.append(list(counts))
+        drafts = super().draft(requests, counts)
+        return [draft[: self._right] + [(token + 1) % 3 for token in draft[self._right :]] for draft in drafts]
+
+
+@pytest.mark.parametrize("states", [0, 40])
+@pytest.mark.parametrize(("right", "lengths"), [(1, [2] * 12), (2, [2, 4] + [3] * 6), (8, [2, 4, 8, 6])])
+def test_each_accepted_token_saves_one_step(right, lengths, states):
+    """After the prompt's step, 24 tokens are left. A step gives its accepted drafts and one more."""
+    drafter = Scripted(right)
+    engine = speculating(drafter, 200, 4, states=states)
+    generate(engine, [[1, 2]], 25)
+    assert engine.steps == 1 + len(lengths) == 25 - engine.speculator.num_accepted
+    assert [count for (count,) in drafter.counts][:-1] == lengths[:-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "chunk_tokens", "longest"), [(1, 99, [8]), (4, 99, [4] * 4), (3, 99, [5, 5, 6]), (3, 9, [2] * 3)]
+)
+def test_rows_share_the_room_in_a_step(rows, chunk_tokens, longest):
+    drafter = Scripted(right=8)
+    generate(speculating(drafter, 200, 4, chunk_tokens=chunk_tokens), [[row] * 2 for row in range(rows)], 40)
+    assert sorted(max(drafter.counts, key=sum)) == longest
+
+
 def test_it_backs_off_when_drafts_keep_failing_or_the_step_is_full():
     failing, full = speculating(Oracle(wrong=1), 400, 4), speculating(Oracle(wrong=0), 400, 4)
     generate(failing, [[1, 2]], 200)
