@@ -50,15 +50,13 @@ def _save(method: str, shape: dict[str, Any], folder: Path) -> tuple[Path, dict[
         head |= {f"mtp.{name}": (hidden,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
         return save_quickly(shape, folder, _parameters(head | {"mtp.fc": (hidden, 2 * hidden)})), {"method": method}
 
-    drafted = min(DRAFT_VOCABULARY, shape["vocab_size"])
+    drafted = min(DRAFT_VOCABULARY, shape["vocab_size"] // 2)
     head = {f"midlayer.{name}": like for name, like in _layer(shape, 2 * hidden, 1, (*norms, "hidden_norm")).items()}
     head |= {"fc": (hidden, 3 * hidden), "norm": (hidden,), "lm_head": (drafted, hidden)}
     config = shape | {"model_type": "llama", "num_hidden_layers": 1, "draft_vocab_size": drafted}
     (own := folder / "head").mkdir()
     (own / "config.json").write_text(json.dumps(config))
-    offsets = _parameters({"d2t": (drafted,)}).popitem()[1]  # all ones, which the vocabulary must have room for
-    tensors = _parameters(head) | ({"d2t": offsets} if drafted < shape["vocab_size"] else {})
-    write_weights(tensors, 0.02, own / "model.safetensors")
+    write_weights(_parameters(head | {"d2t": (drafted,)}), 0.02, own / "model.safetensors")
     return save_quickly(shape, folder / "model"), {"method": method, "model": str(own)}
 
 
@@ -80,7 +78,8 @@ def _layer(shape: dict[str, Any], inputs: int, query_parts: int, norms: tuple[st
 def _parameters(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     import torch
 
-    return {f"{module}.weight": torch.empty(shape, device="meta") for module, shape in shapes.items()}
+    names = (module if module == "d2t" else f"{module}.weight" for module in shapes)
+    return {name: torch.empty(shape, device="meta") for name, shape in zip(names, shapes.values(), strict=True)}
 
 
 def _open(model: Path, precision: str, speculation: dict[str, str]) -> Any:

@@ -80,9 +80,7 @@ def assemble_engine(
     drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
     head = None if loaded.model else find_head(options, checkpoint)
     if not loaded.model:
-        footprint.check_fits(
-            checkpoint, backend, options.model.precision, needs_encoder, head.parameters if head else 0
-        )
+        footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder, head.fetch() if head else 0)
     size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder))
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:

@@ -141,7 +141,7 @@ def _device_bytes(model: PooledModel) -> int:
         model.checkpoint, model.backend, model.options.model.precision, bool(engine.embedder)
     )
     states = cache.states.pool.pages * sum(engine.model.state_bytes) if cache.states else 0
-    return weights + cache.capacity_tokens * sum(engine.model.row_bytes) + states
+    return weights + cache.capacity_tokens * engine.model.token_bytes + states
 
 
 def _an_error(answers: pa.Table) -> str:

@@ -18,10 +18,11 @@ from pipeline.backends.torch.graphs import buffers, runner, trial
 from pipeline.backends.torch.graphs.capture import CudaCapture
 from pipeline.backends.torch.graphs.padding import MAX_ROWS, bucket_of, only_decodes
 from pipeline.backends.torch.trials import Trials
-from pipeline.core.step import InputEmbeddings
+from pipeline.core.step import InputEmbeddings, Step
 from pipeline.engine import cache_setup
 from tests.conformance.test_adapters import save_adapter
 from tests.support.checkpoints import save_tiny
+from tests.support.draft_heads import save_mtp
 from tests.support.engines import generate, random_tokens
 from tests.support.hardware import Hardware, only, slow_on
 from tests.support.hybrids import HYBRIDS, edit_weights, save_hybrid
@@ -91,6 +92,22 @@ def test_recurrent_layers_are_replayed(hardware, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     assert_replays_give_eager_answers(hardware, save_hybrid("qwen3_5_text", tmp_path, **SMALL | layers | heads))
+
+
+@slow_on("torch triton", "cuda")
+def test_a_replayed_step_keeps_the_states_for_a_draft_head(hardware, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    path = save_mtp("qwen3_5_text", tmp_path, **SMALL | layers, linear_num_key_heads=1, linear_num_value_heads=2)
+    kept = []
+    for settings in ({}, {"cuda_graphs": False, "triton": False, "attention": "stock"}):
+        on = Hardware("torch") if settings else hardware
+        engine = on.engine(path, speculation={"method": "mtp"}, hardware=settings, **GROUPS)
+        engine.speculator.propose = lambda *_: {}  # as in full steps
+        generate(engine, PROMPTS[:3], 3 + runner.EAGER_STEPS)  # a padding row joins these
+        slots = array("i", sorted(slot for node in engine.cache.tree.root.descendants() for slot in node.slots))
+        kept.append(engine.model.tapped(Step(4, slots=slots)).cpu())
+        assert settings or engine.model.backend.graphs.replays > 2
+    np.testing.assert_allclose(*kept, atol=2e-3)
 
 
 @slow_on("torch triton", "cuda")

@@ -66,7 +66,8 @@ class HeadDrafter:
         return list(drafts.values())
 
     def close(self) -> None:
-        self._entries.clear()
+        for entries in list(self._entries.values()):
+            self._free(entries)
 
     def _caught_up(self, request: Request, count: int, share: int) -> Entries | None:
         """Its entries, with room for its drafts and at most `share` left to compute. None if it gets no draft."""

@@ -75,7 +75,7 @@ def _draft_vocabulary(weights: Weights, spec: EagleSpec) -> list[int]:
 
 
 class StoredEagle:
-    """Only the config is read, until `parameters` fetches the weights."""
+    """A `StoredHead`."""
 
     def __init__(self, name: str, option: str, checkpoint: Checkpoint) -> None:
         self._folder, self._subject = HeadFolder(name, option, RENAMES), f"{option}={name}"
@@ -96,8 +96,7 @@ class StoredEagle:
                 f"and {checkpoint.name} computes those of every token only for layers 0 to {last}."
             )
 
-    @property
-    def parameters(self) -> int:
+    def fetch(self) -> int:
         return sum(math.prod(shape) for shape in self._folder.weights.shapes.values())
 
     def load(self, model: Decoder) -> EagleHead:

@@ -91,7 +91,7 @@ class DraftHead(ABC):
 class StoredHead(Protocol):
     """A head that suits the model, and is yet to be loaded."""
 
-    @property
-    def parameters(self) -> int: ...
+    def fetch(self) -> int:
+        """Fetch its weights, and count their numbers. Until then only configs are read."""
 
     def load(self, model: Decoder) -> DraftHead: ...

@@ -45,7 +45,7 @@ class MtpHead(DraftHead):
 
 
 class StoredMtp:
-    """Only the config is read, until `parameters` fetches the weights."""
+    """A `StoredHead`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         name, architecture = checkpoint.name, checkpoint.architecture
@@ -56,8 +56,7 @@ class StoredMtp:
             raise Refusal(f"speculation=mtp needs full attention in the last layer of {name}. {OTHERWISE}.")
         self._checkpoint, self._spec = checkpoint, architecture.mtp
 
-    @property
-    def parameters(self) -> int:
+    def fetch(self) -> int:
         spec, weights = self._spec, self._checkpoint.weights
         if (projection := f"{spec.module}.{spec.projection}.weight") not in weights:
             raise Refusal(

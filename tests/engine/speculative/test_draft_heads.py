@@ -12,7 +12,8 @@ from pipeline.errors import Refusal
 from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.draft_heads import save_eagle, save_eagle_target, save_mtp
 from tests.support.engines import bits, branching_prompts, generate, held_pages, open_engine, random_tokens
-from tests.support.hardware import slow_on
+from tests.support.hardware import Hardware, slow_on
+from tests.support.hub import serving
 from tests.support.hybrids import FULL, LINEAR, edit_config, edit_weights, save_hybrid
 from tests.support.jobs import steady
 
@@ -237,3 +238,17 @@ def test_a_head_that_overflows_fails_no_row(hardware, saved, eagle):
     expected, found = ([row[0].generated for row in generate(engine, [[1, 2, 3], [4]], 8)] for engine in engines)
     assert found == expected
     assert engines[1].speculator.num_drafted
+
+
+def test_a_head_on_the_hub_is_fetched_only_to_run(run, eagle, tmp_path, monkeypatch):
+    head, (model, *_) = eagle
+    job = model, "speculation=eagle", "speculation.model=owner/name", "sampling.max_tokens=4"
+    with serving(head, tmp_path / "hub", monkeypatch) as hub:
+        run(ROWS, *job, "dry_run=true")
+        assert hub.downloads == ["config.json"]
+        assert run(ROWS, *job).metrics["draft_tokens"]
+
+
+def test_a_divided_model_is_refused(run, eagle):
+    with pytest.raises(Refusal, match=r"speculation=eagle runs on one device, and hardware\.tensor_parallel"):
+        run(ROWS, *eagle[1], *Hardware("torch").overrides(), "hardware.tensor_parallel=2", "dry_run=true")

@@ -15,7 +15,9 @@ from pipeline.errors import Refusal
 from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from tests.support.checkpoints import save_tiny
+from tests.support.draft_heads import save_eagle, save_eagle_target
 from tests.support.hardware import only
+from tests.support.hybrids import edit_weights
 from tests.support.parity import save_named
 
 MIB = 2**20
@@ -116,6 +118,15 @@ def test_weights_that_are_not_loaded_do_not_count(run, container, tmp_path, mode
     save_file(load_file(file) | {unused: torch.zeros(2048, 2048)}, file, {"format": "pt"})
     container(8 * MIB)
     assert run(ROWS, f"model={file.parent}").metrics["rows"] == 1
+
+
+def test_a_draft_head_counts(run, container, tmp_path):
+    model = save_eagle_target("qwen3", tmp_path / "model")
+    head = save_eagle("original", tmp_path / "head")
+    edit_weights(head, lambda tensors: tensors | {"fc.weight": torch.zeros(2048, 2048, dtype=torch.bfloat16)})
+    container(8 * MIB)
+    with pytest.raises(Refusal, match=r"needs about .* for its weights"):
+        run(ROWS, f"model={model}", "speculation=eagle", f"speculation.model={head}")
 
 
 def test_a_draft_model_counts(run, model, container):
