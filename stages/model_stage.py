@@ -122,8 +122,9 @@ class ModelStage(Stage):
 
     def _is_full(self, batch: pa.RecordBatch) -> bool:
         """Whether to run the engine before taking more rows. Waiting rows are taken to be the size of this batch's."""
-        waiting, max_running = len(self._waiting), self.job.options.scheduler.max_running
-        window_bytes = self.job.options.prefix_match.window_size
+        waiting, options = len(self._waiting), self.job.options
+        max_running = options.scheduler.max_running * options.hardware.expert_parallel
+        window_bytes = options.prefix_match.window_size
         if waiting * batch.nbytes > max(window_bytes, MIN_WAITING_BYTES) * len(batch):
             return True
         if self._shares_engine:

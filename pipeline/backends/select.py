@@ -21,6 +21,7 @@ _NOT_TORCH: Limits = {
     "hardware.triton": [None],
     "hardware.cuda_graphs": [None],
     "hardware.tensor_parallel": ["1"],
+    "hardware.expert_parallel": ["1"],
 }
 _MLX = _GPU_DEFAULTS | _NOT_TORCH
 # The values that each kind of hardware takes, for the options where it does not take them all.

@@ -36,6 +36,15 @@ class WaitingPrompts:
         at = bisect_left(self._sorted, prefix)
         return at < len(self._sorted) and self._sorted[at][: len(prefix)] == prefix
 
+    def count_starting_with(self, prefix: list[int]) -> int:
+        first = bisect_left(self._sorted, prefix)
+        return bisect_right(self._sorted, prefix, first, key=lambda prompt: prompt[: len(prefix)]) - first
+
+    def match_length(self, keys: list[int]) -> int:
+        """The longest prefix of these keys that any prompt here has."""
+        at = bisect_left(self._sorted, keys)
+        return max((shared_length(keys, prompt) for prompt in self._sorted[max(at - 1, 0) : at + 1]), default=0)
+
     def branch_points(self, keys: list[int], start: int) -> set[int]:
         """The positions after `start` up to which other waiting prompts could reuse these keys.
 

@@ -140,7 +140,8 @@ class RemoteStage(Stage):
         )
         answer = samples * sum(task.spec.answer_tokens for task in plan.tasks.values())
         work = 1 + np.where(window["error"].is_null(), lengths - shared + answer, 0)
-        rows = options.executor.parcel_rows or max(SHARD_BATCHES * options.scheduler.max_running // samples, 1)
+        batch = options.scheduler.max_running * options.hardware.expert_parallel
+        rows = options.executor.parcel_rows or max(SHARD_BATCHES * batch // samples, 1)
         return (window[part] for part in cut(shared, work, -(-len(window) // (rows * workers)) * workers))
 
     def _take(self, block: pa.Table) -> pa.RecordBatch | None:

@@ -22,7 +22,7 @@ class ResourcePlan(NamedTuple):
 def plan_resources(options: Options, nodes: Nodes) -> ResourcePlan:
     """By default there is a worker for each GPU; or the fewest of one size that keep nearly every core busy."""
     hardware, executor, name = options.hardware, options.executor, check_hardware(options)
-    gpus = hardware.tensor_parallel if name == "cuda" and hardware.device != "cpu" else 0
+    gpus = hardware.ranks if name == "cuda" and hardware.device != "cpu" else 0
     sizes = range(max(int(node.get("CPU", 0)) for node in nodes), 0, -1)
     fewest = (executor.workers or 1) + executor.prefill_workers
 

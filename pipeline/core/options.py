@@ -124,11 +124,17 @@ class HardwareOptions:
     device: Annotated[str, BeforeValidator(_check_device)] | None = None
     dtype: NumberType | None = None
     tensor_parallel: Annotated[Count, Field(le=64)] = 1
+    expert_parallel: Annotated[Count, Field(le=64)] = 1
     memory_share: Annotated[Number, Field(gt=0, le=1)] = 0.4
     instruction_set: Text | None = None
     attention: Literal["auto", "triton", "flash2", "flash3", "flash4", "stock"] = "auto"
     triton: Flag = True
     cuda_graphs: Flag = True
+
+    @property
+    def ranks(self) -> int:
+        """The processes that one model is spread over, each with a device."""
+        return self.tensor_parallel * self.expert_parallel
 
 
 @dataclass(frozen=True, config=_NO_EXTRAS)

@@ -215,3 +215,11 @@ class Step:
     def output_indexes(self) -> "array[int]":
         """The tokens that must go through the whole last layer."""
         return self.logits_indexes + self.state_indexes
+
+    @property
+    def distinct_outputs(self) -> int:
+        return len(set(self.output_indexes))
+
+    @property
+    def distinct_pages(self) -> int:
+        return len(set(self.pages))

@@ -3,18 +3,22 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from pipeline.backends.protocols import Backend
 from pipeline.cache.manager import CacheManager
 from pipeline.core import machine
 from pipeline.core.options import Options
-from pipeline.engine.cache_setup import open_cache, size_cache
+from pipeline.engine.cache_setup import CacheSizes, open_cache, size_cache
 from pipeline.engine.embedder import MediaEmbedder
 from pipeline.engine.encoding import EncoderEngine
 from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import check_plain_batches, load_model, refuse_media
+from pipeline.engine.parallel.experts.caches import RankCaches
+from pipeline.engine.parallel.experts.scheduler import RankScheduler
 from pipeline.engine.profile_run import ANY_JOB, JobSize
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.head_drafter import HeadDrafter
@@ -79,9 +83,13 @@ def assemble_engine(
         job = JobSize(decodes=job.decodes)  # of any size, so that this seldom recurs
     drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
     head = None if loaded.model else find_head(options, checkpoint)
+    ranks = options.hardware.expert_parallel
     if not loaded.model:
-        footprint.check_fits(checkpoint, backend, options.model.precision, needs_encoder, head.fetch() if head else 0)
-    size = machine.format_bytes(footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder))
+        footprint.check_fits(
+            checkpoint, backend, options.model.precision, needs_encoder, head.fetch() if head else 0, ranks
+        )
+    weights = footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder, ranks)
+    size = machine.format_bytes(weights) + (" on each rank" if ranks > 1 else "")
     advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
     try:
         model = loaded.model or load_model(checkpoint, backend, options)
@@ -113,7 +121,7 @@ def assemble_engine(
             loaded.leaves_room_for = job if backend.has_own_memory and not options.cache.device_size else ANY_JOB
             advice = "The cache does not fit in memory. Lower cache.device_size."
             model.allocate_cache(sizes.pool.capacity_tokens, sizes.states, sizes.window_pages * sizes.pool.page_size)
-            loaded.cache = open_cache(sizes, model, checkpoint, options)
+            loaded.cache = _open_caches(sizes, model, checkpoint, options)
     except MemoryError:
         raise Refusal(advice) from None
     if model.draft_head:
@@ -126,10 +134,24 @@ def assemble_engine(
         backend.overlap_scheduling and model.takes_placeholders,
         embedder,
         Speculator(drafter, options.speculation.max_tokens, backend.memory_bound_rows) if drafter else None,
-        StaticScheduler if model.not_paged else Scheduler,
+        _scheduler_class(model, options),
         Transcriber(rules, checkpoint.architecture.vocabulary_size) if rules else None,
         checkpoint.architecture.long_rope_after,
     )
+
+
+def _open_caches(sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
+    if (ranks := options.hardware.expert_parallel) == 1:
+        return open_cache(sizes, model, checkpoint, options)
+    return cast(
+        CacheManager, RankCaches([open_cache(deepcopy(sizes), model, checkpoint, options) for _ in range(ranks)])
+    )
+
+
+def _scheduler_class(model: PagedModel, options: Options) -> type[Scheduler]:
+    if options.hardware.expert_parallel > 1:
+        return cast(type[Scheduler], RankScheduler)
+    return StaticScheduler if model.not_paged else Scheduler
 
 
 def _start_graphs(model: PagedModel, checkpoint: Checkpoint, options: Options, job: JobSize) -> None:

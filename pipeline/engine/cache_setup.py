@@ -192,7 +192,7 @@ def _open_tiers(
 def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[int, int]:
     """How many tokens and how many recurrent states the host holds."""
     size, token_bytes, state_bytes = options.cache.host_size, sum(model.row_bytes), sum(model.state_bytes)
-    if options.hardware.tensor_parallel > 1:  # each rank holds a part of every row
+    if options.hardware.ranks > 1:  # the other ranks' pages are out of this process's reach
         size = 0
     elif size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)

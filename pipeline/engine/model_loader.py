@@ -8,14 +8,15 @@ from pipeline.backends.protocols import Backend
 from pipeline.backends.select import check_hardware, open_backend
 from pipeline.core.options import CacheOptions, NumberType, Options
 from pipeline.engine.cache_setup import check_tiers
-from pipeline.engine.parallel import ranks
+from pipeline.engine.parallel.experts.leader import ExpertLeader, check_expert_parallel
+from pipeline.engine.parallel.ranks import rank_options
+from pipeline.engine.parallel.tensors import TensorLeader, check_tensor_parallel, open_shard_backend
 from pipeline.errors import Refusal
 from pipeline.models import families
 from pipeline.models.adapted_decoder import AdaptedDecoder
 from pipeline.models.decoder import Decoder
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.paged import PagedModel
-from pipeline.models.shard import divided
 from pipeline.models.text_encoder.model import TextEncoder
 
 
@@ -53,11 +54,14 @@ def with_dtype(options: Options, dtype: NumberType) -> Options:
 
 def backend_for(checkpoint: Checkpoint, options: Options) -> Backend:
     options = with_dtype(options, "float16") if defaults_to_float16(checkpoint, options) else options
-    architecture, count = checkpoint.architecture, options.hardware.tensor_parallel
-    if count == 1:
-        return open_backend(options, architecture.attentions)
-    ranks.check_ranks(options, architecture)
-    return open_backend(ranks.rank_options(options, 0), divided(architecture, count).attentions)
+    architecture = checkpoint.architecture
+    if options.hardware.tensor_parallel > 1:
+        check_tensor_parallel(options, architecture)
+        return open_shard_backend(options, architecture, 0)
+    if options.hardware.expert_parallel > 1:
+        check_expert_parallel(options, architecture)
+        options = rank_options(options, 0)
+    return open_backend(options, architecture.attentions)
 
 
 def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> PagedModel:
@@ -69,9 +73,9 @@ def load_model(checkpoint: Checkpoint, backend: Backend, options: Options) -> Pa
 
         return open_fallback(checkpoint, backend)
     if options.hardware.tensor_parallel > 1:
-        if options.model.is_adapted:  # perhaps by one task only, so `backend_for` has not seen it
-            ranks.check_ranks(options, architecture)
-        return ranks.Leader(architecture, weights, backend, options)
+        return TensorLeader(architecture, weights, backend, options)
+    if options.hardware.expert_parallel > 1:
+        return ExpertLeader(architecture, weights, backend, options)
     if checkpoint.media and checkpoint.media.own_decoder:
         return checkpoint.media.own_decoder(architecture, weights, backend, checkpoint.config)
     return (AdaptedDecoder if options.model.is_adapted else Decoder)(architecture, weights, backend)

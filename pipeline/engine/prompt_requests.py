@@ -31,7 +31,7 @@ class EveryPositionRequest(Request, ABC):
 
     def __init__(self, prompt: Prompt, previous: PreviousPrompt) -> None:
         super().__init__(prompt)
-        self._previous = previous
+        self.previous = previous
         self._results: list[Any] = []  # one for each position, up to the first that was not finite
         self._copy_from: list[Any] | None = None
         self._num_outputs = self.next_output = 0
@@ -46,13 +46,13 @@ class EveryPositionRequest(Request, ABC):
 
     def max_cached_tokens(self) -> int:
         if self.admitted_at is None:
-            shared = max(shared_length(self.keys, self._previous.keys) - self.lookahead, 0)
+            shared = max(shared_length(self.keys, self.previous.keys) - self.lookahead, 0)
             self._num_outputs = self.next_output = min(shared, self.length - 1)
-            self._copy_from = self._previous.results
+            self._copy_from = self.previous.results
         return self.next_output
 
     def on_scheduled(self) -> None:
-        self._previous.keys, self._previous.results = self.keys, self._results
+        self.previous.keys, self.previous.results = self.keys, self._results
 
     def add_output(self, output: TokenOutput) -> None:
         if self._copy_from is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.cache.manager import CacheManager
-from pipeline.core.options import SchedulerOptions
+from pipeline.core.options import Options
 from pipeline.engine.engine import Engine
 from pipeline.estimate.prompts import PromptCounts
 from pipeline.estimate.scaling import Scaling
@@ -25,7 +25,7 @@ class Forecast(NamedTuple):
     cache_growth: float = 0  # bytes of the host's memory, beyond what the sample touched
 
 
-def forecast(recorder: StepRecorder, scaling: Scaling, options: SchedulerOptions) -> Forecast:
+def forecast(recorder: StepRecorder, scaling: Scaling, options: Options) -> Forecast:
     """The prompts' work is counted. Whatever else the sample did grows with the number of answers."""
     steps, engine, sampled, whole = recorder.steps, recorder.engine.local, scaling.sampled, scaling.whole
     if not steps:
@@ -35,18 +35,19 @@ def forecast(recorder: StepRecorder, scaling: Scaling, options: SchedulerOptions
     decode_tokens = sum(step.decode_tokens for step in steps) * scaling.answers
 
     cache, sequences = engine.cache, max(whole.requests, 1) * scaling.samples
-    sample_slots = len(cache.pool.ref_counts) * cache.pool.page_size
+    scheduler, ranks = options.scheduler, options.hardware.expert_parallel  # each has a cache, and a step's budget
+    sample_slots = ranks * len(cache.pool.ref_counts) * cache.pool.page_size
     slots = max(scaling.scaled(sample_slots, sampled.tokens, whole.tokens), work.tokens)
     length = whole.length / max(whole.requests, 1) + decode_tokens / sequences
-    running = min(options.max_running, sequences, _room(cache, slots / sequences, length))
+    running = min(ranks * min(scheduler.max_running, _room(cache, slots / sequences, length)), sequences)
     # A full step is limited by its tokens, or by its rows if more are waiting.
     by_rows = (sequences + decode_tokens) / running if running < sequences else 0
-    full_steps = max(work.tokens / options.chunk_tokens, by_rows)
+    full_steps = max(work.tokens / (ranks * scheduler.chunk_tokens), by_rows)
     work = work._replace(steps=_steps(full_steps, scaling.longest_answer))
 
     if not cache.reuse:  # a finished row's pages go to the next one
         slots = work.tokens * running / sequences
-    growth = _cache_growth(engine, min(slots, cache.capacity_tokens) - sample_slots, scaling.answers)
+    growth = _cache_growth(engine, min(slots, ranks * cache.capacity_tokens) - sample_slots, scaling.answers)
     encoding = recorder.encoding_seconds * whole.media_tokens / max(sampled.media_tokens, 1)
     width = decode_tokens / work.steps
     is_thin = width > THIN * max(step.decode_tokens for step in steps)

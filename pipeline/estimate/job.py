@@ -88,7 +88,7 @@ def _from_sample(
         raise Refusal(f"Every row of the sample failed, so there is nothing to go by. {_an_error(answers)}")
 
     scalings, tokenised_rows = scalings_of(job, operators, excerpt, waves)
-    forecasts = [forecast(recorders[key], scalings[key], job.options.scheduler) for key in job.models]
+    forecasts = [forecast(recorders[key], scalings[key], job.options) for key in job.models]
     total = Forecast(*np.sum(forecasts, axis=0).tolist())
     # The first wave also compiles templates and grammars, which the job does only once.
     stage_seconds = min(wave.stage_seconds / wave.rows for wave in waves)
@@ -135,10 +135,14 @@ def _sampling_error(job: Job, answers: pa.Table, total: Forecast) -> float:
 
 
 def _device_bytes(model: PooledModel) -> int:
-    """The weights and the pools, which a device sets aside whole."""
+    """The weights and the pools, which a device sets aside whole. With several ranks, these are one's."""
     engine, cache = model.engine.local, model.engine.cache
     weights = footprint.loaded_bytes(
-        model.checkpoint, model.backend, model.options.model.precision, bool(engine.embedder)
+        model.checkpoint,
+        model.backend,
+        model.options.model.precision,
+        bool(engine.embedder),
+        model.options.hardware.expert_parallel,
     )
     states = cache.states.pool.pages * sum(engine.model.state_bytes) if cache.states else 0
     return weights + cache.capacity_tokens * engine.model.token_bytes + states

@@ -58,7 +58,7 @@ class StepRecorder:
         if self.steps and (engine.overlap_scheduling or not step.tokens):  # it waited for the step before
             self.steps[-1], seconds = self.steps[-1]._replace(seconds=self.steps[-1].seconds + seconds), 0
         if count := len(step.tokens):
-            outputs, cache_reads = len(set(step.output_indexes)), len(set(step.pages)) * step.page_size
+            outputs, cache_reads = step.distinct_outputs, step.distinct_pages * step.page_size
             work = Work(1, count, outputs, sum(step.positions) + count, cache_reads)
             self.steps.append(TimedStep(work, step.prompt_tokens, seconds))
         self.seconds += time.perf_counter() - started_at

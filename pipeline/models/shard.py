@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -93,12 +93,17 @@ class ShardWeights(Weights):
 class Shard(Decoder):
     """A rank's decoder, on torch. Only rank 0 has the embeddings and the head. Every rank has the residual stream."""
 
-    group: Group  # set once every rank has loaded
+    group: Group  # once it has joined
     fuses_residual = False  # the all-reduce comes between
 
     def __init__(self, whole: Architecture, weights: Weights, backend: Backend, rank: int, ranks: int) -> None:
-        self._leads = rank == 0
+        self._rank, self._ranks, self._leads = rank, ranks, rank == 0
         super().__init__(divided(whole, ranks), ShardWeights(weights, rank, ranks), backend)
+
+    def join(self, store: Any) -> Group:
+        with self.backend.active():
+            self.group = Group(store, self._rank, self._ranks, self.backend.has_own_memory)
+        return self.group
 
     def start_graphs(self, rows: int, page_size: int) -> str:
         return "the all-reduces of hardware.tensor_parallel are not captured"

@@ -181,6 +181,24 @@ def test_experts_of_odd_sizes_in_every_kind_of_tile(hardware, dtype, monkeypatch
         device.check(device.ops.moe(device.given(x), loaded), plain(x))
 
 
+@slow_on("torch triton", "cuda", default=["torch"])
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_a_share_of_the_experts_adds_nothing_for_the_picks_of_none(hardware, precision):
+    device, routing = Device(hardware), MoeRouting(2, False)
+    device.weights._precision = precision
+    weights = [[device.noise(*shape, seed=at) / 8 for shape in ((32, 64), (32, 64), (64, 32))] for at in range(3)]
+    biases = ExpertBiases(*(device.noise(3, width) for width in (32, 32, 64)))
+    whole, share = (
+        device.weights.experts(device.noise(3, 64), weights, routing, "silu", biases, is_share)
+        for is_share in (False, True)
+    )
+    x, factors = device.given(device.noise(4, 64)), device.given(device.noise(4, 2))
+    picked = torch.tensor([[3, 3], [0, 3], [3, 2], [1, 0]], dtype=torch.int32, device=x.device)
+    expected = device.ops.mix_experts(x, whole, picked % 3, factors * (picked < 3))
+    device.check(device.ops.mix_experts(x, share, picked, factors), expected.cpu())
+    assert bool(share.kernel) == (hardware.name != "torch")
+
+
 @TRITON
 def test_experts_take_five_kernels_and_their_routers_product(hardware):
     device = Device(hardware)

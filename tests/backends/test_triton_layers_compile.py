@@ -73,7 +73,7 @@ def test_experts(case):
         stacks = TritonStack(empty(dtype, count, 2 * size, hidden)), TritonStack(empty(dtype, count, hidden, size))
         biases = (empty(dtype, count, 2 * size), empty(dtype, count, hidden)) if has_biases else None
         weights = (ExpertWeights([[Stack(stack, None, None)]]) for stack in stacks)
-        experts = Experts(None, router, *weights, activation, biases)
+        experts = Experts(None, router, *weights, activation, biases, is_share=bool(routing.shared))
         for rows in (1, 40 * count // routing.per_token, 8192):
             mix_experts(empty(dtype, rows, hidden), experts, *router.route(empty("float32", rows, routed)))
     # However many the rows, only the products' tiles are compiled again.

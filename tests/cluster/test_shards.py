@@ -62,3 +62,4 @@ def test_workers_divide_their_machines(monkeypatch):
         resources(nodes, {"threads": 8}, workers=5)
     monkeypatch.setattr("pipeline.cluster.resource_plan.check_hardware", lambda _: "cuda")
     assert resources([{"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 3}], {"tensor_parallel": 2}) == (5, 1, 2, 0.4)
+    assert resources([{"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 3}], {"expert_parallel": 4}) == (2, 1, 4, 0.4)

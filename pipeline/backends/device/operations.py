@@ -48,6 +48,9 @@ class Experts(NamedTuple):
     activation: Activation
     biases: tuple[Array, Array] | None  # of `gate_up` and of `down`, with a row for each expert
     kernel: Callable[[Array, "Experts", Array, Array], Array] | None = None  # that takes the place of `mix_experts`
+    is_share: bool = (
+        False  # of a layer on several ranks. A pick of `router.count` is then of none here, and adds nothing
+    )
 
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:
@@ -145,4 +148,5 @@ class DeviceOperations:
         y = experts.down.multiply_groups(self.gate(inner, experts.activation), groups)
         y = y + experts.biases[1][groups] if experts.biases else y
         y = y if weighs_inputs else y * weights
-        return y[xp.argsort(-order)[0]].reshape(*picked.shape, -1).sum(1)
+        y = y[xp.argsort(-order)[0]].reshape(*picked.shape, -1)
+        return (xp.where((picked < experts.router.count)[:, :, None], y, 0) if experts.is_share else y).sum(1)

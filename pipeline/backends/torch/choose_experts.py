@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -22,14 +23,17 @@ class ExpertChooser:
     def __init__(self, ops: FusedOperations, trials: Trials) -> None:
         self._stock, self._xp, self._trials, self._dtype = ops.stock, ops.xp, trials, getattr(torch, ops.dtype)
 
+    def router(self, stock: Router) -> Router:
+        """The fastest form of a layer's routing."""
+        trials, agrees = self._trials, partial(self._routing_agrees, stock)
+        passes = trials.tries_triton and trials.passes("Triton's routing", _routing_kind(stock), agrees)
+        return self._triton_router(stock) if passes else stock
+
     def choose(self, experts: Experts) -> Experts:
-        """The fastest form of a layer that was loaded for stock PyTorch."""
-        trials, router = self._trials, experts.router
-        if trials.tries_triton:
-            if trials.passes("Triton's routing", _routing_kind(router), lambda: self._routing_agrees(router)):
-                experts = experts._replace(router=self._triton_router(router))
-            if trials.passes("Triton's product of experts", _kind(experts), lambda: self._mix_agrees(experts)):
-                return _in_triton(experts)
+        """The fastest form of a layer whose products were loaded for stock PyTorch."""
+        trials, agrees = self._trials, partial(self._mix_agrees, experts)
+        if trials.tries_triton and trials.passes("Triton's product of experts", _kind(experts), agrees):
+            return _in_triton(experts)
         return _with_plain_stacks(experts, self._checked)
 
     def _triton_router(self, router: Router) -> Router:
@@ -58,6 +62,8 @@ class ExpertChooser:
         for rows in [3, *(height * count // (routing.per_token + routing.shared) + 1 for height in sorted(heights))]:
             x = noise((rows, hidden), self._xp.device, self._dtype)
             routes = experts.router.route(noise((rows, routed), self._xp.device, torch.float32))
+            if experts.is_share:
+                routes[0][::2, 0] = count  # of no expert here
             if not agree(self._stock.mix_experts(x, fast, *routes), self._stock.mix_experts(x, plain, *routes)):
                 return False
         return True

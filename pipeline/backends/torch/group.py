@@ -1,6 +1,7 @@
-"""Collectives between the tensor-parallel ranks of one machine. They do not use torch's default process group."""
+"""Collectives between the ranks of one machine. They do not use torch's default process group."""
 
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +46,12 @@ class Group:
 
     def any(self, flags: Tensor) -> Tensor:
         return self.sum(flags.to(torch.int32)) > 0
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()) -> Tensor:
+        """Send each rank its run of rows, and return those that came. Without counts, all the runs are equal."""
+        y = x.new_empty(sum(received) if received else len(x), *x.shape[1:])
+        self._group.alltoall_base(y, x.contiguous(), list(received), list(sent), distributed.AllToAllOptions()).wait()
+        return y
 
     def abort(self) -> None:
         """Stop a collective, from any thread. gloo notices a dead rank by itself, and NCCL would wait for it."""

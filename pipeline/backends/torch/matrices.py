@@ -67,7 +67,7 @@ class Stack(NamedTuple):
 
     weights: DenseWeights | QuantisedWeights
     members: Tensor  # their numbers, which ascend
-    is_member: Tensor  # for each expert of the layer
+    is_member: Tensor  # for each expert of the layer, and for a pick of none
 
     def multiply(self, x: Tensor, groups: Tensor) -> Tensor:
         """The rows of other experts come back with any numbers in them."""

@@ -61,13 +61,19 @@ class TorchWeightLoader:
         routing: MoeRouting,
         activation: Activation = "silu",
         biases: ExpertBiases | None = None,
+        is_share: bool = False,
     ) -> Experts:
         gates, ups, downs = zip(*([self._upload(part) for part in expert] for expert in weights), strict=True)
         gate_up, down = self._grouped(gates, ups), self._grouped(downs)
-        router_matrix = DenseWeights(router.to(self._xp.device, torch.float32, copy=True))
+        if biases and is_share:  # for the picks of no expert
+            biases = ExpertBiases(*(nn.functional.pad(part, (0, 0, 0, 1)) for part in biases))
         loaded = (self._stacked([torch.cat(biases[:2], 1)]), self._stacked([biases.down])) if biases else None
-        stock = Experts(router_matrix, Router(self._xp, routing, len(downs)), gate_up, down, activation, loaded)
+        stock = Experts(*self.router(router, routing), gate_up, down, activation, loaded, is_share=is_share)
         return self._expert_chooser.choose(stock)
+
+    def router(self, matrix: Tensor, routing: MoeRouting) -> tuple[DenseWeights, Router]:
+        stock = Router(self._xp, routing, len(matrix) + routing.shared)
+        return DenseWeights(matrix.to(self._xp.device, torch.float32, copy=True)), self._expert_chooser.router(stock)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
         return self._stacked([weights])
@@ -111,7 +117,7 @@ class TorchWeightLoader:
             matrices = [experts[number] for number in members]
             is_plain = isinstance(matrices[0][0], Tensor)
             weights = self._plain(matrices) if is_plain else self._quantised(matrices, grouped=True)
-            stacks.append(Stack(weights, upload(np.array(members)), upload(np.isin(range(len(experts)), members))))
+            stacks.append(Stack(weights, upload(np.array(members)), upload(np.isin(range(len(experts) + 1), members))))
         return stacks
 
     def _plain(self, matrices: Sequence[Pieces]) -> DenseWeights:

@@ -78,7 +78,7 @@ def open_drafter(
         model=ModelOptions(
             options.speculation.model, precision=options.model.precision, short_sums=options.model.short_sums
         ),
-        hardware=replace(options.hardware, tensor_parallel=1),
+        hardware=replace(options.hardware, tensor_parallel=1, expert_parallel=1),
         speculation=SpeculationOptions(),
         cache=CacheOptions(page_size=options.cache.page_size, dtype=options.cache.dtype, host_size=0),
     )

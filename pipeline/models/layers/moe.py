@@ -68,6 +68,11 @@ class MoeSpec:
     def routed_size(self) -> int:
         return self.routing.per_token * self.size
 
+    @property
+    def held(self) -> range:
+        """The routed experts that are loaded."""
+        return range(self.experts)
+
     def stacks(self, hidden: int, names: WeightNames) -> list[Stack]:
         return self.shared.stacks(hidden, names) if self.shared else []
 
@@ -83,25 +88,27 @@ class MoeSpec:
         if self.bias:
             routing = replace(routing, logit_bias=tuple(loader.tensor(f"{router}.bias", self.experts).tolist()))
             biases = self._biases(loader)
-        matrix = loader.tensor(f"{router}.weight", self.experts, loader.hidden_size)
-        return loader.backend.weights.experts(matrix, self._experts(loader), routing, self.activation, biases)
+        return self._place(loader, loader.tensor(f"{router}.weight", self.experts, loader.hidden_size), routing, biases)
+
+    def _place(self, loader: LayerLoader, router: Tensor, routing: MoeRouting, biases: ExpertBiases | None) -> Experts:
+        return loader.backend.weights.experts(router, self._experts(loader), routing, self.activation, biases)
 
     def _biases(self, loader: LayerLoader) -> ExpertBiases:
         if f"experts.0.{LINEAR_EXPERTS.down}.bias" in loader:
-            experts = [loader.within(f"experts.{number}") for number in range(self.experts)]
+            experts = [loader.within(f"experts.{number}") for number in self.held]
             sizes = dict.fromkeys(LINEAR_EXPERTS.gate_up, self.size) | {LINEAR_EXPERTS.down: loader.hidden_size}
             biases = ([expert.tensor(f"{name}.bias", size) for expert in experts] for name, size in sizes.items())
             return ExpertBiases(*map(torch.stack, biases))
-        gate_up, down = (f"{name}_bias" for name in loader.names.fused_experts)
-        gates, ups = self._gates_and_ups(loader, gate_up, 1, self.experts, self.size)
-        return ExpertBiases(gates.contiguous(), ups.contiguous(), loader.tensor(down, self.experts, loader.hidden_size))
+        (gate_up, down), count = (f"{name}_bias" for name in loader.names.fused_experts), len(self.held)
+        gates, ups = self._gates_and_ups(loader, gate_up, 1, count, self.size)
+        return ExpertBiases(gates.contiguous(), ups.contiguous(), loader.tensor(down, count, loader.hidden_size))
 
     def _experts(self, loader: LayerLoader) -> Iterator[Expert]:
         """The routed experts, and then `routing.shared` of the same size, cut from one MLP to join their product."""
         if loader.names.fused_experts[0] in loader:
             yield from self._fused_experts(loader)
         else:
-            yield from (_expert(loader.within(f"experts.{number}"), self.size) for number in range(self.experts))
+            yield from (_expert(loader.within(f"experts.{number}"), self.size) for number in self.held)
         if self.routing.shared:
             gate, up, down = _expert(loader.within(loader.names.shared_expert), self.routing.shared * self.size)
             if (
@@ -116,7 +123,7 @@ class MoeSpec:
             yield from zip(split(gate, sizes), split(up, sizes), downs, strict=True)
 
     def _fused_experts(self, loader: LayerLoader) -> Iterator[Expert]:
-        (gate_up, down), count, hidden = loader.names.fused_experts, self.experts, loader.hidden_size
+        (gate_up, down), count, hidden = loader.names.fused_experts, len(self.held), loader.hidden_size
         if _is_transposed(loader):
             gates, ups = self._gates_and_ups(loader, gate_up, 2, count, hidden, self.size)
             tensors = gates.mT, ups.mT, loader.tensor(down, count, self.size, hidden).mT

@@ -20,15 +20,20 @@ DRAFT_HEADS = re.compile(r"\bmtp")  # for multi-token prediction. They are loade
 
 
 def check_fits(
-    checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool, head_parameters: int = 0
+    checkpoint: Checkpoint,
+    backend: Backend,
+    precision: str,
+    with_encoder: bool,
+    head_parameters: int = 0,
+    ranks: int = 1,
 ) -> None:
-    """`head_parameters` are those of a draft head."""
+    """`head_parameters` are those of a draft head. `ranks` divide the experts, and on a CPU share one memory."""
     if backend.has_own_memory and not checkpoint.architecture.is_fallback:
         return  # a full GPU raises an error of its own
 
     def needed_at(precision: str) -> int:
         head_bytes = head_parameters * ROUNDED_BYTES.get("int4" if checkpoint.is_quantised else precision, 2)
-        return loaded_bytes(checkpoint, backend, precision, with_encoder) + int(head_bytes)
+        return ranks * loaded_bytes(checkpoint, backend, precision, with_encoder, ranks) + int(head_bytes)
 
     needed, room = needed_at(precision), machine.headroom()
     if needed > room.size:
@@ -42,27 +47,28 @@ def check_fits(
         )
 
 
-def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool) -> int:
-    """What the weights take once loaded. It errs low, so that a model which fits is not refused."""
+def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_encoder: bool, ranks: int = 1) -> int:
+    """What the weights take on each of `ranks` that divide the experts. It errs low, to refuse no model that fits."""
     architecture, tensors = checkpoint.architecture, checkpoint.weights.tensors
     if architecture.is_fallback:
         return _general_route_bytes(checkpoint, precision, with_encoder)
 
-    total = 0.0
+    total, stacks = 0.0, architecture.names.fused_experts
     for name, tensor in tensors.items():
         if not (with_encoder or name.startswith(DECODER)) or DRAFT_HEADS.search(name):
             continue
         if (layer := LAYER.match(name)) and 0 < len(architecture.layers) <= int(layer[1]):  # a draft head too
             continue
+        holders = ranks if ".experts." in name or name.endswith(stacks) else 1
         if tensor.dtype is None:  # quantised, and held as it is
-            total += tensor.nbytes
+            total += tensor.nbytes / holders
             continue
         count, width = math.prod(tensor.shape), tensor.dtype.itemsize
         if backend.name != "cpu":
             width = getattr(torch, backend.dtype).itemsize
         matrix_bytes = count * ROUNDED_BYTES.get(precision, width)
         if name not in TABLES:
-            total += matrix_bytes
+            total += matrix_bytes / holders
             continue
         total += count * width  # a table is never rounded
         is_head_too = name == EMBEDDING and architecture.tied_head and "lm_head.weight" not in tensors

@@ -43,7 +43,7 @@ def test_two_ranks_match_one_and_a_dead_one_ends_the_job(hardware, tmp_path, nam
         half, whole = (model.layers[0].mixer.output.parts[0].tensor for model in (engine.model, one.model))
         assert half.numel() * 2 == whole.numel()
 
-        os.kill(engine.model.processes[0].pid, signal.SIGKILL)
+        os.kill(engine.model.followers.processes[0].pid, signal.SIGKILL)
         with pytest.raises(BrokenRun, match=r"Rank 1 .* stopped: its process ended with code -9"):
             generate(engine, PROMPTS)
 

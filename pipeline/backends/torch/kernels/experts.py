@@ -33,7 +33,10 @@ class SortedPairs(NamedTuple):
 
 def mix_experts(x: Tensor, experts: Experts, picked: Tensor, weights: Tensor) -> Tensor:
     """As `DeviceOperations.mix_experts`. With plain weights it is four launches."""
-    (pairs, spans), weighs_inputs = _sorted(picked, weights, experts.router.count), experts.router.routing.weighs_inputs
+    pairs, spans = _sorted(picked, weights, experts.router.count + experts.is_share)
+    weighs_inputs, real_pairs = experts.router.routing.weighs_inputs, None
+    if experts.is_share:  # the picks of no expert were sorted last, and no product covers them
+        spans, real_pairs = Spans(spans.starts[:-1], spans.ends[:-1]), spans.starts[-1:]
     first_biases, second_biases = experts.biases or (None, None)
     first = Fused(pairs.rows, pairs.weights if weighs_inputs else None, first_biases)
     inner = _project(x, cast(ExpertWeights, experts.gate_up), pairs.experts, spans, first, experts.activation)
@@ -42,7 +45,7 @@ def mix_experts(x: Tensor, experts: Experts, picked: Tensor, weights: Tensor) ->
     (count, per_row), total = picked.shape, x.new_empty(len(x), y.shape[1])
     height, width, warps = row_tile(min(size := y.shape[1], SUMMED_COLUMNS))
     grid, factors = (triton.cdiv(count, height), triton.cdiv(size, width)), None if weighs_inputs else weights
-    _add_up[grid](y, pairs.places, factors, total, count, per_row, size, height, width, num_warps=warps)
+    _add_up[grid](y, pairs.places, real_pairs, factors, total, count, per_row, size, height, width, num_warps=warps)
     return total
 
 
@@ -98,6 +101,7 @@ def _sort(picked, weights, pairs, spans, count, per_row: tl.constexpr, width: tl
 def _add_up(
     y,
     places,
+    real_pairs,
     weights,
     total,
     count,
@@ -113,7 +117,10 @@ def _add_up(
     sums = tl.full((height, width), 0, tl.float32)
     for rank in tl.static_range(per_row):
         place = tl.load(places + rows * per_row + rank, rows < count, 0).to(tl.int64)
-        results = tl.load(y + place[:, None] * size + columns, inside, 0).to(tl.float32)
+        is_real = inside
+        if real_pairs is not None:
+            is_real = inside & (place < tl.load(real_pairs))[:, None]
+        results = tl.load(y + place[:, None] * size + columns, is_real, 0).to(tl.float32)
         if weights is not None:
             results *= tl.load(weights + rows * per_row + rank, rows < count, 0)[:, None]
         sums += results

@@ -1,0 +1,115 @@
+"""The processes of the ranks after the first. Rank 0 starts them, calls them and watches for a death."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from pipeline.backends.torch.group import TIMEOUT, Group, host_store
+from pipeline.engine.parallel import follower
+from pipeline.engine.parallel.follower import Link, Rank
+from pipeline.errors import BrokenRun, Refusal, first_line
+
+GRACE_SECONDS = 2  # for a rank's death to be reported, after the error that it caused
+INTERFACE = "NCCL_SOCKET_IFNAME"
+
+
+class Followers:
+    """Each has a pipe for calls and replies, and a lifeline, on which it sends nothing but its last error."""
+
+    def __init__(self, option: str) -> None:
+        """`option` is the one that asked for the ranks, for messages."""
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._option, self._store = option, host_store()
+        self._sets_interface = INTERFACE not in os.environ
+        self._pipes: list[Connection] = []
+        self._lifelines: list[Connection] = []
+        self._death, self._has_died = "", threading.Event()
+
+    @contextmanager
+    def loading(self, ranks: Sequence[Callable[[Link], Rank]], join: Callable[[Any], Group]) -> Iterator[None]:
+        """Start a process for each of `ranks`, which load while rank 0 does. Then all meet, and rank 0 by `join`."""
+        os.environ.setdefault(INTERFACE, "lo")
+        try:
+            for open_rank in ranks:
+                self._start().send((open_rank, self._store.port))
+            yield
+            for rank, pipe in enumerate(self._pipes, 1):
+                try:
+                    pipe.recv()
+                except (EOFError, OSError):
+                    raise Refusal(f"Rank {rank} cannot load its part of the model: {self._cause(rank)}.") from None
+            self.broadcast("join")
+            group = join(self._store)
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._watch, args=[group], name="ranks", daemon=True).start()
+
+    def send(self, rank: int, *call: object) -> None:
+        self._pipes[rank - 1].send(call)
+
+    def broadcast(self, *call: object) -> None:
+        for pipe in self._pipes:
+            pipe.send(call)
+
+    def receive(self, rank: int) -> Any:
+        if not self._pipes[rank - 1].poll(TIMEOUT.total_seconds()):
+            raise TimeoutError(f"rank {rank} has not answered for {TIMEOUT.total_seconds():.0f} seconds")
+        return self._pipes[rank - 1].recv()
+
+    @contextmanager
+    def together(self, *call: object) -> Iterator[None]:
+        """Send this call, if any, to all of them. If one dies within the block, raise, so that no result is used."""
+        try:
+            if call:
+                self.broadcast(*call)
+            yield
+        except (RuntimeError, OSError, EOFError) as error:
+            if not self._has_died.wait(GRACE_SECONDS):
+                raise BrokenRun(f"The ranks of {self._option} failed: {first_line(error)}") from None
+        if self._has_died.is_set():
+            raise BrokenRun(self._death)
+
+    def close(self) -> None:
+        if self._sets_interface:
+            os.environ.pop(INTERFACE, None)
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+    def _start(self) -> Connection:
+        (pipe, their_pipe), (lifeline, their_lifeline) = Pipe(), Pipe()
+        self.processes.append(start_process(their_pipe, their_lifeline))
+        self._pipes.append(pipe)
+        self._lifelines.append(lifeline)
+        return pipe
+
+    def _cause(self, rank: int) -> str:
+        """Wait for this rank to die, and say why it did."""
+        try:
+            return str(self._lifelines[rank - 1].recv())
+        except (EOFError, OSError):
+            return f"its process ended with code {self.processes[rank - 1].wait()}"
+
+    def _watch(self, group: Group) -> None:
+        """Wait for a rank to die, and stop the others."""
+        ready: Any = wait(self._lifelines)[0]
+        rank = self._lifelines.index(ready) + 1
+        self._death = f"Rank {rank} of {self._option} stopped: {self._cause(rank)}."
+        self._has_died.set()
+        self.close()
+        group.abort()
+
+
+def start_process(pipe: Connection, lifeline: Connection) -> subprocess.Popen[bytes]:
+    """A follower, which takes these over. It is in a session of its own, so that Ctrl-C reaches only rank 0."""
+    with pipe, lifeline:
+        descriptors = [pipe.fileno(), lifeline.fileno()]
+        command = [sys.executable, "-m", follower.__name__, *map(str, descriptors)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.Popen(command, pass_fds=descriptors, env=environment, start_new_session=True)
