@@ -51,8 +51,8 @@ class HeadDrafter:
         self._entries: dict[Request, Entries] = {}
 
     def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        for entries in [entries for entries in self._entries.values() if entries.is_stale]:
-            self._free(entries)
+        for stale in [entries for entries in self._entries.values() if entries.is_stale]:
+            self._free(stale)
         drafts: dict[Request, list[int]] = {request: [] for request in requests}
         wanted, share = dict(zip(requests, counts, strict=True)), max(self._chunk_tokens // len(requests), 1)
         rows = [entries for request in requests if (entries := self._caught_up(request, wanted[request], share))]

@@ -149,6 +149,7 @@ def test_the_states_and_the_heads_cache_count_in_the_caches_size(saved):
     assert drafting.cache.capacity_tokens == 4 * 2**20 // (sum(plain.model.row_bytes) + states + keys_and_values)
 
 
+@pytest.mark.slow
 def test_stored_prompts_serve_only_jobs_that_keep_the_same_states(run, eagle, tmp_path):
     (head, (model, *speculation)), job = eagle, (f"cache.storage={tmp_path / 'kv'}", "hardware=cpu")
 
@@ -162,6 +163,7 @@ def test_stored_prompts_serve_only_jobs_that_keep_the_same_states(run, eagle, tm
     assert not stored_hits(*speculation)
 
 
+@pytest.mark.slow
 def test_a_kept_model_takes_and_drops_a_head(saved, write_rows, tmp_path):
     (model, _), found = saved("mtp", "qwen3_5_text tied"), []
     with pipeline.open_engine([f"model={model}", "hardware=cpu", "cache.device_size=4MiB"]) as kept:
@@ -240,6 +242,7 @@ def test_a_head_that_overflows_fails_no_row(hardware, saved, eagle):
     assert engines[1].speculator.num_drafted
 
 
+@pytest.mark.slow
 def test_a_head_on_the_hub_is_fetched_only_to_run(run, eagle, tmp_path, monkeypatch):
     head, (model, *_) = eagle
     job = model, "speculation=eagle", "speculation.model=owner/name", "sampling.max_tokens=4"
