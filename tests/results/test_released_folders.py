@@ -1,6 +1,6 @@
 """Folders that a release began are finished, extended and retried as that release would have done it.
 
-tests/fixtures/release-1/make.py says what the archive holds.
+The make.py beside each archive in tests/fixtures says what it holds.
 """
 
 import json
@@ -40,7 +40,7 @@ class Release:
         return Path("outputs", self.index["folders"][job]).absolute()
 
     def run(self, job, *overrides):
-        return pipeline.run(None, [*self.index["common"], *JOBS[job], *overrides])
+        return pipeline.run(None, [*self.index["common"], *self.index.get("jobs", JOBS)[job], *overrides])
 
     def assert_whole(self, job, result):
         """The result is in the release's folder, and is that of the release's unbroken run."""
@@ -69,12 +69,20 @@ def numbers(value):
     return [number for item in value for number in numbers(item)] if isinstance(value, list) else [value]
 
 
-@pytest.fixture(scope="module")
-def archive(tmp_path_factory):
-    root = tmp_path_factory.mktemp("release")
-    with tarfile.open(FIXTURES / "folders.tar.xz") as packed:
+def unpacked(fixtures, root):
+    with tarfile.open(fixtures / "folders.tar.xz") as packed:
         packed.extractall(root, filter="data")
     return root
+
+
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    return unpacked(FIXTURES, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def media_release(tmp_path, monkeypatch):
+    return Release(unpacked(FIXTURES.with_name("release-1-media"), tmp_path / "archive"), tmp_path, monkeypatch)
 
 
 @pytest.fixture
@@ -112,6 +120,21 @@ def test_a_job_is_extended_and_then_retried(release, job):
     retried = release.run(job, "output.retry_failed=true")
     assert [retried.metrics[key] for key in ("rows_resumed", "rows_failed")] == [11, 0]
     release.assert_whole(job, retried)
+
+
+@pytest.mark.parametrize("job", ["pictures", "recordings"])
+def test_a_job_on_a_folder_of_media_resumes(media_release, job):
+    media_release.enter("half")
+    result = media_release.run(job)
+    assert result.metrics["rows_resumed"] == 3
+    media_release.assert_whole(job, result)
+
+
+def test_the_stored_cache_of_pictures_still_serves(media_release):
+    media_release.enter("whole")
+    result = media_release.run("pictures", "output.overwrite=true")
+    assert (result.metrics["media_items"], result.metrics["media_encoded"]) == (8, 0)
+    media_release.assert_whole("pictures", result)
 
 
 def test_the_stored_cache_of_an_int8_job_still_serves(release):
