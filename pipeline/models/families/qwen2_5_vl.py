@@ -58,13 +58,17 @@ class Qwen25VL(PictureFamily):
         """A patch spans a few frames, and the last frame or a picture is repeated to fill it. Each group is a call."""
         _, height, width = self._grid(item)
         depth, merge, patch = self._vision.temporal_patch_size, self._vision.spatial_merge_size, self._vision.patch_size
-        frames = (ops.normalised(ops.resized(picture, height * self._cell, width * self._cell)) for picture in pictures)
         grid = torch.tensor([[1, height * merge, width * merge]])
+
+        def patches_of(picture: Tensor) -> Tensor:
+            """Those of one token follow each other."""
+            floats = ops.normalised(ops.resized(picture, height * self._cell, width * self._cell))
+            return torch.einsum("chiywjx->hwijcyx", floats.view(3, height, merge, patch, width, merge, patch))
+
+        frames = map(patches_of, pictures)
         while group := list(islice(frames, depth)):
             group += group[-1:] * (depth - len(group))
-            cut = torch.stack(group).view(depth, 3, height, merge, patch, width, merge, patch)
-            # The patches of one token follow each other.
-            yield {"patches": torch.einsum("fchiywjx->hwijcfyx", cut).flatten(4).flatten(0, 3), "grid": grid}
+            yield {"patches": torch.stack(group, -3).flatten(4).flatten(0, 3), "grid": grid}
 
     def modules(self) -> dict[str, nn.Module]:
         return {"visual": Qwen2_5_VisionTransformerPretrainedModel(self._vision)}
