@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -75,16 +76,16 @@ class ExpertExchange:
         biases: ExpertBiases | None,
     ) -> Experts:
         """As `WeightLoader.experts`, but `weights` and `biases` have only this rank's share of the routed experts."""
-        loader, xp, own = self._backend.weights, self._backend.ops.xp, self.share_of(len(router))
+        loader, xp, (count, hidden) = self._backend.weights, self._backend.ops.xp, router.shape
+        own = self.share_of(count)
         # Only the start-up trial routes among the held experts alone.
         among_own = MoeRouting(
             min(routing.per_token, len(own)), False, shared=routing.shared, weighs_inputs=routing.weighs_inputs
         )
         held = loader.experts(router[own.start : own.stop], weights, among_own, activation, biases, is_share=True)
-        shapes = [(router.shape[1], self._backend.dtype)]
-        shapes += [(routing.per_token + routing.shared, dtype) for dtype in ("int32", "float32")]
-        nothing = (torch.empty(0, width, dtype=getattr(torch, dtype), device=xp.device) for width, dtype in shapes)
-        layer = Layer(held, xp.upload(self._numbers(len(router), routing.shared)), Tokens(*nothing))
+        x, picks = (torch.empty(0, width, device=xp.device) for width in (hidden, routing.per_token + routing.shared))
+        no_tokens = Tokens(xp.cast(x, self._backend.dtype), picks.int(), picks.float())
+        layer = Layer(held, xp.upload(self._numbers(count, routing.shared)), no_tokens)
         self.layers.append(layer)
         matrix, whole_router = loader.router(router, routing)
         return held._replace(router_matrix=matrix, router=whole_router, kernel=partial(self._kernel, layer))
@@ -102,7 +103,7 @@ class ExpertExchange:
         for layer in self.layers[self._layers_done :]:
             self._mix(layer, layer.no_tokens)
 
-    def _numbers(self, experts: int, shared: int) -> Any:
+    def _numbers(self, experts: int, shared: int) -> NDArray[np.int32]:
         numbers = np.full((self._ranks, experts + shared), ELSEWHERE, np.int32)
         for rank in range(self._ranks):
             share = share_of(experts, rank, self._ranks)
