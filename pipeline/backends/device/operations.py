@@ -48,9 +48,8 @@ class Experts(NamedTuple):
     activation: Activation
     biases: tuple[Array, Array] | None  # of `gate_up` and of `down`, with a row for each expert
     kernel: Callable[[Array, "Experts", Array, Array], Array] | None = None  # that takes the place of `mix_experts`
-    is_share: bool = (
-        False  # of a layer on several ranks. A pick of `router.count` is then of none here, and adds nothing
-    )
+    # Whether these are one rank's experts. A pick of `router.count` then means another rank's, and adds nothing.
+    is_share: bool = False
 
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:

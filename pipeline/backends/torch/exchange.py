@@ -82,7 +82,7 @@ class ExpertExchange:
         among_own = MoeRouting(
             min(routing.per_token, len(own)), False, shared=routing.shared, weighs_inputs=routing.weighs_inputs
         )
-        held = loader.experts(router[own.start : own.stop], weights, among_own, activation, biases, is_share=True)
+        held = loader.share_of_experts(router[own.start : own.stop], weights, among_own, activation, biases)
         x, picks = (torch.empty(0, width, device=xp.device) for width in (hidden, routing.per_token + routing.shared))
         no_tokens = Tokens(xp.cast(x, self._backend.dtype), picks.int(), picks.float())
         layer = Layer(held, xp.upload(self._numbers(count, routing.shared)), no_tokens)

@@ -61,15 +61,35 @@ class TorchWeightLoader:
         routing: MoeRouting,
         activation: Activation = "silu",
         biases: ExpertBiases | None = None,
-        is_share: bool = False,
+    ) -> Experts:
+        return self._expert_chooser.choose(self._stock_experts(router, weights, routing, activation, biases))
+
+    def share_of_experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation,
+        biases: ExpertBiases | None,
+    ) -> Experts:
+        """One rank's experts, of a layer that is spread over several."""
+        if biases:  # a row of zeros, for the picks of other ranks' experts
+            biases = ExpertBiases(*(nn.functional.pad(part, (0, 0, 0, 1)) for part in biases))
+        stock = self._stock_experts(router, weights, routing, activation, biases)
+        return self._expert_chooser.choose(stock._replace(is_share=True))
+
+    def _stock_experts(
+        self,
+        router: Tensor,
+        weights: Iterable[Expert],
+        routing: MoeRouting,
+        activation: Activation,
+        biases: ExpertBiases | None,
     ) -> Experts:
         gates, ups, downs = zip(*([self._upload(part) for part in expert] for expert in weights), strict=True)
         gate_up, down = self._grouped(gates, ups), self._grouped(downs)
-        if biases and is_share:  # for the picks of no expert
-            biases = ExpertBiases(*(nn.functional.pad(part, (0, 0, 0, 1)) for part in biases))
         loaded = (self._stacked([torch.cat(biases[:2], 1)]), self._stacked([biases.down])) if biases else None
-        stock = Experts(*self.router(router, routing), gate_up, down, activation, loaded, is_share=is_share)
-        return self._expert_chooser.choose(stock)
+        return Experts(*self.router(router, routing), gate_up, down, activation, loaded)
 
     def router(self, matrix: Tensor, routing: MoeRouting) -> tuple[DenseWeights, Router]:
         stock = Router(self._xp, routing, len(matrix) + routing.shared)
