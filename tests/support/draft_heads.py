@@ -33,6 +33,8 @@ MTP = {
 EAGLE_TARGETS = {
     "qwen3": {"num_hidden_layers": 8},
     "qwen3_5_text": {"num_hidden_layers": 8, "layer_types": [LINEAR, LINEAR, LINEAR, FULL] * 2},
+    "gpt_oss": {"num_hidden_layers": 8, "layer_types": ["sliding_attention", FULL] * 4},
+    "deepseek_v3": {"num_hidden_layers": 8},
 }
 SPECULATORS = {"speculators_model_type": "eagle3", "norm_before_residual": True, "target_hidden_size": None}
 EAGLE = {
@@ -68,6 +70,8 @@ def save_mtp(name, folder, **settings):
         keys = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
         edit_config(folder, **({"text_config": config["text_config"] | keys} if "text_config" in config else keys))
     edit_weights(folder, lambda trunk: trunk | tensors)
+    if model_type != "deepseek_v3":
+        edit_weights(folder, _zero_centred)
     return folder
 
 
@@ -124,16 +128,16 @@ class Reference:
         return self._head.take(output)[0]
 
     @torch.inference_mode()
-    def logits(self, tokens, drafts=(), states=None):
+    def logits(self, tokens, drafts=(), states=None, positions=None):
         """Over the target's vocabulary, for the token after `tokens` and for the one after each of `drafts`.
 
-        `states` spares the target's pass. They may be those of a longer text that starts with `tokens`.
+        `states` spares the target's pass. They, and the `positions` of M-RoPE, may be those of a longer text.
         """
         states, rows = (self.states(tokens) if states is None else states)[: len(tokens) - 1], []
         for count in range(len(drafts) + 1):
             embeddings = self._embeddings[[*tokens[1:], *drafts[:count]]]
-            positions = torch.arange(len(states))[None]
-            attention = {"position_embeddings": self._head.rotary(states, positions)}
+            own = torch.arange(len(states))[None] if positions is None else positions[..., : len(states)]
+            attention = {"position_embeddings": self._head.rotary(states, own)}
             attention["attention_mask"] = torch.full((1, 1, len(states), len(states)), -torch.inf).triu(1)
             output, fed_back = self._head(embeddings[None], states[None], **attention)
             rows.append(self._output(output[0, -1]))
@@ -240,6 +244,12 @@ def _randomised(head):
     for name, tensor in head.state_dict().items():
         nn.init.normal_(tensor, mean=float("norm" in name), std=0.2)
     return head
+
+
+def _zero_centred(tensors):
+    """Qwen's norms add one to their weights. At twice the scale, a head magnifies rounding errors hundreds of times."""
+    adds_one = re.compile(r"(?!.*(visual|linear_attn)).*norm")
+    return {name: tensor - 1 if adds_one.match(name) else tensor for name, tensor in tensors.items()}
 
 
 def _favour(folder):
