@@ -4,7 +4,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain, count, islice
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pipeline.cache.manager import CacheManager
@@ -293,9 +293,11 @@ class Engine:
         return [group, *group.duplicates]
 
 
-def _encode_media(embedder: "MediaEmbedder | None", waiting: Sequence[Request], num_cached: int) -> None:
-    """Encode the items of the first waiting request that its cache hit does not cover. May raise `RowError`."""
-    request, prompt = waiting[0], waiting[0].prompt
+def _encode_media(
+    embedder: "MediaEmbedder | None", request: Request, waiting: Iterable[Request], num_cached: int
+) -> None:
+    """Encode the items of a waiting request that its cache hit does not cover. May raise `RowError`."""
+    prompt = request.prompt
     if not (embedder and prompt.media):
         return
     if request.admitted_at is None:
@@ -305,7 +307,8 @@ def _encode_media(embedder: "MediaEmbedder | None", waiting: Sequence[Request], 
     request.bidirectional = embedder.bidirectional
     items = [item for item, runs in prompt.media if sum(runs[-1]) > num_cached]
     for index, item in enumerate(items):
-        embedder.expect(chain(items[index:], _upcoming_items(islice(waiting, 1, None))))
+        others = (other for other in waiting if other is not request)
+        embedder.expect(chain(items[index:], _upcoming_items(others)))
         request.embeddings[item.key] = embedder.rows(item)
 
 

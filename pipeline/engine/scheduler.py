@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
@@ -12,8 +12,8 @@ from pipeline.engine.speculative.speculator import Speculator
 from pipeline.engine.step_builder import StepBuilder
 from pipeline.errors import RowError
 
-# Readies the inputs of the first waiting request, given the length of its cache hit. A `RowError` fails the request.
-PrepareInputs = Callable[[Sequence[Request], int], None]
+# Readies a request's inputs, given all that wait and the length of its cache hit. A `RowError` fails the request.
+PrepareInputs = Callable[[Request, Iterable[Request], int], None]
 
 
 class Scheduler:
@@ -159,7 +159,7 @@ class Scheduler:
         hit = self.cache.reserve(request, request.length, request.max_cached_tokens(), step, len(self.running))
         if hit is None:
             return False
-        self._prepare(self.waiting, hit.num_tokens)  # it may fail, so nothing has been put in the step yet
+        self._prepare(request, self.waiting, hit.num_tokens)  # it may fail, so nothing has been put in the step yet
         self.cache.commit(request, hit, step)
         request.admitted_at = request.admitted_at or time.perf_counter()
         return True

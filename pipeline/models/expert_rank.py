@@ -11,6 +11,7 @@ from pipeline.backends.protocols import Backend, Experts
 from pipeline.backends.specs import ExpertBiases, MoeRouting
 from pipeline.backends.torch.exchange import ExpertExchange
 from pipeline.backends.torch.group import Group
+from pipeline.core.options import Options
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.errors import Refusal
 from pipeline.models.adapted_decoder import AdaptedDecoder
@@ -41,8 +42,9 @@ def capacity_for(steps: Sequence[Step]) -> int:
 class ExpertRank(AdaptedDecoder):
     """A rank's decoder, on torch. It attends and samples for its own rows, and its experts serve every rank's."""
 
-    def __init__(self, whole: Architecture, weights: Weights, backend: Backend, rank: int, ranks: int) -> None:
-        self.exchange = ExpertExchange(cast(Any, backend), rank, ranks)
+    def __init__(self, whole: Architecture, weights: Weights, backend: Backend, rank: int, options: Options) -> None:
+        self.fuses_gate = not options.model.is_adapted
+        self.exchange = ExpertExchange(cast(Any, backend), rank, options.hardware.ranks)
         layers = (replace(layer, mlp=_shared_out(layer.mlp, self.exchange)) for layer in whole.layers)
         super().__init__(replace(whole, layers=tuple(layers)), weights, backend)
 

@@ -137,7 +137,12 @@ class PooledModel:
         def assemble() -> JobEngine:
             return assemble_engine(self.checkpoint, self.backend, options, self._loader, pool_size, self._loaded, size)
 
-        self._engine = assemble()
+        try:
+            self._engine = assemble()
+        except BaseException:
+            if self._is_kept and not self._loaded.cache:  # the model is half set up, and its ranks may have stopped
+                self.unload()
+            raise
         if FLOAT16 in self._newer_defaults - self._undone:
             self._engine = OverflowGuard(self._engine, partial(self._widen, assemble))
         self._route = route_of(self._engine.local.model)

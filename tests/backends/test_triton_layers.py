@@ -189,14 +189,28 @@ def test_a_share_of_the_experts_adds_nothing_for_the_picks_of_none(hardware, pre
     weights = [[device.noise(*shape, seed=at) / 8 for shape in ((32, 64), (32, 64), (64, 32))] for at in range(3)]
     biases = ExpertBiases(*(device.noise(3, width) for width in (32, 32, 64)))
     whole, share = (
-        device.weights.experts(device.noise(3, 64), weights, routing, "silu", biases, is_share)
-        for is_share in (False, True)
+        load(device.noise(3, 64), weights, routing, "silu", biases)
+        for load in (device.weights.experts, device.weights.share_of_experts)
     )
     x, factors = device.given(device.noise(4, 64)), device.given(device.noise(4, 2))
     picked = torch.tensor([[3, 3], [0, 3], [3, 2], [1, 0]], dtype=torch.int32, device=x.device)
     expected = device.ops.mix_experts(x, whole, picked % 3, factors * (picked < 3))
     device.check(device.ops.mix_experts(x, share, picked, factors), expected.cpu())
     assert bool(share.kernel) == (hardware.name != "torch")
+
+
+@slow_on("torch triton", "cuda")
+def test_a_share_takes_the_tile_for_its_real_picks(hardware):
+    device = Device(hardware, "float16")
+    weights = [[device.noise(*shape, seed=at) / 8 for shape in ((32, 64), (32, 64), (64, 32))] for at in range(2)]
+    share = device.weights.share_of_experts(device.noise(2, 64), weights, MoeRouting(1, False), "silu", None)
+    x, factors = device.given(device.noise(128, 64)), device.given(device.noise(128, 1))
+    picked = (torch.arange(128, dtype=torch.int32, device=x.device)[:, None] % 16).clamp(max=2)
+    grouped = importlib.import_module(f"{KERNELS}.grouped")
+    with patch.object(grouped, "most_tiles", wraps=grouped.most_tiles) as tiles:
+        expected = device.ops.mix_experts(x, share, picked, factors).cpu().float()
+        device.check(device.ops.mix_experts(x, share._replace(real_picks=1 / 8), picked, factors), expected)
+    assert [call.args[2] for call in tiles.call_args_list] == [64, 64, 16, 16]
 
 
 @TRITON

@@ -168,6 +168,21 @@ def test_what_is_too_large_for_the_device_stays_on_the_host(multimodal, monkeypa
     assert not any([is_on_device((21, 20)), is_on_device((1, 51)), is_on_device((20, 20), frames=3)])
 
 
+def test_a_host_that_can_pin_no_more_gives_the_same_pixels(multimodal, monkeypatch):
+    family, device, pictures = family_at(multimodal("smolvlm")), pictures_on("cpu"), [speckles((70, 41))]
+    expected, empty = pixels_of(prepared(family, pictures, "image", device)), torch.empty
+
+    def refuse(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(device, "_pins", True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+    monkeypatch.setattr(
+        torch, "empty", lambda *size, pin_memory=False, **rest: refuse() if pin_memory else empty(*size, **rest)
+    )
+    assert torch.equal(pixels_of(prepared(family, pictures, "image", device)), expected)
+
+
 CONTENTS = [[speckles((211, 157)), speckles((3, 3)), "?"], [speckles((3, 90)), Clip(3), "?"]]
 
 
@@ -216,3 +231,8 @@ def test_the_cache_leaves_room_for_a_picture(run, hardware, multimodal, monkeypa
     monkeypatch.setattr(TorchBackend, "cache_budget", as_on_a_gpu)
     answers(run, hardware, multimodal("smolvlm"))
     assert budgets == [10**7]  # hardware.memory_share is 0.1
+
+    job = f"model={multimodal('smolvlm')}", *hardware.overrides()
+    run([{"text": "Hello"}], *job)
+    run([{"messages": [{"role": "user", "content": "Hello"}]}], *job, "media.enabled=false")
+    assert budgets[1:] == [(device_module.WORKING_BYTES + 10**8) // 10] * 2  # these jobs can have no pictures

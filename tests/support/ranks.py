@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from pipeline.engine.parallel.follower import Link, follow
+from pipeline.engine.parallel.follower import Link, follow, portable
 
 
 class RankThread(threading.Thread):
@@ -29,7 +29,7 @@ class RankThread(threading.Thread):
             try:
                 follow(Link(self._receive, self._pipe.send))
             except Exception as error:
-                self._lifeline.send(str(error))
+                self._lifeline.send(portable(error))
 
     def kill(self):
         with suppress(OSError):

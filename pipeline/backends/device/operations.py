@@ -50,6 +50,7 @@ class Experts(NamedTuple):
     kernel: Callable[[Array, "Experts", Array, Array], Array] | None = None  # that takes the place of `mix_experts`
     # Whether these are one rank's experts. A pick of `router.count` then means another rank's, and adds nothing.
     is_share: bool = False
+    real_picks: float = 1.0  # the fraction of the picks that a kernel should expect to be of these experts
 
 
 def move_modules(modules: nn.Module, device: torch.device, dtype: str) -> tuple[torch.device, torch.dtype]:

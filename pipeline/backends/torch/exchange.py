@@ -127,9 +127,11 @@ class ExpertExchange:
         is_needed = (picked != ELSEWHERE).any(2)
         counts = is_needed.sum(1)
         sent, received = torch.stack([counts, self.group.all_to_all(counts)]).tolist()
-        ranks, rows = is_needed.nonzero().unbind(1)
+        ranks, rows = is_needed.nonzero_static(size=sum(sent)).unbind(1)
         packed = Tokens(x[rows], picked[ranks, rows], weights[rows]).packed()
-        results = self._serve(layer, self.group.all_to_all(packed, sent, received))
+        # A token comes only if it has a pick here, so more of the picks are real than in a fixed exchange.
+        chance_to_come = 1 - (1 - 1 / self._ranks) ** picked.shape[2]
+        results = self._serve(layer, self.group.all_to_all(packed, sent, received), 1 / self._ranks / chance_to_come)
         results = self.group.all_to_all(results, received, sent)
         total = torch.zeros_like(x, dtype=torch.float32)
         for own_rows, part in zip(rows.split(sent), results.split(sent), strict=True):
@@ -142,14 +144,14 @@ class ExpertExchange:
         padding = 0, 0, 0, capacity - len(x)
         inputs, weights = (pad(part, padding).expand(ranks, -1, -1) for part in (x, weights))
         packed = Tokens(inputs, pad(picked, padding, value=ELSEWHERE), weights).packed().flatten(0, 1)
-        results = self.group.all_to_all(self._serve(layer, self.group.all_to_all(packed)))
+        results = self.group.all_to_all(self._serve(layer, self.group.all_to_all(packed), 1 / ranks))
         return results.view(ranks, capacity, -1)[:, : len(x)].sum(0)
 
-    def _serve(self, layer: Layer, packed: Tensor) -> Tensor:
+    def _serve(self, layer: Layer, packed: Tensor, real_picks: float) -> Tensor:
         """For each token that has come, the weighted sum of its experts on this rank."""
         if not len(packed):
             return layer.no_tokens.x
         x, picked, weights = layer.no_tokens.unpacked(packed)
         picked = picked.masked_fill(picked == ELSEWHERE, layer.held.router.count)
-        results: Tensor = self._backend.ops.mix_experts(x, layer.held, picked, weights)
+        results: Tensor = self._backend.ops.mix_experts(x, layer.held._replace(real_picks=real_picks), picked, weights)
         return results

@@ -1,7 +1,7 @@
 """Resizes pictures on the device. It sums integers, so every byte is the host's, whatever TF32 or autocast may do."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ class TorchPictures:
     def __init__(self, xp: TorchArrays, trials: Trials, active: Callable[[], AbstractContextManager[None]]) -> None:
         self.working_bytes = 0  # until a model wants pictures resized
         self._xp, self._trials, self._active = xp, trials, active
+        self._pins = xp.device.type == "cuda"
 
     def start(self, filter_name: str) -> bool:
         if filter_name not in KERNELS:
@@ -36,14 +37,14 @@ class TorchPictures:
 
     def stage(self, picture: Image) -> Tensor:
         with self._active():
-            shape, pinned = (picture.height, picture.width, 3), self._xp.device.type == "cuda"
-            staged = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+            staged = self._empty_on_host((picture.height, picture.width, 3))
         staged.numpy()[:] = np.asarray(picture)
         return staged
 
     def upload(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and self._xp.device.type == "cuda":
-            tensor = tensor.pin_memory()  # which copies nothing that is staged
+        if tensor.is_cpu and self._pins:
+            with suppress(RuntimeError):  # the host can pin no more, so this upload will wait
+                tensor = tensor.pin_memory()  # which copies nothing that is staged
         return tensor.to(self._xp.device, non_blocking=True)
 
     def resize(self, pixels: Tensor, size: Size, filter_name: str) -> Tensor:
@@ -52,6 +53,12 @@ class TorchPictures:
             if size[axis] != old[axis]:
                 pixels = self._with_height(pixels.transpose(0, axis), size[axis], filter_name).transpose(0, axis)
         return pixels
+
+    def _empty_on_host(self, shape: tuple[int, ...]) -> Tensor:
+        """Bytes in pinned memory, or in ordinary memory if the host can pin no more."""
+        with suppress(RuntimeError):
+            return torch.empty(shape, dtype=torch.uint8, pin_memory=self._pins)
+        return torch.empty(shape, dtype=torch.uint8)
 
     def _with_height(self, pixels: Tensor, height: int, filter_name: str) -> Tensor:
         """One pass, over a band of columns at a time."""

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from pipeline.backends.torch.group import Group, join_store
 from pipeline.errors import first_line
 
+ACKNOWLEDGE = "acknowledge"  # a call that is answered once those before it are done
+
 
 class Link(NamedTuple):
     """A follower's end of its pipe to rank 0."""
@@ -35,7 +37,16 @@ def follow(link: Link) -> None:
     rank.join(join_store(port))
     while True:
         method, *arguments = link.receive()
-        getattr(rank, method)(*arguments)
+        if method == ACKNOWLEDGE:
+            link.send("done")
+        else:
+            getattr(rank, method)(*arguments)
+
+
+def portable(error: Exception) -> Exception:
+    """What rank 0 needs of an error: its first line, and whether memory ran out."""
+    kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
+    return kind(first_line(error).rstrip("."))
 
 
 def _main(pipe: Connection, lifeline: Connection) -> None:
@@ -53,7 +64,7 @@ def _main(pipe: Connection, lifeline: Connection) -> None:
         follow(Link(calls.get, pipe.send))
     except Exception as error:  # the leader reports it
         with suppress(OSError):
-            lifeline.send(first_line(error).rstrip("."))
+            lifeline.send(portable(error))
         os._exit(1)
 
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from typing import Any, cast
 
 from pipeline.backends.torch.group import TIMEOUT, Group, host_store
 from pipeline.engine.parallel import follower
-from pipeline.engine.parallel.follower import Link, Rank
+from pipeline.engine.parallel.follower import ACKNOWLEDGE, Link, Rank
 from pipeline.errors import BrokenRun, Refusal, first_line
 
 GRACE_SECONDS = 2  # for a rank's death to be reported, after the error that it caused
@@ -29,6 +29,7 @@ class Followers:
         self._pipes: list[Connection] = []
         self._lifelines: list[Connection] = []
         self._death, self._has_died = "", threading.Event()
+        self._died_of_memory = False
 
     @contextmanager
     def loading(self, ranks: Sequence[Callable[[Link], Rank]], join: Callable[[Any], Group]) -> Iterator[None]:
@@ -64,16 +65,37 @@ class Followers:
 
     @contextmanager
     def together(self, *call: object) -> Iterator[None]:
-        """Send this call, if any, to all of them. If one dies within the block, raise, so that no result is used."""
+        """Send this call, if any, to all of them. If one dies within the block, raise, so that no result is used.
+
+        If rank 0 breaks off, the others are stopped, since they may be inside a collective that it will never join.
+        """
         try:
             if call:
                 self.broadcast(*call)
             yield
         except (RuntimeError, OSError, EOFError) as error:
             if not self._has_died.wait(GRACE_SECONDS):
+                self.close()
                 raise BrokenRun(f"The ranks of {self._option} failed: {first_line(error)}") from None
+        except BaseException:
+            self.close()
+            raise
         if self._has_died.is_set():
             raise BrokenRun(self._death)
+
+    @contextmanager
+    def allocating(self, *call: object) -> Iterator[None]:
+        """As `together`, but wait until all have made the call. One that runs out of memory raises that here."""
+        try:
+            with self.together(*call):
+                yield
+                self.broadcast(ACKNOWLEDGE)
+                for rank in range(1, len(self._pipes) + 1):
+                    self.receive(rank)
+        except BrokenRun:
+            if self._died_of_memory:
+                raise MemoryError(self._death) from None
+            raise
 
     def close(self) -> None:
         if self._sets_interface:
@@ -89,18 +111,20 @@ class Followers:
         self._lifelines.append(lifeline)
         return pipe
 
-    def _cause(self, rank: int) -> str:
+    def _cause(self, rank: int) -> Exception:
         """Wait for this rank to die, and say why it did."""
         try:
-            return str(self._lifelines[rank - 1].recv())
+            return cast(Exception, self._lifelines[rank - 1].recv())
         except (EOFError, OSError):
-            return f"its process ended with code {self.processes[rank - 1].wait()}"
+            return RuntimeError(f"its process ended with code {self.processes[rank - 1].wait()}")
 
     def _watch(self, group: Group) -> None:
         """Wait for a rank to die, and stop the others."""
         ready: Any = wait(self._lifelines)[0]
         rank = self._lifelines.index(ready) + 1
-        self._death = f"Rank {rank} of {self._option} stopped: {self._cause(rank)}."
+        cause = self._cause(rank)
+        self._death = f"Rank {rank} of {self._option} stopped: {cause}."
+        self._died_of_memory = isinstance(cause, MemoryError)
         self._has_died.set()
         self.close()
         group.abort()

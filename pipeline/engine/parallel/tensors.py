@@ -40,12 +40,12 @@ class TensorLeader(Shard):
             super().__init__(whole, weights, backend, 0, ranks)
 
     def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
-        with self.followers.together("allocate_cache", slots, states, window_slots):
+        with self.followers.allocating("allocate_cache", slots, states, window_slots):
             super().allocate_cache(slots, states, window_slots)
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         steps = list(steps)
-        with self.followers.together("profile_run", list(map(_for_followers, steps)), slots, states):
+        with self.followers.allocating("profile_run", list(map(_for_followers, steps)), slots, states):
             super().profile_run(steps, slots, states)
 
     def run(self, step: Step) -> PendingOutputs:

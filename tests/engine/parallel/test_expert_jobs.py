@@ -2,15 +2,19 @@
 
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 
 import pipeline
 from pipeline.core.options import ModelOptions
+from pipeline.engine.parallel.experts.follower import ExpertFollower
 from pipeline.engine.parallel.experts.leader import ExpertLeader
 from pipeline.errors import BrokenRun, Refusal
 from pipeline.models.loading import footprint
 from pipeline.models.loading.checkpoint import Checkpoint
+from pipeline.models.paged import PagedModel
+from pipeline.models.preprocessor import Preprocessor
 from tests.conformance.test_adapters import save_adapter
 from tests.support.hardware import Hardware, slow_on
 from tests.support.hybrids import edit_weights
@@ -102,6 +106,37 @@ def test_pictures_reach_every_rank(run, multimodal):
     job = f"model={path}", *ON_CPU, TWO, "sampling.logprobs=5", "scheduler.chunk_tokens=7"
     rows = run([row_of(content) for content in contents], *job).table.to_pylist()
     assert max(error_of(row, path, content) for row, content in zip(rows, contents, strict=True)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("threads")
+def test_pictures_are_decoded_ahead_once_for_all_ranks(run, multimodal, monkeypatch):
+    decoded, prepare = [], Preprocessor.prepare
+    monkeypatch.setattr(Preprocessor, "prepare", lambda self, item: decoded.append(item.key) or prepare(self, item))
+    # A decoding that is cancelled before it starts would not be counted.
+    monkeypatch.setattr("concurrent.futures.Future.cancel", lambda _: False)
+    job = f"model={multimodal('qwen3_vl_moe')}", *ON_CPU, TWO, "scheduler.max_running=2", "sampling.max_tokens=1"
+    result = run([row_of([picture(seed), "What is it?"]) for seed in range(24)], *job)
+    assert result.metrics["media_encoded"] == 24 and len(decoded) <= 25
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize("rank", [ExpertLeader, ExpertFollower])
+def test_a_rank_with_no_room_for_its_cache_refuses_the_job_and_the_next_starts_afresh(moe, tmp_path, rank):
+    allocate, leaders = PagedModel.allocate_cache, []
+
+    def without_room(model, *sizes):
+        leaders.extend([model] if isinstance(model, ExpertLeader) else [])
+        if isinstance(model, rank):
+            raise MemoryError("CUDA out of memory")
+        allocate(model, *sizes)
+
+    with pipeline.open_engine([f"model={moe}", *ON_CPU, TWO]) as engine:
+        with patch.object(PagedModel, "allocate_cache", without_room), pytest.raises(Refusal, match="device_size"):
+            engine.run(ROWS, ["sampling.max_tokens=2", f"output.path={tmp_path}/first"])
+        assert not leaders[0].followers.processes[0].is_alive()
+        second = engine.run(ROWS, ["sampling.max_tokens=2", f"output.path={tmp_path}/second"])
+    assert second.metrics["generated_tokens"] == 2 * len(ROWS)
 
 
 @pytest.mark.usefixtures("threads")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from pipeline.backends.torch.group import Group
+from pipeline.backends.torch.operations import FusedOperations
 from pipeline.config.validate import validate
 from pipeline.core.options import SamplingOptions
 from pipeline.engine import profile_run
@@ -89,7 +90,8 @@ def test_decode_has_exchanges_of_one_size_and_reads_nothing_back(saved, monkeypa
         with TorchOperations() as prefill:
             engine.step()
         (_, _), (rows, sent), (returned, _) = calls[:3]  # the counts, the tokens, and the results
-        assert "nonzero" in prefill.counts and 30 <= rows == sum(sent) < 3 * 30 and returned != 3 * 30
+        assert not WAITING & set(prefill.counts)  # its one wait is for the counts, by `tolist`
+        assert 30 <= rows == sum(sent) < 3 * 30 and returned != 3 * 30
 
         calls.clear()
         monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("it read a tensor back"))
@@ -97,6 +99,27 @@ def test_decode_has_exchanges_of_one_size_and_reads_nothing_back(saved, monkeypa
             engine.step()
         assert calls == [(3 * 3, [])] * 4  # there and back in two layers, with room for the three rows of rank 0
         assert not WAITING & set(decode.counts)
+
+
+def test_products_are_told_how_many_picks_are_real(saved, monkeypatch):
+    told, real, mix = [], [], FusedOperations.mix_experts
+
+    def recorded(ops, x, experts, picked, weights):
+        if experts.is_share and not experts.kernel:
+            told.append(experts.real_picks * picked.numel())
+            real.append(int((picked < experts.router.count).sum()))
+        return mix(ops, x, experts, picked, weights)
+
+    with expert_ranks(TORCH, saved("qwen3_moe"), 3) as engine:
+        assert all(model.fuses_gate for model in models_of(engine))
+        monkeypatch.setattr(FusedOperations, "mix_experts", recorded)
+        for row in range(9):
+            add_generate(engine, random_tokens(10, row), SamplingOptions(max_tokens=3), NO_STOP)
+        engine.overlap_scheduling = False
+        for _ in ("prefill", "decode"):
+            engine.step()
+            assert sum(told) == pytest.approx(sum(real), rel=0.2) and sum(real)
+            del told[:], real[:]
 
 
 @only("cuda")

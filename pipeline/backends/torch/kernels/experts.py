@@ -3,6 +3,7 @@
 Nothing waits for the host, and there are no atomics, so a run repeats to the bit.
 """
 
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -33,14 +34,16 @@ class SortedPairs(NamedTuple):
 
 def mix_experts(x: Tensor, experts: Experts, picked: Tensor, weights: Tensor) -> Tensor:
     """As `DeviceOperations.mix_experts`. With plain weights it is four launches."""
-    pairs, spans = _sorted(picked, weights, experts.router.count + experts.is_share)
+    groups = experts.router.count + 1 if experts.is_share else experts.router.count  # one more for the picks of none
+    pairs, spans = _sorted(picked, weights, groups)
     weighs_inputs, real_pairs = experts.router.routing.weighs_inputs, None
     if experts.is_share:  # the picks of no expert were sorted last, and no product covers them
         spans, real_pairs = Spans(spans.starts[:-1], spans.ends[:-1]), spans.starts[-1:]
     first_biases, second_biases = experts.biases or (None, None)
     first = Fused(pairs.rows, pairs.weights if weighs_inputs else None, first_biases)
-    inner = _project(x, cast(ExpertWeights, experts.gate_up), pairs.experts, spans, first, experts.activation)
-    y = _project(inner, cast(ExpertWeights, experts.down), pairs.experts, spans, Fused(biases=second_biases))
+    project = partial(_project, pairs.experts, spans, experts.real_picks)
+    inner = project(x, cast(ExpertWeights, experts.gate_up), first, experts.activation)
+    y = project(inner, cast(ExpertWeights, experts.down), Fused(biases=second_biases))
 
     (count, per_row), total = picked.shape, x.new_empty(len(x), y.shape[1])
     height, width, warps = row_tile(min(size := y.shape[1], SUMMED_COLUMNS))
@@ -50,12 +53,18 @@ def mix_experts(x: Tensor, experts: Experts, picked: Tensor, weights: Tensor) ->
 
 
 def _project(
-    x: Tensor, weights: ExpertWeights, groups: Tensor, spans: Spans, fused: Fused, activation: Activation | None = None
+    groups: Tensor,
+    spans: Spans,
+    covered: float,
+    x: Tensor,
+    weights: ExpertWeights,
+    fused: Fused,
+    activation: Activation | None = None,
 ) -> Tensor:
     """One plain stack does it all in one launch. Quantised or mixed ones take a launch for each part."""
     only = weights.stacks[0].weights if len(weights.stacks) == 1 else None
     if isinstance(only, TritonStack):
-        return only.multiply_spans(x, spans, fused, Gate.of(activation) if activation else None)
+        return only.multiply_spans(x, spans, fused, Gate.of(activation) if activation else None, covered)
     x = x if fused.sources is None else x.index_select(0, fused.sources)
     x = x if fused.factors is None else (x * fused.factors[:, None]).to(x.dtype)
     y = only.multiply_spans(x, spans) if isinstance(only, QuantisedWeights) else weights.multiply_groups(x, groups)

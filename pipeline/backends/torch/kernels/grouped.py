@@ -46,11 +46,16 @@ class TritonStack(DenseWeights):
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
         return self.multiply_spans(x, Spans.of(groups, members), Fused())
 
-    def multiply_spans(self, x: Tensor, spans: Spans, fused: Fused, gate: Gate | None = None) -> Tensor:
-        """With a `gate`, the result is that of the product's first half and its second."""
+    def multiply_spans(
+        self, x: Tensor, spans: Spans, fused: Fused, gate: Gate | None = None, covered: float = 1.0
+    ) -> Tensor:
+        """With a `gate`, the result is that of the product's first half and its second.
+
+        `covered` is the fraction of the rows that the spans are likely to have. It only chooses the tile.
+        """
         (count, outputs, inputs), rows = self.tensor.shape, len(x if fused.sources is None else fused.sources)
         tiles = self.tiles
-        tile = next((tile for tile in tiles if rows <= tile.rows * count), tiles[-1])
+        tile = next((tile for tile in tiles if rows * covered <= tile.rows * count), tiles[-1])
         y = x.new_empty(rows, outputs // 2 if gate else outputs)
         bands = triton.cdiv(most_tiles(rows, count, tile.rows), BAND.value)
         grid = (bands * BAND.value * triton.cdiv(outputs, tile.outputs),)

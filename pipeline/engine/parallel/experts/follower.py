@@ -23,7 +23,7 @@ Settled = Sequence[tuple[SamplingMetadata, bytes, bool]]  # each row's metadata 
 class ExpertFollower(ExpertRank):
     def __init__(self, options: Options, whole: Architecture, weights: Weights, rank: int, link: Link) -> None:
         backend = open_backend(rank_options(options, rank), whole.attentions)
-        super().__init__(whole, weights, backend, rank, options.hardware.ranks)
+        super().__init__(whole, weights, backend, rank, options)
         backend.sampler.expect(whole.vocabulary_size, whole.logit_transform)
         self._link = link
         self._in_flight: deque[PendingOutputs] = deque()

@@ -34,16 +34,16 @@ class ExpertLeader(ExpertRank):
         self.followers, ranks = Followers(OPTION), options.hardware.ranks
         others = [partial(ExpertFollower, options, whole, weights, rank) for rank in range(1, ranks)]
         with self.followers.loading(others, self.join):
-            super().__init__(whole, weights, backend, 0, ranks)
+            super().__init__(whole, weights, backend, 0, options)
 
     def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
-        with self.followers.together("allocate_cache", slots, states, window_slots):
+        with self.followers.allocating("allocate_cache", slots, states, window_slots):
             super().allocate_cache(slots, states, window_slots)
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
         steps = list(steps)
         theirs = [replace(step, sampling=[row._replace(processor=None) for row in step.sampling]) for step in steps]
-        with self.followers.together("profile_run", theirs, slots, states):
+        with self.followers.allocating("profile_run", theirs, slots, states):
             super().profile_run(steps, slots, states)
 
     def run(self, step: Step) -> PendingOutputs:

@@ -1,9 +1,10 @@
 """A scheduler for each rank, behind the face of one. Each step of the engine is a step of every rank."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import zip_longest
 from weakref import WeakKeyDictionary
 
 from pipeline.core.options import SchedulerOptions
@@ -40,22 +41,31 @@ class JointStep(Step):
         return sum(step.distinct_pages for step in self.ranks)
 
 
+class Queues(Iterable[Request]):
+    """The ranks' waiting requests, one from each in turn, so that a look ahead sees what comes next on every rank."""
+
+    def __init__(self) -> None:
+        self.ranks: list[deque[Request]] = []
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for turn in zip_longest(*self.ranks) for request in turn if request is not None)
+
+
 class RankScheduler:
     """Stands in for a `Scheduler`. All the requests of a row run on one rank, and the options hold for each rank."""
 
     def __init__(
         self, cache: RankCaches, options: SchedulerOptions, prepare: PrepareInputs, speculator: Speculator | None
     ) -> None:
+        self.waiting = Queues()
+        prepare = partial(_prepare_among, self.waiting, prepare)
         self.ranks = [Scheduler(own, options, prepare, speculator) for own in cache.ranks]
+        self.waiting.ranks = [rank.waiting for rank in self.ranks]
         self._placement = Placement(self.ranks)
         self._rank_of: WeakKeyDictionary[RequestGroup, int] = WeakKeyDictionary()  # by row
         self._unplaced: list[tuple[Request, bool]] = []  # and whether it goes to the front of its queue
         self._in_flight: deque[Sequence[Step]] = deque()
         self._previous = defaultdict[tuple[int, type], PreviousPrompt](PreviousPrompt)
-
-    @property
-    def waiting(self) -> Iterator[Request]:
-        return chain.from_iterable(rank.waiting for rank in self.ranks)
 
     @property
     def backlog(self) -> int:
@@ -104,6 +114,13 @@ class RankScheduler:
         if isinstance(request, EveryPositionRequest) and self.ranks[rank].cache.reuse:
             request.previous = self._previous[rank, type(request)]  # its neighbour in the sort is on its own rank
         self.ranks[rank].add(request, first)
+
+
+def _prepare_among(
+    queues: Queues, prepare: PrepareInputs, request: Request, own_queue: Iterable[Request], num_cached: int
+) -> None:
+    """What was decoded ahead for the other ranks would be forgotten if `prepare` saw only a rank's own queue."""
+    prepare(request, queues, num_cached)
 
 
 def _row_of(request: Request) -> RequestGroup:
