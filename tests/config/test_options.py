@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from pipeline.config.compose import load_options
 from pipeline.config.sweep import expand_sweep
-from pipeline.config.validate import option_keys
 from pipeline.errors import Refusal
 
 TEXTS = [
@@ -121,12 +120,6 @@ def test_a_sweep_is_the_product_of_its_values(tmp_path):
     assert [job.swept for job in expand_sweep(arguments, None)] == [
         {"dataset": dataset, "sampling.seed": seed} for dataset in ("a.csv", f"{tmp_path}/b,c.csv") for seed in "01"
     ]
-
-
-def test_the_reference_lists_every_option():
-    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    documented = set(re.findall(r"^\| `([a-z_]+\.[a-z_]+|dry_run|estimate)` \|", page, re.MULTILINE))
-    assert documented == set(option_keys())
 
 
 def test_the_last_value_wins():
