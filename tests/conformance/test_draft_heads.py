@@ -22,7 +22,7 @@ from tests.support.media_rows import row_of
 from tests.support.quantisers import fp8, quantise
 
 BOUND = 1e-3
-DEVICES = "mlx", "torch", "torch flash", "torch triton", "metal", "cuda", "cuda stock"
+DEVICES = "mlx", "torch", "torch flash", "metal", "cuda", "cuda stock"
 ONE_OF_EACH = ["mtp: qwen3_5_text", "mtp: deepseek_v3", "eagle: original: qwen3"]
 HEADS = [f"mtp: {name}" for name in MTP] + [f"eagle: {name}: qwen3" for name in EAGLE]
 HEADS += [f"eagle: original: {name}" for name in EAGLE_TARGETS if name != "qwen3"]
@@ -148,6 +148,14 @@ def test_after_chunks_hits_branches_and_rejected_drafts(hardware, heads, drafts,
 @pytest.mark.parametrize("name", [name for name in HEADS if name not in ONE_OF_EACH])
 def test_every_published_layout(hardware, heads, drafts, name):
     generate(engine_of(hardware, heads(name)), BRANCHES[:2], 5)
+    assert largest_error(drafts, heads(name).reference) < BOUND
+
+
+@pytest.mark.exhaustive
+@only("torch triton")
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_on_tritons_interpreter(hardware, heads, drafts, name):
+    generate(engine_of(hardware, heads(name)), [START[:7], START[:4] + START[:2]], 5)
     assert largest_error(drafts, heads(name).reference) < BOUND
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from tests.support.checkpoints import VOCABULARY, reference_model
 from tests.support.hybrids import FULL, HYBRIDS, LINEAR, edit_config, edit_weights, save_hybrid
@@ -37,6 +38,7 @@ EAGLE_TARGETS = {
     "deepseek_v3": {"num_hidden_layers": 8},
 }
 SPECULATORS = {"speculators_model_type": "eagle3", "norm_before_residual": True, "target_hidden_size": None}
+WINDOW = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 0}
 EAGLE = {
     "original": {},
     "whole vocabulary": {"draft_vocab_size": VOCABULARY},
@@ -44,6 +46,7 @@ EAGLE = {
     "speculators": SPECULATORS,
     "speculators chosen inputs": SPECULATORS | {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]},
     "speculators norm before fc": SPECULATORS | {"norm_before_fc": True},
+    "speculators qwen3 window": SPECULATORS | {"transformer_layer_config": {"model_type": "qwen3"} | WINDOW},
     "3.1": {"fc_norm": True, "norm_output": True},
 }
 
@@ -89,7 +92,7 @@ def save_eagle(name, folder, hidden_size=72, **settings):
         verifier = {"name_or_path": "tiny", "architectures": []}
         config |= {"architectures": ["Eagle3Speculator"], "auto_map": {"": "eagle3.Eagle3SpeculatorConfig"}}
         config |= {"speculators_config": {"algorithm": "eagle3", "verifier": verifier}}
-        config |= {"transformer_layer_config": layer}
+        config |= {"transformer_layer_config": layer | config.get("transformer_layer_config", {})}
     else:
         config = {"architectures": ["LlamaForCausalLMEagle3"]} | layer | config
     head = _randomised(_EagleHead(config))
@@ -138,7 +141,8 @@ class Reference:
             embeddings = self._embeddings[[*tokens[1:], *drafts[:count]]]
             own = torch.arange(len(states))[None] if positions is None else positions[..., : len(states)]
             attention = {"position_embeddings": self._head.rotary(states, own)}
-            attention["attention_mask"] = torch.full((1, 1, len(states), len(states)), -torch.inf).triu(1)
+            hidden = torch.full((1, 1, len(states), len(states)), -torch.inf)
+            attention["attention_mask"] = hidden.triu(1) + hidden.tril(-(self._head.window or len(states)))
             output, fed_back = self._head(embeddings[None], states[None], **attention)
             rows.append(self._output(output[0, -1]))
             states = torch.cat([states, fed_back[0, -1:]])
@@ -148,6 +152,8 @@ class Reference:
 
 class _MtpHead(nn.Module):
     """One more layer of the target's kind, with full attention. It takes and feeds back normalised states."""
+
+    window = None
 
     def __init__(self, target):
         super().__init__()
@@ -187,7 +193,9 @@ class _EagleHead(nn.Module):
         super().__init__()
         config = AutoConfig.for_model(**settings.get("transformer_layer_config", settings), attn_implementation="eager")
         self._settings, size, eps = settings, config.hidden_size, config.rms_norm_eps
-        self.rotary, self.midlayer = llama.LlamaRotaryEmbedding(config), llama.LlamaDecoderLayer(config, 0)
+        layer = Qwen3DecoderLayer if config.model_type == "qwen3" else llama.LlamaDecoderLayer
+        self.rotary, self.midlayer = llama.LlamaRotaryEmbedding(config), layer(config, 0)
+        self.window = getattr(config, "sliding_window", None)
         for name in ("q_proj", "k_proj", "v_proj"):
             rows = getattr(self.midlayer.self_attn, name).out_features
             setattr(self.midlayer.self_attn, name, nn.Linear(2 * size, rows, bias=config.attention_bias))
