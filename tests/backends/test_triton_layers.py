@@ -200,14 +200,16 @@ def test_a_share_of_the_experts_adds_nothing_for_the_picks_of_none(hardware, pre
 
 
 @slow_on("torch triton", "cuda")
-def test_a_share_takes_the_tile_for_its_real_picks(hardware):
+@pytest.mark.parametrize(("precision", "module"), [("full", "grouped"), ("int8", "products")])
+def test_a_share_takes_the_tile_for_its_real_picks(hardware, precision, module):
     device = Device(hardware, "float16")
+    device.weights._precision = precision
     weights = [[device.noise(*shape, seed=at) / 8 for shape in ((32, 64), (32, 64), (64, 32))] for at in range(2)]
     share = device.weights.share_of_experts(device.noise(2, 64), weights, MoeRouting(1, False), "silu", None)
     x, factors = device.given(device.noise(128, 64)), device.given(device.noise(128, 1))
     picked = (torch.arange(128, dtype=torch.int32, device=x.device)[:, None] % 16).clamp(max=2)
-    grouped = importlib.import_module(f"{KERNELS}.grouped")
-    with patch.object(grouped, "most_tiles", wraps=grouped.most_tiles) as tiles:
+    kernels = importlib.import_module(f"{KERNELS}.{module}")
+    with patch.object(kernels, "most_tiles", wraps=kernels.most_tiles) as tiles:
         expected = device.ops.mix_experts(x, share, picked, factors).cpu().float()
         device.check(device.ops.mix_experts(x, share._replace(real_picks=1 / 8), picked, factors), expected)
     assert [call.args[2] for call in tiles.call_args_list] == [64, 64, 16, 16]

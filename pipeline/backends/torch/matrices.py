@@ -49,10 +49,10 @@ class QuantisedWeights(NamedTuple):
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
         return self.multiply_spans(x, Spans.of(groups, members))
 
-    def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
+    def multiply_spans(self, x: Tensor, spans: Spans, covered: float = 1.0) -> Tensor:
         if self.input_orders is not None:
             x = x.gather(1, self.input_orders[spans.owners(len(x))])
-        return self.products.multiply_spans(x, spans)
+        return self.products.multiply_spans(x, spans, covered)
 
     def rows(self, indexes: Tensor) -> Tensor:
         rows = self.products.dequantise(indexes, self.dtype)

@@ -66,10 +66,11 @@ class PlainProducts:
             y[:, part].addmm_(x, self.dequantise(outputs[part], x.dtype).T, beta=0 if add_to is None else 1)
         return y
 
-    def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
+    def multiply_spans(self, x: Tensor, spans: Spans, covered: float = 1.0) -> Tensor:
         """Multiply each span by its matrix. The rows of a gap come back with any numbers in them.
 
         Only the device knows the spans, so they are padded to tiles of one height, and each tile gathers its matrix.
+        All the tiles run, so it saves nothing to know the fraction of the rows that is `covered`.
         """
         (rows, inputs), height = x.shape, max(1, math.ceil(len(x) / self.count))
         counts = (spans.ends - spans.starts + height - 1) // height

@@ -67,7 +67,10 @@ def _project(
         return only.multiply_spans(x, spans, fused, Gate.of(activation) if activation else None, covered)
     x = x if fused.sources is None else x.index_select(0, fused.sources)
     x = x if fused.factors is None else (x * fused.factors[:, None]).to(x.dtype)
-    y = only.multiply_spans(x, spans) if isinstance(only, QuantisedWeights) else weights.multiply_groups(x, groups)
+    if isinstance(only, QuantisedWeights):
+        y = only.multiply_spans(x, spans, covered)
+    else:
+        y = weights.multiply_groups(x, groups)
     y = y if fused.biases is None else y.add_(fused.biases.index_select(0, groups))
     half = y.shape[1] // 2
     return gate(y[:, :half], activation, y[:, half:]) if activation else y

@@ -54,18 +54,18 @@ class TritonProducts(PlainProducts):
 
     def multiply(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         is_long = len(x) > MAX_ROW_TILES * self._tile(x).rows
-        return super().multiply(x, add_to) if is_long else self._launch(x, None, add_to)
+        return super().multiply(x, add_to) if is_long else self._launch(x, self._tile(x), None, add_to)
 
-    def multiply_spans(self, x: Tensor, spans: Spans) -> Tensor:
-        return self._launch(x, spans)
+    def multiply_spans(self, x: Tensor, spans: Spans, covered: float = 1.0) -> Tensor:
+        return self._launch(x, self._tile(x, covered), spans)
 
-    def _tile(self, x: Tensor) -> Tile:
+    def _tile(self, x: Tensor, covered: float = 1.0) -> Tile:
         if x.dtype == torch.float32 or self._generation < AMPERE:
             return SHALLOW
-        return FEW_ROWS if len(x) <= FEW_ROWS.rows * self.count else MANY_ROWS
+        return FEW_ROWS if len(x) * covered <= FEW_ROWS.rows * self.count else MANY_ROWS
 
-    def _launch(self, x: Tensor, spans: Spans | None, add_to: Tensor | None = None) -> Tensor:
-        tile, y = self._tile(x), x.new_empty(len(x), self.outputs) if add_to is None else add_to
+    def _launch(self, x: Tensor, tile: Tile, spans: Spans | None, add_to: Tensor | None = None) -> Tensor:
+        y = x.new_empty(len(x), self.outputs) if add_to is None else add_to
         grid = most_tiles(len(x), self.count, tile.rows), triton.cdiv(self.outputs, tile.outputs)
         constants = self._layout, self.count, triton.next_power_of_2(self.count), tile
         arguments = x.contiguous(), y, len(x), int(add_to is not None), spans, self._pointers
