@@ -1,4 +1,4 @@
-"""The journal: finished rows that are not yet in a part of the table. docs/reliability.md gives the format.
+"""The journal: finished rows that are not yet in a part of the table. docs/formats.md gives the format.
 
 Object stores cannot append, so the open segment is rewritten each time, and is closed while it is still small.
 """

@@ -1,4 +1,4 @@
-"""`rows.hashes`, which says what each row of a result was made from. docs/reliability.md gives the format."""
+"""`rows.hashes`, which says what each row of a result was made from. docs/formats.md gives the format."""
 
 import struct
 from typing import NamedTuple
