@@ -71,10 +71,11 @@ def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
 
 def test_the_example_on_the_python_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "outputs").mkdir()
     exec(blocks("python.md")[0][1], names := {})
     pipeline.unload_model()
     assert {label: order["quantity"] for label, order in names["emails"]["order"].items()} == {"a7": 3, "b2": 12}
-    assert (tmp_path / "orders.xlsx").exists() and "Paris" in capsys.readouterr().out
+    assert (tmp_path / "outputs/orders.xlsx").exists() and "parsed.quantity" in capsys.readouterr().out
 
 
 def test_the_graphs_for_long_texts_run(tmp_path, tiny):
