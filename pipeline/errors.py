@@ -64,3 +64,9 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def first_line_and_cause(error: BaseException) -> str:
+    """transformers rejects a config with a heading that ends in a colon. The reason is in the error's cause."""
+    line = first_line(error)
+    return f"{line} {first_line(error.__cause__)}" if line.endswith(":") and error.__cause__ else line

@@ -41,6 +41,8 @@ SPECULATORS = {"speculators_model_type": "eagle3", "norm_before_residual": True,
 WINDOW = {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 0}
 EAGLE = {
     "original": {},
+    "window": WINDOW,
+    "window switched off": WINDOW | {"use_sliding_window": False},
     "whole vocabulary": {"draft_vocab_size": VOCABULARY},
     "chosen outputs": {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5], "use_aux_hidden_state": True}},
     "speculators": SPECULATORS,
@@ -195,7 +197,7 @@ class _EagleHead(nn.Module):
         self._settings, size, eps = settings, config.hidden_size, config.rms_norm_eps
         layer = Qwen3DecoderLayer if config.model_type == "qwen3" else llama.LlamaDecoderLayer
         self.rotary, self.midlayer = llama.LlamaRotaryEmbedding(config), layer(config, 0)
-        self.window = getattr(config, "sliding_window", None)
+        self.window = config.sliding_window if getattr(config, "use_sliding_window", False) else None
         for name in ("q_proj", "k_proj", "v_proj"):
             rows = getattr(self.midlayer.self_attn, name).out_features
             setattr(self.midlayer.self_attn, name, nn.Linear(2 * size, rows, bias=config.attention_bias))

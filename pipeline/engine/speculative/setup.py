@@ -19,6 +19,7 @@ from pipeline.models.paged import PagedModel
 
 DRAFT_POOL_DIVISOR = 8  # a draft model serves only a few rows at once
 DRAFT_OPTION = "speculation.model"
+DRAFT_MODELS = {"draft": "a small model with the same tokenizer", "eagle": "an EAGLE-3 head trained for the model"}
 
 
 def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
@@ -26,10 +27,12 @@ def check_speculation(options: Options, checkpoint: Checkpoint) -> None:
     speculation = options.speculation
     if speculation.method == "none" and speculation != SpeculationOptions():
         raise Refusal("The options of speculation need speculation=ngram, draft, mtp or eagle.")
-    if (speculation.method in ("draft", "eagle")) != bool(speculation.model):
+    if speculation.method in DRAFT_MODELS and not speculation.model:
+        raise Refusal(f"speculation={speculation.method} needs speculation.model, {DRAFT_MODELS[speculation.method]}.")
+    if speculation.method not in DRAFT_MODELS and speculation.model:
         raise Refusal(
-            "speculation.model names the small model of speculation=draft, or the head of speculation=eagle. "
-            "Give both or neither."
+            f"speculation={speculation.method} takes no speculation.model. Leave it out, or use speculation=draft "
+            "for a small model or speculation=eagle for an EAGLE-3 head."
         )
     if find_head(options, checkpoint):
         return

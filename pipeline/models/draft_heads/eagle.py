@@ -74,6 +74,14 @@ def _draft_vocabulary(weights: Weights, spec: EagleSpec) -> list[int]:
     return tokens.tolist()
 
 
+def _with_stored_names(message: str, weights: Weights) -> str:
+    """Undo `RENAMES` in a message, so that it names a weight as the head's file does."""
+    if any(name.startswith("midlayer.") for name in weights.shapes):
+        message = message.replace("weight model.layers.0.", "weight midlayer.")
+    has_prefix = any(name.startswith("model.") for name in weights.shapes)
+    return message if has_prefix else message.replace("weight model.", "weight ")
+
+
 class StoredEagle:
     """A `StoredHead`."""
 
@@ -105,7 +113,7 @@ class StoredEagle:
         try:
             head = EagleHead(model, self._spec, self._taps, weights)
         except Refusal as refusal:
-            raise Refusal(f"Cannot load {self._subject}. {refusal}") from None
+            raise Refusal(f"Cannot load {self._subject}. {_with_stored_names(str(refusal), weights)}") from None
         if unknown := progress.unread - FOR_TRAINING:
             name = weights.tensors[min(unknown)].name
             raise Refusal(f"{self._subject} has a weight {name}, so it is a variant of EAGLE-3 that is not supported.")

@@ -1,5 +1,6 @@
 """The head for multi-token prediction (MTP) that a checkpoint carries. It shares the model's vocabulary matrices."""
 
+import logging
 import math
 from functools import partial
 
@@ -51,9 +52,14 @@ class StoredMtp:
         name, architecture = checkpoint.name, checkpoint.architecture
         if not architecture.mtp:
             kind = checkpoint.config.model_type
-            raise Refusal(f"speculation=mtp knows no head in {kind} models, such as {name}. {OTHERWISE}.")
+            raise Refusal(f"speculation=mtp does not support {kind} models, such as {name}. {OTHERWISE}.")
         if architecture.layers[-1].mixer != architecture.mtp.layer.mixer:
             raise Refusal(f"speculation=mtp needs full attention in the last layer of {name}. {OTHERWISE}.")
+        if architecture.mtp.has_own_embeddings:
+            raise Refusal(
+                f"{name} sets mtp_use_dedicated_embeddings, and speculation=mtp supports only heads that share "
+                f"the model's embeddings. {OTHERWISE}."
+            )
         self._checkpoint, self._spec = checkpoint, architecture.mtp
 
     def fetch(self) -> int:
@@ -64,8 +70,15 @@ class StoredMtp:
                 f"conversions to MLX often leave the head out, and none is read from GGUF. {OTHERWISE}, "
                 "or the original checkpoint."
             )
-        own = (name for name in weights.tensors if name.startswith(f"{spec.module}.") and not name.endswith(COPIES))
-        return sum(math.prod(weights.shape(name)) for name in own)
+        used = self._names_in(spec.module) - self._names_in(spec.second_layer)
+        return sum(math.prod(weights.shape(name)) for name in used if not name.endswith(COPIES))
 
     def load(self, model: Decoder) -> MtpHead:
+        if self._names_in(self._spec.second_layer):
+            logging.getLogger("prefold").warning(
+                f"Note: {self._checkpoint.name} has several MTP layers. Only the first is used, for every draft token."
+            )
         return MtpHead(model, self._spec, self._checkpoint.weights)
+
+    def _names_in(self, module: str) -> set[str]:
+        return {name for name in self._checkpoint.weights.tensors if name.startswith(f"{module}.")}

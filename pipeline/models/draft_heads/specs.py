@@ -18,6 +18,8 @@ class MtpSpec:
     embedding_norm: str
     state_norm: str
     final_norm: str
+    second_layer: str  # the full name of the module of a second MTP layer, which is never run
+    has_own_embeddings: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,16 @@ class DeepSeekV3(TextFamily):
     def architecture(self) -> Architecture:
         """The MTP head is saved as one more layer."""
         architecture, index = super().architecture(), self.config.num_hidden_layers
-        mtp = MtpSpec(self.layer(index), f"model.layers.{index}", "", "eh_proj", "enorm", "hnorm", "shared_head.norm")
+        mtp = MtpSpec(
+            self.layer(index),
+            module=f"model.layers.{index}",
+            layer_module="",
+            projection="eh_proj",
+            embedding_norm="enorm",
+            state_norm="hnorm",
+            final_norm="shared_head.norm",
+            second_layer=f"model.layers.{index + 1}",
+        )
         return replace(architecture, mtp=mtp)
 
     def attention(self, index: int) -> AttentionSpec:

@@ -5,14 +5,27 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import Refusal, first_line_and_cause
 from pipeline.models.draft_heads.specs import EagleSpec
 from pipeline.models.families.llama import Llama
 from pipeline.models.families.qwen import Qwen3
 from pipeline.models.layers.attention import AttentionSpec
 
-LAYERS = {"llama": Llama, "qwen3": Qwen3}
+
+class WindowedLlama(Llama):
+    """Llama has no sliding window, but some heads of its type are trained with one."""
+
+    def window(self, index: int) -> int | None:
+        is_used = getattr(self.config, "use_sliding_window", True)
+        return (getattr(self.config, "sliding_window", None) or None) if is_used else None
+
+
+LAYERS = {"llama": WindowedLlama, "qwen3": Qwen3}
 TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def is_eagle(config: dict[str, Any]) -> bool:
+    return "draft_vocab_size" in config and config.get("num_hidden_layers", 1) == 1
 
 
 def read_eagle(subject: str, config: dict[str, Any]) -> EagleSpec:
@@ -22,7 +35,7 @@ def read_eagle(subject: str, config: dict[str, Any]) -> EagleSpec:
     except Refusal as refusal:
         raise Refusal(f"Cannot run {subject} as an EAGLE-3 head. {refusal}") from None
     except Exception as error:  # transformers raises every kind
-        raise Refusal(f"Cannot read the config of {subject}: {first_line(error)}") from None
+        raise Refusal(f"Cannot read the config of {subject}: {first_line_and_cause(error)}") from None
 
 
 def _spec(config: dict[str, Any]) -> EagleSpec:

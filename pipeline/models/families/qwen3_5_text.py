@@ -20,8 +20,18 @@ class QwenHybrid(HybridFamily):
     partial_rope = True
 
     def architecture(self) -> Architecture:
-        architecture, norms = super().architecture(), ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        mtp = MtpSpec(LayerSpec(self.attention(0), self.mlp(0)), "mtp", "layers.0", "fc", *norms)
+        architecture = super().architecture()
+        mtp = MtpSpec(
+            LayerSpec(self.attention(0), self.mlp(0)),
+            module="mtp",
+            layer_module="layers.0",
+            projection="fc",
+            embedding_norm="pre_fc_norm_embedding",
+            state_norm="pre_fc_norm_hidden",
+            final_norm="norm",
+            second_layer="mtp.layers.1",
+            has_own_embeddings=bool(getattr(self.config, "mtp_use_dedicated_embeddings", False)),
+        )
         return replace(architecture, norm_offset=1, mtp=mtp)
 
     def attention(self, index: int) -> AttentionSpec:

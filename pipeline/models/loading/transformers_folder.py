@@ -12,8 +12,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import CONFIG_MAPPING, AutoConfig, is_torchvision_available
 
 from pipeline.core.options import MediaOptions, ModelOptions
-from pipeline.errors import NotBuiltIn, Refusal, first_line
+from pipeline.errors import NotBuiltIn, Refusal, first_line, first_line_and_cause
 from pipeline.models import families
+from pipeline.models.families.eagle import is_eagle
 from pipeline.models.families.encoders import VOCABULARY_FILES, is_built_in_encoder
 from pipeline.models.families.media import MediaFamily
 from pipeline.models.families.mlx_layouts import MlxLayouts
@@ -79,6 +80,11 @@ class TransformersFolder:
         self._versions = FileVersions(self._described_by)
         self._further: dict[str, FileVersions] = {}  # of the files that were asked for later
         self._read_descriptions(self._described_by)
+        if is_eagle(self._json("config.json")):
+            raise Refusal(
+                f"{option}={name} is an EAGLE-3 head, not a whole model. "
+                f"Use speculation=eagle speculation.model={name}, with the model that it was trained for."
+            )
         model_type = self._json("config.json").get("model_type")
         runs_own_config = trusts_code and model_type not in (*families.TEXT_FAMILIES, *families.MEDIA_FAMILIES)
         self._check_known(model_type, trusts_code)
@@ -87,7 +93,7 @@ class TransformersFolder:
             self.tokenizer = tokenizer = load_tokenizer(self.folder, self.config, trusts_code)
         except Exception as error:  # transformers and tokenizers raise every kind, the bare one included
             self._check_parts_known(error)
-            raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
+            raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line_and_cause(error)}") from None
         self.architecture = read_architecture(name, self.config)
         if says_quantised(self.config) or "model.safetensors.index.json" in self._descriptions:
             _ = self._quantisation  # refuses what cannot be read, and needs no weight to tell

@@ -178,15 +178,59 @@ def test_a_kept_model_takes_and_drops_a_head(saved, write_rows, tmp_path):
 def test_models_that_cannot_have_a_head_are_refused(run, saved, tmp_path):
     headless = save_hybrid("qwen3_5_text", tmp_path / "headless", num_hidden_layers=2, layer_types=[LINEAR, FULL])
     recurrent = save_hybrid("qwen3_5_text", tmp_path / "recurrent", num_hidden_layers=2, layer_types=[FULL, LINEAR])
+    dedicated = shutil.copytree(headless, tmp_path / "dedicated")
+    edit_config(dedicated, mtp_use_dedicated_embeddings=True)
     for overrides, message in [
-        (["dry_run=true"], "knows no head in llama models"),
+        (["dry_run=true"], "does not support llama models"),
         ([f"model={headless}"], "lacks mtp.fc.weight"),
         ([f"model={recurrent}", "dry_run=true"], "needs full attention in the last layer"),
         ([f"model={save_tiny(tmp_path / 'general', 'olmo2')}", "dry_run=true"], "runs on other code"),
-        ([f"speculation.model={headless}"], "Give both or neither"),
+        ([f"speculation.model={headless}"], "speculation=mtp takes no speculation.model"),
+        ([f"model={dedicated}", "dry_run=true"], "sets mtp_use_dedicated_embeddings"),
     ]:
         with pytest.raises(Refusal, match=message):
             run(ROWS, "speculation=mtp", *overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("qwen3_5_text tied", "mtp.layers.0.", "mtp.layers.1."),
+        pytest.param("deepseek_v3", "model.layers.{0}.", "model.layers.{1}.", marks=pytest.mark.slow),
+    ],
+)
+def test_a_second_mtp_layer_is_noted_as_unused(saved, tmp_path, caplog, name, first, second):
+    model, speculation = saved("mtp", name)
+    layers = len(open_engine(model, speculation=speculation, cache=SMALL_CACHE).model.architecture.layers)
+    assert "MTP layers" not in caplog.text
+    first, second = (f"{prefix.format(layers, layers + 1)}input_layernorm.weight" for prefix in (first, second))
+    model = shutil.copytree(model, tmp_path / "model")
+    edit_weights(model, lambda tensors: tensors | {second: tensors[first].clone()})
+    open_engine(model, speculation=speculation, cache=SMALL_CACHE)
+    assert "has several MTP layers. Only the first is used" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["original", "speculators"])
+@pytest.mark.parametrize("option", ["model", "speculation.model"])
+def test_a_head_given_as_a_whole_model_is_refused(run, tmp_path, layout, option):
+    head, method = save_eagle(layout, tmp_path / "head"), "none" if option == "model" else "draft"
+    with pytest.raises(Refusal, match=f"^{option}=.* is an EAGLE-3 head, not a whole model. Use speculation=eagle"):
+        run(ROWS, f"speculation={method}", f"{option}={head}", "dry_run=true")
+
+
+@pytest.mark.parametrize("missing", ["lm_head.weight", "midlayer.self_attn.o_proj.weight"])
+def test_a_missing_weight_is_named_as_the_file_would_name_it(run, eagle, missing):
+    head, job = eagle
+    edit_weights(head, lambda tensors: {name: tensor for name, tensor in tensors.items() if name != missing})
+    with pytest.raises(Refusal, match=f"has no weight {missing},"):
+        run(ROWS, *job)
+
+
+def test_a_config_that_transformers_rejects_is_refused_with_the_reason(run, tmp_path):
+    model = save_tiny(tmp_path / "model")
+    edit_config(model, num_attention_heads=7)
+    with pytest.raises(Refusal, match="not a multiple of the number of attention heads"):
+        run(ROWS, f"model={model}", "dry_run=true")
 
 
 def test_a_pickle_is_refused_with_the_way_to_convert_it(run, eagle):
@@ -205,6 +249,7 @@ def test_a_pickle_is_refused_with_the_way_to_convert_it(run, eagle):
         ({"num_hidden_layers": 2}, "It has 2 layers"),
         ({"model_type": "deepseek_v3"}, "of the type deepseek_v3"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({"num_attention_heads": 5}, "not a multiple of the number of attention heads"),
         ({"eagle_config": "yes"}, "Cannot read the config of speculation.model"),
         ({"architectures": ["LlamaForCausalLM"], "without": ["draft_vocab_size"]}, "use speculation=draft"),
     ],

@@ -144,7 +144,8 @@ def test_refusals(run, tmp_path):
     other = save_tiny(tmp_path / "other", tokenizer=tokenizer)
     for overrides, message in [
         (["speculation=draft", f"speculation.model={other}", "dry_run=true"], "with the tokenizer of"),
-        (["speculation=ngram", f"speculation.model={other}"], "Give both or neither"),
+        (["speculation=ngram", f"speculation.model={other}"], "speculation=ngram takes no speculation.model"),
+        (["speculation=draft", "speculation.model=null"], "speculation=draft needs speculation.model, a small model"),
         (["speculation.max_tokens=3"], "need speculation=ngram"),
         (["speculation=ngram", "dag=score"], "no step of this DAG reads it"),
     ]:

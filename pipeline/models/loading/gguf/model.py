@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from pipeline.core import machine
 from pipeline.core.options import MediaOptions
-from pipeline.errors import Refusal, first_line
+from pipeline.errors import Refusal, first_line_and_cause
 from pipeline.models.families.gguf import config_of, weights_of
 from pipeline.models.loading.gguf.files import GgufFiles
 from pipeline.models.loading.gguf.header import Entry
@@ -41,7 +41,7 @@ class GgufModel:
         except (Refusal, MemoryError):
             raise
         except Exception as error:  # a key may have any type, and transformers and tokenizers raise every kind
-            raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line(error)}") from None
+            raise Refusal(f"Cannot load the config and tokenizer of {name}: {first_line_and_cause(error)}") from None
         self.architecture = read_architecture(name, self.config)
         if self.architecture.is_fallback:
             raise Refusal(
