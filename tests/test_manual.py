@@ -5,6 +5,7 @@ import shlex
 from functools import cache
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 import pipeline
@@ -14,6 +15,7 @@ from pipeline.config.validate import option_keys
 from pipeline.core.options import Options
 from tests.support.manual import PAGES, ROOT, blocks, follow, make_checkout, prose
 
+TUTORIAL = "docs/tutorial.md"
 LINK = re.compile(r"\]\(([^)\s]+)\)")
 CODE = re.compile(r"`([^`\n]+)`")
 FILE_ENDINGS = ("csv", "hashes", "json", "jsonl", "log", "md", "parquet", "py", "safetensors", "yaml")
@@ -111,7 +113,18 @@ def test_the_options_of_every_job_are_valid(page, checkout):
                 load_options(arguments, folder)
 
 
+@pytest.mark.slow
+def test_the_tutorial_labels_compares_exports_and_updates(checkout):
+    printed = follow(TUTORIAL)
+    assert "Job 'labels' leads" in printed and "24 kept, 2 new, 0 changed" in printed
+    header, *rows = openpyxl.load_workbook("outputs/tutorial/labels.xlsx").active.values
+    labels = {row[0]: row[header.index("choice")] for row in rows}
+    assert (len(labels), labels["002"], labels["005"], labels["026"]) == (26, "negative", "positive", "negative")
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("page", [page for page in PAGES if any(block.is_runnable for block in blocks(page))])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and any(block.is_runnable for block in blocks(page))]
+)
 def test_a_page_runs_as_printed(page, checkout):
     follow(page)
