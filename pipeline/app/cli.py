@@ -13,56 +13,66 @@ from pipeline.core.streams import ArgumentParser
 from pipeline.errors import BrokenRun, EditedJob, Interrupted, PipelineError, first_line
 from pipeline.quoting import python_command
 
-EXAMPLES = """\
+HELP = """\
 Prefold turns a dataset into a Parquet table of answers from a local model.
 
 Examples:
-  python -m pipeline                                   the demo: subject lines for support tickets
+  python -m pipeline                                   run the demo: subject lines for support tickets
   python -m pipeline dataset=reviews.csv prompt.template='Summarise, briefly: {{ review }}'
   python -m pipeline dataset=chats.jsonl model=smollm2_135m sampling.max_tokens=64
-  python -m pipeline dag=classify dataset=tickets.csv 'classify.choices=[billing,bug,other]'
-  python -m pipeline dag=classify dataset=tickets.csv classify.choices=labels.txt evaluate.gold=label
+  python -m pipeline dag=classify dataset=tickets.csv prompt.template='{{ ticket }} Which team should answer?' \\
+    'classify.choices=[billing,delivery,other]' evaluate.gold=team
   python -m pipeline dag=embed dataset=passages.csv model=minilm_l6
   python -m pipeline dataset=emails.csv prompt.file=extract.j2 sampling.json_schema=order.json
   python -m pipeline dataset=photos/ model=smolvlm_256m prompt.template='Describe this image.'
   python -m pipeline dataset=calls/ model=whisper_base
-  python -m pipeline dataset=rows.jsonl dry_run=true   show the prompts and what they share
-  python -m pipeline dataset=rows.jsonl estimate=true  the job's time and memory, from a sample
-  python -m pipeline -m dataset=a.jsonl,b.jsonl hardware=cpu model.precision=full,int8
-  python -m pipeline.report outputs/SWEEP              compare jobs, and see which rows are wrong
-  python -m pipeline.export outputs/JOB answers.xlsx   the rows so far, for a spreadsheet
+  python -m pipeline -m dataset=reviews.csv prompt.file=a.j2,b.j2    run one job for each prompt
 
-Common options (docs/options.md has them all):
-  dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file; a folder, glob or URL
-  dataset.limit=        only the first rows
-  model=                smollm2_360m (default), smolvlm_256m, smolvlm2_256m, whisper_base, a hub id or a folder;
-                        or GGUF, as FILE.gguf or OWNER/REPO:Q4_K_M
+Input (docs/options.md lists every option):
+  dataset=              a CSV, Excel, text, JSON, Parquet or Arrow file, or a folder, glob or URL
+  dataset.limit=        read only this many rows
+  prompt.template=      a Jinja template that turns a row into a prompt, or prompt.file= to read it from a file
+  prompt.system=        the system prompt
+  prompt.thinking=      false turns a model's reasoning off
+
+Model:
+  model=                a Hugging Face Hub id, a folder, FILE.gguf, OWNER/REPO:Q4_K_M, or a preset:
+                        smollm2_360m (default), smollm2_135m, smolvlm_256m, whisper_base, minilm_l6 and others
+  model.precision=      full (default), or int16, int8 or int4 to round the weights for speed
   hardware=             auto (default), cpu, cuda, metal or mlx
-  model.precision=      full (default), int16, int8 or int4
-  prompt.template=      Jinja over the row's columns; also prompt.file= and prompt.system=
-  prompt.thinking=      false keeps a reasoning model from thinking; also prompt.prefill= and prompt.tools=
-  sampling.max_tokens=  256 by default; also .temperature, .top_p, .n, .stop and .logprobs
-  dag=                  generate (default), classify, score, embed, rerank, map_reduce, embed_chunks and others
-  executor=             local (default) or ray; also executor.address= and executor.workers=
-  output.path=          a folder or URL; by default one under outputs/. The same command resumes there
-  output.export=        also write a .csv, .xlsx or .jsonl file
-  output.update=        true computes only the rows that are new since the last run there
-  output.retry_failed=  true computes only the rows that have an error again
+  executor=             local (default), or ray to use several workers; see executor.address= and executor.workers=
 
-Labels, schemas and accuracy (docs/answers.md and docs/schemas.md):
-  classify.choices=     with dag=classify, the labels: a list or a file. Each row gets one, with its probability
-  classify.method=      exact (default) scores every label; best finds the same one sooner; greedy may miss it
-  sampling.json_schema= a JSON Schema file. Every answer fits it, and becomes the typed column `parsed`
-  sampling.regex=       a pattern that every answer matches
-  evaluate.gold=        the column of right answers. Adds `correct`, and prints accuracy with its interval
-  evaluate.pattern=     a regex that picks the answer out of a longer text
+Answers (docs/answers.md and docs/schemas.md):
+  dag=                  the kind of job: generate (default), classify, score, embed, rerank, map_reduce and others
+  sampling.max_tokens=  the maximum length of an answer, 256 tokens by default
+  sampling.temperature= 0 (default) is greedy; see also sampling.top_p=, sampling.n= and sampling.stop=
+  sampling.json_schema= a JSON Schema file that every answer must fit. The values go in the column `parsed`
+  sampling.regex=       a regular expression that every answer must match
+  classify.choices=     the labels for dag=classify, as a list or a file. Each row gets one, with its probability
+  classify.method=      exact (default) scores every label; best finds the same winner faster; greedy may miss it
+  evaluate.gold=        the column of right answers. The job adds the column `correct`, and prints its accuracy
+  evaluate.pattern=     a regular expression that extracts the answer from a longer text before it is compared
 
-Exit codes: 0 every row succeeded, 1 broke off, 2 refused, 3 some rows have an error, 130 interrupted.
+Output:
+  output.path=          the folder or URL for the results, by default under outputs/. Repeat a command to resume it
+  output.export=        also write the table to this .csv, .xlsx or .jsonl file
+  output.update=        true computes only the rows that are new or changed since the last run in that folder
+  output.retry_failed=  true runs again only the rows that have an error
+  dry_run=              true shows the first prompts and their token counts, without running the model
+  estimate=             true runs a sample, and prints the time and memory that the whole job needs
 
 Flags:
-  -m, --multirun        sweep over values that are divided by commas
-  --config-dir FOLDER   add your own config groups
-  -h, --help            show this
+  -m, --multirun        run a sweep: one job for each combination of comma-separated values
+  --config-dir FOLDER   add a folder of your own presets
+  -h, --help            show this help
+
+Other commands:
+  python -m pipeline.report FOLDER...    compare jobs, and see which rows are wrong
+  python -m pipeline.export FOLDER FILE  write a job's rows so far to a .csv, .xlsx or .jsonl file
+  python -m pipeline.cache STORE         show the size of a cache.storage folder, or prune it
+
+Exit codes:
+  0 every row succeeded, 1 the job failed part-way, 2 the job was refused, 3 some rows have an error, 130 interrupted
 """
 
 
@@ -75,7 +85,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--in-sweep", action="store_true")  # then the sweep, not the job, prints how to resume
     flags = parser.parse_intermixed_args(argv)
     if flags.help:
-        print(EXAMPLES, end="")
+        print(HELP, end="")
         return 0
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
