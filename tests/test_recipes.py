@@ -1,32 +1,19 @@
-"""Runs docs/recipes.md as it stands, but for a smaller model and fewer rows."""
+"""Runs docs/recipes.md with a smaller model and fewer rows, and checks the manual's example graphs."""
 
-import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import duckdb
 import pytest
 
 import pipeline
+from tests.support.manual import ROOT, blocks, make_checkout
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "docs" / "examples"
 QUICKER = ["model=smollm2_135m", "hardware=cpu", "dataset.limit=3"]
-
-
-def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-def commands(script):
-    command = ""
-    for line in script.replace("\\\n", " ").splitlines(keepends=True):
-        if (command := command + line).count("'") % 2 == 0:
-            yield command
-            command = ""
 
 
 def execute(command):
@@ -44,17 +31,17 @@ def execute(command):
 
 def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "conf").symlink_to(ROOT / "conf")
-    (tmp_path / "outputs").mkdir()
-    recipes = blocks("recipes.md")
+    make_checkout(tmp_path)
+    recipes = blocks("docs/recipes.md")
     assert len(recipes) >= 30
-    for (language, code), (_, query) in zip(recipes[::2], recipes[1::2], strict=True):
-        if language == "python":
-            exec(code, {})
-        for command in commands(code) if language == "sh" else ():
-            execute(command)
-        rows = duckdb.sql(query).fetchall()
-        assert rows and all(None not in row for row in rows), query
+    for recipe, query in zip(recipes[::2], recipes[1::2], strict=True):
+        if recipe.language == "python":
+            exec(recipe.code, {})
+        else:
+            for command in recipe.commands():
+                execute(command)
+        rows = duckdb.sql(query.code).fetchall()
+        assert rows and all(None not in row for row in rows), query.code
     pipeline.unload_model()
 
     def stored(columns, folder):
@@ -72,36 +59,31 @@ def test_every_recipe_runs_and_its_query_has_no_gaps(tmp_path, monkeypatch):
 def test_the_example_on_the_python_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "outputs").mkdir()
-    exec(blocks("python.md")[0][1], names := {})
+    exec(blocks("docs/python.md")[0].code, names := {})
     pipeline.unload_model()
     assert {label: order["quantity"] for label, order in names["emails"]["order"].items()} == {"a7": 3, "b2": 12}
     assert (tmp_path / "outputs/orders.xlsx").exists() and "parsed.quantity" in capsys.readouterr().out
 
 
 def test_the_graphs_for_long_texts_run(tmp_path, tiny):
-    (tmp_path / "dag").mkdir()
-    graphs = [code for language, code in blocks("long-texts.md") if language == "yaml"]
-    for name, graph in zip(("look_up", "passages"), graphs, strict=True):
-        (tmp_path / "dag" / f"{name}.yaml").write_text(graph)
     text = "The kettle holds two litres. " * 6 + "\n\nThe door code of the archive is 4817.\n\n" + "It rained. " * 20
     rows = [{"text": text, "question": question} for question in ("What is the door code?", "Who painted the moon?")]
 
     def table(dag, *options):
         overrides = [f"model={tiny}", f"dag={dag}", f"output.path={tmp_path}/{dag}", *options]
-        return pipeline.run(rows, overrides, config_dir=tmp_path).table.to_pylist()
+        return pipeline.run(rows, overrides, config_dir=EXAMPLES).table.to_pylist()
 
     found, absent = table("look_up", "split.tokens=40")
     (asked,) = (piece for piece in found["pieces"] if piece["map_generated_text"] is not None)
     assert "4817" in text[asked["piece_start"] : asked["piece_end"]]
     assert found["generated_text"] == asked["map_generated_text"]
     assert (absent["generated_text"], absent["error"]) == (None, None)
-    assert [row["piece_index"] for row in table("passages") if row["topic_choice"]] == [0, 1, 2] * 2
+    passages = table("passages", "dag.split.split.tokens=200")
+    assert [row["piece_index"] for row in passages if row["topic_choice"]] == [0, 1, 2] * 2
     pipeline.unload_model()
 
 
 def test_the_graph_in_the_docs_runs(tmp_path, tiny):
-    (tmp_path / "dag").mkdir()
-    (tmp_path / "dag" / "triage.yaml").write_text(blocks("graphs.md")[0][1])
     overrides = [f"model={tiny}", "dag=triage", f"output.path={tmp_path}/result", "dag.reply.sampling.max_tokens=2"]
-    (row,) = pipeline.run([{"text": "Hello"}], overrides, config_dir=tmp_path).table.to_pylist()
-    assert (row["error"], row["reply_num_generated_tokens"]) == (None, None if row["team_choice"] == "other" else 2)
+    (row,) = pipeline.run([{"text": "Hello"}], overrides, config_dir=EXAMPLES).table.to_pylist()
+    assert (row["error"], row["reply_num_generated_tokens"]) == (None, 2 if row["mood_choice"] == "negative" else None)

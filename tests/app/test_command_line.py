@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import re
 import shlex
 import signal
 import subprocess
@@ -96,11 +95,7 @@ def test_a_terminal_shows_a_bar_and_an_interruption_keeps_finished_rows(argument
 
 
 def test_the_stage_in_the_docs_runs_even_when_nobody_reads_the_output(arguments, write_rows, tmp_path):
-    page = (ROOT / "docs" / "graphs.md").read_text()
-    (tmp_path / "dag").mkdir()
-    for name, code in re.findall(r"```\w+\n# mine/(\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    arguments += [f"dataset={write_rows([{'text': '猫'}])}", "--config-dir", tmp_path, "dag=counted"]
+    arguments += [f"dataset={write_rows([{'text': '猫'}])}", "--config-dir", "docs/examples", "dag=counted"]
     with subprocess.Popen([*COMMAND, *arguments], cwd=ROOT, stdout=subprocess.PIPE) as job:
         job.stdout.close()
     (row,) = pq.read_table(tmp_path / "result" / "data.parquet").to_pylist()
