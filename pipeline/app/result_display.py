@@ -10,6 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from pipeline.quoting import printable
+from pipeline.report.counts import counted
 from pipeline.report.estimate import Estimate, show_estimate
 from pipeline.report.terminal import accuracy_text
 from pipeline.results.export.cells import flattened, rows_of
@@ -50,7 +51,7 @@ def summary_of(metrics: dict[str, Any]) -> str:
     if "rows_total" in metrics:
         return f"{metrics['rows']:,} of {metrics['rows_total']:,} rows so far."
     failed = f", of which {metrics['rows_failed']:,} failed" if metrics["rows_failed"] else ""
-    summary = f"{metrics['rows']:,} row{'s' * (metrics['rows'] != 1)} in {metrics['run_seconds']:.1f} s{failed}."
+    summary = f"{counted(metrics['rows'])} in {metrics['run_seconds']:.1f} s{failed}."
     return summary if metrics.get("accuracy") is None else f"{summary} {accuracy_text(metrics)}."
 
 

@@ -30,6 +30,7 @@ from pipeline.plan.job import Job
 from pipeline.plan.model_pool import Keeper
 from pipeline.prompts.chat.reasoning_notes import reasoning_forecast, reasoning_warnings
 from pipeline.report.answers.warnings import warn_of_one_label
+from pipeline.report.counts import counted
 from pipeline.report.estimate import show_estimate
 from pipeline.report.log import collected_warnings, logged
 from pipeline.report.preview import show_graph, show_preview, show_route
@@ -152,7 +153,7 @@ def _introduce(job: Job, console: Console) -> None:
     if hardware.backend == "auto":
         console.print("hardware=auto chose {}, since {}.".format(*detect(hardware.device)))
     models = " and ".join(dict.fromkeys(task.checkpoint.name for task in tasks))
-    console.print(f"{job.dataset.rows:,} rows of {job.dataset.name}; {models} on {plan.device}")
+    console.print(f"{counted(job.dataset.rows)} of {job.dataset.name}; {models} on {plan.device}")
     if any(task.checkpoint.media and task.options.media.enabled and not task.loader for task in tasks):
         console.print("Note: no column is media, so the model sees only text. See dataset.media and dataset.format.")
     notes = [note for stage in plan.stages.values() for note in stage.plan.notes]

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from pipeline.engine.model_loader import Route
 from pipeline.quoting import printable
+from pipeline.report.counts import counted
 from pipeline.report.metrics import Metrics
 from pipeline.report.terminal import excerpt
 from pipeline.tables.pieces import WHOLE_ROW
@@ -59,11 +60,11 @@ def show_preview(
             console.print(_shortened(row["error"] or _decode(row["input_ids"], tokenizer)))
 
     rows, tokens = metrics.counts["rows"], metrics.counts["input_tokens"]
-    console.print(f"\n{rows:,} {unit}s, {tokens:,} prompt tokens; the longest has {longest:,}.")
+    console.print(f"\n{counted(rows, unit)}, {tokens:,} prompt tokens; the longest has {longest:,}.")
     if distinct := metrics.counts["prefill_tokens_optimal"]:
         console.print(f"{1 - distinct / tokens:.0%} are shared, which leaves {distinct:,} to compute.")
     if first_error:
-        console.print(f"{metrics.counts['rows_failed']:,} {unit}s would fail. One says: {excerpt(first_error)}")
+        console.print(f"{counted(metrics.counts['rows_failed'], unit)} would fail. One says: {excerpt(first_error)}")
     console.print("Dry run: no weights were loaded and nothing was written.")
 
 

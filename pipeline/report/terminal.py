@@ -8,6 +8,7 @@ from rich.text import Text
 
 from pipeline.core.options import OutputOptions
 from pipeline.quoting import escaped, printable
+from pipeline.report.counts import counted
 from pipeline.results.folder import ResultFolder
 
 SHOWN_ROWS = 5
@@ -62,7 +63,7 @@ def show_result(
 
     resumed = f" ({metrics['rows_resumed']:,} from earlier runs)" if metrics["rows_resumed"] else ""
     console.print(
-        f"{metrics['rows']:,} rows{resumed} in {metrics['run_seconds']:.1f} s, "
+        f"{counted(metrics['rows'])}{resumed} in {metrics['run_seconds']:.1f} s, "
         f"after {metrics['startup_seconds']:.1f} s of start-up: "
         f"{metrics['input_tokens']:,} prompt tokens ({reused_share(metrics):.0%} reused), "
         f"{metrics['generated_tokens']:,} generated."

@@ -110,3 +110,9 @@ def test_the_display_of_a_stopped_job_and_a_dry_run(ask, monkeypatch, tmp_path):
 def test_an_estimate_displays_itself(ask):
     ask(TEXTS)
     assert repr(ask(TEXTS * 10, {"estimate": True})).startswith("Estimate for 40 rows")
+
+
+def test_a_single_row_is_counted_in_the_singular(tiny, tmp_path, capsys):
+    result = pipeline.run(["Hello"], model=tiny, max_tokens=1, output=tmp_path / "result")
+    pipeline.unload_model()
+    assert "1 row of table" in capsys.readouterr().err and repr(result).startswith("1 row in")
