@@ -102,7 +102,7 @@ def test_the_options_of_every_job_are_valid(page, checkout):
     """This covers the commands that cannot run here too."""
     for command in (command for block in blocks(page) if block.language == "sh" for command in block.commands()):
         if command.startswith("python -m pipeline "):
-            arguments, folder = shlex.split(command, comments=True)[3:], None
+            arguments, folder = shlex.split(command.partition(" || ")[0], comments=True)[3:], None
             if "--config-dir" in arguments:
                 at = arguments.index("--config-dir")
                 folder, arguments = arguments[at + 1], arguments[:at] + arguments[at + 2 :]
