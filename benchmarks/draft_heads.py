@@ -1,6 +1,6 @@
 """What a draft head costs while steps are full, and so nothing is drafted. The weights are random.
 
-An engine with the head and one without take the same steps turn about, so that a drift in speed falls on both.
+An engine with the head and one without take the same steps in turns, so that a drift in speed falls on both.
 """
 
 import json
@@ -22,14 +22,14 @@ ROWS, PROMPT_TOKENS, ANSWER_TOKENS, CHUNK_TOKENS = 32, 32, 24, 256
 
 def compare_full_steps(methods: list[str], precision: str, is_small: bool) -> None:
     print(
-        "| `speculation=` | Shape | Steps | Seconds without | Seconds with | Cost | Cost in the median step | Guesses |"
+        "| `speculation=` | Shape | Steps | Seconds without | Seconds with | Cost | Cost in the median step | Drafted |"
     )
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for method in methods:
         name, shape = ("small", SHAPES[method][1] | SMALL) if is_small else SHAPES[method]
         with tempfile.TemporaryDirectory() as folder:
             model, speculation = _save(method, shape, Path(folder))
-            engines = [_open(model, precision, each) for each in ({}, speculation)]
+            engines = [_open(model, precision, options) for options in ({}, speculation)]
             without, with_head = _step_seconds(engines, shape["vocab_size"])
         typical = median(ours / theirs for ours, theirs in zip(with_head, without, strict=True))
         print(

@@ -69,7 +69,11 @@ def main() -> None:
     parser.add_argument("--peer-backends", nargs="+", choices=["torch", "openvino"], default=["torch", "openvino"])
     parser.add_argument("--rounds", type=count, default=3)
     arguments = parser.parse_args()
-    lines = (line for one in chosen_workloads(arguments) for line in one.path.read_text().splitlines()[: one.rows])
+    lines = (
+        line
+        for workload in chosen_workloads(arguments)
+        for line in workload.path.read_text().splitlines()[: workload.rows]
+    )
     texts = [json.loads(line)["messages"][-1]["content"] for line in lines]
 
     ours, theirs = defaultdict[str, list[Run]](list), defaultdict[str, list[Run]](list)

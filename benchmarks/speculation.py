@@ -19,7 +19,7 @@ def main() -> None:
         return
 
     print(
-        "| Workload | `speculation=` | Seconds | Times as fast | Steps | Guesses accepted |\n|---|---|--:|--:|--:|--:|"
+        "| Workload | `speculation=` | Seconds | Times as fast | Steps | Drafts accepted |\n|---|---|--:|--:|--:|--:|"
     )
     methods = ["none", *arguments.methods]
     for workload in chosen_workloads(arguments):

@@ -83,7 +83,8 @@ class Check:
     def _note(self, name: str, status: str, seconds: float = 0, note: str = "", output: str = "") -> None:
         self._journal.add("part", name=name, status=status, seconds=seconds, note=note, output=output)
         self.write_report()
-        print(f"{name}: {status}{f' after {seconds:.0f} s' * bool(seconds)}{f' ({note})' * bool(note)}", flush=True)
+        took, reason = f" after {seconds:.0f} s" if seconds else "", f" ({note})" if note else ""
+        print(f"{name}: {status}{took}{reason}", flush=True)
 
 
 def pytest_commands(hardware: str, shares: int, folder: Path) -> list[list[str]]:

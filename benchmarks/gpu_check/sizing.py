@@ -86,5 +86,5 @@ def choose(memory: int, disk: int, peaks: Peaks) -> tuple[str, int]:
     fitting = [name for name in MODELS if Model(MODELS[name]).stored_bytes <= min(memory * WEIGHT_SHARE, disk / 2)]
     choices = [(name, divisor) for name in fitting or [smallest] for divisor in DIVISORS]
     choices += [(smallest, divisor) for divisor in LAST_DIVISORS]
-    quick = (each for each in choices if Model(MODELS[each[0]]).floor_seconds(peaks, each[1]) <= FLOOR_SECONDS)
+    quick = (choice for choice in choices if Model(MODELS[choice[0]]).floor_seconds(peaks, choice[1]) <= FLOOR_SECONDS)
     return next(quick, choices[-1])

@@ -1,3 +1,3 @@
-# Guesses with a small model that has the same tokenizer.
+# Drafts tokens with a small model that has the same tokenizer.
 method: draft
 model: smollm2_135m

@@ -1,2 +1,2 @@
-# Guesses with the head for multi-token prediction that the checkpoint carries.
+# Drafts tokens with the multi-token prediction (MTP) head that the checkpoint carries.
 method: mtp

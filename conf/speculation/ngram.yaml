@@ -1,2 +1,2 @@
-# Guesses that the answer goes on as an earlier part of the row did.
+# Drafts the tokens that followed the same n-gram earlier in the row.
 method: ngram

@@ -1,4 +1,4 @@
-"""What a sampler is to draw from a step's logits. Constraints are asked only now, while the device computes those."""
+"""The sampling metadata and masks of a step. Masks are computed late, while the device computes the logits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,7 +47,7 @@ def all_have(rows: list[SamplingMetadata], field: str) -> bool:
 
 
 def draws_of(step: Step, vocabulary_size: int, new_masks: NewMasks = new_numpy_masks) -> Draws:
-    """Call it once for a step, after its forward pass has been launched. It may wait for the step before."""
+    """Gather a step's `Draws`. Call it once, after launching the forward pass. It may wait for the previous step."""
     uniforms = np.array(step.uniforms) if step.uniforms else np.zeros(len(step.sampling))
     if any_has(step.sampling, "settle"):
         if step.catch_up:

@@ -17,7 +17,7 @@ class Absence(NamedTuple):
     """Why a kind of hardware cannot be used, and what the user can do about it."""
 
     cause: str
-    mend: str
+    fix: str
 
 
 class Detection(NamedTuple):

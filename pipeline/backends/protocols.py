@@ -151,7 +151,7 @@ class Operations(Protocol):
         """Normalise `y`, scale it, and add it to `x`."""
 
     def expect_gate(self, activation: GateActivation, size: int) -> None:
-        """While the model loads: it has a gate with this many values, for which a kernel may be tried now."""
+        """Announce a gate with this many values while the model loads, so that a kernel can be tried on it."""
 
     def gate(self, x: Activations, activation: Activation, values: Activations | None = None) -> Activations:
         """The activation of `x`, which may be one column, times `values`. By default they are the halves of `x`."""
@@ -159,7 +159,7 @@ class Operations(Protocol):
     def gelu(self, x: Activations) -> Activations: ...
 
     def join(self, parts: Sequence[Activations]) -> Activations:
-        """Their columns side by side."""
+        """Concatenate the activations along their columns."""
 
     def multiply_heads(self, x: Activations, matrices: HeadMatrices) -> Activations:
         """Multiply each head's columns by that head's matrix."""
@@ -353,10 +353,10 @@ class Pictures(Protocol):
     def has_room_for(self, size: Size) -> bool: ...
 
     def stage(self, picture: Image) -> Tensor:
-        """Its bytes as [height, width, 3], where `upload` can take them without a copy. Any thread may call this."""
+        """The image as uint8 [height, width, 3], in memory that `upload` need not copy. Any thread may call this."""
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """It may be on the device already."""
+        """Move a tensor to the device, unless it is there already."""
 
     def resize(self, pixels: Tensor, size: Size, filter_name: str) -> Tensor: ...
 

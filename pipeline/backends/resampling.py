@@ -1,4 +1,4 @@
-"""How the host resizes a picture of bytes, and the same sums as tables of integers, which a device can follow exactly.
+"""Resizes a uint8 image on the host, and gives the same filter as integer tables for a device to match exactly.
 
 A resize is two passes, one along each axis, and each rounds to bytes.
 """
@@ -50,7 +50,7 @@ def resize_on_host(pixels: Tensor, size: Size, filter_name: str) -> Tensor:
 
 
 def is_vertical_first(old: Size, new: Size, filter_name: str) -> bool:
-    """The order of the passes, which shows in the rounding. Pillow has changed its rule twice."""
+    """Whether the vertical pass comes first, which affects the rounding. Pillow has changed its rule twice."""
     if filter_name == TORCH_BILINEAR or PILLOW_VERSION < (12, 2) or new[0] >= old[0]:
         return False
     if PILLOW_VERSION < (13, 0):
@@ -60,7 +60,7 @@ def is_vertical_first(old: Size, new: Size, filter_name: str) -> bool:
 
 @lru_cache(maxsize=64)
 def taps(old: int, new: int, filter_name: str) -> tuple[NDArray[np.int32], int]:
-    """One pass from `old` pixels to `new`, and how many of its weights' bits are after the point.
+    """The filter of one pass from `old` pixels to `new`, and the number of fractional bits in its weights.
 
     The array is [2, new, taps]: which old pixels each new one sums, and their weights.
     """

@@ -50,7 +50,7 @@ def check_hardware(options: Options) -> str:
     elif chosen in ("metal", "mlx"):
         absence = hardware.missing_metal() if chosen == "metal" else hardware.missing_mlx(device)
     if absence:
-        raise Refusal(f"{subject} cannot run: {absence.cause}. {absence.mend}, or use hardware=cpu.")
+        raise Refusal(f"{subject} cannot run: {absence.cause}. {absence.fix}, or use hardware=cpu.")
 
     for key, allowed in LIMITS[chosen].items():
         group, option = key.split(".")
@@ -62,9 +62,9 @@ def check_hardware(options: Options) -> str:
         if (value and str(value).partition(":")[0]) not in allowed:
             choices = ", ".join(filter(None, allowed))
             others = " or ".join(other for other, limits in LIMITS.items() if value in limits.get(key, [value]))
-            mend = f"Its choices are: {choices}" if choices else "Leave it out"
+            fix = f"Its choices are: {choices}" if choices else "Leave it out"
             elsewhere = f" It works on {others}." if others else ""
-            raise Refusal(f"{subject} does not take {key}={value}. {mend}.{elsewhere}")
+            raise Refusal(f"{subject} does not take {key}={value}. {fix}.{elsewhere}")
     return chosen
 
 

@@ -52,8 +52,9 @@ class Tiers(Protocol):
 
 
 class CacheManager:
-    """A model may have `states` for recurrent layers, or else `windows` for sliding-window ones if it has no tiers.
+    """Owns the device's pages, the prefix cache and the lower tiers.
 
+    A model may have `states` for recurrent layers, or else `windows` for sliding-window layers if it has no tiers.
     Without `reuse`, nothing is added to the prefix cache, so nothing matches.
     """
 
@@ -84,14 +85,14 @@ class CacheManager:
             self.windows.end_step(step)
 
     def add_waiting(self, sequence: CachedSequence) -> None:
-        """Evict its prefix last, until `remove_waiting`."""
+        """Note that the sequence is queued, so that its prefix is evicted last, until `remove_waiting`."""
         self.tree.waiting.add(sequence.keys)
 
     def remove_waiting(self, sequence: CachedSequence) -> None:
         self.tree.waiting.discard(sequence.keys)
 
     def expect(self, sequence: CachedSequence) -> None:
-        """It, or a request that starts like it, will join the queue later."""
+        """Note that this sequence, or one with the same prefix, will join the queue later."""
         if self.tiers:
             self.tiers.expect(sequence.keys)
 
@@ -136,7 +137,7 @@ class CacheManager:
             self.hits["storage"] += sequence.num_computed - on_device - len(hit.host_slots)
 
     def allocate(self, sequence: CachedSequence, length: int, spare_pages: int = 0) -> bool:
-        """Before it joins a step, give it pages for `length` tokens, evicting as needed. False if there is no room."""
+        """Give the sequence pages for `length` tokens, evicting as needed. False if there is no room."""
         if self.windows:
             self.windows.slide(sequence)
         return self._extend(sequence, length, spare_pages)
@@ -166,7 +167,7 @@ class CacheManager:
             self.states.advance_steadily(sequences, step)
 
     def advance_tentatively(self, sequence: CachedSequence, start: int, step: Step) -> None:
-        """The same for tokens that `allocate_if_free` made room for. It may later go back to any of them."""
+        """Like `advance`, for draft tokens. The sequence may later be rolled back to any of them."""
         if self.states:
             self.states.advance_drafts(sequence, start, step)
 
@@ -179,7 +180,7 @@ class CacheManager:
                 self.windows.restore(sequence)
 
     def prompt_checked(self, sequence: CachedSequence, is_finite: bool) -> None:
-        """Only a prompt whose outputs have proved finite is copied to the host or storage."""
+        """Record whether the prompt's outputs are finite. Only then is its KV copied to the host or storage."""
         length, sequence.num_unchecked = sequence.num_unchecked, 0
         if self.tiers and is_finite:
             self.tiers.save_prompt(sequence.keys, length, min(sequence.cached_tokens or 0, length))
@@ -187,13 +188,16 @@ class CacheManager:
             self.states.prompt_checked(sequence)
 
     def can_free_early(self, sequence: CachedSequence) -> bool:
-        """Whether it may go before its last step returns. What a tier or the next turn needs could then be evicted."""
+        """Whether the sequence may be freed while its last step is still in flight.
+
+        It may not if a lower tier or the next turn needs its cache, which could then be evicted.
+        """
         if self.tiers:
             return not (sequence.num_unchecked or sequence.continued_length)
         return not (self.states and sequence.continued_length)
 
     def free(self, sequence: CachedSequence) -> None:
-        """Take back its pages. What it computed stays in the prefix cache until it is evicted."""
+        """Free the sequence's pages. What it computed stays in the prefix cache until it is evicted."""
         self.share(sequence)
         if self.states:
             self.states.free(sequence)

@@ -62,7 +62,10 @@ class StateCache:
         return (self._tiers and self._tiers.match(node, keys, piece_ends, hit.position)) or hit
 
     def reserve(self, sequence: CachedSequence, hit: StateHit, matched: int, step: Step, may_wait: bool) -> bool:
-        """Give it a slot, and plan its saves. Its KV matched for `matched` tokens. False if it should wait."""
+        """Give the sequence a state slot, and plan where its state is saved. False if it should wait.
+
+        `matched` is the number of tokens for which its KV was found in the cache.
+        """
         assert sequence.node
         save_at, source = self._save_points(sequence, hit.position, matched), self._hold(hit.slot)
         self._touch(sequence.node)
@@ -135,7 +138,7 @@ class StateCache:
         return min(count, self.pool.free_pages)
 
     def advance_drafts(self, sequence: CachedSequence, start: int, step: Step) -> None:
-        """Any draft token may be rejected, so the state after each goes to a slot of its own."""
+        """Add spans for draft tokens. Any may be rejected, so the state after each gets its own slot."""
         states, offset = self._sequences[sequence].by_position, len(step.tokens) - sequence.num_computed
         for at in range(start, sequence.num_computed):
             states[at + 1] = self.pool.take()
@@ -178,19 +181,19 @@ class StateCache:
             self._touch(node)
 
     def _touch(self, node: Node) -> None:
-        """Ancestors count as used after their descendants, since more rows share them."""
+        """Mark a path's states as recently used. Ancestors are marked last, since more rows share them."""
         for ancestor in node.lineage():
             if ancestor.state != NO_STATE:
                 self._saved.move_to_end(ancestor)
 
     def _evict_idle(self) -> None:
-        """Let old states go even while there is room, so that the pool's other slots are never touched."""
+        """Evict old states even while there is room, so that the pool's other slots are never touched."""
         for node in list(islice(self._unheld(), max(len(self._saved) - IDLE_STATES, 0))):
             if not self.tree.waiting.any_starts_with(self._saved[node]):
                 self.evict(node)
 
     def _make_room(self, count: int, may_evict_all: bool = False) -> bool:
-        """States that waiting rows need go last, and may keep half of the pool. Running rows need the rest."""
+        """Evict saved states. Those that waiting rows need go last, and may keep half of the pool."""
         if self.pool.free_pages >= count:
             return True
         wanted = []

@@ -31,7 +31,10 @@ class _Window:
 
 
 class WindowCache:
-    """A token reads the last `window` positions. A bidirectional span may take a chunk `overrun` tokens further."""
+    """The pages of sliding-window layers, in which a token reads the last `window` positions.
+
+    A bidirectional span may extend a chunk by up to `overrun` tokens.
+    """
 
     def __init__(self, tree: RadixTree, pool: PagePool, window: int, max_chunk_tokens: int, overrun: int = 0) -> None:
         self.tree, self.pool, self.max_chunk_tokens = tree, pool, max_chunk_tokens
@@ -44,7 +47,7 @@ class WindowCache:
         tree.pool.on_free = self._drop
 
     def usable_length(self, slots: "array[int]") -> int:
-        """The longest start of a cache hit whose last window is still here."""
+        """The longest prefix of a cache hit whose last window is still in this pool."""
         size, end = self._size, len(slots) // self._size
         has_page = [self.table[slot // size] != NO_PAGE for slot in slots[size - 1 :: size]]
         has_rest = all(self.table[slot // size] != NO_PAGE for slot in slots[end * size :])
@@ -104,7 +107,7 @@ class WindowCache:
         assert all(self.table[slot // self._size] != NO_PAGE for slot in span_ends), "a span is longer than `overrun`"
 
     def restore(self, sequence: CachedSequence) -> None:
-        """It has computed again what the tree had lost. Let the tree's pages share its window pages."""
+        """Share the window pages that the sequence has recomputed with the tree's pages, which had lost theirs."""
         window, size = self._sequences[sequence], self._size
         assert sequence.node
         if not (done := range(window.stale.start, min(window.stale.stop, sequence.node.end // size))):
@@ -159,5 +162,5 @@ class WindowCache:
 
 
 def least_pages(window: int, horizon: int, page_size: int) -> int:
-    """The pool in which a sequence of any length can run alone."""
+    """The fewest pages with which a sequence of any length can run alone."""
     return (window + horizon) // page_size + 2

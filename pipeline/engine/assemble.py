@@ -1,15 +1,13 @@
 """Builds an engine from a checkpoint and the options."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 from pipeline.backends.protocols import Backend
-from pipeline.cache.manager import CacheManager
 from pipeline.core import machine
 from pipeline.core.options import Options
 from pipeline.engine.cache_setup import CacheSizes, open_cache, size_cache
@@ -19,6 +17,7 @@ from pipeline.engine.engine import Engine
 from pipeline.engine.model_loader import check_plain_batches, load_model, refuse_media
 from pipeline.engine.parallel.experts.caches import RankCaches
 from pipeline.engine.parallel.experts.scheduler import RankScheduler
+from pipeline.engine.parts import EngineCache, SchedulerClass
 from pipeline.engine.profile_run import ANY_JOB, JobSize
 from pipeline.engine.scheduler import Scheduler, StaticScheduler
 from pipeline.engine.speculative.head_drafter import HeadDrafter
@@ -34,6 +33,8 @@ from pipeline.models.paged import PagedModel
 from pipeline.models.preprocessor import Preprocessor
 
 STATIC_BATCH_TOKENS = 2**12  # of the prompts that start together under static batching
+STEP_TOO_LARGE = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
+CACHE_TOO_LARGE = "The cache does not fit in memory. Lower cache.device_size."
 
 
 @dataclass
@@ -42,13 +43,11 @@ class Loaded:
 
     model: PagedModel | None = None
     encoder: Encoder | None = None
-    cache: CacheManager | None = None
+    cache: EngineCache | None = None
     leaves_room_for: JobSize = ANY_JOB  # the largest job whose steps fit beside the cache
 
     def load_encoder(self, checkpoint: Checkpoint, backend: Backend) -> Encoder:
-        assert checkpoint.media and self.model
-        if self.model.not_paged:
-            raise Refusal(f"the model runs in plain batches, which take no media, since {self.model.not_paged}")
+        assert checkpoint.media
         self.encoder = self.encoder or Encoder(checkpoint.media, checkpoint.architecture, checkpoint.weights, backend)
         return self.encoder
 
@@ -76,54 +75,30 @@ def assemble_engine(
     job: JobSize = ANY_JOB,
 ) -> Engine:
     """Build an engine whose cache takes one of `models` shares of memory. Without a `loader`, no encoder is loaded."""
-    media, embedder, loaded = checkpoint.media, None, loaded or Loaded()
-    needs_encoder = bool(loader and loader.is_needed)
+    loaded, needs_encoder = loaded or Loaded(), bool(loader and loader.is_needed)
     if loaded.cache and not loaded.leaves_room_for.covers(job):
         loaded.free_cache()
         job = JobSize(decodes=job.decodes)  # of any size, so that this seldom recurs
     drafter = open_drafter(checkpoint, options, models, partial(assemble_engine, job=job))
-    head = None if loaded.model else find_head(options, checkpoint)
-    ranks = options.hardware.expert_parallel
-    if not loaded.model:
-        footprint.check_fits(
-            checkpoint, backend, options.model.precision, needs_encoder, head.fetch() if head else 0, ranks
-        )
-    weights = footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder, ranks)
-    size = machine.format_bytes(weights) + (" on each rank" if ranks > 1 else "")
-    advice = f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
-    try:
-        model = loaded.model or load_model(checkpoint, backend, options)
-        if head:
-            attach_head(model, head)
-        loaded.model = model
+
+    with _refusing_out_of_memory(lambda: _model_too_large(checkpoint, backend, options, needs_encoder)):
+        model = loaded.model = loaded.model or _load_with_head(checkpoint, backend, options, needs_encoder)
         if model.architecture.is_bidirectional:
             return EncoderEngine(model, options.scheduler)
         backend.sampler.expect(model.architecture.vocabulary_size, model.architecture.logit_transform)
         if model.not_paged:
             check_plain_batches(checkpoint, options, model.not_paged, needs_encoder)
             options = _for_static_batching(checkpoint, options, model.not_paged)
-        if media and loader:
-            load_encoder: Callable[[], Encoder] = partial(loaded.load_encoder, checkpoint, backend)
-            if model.not_paged:  # a row may still bring media in its messages, and then fails
-                load_encoder = partial(refuse_media, checkpoint, model.not_paged)
-            preprocessor = Preprocessor(media, loader, backend.pictures)
-            embedder = MediaEmbedder(media, load_encoder, preprocessor, options.media.cache_size)
-            if needs_encoder:
-                load_encoder()
-            elif backend.has_own_memory:  # the KV pool will leave no room for it
-                with suppress(Refusal):
-                    load_encoder()
-        advice = "The largest step does not fit in memory. Lower scheduler.chunk_tokens and scheduler.max_running."
+        embedder = _open_embedder(loaded, checkpoint, backend, options, loader)
+
+    with _refusing_out_of_memory(lambda: STEP_TOO_LARGE):
         if backend.graphs:  # first, since the cache takes what they leave
             _start_graphs(model, checkpoint, options, job)
         if not loaded.cache:
             sizes = size_cache(model, checkpoint, options, models, job)
             loaded.leaves_room_for = job if backend.has_own_memory and not options.cache.device_size else ANY_JOB
-            advice = "The cache does not fit in memory. Lower cache.device_size."
-            model.allocate_cache(sizes.pool.capacity_tokens, sizes.states, sizes.window_pages * sizes.pool.page_size)
-            loaded.cache = _open_caches(sizes, model, checkpoint, options)
-    except MemoryError:
-        raise Refusal(advice) from None
+            loaded.cache = _allocate_cache(sizes, model, checkpoint, options)
+
     if model.draft_head:
         drafter = HeadDrafter(model.draft_head, loaded.cache.pool, options.scheduler.chunk_tokens)
     rules = checkpoint.transcription
@@ -140,17 +115,62 @@ def assemble_engine(
     )
 
 
-def _open_caches(sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options) -> CacheManager:
-    if (ranks := options.hardware.expert_parallel) == 1:
+@contextmanager
+def _refusing_out_of_memory(message: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise Refusal(message()) from None
+
+
+def _model_too_large(checkpoint: Checkpoint, backend: Backend, options: Options, needs_encoder: bool) -> str:
+    ranks = options.hardware.expert_parallel
+    weights = footprint.loaded_bytes(checkpoint, backend, options.model.precision, needs_encoder, ranks)
+    size = machine.format_bytes(weights) + (" on each rank" if ranks > 1 else "")
+    return f"The model does not fit in memory. Its weights alone take about {size}. Use a smaller one."
+
+
+def _load_with_head(checkpoint: Checkpoint, backend: Backend, options: Options, needs_encoder: bool) -> PagedModel:
+    """Load the model, with its draft head if the options ask for one."""
+    head, precision, ranks = find_head(options, checkpoint), options.model.precision, options.hardware.expert_parallel
+    footprint.check_fits(checkpoint, backend, precision, needs_encoder, head.fetch() if head else 0, ranks)
+    model = load_model(checkpoint, backend, options)
+    if head:
+        attach_head(model, head)
+    return model
+
+
+def _open_embedder(
+    loaded: Loaded, checkpoint: Checkpoint, backend: Backend, options: Options, loader: MediaLoader | None
+) -> MediaEmbedder | None:
+    """The media encoder is loaded now if the job needs it, and otherwise when a row first brings media."""
+    assert loaded.model
+    if not (checkpoint.media and loader):
+        return None
+    load_encoder: Callable[[], Encoder] = partial(loaded.load_encoder, checkpoint, backend)
+    if loaded.model.not_paged:  # a row may still bring media in its messages, and then fails
+        load_encoder = partial(refuse_media, checkpoint, loaded.model.not_paged)
+    preprocessor = Preprocessor(checkpoint.media, loader, backend.pictures)
+    embedder = MediaEmbedder(checkpoint.media, load_encoder, preprocessor, options.media.cache_size)
+    if loader.is_needed:
+        load_encoder()
+    elif backend.has_own_memory:  # the KV pool will leave no room for it later
+        with suppress(Refusal):
+            load_encoder()
+    return embedder
+
+
+def _allocate_cache(sizes: CacheSizes, model: PagedModel, checkpoint: Checkpoint, options: Options) -> EngineCache:
+    with _refusing_out_of_memory(lambda: CACHE_TOO_LARGE):
+        model.allocate_cache(sizes.pool.capacity_tokens, sizes.states, sizes.window_pages * sizes.pool.page_size)
+        if (ranks := options.hardware.expert_parallel) > 1:
+            return RankCaches([open_cache(deepcopy(sizes), model, checkpoint, options) for _ in range(ranks)])
         return open_cache(sizes, model, checkpoint, options)
-    return cast(
-        CacheManager, RankCaches([open_cache(deepcopy(sizes), model, checkpoint, options) for _ in range(ranks)])
-    )
 
 
-def _scheduler_class(model: PagedModel, options: Options) -> type[Scheduler]:
+def _scheduler_class(model: PagedModel, options: Options) -> SchedulerClass:
     if options.hardware.expert_parallel > 1:
-        return cast(type[Scheduler], RankScheduler)
+        return RankScheduler
     return StaticScheduler if model.not_paged else Scheduler
 
 

@@ -63,7 +63,10 @@ def check_no_cache(options: CacheOptions, dtype: str, name: str) -> None:
 
 
 def unstored_tokens(architecture: Architecture) -> int:
-    """How many of a stored prompt's last tokens a later job may compute. No state is stored to save only a few."""
+    """How many tokens at the end of a stored prompt a later job may have to compute again.
+
+    A recurrent state is not stored if it would save only a few tokens.
+    """
     return WORTH_SAVING if architecture.is_recurrent else 1
 
 
@@ -118,7 +121,7 @@ def _state_slots(model: PagedModel, options: Options, size: int, state_bytes: in
 
 
 def _ample_states(model: PagedModel, options: Options) -> int:
-    """In the host's memory, large states are by default given only to as many rows as keep the device busy."""
+    """The most state slots worth having. On a CPU, large states by default go only to enough rows to keep it busy."""
     backend, most = model.backend, AMPLE_ROW_STATES * options.scheduler.max_running + IDLE_STATES
     if backend.has_own_memory or options.cache.device_size:
         return most
@@ -197,7 +200,7 @@ def _size_host(sizes: CacheSizes, model: PagedModel, options: Options) -> tuple[
     elif size is None:
         spare = int(machine.free_memory() * HOST_SHARE * options.hardware.memory_share)
         on_device = sizes.pool.capacity_tokens * token_bytes + sizes.states * state_bytes
-        is_wanted = model.backend.has_own_memory and (_asks_for_host(options.cache) or _a_hit_pays(model))
+        is_wanted = model.backend.has_own_memory and (_asks_for_host(options.cache) or _copying_beats_computing(model))
         size = min(spare, HOST_TO_DEVICE * on_device) if is_wanted else 0
     elif 0 < size < token_bytes + state_bytes:
         also = f" and one recurrent state of {state_bytes:,} bytes" if state_bytes else ""
@@ -212,8 +215,8 @@ def _asks_for_host(options: CacheOptions) -> bool:
     return options.host_size is not None or options.write_policy != CacheOptions().write_policy
 
 
-def _a_hit_pays(model: PagedModel) -> bool:
-    """Whether the host copies a token out and back sooner than the GPU computes it.
+def _copying_beats_computing(model: PagedModel) -> bool:
+    """Whether copying a token's KV to the host and back is faster than computing it on the GPU.
 
     Nothing is timed, since the same command must give the same steps.
     """

@@ -74,7 +74,7 @@ def search_choices(prompt: Prompt, trie: Trie) -> Rounds:
 
 
 def _take_over(later: Request, earlier: Request) -> None:
-    """Hand on what was settled when a row's first request was admitted."""
+    """Copy what was decided when the row's first request was admitted."""
     later.cached_tokens, later.admitted_at = earlier.cached_tokens, earlier.admitted_at
     later.mrope_positions = earlier.mrope_positions
 
@@ -141,7 +141,7 @@ class SearchRequest(PathRequest):
 
     @property
     def outgrew_rope(self) -> bool:
-        """It goes by the whole branch that its nodes are on, so that their logprobs are those of `score_choices`."""
+        """Decided by the length of the whole branch, so that the logprobs equal those of `score_choices`."""
         branch, _ = self._row.trie.branches[self._nodes[0].branch]
         return self._row.prompt_length + len(branch) > self.prompt.long_rope_after and not self.has_long_rope
 

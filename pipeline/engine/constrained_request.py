@@ -70,7 +70,7 @@ class ConstrainedRequest(Request):
                 self.fail(str(error))
 
     def _settle(self, metadata: SamplingMetadata) -> tuple[SamplingMetadata, Mask]:
-        """Its metadata and its mask, now that it has the outputs of every earlier step."""
+        """The sampling metadata and the token mask. Called once the outputs of all earlier steps are known."""
         if self.finish_reason or not self.output_placeholders:  # it has ended, or forced tokens have overtaken the step
             unscored = self._num_unscored
             return SamplingMetadata.for_logprobs([self.tokens[-unscored]] if unscored else ()), b""

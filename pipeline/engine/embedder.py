@@ -70,8 +70,8 @@ class MediaEmbedder:
         try:
             rows = self._encoder.encode(decoding.result() if decoding else self._prepare(item))
         except MemoryError:
-            mend = "lower hardware.memory_share, or media.max_image_tokens if the model takes that"
-            raise RowError(f"{item.source.name}: there is not enough memory to encode it; {mend}") from None
+            fix = "lower hardware.memory_share, or media.max_image_tokens if the model takes that"
+            raise RowError(f"{item.source.name}: there is not enough memory to encode it; {fix}") from None
         self.encoded += 1
         self.seconds += time.perf_counter() - start
         if rows.shape[0] != (count := self._family.count(item)):

@@ -7,7 +7,6 @@ from functools import lru_cache, partial
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pipeline.cache.manager import CacheManager
 from pipeline.core.options import SchedulerOptions
 from pipeline.core.step import PendingOutputs, Step
 from pipeline.engine.choice_trie import Trie
@@ -23,6 +22,7 @@ from pipeline.engine.params import (
     SearchParams,
     WalkParams,
 )
+from pipeline.engine.parts import EngineCache, SchedulerClass
 from pipeline.engine.prompt_requests import (
     EveryPositionRequest,
     LastPoolingRequest,
@@ -68,12 +68,12 @@ class Engine:
     def __init__(
         self,
         model: "PagedModel",
-        cache: CacheManager,
+        cache: EngineCache,
         options: SchedulerOptions,
         overlap_scheduling: bool = False,
         embedder: "MediaEmbedder | None" = None,
         speculator: Speculator | None = None,
-        scheduler_class: type[Scheduler] = Scheduler,
+        scheduler_class: SchedulerClass = Scheduler,
         transcriber: "Transcriber | None" = None,
         long_rope_after: int | None = None,
     ) -> None:
@@ -98,7 +98,7 @@ class Engine:
 
     @property
     def local(self) -> "Engine":
-        """As a `JobEngine`, it stands for no other."""
+        """The engine itself. A `JobEngine` that wraps another returns the wrapped one."""
         return self
 
     @property
@@ -258,7 +258,7 @@ class Engine:
             self._start(*self._deferred.popleft())
 
     def _collect(self, requests: list[Request]) -> list[RequestOutput]:
-        """Count finished requests off their groups, and finished groups off theirs, up to the rows."""
+        """Report finished requests to their groups, and finished groups to theirs. Returns the finished rows."""
         if not requests:
             return []
         for request in requests:
@@ -278,7 +278,7 @@ class Engine:
         return outputs
 
     def _resume(self, group: RequestGroup) -> list[RequestGroup]:
-        """Its round has finished. Queue the next one, or else return it and its duplicates as finished."""
+        """Queue the group's next round. If there is none, return the group and its duplicates as finished."""
         try:
             members = next(group.rounds)
         except StopIteration as end:

@@ -1,11 +1,11 @@
-"""What a job uses of an engine. `Engine` has all of it, and so has whatever stands in for one."""
+"""The interface through which a job uses an engine. `Engine` and its wrappers implement it."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-from pipeline.cache.manager import CacheManager
 from pipeline.engine.engine import Engine, Observer
 from pipeline.engine.params import Params, Prompt
+from pipeline.engine.parts import EngineCache
 from pipeline.engine.request_group import RequestOutput
 
 
@@ -14,10 +14,10 @@ class JobEngine(Protocol):
 
     @property
     def local(self) -> Engine:
-        """The engine that runs in this process at present, to look at its parts. No row goes to it directly."""
+        """The underlying engine in this process, for inspection only. Rows must not be added to it directly."""
 
     @property
-    def cache(self) -> CacheManager: ...
+    def cache(self) -> EngineCache: ...
     @property
     def busy(self) -> bool: ...
     @property

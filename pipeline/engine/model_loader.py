@@ -33,8 +33,8 @@ def open_model(options: Options, option: str = "model") -> tuple[Checkpoint, Bac
     checkpoint = Checkpoint(options.model, options.media, option)
     backend = backend_for(checkpoint, options)
     if options.model.precision not in (allowed := backend.weights.quantised_precisions) and checkpoint.is_quantised:
-        mend = "Leave model.precision out" + "".join(f", or use {other}" for other in allowed if other != "full")
-        raise Refusal(f"{checkpoint.name} is already quantised. {mend}.")
+        fix = "Leave model.precision out" + "".join(f", or use {other}" for other in allowed if other != "full")
+        raise Refusal(f"{checkpoint.name} is already quantised. {fix}.")
     if (positions := checkpoint.architecture.encoder_positions) % options.cache.page_size:
         raise Refusal(f"For {checkpoint.name}, cache.page_size must divide the {positions} positions of its audio.")
     check_tiers(options.cache, backend.has_own_memory)
@@ -98,9 +98,9 @@ def forecast_route(checkpoint: Checkpoint) -> Route:
 
 
 def refuse_media(checkpoint: Checkpoint, reason: str) -> NoReturn:
-    """For a model in plain batches, which have no way to take an encoder's embeddings."""
-    mend = "Use another model, or media.enabled=false for the text alone"
-    raise Refusal(f"{checkpoint.name} runs in plain batches, since {reason}. Those take no media. {mend}.")
+    """Refuse media for a model in plain batches, which have no way to take an encoder's embeddings."""
+    fix = "Use another model, or media.enabled=false for the text alone"
+    raise Refusal(f"{checkpoint.name} runs in plain batches, since {reason}. Those take no media. {fix}.")
 
 
 def check_plain_batches(checkpoint: Checkpoint, options: Options, reason: str, has_media: bool) -> None:

@@ -1,15 +1,15 @@
-"""Float16 that was our choice and not the user's. If the model overflows it, the job goes on in bfloat16."""
+"""Falls back to bfloat16 when the model overflows a float16 that was the default, not the user's choice."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 
-from pipeline.cache.manager import CacheManager
 from pipeline.engine import encoding, request
 from pipeline.engine.engine import Engine, Observer
 from pipeline.engine.job_engine import JobEngine
 from pipeline.engine.params import Params, Prompt
+from pipeline.engine.parts import EngineCache
 from pipeline.engine.request_group import RequestOutput
 
 WARNING = (
@@ -35,7 +35,7 @@ class OverflowGuard:
         return self._present.local
 
     @property
-    def cache(self) -> CacheManager:
+    def cache(self) -> EngineCache:
         return self._present.cache
 
     @property

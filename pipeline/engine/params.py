@@ -40,7 +40,7 @@ class Prompt:
 
     @cached_property
     def token_list(self) -> list[int]:
-        """Its requests all copy this list, and so share its ints, which take four times the memory of a copy."""
+        """The tokens as a list. Requests copy it and so share its int objects, which take most of the memory."""
         return self.tokens.tolist()
 
     def share_start_with(self, tokens: Sequence[int], token_list: list[int]) -> None:

@@ -121,13 +121,13 @@ class Request(CachedSequence):
         return len(self.tokens) + len(self.output_placeholders) > self.prompt.long_rope_after and not self.has_long_rope
 
     def update_rope(self) -> None:
-        """A long sequence has other RoPE frequencies at every position, so it must share no KV with a short one."""
+        """Switch to long RoPE if needed. That changes every position, so no KV is shared with short sequences."""
         if self.outgrew_rope:
             first = ~int.from_bytes(hashlib.sha256(f"long RoPE/{self.keys[0]}".encode()).digest())
             self.keys, self.has_long_rope = [first, *self.keys[1:]], True
 
     def begin_steady(self) -> None:
-        """All its known tokens are scheduled. It is steady up to its last position, or the first with other RoPE."""
+        """Mark the request as in steady decoding, which lasts up to its last position or a change of RoPE."""
         if self.can_be_steady:
             last, prompt = self._max_length - 2, self.prompt
             self.steady_until = last if self.has_long_rope else min(last, prompt.long_rope_after)
@@ -166,7 +166,7 @@ class Request(CachedSequence):
             self._finish(reason)
 
     def reject_drafts(self) -> None:
-        """Its last token differs from the draft, so that position and those after it must be computed again."""
+        """Roll back to the first rejected draft token. That position and later ones are computed again."""
         self.num_stale_outputs, self.output_placeholders = len(self.output_placeholders), []
         self.next_output = len(self.tokens) - 1
         self.num_computed = min(self.num_computed, self.next_output)
@@ -248,5 +248,5 @@ def _metadata_of(sampling: SamplingOptions, penalised: Sequence[int] = (), allow
 
 @lru_cache
 def _shared(metadata: SamplingMetadata) -> SamplingMetadata:
-    """One object for equal settings, so that a sampler sees at a glance that a step's rows are alike."""
+    """Intern equal settings, so that the sampler can tell by identity that a step's rows are alike."""
     return metadata

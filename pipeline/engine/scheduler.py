@@ -74,7 +74,8 @@ class Scheduler:
             if request.num_unchecked and (output.token < 0 or request.generates or request.finish_reason):
                 self.cache.prompt_checked(request, is_finite=output.token >= 0 and not request.error)
             has_grown = len(request.tokens) > known
-            num_sampled += has_grown
+            if has_grown:
+                num_sampled += 1
             if request.finish_reason:
                 self._free(request)
                 self._finished.append(request)

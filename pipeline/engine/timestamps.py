@@ -79,7 +79,8 @@ def read_segments(tokens: Sequence[int], item: Item, timestamps: Timestamps, may
     if may_go_on and closings:
         has_finished = closings[-1] == len(tokens) - 2  # only the end token follows
         closed, sounds = segments[: len(closings)], item.sounds or ()
-        done, tail = _heard_until(closed[-1], sounds, timestamps.rate), has_finished * TAIL_SECONDS * timestamps.rate
+        done = _heard_until(closed[-1], sounds, timestamps.rate)
+        tail = TAIL_SECONDS * timestamps.rate if has_finished else 0
         if any(start >= done or end > done + tail for start, end in sounds):
             return Reading(closed, places[-1] + 1, (done, last))
     return Reading(segments, len(tokens), None)

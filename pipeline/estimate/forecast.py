@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.cache.manager import CacheManager
 from pipeline.core.options import Options
 from pipeline.engine.engine import Engine
+from pipeline.engine.parts import EngineCache
 from pipeline.estimate.prompts import PromptCounts
 from pipeline.estimate.scaling import Scaling
 from pipeline.estimate.steps import StepRecorder, Work, fit_cost
@@ -56,7 +56,7 @@ def forecast(recorder: StepRecorder, scaling: Scaling, options: Options) -> Fore
     return Forecast(work.tokens - decode_tokens, decode_tokens, work.steps, seconds, growth)
 
 
-def _room(cache: CacheManager, own_tokens: float, length: float) -> float:
+def _room(cache: EngineCache, own_tokens: float, length: float) -> float:
     """How many sequences the cache holds at once. What is not a sequence's own is a prefix that they share."""
     by_tokens = (cache.capacity_tokens - max(length - own_tokens, 0)) // own_tokens
     return max(min(by_tokens, cache.states.pool.pages if cache.states else math.inf), 1)

@@ -105,7 +105,7 @@ class Decoder(PagedModel):
         return self.draft_head.taps if self.draft_head else ()
 
     def attach(self, head: "DraftHead") -> None:
-        """Keep the hidden states that this head reads. It must come before the cache is sized."""
+        """Store the hidden states that this draft head reads. Call it before the cache is sized."""
         self.draft_head = head
 
     def allocate_cache(self, slots: int, states: int = 0, window_slots: int = 0) -> None:
@@ -148,7 +148,7 @@ class Decoder(PagedModel):
         return x
 
     def tapped(self, step: Step) -> Activations:
-        """What was kept of the `taps` when the step's slots were computed."""
+        """The hidden states of the `taps` that were stored when the step's slots were computed."""
         slots = self.backend.ops.upload(np.array(step.slots, np.int64))
         return self.backend.caches.read_hidden(self._caches[-1], slots, self.backend.dtype)
 
@@ -224,7 +224,7 @@ class Decoder(PagedModel):
         )
 
     def _profiled_layers(self) -> Sequence[Layer]:
-        """Layers reuse their memory, so one of each kind will do, with those that others read or that are tapped."""
+        """The layers of a profile run: one of each kind, and those whose cache is shared or whose input is tapped."""
         kinds = {(layer.kind, layer.spec.mlp): layer.index for layer in self.layers}
         needed = {*kinds.values(), *self.taps, *(layer.spec.cache_of for layer in self.layers)}
         return [layer for layer in self.layers if layer.index in needed]
@@ -246,7 +246,10 @@ class Decoder(PagedModel):
         return plans
 
     def _layers_for(self, inputs: DecoderInputs, first: int) -> Iterator[CachedLayer | FusedRun]:
-        """A run stays fused if it starts at layer `first` or later, and the step does nothing within it."""
+        """The layers to run, as fused runs where possible.
+
+        A run stays fused if it starts at layer `first` or later, and the step needs no extra work between its layers.
+        """
         if not self._fused or inputs.batch.step.wait_for_layer or inputs.batch.step.adapters:
             yield from self._loaded_layers(inputs.batch)
             return

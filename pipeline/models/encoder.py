@@ -38,10 +38,10 @@ class Encoder:
     def _run(self, calls: Calls) -> Activations:
         with self._backend.active(), torch.inference_mode():
             inputs = ({name: self._placed(value) for name, value in call.items()} for call in calls)
-            parts = [self._family.encode(self._modules, each) for each in inputs]
+            parts = [self._family.encode(self._modules, arguments) for arguments in inputs]
             return self._backend.ops.from_torch(torch.cat(parts))
 
     def _placed(self, value: NDArray[Any] | Tensor) -> Tensor:
-        """What the host has prepared is an array, and what the device has is a tensor."""
+        """Put an input on the encoder's device, in its dtype. Tensors are there already, and arrays are on the host."""
         tensor = value if isinstance(value, Tensor) else torch.tensor(value, device=self._device)
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor

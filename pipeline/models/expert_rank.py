@@ -28,14 +28,14 @@ def check_experts(whole: Architecture, ranks: int) -> None:
     specs = (layer.mlp.moe if isinstance(layer.mlp, MlpAndMoeSpec) else layer.mlp for layer in whole.layers)
     counts = [spec.experts for spec in specs if isinstance(spec, MoeSpec)]
     if not counts:
-        mend = "Use hardware.tensor_parallel to divide it, or executor=ray for a copy on each GPU"
-        raise Refusal(f"hardware.expert_parallel needs a model with experts, and this one is dense. {mend}.")
+        fix = "Use hardware.tensor_parallel to divide it, or executor=ray for a copy on each GPU"
+        raise Refusal(f"hardware.expert_parallel needs a model with experts, and this one is dense. {fix}.")
     if min(counts) < ranks:
         raise Refusal(f"hardware.expert_parallel={ranks} is more than the model's {min(counts)} experts. Lower it.")
 
 
 def capacity_for(steps: Sequence[Step]) -> int:
-    """The most rows that any of these steps gives to a layer. Forks may give the last one more than the first."""
+    """The most rows that any of these steps gives to a layer. With forks, the last layer may get the most."""
     return max(max(len(step.tokens), len(step.output_indexes)) for step in steps)
 
 
@@ -61,7 +61,7 @@ class ExpertRank(AdaptedDecoder):
         return outputs
 
     def profile_run(self, steps: Iterable[Step], slots: int, states: int = 0) -> None:
-        """Every rank runs the same steps. Exchanges of a fixed size take the memory of the most uneven routing."""
+        """Profile with fixed-size exchanges, which take as much memory as the most uneven routing."""
 
         def begun() -> Iterator[Step]:
             for step in steps:

@@ -1,4 +1,4 @@
-"""Divides the work between a media file and its encoder's inputs among the host's threads and the device."""
+"""Turns a media file into its encoder's inputs, on the host's threads and, for images, on the device."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,7 +16,7 @@ Calls = Iterable[Inputs | Call]
 
 
 class Preprocessor:
-    """The host and the device give the same bits, so either may take any item."""
+    """Preprocesses each item on the device if it can, and otherwise on the host. Both give the same bits."""
 
     def __init__(self, family: MediaFamily, loader: MediaLoader, device: Pictures | None) -> None:
         self._family, self._loader = family, loader
@@ -24,7 +24,10 @@ class Preprocessor:
         self._device = device if is_able else None
 
     def prepare(self, item: Item) -> Calls:
-        """Do the host's part, in any thread. The device's part is launched as the result is read, once."""
+        """Do the host's part, in any thread.
+
+        The device's part runs as the result is iterated, which can be done once.
+        """
         if self._device and _suits(item, self._device):
             staged = [self._device.stage(picture) for picture in self._loader.pictures(item)]
             return self._on_device(item, staged, self._device)

@@ -49,7 +49,7 @@ def only(*names):
 
 def slow_on(*names, default=()):
     """Slow on `names`, and not on `default`. A GPU's tests are not marked slow, as `-m slow` would then select them."""
-    marked = (pytest.param(*one.values, marks=one.marks or pytest.mark.slow) for one in _marked(names))
+    marked = (pytest.param(*case.values, marks=case.marks or pytest.mark.slow) for case in _marked(names))
     return pytest.mark.parametrize("hardware", [*default, *marked], indirect=True)
 
 

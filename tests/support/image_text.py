@@ -127,7 +127,7 @@ def _error(model, processor, pair):
 
 
 def _fit_encoder(config):
-    """Mend the sizes that the shrinking, which goes by the names of keys, left at odds."""
+    """Fix the sizes that no longer agree after the config was shrunk key by key."""
     text, vision = config.get_text_config(), getattr(config, "vision_config", None)
     text.max_position_embeddings = 8192
     if hasattr(vision, "out_hidden_size"):

@@ -28,7 +28,7 @@ OWN_SETTINGS = {
 
 
 def word_pieces(has_token_types=True):
-    names = ["input_ids", *["token_type_ids"] * has_token_types, "attention_mask"]
+    names = ["input_ids", *(["token_type_ids"] if has_token_types else []), "attention_mask"]
     vocabulary = {piece: index for index, piece in enumerate(PIECES)}
     return BertTokenizer(vocabulary, do_lower_case=False, model_max_length=MAX_LENGTH, model_input_names=names)
 

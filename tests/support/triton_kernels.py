@@ -92,7 +92,11 @@ def compiled_for(capability):
 
 def assert_fit(compiled):
     """Within the shared memory of sm89, which has the least, and with no spills and no TF32."""
-    misfits = {one[:4] for one in compiled if one.spilled_bytes or one.shared_bytes > 99 * 2**10 or "tf32" in one.ptx}
+    misfits = {
+        kernel[:4]
+        for kernel in compiled
+        if kernel.spilled_bytes or kernel.shared_bytes > 99 * 2**10 or "tf32" in kernel.ptx
+    }
     assert not misfits, misfits
 
 

@@ -24,7 +24,7 @@ class Cache(NamedTuple):
 
 
 class HiddenCache(NamedTuple):
-    """It is in float32 whatever the KV is in, since a residual stream can pass the range of float16."""
+    """The hidden states kept for a draft head. They are in float32, since they can exceed the range of float16."""
 
     rows: Floats
 
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 
 def choose_cache_dtype(options: Options, layers: Sequence[Attention], instruction_set: str) -> str:
-    """By default KV is in integers where activations are bytes anyway, and where that is faster."""
+    """The KV cache's dtype. It defaults to integers where activations are 8-bit anyway, and integers are faster."""
     is_latent = any(isinstance(layer.cache, LatentCacheSpec) for layer in layers)
     if is_latent and options.cache.dtype == "k16v8":
         raise Refusal("cache.dtype=k16v8 cannot hold this model's latent attention. Use float16 or float32.")
@@ -124,7 +124,7 @@ class CpuCaches:
 
 
 class CpuAttention:
-    """A RoPE table here has a row for each token: its cosines, and then its sines."""
+    """`PagedAttention` on the CPU. A RoPE table has a row for each token: its cosines, and then its sines."""
 
     def __init__(self, kernels: native.Device, caches: CpuCaches, share_prefixes: bool) -> None:
         self._kernels, self._caches, self._share_prefixes = kernels, caches, share_prefixes

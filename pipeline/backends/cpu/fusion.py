@@ -1,4 +1,7 @@
-"""Runs dense layers in one native call. Between two kernels Python finds its caches cold, and the other cores wait."""
+"""Runs dense layers in one native call.
+
+Between two kernels, Python would run with cold processor caches while the other cores wait.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +18,7 @@ class CpuFusion:
         self._kernels = kernels
 
     def fuse(self, layers: Sequence[tuple[Any, ...]]) -> list[native.DenseLayer] | None:
-        """The kernels fuse only RMS norms."""
+        """Fuse the layers, or return None unless all their norms are RMS norms."""
         if any(isinstance(part, LayerNorm) for layer in layers for part in layer):
             return None
         return [native.DenseLayer(cache.memory, *weights) for cache, *weights in layers]

@@ -1,4 +1,7 @@
-"""The argmax of a model's head, through a screen while that pays. The tokens are the same either way."""
+"""The argmax of a model's logits. A low-precision screen narrows the candidates while that saves time.
+
+The tokens are the same with and without the screen.
+"""
 
 import numpy as np
 import prefold_native as native

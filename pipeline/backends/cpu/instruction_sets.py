@@ -23,6 +23,6 @@ def choose_instruction_set(wanted: str | None) -> str:
 
 
 def ordinary_set(instruction_set: str) -> str:
-    """The instruction set whose bits this one gives, short sums aside."""
+    """The base instruction set that gives the same bits as this one, apart from `model.short_sums`."""
     extension = native.extensions().get(instruction_set)
     return extension.ordinary if extension else instruction_set

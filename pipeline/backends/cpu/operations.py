@@ -44,7 +44,7 @@ def _transformed(logits: Floats, transform: LogitTransform | None) -> Floats:
 
 
 class CpuOperations:
-    """A model `in_integers` gets the encoders' kernels for layer norms and GELU, faster but with other bits."""
+    """`Operations` on the CPU. A model `in_integers` gets faster kernels for layer norms and GELU, with other bits."""
 
     def __init__(self, kernels: native.Device, in_integers: bool = False) -> None:
         self._kernels, self._in_integers = kernels, in_integers
@@ -134,7 +134,7 @@ class CpuOperations:
 
 
 class CpuSampler:
-    """Steps are never overlapped here, so there are no placeholders to fill and nothing to wait for."""
+    """`Sampler` on the CPU. Steps never overlap here, so there are no placeholders to fill and nothing to wait for."""
 
     def __init__(self, kernels: native.Device, memory_share: float) -> None:
         self._kernels, self._memory_share = kernels, memory_share

@@ -25,7 +25,7 @@ class Pool(NamedTuple):
 
 
 class CpuRecurrence:
-    """A plan here is the step's spans, as an array."""
+    """`Recurrence` on the CPU. A plan is the step's spans, as an array."""
 
     slot_copies = 1
 

@@ -53,10 +53,10 @@ class DeviceEncoding:
     def plan(self, lengths: Sequence[int], attention: TextAttention, bias: Array | None) -> Plan:
         calls, places, done = [], np.empty(sum(lengths), np.int64), 0
         for slices in _grouped(_slices(lengths, attention.radius), attention.heads):
-            queries, is_query = _filled([one.queries for one in slices])
+            queries, is_query = _filled([part.queries for part in slices])
             places[queries[is_query]] = done + np.flatnonzero(is_query)
             done += queries.size
-            calls.append(self._call(queries, *_filled([one.keys for one in slices]), attention.radius, bias))
+            calls.append(self._call(queries, *_filled([part.keys for part in slices]), attention.radius, bias))
         rotation = self._rotation(lengths, attention.rope) if attention.rope else None
         return Plan(attention, calls, self._xp.upload(places), rotation)
 
@@ -130,8 +130,8 @@ def _slices(lengths: Sequence[int], radius: int | None) -> Iterator[Slice]:
 def _grouped(slices: Iterator[Slice], heads: int) -> Iterator[list[Slice]]:
     """The slices of each call. Their sizes are within a factor of two."""
     groups = defaultdict(list)
-    for one in slices:
-        groups[(len(one.queries) - 1).bit_length(), (len(one.keys) - 1).bit_length()].append(one)
+    for part in slices:
+        groups[(len(part.queries) - 1).bit_length(), (len(part.keys) - 1).bit_length()].append(part)
     for bits, group in groups.items():
         size = max((MAX_SCORES >> sum(bits)) // heads, 1)
         yield from (group[at : at + size] for at in range(0, len(group), size))
@@ -139,6 +139,6 @@ def _grouped(slices: Iterator[Slice], heads: int) -> Iterator[list[Slice]]:
 
 def _filled(ranges: Sequence[range]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The ranges as rows of one length, each filled up with its last number, and which entries are their own."""
-    starts, ends = np.array([(one.start, one.stop) for one in ranges]).T[:, :, None]
+    starts, ends = np.array([(span.start, span.stop) for span in ranges]).T[:, :, None]
     indexes = starts + np.arange(max(map(len, ranges)))
     return np.minimum(indexes, ends - 1), indexes < ends

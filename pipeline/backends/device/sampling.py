@@ -40,7 +40,7 @@ class SamplingKernel(Protocol):
 
 
 class StockSampling:
-    """In the library's own operations. Top-k and top-p sort the vocabulary."""
+    """A `SamplingKernel` made of torch's or MLX's own operations. Top-k and top-p sort the vocabulary."""
 
     def __init__(self, xp: Arrays) -> None:
         self._xp = xp

@@ -1,4 +1,4 @@
-"""A scan as matrix products: tokens meet directly within a chunk, and through the state from chunk to chunk."""
+"""A scan as matrix products: tokens interact directly within a chunk, and through the state between chunks."""
 
 from math import inf
 

@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 class DeviceTrials(ABC):
-    """Those of one backend. Each runs once, before the first use of its fast path."""
+    """The start-up trials of one backend. Each runs once, before the first use of its fast path."""
 
     def __init__(self) -> None:
         self._faults: dict[tuple[str, Hashable], str] = {}
@@ -47,7 +47,7 @@ class DeviceTrials(ABC):
             log.warning(f"Warning: {name} cannot run: {fault}. A slower path takes its place.")
 
     def fault(self, name: str, shape: Hashable, trial: Trial) -> str:
-        """Why it may not, or an empty string. This gives no warning."""
+        """Why the fast path may not serve this shape, or an empty string. This gives no warning."""
         if (name, shape) not in self._faults:
             self._faults[name, shape] = self._run(name, trial)
         return self._faults[name, shape]

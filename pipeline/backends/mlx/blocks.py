@@ -139,7 +139,10 @@ class Blocks(NamedTuple):
         return map_arrays(lambda array: array[rows], self)
 
     def _after(self, earlier: mx.array) -> "Blocks":
-        """MLX would be free to unpack every layer's matrices at once, as nothing in a step comes before them."""
+        """Make the unpacking wait for the input.
+
+        MLX would otherwise be free to unpack every layer's matrices at once.
+        """
         return map_arrays(lambda array: mx.depends([array], [earlier])[0], self)
 
 

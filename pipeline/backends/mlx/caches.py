@@ -71,7 +71,7 @@ class MlxCaches:
         return self.pools[-1]
 
     def read(self, caches: Sequence[MlxPool], slots: Sequence[int]) -> Callable[[], list[KvRows]]:
-        """This copies at once, since a gather that was still pending would make the next step copy the pool."""
+        """Copy slots to the host at once, since a pending gather would make the next step copy the whole pool."""
         index = mx.array(list(slots))
         gathered = [cache.rows[index].flatten(1).view(mx.uint8) for cache in caches]
         evaluate(gathered)

@@ -23,7 +23,7 @@ class Fusion:
         """Arguments that are not arrays are constants of the kernel."""
         if not self.is_on:
             return function(*arguments)
-        key = function, *((one.dtype, one.ndim) if isinstance(one, mx.array) else one for one in arguments)
+        key = function, *((value.dtype, value.ndim) if isinstance(value, mx.array) else value for value in arguments)
         if key not in self._kernels:
             plain = self._of_arrays(function, arguments)
             compiled = mx.compile(plain, shapeless=True)
@@ -48,7 +48,7 @@ class Fusion:
 
 
 def _arrays(arguments: tuple[Any, ...]) -> list[mx.array]:
-    return [one for one in arguments if isinstance(one, mx.array)]
+    return [value for value in arguments if isinstance(value, mx.array)]
 
 
 def _agrees(compiled: Elementwise, plain: Elementwise, like: list[mx.array]) -> bool:

@@ -54,7 +54,7 @@ class MlxRecurrence(DeviceRecurrence):
         return pool
 
     def read(self, pools: Sequence[list[MlxStates]], slot: int) -> Callable[[], StateRows]:
-        """This copies at once, since a gather that was still pending would make the next step copy the pool."""
+        """Copy a state to the host at once, since a pending gather would make the next step copy the whole pool."""
         self._settle()
         gathered = [mx.concatenate([states.rows[mx.array([slot])].flatten() for states in pool]) for pool in pools]
         evaluate(gathered)

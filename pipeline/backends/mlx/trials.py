@@ -28,7 +28,7 @@ class Trials(DeviceTrials):
 
 
 def random_array(rng: np.random.Generator, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """From NumPy, since a thread that has used `mx.random` can abort the process at its exit."""
+    """Random numbers from NumPy, since a thread that has used `mx.random` can abort the process at its exit."""
     return mx.array(rng.standard_normal(shape, np.float32)).astype(dtype)
 
 

@@ -188,7 +188,7 @@ def _stacked(parts: list[Any]) -> Weight:
         return torch.cat(parts)
 
     def stack(scales: list[Scales]) -> Scales:
-        columns = zip(*(one.tensors for one in scales), strict=True)
+        columns = zip(*(scale.tensors for scale in scales), strict=True)
         values, *factors = (_as_bytes(lambda *tensors: torch.cat(tensors), *column) for column in columns)
         return Scales(values, factors[0] if factors else None, scales[0].span)
 

@@ -27,7 +27,7 @@ class _Redirection(threading.local):  # other threads upload cached KV while a s
 
 
 class TorchArrays:
-    """It also carries what the parts of a model tell CUDA graphs. docs/cuda.md says what a graph needs of them."""
+    """`Arrays` in torch. It also records what keeps a step from being a CUDA graph; see docs/cuda.md."""
 
     broadcast_to, exp = staticmethod(torch.broadcast_to), staticmethod(torch.exp)
     tanh, sigmoid = staticmethod(torch.tanh), staticmethod(torch.sigmoid)

@@ -1,4 +1,4 @@
-"""Gives an MoE layer Triton's routing and products if they agree with stock PyTorch's on it, and otherwise those."""
+"""Chooses an MoE layer's kernels: Triton's if they agree with stock PyTorch on it, and otherwise PyTorch's."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -77,16 +77,16 @@ class ExpertChooser:
         except (AttributeError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            mend = "Try Triton, a newer torch, or hardware.dtype=bfloat16"
+            fix = "Try Triton, a newer torch, or hardware.dtype=bfloat16"
             raise Refusal(
-                f"Without Triton, experts need grouped_mm, which fails: {first_line(error)}. {mend}."
+                f"Without Triton, experts need grouped_mm, which fails: {first_line(error)}. {fix}."
             ) from None
         xp.model_is_eager("torch's grouped products of experts may wait for the host")
         return stack
 
 
 class _OneByOne(DenseWeights):
-    """What a trial holds grouped products to. It waits for the host, but runs where `grouped_mm` does not."""
+    """The reference for grouped products in a trial. It waits for the host, but runs where `grouped_mm` does not."""
 
     def multiply_members(self, x: Tensor, groups: Tensor, members: Tensor) -> Tensor:
         sizes = groups.bincount(minlength=int(members[-1]) + 1).tolist()
@@ -114,7 +114,7 @@ def _with_plain_stacks(experts: Experts, form: Callable[[Tensor], DenseWeights])
 
 
 def _routing_kind(router: Router) -> tuple[object, ...]:
-    """Layers that differ only in their routers' weights share a kernel."""
+    """The key of a routing trial. Layers that differ only in their routers' weights share a kernel."""
     routing = router.routing
     vectors = routing.bias, routing.logit_bias, routing.expert_scales
     return router.count, replace(routing, bias=(), logit_bias=(), expert_scales=()), *map(bool, vectors)

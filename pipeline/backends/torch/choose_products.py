@@ -1,4 +1,4 @@
-"""Gives a quantised matrix Triton's products if they agree with stock PyTorch's on it, and otherwise those."""
+"""Chooses a quantised matrix's products: Triton's if they agree with stock PyTorch, and otherwise PyTorch's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

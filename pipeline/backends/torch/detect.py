@@ -82,8 +82,8 @@ def choose_attention(
         if not fault:
             shape_trials = [(shape, partial(_agrees, kernel, xp, dtype, shape)) for shape in shapes]
             if wanted == name:
-                fault = next(filter(None, (trials.fault(title, *each) for each in shape_trials)), "")
-            if not fault and all(trials.passes(title, *each) for each in shape_trials):
+                fault = next(filter(None, (trials.fault(title, *trial) for trial in shape_trials)), "")
+            if not fault and all(trials.passes(title, *trial) for trial in shape_trials):
                 return kernel
             _activate("flash2")
         if wanted == name:

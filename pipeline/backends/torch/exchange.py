@@ -24,9 +24,12 @@ ELSEWHERE = -1  # in place of an expert that the receiving rank does not hold
 
 
 def share_of(experts: int, rank: int, ranks: int) -> range:
-    """The first ranks get any odd ones. So rank 0, by which the caches are sized, never has more room than another."""
-    each, odd = divmod(experts, ranks)
-    return range(rank * each + min(rank, odd), (rank + 1) * each + min(rank + 1, odd))
+    """The experts that a rank holds. The first ranks get the remainder.
+
+    So rank 0, by whose free memory the caches are sized, never has more room than another rank.
+    """
+    size, extra = divmod(experts, ranks)
+    return range(rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra))
 
 
 class Tokens(NamedTuple):
@@ -37,11 +40,11 @@ class Tokens(NamedTuple):
     weights: Tensor
 
     def packed(self) -> Tensor:
-        """As bytes, so that one all-to-all takes all three."""
+        """The three tensors as rows of bytes, so that one all-to-all sends them all."""
         return torch.cat([part.contiguous().view(torch.uint8) for part in self], -1)
 
     def unpacked(self, rows: Tensor) -> "Tokens":
-        """The packed rows of tokens like these."""
+        """The inverse of `packed`, for rows with the same shapes and dtypes as these tokens."""
         parts = rows.split([part.shape[-1] * part.itemsize for part in self], -1)
         copies = (part.clone(memory_format=torch.contiguous_format) for part in parts)  # which are aligned
         return Tokens(*(copy.view(like.dtype) for copy, like in zip(copies, self, strict=True)))
@@ -95,11 +98,14 @@ class ExpertExchange:
         return self.group
 
     def begin_step(self, capacity: int | None) -> None:
-        """With a `capacity`, every rank sends each that many rows, and the host never waits to learn their number."""
+        """Begin a step. With a `capacity`, every exchange is padded to that many rows, so the host never waits."""
         self._capacity, self._layers_done = capacity, 0
 
     def end_step(self) -> None:
-        """Serve the layers that this rank's own tokens did not reach: all, or those past the last write to a cache."""
+        """Serve the other ranks in the layers that this rank's own step did not run.
+
+        Those are all the layers if it has no rows, and the layers after the last cache write if it wants no outputs.
+        """
         for layer in self.layers[self._layers_done :]:
             self._mix(layer, layer.no_tokens)
 
@@ -139,7 +145,7 @@ class ExpertExchange:
         return total.to(x.dtype)
 
     def _exchange_padded(self, layer: Layer, tokens: Tokens, capacity: int) -> Tensor:
-        """Send every token to every rank. One that has no expert there costs no product, and nor does the padding."""
+        """Send every token to every rank. Padding, and tokens with no expert on a rank, cost it no matrix product."""
         (x, picked, weights), ranks = tokens, self._ranks
         padding = 0, 0, 0, capacity - len(x)
         inputs, weights = (pad(part, padding).expand(ranks, -1, -1) for part in (x, weights))

@@ -45,7 +45,7 @@ class FlashAttention:
         self.name = name
 
     def computes(self, attention: Attention) -> bool:
-        """torch's operator has no argument for a soft cap."""
+        """Whether it computes this attention. torch's operator has no argument for a soft cap."""
         cache = attention.cache
         return isinstance(cache, KvCacheSpec) and cache.head_size <= MAX_HEAD_SIZE and not attention.soft_cap
 

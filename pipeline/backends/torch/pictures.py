@@ -1,4 +1,4 @@
-"""Resizes pictures on the device. It sums integers, so every byte is the host's, whatever TF32 or autocast may do."""
+"""Resizes images on the device. It sums integers, so it matches the host exactly, even under TF32 or autocast."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress

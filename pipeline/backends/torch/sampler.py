@@ -47,7 +47,7 @@ class TorchSampler(DeviceSampler):
         return TritonSampling(self._xp, vocabulary_size)
 
     def _agrees(self, vocabulary_size: int, transform: LogitTransform) -> bool:
-        """It is held to the native sampler, whose sums are in float64 and whose ties have a fixed order."""
+        """Whether the kernel agrees with the native sampler, which sums in float64 and orders ties by a fixed rule."""
         kernel, (logits, step) = self._in_triton(vocabulary_size), _trial_step(vocabulary_size, transform)
         logits, draws = self._xp.cast(logits, self._ops.dtype), draws_of(step, vocabulary_size, kernel.new_masks)
         columns = kernel.sample(logits.to(self._xp.device), transform, draws, TRIAL_TOP, None)
@@ -76,7 +76,7 @@ def _trial_step(vocabulary_size: int, transform: LogitTransform) -> tuple[Tensor
 
 
 def _are_alike(found: TokenOutput, expected: TokenOutput) -> bool:
-    """The bound is far below the distance between two tokens' numbers, so it holds those to be equal."""
+    """Whether two results are equal but for rounding. The bound is far below 1, so token ids must match exactly."""
     ours, native = (
         np.hstack([output.token, output.logprob or 0, np.ravel(output.top or []), output.values or []])
         for output in (found, expected)

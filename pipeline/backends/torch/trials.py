@@ -15,7 +15,7 @@ AMPERE = 8  # its major compute capability. Earlier GPUs have no bfloat16, and T
 
 
 class Trials(DeviceTrials):
-    """They run while the model loads, and never inside a step."""
+    """The torch backend's trials, which run while the model loads and never inside a step."""
 
     def __init__(self, device: torch.device, triton: bool = True) -> None:
         super().__init__()

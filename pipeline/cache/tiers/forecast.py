@@ -1,4 +1,4 @@
-"""Says which prefixes will be read again. A host tier that nobody asked for takes only those.
+"""Predicts which prefixes will be read again. A host tier that is on by default stores only those.
 
 Copying a token's KV to the host can take as long as a GPU takes to compute it, and most prompts are never read again.
 """
@@ -13,7 +13,7 @@ BLOCK = 32  # keys. A prefix is known by a hash for each of its whole blocks, wh
 
 
 class Forecast:
-    """A prefix will return if a waiting row has it, if it was announced with `expect`, or if it has returned before."""
+    """A prefix is expected to be read again if it is queued, was announced with `expect`, or was reread before."""
 
     def __init__(self, tree: RadixTree, host_tokens: int) -> None:
         self._tree, blocks = tree, max(host_tokens // BLOCK, 1)
@@ -45,7 +45,7 @@ class Forecast:
         return _most(block in self._expected for block in _blocks_of(node) or _hashes(keys)[-1:])
 
     def state_will_return(self, node: Node) -> bool:
-        """Whether the recurrent state at its end will, which is of use only to a request with all of its path."""
+        """Whether the recurrent state at the node's end will be read again. A reader must share the whole path."""
         keys = node.path_keys()
         is_foreseen = any(block in self._expected or self._ghosts.get(block) for block in _hashes(keys)[-1:])
         return is_foreseen or self._tree.waiting.any_starts_with(keys)

@@ -29,7 +29,7 @@ class StateStore(Store):
         return [layer[0] for layer in self._entry(self._name(prefix)).layers] or None
 
     def has_state(self, prefix: list[int]) -> bool:
-        """Whether it was lately read or written. This asks no file."""
+        """Whether the state was recently read or written. This does not touch the files."""
         return bool(self._keys_of(self._name(prefix), may_read=False))
 
     def claim_state(self, prefix: list[int], state: Future[StateRows]) -> Callable[[], None]:
@@ -106,7 +106,7 @@ class LowerStates:
         return None
 
     def mark_path(self, node: Node, min_tokens: int) -> None:
-        """The path is finite. Choose states on it to write, leaving out those that would save under `min_tokens`."""
+        """Choose which states to write on a path that has proved finite. Each must save at least `min_tokens`."""
         last = 0
         for ancestor in reversed(list(node.lineage())):
             if ancestor in self._due or ancestor.is_state_stored or ancestor in self.host:

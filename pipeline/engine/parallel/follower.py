@@ -26,7 +26,7 @@ class Rank(Protocol):
     """One rank's part of a model. A call is the name of one of its methods, and the arguments."""
 
     def join(self, store: Any) -> Group:
-        """Meet the other ranks, once all have loaded."""
+        """Join the process group, once all ranks have loaded."""
 
 
 def follow(link: Link) -> None:

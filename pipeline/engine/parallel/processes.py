@@ -1,4 +1,4 @@
-"""The processes of the ranks after the first. Rank 0 starts them, calls them and watches for a death."""
+"""The processes of the ranks other than rank 0, which starts them, calls them and notices if one dies."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class Followers:
-    """Each has a pipe for calls and replies, and a lifeline, on which it sends nothing but its last error."""
+    """The follower processes. Each has a pipe for calls and replies, and a lifeline pipe for its fatal error."""
 
     def __init__(self, option: str) -> None:
         """`option` is the one that asked for the ranks, for messages."""
@@ -33,7 +33,7 @@ class Followers:
 
     @contextmanager
     def loading(self, ranks: Sequence[Callable[[Link], Rank]], join: Callable[[Any], Group]) -> Iterator[None]:
-        """Start a process for each of `ranks`, which load while rank 0 does. Then all meet, and rank 0 by `join`."""
+        """Start a process for each of `ranks`. They load while rank 0 does, and then all join one process group."""
         os.environ.setdefault(INTERFACE, "lo")
         try:
             for open_rank in ranks:
@@ -131,7 +131,7 @@ class Followers:
 
 
 def start_process(pipe: Connection, lifeline: Connection) -> subprocess.Popen[bytes]:
-    """A follower, which takes these over. It is in a session of its own, so that Ctrl-C reaches only rank 0."""
+    """Start a follower, which takes over both pipes. It has its own session, so Ctrl-C reaches only rank 0."""
     with pipe, lifeline:
         descriptors = [pipe.fileno(), lifeline.fileno()]
         command = [sys.executable, "-m", follower.__name__, *map(str, descriptors)]

@@ -1,4 +1,4 @@
-"""What both kinds of parallelism ask of a job, and the device that each rank gets."""
+"""The checks that tensor and expert parallelism share, and the device that each rank gets."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from pipeline.models.architecture import Architecture
 
 
 def check_ranks(option: str, options: Options, architecture: Architecture, obstacles: dict[str, object]) -> None:
-    """Refuse what no ranks can run, and whichever of the `obstacles` to this `option` is true."""
+    """Refuse what neither kind of parallelism supports, and any of this `option`'s `obstacles` that is true."""
     hardware, cache = options.hardware, options.cache
     if hardware.tensor_parallel > 1 and hardware.expert_parallel > 1:
         raise Refusal("hardware.tensor_parallel and hardware.expert_parallel do not work together. Leave one out.")

@@ -1,7 +1,7 @@
 """Drafts with a trained head.
 
-The model keeps the hidden states that the head reads beside its KV, slot for slot, so a row has them however it came
-by its context. The head runs only for rows that draft, and first catches up with those states.
+The model stores the hidden states that the head reads beside its KV cache, slot for slot. So a row has them even after
+a cache hit, a fork or a preemption. The head runs only for rows that draft, and first catches up with those states.
 """
 
 from array import array
@@ -43,7 +43,7 @@ class Entries(CachedSequence):
 
 
 class HeadDrafter:
-    """The head has a prefix cache of its own, so rows catch up only once with a prefix that they share."""
+    """A `Drafter`. The head has its own prefix cache, so it processes a shared prefix only once."""
 
     def __init__(self, head: DraftHead, model_pool: PagePool, chunk_tokens: int) -> None:
         self.head, self._model_pool, self._chunk_tokens = head, model_pool, chunk_tokens
@@ -70,16 +70,18 @@ class HeadDrafter:
             self._free(entries)
 
     def _caught_up(self, request: Request, count: int, share: int) -> Entries | None:
-        """Its entries, with room for its drafts and at most `share` left to compute. None if it gets no draft."""
-        if request.num_computed < len(request.tokens) - 1:  # it was preempted, and has yet to make up for it
+        """Catch the head up with a request, until at most `share` entries are left, and allocate for its drafts.
+
+        Returns None if the request gets no draft.
+        """
+        if request.num_computed < len(request.tokens) - 1:  # it was preempted, and its KV is not yet recomputed
             return None
         entries, step = self._entries.setdefault(request, Entries(request)), self._step()
         entries.add_new_keys()
         last = len(entries.keys) - 1
         known = entries.num_computed if entries.node else self.cache.tree.match_length(entries.keys)
-        if last - known > MAX_ENTRIES_PER_TOKEN * request.tokens_left or not self._allocate(
-            entries, last + count, step
-        ):
+        is_too_far_behind = last - known > MAX_ENTRIES_PER_TOKEN * request.tokens_left
+        if is_too_far_behind or not self._allocate(entries, last + count, step):
             self._free(entries)
             return None
         entries.num_computed = min(entries.num_computed, last)
@@ -92,7 +94,7 @@ class HeadDrafter:
     def _allocate(self, entries: Entries, length: int, step: Step) -> bool:
         if entries.node:
             return self.cache.allocate(entries, length)
-        # An entry before the last is left to compute, whose step makes the hit's copies.
+        # The hit stops two entries short, so that a step before the last one runs and copies the hit's partial page.
         hit = self.cache.reserve(entries, length, max(len(entries.keys) - 2, 0), step, num_running=1)
         if hit:
             self.cache.commit(entries, hit, step)

@@ -71,7 +71,7 @@ def attach_head(model: PagedModel, stored: StoredHead) -> None:
 def open_drafter(
     checkpoint: Checkpoint, options: Options, models: int, assemble: Callable[..., Engine]
 ) -> Drafter | None:
-    """The drafter that needs nothing of the model, if the options ask for one. `assemble` builds an engine."""
+    """The n-gram or draft-model drafter, if the options ask for one. `assemble` builds an engine."""
     if options.speculation.method == "none" or options.speculation.uses_head:
         return None
     if not options.speculation.model:

@@ -65,7 +65,8 @@ class Speculator:
         if drafts and not is_accepted:
             request.reject_drafts()
         if request.num_draft_tokens and (not is_accepted or request.finish_reason):
-            self._adapt(request, request.num_draft_tokens, request.num_draft_tokens - len(drafts) + is_accepted)
+            num_left = len(drafts) - 1 if is_accepted else len(drafts)
+            self._adapt(request, request.num_draft_tokens, request.num_draft_tokens - num_left)
             request.num_draft_tokens = 0
 
     def _is_eligible(self, request: Request) -> bool:
@@ -75,8 +76,10 @@ class Speculator:
         return len(request.tokens) >= self._history.setdefault(request, _History()).paused_until
 
     def _draft_lengths(self, requests: list[Request], room: int) -> dict[Request, int]:
-        """What each has earned by its acceptance so far, up to an equal share of the room that the others leave."""
-        lengths = {each: min(self._history[each].draft_length, self._max_tokens, _room(each)) for each in requests}
+        """Each request's draft length by its acceptance so far, capped at a fair share of the step's `room`."""
+        lengths = {
+            request: min(self._history[request].draft_length, self._max_tokens, _room(request)) for request in requests
+        }
         for done, request in enumerate(sorted(requests, key=lengths.__getitem__)):
             lengths[request] = min(lengths[request], max(room, 0) // (len(requests) - done))
             room -= lengths[request]

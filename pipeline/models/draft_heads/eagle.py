@@ -62,7 +62,7 @@ class EagleHead(DraftHead):
 
 
 def _draft_vocabulary(weights: Weights, spec: EagleSpec) -> list[int]:
-    """The model's token for each of the head's outputs. The checkpoint has the difference of the two."""
+    """The model's token id for each of the head's outputs. The weight `d2t` stores the id minus the index."""
     tokens, size = torch.arange(spec.draft_vocabulary_size), spec.architecture.vocabulary_size
     if OFFSETS not in weights and len(tokens) == size:
         return tokens.tolist()
@@ -83,7 +83,7 @@ def _with_stored_names(message: str, weights: Weights) -> str:
 
 
 class StoredEagle:
-    """A `StoredHead`."""
+    """A `StoredHead`: an EAGLE-3 head in a folder or on the hub, checked against the model."""
 
     def __init__(self, name: str, option: str, checkpoint: Checkpoint) -> None:
         self._folder, self._subject = HeadFolder(name, option, RENAMES), f"{option}={name}"

@@ -1,7 +1,7 @@
-"""What every draft head is: one decoder layer with a KV cache of its own, and a language-model head.
+"""The base class of draft heads: one decoder layer with its own KV cache, and a language-model head.
 
-Its entry at position i joins the model's hidden state at i to the token at i + 1, and predicts the token at i + 2. To
-draft further, its own result stands in for the model's next state.
+A head's entry at position i combines the model's hidden state at i with the token at i + 1, and predicts the token at i
++ 2. To draft further tokens, the head uses its own output in place of the model's next hidden state.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from pipeline.models.layers.parts import Project
 
 
 class DraftHead(ABC):
-    """In its steps, `tokens` are those that follow each position, and `logits_indexes` the entries that predict."""
+    """In a head's step, `tokens` has the token after each position, and `logits_indexes` the entries that predict."""
 
     taps: tuple[int, ...]  # the model's layers whose inputs it reads
     embedding: Table
@@ -53,7 +53,7 @@ class DraftHead(ABC):
             return self._forward(self._model_states(source, self._cache, inputs), inputs)
 
     def go_on(self, step: Step, results: Activations, rows: list[int]) -> Activations | None:
-        """Add an entry after each of these rows of its last results."""
+        """Draft one token further: add an entry for each of these `rows` of the head's last `results`."""
         with self._backend.active():
             return self._forward(self._fed_back(results[self._ops.upload(np.array(rows))]), self._prepare(step))
 
@@ -89,9 +89,9 @@ class DraftHead(ABC):
 
 
 class StoredHead(Protocol):
-    """A head that suits the model, and is yet to be loaded."""
+    """A draft head that has been checked against the model, and is not loaded yet."""
 
     def fetch(self) -> int:
-        """Fetch its weights, and count their numbers. Until then only configs are read."""
+        """Fetch the head's weights, and return the number of parameters. Until then only configs are read."""
 
     def load(self, model: Decoder) -> DraftHead: ...

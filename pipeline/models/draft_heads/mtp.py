@@ -21,9 +21,10 @@ COPIES = ("embed_tokens.weight", "head.weight")  # of the model's own
 
 
 class MtpHead(DraftHead):
-    """It reads the model's final states, but a prompt's tokens stop short of those, in the last layer.
+    """An MTP head, which reads the model's final hidden states.
 
-    So it taps that layer's input, and finishes the layer only for the rows that it drafts for.
+    The model does not compute those for prompt tokens, which stop once the last layer has written their KV. So the head
+    taps that layer's input, and finishes the layer only for the rows that it drafts for.
     """
 
     def __init__(self, model: Decoder, spec: MtpSpec, weights: Weights) -> None:
@@ -46,7 +47,7 @@ class MtpHead(DraftHead):
 
 
 class StoredMtp:
-    """A `StoredHead`."""
+    """A `StoredHead`: the MTP head among the weights of the model's own checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         name, architecture = checkpoint.name, checkpoint.architecture

@@ -56,7 +56,7 @@ def with_weights(config: Any, weights: Weights, trusts_code: bool) -> tuple[Any,
 
 
 def with_stand_ins(config: Any, trusts_code: bool) -> Any:
-    """The model at its full size, with random weights. It shows how tokens meet in it, and no file is needed."""
+    """The model at its full size, with random weights. It shows how tokens interact, and needs no weight file."""
     with _building(config), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = _empty(_with_short_chunks(config), trusts_code)
@@ -82,7 +82,7 @@ class StandIn(StoredWeight):
 
 
 def _with_short_chunks(config: Any) -> Any:
-    """A state-space layer pads even a few tokens to a whole chunk, which takes gigabytes and changes no result."""
+    """Shorten the config's chunks. A state-space layer pads to a whole chunk, which can take gigabytes."""
     config = deepcopy(config)
     text_config = config.get_text_config()
     for key in vars(text_config).keys() & {"chunk_size", "mamba_chunk_size"}:

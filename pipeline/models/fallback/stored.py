@@ -1,4 +1,4 @@
-"""A weight that transformers' modules take for a float32 tensor, though it is kept as its checkpoint stores it."""
+"""A weight that looks like a float32 tensor to transformers' modules, but stays in its checkpoint's dtype."""
 
 import math
 import mmap

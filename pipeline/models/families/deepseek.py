@@ -59,7 +59,7 @@ class DeepSeekV3(TextFamily):
 
 
 class DeepSeekV2(DeepSeekV3):
-    """It routes by a plain softmax, with no bias, and has no MTP head."""
+    """DeepSeek V2, which routes by a plain softmax with no bias, and has no MTP head."""
 
     def architecture(self) -> Architecture:
         return TextFamily.architecture(self)

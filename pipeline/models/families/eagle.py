@@ -56,7 +56,7 @@ def _spec(config: dict[str, Any]) -> EagleSpec:
     (spec,) = architecture.layers
     assert isinstance(spec.mixer, AttentionSpec)
     spec = replace(spec, mixer=replace(spec.mixer, input_size=2 * architecture.hidden_size))
-    # Trainers count a layer by its output, and the key at the top counts it by its input.
+    # Ids under `eagle_config` name the layers whose outputs are read, and top-level ids those whose inputs are.
     taps = config.get(TAPS) or [tap + 1 for tap in training.get(TAPS) or ()]
     return EagleSpec(
         replace(architecture, layers=(spec,)),

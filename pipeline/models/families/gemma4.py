@@ -90,7 +90,7 @@ class Gemma4(PictureFamily):
         return [{"features": found["input_features"], "mask": found["input_features_mask"]}]
 
     def preprocess(self, item: Item, pictures: Iterable[Tensor], ops: PixelOps) -> Iterator[Call]:
-        """transformers pads a picture's patches to the budget, which an item that is encoded alone does not need."""
+        """The encoder's calls. Unlike transformers, it does not pad the patches, since items are never batched."""
         (height, width), patch = self._size(item), self._processor.patch_size
         rows, columns = height // patch, width // patch
         places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)  # as x and y

@@ -208,8 +208,8 @@ class AnyImageText(MediaFamily):
             with _failing_row("transformers cannot load its encoder"):
                 yield
         except RowError as error:
-            mend = "To run it on text alone, give media.enabled=false."
-            raise Refusal(f"This {self.config.model_type} model's pictures cannot be run: {error}. {mend}") from None
+            fix = "To run it on text alone, give media.enabled=false."
+            raise Refusal(f"This {self.config.model_type} model's pictures cannot be run: {error}. {fix}") from None
 
 
 @contextmanager

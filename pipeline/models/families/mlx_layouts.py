@@ -106,8 +106,8 @@ def _fused(gate: StoredTensor, up: StoredTensor) -> StoredTensor:
     def read() -> Weight:
         whole, *others = joined([gate.read(), up.read()])
         if others:
-            mend = "Use a conversion that quantises the two alike."
-            raise Refusal(f"{gate.name} and {up.name} differ in format, and this family fuses them. {mend}")
+            fix = "Use a conversion that quantises the two alike."
+            raise Refusal(f"{gate.name} and {up.name} differ in format, and this family fuses them. {fix}")
         return whole
 
     _check(up, gate.shape, gate)

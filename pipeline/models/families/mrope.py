@@ -8,7 +8,7 @@ Span = tuple[int, Sequence[MRopePosition]]  # its first token's index, and its t
 
 
 def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
-    """Time, height and width in turn. Once an axis has had its share of the pairs, time takes its turns."""
+    """The axis of each RoPE pair: time, height and width in turn. Time replaces an axis that has had its share."""
     return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
 
 

@@ -1,4 +1,4 @@
-"""A family that takes pictures says once how they become its encoder's inputs. The host or a device then does it."""
+"""Image preprocessing. A family describes it once, and it then runs on the host or on the device."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ Call = dict[str, Tensor]  # the arguments of one call to the encoder
 
 
 class PixelOps(NamedTuple):
-    """The steps of preprocessing, in one place. They take bytes of shape [height, width, 3]."""
+    """The preprocessing operations of the host or of a device. They take uint8 of shape [height, width, 3]."""
 
     resize: Callable[[Tensor, Size, str], Tensor]
     filter_name: str

@@ -61,7 +61,7 @@ class Qwen25VL(PictureFamily):
         grid = torch.tensor([[1, height * merge, width * merge]])
 
         def patches_of(picture: Tensor) -> Tensor:
-            """Those of one token follow each other."""
+            """The patches of a frame, ordered so that those which merge into one token are adjacent."""
             floats = ops.normalised(ops.resized(picture, height * self._cell, width * self._cell))
             return torch.einsum("chiywjx->hwijcyx", floats.view(3, height, merge, patch, width, merge, patch))
 

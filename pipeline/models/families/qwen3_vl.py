@@ -56,7 +56,7 @@ class Qwen3VL(Qwen25VL):
         return ((first, offsets) for first, _ in media.runs)
 
     def _size(self, item: Item) -> tuple[int, int]:
-        """A clip's frames share one budget of pixels."""
+        """The size to which an image or a frame is resized. A video's frames share one budget of pixels."""
         if item.kind != "video":
             return super()._size(item)
         cell, depth = self._cell, self._vision.temporal_patch_size

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pipeline.backends.specs import MoeRouting, Rope
 from pipeline.models.families.mrope import interleaved_axes
-from pipeline.models.families.qwen import Qwen3
+from pipeline.models.families.qwen import Qwen3, has_experts
 from pipeline.models.layers.parts import FeedForwardSpec
 
 
@@ -22,7 +22,7 @@ class Qwen3VLText(Qwen3):
 class Qwen3VLMoeText(Qwen3VLText):
     def mlp(self, index: int) -> FeedForwardSpec:
         config = self.config
-        if not config.num_experts or (index + 1) % config.decoder_sparse_step or index in config.mlp_only_layers:
+        if not has_experts(config, index):
             return super().mlp(index)
         routing = MoeRouting(config.num_experts_per_tok, normalised=True)
         return self.moe(config.num_experts, config.moe_intermediate_size, routing)

@@ -57,8 +57,8 @@ class Whisper(MediaFamily):
         translates = self.options.translate or generation.get("task") == "translate"
         if language and language not in (languages or ["en"]):
             known = [*languages, *TO_LANGUAGE_CODE] if languages else []
-            mend = "Give a code such as de, or a name such as German." if languages else "It knows only English."
-            raise Refusal(f"The model does not know media.language={wanted}.{suggestion(language, known)} {mend}")
+            fix = "Give a code such as de, or a name such as German." if languages else "It knows only English."
+            raise Refusal(f"The model does not know media.language={wanted}.{suggestion(language, known)} {fix}")
         if self.options.translate and not languages:
             raise Refusal("media.translate needs a multilingual model, and this one knows only English.")
 
@@ -94,7 +94,7 @@ class Whisper(MediaFamily):
         return nn.functional.pad(states, (0, 0, 0, audio_positions(self.config) - len(states)))
 
     def _timestamps(self, no_timestamps: int, suppressed: tuple[int, ...]) -> Timestamps:
-        """There is one for each of the encoder's positions. Older tokenizers do not name them."""
+        """The timestamp tokens, one for each of the encoder's positions. Older tokenizers do not name them."""
         config, zero, positions = self.config, no_timestamps + 1, self.config.max_source_positions
         exist = self.tokenizer.convert_ids_to_tokens(zero) == "<|0.00|>" or config.vocab_size - zero == positions + 1
         if not exist or zero in suppressed:

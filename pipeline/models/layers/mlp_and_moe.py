@@ -13,7 +13,7 @@ from pipeline.models.layers.parts import Linear
 
 @dataclass(frozen=True)
 class MlpAndMoeSpec:
-    """The router has a norm of its own too, and a learnt scale for each expert."""
+    """An MLP and an MoE in parallel. The router also has its own norm, and a learnt scale for each expert."""
 
     mlp: MlpSpec
     moe: MoeSpec

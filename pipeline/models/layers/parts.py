@@ -25,7 +25,7 @@ class Linear(Protocol):
 
 
 class Mixer(Protocol):
-    """The part in which tokens meet: attention, or a recurrence.
+    """The token mixer of a layer: attention, or a recurrence.
 
     It runs in two halves, since in the last layer that has a cache only the tokens with outputs need the second.
     """
@@ -38,7 +38,7 @@ class Mixer(Protocol):
         """Bring the cache up to date with every token, and return what `read` needs, with a row for each token."""
 
     def read(self, written: Sequence[Activations], cache: Any, plan: Any) -> Activations:
-        """From the rows of `written` that go on, the input of `output`."""
+        """Compute the input of `output`, from those rows of `written` that continue through the model."""
 
 
 class MixerSpec(Protocol):

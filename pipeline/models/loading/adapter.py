@@ -56,8 +56,8 @@ class Adapter:
 def _read(folder: Path, architecture: Architecture) -> tuple[str, Factors]:
     try:
         if not folder.exists():
-            mend = "fetch an adapter of the hub with `hf download ID --local-dir DIR`"
-            raise ValueError(f"it has no {CONFIG}, as there is no such folder; {mend}")
+            fix = "fetch an adapter of the hub with `hf download ID --local-dir DIR`"
+            raise ValueError(f"it has no {CONFIG}, as there is no such folder; {fix}")
         for name in (CONFIG, WEIGHTS):
             if not (folder / name).is_file():
                 raise ValueError(f"it has no {name}")

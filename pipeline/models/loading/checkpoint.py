@@ -88,7 +88,7 @@ class Checkpoint:
 
     @cached_property
     def classifier_head(self) -> Head:
-        """This fetches the weights."""
+        """The layers of a sequence classifier after its pooling. This fetches the weights."""
         return classifier_head(self.name, self.config, self.weights, self.architecture.hidden_size)
 
     @cached_property

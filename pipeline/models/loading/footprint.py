@@ -27,7 +27,10 @@ def check_fits(
     head_parameters: int = 0,
     ranks: int = 1,
 ) -> None:
-    """`head_parameters` are those of a draft head. `ranks` divide the experts, and on a CPU share one memory."""
+    """Refuse a model whose weights cannot fit in the host's memory.
+
+    `head_parameters` counts those of a draft head. `ranks` divide the experts, and on a CPU share one memory.
+    """
     if backend.has_own_memory and not checkpoint.architecture.is_fallback:
         return  # a full GPU raises an error of its own
 
@@ -37,13 +40,13 @@ def check_fits(
 
     needed, room = needed_at(precision), machine.headroom()
     if needed > room.size:
-        mend = "Use a smaller model, or allow the job more memory."
+        fix = "Use a smaller model, or allow the job more memory."
         if not checkpoint.is_quantised and not checkpoint.architecture.is_fallback and precision != "int4":
             lower = "int4" if precision == "int8" else "int8"
             size = machine.format_bytes(needed_at(lower))
-            mend += f" With model.precision={lower} it needs about {size}."
+            fix += f" With model.precision={lower} it needs about {size}."
         raise Refusal(
-            f"{checkpoint.name} needs about {machine.format_bytes(needed)} for its weights, and {room}. {mend}"
+            f"{checkpoint.name} needs about {machine.format_bytes(needed)} for its weights, and {room}. {fix}"
         )
 
 
@@ -78,7 +81,7 @@ def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_
 
 
 def _general_route_bytes(checkpoint: Checkpoint, precision: str, with_encoder: bool) -> int:
-    """Its trial holds the weights as they are stored, whatever they are rounded to afterwards."""
+    """The weights' size on the general route, whose trial holds them as stored even if they are rounded later."""
     architecture, stored = checkpoint.architecture, checkpoint.weights.tensors.values()
     used = [tensor for tensor in stored if not DRAFT_HEADS.search(tensor.name)]
     used = [tensor for tensor in used if with_encoder or not MEDIA_PARTS.search(tensor.name)]

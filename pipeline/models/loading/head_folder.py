@@ -35,7 +35,7 @@ class HeadFolder:
 
     @cached_property
     def weights(self) -> Weights:
-        """This fetches them."""
+        """The head's weights, which are downloaded if they are on the hub."""
         files = [self._folder / name for name in self._files]
         if self._on_hub and not all(map(Path.is_file, files)):
             hub.download(self._name, self._files, self._folder.name, self._option)

@@ -15,15 +15,15 @@ from pipeline.models.pooled.labels import read_labels
 TASK_CLASS = re.compile("Classification|Classifier|Reward|Regression|QuestionAnswering|MultipleChoice")
 TASK_WEIGHTS = ("score.", "classifier.", "qa_outputs.")
 HEAD_WEIGHTS = ("lm_head.weight", "embed_out.weight")
-MEND = "Use the language model that it was trained from, or dag=embed"
+FIX = "Use the language model that it was trained from, or dag=embed"
 
 
 def fault_in_config(name: str, config: Any) -> str | None:
     """Why the model has no next-token logits, if config.json shows that."""
     if not (saved_as := task_class(config)):
         return None
-    mend = "Use dag=classify, or dag=rerank if it is a reranker" if read_labels(config) else MEND
-    return f"{name} is a {saved_as}, which gives labels or scores and is not a language model. {mend}"
+    fix = "Use dag=classify, or dag=rerank if it is a reranker" if read_labels(config) else FIX
+    return f"{name} is a {saved_as}, which gives labels or scores and is not a language model. {fix}"
 
 
 def task_class(config: Any) -> str | None:
@@ -44,7 +44,7 @@ def fault_in_weights(name: str, config: Any, architecture: Architecture, weights
     if any(weight.endswith(HEAD_WEIGHTS) for weight in weights.shapes):
         return None
     if head := next((weight for weight in weights.shapes if weight.startswith(TASK_WEIGHTS)), None):
-        return f"{name} ends in {head}, which gives labels or scores, so it is not a language model. {MEND}"
+        return f"{name} ends in {head}, which gives labels or scores, so it is not a language model. {FIX}"
     if backbone := _backbone_class(config):
         subject = f"{name} is a {backbone}, which has no language-model head"
         if architecture.is_fallback:
@@ -54,7 +54,7 @@ def fault_in_weights(name: str, config: Any, architecture: Architecture, weights
                 architecture.tied_head and "model.embed_tokens.weight" in weights and not is_headless(weights)
             )
         if not has_tied_head:
-            return f"{subject}. {MEND}"
+            return f"{subject}. {FIX}"
         logging.getLogger("prefold").warning(
             f"Warning: {subject}. Its embeddings serve as one, which is right only if it was trained to predict text."
         )

@@ -24,11 +24,11 @@ class ModelFiles(Protocol):
 
     @property
     def is_quantised(self) -> bool:
-        """This may have to fetch the weights."""
+        """Whether the weights are quantised. Finding out may fetch them."""
 
     @property
     def digest(self) -> xxhash.xxh3_128:
-        """Of the files other than the weights' own."""
+        """A hash of the files other than the weights."""
 
     @property
     def end_tokens(self) -> frozenset[int]:

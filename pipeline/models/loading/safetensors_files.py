@@ -27,7 +27,7 @@ Places = dict[str, range]  # the bytes of each tensor in its file
 
 
 class SafetensorsFiles(NamedTuple):
-    """If two files have a tensor of the same name, the later one wins.
+    """A `WeightSource` of safetensors files. If two have a tensor of the same name, the later file wins.
 
     Tensors are read, never mapped. A mapped one changes when its file is rewritten, and raises SIGBUS if that is cut.
     """
@@ -85,7 +85,7 @@ def _read(reader: Any, file: Path, name: str) -> torch.Tensor:
 
 
 def _unstack(stack: StoredTensor, file: Path, places: Callable[[], Places]) -> list[StoredTensor]:
-    """The library would read the whole stack for each slice."""
+    """A stack's slices, each read on its own. The library would read the whole stack for each."""
     (count, *shape), size = stack.shape, stack.nbytes // max(stack.shape[0], 1)
 
     def read(index: int) -> torch.Tensor:

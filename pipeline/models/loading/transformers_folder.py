@@ -107,7 +107,7 @@ class TransformersFolder:
 
     @property
     def digest(self) -> xxhash.xxh3_128:
-        """Settings that are only left over do not count, since they shape no answer."""
+        """A hash of the small files. Quantisation settings count only if the weights are quantised."""
         digest = self._digest.copy()
         for name in SETTINGS_FILES if self.is_quantised and not says_quantised(self.config) else ():
             digest.update(self._descriptions.get(name, b""))
@@ -115,7 +115,7 @@ class TransformersFolder:
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """The three files that name them often disagree, so all of them count."""
+        """The tokens that end a sequence. The three files that name them often disagree, so all count."""
         config = self._json("config.json")
         sources = [config.get("eos_token_id"), self._json("generation_config.json").get("eos_token_id")]
         if sources == [None, None] and config.get("model_type") not in families.RELEASED_MEDIA_TYPES:
@@ -176,7 +176,7 @@ class TransformersFolder:
         return MlxLayouts(SafetensorsFiles(files, self._quantisation), self.architecture)
 
     def reads_as(self, other: "TransformersFolder") -> bool:
-        """Whether `source` gives the other's files their own numbers. Equal tensors can differ in their meaning."""
+        """Whether `source` reads the other checkpoint's weights correctly. Formats differ in what a tensor means."""
         mine, theirs = self._quantisation, other._quantisation
         if isinstance(theirs, ModuleReader):
             return type(mine) is type(theirs) and vars(mine) == vars(theirs)
@@ -184,7 +184,11 @@ class TransformersFolder:
 
     @cached_property
     def _quantisation(self) -> Quantisation | None:
-        """Where the settings may be left over, the weights' names decide. Without an index, that fetches them."""
+        """The format of quantised weights, if any.
+
+        Settings may be left over in an unquantised copy, so the weights' names decide. Without an index, that fetches
+        them.
+        """
         if not may_be_quantised(self.config, self._descriptions):
             return None
         if not says_quantised(self.config):
@@ -199,7 +203,7 @@ class TransformersFolder:
         return dict(self._json("model.safetensors.index.json").get("weight_map", {}))
 
     def _weight_files(self) -> list[str]:
-        """Many of mlx-vlm's conversions have their original's index, and so have none of the files that it names."""
+        """The names of the weight files. Many mlx-vlm conversions keep a stale index, which is then ignored."""
         indexed = set(self._weight_map.values())
         present = hub.listed_files(self._name, self.folder) if self._on_hub else files_in(self.folder)
         models = whole_models(present)
@@ -221,7 +225,7 @@ class TransformersFolder:
         return str(settings.get("model_file_base_name")) if isinstance(settings, dict) else ""
 
     def _add_vocabulary_files(self) -> None:
-        """Only for an encoder, since the fingerprints of other models are known without them."""
+        """Add an encoder's vocabulary files. Other models omit them, so that their fingerprints do not change."""
         self._read_descriptions([self.folder / "config.json"])
         if not is_built_in_encoder(self._json("config.json")) or (self.folder / "tokenizer.json").is_file():
             return
@@ -251,10 +255,10 @@ class TransformersFolder:
         has_code = bool(self._json("config.json").get("auto_map"))
         if str(model_type) not in CONFIG_MAPPING and not (has_code and trusts_code):
             own_code = " It also brings code of its own. If you trust that, add model.trust_remote_code=true."
-            raise Refusal(f"{self._name} is a {model_type} model, {UNKNOWN_TYPE}" + own_code * has_code)
+            raise Refusal(f"{self._name} is a {model_type} model, {UNKNOWN_TYPE}" + (own_code if has_code else ""))
 
     def _check_parts_known(self, error: Exception) -> None:
-        """Only some configs look up their parts by type, so an unknown type is at fault only if the error names it."""
+        """Refuse a sub-config of a type that transformers does not know, if the error names that type."""
         for part in self._json("config.json").values():
             model_type = part.get("model_type") if isinstance(part, dict) else None
             if model_type and str(model_type) not in CONFIG_MAPPING and str(model_type) in first_line(error):

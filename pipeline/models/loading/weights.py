@@ -109,7 +109,7 @@ class Weights:
         if name not in self and f"{name}.0" in self:  # the pieces are stored apart
             names = [f"{name}.{index}" for index in range(len(rows))]
             return [
-                self._checked(one, self._stored(one), (size, *shape)) for one, size in zip(names, rows, strict=True)
+                self._checked(part, self._stored(part), (size, *shape)) for part, size in zip(names, rows, strict=True)
             ]
         return split(self._checked(name, self._stored(name), (sum(rows), *shape)), rows)
 

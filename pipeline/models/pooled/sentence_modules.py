@@ -149,7 +149,7 @@ class SentenceModules:
             self.head = Head(head.poolings, (*head.layers, self._dense(shape, folder, head.size)), shape.out_features)
         elif module.kind != "Dropout":
             is_known = module.kind in ("Normalize", "LayerNorm", "Dense")
-            raise self._not_run(f"the module {module.kind}" + " before any pooling" * is_known)
+            raise self._not_run(f"the module {module.kind}" + (" before any pooling" if is_known else ""))
 
     def _poolings(self, file: str) -> tuple[Pooling, ...]:
         if self._read_file(file) is None:

@@ -16,7 +16,7 @@ def answers_in_words(checkpoint: Checkpoint) -> bool:
 
 
 def reranks(checkpoint: Checkpoint) -> bool:
-    """A head must have one output, or two that have no other meaning."""
+    """Whether the checkpoint can rerank. A head must have one output, or two that have no other meaning."""
     modules, labels = checkpoint.sentence_modules, checkpoint.labels
     if modules and modules.head and modules.is_cross_encoder:
         return modules.head.size <= 2

@@ -8,8 +8,11 @@ import pytest
 import torch
 import transformers
 
+from pipeline.core.options import ModelOptions
 from pipeline.errors import Refusal
+from pipeline.models.draft_heads.mtp import StoredMtp
 from pipeline.models.families.gguf import ARCHITECTURES, config_of, weights_of
+from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.loading.gguf.files import GgufFiles
 from tests.support.engines import generate
 from tests.support.gguf_converter import convert
@@ -47,7 +50,7 @@ def folders(tmp_path_factory):
     saved |= {f"{name} wide": save_family(name, root / f"{name} wide", **wide) for name, wide in WIDE_FAMILIES.items()}
     saved |= {name: save_multimodal(name, root / name) for name in VISION}
     edit_weights(saved["qwen3_vl_moe"], with_experts_as_published)
-    convert({saved[name]: ["--fuse-qkv", "--fuse-gate-up-exps"] * name.endswith("fused") for name in saved})
+    convert({saved[name]: ["--fuse-qkv", "--fuse-gate-up-exps"] if name.endswith("fused") else [] for name in saved})
     return saved
 
 
@@ -92,6 +95,11 @@ def test_every_architecture_is_converted(folders):
 @pytest.mark.parametrize("name", [*FAMILIES, *(f"{name} fused" for name in FUSED)])
 def test_a_file_answers_as_its_checkpoint_does(folders, name):
     assert largest_error(folders[name] / "model.gguf", folders[name]) < BOUND
+
+
+def test_no_mtp_head_is_read_from_a_file(folders):
+    with pytest.raises(Refusal, match="none is read from GGUF"):
+        StoredMtp(Checkpoint(ModelOptions(str(folders["qwen3_5_text"] / "model.gguf")))).fetch()
 
 
 @pytest.mark.parametrize("name", VISION)

@@ -12,7 +12,10 @@ ROW_MULTIPLE = 64
 
 
 class Bands:
-    """torch's own threads would cut the work by their number, and spin against the kernels' afterwards."""
+    """Runs an operation over bands of rows, on our threads.
+
+    With torch's own threads the bits would depend on their number, and they would spin against ours afterwards.
+    """
 
     def __init__(self, threads: int) -> None:
         self._threads = threads

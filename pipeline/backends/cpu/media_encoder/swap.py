@@ -27,7 +27,7 @@ ACTIVATIONS = {*KERNEL_ACTIVATIONS, activations.QuickGELUActivation, nn.GELU}
 
 
 class Swapper:
-    """Norms and activations keep torch's bits, unless the model is `in_integers`."""
+    """Replaces an encoder's modules. Norms and activations keep torch's bits, unless the model is `in_integers`."""
 
     def __init__(
         self, kernels: native.Device, pack: Pack, threads: int, in_integers: bool, layers: EncoderLayers
@@ -43,7 +43,7 @@ class Swapper:
             setattr(module, name, self._replacement(child))
 
     def _replacement(self, module: nn.Module) -> nn.Module:
-        """Types must match exactly, since a subclass may compute something else."""
+        """What stands in for a module. Types must match exactly, since a subclass may compute something else."""
         if module in self._layers:
             return self._whole(self._layers[module])
         if type(module) is nn.Linear:
@@ -68,7 +68,7 @@ class Swapper:
 
 
 def _is_rms_norm(module: nn.Module) -> bool:
-    """Each of transformers' models has a class of its own."""
+    """Whether the module is an RMS norm. Each of transformers' models has its own class for that."""
     kind = type(module)
     return kind.__module__.startswith("transformers.") and kind.__name__.endswith("RMSNorm")
 

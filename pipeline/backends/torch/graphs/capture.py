@@ -18,7 +18,7 @@ def capture_on(device: torch.device) -> Capture | None:
 
 
 class CudaCapture:
-    """Its graphs never run at once, so they share one memory pool."""
+    """Captures CUDA graphs. They never run at the same time, so they share one memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         # torch hands out 32 streams of each priority in turn, so one of the default could also be a cache tier's.
@@ -26,7 +26,7 @@ class CudaCapture:
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lives only as long as one of its graphs
 
     def __call__(self, work: Work) -> Work:
-        """Not `torch.cuda.graph`, which waits for the step that is running and empties the allocator's cache."""
+        """Capture the work. `torch.cuda.graph` would wait for the running step, and empty the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
         with _undisturbed(), torch.cuda.stream(self._stream):
             # Tensors that it makes for torch's random generator must stay writable for the program's own graphs.

@@ -31,7 +31,7 @@ def only_decodes(step: Step) -> bool:
 
 
 def padded(step: Step, rows: int) -> Step:
-    """A padding row writes nothing. It reads one key: the first in a page that this step writes to."""
+    """The step with padding rows. Such a row writes nothing, and reads the first key of a page that the step writes."""
     real = len(step.tokens)
 
     def longer(column: "array[int]", value: int) -> "array[int]":

@@ -127,7 +127,10 @@ class DecodeGraphs:
         self.forget()
 
     def _agrees(self, eager: ForwardPass, replayed: ForwardPass, script: trial.Script, bucket: int) -> bool:
-        """Both are padded, since other rounding could send a token to another expert. This sizes the graphs' pool."""
+        """Whether a replayed step agrees with an eager one. This trial also sizes the graphs' memory pool.
+
+        Both steps are padded, since other rounding could send a token to another expert.
+        """
 
         def forward(model: ForwardPass, step: Step) -> Tensor:
             x: Tensor = model.forward(model.prepare(step, self._tokens_of(step)))

@@ -17,7 +17,7 @@ class Script(NamedTuple):
 
 
 def script(rows: int, page_size: int) -> Script:
-    """The last step has a row fewer, in another order, and one of them has just begun a page."""
+    """The trial's steps. The last has one row fewer, in another order, and one row has just begun a page."""
     lengths = [2 * max(page_size, 2) - (DECODE_STEPS - 1), 5, 21][:rows]
     pages = -(-(max(lengths) + DECODE_STEPS) // page_size)  # for each row
 

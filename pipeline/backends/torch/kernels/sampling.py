@@ -144,7 +144,7 @@ def _settings(rows: tuple[tuple[float, ...], ...], vocabulary_size: int) -> NDAr
 
 def _joined(lists: Sequence[Sequence[int]]) -> tuple[list[int], NDArray[np.int32]]:
     """Their lengths, and all their entries."""
-    arrays = (each if isinstance(each, array) else array("i", each) for each in lists)
+    arrays = (items if isinstance(items, array) else array("i", items) for items in lists)
     return [*map(len, lists)], np.frombuffer(b"".join(arrays), np.int32)
 
 

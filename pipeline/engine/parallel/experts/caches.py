@@ -6,13 +6,13 @@ from pipeline.cache.manager import CacheManager, StorageStatus
 
 
 class RankCaches:
-    """Stands in for one `CacheManager` outside the scheduler. The sizes that it gives are those of one rank's."""
+    """An `EngineCache` over one `CacheManager` for each rank. The sizes that it reports are those of one rank."""
 
     def __init__(self, ranks: Sequence[CacheManager]) -> None:
         self.ranks, first = ranks, ranks[0]
         self.reuse, self.rows_to_foresee = first.reuse, first.rows_to_foresee
         self.pool, self.states, self.capacity_tokens = first.pool, first.states, first.capacity_tokens
-        self.tiers, self.hits = None, first.hits  # ranks have no lower tiers
+        self.tiers, self.hits = first.tiers, first.hits  # None and empty, since ranks have no lower tiers
 
     def evict_all(self) -> None:
         for cache in self.ranks:

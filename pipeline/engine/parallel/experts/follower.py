@@ -1,4 +1,4 @@
-"""A rank after the first. It samples for its own rows, and asks rank 0 for what only their requests can tell."""
+"""An expert-parallel rank other than rank 0. It samples its own rows, and rank 0 supplies their token masks."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class ExpertFollower(ExpertRank):
         ops = self.backend.ops
         with self.backend.active():
             step.embeddings = [
-                one._replace(rows=ops.from_torch(cast(Tensor, ops.upload(one.rows)))) for one in step.embeddings
+                item._replace(rows=ops.from_torch(cast(Tensor, ops.upload(item.rows)))) for item in step.embeddings
             ]
         if is_constrained:
             unsettled = SamplingMetadata.for_logprobs(())._replace(settle=lambda _: self._settled.popleft())
@@ -51,7 +51,7 @@ class ExpertFollower(ExpertRank):
         self._link.send(("outputs", self._in_flight.popleft()()))
 
     def _wait_for_masks(self) -> None:
-        """They depend on the tokens of the step before, which rank 0 may have yet to ask for."""
+        """Serve rank 0's calls until the masks arrive. Rank 0 may first ask for the previous step's tokens."""
         while not self._settled:
             method, *arguments = self._link.receive()
             getattr(self, method)(*arguments)

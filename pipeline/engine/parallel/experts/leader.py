@@ -1,4 +1,4 @@
-"""Rank 0. It runs its own step, sends each other rank another, and gathers their outputs."""
+"""Rank 0 of expert parallelism. It sends each other rank a step, runs its own, and gathers the outputs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -87,7 +87,7 @@ class ExpertLeader(ExpertRank):
         return draws.rows
 
     def _outputs_of(self, rank: int, rows: Sequence[SamplingMetadata]) -> Sequence[TokenOutput]:
-        """Before its outputs, a rank sends the logits of each row that has a logit processor."""
+        """Receive a rank's outputs. First run the logit processors of its rows, on the logits that it sends."""
         while True:
             kind, content = self.followers.receive(rank)
             if kind == "outputs":

@@ -1,4 +1,4 @@
-"""Decides which rank a row runs on: with the rows that share its prefix, or else where there is least to do."""
+"""Assigns each row to a rank: the one that has its prefix, or else the least loaded."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,14 @@ from pipeline.cache.prefixes import WaitingPrompts
 from pipeline.engine.request import Request
 from pipeline.engine.scheduler import Scheduler
 
-SHORTEST_PREFIX = 16  # tokens. Texts begin alike by chance, and so few are not worth uneven ranks
+SHORTEST_PREFIX = 16  # tokens. A shorter shared prefix saves too little to be worth unbalancing the ranks
 
 
 class Placement:
-    """A prefix that more than one rank's share of the unfinished rows have is an instruction, and binds no row."""
+    """Keeps rows with a common prefix on one rank, unless they are more than one rank's share of the rows.
+
+    Such a prefix is taken to be an instruction, which every rank should cache.
+    """
 
     def __init__(self, ranks: Sequence[Scheduler]) -> None:
         self._ranks = ranks
@@ -27,7 +30,7 @@ class Placement:
             self._prompts.discard(keys)
 
     def rank_for(self, request: Request, follows_up: bool) -> int:
-        """A row that `follows_up` on another goes to its history, however short that is."""
+        """Choose the request's rank. If it `follows_up` on a turn, it goes where that is cached, however short."""
         ranks, keys = self._ranks, request.keys
         by_load = sorted(range(len(ranks)), key=lambda rank: len(ranks[rank].waiting) + len(ranks[rank].running))
         if not ranks[0].cache.reuse:

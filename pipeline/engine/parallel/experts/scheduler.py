@@ -1,4 +1,4 @@
-"""A scheduler for each rank, behind the face of one. Each step of the engine is a step of every rank."""
+"""Combines one scheduler for each rank. Each step of the engine is a step of every rank."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ from pipeline.engine.speculative.speculator import Speculator
 
 @dataclass
 class JointStep(Step):
-    """The steps that the ranks run together. Of its own fields it has only those that are counted, over all ranks."""
+    """The steps that the ranks run together. Only the fields that metrics count are filled, with all ranks' values."""
 
     ranks: Sequence[Step] = ()
 
@@ -42,7 +42,7 @@ class JointStep(Step):
 
 
 class Queues(Iterable[Request]):
-    """The ranks' waiting requests, one from each in turn, so that a look ahead sees what comes next on every rank."""
+    """The ranks' waiting requests, interleaved, so that prefetching sees what comes next on every rank."""
 
     def __init__(self) -> None:
         self.ranks: list[deque[Request]] = []
@@ -52,7 +52,7 @@ class Queues(Iterable[Request]):
 
 
 class RankScheduler:
-    """Stands in for a `Scheduler`. All the requests of a row run on one rank, and the options hold for each rank."""
+    """An `EngineScheduler` over the ranks. A row's requests all run on one rank, and the options apply per rank."""
 
     def __init__(
         self, cache: RankCaches, options: SchedulerOptions, prepare: PrepareInputs, speculator: Speculator | None
@@ -69,7 +69,7 @@ class RankScheduler:
 
     @property
     def backlog(self) -> int:
-        """That of the rank which would first run short of work."""
+        """The backlog of the rank that would first run short of work."""
         return min(rank.backlog for rank in self.ranks) + len(self._unplaced) // len(self.ranks)
 
     @property
@@ -77,7 +77,7 @@ class RankScheduler:
         return sum(rank.preemptions for rank in self.ranks)
 
     def add(self, request: Request, first: bool = False) -> None:
-        """A new row is placed only when the next step is scheduled, with the rows that came after it in sight."""
+        """Queue a request. A new row gets its rank at the next `schedule`, when later rows are known too."""
         if (rank := self._rank_of.get(_row_of(request))) is None:
             self._placement.add(request)
             self._unplaced.append((request, first))
@@ -100,7 +100,8 @@ class RankScheduler:
         start = num_sampled = 0
         for rank, step in zip(self.ranks, self._in_flight.popleft(), strict=True):
             end = start + len(step.output_indexes)
-            num_sampled += rank.update(outputs[start:end]) if step.tokens else 0
+            if step.tokens:
+                num_sampled += rank.update(outputs[start:end])
             start = end
         return num_sampled
 
@@ -119,7 +120,7 @@ class RankScheduler:
 def _prepare_among(
     queues: Queues, prepare: PrepareInputs, request: Request, own_queue: Iterable[Request], num_cached: int
 ) -> None:
-    """What was decoded ahead for the other ranks would be forgotten if `prepare` saw only a rank's own queue."""
+    """Call `prepare` with all ranks' queues. With only one, it would discard media prefetched for the others."""
     prepare(request, queues, num_cached)
 
 

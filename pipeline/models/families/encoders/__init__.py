@@ -16,7 +16,7 @@ ENCODER_FAMILIES = {
     "roberta": "bert:Roberta",
     "xlm-roberta": "bert:Roberta",
 }
-MEND = "Use a built-in one: BERT, RoBERTa, XLM-R, CamemBERT, DistilBERT, MPNet, ModernBERT and EmbeddingGemma."
+FIX = "Use a built-in one: BERT, RoBERTa, XLM-R, CamemBERT, DistilBERT, MPNet, ModernBERT and EmbeddingGemma."
 # Many encoders were published before there was a tokenizer.json.
 VOCABULARY_FILES = ["vocab.txt", "sentencepiece.bpe.model"]
 
@@ -33,7 +33,7 @@ def encoder_architecture(config: Any) -> Architecture | None:
     if not is_built_in_encoder(vars(config) | {"model_type": config.model_type}):
         return None
     if own := next((name for name in getattr(config, "auto_map", None) or () if name.startswith("AutoModel")), None):
-        raise Refusal(f"This {config.model_type} encoder brings code of its own for {own}. {MEND}")
+        raise Refusal(f"This {config.model_type} encoder brings code of its own for {own}. {FIX}")
     family = pkgutil.resolve_name(f"{__name__}.{ENCODER_FAMILIES[config.model_type]}")
     architecture: Architecture = family(config).architecture()
     return architecture
@@ -47,4 +47,4 @@ def check_no_other_encoder(config: Any) -> None:
     fills_masks = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "AutoModelForMaskedLM" in own
     has_decoder = kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own
     if fills_masks and not (has_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)):
-        raise Refusal(f"This is a {kind} model: an encoder of a type that is not built in. {MEND}")
+        raise Refusal(f"This is a {kind} model: an encoder of a type that is not built in. {FIX}")

@@ -76,7 +76,7 @@ class EncoderFamily(ABC):
 
 
 class RopeEncoderFamily(EncoderFamily):
-    """It has no table of positions, so its RoPE decides how long a text may be."""
+    """An encoder with RoPE. It has no position table, so RoPE decides how long a text may be."""
 
     @property
     def context_length(self) -> int:

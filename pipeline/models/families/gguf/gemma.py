@@ -22,7 +22,7 @@ class Gemma(GgufFamily):
         return super().layer(tensors, index) | self.norms(tensors, SANDWICH_NORMS)
 
     def query_scalar(self, layers_of_27b: int) -> Config:
-        """No key gives it. It is the size of a head, except in the largest model."""
+        """`query_pre_attn_scalar`, which GGUF does not store. It is the head size, except in the largest model."""
         return {"query_pre_attn_scalar": self.hidden // self.heads if self.layers == layers_of_27b else self.head_size}
 
     def sliding_rope(self) -> Config:

@@ -28,7 +28,7 @@ ROTATED_WEIGHTS = "hadamard."  # in the keys of a file whose matrices expect tra
 
 
 class Metadata:
-    """Its keys are those after the architecture's name. A key without a default must be there."""
+    """A file's metadata, by keys without the architecture's prefix. A key with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], architecture: str) -> None:
         self._values, self._prefix, self._read = values, f"{architecture}.", set[str]()

@@ -102,7 +102,7 @@ class Qwen35Moe(Qwen35):
 
 
 class Qwen3Next(Qwen35Moe):
-    """It is read as Qwen3.5, which computes the same, and does not fuse projections whose types may differ."""
+    """Qwen3-Next, read as Qwen3.5. That computes the same, and keeps projections of different types apart."""
 
     def qkv_and_z(self, tensors: Tensors) -> list[StoredTensor]:
         if "ssm_in.weight" not in tensors:  # only the first files have it

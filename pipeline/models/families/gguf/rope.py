@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.errors import Refusal
 from pipeline.models.families.gguf.metadata import Metadata
-from pipeline.models.families.gguf.tensors import MEND, Tensors
+from pipeline.models.families.gguf.tensors import FIX, Tensors
 
 DEFAULT_BASE = 10_000.0
 SCALINGS = {kind: kind for kind in ("none", "linear", "yarn", "longrope")}
@@ -30,8 +30,8 @@ def rope_parameters(metadata: Metadata, tensors: Tensors, size: int) -> dict[str
         return base | ({"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor})
     return base | {
         "rope_type": "longrope",
-        "short_factor": [factor * one for one in short],
-        "long_factor": [factor * one for one in long],
+        "short_factor": [factor * value for value in short],
+        "long_factor": [factor * value for value in long],
         "factor": max(context / original, 1.0),
         "original_max_position_embeddings": original,
         "attention_factor": metadata.number("rope.scaling.attn_factor", 1),
@@ -42,7 +42,7 @@ def rope_factors(tensors: Tensors, name: str, size: int) -> list[float]:
     """What each pair's frequency is divided by."""
     factors: list[float] = tensors.take(name, size // 2).read().float().tolist()
     if not all(0 < factor < math.inf for factor in factors):
-        raise Refusal(f"The GGUF file's tensor {name} has a factor that is not a positive number. {MEND}")
+        raise Refusal(f"The GGUF file's tensor {name} has a factor that is not a positive number. {FIX}")
     return factors
 
 

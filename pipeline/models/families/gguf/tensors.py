@@ -14,7 +14,7 @@ from pipeline.models.families.gguf.metadata import ORIGINAL
 from pipeline.models.loading.sources import StoredTensor
 
 Named = dict[str, StoredTensor]
-MEND = "Download or convert it again."
+FIX = "Download or convert it again."
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Tensors:
 
     def shape(self, name: str) -> tuple[int, ...]:
         if self.prefix + name not in self.left:
-            raise Refusal(f"The GGUF file has no tensor {self.prefix}{name}, which its metadata calls for. {MEND}")
+            raise Refusal(f"The GGUF file has no tensor {self.prefix}{name}, which its metadata calls for. {FIX}")
         return self.left[self.prefix + name].shape
 
     def take(self, name: str, *shape: int) -> StoredTensor:
@@ -43,7 +43,7 @@ class Tensors:
         found = self.shape(name)
         if [size for size in found if size != 1] != [size for size in shape if size != 1]:
             raise Refusal(
-                f"The tensor {self.prefix}{name} has shape {found}, but the file's metadata implies {shape}. {MEND}"
+                f"The tensor {self.prefix}{name} has shape {found}, but the file's metadata implies {shape}. {FIX}"
             )
         stored = self.left.pop(self.prefix + name)
         return stored if found == shape else reshaped(stored, *shape)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.errors import Refusal
-from pipeline.models.loading.gguf.header import MEND, File, read_header
+from pipeline.models.loading.gguf.header import FIX, File, read_header
 from pipeline.models.loading.gguf.tensors import stored_tensors
 from pipeline.models.loading.sources import StoredTensor
 
@@ -22,7 +22,7 @@ class GgufFiles:
             self._check_part(file, header.metadata, index, len(files))
         for name, count in Counter(entry.name for entry in self.entries).items():
             if count > 1:
-                raise Refusal(f"{files[0]} is damaged: the tensor {name} comes twice. {MEND}")
+                raise Refusal(f"{files[0]} is damaged: the tensor {name} comes twice. {FIX}")
 
     def open(self) -> dict[str, StoredTensor]:
         """The tensors under GGUF's own names."""

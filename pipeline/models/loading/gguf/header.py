@@ -35,7 +35,7 @@ NUMBERS = {  # as `struct` names them
 # Each is several times what any model has, and bounds the memory and time that a damaged count can cost.
 MAX_HEADER_BYTES, MAX_ITEMS, MAX_ENTRIES = 2**27, 2**23, 2**16
 MAX_AXES = 4
-MEND = "Copy or download it again."
+FIX = "Copy or download it again."
 
 
 class Entry(NamedTuple):
@@ -100,7 +100,7 @@ class _Parser:
         if start == LFS_POINTER:
             raise Refusal(f"{self._file} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
         if not start.startswith(MAGIC):
-            raise Refusal(f"{self._file} is not a GGUF file, since it does not start with GGUF. {MEND}")
+            raise Refusal(f"{self._file} is not a GGUF file, since it does not start with GGUF. {FIX}")
         version = start[len(MAGIC) :]
         if int.from_bytes(version, "big") in VERSIONS:
             raise Refusal(f"{self._file} is big-endian. Convert it with `gguf-convert-endian FILE little`.")
@@ -174,4 +174,4 @@ class _Parser:
         return content
 
     def _damaged(self, fault: str) -> Refusal:
-        return Refusal(f"{self._file} is cut short or damaged: {self._subject} {fault}. {MEND}")
+        return Refusal(f"{self._file} is cut short or damaged: {self._subject} {fault}. {FIX}")

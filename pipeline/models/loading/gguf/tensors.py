@@ -19,7 +19,7 @@ from pipeline.backends.quantised.blocks import QuantisedBlocks
 from pipeline.core import machine
 from pipeline.errors import Refusal
 from pipeline.models.loading.gguf.block_types import BLOCK_TYPES, Array
-from pipeline.models.loading.gguf.header import MEND, Entry
+from pipeline.models.loading.gguf.header import FIX, Entry
 from pipeline.models.loading.sources import StoredTensor
 
 PLAIN_TYPES = {
@@ -121,7 +121,7 @@ def _fill(content: Array, entry: Entry, start: int) -> None:
             if stream.readinto(content.data) < content.nbytes:
                 raise OSError("the file ends within it")
     except OSError as error:
-        raise Refusal(f"Cannot read the tensor {entry.name} of {entry.file}: {error}. {MEND}") from None
+        raise Refusal(f"Cannot read the tensor {entry.name} of {entry.file}: {error}. {FIX}") from None
 
 
 @cache

@@ -52,9 +52,9 @@ def quantisation_of(
     if method is None:
         return None
     subject = f"This {config.model_type} model is already quantised ({method})"
-    mend = "Use a GGUF file of it, or an unquantised copy with model.precision=int8 or int4."
+    fix = "Use a GGUF file of it, or an unquantised copy with model.precision=int8 or int4."
     if method not in METHODS:
-        raise Refusal(f"{subject}, and the methods that are read are {', '.join(METHODS)}. {mend}")
+        raise Refusal(f"{subject}, and the methods that are read are {', '.join(METHODS)}. {fix}")
     if architecture.is_fallback:
         raise Refusal(f"{subject}, which needs a built-in family. Use an unquantised copy.")
     reader = pkgutil.resolve_name(f"{__name__}.{METHODS[method]}")
@@ -64,12 +64,15 @@ def quantisation_of(
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:  # the settings may be any JSON
         fault = f"they lack {error}" if isinstance(error, KeyError) else error
-        raise Refusal(f"{subject}, and its settings for that cannot be read: {fault}. {mend}") from None
+        raise Refusal(f"{subject}, and its settings for that cannot be read: {fault}. {fix}") from None
     return quantisation
 
 
 def check_unquantised(tensors: Mapping[str, StoredTensor]) -> None:
-    """A module in floats may have a parameter with the name of a quantised one's scales."""
+    """Refuse quantised tensors in a checkpoint whose config.json does not declare them.
+
+    A module in floats may have a parameter with the name of a quantised one's scales, so its weight decides.
+    """
     for name, tensor in tensors.items():
         if name.endswith(PART_ENDINGS) and not tensors.get(f"{name.rpartition('.')[0]}.weight", tensor).is_float:
             raise Refusal(
@@ -95,7 +98,7 @@ def _in_own_file(read_json: Callable[[str], Settings]) -> tuple[str, Settings] |
 
 
 def _method(settings: Any, default: str) -> str:
-    """Older versions of some tools do not name themselves."""
+    """The quantisation method. Older versions of some tools do not name it."""
     if not isinstance(settings, dict):
         return default
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):

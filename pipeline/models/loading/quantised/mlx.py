@@ -57,8 +57,8 @@ class Mlx:
         for name, stored in decoded.items():
             module, _, part = name.rpartition(".")
             if f"{module}.scales" in tensors and part not in ("weight", "bias"):
-                mend = "Use the checkpoint that it was converted from."
-                raise Refusal(f"{name} is not a part of any of MLX's quantised formats that are read. {mend}")
+                fix = "Use the checkpoint that it was converted from."
+                raise Refusal(f"{name} is not a part of any of MLX's quantised formats that are read. {fix}")
             if stored.dtype == torch.uint32:
                 raise _missing(f"{module}.scales")
         return decoded
@@ -113,7 +113,7 @@ def _stored(name: str, parts: Parts, format: Format) -> StoredTensor:
         return [_stored(name, dict(zip(parts, own, strict=True)), format) for own in slices]
 
     return StoredTensor(
-        name, shape, None, size, lambda: torch.stack([one.read().float() for one in unstack()]), unstack
+        name, shape, None, size, lambda: torch.stack([matrix.read().float() for matrix in unstack()]), unstack
     )
 
 

@@ -20,7 +20,7 @@ PARTS = {"qweight", "qzeros", "g_idx", "blocks", "scales", "weight_packed", "wei
 # For rounding activations and the KV cache. We do not round those as the checkpoint did, so these are not needed.
 OF_ACTIVATIONS = re.compile(r"(input|output|activation|q|k|v|kv)_(global_)?(scale|scale_ub|zero_point)")
 SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-MEND = "Download the checkpoint again, or use another quantisation of the model."
+FIX = "Download the checkpoint again, or use another quantisation of the model."
 
 
 class Module:
@@ -34,7 +34,7 @@ class Module:
 
     def take(self, part: str, types: Collection[torch.dtype], axes: int | None = None) -> StoredTensor:
         if part not in self:
-            raise Refusal(f"The checkpoint has no {self.name}.{part}, which its quantisation calls for. {MEND}")
+            raise Refusal(f"The checkpoint has no {self.name}.{part}, which its quantisation calls for. {FIX}")
         tensor = self.parts.pop(part)
         if tensor.dtype not in types:
             raise damaged(tensor, f"is {tensor.dtype}, and its format has {' or '.join(map(str, types))}")
@@ -84,7 +84,7 @@ class ModuleReader(ABC):
 
 
 def damaged(tensor: StoredTensor, fault: str) -> Refusal:
-    return Refusal(f"The tensor {tensor.name} {fault}. {MEND}")
+    return Refusal(f"The tensor {tensor.name} {fault}. {FIX}")
 
 
 def unsupported(what: str) -> Refusal:

@@ -63,7 +63,7 @@ def tile(height: object, width: object) -> Tile:
 
 
 def read_scales(tensor: StoredTensor) -> Tensor:
-    """Bytes are powers of two, as in the microscaling formats."""
+    """Read scales. Those stored as bytes are powers of two, as in the microscaling formats."""
     scales = read(tensor)
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     if not all(part.float().isfinite().all() for part in scales.reshape(-1).split(SLICE_WEIGHTS)):
