@@ -47,7 +47,7 @@ def check_tiers(options: CacheOptions, has_own_memory: bool) -> None:
     if given and not options.enabled:
         raise Refusal(f"cache.{given[0]} has no effect with cache.enabled=false. Leave one out.")
     if options.storage_size and not options.storage:
-        raise Refusal("cache.storage_size bounds cache.storage, which is not set.")
+        raise Refusal("cache.storage_size limits cache.storage, which is not set. Set both or neither.")
     if "write_policy" in given and not (options.storage or has_host):
         raise Refusal("cache.write_policy has no tier to write to. Set cache.storage or cache.host_size.")
     if options.storage:

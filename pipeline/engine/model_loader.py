@@ -100,7 +100,7 @@ def forecast_route(checkpoint: Checkpoint) -> Route:
 def refuse_media(checkpoint: Checkpoint, reason: str) -> NoReturn:
     """Refuse media for a model in plain batches, which have no way to take an encoder's embeddings."""
     fix = "Use another model, or media.enabled=false for the text alone"
-    raise Refusal(f"{checkpoint.name} runs in plain batches, since {reason}. Those take no media. {fix}.")
+    raise Refusal(f"{checkpoint.name} runs in plain batches, since {reason}. Plain batches take no media. {fix}.")
 
 
 def check_plain_batches(checkpoint: Checkpoint, options: Options, reason: str, has_media: bool) -> None:

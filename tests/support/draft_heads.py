@@ -20,6 +20,7 @@ from tests.support.parity import save_named
 
 # Targets and heads both prefer these, so that some drafts are accepted and some are not.
 FAVOURITES = [70, 140]
+HIDDEN_SIZE = 72  # of every target
 MTP = {
     "qwen3_5": {},
     "qwen3_5_moe": {},
@@ -84,9 +85,9 @@ def save_eagle_target(name, folder, **settings):
     return _favour(_save_target(name, folder, EAGLE_TARGETS[name] | settings))
 
 
-def save_eagle(name, folder, hidden_size=72, **settings):
+def save_eagle(name, folder, **settings):
     """A head for any of the targets. Its attention has other sizes than theirs, and another RoPE."""
-    layer = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": hidden_size, "vocab_size": VOCABULARY}
+    layer = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": HIDDEN_SIZE, "vocab_size": VOCABULARY}
     layer |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 88}
     layer |= {"hidden_act": "silu", "rms_norm_eps": 1e-2, "rope_theta": 70.0, "max_position_embeddings": 32}
     config = {"draft_vocab_size": 150, "tie_word_embeddings": False} | EAGLE[name] | settings
@@ -106,7 +107,7 @@ def save_eagle(name, folder, hidden_size=72, **settings):
         tensors["d2t"] = torch.tensor(kept) - torch.arange(len(kept))
         tensors["t2d"] = torch.isin(torch.arange(VOCABULARY), torch.tensor(kept))
     if nested:
-        tensors["embed_tokens.weight"] = torch.randn(VOCABULARY, hidden_size) * 0.2
+        tensors["embed_tokens.weight"] = torch.randn(VOCABULARY, HIDDEN_SIZE) * 0.2
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -184,8 +184,8 @@ class Unsteady(StoreFolder):
 class Oracle:
     """Knows the fake model's greedy tokens, and is wrong about a share of them."""
 
-    def __init__(self, wrong, seed=0):
-        self._wrong, self._rng = wrong, random.Random(seed)
+    def __init__(self, wrong):
+        self._wrong, self._rng = wrong, random.Random(0)
 
     def draft(self, requests, counts):
         drafts = []

@@ -40,7 +40,7 @@ def _processor():
         return runpy.run_module("transformers.models.llama4.image_processing_llama4")["Llama4ImageProcessor"]()
 
 
-def tiles_of(pictures, side, most, to_canvas=False):
+def tiles_of(pictures, side, most):
     images = [torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() for picture in pictures]
     size, half = SizeDict(height=side, width=side), [0.5] * 3
-    return _processor()._preprocess(images, True, size, 2, True, 1 / 255, True, half, half, most, to_canvas, True, "pt")
+    return _processor()._preprocess(images, True, size, 2, True, 1 / 255, True, half, half, most, False, True, "pt")

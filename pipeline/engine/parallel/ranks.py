@@ -30,7 +30,7 @@ def check_ranks(option: str, options: Options, architecture: Architecture, obsta
 def check_gpus(option: str, options: Options) -> None:
     ranks = options.hardware.ranks
     if options.hardware.device != "cpu" and (found := torch.cuda.device_count() - _first_gpu(options)) < ranks:
-        raise Refusal(f"{option}={ranks} needs that many GPUs from hardware.device on, and has {found}.")
+        raise Refusal(f"{option}={ranks} needs that many GPUs, and there are {found}, counting from hardware.device.")
 
 
 def rank_options(options: Options, rank: int) -> Options:

@@ -54,9 +54,7 @@ def find_head(options: Options, checkpoint: Checkpoint) -> StoredHead | None:
         return None
     asked, otherwise = f"speculation={speculation.method}", "Use speculation=ngram or draft"
     if not checkpoint.architecture.layers:
-        raise Refusal(
-            f"{asked} reads the built-in decoder's states, and {checkpoint.name} runs on other code. {otherwise}."
-        )
+        raise Refusal(f"{asked} needs the built-in decoder, and {checkpoint.name} does not run on it. {otherwise}.")
     if options.hardware.tensor_parallel > 1:
         raise Refusal(f"{asked} runs on one device, and hardware.tensor_parallel divides the model. {otherwise}.")
     return StoredEagle(speculation.model, DRAFT_OPTION, checkpoint) if speculation.model else StoredMtp(checkpoint)

@@ -101,7 +101,7 @@ class StoredEagle:
         if self._taps[0] < 0 or self._taps[-1] > last:
             raise Refusal(
                 f"{self._subject} reads the inputs of layers {list(self._taps)}, "
-                f"and {checkpoint.name} computes those of every token only for layers 0 to {last}."
+                f"but in {checkpoint.name} a head can read only layers 0 to {last}."
             )
 
     def fetch(self) -> int:

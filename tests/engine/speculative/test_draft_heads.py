@@ -184,7 +184,7 @@ def test_models_that_cannot_have_a_head_are_refused(run, saved, tmp_path):
         (["dry_run=true"], "does not support llama models"),
         ([f"model={headless}"], "lacks mtp.fc.weight"),
         ([f"model={recurrent}", "dry_run=true"], "needs full attention in the last layer"),
-        ([f"model={save_tiny(tmp_path / 'general', 'olmo2')}", "dry_run=true"], "runs on other code"),
+        ([f"model={save_tiny(tmp_path / 'general', 'olmo2')}", "dry_run=true"], "needs the built-in decoder"),
         ([f"speculation.model={headless}"], "speculation=mtp takes no speculation.model"),
         ([f"model={dedicated}", "dry_run=true"], "sets mtp_use_dedicated_embeddings"),
     ]:
