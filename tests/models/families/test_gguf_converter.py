@@ -19,7 +19,7 @@ from tests.support.gguf_converter import convert
 from tests.support.gguf_families import FAMILIES, save_family
 from tests.support.gguf_files import gguf_contents, read_gguf, unread, write_gguf
 from tests.support.hardware import Hardware
-from tests.support.hybrids import edit_weights
+from tests.support.hybrids import FULL, LINEAR, edit_weights
 from tests.support.multimodal import save_multimodal
 from tests.support.parity import PROMPTS, logprob_errors
 from tests.support.tools import run, tool
@@ -49,6 +49,7 @@ def folders(tmp_path_factory):
     saved |= {f"{name} fused": save_family(name, root / f"{name} fused") for name in FUSED}
     saved |= {f"{name} wide": save_family(name, root / f"{name} wide", **wide) for name, wide in WIDE_FAMILIES.items()}
     saved |= {name: save_multimodal(name, root / name) for name in VISION}
+    saved["mtp"] = save_family("qwen3_5_text", root / "mtp", layer_types=[LINEAR, LINEAR, FULL])
     edit_weights(saved["qwen3_vl_moe"], with_experts_as_published)
     convert({saved[name]: ["--fuse-qkv", "--fuse-gate-up-exps"] if name.endswith("fused") else [] for name in saved})
     return saved
@@ -99,7 +100,7 @@ def test_a_file_answers_as_its_checkpoint_does(folders, name):
 
 def test_no_mtp_head_is_read_from_a_file(folders):
     with pytest.raises(Refusal, match="none is read from GGUF"):
-        StoredMtp(Checkpoint(ModelOptions(str(folders["qwen3_5_text"] / "model.gguf")))).fetch()
+        StoredMtp(Checkpoint(ModelOptions(str(folders["mtp"] / "model.gguf")))).fetch()
 
 
 @pytest.mark.parametrize("name", VISION)
