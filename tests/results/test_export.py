@@ -175,3 +175,9 @@ def test_the_command_spares_the_dataset_and_refuses_a_damaged_table(run, write_r
     assert command.main([".", "answers.csv"]) == 1
     errors = capsys.readouterr().err
     assert "would replace the job's dataset" in errors and "missing or has been changed" in errors
+
+
+def test_a_workbooks_columns_are_as_wide_as_their_cells_up_to_a_limit(run, tmp_path):
+    run([{"id": "007", "title": "a" * 20, "text": "b" * 200}], f"output.export={tmp_path}/a.xlsx")
+    columns = openpyxl.load_workbook(tmp_path / "a.xlsx").active.column_dimensions
+    assert [columns[letter].width for letter in "ABC"] == [5, 22, 60]

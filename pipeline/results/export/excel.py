@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from contextlib import closing
 from datetime import date, time
 from decimal import Decimal
+from itertools import chain, islice
 from typing import IO, Any
 
 import pyarrow as pa
 from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.utils import get_column_letter
 
 from pipeline.errors import Refusal
 from pipeline.results.export.cells import as_text, rows_of
 
 MAX_COLUMNS, MAX_CHARACTERS, MAX_DIGITS = 2**14, 2**15 - 1, 15
+MEASURED_ROWS, MAX_WIDTH = 100, 60  # a column is as wide as its first cells, in characters
 FIRST_YEAR = 1901  # Excel has no dates before 1900, and miscounts that year's days
 # What XML cannot hold, and the start of any text that would be read as the escape of such a character.
 TO_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
@@ -28,6 +31,11 @@ def write_excel(stream: IO[bytes], names: list[str], batches: Iterable[pa.Record
     book = Workbook(write_only=True)
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
+    rows = chain.from_iterable(map(rows_of, batches))
+    first_rows = [names, *islice(rows, MEASURED_ROWS)]
+    for number, column in enumerate(zip(*first_rows, strict=True), 1):
+        longest = max(len(as_text(value)) for value in column)
+        sheet.column_dimensions[get_column_letter(number)].width = min(longest + 2, MAX_WIDTH)
 
     def cell(name: str, value: Any) -> Any:
         if _is_held_exactly(value):
@@ -42,10 +50,8 @@ def write_excel(stream: IO[bytes], names: list[str], batches: Iterable[pa.Record
         return written
 
     with closing(sheet):
-        sheet.append(list(map(cell, names, names)))
-        for batch in batches:
-            for row in rows_of(batch):
-                sheet.append(list(map(cell, names, row)))
+        for row in chain(first_rows, rows):
+            sheet.append(list(map(cell, names, row)))
     book.save(stream)
 
 
