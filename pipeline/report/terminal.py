@@ -13,6 +13,7 @@ from pipeline.results.folder import ResultFolder
 
 SHOWN_ROWS = 5
 SHOWN_CHARACTERS = 200
+SHOWN_NUMBERS = 3  # of an embedding
 
 
 class _EscapingConsole(Console):
@@ -74,6 +75,8 @@ def show_result(
         console.print(f"{metrics['rows_failed']:,} failed; see the {prefix}error column. The first: {example}")
     if metrics.get("accuracy") is not None:
         console.print(f"{accuracy_text(metrics)}, macro F1 {metrics['macro_f1'] or 0:.3f}.")
+    if left_out := metrics["rows"] - metrics.get("rows_evaluated", metrics["rows"]):
+        console.print(f"The accuracy leaves out {counted(left_out)} with no right answer.")
     console.print(f"Table: {folder.url}/data.{output.table_format}")
     if output.format == "openai":
         console.print(f"Responses: {folder.url}/data.jsonl")
@@ -86,4 +89,6 @@ def _cell(row: Any, name: str) -> object:
         return ""
     if isinstance(value, list) and value and isinstance(value[-1], dict) and "content" in value[-1]:
         return value[-1]["content"]  # a conversation's last message
+    if isinstance(value, list) and len(value) > SHOWN_NUMBERS and all(isinstance(item, float) for item in value):
+        return f"[{', '.join(f'{item:.3g}' for item in value[:SHOWN_NUMBERS])}, …] ({len(value):,} numbers)"
     return "" if value is None else value

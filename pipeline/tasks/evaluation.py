@@ -85,8 +85,10 @@ def scores(
     f1 = [2 * hits[name] / (predicted[name] + expected[name]) for name in predicted + expected if name is not None]
     accuracy = hits.total() / expected.total() if expected else None
     # The samples of a row are far from independent, so the interval counts rows.
-    low, high = (None, None) if accuracy is None else wilson_interval(accuracy, expected.total() / samples_per_row)
+    rows = expected.total() / samples_per_row
+    low, high = (None, None) if accuracy is None else wilson_interval(accuracy, rows)
     return {
+        "rows_evaluated": math.ceil(rows),
         "accuracy": accuracy,
         "accuracy_low": low,
         "accuracy_high": high,

@@ -1,6 +1,7 @@
 """Names stay text on the terminal, printed commands can be pasted, and output that is lost costs no job."""
 
 import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -122,3 +123,21 @@ def test_a_job_finishes_with_its_standard_output_on_a_full_disk(tiny, write_rows
 def test_a_refusal_keeps_its_exit_code_with_both_streams_on_a_full_disk(command):
     with FULL.open("w") as full:
         assert launch(*command, stdout=full, stderr=full).returncode == 2
+
+
+def printed_by(capsys, tiny, rows, *settings):
+    arguments = [f"model={tiny}", f"dataset={rows}", f"output.path={rows}.result", "prompt.template={{ text }}"]
+    run_job(load_options([*arguments, *settings]), plain_console(), 0)
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(("labels", "left_out"), [("ab", None), ("a ", "1 row"), ("  ", "2 rows")])
+def test_the_summary_counts_the_rows_without_a_right_answer(tiny, write_rows, capsys, labels, left_out):
+    rows = write_rows([{"text": "x", "label": label} for label in labels])
+    printed = printed_by(capsys, tiny, rows, "dag=classify", "classify.choices=[a,b]", "evaluate.gold=label")
+    assert f"leaves out {left_out} with no right answer" in printed if left_out else "leaves out" not in printed
+
+
+def test_an_embedding_is_shown_as_its_first_numbers_and_its_length(tiny, write_rows, capsys):
+    printed = printed_by(capsys, tiny, write_rows([{"text": "x"}]), "dag=embed")
+    assert re.search(r"\[(\S+, ){3}…\] \(\d+ numbers\)", printed)

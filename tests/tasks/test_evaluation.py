@@ -44,7 +44,7 @@ def test_failed_rows_count_as_wrong_also_after_a_resume(run_graph, monkeypatch, 
     result = run_graph(ROWS, NODES, *settings)
     assert result.metrics["rows_resumed"] >= 3
     assert result.table["my_correct"].to_pylist() == [True, True, False, True, False, False, None]
-    assert result.metrics["accuracy"] == 3 / 6
+    assert (result.metrics["accuracy"], result.metrics["rows_evaluated"]) == (3 / 6, 6)
     assert result.metrics["macro_f1"] == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
 
 
