@@ -30,7 +30,8 @@ def tend(url: str, limit: int | None) -> None:
 
 
 def _described(files: list[File]) -> str:
-    return f"{sum(bool(file.name) for file in files):,} entries, {sum(file.size for file in files) / 2**20:,.1f} MiB"
+    entries, mebibytes = sum(bool(file.name) for file in files), sum(file.size for file in files) / 2**20
+    return f"{entries:,} {'entry' if entries == 1 else 'entries'}, {mebibytes:,.1f} MiB"
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def show_result(
     first = next(folder.batches(output.table_format), None)
     if first:
         inputs = [name for name in prompt_columns if name in first.schema.names][-1:]
-        table = Table("row", *(Column(Text(excerpt(name))) for name in inputs), "answer", box=None, pad_edge=False)
+        heading = "prompt tokens" if answer_column.endswith("num_input_tokens") else "answer"  # as in dag=prefill
+        table = Table("row", *(Column(Text(excerpt(name))) for name in inputs), heading, box=None, pad_edge=False)
         for index in range(min(len(first), SHOWN_ROWS)):
             row = first.slice(index, 1)
             error, answer = (_cell(row, prefix + name) for name in ("error", answer_column))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,12 @@ import fsspec
 import pytest
 from safetensors.torch import load_file, save_file
 
+from pipeline.app.runner import run_job
 from pipeline.cache.tiers import store_folder
 from pipeline.cache.tiers.store_folder import StoreFolder
+from pipeline.config.compose import load_options
 from pipeline.errors import BrokenRun, Refusal
+from pipeline.report.terminal import plain_console
 from tests.support.jobs import start_job, steady
 
 DOCUMENTS = [f"Document {index}: " + f"{index} and so on. " * 24 for index in range(4)]
@@ -146,6 +150,12 @@ def test_a_decode_only_job_in_another_process_computes_one_token_a_row(run, tiny
     decoded = run(path, "dag=decode", storage, LOGPROBS)
     assert decoded.metrics["prefill_tokens"] == decoded.metrics["rows"] == 9
     assert steady(decoded.table) == steady(run(path, LOGPROBS).table)
+
+
+def test_a_prefill_job_does_not_show_its_token_counts_as_answers(tiny, store, write_rows, tmp_path, capsys):
+    job = [f"dataset={write_rows(asking('?'))}", f"model={tiny}", "hardware=cpu", f"output.path={tmp_path}/job"]
+    run_job(load_options([*job, "dag=prefill", f"cache.storage={store}"]), plain_console(), 0)
+    assert re.search(r"^row +text +prompt tokens *$", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_pruning_keeps_what_was_used_last_and_the_way_to_it(run, store):
