@@ -132,10 +132,8 @@ class _Planner:
 
     def _mask(self, first: int, end: int, bounds: Integers) -> mx.array:
         """For the keys at these places, counted from the start of the prefix."""
-        at, (shared, start, stop) = (
-            mx.arange(first, end),
-            (self._xp.upload(bound[:, None, :, None]) for bound in bounds),
-        )
+        at = mx.arange(first, end)
+        shared, start, stop = (self._xp.upload(bound[:, None, :, None]) for bound in bounds)
         in_prefix: mx.array = (at >= 0) & (at < shared) if first else at < shared
         return mx.logical_or(in_prefix, (at >= start) & (at < stop))
 
