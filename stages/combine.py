@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.config.validate import validate
+from pipeline.config.node_options import node_groups, node_options, node_settings
 from pipeline.core.options import Options
 from pipeline.dag.graph import Graph, Node
 from pipeline.engine.params import Prompt
 from pipeline.engine.request_group import RequestOutput
-from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.errors import Refusal, RowError
 from pipeline.plan.job import Job
 from pipeline.plan.pieces import fitting_prompt
 from pipeline.plan.plan import Plan, PlannedStage, PlannedTask, StagePlan, Upstream
@@ -56,9 +56,7 @@ class Combine(ModelStage):
 
     def __init__(self, job: Job, name: str, prefill: Node, **settings: Any) -> None:
         super().__init__(job, name, prefill)
-        if key := next((key for key in settings if key not in KEYS), None):
-            raise Refusal(f"dag.{name}.{key} is not a setting of a combine node.{suggestion(key, KEYS)}")
-        self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._settings = node_settings(name, settings, KEYS, "combine node")
 
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
@@ -102,19 +100,13 @@ class Combine(ModelStage):
     def _options(self, asked: Options) -> Options:
         """The options with which the pieces were asked, under the node's own."""
         values = asdict(replace(asked, dag={}))
-        groups = {name: self._settings.get(name, {}) for name in ("prompt", "sampling")}
-        for name, group in groups.items():
-            if not isinstance(group, dict):
-                raise Refusal(f"dag.{self.name}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")
+        groups = node_groups(self.name, self._settings, ("prompt", "sampling"))
         values["media"]["enabled"], values["dataset"]["media"], values["prompt"]["overflow"] = False, None, "error"
-        if groups["prompt"].keys() & {"template", "file"}:
+        if groups.get("prompt", {}).keys() & {"template", "file"}:
             values["prompt"] |= {"template": None, "file": None, "prefill": None}
-        if groups["sampling"].keys() & SHAPE:
+        if groups.get("sampling", {}).keys() & SHAPE:
             values["sampling"] |= dict.fromkeys([*SHAPE, "json_whitespace", "stop", "stop_column"])
-        try:
-            return validate(values | {name: values[name] | group for name, group in groups.items()})
-        except Refusal as refusal:
-            raise Refusal(f"In dag.{self.name}: {refusal}") from None
+        return node_options(self.name, values, groups)
 
     def _check_prompt(self, plan: Plan) -> None:
         column = self._split_column(plan.stages[self.name].upstream)

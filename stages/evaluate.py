@@ -8,19 +8,18 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.errors import Refusal, RowError
 from pipeline.plan.plan import StagePlan, Upstream
-from pipeline.prompts.columns.names import find_column
+from pipeline.prompts.columns.names import find_column, not_a_column
 from pipeline.results.identity import GOLD_READING
 from pipeline.tables.columns import AnswerColumn, cells, chunk_cells, with_columns
 from pipeline.tasks.choices import Choices
-from pipeline.tasks.evaluation import AnswerPattern, is_correct, label, scores
+from pipeline.tasks.evaluation import NUMERIC_ANSWERS, AnswerPattern, is_correct, label, scores
 from pipeline.tasks.right_choices import READINGS, infer_reading, is_right_choice, right_choice
 from pipeline.tasks.task import TaskConfig
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 RIGHT_CHOICE = pa.field("right_choice", pa.string())
-NUMBERS = ("embedding", "perplexity", "relevance", "prediction")  # answers that no right answer could equal
 INFERRED_ROWS = 10_000  # that decide it, if it is auto
 
 
@@ -35,7 +34,7 @@ class Evaluate(Stage):
                 "pieces. Gather them, and evaluate an answer that is made from them."
             )
         gold, answer = self._gold_column(), self._answer_column(upstream)
-        if not self.job.options.evaluate.answer and answer.name.endswith(NUMBERS):
+        if not self.job.options.evaluate.answer and answer.name.endswith(NUMERIC_ANSWERS):
             raise Refusal(f"evaluate.gold cannot be compared with {answer.name}. Name a column in evaluate.answer.")
         if self._pattern and pa.types.is_nested(answer.type):
             raise Refusal(f"evaluate.pattern searches text, and {answer.path} is not. Name a field in evaluate.answer.")
@@ -121,10 +120,7 @@ class Evaluate(Stage):
         if not option:
             raise Refusal("Name the column of right answers with evaluate.gold.")
         if (column := find_column(option, names)) is None:
-            raise Refusal(
-                f"evaluate.gold={option} is not a column.{suggestion(option, names)} "
-                f"The columns are: {', '.join(names)}."
-            )
+            raise not_a_column("evaluate.gold", option, names)
         return column
 
     def _answer_column(self, upstream: Upstream) -> AnswerColumn:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from pipeline.config.validate import validate
+from pipeline.config.node_options import node_options
 from pipeline.core.options import SplitOptions
 from pipeline.dag.stage import Batches, Stage
 from pipeline.errors import Refusal, RowError, suggestion
@@ -50,10 +50,7 @@ class Split(Stage):
         super().__init__(job, name)
         if not isinstance(split, dict | None):
             raise Refusal(f"dag.{name}.split must be a group of options, as in {{split: {{tokens: 200}}}}.")
-        try:
-            self._given = validate({"split": asdict(job.options.split) | (split or {})}).split
-        except Refusal as refusal:
-            raise Refusal(f"In dag.{name}: {refusal}") from None
+        self._given = node_options(name, {"split": asdict(job.options.split)}, {"split": split or {}}).split
         self._overridden = set(split or ())
 
     def plan(self, upstream: Upstream) -> StagePlan:

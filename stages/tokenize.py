@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.config.validate import validate
+from pipeline.config.node_options import node_groups, node_options, node_settings
 from pipeline.core import machine
 from pipeline.core.compatibility import MORE_MEDIA
 from pipeline.core.options import Options
 from pipeline.dag.graph import Graph, Node, is_a
 from pipeline.dag.stage import Batches, Stage
-from pipeline.errors import Refusal, RowError, suggestion
+from pipeline.errors import Refusal, RowError
 from pipeline.media.item import MEDIA_CELL_TYPE, to_cell
 from pipeline.openai.requests import LINES_IGNORED, cannot_follow_lines
 from pipeline.plan.job import Job
@@ -47,9 +47,7 @@ class Tokenize(Stage):
     def __init__(self, job: Job, name: str, **settings: Any) -> None:
         super().__init__(job, name)
         self._node = name.removesuffix(".tokenize")
-        if key := next((key for key in settings if key not in TASK_KEYS), None):
-            raise Refusal(f"dag.{self._node}.{key} is not a setting of a model step.{suggestion(key, TASK_KEYS)}")
-        self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._settings = node_settings(self._node, settings, TASK_KEYS, "model step")
 
     @classmethod
     def serving(cls, purpose: Purpose) -> type["Tokenize"]:
@@ -101,7 +99,7 @@ class Tokenize(Stage):
 
     def _configure(self, upstream: Upstream) -> TaskConfig:
         job, settings = self.job, self._settings
-        groups = {name: settings[name] for name in GROUPS if name in settings}
+        groups = node_groups(self._node, settings, GROUPS)
         options, follows = _task_options(job.options, self._node, groups), self._followed(upstream)
         model = job.models[follows.config.model_key] if follows else job.models.open(options)
         if follows:
@@ -213,9 +211,6 @@ class Tokenize(Stage):
 def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
     """The options of one task: the job's, overridden by the groups that its node gives."""
     values = asdict(replace(job, dag={}))  # copying the DAG for each task would take quadratic time
-    for name, group in groups.items():
-        if not isinstance(group, dict):
-            raise Refusal(f"dag.{node}.{name} must be a group of options, as in {{{name}: {{key: value}}}}.")
     if "prompt" in groups:  # another question, for which the job's stops, schema and samples were not meant
         kept = ("thinking",) if "path" in groups.get("model", {}) else CHAT_CONTROLS
         is_chat = groups["prompt"].get("chat", True)
@@ -223,10 +218,7 @@ def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options
         values |= {"prompt": prompt, "sampling": {"seed": job.sampling.seed}}
     if "path" in groups.get("model", {}):
         values |= {"model": {"precision": job.model.precision}, "media": {"enabled": job.media.enabled}}
-    try:
-        return validate(values | {name: values[name] | group for name, group in groups.items()})
-    except Refusal as refusal:
-        raise Refusal(f"In dag.{node}: {refusal}") from None
+    return node_options(node, values, groups)
 
 
 def _fields(config: TaskConfig, notes: list[str]) -> list[pa.Field]:

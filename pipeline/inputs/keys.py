@@ -7,17 +7,18 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from pipeline.errors import Refusal, suggestion
+from pipeline.errors import Refusal
 from pipeline.inputs.reader import Chunk
+from pipeline.prompts.columns.names import not_a_column
 from pipeline.tables.columns import chunk_cells
+from pipeline.tables.nulls import is_null
 
 
 def key_column(name: str, schema: pa.Schema) -> str:
     """The column of this name, or else the only one that differs from it in case or surrounding spaces."""
     alike = [column for column in schema.names if column.strip().casefold() == name.strip().casefold()]
     if name not in alike and len(alike) != 1:
-        columns = f"The columns are: {', '.join(schema.names)}."
-        raise Refusal(f"dataset.key={name} is not a column.{suggestion(name, schema.names)} {columns}")
+        raise not_a_column("dataset.key", name, schema.names)
     field = schema.field(name if name in alike else alike[0])
     if pa.types.is_nested(field.type):
         raise Refusal(f"dataset.key={name} holds lists or objects. Name a column with a text or a number for each row.")
@@ -52,6 +53,5 @@ def _ids(chunk: Chunk, column: str) -> list[str]:
     """The ids as text, so that 7, 7.0 and "7" are one id: a column's type may change with the file's other rows."""
     cells = (row[column] for row in chunk_cells(chunk.rows, None, [column]))
     return [
-        "" if cell is None or cell != cell else str(int(cell) if type(cell) is float and cell.is_integer() else cell)
-        for cell in cells
+        "" if is_null(cell) else str(int(cell) if type(cell) is float and cell.is_integer() else cell) for cell in cells
     ]

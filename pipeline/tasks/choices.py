@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.core.options import ClassifyOptions
-from pipeline.errors import Refusal, first_line, suggestion
-from pipeline.prompts.columns.names import find_column
+from pipeline.errors import Refusal, first_line
+from pipeline.prompts.columns.names import find_column, not_a_column
 
 MAX_CHOICES = 100_000
 MAX_BYTES = 16 * 2**20
@@ -43,10 +43,7 @@ def find_choices_column(options: ClassifyOptions, columns: Sequence[str]) -> str
     if options.choices is not None:
         raise Refusal("Give classify.choices or classify.choices_column, not both.")
     if (column := find_column(name, columns)) is None:
-        raise Refusal(
-            f"classify.choices_column={name} is not a column.{suggestion(name, columns)} "
-            f"The columns are: {', '.join(columns)}."
-        )
+        raise not_a_column("classify.choices_column", name, columns)
     return column
 
 

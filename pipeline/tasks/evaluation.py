@@ -13,6 +13,7 @@ from pipeline.tables.nulls import is_null
 
 MAX_DIGITS = 28  # Decimal's precision
 THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?")
+NUMERIC_ANSWERS = ("embedding", "perplexity", "relevance", "prediction")  # columns that no gold answer could equal
 Z = 1.959964  # for an interval of 95%
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from pipeline.core.options import Options, PromptOptions
+from pipeline.core.options import Options
 from pipeline.engine.params import Params, Prompt
 from pipeline.engine.request_group import RequestOutput
 from pipeline.errors import Refusal
@@ -18,7 +18,7 @@ from pipeline.media.loader import MediaLoader
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.pooled.sentence_modules import SentenceModules
 from pipeline.prompts.builder import Prompts
-from pipeline.prompts.chat.formatter import CHAT_OPTIONS, Chat
+from pipeline.prompts.chat.formatter import Chat, given_chat_options
 from pipeline.prompts.columns.adapters import RowAdapters
 from pipeline.prompts.columns.layouts import Layout
 from pipeline.prompts.media.columns import MediaColumns
@@ -90,8 +90,7 @@ class TaskConfig:
         prompt, output = self.options.prompt, self.options.output
         name = (output.prefix or "") + self.column(field.name)
         kept = self.dataset.schema.names if output.keep is None else output.keep
-        is_new = any(getattr(prompt, key) != getattr(PromptOptions(), key) for key in CHAT_OPTIONS)
-        if is_new or name.casefold() not in map(str.casefold, kept):
+        if given_chat_options(prompt) or name.casefold() not in map(str.casefold, kept):
             return True
         notes.append(f"The input has a column {name!r}, so the model's is left out. Set output.prefix for both.")
         return False

@@ -22,7 +22,7 @@ from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.prompts.tokenizing.prompt_encoder import PromptEncoder
 from pipeline.tables.nulls import is_null
 
-CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
+_CHAT_OPTIONS = ("thinking", "chat_template", "chat_template_kwargs", "tools", "tool_choice", "prefill")
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 NO_TOOLS = "the model's chat template has no place for tools"
 UNSEEN_TOOL = f"{NO_TOOLS}, so the model is made to call one whose description it has not seen."
@@ -38,6 +38,11 @@ class ChatSettings:
     continues: bool = False  # the last message is the start of the answer, as with continue_final_message
     prefill: str = ""  # the text of that message
     is_raw: bool = False  # raw completion: no chat template, and the answer continues the prompt's text
+
+
+def given_chat_options(options: PromptOptions) -> list[str]:
+    """The names of the chat options that are not at their defaults."""
+    return [name for name in _CHAT_OPTIONS if getattr(options, name) != getattr(PromptOptions(), name)]
 
 
 class Chat:
@@ -63,9 +68,8 @@ class Chat:
         self.scores_labels = False
         self.has_prefill = bool(options.prefill)
         self._before_answer = lru_cache(64)(lambda variables: self.template.before_answer(json.loads(variables)))
-        for name in CHAT_OPTIONS:
-            if self.is_raw and getattr(options, name) != getattr(PromptOptions(), name):
-                raise Refusal(f"prompt.{name} needs prompt.chat=true.")
+        if self.is_raw and (given := given_chat_options(options)):
+            raise Refusal(f"prompt.{given[0]} needs prompt.chat=true.")
 
         reads_tools_column = has_conversations and options.tools is not False
         self._tools_column = self._optional_column("tools", columns) if reads_tools_column else None

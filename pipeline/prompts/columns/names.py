@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.errors import Refusal
+from pipeline.errors import Refusal, suggestion
 
 
 def find_column(name: str, columns: Sequence[str]) -> str | None:
@@ -15,3 +15,10 @@ def find_column(name: str, columns: Sequence[str]) -> str | None:
             f'Spell one exactly in a template, as in {{{{ row["{alike[0]}"] }}}}.'
         )
     return alike[0] if alike else None
+
+
+def not_a_column(option: str, name: str, columns: Sequence[str]) -> Refusal:
+    """The refusal for an option that names a column which is not there."""
+    return Refusal(
+        f"{option}={name} is not a column.{suggestion(name, columns)} The columns are: {', '.join(columns)}."
+    )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.core.options import RerankOptions
-from pipeline.errors import Refusal, suggestion
-from pipeline.prompts.columns.names import find_column
+from pipeline.errors import Refusal
+from pipeline.prompts.columns.names import find_column, not_a_column
 
 QUERY_NAMES = ("query", "question")
 DOCUMENT_NAMES = ("document", "passage", "text", "context", "content")
@@ -23,9 +23,7 @@ def named_source(option: str, value: str, columns: Sequence[str]) -> TextSource:
         return TextSource(option, column)
     if "{{" in value:
         return TextSource(option, value, is_template=True)
-    raise Refusal(
-        f"{option}={value} is not a column.{suggestion(value, columns)} The columns are: {', '.join(columns)}."
-    )
+    raise not_a_column(option, value, columns)
 
 
 def query_and_document(options: RerankOptions, columns: Sequence[str]) -> tuple[TextSource, TextSource]:

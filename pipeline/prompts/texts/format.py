@@ -11,7 +11,7 @@ from pipeline.models.families import rerankers
 from pipeline.models.loading.checkpoint import Checkpoint
 from pipeline.models.pooled import uses
 from pipeline.models.pooled.sentence_modules import SentenceModules
-from pipeline.prompts.chat.formatter import CHAT_OPTIONS, Chat
+from pipeline.prompts.chat.formatter import Chat, given_chat_options
 from pipeline.prompts.chat.template import ChatTemplate
 from pipeline.prompts.texts.columns import TextSource
 
@@ -48,8 +48,8 @@ class TextFormat:
 
 def chat_option(options: PromptOptions) -> str | None:
     """An option that was given, and that only a conversation has a place for."""
-    given = (name for name in ("system", *CHAT_OPTIONS) if getattr(options, name) != getattr(PromptOptions(), name))
-    return next((f"prompt.{name}" for name in given), None)
+    given = given_chat_options(options) if options.system is None else ["system"]
+    return f"prompt.{given[0]}" if given else None
 
 
 def text_format(

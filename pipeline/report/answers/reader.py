@@ -13,12 +13,12 @@ from pipeline.prompts.columns.names import find_column
 from pipeline.results.folder import ResultFolder
 from pipeline.results.rows_so_far import rows_so_far, table_format
 from pipeline.tables.columns import python_values
-from pipeline.tasks.evaluation import AnswerPattern
+from pipeline.tasks.evaluation import NUMERIC_ANSWERS, AnswerPattern
 
 BATCH_ROWS = 4096
 MAX_INPUTS = 3
 LENGTH_COLUMNS = ("num_generated_tokens", "prompt_truncated")
-NOT_ANSWERS = ("embedding", "perplexity", "relevance", "prediction", "num_input_tokens")  # nothing to count or to read
+NOT_ANSWERS = (*NUMERIC_ANSWERS, "num_input_tokens")  # nothing to count or to read
 
 
 class Columns(NamedTuple):
