@@ -15,7 +15,7 @@ from pipeline.plan.job import Job
 from pipeline.plan.plan import PlannedStage, StagePlan, Upstream, with_ancestors
 from pipeline.tables.columns import added_names, scratch_field, with_columns
 from pipeline.tables.pieces import NESTED, NUM_PIECES, PIECE_END, PIECE_INDEX, PIECE_START, WHOLE_ROW, nested
-from pipeline.tables.reorder import BatchBuffer
+from pipeline.tables.reorder import BatchBuffer, sample_places
 from stages.split import Split
 
 
@@ -125,7 +125,7 @@ def _whole_texts(batches: Batches, samples: int) -> Iterator[pa.Table]:
         for rest in table.filter(~is_whole).combine_chunks().to_batches():
             held.add(rest)
         table = table.filter(is_whole)
-        places = table["row_index"].to_numpy() * samples + table["sample_index"].to_numpy()
+        places = sample_places(table, samples)
         if len(np.unique(places)) < sum(arrived.pop(text) for text in whole):
             raise BrokenRun("A piece came through twice. A stage doubled it.")
         yield table.take(np.argsort(places))

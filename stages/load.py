@@ -1,7 +1,6 @@
 """The node that reads the dataset, which every DAG starts with."""
 
 import os
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +8,8 @@ import pyarrow as pa
 from pipeline.dag.stage import Batches, Stage
 from pipeline.inputs.keys import key_hashes
 from pipeline.plan.job import Job
-from pipeline.results.resume_state import Span
-from pipeline.tables.columns import scratch_field
+from pipeline.results.window_cutter import WindowCutter
+from pipeline.tables.columns import input_fields, scratch_field
 
 # Later stages pass by a row that has an error, and `write` puts its earlier answer in place of this one.
 RESUMED = "answered by an earlier run"
@@ -23,8 +22,7 @@ class Load(Stage):
         super().__init__(job, name)
         pa.array([0])  # pyarrow imports pandas on first use, which should not count as this stage's work
         self.adds = [
-            scratch_field("row", pa.struct(job.dataset.schema)),  # one struct, so that its names never clash with ours
-            scratch_field("row_json", pa.large_string()),
+            *input_fields(job.dataset.schema),
             scratch_field("folder", pa.binary()),  # where relative media paths start; a name need not be UTF-8
             scratch_field("window", pa.int32()),
             scratch_field("window_rows", pa.int64()),  # null but on a window's last row
@@ -39,7 +37,7 @@ class Load(Stage):
         job, end, key = self.job, 0, self.job.dataset.key
         resume, update = (job.record.resume_state, job.record.update) if job.reads_folder else (None, None)
         rows = int(np.count_nonzero(update.is_missing)) if update else job.dataset.rows
-        windows = _Windows(resume.spans if resume else [], job.options.prefix_match.window_size, rows)
+        windows = WindowCutter(resume.spans if resume else [], job.options.prefix_match.window_size, rows)
         has_paths = any(task.config.loader or task.config.adapters for task in job.plan.tasks.values())
         for chunk in job.dataset.chunks():
             indices = np.arange(end, end := end + len(chunk.rows))
@@ -59,28 +57,3 @@ class Load(Stage):
             scratch = [chunk.rows, originals, folders, numbers, sizes, resumed, noise_ids]
             batch = pa.record_batch([*scratch, indices, sample_indices, errors], schema=pa.schema(self.adds))
             yield batch.filter(batch["window"].is_valid()) if None in numbers else batch
-
-
-class _Windows:
-    """Divides rows into windows, one for each part of the result: first an earlier run's, then as many rows as fit."""
-
-    def __init__(self, spans: list[Span], size: int, rows: int) -> None:
-        self._spans = spans[::-1]
-        self._size, self._rows = size, rows
-        self._number, self._first = (spans[-1].number + 1, spans[-1].end) if spans else (0, 0)
-        self._placed = self._filled = 0
-
-    def place(self, count: int, row_bytes: int) -> Iterator[tuple[int | None, int | None]]:
-        """Each next row's window, or None if its part is finished; and on a window's last row, its number of rows."""
-        first, self._placed = self._placed, self._placed + count
-        for index in range(first, self._placed):
-            if self._spans:
-                span = self._spans.pop() if index == self._spans[-1].end - 1 else self._spans[-1]
-                yield None if span.stays else span.number, span.end - span.first if index == span.end - 1 else None
-                continue
-            self._filled += row_bytes
-            if self._filled + row_bytes <= self._size and index < self._rows - 1:
-                yield self._number, None
-            else:
-                yield self._number, index + 1 - self._first
-                self._number, self._first, self._filled = self._number + 1, index + 1, 0

@@ -36,13 +36,16 @@ class Write(Stage):
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
         """Put before it the nodes that the DAG lacks: one that evaluates, if asked to, and one that gathers pieces."""
-        is_evaluated = any(is_a(other, Evaluate) for other in graph.before(node))
-        before = []
-        if job.options.evaluate != EvaluateOptions() and not is_evaluated:
-            before.append(Node(f"{node.name}.evaluate", Evaluate, node.inputs, {}))
+        missing: dict[str, type[Stage]] = {}
+        if job.options.evaluate != EvaluateOptions() and not any(is_a(other, Evaluate) for other in graph.before(node)):
+            missing["evaluate"] = Evaluate
         if gets_pieces(node, graph):
-            before.append(Node(f"{node.name}.gather", GatherForTable, (before[0].name,) if before else node.inputs, {}))
-        return [*before, replace(node, inputs=(before[-1].name,))] if before else [node]
+            missing["gather"] = GatherForTable
+        added, inputs = [], node.inputs
+        for name, stage in missing.items():
+            added.append(Node(f"{node.name}.{name}", stage, inputs, {}))
+            inputs = (added[-1].name,)
+        return [*added, replace(node, inputs=inputs)]
 
     def plan(self, upstream: Upstream) -> StagePlan:
         options, answers = self.job.options.output, upstream.last_answers()

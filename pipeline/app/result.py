@@ -12,7 +12,7 @@ from pipeline.app.result_display import SHOWN_ROWS, Display, lines_without_table
 from pipeline.errors import PipelineError, Refusal
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
-from pipeline.results.rows_so_far import is_updating, rows_so_far, stored_job, table_format
+from pipeline.results.rows_so_far import is_updating, rows_so_far, stored_job, table_format, table_prefix
 
 
 class Origin(NamedTuple):
@@ -122,7 +122,7 @@ class Result:
 
 def _row_index(job: dict[str, Any]) -> str:
     """The name of the first added column."""
-    return f"{job['config']['output']['prefix'] or ''}row_index"
+    return f"{table_prefix(job)}row_index"
 
 
 def read_result(url: str) -> Result:

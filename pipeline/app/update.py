@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from pipeline.dag.stage import Operator, Stage
 from pipeline.errors import BrokenRun
-from pipeline.inputs.reader import Chunk
 from pipeline.plan.job import Job
 from pipeline.results.folder import UPDATE_JOURNAL
 from pipeline.results.update.state import Update
-from pipeline.tables.columns import scratch_field
+from pipeline.results.window_cutter import WindowCutter
+from pipeline.tables.columns import input_fields
 from pipeline.tables.repeats import repeated
 
 
@@ -59,24 +59,16 @@ def _rewrite(job: Job, update: Update, last_stage: Stage | None) -> None:
 
 def _windows(job: Job) -> Iterator[pa.Table]:
     """The dataset's rows, as many at a time as make a part."""
-    held: list[pa.RecordBatch] = []
-    room = size = job.options.prefix_match.window_size
+    cutter = WindowCutter([], job.options.prefix_match.window_size, job.dataset.rows)
+    schema, held = pa.schema(input_fields(job.dataset.schema)), list[pa.RecordBatch]()
     for chunk in job.dataset.chunks():
-        batch, row_bytes = _as_batch(chunk), job.row_bytes(chunk)
-        while len(batch):
-            count = min(max(room // row_bytes, 1), len(batch))
-            held.append(batch[:count])
-            batch, room = batch[count:], room - count * row_bytes
-            if room < row_bytes:
-                yield pa.Table.from_batches(held)
-                held, room = [], size
-    if held:
-        yield pa.Table.from_batches(held)
-
-
-def _as_batch(chunk: Chunk) -> pa.RecordBatch:
-    schema = pa.schema([scratch_field("row", chunk.rows.type), scratch_field("row_json", pa.large_string())])
-    return pa.record_batch([chunk.rows, chunk.originals or [None] * len(chunk.rows)], schema=schema)
+        batch, start = pa.record_batch([chunk.rows, chunk.originals or [None] * len(chunk.rows)], schema=schema), 0
+        for end, (_, window_rows) in enumerate(cutter.place(len(batch), job.row_bytes(chunk)), 1):
+            if window_rows:
+                yield pa.Table.from_batches([*held, batch[start:end]])
+                held, start = [], end
+        if start < len(batch):
+            held.append(batch[start:])
 
 
 def _run_again(stage: Stage, samples: list[pa.RecordBatch], answers: pa.Table) -> pa.Table:

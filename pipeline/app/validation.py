@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline.errors import first_line
 from pipeline.report.terminal import excerpt
 from pipeline.results.folder import ResultFolder
-from pipeline.results.rows_so_far import stored_job, table_format
+from pipeline.results.rows_so_far import stored_job, table_format, table_prefix
 
 
 def warn_of_invalid_answers(folder: ResultFolder, adapter: TypeAdapter[Any]) -> None:
@@ -25,7 +25,7 @@ def warn_of_invalid_answers(folder: ResultFolder, adapter: TypeAdapter[Any]) -> 
 def _answers(folder: ResultFolder) -> Iterator[tuple[int, str]]:
     """The row and the text of each answer that has been parsed."""
     job = stored_job(folder)
-    prefix, format = job["config"]["output"]["prefix"] or "", table_format(job)
+    prefix, format = table_prefix(job), table_format(job)
     names = [prefix + name for name in ("row_index", "generated_text", "parsed")]
     first = next(folder.batches(format), None)
     if first and set(names) <= set(first.schema.names):

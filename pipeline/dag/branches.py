@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from pipeline.dag.stage import Batches
 from pipeline.errors import BrokenRun
 from pipeline.tables.columns import with_columns
+from pipeline.tables.reorder import DOUBLED, sample_places
 from pipeline.tables.repeats import repeated
 
 Place = tuple[pa.RecordBatch, int]  # a batch, and the index of a row in it
@@ -63,11 +64,11 @@ def join(branches: Sequence[Batches], samples: Sequence[int]) -> Batches:
             del delivered[side]
             continue
         delivered[side] += len(batch)
-        keys = (batch["row_index"].to_numpy() * most + batch["sample_index"].to_numpy()).tolist()
+        keys = sample_places(batch, most).tolist()
         expected = len(waiting[side]) + len(keys)
         waiting[side].update((key, (batch, index)) for index, key in enumerate(keys))
         if len(waiting[side]) != expected:
-            raise BrokenRun("A row came through twice. A stage doubled it.")
+            raise BrokenRun(DOUBLED)
         whole = [key for key in keys if all(key in rows for rows in waiting)]
         yield _merged([_gathered([rows.pop(key) for key in whole]) for rows in waiting]) if whole else batch[:0]
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from pipeline.results.folder import ResultFolder, file_name
+from pipeline.tables.reorder import sample_places
 
 MAGIC = b"PREFOLDJ"
 VERSION = 1
@@ -93,7 +94,7 @@ class Journal:
 
 def last_answers(answers: pa.Table, samples: int) -> pa.Table:
     """The last answer for each sample, in order, of the rows that have all their samples."""
-    places = answers["row_index"].to_numpy() * samples + answers["sample_index"].to_numpy()
+    places = sample_places(answers, samples)
     answers = answers.take(len(places) - 1 - np.unique(places[::-1], return_index=True)[1])
     counts = np.unique(answers["row_index"].to_numpy(), return_counts=True)[1]
     return answers.filter(np.repeat(counts == samples, counts))

@@ -28,6 +28,11 @@ def table_format(job: dict[str, Any]) -> str:
     return OutputOptions(format=job["config"]["output"]["format"]).table_format
 
 
+def table_prefix(job: dict[str, Any]) -> str:
+    """The prefix of the columns that the job adds."""
+    return job["config"]["output"]["prefix"] or ""
+
+
 def is_updating(folder: ResultFolder) -> bool:
     """Whether an update is running, or was stopped. A finished one may have left its journal, as `spare_bytes`."""
     size = sum(folder.numbered(UPDATE_JOURNAL).values())
@@ -45,7 +50,7 @@ def rows_so_far(folder: ResultFolder) -> Iterator[pa.Table]:
         return _parts(folder, job)
     # The journal is read first. A row leaves it only once it is in a part, so a running job cannot hide one from both.
     journal = _journal(folder, job)
-    return _merged(_parts(folder, job), journal, job["config"]["output"]["prefix"] or "")
+    return _merged(_parts(folder, job), journal, table_prefix(job))
 
 
 def _parts(folder: ResultFolder, job: dict[str, Any]) -> Iterator[pa.Table]:
@@ -71,7 +76,7 @@ def _journal(folder: ResultFolder, job: dict[str, Any]) -> pa.Table | None:
     samples = max(job["config"]["sampling"]["n"], pc.max(table["sample_index"]).as_py() + 1)
     table = last_answers(table, samples)
 
-    prefix, first_samples = job["config"]["output"]["prefix"] or "", np.arange(len(table)) // samples * samples
+    prefix, first_samples = table_prefix(job), np.arange(len(table)) // samples * samples
     inputs = [name for name in table.column_names if name.startswith(INPUT_PREFIX)]
     may_keep_none = job["config"]["output"]["keep"] == [] or NESTED in table.column_names
     if not may_keep_none and not (inputs and set(inputs) <= set(frames[0].column_names)):

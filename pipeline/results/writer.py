@@ -13,7 +13,7 @@ from pipeline.errors import BrokenRun
 from pipeline.results.job_record import JobRecord
 from pipeline.results.journal import INPUT_PREFIX
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.reorder import BatchBuffer, Window, Windows
+from pipeline.tables.reorder import BatchBuffer, Window, Windows, in_input_order
 from pipeline.tables.repeats import repeated
 
 FLUSH_SECONDS = 2.0
@@ -96,11 +96,7 @@ class ResultWriter:
 
     def _write(self, window: Window) -> None:
         """Write a complete window as a part, with the stored answers of its resumed rows."""
-        number, table = window.number, window.table()
-        places = table["row_index"].to_numpy() * self._layout.samples + table["sample_index"].to_numpy()
-        if len(np.unique(places)) < len(places):
-            raise BrokenRun("A row came through twice. A stage doubled it.")
-        table = table.take(np.argsort(places))
+        number, table = window.number, in_input_order(window.table(), self._layout.samples)
         answers, resumed = table.select(self._layout.answer_schema.names), table["resumed"].to_numpy()
         if resumed.any():
             stored = self._record.resume_state.answers(number, np.unique(table["row_index"].to_numpy()[resumed]))

@@ -22,6 +22,14 @@ def scratch_field(name: str, kind: pa.DataType) -> pa.Field:
     return pa.field(name, kind, metadata=_SCRATCH)
 
 
+def input_fields(dataset_schema: pa.Schema) -> list[pa.Field]:
+    """The columns that carry an input row: its cells, and its original JSON if it has that.
+
+    The cells are one struct, so that their names never clash with ours.
+    """
+    return [scratch_field("row", pa.struct(dataset_schema)), scratch_field("row_json", pa.large_string())]
+
+
 def with_columns(batch: pa.RecordBatch, fields: Iterable[pa.Field], values: Mapping[str, Any]) -> pa.RecordBatch:
     """Append `fields`. Any other entry of `values` replaces the column of its name."""
     schema = pa.schema([*batch.schema, *fields])

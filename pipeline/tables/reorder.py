@@ -2,10 +2,28 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from pipeline.errors import BrokenRun
 
 MAX_LOOSE_BATCHES = 64
+DOUBLED = "A row came through twice. A stage doubled it."
+
+
+def sample_places(rows: pa.Table | pa.RecordBatch, samples_per_row: int) -> NDArray[np.int64]:
+    """Each sample's position in input order, which is by row and then by sample."""
+    return np.asarray(rows["row_index"].to_numpy() * samples_per_row + rows["sample_index"].to_numpy())
+
+
+def in_input_order(table: pa.Table, samples_per_row: int) -> pa.Table:
+    """The table sorted by row and sample. Raises `BrokenRun` if a sample is there twice."""
+    places, order = np.unique(sample_places(table, samples_per_row), return_index=True)
+    if len(places) < len(table):
+        raise BrokenRun(DOUBLED)
+    return table.take(order)
 
 
 class BatchBuffer:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pipeline.errors import BrokenRun, first_line
 from pipeline.prompts.columns.names import find_column
 from pipeline.results.folder import ResultFolder
-from pipeline.results.rows_so_far import rows_so_far, table_format
+from pipeline.results.rows_so_far import rows_so_far, table_format, table_prefix
 from pipeline.tables.columns import python_values
 from pipeline.tasks.evaluation import NUMERIC_ANSWERS, AnswerPattern
 
@@ -52,7 +52,7 @@ class AnswerReader:
 
     def __init__(self, folder: ResultFolder, job: dict[str, Any]) -> None:
         self._folder, self._job = folder, job
-        self.prefix: str = job["config"]["output"]["prefix"] or ""
+        self.prefix = table_prefix(job)
         self.evaluate: dict[str, Any] = job["config"]["evaluate"]
         self.has_fixed_length: bool = job["config"]["sampling"]["ignore_eos"]  # every answer is cut, on purpose
         pattern = self.evaluate.get("pattern")

@@ -9,7 +9,7 @@ from pipeline.errors import BrokenRun
 from pipeline.results.update.state import Update
 from pipeline.results.writer import Flusher
 from pipeline.tables.columns import ResultLayout
-from pipeline.tables.reorder import BatchBuffer
+from pipeline.tables.reorder import DOUBLED, BatchBuffer, in_input_order
 
 
 class UpdateWriter:
@@ -36,11 +36,11 @@ class UpdateWriter:
         if not unsaved.size:
             return
         table = pa.concat_tables([self._incomplete, unsaved.table().cast(self._layout.answer_schema)])
-        places = table["row_index"].to_numpy() * self._layout.samples + table["sample_index"].to_numpy()
+        table = in_input_order(table, self._layout.samples)
         rows, counts = np.unique(table["row_index"].to_numpy(), return_counts=True)
-        if len(np.unique(places)) < len(places) or not self.is_missing[rows].all():
-            raise BrokenRun("A row came through twice. A stage doubled it.")
-        table, is_whole = table.take(np.argsort(places)), counts == self._layout.samples
+        if not self.is_missing[rows].all():
+            raise BrokenRun(DOUBLED)
+        is_whole = counts == self._layout.samples
         self._incomplete = table.filter(np.repeat(~is_whole, counts))
         self._update.add_answers(table.filter(np.repeat(is_whole, counts)))
         self.is_missing[rows[is_whole]] = False
