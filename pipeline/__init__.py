@@ -55,9 +55,9 @@ def run(
         config_dir: A folder with your own config groups and stages.
     """
     started_at = time.perf_counter()
-    from pipeline.app.keywords import Keywords, job_arguments
+    from pipeline.app.keywords import Keywords, read_call
     from pipeline.app.last_model import LAST_MODEL
-    from pipeline.app.python_api import check_one_dataset, keeping_nothing, run_call
+    from pipeline.app.python_api import keeping_nothing, run_call
 
     keywords = Keywords(
         model=model,
@@ -71,12 +71,8 @@ def run(
         limit=limit,
         output=output,
     )
-    arguments = job_arguments(overrides, keywords, options)
-    if all(value is None for value in (*keywords.values(), options, progress)):
-        return run_call(dataset, arguments, config_dir, started_at, keeping_nothing, progress=False)
-    check_one_dataset(dataset, arguments)
-    shows_progress = True if progress is None else progress
-    return run_call(dataset, arguments, config_dir, started_at, LAST_MODEL.keeper_for, shows_progress)
+    call = read_call(dataset, overrides, keywords, options, progress)
+    return run_call(call, config_dir, started_at, LAST_MODEL.keeper_for if call.has_keywords else keeping_nothing)
 
 
 def unload_model() -> None:

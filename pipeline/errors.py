@@ -46,6 +46,7 @@ class Interrupted(BaseException):
     """A signal asked the job to stop."""
 
     has_overwritten = False
+    writes_nothing = False  # it stopped a dry run or an estimate, so there is nothing to resume
 
     def __init__(self, signal_number: int) -> None:
         self.exit_code = 128 + signal_number

@@ -109,7 +109,7 @@ def main(argv: list[str]) -> int:
         print(f"Error: out of memory. Lower {options}.", file=sys.stderr)
         return 1
     except Interrupted as interruption:
-        if "estimate=true" in argv and not flags.in_sweep:
+        if interruption.writes_nothing and not flags.in_sweep:
             print("\nInterrupted. Nothing was written.", file=sys.stderr)
         elif not flags.in_sweep:
             command = _resume_command(argv, interruption)
@@ -135,12 +135,16 @@ def _run(flags: argparse.Namespace) -> int:
         sys.path.append(flags.config_dir)  # for the user's own stages
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.setswitchinterval(machine.SWITCH_SECONDS)
-    from pipeline.app.runner import run_job
+    try:
+        from pipeline.app.runner import run_job
 
-    gc.freeze()
-    gc.set_threshold(10_000, 100)  # transformers imports as many again when the model is opened
-    gc.enable()
-    return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
+        gc.freeze()
+        gc.set_threshold(10_000, 100)  # transformers imports as many again when the model is opened
+        gc.enable()
+        return 3 if run_job(options, plain_console(), started_at).metrics["rows_failed"] else 0
+    except Interrupted as interruption:
+        interruption.writes_nothing = options.dry_run or options.estimate
+        raise
 
 
 def _interrupt(signal_number: int, frame: FrameType | None) -> None:

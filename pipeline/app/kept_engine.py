@@ -14,9 +14,9 @@ from typing import Any, Unpack
 import safetensors.torch
 import torch
 
-from pipeline.app.keywords import Keywords, job_arguments, parsed_overrides
+from pipeline.app.keywords import Keywords, parsed_overrides, read_call
 from pipeline.app.last_model import LAST_MODEL
-from pipeline.app.python_api import Folder, check_one_dataset, importable, run_call
+from pipeline.app.python_api import Folder, importable, run_call
 from pipeline.app.result import Result
 from pipeline.config.compose import load_options
 from pipeline.errors import Refusal, suggestion
@@ -54,12 +54,10 @@ class KeptEngine(AbstractContextManager["KeptEngine"]):
     ) -> Result:
         """Run a job, as `pipeline.run` does and with its keywords. They and `overrides` replace the engine's own."""
         with self._locked():
-            started_at, arguments = time.perf_counter(), job_arguments(overrides, keywords, options, self._arguments)
-            if has_keywords := any(value is not None for value in (*keywords.values(), options, progress)):
-                check_one_dataset(dataset, arguments[len(self._arguments) :])
+            started_at = time.perf_counter()
+            call = read_call(dataset, overrides, keywords, options, progress, self._arguments)
             LAST_MODEL.free_gpu()
-            keeper, shows_progress = nullcontext(self._model), has_keywords if progress is None else progress
-            return run_call(dataset, arguments, self._config_dir, started_at, lambda _: keeper, shows_progress)
+            return run_call(call, self._config_dir, started_at, lambda _: nullcontext(self._model))
 
     def replace_weights(self, source: torch.nn.Module | str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
         """Take new weights from a transformers model, a checkpoint, or some or all tensors by their names on disk.

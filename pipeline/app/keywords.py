@@ -1,9 +1,9 @@
 """Turns the keywords and overrides of a call in Python into a job's arguments."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
-from typing import Annotated, Any, TypedDict, get_args, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypedDict, get_args, get_type_hints
 
 from pipeline.config.arguments import PATH_KEYS, Argument
 from pipeline.config.python_values import arguments_for
@@ -27,6 +27,33 @@ class Keywords(TypedDict, total=False):
 
 
 KEYS = {name: get_args(hint)[1] for name, hint in get_type_hints(Keywords, include_extras=True).items()}
+
+
+class Call(NamedTuple):
+    """One call of `pipeline.run`, or of an open engine's `run`."""
+
+    dataset: object
+    arguments: list[Argument]
+    has_keywords: bool  # a call without any is quiet and keeps no model loaded, as in the first release
+    shows_progress: bool
+
+
+def read_call(
+    dataset: object,
+    overrides: Iterable[str],
+    keywords: Keywords,
+    options: Mapping[str, Any] | None,
+    progress: bool | None,
+    standing: Sequence[Argument] = (),
+) -> Call:
+    """Check what a call was given. `standing` are the arguments that its engine was opened with."""
+    arguments = job_arguments(overrides, keywords, options, standing)
+    has_keywords = any(value is not None for value in (*keywords.values(), options, progress))
+    if has_keywords and dataset is not None and "dataset.path" in map(_option_set_by, arguments[len(standing) :]):
+        raise Refusal("A dataset is passed, and the options name another. Give one.")
+    if not isinstance(progress, bool | None):
+        raise Refusal(f"progress should be True or False, but is {progress!r}.")
+    return Call(dataset, arguments, has_keywords, has_keywords if progress is None else progress)
 
 
 def parsed_overrides(overrides: Iterable[str]) -> list[Argument]:
@@ -54,10 +81,10 @@ def job_arguments(
     given += [(f"options[{key!r}]", key, value) for key, value in (options or {}).items()]
 
     arguments = parsed_overrides(overrides)
-    sources = dict.fromkeys(map(option_set_by, arguments), "overrides")
+    sources = dict.fromkeys(map(_option_set_by, arguments), "overrides")
     for source, key, value in given:
         for argument in arguments_for(key, value):
-            if (option := option_set_by(argument)) in sources:
+            if (option := _option_set_by(argument)) in sources:
                 raise Refusal(f"{argument.key} is given twice, by {sources[option]} and by {source}. Give one.")
             sources[option] = source
             arguments.append(argument)
@@ -67,6 +94,6 @@ def job_arguments(
     return arguments
 
 
-def option_set_by(argument: Argument) -> str:
+def _option_set_by(argument: Argument) -> str:
     """Its key in full, since `model` and `dataset` are short for their paths."""
     return f"{argument.key}.path" if f"{argument.option}.path" in PATH_KEYS else argument.key

@@ -9,13 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.app.frames import categoricals_of
-from pipeline.app.keywords import option_set_by
+from pipeline.app.keywords import Call
 from pipeline.app.last_model import LAST_MODEL
 from pipeline.app.result import Origin, Result
 from pipeline.app.result_display import summary_of
 from pipeline.app.runner import run_job
 from pipeline.app.validation import warn_of_invalid_answers
-from pipeline.config.arguments import Argument
 from pipeline.config.compose import load_options
 from pipeline.config.python_values import SchemaArgument
 from pipeline.core.options import Options
@@ -30,15 +29,12 @@ Folder = str | os.PathLike[str] | None
 Keeping = Callable[[Options], AbstractContextManager[Keeper | None]]
 
 
-def run_call(
-    dataset: object, arguments: list[Argument], config_dir: Folder, started_at: float, keeping: Keeping, progress: bool
-) -> Result:
-    """`keeping` gives what keeps the job's model loaded, if anything does."""
-    if not isinstance(progress, bool):
-        raise Refusal(f"progress should be True or False, but is {progress!r}.")
+def run_call(call: Call, config_dir: Folder, started_at: float, keeping: Keeping) -> Result:
+    """Run the call's job. Entering `keeping(options)` gives the job's `Keeper`, or None if no model is kept loaded."""
+    dataset, arguments = call.dataset, call.arguments
     path = dataset if isinstance(dataset, str | os.PathLike | None) else STAGING
     named = [] if path is None else [f"dataset={os.fspath(path)}"]
-    console = plain_console(quiet=not progress, stderr=True)
+    console = plain_console(quiet=not call.shows_progress, stderr=True)
     with importable(config_dir) as folder, ExitStack() as stack:
         options = load_options([*named, *arguments], folder)
         if path is not dataset:
@@ -60,11 +56,6 @@ def run_call(
 def keeping_nothing(options: Options) -> Iterator[None]:
     LAST_MODEL.free_gpu()
     yield
-
-
-def check_one_dataset(dataset: object, arguments: list[Argument]) -> None:
-    if dataset is not None and "dataset.path" in map(option_set_by, arguments):
-        raise Refusal("A dataset is passed, and the options name another. Give one.")
 
 
 @contextmanager

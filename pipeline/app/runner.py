@@ -14,9 +14,10 @@ from pipeline.app.update import rewrite_table
 from pipeline.backends.hardware import detect
 from pipeline.cluster.executor import RayExecutor
 from pipeline.config.compose import default_model
+from pipeline.config.validate import check_output
 from pipeline.core import machine
 from pipeline.core.compatibility import LATEST_VERSION
-from pipeline.core.options import ExecutorOptions, Options, OutputOptions
+from pipeline.core.options import ExecutorOptions, Options
 from pipeline.dag.build import plan_job
 from pipeline.dag.executor import LocalExecutor
 from pipeline.dag.graph import Graph
@@ -48,7 +49,7 @@ def run_job(
     options: Options, console: Console, started_at: float, kept: Keeper | None = None, shows_result: bool = True
 ) -> Result:
     """Plan the job, and run whatever of it is left. `kept` may have its model loaded already."""
-    _check_output(options.output)
+    check_output(options.output)
     if options.estimate:
         options = options_to_estimate(options, kept)
     if kept:
@@ -99,16 +100,6 @@ def run_job(
     if export:
         _export(export, record.folder, console)
     return Result(url, metrics, options.output.table_format)
-
-
-def _check_output(output: OutputOptions) -> None:
-    for key in ("retry_failed", "update"):
-        if output.overwrite and getattr(output, key):
-            raise Refusal(f"output.overwrite=true runs every row again, so output.{key} has no effect. Give one.")
-    if output.update and not output.path:
-        raise Refusal(
-            "output.update=true needs output.path, since the default folder is named after the dataset's hash."
-        )
 
 
 def _export(file: ExportFile, folder: ResultFolder, console: Console) -> None:

@@ -16,6 +16,7 @@ from rich.console import Console
 from pipeline.app.variants import PER_RUN, Variants, variant_of
 from pipeline.backends.hardware import detect
 from pipeline.config.sweep import SweepJob, expand_sweep, read_launcher
+from pipeline.config.validate import check_output
 from pipeline.core import machine
 from pipeline.core.child_processes import start_child
 from pipeline.core.options import Options, OutputOptions
@@ -126,8 +127,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
     arguments, jobs_at_once = read_launcher(arguments)
     jobs, arguments = expand_sweep(arguments, config_dir), _of_the_sweep(arguments)
     output = next(job.options.output for job in jobs if isinstance(job.options, Options))
-    if output.update and (output.overwrite or not output.path):
-        raise Refusal("output.update=true needs output.path, and cannot go with output.overwrite=true.")
+    check_output(output)
     name = xxhash.xxh3_64_hexdigest("\0".join(arguments).encode())[:10]
     folder = ResultFolder(output.path or f"outputs/sweep-{name}")
     start = [sys.executable, "-m", "pipeline", "--in-sweep", *(["--config-dir", config_dir] if config_dir else [])]
@@ -159,6 +159,7 @@ def run_sweep(arguments: Sequence[str], config_dir: str | None, console: Console
             while left:
                 left = run(left)
         except Interrupted as interruption:
+            interruption.writes_nothing = record.is_dry_run
             interruption.has_overwritten = output.overwrite and not record.is_dry_run
             raise
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pipeline.core.options import Options
+from pipeline.core.options import Options, OutputOptions
 from pipeline.errors import Refusal, suggestion
 
 _ADAPTER = TypeAdapter(Options)
@@ -28,6 +28,17 @@ def validate(values: dict[str, Any]) -> Options:
         return _ADAPTER.validate_python(values)
     except ValidationError as error:
         raise Refusal("\n".join(map(_describe, error.errors()))) from None
+
+
+def check_output(output: OutputOptions) -> None:
+    """Refuse output options that do not go together."""
+    for key in ("retry_failed", "update"):
+        if output.overwrite and getattr(output, key):
+            raise Refusal(f"output.overwrite=true runs every row again, so output.{key} has no effect. Give one.")
+    if output.update and not output.path:
+        raise Refusal(
+            "output.update=true needs output.path, since the default folder is named after the dataset's hash."
+        )
 
 
 def _unknown(key: str, groups: Iterable[str] = ()) -> str:

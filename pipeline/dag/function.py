@@ -16,7 +16,7 @@ from pipeline.prompts.templates.row_template import Condition
 from pipeline.tables.columns import cell_names, cells, with_columns
 
 SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
-WHOLE_ROW = "row"
+ROW_PARAMETER = "row"  # gets the whole row, unless a column has this name
 
 
 class FunctionStage(Stage):
@@ -60,7 +60,7 @@ class FunctionStage(Stage):
         for name, parameter in inspect.signature(self._function).parameters.items():
             if name in self._settings or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
-            if (column := find_column(name, names)) or name == WHOLE_ROW:
+            if (column := find_column(name, names)) or name == ROW_PARAMETER:
                 parameters[name] = column
             elif parameter.default is parameter.empty:
                 raise Refusal(

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
-from pipeline.core.compatibility import LATEST_VERSION, Behaviour
+from pipeline.core.compatibility import Behaviour
 from pipeline.core.file_systems import open_location
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import BrokenRun, PipelineError, Refusal, first_line
@@ -37,9 +37,9 @@ class Dataset:
     lineage: Lineage | None  # set when it is a result folder
     _is_outline = False
 
-    def __init__(self, options: DatasetOptions, behaviour_version: int = LATEST_VERSION) -> None:
+    def __init__(self, options: DatasetOptions) -> None:
         self._options, self._path = options, options.path or ""
-        self.behaviour = Behaviour(behaviour_version)  # of the job that reads it
+        self.behaviour = Behaviour()  # of the job that reads it
         self._folders: list[tuple[int, str]] | None = None  # each `folder_of`, with its first row
         with self._failing_as(Refusal):
             self.lineage, parts = find_result(options) or (None, [])

@@ -67,10 +67,10 @@ def grouped_bars(labels: Sequence[str], unit: str, series: Mapping[str, Sequence
     return bar_chart(labels, unit, draw, len(series))
 
 
-def metric_bars(jobs: Sequence[JobSummary], unit: str, keys: Mapping[str, str], number: str = "{:,.0f}") -> str:
+def metric_bars(jobs: Sequence[JobSummary], unit: str, keys: Mapping[str, str]) -> str:
     """`keys` has the metric that each series shows."""
     series = {name: [job.metrics.get(key) or 0 for job in jobs] for name, key in keys.items()}
-    return grouped_bars([job.label for job in jobs], unit, series, number)
+    return grouped_bars([job.label for job in jobs], unit, series, "{:,.0f}")
 
 
 def time_by_stage(jobs: Sequence[JobSummary]) -> str:
