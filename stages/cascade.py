@@ -1,4 +1,4 @@
-"""The node that ends a cascade: a row's label is the large model's if that was asked, and otherwise the small one's."""
+"""The last node of a cascade. It takes the large model's label where there is one, and else the small model's."""
 
 from types import MappingProxyType
 from typing import Any
@@ -40,7 +40,7 @@ class Cascade(Stage):
     def run(self, batches: Batches) -> Batches:
         adds = self.planned.plan.adds
         for batch in batches:
-            # A row on which the large model failed keeps the small one's doubtful label only in that model's columns.
+            # If the large model failed, the row gets no label here. The small model's label stays in its own columns.
             is_large = pc.if_else(batch["error"].is_null(), batch[f"{LARGE}_choice"].is_valid(), None)
             values = {
                 field.name: pc.if_else(is_large, batch[f"{LARGE}_{field.name}"], batch[f"{SMALL}_{field.name}"])
@@ -50,7 +50,7 @@ class Cascade(Stage):
             yield with_columns(batch, adds, values | {ANSWERED_BY.name: pc.if_else(is_large, LARGE, SMALL)})
 
     def summary(self) -> dict[str, Any]:
-        """Counted in the finished table, since that also holds the rows of earlier runs."""
+        """Count the escalated rows in the finished table, which also holds the rows of earlier runs."""
         layout = self.job.output.layout
         stored = self.job.record.folder.batches(layout.format, [layout.prefix + ANSWERED_BY.name])
         return {"rows_escalated": sum(batch.column(0).to_pylist().count(LARGE) for batch in stored)}

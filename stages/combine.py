@@ -1,4 +1,4 @@
-"""The node that makes one answer from the answers about a text's pieces, in as many rounds as that takes."""
+"""The reduce node of map-reduce: it combines the answers about a text's pieces, in as many rounds as needed."""
 
 import os
 from bisect import bisect_left
@@ -37,11 +37,11 @@ SHAPE = ("json_schema", "json_schema_column", "regex")  # the sampling options t
 
 @dataclass
 class Reduction:
-    """One row on its way from many answers to one."""
+    """The state of one row while its pieces' answers are combined into one."""
 
     row: pa.RecordBatch
     cells: Cells
-    answers: list[str]  # during a round, those of the next one
+    answers: list[str]  # the answers to combine. A running round fills in those for the next round
     round: int = 0
     asked: int = 0  # requests of this round that have not finished
     error: str | None = None
@@ -98,7 +98,7 @@ class Combine(ModelStage):
         return gather, asked
 
     def _options(self, asked: Options) -> Options:
-        """The options with which the pieces were asked, under the node's own."""
+        """The options that the pieces were asked with, overridden by this node's own."""
         values = asdict(replace(asked, dag={}))
         groups = node_groups(self.name, self._settings, ("prompt", "sampling"))
         values["media"]["enabled"], values["dataset"]["media"], values["prompt"]["overflow"] = False, None, "error"
@@ -142,7 +142,7 @@ class Combine(ModelStage):
             reduction.error = row["error"][0].as_py()
             if not reduction.error and len(pieces) == 1 and is_alike:
                 reduction.last = {name: pieces.field(asked.config.column(name))[0].as_py() for name in names}
-            elif not reduction.error and len(pieces):  # with none, every piece has skipped the question
+            elif not reduction.error and len(pieces):  # there are none if `when` skipped every piece
                 reduction.cells = self._cells(row)
                 self._start_round(reduction)
             if not reduction.asked:
@@ -182,13 +182,16 @@ class Combine(ModelStage):
                     request_id = self._model.engine.add_request(*request, True)
                     self._waiting[request_id] = reduction.row, place, (reduction, state)
                     reduction.asked += 1
-        except RowError as fault:
-            reduction.error = f"{self.name}: {fault}"
+        except RowError as failure:
+            reduction.error = f"{self.name}: {failure}"
 
     def _groups(self, cells: Cells, answers: list[str]) -> Iterator[tuple[str, TokenizedPrompt | None]]:
-        """Runs of answers that fit in a prompt: each one's first answer, and its prompt unless that is its only one."""
+        """Divide the answers into groups that each fit in a prompt, and yield each group's first answer and prompt.
+
+        A group of one answer has no prompt, since there is nothing to combine.
+        """
         task = self._planned_task
-        task.prompts.build(self._with_answers(cells, ["x"]))  # raises if the fault is not the answers' length
+        task.prompts.build(self._with_answers(cells, ["x"]))  # raises any error that is not about length
 
         def prompt_of(start: int, end: int) -> TokenizedPrompt | None:
             return fitting_prompt(task, self._with_answers(cells, answers[start:end]))
@@ -223,6 +226,6 @@ class Combine(ModelStage):
 
     def _result(self, reduction: Reduction) -> tuple[pa.RecordBatch, int, list[Sample]]:
         values = reduction.last | {ROUNDS.name: reduction.round}
-        if reduction.error:  # an answer about a part of the text must not pass for the whole's
+        if reduction.error:  # an answer about part of the text must not look like the final answer
             values = {**self._task.failure, **(values if len(reduction.answers) == 1 else {}), "error": reduction.error}
         return reduction.row, reduction.row["sample_index"][0].as_py(), [values]

@@ -20,7 +20,7 @@ from pipeline.tasks.task import TaskConfig
 
 SHOWN_VALUES, SHOWN_CHARACTERS = 5, 40
 RIGHT_CHOICE = pa.field("right_choice", pa.string())
-INFERRED_ROWS = 10_000  # that decide it, if it is auto
+INFERRED_ROWS = 10_000  # the rows from which `evaluate.gold_as=auto` is inferred
 
 
 class Evaluate(Stage):
@@ -87,7 +87,7 @@ class Evaluate(Stage):
         )
 
     def _plan_reading(self, labels: TaskConfig) -> StagePlan:
-        """The plan if each right answer is first turned into one of its row's choices."""
+        """The plan for gold answers that must first be matched to a choice, as `evaluate.gold_as` says."""
         reading: str = self.job.options.evaluate.gold_as
         note, warnings = None, tuple[str, ...]()
         if labels.choices or labels.choices_column in self.job.dataset.schema.names:
@@ -103,7 +103,7 @@ class Evaluate(Stage):
         return StagePlan((*self.adds, RIGHT_CHOICE), identity=identity, notes=notes, warnings=warnings)
 
     def _labels(self, upstream: Upstream) -> TaskConfig | None:
-        """The config of the task whose choices the answer is one of."""
+        """The config of the task that picked the answer from its choices, or None if the answer is not a choice."""
         name = self._answer_column(upstream).name
         return next((stage.plan.labels for stage in upstream.stages() if stage.plan.answer == name), None)
 
@@ -145,7 +145,7 @@ class Evaluate(Stage):
         return (warning,) if rows else ()
 
     def _stored(self) -> Iterator[tuple[object, str | None, bool | None, bool]]:
-        """For each sample in the finished table: its answer, any right choice, and whether it is correct, or failed."""
+        """Yield each stored sample's answer, its right choice if any, whether it is correct and whether it failed."""
         layout, column = self.job.output.layout, self._answer_column(self.planned.upstream)
         adds = self.planned.plan.adds
         names = [
@@ -174,7 +174,7 @@ class Evaluate(Stage):
 
 
 def _choices(labels: TaskConfig, row: dict[str, Any]) -> Choices:
-    """Empty if the row's cell is bad, which has failed the row."""
+    """The row's choices. They are empty if its cell is invalid, in which case the row has already failed."""
     try:
         return labels.choices_of(row)
     except RowError:

@@ -1,4 +1,4 @@
-"""The nodes that make one row again from the pieces of a split text."""
+"""The nodes that gather the pieces of a split text back into one row."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ from stages.split import Split
 
 
 class Gather(Stage):
-    """Adds a column named after its node: for each of the row's pieces, its offsets and its answers, or `columns`.
+    """Adds a list column, named after the node, with each piece's offsets and answers, or with its `columns`.
 
-    A row fails with its first piece that has failed.
+    If any piece has failed, the row gets the error of the first such piece.
     """
 
     def __init__(self, job: Job, name: str, columns: list[str] | None = None) -> None:
@@ -47,7 +47,7 @@ class Gather(Stage):
         upstream = self.planned.upstream
         names = ["row_index", "sample_index", "error", WHOLE_ROW, *self._piece_fields(upstream).names]
         for pieces in _whole_texts((batch.select(names) for batch in batches), upstream.samples):
-            yield self._as_rows(pieces) if len(pieces) else pa.record_batch([])  # which lets the executor cancel
+            yield self._as_rows(pieces) if len(pieces) else pa.record_batch([])  # lets the executor cancel
 
     def _piece_fields(self, upstream: Upstream) -> pa.Schema:
         if not upstream.split:
@@ -56,7 +56,7 @@ class Gather(Stage):
         return pa.schema(upstream.schema.field(name) for name in added_names(upstream.schema) if name not in before)
 
     def _as_rows(self, pieces: pa.Table) -> pa.RecordBatch:
-        """`pieces` has all the pieces of its rows, in order."""
+        """Turn pieces into one row for each text. `pieces` must have all the pieces of those texts, in order."""
         starts = np.unique(_texts_of(pieces), return_index=True)[1]
         rows = pa.RecordBatch.from_struct_array(pieces[WHOLE_ROW].take(starts).combine_chunks())
         failed, errors = np.flatnonzero(pieces["error"].is_valid()), list[str | None]([None] * len(rows))

@@ -11,7 +11,7 @@ from pipeline.plan.job import Job
 from pipeline.results.window_cutter import WindowCutter
 from pipeline.tables.columns import input_fields, scratch_field
 
-# Later stages pass by a row that has an error, and `write` puts its earlier answer in place of this one.
+# Resumed rows get this error so that every stage skips them. `write` then puts their stored answers back.
 RESUMED = "answered by an earlier run"
 
 

@@ -41,7 +41,7 @@ Finished = list[tuple[pa.RecordBatch, int, list[Sample]]]  # rows, each with its
 
 
 class ModelStage(Stage):
-    """Fused with the prefill node before it. Gives the engine a request for each row, and yields rows as they end."""
+    """Sends the engine a request for each row, and yields rows as they finish. It includes its prefill node."""
 
     runs_model = True
     purpose: Purpose = "reply"
@@ -53,7 +53,7 @@ class ModelStage(Stage):
 
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
-        """Take over the prefill node that it reads. Without one it is a whole task, and its keys are that task's."""
+        """Absorb the prefill node before this one. If there is none, add the tokenize, sort and prefill nodes."""
         if prefill := next((graph.nodes[name] for name in node.inputs if is_a(graph.nodes[name], Prefill)), None):
             if node.settings:
                 raise Refusal(f"dag.{node.name}.{min(node.settings)} belongs on the tokenize node that opens its step.")
@@ -72,8 +72,8 @@ class ModelStage(Stage):
     def plan(self, upstream: Upstream) -> StagePlan:
         config = upstream.task_config(self._prefill.name)
         task, checkpoint = self.make_task(config), config.checkpoint
-        if task.needs_logits and (fault := fault_in_config(checkpoint.name, checkpoint.config)):
-            raise Refusal(f"{fault}.")
+        if task.needs_logits and (problem := fault_in_config(checkpoint.name, checkpoint.config)):
+            raise Refusal(f"{problem}.")
         adds, answer = config.fields([*task.spec.fields, *FIELDS]), config.column(task.spec.answer_column)
         fused = (self._prefill.name,)
         return StagePlan(adds, answer, task=task, fused=fused, identity=task.spec.identity, notes=task.spec.notes)
@@ -83,11 +83,11 @@ class ModelStage(Stage):
 
     def run(self, batches: Batches) -> Batches:
         config = self._task.config
-        if self._task.needs_logits and (fault := config.checkpoint.head_fault):  # planning fetches no weights
-            raise Refusal(f"{fault}.")
+        if self._task.needs_logits and (problem := config.checkpoint.head_fault):  # planning fetches no weights
+            raise Refusal(f"{problem}.")
         self._task.prepare()
         start = time.perf_counter()
-        self.job.load_models()  # only now, so that the stages before this one work meanwhile
+        self.job.load_models()  # loaded this late so that the earlier stages work meanwhile
         self.job.metrics.stage_seconds[self.name] -= time.perf_counter() - start
         rows_at_once = MEDIA_ROWS_AT_ONCE if config.has_media else ROWS_AT_ONCE
         for batch in (whole.slice(at, rows_at_once) for whole in batches for at in range(0, len(whole), rows_at_once)):
@@ -145,8 +145,8 @@ class ModelStage(Stage):
                 noise_key = f"{self.name}/{noise_id}.{sample}" if sample else f"{self.name}/{noise_id}"
                 try:
                     requests, state = task.requests(prompt, rows[at], prompts, noise_key)
-                except RowError as fault:
-                    error = f"{self.name}: {fault}"
+                except RowError as failure:
+                    error = f"{self.name}: {failure}"
                 else:
                     self._waiting[self._submit(requests)] = batch.slice(at, 1), sample, state
                     continue
@@ -162,7 +162,7 @@ class ModelStage(Stage):
         return engine.add_request(*requests[0], first) if len(requests) == 1 else engine.add_requests(requests, first)
 
     def _advance(self) -> Batches:
-        """Run one step, unless rows have already finished. The prompts' share of its time is the prefill node's."""
+        """Run one step, unless rows have already finished. Time spent on prompts is credited to the prefill node."""
         if not (finished := self._collect()):
             engine, seconds = self._model.engine, self.job.metrics.stage_seconds
             before = engine.prompt_seconds

@@ -1,4 +1,4 @@
-"""The node that computes prompts. One step of the engine mixes prefill and decode, so it is no stage of its own."""
+"""The node that computes prompts. It is not a stage, since one step of the engine mixes prefill and decode."""
 
 import pkgutil
 from dataclasses import replace
@@ -14,7 +14,7 @@ class Prefill(Target):
 
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
-        """Nothing, since its reader takes it over. If no model stage reads it, it scores its prompts."""
+        """Remove the node, since its model stage absorbs it. If no model stage reads it, it becomes a score node."""
         if hasattr(cls, "run"):
             raise Refusal(
                 f"dag.{node.name}: {cls.__name__} defines `run`, which would never be called, since a prefill node "

@@ -13,7 +13,7 @@ from pipeline.tables.columns import scratch_field, with_columns
 from pipeline.tables.reorder import Window, Windows
 from pipeline.tasks.task import TaskConfig
 
-SHARED = scratch_field("shared_tokens", pa.int64())  # with the row before
+SHARED = scratch_field("shared_tokens", pa.int64())  # tokens in common with the previous row
 
 
 class PrefixMatch(Stage):
@@ -42,7 +42,7 @@ class PrefixMatch(Stage):
                     yield ordered
             if not self._sort:
                 yield batch
-        rest = [self._ordered(window, config) for window in windows.unfinished()]  # on a worker, which has part of one
+        rest = [self._ordered(window, config) for window in windows.unfinished()]  # a worker has only part of a window
         yield from rest if self._sort else ()
 
     def _ordered(self, whole: Window, config: TaskConfig) -> pa.RecordBatch:
@@ -70,7 +70,7 @@ class PrefixMatch(Stage):
 
 
 def _by_media(tokens: NDArray[np.int32], offsets: NDArray[np.int64], media: pa.Array) -> NDArray[np.int32]:
-    """Sort keys, in which placeholder tokens become 31 bits of their item's key. The cache uses the whole key."""
+    """The tokens as sort keys, with each media placeholder replaced by 31 bits of its item's cache key."""
     keys = tokens.copy()
     for offset, row in zip(offsets, media, strict=False):
         for item, runs in from_cell(row.as_py()):

@@ -24,7 +24,7 @@ class _ComputePrompt(Task):
 
 
 class Publish(ModelStage):
-    """A row is passed on only once its KV is in the storage."""
+    """Computes each prompt, and passes its row on only once the KV cache is in storage."""
 
     def make_task(self, config: TaskConfig) -> Task:
         require_rows(config, "publish its prompts")

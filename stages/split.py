@@ -25,8 +25,8 @@ from pipeline.prompts.tokenized_prompt import Cells
 from pipeline.tables.columns import added_names, cell_names, cells, scratch_field, with_columns
 from pipeline.tables.pieces import PIECE_FIELDS, PIECE_TEXT, WHOLE_ROW, piece_cells
 
-# Of a batch of pieces. Each batch is a window, which a later node sorts. In a larger one, a text's pieces would run far
-# apart, and the text would reach the journal late.
+# Limits on a batch of pieces. Each batch is a window, which a later node sorts. In a larger one, a text's pieces would
+# run far apart, and the text would reach the journal late.
 BATCH_CHARACTERS, BATCH_PIECES, BATCH_BYTES = 2**17, 1024, 4 * 2**20
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
@@ -39,9 +39,10 @@ class Piece(NamedTuple):
 
 
 class Split(Stage):
-    """A piece is its row, with the piece in place of the text. It has its own `row_index`, window and noise.
+    """Emits each piece as a copy of its row, with the piece in place of the text.
 
-    So the stages after this one treat pieces as they treat rows. The row as it was travels on its first piece.
+    A piece has its own `row_index`, window and sampling noise, so later stages treat it like any row. The original row
+    travels in a scratch column of its first piece.
     """
 
     buffer = 1
@@ -104,7 +105,7 @@ class Split(Stage):
         return self._limits.options.column
 
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[Piece | None]:
-        """None comes now and then while a very long text is measured, which lets the executor cancel."""
+        """Yield the pieces of each row. During a very long text it also yields None, which lets the executor cancel."""
         for at, error in enumerate(batch["error"].to_pylist()):
             if error:
                 yield Piece(at, 0, {}, error)
@@ -118,8 +119,8 @@ class Split(Stage):
                     spans.append(span)
                     if span[1] // BATCH_CHARACTERS > span[0] // BATCH_CHARACTERS:
                         yield None
-            except RowError as fault:
-                yield Piece(at, 0, {}, f"{self.name}: {fault}")
+            except RowError as failure:
+                yield Piece(at, 0, {}, f"{self.name}: {failure}")
                 continue
             for number, span in enumerate(spans):
                 yield Piece(at, number, piece_cells(self._column, text, *span, number, len(spans)))
@@ -127,7 +128,7 @@ class Split(Stage):
     def _as_rows(
         self, batch: pa.RecordBatch, blank: pa.RecordBatch, pieces: list[Piece], window: int, first: int
     ) -> pa.RecordBatch:
-        """`blank` is `batch` without its texts, and `first` is the `row_index` of the first of these pieces."""
+        """The pieces as rows. `blank` is `batch` without its texts, and `first` is the first piece's `row_index`."""
         places, count = np.array([piece.row for piece in pieces]), len(pieces)
         texts = [piece.cells.get(PIECE_TEXT.name) for piece in pieces]
         rows = _with_cells(blank.take(places), self._column, texts)
@@ -160,7 +161,7 @@ def _in_batches(pieces: Iterator[Piece | None], most: int) -> Iterator[list[Piec
 
 
 def _with_cells(batch: pa.RecordBatch, column: str, texts: list[str | None]) -> pa.RecordBatch:
-    """The batch with other cells in a column that is the input's, or that a stage has added."""
+    """The batch with `texts` in `column`, which may be an input column or one that a stage has added."""
     if column in added_names(batch.schema):
         return with_columns(batch, (), {column: texts})
     row = with_columns(pa.RecordBatch.from_struct_array(batch["row"]), (), {column: texts}).to_struct_array()

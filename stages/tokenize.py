@@ -51,7 +51,7 @@ class Tokenize(Stage):
 
     @classmethod
     def serving(cls, purpose: Purpose) -> type["Tokenize"]:
-        """This stage, for a model stage with this purpose. A model may take another prompt for each."""
+        """The class that tokenises for this purpose. A model may have a different prompt for each purpose."""
         members = {"purpose": purpose, "__module__": cls.__module__}
         return cls if purpose == cls.purpose else type(cls.__name__, (cls,), members)
 
@@ -86,7 +86,7 @@ class Tokenize(Stage):
         return StagePlan(fields, config=config, identity=config.identity(facts), notes=tuple(notes))
 
     def cells_read(self, upstream: Upstream) -> Sequence[str]:
-        return ()  # but for its task's
+        return ()  # the plan takes them from the task
 
     def run(self, batches: Batches) -> Batches:
         if not self._task.config.loader:
@@ -108,7 +108,7 @@ class Tokenize(Stage):
             options = replace(options, prompt=replace(options.prompt, **kept), model=earlier.model)
         elif upstream.split and self.purpose != "rerank" and not (options.prompt.template or options.prompt.file):
             options = replace(options, prompt=replace(options.prompt, template=f"{{{{ {PIECE_TEXT.name} }}}}"))
-        # A later question about an answer should not be refused for the pictures that its model cannot see.
+        # A later question about an answer should not be refused for images that its model cannot see.
         is_blind = "prompt" in groups and not model.checkpoint.media
         is_new = model.checkpoint.media and not model.checkpoint.has_released_media
         if follows or is_blind or (is_new and not job.dataset.behaviour.has(MORE_MEDIA)):
@@ -178,15 +178,15 @@ class Tokenize(Stage):
             try:
                 if not errors[at] and row.get(HISTORY, True) is not None and config.condition.holds(row):
                     asked.append(at)
-            except RowError as fault:
-                errors[at] = f"{self.name}: {fault}"
+            except RowError as failure:
+                errors[at] = f"{self.name}: {failure}"
         for at, prompt in zip(asked, self._task.prompts.build_all([rows[at] for at in asked], map_rows), strict=True):
             try:
                 if isinstance(prompt, RowError):
                     raise prompt
                 prompts[at] = prompt._replace(adapter=config.adapters.of(rows[at])) if config.adapters else prompt
-            except RowError as fault:
-                errors[at] = f"{self.name}: {fault}"
+            except RowError as failure:
+                errors[at] = f"{self.name}: {failure}"
         return [TokenizedPrompt([]) if error else prompt for prompt, error in zip(prompts, errors, strict=True)], errors
 
     def _with_prompts(self, batch: pa.RecordBatch, map_rows: MapRows) -> pa.RecordBatch:
@@ -211,7 +211,7 @@ class Tokenize(Stage):
 def _task_options(job: Options, node: str, groups: Mapping[str, Any]) -> Options:
     """The options of one task: the job's, overridden by the groups that its node gives."""
     values = asdict(replace(job, dag={}))  # copying the DAG for each task would take quadratic time
-    if "prompt" in groups:  # another question, for which the job's stops, schema and samples were not meant
+    if "prompt" in groups:  # a new question does not inherit the job's stops, schema and samples
         kept = ("thinking",) if "path" in groups.get("model", {}) else CHAT_CONTROLS
         is_chat = groups["prompt"].get("chat", True)
         prompt = {key: values["prompt"][key] for key in kept} if is_chat else {}

@@ -35,7 +35,7 @@ class Write(Stage):
 
     @classmethod
     def expand(cls, node: Node, graph: Graph, job: Job) -> list[Node]:
-        """Put before it the nodes that the DAG lacks: one that evaluates, if asked to, and one that gathers pieces."""
+        """Insert an evaluate node and a gather node before this one, if the job needs them and the DAG lacks them."""
         missing: dict[str, type[Stage]] = {}
         if job.options.evaluate != EvaluateOptions() and not any(is_a(other, Evaluate) for other in graph.before(node)):
             missing["evaluate"] = Evaluate
@@ -73,7 +73,7 @@ class Write(Stage):
         return self._write_update(batches, update) if update else self._write_table(batches)
 
     def _write_update(self, batches: Batches, update: Update) -> Batches:
-        """Only the rows without an answer come here. The table is made afterwards, from all the answers."""
+        """Store the rows that an update has computed. `rewrite_table` makes the table afterwards."""
         has_failed = np.zeros(self.job.dataset.rows, bool)
         with closing(UpdateWriter(update, self.job.output.layout)) as writer:
             for batch in batches:

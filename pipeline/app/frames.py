@@ -27,7 +27,7 @@ def categoricals_of(data: Any) -> dict[str, Any]:
 
 
 def _series(pandas: Any, column: pa.ChunkedArray) -> Any:
-    """Left to itself, Arrow makes floats of integers that have gaps, and NumPy arrays of the lists in a struct."""
+    """The column as a Series. Arrow alone would turn integers with nulls into floats, and lists into arrays."""
     kind = column.type
     if pa.types.is_nested(kind) and not _has_vectors(column):
         return pandas.Series(column.to_pylist(), dtype=object)

@@ -59,8 +59,8 @@ def read_call(
 def parsed_overrides(overrides: Iterable[str]) -> list[Argument]:
     example = "as in overrides=['dataset.limit=10', 'sampling.max_tokens=32']"
     if isinstance(overrides, str | Mapping) or not isinstance(overrides, Iterable):
-        mend = " A mapping goes in options=." if isinstance(overrides, Mapping) else ""
-        raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.{mend}")
+        hint = " A mapping goes in options=." if isinstance(overrides, Mapping) else ""
+        raise Refusal(f"overrides must be a list with a key=value string for each option, {example}.{hint}")
     texts = list(overrides)
     if wrong := [text for text in texts if not isinstance(text, str)]:
         raise Refusal(f"overrides has {wrong[0]!r}. Each must be a key=value string, {example}.")

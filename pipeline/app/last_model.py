@@ -12,7 +12,7 @@ from pipeline.plan.model_pool import Keeper, PooledModel
 
 
 class LastModel:
-    """Keeps the first model of the last job, until a job asks for another or its files change."""
+    """Keeps the last job's first model loaded, until a job asks for another model or the model's files change."""
 
     def __init__(self) -> None:
         self._model: PooledModel | None = None
@@ -39,7 +39,7 @@ class LastModel:
             self._lock.release()
 
     def check_serves(self, options: Options) -> None:
-        """It serves every job, with another model if need be."""
+        """Refuse nothing, since it can open another model for any job."""
 
     def model_for(self, options: Options, is_first: bool) -> PooledModel | None:
         if not is_first:
@@ -54,7 +54,7 @@ class LastModel:
         return self._model
 
     def unload(self) -> None:
-        """For whoever holds the model."""
+        """Free the model. The caller must hold the lock."""
         model, self._model = self._model, None
         if model:
             model.close()
@@ -65,7 +65,7 @@ class LastModel:
             self.unload()
 
     def free_gpu(self) -> None:
-        """Make way for a job that brings its own model. On a GPU, the KV pool has taken the memory that was left."""
+        """Free a model that is on a GPU, since its KV cache leaves no memory for the next job's own model."""
         if self._lock.acquire(blocking=False):
             try:
                 if self._model and self._model.backend.has_own_memory:
@@ -74,7 +74,7 @@ class LastModel:
                 self._lock.release()
 
     def disown(self) -> None:
-        """In a forked process, which has none of the model's threads. Freeing it there would wait for them for ever."""
+        """Drop the model in a forked process, without freeing it. That would wait for threads that the fork lacks."""
         self._inherited.append(self._model)
         self._model, self._lock = None, threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Chooses how a job reads its dataset. A PDF is pictures for a job that can take them, and else text."""
+"""Chooses how a job reads its dataset. A PDF is read as images if the job can take them, and otherwise as text."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,11 @@ AS_DOCUMENTS = (
 
 
 def read_and_plan(options: DatasetOptions, plan: Callable[[Dataset], Planned]) -> Planned:
-    """Plan the job on its dataset, and give the notes on the reading that it ends up with."""
+    """Read the dataset, plan the job on it, and log the reader's notes.
+
+    Only planning shows whether the job takes images. So if it refuses a folder of PDFs as media, the job is planned
+    again on their text.
+    """
     dataset = Dataset(options)
     notes = dataset.notes
     try:

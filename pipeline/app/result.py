@@ -16,7 +16,7 @@ from pipeline.results.rows_so_far import is_updating, rows_so_far, stored_job, t
 
 
 class Origin(NamedTuple):
-    """What only the call that ran a job knows."""
+    """What a result's folder does not record: which job the call ran, and the pandas index and types of its input."""
 
     fingerprint: str
     index: Any  # of its dataset, if that came from pandas
@@ -77,7 +77,7 @@ class Result:
     @property
     def _folder(self) -> ResultFolder:
         if self.path is None:
-            raise Refusal("A dry run has no table, and nor has an estimate.")
+            raise Refusal("A dry run has no table, and neither does an estimate.")
         return ResultFolder(self.path)
 
     @cached_property
@@ -99,7 +99,7 @@ class Result:
         return self._folder
 
     def _check_is_own(self, job: dict[str, Any]) -> None:
-        """A later job's rows would be taken for ours, and get the wrong labels."""
+        """Refuse a folder that a later job has overwritten, since its rows would get this result's index labels."""
         if self._origin and job["fingerprint"] != self._origin.fingerprint:
             raise Refusal(f"A later job has replaced this result in {self.path}. Use its result, or pipeline.read.")
 

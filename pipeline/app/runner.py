@@ -42,7 +42,7 @@ from pipeline.results.folder import ResultFolder
 from pipeline.results.identity import DATASET, folder_for, stored_jobs
 from pipeline.results.update.changes import Changes
 
-MODEL_UNUSED = "model is set, and every step of this DAG names its own. Set one's, as in dag.NODE.model=NAME."
+MODEL_UNUSED = "model is set, but every step of this DAG names its own model. To change one, set dag.NODE.model=NAME."
 
 
 def run_job(
@@ -157,7 +157,7 @@ def _introduce(job: Job, console: Console) -> None:
 
 
 def _note_other_arithmetic(job: Job) -> None:
-    """The fingerprint leaves out the instruction set, so that a job can be finished on another machine."""
+    """Note a change of instruction set. The fingerprint omits it, so that another machine can finish a job."""
     first, own = job.record.first_arithmetic, job.plan.arithmetic
     if first and first != own and job.options.executor.backend == "local":
         logging.getLogger("prefold").warning(

@@ -38,7 +38,7 @@ class SweepRecord:
         self, folder: ResultFolder, arguments: list[str], jobs: list[SweepJob], config_dir: str | None
     ) -> None:
         self.exit_codes: dict[int, int] = {}  # by the job's place in the sweep
-        self.folders = list(range(len(jobs)))  # the number of each job's
+        self.folders = list(range(len(jobs)))  # the number of each job's folder
         self.is_dry_run = not any(map(_writes, jobs))
         self._folder, self._arguments, self._jobs, self._config_dir = folder, arguments, jobs, config_dir
         # The folders that an overwriting sweep has yet to finish. A complete result in them is an older sweep's.
@@ -93,7 +93,7 @@ class SweepRecord:
     def _find_folders(self, stored: dict[str, Any]) -> None:
         variants = self._variants
         variants.by_folder = {int(number): arguments for number, arguments in stored.get("variants", {}).items()}
-        if "variants" not in stored:  # its jobs have the folders of their places
+        if "variants" not in stored:  # job number n is then in folder n
             with suppress(Refusal):
                 variants.by_folder = dict(
                     enumerate(map(variant_of, expand_sweep(stored["arguments"], self._config_dir)))
@@ -108,7 +108,7 @@ class SweepRecord:
             for job, code in sorted(self.exit_codes.items())
         ]
         content: dict[str, Any] = {"arguments": self._arguments, "jobs": entries, "outdated": sorted(self._outdated)}
-        if self._variants.by_folder:  # the first release would look for each job in the folder of its place
+        if self._variants.by_folder:  # the first release would look for job number n in folder n
             content |= {"format_version": SWEEP_VERSION, "variants": self._variants.by_folder}
         self._lock.check()
         self._folder.write_json("sweep.json", content)

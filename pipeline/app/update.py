@@ -18,7 +18,7 @@ from pipeline.tables.repeats import repeated
 
 
 def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
-    """Call it once every row has an answer."""
+    """Write the updated table. Every row must already have an answer."""
     metrics, start = job.metrics, time.perf_counter()
     if metrics.ready_at is None:
         metrics.mark_ready([], [])
@@ -35,7 +35,7 @@ def rewrite_table(job: Job, update: Update, operators: list[Operator]) -> None:
 
 
 def _rewrite(job: Job, update: Update, last_stage: Stage | None) -> None:
-    """`last_stage` runs on every row again, since the cells that it reads may have changed."""
+    """Write the parts. `last_stage` runs on every row again, since the cells that it reads may have changed."""
     record, layout, end = job.record, job.output.layout, 0
     update.copy_table(job.options.prefix_match.window_size)
     record.clear_for_update()

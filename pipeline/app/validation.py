@@ -13,9 +13,9 @@ from pipeline.results.rows_so_far import stored_job, table_format, table_prefix
 
 
 def warn_of_invalid_answers(folder: ResultFolder, adapter: TypeAdapter[Any]) -> None:
-    faults = ((row, fault) for row, text in _answers(folder) if (fault := _fault_in(text, adapter)))
-    if first := next(faults, None):
-        count = 1 + sum(1 for _ in faults)
+    problems = ((row, problem) for row, text in _answers(folder) if (problem := _problem_in(text, adapter)))
+    if first := next(problems, None):
+        count = 1 + sum(1 for _ in problems)
         logging.getLogger("prefold").warning(
             f"Warning: the schema's class rejects {count:,} of the answers, which fit its JSON schema and have no "
             f"error in the table. The first is in row {first[0]}: {excerpt(first[1])}"
@@ -34,13 +34,15 @@ def _answers(folder: ResultFolder) -> Iterator[tuple[int, str]]:
             yield from zip(parsed[names[0]].to_pylist(), parsed[names[1]].to_pylist(), strict=True)
 
 
-def _fault_in(text: str, adapter: TypeAdapter[Any]) -> str | None:
+def _problem_in(text: str, adapter: TypeAdapter[Any]) -> str | None:
     try:
         adapter.validate_json(text)
     except ValidationError as error:
-        fault = error.errors()[0]
+        problem = error.errors()[0]
         # The text lacks the start of the JSON if a prefill gave that.
-        return None if fault["type"] == "json_invalid" else " ".join([*map(str, fault["loc"]), f"({fault['msg']})"])
+        return (
+            None if problem["type"] == "json_invalid" else " ".join([*map(str, problem["loc"]), f"({problem['msg']})"])
+        )
     except Exception as error:  # a validator that breaks must not cost the caller the result
         return f"{type(error).__name__}: {first_line(error)}"
     return None

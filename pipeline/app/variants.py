@@ -5,7 +5,7 @@ from itertools import count
 
 from pipeline.config.sweep import SweepJob
 
-# These make neither another sweep nor another variant.
+# Changing these arguments makes neither a new sweep nor a new variant.
 PER_RUN = ("output.overwrite=", "output.retry_failed=", "output.update=", "output.export=", "estimate=true")
 # An update allows these to change, unless they are what tells the variants apart.
 OF_THE_DATASET = {"dataset", "dataset.path", "dataset.limit", "dataset.key"}

@@ -22,7 +22,7 @@ from pipeline.tables.reorder import Windows
 
 SHARD_BATCHES = 4  # times `scheduler.max_running`: a worker's batch thins out at the end of each shard
 SHARDS_PER_WORKER = 2  # one at work, and one waiting
-# A lost machine uses up a shard's retries before Ray knows that it is lost. A shard that kills workers must still end.
+# A lost machine uses up a shard's retries before Ray notices the loss, so we retry too, but not for ever.
 MAX_FAILURES = 2
 CHECK_SECONDS = 2
 STOP_SECONDS = 10
@@ -33,7 +33,7 @@ class _InFlight:
     """A shard that has not wholly come back."""
 
     block: pa.Table
-    reports: int = 0  # that have been taken
+    reports: int = 0  # how many the driver has accepted
     failures: int = 0  # streams that failed since its last report
     work: Counter[str] = field(default_factory=Counter)  # the metrics of its last report
 
@@ -65,7 +65,7 @@ class RemoteStage(Stage):
                 kind, content = self._events.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 kind, content = "nothing", None  # an empty batch still lets the executor cancel
-            if kind == "fault":
+            if kind == "error":
                 self._recover(*content)
             if kind == "shard":
                 self._in_flight[sent] = _InFlight(block := pack(content, number=sent))
@@ -109,7 +109,7 @@ class RemoteStage(Stage):
             try:
                 work()
             except BaseException as error:
-                self._events.put(("fault", (error, stream)))
+                self._events.put(("error", (error, stream)))
 
         self._threads.append(threading.Thread(target=guarded, name=self.name, daemon=True))
         self._threads[-1].start()

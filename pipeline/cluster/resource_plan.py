@@ -9,7 +9,7 @@ from pipeline.core.options import Options
 from pipeline.errors import Refusal
 
 Nodes = Sequence[Mapping[str, float]]  # Ray's resources of each machine
-BUSY_SHARE = 0.9  # of the cores, that the default size of a worker must keep busy
+BUSY_SHARE = 0.9  # the share of the cores that workers of the default size must keep busy
 
 
 class ResourcePlan(NamedTuple):

@@ -15,8 +15,8 @@ from ray.util.queue import Queue
 from pipeline.cluster.worker import Worker, WorkerConfig
 from pipeline.errors import PipelineError, WorkersLost, first_line
 
-RETRIES = 3  # a shard that kills every worker must end the job
-FIRST_READ = "first read"  # heads the queue, so that a read which Ray has restarted can tell
+RETRIES = 3  # limited, since a shard may kill every worker that runs it
+FIRST_READ = "first read"  # the queue's first item, so that a read can tell if Ray has restarted it
 
 
 class ActorPool(NamedTuple):

@@ -15,7 +15,7 @@ from pipeline.errors import Refusal, first_line
 
 @dataclass(frozen=True)
 class ValueArgument(Argument):
-    """An argument whose value is `content`. Its `value` is that too if it is text, which may name a preset."""
+    """An argument whose value is the Python object `content`. A string is also in `value`, as it may name a preset."""
 
     content: Any
 
@@ -66,7 +66,7 @@ def _holds_options(argument: Argument) -> bool:
 
 
 def _schema_argument(key: str, schema: Any) -> SchemaArgument:
-    """For a Pydantic class, which may write its own JSON schema, or a type that Pydantic can describe."""
+    """The argument for a schema given as a Pydantic class, or as any type that Pydantic can describe."""
     try:
         adapter = TypeAdapter(schema)
         content = getattr(schema, "model_json_schema", adapter.json_schema)()

@@ -1,4 +1,4 @@
-"""Masks on the next token, in llguidance's form: a bit for each token, lowest first, in whole words of 32.
+"""Masks on the next token, in llguidance's form: a bit for each token, lowest first, padded to 32-bit words.
 
 A zero forbids its token, and a mask of no bytes forbids nothing.
 """

@@ -19,7 +19,7 @@ def packed_integers(values: list[int]) -> "array[int]":
 
 
 def consecutive(start: int, end: int) -> "array[int]":
-    """A range as an array. A slice is made far sooner."""
+    """A range as an array. Slicing a ready-made array is much faster than building one."""
     return _COUNTING[start:end] if end <= len(_COUNTING) else array("i", range(start, end))
 
 
@@ -73,7 +73,7 @@ class SamplingMetadata(NamedTuple):
 
     @property
     def is_argmax(self) -> bool:
-        """Whether it takes the largest logit that its mask allows."""
+        """Whether sampling is just the argmax of the logits that the mask allows."""
         return not (self.temperature or self.penalised or self.biases or self.processor or self.logprob_tokens)
 
 

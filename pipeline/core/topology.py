@@ -48,7 +48,10 @@ def read_cores(devices: Path, allowed: Iterable[int]) -> list[Core]:
 
 
 def place(threads: int, cores: Sequence[Core]) -> Placement:
-    """Deal out the cores in their order, or their processors if those are too few. Every thread may use the rest."""
+    """Assign the cores to the threads round-robin, or the SMT siblings if there are more threads than cores.
+
+    Any that are left over are shared by all the threads.
+    """
     nodes = sorted({core.node for core in cores})
     nodes = nodes if len(nodes) > 1 and threads > 1 else []
     ranks = zip_longest(*(core.processors for core in cores))  # each core's first processor, and then its second

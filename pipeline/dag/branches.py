@@ -30,7 +30,7 @@ def fork(batches: Batches, readers: int) -> list[Batches]:
     def pull() -> pa.RecordBatch | BaseException | None:
         try:
             return next(batches, None)
-        except BaseException as error:  # every reader must fail, and not take it for the end
+        except BaseException as error:  # every reader must raise it, and not mistake it for the end
             return error
 
     def read(mine: deque[pa.RecordBatch | BaseException | None]) -> Batches:
@@ -85,7 +85,7 @@ def _gathered(places: list[Place]) -> pa.RecordBatch:
 
 
 def _merged(sides: list[pa.RecordBatch]) -> pa.RecordBatch:
-    """All the sides' columns. One that several have was added before the fork, so only `error` can differ."""
+    """The columns of all the branches. A shared column was added before the fork, so only `error` can differ."""
     fields = {field.name: field for side in sides for field in side.schema}
     columns = {name: side[name] for side in reversed(sides) for name in side.schema.names}
     columns["error"] = pc.coalesce(*(side["error"] for side in sides))

@@ -39,7 +39,7 @@ def plan_job(graph: Graph, job: Job, part: Container[str] | None = None) -> tupl
         planned[node.name] = _plan_stage(stages[node.name], _upstream(node, planned))
     parts = [stage.plan for stage in planned.values()]
     tasks = plan_tasks(parts)
-    # Every model is asked, so that the job notes each new default that one of them goes without.
+    # Every model is asked, so that the job gets a note on each new default that a model does not use.
     backend, *_ = [model.backend_with(job.dataset.behaviour) for model in job.models.values()]
     plan = Plan(
         options=job.options,

@@ -34,7 +34,7 @@ class Target:
 class Stage(Target, ABC):
     """Maps a stream of record batches to another. Several inputs arrive as one, joined by row and sample.
 
-    A stage may reorder rows but never drops one. It passes by rows whose `error` is set.
+    A stage may reorder rows but never drops one. A row whose `error` is set passes through unchanged.
     """
 
     needs: Sequence[str] = ()
@@ -43,14 +43,14 @@ class Stage(Target, ABC):
     buffer = 4  # batches that may wait for the next stage. With 0 this stage runs in the next one's thread, on demand
     runs_model = False
     writes_result = False
-    is_repeatable = False  # it is cheap and needs only the row and the result's columns, so an update runs it again
+    is_repeatable = False  # an update reruns it on every row. It is cheap, and needs only the result's columns
 
     def plan(self, upstream: Upstream) -> StagePlan:
         """Check what will arrive, before anything runs, and describe what this node contributes. It changes nothing."""
         return StagePlan(tuple(self.adds))
 
     def cells_read(self, upstream: Upstream) -> Sequence[str] | None:
-        """The cells that shape what it adds, or None for the whole row. A task's are known from the task."""
+        """The columns that its output depends on, or None for the whole row. A task's are in `Task.cells`."""
         return None if "row" in self.needs else ()
 
     @cached_property  # and not `property`, which would stop a user's subclass from having an attribute of this name
@@ -67,7 +67,7 @@ class Operator(NamedTuple):
 
     stage: Stage
     inputs: tuple[str, ...] = ()  # the names of other stages
-    samples: int = 1  # that leave it for each input row
+    samples: int = 1  # how many it yields for each input row
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""A bounded part of the rows that a job has left to do, and a way to run some of its stages on chosen rows."""
+"""A bounded subset of the rows that a job has left to do, and a way to run some of its stages on chosen rows."""
 
 import heapq
 import random
@@ -36,14 +36,14 @@ class Excerpt(NamedTuple):
 
 
 def read_excerpt(load: Stage) -> Excerpt:
-    """Read the whole dataset once. Each block draws a lot, and those with the highest are kept."""
+    """Read the whole dataset once. Each block gets a random key, and those with the highest are kept."""
     kept: list[tuple[float, pa.RecordBatch]] = []
-    lots, start = random.Random(0), time.perf_counter()
+    keys, start = random.Random(0), time.perf_counter()
     rows_left = window_rows = rows = size = 0
     for batch in load.run(iter(())):
         window_rows = max(window_rows, pc.max(batch["window_rows"]).as_py() or 0)
         if block := batch.filter(pc.invert(batch["resumed"])):
-            heapq.heappush(kept, (lots.random(), block))
+            heapq.heappush(kept, (keys.random(), block))
             rows_left, rows, size = rows_left + len(block), rows + len(block), size + block.nbytes
         while (rows > MAX_ROWS or size > MAX_BYTES) and len(kept) > 2:
             _, dropped = heapq.heappop(kept)

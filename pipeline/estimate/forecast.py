@@ -12,7 +12,7 @@ from pipeline.estimate.prompts import PromptCounts
 from pipeline.estimate.scaling import Scaling
 from pipeline.estimate.steps import StepRecorder, Work, fit_cost
 
-THIN = 1.5  # the sample's batches are too thin to go by if the job's are this many times as wide
+THIN = 1.5  # if the job's decode batches are this many times the sample's size, wider steps are timed too
 
 
 class Forecast(NamedTuple):
@@ -26,7 +26,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(recorder: StepRecorder, scaling: Scaling, options: Options) -> Forecast:
-    """The prompts' work is counted. Whatever else the sample did grows with the number of answers."""
+    """Forecast one model's work. Prompt work is counted exactly, and the rest is scaled by the number of answers."""
     steps, engine, sampled, whole = recorder.steps, recorder.engine.local, scaling.sampled, scaling.whole
     if not steps:
         return Forecast()
@@ -63,7 +63,7 @@ def _room(cache: EngineCache, own_tokens: float, length: float) -> float:
 
 
 def _cache_growth(engine: Engine, slots: float, answers: float) -> float:
-    """The bytes of these further slots, and of further states. The host gives a pool memory as it is touched."""
+    """The host memory for these extra KV slots and recurrent states. A pool takes memory only as it is touched."""
     growth = max(slots, 0) * sum(engine.model.row_bytes)
     if states := engine.cache.states:
         used = len(states.pool.ref_counts)
@@ -76,6 +76,6 @@ def _work_of(prompts: PromptCounts) -> Work:
 
 
 def _steps(full_steps: float, longest_answer: int) -> float:
-    """The last answers end in steps that are not full. So the count lies between the larger of these and their sum."""
+    """Estimate the number of steps. The last ones are not full, so it lies between the larger value and the sum."""
     shorter, longer = sorted([full_steps, longest_answer])
     return max(longer + shorter / 2, 1)

@@ -85,7 +85,7 @@ def _from_sample(
     sampled_rows = sum(wave.rows for wave in waves)
     answers, in_memory = pa.concat_tables(wave.answers for wave in waves), psutil.Process().memory_info().rss
     if sample["rows_failed"] == sampled_rows:
-        raise Refusal(f"Every row of the sample failed, so there is nothing to go by. {_an_error(answers)}")
+        raise Refusal(f"Every row of the sample failed, so nothing can be estimated. {_an_error(answers)}")
 
     scalings, tokenised_rows = scalings_of(job, operators, excerpt, waves)
     forecasts = [forecast(recorders[key], scalings[key], job.options) for key in job.models]
@@ -135,7 +135,7 @@ def _sampling_error(job: Job, answers: pa.Table, total: Forecast) -> float:
 
 
 def _device_bytes(model: PooledModel) -> int:
-    """The weights and the pools, which a device sets aside whole. With several ranks, these are one's."""
+    """The device memory for the weights and the pools, which are allocated whole. It is for one rank."""
     engine, cache = model.engine.local, model.engine.cache
     weights = footprint.loaded_bytes(
         model.checkpoint,
@@ -153,7 +153,7 @@ def _an_error(answers: pa.Table) -> str:
 
 
 def _notes(job: Job, answers: pa.Table, recorders: Mapping[Hashable, StepRecorder], is_extrapolated: bool) -> list[str]:
-    """What the estimate cannot be trusted for."""
+    """Notes on the ways in which the estimate may be wrong."""
     notes = []
     if failed := job.metrics.counts["rows_failed"]:
         notes.append(f"{failed:,} of the sampled rows failed. {_an_error(answers)}")
@@ -166,5 +166,5 @@ def _notes(job: Job, answers: pa.Table, recorders: Mapping[Hashable, StepRecorde
     if not job.options.prefix_match.enabled:
         notes.append("Unsorted rows may find their prefix evicted, and then the job will take longer.")
     if any(recorder.engine.local.speculator for recorder in recorders.values()):
-        notes.append("Speculation does more in the sample's thin batches than it will in the job's, so this is rough.")
+        notes.append("Speculation helps the sample's small batches more than the job's, so this estimate is rough.")
     return notes

@@ -22,15 +22,15 @@ SURVEY_TOKENS = 2**25
 
 class RowPrompt(NamedTuple):
     keys: bytes  # as int32: the token ids, with a negative number for a media item or an adapter
-    merges: bool  # with an equal prompt
+    merges: bool  # whether the engine merges it with an equal prompt
     reads_every_position: bool
 
 
 class PromptCounts(NamedTuple):
-    requests: float = 0  # that are not merged
+    requests: float = 0  # after duplicates are merged
     length: float = 0  # of their prompts together
     tokens: float = 0  # to compute
-    outputs: float = 0  # of those, the ones whose logits or states are read however the answer goes
+    outputs: float = 0  # the computed tokens whose logits or states are read, whatever the answer is
     attended: float = 0  # positions that those tokens attend to
     media_tokens: float = 0  # of distinct items
 
@@ -81,7 +81,7 @@ def survey(stages: Sequence[PlannedStage], excerpt: Excerpt, operators: Sequence
 
 
 def count(blocks: Sequence[Block], shares_prefixes: bool) -> PromptCounts:
-    """In sorted order, a prompt shares no more with any earlier one than with the one just before it."""
+    """Count the prompts' work. Once they are sorted, each shares its longest prefix with the one just before it."""
     totals, items, previous = np.zeros(5), dict[int, int](), RowPrompt(b"", False, False)
     for prompt in sorted(prompt for block in blocks for prompt in block.prompts):
         if prompt == previous and prompt.merges:
@@ -98,7 +98,7 @@ def count(blocks: Sequence[Block], shares_prefixes: bool) -> PromptCounts:
 
 
 def extrapolate(blocks: Sequence[Block], rows: float, shares_prefixes: bool) -> PromptCounts:
-    """The counts for `rows` rows, if each further row adds what a row of the blocks' second half added to the first."""
+    """Extrapolate the counts to `rows` rows, at the rate at which the second half of the blocks added to them."""
     seen, whole = sum(block.rows for block in blocks), count(blocks, shares_prefixes)
     if rows <= seen:
         return whole

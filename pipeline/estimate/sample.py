@@ -16,7 +16,7 @@ from pipeline.report.progress import showing_progress
 MAX_SHARE = 0.25
 MAX_ROWS = 2048
 FIRST_ROWS = 16
-FIRST_TEXTS = 2  # that are split, since each may be hundreds of prompts
+FIRST_TEXTS = 2  # in place of FIRST_ROWS if texts are split, since each may be hundreds of prompts
 GROWTH = 4
 SAMPLE_SECONDS = 30.0
 
@@ -39,7 +39,7 @@ def run_sample(
     recorders: Mapping[Hashable, StepRecorder],
     console: Console,
 ) -> list[Wave]:
-    """Every wave is run to its end, since stopping one would leave out its longest answers."""
+    """Run the sample in waves. Each runs to its end, since stopping early would leave out the longest answers."""
     least = FIRST_TEXTS if any(stage.plan.split for stage in job.plan.stages.values()) else FIRST_ROWS
     left, waves, size = excerpt.sample(most_rows(excerpt)), list[Wave](), least
     deadline = time.perf_counter() + SAMPLE_SECONDS

@@ -19,12 +19,15 @@ class Scaling(NamedTuple):
 
     sampled: PromptCounts
     whole: PromptCounts
-    answers: float  # the job's for each of the sample's
+    answers: float  # the job's answers divided by the sample's
     samples: int  # the most that one prompt gets
     longest_answer: int  # in steps
 
     def scaled(self, measured: float, of_sampled: float, of_whole: float) -> float:
-        """An amount of work for the job, from the sample's and from the part of each that the prompts account for."""
+        """Scale work that was measured on the sample up to the whole job.
+
+        `of_sampled` and `of_whole` are the amounts that the prompts account for. The rest grows with the answers.
+        """
         return max(of_whole + (measured - of_sampled) * self.answers, measured)
 
 
@@ -64,7 +67,7 @@ def scalings_of(
 
 
 def _stages_on(key: Hashable, job: Job) -> list[PlannedStage]:
-    """A stage that makes its own prompts has no column of them. Its work is taken to grow with the answers."""
+    """A model's stages, except those that build their own prompts. Their work is scaled with the answers."""
     stages = (stage for stage in job.plan.stages.values() if not stage.plan.config)
     return [stage for stage in stages if stage.plan.task and stage.plan.task.config.model_key == key]
 

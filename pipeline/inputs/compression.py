@@ -41,7 +41,7 @@ class _LimitedReader(io.RawIOBase):
 
 
 class _ZstdReader:
-    """It imports its library, and keeps that library's errors to itself, so that other files are read without it."""
+    """Reads zstd. It imports the library and translates its errors, so that other files can be read without it."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         if sys.version_info >= (3, 14):

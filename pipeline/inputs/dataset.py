@@ -28,7 +28,7 @@ from pipeline.inputs.keys import key_column
 from pipeline.inputs.reader import Chunk
 from pipeline.results.folder import Lineage, ResultFolder
 
-FORMATS_OF_FILES = ("media", "documents")  # whose rows are files, and not in them
+FORMATS_OF_FILES = ("media", "documents")  # each row is a whole file
 
 
 class Dataset:
@@ -51,7 +51,7 @@ class Dataset:
         self._scan()
         notes = file_notes(options.with_media(self.media_columns), self.files, left_out, self.schema.names)
         self.notes = list(filter(None, [*notes, self._reader.note]))  # for the user
-        # PDFs, or documents beside pictures, which a job that cannot take them as media reads for their text.
+        # PDFs, or documents beside images. A job that cannot take them as media reads their text.
         has_text = any(document_kind(file.path) for file in self.files) or has_documents(left_out)
         self.may_be_documents = self.is_media and not options.format and has_text
         if self._is_of_files:

@@ -56,7 +56,7 @@ def pandas_index(data: Any) -> tuple[Any, list[str]]:
 
 
 def _index_columns(frame: Any) -> list[tuple[Any, Any]]:
-    """A named index is data too, but for the levels that the frame also has as columns."""
+    """The levels of a named index as columns, except those that the frame also has as columns."""
     if not any(frame.index.names):
         return []
     return [(name, cells) for name, cells in frame.iloc[:, :0].reset_index().items() if name not in frame.columns]

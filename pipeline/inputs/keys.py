@@ -36,7 +36,7 @@ def key_hashes(chunk: Chunk, column: str, first_row: int) -> NDArray[np.uint64]:
 
 
 def check_unique(hashes: NDArray[np.uint64], column: str, chunks: Iterable[Chunk]) -> None:
-    """`chunks` are read only to quote a repeated id."""
+    """Refuse a repeated id. `chunks` are read only to quote it."""
     ordered = np.sort(hashes)
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         value = hashes[np.argmax(np.isin(hashes, repeated))]

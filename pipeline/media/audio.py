@@ -41,7 +41,7 @@ class Downmix:
 
 
 class Clock:
-    """Finds the time that a track has no sound for: it may start after the pictures, or have lost some frames."""
+    """Finds the gaps in an audio track, which may start after the video or have lost some frames."""
 
     def __init__(self, container: Any) -> None:
         from av import time_base

@@ -1,4 +1,4 @@
-"""Opens a PDF with PDFium, for its pictures or its text. No script in it is run."""
+"""Opens a PDF with PDFium, to render its pages or read its text. No script in it is run."""
 
 import threading
 from collections.abc import Iterator

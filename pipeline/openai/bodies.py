@@ -54,14 +54,14 @@ class Bodies:
         usage = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens}
         return as_json({"object": "list", "data": data, "model": self._model, "usage": usage})
 
-    def response(self, line: Line, sample: Sample, prompt_tokens: int, thought_tokens: int) -> str:
+    def response(self, line: Line, sample: Sample, prompt_tokens: int, reasoning_tokens: int) -> str:
         """The body that answers a line for /v1/responses."""
         key, generated = digest(line.custom_id, sample["generated_tokens"]), len(sample["generated_tokens"])
         status = "completed" if sample["finish_reason"] == "stop" else "incomplete"
         calls, output = _calls(line.custom_id, sample), list[Json]()
         if sample["reasoning"] is not None:
-            thought = {"type": "reasoning_text", "text": sample["reasoning"]}
-            output.append({"type": "reasoning", "id": f"rs_{key}", "summary": [], "content": [thought]})
+            reasoning = {"type": "reasoning_text", "text": sample["reasoning"]}
+            output.append({"type": "reasoning", "id": f"rs_{key}", "summary": [], "content": [reasoning]})
         if sample["generated_text"] or not (calls or output):
             text = {"type": "output_text", "text": sample["generated_text"], "annotations": []}
             content = [text | {"logprobs": self._logprobs(sample) or []}]
@@ -76,7 +76,7 @@ class Bodies:
             "input_tokens": prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": generated,
-            "output_tokens_details": {"reasoning_tokens": thought_tokens},
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": prompt_tokens + generated,
         }
         body = {

@@ -175,7 +175,7 @@ _RESPONSES = {
     ),
     "instructions": _TEXT,
     "max_output_tokens": _TOKENS,
-    "reasoning": _object({"effort": _TEXT, "summary": _one_of("auto", reason="the whole thought is returned")}),
+    "reasoning": _object({"effort": _TEXT, "summary": _one_of("auto", reason="the reasoning is returned in full")}),
     "text": _object({"format": _OBJECT, "verbosity": _unsupported("medium")}),
     "tool_choice": _TOOL_CHOICE._replace(keys={"type": _one_of("function"), "name": _TEXT}, needs=("type", "name")),
     "include": _one_of([], ["message.output_text.logprobs"]),

@@ -53,7 +53,7 @@ def _add_item(name: str, item: Any, messages: list[Json]) -> None:
 
 
 def _add_to_reply(name: str, kind: str, item: Json, messages: list[Json]) -> None:
-    """Merge an item into the last reply. A reply's thought, text and calls are three items, but one chat message."""
+    """Merge an item into the last reply. Its reasoning, text and calls are three items, but one message."""
     last = messages[-1] if messages else {}
     if last.get("role") != "assistant" or (kind != "function_call" and ("content" in last or "tool_calls" in last)):
         messages.append(last := {"role": "assistant"})

@@ -1,4 +1,4 @@
-"""A body's settings, laid over the job's sampling options."""
+"""Reads a body's settings, which override the job's sampling and chat options."""
 
 import re
 from dataclasses import replace
@@ -31,7 +31,7 @@ _KEYS_OF_OPTIONS = {"max_tokens": ("max_tokens", "max_completion_tokens"), "json
 
 
 def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
-    """The job's sampling options, and over them the body's. Raises `RowError`."""
+    """The job's sampling options, overridden by the body's. Raises `RowError`."""
     body = line.body
     given = {key: convert(body[key]) for key, convert in _SAME_NAME.items() if key in body}
     limits = {int(body[key]) for key in _KEYS_OF_OPTIONS["max_tokens"] if key in body}
@@ -51,7 +51,7 @@ def sampling_of(line: Line, job: SamplingOptions) -> SamplingOptions:
 
 
 def chat_settings_of(line: Line, chat: Chat) -> ChatSettings:
-    """The job's chat controls, and over them the body's. Raises `RowError`."""
+    """The job's chat settings, overridden by the body's. Raises `RowError`."""
     body, settings = line.body, chat.defaults
     if not line.is_chat:
         return ChatSettings(is_raw=True)

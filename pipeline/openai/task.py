@@ -81,8 +81,8 @@ class AnswerLines(Task):
         if line.body.get("parallel_tool_calls") is False:
             choices = [choice | {"tool_calls": choice["tool_calls"] and choice["tool_calls"][:1]} for choice in choices]
         if line.url == RESPONSES:
-            thought_tokens = specs[0].output.parser.count_reasoning_tokens(choices[0]["generated_tokens"])
-            response = self._bodies.response(line, choices[0], prompt_tokens, thought_tokens)
+            reasoning_tokens = specs[0].output.parser.count_reasoning_tokens(choices[0]["generated_tokens"])
+            response = self._bodies.response(line, choices[0], prompt_tokens, reasoning_tokens)
         else:
             response = self._bodies.completion(line.custom_id, choices, prompt_tokens, line.is_chat)
         errors = (in_terms_of(line, choice["error"]) for choice in choices if choice["error"])  # such as cut-off JSON
@@ -94,8 +94,8 @@ class AnswerLines(Task):
 
     def _specs(self, line: Line, parts: list[Prompt]) -> list[GenerationSpec]:
         """How to continue each prompt, under the settings of the line's body."""
-        if fault := self.config.checkpoint.head_fault:
-            raise RowError(fault)
+        if problem := self.config.checkpoint.head_fault:
+            raise RowError(problem)
         generation, specs = self._generate.generation, []
         sampling, settings = sampling_of(line, generation.sampling), chat_settings_of(line, self.chat)
         adjustment = logit_adjustment_of(line, self._model.vocabulary_size)

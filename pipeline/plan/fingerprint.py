@@ -42,12 +42,12 @@ LEFT_OUT = {
     *("media.allow_remote", "media.max_pixels", "media.max_size", "media.max_seconds", "media.cache_size"),
 }
 
-# These were the defaults before a checkpoint could bring its own. A task with such a model records what it settles on.
+# The defaults from before a checkpoint could set these options. A task on such a model records the values in use.
 FORMER_DEFAULTS = {"prompt.overflow": "error", "embed.pooling": "last", "embed.normalize": False}
 
 
 def identity_of(plan: Plan) -> Identity:
-    """Everything that shapes the table. This hashes the weights, so a dry run does not ask for it."""
+    """Everything that affects the result table. It hashes the weights, so a dry run does not call it."""
     options = plan.options
     given = non_default_options(options, FINGERPRINTED_GROUPS)
     entries = {key: value for key, value in given.items() if key not in LEFT_OUT} | {

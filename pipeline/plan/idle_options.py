@@ -26,6 +26,6 @@ def notes_on_idle_options(plan: Plan) -> list[str]:
 
 
 def _is_greedy(plan: Plan) -> bool:
-    """A request line may bring a temperature of its own."""
+    """Whether no row samples. Request lines may, since each can have its own temperature."""
     has_lines = any(task.config.input_kind == "request lines" for task in plan.tasks.values())
     return not (has_lines or plan.noise_follows_rows)

@@ -1,4 +1,4 @@
-"""What a plan tells of the steps that a model will run, before any prompt is tokenised."""
+"""Upper bounds on the steps that a model will run, known from the plan before any prompt is tokenised."""
 
 from collections.abc import Hashable
 

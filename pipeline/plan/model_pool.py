@@ -44,7 +44,7 @@ class PooledModel:
         self.key = model_key(options)
         self.notes = notes_on(self.checkpoint, self.backend, self.options)
         self._newer_defaults = newer_defaults(self.checkpoint, self.backend, self.options)
-        self._undone: set[Change] = set()  # those of them that the backend goes without
+        self._undone: set[Change] = set()  # those new defaults that the backend does not use
         self._is_kept, self._loaded = is_kept, Loaded()
         self._loaded_for: object = None  # the settings that the weights and the KV pool were laid out for
         self._loader: MediaLoader | None = None
@@ -85,7 +85,7 @@ class PooledModel:
         return self
 
     def forget_inexact_prefixes(self) -> None:
-        """Empty the device's cache, unless a prefix from it gives the very bits of one that is computed afresh."""
+        """Empty the device's KV cache, unless a cached prefix has exactly the bits of a recomputed one."""
         cache = self._loaded.cache
         if cache and not cache.tiers and (self.backend.name, self.route.name) != ("cpu", "built_in"):
             cache.evict_all()

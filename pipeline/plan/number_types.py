@@ -1,4 +1,4 @@
-"""The defaults of a model's arithmetic that are newer than a release, and the options that undo each."""
+"""The default number types that have changed since a release, and the options that restore the old ones."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -11,7 +11,7 @@ from pipeline.models.loading.checkpoint import Checkpoint
 
 
 def newer_defaults(checkpoint: Checkpoint, backend: Backend, options: Options) -> set[Change]:
-    """Those that this backend took when it was opened with these options."""
+    """The changed defaults that this backend uses, given the options that it was opened with."""
     is_taken = {
         FLOAT16: defaults_to_float16(checkpoint, options),
         SHORT_SUMS: backend.weights.has_short_sums and options.model.short_sums,
@@ -31,7 +31,7 @@ def without(changes: Container[Change], options: Options) -> Options:
 
 
 def notes_on(checkpoint: Checkpoint, backend: Backend, options: Options) -> list[str]:
-    """On an option that undoes a default which this model does not have."""
+    """A note if `model.short_sums=false` has no effect on this model."""
     if options.model.short_sums:
         return []
     if not backend.weights.has_short_sums:

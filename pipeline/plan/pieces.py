@@ -10,7 +10,10 @@ PROBE = "x"  # a piece of one token
 
 
 def fitting_prompt(task: PlannedTask, cells: Cells) -> TokenizedPrompt | None:
-    """The prompt, if it is whole and leaves room for its answer. The same cells must work with a shorter text."""
+    """The prompt, or None if it is too long to leave room for its answer.
+
+    Any `RowError` counts as too long, so the caller must first check that the cells work with a shorter text.
+    """
     try:
         prompt = task.prompts.build(cells)
     except RowError:

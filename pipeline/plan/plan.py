@@ -35,15 +35,15 @@ class StagePlan(NamedTuple):
 
     adds: tuple[pa.Field, ...] = ()
     answer: str | None = None  # the added column that a vote or an evaluation uses by default
-    labels: TaskConfig | None = None  # of the task from whose choices that answer is picked
+    labels: TaskConfig | None = None  # the config of the task whose choices that answer is picked from
     option_groups: tuple[str, ...] = ()  # the groups or single options that the stage itself reads
-    config: TaskConfig | None = None  # of the task whose prompts the stage builds
-    task: Task | None = None  # that the stage runs
+    config: TaskConfig | None = None  # the config of the task whose prompts the stage builds
+    task: Task | None = None  # the task that the stage runs
     fused: tuple[str, ...] = ()  # the earlier nodes whose work it does too
     split: SplitOptions | None = None  # if it turns each row into pieces, which go on as rows
-    gathers: bool = False  # the pieces into their rows again. Its `adds` then join the columns from before the split
+    gathers: bool = False  # it joins pieces into rows, and `adds` extend the columns from before the split
     output: Output | None = None
-    check: "Callable[[Plan], None] | None" = None  # refuses what shows only once every task has its prompts
+    check: "Callable[[Plan], None] | None" = None  # a check that needs the finished plan
     identity: Mapping[str, Any] = MappingProxyType({})  # whatever shapes the table, beyond the options
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # notes that say the result is probably wrong
@@ -55,7 +55,7 @@ class PlannedStage:
     upstream: "Upstream" = field(repr=False)
     plan: StagePlan
     schema: pa.Schema  # of the batches that leave it
-    samples: int  # that leave it for each input row, or for each piece
+    samples: int  # how many it yields for each input row, or for each piece
     reads: Sequence[str] | None = ()  # the cells that it reads, besides its task's. None is the whole row
     reads_position: bool = False  # what it adds may depend on `row_index`
     is_repeatable: bool = False  # an update can run it on stored answers, at little cost
@@ -83,7 +83,7 @@ class Upstream:
         return with_ancestors(self.inputs, _inputs_of)
 
     def sources(self) -> Iterator[PlannedStage]:
-        """The stages whose columns arrive. Those that worked on pieces which have since been gathered are not."""
+        """The stages whose columns arrive here. That excludes the stages between an earlier split and its gather."""
         return (stage for stage in self.stages() if stage.split in (None, self.split))
 
     def tasks(self) -> dict[str, Task]:
@@ -179,7 +179,10 @@ class Plan:
 
     @property
     def repeated(self) -> PlannedStage | None:
-        """The stage that an update runs on every row, so that its cells shape no answer. No other may depend on it."""
+        """The stage that an update runs again on every row, if any. The cells that it reads are not hashed.
+
+        It must come directly before the write stage, so that no other stage depends on it.
+        """
         last = next((stage.upstream.inputs for stage in self.stages.values() if stage.plan.output), ())
         return last[0] if len(last) == 1 and last[0].is_repeatable else None
 

@@ -31,14 +31,14 @@ class RowIdentity:
         # Which columns are read and added may depend on the dataset, and decides what every row's answer is.
         reading = [f"{field.name} {field.type}" for field in schema] if read is None else self._columns
         made_anew = [field.name for field in plan.repeated.plan.adds] if plan.repeated else []
-        self.answer_names = sorted(set(layout.answer_schema.names).difference(made_anew))  # that an update keeps
+        self.answer_names = sorted(set(layout.answer_schema.names).difference(made_anew))  # kept by an update
         kept_stages = (stage for stage in plan.stages.values() if stage is not plan.repeated)
         facts = [value for stage in kept_stages for key, value in stage.plan.identity.items() if key in UPDATABLE]
         self._seed = _hash([reading, self.answer_names, *facts])
 
     @cached_property
     def of_dataset(self) -> RowHashes:
-        """This reads the whole dataset, and refuses a key that is missing or repeated."""
+        """The hashes of the dataset's rows. It reads them all, and refuses a key that is missing or repeated."""
         dataset, key, end = self._plan.dataset, self._plan.dataset.key, 0
         content, keys = np.empty(dataset.rows, np.uint64), np.empty(dataset.rows if key else 0, np.uint64)
         for chunk in dataset.chunks():
@@ -51,7 +51,7 @@ class RowIdentity:
         return RowHashes(content, keys if key else None)
 
     def of_table(self, folder: ResultFolder, job: dict[str, Any], table: ResumeState) -> RowHashes:
-        """The hashes of a table that was stored without them, from its own copy of the cells if that is exact."""
+        """The row hashes of a table that was stored without them, computed from the table's own copy of the input."""
         layout, key = self._layout, self._plan.dataset.key if self._plan.noise_follows_rows else None
         spans = [span for span in table.spans if span.on_disk]
         if np.count_nonzero(table.is_resumed(np.arange(table.end))) > table.rows_in_parts:
@@ -72,7 +72,7 @@ class RowIdentity:
             rows = part[1].filter(part[1][sample_index].to_numpy() == 0)
             for at in range(0, len(rows), CHUNK_ROWS):
                 cells, start = rows.slice(at, CHUNK_ROWS).to_struct_array().combine_chunks(), span.first + at
-                # A failed row matches none, since the table does not say whether it was its reading that failed.
+                # A failed row matches no dataset row, since its error may have come from reading it.
                 chunk = Chunk(cells, [cause and "failed" for cause in cells.field(error).to_pylist()])
                 keys = key_hashes(chunk, key, start) if key else np.empty(0, np.uint64)
                 content[start : start + len(cells)] = self._hashes(chunk, start, keys, media)
@@ -133,7 +133,7 @@ _encode = json.JSONEncoder(default=_as_json, check_circular=False).encode
 
 
 def _hash(value: object) -> int:
-    """Tells apart what a template would: 1, 1.0, true and "1", and the order of an object's keys."""
+    """A hash that distinguishes whatever a template does: 1, 1.0, true and "1", and the order of keys."""
     if isinstance(value, str):
         return xxhash.xxh3_64_intdigest(value.encode(errors="surrogatepass"))
     try:

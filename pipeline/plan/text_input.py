@@ -18,7 +18,7 @@ from pipeline.prompts.texts.format import Purpose, chat_option
 def check_suits(purpose: Purpose, options: Options, checkpoint: Checkpoint) -> None:
     """Refuse a model that is made for something else, before its prompts are looked at."""
     if purpose.startswith("embed"):
-        # A decoder's hidden states have always been given, whatever its head.
+        # Any decoder can give its hidden states, as in the first release.
         suits = bool(options.embed.pooling) or not checkpoint.architecture.is_bidirectional or uses.embeds(checkpoint)
     elif purpose == "rerank":
         suits = uses.reranks(checkpoint)
@@ -27,8 +27,8 @@ def check_suits(purpose: Purpose, options: Options, checkpoint: Checkpoint) -> N
     if not suits:
         raise Refusal(f"{uses.made_for(checkpoint)}.")
     is_scored = purpose == "rerank" or (purpose == "classify" and checkpoint.labels)
-    if is_scored and (fault := uses.unrun_code(checkpoint)):
-        raise Refusal(f"{fault}. If that code is the same as transformers', remove auto_map from config.json.")
+    if is_scored and (problem := uses.unrun_code(checkpoint)):
+        raise Refusal(f"{problem}. If that code is the same as transformers', remove auto_map from config.json.")
 
 
 def modules_for(purpose: Purpose, checkpoint: Checkpoint, behaviour: Behaviour) -> SentenceModules | None:
@@ -51,7 +51,10 @@ def text_sources(
     layout: Layout | None,
     needs_chat: str | None,
 ) -> tuple[TextSource, ...]:
-    """Empty if the prompt is a language model's. `needs_chat` names a part of the job that only that can take."""
+    """The sources of the model's plain texts. There are none if the task builds an ordinary prompt.
+
+    `needs_chat` names a part of the job that plain text has no place for, if there is one.
+    """
     template = template_source(options.prompt)
     is_encoder, is_classifier = checkpoint.architecture.is_bidirectional, purpose == "classify" and checkpoint.labels
     if not (is_encoder or is_classifier or modules or purpose == "rerank"):

@@ -40,11 +40,11 @@ class FromCell(NamedTuple):
 class Prompts(ABC):
     """Makes one task's prompts from its rows."""
 
-    columns: list[str]  # that `build` reads
+    columns: list[str]  # the columns that `build` reads
     reads_whole_row = False  # so that the order of the columns counts too
-    settings_columns: Sequence[str] = ()  # that a row's own settings come from
+    settings_columns: Sequence[str] = ()  # the columns that a row's own settings come from
     source: str | None = None  # of the template, if there is one
-    column: str | None = None  # that holds the prompt, if there is no template
+    column: str | None = None  # the column that holds the prompt, if there is no template
     constants: Cells = MappingProxyType({})  # the variables besides cells that the templates use
 
     @abstractmethod

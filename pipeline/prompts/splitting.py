@@ -10,7 +10,7 @@ from pipeline.errors import RowError
 # Characters for each token of a piece. Some tokenizers give no token for a run of spaces, however long it is.
 FIRST_GUESS, MOST_CHARACTERS = 6, 48
 SURROUNDINGS = 128  # characters on each side of a place that may decide whether it is a boundary
-LEAST_SHARE = 0.25  # of its room that a piece fills, so that a short line does not make one
+LEAST_SHARE = 0.25  # the least share of its limit that a piece fills, so a short line is not a piece
 CLOSING = ".,;:!?)"
 _HEADING = re.compile(r"^#{1,6} .*\s+", re.MULTILINE)  # in Markdown. It stays with the text under it
 _WRAP = re.compile(r"(?<=[\w,])\r?\n(?=\w)")  # a line break inside a sentence, as in a PDF or an email
@@ -19,9 +19,9 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 
 
 class Splitter:
-    """The tokenizer says how far a piece may reach, and the library picks the best boundary before that.
+    """Splits a text. The tokenizer finds how far a piece may reach, and the library the best boundary before that.
 
-    Given a whole text and a tokenizer, the library takes quadratic time on a text without line breaks.
+    If it is given a whole text and a tokenizer, the library takes quadratic time on a text without line breaks.
     """
 
     def __init__(self, tokenizer: Tokenizer, overlap: int = 0) -> None:
@@ -74,7 +74,7 @@ class Splitter:
 
 
 def _from_the_last(items: list[int]) -> Iterator[int]:
-    """Backwards in growing steps, none of which is more than half of what is left."""
+    """Yield items from the end backwards, in growing steps. No step is more than half of what is left."""
     left, step = len(items), 1
     while left:
         yield items[left - 1]

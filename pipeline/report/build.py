@@ -28,7 +28,7 @@ class Report:
     jobs: list[JobSummary] = field(repr=False)
 
     def _repr_html_(self) -> str:
-        """A frame keeps the page's styles and the notebook's apart."""
+        """The page in an iframe, which keeps its styles apart from the notebook's."""
         return (
             f'<iframe sandbox srcdoc="{html.escape(self.page)}" style="width: 100%; height: 40rem; border: 0"></iframe>'
         )

@@ -51,7 +51,7 @@ def show_estimate(console: Console, estimate: Estimate) -> None:
 
 
 def _rounded(value: float) -> str:
-    """To two significant digits, which is as much as an estimate knows."""
+    """The value to two significant digits, which is all that an estimate is good for."""
     return f"{float(f'{value:.2g}'):,.15g}"
 
 

@@ -26,7 +26,7 @@ FIGURES: dict[str, Callable[[dict[str, Any]], str]] = {
 
 
 def overview(jobs: list[JobSummary]) -> tuple[list[str], list[list[str]]]:
-    """The terminal's table. The settings of several folders may be many and long, so they are left to the page."""
+    """The header and rows of the terminal's table. With several folders, the settings are shown only on the page."""
     settings = {} if jobs[0].source else differing_settings(jobs)
     has_scores = any("accuracy" in job.metrics or job.accuracy is not None for job in jobs)
     rows = []
@@ -80,7 +80,7 @@ def _prompts(jobs: list[JobSummary]) -> Iterator[tuple[str, Prompt]]:
 
 
 def _has_answers(job: JobSummary) -> bool:
-    """Embeddings and scores leave nothing to read, unless rows failed."""
+    """Whether the job has answers or errors to show. Embeddings and scores are not shown."""
     return bool(job.analysis and (job.analysis.reader.columns.answer or job.analysis.failed))
 
 

@@ -1,4 +1,4 @@
-"""Whether a job may go on from the one in its result folder, and the refusal if not."""
+"""Decides whether a job may resume or update the job in its result folder, and words the refusal if not."""
 
 from typing import Any
 

@@ -18,7 +18,7 @@ from pipeline.errors import BrokenRun, Refusal, first_line
 from pipeline.results import parts
 
 FORMAT_VERSION = 1
-SWEEP_VERSION = 2  # of a sweep.json whose jobs are not in the folders of their places
+SWEEP_VERSION = 2  # of a sweep.json in which job number n may not be in folder n
 FORMATS = ("parquet", "arrow")
 MEDIA_HASHES = "media.hashes"
 ROW_HASHES = "rows.hashes"
@@ -133,7 +133,7 @@ class ResultFolder:
 
     def damaged_part(self, number: int, format: str) -> BrokenRun:
         url = f"{self.url}/{file_name(f'data.{format}', number)}"
-        return BrokenRun(f"{url} is missing or has been changed. Run its job again to mend the table.")
+        return BrokenRun(f"{url} is missing or has been changed. Run its job again to repair the table.")
 
     def batches(self, format: str, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         for number in self.numbered(f"data.{format}"):

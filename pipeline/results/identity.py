@@ -18,7 +18,7 @@ OUTPUTS = Path("outputs")
 MAX_TOKENS = "sampling.max_tokens"
 DATASET = "dataset content"
 GOLD_READING = "evaluate.gold_as"
-# What may differ in an update. The reading is by default inferred from the rows, so it changes with them.
+# What may differ in an update. `evaluate.gold_as` is inferred from the rows by default, so it changes with them.
 UPDATABLE = frozenset({DATASET, GOLD_READING})
 
 

@@ -92,7 +92,7 @@ class JobRecord:
 
     @property
     def earlier(self) -> ResumeState | Update:
-        """Either says how many rows need not be computed, and how many of those have failed."""
+        """The earlier runs' work. Both kinds count the rows that need not be computed, and the failed ones."""
         return self.update or self.resume_state
 
     @property
@@ -146,7 +146,7 @@ class JobRecord:
                     self.folder.clear()
                     self._save()
                     self._write_hashes()
-                elif not self.update:  # which leaves the old table alone until it has all its answers
+                elif not self.update:  # an update leaves the old table alone until it has all its answers
                     self.folder.remove_own_lines()
                     self._save(rows_done=self.resume_state.rows_resumed)
                     self._remove_unusable_parts()
@@ -260,7 +260,7 @@ class JobRecord:
         fingerprint = self._identity.kept_by_updates().fingerprint
         store = AnswerStore(self.folder, self._layout, self._hasher.answer_names, fingerprint, self._ready_to_write)
         update = Update(table, old, self._hasher.of_dataset, store, self._options.retry_failed or "gave_up" in stored)
-        if self._limit == self._rows:  # a trial must not cost the whole job's answers
+        if self._limit == self._rows:  # a trial with dataset.limit must not drop the other rows' answers
             self._check_within_limit(max(table.end, store.end))
         return update
 

@@ -18,7 +18,7 @@ MAGIC = b"PREFOLDJ"
 VERSION = 1
 HEADER = struct.Struct("<8sIQQ")  # magic, version, the length of the body, its checksum
 SEGMENT_BYTES = 256 * 2**10
-# Before the name of each input column. A row's first sample has its cells, for those who read an unfinished job.
+# The prefix of input columns. A row's first sample has the input's cells, so that an unfinished job can be read.
 INPUT_PREFIX = "row."
 
 

@@ -57,7 +57,9 @@ def _parts(folder: ResultFolder, job: dict[str, Any]) -> Iterator[pa.Table]:
     format = table_format(job)
     sizes = folder.numbered(f"data.{format}")
     if job["status"] == "complete" and sum(sizes.values()) != job["data_bytes"]:
-        raise BrokenRun(f"A part of {folder.url} is missing or has been changed. Run its job again to mend the table.")
+        raise BrokenRun(
+            f"A part of {folder.url} is missing or has been changed. Run its job again to repair the table."
+        )
     for number in sizes:
         part = folder.read_part(number, format, None)
         if stored_job(folder).get("generation") != job.get("generation"):

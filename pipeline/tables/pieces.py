@@ -51,10 +51,10 @@ def nested(pieces: pa.Table, fields: Iterable[pa.Field], starts: Iterable[int]) 
 
 
 class PiecesLayout(ResultLayout):
-    """A result with a row for each piece. Only its parts have that form.
+    """The layout of a result with a row for each piece.
 
-    On the way there, in the journal and in an update's store, an input row is one row with its pieces in `NESTED`. So
-    nothing else has to count pieces.
+    Only the table's parts have that form. In the journal and in an update's store, an input row is still one row, with
+    its pieces in `NESTED`, so no other code has to count pieces.
     """
 
     def __init__(self, stage_schema: pa.Schema, options: OutputOptions, split_column: str) -> None:

@@ -57,7 +57,7 @@ class Regress(ClassifierTask):
 
 
 def _outputs_of(choices: Choices, labels: Labels, model: str) -> tuple[list[int], tuple[str, ...]]:
-    """Which of the head's outputs each choice is, and a note if that is not plain."""
+    """The index of each choice among the head's outputs, and a note if the labels have no names."""
     names, folded = labels.names, [name.casefold() for name in labels.names]
     if choices == names:
         note = f"{model} has no names for its labels. classify.choices gives them, in the order of its outputs."

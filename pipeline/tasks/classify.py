@@ -32,14 +32,16 @@ class Question(NamedTuple):
 
     choices: Choices
     replies: ChoiceTokens
-    lengths: tuple[int, ...]  # that the logprobs are divided by, if they are
+    lengths: tuple[int, ...]  # the divisors of the logprobs, with `classify.normalize`
 
 
 class Classify(Task):
     def __init__(self, config: TaskConfig) -> None:
         options = self._options = config.options.classify
         if options.method == "greedy" and options.normalize != "none":
-            raise Refusal("classify.normalize needs whole scores, which greedy lacks. Use classify.method=best.")
+            raise Refusal(
+                "classify.normalize needs whole labels' scores, which greedy lacks. Use classify.method=best."
+            )
         check_are_labels(config.choices, options.choices, config.columns)
         chat, notes = config.chat.for_labels(), list[str]()
         self._encoder = ChoiceEncoder(config.checkpoint, chat, options.end_of_turn)
@@ -118,12 +120,12 @@ class Classify(Task):
 
     def _check_fits(self, tokens: int) -> None:
         if tokens > (context := self.config.checkpoint.architecture.context_length):
-            mend = "prompt.overflow=truncate shortens the row's text"
+            advice = "prompt.overflow=truncate shortens the row's text"
             if self.config.options.prompt.overflow == "truncate":
-                mend = "shorten the choices"
+                advice = "shorten the choices"
             raise RowError(
                 f"the prompt and the longest choice have {tokens} tokens, and the model's context holds {context}; "
-                + mend
+                + advice
             )
 
 
@@ -140,7 +142,7 @@ def _check_differences(choices: Choices, replies: ChoiceTokens, options: Classif
 
 
 def _has_probability(config: TaskConfig, notes: list[str]) -> bool:
-    """False for a job that the first release could run, if the column would break it."""
+    """Whether to add `choice_probability`. It is left out if it would break a job that the first release could run."""
     options = config.options
     if options.classify != ClassifyOptions(options.classify.choices) or options.cascade != CascadeOptions():
         return True

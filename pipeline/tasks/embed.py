@@ -27,12 +27,12 @@ class Embed(PooledTask):
                 f"embed.{key} is for an embedding model that is given plain text. "
                 f"For this job on {checkpoint.name}, put the instruction in prompt.template."
             )
-        notes, self._fault = [], None
+        notes, self._problem = [], None
         if config.modules and (code := uses.unrun_code(checkpoint)):
             notes.append(f"{code}. These vectors may not be those that it was trained to give.")
-            self._fault = None if options.pooling else f"{code}. For hidden states without it, give embed.pooling"
-        if self._fault and config.input_kind == "rows":  # request lines may ask for no embedding
-            raise Refusal(f"{self._fault}.")
+            self._problem = None if options.pooling else f"{code}. For hidden states without it, give embed.pooling"
+        if self._problem and config.input_kind == "rows":  # request lines may ask for no embedding
+            raise Refusal(f"{self._problem}.")
         if config.modules and not config.text:
             notes.append(f"{checkpoint.name} was trained on plain text, and this job gives it a conversation.")
         is_as_released = checkpoint.has_sentence_modules and not config.dataset.behaviour.has(SENTENCE_MODULES)
@@ -57,8 +57,8 @@ class Embed(PooledTask):
         return self._head
 
     def pooling_requests(self, prompt: Prompt) -> Requests:
-        if self._fault:
-            raise RowError(self._fault)
+        if self._problem:
+            raise RowError(self._problem)
         return super().pooling_requests(prompt)
 
     def values(self, outputs: Vector) -> Sample:
@@ -66,7 +66,7 @@ class Embed(PooledTask):
 
 
 def _head(config: TaskConfig) -> Head:
-    """The checkpoint's own, with what the options change."""
+    """The checkpoint's pooling and layers, with the `embed` options applied."""
     options, architecture, modules = config.options.embed, config.checkpoint.architecture, config.modules
     usual = Head(("mean" if architecture.is_bidirectional else "last",), (), architecture.hidden_size)
     poolings, layers, size = (modules and modules.head) or usual

@@ -37,7 +37,7 @@ class AnswerPattern:
 
 
 def label(value: object) -> str | None:
-    """A value's form for comparing: without regard to case, surrounding space, or a number's commas and last zeros."""
+    """The value normalised for comparing: case, surrounding space, and a number's commas and trailing zeros go."""
     if is_null(value):
         return None
     if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""What the tasks share whose answer is a head's output for the pooled hidden states."""
+"""Base classes for the tasks that pool the hidden states and pass them through a head."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class ClassifierTask(PooledTask):
         return self.config.checkpoint.classifier_head
 
     def pooling_requests(self, prompt: Prompt) -> Requests:
-        """A head of transformers reads the last token that is not padding, and some models pad with their end token."""
+        """Pool the last token that is not padding, as transformers does. Some models pad with their end token."""
         checkpoint = self.config.checkpoint
         if not checkpoint.labels or self.head.poolings != ("last",):
             return super().pooling_requests(prompt)

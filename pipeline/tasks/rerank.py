@@ -37,7 +37,7 @@ class CrossEncode(ClassifierTask):
         return (self.config.modules and self.config.modules.head) or super().head
 
     def values(self, outputs: Vector) -> Sample:
-        """Of two outputs, the second is for a relevant document, and their difference is its log-odds."""
+        """The relevance. Of two outputs the second means relevant, so their difference is the log-odds."""
         return {RELEVANCE.name: float(outputs[0] if len(outputs) == 1 else outputs[1] - outputs[0])}
 
 

@@ -20,7 +20,7 @@ READINGS = {
 
 
 def right_choice(gold: object, choices: Choices, reading: str) -> str | None:
-    """None if it is none of the choices."""
+    """The choice that a gold answer names under this value of `evaluate.gold_as`, or None if it names none."""
     if (wanted := label(gold)) is None:
         return None
     if reading in ("index", "number"):
@@ -34,12 +34,15 @@ def right_choice(gold: object, choices: Choices, reading: str) -> str | None:
 
 
 def is_right_choice(answer: object, right: str | None, gold: object, failed: bool) -> bool | None:
-    """As `is_correct`, but to the letter, since two of a row's choices may be as close as 1.0 and 1.00."""
+    """Like `is_correct`, but the text must be equal, since two choices may be as close as 1.0 and 1.00."""
     return False if failed else None if label(gold) is None else right is not None and answer == right
 
 
 def infer_reading(rows: Iterable[tuple[object, Choices]], column: str) -> tuple[str, str | None]:
-    """The reading that fits the most rows, and a note on it. One row cannot tell, since its choices may be numbers."""
+    """The value of `evaluate.gold_as` that fits the most rows, and a note on it.
+
+    One row is not enough to tell, since its choices may themselves be numbers.
+    """
     fits, disagreements = Counter[str](), dict[tuple[str, str], object]()
     for gold, choices in rows:
         meant = {reading: choice for reading in READINGS if (choice := right_choice(gold, choices, reading))}

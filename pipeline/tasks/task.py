@@ -46,7 +46,7 @@ class TaskConfig:
     options: Options
     dataset: Dataset
     input_kind: InputKind
-    columns: tuple[str, ...]  # that a template may use: the dataset's, and those of earlier nodes
+    columns: tuple[str, ...]  # what a template may use: the dataset's columns, and those of earlier nodes
     model_key: Hashable  # in the run's pool of models
     checkpoint: Checkpoint
     chat: Chat
@@ -86,7 +86,10 @@ class TaskConfig:
         return read_cell(row.get(self.choices_column), self.choices_column) if self.choices_column else self.choices
 
     def is_name_free(self, field: pa.Field, notes: list[str]) -> bool:
-        """False, with a note, if the input has this new column. A job with new chat options is refused later."""
+        """Whether to add a column that the first release lacked. If the input has its name, it is left out with a note.
+
+        A job with newer chat options always adds the column, and a clash is then refused.
+        """
         prompt, output = self.options.prompt, self.options.output
         name = (output.prefix or "") + self.column(field.name)
         kept = self.dataset.schema.names if output.keep is None else output.keep

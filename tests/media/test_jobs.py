@@ -241,7 +241,7 @@ def test_long_sound_is_several_items_and_too_little_is_an_error(look, run, multi
         ("janus", {"image": "a.png", "text": "?"}, ["media.split_images=true"], "split_images does not apply"),
         ("janus", {"image": "a.png", "text": "?"}, ["media.language=de"], "language does not apply"),
         ("whisper", {"audio": "a.wav"}, ["media.max_frames=2"], "max_frames does not apply"),
-        ("whisper", {"text": "?"}, [], "needs sound"),
+        ("whisper", {"text": "?"}, [], "needs audio"),
         ("whisper", {"audio": "a.wav"}, ["prompt.template=Hi"], "only transcribes"),
         ("whisper", {"audio": "a.wav"}, ["media.language=Germn"], "Did you mean 'german'"),
         ("whisper", {"audio": "a.wav"}, ["cache.page_size=5"], "must divide"),

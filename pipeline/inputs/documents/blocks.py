@@ -18,7 +18,7 @@ class Block(NamedTuple):
 
 
 def joined(blocks: Iterable[Block]) -> str:
-    """The blocks with a blank line between them, but for the items of a list."""
+    """The blocks as one text, with a blank line between any two that are not both items of a list."""
     pieces: list[str] = []
     follows_item = False
     for block in blocks:

@@ -56,7 +56,7 @@ def pdf_text(data: bytes) -> tuple[str, list[int]]:
         raise RowError("it is damaged, or is no PDF") from None
     if not has_text:
         raise RowError(f"it has no text layer, or only a few words over a picture. {WAY_OUT}")
-    return _mend_words("\n\n".join(filter(None, pages))), unread
+    return _rejoin_words("\n\n".join(filter(None, pages))), unread
 
 
 def _page_text(document: Any, index: int) -> tuple[str, bool]:
@@ -126,7 +126,7 @@ def _paragraphs(lines: list[_Line]) -> str:
     return "".join(pieces)
 
 
-def _mend_words(text: str) -> str:
+def _rejoin_words(text: str) -> str:
     """Join each word that is split over two lines. The document's other words tell whether its hyphen belongs to it."""
     if BROKEN_WORD not in text:
         return text
@@ -134,16 +134,16 @@ def _mend_words(text: str) -> str:
     # Browsers and word processors mostly split a word only at a hyphen of its own.
     splits_syllables = any((start + end).lower() in words for start, end in _HALVES.findall(text))
 
-    def mended(halves: re.Match[str]) -> str:
+    def rejoined(halves: re.Match[str]) -> str:
         start, end = halves.groups()
         is_syllable = splits_syllables and end.isalpha() and end.islower() and end not in words
         return start + ("" if is_syllable or (start + end).lower() in words else "-") + end
 
-    return _HALVES.sub(mended, text).replace(BROKEN_WORD, "-")
+    return _HALVES.sub(rejoined, text).replace(BROKEN_WORD, "-")
 
 
 def _is_scan(page: Any) -> bool:
-    """Whether pictures cover most of the page."""
+    """Whether images cover most of the page."""
     boxes = (picture.get_bounds() for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     return bool(
         2 * sum((right - left) * (top - bottom) for left, bottom, right, top in boxes) > math.prod(page.get_size())

@@ -28,7 +28,7 @@ def plain_text(data: bytes, encoding: str | None) -> str:
 
 
 def _is_surely_utf_8(data: bytes) -> bool:
-    """A folder's files come from many places, and a saved page often keeps the declaration of its former encoding."""
+    """Whether it is valid UTF-8 and not all ASCII. That overrides a declared encoding, which is often out of date."""
     with suppress(UnicodeError):
         return b"\0" not in data and not data.decode().isascii()
     return False

@@ -51,7 +51,7 @@ def web_page_text(data: bytes, encoding: str | None) -> str:
 
 
 def _check_depth(source: str) -> None:
-    """The time to parse a page grows with the square of its depth."""
+    """Fail a page that is nested too deeply, since the time to parse it grows with the square of its depth."""
     unclosed, depth = Counter[str](), 0
     for tag in _TAG.finditer(source):
         if (name := tag[2].lower()) not in NEED_NO_END and (unclosed[name] or not tag[1]):
@@ -91,7 +91,7 @@ class _Flow:
                 pending += reversed(_children(node))
 
     def _takes(self, node: LexborNode) -> bool:
-        """Write the node, unless it is only the sum of its children."""
+        """Write the node if it needs special handling. Returns False if its children are simply written in turn."""
         match tag := node.tag:
             case "-text":
                 keeps_lines = node.parent and _KEEPS_LINES.search(node.parent.attributes.get("style") or "")

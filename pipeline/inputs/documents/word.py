@@ -165,7 +165,7 @@ def _within(parent: Element, *names: str) -> Iterator[Element]:
 
 
 def _shown_children(element: Element) -> list[Element]:
-    """A drawing is stored in several forms, of which the last is the plainest."""
+    """The element's children. Of a drawing's alternative forms, only the last and plainest is taken."""
     found = list(element.iterchildren("{*}*"))
     return found[-1:] if _name(element) == "AlternateContent" else found
 

@@ -1,4 +1,4 @@
-"""The XML parts of a docx file. Pictures are never opened, so a damaged or missing one costs no text."""
+"""The XML parts of a docx file. Images are never opened, so a damaged or missing one costs no text."""
 
 import io
 import posixpath
@@ -36,7 +36,7 @@ class Package:
             return etree.parse(stream, etree.XMLParser(resolve_entities=False)).getroot()
 
     def links(self, part: str = "") -> list[Link]:
-        """Those of a part, or of the package itself."""
+        """The relationships of a part, or of the package itself."""
         folder, name = posixpath.split(part)
         if (listing := _normal(f"{folder}/_rels/{name}.rels")) not in self._members:
             return []

@@ -1,4 +1,4 @@
-"""What a Word file's styles make of a paragraph: a heading, or an item whose number Word works out as it shows it."""
+"""Reads a Word file's styles, to tell which paragraphs are headings and to number the items of lists."""
 
 import re
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class Styles:
         self._begun: set[tuple[str, int]] = set()  # lists and levels
 
     def heading_level(self, paragraph: Element) -> int:
-        """From 1, or 0 for other paragraphs."""
+        """The paragraph's heading level, from 1. It is 0 if the paragraph is not a heading."""
         for source in self._inheritance(paragraph):
             if named := re.fullmatch("title|heading ([1-9])", attribute(find(source, "name")).lower()):
                 return int(named[1] or 1)
@@ -74,7 +74,7 @@ class Styles:
         return _label(levels, counts, depth), depth
 
     def _scheme_id(self, list_id: str) -> str:
-        """A scheme may only name the style of a list, whose own scheme then has the levels."""
+        """The id of a list's numbering scheme. One scheme may just link to another, through a list style."""
         scheme_id = attribute(find(self._lists[list_id], "abstractNumId"))
         style = self._styles.get(attribute(find(self._schemes.get(scheme_id), "numStyleLink")))
         linked = self._lists.get(attribute(find(style, "pPr/numPr/numId")))

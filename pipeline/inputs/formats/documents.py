@@ -116,7 +116,7 @@ class DocumentReader(Reader):
         return text
 
     def _parse(self, file: DataFile, data: bytes, kind: str | None) -> str:
-        """Each parser is imported here, so that other jobs do not wait for it."""
+        """The document's text. Each parser is imported here, so that other jobs do not wait for it."""
         if kind == "HTML":
             from pipeline.inputs.documents.web_page import web_page_text
 
@@ -140,7 +140,7 @@ class DocumentReader(Reader):
 
 
 def _digest(file: DataFile) -> int:
-    """A hash of the file's bytes, or 0 if its row will fail for want of them."""
+    """A hash of the file's bytes, or 0 if its row will fail because they cannot be read."""
     digest = xxhash.xxh3_64()
     try:
         for block in _blocks(file):
@@ -151,7 +151,7 @@ def _digest(file: DataFile) -> int:
 
 
 def _blocks(file: DataFile) -> Iterator[bytes]:
-    """The file's bytes. A fault of the file fails its row, but one of the store or the network ends the job."""
+    """The file's bytes. An unreadable file fails its row, but an error of the store or network ends the job."""
     try:
         info = file.filesystem.info(file.path)
         if info["type"] != "file":  # a pipe might never end

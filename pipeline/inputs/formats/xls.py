@@ -22,7 +22,7 @@ class XlsReader(WorkbookReader):
 
 
 def _check_chains(data: bytes) -> None:
-    """A small workbook lies in a chain of short sectors. xlrd would follow one that loops until memory ran out."""
+    """Refuse a chain of short sectors that loops, which xlrd would follow until memory ran out."""
     from xlrd.compdoc import CompDoc
 
     if data.startswith(OLE):  # the oldest files have no sectors

@@ -180,7 +180,7 @@ class Chat:
         return PromptEncoder(self._checkpoint, True, 0)
 
     def _with_known_role(self, message: Message) -> Message:
-        """A template may silently drop a message whose role it does not know, so that is a `RowError`."""
+        """The message with a role that the template knows. Raises `RowError`, since the template would drop it."""
         if self.template.renders_role(role := message["role"]):
             return message
         if role == "developer":

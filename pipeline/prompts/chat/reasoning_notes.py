@@ -32,13 +32,13 @@ def reasoning_warnings(chat: Chat) -> list[str]:
         return []
     if thinking and (chat.scores_labels or chat.has_prefill):
         return [
-            "Thinking is on, but the model has no room for a thought before a label or a prefill. "
+            "Thinking is on, but the model cannot reason before a label or a prefill. "
             "To have it think and then choose, use sampling.regex."
         ]
     if thinking and not _has_thinking_mode(chat):
         return ["Thinking is on, but this model has no thinking mode."]
     if not template.reasoning_format and template.renders_reasoning:
-        return ["This model's way of marking a thought is not known. Set prompt.thinking=false for answers alone."]
+        return ["This model's way of marking its reasoning is not known. Set prompt.thinking=false for answers alone."]
     return []
 
 

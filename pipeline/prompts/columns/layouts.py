@@ -93,7 +93,7 @@ def find_layout(
 
 
 def cell_text(cell: object, column: str | None, option: str = "prompt.template") -> str:
-    """`option` is the one that could give a template for a cell that is not text."""
+    """The cell as text. If it is not text, the error suggests a template in `option`."""
     if is_null(cell):
         raise RowError(f"{column!r} is null")
     if isinstance(cell, list | dict | bytes):

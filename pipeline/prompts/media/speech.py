@@ -15,7 +15,7 @@ class SpeechPrompts(Prompts):
         if options != PromptOptions():
             raise Refusal("This model only transcribes, and takes no prompt options. See media.language.")
         if not columns.needs:
-            raise Refusal("This model needs sound: a column named audio or video, dataset.media, or a folder of files.")
+            raise Refusal("This model needs audio: a column named audio or video, dataset.media, or a folder of files.")
         self.columns = columns.needs
         self._family, self._columns, self._loader = family, columns, loader
 

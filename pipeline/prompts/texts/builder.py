@@ -20,7 +20,7 @@ from pipeline.prompts.tokenizing.special_tokens import SpecialTokens
 from pipeline.prompts.truncation import Edit
 
 CHARACTERS_AT_ONCE = 2**18  # the tokenizer takes about a hundred bytes for each token of a batch
-MIN_CHARACTERS = 2**14  # that are read of a text, however few tokens are kept
+MIN_CHARACTERS = 2**14  # at least this much of a text is read, however few tokens are kept
 
 
 class _Texts(NamedTuple):
@@ -105,7 +105,7 @@ class TextPrompts(Prompts):
         return [format.chat(texts)] if format.chat else [format.prefix + texts[0], *texts[1:]]
 
     def _length(self, texts: list[list[int]]) -> int:
-        """Of the whole prompt. A chat template has written its special tokens itself."""
+        """The length of the whole prompt. A chat template has already written its own special tokens."""
         return sum(map(len, texts)) + (0 if self._format.chat else self._frame.num_tokens)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:

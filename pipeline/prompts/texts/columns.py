@@ -12,7 +12,7 @@ DOCUMENT_NAMES = ("document", "passage", "text", "context", "content")
 
 
 class TextSource(NamedTuple):
-    option: str  # that gives it, for messages
+    option: str  # the option that gives it, for messages
     text: str  # a column's name, or a template
     is_template: bool = False
 

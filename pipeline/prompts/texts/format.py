@@ -60,7 +60,7 @@ def text_format(
     sources: tuple[TextSource, ...],
     has_lines: bool,
 ) -> TextFormat:
-    """A job that `has_lines` of requests cuts no text unless told to, since a response could not say so."""
+    """The task's text format. Request lines are not truncated by default, since a response could not report it."""
     role = "document" if purpose == "embed documents" else None
     if purpose.startswith("embed"):
         role, own, option = options.embed.prompt_name or role, options.embed.prompt, "embed.prompt"

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Frame:
-    """Learnt from one example. The tokenizer's own truncation would not say which rows it had cut."""
+    """The special tokens' layout, learnt from one example. The tokenizer's own truncation would not report a cut."""
 
     def __init__(self, tokenizer: Any, num_texts: int) -> None:
         example = tokenizer.backend_tokenizer.encode(*["a"] * num_texts)
@@ -31,7 +31,7 @@ class Frame:
 
 
 def longest_first(lengths: Sequence[int], room: int) -> list[int]:
-    """How many tokens of each text to keep. The shorter of a pair gives way only once it is over half of the room."""
+    """How many tokens of each text to keep. The shorter of a pair is cut only if it is over half of the room."""
     if len(lengths) == 1:
         return [min(lengths[0], room)]
     shorter = min(*lengths, room // 2)

@@ -143,15 +143,15 @@ class Analysis:
 
     def _keep_examples(self, batch: pa.RecordBatch, samples: list[Sample]) -> None:
         inputs, placed = self.reader.columns.inputs, list(enumerate(samples))
-        sound = [(place, sample) for place, sample in placed if not sample.error]
-        self.first.add(batch, inputs, sound if self.first.has_room else ())
+        answered = [(place, sample) for place, sample in placed if not sample.error]
+        self.first.add(batch, inputs, answered if self.first.has_room else ())
         self.failures.add(batch, inputs, ((place, sample) for place, sample in placed if sample.error))
-        self.wrong.add(batch, inputs, ((place, sample) for place, sample in sound if sample.correct is False))
-        self.least_certain.add(batch, inputs, ((place, sample) for place, sample in sound if has_confidence(sample)))
+        self.wrong.add(batch, inputs, ((place, sample) for place, sample in answered if sample.correct is False))
+        self.least_certain.add(batch, inputs, ((place, sample) for place, sample in answered if has_confidence(sample)))
 
 
 def _as_judged(given: str, right: str, is_correct: bool) -> str:
-    """The stored verdict stands, since an earlier release matched answers by stricter rules."""
+    """The key to count an answer under. The stored `correct` wins, since an earlier release matched more strictly."""
     if is_correct:
         return right
     return f"{given} " if given == right != NO_ANSWER else given  # no label ends in a space

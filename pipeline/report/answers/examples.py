@@ -51,6 +51,6 @@ def shortened(cell: Any, limit: int = SHOWN_CHARACTERS) -> str:
     if isinstance(cell, list) and cell and isinstance(cell[-1], dict) and "content" in cell[-1]:
         cell = cell[-1]["content"]  # a conversation's last message
     if isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes):
-        cell = cell.get("path") or cell["bytes"]  # a picture or a recording
+        cell = cell.get("path") or cell["bytes"]  # an image or a recording
     text = f"({len(cell):,} bytes)" if isinstance(cell, bytes) else as_text(cell)
     return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"

@@ -29,7 +29,7 @@ class Columns(NamedTuple):
     is_json: bool
     gold: str | None
     confidence: str | None
-    inputs: list[str]  # that the prompts read
+    inputs: list[str]  # the input columns that the prompts read
     steps: list[str]  # the choices of other model steps, and the place of a choice in its row's own list
     finish_reasons: list[str]
 
@@ -71,7 +71,7 @@ class AnswerReader:
 
     @property
     def has_choices_by_row(self) -> bool:
-        """Then the answers are no labels, and the baseline is the commonest position or letter."""
+        """Whether each row has its own choices. The baseline is then the commonest position or letter."""
         return f"{self.columns.answer}_index" in self.columns.steps
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -83,13 +83,13 @@ class AnswerReader:
             return
         format = table_format(self._job)
         if sum(self._folder.numbered(f"data.{format}").values()) != self._job["data_bytes"]:
-            raise BrokenRun("A part of its table is missing or has been changed. Run the job again to mend it.")
+            raise BrokenRun("A part of its table is missing or has been changed. Run the job again to repair it.")
         try:
             if first := next(self._folder.batches(format), None):
                 self.columns = self._find_columns(first.schema)
                 yield from self._folder.batches(format, self._needed(first.schema))
         except pa.ArrowException as error:
-            raise BrokenRun(f"Its table is damaged ({first_line(error)}). Run the job again to mend it.") from None
+            raise BrokenRun(f"Its table is damaged ({first_line(error)}). Run the job again to repair it.") from None
 
     def samples(self, batch: pa.RecordBatch) -> list[Sample]:
         columns, nulls = self.columns, [None] * len(batch)
@@ -152,7 +152,7 @@ class AnswerReader:
         )
 
     def _last_answer(self, added: list[str]) -> str:
-        """For the first release, whose job.json does not say. Columns are added in the order of their stages."""
+        """The answer's column, for a job.json of the first release, which does not name it."""
         nodes = self._job["config"]["dag"]
         own_column = {name for name, node in nodes.items() if node["_target_"].endswith((".Vote", ".Coalesce"))}
         for name in (name.removeprefix(self.prefix) for name in reversed(added)):

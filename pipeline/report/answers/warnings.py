@@ -54,7 +54,7 @@ def warnings_about(analysis: Analysis) -> Iterator[str]:
 
 
 def warn_of_one_label(folder: ResultFolder) -> None:
-    """For the end of a job that picks labels or has right answers."""
+    """Warn at the end of a job if nearly every row got the same label."""
     job = stored_job(folder)
     has_labels = job["config"]["evaluate"]["gold"] or any(key.startswith("classify.choices") for key in job["identity"])
     if has_labels and job["rows_total"] >= MIN_ROWS and (warning := _one_label(folder, job)):
@@ -63,7 +63,7 @@ def warn_of_one_label(folder: ResultFolder) -> None:
 
 
 def _one_label(folder: ResultFolder, job: dict[str, Any]) -> str | None:
-    """It reads no further once the answers are too varied for a warning."""
+    """The warning, if one is due. It stops reading once the answers are too varied for one."""
     reader, given, gold = AnswerReader(folder, job), Tally(), Tally()
     rows = samples = 0
     for batch in reader.batches():
@@ -80,7 +80,7 @@ def _one_label(folder: ResultFolder, job: dict[str, Any]) -> str | None:
 
 
 def _one_answer(given: Tally, gold: Tally, unit: str) -> str | None:
-    """A warning if one answer takes nearly all. Where the right answers are known, it may be that one should."""
+    """A warning if nearly all rows got one answer, unless the gold answers show that they should."""
     if given.total < MIN_ROWS:
         return None
     key, count = given.counts.most_common(1)[0]

@@ -17,7 +17,7 @@ from pipeline.results.rows_so_far import rows_so_far, stored_job
 Writer = Callable[[IO[bytes], list[str], Iterable[pa.RecordBatch]], None]
 WRITERS = {".csv": "text:write_csv", ".jsonl": "text:write_json_lines", ".xlsx": "excel:write_excel"}
 EXCEL_ROWS = 2**20 - 1  # below the header
-BATCH_ROWS = 256  # that are Python values at once
+BATCH_ROWS = 256  # converted to Python values at a time
 
 
 class ExportFile:
@@ -61,7 +61,7 @@ class ExportFile:
         return count
 
     def _may_be_dataset(self, path: str, folders: list[tuple[int, str]]) -> bool:
-        """The job may have named its dataset from another working directory, and records its folder only at the end."""
+        """Whether this file may be the job's dataset, whose path may be relative to another working directory."""
         local = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
         found = {local, *(f"{folder}/{PurePosixPath(path).name}" for _, folder in folders)}
         return path == self.url or not found.isdisjoint({self.path, os.path.realpath(self.path)})

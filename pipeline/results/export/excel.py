@@ -1,4 +1,4 @@
-"""Exports as an Excel workbook. Text stays text, and so becomes whatever Excel would round or misread."""
+"""Exports as an Excel workbook. Text stays text, and any value that Excel would round or misread becomes text."""
 
 import math
 import re
@@ -22,12 +22,12 @@ MEASURED_ROWS, MAX_WIDTH = 100, 60  # a column is as wide as its first cells, in
 FIRST_YEAR = 1901  # Excel has no dates before 1900, and miscounts that year's days
 # What XML cannot hold, and the start of any text that would be read as the escape of such a character.
 TO_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
-MEND = "Export to .jsonl or .csv, or leave columns out with output.keep."
+ADVICE = "Export to .jsonl or .csv, or leave columns out with output.keep."
 
 
 def write_excel(stream: IO[bytes], names: list[str], batches: Iterable[pa.RecordBatch]) -> None:
     if len(names) > MAX_COLUMNS:
-        raise Refusal(f"An Excel sheet holds {MAX_COLUMNS:,} columns, and there are {len(names):,}. {MEND}")
+        raise Refusal(f"An Excel sheet holds {MAX_COLUMNS:,} columns, and there are {len(names):,}. {ADVICE}")
     book = Workbook(write_only=True)
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
@@ -43,7 +43,7 @@ def write_excel(stream: IO[bytes], names: list[str], batches: Iterable[pa.Record
         text = TO_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(value))
         if (length := len(text.encode("utf-16-le")) // 2) > MAX_CHARACTERS:
             raise Refusal(
-                f"An Excel cell holds {MAX_CHARACTERS:,} characters, and one of {name!r} has {length:,}. {MEND}"
+                f"An Excel cell holds {MAX_CHARACTERS:,} characters, and one of {name!r} has {length:,}. {ADVICE}"
             )
         written = WriteOnlyCell(sheet, text)
         written.data_type, written.number_format = "s", "@"  # not a formula or an error, even once it is edited

@@ -44,8 +44,10 @@ def write_csv(stream: IO[bytes], names: list[str], batches: Iterable[pa.RecordBa
         writer.writerows(map(cell, names, row) for row in rows_of(batch))
     text.detach()
 
-    warn, mend = logging.getLogger("prefold").warning, "An .xlsx or .jsonl export keeps them as they are."
+    warn, advice = logging.getLogger("prefold").warning, "An .xlsx or .jsonl export keeps them as they are."
     if guarded:
-        warn(f"Note: cells of {', '.join(guarded)} would be formulas, so an apostrophe is put before them. {mend}")
+        warn(f"Note: cells of {', '.join(guarded)} would be formulas, so an apostrophe is put before them. {advice}")
     if at_risk:
-        warn(f"Note: {', '.join(at_risk)} has cells such as 007, whose digits Excel drops when it opens a CSV. {mend}")
+        warn(
+            f"Note: {', '.join(at_risk)} has cells such as 007, whose digits Excel drops when it opens a CSV. {advice}"
+        )

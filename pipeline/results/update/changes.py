@@ -23,7 +23,7 @@ class Changes(NamedTuple):
 
 
 def count_changes(old: RowHashes, new: RowHashes, is_known: NDArray[np.bool_], kept: int) -> Changes:
-    """`old` has the rows that the table has finished. A row of `new` `is_known` if it is kept or retried."""
+    """Compare the old table's finished rows with the new ones. `is_known` marks those that are kept or retried."""
     if old.keys is not None and new.keys is not None and (stays := is_in(old.keys, new.keys)).any():
         changed, removed = int(is_in(new.keys[~is_known], old.keys).sum()), int((~stays).sum())
     else:
@@ -33,7 +33,10 @@ def count_changes(old: RowHashes, new: RowHashes, is_known: NDArray[np.bool_], k
 
 
 def _by_place(old: Hashes, new: Hashes, is_known: NDArray[np.bool_]) -> tuple[int, int]:
-    """Without keys, a row has changed if it stands where one has gone: after the same unchanged row, as in a diff."""
+    """Count the changed and the removed rows without keys, as a diff would.
+
+    A new row counts as changed if a removed row came after the same unchanged row.
+    """
     old, new = _made_distinct(old), _made_distinct(new)
     is_gone = ~is_in(old, new)
     gaps = _neighbours(old, ~is_gone, is_gone), _neighbours(new, is_in(new, old), ~is_known)

@@ -32,7 +32,7 @@ class Update:
         answered = np.union1d(*(index.hashes[~index.failed] for index in indexes))
         del indexes
         gone = int(np.count_nonzero(~is_in(answered, new.content)))
-        # If most answers lose their rows, the dataset may be the wrong one, so the store outlives the update.
+        # If most answered rows are gone, this may be the wrong dataset, so the store is kept after the update.
         self.spare_rows = gone if 2 * gone > len(answered) else 0
         del answered
         self.is_missing = ~(has_succeeded if retry else is_known)  # for each row: it must go through the DAG

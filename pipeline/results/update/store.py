@@ -1,4 +1,4 @@
-"""The answers that an update has at hand, by the hash of their rows. They stay valid however the dataset changes."""
+"""An update's store of answers, keyed by the hash of their rows, so they stay valid however the dataset changes."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Index(NamedTuple):
 
 
 class AnswerStore:
-    """A journal of its own, which only grows. A frame holds whole rows, each with its samples in order."""
+    """An append-only journal. A frame holds whole rows, each with its samples in order."""
 
     def __init__(
         self, folder: ResultFolder, layout: ResultLayout, needed: list[str], fingerprint: str, check: Callable[[], None]
@@ -69,7 +69,7 @@ class AnswerStore:
         return Index.of(*map(np.concatenate, zip(*found, strict=True)))
 
     def add(self, answers: pa.Table, hashes: Hashes, frame_bytes: int) -> None:
-        """`hashes` has one for each sample."""
+        """Append answers to the store. `hashes` has the row's hash for each sample."""
         for frame in _whole_rows(answers.append_column(HASH, pa.array(hashes)), frame_bytes):
             self._check()
             self._journal.append(frame)
@@ -95,7 +95,7 @@ class AnswerStore:
         return table.drop_columns(HASH).take(samples)
 
     def _is_usable(self, frame: pa.Table) -> bool:
-        """An update copies the old answers in its own columns, and its dataset may have given it fewer."""
+        """Whether a frame has the needed columns. An earlier update's dataset may have given it fewer."""
         return self._needed.issubset(frame.column_names)
 
 

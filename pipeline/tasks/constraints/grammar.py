@@ -114,7 +114,7 @@ class Compiler:
     def _start(self, lark: str) -> tuple[LLMatcher, str | None]:
         """A matcher at the start of the grammar, and why it cannot be used, if it cannot."""
         start = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        trial = start.deep_copy()  # some faults show only at the first tokens
+        trial = start.deep_copy()  # some errors show only at the first tokens
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_bitmask()
         # A oneOf is generated as an anyOf, and the validator sees to it that only one branch fits.

@@ -45,7 +45,7 @@ class GrammarCache:
             raise RowError(f"the model called {name!r:.80}, which is not a tool.{hint}".rstrip("."))
         try:
             grammar = self._of_tool(name, tools)
-        except RowError as error:  # the fault is not the model's
+        except RowError as error:  # the tool's schema is invalid, and not the model's call
             self._warn(f"{error}. Its calls are not checked.")
             return
         try:

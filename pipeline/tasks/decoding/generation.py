@@ -65,13 +65,13 @@ class Generation:
         budget = sampling.max_reasoning_tokens
         if budget is not None and not self._outputs.reasoning_format:
             raise Refusal(
-                "sampling.max_reasoning_tokens is set, and no thought is looked for in this model's answers. "
+                "sampling.max_reasoning_tokens is set, but the job does not look for reasoning in the answers. "
                 "Leave it out, or if the model thinks in <think> tags, set sampling.reasoning=true."
             )
         if budget is not None and budget >= sampling.max_tokens and not sampling.max_tokens_column:
             raise Refusal(
                 f"sampling.max_reasoning_tokens leaves no room for an answer, since sampling.max_tokens is "
-                f"{sampling.max_tokens} and counts the thought too. Raise that."
+                f"{sampling.max_tokens} and includes the reasoning. Raise sampling.max_tokens."
             )
         self._row_sampling = RowSampling(sampling, columns)
         self._processors = tuple(map(ProcessorFactory, sampling.processors or ()))

@@ -229,7 +229,7 @@ def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
     result = run([{"text": "a"}], "prompt.thinking=true")
     assert "no thinking mode" in caplog.text and "no thinking mode" in Path(result.path, "prefold.log").read_text()
     run([{"text": "a"}], f"model={templated('qwen3').name}", "prompt.thinking=true", "prompt.prefill=So")
-    assert "no room for a thought" in caplog.text
+    assert "cannot reason before a label" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def test_thinking_that_cannot_happen_gets_a_note(run, templated, caplog):
         (['prompt.tools=[{"name": "clock"}]', "prompt.tool_choice=clok"], "Did you mean 'clock'"),
         (['prompt.tools=[{"name": "clock"}]', "sampling.regex=a"], "cannot be combined with tools"),
         (["sampling.max_reasoning_tokens=4"], "leaves no room for an answer"),
-        (["sampling.max_reasoning_tokens=1", "sampling.reasoning=false"], "no thought is looked for"),
+        (["sampling.max_reasoning_tokens=1", "sampling.reasoning=false"], "does not look for reasoning"),
         (["sampling.json_whitespace=compact"], "needs sampling.json_schema"),
     ],
 )
