@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -83,6 +84,20 @@ def test_the_command_that_resumes_can_be_pasted(monkeypatch, capsys):
     command = capsys.readouterr().err.partition("This resumes:\n")[2]
     assert words_in_bash(command)[3:] == arguments
     assert not set(command) & CONTROLS
+
+
+@pytest.mark.parametrize(
+    ("argument", "writes"), [("estimate=True", False), ("dry_run=true", False), ("dag=score", True)]
+)
+def test_an_interrupted_job_offers_to_resume_only_if_it_writes(monkeypatch, capsys, argument, writes):
+    def interrupt(*_):
+        raise Interrupted(2)
+
+    monkeypatch.setattr("pipeline.app.runner.run_job", interrupt)
+    for name in ("signal.signal", "gc", "sys.setswitchinterval"):
+        monkeypatch.setattr(f"pipeline.app.cli.{name}", Mock())
+    assert cli.main([argument, "hardware=cpu"]) == 130
+    assert ("This resumes" if writes else "Nothing was written") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["my sweep", "$(a); it's", f"a{ESCAPES}"])
