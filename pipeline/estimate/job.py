@@ -14,6 +14,7 @@ from rich.console import Console
 
 from pipeline.core.options import CacheOptions, Options
 from pipeline.dag.stage import Operator
+from pipeline.engine.speculative.setup import find_head
 from pipeline.errors import Refusal
 from pipeline.estimate.excerpt import Excerpt, read_excerpt
 from pipeline.estimate.forecast import Forecast, forecast
@@ -144,6 +145,8 @@ def _device_bytes(model: PooledModel) -> int:
         bool(engine.embedder),
         model.options.hardware.expert_parallel,
     )
+    if head := find_head(model.options, model.checkpoint):
+        weights += footprint.draft_head_bytes(head.fetch(), model.checkpoint, model.options.model.precision)
     states = cache.states.pool.pages * sum(engine.model.state_bytes) if cache.states else 0
     return weights + cache.capacity_tokens * engine.model.token_bytes + states
 

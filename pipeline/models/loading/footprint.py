@@ -35,8 +35,8 @@ def check_fits(
         return  # a full GPU raises an error of its own
 
     def needed_at(precision: str) -> int:
-        head_bytes = head_parameters * ROUNDED_BYTES.get("int4" if checkpoint.is_quantised else precision, 2)
-        return ranks * loaded_bytes(checkpoint, backend, precision, with_encoder, ranks) + int(head_bytes)
+        model = ranks * loaded_bytes(checkpoint, backend, precision, with_encoder, ranks)
+        return model + draft_head_bytes(head_parameters, checkpoint, precision)
 
     needed, room = needed_at(precision), machine.headroom()
     if needed > room.size:
@@ -78,6 +78,11 @@ def loaded_bytes(checkpoint: Checkpoint, backend: Backend, precision: str, with_
         if is_head_too and (backend.name == "cpu" or precision != "full"):  # else the two share their memory
             total += matrix_bytes
     return int(total)
+
+
+def draft_head_bytes(parameters: int, checkpoint: Checkpoint, precision: str) -> int:
+    """What the weights of a draft head take. It errs low, as `loaded_bytes` does."""
+    return int(parameters * ROUNDED_BYTES.get("int4" if checkpoint.is_quantised else precision, 2))
 
 
 def _general_route_bytes(checkpoint: Checkpoint, precision: str, with_encoder: bool) -> int:

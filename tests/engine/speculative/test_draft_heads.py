@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import pipeline
 from pipeline.errors import Refusal
+from pipeline.estimate import job as estimate_job
 from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.draft_heads import save_eagle, save_eagle_target, save_mtp
 from tests.support.engines import bits, branching_prompts, generate, held_pages, open_engine, random_tokens
@@ -164,6 +165,24 @@ def test_stored_prompts_serve_only_jobs_that_keep_the_same_states(run, eagle, tm
 
 
 @pytest.mark.slow
+def test_an_estimate_of_a_gpus_memory_counts_the_heads_weights(run, eagle, monkeypatch):
+    """The CPU stands in for a GPU, once the model is loaded. A weight counts as two bytes."""
+    (head, overrides), scalings_of = eagle, estimate_job.scalings_of
+
+    def on_a_gpu(job, *rest):
+        for model in job.models.values():
+            monkeypatch.setattr(model.backend, "has_own_memory", True)
+        return scalings_of(job, *rest)
+
+    monkeypatch.setattr(estimate_job, "scalings_of", on_a_gpu)
+    plain, drafting = (
+        run(ROWS, *job, "estimate=true", "cache.device_size=4MiB").metrics["estimate"]["device_memory_bytes"]
+        for job in (overrides[:1], overrides)
+    )
+    weights = sum(tensor.numel() for tensor in load_file(head / "model.safetensors").values())
+    assert drafting - plain == pytest.approx(2 * weights, rel=0.25)  # the two caches round to different pages
+
+
 def test_a_kept_model_takes_and_drops_a_head(saved, write_rows, tmp_path):
     (model, _), found = saved("mtp", "qwen3_5_text tied"), []
     with pipeline.open_engine([f"model={model}", "hardware=cpu", "cache.device_size=4MiB"]) as kept:
