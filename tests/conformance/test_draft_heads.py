@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from pipeline.engine.speculative.head_drafter import HeadDrafter
 from pipeline.models.loading.weights import Weights
-from tests.conformance.test_adapters import EVERY, save_adapter
 from tests.support.checkpoints import byte_tokenizer, reference_model
 from tests.support.draft_heads import EAGLE, EAGLE_TARGETS, MTP, Reference, save_eagle, save_eagle_target, save_mtp
 from tests.support.engines import generate, open_engine, random_tokens
@@ -19,7 +18,6 @@ from tests.support.hybrids import edit_weights
 from tests.support.media import picture
 from tests.support.media_reference import reference_for
 from tests.support.media_rows import row_of
-from tests.support.quantisers import fp8, quantise
 
 BOUND = 1e-3
 DEVICES = "mlx", "torch", "torch flash", "metal", "cuda", "cuda stock"
@@ -221,6 +219,8 @@ def test_without_a_prefix_cache(hardware, heads, drafts):
 @CPU_FIRST
 def test_deepseek_in_fp8(hardware, heads, drafts, tmp_path):
     """As published, the head's projection and its copies of the vocabulary matrices are not quantised."""
+    from tests.support.quantisers import fp8, quantise
+
     plain = [(part, None) for part in ("eh_proj", "shared_head", "lm_head", "mlp.gate.")]
     quantised, restored = quantise(heads("mtp: deepseek_v3").target, tmp_path, fp8()._replace(exceptions=plain))
     assert "model.layers.3.self_attn.kv_b_proj.weight_scale_inv" in load_file(quantised / "model.safetensors")
@@ -232,6 +232,8 @@ def test_deepseek_in_fp8(hardware, heads, drafts, tmp_path):
 @pytest.mark.parametrize("name", ["mtp: qwen3_5_text", "eagle: original: qwen3"])
 def test_the_states_are_those_of_the_rows_adapter(run, hardware, heads, drafts, tmp_path, name):
     from peft import PeftModel
+
+    from tests.conformance.test_adapters import EVERY, save_adapter
 
     head, merged = heads(name), tmp_path / "merged"
     adapter = save_adapter(head.target, tmp_path / "lora", target_modules=EVERY, r=4)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Audio, ClassLabel, Features, Image, LargeList, List, Value
 
-from pipeline.core.compatibility import FIRST_VERSION
+from pipeline.core.compatibility import FIRST_VERSION, Behaviour
 from pipeline.core.options import DatasetOptions
 from pipeline.errors import Refusal
 from pipeline.inputs.dataset import Dataset
@@ -111,7 +111,7 @@ def test_a_folder_of_the_first_release_keeps_its_numbers_and_its_text_model(run,
     as_parquet(pictures(), folder)
     settings = "prompt.template={{ label }}", f"output.path={tmp_path}/begun"
     with monkeypatch.context() as patch:
-        patch.setattr(Dataset.__init__, "__defaults__", (FIRST_VERSION,))
+        patch.setattr("pipeline.inputs.dataset.Behaviour", lambda: Behaviour(FIRST_VERSION))
         run(folder, *settings, "dataset.limit=1")
     caplog.clear()
     result = run(folder, *settings)

@@ -124,10 +124,10 @@ def test_a_folder_of_the_first_release_goes_on_without_media(run, multimodal, tm
     template.write_text(TAKES_BOTH)
     job = rows, f"model={multimodal('qwen3_5')}", f"prompt.chat_template={template}"
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.inputs.dataset.Behaviour", lambda _: Behaviour(FIRST_VERSION))
+        patch.setattr("pipeline.inputs.dataset.Behaviour", lambda: Behaviour(FIRST_VERSION))
         run(*job, f"output.path={tmp_path}/old", "dataset.limit=1")
     old, new = run(*job, f"output.path={tmp_path}/old").table, run(*job).table
-    assert "still shows this model no pictures" in caplog.text
+    assert "still gives this model no images" in caplog.text
     assert old.schema == new.schema
     assert old["num_input_tokens"][0].as_py() == new["num_input_tokens"][0].as_py() + len("\n")
     assert ("not text" in old["error"][1].as_py(), new["error"][1].as_py()) == (True, None)
