@@ -162,7 +162,8 @@ def _note_other_arithmetic(job: Job) -> None:
     if first and first != own and job.options.executor.backend == "local":
         logging.getLogger("prefold").warning(
             f"Note: this folder was begun on {first}, and goes on with {own}. The two round differently, so an answer "
-            "may depend on which computed it. For one rounding throughout, add output.overwrite=true."
+            "may depend on which computed it. For one rounding throughout, run every row again with "
+            "output.overwrite=true."
         )
 
 
