@@ -6,6 +6,7 @@ from pipeline.core.streams import ArgumentParser, survive_write_errors
 from pipeline.errors import PipelineError
 from pipeline.quoting import escaped
 from pipeline.report import log  # noqa: F401 (it escapes the control characters in warnings)
+from pipeline.report.counts import counted
 from pipeline.results.export import ExportFile
 from pipeline.results.folder import ResultFolder
 from pipeline.results.rows_so_far import stored_job
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_code
     rest = "" if job["status"] == "complete" else f" The job is not finished: its dataset has {job['rows_total']:,}."
-    print(f"{rows:,} rows are in {escaped(arguments.file)}.{rest}")
+    print(f"Wrote {counted(rows)} to {escaped(arguments.file)}.{rest}")
     return 0
 
 

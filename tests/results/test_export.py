@@ -54,7 +54,7 @@ def test_the_option_the_method_and_the_command_write_the_same_rows(run, tmp_path
     result = run(ROWS, f"output.export={files[0]}")
     result.export(files[1])
     assert command.main([result.path, str(files[2])]) == 0
-    assert capsys.readouterr().out.startswith("3 rows are in")
+    assert capsys.readouterr().out.startswith("Wrote 3 rows to")
     rows, *others = map(READERS[ending], files)
     assert others == [rows, rows]
     left_out = {"generated_tokens", "queue_seconds", "prefill_seconds", "decode_seconds"}
